@@ -1,0 +1,82 @@
+// Asks the CPU what it can run, and keeps a table of the best kernels.
+#include <algorithm>
+
+#include "kernels/instruction_sets.h"
+#include "kernels/reduce.h"
+#include "kernels/select.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+namespace plait {
+namespace {
+
+#if defined(__x86_64__)
+// `__builtin_cpu_supports` also checks that the operating system saves the wide registers. Older
+// versions of clang do not know F16C by name, so that one is read from CPUID.
+bool has_avx2() {
+  __builtin_cpu_init();
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  return __builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) &&
+         (ecx & bit_F16C) != 0;
+}
+
+bool has_avx512() {
+  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
+}
+#endif
+
+const InstructionSet& best_set() {
+  return *std::ranges::find_if(instruction_sets(), &InstructionSet::usable);
+}
+
+constexpr std::size_t kTypes = static_cast<std::size_t>(DataType::opaque) + 1;
+constexpr std::size_t kOperators = static_cast<std::size_t>(Operator::bxor) + 1;
+
+struct Table {
+  explicit Table(const InstructionSet& set) {
+    for (std::size_t type = 0; type < kTypes; ++type) {
+      for (std::size_t op = 0; op < kOperators; ++op) {
+        kernels[type][op] =
+            find_kernel(set, static_cast<DataType>(type), static_cast<Operator>(op));
+      }
+    }
+  }
+
+  Kernel kernels[kTypes][kOperators];
+};
+
+}  // namespace
+
+std::span<const InstructionSet> instruction_sets() {
+  static const InstructionSet sets[] = {
+#if defined(__x86_64__)
+      {"avx512", has_avx512(), kernels::select_avx512},
+      {"avx2", has_avx2(), kernels::select_avx2},
+#endif
+#if defined(__aarch64__)
+      {"neon", true, kernels::select_baseline},
+#else
+      {"baseline", true, kernels::select_baseline},
+#endif
+  };
+  return sets;
+}
+
+Kernel find_kernel(const InstructionSet& set, DataType type, Operator op) {
+  const Kernel kernel = set.select_vector(type, op);
+  return kernel ? kernel : kernels::select_scalar(type, op);
+}
+
+Kernel find_kernel(DataType type, Operator op) {
+  static const Table table(best_set());
+  const auto row = static_cast<std::size_t>(type);
+  const auto column = static_cast<std::size_t>(op);
+  return row < kTypes && column < kOperators ? table.kernels[row][column] : nullptr;
+}
+
+const char* instruction_set() { return best_set().name; }
+
+}  // namespace plait

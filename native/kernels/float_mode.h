@@ -1,0 +1,58 @@
+// Shields the kernels from the calling thread's floating-point mode. Frameworks, and libraries
+// built with fast-math, make some threads flush subnormals to zero. Without this, a result's bits
+// would depend on which rank computed it, and on which of its threads.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/reduce.h"
+
+namespace plait::kernels {
+namespace {
+
+// The memory clobbers keep a kernel's loads and stores, and so its arithmetic, between two writes.
+#if defined(__x86_64__)
+using FloatMode = std::uint32_t;
+constexpr FloatMode kDefaultMode = 0x1f80;  // MXCSR: round to nearest, no traps, no flushing.
+constexpr FloatMode kStatusFlags = 0x3f;
+
+inline FloatMode float_mode() { return __builtin_ia32_stmxcsr(); }
+inline void set_float_mode(FloatMode mode) { asm volatile("ldmxcsr %0" : : "m"(mode) : "memory"); }
+#elif defined(__aarch64__)
+using FloatMode = std::uint64_t;
+constexpr FloatMode kDefaultMode = 0;  // FPCR, with the same meaning.
+constexpr FloatMode kStatusFlags = 0;
+
+inline FloatMode float_mode() {
+  FloatMode mode;
+  asm volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+inline void set_float_mode(FloatMode mode) {
+  asm volatile("msr fpcr, %0" : : "r"(mode) : "memory");
+}
+#else
+// Other architectures compute in the caller's mode.
+using FloatMode = std::uint32_t;
+constexpr FloatMode kDefaultMode = 0;
+constexpr FloatMode kStatusFlags = 0;
+
+inline FloatMode float_mode() { return kDefaultMode; }
+inline void set_float_mode(FloatMode) {}
+#endif
+
+[[gnu::noinline]] void switch_mode_and_run(Kernel kernel, const Operands& operands) {
+  const FloatMode callers = float_mode();
+  set_float_mode(kDefaultMode);
+  kernel(operands);
+  set_float_mode(callers);
+}
+
+template <Kernel Run>
+void in_default_mode(const Operands& operands) {
+  if ((float_mode() & ~kStatusFlags) == kDefaultMode) return Run(operands);
+  switch_mode_and_run(Run, operands);
+}
+
+}  // namespace
+}  // namespace plait::kernels

@@ -1,0 +1,23 @@
+// The instruction sets that the kernels are compiled for. The engine needs only reduce.h; this lets
+// tests and benchmarks reach the sets that `find_kernel` passes over.
+#pragma once
+
+#include <span>
+
+#include "kernels/reduce.h"
+
+namespace plait {
+
+struct InstructionSet {
+  const char* name;
+  bool usable;                                  // On this CPU, under this operating system.
+  Kernel (*select_vector)(DataType, Operator);  // Itself compiled for the set: only if `usable`.
+};
+
+// Every set in this build, best first. The last is always usable.
+std::span<const InstructionSet> instruction_sets();
+
+// The kernel of a usable set, or null where the type lacks the operator.
+Kernel find_kernel(const InstructionSet& set, DataType type, Operator op);
+
+}  // namespace plait

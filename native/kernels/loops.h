@@ -1,0 +1,120 @@
+// The loops that apply an operator to arrays of a format. They make one pass: a block is read from
+// every source before it is written to any target, which is what lets a target be a source.
+#pragma once
+
+#include "kernels/reduce.h"
+#include "kernels/vectors.h"
+
+namespace plait::kernels {
+namespace {
+
+// The running total of one register of elements.
+template <class Format, class Op>
+struct Total {
+  PLAIT_INLINE void start(Register raw) {
+    PLAIT_UNROLL
+    for (int i = 0; i < Format::kParts; ++i) parts[i] = Format::widen(raw, i);
+  }
+
+  PLAIT_INLINE void add(Register raw) {
+    PLAIT_UNROLL
+    for (int i = 0; i < Format::kParts; ++i)
+      parts[i] = Op::combine(parts[i], Format::widen(raw, i));
+  }
+
+  PLAIT_INLINE Register finish(std::uint32_t divisor) {
+    PLAIT_UNROLL
+    for (int i = 0; i < Format::kParts; ++i) parts[i] = Op::finish(parts[i], divisor);
+    return Format::narrow(parts);
+  }
+
+  typename Format::Value parts[Format::kParts];
+};
+
+// A block is four values: enough independent work to hide an addition's latency and pay for the
+// loops over operands, and few enough to stay in sixteen registers beside a format's constants.
+template <class Format>
+constexpr std::size_t kBlockRegisters = 4 / Format::kParts;
+
+template <class Format>
+constexpr std::size_t kBlockBytes = kBlockRegisters<Format> * kWidth;
+
+// Reduces every whole block. `operands` is a copy, so that stores cannot be taken to change it.
+template <class Format, class Op>
+PLAIT_INLINE void reduce_blocks(const Operands operands) {
+  constexpr std::size_t kRegisters = kBlockRegisters<Format>;
+  const std::size_t end = operands.bytes - operands.bytes % kBlockBytes<Format>;
+  for (std::size_t at = 0; at < end; at += kBlockBytes<Format>) {
+    Total<Format, Op> totals[kRegisters];
+    const std::byte* first = operands.sources[0] + at;
+    PLAIT_UNROLL
+    for (std::size_t r = 0; r < kRegisters; ++r)
+      totals[r].start(load<Register>(first + r * kWidth));
+
+    for (std::size_t s = 1; s < operands.source_count; ++s) {
+      const std::byte* source = operands.sources[s] + at;
+      PLAIT_UNROLL
+      for (std::size_t r = 0; r < kRegisters; ++r)
+        totals[r].add(load<Register>(source + r * kWidth));
+    }
+
+    Register results[kRegisters];
+    PLAIT_UNROLL
+    for (std::size_t r = 0; r < kRegisters; ++r) results[r] = totals[r].finish(operands.divisor);
+
+    _Pragma("GCC unroll 2") for (std::size_t t = 0; t < operands.target_count; ++t) {
+      std::byte* target = operands.targets[t] + at;
+      PLAIT_UNROLL
+      for (std::size_t r = 0; r < kRegisters; ++r) store(target + r * kWidth, results[r]);
+    }
+  }
+}
+
+// With two sources and a constant number of targets, the loops over operands vanish, and the
+// pointers stay in registers.
+template <class Format, class Op, std::size_t Targets>
+PLAIT_INLINE void reduce_blocks_of_pair(const Operands& operands) {
+  const std::byte* const sources[] = {operands.sources[0], operands.sources[1]};
+  std::byte* const targets[] = {operands.targets[0], operands.targets[Targets - 1]};
+  reduce_blocks<Format, Op>({sources, 2, targets, Targets, operands.bytes, operands.divisor});
+}
+
+// Reduces what follows the last whole block, up to a register at a time.
+template <class Format, class Op>
+[[gnu::noinline]] void reduce_tail(const Operands& operands) {
+  const std::size_t end = operands.bytes;
+  for (std::size_t at = end - end % kBlockBytes<Format>; at < end; at += kWidth) {
+    const std::size_t bytes = end - at < kWidth ? end - at : kWidth;
+    Total<Format, Op> total;
+    total.start(load_ends(operands.sources[0] + at, bytes));
+    for (std::size_t s = 1; s < operands.source_count; ++s) {
+      total.add(load_ends(operands.sources[s] + at, bytes));
+    }
+    const Register result = total.finish(operands.divisor);
+    for (std::size_t t = 0; t < operands.target_count; ++t) {
+      store_ends(operands.targets[t] + at, bytes, result);
+    }
+  }
+}
+
+// Loops for pairs triple a kernel's code, so only the most used kernels have them.
+enum class Pairs { general, specialised };
+
+template <class Format, class Op, Pairs Choice = Pairs::general>
+void reduce(const Operands& operands) {
+  if (operands.bytes >= kBlockBytes<Format>) {
+    if constexpr (Choice == Pairs::general) {
+      reduce_blocks<Format, Op>(operands);
+    } else if (operands.source_count == 2 && operands.target_count == 1) {
+      reduce_blocks_of_pair<Format, Op, 1>(operands);
+    } else if (operands.source_count == 2 && operands.target_count == 2) {
+      reduce_blocks_of_pair<Format, Op, 2>(operands);
+    } else {
+      reduce_blocks<Format, Op>(operands);
+    }
+  }
+  if (operands.bytes % kBlockBytes<Format> != 0) reduce_tail<Format, Op>(operands);
+}
+
+}  // namespace
+}  // namespace plait::kernels

@@ -1,0 +1,19 @@
+// What each translation unit of kernels exports: one function, which returns null for a type and
+// operator that it does not serve.
+//
+// Nothing else in those units may have external linkage. The linker keeps one copy of an inline
+// function or template instance, and if it kept the AVX-512 copy, older CPUs would crash in it. So
+// the headers they share use an unnamed namespace, and call no inline function of the standard
+// library: hence plain arrays and compiler built-ins.
+#pragma once
+
+#include "kernels/reduce.h"
+
+namespace plait::kernels {
+
+Kernel select_scalar(DataType type, Operator op);
+Kernel select_baseline(DataType type, Operator op);
+Kernel select_avx2(DataType type, Operator op);
+Kernel select_avx512(DataType type, Operator op);
+
+}  // namespace plait::kernels
