@@ -1,0 +1,151 @@
+// Runs kernels for the tests. Without arguments it prints the instruction set that `find_kernel`
+// serves, then every usable one. Given a set's name, or "best", it answers requests on its standard
+// input; driver.py is the other end.
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <deque>
+#include <string_view>
+#include <vector>
+
+#include "kernels/instruction_sets.h"
+#include "kernels/reduce.h"
+
+namespace {
+
+// Followed by a gap for each buffer, the buffer numbers of the sources and of the targets, and the
+// buffers' contents. The reply is one byte, 1 if the kernel exists, and the contents afterwards.
+struct Request {
+  std::int64_t type, op, divisor, odd_mode, bytes, buffers, sources, targets;
+};
+
+void require(bool condition, const char* failure) {
+  if (condition) return;
+  std::fprintf(stderr, "%s\n", failure);
+  std::exit(1);
+}
+
+void receive(void* into, std::size_t bytes) {
+  require(std::fread(into, 1, bytes, stdin) == bytes, "the request ended early");
+}
+
+std::vector<std::int64_t> receive_numbers(std::size_t count) {
+  std::vector<std::int64_t> numbers(count);
+  for (std::int64_t& number : numbers) receive(&number, sizeof number);
+  return numbers;
+}
+
+// Bytes between two inaccessible pages. They start `gap` bytes after the first page or, if `gap` is
+// negative, end right at the second. A stray read there faults; a stray write nearby leaves a mark.
+class Buffer {
+ public:
+  Buffer(std::size_t bytes, std::int64_t gap) : bytes_(bytes) {
+    room_ = (bytes + std::max<std::int64_t>(gap, 0)) / page_ * page_ + page_;
+    void* mapping = mmap(nullptr, room_ + 2 * page_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    require(mapping != MAP_FAILED, "mmap failed");
+    start_ = static_cast<std::byte*>(mapping) + page_;
+    require(mprotect(start_, room_, PROT_READ | PROT_WRITE) == 0, "mprotect failed");
+    std::fill_n(start_, room_, kGuard);
+    data_ = gap < 0 ? start_ + room_ - bytes : start_ + gap;
+  }
+  Buffer(const Buffer&) = delete;
+  ~Buffer() { munmap(start_ - page_, room_ + 2 * page_); }
+
+  std::byte* data() const { return data_; }
+
+  bool guards_intact() const {
+    const auto intact = [](std::byte byte) { return byte == kGuard; };
+    return std::all_of(start_, data_, intact) &&
+           std::all_of(data_ + bytes_, start_ + room_, intact);
+  }
+
+ private:
+  static constexpr std::byte kGuard{0xa5};
+  const std::size_t page_ = sysconf(_SC_PAGESIZE);
+  std::size_t bytes_, room_;
+  std::byte *start_, *data_;
+};
+
+// The odd mode flushes subnormals and rounds toward zero.
+#if defined(__x86_64__)
+constexpr unsigned kOddMode = 0xe040;
+unsigned mode() { return __builtin_ia32_stmxcsr() & ~0x3fu; }
+void set_mode(unsigned bits) { __builtin_ia32_ldmxcsr(bits); }
+#elif defined(__aarch64__)
+constexpr unsigned kOddMode = 0x1c00000;
+unsigned mode() {
+  std::uint64_t bits;
+  asm volatile("mrs %0, fpcr" : "=r"(bits));
+  return bits;
+}
+void set_mode(unsigned bits) { asm volatile("msr fpcr, %0" : : "r"(std::uint64_t{bits})); }
+#else
+constexpr unsigned kOddMode = 0;
+unsigned mode() { return 0; }
+void set_mode(unsigned) {}
+#endif
+
+void call(plait::Kernel kernel, const plait::Operands& operands, bool odd_mode) {
+  const unsigned usual = mode();
+  const unsigned callers = odd_mode ? usual | kOddMode : usual;
+  set_mode(callers);
+  kernel(operands);
+  require(mode() == callers, "the kernel changed its caller's floating-point mode");
+  set_mode(usual);
+}
+
+void answer(const Request& request, plait::Kernel kernel) {
+  const std::size_t bytes = request.bytes;
+  std::deque<Buffer> buffers;
+  for (std::int64_t gap : receive_numbers(request.buffers)) buffers.emplace_back(bytes, gap);
+  const auto receive_pointers = [&](std::size_t count) {
+    std::vector<std::byte*> pointers;
+    for (std::int64_t number : receive_numbers(count))
+      pointers.push_back(buffers.at(number).data());
+    return pointers;
+  };
+  const auto sources = receive_pointers(request.sources);
+  const auto targets = receive_pointers(request.targets);
+  for (const Buffer& buffer : buffers) receive(buffer.data(), bytes);
+
+  if (kernel) {
+    const auto divisor = static_cast<std::uint32_t>(request.divisor);
+    call(kernel, {sources.data(), sources.size(), targets.data(), targets.size(), bytes, divisor},
+         request.odd_mode);
+  }
+
+  std::fputc(kernel != nullptr, stdout);
+  for (const Buffer& buffer : buffers) {
+    require(buffer.guards_intact(), "the kernel wrote outside a buffer");
+    std::fwrite(buffer.data(), 1, bytes, stdout);
+  }
+  std::fflush(stdout);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  if (argc < 2) {
+    std::puts(plait::instruction_set());
+    for (const plait::InstructionSet& set : plait::instruction_sets()) {
+      if (set.usable) std::puts(set.name);
+    }
+    return 0;
+  }
+
+  const std::string_view name = argv[1];
+  const plait::InstructionSet* chosen = nullptr;
+  for (const plait::InstructionSet& set : plait::instruction_sets()) {
+    if (set.usable && set.name == name) chosen = &set;
+  }
+  require(chosen || name == "best", "this CPU cannot run that instruction set");
+
+  for (Request request; std::fread(&request, sizeof request, 1, stdin) == 1;) {
+    const auto type = static_cast<plait::DataType>(request.type);
+    const auto op = static_cast<plait::Operator>(request.op);
+    answer(request, chosen ? plait::find_kernel(*chosen, type, op) : plait::find_kernel(type, op));
+  }
+}
