@@ -1,0 +1,89 @@
+"""Plait: a compiler and runtime for collective communication."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from plait.errors import MismatchError, PeerLostError, PlaitError, StallError, VerificationError
+
+if TYPE_CHECKING:
+    from plait import algorithms, topology
+    from plait.compiler import compile, stages, verify
+    from plait.language import (
+        INPUT,
+        OUTPUT,
+        SCRATCH,
+        AllGather,
+        AllReduce,
+        AllToAll,
+        Broadcast,
+        Collective,
+        Gather,
+        Program,
+        Reduce,
+        ReduceScatter,
+        Scatter,
+        Schedule,
+        algorithm,
+    )
+    from plait.planner import explain
+    from plait.runtime.communicator import Communicator, Work
+    from plait.runtime.startup import init
+
+__all__ = [
+    "INPUT",
+    "OUTPUT",
+    "SCRATCH",
+    "AllGather",
+    "AllReduce",
+    "AllToAll",
+    "Broadcast",
+    "Collective",
+    "Communicator",
+    "Gather",
+    "MismatchError",
+    "PeerLostError",
+    "PlaitError",
+    "Program",
+    "Reduce",
+    "ReduceScatter",
+    "Scatter",
+    "Schedule",
+    "StallError",
+    "VerificationError",
+    "Work",
+    "algorithm",
+    "algorithms",
+    "compile",
+    "explain",
+    "init",
+    "stages",
+    "topology",
+    "verify",
+]
+
+# Names load on first use: every `import torch` imports this package for its back end, and the
+# compiler must work without the engine. Those not listed here are the language's.
+_HOMES = {
+    "compile": "compiler",
+    "stages": "compiler",
+    "verify": "compiler",
+    "explain": "planner",
+    "Communicator": "runtime.communicator",
+    "Work": "runtime.communicator",
+    "init": "runtime.startup",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in ("algorithms", "topology"):
+            return import_module(f"plait.{name}")
+        if name == "__version__":
+            return import_module("importlib.metadata").version("plait")
+        if name not in __all__:
+            raise AttributeError(f"module 'plait' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f"plait.{_HOMES.get(name, 'language')}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return list(__all__)

@@ -1,0 +1,47 @@
+"""The built-in algorithms. Each works for any rank count, and gives every rank the same bits."""
+
+from plait.algorithms import butterfly, direct, ring, tree
+from plait.language import Algorithm
+from plait.language.collectives import COLLECTIVES
+
+__all__ = ["get", "names"]
+
+# Where the planner predicts equal times, it takes the one listed first.
+_LIBRARY = (
+    direct.one_shot,
+    direct.two_shot,
+    ring.ring,
+    tree.double_tree,
+    butterfly.recursive_doubling,
+    butterfly.recursive_halving,
+    direct.direct_reduce,
+    direct.two_shot_reduce,
+    tree.binomial_reduce,
+    direct.direct_broadcast,
+    tree.binomial_broadcast,
+    direct.direct_all_gather,
+    ring.ring_all_gather,
+    direct.direct_gather,
+    direct.direct_reduce_scatter,
+    ring.ring_reduce_scatter,
+    direct.direct_scatter,
+    direct.direct_all_to_all,
+)
+
+
+def _family(collective: str) -> dict[str, Algorithm]:
+    if collective not in COLLECTIVES:
+        raise ValueError(f"unknown collective {collective!r}: choose from {', '.join(COLLECTIVES)}")
+    return {entry.name: entry for entry in _LIBRARY if entry.collective.name == collective}
+
+
+def names(collective: str) -> list[str]:
+    """The names of the algorithms for a collective such as "all_reduce"."""
+    return list(_family(collective))
+
+
+def get(collective: str, name: str) -> Algorithm:
+    family = _family(collective)
+    if name not in family:
+        raise ValueError(f"{collective} has no algorithm {name!r}: choose from {', '.join(family)}")
+    return family[name]

@@ -1,0 +1,97 @@
+"""Direct data access: every chunk goes straight to the rank that needs it."""
+
+from plait.language import (
+    INPUT,
+    OUTPUT,
+    SCRATCH,
+    AllGather,
+    AllReduce,
+    AllToAll,
+    Broadcast,
+    Gather,
+    Program,
+    Reduce,
+    ReduceScatter,
+    Scatter,
+    algorithm,
+)
+
+
+@algorithm(AllReduce, chunks=1)
+def one_shot(p: Program) -> None:
+    """Each rank sums everyone's whole input."""
+    for rank in p.ranks:
+        inputs = [p.chunk(peer, INPUT, 0) for peer in p.ranks]
+        p.reduce(inputs, into=p.chunk(rank, OUTPUT, 0))
+
+
+@algorithm(AllReduce)
+def two_shot(p: Program) -> None:
+    """Each rank sums one share of everyone's input, then hands the sum to all."""
+    for owner in p.ranks:
+        shares = [p.chunk(peer, INPUT, owner) for peer in p.ranks]
+        total = p.reduce(shares, into=p.chunk(owner, OUTPUT, owner))
+        for peer in p.ranks:
+            total.copy(peer, OUTPUT, owner)
+
+
+@algorithm(Reduce, chunks=1, name="direct")
+def direct_reduce(p: Program) -> None:
+    """The root sums everyone's whole input."""
+    p.reduce([p.chunk(peer, INPUT, 0) for peer in p.ranks], into=p.chunk(p.root, OUTPUT, 0))
+
+
+@algorithm(Reduce, name="two_shot")
+def two_shot_reduce(p: Program) -> None:
+    """Each rank sums one share of everyone's input, then hands the sum to the root."""
+    for owner in p.ranks:
+        shares = [p.chunk(peer, INPUT, owner) for peer in p.ranks]
+        if owner == p.root:
+            p.reduce(shares, into=p.chunk(owner, OUTPUT, owner))
+        else:
+            p.reduce(shares, into=p.chunk(owner, SCRATCH, 0)).copy(p.root, OUTPUT, owner)
+
+
+@algorithm(Broadcast, chunks=1, name="direct")
+def direct_broadcast(p: Program) -> None:
+    """The root hands its input to every rank."""
+    for rank in p.ranks:
+        p.chunk(p.root, INPUT, 0).copy(rank, OUTPUT, 0)
+
+
+@algorithm(AllGather, name="direct")
+def direct_all_gather(p: Program) -> None:
+    """Each rank hands its input to every rank."""
+    for owner in p.ranks:
+        for rank in p.ranks:
+            p.chunk(owner, INPUT, 0).copy(rank, OUTPUT, owner)
+
+
+@algorithm(Gather, name="direct")
+def direct_gather(p: Program) -> None:
+    """Each rank hands its input to the root."""
+    for owner in p.ranks:
+        p.chunk(owner, INPUT, 0).copy(p.root, OUTPUT, owner)
+
+
+@algorithm(ReduceScatter, name="direct")
+def direct_reduce_scatter(p: Program) -> None:
+    """Each rank sums its own share of everyone's input."""
+    for owner in p.ranks:
+        shares = [p.chunk(peer, INPUT, owner) for peer in p.ranks]
+        p.reduce(shares, into=p.chunk(owner, OUTPUT, 0))
+
+
+@algorithm(Scatter, name="direct")
+def direct_scatter(p: Program) -> None:
+    """The root hands each rank its share."""
+    for owner in p.ranks:
+        p.chunk(p.root, INPUT, owner).copy(owner, OUTPUT, 0)
+
+
+@algorithm(AllToAll, name="direct")
+def direct_all_to_all(p: Program) -> None:
+    """Each rank hands each rank its share."""
+    for sender in p.ranks:
+        for receiver in p.ranks:
+            p.chunk(sender, INPUT, receiver).copy(receiver, OUTPUT, sender)

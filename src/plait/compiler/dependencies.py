@@ -1,0 +1,33 @@
+"""Find the steps of its own rank that each step must follow."""
+
+from collections import defaultdict
+
+from plait.compiler.lending import real_writes
+from plait.compiler.timeline import Draft, Timeline
+from plait.language.places import Place
+
+
+def find_dependencies(timeline: Timeline) -> None:
+    """Order every two steps that conflict, whether the call is in place or not.
+
+    One rank may call in place while its peer does not, and both must have the same schedule.
+    """
+    ranks = range(timeline.collective.ranks)
+    _order_conflicts(timeline, [{} for _ in ranks])
+    _order_conflicts(timeline, [timeline.collective.aliases(rank) for rank in ranks])
+
+
+def _order_conflicts(timeline: Timeline, aliases: list[dict[Place, Place]]) -> None:
+    writer: dict[tuple[int, Place], Draft] = {}
+    readers: dict[tuple[int, Place], list[Draft]] = defaultdict(list)
+    for draft in timeline.drafts:
+        rank, same = draft.rank, aliases[draft.rank]
+        read = [(rank, same.get(place, place)) for place in draft.reads()]
+        written = [(rank, same.get(place, place)) for place in real_writes(draft, same)]
+        draft.after += [writer[chunk] for chunk in (*read, *written) if chunk in writer]
+        for chunk in written:
+            draft.after += readers.pop(chunk, ())
+            writer[chunk] = draft
+        for chunk in read:
+            if chunk not in written:
+                readers[chunk].append(draft)

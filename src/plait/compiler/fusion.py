@@ -1,0 +1,76 @@
+"""Fuse sends into the steps that make their data, and drop the stores that this leaves unread."""
+
+from plait.compiler.timeline import Draft, Timeline
+from plait.language.places import INPUT, OUTPUT, SCRATCH, Place
+from plait.language.schedule import CAPACITY
+
+
+def fuse_sends(timeline: Timeline) -> None:
+    """A chunk that is written and then sent goes to its wires straight from the writing step."""
+    writers: dict[tuple[int, Place], Draft] = {}
+    producers: dict[Draft, Draft] = {}
+    for draft in timeline.drafts:
+        if draft.is_plain_send() and (writer := writers.get((draft.rank, draft.reads()[0]))):
+            producers[draft] = writer
+        for place in draft.writes():
+            writers[draft.rank, place] = draft
+
+    fused = set()
+    for messages in timeline.connections().values():
+        for k, message in enumerate(messages):
+            producer = producers.get(message.sender)
+            if producer is None:
+                continue
+            # The send moves to an earlier tick. It may not overtake the message before it, nor
+            # find the connection full.
+            if k >= 1 and messages[k - 1].sender.tick >= producer.tick:
+                continue
+            if k >= CAPACITY and messages[k - CAPACITY].receiver.tick >= producer.tick:
+                continue
+            producer.targets.append(message.to_receiver)
+            fused.add(message.sender)
+            message.sender = producer
+    timeline.drafts = [draft for draft in timeline.drafts if draft not in fused]
+
+
+def drop_dead_stores(timeline: Timeline) -> None:
+    """A partial sum that is only passed on is never stored."""
+    live: dict[tuple[int, Place], bool] = {}
+    for draft in reversed(timeline.drafts):
+        for place in draft.writes():
+            # A store to the input stays, for the verifier to report.
+            wanted = place.buffer is INPUT or live.get((draft.rank, place), place.buffer is OUTPUT)
+            if not wanted and len(draft.targets) > 1:
+                draft.targets.remove(place)
+            live[draft.rank, place] = False
+        for place in draft.reads():
+            live[draft.rank, place] = True
+
+
+def pack_scratch(timeline: Timeline) -> None:
+    """Number each rank's remaining scratch chunks from zero."""
+    numbers: list[dict[Place, Place]] = [{} for _ in range(timeline.collective.ranks)]
+
+    def packed(rank: int, place: Place) -> Place:
+        if place.buffer is not SCRATCH:
+            return place
+        return numbers[rank].setdefault(place, Place(SCRATCH, len(numbers[rank])))
+
+    for draft in timeline.drafts:
+        rank = draft.rank
+        draft.sources = [packed(rank, o) if isinstance(o, Place) else o for o in draft.sources]
+        draft.targets = [packed(rank, o) if isinstance(o, Place) else o for o in draft.targets]
+
+
+def merge_sends(timeline: Timeline) -> None:
+    """Sends of one chunk at one tick become one step that stores to many."""
+    first: dict[tuple[int, int, Place], Draft] = {}
+    kept = []
+    for draft in timeline.drafts:
+        if draft.is_plain_send():
+            leader = first.setdefault((draft.rank, draft.tick, draft.reads()[0]), draft)
+            if leader is not draft:
+                leader.targets += draft.targets
+                continue
+        kept.append(draft)
+    timeline.drafts = kept

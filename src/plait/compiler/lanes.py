@@ -1,0 +1,58 @@
+"""Deal each rank's steps into lanes that can advance independently."""
+
+from plait.compiler.timeline import Connection, Draft, Timeline
+from plait.language.schedule import Lane, Schedule, Step
+
+
+def assign_lanes(timeline: Timeline) -> Schedule:
+    by_rank: list[list[Draft]] = [[] for _ in range(timeline.collective.ranks)]
+    for draft in timeline.drafts:
+        by_rank[draft.rank].append(draft)
+    lanes = tuple(_freeze(drafts, _group(drafts)) for drafts in by_rank)
+    return Schedule(timeline.name, timeline.collective, lanes)
+
+
+def _group(drafts: list[Draft]) -> dict[Draft, int]:
+    """Steps that share a connection share a lane, which keeps its messages in order."""
+    leaders: dict[Connection, Connection] = {}
+
+    def leader(end: Connection) -> Connection:
+        while leaders.setdefault(end, end) != end:
+            leaders[end] = leaders[leaders[end]]
+            end = leaders[end]
+        return end
+
+    for draft in drafts:
+        ends = list(draft.ends())
+        for end in ends[1:]:
+            leaders[leader(end)] = leader(ends[0])
+
+    # Lanes that start with a send come first, so that peers have work while this rank has its own.
+    numbers: dict[Connection | None, int] = {}
+    lanes: dict[Draft, int] = {}
+    for draft in drafts:
+        if first := next(draft.ends(), None):
+            lanes[draft] = numbers.setdefault(leader(first), len(numbers))
+        elif draft.after:
+            lanes[draft] = lanes[draft.after[0]]
+        else:
+            lanes[draft] = numbers.setdefault(None, len(numbers))
+    return lanes
+
+
+def _freeze(drafts: list[Draft], lane_of: dict[Draft, int]) -> tuple[Lane, ...]:
+    count = 1 + max(lane_of.values(), default=-1)
+    lanes: list[list[Step]] = [[] for _ in range(count)]
+    awaited: list[dict[int, int]] = [{} for _ in range(count)]
+    index_of: dict[Draft, int] = {}
+    for draft in drafts:
+        lane = lane_of[draft]
+        index_of[draft] = len(lanes[lane])
+        # A lane need not wait again for what one of its earlier steps has waited for.
+        after = {}
+        for other in draft.after:
+            if lane_of[other] != lane and index_of[other] > awaited[lane].get(lane_of[other], -1):
+                after[lane_of[other]] = awaited[lane][lane_of[other]] = index_of[other]
+        waits = tuple(sorted(after.items()))
+        lanes[lane].append(Step(draft.action, tuple(draft.sources), tuple(draft.targets), waits))
+    return tuple(tuple(steps) for steps in lanes)

@@ -1,0 +1,52 @@
+"""Prove that every step gets to run when connections hold no more than they promise to."""
+
+from plait.compiler.verifier.graph import Graph
+from plait.errors import VerificationError
+from plait.language.schedule import CAPACITY
+
+
+def find_order(graph: Graph) -> list[int]:
+    """An order in which the steps can run.
+
+    What a step waits for never depends on timing, so if one order finishes, all do.
+    """
+    waits = [list(before) for before in graph.local]
+    for (receive, _), send in graph.sender.items():
+        waits[receive].append(send)
+    for lend, reclaim in graph.reclaim.items():
+        waits[reclaim].append(graph.borrower[lend])
+    for connection, sends in graph.sends.items():
+        for k in range(CAPACITY, len(sends)):
+            earlier = sends[k - CAPACITY]
+            waits[sends[k]].append(graph.receives[connection][k - CAPACITY])
+            if graph.has_reply(earlier):  # The reply lies in the same room until it is taken.
+                waits[sends[k]].append(graph.reclaim[earlier])
+
+    missing = [len(before) for before in waits]
+    followers: list[list[int]] = [[] for _ in waits]
+    for node, before in enumerate(waits):
+        for other in before:
+            followers[other].append(node)
+    order = [node for node, count in enumerate(missing) if count == 0]
+    for node in order:
+        for follower in followers[node]:
+            missing[follower] -= 1
+            if missing[follower] == 0:
+                order.append(follower)
+    if len(order) < len(waits):
+        raise _deadlock(graph, waits, missing)
+    return order
+
+
+def _deadlock(graph: Graph, waits: list[list[int]], missing: list[int]) -> VerificationError:
+    seen: dict[int, int] = {}
+    node = next(node for node, count in enumerate(missing) if count)
+    while node not in seen:
+        seen[node] = len(seen)
+        node = next(other for other in waits[node] if missing[other])
+    cycle = list(seen)[seen[node] :]
+    lines = [f"\n  {graph.describe(member)}, waits for" for member in cycle[:8]]
+    if len(cycle) > 8:
+        lines.append(f"\n  {len(cycle) - 8} more steps, the last of which waits for")
+    problem = f"deadlock, with room for {CAPACITY} messages on a connection{''.join(lines)}"
+    return graph.error("deadlock", node, problem)

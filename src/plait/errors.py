@@ -1,0 +1,49 @@
+"""The errors that Plait raises. A bad argument is a plain TypeError or ValueError instead."""
+
+from collections.abc import Iterable
+
+
+class PlaitError(RuntimeError):
+    """A communicator or a schedule has failed."""
+
+
+class _RankError(PlaitError):
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = sorted(ranks)
+
+
+class MismatchError(_RankError):
+    """Ranks disagree on a call. `ranks` differ from the majority, or are all if there is none."""
+
+
+class PeerLostError(_RankError):
+    """The `ranks` left the job while this rank depended on them."""
+
+
+class StallError(_RankError, TimeoutError):
+    """The timeout passed while this rank waited for `ranks`."""
+
+
+class VerificationError(PlaitError):
+    """A schedule is wrong.
+
+    `fault` is the kind: "malformed", "deadlock", "race", "unwritten", "input" or "result".
+    `rank`, `lane`, `step` and `chunk` say where, as far as they apply.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        fault: str = "malformed",
+        rank: int | None = None,
+        lane: int | None = None,
+        step: int | None = None,
+        chunk: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.fault = fault
+        self.rank = rank
+        self.lane = lane
+        self.step = step
+        self.chunk = chunk

@@ -1,0 +1,181 @@
+"""The contracts: which chunks each rank starts with, and which it must end with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from plait.language.places import INPUT, OUTPUT, Buffer, Place
+
+
+@dataclass(frozen=True)
+class Collective:
+    """A contract for a number of ranks. Subclass it for a collective of your own.
+
+    A rank's input and output are each a row of blocks, and each block is cut into `parts` chunks.
+    Blocks are numbered across the job. Blocks of one number have one length wherever they occur,
+    and only they may be reduced together.
+    """
+
+    name: ClassVar[str] = "custom"
+    has_root: ClassVar[bool] = False
+
+    ranks: int
+    root: int = 0
+    parts: int = 1
+
+    def __post_init__(self) -> None:
+        if self.ranks < 1:
+            raise ValueError(f"a collective needs at least one rank, not {self.ranks}")
+        if not 0 <= self.root < self.ranks:
+            raise ValueError(f"root {self.root} is not among ranks 0 to {self.ranks - 1}")
+        if self.parts < 1:
+            raise ValueError(f"a block needs at least one chunk, not {self.parts}")
+
+    def input_blocks(self, rank: int) -> Sequence[int]:
+        """The blocks that `rank` starts with, in the order of its input."""
+        raise NotImplementedError(f"{type(self).__name__} must define input_blocks")
+
+    def output_blocks(self, rank: int) -> Sequence[int]:
+        """The blocks that `rank` ends with, in the order of its output."""
+        raise NotImplementedError(f"{type(self).__name__} must define output_blocks")
+
+    def contributors(self, block: int) -> Sequence[int]:
+        """The ranks whose inputs a finished block combines: all that start with it."""
+        return [rank for rank in range(self.ranks) if block in self.input_blocks(rank)]
+
+    def blocks(self, rank: int, buffer: Buffer) -> Sequence[int]:
+        return self.input_blocks(rank) if buffer is INPUT else self.output_blocks(rank)
+
+    def chunks(self, rank: int, buffer: Buffer) -> int:
+        return len(self.blocks(rank, buffer)) * self.parts
+
+    def overlay(self, rank: int) -> tuple[int, int] | None:
+        """The positions of the input and output blocks that an in-place call keeps in one spot."""
+        inputs, outputs = self.input_blocks(rank), self.output_blocks(rank)
+        if len(inputs) == 1 and inputs[0] in outputs:
+            return 0, outputs.index(inputs[0])
+        if len(outputs) == 1 and outputs[0] in inputs:
+            return inputs.index(outputs[0]), 0
+        return None
+
+    def aliases(self, rank: int) -> dict[Place, Place]:
+        """For each input chunk that an in-place call overlays, the output chunk that it is."""
+        overlay = self.overlay(rank)
+        if overlay is None:
+            return {}
+        source, target = (block * self.parts for block in overlay)
+        return {Place(INPUT, source + i): Place(OUTPUT, target + i) for i in range(self.parts)}
+
+    def __str__(self) -> str:
+        name = type(self).__name__ if self.name == "custom" else self.name
+        root = f" with root {self.root}" if self.has_root else ""
+        return f"{name} on {self.ranks} rank{'s' * (self.ranks != 1)}{root}"
+
+
+class AllReduce(Collective):
+    """Every rank ends with the reduction of all inputs."""
+
+    name = "all_reduce"
+
+    def input_blocks(self, rank: int) -> Sequence[int]:
+        return (0,)
+
+    def output_blocks(self, rank: int) -> Sequence[int]:
+        return (0,)
+
+
+class Reduce(Collective):
+    """The root ends with the reduction of all inputs."""
+
+    name = "reduce"
+    has_root = True
+
+    def input_blocks(self, rank: int) -> Sequence[int]:
+        return (0,)
+
+    def output_blocks(self, rank: int) -> Sequence[int]:
+        return (0,) if rank == self.root else ()
+
+
+class Broadcast(Collective):
+    """Every rank ends with the root's input."""
+
+    name = "broadcast"
+    has_root = True
+
+    def input_blocks(self, rank: int) -> Sequence[int]:
+        return (0,) if rank == self.root else ()
+
+    def output_blocks(self, rank: int) -> Sequence[int]:
+        return (0,)
+
+
+class AllGather(Collective):
+    """Every rank ends with all inputs, in the order of ranks."""
+
+    name = "all_gather"
+
+    def input_blocks(self, rank: int) -> Sequence[int]:
+        return (rank,)
+
+    def output_blocks(self, rank: int) -> Sequence[int]:
+        return range(self.ranks)
+
+
+class Gather(Collective):
+    """The root ends with all inputs, in the order of ranks."""
+
+    name = "gather"
+    has_root = True
+
+    def input_blocks(self, rank: int) -> Sequence[int]:
+        return (rank,)
+
+    def output_blocks(self, rank: int) -> Sequence[int]:
+        return range(self.ranks) if rank == self.root else ()
+
+
+class ReduceScatter(Collective):
+    """Rank r ends with the reduction of block r of all inputs."""
+
+    name = "reduce_scatter"
+
+    def input_blocks(self, rank: int) -> Sequence[int]:
+        return range(self.ranks)
+
+    def output_blocks(self, rank: int) -> Sequence[int]:
+        return (rank,)
+
+
+class Scatter(Collective):
+    """Rank r ends with block r of the root's input."""
+
+    name = "scatter"
+    has_root = True
+
+    def input_blocks(self, rank: int) -> Sequence[int]:
+        return range(self.ranks) if rank == self.root else ()
+
+    def output_blocks(self, rank: int) -> Sequence[int]:
+        return (rank,)
+
+
+class AllToAll(Collective):
+    """Block d of rank s's input ends as block s of rank d's output."""
+
+    name = "all_to_all"
+
+    def input_blocks(self, rank: int) -> Sequence[int]:
+        return range(rank * self.ranks, (rank + 1) * self.ranks)
+
+    def output_blocks(self, rank: int) -> Sequence[int]:
+        return range(rank, self.ranks * self.ranks, self.ranks)
+
+    def contributors(self, block: int) -> Sequence[int]:
+        return (block // self.ranks,)
+
+
+COLLECTIVES: dict[str, type[Collective]] = {
+    kind.name: kind
+    for kind in (AllReduce, Reduce, Broadcast, AllGather, Gather, ReduceScatter, Scatter, AllToAll)
+}

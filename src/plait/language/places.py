@@ -1,0 +1,25 @@
+"""Where a rank keeps chunks."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+
+class Buffer(IntEnum):
+    INPUT = 0
+    OUTPUT = 1
+    SCRATCH = 2
+
+
+INPUT = Buffer.INPUT
+OUTPUT = Buffer.OUTPUT
+SCRATCH = Buffer.SCRATCH
+
+
+class Place(NamedTuple):
+    """The room for one chunk on a rank that the context names."""
+
+    buffer: Buffer
+    position: int
+
+    def __str__(self) -> str:
+        return f"{self.buffer.name.lower()}[{self.position}]"

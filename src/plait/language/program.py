@@ -1,0 +1,146 @@
+"""Programs: logical dataflow over chunks, and the algorithms that write them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from plait.language.collectives import Collective
+from plait.language.places import SCRATCH, Buffer, Place
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """A place on a rank. Using it reads what the program has last written there."""
+
+    program: Program = field(repr=False, compare=False)
+    rank: int
+    place: Place
+
+    def copy(self, rank: int, buffer: Buffer, index: int, *, channel: int = 0) -> Chunk:
+        """Copy this chunk to another place, and return the copy."""
+        into = self.program.chunk(rank, buffer, index)
+        return self.program.reduce([self], into=into, channel=channel)
+
+    def reduce(self, *others: Chunk, channel: int = 0) -> Chunk:
+        """Combine other chunks into this one, and return it."""
+        return self.program.reduce([self, *others], into=self, channel=channel)
+
+    def __str__(self) -> str:
+        return f"{self.rank}:{self.place}"
+
+
+class Operation(NamedTuple):
+    """A copy if it has one source, else a reduction of the sources from left to right."""
+
+    sources: tuple[Chunk, ...]
+    target: Chunk
+    channel: int
+
+    def __str__(self) -> str:
+        channel = f"  on channel {self.channel}" if self.channel else ""
+        return f"{self.target} = {' + '.join(map(str, self.sources))}{channel}"
+
+
+class Program:
+    """The operations of one algorithm, meant as if they ran one after another."""
+
+    def __init__(self, collective: Collective, name: str) -> None:
+        self.collective = collective
+        self.name = name
+        self.operations: list[Operation] = []
+
+    @property
+    def size(self) -> int:
+        return self.collective.ranks
+
+    @property
+    def ranks(self) -> range:
+        return range(self.size)
+
+    @property
+    def root(self) -> int:
+        return self.collective.root
+
+    def chunk(self, rank: int, buffer: Buffer, index: int) -> Chunk:
+        """Refer to a chunk. Scratch has as many chunks as the program names."""
+        rank, index = operator.index(rank), operator.index(index)
+        if not isinstance(buffer, Buffer):
+            raise TypeError(f"the buffer must be INPUT, OUTPUT or SCRATCH, not {buffer!r}")
+        if not 0 <= rank < self.size:
+            raise ValueError(f"rank {rank} is not among ranks 0 to {self.size - 1}")
+        if index < 0:
+            raise ValueError(f"a chunk's index cannot be negative, but is {index}")
+        if buffer is not SCRATCH and index >= (count := self.collective.chunks(rank, buffer)):
+            raise ValueError(
+                f"rank {rank} has no {Place(buffer, index)}: in {self.collective}, "
+                f"{self.name} gives that buffer {count} chunk{'s' * (count != 1)}"
+            )
+        return Chunk(self, rank, Place(buffer, index))
+
+    def reduce(self, chunks: Iterable[Chunk], *, into: Chunk, channel: int = 0) -> Chunk:
+        """Combine `chunks` from left to right, on the rank of `into`, and round once."""
+        sources = tuple(chunks)
+        if not sources:
+            raise ValueError("reduce needs at least one chunk")
+        for chunk in (*sources, into):
+            if not isinstance(chunk, Chunk) or chunk.program is not self:
+                raise TypeError(f"expected a chunk of this program, not {chunk!r}")
+        if operator.index(channel) < 0:
+            raise ValueError(f"a channel cannot be negative, but is {channel}")
+        self.operations.append(Operation(sources, into, channel))
+        return into
+
+    def __str__(self) -> str:
+        lines = [f"program {self.name}: {self.collective}"]
+        return "\n".join([*lines, *(f"  {operation}" for operation in self.operations)])
+
+
+@dataclass(frozen=True, eq=False)
+class Algorithm:
+    """A function that writes a program for any rank count. Made by `@algorithm`."""
+
+    name: str
+    collective: type[Collective]
+    write: Callable[[Program], None]
+    chunks: int | Callable[[int], int]
+
+    def trace(self, ranks: int, *, root: int = 0) -> Program:
+        """Run the function, and return the program that it wrote."""
+        collective = self.collective(ranks, root)
+        blocks = max(len(collective.input_blocks(root)), len(collective.output_blocks(root)), 1)
+        chunks = self.chunks(ranks) if callable(self.chunks) else self.chunks
+        if chunks < 1 or chunks % blocks:
+            raise ValueError(
+                f"{self.name} asks for {chunks} chunks, but {collective} "
+                f"needs a positive multiple of {blocks}"
+            )
+        program = Program(replace(collective, parts=chunks // blocks), self.name)
+        self.write(program)
+        return program
+
+    def __repr__(self) -> str:
+        return f"<{self.collective.name} algorithm {self.name}>"
+
+
+def algorithm(
+    collective: type[Collective],
+    *,
+    chunks: int | Callable[[int], int] | None = None,
+    name: str | None = None,
+) -> Callable[[Callable[[Program], None]], Algorithm]:
+    """Make a function of a `Program` an algorithm for `collective`.
+
+    `chunks` is how many chunks the root's larger buffer is cut into, or a function from the rank
+    count to that number. The default is one for each rank.
+    """
+    if not (isinstance(collective, type) and issubclass(collective, Collective)):
+        raise TypeError(f"@algorithm takes a collective such as AllReduce, not {collective!r}")
+
+    def decorate(write: Callable[[Program], None]) -> Algorithm:
+        count = (lambda ranks: ranks) if chunks is None else chunks
+        return Algorithm(name or write.__name__, collective, write, count)
+
+    return decorate

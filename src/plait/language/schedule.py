@@ -1,0 +1,134 @@
+"""Schedules: for each rank, lanes of ordered steps with dependencies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from plait.language.collectives import Collective
+from plait.language.places import Place
+
+# Messages that a connection is sure to hold. Every transport has at least this much room, so a
+# schedule that finishes with it finishes anywhere.
+CAPACITY = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Wire:
+    """As a source, the next message from a peer; as a target, a message to it."""
+
+    peer: int
+    channel: int
+
+    def __str__(self) -> str:
+        return f"rank {self.peer}" + (f"/{self.channel}" if self.channel else "")
+
+
+@dataclass(frozen=True, slots=True)
+class Back:
+    """A target: the loan that the same step reads from this peer and channel."""
+
+    peer: int
+    channel: int
+
+    def __str__(self) -> str:
+        return f"back to {Wire(self.peer, self.channel)}"
+
+
+Source = Place | Wire
+Target = Place | Wire | Back
+
+
+class Action(Enum):
+    """What a step does.
+
+    MOVE reduces its sources in order and stores the result to all its targets. Send, receive, copy,
+    reduce and their fusions are all moves; one with no operands only waits for its dependencies.
+
+    LEND has a place as its source. Its targets are a wire and, if the borrower is to write back,
+    the place for the reply. The borrower may touch both places until the loan is reclaimed.
+
+    RECLAIM waits for the end of the oldest loan on the outgoing wire that is its source. Its target
+    is that loan's place for the reply, if it has one.
+    """
+
+    MOVE = 0
+    LEND = 1
+    RECLAIM = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    action: Action
+    sources: tuple[Source, ...]
+    targets: tuple[Target, ...]
+    after: tuple[tuple[int, int], ...] = ()  # (lane, step) on the same rank
+
+    def __str__(self) -> str:
+        sources = " + ".join(map(str, self.sources))
+        targets = ", ".join(map(str, self.targets))
+        if self.action is Action.LEND and self.targets:
+            reply = "".join(f", reply in {place}" for place in self.targets[1:])
+            text = f"lend {sources} -> {self.targets[0]}{reply}"
+        elif self.action is Action.RECLAIM:
+            text = f"reclaim from {sources}" + (f" -> {targets}" if targets else "")
+        elif not self.sources and not self.targets:
+            text = "wait"
+        else:
+            text = f"{self._verb()} {sources} -> {targets}"
+        waits = ", ".join(f"{lane}.{step}" for lane, step in self.after)
+        return f"{text}  (after {waits})" if waits else text
+
+    def _verb(self) -> str:
+        if len(self.sources) > 1:
+            return "reduce"
+        if any(isinstance(source, Wire) for source in self.sources):
+            return "receive"
+        return "copy" if all(isinstance(target, Place) for target in self.targets) else "send"
+
+
+Lane = tuple[Step, ...]
+
+
+class Site(NamedTuple):
+    """Where a step stands in a schedule."""
+
+    rank: int
+    lane: int
+    step: int
+
+    def __str__(self) -> str:
+        return f"rank {self.rank}, lane {self.lane}, step {self.step}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Schedule:
+    """What every rank does in one collective. `lanes[r]` are the lanes of rank r."""
+
+    name: str
+    collective: Collective
+    lanes: tuple[tuple[Lane, ...], ...]
+
+    def steps(self) -> Iterator[tuple[Site, Step]]:
+        for rank, lanes in enumerate(self.lanes):
+            for lane, steps in enumerate(lanes):
+                for index, step in enumerate(steps):
+                    yield Site(rank, lane, index), step
+
+    def channels(self) -> int:
+        """One more than the highest channel in use."""
+        operands = (o for _, step in self.steps() for o in (*step.sources, *step.targets))
+        return 1 + max((o.channel for o in operands if not isinstance(o, Place)), default=0)
+
+    def __str__(self) -> str:
+        lines = [f"schedule {self.name}: {self.collective}"]
+        for rank, lanes in enumerate(self.lanes):
+            lines.append(f"rank {rank}")
+            for lane, steps in enumerate(lanes):
+                lines.extend(f"  {lane}.{index}  {step}" for index, step in enumerate(steps))
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return f"<schedule {self.name}: {self.collective}>"
