@@ -1,0 +1,42 @@
+"""The `plait` command, one file for each of its commands.
+
+Every command pays for what any of these files imports, so they import NumPy, the compiler and the
+engine inside their functions.
+"""
+
+from typing import Annotated
+
+import typer
+
+from plait.cli.run import run
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+# Options end at SCRIPT: the rest belongs to it, even `--help`.
+app.command(context_settings={"allow_interspersed_args": False})(run)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"plait {version('plait')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Plait: a compiler and runtime for collective communication."""
+
+
+def main() -> None:
+    app(prog_name="plait")

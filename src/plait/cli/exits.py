@@ -1,0 +1,51 @@
+"""How commands end: the exit statuses, and one line where there would be a traceback."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+from typing import NoReturn
+
+import typer
+
+from plait.errors import PlaitError
+
+FAULT_FOUND = 1
+WRONG_CALL = 2
+
+
+def fail(message: object, status: int = WRONG_CALL) -> NoReturn:
+    # One write, so that the line stays whole among those of other ranks.
+    with suppress(OSError):
+        os.write(2, os.fsencode(f"plait: {message}\n"))
+    raise typer.Exit(status)
+
+
+@contextmanager
+def reported_errors() -> Iterator[None]:
+    """Turn the errors that a user can cause into a message and an exit status."""
+    try:
+        yield
+    except BrokenPipeError:
+        # End as any tool does before `| head`. Python would complain when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        raise typer.Exit(128 + signal.SIGPIPE) from None
+    except (PlaitError, ChildProcessError) as error:
+        fail(error, FAULT_FOUND)
+    except OSError as error:
+        fail(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error)
+    except (TypeError, ValueError, MemoryError) as error:
+        fail(error)
+
+
+def exit_on_signals() -> None:
+    """For commands that start a job, which passes a signal back once it has ended."""
+
+    def leave(number: int, _: FrameType | None) -> None:
+        sys.exit(128 + number)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, leave)

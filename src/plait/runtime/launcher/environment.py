@@ -1,0 +1,35 @@
+"""The variables through which a rank learns its place in the job: torchrun's."""
+
+import socket
+from collections.abc import Mapping
+
+_ADDRESS = "127.0.0.1"
+
+
+def job_environment(base: Mapping[str, str], ranks: int, threads: int) -> dict[str, str]:
+    """What all ranks have in common."""
+    # Inherited from an enclosing torchrun, these would send the ranks to look for its store.
+    environment = {k: v for k, v in base.items() if not k.startswith("TORCHELASTIC_")}
+    if not environment.get("OMP_NUM_THREADS"):
+        environment["OMP_NUM_THREADS"] = str(threads)
+    return environment | {
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(ranks),
+        "ROLE_WORLD_SIZE": str(ranks),
+        "GROUP_RANK": "0",
+        "GROUP_WORLD_SIZE": "1",
+        "MASTER_ADDR": _ADDRESS,
+        "MASTER_PORT": str(_free_port()),
+        # Python would otherwise hold back what it writes to a pipe, and lose it when killed.
+        "PYTHONUNBUFFERED": "1",
+    }
+
+
+def rank_environment(rank: int) -> dict[str, str]:
+    return dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((_ADDRESS, 0))
+        return int(probe.getsockname()[1])
