@@ -15,12 +15,6 @@
 
 #include "kernels/vectors.h"
 
-#if defined(__F16C__)
-#include <immintrin.h>
-#elif defined(__aarch64__)
-#include <arm_neon.h>
-#endif
-
 namespace plait::kernels {
 namespace {
 
@@ -65,25 +59,40 @@ struct BFloat16 {
 
   // Rounds after packing, where one instruction serves both parts.
   PLAIT_INLINE static Register narrow(const Value* values) {
-    using Codes = Vector<std::int16_t>;
-    using Unsigned = Vector<std::uint16_t>;
-    const Unsigned kept = interleave(as<Words>(values[0]) >> 16, as<Words>(values[1]));
-    const Unsigned dropped = interleave(as<Words>(values[0]), as<Words>(values[1]) << 16);
-    // An odd code turns a tie into more than half. The mask is -1 where the code rounds up.
-    const Unsigned rounded = kept - as<Unsigned>((dropped | (kept & 1)) > 0x8000);
+    const Halves kept = gather<1>(as<Words>(values[0]), as<Words>(values[1]));
+    const Halves dropped = gather<0>(as<Words>(values[0]), as<Words>(values[1]));
+    // An odd code turns a tie, 0x8000, into more than half. Flipping the top bit makes the
+    // comparison a signed one, which is all that AVX2 has. Its mask is -1 where a code rounds up.
+    const Signed up = as<Signed>((dropped ^ 0x8000) | (kept & 1)) > 0;
+    const Signed rounded = as<Signed>(kept - as<Halves>(up));
     // Arithmetic returns quiet NaNs, and min and max return bits of their operands, so the kept
     // half of a NaN is a NaN.
-    return as<Register>(as<Codes>(kept & 0x7fff) > 0x7f80 ? 0x7fc0 : as<Codes>(rounded));
+    return as<Register>(as<Signed>(kept & 0x7fff) > 0x7f80 ? 0x7fc0 : rounded);
   }
 
  private:
-  // The low half of each word of `low`, with the high half of that word of `high`.
-  PLAIT_INLINE static Vector<std::uint16_t> interleave(Words low, Words high) {
-    using Halves = Vector<std::uint16_t>;
-#if defined(__x86_64__) && !defined(__SSE4_1__)
-    return as<Halves>((low & 0xffff) | (high & 0xffff0000));  // SSE2 has no blend.
+  using Halves = Vector<std::uint16_t>;
+  using Signed = Vector<std::int16_t>;
+
+  template <int High>
+  static constexpr std::size_t transposed(std::size_t lane) {
+    return lane - lane % 2 + High + lane % 2 * kLanes<Halves>;
+  }
+
+  // The low or the high half of each word, from `even` and `odd` in turn. That is one instruction
+  // in NEON; x86 does best with a shift and a blend, or without SSE4.1, a mask.
+  template <int High>
+  PLAIT_INLINE static Halves gather(Words even, Words odd) {
+#if defined(__aarch64__)
+    return shuffle<Halves, transposed<High>>(as<Halves>(even), as<Halves>(odd));
 #else
-    return shuffle<Halves, alternating<kLanes<Halves> > >(as<Halves>(low), as<Halves>(high));
+    const Words low = High ? even >> 16 : even;
+    const Words high = High ? odd : odd << 16;
+#if defined(__SSE4_1__)
+    return shuffle<Halves, alternating<kLanes<Halves>>>(as<Halves>(low), as<Halves>(high));
+#else
+    return as<Halves>((low & 0xffff) | (high & 0xffff0000));
+#endif
 #endif
   }
 };

@@ -62,7 +62,7 @@ PLAIT_INLINE void reduce_blocks(const Operands operands) {
     PLAIT_UNROLL
     for (std::size_t r = 0; r < kRegisters; ++r) results[r] = totals[r].finish(operands.divisor);
 
-    _Pragma("GCC unroll 2") for (std::size_t t = 0; t < operands.target_count; ++t) {
+    for (std::size_t t = 0; t < operands.target_count; ++t) {
       std::byte* target = operands.targets[t] + at;
       PLAIT_UNROLL
       for (std::size_t r = 0; r < kRegisters; ++r) store(target + r * kWidth, results[r]);

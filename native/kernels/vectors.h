@@ -8,6 +8,12 @@
 #include <cstdint>
 #include <utility>
 
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
 // A loop over an array of registers must unroll, or the array lives in memory.
 #define PLAIT_UNROLL _Pragma("GCC unroll 8")
 #define PLAIT_INLINE [[gnu::always_inline]] inline
@@ -74,10 +80,7 @@ PLAIT_INLINE To shuffle(V a, V b) {
   return shuffle<To, Pick>(a, b, std::make_index_sequence<kLanes<To>>{});
 }
 
-template <std::size_t First>
-constexpr std::size_t counting_from(std::size_t lane) {
-  return First + lane;
-}
+constexpr std::size_t in_order(std::size_t lane) { return lane; }
 
 // Even lanes from the first vector, odd lanes from the second.
 template <std::size_t Lanes>
@@ -85,16 +88,23 @@ constexpr std::size_t alternating(std::size_t lane) {
   return lane + lane % 2 * Lanes;
 }
 
+// Not a shuffle, so that half of a vector just loaded becomes a narrower load.
 template <class V>
 PLAIT_INLINE auto half(V whole, int which) {
   using Half = Vector<std::uint64_t, sizeof(V) / 2>;
-  return which == 0 ? shuffle<Half, counting_from<0>>(whole, whole)
-                    : shuffle<Half, counting_from<kLanes<Half>>>(whole, whole);
+  const auto* bytes = reinterpret_cast<const std::byte*>(&whole);
+  return which == 0 ? load<Half>(bytes) : load<Half>(bytes + sizeof(Half));
 }
 
 template <class V>
 PLAIT_INLINE auto join(V low, V high) {
-  return shuffle<Vector<std::uint64_t, sizeof(V) * 2>, counting_from<0>>(low, high);
+#if defined(__AVX2__)
+  // GCC's own choice, vperm2i128, is slow on AMD.
+  if constexpr (sizeof(V) == 16) {
+    return as<Vector<std::uint64_t, 32>>(_mm256_set_m128i(as<__m128i>(high), as<__m128i>(low)));
+  }
+#endif
+  return shuffle<Vector<std::uint64_t, sizeof(V) * 2>, in_order>(low, high);
 }
 
 // Reads 1 to Width bytes, and none beyond them, as two pieces of a power-of-two size: one from each
