@@ -41,17 +41,36 @@ inline FloatMode float_mode() { return kDefaultMode; }
 inline void set_float_mode(FloatMode) {}
 #endif
 
-[[gnu::noinline]] void switch_mode_and_run(Kernel kernel, const Operands& operands) {
+[[gnu::noinline, maybe_unused]] void switch_mode_and_run(Kernel kernel, const Operands& operands) {
   const FloatMode callers = float_mode();
   set_float_mode(kDefaultMode);
   kernel(operands);
   set_float_mode(callers);
 }
 
+// Reading MXCSR takes about 5 ns on AMD EPYC, half of a short call. A trial addition would reveal
+// rounding and flushing sooner, but not unmasked traps, and could itself spring one.
 template <Kernel Run>
 void in_default_mode(const Operands& operands) {
   if ((float_mode() & ~kStatusFlags) == kDefaultMode) return Run(operands);
   switch_mode_and_run(Run, operands);
+}
+
+// On x86-64 a long double is computed by the x87, which has a mode of its own.
+template <Kernel Run>
+void in_default_long_mode(const Operands& operands) {
+#if defined(__x86_64__)
+  const std::uint16_t standard = 0x37f;  // Round to nearest, 64-bit mantissa, no traps.
+  std::uint16_t callers;
+  asm volatile("fnstcw %0" : "=m"(callers));
+  if (callers == standard) return Run(operands);
+  asm volatile("fldcw %0" : : "m"(standard) : "memory");
+  Run(operands);
+  // A status flag left set would trap as soon as the caller's mode unmasked it.
+  asm volatile("fnclex; fldcw %0" : : "m"(callers) : "memory");
+#else
+  in_default_mode<Run>(operands);
+#endif
 }
 
 }  // namespace

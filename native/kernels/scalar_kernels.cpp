@@ -104,22 +104,22 @@ Kernel for_integer(Operator op) {
 Kernel for_long_real(Operator op) {
   switch (op) {
     case Operator::sum:
-      return in_default_mode<reduce<LongReal<Operator::sum>>>;
+      return in_default_long_mode<reduce<LongReal<Operator::sum>>>;
     case Operator::prod:
-      return in_default_mode<reduce<LongReal<Operator::prod>>>;
+      return in_default_long_mode<reduce<LongReal<Operator::prod>>>;
     case Operator::min:
-      return in_default_mode<reduce<LongReal<Operator::min>>>;
+      return in_default_long_mode<reduce<LongReal<Operator::min>>>;
     case Operator::max:
-      return in_default_mode<reduce<LongReal<Operator::max>>>;
+      return in_default_long_mode<reduce<LongReal<Operator::max>>>;
     case Operator::avg:
-      return in_default_mode<reduce<LongReal<Operator::avg>>>;
+      return in_default_long_mode<reduce<LongReal<Operator::avg>>>;
     default:
       return nullptr;
   }
 }
 
 Kernel for_long_complex(Operator op) {
-  if (op == Operator::prod) return in_default_mode<reduce<LongComplexProduct>>;
+  if (op == Operator::prod) return in_default_long_mode<reduce<LongComplexProduct>>;
   return op == Operator::sum || op == Operator::avg ? for_long_real(op) : nullptr;
 }
 

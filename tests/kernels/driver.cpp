@@ -69,11 +69,22 @@ class Buffer {
   std::byte *start_, *data_;
 };
 
-// The odd mode flushes subnormals and rounds toward zero.
+// The bits that turn the usual mode into an odd one, which flushes subnormals, rounds toward zero
+// and, on x86-64, traps on every exception.
 #if defined(__x86_64__)
-constexpr unsigned kOddMode = 0xe040;
-unsigned mode() { return __builtin_ia32_stmxcsr() & ~0x3fu; }
-void set_mode(unsigned bits) { __builtin_ia32_ldmxcsr(bits); }
+// MXCSR is the low half, and the x87's control word the high half.
+constexpr unsigned kOddMode = 0x0c3f'ffc0;
+unsigned mode() {
+  std::uint16_t x87;
+  asm volatile("fnstcw %0" : "=m"(x87));
+  return unsigned{x87} << 16 | (__builtin_ia32_stmxcsr() & ~0x3fu);
+}
+void set_mode(unsigned bits) {
+  const std::uint16_t x87 = bits >> 16;
+  // Status flags from earlier requests must go. `fwait` springs any trap that a kernel left armed.
+  asm volatile("fwait; fnclex; fldcw %0" : : "m"(x87));
+  __builtin_ia32_ldmxcsr(bits & 0xffff);
+}
 #elif defined(__aarch64__)
 constexpr unsigned kOddMode = 0x1c00000;
 unsigned mode() {
@@ -90,7 +101,7 @@ void set_mode(unsigned) {}
 
 void call(plait::Kernel kernel, const plait::Operands& operands, bool odd_mode) {
   const unsigned usual = mode();
-  const unsigned callers = odd_mode ? usual | kOddMode : usual;
+  const unsigned callers = odd_mode ? usual ^ kOddMode : usual;
   set_mode(callers);
   kernel(operands);
   require(mode() == callers, "the kernel changed its caller's floating-point mode");
