@@ -70,15 +70,6 @@ PLAIT_INLINE void reduce_blocks(const Operands operands) {
   }
 }
 
-// With two sources and a constant number of targets, the loops over operands vanish, and the
-// pointers stay in registers.
-template <class Format, class Op, std::size_t Targets>
-PLAIT_INLINE void reduce_blocks_of_pair(const Operands& operands) {
-  const std::byte* const sources[] = {operands.sources[0], operands.sources[1]};
-  std::byte* const targets[] = {operands.targets[0], operands.targets[Targets - 1]};
-  reduce_blocks<Format, Op>({sources, 2, targets, Targets, operands.bytes, operands.divisor});
-}
-
 // Reduces what follows the last whole block, up to a register at a time.
 template <class Format, class Op>
 [[gnu::noinline]] void reduce_tail(const Operands& operands) {
@@ -97,22 +88,10 @@ template <class Format, class Op>
   }
 }
 
-// Loops for pairs triple a kernel's code, so only the most used kernels have them.
-enum class Pairs { general, specialised };
-
-template <class Format, class Op, Pairs Choice = Pairs::general>
-void reduce(const Operands& operands) {
-  if (operands.bytes >= kBlockBytes<Format>) {
-    if constexpr (Choice == Pairs::general) {
-      reduce_blocks<Format, Op>(operands);
-    } else if (operands.source_count == 2 && operands.target_count == 1) {
-      reduce_blocks_of_pair<Format, Op, 1>(operands);
-    } else if (operands.source_count == 2 && operands.target_count == 2) {
-      reduce_blocks_of_pair<Format, Op, 2>(operands);
-    } else {
-      reduce_blocks<Format, Op>(operands);
-    }
-  }
+// Any number of sources and targets.
+template <class Format, class Op>
+[[gnu::noinline]] void reduce(const Operands& operands) {
+  if (operands.bytes >= kBlockBytes<Format>) reduce_blocks<Format, Op>(operands);
   if (operands.bytes % kBlockBytes<Format> != 0) reduce_tail<Format, Op>(operands);
 }
 

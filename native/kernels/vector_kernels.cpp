@@ -6,6 +6,7 @@
 #include "kernels/formats.h"
 #include "kernels/loops.h"
 #include "kernels/operators.h"
+#include "kernels/pairs.h"
 #include "kernels/select.h"
 
 namespace plait::kernels {
@@ -56,11 +57,13 @@ Kernel for_integer(Operator op) {
 template <class Format>
 Kernel for_float(Operator op) {
   using Lane = std::conditional_t<std::is_same_v<Format, Native<double>>, double, float>;
-  // Conversions, not loops, bound the speed of float8.
-  constexpr Pairs kPairs = Format::kParts < 4 ? Pairs::specialised : Pairs::general;
   switch (op) {
     case Operator::sum:
-      return in_default_mode<reduce<Format, Sum, kPairs>>;
+      if constexpr (Format::kParts < 4) {
+        return in_default_mode<reduce_favouring_pairs<Format, Sum>>;
+      } else {
+        return in_default_mode<reduce<Format, Sum>>;  // Conversions, not loops, bound float8.
+      }
     case Operator::prod:
       return in_default_mode<reduce<Format, Product>>;
     case Operator::min:

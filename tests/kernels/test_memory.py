@@ -44,6 +44,16 @@ def test_every_length(kernels: Driver, type_: str) -> None:
         check(kernels, type_, ops[length % len(ops)], buffers, [1, 2, 0], [0, 1], gaps=gaps)
 
 
+@pytest.mark.parametrize("type_", ["bfloat16", "float16", "float32", "float64", "complex128"])
+def test_pairs_in_place_at_every_length(kernels: Driver, type_: str) -> None:
+    """Short pairs use overlapping registers, so an early store would count a source twice."""
+    rng = generator(type_)
+    for length in range(2 * BLOCK // element_size(type_) + 2):
+        buffers = cases.ordinary(kernels, rng, type_, 3, length)
+        for targets in ([0], [1, 0], [2, 1]):
+            check(kernels, type_, "sum", buffers, [0, 1], targets, gaps=[0, AT_END, 16])
+
+
 @pytest.mark.parametrize(("type_", "op"), KERNELS)
 def test_aliasing_at_any_alignment(kernels: Driver, type_: str, op: str) -> None:
     rng = generator(type_, op)
