@@ -37,7 +37,7 @@ def build(name: str, *options: str) -> Path:
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     commands = [
         ["cmake", "-S", HERE, "-B", folder, "-DCMAKE_BUILD_TYPE=Release", *options],
-        ["cmake", "--build", folder, "--parallel", "2"],
+        ["cmake", "--build", folder],  # CMAKE_BUILD_PARALLEL_LEVEL sets the number of jobs.
     ]
     with open(folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Several test processes may share the folder.
