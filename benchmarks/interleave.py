@@ -1,0 +1,107 @@
+"""Time all-reduce for several contenders, taking turns in bursts of a few milliseconds.
+
+On a virtual machine the distance between two cores changes within seconds, and every time with it.
+So all contenders' jobs stay alive, a round gives each one burst at a size, and contenders are
+compared within a round before any median is taken.
+"""
+
+import os
+import random
+import statistics
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import peers
+from jobs import Job
+from peers import MPI
+from ranks import bare
+from ranks.all_reduce import most_calls
+
+PLAIT = ["plait", "plait-shared", "plait-tensor", "plait-dist"]
+BARE = ["bare", "bare-shared"]
+CONTENDERS = ["gloo", *MPI, *PLAIT, *BARE]
+
+BURST = 5000.0  # Microseconds of timed calls in a burst, unless FEWEST_CALLS take longer.
+FEWEST_CALLS = 3
+MOST_BATCHES = 20
+
+
+@dataclass
+class Series:
+    """One contender at one size: microseconds a call, for each round."""
+
+    job: Job
+    nbytes: int
+    form: str
+    calls: int = 1
+    batches: int = 1
+    rounds: list[float] = field(default_factory=list)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.rounds)
+
+    def burst(self) -> float:
+        """A batch lasts from its first rank's start to its last rank's end."""
+        by_rank = self.job.ask("burst", self.nbytes, self.form, self.calls, self.batches)
+        nanoseconds = sum(
+            max(end for _, end in spans) - min(start for start, _ in spans)
+            for spans in zip(*by_rank, strict=True)
+        )
+        return nanoseconds / 1e3 / (self.calls * self.batches)
+
+    def calibrate(self) -> None:
+        """Size the bursts. These also pay for first use: plans, connections and page faults."""
+        for _ in range(3):
+            wanted = int(BURST / self.burst())
+            self.calls = max(FEWEST_CALLS, min(wanted, most_calls(len(self.job.links))))
+            self.batches = max(1, min(wanted // self.calls, MOST_BATCHES))
+
+
+def paired(combine: Callable[[float, float], float], a: Series, b: Series) -> float:
+    return statistics.median(map(combine, a.rounds, b.rounds))
+
+
+def start(name: str, ranks: int) -> Job:
+    if name in MPI:
+        launcher = peers.launcher(name, ranks, oversubscribed=ranks > 2)
+        return Job(name, ranks, ["all_reduce", "mpi"], launcher)
+    if name in BARE:
+        with tempfile.TemporaryDirectory() as folder, open(os.memfd_create(name), "rb") as memory:
+            program = ["all_reduce", name, str(bare.build(Path(folder))), str(memory.fileno())]
+            return Job(name, ranks, program, inherit=[memory.fileno()])
+    return Job(name, ranks, ["all_reduce", name])
+
+
+def forms(name: str, nbytes: int) -> list[str]:
+    return {"bare": bare.forms(nbytes), "bare-shared": ["shared"]}.get(name, [""])
+
+
+def measure(
+    names: list[str], ranks: int, sizes: list[int], rounds: int
+) -> dict[int, dict[str, Series]]:
+    """Each contender's series at each size; for the bare loop, that of its fastest form."""
+    with ExitStack() as stack:
+        jobs = [stack.enter_context(start(name, ranks)) for name in names]
+        entrants = {
+            nbytes: [Series(job, nbytes, form) for job in jobs for form in forms(job.name, nbytes)]
+            for nbytes in sizes
+        }
+        for group in entrants.values():
+            for series in group:
+                series.calibrate()
+        order = random.Random(0)  # So that nobody always inherits the same neighbour's caches.
+        for _ in range(rounds):
+            for group in entrants.values():
+                for series in order.sample(group, len(group)):
+                    series.rounds.append(series.burst())
+    return {
+        nbytes: {
+            name: min((s for s in group if s.job.name == name), key=lambda s: s.median)
+            for name in names
+        }
+        for nbytes, group in entrants.items()
+    }

@@ -1,0 +1,99 @@
+"""Each library behind the few methods that the timing loop needs."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import repeat
+
+import numpy as np
+
+PAGE = 4096
+MALLOC_OFFSET = 16  # Where glibc puts a large array within its first page.
+
+
+class Library:
+    def empty(self, count: int) -> np.ndarray:
+        """An ordinary array. Its alignment is fixed, or luck would favour one process."""
+        raw = np.empty(4 * count + PAGE, np.uint8)
+        start = (MALLOC_OFFSET - raw.ctypes.data) % PAGE
+        return raw[start : start + 4 * count].view(np.float32)
+
+    def bind(self, x: np.ndarray) -> Callable[[], object]:
+        """One in-place sum of `x`, with no Python frame of the benchmark's around it."""
+        raise NotImplementedError
+
+    def loop(self, x: np.ndarray, form: str) -> Callable[[int], None]:
+        """The Python loop, the same for every library."""
+        call = self.bind(x)
+
+        def run(calls: int) -> None:
+            for _ in repeat(None, calls):
+                call()
+
+        return run
+
+    def barrier(self) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+
+class Mpi(Library):
+    def __init__(self) -> None:
+        import mpi4py
+
+        mpi4py.rc.thread_level = "single"  # The default makes MPI take locks that it need not.
+        from mpi4py import MPI
+
+        self.mpi = MPI
+
+    def bind(self, x: np.ndarray) -> Callable[[], object]:
+        return partial(self.mpi.COMM_WORLD.Allreduce, self.mpi.IN_PLACE, [x, self.mpi.FLOAT])
+
+    def barrier(self) -> None:
+        self.mpi.COMM_WORLD.Barrier()
+
+
+class TorchDistributed(Library):
+    def __init__(self, backend: str) -> None:
+        import torch
+
+        self.torch = torch
+        torch.distributed.init_process_group(backend)
+
+    def bind(self, x: np.ndarray) -> Callable[[], object]:
+        return partial(self.torch.distributed.all_reduce, self.torch.from_numpy(x))
+
+    def barrier(self) -> None:
+        self.torch.distributed.barrier()
+
+    def close(self) -> None:
+        self.torch.distributed.destroy_process_group()
+
+
+class Plait(Library):
+    def __init__(self) -> None:
+        import plait
+
+        self.comm = plait.init()
+
+    def bind(self, x: np.ndarray) -> Callable[[], object]:
+        return partial(self.comm.all_reduce, x)
+
+    def barrier(self) -> None:
+        self.comm.barrier()
+
+    def close(self) -> None:
+        self.comm.close()
+
+
+class PlaitShared(Plait):
+    def empty(self, count: int) -> np.ndarray:
+        return self.comm.empty((count,), np.float32)
+
+
+class PlaitTensor(Plait):
+    def bind(self, x: np.ndarray) -> Callable[[], object]:
+        import torch
+
+        return partial(self.comm.all_reduce, torch.from_numpy(x))

@@ -1,0 +1,72 @@
+"""What a section found, as tables for people and as JSON."""
+
+import operator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+RELATIONS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
+UNITS = {"GiB": 1 << 30, "MiB": 1 << 20, "KiB": 1 << 10, "B": 1}
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A measurement beside its target."""
+
+    name: str
+    value: float
+    relation: str
+    target: float
+    unit: str = ""
+
+    @property
+    def met(self) -> bool:
+        return RELATIONS[self.relation](self.value, self.target)
+
+
+@dataclass
+class Result:
+    title: str
+    columns: list[str]
+    rows: list[list[Any]]
+    figures: list[Figure] = field(default_factory=list)
+    samples: dict[str, Any] = field(default_factory=dict)  # Every round, for the JSON alone.
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self) | {"figures": [asdict(f) | {"met": f.met} for f in self.figures]}
+
+
+def size_name(nbytes: int) -> str:
+    return next(f"{nbytes // scale} {unit}" for unit, scale in UNITS.items() if nbytes % scale == 0)
+
+
+def cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.{1 if abs(value) >= 20 else 2}f}"
+    return "" if value is None else str(value)
+
+
+def show_table(console: Console, title: str, columns: list[str], rows: list[list[Any]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD)
+    for index, column in enumerate(columns):
+        table.add_column(column, justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(cell, row))
+    console.print(title, style="bold", highlight=False)
+    console.print(table)
+
+
+def show_figures(console: Console, figures: list[Figure]) -> None:
+    rows = [
+        [
+            figure.name,
+            f"{figure.value:.3g} {figure.unit}".strip(),
+            f"{figure.relation} {figure.target:g} {figure.unit}".strip(),
+            "[green]met[/]" if figure.met else "[red]MISSED[/]",
+        ]
+        for figure in figures
+    ]
+    show_table(console, "Targets", ["Figure", "Measured", "Target", ""], rows)
