@@ -73,12 +73,13 @@ class Shell:
     def run(self, *args, **options):
         return self.finish(self.start(*args, **options))
 
-    def running(self):
-        mark = f"STARTED_BY_TEST={self.env['STARTED_BY_TEST']}".encode()
+    def running(self, *variables):
+        """The processes left, or those of them with all of `variables`, each NAME=VALUE."""
+        marks = {f"STARTED_BY_TEST={self.env['STARTED_BY_TEST']}", *variables}
         found = []
         for path in Path("/proc").glob("[0-9]*/environ"):
             with suppress(OSError):
-                if mark in path.read_bytes().split(b"\0"):
+                if marks <= set(os.fsdecode(path.read_bytes()).split("\0")):
                     found.append(int(path.parent.name))
         return found
 

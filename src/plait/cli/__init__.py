@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from plait.cli.bench import bench
 from plait.cli.run import run
 
 app = typer.Typer(
@@ -18,6 +19,7 @@ app = typer.Typer(
 )
 # Options end at SCRIPT: the rest belongs to it, even `--help`.
 app.command(context_settings={"allow_interspersed_args": False})(run)
+app.command()(bench)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,0 +1,103 @@
+"""What to measure: the options, and the cases that they stand for."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from plait import algorithms
+from plait.bench.dtypes import DTYPES, OPERATORS, find_dtype, operators_of
+from plait.bench.subjects import SUBJECTS, SendRecv, Subject
+
+
+@dataclass(frozen=True)
+class Case:
+    """One row of the report. `size` is the bytes of the larger array, `count` a block's length."""
+
+    size: int
+    count: int
+    dtype: np.dtype[Any]
+    op: str | None
+    root: int | None
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """`dtype`, `op` and `root` may each be "all". `checks` is how many calls of a case to check."""
+
+    collective: str
+    min_bytes: int = 8
+    max_bytes: int = 32 << 20
+    factor: int = 2
+    iterations: int = 20
+    warmups: int = 5
+    dtype: str = "float32"
+    op: str = "sum"
+    root: int | str = 0
+    checks: int = 1
+    algorithm: str | None = None
+    shared: bool = False
+
+    def __post_init__(self) -> None:
+        if self.collective not in SUBJECTS:
+            names = ", ".join(SUBJECTS)
+            raise ValueError(f"unknown collective {self.collective!r}: choose from {names}")
+        for what, value, least in (
+            ("the first size", self.min_bytes, 0),
+            ("the last size", self.max_bytes, self.min_bytes),
+            ("the factor between sizes", self.factor, 2),
+            ("the number of iterations", self.iterations, 1),
+            ("the number of warm-up iterations", self.warmups, 0),
+            ("the number of checks", self.checks, 0),
+        ):
+            if value < least:
+                raise ValueError(f"{what} must be at least {least}, not {value}")
+        if self.op not in (*OPERATORS, "all"):
+            raise ValueError(f"unknown operator {self.op!r}: choose from {', '.join(OPERATORS)}")
+        if self.algorithm is not None:
+            if self.collective == SendRecv.name:
+                raise ValueError("sendrecv has no algorithms to choose from")
+            algorithms.get(self.collective, self.algorithm)
+
+    @property
+    def subject(self) -> Subject:
+        return SUBJECTS[self.collective]
+
+    def cases(self, ranks: int) -> list[Case]:
+        """Raises ValueError where the options don't suit each other or the rank count."""
+        if ranks < 1:
+            raise ValueError(f"a job needs at least one rank, not {ranks}")
+        blocks = ranks if self.subject.block_per_rank else 1
+        cases = []
+        for (dtype, op), root in itertools.product(self._elements(), self._roots(ranks)):
+            unit = blocks * dtype.itemsize
+            # A size too small for one element in each block would measure an empty call.
+            counts = dict.fromkeys(size and max(size // unit, 1) for size in self._sizes())
+            cases += [Case(count * unit, count, dtype, op, root) for count in counts]
+        return cases
+
+    def _sizes(self) -> Iterator[int]:
+        size = self.min_bytes
+        while size <= self.max_bytes:
+            yield size
+            size = max(size * self.factor, 1)
+
+    def _elements(self) -> list[tuple[np.dtype[Any], str | None]]:
+        dtypes = list(DTYPES.values()) if self.dtype == "all" else [find_dtype(self.dtype)]
+        if not self.subject.reduces:
+            return [(dtype, None) for dtype in dtypes]
+        if len(dtypes) == 1 and self.op not in (*operators_of(dtypes[0]), "all"):
+            names = ", ".join(operators_of(dtypes[0]))
+            raise ValueError(f"{dtypes[0]} has no operator {self.op}: choose from {names}")
+        return [(t, op) for t in dtypes for op in operators_of(t) if self.op in (op, "all")]
+
+    def _roots(self, ranks: int) -> list[int | None]:
+        if not self.subject.contract.has_root:
+            return [None]
+        if self.root == "all":
+            return list(range(ranks))
+        if self.root not in range(ranks):
+            raise ValueError(f"root {self.root} is not among ranks 0 to {ranks - 1}")
+        return [int(self.root)]

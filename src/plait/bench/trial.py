@@ -1,0 +1,84 @@
+"""One case on one rank: its arrays, its call, and the check of what the call leaves."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plait.bench.sweep import Case, Sweep
+from plait.bench.values import Values
+from plait.language import INPUT, OUTPUT
+
+if TYPE_CHECKING:
+    from plait.runtime.communicator import Communicator
+
+Memory = tuple[NDArray[np.uint8], NDArray[np.uint8]]
+
+
+class Trial:
+    """Lays the input and the output over `memory`, as the collective's contract describes them."""
+
+    def __init__(
+        self, comm: "Communicator", sweep: Sweep, case: Case, memory: Memory, in_place: bool
+    ) -> None:
+        self._case = case
+        self._rank = comm.rank
+        self._contract = sweep.subject.contract(comm.size, case.root or 0)
+        self._overlay = self._contract.overlay(comm.rank) if in_place else None
+        first, second = (array[: case.size].view(case.dtype) for array in memory)
+        # The smaller array of an in-place call lies where its block is in the larger.
+        output_start, input_start = self._overlay or (0, 0)
+        self._input = self._lay(first, input_start, len(self._contract.blocks(comm.rank, INPUT)))
+        self._output = self._lay(
+            first if in_place else second,
+            output_start,
+            len(self._contract.blocks(comm.rank, OUTPUT)),
+        )
+        self.call = self._bind(comm, sweep)
+
+    def prepare(self, values: Values) -> None:
+        """Write the input, and make every other element of the output wrong."""
+        for block, ranks, start in self._output_blocks():
+            values.spoil(block, ranks, start)
+        for block, start in self._input_blocks():
+            values.fill(block, self._rank, start)
+
+    def count_wrong(self, values: Values) -> int:
+        """The wrong elements of the output, and those of a separate input that have changed."""
+        wrong = sum(values.count_wrong(*place) for place in self._output_blocks())
+        if self._overlay is None:
+            for block, start in self._input_blocks():
+                wrong += values.count_changed(block, self._rank, start)
+        return wrong
+
+    def _lay(self, array: NDArray[Any], start: int, blocks: int) -> NDArray[Any] | None:
+        count = self._case.count
+        return array[start * count : (start + blocks) * count] if blocks else None
+
+    def _input_blocks(self) -> Iterator[tuple[NDArray[Any], int]]:
+        if self._input is not None:
+            numbers = self._contract.input_blocks(self._rank)
+            for number, block in zip(numbers, np.split(self._input, len(numbers)), strict=True):
+                yield block, number * self._case.count
+
+    def _output_blocks(self) -> Iterator[tuple[NDArray[Any], list[int], int]]:
+        if self._output is not None:
+            numbers = self._contract.output_blocks(self._rank)
+            for number, block in zip(numbers, np.split(self._output, len(numbers)), strict=True):
+                yield block, list(self._contract.contributors(number)), number * self._case.count
+
+    def _bind(self, comm: "Communicator", sweep: Sweep) -> Callable[[], object]:
+        """The call as a user would write it. A `partial` adds no Python frame to its time."""
+        method = getattr(comm, sweep.collective)
+        x, out, case = self._input, self._output, self._case
+        if sweep.collective == "sendrecv":
+            return partial(method, x, (comm.rank + 1) % comm.size, out, (comm.rank - 1) % comm.size)
+        if sweep.collective == "broadcast":
+            x, out = out, None
+        elif self._overlay is not None and not sweep.subject.block_per_rank:
+            out = None
+        arguments = [value for value in (case.root, case.op) if value is not None]
+        options = {"out": out, "algorithm": sweep.algorithm}
+        return partial(method, x, *arguments, **{k: v for k, v in options.items() if v is not None})
