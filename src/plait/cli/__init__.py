@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from plait.cli.bench import bench
+from plait.cli.explain import explain
 from plait.cli.run import run
 
 app = typer.Typer(
@@ -20,6 +21,7 @@ app = typer.Typer(
 # Options end at SCRIPT: the rest belongs to it, even `--help`.
 app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(bench)
+app.command()(explain)
 
 
 def _show_version(asked: bool) -> None:

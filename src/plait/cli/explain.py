@@ -1,0 +1,122 @@
+"""`plait explain`: what a call would run, and what the planner passes over."""
+
+import json
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import plait
+from plait.cli.exits import reported_errors
+from plait.cli.sizes import parse_size
+
+if TYPE_CHECKING:
+    from plait.planner import Explanation
+    from plait.topology import Topology
+
+
+def explain(
+    collective: Annotated[
+        str,
+        typer.Argument(
+            metavar="COLLECTIVE",
+            help="all_reduce, reduce, broadcast, all_gather, gather, reduce_scatter, scatter or "
+            "all_to_all.",
+        ),
+    ],
+    ranks: Annotated[int, typer.Option(metavar="N", help="How many ranks.")],
+    size: Annotated[
+        str, typer.Option("--bytes", metavar="SIZE", help="The larger array, such as 256KiB or 4M.")
+    ],
+    dtype: Annotated[str, typer.Option(help="The element type.")] = "float32",
+    root: Annotated[int, typer.Option(help="The root's rank.")] = 0,
+    hosts: Annotated[
+        int | None,
+        typer.Option(metavar="H", help="Spread the ranks over H hosts.", show_default="1"),
+    ] = None,
+    cores: Annotated[
+        int | None,
+        typer.Option(metavar="C", help="The cores of each host.", show_default="one for each rank"),
+    ] = None,
+    algorithm: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Consider only this algorithm.")
+    ] = None,
+    schedule: Annotated[
+        bool, typer.Option("--schedule", help="Print the chosen schedule.")
+    ] = False,
+    stages: Annotated[bool, typer.Option("--stages", help="Print every compiler stage.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not text.")] = False,
+) -> None:
+    """Show what a call would run under the current settings, and the runners-up."""
+    from plait.bench.dtypes import find_dtype
+    from plait.runtime.settings import read_settings
+
+    with reported_errors():
+        settings = read_settings()
+        if hosts is None:
+            hosts = ranks if settings.transport == "tcp" else 1
+        explanation = plait.explain(
+            collective,
+            _topology(ranks, hosts, cores),
+            parse_size(size),
+            root=root,
+            dtype=find_dtype(dtype).name,
+            algorithm=algorithm or (settings.algorithm or {}).get(collective),
+            protocol=None if settings.protocol is None else settings.protocol.name,
+            channels=settings.channels,
+        )
+        if as_json:
+            document = _document(explanation, schedule, stages)
+            typer.echo(json.dumps(document | {"settings": settings.agreed()}, indent=2))
+        else:
+            typer.echo(_text(explanation, settings.agreed(), schedule, stages))
+
+
+def _topology(ranks: int, hosts: int, cores: int | None) -> "Topology":
+    """Consecutive ranks share a host, as launchers place them."""
+    if ranks < 1:
+        raise ValueError(f"a collective needs at least one rank, not {ranks}")
+    if not 1 <= hosts <= ranks:
+        raise ValueError(f"--hosts must be from 1 to the number of ranks, {ranks}, not {hosts}")
+    if cores is not None and cores < 1:
+        raise ValueError(f"a host needs at least one core, not {cores}")
+    most_per_host = -(-ranks // hosts)
+    return plait.topology.Topology(
+        tuple(rank * hosts // ranks for rank in range(ranks)),
+        crowding=1.0 if cores is None else max(most_per_host / cores, 1.0),
+    )
+
+
+def _text(
+    explanation: "Explanation", settings: dict[str, str], schedule: bool, stages: bool
+) -> str:
+    sections = [str(explanation), f"Proved: {explanation.verdict}"]
+    if settings:
+        sections.append("Settings: " + " ".join(f"{k}={value}" for k, value in settings.items()))
+    if stages:
+        sections += [f"== {name} ==\n{text}" for name, text in explanation.stages().items()]
+    if schedule:
+        sections.append(f"== schedule ==\n{explanation.schedule}")
+    return "\n\n".join(sections)
+
+
+def _document(explanation: "Explanation", schedule: bool, stages: bool) -> dict[str, Any]:
+    chosen, *others = (option._asdict() for option in explanation.options)
+    verdict = explanation.verdict
+    document = {
+        "collective": explanation.collective,
+        "bytes": explanation.nbytes,
+        "ranks": explanation.topology.ranks,
+        "hosts": explanation.topology.hosts,
+        "chosen": chosen | {"slice_bytes": explanation.slice_bytes},
+        "runners_up": others,
+        "verdict": {
+            "same_bits": verdict.same_bits,
+            "rounds_once": verdict.rounds_once,
+            "in_place": verdict.in_place,
+        },
+    }
+    if schedule:
+        document["schedule"] = str(explanation.schedule)
+    if stages:
+        document["stages"] = explanation.stages()
+    return document

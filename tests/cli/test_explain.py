@@ -1,0 +1,91 @@
+"""`plait explain`. It starts no ranks, so most of these call it in the test's own process."""
+
+import json
+import os
+
+import pytest
+from typer.testing import CliRunner
+
+import plait
+from plait.cli import app
+from plait.language.collectives import COLLECTIVES
+
+
+@pytest.fixture(autouse=True)
+def no_settings(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("PLAIT_")]:
+        monkeypatch.delenv(name)
+
+
+def explain(collective, *options):
+    arguments = ["explain", collective, "--ranks", "4", "--bytes", "256KiB", *map(str, options)]
+    return CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+
+def explained(collective, *options):
+    result = explain(collective, *options, "--json")
+    assert result.exit_code == 0
+    return json.loads(result.stdout)
+
+
+def test_the_text_has_the_choice_and_the_runners_up(shell):
+    result = shell.run("explain", "all_reduce", "--ranks", 2, "--bytes", "4M")
+    assert (result.returncode, result.stderr) == (0, b"")
+    assert result.stdout.decode().startswith(str(plait.explain("all_reduce", 2, 4 << 20)))
+    assert b"runner-up" in result.stdout
+    assert b"no deadlock" in result.stdout
+
+
+@pytest.mark.parametrize("collective", COLLECTIVES)
+def test_it_says_what_python_says(collective):
+    report = explained(collective, "--root", 2, "--dtype", "half", "--schedule", "--stages")
+    expected = plait.explain(collective, 4, 256 << 10, root=2, dtype="float16")
+    options = [option._asdict() for option in expected.options]
+    assert report["chosen"] == options[0] | {"slice_bytes": expected.slice_bytes}
+    assert report["runners_up"] == options[1:]
+    assert (report["schedule"], report["stages"]) == (str(expected.schedule), expected.stages())
+
+
+def test_the_schedule_and_the_stages_are_printed_on_request():
+    expected = plait.explain("all_reduce", 4, 256 << 10)
+    assert str(expected.schedule) not in explain("all_reduce").stdout
+    assert str(expected.schedule) in explain("all_reduce", "--schedule").stdout
+    printed = explain("all_reduce", "--stages").stdout
+    assert all(f"== {name} ==\n{text}" in printed for name, text in expected.stages().items())
+
+
+def test_hosts_and_crowding_cost_time():
+    near, far, crowded = (explained("all_reduce", *o) for o in ([], ["--hosts", 2], ["--cores", 1]))
+    assert (near["hosts"], far["hosts"]) == ([0, 0, 0, 0], [0, 0, 1, 1])
+    assert near["chosen"]["seconds"] < min(far["chosen"]["seconds"], crowded["chosen"]["seconds"])
+
+
+def test_settings_apply_as_in_a_job(monkeypatch):
+    for name, value in {"ALGORITHM": "double_tree", "PROTOCOL": "ll", "CHANNELS": "3"}.items():
+        monkeypatch.setenv(f"PLAIT_{name}", value)
+    chosen = explained("all_reduce")["chosen"]
+    assert (chosen["algorithm"], chosen["protocol"], chosen["channels"]) == ("double_tree", "ll", 3)
+    assert explained("all_reduce", "--algorithm", "ring")["chosen"]["algorithm"] == "ring"
+    assert "PLAIT_PROTOCOL=ll" in explain("all_reduce").stdout
+    monkeypatch.setenv("PLAIT_TRANSPORT", "tcp")
+    assert explained("all_reduce")["hosts"] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["allreduce"], "choose from all_reduce,"),
+        (["reduce", "--bytes", "lots"], "not a size"),
+        (["reduce", "--ranks", 0], "at least one rank"),
+        (["reduce", "--root", 4], "root 4 is not among"),
+        (["reduce", "--hosts", 5], "--hosts must be from 1"),
+        (["reduce", "--cores", 0], "at least one core"),
+        (["reduce", "--dtype", "real"], "unknown type"),
+        (["reduce", "--algorithm", "ring"], "has no algorithm 'ring'"),
+    ],
+)
+def test_a_wrong_call_gets_one_line(capfd, args, message):
+    result = explain(*args)
+    assert (result.exit_code, result.stdout) == (2, "")
+    [line] = capfd.readouterr().err.splitlines()
+    assert message in line
