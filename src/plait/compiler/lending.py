@@ -1,10 +1,11 @@
 """Turn sends into loans, so that a peer which can map the memory works on it where it is."""
 
 from collections import defaultdict
+from itertools import pairwise
 
 from plait.compiler.timeline import Connection, Draft, Message, Timeline
 from plait.language.places import SCRATCH, Place
-from plait.language.schedule import CAPACITY, Action, Wire
+from plait.language.schedule import Action, Wire
 
 
 class _Uses:
@@ -46,31 +47,45 @@ def lend_for_replies(timeline: Timeline) -> None:
         for message in messages
         if message.receiver.is_plain_receive()
     }
+    loans: dict[Message, Message] = {}
     for messages in connections.values():
-        for k, request in enumerate(messages):
+        for request in messages:
             key = (request.receiver, request.sender.rank)
-            reply = replies.get(key)
-            if reply and _can_lend(request, reply, messages[k + 1 : k + 1 + CAPACITY], uses):
-                del replies[key]
-                _lend(request, reply, uses)
+            if key in replies and _left_alone(request.sender, replies[key].receiver, uses):
+                loans[request] = replies.pop(key)
+    # A loan that is given up puts its reply back on a connection, where it may be in another's way.
+    while crowded := _crowded(connections, loans):
+        del loans[crowded]
+    for request, reply in loans.items():
+        _lend(request, reply)
 
 
-def _can_lend(request: Message, reply: Message, following: list[Message], uses: _Uses) -> bool:
-    send, receive = request.sender, reply.receiver
+def _left_alone(send: Draft, receive: Draft, uses: _Uses) -> bool:
+    """Whether nothing else touches the loan's chunks while they are out, on loan or otherwise."""
     if not send.is_plain_send():
-        return False
-    # The loan keeps its room on the connection until it is reclaimed, and loans end in order: so
-    # only one may be out at a time.
-    if any(later.sender.tick <= receive.tick for later in following):
         return False
     rank, source, target = send.rank, send.reads()[0], receive.writes()[0]
     rivals = (*uses.writers(rank, source), *uses.writers(rank, target), *uses.readers(rank, target))
-    return not any(
-        send.tick <= rival.tick <= receive.tick and rival not in (send, receive) for rival in rivals
-    )
+    if any(send.tick <= r.tick <= receive.tick and r not in (send, receive) for r in rivals):
+        return False
+    uses.writers(rank, target).append(send)
+    uses.readers(rank, source).append(receive)
+    return True
 
 
-def _lend(request: Message, reply: Message, uses: _Uses) -> None:
+def _crowded(
+    connections: dict[Connection, list[Message]], loans: dict[Message, Message]
+) -> Message | None:
+    """A loan that is still out, and so keeps its room, when its connection's next message goes."""
+    answered = set(loans.values())
+    for messages in connections.values():
+        for request, following in pairwise(m for m in messages if m not in answered):
+            if request in loans and following.sender.tick <= loans[request].receiver.tick:
+                return request
+    return None
+
+
+def _lend(request: Message, reply: Message) -> None:
     send, borrower, receive = request.sender, request.receiver, reply.receiver
     borrower.targets[borrower.targets.index(reply.to_receiver)] = request.back
     send.action = Action.LEND
@@ -78,8 +93,6 @@ def _lend(request: Message, reply: Message, uses: _Uses) -> None:
     receive.action = Action.RECLAIM
     receive.sources = [request.to_receiver]
     receive.loan = send
-    uses.writers(send.rank, send.writes()[0]).append(send)
-    uses.readers(send.rank, send.reads()[0]).append(receive)
 
 
 def lend_for_reading(timeline: Timeline) -> None:

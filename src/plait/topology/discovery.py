@@ -16,6 +16,14 @@ def machine_id() -> str:
         return os.uname().nodename
 
 
+def network_id() -> str:
+    """On one machine, the same for processes that share a loopback interface."""
+    try:
+        return os.readlink("/proc/self/ns/net")
+    except OSError:
+        return os.uname().nodename
+
+
 def allowed_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0))
 

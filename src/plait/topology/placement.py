@@ -10,12 +10,10 @@ class Topology:
 
     `hosts[r]` numbers the host of rank r: ranks of one host share memory, others use TCP.
     `crowding` is the most ranks for each usable core on any machine, and at least 1.
-    `can_pull` says that ranks of one host may read each other's private memory.
     """
 
     hosts: tuple[int, ...]
     crowding: float = 1.0
-    can_pull: bool = False
 
     @property
     def ranks(self) -> int:

@@ -1,0 +1,26 @@
+cmake_minimum_required(VERSION 3.21)
+project(plait LANGUAGES CXX)
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "Plait runs on Linux only")
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+find_package(nanobind CONFIG REQUIRED)
+
+add_subdirectory(native/kernels)
+
+file(GLOB sources CONFIGURE_DEPENDS
+  native/system/*.cpp native/transport/*.cpp native/engine/*.cpp native/bindings/*.cpp)
+
+# A small call passes through a dozen files. Link-time optimisation makes one path of them.
+nanobind_add_module(_native NOMINSIZE LTO NOSTRIP NB_SUPPRESS_WARNINGS ${sources})
+target_compile_options(_native PRIVATE -Wall -Wextra -fno-plt)
+target_link_libraries(_native PRIVATE plait_kernels Python::NumPy Threads::Threads)
+
+install(TARGETS _native LIBRARY DESTINATION plait)

@@ -1,0 +1,66 @@
+// Reads the arguments of a communicator's method straight from the interpreter's stack.
+#pragma once
+
+#include <initializer_list>
+#include <vector>
+
+#include "bindings/python.h"
+#include "engine/call.h"
+
+namespace plait {
+
+enum class Parameter : unsigned {
+  x,
+  out,
+  op,
+  root,
+  counts,
+  send_counts,
+  recv_counts,
+  dst,
+  src,
+  tag,
+  async_op,
+  algorithm,
+  label,  // Private: the name by which errors know a call that Python makes for the user.
+  kCount,
+};
+
+struct Signature {
+  Name name;
+  std::vector<Parameter> positional, keyword_only, required;
+};
+
+class Arguments {
+ public:
+  Arguments(const Signature&, PyObject* const* values, std::size_t count, PyObject* keywords);
+
+  // Null for an argument that is absent or None.
+  nb::handle operator[](Parameter parameter) const {
+    PyObject* value = values_[static_cast<unsigned>(parameter)];
+    return value == Py_None ? nullptr : value;
+  }
+  nb::handle or_none(Parameter parameter) const {
+    return (*this)[parameter] ? (*this)[parameter] : nb::handle(Py_None);
+  }
+
+  bool async() const { return (*this)[Parameter::async_op] && truth(Parameter::async_op); }
+  Operator op() const { return (*this)[Parameter::op] ? read_op() : Operator::sum; }
+  int rank(Parameter, int ranks, int absent) const;
+  std::uint32_t tag() const;
+
+  const Name& name;
+
+ private:
+  bool truth(Parameter) const;
+  Operator read_op() const;
+
+  PyObject* values_[static_cast<unsigned>(Parameter::kCount)] = {};
+};
+
+const char* name_of(Parameter);
+
+// One number of rows for each rank.
+std::vector<std::int64_t> read_counts(nb::handle, Parameter, int ranks);
+
+}  // namespace plait

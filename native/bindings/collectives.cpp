@@ -1,0 +1,120 @@
+// The collectives' signatures, and the path that all their calls take.
+
+#include "bindings/invocation.h"
+#include "bindings/methods.h"
+
+namespace plait {
+
+namespace {
+
+using enum Parameter;
+
+const Signature kAllReduce{"all_reduce", {x, op}, {out, async_op, algorithm}, {x}};
+const Signature kReduce{"reduce", {x, root, op}, {out, async_op, algorithm}, {x}};
+const Signature kBroadcast{"broadcast", {x, root}, {out, async_op, algorithm, label}, {x}};
+const Signature kAllGather{"all_gather", {x}, {out, counts, async_op, algorithm, label}, {x}};
+const Signature kGather{"gather", {x, root}, {out, counts, async_op, algorithm, label}, {x}};
+const Signature kReduceScatter{"reduce_scatter", {x, op}, {out, counts, async_op, algorithm}, {x}};
+const Signature kScatter{"scatter", {x, root}, {out, counts, async_op, algorithm}, {out}};
+const Signature kAllToAll{
+    "all_to_all", {x}, {out, send_counts, recv_counts, async_op, algorithm, label}, {x}};
+const Signature kBarrier{"barrier", {}, {async_op, algorithm}, {}};
+const Signature kCustom{"run", {algorithm, x}, {out, op, async_op}, {algorithm}};
+
+// A collective that never reaches the engine still uses up its number.
+class Turn {
+ public:
+  Turn(Engine& engine, const Name& name) : engine_(engine), name_(name) {}
+  ~Turn() {
+    if (!taken_) engine_.refuse(name_);
+  }
+  void take() { taken_ = true; }
+
+ private:
+  Engine& engine_;
+  const Name& name_;
+  bool taken_ = false;
+};
+
+enum Scalars : bool { kArraysOnly, kScalarsToo };
+
+template <const Signature& signature, void (Invocation::*prepare)(), Scalars scalars>
+nb::object collective(nb::handle self, PyObject* const* values, std::size_t count,
+                      PyObject* keywords) {
+  Communicator& communicator = Communicator::of(self);
+  Turn turn(communicator.engine(self), signature.name);
+  const Arguments arguments(signature, values, count, keywords);
+  const bool async = arguments.async();
+  if (scalars && is_scalar(arguments[x])) [[unlikely]] {
+    // Python checks the value and returns the array's call, which takes a turn of its own.
+    const nb::object call = self.attr("_scalar_call")(
+        signature.name.text, arguments[x], kOperatorNames[static_cast<int>(arguments.op())],
+        arguments.rank(root, communicator.size, 0), arguments.or_none(out),
+        arguments.or_none(counts), arguments.or_none(algorithm));
+    turn.take();
+    return call(async);
+  }
+  if (async) {
+    std::vector<std::unique_ptr<Operation>> operations;
+    (Invocation(self, communicator, arguments, *operations.emplace_back(new Operation)).*prepare)();
+    nb::object work = communicator.start(self, std::move(operations));
+    turn.take();
+    return work;
+  }
+  Operation operation;
+  (Invocation(self, communicator, arguments, operation).*prepare)();
+  turn.take();
+  return communicator.run(self, operation);
+}
+
+}  // namespace
+
+std::span<PyMethodDef> collective_methods() {
+  static PyMethodDef methods[] = {
+      define<collective<kAllReduce, &Invocation::all_reduce, kScalarsToo>>(
+          "all_reduce",
+          "all_reduce($self, x, op='sum', *, out=None, async_op=False, algorithm=None)\n--\n\n"
+          "Combine every rank's `x`, in place unless `out` is given, and return the result.\n\n"
+          "`op` is sum, prod, min, max, avg, band, bor or bxor. A scalar gives a scalar."),
+      define<collective<kReduce, &Invocation::reduce, kScalarsToo>>(
+          "reduce",
+          "reduce($self, x, root=0, op='sum', *, out=None, async_op=False, algorithm=None)\n--\n\n"
+          "As `all_reduce`, on the root only. Other ranks keep their arrays and get None."),
+      define<collective<kBroadcast, &Invocation::broadcast, kScalarsToo>>(
+          "broadcast",
+          "broadcast($self, x, root=0, *, out=None, async_op=False, algorithm=None)\n--\n\n"
+          "Give every rank the root's `x`, in place unless `out` is given, and return it."),
+      define<collective<kAllGather, &Invocation::all_gather, kScalarsToo>>(
+          "all_gather",
+          "all_gather($self, x, *, out=None, counts=None, async_op=False, algorithm=None)\n--\n\n"
+          "Return every rank's `x`, joined along axis 0.\n\n"
+          "`counts` gives each rank's rows if they differ; 'auto' exchanges them first."),
+      define<collective<kGather, &Invocation::gather, kScalarsToo>>(
+          "gather",
+          "gather($self, x, root=0, *, out=None, counts=None, async_op=False, algorithm=None)\n"
+          "--\n\nAs `all_gather`, on the root only. Other ranks get None."),
+      define<collective<kReduceScatter, &Invocation::reduce_scatter, kArraysOnly>>(
+          "reduce_scatter",
+          "reduce_scatter($self, x, op='sum', *, out=None, counts=None, async_op=False, "
+          "algorithm=None)\n--\n\n"
+          "Combine every rank's `x`, split that along axis 0, and return this rank's share."),
+      define<collective<kScatter, &Invocation::scatter, kArraysOnly>>(
+          "scatter",
+          "scatter($self, x=None, root=0, *, out, counts=None, async_op=False, algorithm=None)\n"
+          "--\n\nSplit the root's `x` along axis 0, and return this rank's share in `out`."),
+      define<collective<kAllToAll, &Invocation::all_to_all, kArraysOnly>>(
+          "all_to_all",
+          "all_to_all($self, x, *, out=None, send_counts=None, recv_counts=None, async_op=False, "
+          "algorithm=None)\n--\n\n"
+          "Split `x` along axis 0, hand each rank its share, and return the shares received.\n\n"
+          "Given `send_counts` alone, it exchanges the counts first."),
+      define<collective<kBarrier, &Invocation::barrier, kArraysOnly>>(
+          "barrier",
+          "barrier($self, *, async_op=False, algorithm=None)\n--\n\n"
+          "Return once every rank has made this call."),
+      define<collective<kCustom, &Invocation::custom, kArraysOnly>>("_run_custom", nullptr),
+  };
+  return methods;
+}
+
+}  // namespace plait

@@ -1,0 +1,262 @@
+#include "bindings/communicator.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cmath>
+
+namespace plait {
+
+namespace {
+
+// Up to here a call is likely to end within a spin, and keeps the GIL that long.
+constexpr std::uint64_t kBriefBytes = 64 * 1024;
+
+// A signal that comes while the waiter is not asleep is noticed this late at most.
+constexpr Duration kSignalCheck = 50ms;
+
+constexpr const char* kFailureNames[] = {"mismatch", "lost",   "stall",
+                                         "aborted",  "broken", "closed"};
+
+bool is_done(const Request& request) {
+  return request.state.load(std::memory_order_acquire) == Request::State::done;
+}
+
+}  // namespace
+
+nb::object Operation::outcome() {
+  if (!result) result = nb::int_(request.peer);
+  if (convert) {
+    const nb::object function = convert;
+    nb::object converted = function(result);
+    // Another thread that waits for the same work may have got there meanwhile.
+    if (convert.is(function)) result = std::move(converted);
+    convert.reset();
+  }
+  return result;
+}
+
+Work::Work(nb::handle communicator, std::vector<std::unique_ptr<Operation>> operations)
+    : communicator_(nb::borrow(communicator)), operations_(std::move(operations)) {}
+
+bool Work::done() const {
+  Communicator::of(communicator_).engine(communicator_);
+  return std::ranges::all_of(operations_, [](const auto& each) { return each->request.ended(); });
+}
+
+bool Work::succeeded() const {
+  return std::ranges::all_of(operations_, [](const auto& each) { return is_done(each->request); });
+}
+
+nb::object Work::wait(nb::handle timeout) {
+  Communicator& communicator = Communicator::of(communicator_);
+  Time deadline = Time::max();
+  if (!timeout.is_none()) {
+    const double seconds = PyFloat_AsDouble(timeout.ptr());
+    if (PyErr_Occurred()) {
+      raise(PyExc_TypeError, "timeout must be a number of seconds, not " + kind_of(timeout));
+    }
+    if (!(seconds >= 0)) raise(PyExc_ValueError, "timeout cannot be " + shown(timeout));
+    deadline = Clock::now() + from_seconds(seconds);
+  }
+  for (const auto& operation : operations_) {
+    Request& request = operation->request;
+    try {
+      if (communicator.await(communicator_, request, deadline)) continue;
+    } catch (nb::python_error&) {
+      if (request.ended()) communicator.forget(*this);
+      throw;
+    }
+    std::vector<int> ranks;
+    if (request.kind == Request::Kind::collective) {
+      ranks = communicator.engine(communicator_).laggards();
+    } else if (operation->named_peer >= 0) {
+      ranks = {operation->named_peer};
+    }
+    Communicator::raise_error(
+        communicator_.attr("_impatience")(request.call.name->text, timeout, ranks));
+  }
+  communicator.forget(*this);
+  return operations_.back()->outcome();
+}
+
+Communicator::Communicator(std::unique_ptr<Wiring> wiring, std::vector<Descriptor> links,
+                           const Settings& settings)
+    : rank(wiring->rank),
+      size(wiring->size()),
+      heap_(std::make_shared<Heap>(wiring->own())),
+      engine_(std::make_unique<Engine>(std::move(wiring), std::move(links), settings)) {}
+
+Communicator::~Communicator() {
+  if (depth_ != fork_depth) (void)engine_.release();
+}
+
+void Communicator::raise_error(nb::handle error) {
+  PyErr_SetObject(error.type().ptr(), error.ptr());
+  throw nb::python_error();
+}
+
+void Communicator::open_source(Operation& operation, nb::handle x) {
+  Array& array = operation.request.input;
+  operation.x.open(x, "x", array);
+  if (array.flat && heap_) array.shared = heap_->offset_of(array.data, array.bytes);
+}
+
+void Communicator::open_destination(Operation& operation, nb::handle object, const char* role) {
+  Array& array = operation.request.output;
+  operation.out.open(object, role, array);
+  require_writable(operation.out, array, role, false);
+  if (array.flat && heap_) array.shared = heap_->offset_of(array.data, array.bytes);
+}
+
+void Communicator::require_writable(const View& view, const Array& array, const char* role,
+                                    bool has_out) {
+  if (!view.writable) {
+    raise(PyExc_TypeError, role + (" is a read-only " + kind_of(view.object)) +
+                               ", and cannot take the result. Pass a writable array" +
+                               (has_out ? " as out=" : ""));
+  }
+  if (!array.flat && array.overlaps_itself()) {
+    raise(PyExc_ValueError,
+          role + std::string(" cannot take the result: its elements share memory, "
+                             "as in an expanded or broadcast array"));
+  }
+}
+
+nb::object Communicator::run(nb::handle self, Operation& operation) {
+  Request& request = operation.request;
+  if (!pending_.empty()) forget_finished();
+  request.awaited.store(true, std::memory_order_relaxed);
+  if (std::max(request.input.bytes, request.output.bytes) > kBriefBytes) {
+    engine_->submit(request);
+  } else if (engine_->run_briefly(request) && is_done(request)) [[likely]] {
+    return operation.outcome();
+  }
+  await_or_abort(self, request);
+  return operation.outcome();
+}
+
+nb::object Communicator::run(nb::handle self, Operation& first, Operation& last) {
+  first.request.awaited = last.request.awaited = true;
+  engine_->submit(first.request);
+  engine_->submit(last.request);
+  await_or_abort(self, first.request);
+  await_or_abort(self, last.request);
+  return last.outcome();
+}
+
+nb::object Communicator::start(nb::handle self,
+                               std::vector<std::unique_ptr<Operation>> operations) {
+  raise_if_failed(self);
+  forget_finished();
+  nb::object handle =
+      nb::cast(new Work(self, std::move(operations)), nb::rv_policy::take_ownership);
+  Work& work = nb::cast<Work&>(handle);
+  engine_->start_background();
+  work.pending_at_ = pending_.insert(pending_.end(), handle);
+  for (const auto& operation : work.operations_) engine_->submit_to_background(operation->request);
+  return handle;
+}
+
+bool Communicator::await(nb::handle self, Request& request, Time deadline) {
+  Engine& engine = this->engine(self);
+  struct Awaiting {
+    ~Awaiting() { request.awaited.store(false, std::memory_order_relaxed); }
+    Request& request;
+  } awaiting{request};
+  request.awaited.store(true, std::memory_order_relaxed);
+  while (!request.ended()) {
+    without_gil([&] { engine.wait(request, std::min(deadline, Clock::now() + kSignalCheck)); });
+    if (request.ended()) break;
+    if (PyErr_CheckSignals()) throw nb::python_error();
+    if (Clock::now() >= deadline) return false;
+  }
+  if (!is_done(request)) raise_if_failed(self);
+  return true;
+}
+
+void Communicator::await_or_abort(nb::handle self, Request& request) {
+  try {
+    await(self, request, Time::max());
+  } catch (nb::python_error& error) {
+    abort(self, std::string("it was interrupted by ") + kind_of(error.value()));
+    throw;
+  }
+}
+
+void Communicator::raise_if_failed(nb::handle self) {
+  const Failure* failure = engine(self).failure();
+  if (!failure) return;
+  raise_error(self.attr("_error")(kFailureNames[static_cast<int>(failure->kind)], failure->subject,
+                                  failure->ranks, failure->calls, failure->detail));
+}
+
+void Communicator::forget(Work& work) {
+  if (!work.pending_at_) return;
+  // Dropping the reference may run any Python code, so the list must be in order first.
+  const nb::object last_reference = std::move(**work.pending_at_);
+  pending_.erase(*std::exchange(work.pending_at_, std::nullopt));
+}
+
+// Failed work stays, so that an error which nobody has seen is raised by `close`.
+void Communicator::forget_finished() {
+  const bool sweep = pending_.size() >= sweep_at_;
+  std::list<nb::object> finished;
+  for (auto next = pending_.begin(); next != pending_.end();) {
+    Work& work = *nb::inst_ptr<Work>(*next);
+    if (work.succeeded()) {
+      work.pending_at_.reset();
+      finished.splice(finished.end(), pending_, next++);
+    } else if (sweep) {
+      ++next;
+    } else {
+      break;
+    }
+  }
+  if (sweep) sweep_at_ = 2 * pending_.size() + 16;
+}
+
+nb::object Communicator::empty(nb::handle self, std::size_t bytes) {
+  raise_if_failed(self);
+  struct Allocation {
+    ~Allocation() { heap->free(data); }
+    std::shared_ptr<Heap> heap;
+    std::byte* data;
+  };
+  auto* allocation = new Allocation{heap_, heap_->allocate(bytes)};
+  nb::capsule owner(allocation, [](void* raw) noexcept { delete static_cast<Allocation*>(raw); });
+  npy_intp length = bytes;
+  nb::object array = checked(PyArray_SimpleNewFromData(1, &length, NPY_UINT8, allocation->data));
+  PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(array.ptr()), owner.release().ptr());
+  return array;
+}
+
+void Communicator::abort(nb::handle self, std::string why) {
+  Engine& engine = this->engine(self);
+  Failure reason{.kind = Failure::Kind::aborted, .ranks = {rank}, .detail = std::move(why)};
+  without_gil([&] { engine.abort(std::move(reason)); });
+}
+
+void Communicator::close(nb::handle self, bool finish_pending) {
+  if (depth_ != fork_depth) return;
+  struct Closing {
+    ~Closing() {
+      without_gil([&] { communicator.engine_->close(); });
+      communicator.heap_.reset();
+      while (!communicator.pending_.empty()) {
+        communicator.forget(*nb::inst_ptr<Work>(communicator.pending_.front()));
+      }
+    }
+    Communicator& communicator;
+  } closing{*this};
+  if (!finish_pending) return;
+  // Peers count on this rank's collectives and sends, but not on its receives.
+  for (const nb::object& handle : std::vector(pending_.begin(), pending_.end())) {
+    for (const auto& operation : nb::inst_ptr<Work>(handle)->operations_) {
+      if (operation->request.kind != Request::Kind::receive)
+        await_or_abort(self, operation->request);
+    }
+  }
+}
+
+}  // namespace plait

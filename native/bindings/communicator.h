@@ -1,0 +1,102 @@
+// The native half of plait.Communicator: it runs operations, and waits for them as Python must.
+#pragma once
+
+#include <list>
+#include <memory>
+
+#include "bindings/plans.h"
+#include "bindings/view.h"
+#include "engine/engine.h"
+#include "transport/heap.h"
+
+namespace plait {
+
+// A request, with the Python objects that must live until it has ended.
+struct Operation {
+  Operation() {}  // Leaves the large arrays within uninitialised.
+
+  // What the caller gets once the request is done.
+  nb::object outcome();
+
+  Request request;
+  View x, out;
+  int named_peer = -1;  // The engine may be writing the request's own.
+  nb::object result;    // Null for a receive, which gives the source.
+  nb::object convert;   // If not null, applied to the result once.
+};
+
+class Communicator;
+
+// The handle of an asynchronous call.
+class Work {
+ public:
+  Work(nb::handle communicator, std::vector<std::unique_ptr<Operation>>);
+  Work(const Work&) = delete;
+
+  bool done() const;
+  nb::object wait(nb::handle timeout);
+  void then(nb::object convert) { operations_.back()->convert = std::move(convert); }
+
+ private:
+  friend class Communicator;
+
+  bool succeeded() const;
+
+  nb::object communicator_;
+  std::vector<std::unique_ptr<Operation>> operations_;  // The last gives the result.
+  std::optional<std::list<nb::object>::iterator> pending_at_;
+};
+
+class Communicator {
+ public:
+  Communicator(std::unique_ptr<Wiring>, std::vector<Descriptor> links, const Settings&);
+  ~Communicator();
+
+  static Communicator& of(nb::handle self) { return *nb::inst_ptr<Communicator>(self); }
+
+  // Raises in a forked child, where the engine's locks cannot be trusted.
+  Engine& engine(nb::handle self) {
+    if (depth_ != fork_depth) [[unlikely]] {
+      raise_error(self.attr("_fork_error")());
+    }
+    return *engine_;
+  }
+
+  // Fill in an operation's input or output.
+  void open_source(Operation&, nb::handle x);
+  void open_destination(Operation&, nb::handle object, const char* role);
+  void require_writable(const View&, const Array&, const char* role, bool has_out);
+
+  // Runs operations to their end. Ctrl-C aborts the communicator: the peers are left in mid-call.
+  nb::object run(nb::handle self, Operation&);
+  nb::object run(nb::handle self, Operation& first, Operation& last);
+  nb::object start(nb::handle self, std::vector<std::unique_ptr<Operation>>);
+
+  // False if the deadline came first. Raises for a failure or a signal.
+  bool await(nb::handle self, Request&, Time deadline);
+  void forget(Work&);
+
+  nb::object empty(nb::handle self, std::size_t bytes);
+  void abort(nb::handle self, std::string why);
+  void close(nb::handle self, bool finish_pending);
+
+  [[noreturn]] static void raise_error(nb::handle error);
+
+  const int rank, size;
+  bool compare_shapes = true;
+  Plans plans;  // The engine points into these, so it is declared after them and ends first.
+
+ private:
+  void await_or_abort(nb::handle self, Request&);
+  void raise_if_failed(nb::handle self);
+  void forget_finished();
+
+  const unsigned depth_ = fork_depth;
+  std::shared_ptr<Heap> heap_;
+  std::unique_ptr<Engine> engine_;
+  // Work that may be running. It keeps its arrays alive, whatever becomes of the user's handle.
+  std::list<nb::object> pending_;
+  std::size_t sweep_at_ = 16;
+};
+
+}  // namespace plait

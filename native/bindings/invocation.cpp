@@ -1,0 +1,320 @@
+#include "bindings/invocation.h"
+
+#include <nanobind/stl/vector.h>
+
+#include <numeric>
+
+namespace plait {
+
+namespace {
+
+using enum Parameter;
+using std::to_string;
+
+std::int64_t total(const std::vector<std::int64_t>& counts) {
+  return std::accumulate(counts.begin(), counts.end(), std::int64_t{0});
+}
+
+std::uint64_t row_bytes(const View& view) { return view.shape.row_elements() * view.type->bytes; }
+
+bool is_auto(nb::handle value) {
+  return PyUnicode_Check(value.ptr()) && PyUnicode_CompareWithASCIIString(value.ptr(), "auto") == 0;
+}
+
+}  // namespace
+
+Invocation::Invocation(nb::handle self, Communicator& communicator, const Arguments& arguments,
+                       Operation& operation)
+    : self_(self),
+      communicator_(communicator),
+      arguments_(arguments),
+      operation_(operation),
+      request_(operation.request),
+      x_(operation.x),
+      out_(operation.out),
+      rank_(communicator.rank),
+      size_(communicator.size) {}
+
+void Invocation::all_reduce() {
+  take_source();
+  take_operator(*x_.type);
+  take_result_of_same_shape();
+  request_.blocks.longest = request_.input.bytes;
+  plan(Collective::all_reduce, x_.type, x_.shape);
+}
+
+void Invocation::reduce() {
+  take_source();
+  take_operator(*x_.type);
+  if (take_root()) take_result_of_same_shape();
+  request_.blocks.longest = request_.input.bytes;
+  plan(Collective::reduce, x_.type, x_.shape);
+}
+
+void Invocation::broadcast() {
+  const bool is_root = take_root();
+  take_source();
+  request_.blocks.longest = request_.input.bytes;
+  // A built-in algorithm leaves the root's array alone, so that one may be read-only.
+  const nb::handle chosen = arguments_[algorithm];
+  const bool built_in = !chosen || PyUnicode_Check(chosen.ptr());
+  if (is_root && built_in && !arguments_[out]) {
+    request_.output.assign(request_.input);
+    operation_.result = x_.object;
+  } else {
+    take_result_of_same_shape();
+  }
+  if (!is_root) request_.input.assign_flat(nullptr, 0);
+  plan(Collective::broadcast, x_.type, x_.shape);
+}
+
+void Invocation::all_gather() { join(Collective::all_gather, true); }
+void Invocation::gather() { join(Collective::gather, take_root()); }
+
+void Invocation::join(Collective collective, bool receives) {
+  take_source();
+  const Counts rows = take_counts(&x_);
+  if (!rows.empty() && rows[rank_] != x_.shape.rows()) {
+    raise(PyExc_ValueError, "counts gives rank " + to_string(rank_) + " " + to_string(rows[rank_]) +
+                                " rows, but its x has shape " + x_.shape.text());
+  }
+  request_.blocks.longest = request_.input.bytes;
+  lay_out_shared(rows, row_bytes(x_));
+  if (receives)
+    take_result(x_.shape.with_rows(rows.empty() ? size_ * x_.shape.rows() : total(rows)));
+  plan(collective, x_.type, x_.shape, request_.blocks.uneven());
+}
+
+void Invocation::reduce_scatter() {
+  take_source();
+  take_operator(*x_.type);
+  if (arguments_[out]) communicator_.open_destination(operation_, arguments_[out], "out");
+  const Counts rows = split_rows(counts, take_counts(arguments_[out] ? &out_ : nullptr));
+  request_.blocks.longest = request_.input.bytes / size_;
+  lay_out_shared(rows, row_bytes(x_));
+  take_result(x_.shape.with_rows(rows.empty() ? even_rows(x_.shape, size_) : rows[rank_]));
+  plan(Collective::reduce_scatter, x_.type, x_.shape);
+}
+
+void Invocation::scatter() {
+  const bool is_root = take_root();
+  communicator_.open_destination(operation_, arguments_[out], "out");
+  operation_.result = out_.object;
+  if (is_root) take_source();
+  const Counts rows = take_counts(&out_);
+  if (!rows.empty() && rows[rank_] != out_.shape.rows()) {
+    raise(PyExc_ValueError, "counts gives rank " + to_string(rank_) + " " + to_string(rows[rank_]) +
+                                " rows, but its out has shape " + out_.shape.text());
+  }
+  request_.blocks.longest = request_.output.bytes;
+  lay_out_shared(rows, row_bytes(out_));
+  if (is_root) {
+    const std::int64_t all_rows = rows.empty() ? size_ * out_.shape.rows() : total(rows);
+    require_fit(x_, "x", out_.shape.with_rows(all_rows));
+  }
+  plan(Collective::scatter, out_.type, out_.shape, request_.blocks.uneven());
+}
+
+void Invocation::all_to_all() {
+  take_source();
+  if (!arguments_[send_counts] && !arguments_[recv_counts]) {
+    even_rows(x_.shape, size_);
+    request_.blocks.longest = request_.input.bytes / size_;
+    take_result(x_.shape);
+    return plan(Collective::all_to_all, x_.type, x_.shape);
+  }
+  const Counts sent =
+      arguments_[send_counts]
+          ? split_rows(send_counts, read_counts(arguments_[send_counts], send_counts, size_))
+          : Counts(size_, even_rows(x_.shape, size_));
+  if (arguments_[out]) communicator_.open_destination(operation_, arguments_[out], "out");
+  const nb::object given = arguments_[recv_counts] ? nb::borrow(arguments_[recv_counts])
+                                                   : self_.attr("_exchange_counts")(sent);
+  const Counts received = read_counts(given, recv_counts, size_);
+  if (sent[rank_] != received[rank_]) {
+    raise(PyExc_ValueError, "rank " + to_string(rank_) + " sends itself " + to_string(sent[rank_]) +
+                                " rows, but recv_counts expects " + to_string(received[rank_]));
+  }
+  lay_out(0, sent, row_bytes(x_));
+  lay_out(1, received, row_bytes(x_));
+  take_result(x_.shape.with_rows(total(received)));
+  need_.private_lengths = true;
+  plan(Collective::all_to_all, x_.type, x_.shape, true);
+}
+
+void Invocation::barrier() { plan(Collective::all_reduce, nullptr, x_.shape); }
+
+void Invocation::custom() {
+  need_.collective = Collective::custom;
+  need_.algorithm = arguments_[algorithm];
+  const Plan& any = communicator_.plans.find(self_, communicator_.engine(self_), need_, 0);
+  // The length of a block comes from the input, or on a rank without one from the output.
+  const bool from_input = any.input_blocks || !any.output_blocks;
+  if (from_input) {
+    take_source();
+  } else if (arguments_[out]) {
+    communicator_.open_destination(operation_, arguments_[out], "out");
+  } else {
+    raise(PyExc_TypeError, "rank " + to_string(rank_) + " has no input, and so needs out=");
+  }
+  const View& known = from_input ? x_ : out_;
+  const int blocks = std::max(from_input ? any.input_blocks : any.output_blocks, 1u);
+  const Shape block = known.shape.with_rows(even_rows(known.shape, blocks));
+  request_.blocks.longest = block.rows() * row_bytes(known);
+  if (any.reduces) take_operator(*known.type);
+  if (!from_input) {
+    operation_.result = out_.object;
+  } else if (any.output_blocks) {
+    take_result(block.with_rows(block.rows() * any.output_blocks));
+  }
+  plan(Collective::custom, known.type, block);
+}
+
+inline bool Invocation::take_root() {
+  request_.call.root = need_.root = arguments_.rank(root, size_, 0);
+  return need_.root == rank_;
+}
+
+inline void Invocation::take_operator(const ElementType& type) {
+  const Operator chosen = arguments_.op();
+  request_.call.op = static_cast<std::int8_t>(chosen);
+  const DataType kind = type.arithmetic;
+  if (!(request_.kernel = find_kernel(kind, chosen))) {
+    raise(PyExc_TypeError, std::string("op '") + kOperatorNames[request_.call.op] +
+                               "' is not defined for arrays of type " + type.name.text);
+  }
+  // A partial sum of narrow floats would be rounded, and one of integers might wrap.
+  const bool is_narrow =
+      (kind >= DataType::float8_e4m3fn && kind <= DataType::float16) || kind == DataType::complex32;
+  need_.rounds_once = is_narrow || (chosen == Operator::avg && kind <= DataType::uint64);
+}
+
+inline void Invocation::take_source() {
+  communicator_.open_source(operation_, arguments_.or_none(x));
+}
+
+inline void Invocation::take_result_of_same_shape() {
+  if (arguments_[out]) return take_result(x_.shape);
+  communicator_.require_writable(x_, request_.input, "x", true);
+  request_.output.assign(request_.input);
+  operation_.result = x_.object;
+}
+
+void Invocation::take_result(const Shape& shape) {
+  if (arguments_[out]) {
+    if (!out_.type) communicator_.open_destination(operation_, arguments_[out], "out");
+    require_fit(out_, "out", shape);
+  } else if (auto* like = reinterpret_cast<PyArrayObject*>(x_.object.ptr()); PyArray_Check(like)) {
+    Py_INCREF(PyArray_DESCR(like));
+    const auto axes = shape.axes();
+    communicator_.open_destination(
+        operation_, checked(PyArray_Empty(axes.size(), axes.data(), PyArray_DESCR(like), 0)),
+        "out");
+  } else {
+    const Counts axes(shape.axes().begin(), shape.axes().end());
+    const nb::object made = self_.attr("_allocate")(x_.object, axes, x_.type->name.text);
+    communicator_.open_destination(operation_, made[0], "out");
+    require_fit(out_, "out", shape);
+    if (!made[1].is_none()) operation_.convert = made[1];
+  }
+  operation_.result = out_.object;
+}
+
+void Invocation::require_fit(const View& view, const char* role, const Shape& expected) const {
+  if (x_.type != out_.type) {
+    raise(PyExc_TypeError, std::string("x has type ") + x_.type->name.text + ", but out has type " +
+                               out_.type->name.text);
+  }
+  const bool fits = communicator_.compare_shapes ? view.shape.fits(expected)
+                                                 : view.shape.elements() == expected.elements();
+  if (!fits) {
+    raise(PyExc_ValueError, role + (" has shape " + view.shape.text()) + ", but this call on " +
+                                to_string(size_) + " ranks needs " + expected.text());
+  }
+}
+
+// Empty if the caller gave none.
+Invocation::Counts Invocation::take_counts(const View* own_rows) {
+  const nb::handle given = arguments_[counts];
+  if (!given) return {};
+  if (!is_auto(given)) return read_counts(given, counts, size_);
+  if (!own_rows) raise(PyExc_ValueError, "counts='auto' needs out=, whose rows it exchanges");
+  const Counts own(size_, own_rows->shape.rows());
+  return read_counts(self_.attr("_exchange_counts")(own), counts, size_);
+}
+
+Invocation::Counts Invocation::split_rows(Parameter parameter, const Counts& rows) const {
+  if (!rows.empty() && total(rows) != x_.shape.rows()) {
+    raise(PyExc_ValueError, name_of(parameter) + (" adds up to " + to_string(total(rows))) +
+                                " rows, but x has shape " + x_.shape.text());
+  }
+  return rows;
+}
+
+std::int64_t Invocation::even_rows(const Shape& shape, int blocks) const {
+  if (shape.rows() % blocks) {
+    raise(PyExc_ValueError, "an array of shape " + shape.text() + " does not split into " +
+                                to_string(blocks) + " equal parts along axis 0. Give counts");
+  }
+  return shape.rows() / blocks;
+}
+
+void Invocation::lay_out(unsigned side, const Counts& rows, std::uint64_t row_bytes) {
+  Blocks& blocks = request_.blocks;
+  std::int64_t bytes;
+  if (__builtin_mul_overflow(total(rows), row_bytes, &bytes)) {
+    raise(PyExc_ValueError, "the counts add up to more than any array holds");
+  }
+  blocks.starts[side].assign({0});
+  for (std::int64_t count : rows) {
+    blocks.starts[side].push_back(blocks.starts[side].back() + count * row_bytes);
+    blocks.longest = std::max(blocks.longest, count * row_bytes);
+  }
+}
+
+// Equal counts are the same call as none.
+void Invocation::lay_out_shared(const Counts& rows, std::uint64_t row_bytes) {
+  if (std::ranges::adjacent_find(rows, std::not_equal_to()) == rows.end()) return;
+  lay_out(0, rows, row_bytes);
+  lay_out(1, rows, row_bytes);
+  for (std::int64_t count : rows) request_.call.counts = mix(request_.call.counts, count + 1);
+}
+
+inline void Invocation::plan(Collective collective, const ElementType* type, const Shape& shape,
+                             bool rows_differ) {
+  need_.collective = collective;
+  need_.algorithm = arguments_[algorithm];
+  const Plan& plan =
+      communicator_.plans.find(self_, communicator_.engine(self_), need_, request_.blocks.longest);
+  Call& call = request_.call;
+  if (call.op == static_cast<int>(Operator::avg) && type->arithmetic <= DataType::uint64 &&
+      !plan.rounds_once) {
+    raise(PyExc_ValueError,
+          "an average of integers needs an algorithm that adds all inputs in one "
+          "step, such as two_shot, and " +
+              plan.name + " does not");
+  }
+
+  const nb::handle text = arguments_[label];
+  call.name = text ? &intern(nb::str(text).c_str()) : &arguments_.name;
+  call.type = text ? nullptr : type;
+  call.plan = &plan;
+  std::uint64_t digest = mix(call.name->digest + plan.digest, type ? type->name.digest : 0);
+  digest = mix(digest + call.counts, call.root * 256 + call.op);
+  const auto add_axis = [&](std::int64_t length) {
+    if (call.axes < Call::kShownAxes) call.shape[call.axes] = length;
+    ++call.axes;
+    digest = mix(digest, length);
+  };
+  if (rows_differ) add_axis(-1);
+  if (!communicator_.compare_shapes) {
+    add_axis(rows_differ ? shape.row_elements() : shape.elements());
+  } else {
+    if (!rows_differ) add_axis(shape.rows());
+    for (std::int64_t length : shape.row()) add_axis(length);
+  }
+  call.digest = digest;
+  if (!operation_.result) operation_.result = nb::none();
+}
+
+}  // namespace plait

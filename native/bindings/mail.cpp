@@ -1,0 +1,101 @@
+// send, recv and sendrecv.
+
+#include "bindings/methods.h"
+
+namespace plait {
+
+namespace {
+
+using enum Parameter;
+
+const Signature kSend{"send", {x, dst, tag}, {async_op}, {x, dst}};
+const Signature kRecv{"recv", {x, src, tag}, {async_op}, {x}};
+const Signature kSendRecv{"sendrecv", {x, dst, out, src, tag}, {async_op}, {x, dst, out}};
+
+void address(Operation& operation, Request::Kind kind, int peer, const Arguments& arguments) {
+  Request& request = operation.request;
+  request.kind = kind;
+  request.peer = operation.named_peer = peer;
+  request.tag = arguments.tag();
+  request.call.name = &arguments.name;
+  request.call.type = kind == Request::Kind::send ? operation.x.type : operation.out.type;
+}
+
+void prepare_send(Communicator& communicator, const Arguments& arguments, Operation& operation) {
+  communicator.open_source(operation, arguments[x]);
+  address(operation, Request::Kind::send, arguments.rank(dst, communicator.size, 0), arguments);
+  operation.result = nb::none();
+}
+
+void prepare_receive(Communicator& communicator, const Arguments& arguments, Operation& operation,
+                     Parameter into) {
+  communicator.open_destination(operation, arguments[into], name_of(into));
+  address(operation, Request::Kind::receive, arguments.rank(src, communicator.size, -1), arguments);
+}
+
+void prepare_recv(Communicator& communicator, const Arguments& arguments, Operation& operation) {
+  prepare_receive(communicator, arguments, operation, x);
+}
+
+template <const Signature& signature, auto prepare>
+nb::object one_way(nb::handle self, PyObject* const* values, std::size_t count,
+                   PyObject* keywords) {
+  Communicator& communicator = Communicator::of(self);
+  communicator.engine(self);
+  const Arguments arguments(signature, values, count, keywords);
+  if (arguments.async()) {
+    std::vector<std::unique_ptr<Operation>> operations;
+    prepare(communicator, arguments, *operations.emplace_back(new Operation));
+    return communicator.start(self, std::move(operations));
+  }
+  Operation operation;
+  prepare(communicator, arguments, operation);
+  return communicator.run(self, operation);
+}
+
+void prepare_both(Communicator& communicator, const Arguments& arguments, Operation& send,
+                  Operation& receive) {
+  prepare_send(communicator, arguments, send);
+  prepare_receive(communicator, arguments, receive, out);
+  receive.result = receive.out.object;
+  if (send.request.input.overlaps(receive.request.output)) send.request.copy_input();
+}
+
+nb::object sendrecv(nb::handle self, PyObject* const* values, std::size_t count,
+                    PyObject* keywords) {
+  Communicator& communicator = Communicator::of(self);
+  communicator.engine(self);
+  const Arguments arguments(kSendRecv, values, count, keywords);
+  if (arguments.async()) {
+    std::vector<std::unique_ptr<Operation>> operations;
+    operations.emplace_back(new Operation);
+    operations.emplace_back(new Operation);
+    prepare_both(communicator, arguments, *operations[0], *operations[1]);
+    return communicator.start(self, std::move(operations));
+  }
+  Operation send, receive;
+  prepare_both(communicator, arguments, send, receive);
+  return communicator.run(self, send, receive);
+}
+
+}  // namespace
+
+std::span<PyMethodDef> mail_methods() {
+  static PyMethodDef methods[] = {
+      define<one_way<kSend, prepare_send>>(
+          "send",
+          "send($self, x, dst, tag=0, *, async_op=False)\n--\n\n"
+          "Send `x` to rank `dst`. This may wait for the matching `recv`."),
+      define<one_way<kRecv, prepare_recv>>(
+          "recv",
+          "recv($self, x, src=None, tag=0, *, async_op=False)\n--\n\n"
+          "Receive into `x` from rank `src`, or from any rank, and return the source."),
+      define<sendrecv>(
+          "sendrecv",
+          "sendrecv($self, x, dst, out, src=None, tag=0, *, async_op=False)\n--\n\n"
+          "Send `x` to `dst` while receiving into `out` from `src`, and return `out`."),
+  };
+  return methods;
+}
+
+}  // namespace plait

@@ -1,0 +1,45 @@
+// The communicator's public methods. They are called with no wrapper in between.
+#pragma once
+
+#include <span>
+#include <system_error>
+
+#include "bindings/arguments.h"
+#include "bindings/communicator.h"
+
+namespace plait {
+
+std::span<PyMethodDef> collective_methods();
+std::span<PyMethodDef> mail_methods();
+
+inline void set_os_error(const std::system_error& error) {
+  PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
+}
+
+using Method = nb::object (*)(nb::handle self, PyObject* const* values, std::size_t count,
+                              PyObject* keywords);
+
+template <Method method>
+PyObject* entry(PyObject* self, PyObject* const* values, Py_ssize_t count, PyObject* keywords) {
+  try {
+    if (!nb::inst_ready(self)) raise(PyExc_TypeError, "a communicator comes from plait.init()");
+    return method(self, values, count, keywords).release().ptr();
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::system_error& error) {
+    set_os_error(error);
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
+template <Method method>
+PyMethodDef define(const char* name, const char* documentation) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(entry<method>)),
+          METH_FASTCALL | METH_KEYWORDS, documentation};
+}
+
+}  // namespace plait

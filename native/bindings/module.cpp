@@ -1,0 +1,111 @@
+// plait._native. Its signatures are in _native.pyi.
+
+#define PLAIT_IMPORTS_NUMPY
+#include <fcntl.h>
+#include <nanobind/stl/string.h>
+
+#include "bindings/methods.h"
+
+namespace plait {
+
+namespace {
+
+// Python keeps its own descriptor, and closes it however start-up ends.
+Descriptor duplicate(nb::handle fd) {
+  if (fd.is_none()) return {};
+  Descriptor copy(fcntl(nb::cast<int>(fd), F_DUPFD_CLOEXEC, 0));
+  if (!copy) throw_errno("keep a file descriptor");
+  return copy;
+}
+
+// From a plait.runtime.handshake.Route.
+Route read_route(nb::handle record, const Layout& layout) {
+  Route route;
+  if (!record.attr("memory").is_none()) {
+    route.segment = std::make_unique<Segment>(
+        layout, duplicate(record.attr("memory")), duplicate(record.attr("doorbell")),
+        nb::cast<pid_t>(record.attr("pid")), nb::cast<bool>(record.attr("pulls")));
+  }
+  route.address.host = nb::cast<std::string>(record.attr("host"));
+  route.address.port = nb::cast<int>(record.attr("port"));
+  const nb::bytes key = nb::cast<nb::bytes>(record.attr("key"));
+  std::memcpy(route.address.key.data(), key.c_str(), std::min(key.size(), sizeof(Key)));
+  return route;
+}
+
+void construct(Communicator* self, int rank, nb::list records, nb::handle listener,
+               std::size_t buffer_bytes, double timeout, bool crowded, std::uint16_t epoch,
+               std::uint64_t first_sequence) {
+  const Layout layout{static_cast<int>(records.size()), buffer_bytes};
+  std::vector<Route> routes;
+  std::vector<Descriptor> links;
+  for (nb::handle record : records) {
+    routes.push_back(read_route(record, layout));
+    links.push_back(duplicate(record.attr("link")));
+  }
+  new (self)
+      Communicator(std::make_unique<Wiring>(rank, std::move(routes), duplicate(listener)),
+                   std::move(links), {from_seconds(timeout), crowded, epoch, first_sequence});
+}
+
+nb::object read_memory(pid_t pid, std::uint64_t address, std::size_t bytes) {
+  std::vector<std::byte> found(bytes);
+  if (!read_process(pid, found.data(), address, bytes)) return nb::none();
+  return nb::bytes(found.data(), bytes);
+}
+
+void translate(const std::exception_ptr& exception, void*) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const std::system_error& error) {
+    set_os_error(error);
+  }
+}
+
+}  // namespace
+
+}  // namespace plait
+
+NB_MODULE(_native, module) {
+  using namespace plait;
+  if (_import_array() < 0) throw nb::python_error();
+  nb::set_leak_warnings(false);  // A program may end without closing its communicators.
+  nb::register_exception_translator(translate);
+
+  module.def("instruction_set", instruction_set);
+  module.def("read_memory", read_memory);
+  module.def("segment_bytes", [](int ranks, std::size_t buffer_bytes) {
+    return Layout{ranks, buffer_bytes}.heap();
+  });
+
+  nb::class_<Work>(module, "Work", "An asynchronous call. Its arrays are in use until it is done.")
+      .def("done", &Work::done, "Whether `wait` would return or raise at once.")
+      .def("wait", &Work::wait, nb::arg("timeout").none() = nb::none(),
+           "Return the call's result. After `timeout` seconds, raise StallError and leave the call "
+           "running.")
+      .def("_then", &Work::then);
+
+  auto type =
+      nb::class_<Communicator>(module, "Communicator")
+          .def("__init__", construct, nb::arg("rank"), nb::arg("routes"),
+               nb::arg("listener").none(), nb::arg("buffer_bytes"), nb::arg("timeout"),
+               nb::arg("crowded"), nb::arg("epoch"), nb::arg("first_sequence"))
+          .def_ro("rank", &Communicator::rank)
+          .def_ro("size", &Communicator::size)
+          .def_rw("_compare_shapes", &Communicator::compare_shapes)
+          .def("_empty", [](nb::pointer_and_handle<Communicator> self,
+                            std::size_t bytes) { return self.p->empty(self.h, bytes); })
+          .def("_abort", [](nb::pointer_and_handle<Communicator> self,
+                            std::string why) { self.p->abort(self.h, std::move(why)); })
+          .def("_close", [](nb::pointer_and_handle<Communicator> self,
+                            bool finish_pending) { self.p->close(self.h, finish_pending); })
+          .def("_refuse", [](nb::pointer_and_handle<Communicator> self, const std::string& name) {
+            self.p->engine(self.h).refuse(intern(name));
+          });
+  for (const auto methods : {collective_methods(), mail_methods()}) {
+    for (PyMethodDef& method : methods) {
+      auto* raw = reinterpret_cast<PyTypeObject*>(type.ptr());
+      type.attr(method.ml_name) = checked(PyDescr_NewMethod(raw, &method));
+    }
+  }
+}

@@ -1,0 +1,119 @@
+#include "bindings/plans.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+
+#include <limits>
+
+namespace plait {
+
+namespace {
+
+constexpr const char* kCollectiveNames[] = {"all_reduce", "reduce",     "broadcast",
+                                            "all_gather", "gather",     "reduce_scatter",
+                                            "scatter",    "all_to_all", "custom"};
+
+// Reads the attributes of one of plait.compiler.plan's records.
+struct Fields {
+  struct Field {
+    template <typename T>
+    operator T() const {
+      if constexpr (std::is_enum_v<T>) {
+        return static_cast<T>(nb::cast<int>(nb::int_(value)));
+      } else {
+        return nb::cast<T>(value);
+      }
+    }
+    nb::object value;
+  };
+
+  Field operator()(const char* name) const { return {record.attr(name)}; }
+
+  nb::handle record;
+};
+
+std::vector<Operand> read_operands(nb::handle records) {
+  std::vector<Operand> operands;
+  for (nb::handle record : records) {
+    const Fields field{record};
+    operands.push_back({field("where"), field("number"), field("channel")});
+  }
+  return operands;
+}
+
+Step read_step(nb::handle record) {
+  const Fields field{record};
+  Step step{field("action"),
+            field("side"),
+            field("block"),
+            field("part"),
+            field("divisor"),
+            field("loan"),
+            read_operands(record.attr("sources")),
+            read_operands(record.attr("targets")),
+            {}};
+  for (nb::handle other : record.attr("after")) {
+    const Fields dependency{other};
+    step.after.push_back({dependency("lane"), dependency("step"), dependency("lag")});
+  }
+  return step;
+}
+
+Plan read_plan(nb::handle record) {
+  const Fields field{record};
+  Plan plan{nb::cast<std::string>(record.attr("name")),
+            field("digest"),
+            field("protocol"),
+            field("parts"),
+            field("slice_bytes"),
+            field("input_blocks"),
+            field("output_blocks"),
+            field("scratch_chunks"),
+            field("loans"),
+            0,
+            field("reduces"),
+            field("rounds_once"),
+            field("private_lengths"),
+            nb::cast<decltype(Plan::overlay)>(record.attr("overlay")),
+            {}};
+  for (nb::handle lane : record.attr("lanes")) {
+    std::vector<Step>& steps = plan.lanes.emplace_back();
+    for (nb::handle step : lane) {
+      const Step& added = steps.emplace_back(read_step(step));
+      const std::uint32_t operands = added.sources.size() + added.targets.size();
+      plan.widest_step = std::max(plan.widest_step, operands);
+    }
+  }
+  return plan;
+}
+
+}  // namespace
+
+std::uint32_t Plans::number_of(nb::handle algorithm) {
+  if (PyObject* number = PyDict_GetItem(algorithms_.ptr(), algorithm.ptr())) {
+    return PyLong_AsLong(number);
+  }
+  const std::uint32_t number = algorithms_.size() + 1;
+  // What cannot be a key is no algorithm either, as `_plans` will say.
+  if (PyDict_SetItem(algorithms_.ptr(), algorithm.ptr(), nb::int_(number).ptr())) PyErr_Clear();
+  return number;
+}
+
+const std::vector<Plans::Range>& Plans::table(nb::handle communicator, Engine& engine,
+                                              const Need& need, std::uint64_t key) {
+  if (const auto found = tables_.find(key); found != tables_.end()) return found->second;
+  const nb::object choices = communicator.attr("_plans")(
+      kCollectiveNames[static_cast<int>(need.collective)], need.root, need.rounds_once,
+      need.private_lengths, need.algorithm ? need.algorithm : nb::handle(Py_None));
+  std::vector<Range> ranges;
+  for (nb::handle choice : choices) {
+    Plan& plan = plans_.emplace_back(read_plan(choice[1]));
+    engine.connect(plan);
+    ranges.push_back({nb::cast<std::uint64_t>(choice[0]), &plan});
+  }
+  ranges.at(ranges.size() - 1).up_to = std::numeric_limits<std::uint64_t>::max();
+  return tables_.try_emplace(key, std::move(ranges)).first->second;
+}
+
+}  // namespace plait

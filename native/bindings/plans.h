@@ -1,0 +1,67 @@
+// The plans that Python has chosen, kept by range of lengths.
+#pragma once
+
+#include <list>
+#include <unordered_map>
+#include <vector>
+
+#include "bindings/python.h"
+#include "engine/engine.h"
+
+namespace plait {
+
+enum class Collective : std::uint8_t {
+  all_reduce,
+  reduce,
+  broadcast,
+  all_gather,
+  gather,
+  reduce_scatter,
+  scatter,
+  all_to_all,
+  custom,
+};
+
+// All that the choice of a plan depends on, but for the length.
+struct Need {
+  Collective collective;
+  int root = 0;
+  bool rounds_once = false;
+  bool private_lengths = false;
+  nb::handle algorithm = {};
+};
+
+class Plans {
+ public:
+  // On a miss, asks `communicator._plans`.
+  const Plan& find(nb::handle communicator, Engine& engine, const Need& need,
+                   std::uint64_t block_bytes) {
+    const std::uint64_t key = std::uint64_t{need.algorithm ? number_of(need.algorithm) : 0} << 32 |
+                              need.root << 8 | static_cast<unsigned>(need.collective) << 2 |
+                              need.rounds_once << 1 | need.private_lengths;
+    if (key != last_key_ || !last_) [[unlikely]] {
+      last_ = &table(communicator, engine, need, key);
+      last_key_ = key;
+    }
+    const Range* range = last_->data();
+    while (block_bytes > range->up_to) ++range;
+    return *range->plan;
+  }
+
+ private:
+  struct Range {
+    std::uint64_t up_to;
+    const Plan* plan;
+  };
+
+  std::uint32_t number_of(nb::handle algorithm);
+  const std::vector<Range>& table(nb::handle communicator, Engine&, const Need&, std::uint64_t key);
+
+  std::list<Plan> plans_;
+  std::unordered_map<std::uint64_t, std::vector<Range>> tables_;
+  nb::dict algorithms_;
+  std::uint64_t last_key_ = 0;
+  const std::vector<Range>* last_ = nullptr;
+};
+
+}  // namespace plait

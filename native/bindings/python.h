@@ -1,0 +1,52 @@
+// Python's and NumPy's C interfaces, and the few helpers that every file here needs.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <unistd.h>
+
+#include <string>
+
+#define NPY_NO_DEPRECATED_API NPY_1_23_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL plait_numpy
+#ifndef PLAIT_IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+#include <numpy/arrayscalars.h>
+
+namespace plait {
+
+namespace nb = nanobind;
+
+[[noreturn]] inline void raise(PyObject* type, const std::string& message) {
+  PyErr_SetString(type, message.c_str());
+  throw nb::python_error();
+}
+
+inline nb::object checked(PyObject* result) {
+  if (!result) throw nb::python_error();
+  return nb::steal(result);
+}
+
+inline std::string shown(nb::handle object) { return nb::repr(object).c_str(); }
+inline std::string kind_of(nb::handle object) { return Py_TYPE(object.ptr())->tp_name; }
+
+// `body` must not throw.
+template <typename Body>
+void without_gil(Body body) {
+  // Python ends a daemon thread that asks for the GIL during shutdown by unwinding its stack, which
+  // would free objects without the GIL. Such a thread stops here instead.
+  struct Parking {
+    ~Parking() {
+      while (armed) pause();
+    }
+    bool armed = true;
+  };
+  PyThreadState* state = PyEval_SaveThread();
+  body();
+  Parking parking;
+  PyEval_RestoreThread(state);
+  parking.armed = false;
+}
+
+}  // namespace plait

@@ -1,0 +1,306 @@
+#include "bindings/view.h"
+
+#include <bit>
+#include <map>
+#include <optional>
+#include <unordered_map>
+
+#include "bindings/dlpack.h"
+
+namespace plait {
+
+namespace {
+
+using enum DataType;
+
+const ElementType& opaque_type(const std::string& name, std::size_t bytes) {
+  static auto& types = *new std::map<std::pair<std::string, std::size_t>, ElementType>;
+  return types.try_emplace({name, bytes}, ElementType{intern(name), opaque, bytes}).first->second;
+}
+
+const ElementType& integer_type(bool is_signed, std::size_t bytes) {
+  const int first = static_cast<int>(is_signed ? int8 : uint8);
+  return element_type(static_cast<DataType>(first + std::countr_zero(bytes)));
+}
+
+const ElementType& named_type(PyArray_Descr* dtype, const char* role) {
+  const std::string name = nb::str(nb::handle(reinterpret_cast<PyObject*>(dtype))).c_str();
+  if (PyDataType_REFCHK(dtype) || dtype->type_num == NPY_VSTRING) {
+    raise(PyExc_TypeError, role + (" has type " + name) +
+                               ", whose elements are pointers. For Python objects, use "
+                               "broadcast_object, gather_object or all_gather_object");
+  }
+  if (PyTypeNum_ISUSERDEF(dtype->type_num) && PyArray_ISNBO(dtype->byteorder)) {
+    for (DataType type :
+         {bfloat16, float8_e4m3fn, float8_e4m3fnuz, float8_e5m2, float8_e5m2fnuz, complex32}) {
+      if (name == element_type(type).name.text) return element_type(type);
+    }
+  }
+  return opaque_type(name, PyDataType_ELSIZE(dtype));
+}
+
+const ElementType& numpy_type(PyArray_Descr* dtype, const char* role) {
+  const int number = dtype->type_num;
+  if (!PyArray_ISNBO(dtype->byteorder)) return named_type(dtype, role);
+  switch (number) {
+    case NPY_BOOL:
+      return element_type(boolean);
+    case NPY_HALF:
+      return element_type(float16);
+    case NPY_FLOAT:
+      return element_type(float32);
+    case NPY_DOUBLE:
+      return element_type(float64);
+    case NPY_LONGDOUBLE:
+      return element_type(longdouble);
+    case NPY_CFLOAT:
+      return element_type(complex64);
+    case NPY_CDOUBLE:
+      return element_type(complex128);
+    case NPY_CLONGDOUBLE:
+      return element_type(clongdouble);
+  }
+  if (PyTypeNum_ISINTEGER(number)) {
+    return integer_type(PyTypeNum_ISSIGNED(number), PyDataType_ELSIZE(dtype));
+  }
+  if (!PyTypeNum_ISUSERDEF(number)) return named_type(dtype, role);
+  static auto& registered = *new std::unordered_map<int, const ElementType*>;
+  if (!registered.contains(number)) registered.emplace(number, &named_type(dtype, role));
+  return *registered[number];
+}
+
+const ElementType& dlpack_type(const dlpack::Tensor& tensor, const char* role) {
+  const unsigned bits = tensor.bits;
+  if (tensor.lanes == 1 && bits >= 8 && std::has_single_bit(bits)) {
+    const auto among = [&](std::initializer_list<DataType> types) -> std::optional<DataType> {
+      for (DataType type : types) {
+        if (element_type(type).bytes * 8 == bits) return type;
+      }
+      return std::nullopt;
+    };
+    std::optional<DataType> found;
+    switch (tensor.code) {
+      case dlpack::kInt:
+      case dlpack::kUnsigned:
+        if (bits <= 64) return integer_type(tensor.code == dlpack::kInt, bits / 8);
+        break;
+      case dlpack::kFloat:
+        found = among({float32, float16, float64});
+        break;
+      case dlpack::kComplex:
+        found = among({complex64, complex128, complex32});
+        break;
+      case dlpack::kBfloat:
+        found = among({bfloat16});
+        break;
+      case dlpack::kBool:
+        found = among({boolean});
+        break;
+      case dlpack::kE4m3fn:
+        found = among({float8_e4m3fn});
+        break;
+      case dlpack::kE4m3fnuz:
+        found = among({float8_e4m3fnuz});
+        break;
+      case dlpack::kE5m2:
+        found = among({float8_e5m2});
+        break;
+      case dlpack::kE5m2fnuz:
+        found = among({float8_e5m2fnuz});
+        break;
+    }
+    if (found) return element_type(*found);
+  }
+  const unsigned total = bits * tensor.lanes;
+  if (total % 8) raise(PyExc_TypeError, role + std::string("'s elements are not whole bytes"));
+  return opaque_type("dlpack" + std::to_string(tensor.code) + "_" + std::to_string(total),
+                     total / 8);
+}
+
+void open_numpy(View& view, PyObject* object, const char* role, Array& array) {
+  auto* source = reinterpret_cast<PyArrayObject*>(object);
+  if (!PyArray_CheckExact(object) && PyObject_HasAttrString(object, "_mask")) {
+    raise(PyExc_TypeError, role + std::string(" is a masked array, whose mask would be ignored"));
+  }
+  view.type = &numpy_type(PyArray_DESCR(source), role);
+  view.writable = PyArray_ISWRITEABLE(source);
+  view.shape.assign({PyArray_DIMS(source), static_cast<std::size_t>(PyArray_NDIM(source))});
+  array.assign(static_cast<std::byte*>(PyArray_DATA(source)), view.type->bytes, view.shape.axes(),
+               PyArray_STRIDES(source));
+}
+
+void open_tensor(View& view, const dlpack::Tensor& tensor, const char* role, Array& array) {
+  using namespace dlpack;
+  if (tensor.device != kCpu && tensor.device != kPinnedForCuda && tensor.device != kPinnedForRocm) {
+    raise(PyExc_TypeError, role + std::string(" is not in the CPU's memory"));
+  }
+  if (tensor.axes > Shape::kMostAxes) {
+    raise(PyExc_ValueError, role + std::string(" has more than 64 axes"));
+  }
+  view.type = &dlpack_type(tensor, role);
+  view.shape.assign({tensor.shape, static_cast<std::size_t>(tensor.axes)});
+  std::int64_t strides[Shape::kMostAxes];
+  const std::int64_t element = view.type->bytes;
+  for (std::int64_t axis = tensor.axes, packed = element; axis--; packed *= tensor.shape[axis]) {
+    strides[axis] = tensor.strides ? tensor.strides[axis] * element : packed;
+  }
+  array.assign(static_cast<std::byte*>(tensor.data) + tensor.byte_offset, element,
+               view.shape.axes(), strides);
+  if (array.bytes && !tensor.data) {
+    raise(PyExc_TypeError, role + (" is a " + kind_of(view.object)) + " with no memory of its own");
+  }
+}
+
+// What is known of a type other than NumPy's.
+struct Library {
+  const dlpack::Exchange* torch = nullptr;
+  bool immutable = false;
+};
+
+Library examine(nb::handle type) {
+  Library library;
+  for (nb::handle base : type.attr("__mro__")) {
+    const std::string module = nb::str(base.attr("__module__")).c_str();
+    library.immutable |= module.starts_with("jax") || module.starts_with("tensorflow");
+    if (module != "torch") continue;
+    const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+    if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) continue;
+    auto* api = static_cast<const dlpack::Exchange*>(
+        PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+    while (api && api->major != dlpack::kMajorVersion) api = api->older;
+    if (api && api->describe) library.torch = api;
+  }
+  return library;
+}
+
+Library library_of(nb::handle object) {
+  static auto& known = *new std::unordered_map<PyObject*, Library>;
+  const nb::handle type = object.type();
+  if (const auto found = known.find(type.ptr()); found != known.end()) return found->second;
+  const Library library = examine(type);
+  known.emplace(type.inc_ref().ptr(), library);
+  return library;
+}
+
+[[noreturn]] void refuse(nb::python_error& cause, nb::handle object, const char* role) {
+  if (!cause.matches(PyExc_Exception)) throw std::move(cause);
+  std::string reason = nb::str(cause.value()).c_str();
+  reason = reason.substr(0, reason.find('\n'));
+  raise(PyExc_TypeError, role + (" is a " + kind_of(object)) +
+                             " that is not a dense array in the CPU's memory: " + reason);
+}
+
+bool has_bit(nb::handle tensor, PyObject* method) {
+  return checked(PyObject_CallMethodNoArgs(tensor.ptr(), method)).is(Py_True);
+}
+
+// PyTorch negates and conjugates by setting a bit, of which DLPack says nothing.
+void resolve_signs(const View& view, const char* role, Array& array) {
+  static PyObject* const is_neg = PyUnicode_InternFromString("is_neg");
+  static PyObject* const is_conj = PyUnicode_InternFromString("is_conj");
+  const DataType type = view.type->arithmetic;
+  const bool complex = type >= complex32 && type <= complex128;
+  const bool negated = has_bit(view.object, is_neg);
+  const bool conjugated = complex && has_bit(view.object, is_conj);
+  if (!negated && !conjugated) return;
+  if (type < bfloat16 || type == opaque) {
+    raise(PyExc_TypeError, role + std::string(" is lazily negated: call resolve_neg() on it"));
+  }
+  const unsigned whole = view.type->bytes, part = complex ? whole / 2 : whole;
+  if (negated) {
+    array.flip_signs(part - 1, conjugated ? whole : part);
+  } else {
+    array.flip_signs(whole - 1, whole);
+  }
+}
+
+void open_capsule(View& view, const char* role, Array& array) {
+  // The capsule is left unconsumed, so that dropping it frees the tensor.
+  try {
+    const nb::object method = view.object.attr("__dlpack__");
+    try {
+      view.keeper = method(nb::arg("max_version") = nb::make_tuple(dlpack::kMajorVersion, 0));
+    } catch (nb::python_error& error) {
+      if (!error.matches(PyExc_TypeError)) throw;
+      view.keeper = method();
+    }
+  } catch (nb::python_error& error) {
+    refuse(error, view.object, role);
+  }
+  PyObject* capsule = view.keeper.ptr();
+  if (PyCapsule_IsValid(capsule, "dltensor")) {
+    view.writable = true;
+    return open_tensor(view,
+                       *static_cast<dlpack::Tensor*>(PyCapsule_GetPointer(capsule, "dltensor")),
+                       role, array);
+  }
+  auto* owned =
+      static_cast<dlpack::Versioned*>(PyCapsule_GetPointer(capsule, "dltensor_versioned"));
+  if (!owned || owned->major != dlpack::kMajorVersion) {
+    raise(PyExc_TypeError, role + std::string(".__dlpack__() gave no DLPack 1 tensor"));
+  }
+  view.writable = !(owned->flags & (dlpack::kReadOnly | dlpack::kCopied));
+  open_tensor(view, owned->tensor, role, array);
+}
+
+// NumPy reads the buffer's format.
+bool open_buffer(View& view, const char* role, Array& array) {
+  if (!PyObject_CheckBuffer(view.object.ptr())) return false;
+  try {
+    const nb::object buffer = checked(PyMemoryView_FromObject(view.object.ptr()));
+    view.keeper = checked(PyArray_FromAny(buffer.ptr(), nullptr, 0, 0, 0, nullptr));
+  } catch (nb::python_error& error) {
+    if (nb::hasattr(view.object, "__dlpack__")) return false;
+    refuse(error, view.object, role);
+  }
+  open_numpy(view, view.keeper.ptr(), role, array);
+  return true;
+}
+
+}  // namespace
+
+void View::open(nb::handle source, const char* role, Array& array) {
+  object = nb::borrow(source);
+  if (PyArray_Check(source.ptr())) return open_numpy(*this, source.ptr(), role, array);
+  const Library library = library_of(source);
+  if (library.torch) {
+    dlpack::Tensor tensor;
+    if (library.torch->describe(source.ptr(), &tensor) != 0) {
+      nb::python_error error;
+      refuse(error, source, role);
+    }
+    writable = true;
+    open_tensor(*this, tensor, role, array);
+    return resolve_signs(*this, role, array);
+  }
+  if (!open_buffer(*this, role, array)) {
+    if (!nb::hasattr(source, "__dlpack__")) {
+      raise(PyExc_TypeError, role + (" must be an array, with DLPack or the buffer protocol, not " +
+                                     kind_of(source)));
+    }
+    open_capsule(*this, role, array);
+  }
+  writable &= !library.immutable;
+}
+
+bool is_scalar(nb::handle object) {
+  PyObject* raw = object.ptr();
+  if (PyArray_CheckExact(raw)) return false;
+  // One walk up the bases, where four type checks would each make their own.
+  for (PyTypeObject* type = Py_TYPE(raw); type; type = type->tp_base) {
+    if (type == &PyLong_Type || type == &PyFloat_Type || type == &PyComplex_Type ||
+        type == &PyGenericArrType_Type) {
+      return true;
+    }
+  }
+  return false;
+}
+
+const Name& intern(const std::string& text) {
+  static auto& names = *new std::map<std::string, std::optional<Name>>;
+  auto& [key, name] = *names.try_emplace(text).first;
+  if (!name) name.emplace(key.c_str());
+  return *name;
+}
+
+}  // namespace plait

@@ -1,0 +1,27 @@
+// Takes in an array of any library by the cheapest door that it has, without copying.
+#pragma once
+
+#include "bindings/python.h"
+#include "bindings/shape.h"
+#include "engine/array.h"
+#include "engine/call.h"
+
+namespace plait {
+
+struct View {
+  // Describes `object` here and in `array`. `role` is the argument's name, for errors.
+  void open(nb::handle object, const char* role, Array& array);
+
+  nb::object object;
+  nb::object keeper;  // Whatever else keeps the memory alive.
+  const ElementType* type = nullptr;
+  bool writable = false;
+  Shape shape;
+};
+
+bool is_scalar(nb::handle);
+
+// The one Name with this text.
+const Name& intern(const std::string& text);
+
+}  // namespace plait

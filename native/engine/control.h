@@ -1,0 +1,65 @@
+// A communicator's links: a socket to every peer, which carries frames and closes when it leaves.
+//
+// One thread serves the links of all communicators in the process. It never takes the GIL, so a
+// rank answers for itself however busy or stuck its program is.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <limits>
+#include <optional>
+#include <vector>
+
+#include "engine/frames.h"
+#include "transport/wiring.h"
+
+namespace plait {
+
+// What the links have brought so far.
+struct News {
+  std::vector<std::optional<Time>> left;       // By rank.
+  std::vector<std::optional<Report>> reports;  // By rank, the latest.
+  std::optional<Failure> failure;              // The one that stops the earliest collective.
+};
+
+class Control {
+ public:
+  // `report` runs on the control thread.
+  Control(Wiring&, std::vector<Descriptor> sockets, std::function<Report(std::uint64_t)> report);
+  ~Control();
+
+  // Asks every peer for a report.
+  void probe(std::uint64_t subject);
+  void forget_reports();
+
+  void announce(const Failure&);
+
+  // Brings the caller's copy up to date. The doorbell rings whenever there is reason to.
+  void refresh(News&);
+
+  // Collectives from this number on cannot succeed.
+  std::uint64_t failed_from() const { return failed_from_.load(std::memory_order_relaxed); }
+
+ private:
+  class Thread;
+
+  struct Link {
+    Descriptor socket;
+    std::string received, unsent;
+  };
+
+  void watch(std::vector<pollfd>&) const;
+  void serve();
+  bool serve(int peer);
+  void send(Link&, const std::string& bytes);
+
+  Wiring& wiring_;
+  const std::function<Report(std::uint64_t)> report_;
+  std::atomic<std::uint64_t> failed_from_ = std::numeric_limits<std::uint64_t>::max();
+  // The rest is under the thread's mutex.
+  std::vector<Link> links_;
+  News news_;
+  bool changed_ = true;
+};
+
+}  // namespace plait

@@ -1,0 +1,174 @@
+#include "engine/driver.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <cerrno>
+
+namespace plait {
+
+namespace {
+
+// The most that a missed ring can cost. See Segment::wake.
+constexpr Duration kFirstSleep = 1ms;
+
+}  // namespace
+
+Driver::Driver(Host& host, std::unique_ptr<Wiring> wiring, std::vector<Descriptor> links,
+               Duration timeout, std::uint16_t epoch, std::uint64_t first_sequence)
+    : host_(host),
+      wiring_(std::move(wiring)),
+      control_(*wiring_, std::move(links), [&host](auto subject) { return host.report(subject); }),
+      watchdog_(control_, wiring_->rank, timeout,
+                [&host](auto subject) { return host.report(subject); }),
+      runner_(epoch),
+      mailbox_(*wiring_, epoch, [&host](Request& request) { host.finish(request); }),
+      unfinished_from_(first_sequence) {}
+
+template <typename Body>
+inline void Driver::guarded(Body body) {
+  try {
+    if (!failure_) body();
+  } catch (const Disagreement& disagreement) {
+    watchdog_.suspect(disagreement);
+  } catch (const VoidLoan& loan) {
+    watchdog_.suspect(loan);
+  } catch (const WrongLetter& letter) {
+    fail({.kind = Failure::Kind::mismatch,
+          .ranks = {letter.sender, wiring_->rank},
+          .detail = letter.detail});
+  } catch (const std::exception& error) {
+    fail({.kind = Failure::Kind::broken, .ranks = {wiring_->rank}, .detail = error.what()});
+  }
+}
+
+void Driver::start(Request& request) {
+  moved_ = true;
+  if (request.kind == Request::Kind::collective) {
+    waiting_.push(request);
+    if (!running_) guarded([&] { start_next(); });
+  } else if (failure_) {
+    waiting_.push(request);
+  } else {
+    guarded([&] { mailbox_.start(request); });
+  }
+}
+
+void Driver::start_next() {
+  if (!(running_ = waiting_.pop())) return;
+  if (running_->sequence >= control_.failed_from()) [[unlikely]] {
+    watchdog_.refresh();
+    return fail(*watchdog_.peer_failure());
+  }
+  runner_.start(*running_);
+}
+
+bool Driver::pass(bool all_mail) {
+  bool moved = false;
+  guarded([&] {
+    if (!wiring_->backlog.empty()) moved = wiring_->flush();
+    if (all_mail || !mailbox_.requests().empty()) moved |= mailbox_.advance(all_mail);
+    if (running_ && !watchdog_.halted()) moved |= advance_collective();
+  });
+  moved_ |= moved;
+  return moved;
+}
+
+inline bool Driver::advance_collective() {
+  const bool moved = runner_.advance();
+  running_->moves += moved;
+  // Once the call returns, nobody may be left to pass on what its senders still hold.
+  const auto is_mail = [](const Sender* sender) { return sender->channel == kMailChannel; };
+  if (!runner_.finished() || !std::ranges::all_of(wiring_->backlog, is_mail)) return moved;
+  unfinished_from_ = running_->sequence + 1;
+  host_.finish(*std::exchange(running_, nullptr));
+  start_next();
+  return true;
+}
+
+bool Driver::spinning(const Patience& patience, Time now) {
+  if (std::exchange(moved_, false)) still_since_ = now;
+  return now - still_since_ < patience.spin;
+}
+
+bool Driver::wait(const Patience& patience, Time now, Time until) {
+  if (spinning(patience, now)) return true;
+  if (now - still_since_ >= patience.spin + patience.yield) return sleep(until);
+  sched_yield();
+  // A peer that is late may be held up by mail for this rank. Over TCP a look costs system calls.
+  if (now - still_since_ >= patience.spin + patience.yield / 8) pass(true);
+  return true;
+}
+
+bool Driver::sleep(Time until) {
+  Status& status = wiring_->own().status();
+  const Descriptor& doorbell = wiring_->own().doorbell;
+  status.nap.store(++naps_, std::memory_order_seq_cst);
+  bool interrupted = false;
+  for (Duration longest : {kFirstSleep, Duration::max()}) {
+    watchdog_.refresh();
+    guarded([&] { find_blockers(); });
+    if (pass(true) || failure_) break;
+    const Time now = Clock::now();
+    if (std::optional<Failure> failure = watchdog_.judge(standstill(), now)) {
+      fail(std::move(*failure));
+      break;
+    }
+    fds_.assign({{doorbell.get(), POLLIN, 0}});
+    for (const Endpoint* end : blockers_) end->watch(fds_);
+    for (const Endpoint* end : mail_receivers_) end->watch(fds_);
+    for (const Endpoint* end : wiring_->backlog) end->watch(fds_);
+    const Duration span = std::clamp(std::min(until, watchdog_.next_alarm()) - now, {}, longest);
+    const timespec limit{span / 1s, (span % 1s) / 1ns};
+    if (const int ready = ppoll(fds_.data(), fds_.size(), &limit, nullptr)) {
+      interrupted = ready < 0 && errno == EINTR;
+      if (fds_[0].revents) clear(doorbell);
+      break;
+    }
+  }
+  status.nap.store(0, std::memory_order_relaxed);
+  return !interrupted;
+}
+
+void Driver::find_blockers() {
+  blockers_.clear();
+  if (running_) runner_.find_blockers(blockers_);
+  for (Sender* sender : wiring_->backlog) {
+    if (sender->channel != kMailChannel) blockers_.push_back(sender);
+  }
+  mailbox_.find_blockers(blockers_);
+  if (mail_receivers_.empty()) mailbox_.find_receivers(mail_receivers_);
+}
+
+Standstill Driver::standstill() {
+  return {running_, mailbox_.requests(), blockers_, mail_receivers_};
+}
+
+std::vector<int> Driver::laggards() {
+  watchdog_.refresh();
+  guarded([&] { find_blockers(); });
+  return failure_ ? std::vector<int>{} : watchdog_.laggards(standstill());
+}
+
+void Driver::fail(Failure failure) {
+  if (failure_) return;
+  // The fence keeps this store ahead of the caller's next writes to the arrays that it has lent.
+  wiring_->own().status().aborted.store(1, std::memory_order_relaxed);
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  if (failure.finder < 0) {
+    failure.finder = wiring_->rank;
+    failure.sequence = unfinished_from_;
+  }
+  // Passing on another's verdict gets it to every peer before they see this rank leave.
+  if (failure.kind != Failure::Kind::closed) control_.announce(failure);
+  failure_ = std::move(failure);
+}
+
+std::vector<Request*> Driver::abandon() {
+  std::vector<Request*> requests = mailbox_.abandon();
+  if (running_) requests.push_back(std::exchange(running_, nullptr));
+  while (Request* request = waiting_.pop()) requests.push_back(request);
+  return requests;
+}
+
+}  // namespace plait

@@ -1,0 +1,86 @@
+// Makes progress on one communicator's requests, and holds the one loop that waits.
+//
+// A single thread at a time may use it. Engine decides which.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "engine/mailbox.h"
+#include "engine/runner.h"
+#include "engine/watchdog.h"
+
+namespace plait {
+
+// How long a wait spins, and then how long it yields, before it sleeps.
+struct Patience {
+  Duration spin, yield;
+};
+
+class Driver {
+ public:
+  // The driver's ties to the threads that make requests.
+  class Host {
+   public:
+    virtual void finish(Request&) = 0;
+    virtual Report report(std::uint64_t subject) = 0;
+
+   protected:
+    ~Host() = default;
+  };
+
+  Driver(Host&, std::unique_ptr<Wiring>, std::vector<Descriptor> links, Duration timeout,
+         std::uint16_t epoch, std::uint64_t first_sequence);
+
+  void start(Request&);
+
+  // Does what can be done at once. Returns whether anything moved.
+  bool pass(bool all_mail = false);
+
+  // Waits a little, as befits the time since anything last moved: one round of spinning, one yield,
+  // or one sleep that ends by `until`. Returns false if a signal ended it.
+  bool wait(const Patience&, Time now, Time until);
+
+  // Whether it is too early for anything but spinning.
+  bool spinning(const Patience&, Time now);
+
+  // Stops for good, and tells the peers why.
+  void fail(Failure);
+
+  // After a failure: the requests that will never finish.
+  std::vector<Request*> abandon();
+
+  bool idle() const { return !running_ && mailbox_.requests().empty(); }
+  const std::optional<Failure>& failure() const { return failure_; }
+  Wiring& wiring() const { return *wiring_; }
+
+  // The ranks that the running collective is waiting for.
+  std::vector<int> laggards();
+
+ private:
+  template <typename Body>
+  void guarded(Body);
+  void start_next();
+  bool advance_collective();
+  void find_blockers();
+  Standstill standstill();
+  bool sleep(Time until);
+
+  Host& host_;
+  const std::unique_ptr<Wiring> wiring_;
+  Control control_;
+  Watchdog watchdog_;
+  Runner runner_;
+  Mailbox mailbox_;
+  Queue waiting_;  // Collectives, which run one at a time in the order of issue.
+  Request* running_ = nullptr;
+  std::uint64_t unfinished_from_;
+  std::optional<Failure> failure_;
+  bool moved_ = true;  // Since `still_since_` was set.
+  Time still_since_;
+  std::uint64_t naps_ = 0;
+  std::vector<Endpoint*> blockers_, mail_receivers_;
+  std::vector<pollfd> fds_;
+};
+
+}  // namespace plait

@@ -1,0 +1,271 @@
+#include "engine/engine.h"
+
+namespace plait {
+
+namespace {
+
+// Waking a sleeper takes tens of microseconds, which ranks in step must not pay for small skews.
+constexpr Patience kWithOwnCore{20us, 2ms}, kCrowded{0us, 500us};
+
+// The progress thread shares a core with the caller's computation.
+constexpr Patience kInBackground{0us, 20us};
+
+// Passes between two looks at the clock, which costs more than a pass that finds nothing.
+constexpr unsigned kPassesPerLook = 32;
+
+}  // namespace
+
+Engine::Engine(std::unique_ptr<Wiring> wiring, std::vector<Descriptor> links,
+               const Settings& settings)
+    : patience_(settings.crowded ? kCrowded : kWithOwnCore),
+      issued_(settings.first_sequence - 1),
+      first_sequence_(settings.first_sequence) {
+  // Last, because the control thread may ask for a report at once.
+  driver_ = std::make_unique<Driver>(static_cast<Host&>(*this), std::move(wiring), std::move(links),
+                                     settings.timeout, settings.epoch, settings.first_sequence);
+}
+
+Engine::~Engine() { close(); }
+
+void Engine::connect(Plan& plan) {
+  std::lock_guard lock(mutex_);
+  if (failure_) return;  // The plan will never run.
+  Wiring& wiring = driver_->wiring();
+  for (std::vector<Step>& lane : plan.lanes) {
+    for (Step& step : lane) {
+      for (Operand& source : step.sources) {
+        if (source.where != Where::wire) continue;
+        if (step.action == Action::reclaim) {
+          source.sender = &wiring.sender(source.index, source.channel);
+        } else {
+          source.receiver = &wiring.receiver(source.index, source.channel);
+        }
+      }
+      for (Operand& target : step.targets) {
+        if (target.where == Where::wire) {
+          target.sender = &wiring.sender(target.index, target.channel);
+        } else if (target.where == Where::back) {
+          target.receiver = &wiring.receiver(target.index, target.channel);
+        }
+      }
+    }
+  }
+}
+
+inline bool Engine::issue(Request& request) {
+  if (failure_) [[unlikely]] {
+    request.state.store(Request::State::failed, std::memory_order_release);
+    return false;
+  }
+  if (request.kind == Request::Kind::collective) {
+    request.sequence = ++issued_;
+    records_[issued_ % kRecords] = request.call;
+  }
+  return true;
+}
+
+void Engine::enqueue(Request& request) {
+  incoming_.push(request);
+  has_incoming_.store(true, std::memory_order_relaxed);
+  if (driving_) ring(driver_->wiring().own().doorbell);
+}
+
+void Engine::refuse(const Name& name) {
+  std::lock_guard lock(mutex_);
+  records_[++issued_ % kRecords] = {.digest = name.digest, .name = &name, .shape = {}};
+}
+
+void Engine::submit(Request& request) {
+  std::lock_guard lock(mutex_);
+  if (issue(request)) enqueue(request);
+}
+
+void Engine::start_background() {
+  std::lock_guard lock(mutex_);
+  if (failure_ || background_.joinable()) return;
+  background_ = start_thread("plait-progress", [this] { serve_in_background(); });
+}
+
+void Engine::submit_to_background(Request& request) {
+  std::unique_lock lock(mutex_);
+  if (!issue(request)) return;
+  request.in_background = true;
+  ++in_background_;
+  enqueue(request);
+  if (driving_) return;
+  // The first messages leave now, and a call that need not wait is over before any thread wakes.
+  driving_ = true;
+  lock.unlock();
+  take_requests();
+  driver_->pass();
+  lock.lock();
+  step_down();
+}
+
+bool Engine::run_briefly(Request& request) {
+  std::unique_lock lock(mutex_);
+  if (!issue(request)) return true;
+  if (driving_ || busy_ || incoming_.front()) [[unlikely]] {
+    enqueue(request);
+    return false;
+  }
+  driving_ = true;
+  lock.unlock();
+
+  goal_ = &request;
+  Driver& driver = *driver_;
+  driver.start(request);
+  const unsigned passes = patience_.spin == Duration::zero() ? 1 : kPassesPerLook;
+  do {
+    for (unsigned pass = 0; pass < passes && !request.ended(); ++pass) driver.pass();
+  } while (!request.ended() && driver.spinning(patience_, Clock::now()));
+
+  lock.lock();
+  step_down();
+  return request.ended();
+}
+
+bool Engine::wait(Request& request, Time until) {
+  std::unique_lock lock(mutex_);
+  if (driving_ && !request.ended()) {
+    followers_.fetch_add(1, std::memory_order_relaxed);
+    ring(driver_->wiring().own().doorbell);  // The progress thread gives way.
+    followers_wake_.wait_until(lock, until, [&] { return !driving_ || request.ended(); });
+    followers_.fetch_sub(1, std::memory_order_relaxed);
+    if (driving_) return request.ended();
+  }
+  if (request.ended()) {
+    if (!driving_ && in_background_) background_wake_.notify_one();
+    return true;
+  }
+  driving_ = true;
+  lock.unlock();
+
+  goal_ = &request;
+  drive(patience_, until, [&] { return request.ended(); });
+  std::vector<int> laggards;
+  if (!request.ended()) laggards = driver_->laggards();
+
+  lock.lock();
+  laggards_ = std::move(laggards);
+  step_down();
+  return request.ended();
+}
+
+template <typename Done>
+void Engine::drive(const Patience& patience, Time until, Done done) {
+  Driver& driver = *driver_;
+  for (bool spinning = patience.spin > Duration::zero();;) {
+    if (has_incoming_.load(std::memory_order_relaxed)) take_requests();
+    for (unsigned pass = 0; pass < kPassesPerLook; ++pass) {
+      const bool moved = driver.pass();
+      if (done() || driver.failure()) return;
+      if (!moved && !spinning) break;
+    }
+    const Time now = Clock::now();
+    spinning = driver.spinning(patience, now);
+    if (!driver.wait(patience, now, until) || now >= until) return;
+  }
+}
+
+void Engine::take_requests() {
+  std::unique_lock lock(mutex_);
+  Queue requests = std::exchange(incoming_, {});
+  has_incoming_.store(false, std::memory_order_relaxed);
+  lock.unlock();
+  while (Request* request = requests.pop()) {
+    if (request->kind == Request::Kind::stop) driver_->fail(*request->reason);
+    driver_->start(*request);
+  }
+}
+
+void Engine::serve_in_background() {
+  std::unique_lock lock(mutex_);
+  const auto followed = [&] { return followers_.load(std::memory_order_relaxed) > 0; };
+  while (true) {
+    background_wake_.wait(lock,
+                          [&] { return failure_ || (!driving_ && !followed() && in_background_); });
+    if (failure_) return;
+    driving_ = true;
+    lock.unlock();
+    drive(kInBackground, Clock::now() + 1h, [&] { return !in_background_ || followed(); });
+    lock.lock();
+    step_down();
+  }
+}
+
+inline void Engine::step_down() {
+  if (driver_->failure()) [[unlikely]] {
+    settle();
+  }
+  goal_ = nullptr;
+  driving_ = false;
+  busy_ = !driver_->idle();
+  if (followers_.load(std::memory_order_relaxed)) {
+    followers_wake_.notify_all();
+  } else if (in_background_) {
+    background_wake_.notify_one();
+  }
+}
+
+void Engine::settle() {
+  failure_ = driver_->failure();
+  std::vector<Request*> requests = driver_->abandon();
+  while (Request* request = incoming_.pop()) requests.push_back(request);
+  for (Request* request : requests) {
+    request->state.store(Request::State::failed, std::memory_order_release);
+  }
+  background_wake_.notify_one();
+}
+
+void Engine::finish(Request& request) {
+  if (request.in_background) --in_background_;
+  if (&request == goal_)
+    return request.state.store(Request::State::done, std::memory_order_release);
+  std::lock_guard lock(mutex_);
+  request.state.store(Request::State::done, std::memory_order_release);
+  if (followers_.load(std::memory_order_relaxed)) followers_wake_.notify_all();
+}
+
+Report Engine::report(std::uint64_t subject) {
+  std::unique_lock lock(mutex_);
+  Report report{subject, issued_, 0, {}};
+  if (subject < first_sequence_ || subject > issued_ || issued_ - subject >= kRecords)
+    return report;
+  const Call call = records_[subject % kRecords];
+  lock.unlock();
+  report.digest = call.digest;
+  report.call = describe(call);
+  return report;
+}
+
+void Engine::abort(Failure reason) {
+  Request stop;
+  stop.kind = Request::Kind::stop;
+  stop.reason = &reason;
+  submit(stop);
+  while (!wait(stop, Clock::now() + 1s)) {
+  }
+}
+
+void Engine::close() {
+  abort({.kind = Failure::Kind::closed});
+  // From here on nothing is issued, so no thread drives or touches the driver.
+  std::unique_lock lock(mutex_);
+  std::thread background = std::move(background_);
+  std::unique_ptr<Driver> driver = std::move(driver_);
+  lock.unlock();
+  if (background.joinable()) background.join();
+}
+
+const Failure* Engine::failure() {
+  std::lock_guard lock(mutex_);
+  return failure_ ? &*failure_ : nullptr;
+}
+
+std::vector<int> Engine::laggards() {
+  std::lock_guard lock(mutex_);
+  return laggards_;
+}
+
+}  // namespace plait

@@ -1,0 +1,95 @@
+// One communicator's engine, for use by any number of threads.
+//
+// Whoever waits drives all requests, and other waiters follow: they sleep until theirs has ended or
+// the driver steps down. While nobody waits, a progress thread drives.
+#pragma once
+
+#include <array>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "engine/driver.h"
+
+namespace plait {
+
+struct Settings {
+  Duration timeout;
+  bool crowded;  // Ranks outnumber cores.
+  std::uint16_t epoch;
+  std::uint64_t first_sequence;
+};
+
+class Engine final : Driver::Host {
+ public:
+  Engine(std::unique_ptr<Wiring>, std::vector<Descriptor> links, const Settings&);
+  ~Engine();
+
+  // Opens the connections that a plan uses.
+  void connect(Plan&);
+
+  // Issues a request, and works on it for no longer than a spin. Returns whether it has ended.
+  bool run_briefly(Request&);
+
+  // Issues a request for the caller to wait on next, or for the progress thread.
+  void submit(Request&);
+  void submit_to_background(Request&);
+
+  // Must come before `submit_to_background`, which then cannot fail.
+  void start_background();
+
+  // Returns whether the request has ended. A signal may make it return early.
+  bool wait(Request&, Time until);
+
+  // Uses up the number of a collective that will not run.
+  void refuse(const Name&);
+
+  // Ends every request. Closing also lets go of threads, descriptors and mappings.
+  void abort(Failure);
+  void close();
+
+  // The first is set once any request has failed, and never changes after.
+  const Failure* failure();
+  std::vector<int> laggards();
+
+ private:
+  static constexpr std::size_t kRecords = 256;
+
+  void finish(Request&) override;
+  Report report(std::uint64_t subject) override;
+
+  // These need the mutex.
+  bool issue(Request&);
+  void enqueue(Request&);
+  void step_down();
+  void settle();
+
+  // These need the driver's role.
+  void take_requests();
+  template <typename Done>
+  void drive(const Patience&, Time until, Done);
+  void serve_in_background();
+
+  const Patience patience_;
+  std::unique_ptr<Driver> driver_;  // Null once closed.
+  const Request* goal_ = nullptr;   // The request that the driving thread waits for.
+
+  std::atomic<std::size_t> in_background_ = 0;  // Requests that nobody may ever wait for.
+
+  std::mutex mutex_;
+  std::condition_variable followers_wake_, background_wake_;
+  bool driving_ = false;
+  bool busy_ = false;  // The driver had requests when it was last let go.
+  // Written under the mutex, and read by the driver without it as a hint to take it.
+  std::atomic<unsigned> followers_ = 0;
+  std::atomic<bool> has_incoming_ = false;
+  Queue incoming_;
+  std::optional<Failure> failure_;
+  std::vector<int> laggards_;
+  std::uint64_t issued_;
+  const std::uint64_t first_sequence_;
+  std::array<Call, kRecords> records_;
+  std::thread background_;
+};
+
+}  // namespace plait

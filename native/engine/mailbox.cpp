@@ -1,0 +1,250 @@
+#include "engine/mailbox.h"
+
+#include <algorithm>
+
+namespace plait {
+
+namespace {
+
+constexpr std::uint64_t kEagerBytes = 16 * 1024;  // No staging buffer is smaller.
+constexpr std::uint64_t kCredit = 256 * 1024;     // For each peer.
+constexpr std::uint64_t kPostage = 128;           // What keeping a letter costs beyond its payload.
+
+// In place of a call's digest, a header has 3 bits of kind, 31 of tag and 30 of element type.
+constexpr std::uint64_t kTypeMask = (1 << 30) - 1;
+
+std::uint32_t tag_of(const Header& header) { return header.digest >> 30 & 0x7fffffff; }
+
+std::uint64_t type_code(const ElementType& type) {
+  return (type.name.digest << 5 | static_cast<unsigned>(type.arithmetic)) & kTypeMask;
+}
+
+std::string describe_letter(const Header& header) {
+  const auto arithmetic = static_cast<DataType>(header.digest & 31);
+  if (arithmetic >= DataType::opaque) return std::to_string(header.extent) + " bytes";
+  const ElementType& type = element_type(arithmetic);
+  return type.name.text + ("[" + std::to_string(header.extent / type.bytes) + "]");
+}
+
+bool wants(const Request& request, int sender, const Header& header) {
+  return (request.peer < 0 || request.peer == sender) && request.tag == tag_of(header);
+}
+
+void fill(Request& request, const std::byte* payload, std::size_t length) {
+  if (length > request.output.bytes - request.transferred) {
+    throw std::runtime_error("rank " + std::to_string(request.peer) + " sent more than it said");
+  }
+  request.output.scatter(request.transferred, length, payload);
+  request.transferred += length;
+  ++request.moves;
+}
+
+Request& look_up(std::map<std::uint64_t, Request*>& requests, const Header& header) {
+  const auto found = requests.find(header.sequence);
+  if (found == requests.end()) throw std::runtime_error("a peer spoke of an unknown message");
+  return *found->second;
+}
+
+}  // namespace
+
+Mailbox::Mailbox(Wiring& wiring, std::uint16_t epoch, Finish finish)
+    : wiring_(wiring),
+      epoch_(epoch),
+      finish_(std::move(finish)),
+      slice_bytes_(wiring.own().layout.buffer_bytes),
+      peers_(wiring.size()) {
+  for (Peer& peer : peers_) peer.credit = kCredit;
+}
+
+Mailbox::Kind Mailbox::kind_of(const Header& header) {
+  return static_cast<Kind>(header.digest >> 61);
+}
+
+Header Mailbox::header(Kind kind, std::uint64_t number, std::uint64_t extent) const {
+  return {static_cast<std::uint64_t>(kind) << 61, number, extent, 0, epoch_, {}, 0};
+}
+
+Header Mailbox::envelope(Kind kind, const Request& send) const {
+  Header result = header(kind, send.sequence, send.input.bytes);
+  result.digest |= std::uint64_t{send.tag} << 30 | type_code(*send.call.type);
+  return result;
+}
+
+void Mailbox::start(Request& request) {
+  requests_.push_back(&request);
+  ++(request.peer < 0 ? from_anyone_ : peers_[request.peer].requests);
+  if (request.kind == Request::Kind::send) {
+    request.sequence = ++sends_;
+    peers_[request.peer].unsent.push_back(&request);
+    return;
+  }
+  const auto letter = std::ranges::find_if(
+      letters_, [&](const Letter& each) { return wants(request, each.sender, each.header); });
+  if (letter == letters_.end()) return unmatched_.push_back(&request);
+  match(request, letter->sender, letter->header, letter->payload.data());
+  letters_.erase(letter);
+}
+
+bool Mailbox::advance(bool all_peers) {
+  bool moved = false;
+  for (int rank = 0; rank < wiring_.size(); ++rank) {
+    if (!all_peers && !from_anyone_ && !peers_[rank].requests) continue;
+    moved |= take_in(rank);
+    moved |= send_out(rank);
+  }
+  return moved;
+}
+
+Receiver& Mailbox::incoming(int rank) {
+  Receiver*& in = peers_[rank].in;
+  if (!in) in = &wiring_.receiver(rank, kMailChannel);
+  return *in;
+}
+
+bool Mailbox::take_in(int rank) {
+  Peer& peer = peers_[rank];
+  Receiver& in = incoming(rank);
+  const Header* header = in.peek();
+  if (!header) return false;
+  if (header->epoch != epoch_) throw std::runtime_error("a message of another communicator came");
+  switch (kind_of(*header)) {
+    case Kind::credit:
+      peer.credit += header->extent;
+      break;
+    case Kind::clear:
+      peer.cleared.push_back(&look_up(peer.announced, *header));
+      peer.announced.erase(header->sequence);
+      break;
+    case Kind::data: {
+      Request& receive = look_up(peer.filling, *header);
+      fill(receive, in.payload(), header->length);
+      if (receive.transferred == receive.output.bytes) {
+        peer.filling.erase(header->sequence);
+        finish(receive);
+      }
+      break;
+    }
+    default: {
+      const std::byte* payload = in.payload();
+      const auto receive = std::ranges::find_if(
+          unmatched_, [&](const Request* each) { return wants(*each, rank, *header); });
+      if (receive == unmatched_.end()) {
+        letters_.push_back({rank, *header, {payload, payload + header->length}});
+      } else {
+        match(**receive, rank, *header, payload);
+        unmatched_.erase(receive);
+      }
+    }
+  }
+  in.release();
+  return true;
+}
+
+void Mailbox::match(Request& receive, int sender, const Header& letter, const std::byte* payload) {
+  const ElementType& type = *receive.call.type;
+  if (letter.extent != receive.output.bytes || (letter.digest & kTypeMask) != type_code(type)) {
+    throw WrongLetter{sender, "rank " + std::to_string(sender) + " sent " +
+                                  describe_letter(letter) + " with tag " +
+                                  std::to_string(receive.tag) + ", but rank " +
+                                  std::to_string(wiring_.rank) + " expects " + type.name.text +
+                                  "[" + std::to_string(receive.output.bytes / type.bytes) + "]"};
+  }
+  Peer& peer = peers_[sender];
+  if (receive.peer < 0) {
+    receive.peer = sender;
+    --from_anyone_;
+    ++peer.requests;
+  }
+  if (kind_of(letter) == Kind::announce) {
+    peer.filling.emplace(letter.sequence, &receive);
+    peer.replies.push_back(header(Kind::clear, letter.sequence, 0));
+    ++receive.moves;
+    return;
+  }
+  fill(receive, payload, letter.length);
+  if ((peer.owed += letter.length + kPostage) >= kCredit / 4) {
+    peer.replies.push_back(header(Kind::credit, 0, std::exchange(peer.owed, 0)));
+    send_out(sender);  // After this receive, nothing may bring the engine back to this peer.
+  }
+  finish(receive);
+}
+
+bool Mailbox::send_out(int rank) {
+  Peer& peer = peers_[rank];
+  bool moved = false;
+  if (!peer.replies.empty() || !peer.unsent.empty() || !peer.cleared.empty()) {
+    if (!peer.out) peer.out = &wiring_.sender(rank, kMailChannel);
+    for (; !peer.replies.empty() && peer.out->ready(Protocol::ll); moved = true) {
+      peer.out->post(Protocol::ll, peer.replies.front(), nullptr);
+      peer.replies.pop_front();
+    }
+    for (; !peer.unsent.empty() && peer.out->ready(Protocol::simple); moved = true) {
+      Request& send = *peer.unsent.front();
+      peer.unsent.pop_front();
+      if (send.input.bytes <= kEagerBytes && send.input.bytes + kPostage <= peer.credit) {
+        peer.credit -= send.input.bytes + kPostage;
+        post(peer, envelope(Kind::eager, send), send);
+      } else {
+        peer.out->post(Protocol::simple, envelope(Kind::announce, send), nullptr);
+        peer.announced.emplace(send.sequence, &send);
+      }
+    }
+    if (!peer.cleared.empty() && peer.out->ready(Protocol::simple)) {
+      Request& send = *peer.cleared.front();
+      post(peer, envelope(Kind::data, send), send);
+      // Long messages take turns, a slice each.
+      peer.cleared.pop_front();
+      if (send.transferred < send.input.bytes) peer.cleared.push_back(&send);
+      moved = true;
+    }
+  }
+  if (!peer.flushing.empty() && peer.out->flushed()) {
+    while (!peer.flushing.empty()) {
+      Request& send = *peer.flushing.back();
+      peer.flushing.pop_back();
+      finish(send);
+    }
+    moved = true;
+  }
+  return moved;
+}
+
+void Mailbox::post(Peer& peer, Header header, Request& send) {
+  const Array& input = send.input;
+  header.length = std::min<std::uint64_t>(slice_bytes_, input.bytes - send.transferred);
+  const std::byte* payload = input.data + send.transferred;
+  if (!input.flat) {
+    input.gather(send.transferred, header.length, packed_.at_least(header.length));
+    payload = packed_.data();
+  }
+  peer.out->post(Protocol::simple, header, payload);
+  ++send.moves;
+  if ((send.transferred += header.length) == input.bytes) peer.flushing.push_back(&send);
+}
+
+void Mailbox::finish(Request& request) {
+  --peers_[request.peer].requests;
+  requests_.erase(std::ranges::find(requests_, &request));
+  finish_(request);
+}
+
+std::vector<Request*> Mailbox::abandon() {
+  const std::list<Request*> requests = std::exchange(requests_, {});
+  return {requests.begin(), requests.end()};
+}
+
+void Mailbox::find_blockers(std::vector<Endpoint*>& blockers) const {
+  for (const Peer& peer : peers_) {
+    if (!peer.requests) continue;
+    // Whatever stops these sends, nothing more that arrives from a departed peer will help them.
+    const bool sending = !peer.unsent.empty() || !peer.cleared.empty() || !peer.flushing.empty();
+    Endpoint* end = sending ? static_cast<Endpoint*>(peer.out) : peer.in;
+    if (end) blockers.push_back(end);
+  }
+}
+
+void Mailbox::find_receivers(std::vector<Endpoint*>& ends) {
+  for (int rank = 0; rank < wiring_.size(); ++rank) ends.push_back(&incoming(rank));
+}
+
+}  // namespace plait

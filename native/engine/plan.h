@@ -1,0 +1,56 @@
+// One rank's part of a verified schedule, as data. plait/compiler/binding.py makes it.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "transport/transport.h"
+
+namespace plait {
+
+enum class Where : std::uint8_t { input, output, scratch, wire, back };
+
+struct Operand {
+  Where where;
+  std::uint32_t index;  // A block's position in its array, a chunk's in scratch, or a peer.
+  std::uint32_t channel;
+  Sender* sender = nullptr;
+  Receiver* receiver = nullptr;
+};
+
+// The step waits until `lane` has finished `step`, in its own slice or `lag` slices before.
+struct Dependency {
+  std::uint32_t lane, step, lag;
+};
+
+enum class Action : std::uint8_t { move, lend, reclaim };
+
+struct Step {
+  Action action;
+  // What it moves is part `part` of a block as long as block `block` of table `side`.
+  std::uint32_t side, block, part;
+  std::uint32_t divisor;  // For an average.
+  std::uint32_t loan;     // Numbers a lend and its reclaim alike.
+  std::vector<Operand> sources, targets;
+  std::vector<Dependency> after;
+};
+
+struct Plan {
+  std::string name;
+  std::uint64_t digest;  // Of all that ranks must agree on.
+  Protocol protocol;
+  std::uint32_t parts;
+  std::uint64_t slice_bytes;
+  std::uint32_t input_blocks, output_blocks, scratch_chunks, loans;
+  std::uint32_t widest_step;  // In operands.
+  bool reduces, rounds_once;
+  // A rank knows the lengths of its own blocks only, so slices that are empty are left out.
+  bool private_lengths;
+  // The positions of the input and the output block that may be the same memory.
+  std::optional<std::pair<std::uint32_t, std::uint32_t>> overlay;
+  std::vector<std::vector<Step>> lanes;
+};
+
+}  // namespace plait

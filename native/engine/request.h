@@ -1,0 +1,101 @@
+// A piece of work for the engine, and how it can end.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "engine/array.h"
+#include "engine/call.h"
+#include "system/buffer.h"
+#include "system/clock.h"
+
+namespace plait {
+
+// Why a communicator stopped. plait/runtime/diagnostics.py turns it into an error.
+struct Failure {
+  enum class Kind : std::uint8_t { mismatch, lost, stall, aborted, broken, closed };
+
+  Kind kind;
+  int finder = -1;             // The rank that noticed.
+  std::uint64_t sequence = 0;  // The first collective that the finder will never finish.
+  std::uint64_t subject = 0;   // The collective that this is about, if any.
+  std::vector<int> ranks = {};
+  std::vector<std::string> calls = {};  // By rank, where known.
+  std::string detail = {};
+};
+
+// Where the blocks of a call's input (side 0) and output (side 1) start.
+struct Blocks {
+  std::uint64_t start(unsigned side, unsigned block) const {
+    return uneven() ? starts[side][block] : block * longest;
+  }
+  std::uint64_t length(unsigned side, unsigned block) const {
+    return uneven() ? starts[side][block + 1] - starts[side][block] : longest;
+  }
+  bool uneven() const { return !starts[0].empty(); }
+
+  std::uint64_t longest = 0;
+  std::vector<std::uint64_t> starts[2];  // With the end last. Empty if all blocks are equal.
+};
+
+// The caller keeps it and its arrays alive until it has ended.
+struct Request {
+  enum class Kind : std::uint8_t { collective, send, receive, stop };
+  enum class State : std::uint8_t { pending, done, failed };
+
+  // Acquire, to see the results. The engine never touches a request after it has ended it.
+  bool ended() const { return state.load(std::memory_order_acquire) != State::pending; }
+
+  // For an input that overlaps the output.
+  void copy_input() {
+    input.gather(0, input.bytes, input_copy.at_least(input.bytes));
+    input.assign_flat(input_copy.data(), input.bytes);
+  }
+
+  Kind kind = Kind::collective;
+  std::atomic<State> state = State::pending;
+  std::atomic<bool> awaited = false;  // A send or receive times out only while someone waits.
+  bool in_background = false;
+  Request* next = nullptr;  // In the engine's queue.
+  std::uint64_t sequence = 0;
+
+  Call call;
+  Array input, output;
+  Blocks blocks;
+  Kernel kernel = nullptr;
+  Buffer input_copy;
+
+  int peer = -1;  // For a receive from any rank, negative until a message matches.
+  std::uint32_t tag = 0;
+  std::uint64_t transferred = 0;
+
+  const Failure* reason = nullptr;  // For a stop.
+
+  // The timeout counts from the last time that `moves` was seen to change.
+  std::uint64_t moves = 1, moves_seen = 0;
+  Time still_since;
+};
+
+class Queue {
+ public:
+  Request* front() const { return head_; }
+
+  void push(Request& request) {
+    request.next = nullptr;
+    (head_ ? tail_->next : head_) = &request;
+    tail_ = &request;
+  }
+
+  Request* pop() {
+    Request* request = head_;
+    if (request) head_ = request->next;
+    return request;
+  }
+
+ private:
+  Request *head_ = nullptr, *tail_ = nullptr;
+};
+
+}  // namespace plait

@@ -1,0 +1,301 @@
+#include "engine/runner.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace plait {
+
+namespace {
+
+// Chunks are whole cache lines, which also keeps every element that can be reduced in one piece.
+std::uint64_t chunk_bytes(std::uint64_t block_bytes, std::uint32_t parts) {
+  const std::uint64_t share = parts == 1 ? block_bytes : (block_bytes + parts - 1) / parts;
+  return (share + 63) & ~std::uint64_t{63};
+}
+
+bool is_place(const Operand& operand) { return operand.where <= Where::scratch; }
+
+void vouch(const Step& step) {
+  for (const Operand& source : step.sources) {
+    if (source.receiver) source.receiver->vouch();
+  }
+}
+
+template <typename T>
+void make_room(std::vector<T>& items, std::size_t count) {
+  if (items.size() < count) [[unlikely]] {
+    items.resize(count);
+  }
+}
+
+}  // namespace
+
+void Runner::start(Request& request) {
+  request_ = &request;
+  plan_ = request.call.plan;
+  chunk_bytes_ = chunk_bytes(request.blocks.longest, plan_->parts);
+  room_ = std::min(chunk_bytes_, plan_->slice_bytes);
+  slices_ = chunk_bytes_ == room_ ? 1 : (chunk_bytes_ + room_ - 1) / room_;
+  unfinished_ = plan_->lanes.size();
+  make_room(cursors_, unfinished_);
+  make_room(tickets_, plan_->loans);
+  make_room(sources_, plan_->widest_step);
+  make_room(targets_, plan_->widest_step);
+  for (std::size_t lane = 0; lane < unfinished_; ++lane) cursors_[lane] = {0, 0};
+  scratch_.at_least(plan_->scratch_chunks * room_);
+  separate_arrays();
+}
+
+// The verifier has proved the plan for arrays that are apart, and perhaps for one overlay. Any
+// other overlap needs a copy of the input.
+void Runner::separate_arrays() {
+  Array &input = request_->input, &output = request_->output;
+  same_view_ = false;
+  if (plan_->overlay) {
+    const Blocks& blocks = request_->blocks;
+    const auto [from, to] = *plan_->overlay;
+    if (input.flat && output.flat) {
+      if (input.data + blocks.start(0, from) == output.data + blocks.start(1, to)) return;
+    } else if (blocks.start(0, from) == blocks.start(1, to) && input.same_view(output)) {
+      same_view_ = true;
+      return;
+    }
+  }
+  if (input.overlaps(output)) request_->copy_input();
+}
+
+bool Runner::advance() {
+  bool moved = false;
+  Cursor* cursor = cursors_.data();
+  for (const std::vector<Step>& lane : plan_->lanes) {
+    Cursor& at = *cursor++;
+    if (at.slice == slices_) continue;
+    while (attempt(lane[at.step], at.slice)) {
+      moved = true;
+      if (++at.step < lane.size()) continue;
+      at.step = 0;
+      if (++at.slice == slices_) --unfinished_;
+      break;
+    }
+  }
+  return moved;
+}
+
+void Runner::find_blockers(std::vector<Endpoint*>& blockers) {
+  for (std::size_t lane = 0; lane < plan_->lanes.size(); ++lane) {
+    const auto [slice, index] = cursors_[lane];
+    const Step& step = plan_->lanes[lane][index];
+    if (slice == slices_ || !may_start(step, slice)) continue;
+    if (step.action == Action::reclaim) {
+      Sender* sender = step.sources[0].sender;
+      if (!sender->returned(tickets_[step.loan])) blockers.push_back(sender);
+      continue;
+    }
+    for (const Operand& source : step.sources) {
+      if (source.receiver && !source.receiver->peek()) blockers.push_back(source.receiver);
+    }
+    for (const Operand& target : step.targets) {
+      if (target.sender && !target.sender->ready(plan_->protocol))
+        blockers.push_back(target.sender);
+    }
+  }
+}
+
+inline Runner::Span Runner::span_of(const Step& step, std::uint64_t slice) const {
+  const Blocks& blocks = request_->blocks;
+  const std::uint64_t block = blocks.length(step.side, step.block);
+  const std::uint64_t chunk = blocks.uneven() ? chunk_bytes(block, plan_->parts) : chunk_bytes_;
+  const std::uint64_t start = std::min(block, step.part * chunk);
+  const std::uint64_t extent = std::min(chunk, block - start);
+  const std::uint64_t done = std::min(extent, slice * room_);
+  return {start + done, extent, static_cast<std::uint32_t>(std::min(room_, extent - done))};
+}
+
+inline Header Runner::header_of(const Span& span) const {
+  return {request_->call.digest, request_->sequence, span.extent, span.length, epoch_, {}, 0};
+}
+
+inline bool Runner::may_start(const Step& step, std::uint64_t slice) const {
+  for (const auto& [lane, index, lag] : step.after) {
+    const Cursor& other = cursors_[lane];
+    if (other.slice + lag < slice || (other.slice + lag == slice && other.step <= index)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+inline bool Runner::attempt(const Step& step, std::uint64_t slice) {
+  if (!may_start(step, slice)) return false;
+  if (step.sources.empty()) return true;
+  const Span span = span_of(step, slice);
+  if (plan_->private_lengths && slice > 0 && span.length == 0) return true;
+  switch (step.action) {
+    case Action::move:
+      return move(step, span);
+    case Action::lend:
+      return lend(step, span);
+    default:
+      return reclaim(step, span);
+  }
+}
+
+inline bool Runner::move(const Step& step, const Span& span) {
+  bool ready = true, borrows = false;
+  for (const Operand& source : step.sources) {
+    if (!source.receiver) continue;
+    const Header* theirs = source.receiver->peek();
+    if (!theirs) {
+      ready = false;
+    } else if (theirs->digest != request_->call.digest || theirs->sequence != request_->sequence ||
+               theirs->extent != span.extent || theirs->length != span.length ||
+               theirs->epoch != epoch_) [[unlikely]] {
+      throw Disagreement{source.receiver->peer, *theirs, header_of(span)};
+    } else {
+      borrows |= theirs->form >= Form::shared;
+    }
+  }
+  if (!ready) return false;
+  for (const Operand& target : step.targets) {
+    if (target.sender && !target.sender->ready(plan_->protocol)) return false;
+  }
+  if (span.length == 0) {
+    for (const Operand& target : step.targets) {
+      if (target.sender) target.sender->post(plan_->protocol, header_of(span), nullptr);
+    }
+  } else if (step.sources.size() == 1) {
+    copy(step, span, borrows);
+  } else {
+    reduce(step, span, borrows);
+  }
+  for (const Operand& source : step.sources) {
+    if (source.receiver) source.receiver->release();
+  }
+  return true;
+}
+
+inline void Runner::copy(const Step& step, const Span& span, bool borrows) {
+  const Operand& source = step.sources[0];
+  if (source.receiver && step.targets.size() == 1 && is_place(step.targets[0])) {
+    if (std::byte* target = address(step.targets[0], span)) {
+      source.receiver->copy_to(target, span.length);
+      if (borrows) vouch(step);
+      return;
+    }
+  }
+  const std::byte* data;
+  if (borrows) {
+    source.receiver->copy_to(spare_room(0), span.length);
+    vouch(step);
+    data = spare_room(0);
+  } else {
+    data = source.receiver ? source.receiver->payload() : load(source, span, 0);
+  }
+  for (const Operand& target : step.targets) {
+    if (target.sender) {
+      target.sender->post(plan_->protocol, header_of(span), data);
+    } else if (target.where == Where::back) {
+      std::memmove(target.receiver->reply(), data, span.length);
+    } else if (!(same_view_ && source.where == Where::input && target.where == Where::output)) {
+      store(target, span, data);
+    }
+  }
+}
+
+inline void Runner::reduce(const Step& step, const Span& span, bool borrows) {
+  const std::size_t source_count = step.sources.size(), target_count = step.targets.size();
+  for (std::size_t i = 0; i < source_count; ++i) {
+    const Operand& source = step.sources[i];
+    sources_[i] = source.receiver ? source.receiver->payload() : load(source, span, i);
+  }
+  bool stored = true;
+  for (std::size_t i = 0; i < target_count; ++i) {
+    const Operand& target = step.targets[i];
+    if (target.sender) {
+      targets_[i] = target.sender->reserve(plan_->protocol, span.length);
+      stored = false;
+    } else if (target.where == Where::back) {
+      targets_[i] = target.receiver->reply();
+    } else if (!(targets_[i] = address(target, span))) {
+      targets_[i] = spare_room(source_count + i);
+      stored = false;
+    }
+  }
+  request_->kernel(
+      {sources_.data(), source_count, targets_.data(), target_count, span.length, step.divisor});
+  if (borrows) vouch(step);
+  if (stored) return;
+  for (std::size_t i = 0; i < target_count; ++i) {
+    const Operand& target = step.targets[i];
+    if (target.sender) {
+      target.sender->post(plan_->protocol, header_of(span), targets_[i]);
+    } else if (is_place(target)) {
+      store(target, span, targets_[i]);
+    }
+  }
+}
+
+bool Runner::lend(const Step& step, const Span& span) {
+  Sender& sender = *step.targets[0].sender;
+  if (!sender.ready(plan_->protocol)) return false;
+  const Operand& source = step.sources[0];
+  const bool wants_reply = step.targets.size() == 2;
+  const Loan loan{load(source, span, 0), address(source, span) != nullptr, wants_reply,
+                  shared_offset(source, span),
+                  wants_reply ? shared_offset(step.targets[1], span) : 0};
+  tickets_[step.loan] = sender.lend(header_of(span), loan);
+  return true;
+}
+
+bool Runner::reclaim(const Step& step, const Span& span) {
+  Sender& sender = *step.sources[0].sender;
+  const Ticket& ticket = tickets_[step.loan];
+  if (!sender.returned(ticket)) return false;
+  if (ticket.reply) {
+    if (span.length) store(step.targets[0], span, ticket.reply);
+    sender.reclaim(ticket);
+  }
+  return true;
+}
+
+inline const Array& Runner::array_of(const Operand& place) const {
+  return place.where == Where::input ? request_->input : request_->output;
+}
+
+inline std::uint64_t Runner::offset_of(const Operand& place, const Span& span) const {
+  return request_->blocks.start(place.where == Where::output, place.index) + span.offset;
+}
+
+inline std::uint64_t Runner::shared_offset(const Operand& place, const Span& span) const {
+  if (place.where == Where::scratch || !array_of(place).shared) return 0;
+  return array_of(place).shared + offset_of(place, span);
+}
+
+// Null for a place in an array that is not flat.
+inline std::byte* Runner::address(const Operand& place, const Span& span) const {
+  if (place.where == Where::scratch) return scratch_.data() + place.index * room_;
+  const Array& array = array_of(place);
+  return array.flat ? array.data + offset_of(place, span) : nullptr;
+}
+
+inline const std::byte* Runner::load(const Operand& place, const Span& span, unsigned spare) {
+  if (const std::byte* data = address(place, span)) return data;
+  std::byte* packed = spare_room(spare);
+  if (span.length) array_of(place).gather(offset_of(place, span), span.length, packed);
+  return packed;
+}
+
+inline void Runner::store(const Operand& place, const Span& span, const std::byte* data) {
+  std::byte* target = address(place, span);
+  if (!target) {
+    array_of(place).scatter(offset_of(place, span), span.length, data);
+  } else if (target != data) {
+    std::memcpy(target, data, span.length);
+  }
+}
+
+std::byte* Runner::spare_room(unsigned index) {
+  return spares_.at_least(plan_->widest_step * room_) + index * room_;
+}
+
+}  // namespace plait

@@ -1,0 +1,77 @@
+// Runs a plan: each lane once for every slice, as far as it can go without waiting.
+#pragma once
+
+#include <vector>
+
+#include "engine/request.h"
+
+namespace plait {
+
+// Thrown for a message that belongs to another call, before any of it is used.
+struct Disagreement {
+  int peer;
+  Header theirs, ours;
+};
+
+class Runner {
+ public:
+  explicit Runner(std::uint16_t epoch) : epoch_(epoch) {}
+
+  void start(Request&);
+
+  // Gives each lane one turn, of at most one slice. Returns whether any step ran.
+  bool advance();
+
+  bool finished() const { return unfinished_ == 0; }
+
+  // Adds every end that a lane's next step is waiting on.
+  void find_blockers(std::vector<Endpoint*>&);
+
+ private:
+  struct Cursor {
+    std::uint64_t slice;
+    std::uint32_t step;
+  };
+
+  // The part of a chunk that a step moves in one slice.
+  struct Span {
+    std::uint64_t offset;  // Within the block.
+    std::uint64_t extent;  // Of the chunk.
+    std::uint32_t length;
+  };
+
+  void separate_arrays();
+  Span span_of(const Step&, std::uint64_t slice) const;
+  Header header_of(const Span&) const;
+  bool may_start(const Step&, std::uint64_t slice) const;
+  bool attempt(const Step&, std::uint64_t slice);
+  bool move(const Step&, const Span&);
+  void copy(const Step&, const Span&, bool borrows);
+  void reduce(const Step&, const Span&, bool borrows);
+  bool lend(const Step&, const Span&);
+  bool reclaim(const Step&, const Span&);
+
+  const Array& array_of(const Operand& place) const;
+  std::uint64_t offset_of(const Operand& place, const Span&) const;
+  std::uint64_t shared_offset(const Operand& place, const Span&) const;
+  std::byte* address(const Operand& place, const Span&) const;
+  const std::byte* load(const Operand& place, const Span&, unsigned spare);
+  void store(const Operand& place, const Span&, const std::byte* data);
+  std::byte* spare_room(unsigned index);
+
+  const std::uint16_t epoch_;
+  Request* request_ = nullptr;
+  const Plan* plan_ = nullptr;
+  std::uint64_t slices_ = 0;
+  std::uint64_t chunk_bytes_ = 0;  // Of the longest chunk.
+  std::uint64_t room_ = 0;         // For the longest slice.
+  std::size_t unfinished_ = 0;     // Lanes.
+  bool same_view_ = false;
+  std::vector<Cursor> cursors_;
+  std::vector<Ticket> tickets_;
+  std::vector<const std::byte*> sources_;
+  std::vector<std::byte*> targets_;
+  Buffer scratch_, spares_;
+};
+
+}  // namespace plait

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdlib>
+#include <memory>
+#include <new>
+
+namespace plait {
+
+// Private memory that starts on a cache line and only grows.
+class Buffer {
+ public:
+  // Growing loses the contents.
+  std::byte* at_least(std::size_t bytes) {
+    if (bytes > size_) [[unlikely]] {
+      const std::size_t size = (bytes + 63) & ~std::size_t{63};
+      void* memory = std::aligned_alloc(64, size);
+      if (!memory) throw std::bad_alloc();
+      data_.reset(static_cast<std::byte*>(memory));
+      size_ = size;
+    }
+    return data_.get();
+  }
+
+  std::byte* data() const { return data_.get(); }
+
+ private:
+  struct Free {
+    void operator()(std::byte* memory) const { std::free(memory); }
+  };
+
+  std::unique_ptr<std::byte, Free> data_;
+  std::size_t size_ = 0;
+};
+
+}  // namespace plait

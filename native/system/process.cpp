@@ -1,0 +1,99 @@
+#include "system/process.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <sys/eventfd.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <mutex>
+#include <system_error>
+#include <vector>
+
+namespace plait {
+
+unsigned fork_depth = 0;
+
+namespace {
+
+// Never destroyed: other threads may close descriptors while the process exits.
+std::mutex& open_mutex = *new std::mutex;
+std::vector<int>& open_descriptors = *new std::vector<int>;
+
+void enter_child() {
+  for (int fd : open_descriptors) ::close(fd);
+  open_descriptors.clear();
+  ++fork_depth;
+  open_mutex.unlock();
+}
+
+[[maybe_unused]] const int fork_handlers =
+    pthread_atfork([] { open_mutex.lock(); }, [] { open_mutex.unlock(); }, enter_child);
+
+}  // namespace
+
+void throw_errno(const std::string& action) {
+  throw std::system_error(errno, std::generic_category(), "cannot " + action);
+}
+
+Descriptor::Descriptor(int fd) : fd_(fd), depth_(fork_depth) {
+  if (fd < 0) return;
+  std::lock_guard lock(open_mutex);
+  open_descriptors.push_back(fd);
+}
+
+Descriptor& Descriptor::operator=(Descriptor&& other) noexcept {
+  reset();
+  fd_ = std::exchange(other.fd_, -1);
+  depth_ = other.depth_;
+  return *this;
+}
+
+void Descriptor::reset() {
+  if (fd_ >= 0 && depth_ == fork_depth) {
+    std::lock_guard lock(open_mutex);
+    std::erase(open_descriptors, fd_);
+    ::close(fd_);
+  }
+  fd_ = -1;
+}
+
+Mapping::Mapping(const Descriptor& file, std::uint64_t offset, std::size_t bytes) : size_(bytes) {
+  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), offset);
+  if (address == MAP_FAILED) throw_errno("map shared memory");
+  data_ = static_cast<std::byte*>(address);
+}
+
+Mapping& Mapping::operator=(Mapping&& other) noexcept {
+  std::swap(data_, other.data_);
+  std::swap(size_, other.size_);
+  return *this;
+}
+
+Mapping::~Mapping() {
+  if (data_) munmap(data_, size_);
+}
+
+std::thread start_thread(const char* name, std::function<void()> body) {
+  struct Masked {
+    Masked() {
+      sigset_t all;
+      sigfillset(&all);
+      pthread_sigmask(SIG_SETMASK, &all, &before);
+    }
+    ~Masked() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
+    sigset_t before;
+  } masked;
+  std::thread thread(std::move(body));
+  pthread_setname_np(thread.native_handle(), name);
+  return thread;
+}
+
+void ring(const Descriptor& doorbell) { eventfd_write(doorbell.get(), 1); }
+
+void clear(const Descriptor& doorbell) {
+  eventfd_t rings;
+  eventfd_read(doorbell.get(), &rings);
+}
+
+}  // namespace plait

@@ -1,0 +1,56 @@
+#include "transport/heap.h"
+
+#include <fcntl.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <new>
+
+namespace plait {
+
+Heap::Heap(const Segment& own)
+    : memory_(own.memory), start_(own.layout.heap()), file_bytes_(start_) {}
+
+std::byte* Heap::allocate(std::size_t bytes) {
+  // The kernel would grant any size, and kill the process once it came to use the pages.
+  struct sysinfo machine;
+  if (sysinfo(&machine) == 0 && bytes / machine.mem_unit > machine.totalram + machine.totalswap) {
+    throw std::bad_alloc();
+  }
+  const std::uint64_t size = (std::max<std::size_t>(bytes, 1) + kPage - 1) / kPage * kPage;
+  std::uint64_t offset = start_;
+  for (const auto& [start, end] : taken_) {
+    if (start - offset >= size) break;
+    offset = end;
+  }
+  if (offset + size > file_bytes_) {
+    if (ftruncate(memory_->get(), offset + size) != 0) throw_errno("grow shared memory");
+    file_bytes_ = offset + size;
+  }
+  Mapping mapping(*memory_, offset, size);
+  std::byte* data = mapping.data();
+  arrays_.emplace(data, SharedArray{offset, std::move(mapping)});
+  taken_.emplace(offset, offset + size);
+  return data;
+}
+
+void Heap::free(std::byte* data) {
+  const auto array = arrays_.extract(data);
+  const auto& [offset, mapping] = array.mapped();
+  taken_.erase(offset);
+  // Peers keep their windows, so only a hole gives the pages back. They are not a child's to give.
+  if (depth_ == fork_depth) {
+    fallocate(memory_->get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, mapping.size());
+  }
+}
+
+std::uint64_t Heap::find(const std::byte* data, std::size_t bytes) const {
+  auto next = arrays_.upper_bound(data);
+  if (next == arrays_.begin()) return 0;
+  const auto& [base, array] = *--next;
+  const std::size_t skipped = data - base;
+  return skipped + bytes <= array.mapping.size() ? array.offset + skipped : 0;
+}
+
+}  // namespace plait

@@ -1,0 +1,118 @@
+// A rank's shared memory: one sparse memfd, of which only the pages in use exist.
+//
+//   status | an inbox for each peer and channel | the heap, which holds shared arrays
+#pragma once
+
+#include <sys/types.h>
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <unordered_map>
+
+#include "system/process.h"
+#include "transport/transport.h"
+
+namespace plait {
+
+// Mapped parts start at multiples of this, the largest page size of any platform.
+inline constexpr std::uint64_t kPage = 64 * 1024;
+
+inline constexpr unsigned kSlots = 8;    // Messages that an inbox holds.
+inline constexpr unsigned kBuffers = 4;  // Of those, how many may be staged.
+
+// Every flag has one writer, and holds the number of a message on its connection. Numbers start at
+// one and have 64 bits, so a stale flag never looks fresh. The writer stores a flag with release
+// after the bytes that it covers, and the reader loads it with acquire before them.
+using Flag = std::atomic<std::uint64_t>;
+static_assert(Flag::is_always_lock_free);
+
+// Processors fetch lines in pairs, so what different cores write stays 128 bytes apart.
+struct alignas(128) Slot {
+  Flag flag;
+  Header header;
+  union {
+    std::byte payload[24];
+    struct {
+      std::uint64_t source, reply;
+    } loan;
+  };
+};
+
+template <std::size_t Size>
+struct alignas(Size) Cell {
+  static constexpr std::size_t kPayload = Size - sizeof(Flag);
+  static constexpr std::size_t kPerMessage = (kCellMessageBytes + kPayload - 1) / kPayload;
+
+  std::byte payload[kPayload];
+  Flag flag;
+};
+
+// The staging buffers follow. Each protocol has memory of its own, so that no payload is ever taken
+// for a flag.
+struct Inbox {
+  alignas(128) Flag consumed;  // The receiver's only flag: it has finished with these messages.
+  Slot slots[kSlots];
+  alignas(4096) Cell<64> ll[kSlots][Cell<64>::kPerMessage];
+  alignas(4096) Cell<128> ll128[kSlots][Cell<128>::kPerMessage];
+};
+
+// Written by the segment's owner alone.
+struct Status {
+  Flag nap;      // Zero while it is awake, and another number for each sleep.
+  Flag aborted;  // It has given up, and its loans may change under their borrowers.
+};
+
+struct Layout {
+  int ranks;
+  std::size_t buffer_bytes;
+
+  std::uint64_t inbox_bytes() const {
+    return (sizeof(Inbox) + kBuffers * buffer_bytes + kPage - 1) / kPage * kPage;
+  }
+  std::uint64_t inbox(int sender, unsigned channel) const {
+    return kPage + (std::uint64_t{channel} * ranks + sender) * inbox_bytes();
+  }
+  std::uint64_t heap() const { return inbox(0, kMailChannel + 1); }
+};
+
+// The segment of a rank on this host, this rank's own included, and its doorbell.
+class Segment {
+ public:
+  Segment(Layout, Descriptor memory, Descriptor doorbell, pid_t pid, bool pulls);
+
+  Mapping map_inbox(int sender, unsigned channel) const;
+
+  // The owner's heap at `offset`, good for the length of one message.
+  std::byte* heap_at(std::uint64_t offset);
+
+  // Reads the owner's private memory. False with `errno` set if that fails.
+  bool pull(std::byte* target, std::uint64_t address, std::size_t bytes) const;
+
+  Status& status() const { return *reinterpret_cast<Status*>(status_.data()); }
+
+  // To follow the store of a flag. Without a fence between the two, a ring can be missed by an
+  // owner that is just falling asleep; it makes up for that by keeping its first sleep short.
+  void wake() {
+    const std::uint64_t nap = status().nap.load(std::memory_order_relaxed);
+    if (nap != 0 && nap != last_rung_) [[unlikely]] {
+      last_rung_ = nap;
+      ring(doorbell);
+    }
+  }
+
+  const Layout layout;
+  const std::shared_ptr<Descriptor> memory;  // Shared arrays may outlive their communicator.
+  const Descriptor doorbell;
+  const pid_t pid;
+  const bool pulls;  // The owner can read this process's private memory.
+
+ private:
+  Mapping status_;
+  std::uint64_t last_rung_ = 0;
+  std::unordered_map<std::uint64_t, Mapping> windows_;
+};
+
+bool read_process(pid_t pid, std::byte* target, std::uint64_t address, std::size_t bytes);
+
+}  // namespace plait

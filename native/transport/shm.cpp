@@ -1,0 +1,244 @@
+#include "transport/shm.h"
+
+#include <cerrno>
+#include <limits>
+
+#include "system/buffer.h"
+
+namespace plait {
+
+namespace {
+
+// Below these lengths, a copy through staging costs less than the wait for the loan's return, and
+// than the system call.
+constexpr std::size_t kShareFrom = 1024;
+constexpr std::size_t kPullFrom = 64 * 1024;
+
+constexpr std::uint64_t kHeld = std::numeric_limits<std::uint64_t>::max();
+
+class InboxEnd {
+ protected:
+  InboxEnd(const Segment& receiver, int sender, unsigned channel)
+      : mapping_(receiver.map_inbox(sender, channel)),
+        inbox_(*reinterpret_cast<Inbox*>(mapping_.data())),
+        buffer_bytes_(receiver.layout.buffer_bytes) {}
+
+  std::byte* buffer(unsigned index) const {
+    return mapping_.data() + sizeof(Inbox) + index * buffer_bytes_;
+  }
+
+  const Mapping mapping_;
+  Inbox& inbox_;
+  const std::size_t buffer_bytes_;
+  std::uint64_t next_ = 1;  // The number of the next message.
+  Buffer local_;
+};
+
+class ShmSender final : public Sender, InboxEnd {
+ public:
+  ShmSender(int rank, int peer, unsigned channel, Segment& theirs)
+      : Sender(peer, channel), InboxEnd(theirs, rank, channel), theirs_(theirs) {}
+
+  bool ready(Protocol protocol) override {
+    // The receiver's flag is read only when the last reading no longer suffices: it costs a miss.
+    if (has_room(protocol)) return true;
+    consumed_ = inbox_.consumed.load(std::memory_order_acquire);
+    return has_room(protocol);
+  }
+
+  std::byte* reserve(Protocol protocol, std::size_t bytes) override {
+    return protocol == Protocol::simple ? buffer(free_) : local_.at_least(bytes);
+  }
+
+  void post(Protocol protocol, const Header& header, const std::byte* payload) override {
+    const std::size_t length = header.length;
+    if (length <= sizeof(Slot::payload)) {
+      if (length) std::memcpy(slot().payload, payload, length);
+      publish(header, Form::in_header);
+    } else if (protocol == Protocol::ll) {
+      pack(inbox_.ll[next_ % kSlots], payload, length);
+      publish(header, Form::ll);
+    } else if (protocol == Protocol::ll128) {
+      pack(inbox_.ll128[next_ % kSlots], payload, length);
+      publish(header, Form::ll128);
+    } else {
+      stage(header, payload, next_);
+    }
+  }
+
+  Ticket lend(const Header& header, const Loan& loan) override {
+    const std::uint64_t message = next_;
+    if (loan.shared_source && (loan.shared_reply || !loan.wants_reply) &&
+        header.length >= kShareFrom) {
+      slot().loan = {loan.shared_source, loan.shared_reply};
+      publish(header, Form::shared);
+      return {message};
+    }
+    if (loan.wants_reply) {
+      stage(header, loan.source, kHeld);
+      return {message, buffer(free_)};
+    }
+    if (loan.lasts && theirs_.pulls && header.length >= kPullFrom) {
+      slot().loan = {reinterpret_cast<std::uint64_t>(loan.source), 0};
+      publish(header, Form::pulled);
+      return {message};
+    }
+    post(Protocol::simple, header, loan.source);
+    return {};
+  }
+
+  bool returned(const Ticket& ticket) override {
+    if (consumed_ < ticket.message) consumed_ = inbox_.consumed.load(std::memory_order_acquire);
+    return consumed_ >= ticket.message;
+  }
+
+  void reclaim(const Ticket& ticket) override {
+    for (unsigned index = 0; index < kBuffers; ++index) {
+      if (ticket.reply == buffer(index)) busy_until_[index] = 0;
+    }
+  }
+
+ private:
+  Slot& slot() const { return inbox_.slots[next_ % kSlots]; }
+
+  // The lowest free buffer is the one most likely to be in a cache.
+  bool has_room(Protocol protocol) {
+    if (next_ - consumed_ > kSlots) return false;
+    if (protocol != Protocol::simple) return true;
+    for (free_ = 0; free_ < kBuffers; ++free_) {
+      if (busy_until_[free_] <= consumed_) return true;
+    }
+    return false;
+  }
+
+  template <typename Cell>
+  void pack(Cell* cell, const std::byte* payload, std::size_t length) const {
+    const std::uint64_t message = next_;
+    for (; length > Cell::kPayload; length -= Cell::kPayload, payload += Cell::kPayload, ++cell) {
+      std::memcpy(cell->payload, payload, Cell::kPayload);
+      cell->flag.store(message, std::memory_order_release);
+    }
+    std::memcpy(cell->payload, payload, length);
+    cell->flag.store(message, std::memory_order_release);
+  }
+
+  void stage(const Header& header, const std::byte* payload, std::uint64_t until) {
+    if (header.length && payload != buffer(free_)) {
+      std::memcpy(buffer(free_), payload, header.length);
+    }
+    busy_until_[free_] = until;
+    publish(header, Form::staged);
+  }
+
+  void publish(const Header& header, Form form) {
+    Slot& slot = this->slot();
+    slot.header = header;
+    slot.header.form = form;
+    slot.header.buffer = free_;
+    slot.flag.store(next_++, std::memory_order_release);
+    theirs_.wake();
+  }
+
+  Segment& theirs_;
+  std::uint64_t consumed_ = 0;
+  std::uint64_t busy_until_[kBuffers] = {};  // The message that is in each buffer.
+  unsigned free_ = 0;
+};
+
+class ShmReceiver final : public Receiver, InboxEnd {
+ public:
+  ShmReceiver(int peer, unsigned channel, Segment& own, Segment& theirs)
+      : Receiver(peer, channel), InboxEnd(own, peer, channel), theirs_(theirs) {}
+
+  const Header* peek() override {
+    const Slot& slot = this->slot();
+    if (arrived_) return &slot.header;
+    if (slot.flag.load(std::memory_order_acquire) != next_) return nullptr;
+    const Header& header = slot.header;
+    if (header.form == Form::ll && !unpack(inbox_.ll[next_ % kSlots], header.length))
+      return nullptr;
+    if (header.form == Form::ll128 && !unpack(inbox_.ll128[next_ % kSlots], header.length)) {
+      return nullptr;
+    }
+    arrived_ = true;
+    return &header;
+  }
+
+  const std::byte* payload() override {
+    const Slot& slot = this->slot();
+    switch (slot.header.form) {
+      case Form::in_header:
+        return slot.payload;
+      case Form::staged:
+        return buffer(slot.header.buffer);
+      case Form::shared:
+        return theirs_.heap_at(slot.loan.source);
+      case Form::pulled:
+        copy_to(local_.at_least(slot.header.length), slot.header.length);
+        [[fallthrough]];
+      default:
+        return local_.data();
+    }
+  }
+
+  void copy_to(std::byte* target, std::size_t bytes) override {
+    if (slot().header.form != Form::pulled) {
+      std::memcpy(target, payload(), bytes);
+    } else if (!theirs_.pull(target, slot().loan.source, bytes)) {
+      if (errno == ESRCH || lender_aborted()) throw VoidLoan{peer};
+      throw_errno("read the array of rank " + std::to_string(peer));
+    }
+  }
+
+  std::byte* reply() override {
+    const Slot& slot = this->slot();
+    if (slot.header.form == Form::shared) return theirs_.heap_at(slot.loan.reply);
+    return buffer(slot.header.buffer);
+  }
+
+  void vouch() const override {
+    if (slot().header.form >= Form::shared && lender_aborted()) throw VoidLoan{peer};
+  }
+
+  void release() override {
+    arrived_ = false;
+    inbox_.consumed.store(next_++, std::memory_order_release);
+    theirs_.wake();
+  }
+
+ private:
+  const Slot& slot() const { return inbox_.slots[next_ % kSlots]; }
+
+  // A lender raises the flag before its caller can touch the array. The fence keeps this rank's
+  // reads of the array ahead of its read of the flag.
+  bool lender_aborted() const {
+    std::atomic_thread_fence(std::memory_order_acquire);
+    return theirs_.status().aborted.load(std::memory_order_relaxed);
+  }
+
+  template <typename Cell>
+  bool unpack(const Cell* cell, std::size_t length) {
+    std::byte* target = local_.at_least(Cell::kPerMessage * Cell::kPayload);
+    const std::uint64_t message = next_;
+    for (std::size_t done = 0; done < length; done += Cell::kPayload, ++cell) {
+      if (cell->flag.load(std::memory_order_acquire) != message) return false;
+      std::memcpy(target + done, cell->payload, Cell::kPayload);
+    }
+    return true;
+  }
+
+  Segment& theirs_;
+  bool arrived_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Sender> shm_sender(int rank, int peer, unsigned channel, Segment& theirs) {
+  return std::make_unique<ShmSender>(rank, peer, channel, theirs);
+}
+
+std::unique_ptr<Receiver> shm_receiver(int peer, unsigned channel, Segment& own, Segment& theirs) {
+  return std::make_unique<ShmReceiver>(peer, channel, own, theirs);
+}
+
+}  // namespace plait

@@ -1,0 +1,131 @@
+// The two ends of a connection, as the engine sees them. Nothing here blocks.
+#pragma once
+
+#include <poll.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <stdexcept>
+#include <vector>
+
+namespace plait {
+
+enum class Protocol : std::uint8_t { ll, ll128, simple };
+
+// The longest message of `ll` and `ll128`.
+inline constexpr std::size_t kCellMessageBytes = 4096;
+
+// Schedules use channels below this number, and point-to-point messages this one.
+inline constexpr unsigned kMailChannel = 64;
+
+// Where the payload of a message is. The sender alone decides.
+enum class Form : std::uint8_t {
+  in_header,
+  ll,
+  ll128,
+  staged,
+  shared,  // In the sender's heap.
+  pulled,  // In the sender's private memory.
+};
+
+// The start of every message, on every transport.
+struct Header {
+  std::uint64_t digest;    // Of the call.
+  std::uint64_t sequence;  // The call's number.
+  std::uint64_t extent;    // Bytes of the whole chunk, of which this message is a slice.
+  std::uint32_t length;    // Bytes of this message.
+  std::uint16_t epoch;
+  Form form;
+  std::uint8_t buffer;  // Which staging buffer.
+};
+static_assert(sizeof(Header) == 32);
+
+class Endpoint {
+ public:
+  Endpoint(int peer, unsigned channel) : peer(peer), channel(channel) {}
+  virtual ~Endpoint() = default;
+
+  // Adds what a sleeper must poll to learn that this end can go on. The doorbell is always polled.
+  virtual void watch(std::vector<pollfd>&) const {}
+
+  // False for an incoming socket that has not been accepted yet.
+  virtual bool opened() const { return true; }
+
+  // Whether what a departed peer sent may still be on its way.
+  virtual bool in_transit() const { return false; }
+
+  // Whether the connection has ended, whatever has become of the peer.
+  virtual bool broken() const { return false; }
+
+  const int peer;
+  const unsigned channel;
+};
+
+struct Loan {
+  const std::byte* source;
+  bool lasts;  // The source stays as it is until the reclaim.
+  bool wants_reply;
+  std::uint64_t shared_source;  // Offsets in the heap, or zero.
+  std::uint64_t shared_reply;
+};
+
+struct Ticket {
+  std::uint64_t message = 0;         // The loan ends when this is consumed. Zero: it has ended.
+  const std::byte* reply = nullptr;  // Where the reply will be, if not in its place.
+};
+
+class Sender : public Endpoint {
+ public:
+  using Endpoint::Endpoint;
+
+  // Whether there is room for a message. `reserve`, `post` and `lend` need it.
+  virtual bool ready(Protocol) = 0;
+
+  // Memory to build the next payload in, which may save `post` a copy.
+  virtual std::byte* reserve(Protocol, std::size_t bytes) = 0;
+
+  // The payload is the caller's again on return.
+  virtual void post(Protocol, const Header&, const std::byte* payload) = 0;
+
+  // Only for a sender that has put itself in the backlog. Returns whether any bytes left.
+  virtual bool flush() { return false; }
+  virtual bool flushed() const { return true; }
+
+  // Plans have loans only between peers that share memory.
+  virtual Ticket lend(const Header&, const Loan&) { throw std::logic_error("a loan over a wire"); }
+  virtual bool returned(const Ticket&) { return true; }
+  virtual void reclaim(const Ticket&) {}
+};
+
+// The senders that hold bytes which they have yet to pass on.
+using Backlog = std::vector<Sender*>;
+
+// Thrown where a lender gave up or died during its loan, so that what was read may be anything.
+struct VoidLoan {
+  int peer;
+};
+
+class Receiver : public Endpoint {
+ public:
+  using Endpoint::Endpoint;
+
+  // The next message, once all of it is here. The other methods work on that message.
+  virtual const Header* peek() = 0;
+
+  virtual const std::byte* payload() = 0;
+  virtual void copy_to(std::byte* target, std::size_t bytes) {
+    std::memcpy(target, payload(), bytes);
+  }
+
+  // Where the reply to a loan goes.
+  virtual std::byte* reply() { throw std::logic_error("a loan over a wire"); }
+
+  // Throws VoidLoan unless what has been read from a loan so far is what the lender lent. Nothing
+  // made from it may be passed on before this.
+  virtual void vouch() const {}
+
+  virtual void release() = 0;
+};
+
+}  // namespace plait

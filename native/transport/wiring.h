@@ -1,0 +1,46 @@
+// How one rank reaches each of its peers, and the connections that it has opened.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "transport/listener.h"
+#include "transport/segment.h"
+#include "transport/tcp.h"
+
+namespace plait {
+
+struct Route {
+  std::unique_ptr<Segment> segment;  // Null for a peer on another host.
+  Address address;
+};
+
+class Wiring {
+ public:
+  Wiring(int rank, std::vector<Route> routes, Descriptor listener);
+
+  // Any thread may ask for an end. Only the engine's driver uses one.
+  Sender& sender(int peer, unsigned channel);
+  Receiver& receiver(int peer, unsigned channel);
+
+  // Passes on what senders hold. Returns whether any bytes left.
+  bool flush();
+
+  Segment& own() const { return *routes_[rank].segment; }
+  bool shares_memory(int peer) const { return routes_[peer].segment != nullptr; }
+  int size() const { return routes_.size(); }
+
+  const int rank;
+  Listener listener;
+  Backlog backlog;
+
+ private:
+  const std::vector<Route> routes_;
+  std::mutex mutex_;
+  std::map<std::pair<int, unsigned>, std::unique_ptr<Sender>> senders_;
+  std::map<std::pair<int, unsigned>, std::unique_ptr<Receiver>> receivers_;
+};
+
+}  // namespace plait

@@ -1,0 +1,132 @@
+from collections.abc import Callable, Sequence
+from typing import Any
+
+def instruction_set() -> str: ...
+def read_memory(pid: int, address: int, count: int, /) -> bytes | None: ...
+def segment_bytes(ranks: int, buffer_bytes: int, /) -> int: ...
+
+class Work:
+    def done(self) -> bool: ...
+    def wait(self, timeout: float | None = None) -> Any: ...
+    def _then(self, convert: Callable[[Any], object], /) -> None: ...
+
+class Communicator:
+    _compare_shapes: bool
+    def __init__(
+        self,
+        rank: int,
+        routes: Sequence[object],
+        listener: int | None,
+        buffer_bytes: int,
+        timeout: float,
+        crowded: bool,
+        epoch: int,
+        first_sequence: int,
+    ) -> None: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    def all_reduce(
+        self,
+        x: Any,
+        op: str = "sum",
+        *,
+        out: Any = None,
+        async_op: bool = False,
+        algorithm: object = None,
+    ) -> Any: ...
+    def reduce(
+        self,
+        x: Any,
+        root: int = 0,
+        op: str = "sum",
+        *,
+        out: Any = None,
+        async_op: bool = False,
+        algorithm: object = None,
+    ) -> Any: ...
+    def broadcast(
+        self,
+        x: Any,
+        root: int = 0,
+        *,
+        out: Any = None,
+        async_op: bool = False,
+        algorithm: object = None,
+        _label: str | None = None,
+    ) -> Any: ...
+    def all_gather(
+        self,
+        x: Any,
+        *,
+        out: Any = None,
+        counts: Any = None,
+        async_op: bool = False,
+        algorithm: object = None,
+        _label: str | None = None,
+    ) -> Any: ...
+    def gather(
+        self,
+        x: Any,
+        root: int = 0,
+        *,
+        out: Any = None,
+        counts: Any = None,
+        async_op: bool = False,
+        algorithm: object = None,
+        _label: str | None = None,
+    ) -> Any: ...
+    def reduce_scatter(
+        self,
+        x: Any,
+        op: str = "sum",
+        *,
+        out: Any = None,
+        counts: Any = None,
+        async_op: bool = False,
+        algorithm: object = None,
+    ) -> Any: ...
+    def scatter(
+        self,
+        x: Any = None,
+        root: int = 0,
+        *,
+        out: Any,
+        counts: Any = None,
+        async_op: bool = False,
+        algorithm: object = None,
+    ) -> Any: ...
+    def all_to_all(
+        self,
+        x: Any,
+        *,
+        out: Any = None,
+        send_counts: Any = None,
+        recv_counts: Any = None,
+        async_op: bool = False,
+        algorithm: object = None,
+        _label: str | None = None,
+    ) -> Any: ...
+    def barrier(self, *, async_op: bool = False, algorithm: object = None) -> Any: ...
+    def send(self, x: Any, dst: int, tag: int = 0, *, async_op: bool = False) -> Any: ...
+    def recv(
+        self, x: Any, src: int | None = None, tag: int = 0, *, async_op: bool = False
+    ) -> Any: ...
+    def sendrecv(
+        self,
+        x: Any,
+        dst: int,
+        out: Any,
+        src: int | None = None,
+        tag: int = 0,
+        *,
+        async_op: bool = False,
+    ) -> Any: ...
+    def _run_custom(
+        self, algorithm: object, x: Any, *, out: Any, op: str, async_op: bool
+    ) -> Any: ...
+    def _empty(self, count: int, /) -> Any: ...
+    def _abort(self, why: str, /) -> None: ...
+    def _close(self, finish_pending: bool, /) -> None: ...
+    def _refuse(self, name: str, /) -> None: ...

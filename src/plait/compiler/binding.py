@@ -1,0 +1,153 @@
+"""Bind one rank's lanes to a protocol and a slice length. No step moves, and none is fused."""
+
+from collections import defaultdict, deque
+from hashlib import blake2b
+
+from plait.compiler.plan import (
+    CHANNEL_LIMIT,
+    BoundStep,
+    Dependency,
+    Operand,
+    Plan,
+    Protocol,
+    Where,
+)
+from plait.compiler.verifier import verify
+from plait.language.places import SCRATCH, Place
+from plait.language.schedule import Action, Lane, Schedule, Source, Target, Wire
+
+
+def bind(
+    schedule: Schedule,
+    rank: int,
+    protocol: Protocol,
+    slice_bytes: int,
+    private_lengths: bool = False,
+) -> Plan:
+    """The only way to a plan, so that nothing unproved runs.
+
+    `private_lengths` is for an uneven all-to-all, where a rank knows its own blocks' lengths only.
+    """
+    verdict = verify(schedule)
+    _check_limits(schedule, private_lengths)
+    collective, lanes = schedule.collective, schedule.lanes[rank]
+    inputs, outputs = collective.input_blocks(rank), collective.output_blocks(rank)
+    scratch: dict[int, int] = {}
+
+    def operand(of: Source | Target) -> Operand:
+        if not isinstance(of, Place):
+            return Operand(Where.WIRE if isinstance(of, Wire) else Where.BACK, of.peer, of.channel)
+        if of.buffer is SCRATCH:
+            return Operand(Where.SCRATCH, scratch.setdefault(of.position, len(scratch)))
+        return Operand(Where(of.buffer), of.position // collective.parts)
+
+    def length_of(block: int) -> tuple[int, int]:
+        if not private_lengths:
+            return 0, block
+        return (0, inputs.index(block)) if block in inputs else (1, outputs.index(block))
+
+    lends = _pair_loans(lanes)
+    loans = {lend: number for number, lend in enumerate(sorted(set(lends.values())))}
+    reuse = _order_slices(lanes, lends)
+    node = sum(len(lane) for own in schedule.lanes[:rank] for lane in own)
+    bound = []
+    for number, lane in enumerate(lanes):
+        steps = []
+        for index, step in enumerate(lane):
+            block, part = verdict._values.pieces[node] or (0, 0)
+            completes = node in verdict._values.completes
+            steps.append(
+                BoundStep(
+                    step.action.value,
+                    *(length_of(block) if step.sources else (0, 0)),
+                    part=part,
+                    divisor=len(collective.contributors(block)) if completes else 1,
+                    loan=loans[lends[number, index]] if (number, index) in lends else 0,
+                    sources=tuple(map(operand, step.sources)),
+                    targets=tuple(map(operand, step.targets)),
+                    after=(*(Dependency(*other) for other in step.after), *reuse[number, index]),
+                )
+            )
+            node += 1
+        bound.append(tuple(steps) or (BoundStep(),))
+
+    agreed = f"{schedule} {collective.parts} {protocol} {slice_bytes} {private_lengths}"
+    return Plan(
+        name=f"{schedule.name} ({protocol.name})",
+        rank=rank,
+        digest=int.from_bytes(blake2b(agreed.encode(), digest_size=8).digest()),
+        protocol=protocol,
+        parts=collective.parts,
+        slice_bytes=slice_bytes,
+        input_blocks=len(inputs),
+        output_blocks=len(outputs),
+        scratch_chunks=len(scratch),
+        loans=len(loans),
+        reduces=verdict._values.reduces,
+        rounds_once=verdict.rounds_once,
+        private_lengths=private_lengths,
+        overlay=collective.overlay(rank) if verdict.in_place else None,
+        lanes=tuple(bound),
+    )
+
+
+def _check_limits(schedule: Schedule, private_lengths: bool) -> None:
+    """These look at every rank's lanes, so that all ranks refuse alike."""
+    if schedule.channels() > CHANNEL_LIMIT:
+        raise ValueError(
+            f"{schedule.name} needs {schedule.channels()} channels with those for replies, "
+            f"but the limit is {CHANNEL_LIMIT}"
+        )
+    if not private_lengths:
+        return
+    verdict, ranks = verify(schedule), schedule.collective.ranks
+    forwards = any(
+        piece and site.rank not in divmod(piece.block, ranks)
+        for (site, _), piece in zip(schedule.steps(), verdict._values.pieces, strict=True)
+    )
+    # Empty slices are left out, and with them any order that their messages gave.
+    if forwards or not verdict._ordered_locally:
+        raise ValueError(
+            f"{schedule.name} cannot run an all_to_all with counts: a rank knows only its own, so "
+            "every block must go straight to its receiver"
+        )
+
+
+_At = tuple[int, int]  # lane, step
+
+
+def _pair_loans(lanes: tuple[Lane, ...]) -> dict[_At, _At]:
+    """For each lend and each reclaim, the lend."""
+    lends: dict[_At, _At] = {}
+    out: dict[object, deque[_At]] = defaultdict(deque)
+    for number, lane in enumerate(lanes):
+        for index, step in enumerate(lane):
+            if step.action is Action.LEND:
+                lends[number, index] = (number, index)
+                out[step.targets[0]].append((number, index))
+            elif step.action is Action.RECLAIM:
+                lends[number, index] = out[step.sources[0]].popleft()
+    return lends
+
+
+def _order_slices(lanes: tuple[Lane, ...], lends: dict[_At, _At]) -> dict[_At, list[Dependency]]:
+    """Slices share scratch: a lane takes a chunk only when the others are done with the last one's.
+
+    Running the slices one after another meets these dependencies, so they add no deadlock.
+    """
+    users: dict[Place, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for number, lane in enumerate(lanes):
+        for index in range(len(lane)):
+            step = lane[lends.get((number, index), (number, index))[1]]
+            for place in (*step.sources, *step.targets):
+                if isinstance(place, Place) and place.buffer is SCRATCH:
+                    users[place][number].append(index)
+    waits: dict[_At, list[Dependency]] = defaultdict(list)
+    for uses in users.values():
+        for number, own in uses.items():
+            waits[number, own[0]] += [
+                Dependency(other, theirs[-1], lag=1)
+                for other, theirs in uses.items()
+                if other != number
+            ]
+    return waits

@@ -1,0 +1,86 @@
+"""Plans: one rank's schedule as flat data. native/engine/plan.h says what each field means."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+# The engine's limits.
+CHANNEL_LIMIT = 64
+CELL_MESSAGE_BYTES = 4096  # The longest message of `ll` and `ll128`.
+
+
+class Protocol(IntEnum):
+    ll = 0
+    ll128 = 1
+    simple = 2
+
+
+class Where(IntEnum):
+    INPUT = 0
+    OUTPUT = 1
+    SCRATCH = 2
+    WIRE = 3
+    BACK = 4
+
+
+class Operand(NamedTuple):
+    where: Where
+    number: int
+    channel: int = 0
+
+    def __str__(self) -> str:
+        channel = f"/{self.channel}" if self.channel else ""
+        return f"{self.where.name.lower()} {self.number}{channel}"
+
+
+class Dependency(NamedTuple):
+    lane: int
+    step: int
+    lag: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.lane}.{self.step}" + (" of the slice before" if self.lag else "")
+
+
+class BoundStep(NamedTuple):
+    action: int = 0
+    side: int = 0
+    block: int = 0
+    part: int = 0
+    divisor: int = 1
+    loan: int = 0
+    sources: tuple[Operand, ...] = ()
+    targets: tuple[Operand, ...] = ()
+    after: tuple[Dependency, ...] = ()
+
+    def __str__(self) -> str:
+        text = "wait"
+        if self.sources:
+            verb = ("move", "lend", "reclaim")[self.action]
+            text = f"{verb} part {self.part} of {' + '.join(map(str, self.sources))}"
+        if self.targets:
+            text += f" -> {', '.join(map(str, self.targets))}"
+        return text + (f"  (after {', '.join(map(str, self.after))})" if self.after else "")
+
+
+class Plan(NamedTuple):
+    name: str
+    rank: int
+    digest: int
+    protocol: Protocol
+    parts: int
+    slice_bytes: int
+    input_blocks: int
+    output_blocks: int
+    scratch_chunks: int
+    loans: int
+    reduces: bool
+    rounds_once: bool
+    private_lengths: bool
+    overlay: tuple[int, int] | None
+    lanes: tuple[tuple[BoundStep, ...], ...]
+
+    def __str__(self) -> str:
+        lines = [f"plan {self.name}: rank {self.rank}, slices of {self.slice_bytes} bytes"]
+        for lane, steps in enumerate(self.lanes):
+            lines.extend(f"  {lane}.{index}  {step}" for index, step in enumerate(steps))
+        return "\n".join(lines)

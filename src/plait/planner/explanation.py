@@ -1,0 +1,108 @@
+"""What the planner would choose for a call, and what it passes over."""
+
+import operator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from plait import algorithms
+from plait.compiler import Verdict, stages, verify
+from plait.compiler.binding import bind
+from plait.compiler.plan import Protocol
+from plait.language import Schedule
+from plait.language.collectives import COLLECTIVES
+from plait.planner.choice import Candidate, Constraints, find_candidates, planned_length, ranking
+from plait.topology import Topology
+
+# Partial sums of these would be rounded, so the planner keeps to algorithms that make none.
+_NARROW = ("float8", "float16", "bfloat16", "complex32")
+
+
+class Option(NamedTuple):
+    algorithm: str
+    protocol: str
+    channels: int
+    seconds: float  # As the cost model predicts.
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`options` are all the ways to run the call, the chosen one first."""
+
+    collective: str
+    nbytes: int
+    topology: Topology
+    options: list[Option]
+    _chosen: Candidate = field(repr=False)
+
+    @property
+    def schedule(self) -> Schedule:
+        return self._chosen.schedule
+
+    @property
+    def verdict(self) -> Verdict:
+        return verify(self.schedule)
+
+    @property
+    def slice_bytes(self) -> int:
+        return self._chosen.slice_bytes
+
+    def stages(self) -> dict[str, str]:
+        """The chosen algorithm's text after each pass, down to every rank's plan."""
+        chosen, ranks = self._chosen, self.topology.ranks
+        algorithm = algorithms.get(self.collective, chosen.base.name)
+        texts = stages(algorithm, ranks, root=chosen.base.collective.root, channels=chosen.channels)
+        plans = (bind(self.schedule, r, chosen.protocol, self.slice_bytes) for r in range(ranks))
+        return texts | {"recall_loans": str(self.schedule), "bind": "\n".join(map(str, plans))}
+
+    def __str__(self) -> str:
+        lines = [f"{self.collective} of {self.nbytes} bytes, {self.topology}"]
+        for place, (algorithm, protocol, channels, seconds) in enumerate(self.options[:6]):
+            lines.append(
+                f"  {'runner-up' if place else 'chosen':9}  {algorithm:18}  {protocol:6}  "
+                f"{channels} channel{'s' if channels > 1 else ' '}  {seconds * 1e6:10.2f} us"
+            )
+        return "\n".join(lines)
+
+
+def explain(
+    collective: str,
+    ranks: int | Topology,
+    nbytes: int,
+    *,
+    root: int = 0,
+    dtype: str = "float32",
+    algorithm: str | None = None,
+    protocol: str | None = None,
+    channels: int | None = None,
+) -> Explanation:
+    """Plan a call without running it.
+
+    `ranks` is a topology, or a number of ranks on one host with a core each. `nbytes` is the length
+    of the largest array in the call. `dtype` is a type's name. The last three fix part of the
+    choice, as the settings of the same names do for a job.
+    """
+    algorithms.names(collective)
+    if not isinstance(ranks, Topology):
+        if operator.index(ranks) < 1:
+            raise ValueError(f"a collective needs at least one rank, not {ranks}")
+        ranks = Topology((0,) * ranks)
+    if operator.index(nbytes) < 0:
+        raise ValueError(f"an array cannot have {nbytes} bytes")
+    if protocol is not None and protocol not in Protocol.__members__:
+        raise ValueError(f"unknown protocol {protocol!r}: choose from ll, ll128, simple")
+    if channels is not None and operator.index(channels) < 1:
+        raise ValueError(f"a schedule needs at least one channel, not {channels}")
+
+    contract = COLLECTIVES[collective](ranks.ranks, root)
+    root = root if contract.has_root else 0
+    block = nbytes // max(len(contract.input_blocks(root)), len(contract.output_blocks(root)))
+    forced = None if protocol is None else Protocol[protocol]
+    constraints = Constraints(algorithm, forced, channels, dtype.startswith(_NARROW))
+    ranked = ranking(find_candidates(collective, ranks, root, constraints), block)
+    # Lengths are planned in ranges: the prediction is for the range's end, scaled to this length.
+    scale = ranked[0].time(block) / ranked[0].time(planned_length(block)) * 1e-9
+    options = [
+        Option(c.base.name, c.protocol.name, c.channels, c.time(planned_length(block)) * scale)
+        for c in ranked
+    ]
+    return Explanation(collective, nbytes, ranks, options, ranked[0])

@@ -1,0 +1,39 @@
+"""Makes result arrays of the kind that the caller passed."""
+
+import array
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+def numpy_dtype(dtype: Any) -> np.dtype[Any]:
+    """Also takes PyTorch's types, and the names of ml_dtypes'."""
+    if type(dtype).__module__ == "torch":
+        dtype = str(dtype).removeprefix("torch.")
+    try:
+        return np.dtype(dtype)  # type: ignore[no-any-return]
+    except TypeError:
+        import ml_dtypes  # noqa: F401  (Importing it teaches NumPy their names.)
+
+        return np.dtype(dtype)  # type: ignore[no-any-return]
+
+
+def allocate_like(
+    x: Any, shape: list[int], type_name: str
+) -> tuple[object, Callable[[Any], object] | None]:
+    """An array to write to, and for a kind that cannot be written, what turns it into the result."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(x, torch.Tensor):
+        return torch.empty(shape, dtype=x.dtype, device="cpu"), None
+    if isinstance(x, bytes | bytearray):
+        return bytearray(shape[0]), bytes if isinstance(x, bytes) else None
+    if isinstance(x, array.array):
+        return array.array(x.typecode, bytes(shape[0] * x.itemsize)), None
+    if isinstance(x, memoryview):
+        return np.empty(shape, np.asarray(x).dtype), memoryview
+    result = np.empty(shape, numpy_dtype(type_name))
+    if hasattr(x, "__array_namespace__"):
+        return result, x.__array_namespace__().asarray
+    return result, None

@@ -1,0 +1,209 @@
+"""The communicator. Its collectives on arrays are native; here is what needs Python."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Self, SupportsIndex
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plait import _native
+from plait._native import Work
+from plait.errors import PlaitError, StallError
+from plait.language import AllReduce, Broadcast, Reduce, ReduceScatter, Schedule
+from plait.language.collectives import COLLECTIVES
+from plait.planner.choice import buffer_bytes
+from plait.runtime import arrays, diagnostics, handshake, objects, scalars
+from plait.runtime.lifetime import close_at_exit
+from plait.runtime.planning import Planning
+from plait.runtime.settings import Settings
+from plait.runtime.sockets import Deadline
+
+__all__ = ["Communicator", "Work"]
+
+
+class Communicator(_native.Communicator):
+    """A group of ranks that make the same collective calls in the same order.
+
+    It comes from `plait.init` or `split`. `rank` and `size` are its own; `local_rank` and
+    `local_size` count those of its ranks that are on this host. For a communicator from `split`,
+    `parent_ranks[r]` is what rank r is in the parent.
+    """
+
+    _FIRST_CALL = 1
+
+    def __init__(
+        self,
+        rank: int,
+        wiring: handshake.Wiring,
+        settings: Settings,
+        name: str = "world",
+        epoch: int = 0,
+        parent_ranks: list[int] | None = None,
+    ) -> None:
+        super().__init__(
+            rank,
+            wiring.routes,
+            wiring.listener,
+            buffer_bytes(wiring.topology.ranks),
+            settings.timeout,
+            wiring.topology.crowding > 1,
+            epoch,
+            self._FIRST_CALL,
+        )
+        self.local_rank = wiring.neighbours.index(rank)
+        self.local_size = len(wiring.neighbours)
+        self.parent_ranks = parent_ranks
+        self._name = name
+        self._epoch = epoch
+        self._host = wiring.host
+        self._planning = Planning(name, rank, wiring.topology, settings)
+        self._plans = self._planning.plans
+        self._planning.log(str(wiring.topology))
+        close_at_exit(self)
+
+    def broadcast_object(self, obj: object = None, root: int = 0) -> Any:
+        """Return the root's `obj` on every rank."""
+        return objects.broadcast(self, obj, self._check_root("broadcast_object", root))
+
+    def gather_object(self, obj: object, root: int = 0) -> list[Any] | None:
+        """Return every rank's `obj` on the root, and None elsewhere."""
+        root = self._check_root("gather_object", root)
+        gathered: list[Any] | None = objects.gather(self, "gather_object", obj, root)
+        return gathered
+
+    def all_gather_object(self, obj: object) -> list[Any]:
+        """Return every rank's `obj`, in the order of ranks."""
+        return list(objects.gather(self, "all_gather_object", obj, None))
+
+    def run(
+        self,
+        schedule: Schedule,
+        x: Any = None,
+        *,
+        out: Any = None,
+        op: str = "sum",
+        async_op: bool = False,
+    ) -> Any:
+        """Run a schedule. One of a built-in collective behaves as that collective's method."""
+        with objects.checking(self, "run"):
+            if not isinstance(schedule, Schedule):
+                raise TypeError(f"expected a schedule from plait.compile, not {schedule!r}")
+        collective = schedule.collective
+        if type(collective) not in COLLECTIVES.values():
+            return self._run_custom(schedule, x, out=out, op=op, async_op=async_op)
+        options: dict[str, object] = {"out": out, "algorithm": schedule, "async_op": async_op}
+        if collective.has_root:
+            options["root"] = collective.root
+        if isinstance(collective, AllReduce | Reduce | ReduceScatter):
+            options["op"] = op
+        if isinstance(collective, Broadcast) and x is None:
+            x = out
+        return getattr(self, collective.name)(x, **options)
+
+    def split(self, color: int | str | None, key: int = 0) -> Communicator | None:
+        """Make a communicator of the ranks that give the same `color`, in the order of `key`.
+
+        Every rank calls this together. One that gives None gets None.
+        """
+        with objects.checking(self, "split"):
+            if not isinstance(color, SupportsIndex | str | None):
+                raise TypeError(f"color must be an integer, a string or None, not {color!r}")
+            if isinstance(color, SupportsIndex):
+                color = operator.index(color)
+            key = operator.index(key)
+        choices = objects.gather(self, "split", (color, key), None)
+        members = [rank for rank in range(self.size) if choices[rank][0] == color]
+        members.sort(key=lambda rank: choices[rank][1])
+        through_parent = _Through(self, members, self._host)
+        alone = color is None or len(members) == 1
+        for _ in range(handshake.EXCHANGES if alone else 0):
+            through_parent.exchange(None)
+        if color is None:
+            return None
+        rank, settings = members.index(self.rank), self._planning.settings
+        with ExitStack() as stack:
+            rendezvous, deadline = None if alone else through_parent, Deadline(settings.timeout)
+            wiring = handshake.connect(rendezvous, rank, len(members), settings, deadline, stack)
+            name, epoch = f"{self._name}/{color}", (self._epoch + 1) % (1 << 16)
+            return Communicator(rank, wiring, settings, name, epoch, members)
+
+    def empty(self, shape: SupportsIndex | Iterable[SupportsIndex], dtype: Any) -> NDArray[Any]:
+        """An array in shared memory, which peers on this host work on in place."""
+        axes = [operator.index(n) for n in (shape if isinstance(shape, Iterable) else [shape])]
+        if min(axes, default=0) < 0:
+            raise ValueError(f"an array cannot have shape {tuple(axes)}")
+        dtype = arrays.numpy_dtype(dtype)
+        if dtype.hasobject:
+            raise TypeError(f"elements of type {dtype} are pointers, which cannot be shared")
+        nbytes = math.prod(axes) * dtype.itemsize
+        try:
+            memory = self._empty(min(nbytes, 1 << 62))
+        except MemoryError:
+            raise MemoryError(f"this machine has no room for an array of {nbytes} bytes") from None
+        return np.ndarray(axes, dtype, memory)
+
+    def abort(self) -> None:
+        """End every pending and later call with an error, here and on the peers."""
+        self._abort("it called abort()")
+
+    def close(self) -> None:
+        """Finish pending collectives and sends, give up pending receives, and leave."""
+        self._close(True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self._close(error_type is None)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a communicator belongs to its process, and cannot be pickled or copied")
+
+    def __repr__(self) -> str:
+        return f'<communicator "{self._name}": rank {self.rank} of {self._planning.topology}>'
+
+    def _check_root(self, name: str, root: int) -> int:
+        with objects.checking(self, name):
+            if not 0 <= operator.index(root) < self.size:
+                raise ValueError(f"root {root} is not among ranks 0 to {self.size - 1}")
+        return operator.index(root)
+
+    # The native half calls the rest, and `_plans`.
+
+    _allocate = staticmethod(arrays.allocate_like)
+    _scalar_call = scalars.scalar_call
+
+    def _exchange_counts(self, counts: list[int]) -> Any:
+        return self.all_to_all(np.array(counts, np.int64), _label="an exchange of counts")
+
+    def _error(self, *failure: Any) -> PlaitError:
+        return diagnostics.to_error(diagnostics.Failure(*failure), self._name, self.rank)
+
+    def _impatience(self, call: str, timeout: float, ranks: list[int]) -> StallError:
+        who = diagnostics.name_ranks(ranks)
+        return StallError(f"{call} is still waiting for {who} after {timeout:g} s", ranks)
+
+    def _fork_error(self) -> PlaitError:
+        return PlaitError(
+            f'communicator "{self._name}" belongs to the parent of this forked process. '
+            "Only the process that made a communicator can use it"
+        )
+
+
+@dataclass
+class _Through:
+    """A rendezvous for some of a communicator's ranks, in which all of them take part."""
+
+    parent: Communicator
+    members: list[int]
+    host: str
+
+    def exchange(self, value: object) -> list[Any]:
+        values = objects.gather(self.parent, "split", value, None)
+        return [values[rank] for rank in self.members]

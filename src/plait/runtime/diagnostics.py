@@ -1,0 +1,104 @@
+"""Turns what the engine knows of a failure into an error that tells its reader what to do."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+from typing import NamedTuple
+
+from plait.errors import MismatchError, PeerLostError, PlaitError, StallError
+
+_LONGER_TIMEOUT = "If that is to be expected, raise PLAIT_TIMEOUT or init(timeout=)."
+
+
+class Failure(NamedTuple):
+    """See native/engine/request.h. `subject` is a call's number, or zero."""
+
+    kind: str
+    subject: int
+    ranks: list[int]
+    calls: list[str]
+    detail: str
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """As in "rank 3" or "ranks 0-2, 5"."""
+    ordered = sorted(set(ranks))
+    spans = []
+    for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        first, *rest = (rank for _, rank in run)
+        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return f"rank{'s' * (len(ordered) > 1)} {', '.join(spans)}" if ordered else "its peers"
+
+
+def disagreement(headline: str, claims: Mapping[int, str], remedy: str) -> MismatchError:
+    """Shows what each rank holds, and blames all that are not in the largest group."""
+    groups = _group(claims)
+    sizes = sorted(map(len, groups.values()), reverse=True)
+    majority = sizes[0] if sizes[1:2] != sizes[:1] else 0
+    blamed = [rank for ranks in groups.values() if len(ranks) != majority for rank in ranks]
+    return MismatchError("\n".join([headline, *_rows(claims), remedy]), blamed)
+
+
+def to_error(failure: Failure, communicator: str, rank: int) -> PlaitError:
+    kind, subject, ranks, _, detail = failure
+    where = f'communicator "{communicator}"'
+    call = f"call {subject} of {where}" if subject else where
+    who = name_ranks(ranks)
+    if kind == "mismatch":
+        return _mismatch(failure, call)
+    if kind == "stall":
+        return _stall(failure, call)
+    if kind == "lost":
+        cause = detail or "it exited, was killed or closed the communicator. Its output may say why"
+        return PeerLostError(f"{who} left while {call} needed it: {cause}", ranks)
+    if kind == "closed":
+        return PlaitError(f"{where} is closed")
+    message = f"{who} {'aborted' if kind == 'aborted' else 'failed in'} {where}: {detail}"
+    return PlaitError(message) if ranks == [rank] else PeerLostError(message, ranks)
+
+
+def _mismatch(failure: Failure, call: str) -> MismatchError:
+    if not failure.subject:
+        remedy = "A receive must have the type and length of its message."
+        return MismatchError(f"{failure.detail}, on {call}\n{remedy}", set(failure.ranks))
+    headline = f"ranks disagree on {call}"
+    calls = _calls(failure)
+    if len(set(calls.values())) > 1:
+        return disagreement(headline, calls, "Every rank must make the same call.")
+    # Either a rank left before it could be asked, or the difference is in the ranks' own counts.
+    remedy = "Every rank must make the same call, with counts that fit those of the others."
+    lines = [f"{headline}: {failure.detail}", *_rows(calls), remedy]
+    return MismatchError("\n".join(lines), failure.ranks)
+
+
+def _stall(failure: Failure, call: str) -> StallError:
+    who = name_ranks(failure.ranks)
+    if not failure.subject:
+        lines = [f"a rank of {call} waited for {who} for {failure.detail}"]
+    else:
+        calls = _calls(failure)
+        absent = dict.fromkeys(failure.ranks, "has not made the call, or is frozen")
+        lines = [f"{call} waited {failure.detail} for {who}", *_rows(absent | calls)]
+    return StallError("\n".join([*lines, _LONGER_TIMEOUT]), failure.ranks)
+
+
+def _calls(failure: Failure) -> dict[int, str]:
+    """How a call runs is shown only where nothing else tells two calls apart."""
+    known = {rank: text.split("\t") for rank, text in enumerate(failure.calls) if text}
+    written = {what for what, _ in known.values()}
+    if len(written) == len({tuple(call) for call in known.values()}):
+        return {rank: what for rank, (what, _) in known.items()}
+    return {rank: f"{what} by {how}" if how else what for rank, (what, how) in known.items()}
+
+
+def _group(claims: Mapping[int, str]) -> dict[str, list[int]]:
+    groups = defaultdict(list)
+    for rank, claim in sorted(claims.items()):
+        groups[claim].append(rank)
+    return groups
+
+
+def _rows(claims: Mapping[int, str]) -> list[str]:
+    names = {claim: name_ranks(ranks) for claim, ranks in _group(claims).items()}
+    width = max(map(len, names.values()), default=0)
+    return [f"  {name:{width}}  {claim}" for claim, name in names.items()]

@@ -1,0 +1,145 @@
+"""The PLAIT_* environment variables. docs/settings.md holds what `documentation` returns."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from plait import algorithms
+from plait.compiler.plan import Protocol
+from plait.language.collectives import COLLECTIVES
+
+_PREFIX = "PLAIT_"
+_MOST_CHANNELS = 16
+
+
+def _seconds(text: str) -> float:
+    if not float(text) > 0:
+        raise ValueError
+    return float(text)
+
+
+def _channels(text: str) -> int:
+    if not 1 <= int(text) <= _MOST_CHANNELS:
+        raise ValueError
+    return int(text)
+
+
+def _one_of(meanings: Mapping[str, object]) -> Callable[[str], object]:
+    return lambda text: meanings[text.lower()]
+
+
+def _algorithms(text: str) -> dict[str, str]:
+    chosen = {}
+    for entry in text.lower().split(","):
+        collective, _, name = (part.strip() for part in entry.rpartition("="))
+        having = [c for c in COLLECTIVES if collective in ("", c) and name in algorithms.names(c)]
+        if not having:
+            raise ValueError
+        chosen |= dict.fromkeys(having, name)
+    return chosen
+
+
+def _algorithm_values() -> str:
+    families = "; ".join(f"{c}: {', '.join(algorithms.names(c))}" for c in COLLECTIVES)
+    return f"a name, or collective=name, or several with commas between ({families})"
+
+
+def _setting(
+    default: object, parse: Callable[[str], object], values: str, meaning: str, agreed: bool = False
+) -> Any:
+    facts = {"parse": parse, "values": values, "meaning": meaning, "agreed": agreed}
+    return field(default=default, metadata=facts)
+
+
+_SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True)
+_SWITCH |= dict.fromkeys(("0", "false", "no", "off"), False)
+
+
+@dataclass(frozen=True)
+class Settings:
+    timeout: float = _setting(
+        600.0,
+        _seconds,
+        "a positive number of seconds, or inf",
+        "How long a call may make no progress, and start-up may take. The default is 600. "
+        "`init(timeout=)` overrides it.",
+    )
+    algorithm: Mapping[str, str] | None = _setting(
+        None,
+        _algorithms,
+        _algorithm_values(),
+        "Forces an algorithm. A bare name applies to every collective that has it. "
+        "A call's `algorithm=` overrides it.",
+        agreed=True,
+    )
+    protocol: Protocol | None = _setting(
+        None,
+        _one_of(Protocol.__members__),
+        "ll, ll128 or simple",
+        "Forces the protocol of collectives in shared memory.",
+        agreed=True,
+    )
+    transport: str | None = _setting(
+        None,
+        _one_of({"shm": "shm", "tcp": "tcp"}),
+        "shm or tcp",
+        "Forces a transport. With `shm`, start-up fails unless all ranks can share memory.",
+        agreed=True,
+    )
+    channels: int | None = _setting(
+        None,
+        _channels,
+        f"a whole number from 1 to {_MOST_CHANNELS}",
+        "Forces the number of channels that each message is split across.",
+        agreed=True,
+    )
+    host_id: str = _setting(
+        "", str, "any text", "Ranks with different values count as different hosts, and use TCP."
+    )
+    debug: bool = _setting(
+        False,
+        _one_of(_SWITCH),
+        "0 or 1",
+        "Logs the topology and each choice of plans, through the logger `plait`.",
+    )
+
+    def agreed(self) -> dict[str, str]:
+        """Those that every rank of a job must have alike, as text."""
+        shown = {}
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            if setting.metadata["agreed"] and value is not None:
+                if isinstance(value, Mapping):
+                    value = ",".join(f"{key}={name}" for key, name in sorted(value.items()))
+                shown[_PREFIX + setting.name.upper()] = str(getattr(value, "name", value))
+        return shown
+
+
+def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
+    """An empty value counts as none."""
+    known = {_PREFIX + setting.name.upper(): setting for setting in fields(Settings)}
+    values = {}
+    for name, text in environment.items():
+        if name in known and text.strip():
+            facts = known[name].metadata
+            try:
+                values[known[name].name] = facts["parse"](text.strip())
+            except (ValueError, KeyError):
+                raise ValueError(f"{name} is {text!r}, but must be {facts['values']}") from None
+        elif name not in known and name.startswith(_PREFIX):
+            from difflib import get_close_matches
+
+            nearest = get_close_matches(name.upper(), known, n=1, cutoff=0)[0]
+            warnings.warn(f"{name} is not a setting. The nearest is {nearest}", stacklevel=3)
+    return Settings(**values)
+
+
+def documentation() -> str:
+    rows = ["| Variable | Values | Meaning |", "| --- | --- | --- |"]
+    for setting in fields(Settings):
+        facts = setting.metadata
+        meaning = facts["meaning"] + " All ranks must agree." * facts["agreed"]
+        rows.append(f"| `{_PREFIX}{setting.name.upper()}` | {facts['values']} | {meaning} |")
+    return "\n".join(rows)
