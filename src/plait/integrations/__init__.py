@@ -1,0 +1,1 @@
+"""Thin adapters between frameworks and the communicator. Each loads its framework on first use."""
