@@ -23,7 +23,7 @@ def numpy_dtype(dtype: Any) -> np.dtype[Any]:
 def allocate_like(
     x: Any, shape: list[int], type_name: str
 ) -> tuple[object, Callable[[Any], object] | None]:
-    """An array to write to, and for a kind that cannot be written, what turns it into the result."""
+    """An array to write to and, for a kind that cannot be written, what makes the result of it."""
     torch = sys.modules.get("torch")
     if torch and isinstance(x, torch.Tensor):
         return torch.empty(shape, dtype=x.dtype, device="cpu"), None

@@ -164,7 +164,7 @@ class _Handshake:
             route.link = link.fileno()
             route.memory, route.doorbell = descriptors
             route.pid = _credentials(link)[0]
-            seen = _native.read_memory(route.pid, *_ADDRESS.unpack(where), len(route.key))
+            seen = _native.read_memory(route.pid, _ADDRESS.unpack(where)[0], len(route.key))
             link.sendall(bytes([seen == route.key]))
             route.pulls = bool(sockets.receive_exactly(link, 1)[0])
 

@@ -31,7 +31,7 @@ def _one_of(meanings: Mapping[str, object]) -> Callable[[str], object]:
 
 
 def _algorithms(text: str) -> dict[str, str]:
-    chosen = {}
+    chosen: dict[str, str] = {}
     for entry in text.lower().split(","):
         collective, _, name = (part.strip() for part in entry.rpartition("="))
         having = [c for c in COLLECTIVES if collective in ("", c) and name in algorithms.names(c)]
@@ -74,7 +74,7 @@ class Settings:
         "A call's `algorithm=` overrides it.",
         agreed=True,
     )
-    protocol: Protocol | None = _setting(
+    protocol: Protocol | None = _setting(  # noqa: RUF009
         None,
         _one_of(Protocol.__members__),
         "ll, ll128 or simple",

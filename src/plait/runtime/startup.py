@@ -6,6 +6,7 @@ import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
+from importlib import import_module
 from numbers import Real
 from typing import Any
 
@@ -120,9 +121,9 @@ def _rendezvous(
     if not 0 < port < 1 << 16:
         raise ValueError(f"MASTER_PORT must be from 1 to 65535, not {port}")
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        from torch.distributed import PrefixStore, TCPStore
-
-        agent = TCPStore(host, port, is_master=False, timeout=timedelta(seconds=deadline.left()))
+        # torchrun's own store is on MASTER_PORT, and outlives the ranks that it restarts.
+        stores = import_module("torch.distributed")
+        agent = stores.TCPStore(host, port, timeout=timedelta(seconds=deadline.left()))
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        return StoreRendezvous(PrefixStore(f"attempt {attempt}", agent), rank, size, deadline)
+        return StoreRendezvous(stores.PrefixStore(attempt, agent), rank, size, deadline)
     return StarRendezvous(host, port, rank, size, deadline, stack)

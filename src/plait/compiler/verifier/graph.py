@@ -60,7 +60,7 @@ class Graph:
 
     def _check_form(self, node: int) -> None:
         step = self.steps[node]
-        sources = [type(source) for source in step.sources]
+        sources: list[type] = [type(source) for source in step.sources]
         targets = [type(target) for target in step.targets]
         if step.action is Action.LEND:
             fits = sources == [Place] and targets in ([Wire], [Wire, Place])
@@ -137,13 +137,13 @@ class Graph:
                     self._join(self.sends[site.rank, target.peer, target.channel], node, target)
 
         for connection in sorted({*self.sends, *self.receives}):
-            source, target, channel = connection
+            source, receiver, channel = connection
             sends, receives = self.sends[connection], self.receives[connection]
             if len(receives) > len(sends):
                 problem = f"it waits for a message that rank {source} never sends"
                 raise self.error("deadlock", receives[len(sends)], problem)
             if len(sends) > len(receives):
-                problem = f"rank {target} never receives this message"
+                problem = f"rank {receiver} never receives this message"
                 raise self.error("malformed", sends[len(receives)], problem)
             for send, receive in zip(sends, receives, strict=True):
                 self.sender[receive, Wire(source, channel)] = send

@@ -1,0 +1,10 @@
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--soak", type=int, default=1, help="Multiplies the property tests' cases.")
+
+
+@pytest.fixture
+def soak(request):
+    return request.config.getoption("--soak")

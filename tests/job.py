@@ -1,0 +1,97 @@
+"""Runs a test's function on real processes, under a deadline, and leaves none behind."""
+
+import multiprocessing
+import os
+import socket
+import time
+import traceback
+import warnings
+from multiprocessing.connection import wait
+
+import plait
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["plait.runtime.startup", "ml_dtypes", "pytest"])
+
+LAUNCHERS = ("PLAIT_", "MASTER_", "TORCHELASTIC_", "OMPI_", "PMI_", "SLURM_", "RANK", "WORLD_SIZE")
+DIED = "died"
+
+# The transports, as settings for each rank.
+SHM = {"PLAIT_TRANSPORT": "shm"}
+TCP = {"PLAIT_TRANSPORT": "tcp"}
+
+
+def two_hosts(rank):
+    return {"PLAIT_HOST_ID": str(rank // 2 % 2)}
+
+
+TRANSPORTS = {"shm": SHM, "tcp": TCP, "mixed": two_hosts}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _rank_main(environment, function, arguments, init, results):
+    for name in [name for name in os.environ if name.startswith(LAUNCHERS)]:
+        del os.environ[name]
+    os.environ.update(environment)
+    warnings.simplefilter("error", UserWarning)
+    try:
+        first = plait.init() if init else int(environment["RANK"])
+        results.send((True, function(first, *arguments)))
+    except BaseException:
+        results.send((False, traceback.format_exc()))
+
+
+def run(size, function, *arguments, env=None, init=True, deadline=60, may_die=()):
+    """Each rank's `function(comm, *arguments)`, or without `init`, `function(rank, *arguments)`.
+
+    `env` is more variables, or a function from the rank to them. Ranks in `may_die` give DIED if
+    they do, and are not waited for once the others are done.
+    """
+    common = {
+        "WORLD_SIZE": str(size),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "PLAIT_TIMEOUT": str(deadline / 2),
+    }
+    end = time.monotonic() + deadline
+    processes, pending, results = [], {}, [DIED] * size
+    try:
+        for rank in range(size):
+            own = common | {"RANK": str(rank)} | (env(rank) if callable(env) else env or {})
+            reader, writer = _context.Pipe(duplex=False)
+            pending[reader] = rank
+            with writer:
+                launch = (own, function, arguments, init, writer)
+                processes.append(_context.Process(target=_rank_main, args=launch))
+                processes[-1].start()
+        failures = []
+        while set(pending.values()) - set(may_die):
+            ready = wait(pending, max(end - time.monotonic(), 0))
+            if not ready:
+                failures.append(f"ranks {sorted(pending.values())} passed the deadline")
+                break
+            for reader in ready:
+                rank = pending.pop(reader)
+                with reader:
+                    try:
+                        succeeded, results[rank] = reader.recv()
+                    except EOFError:
+                        succeeded = rank in may_die
+                if not succeeded:
+                    failures.append(f"rank {rank}: {results[rank]}")
+        assert not failures, "\n".join(failures)
+        for rank in set(range(size)) - set(may_die):
+            processes[rank].join(max(end - time.monotonic(), 0))
+            assert processes[rank].exitcode == 0, f"rank {rank} did not exit cleanly"
+        return results
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+        for reader in pending:
+            reader.close()

@@ -1,0 +1,74 @@
+import subprocess
+import sys
+
+import pytest
+
+import plait
+from plait.language.collectives import COLLECTIVES
+from plait.planner.choice import Constraints, find_candidates, table
+from plait.topology import Topology, discovery
+
+
+def chosen(*arguments, **options):
+    return plait.explain(*arguments, **options).options[0]
+
+
+def test_latency_decides_small_calls_and_bandwidth_large_ones():
+    assert chosen("all_reduce", 2, 8)[:2] == ("one_shot", "ll")
+    assert chosen("all_reduce", 2, 4 << 20)[:2] == ("two_shot", "simple")
+
+
+def test_many_hosts_get_few_messages():
+    hosts = Topology(tuple(range(16)))
+    assert chosen("all_reduce", hosts, 8).algorithm == "recursive_doubling"
+    assert chosen("broadcast", hosts, 8).algorithm == "binomial"
+
+
+def test_narrow_floats_are_not_summed_in_stages():
+    options = plait.explain("all_reduce", Topology(tuple(range(16))), 8, dtype="bfloat16").options
+    assert {option.algorithm for option in options} == {"one_shot", "two_shot"}
+
+
+@pytest.mark.parametrize("collective", COLLECTIVES)
+@pytest.mark.parametrize("topology", [Topology((0, 0)), Topology((0, 0, 0, 1, 1), 2.5)], ids=str)
+def test_explain_shows_what_the_runtime_would_choose(collective, topology):
+    rows = table(find_candidates(collective, topology, 0, Constraints()))
+    blocks = 1 if collective in ("all_reduce", "reduce", "broadcast") else topology.ranks
+    for length in {edge + step for edge, _ in rows for step in (0, 1)}:
+        best = next((candidate for edge, candidate in rows if length <= edge), rows[-1][1])
+        options = plait.explain(collective, topology, length * blocks).options
+        assert options[0][:3] == (best.base.name, best.protocol.name, best.channels)
+        assert options == sorted(options, key=lambda option: option.seconds)
+
+
+def test_planning_needs_no_engine():
+    code = "import plait, sys; plait.explain('gather', 4, 64).stages(); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60).split()
+    assert "plait.planner" in loaded and not {"plait._native", "numpy"} & set(loaded)
+
+
+@pytest.mark.parametrize(
+    ("cores", "quota", "expected"),
+    [
+        ([[0, 1]] * 2, float("inf"), 1),
+        ([[0, 1]] * 5, float("inf"), 2.5),
+        ([[0], [0], [1, 2, 3]], float("inf"), 2),
+        ([list(range(64))] * 4, 2, 2),
+    ],
+)
+def test_crowding_counts_affinity_and_quota(cores, quota, expected):
+    assert discovery.crowding(cores, quota) == expected
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/pod/app", {"pod/cpu.max": "150000 100000", "pod/app/cpu.max": "max 100000"}),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "150000", "cpu/cpu.cfs_period_us": "100000"}),
+    ],
+)
+def test_the_quota_is_the_tightest_above_the_process(tmp_path, membership, files):
+    for name, text in {"membership": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert discovery.core_quota(tmp_path, tmp_path / "membership") == 1.5
