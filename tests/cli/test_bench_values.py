@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 
-from plait.bench.dtypes import DTYPES, operators_of
+from plait.bench.dtypes import DTYPES, find_dtype, operators_of
 from plait.bench.values import Values
 
 COMBINE = {
@@ -28,7 +28,7 @@ def inputs(values, dtype, ranks, count):
 
 
 @pytest.mark.parametrize("ranks", [1, 3, 19])
-@pytest.mark.parametrize("dtype", DTYPES.values(), ids=str)
+@pytest.mark.parametrize("dtype", [find_dtype(name) for name in DTYPES], ids=str)
 def test_any_order_of_reduction_is_right_even_if_every_step_rounds(dtype, ranks):
     for op in operators_of(dtype):
         values = Values(dtype, op, ranks, seed=1)
@@ -47,14 +47,14 @@ def test_any_order_of_reduction_is_right_even_if_every_step_rounds(dtype, ranks)
 @pytest.mark.parametrize("op", ["sum", "prod", "min", "max"])
 @pytest.mark.parametrize("name", ["bool", "int8", "float8_e5m2", "float32"])
 def test_a_missing_rank_is_noticed(name, op):
-    values = Values(DTYPES[name], op, 9, seed=0)
-    result = functools.reduce(COMBINE[op], inputs(values, DTYPES[name], 9, 10_000)[1:])
+    values = Values(find_dtype(name), op, 9, seed=0)
+    result = functools.reduce(COMBINE[op], inputs(values, find_dtype(name), 9, 10_000)[1:])
     assert values.count_wrong(result, range(9), 5) > 0
 
 
 def test_each_wrong_element_of_a_long_array_counts():
-    values = Values(DTYPES["float32"], None, 2, seed=0)
-    array = inputs(values, DTYPES["float32"], 2, 100_000)[1]
+    values = Values(find_dtype("float32"), None, 2, seed=0)
+    array = inputs(values, find_dtype("float32"), 2, 100_000)[1]
     assert values.count_wrong(array, [1], 5) == 0
     assert values.count_wrong(np.roll(array, 1 << 14), [1], 5) > 99_000
     array[[0, 50_000, -1]] = [-1, np.nan, np.inf]

@@ -76,6 +76,7 @@ def test_the_first_of_two_unnoticed_deaths_counts(shell):
     assert shell.finish(process).stderr == b"plait: rank 1 was killed by SIGKILL\n"
 
 
+@pytest.mark.slow
 def test_keep_going(shell):
     script = shell.script("""
         if rank == 0:
@@ -95,6 +96,7 @@ def test_keep_going(shell):
     assert result.stderr == b"plait: rank 1 exited with status 4\n"
 
 
+@pytest.mark.slow
 def test_a_successful_job_leaves_no_daemon(shell):
     assert shell.run("run", "-n", 2, shell.script(FAMILY)).returncode == 0
 
@@ -108,6 +110,7 @@ def test_a_signal_ends_the_job(shell, number):
     assert shell.finish(process).returncode == 128 + number
 
 
+@pytest.mark.slow
 def test_nohup_is_respected(shell):
     process = start(shell, "print('ready'); time.sleep(0.5)", program=["nohup", *PLAIT])
     process.send_signal(signal.SIGHUP)

@@ -18,6 +18,7 @@ def test_each_stream_is_labelled_and_kept_apart(shell):
     assert sorted(result.stderr.splitlines()) == [b"[0] err", b"[1] err"]
 
 
+@pytest.mark.slow
 def test_lines_stay_whole_and_in_order(shell):
     script = shell.script("""
         for i in range(2000):
@@ -54,6 +55,7 @@ def test_labels_can_be_left_out(shell):
     assert shell.run("run", "-n", 2, "--no-label", shell.script("print(1)")).stdout == b"1\n1\n"
 
 
+@pytest.mark.slow
 def test_huge_lines_are_not_mixed(shell):
     result = shell.run("run", "-n", 2, shell.script("print(str(rank) * 3_000_000)"))
     expected = [b"[%d] " % rank + b"%d" % rank * 3_000_000 for rank in range(2)]

@@ -1,25 +1,21 @@
-"""Element types by name, and the operators that reduce each."""
+"""Element types by name, and the operators that reduce each.
 
+Importing ml_dtypes can take longer than a whole benchmark, so only its own types load it.
+"""
+
+from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 OPERATORS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    dtype.name: dtype
-    for dtype in map(
-        np.dtype,
-        (
-            *(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")),
-            ml_dtypes.float8_e4m3fn,
-            ml_dtypes.float8_e5m2,
-            ml_dtypes.bfloat16,
-            *("float16", "float32", "float64", "complex64", "complex128", "bool"),
-        ),
-    )
-}
+_ML_DTYPES = ("float8_e4m3fn", "float8_e5m2", "bfloat16")
+DTYPES = (
+    *(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")),
+    *_ML_DTYPES,
+    *("float16", "float32", "float64", "complex64", "complex128", "bool"),
+)
 
 # NumPy would read "float" as 64 bits wide.
 _NCCL_NAMES = {
@@ -33,10 +29,15 @@ _NCCL_NAMES = {
 
 def find_dtype(name: str) -> np.dtype[Any]:
     """By its name in NumPy or in nccl-tests."""
-    try:
-        return DTYPES[_NCCL_NAMES.get(name, name)]
-    except KeyError:
-        raise ValueError(f"unknown type {name!r}: choose from {', '.join(DTYPES)}") from None
+    name = _NCCL_NAMES.get(name, name)
+    if name not in DTYPES:
+        raise ValueError(f"unknown type {name!r}: choose from {', '.join(DTYPES)}")
+    return np.dtype(getattr(import_module("ml_dtypes"), name) if name in _ML_DTYPES else name)
+
+
+def fraction_bits(dtype: np.dtype[Any]) -> int:
+    """Of a floating-point or complex type."""
+    return int((import_module("ml_dtypes") if dtype.name in _ML_DTYPES else np).finfo(dtype).nmant)
 
 
 def operators_of(dtype: np.dtype[Any]) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ import numpy as np
 from plait import algorithms
 from plait.bench.dtypes import DTYPES, OPERATORS, find_dtype, operators_of
 from plait.bench.subjects import SUBJECTS, SendRecv, Subject
+from plait.compiler import compile, verify
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Sweep:
             raise ValueError(f"a job needs at least one rank, not {ranks}")
         blocks = ranks if self.subject.block_per_rank else 1
         cases = []
-        for (dtype, op), root in itertools.product(self._elements(), self._roots(ranks)):
+        for (dtype, op), root in itertools.product(self._elements(ranks), self._roots(ranks)):
             unit = blocks * dtype.itemsize
             # A size too small for one element in each block would measure an empty call.
             counts = dict.fromkeys(size and max(size // unit, 1) for size in self._sizes())
@@ -84,14 +85,29 @@ class Sweep:
             yield size
             size = max(size * self.factor, 1)
 
-    def _elements(self) -> list[tuple[np.dtype[Any], str | None]]:
-        dtypes = list(DTYPES.values()) if self.dtype == "all" else [find_dtype(self.dtype)]
+    def _elements(self, ranks: int) -> list[tuple[np.dtype[Any], str | None]]:
+        dtypes = [find_dtype(name) for name in (DTYPES if self.dtype == "all" else [self.dtype])]
         if not self.subject.reduces:
             return [(dtype, None) for dtype in dtypes]
-        if len(dtypes) == 1 and self.op not in (*operators_of(dtypes[0]), "all"):
+        pairs = [(t, op) for t in dtypes for op in operators_of(t) if self.op in (op, "all")]
+        if not pairs:
             names = ", ".join(operators_of(dtypes[0]))
             raise ValueError(f"{dtypes[0]} has no operator {self.op}: choose from {names}")
-        return [(t, op) for t in dtypes for op in operators_of(t) if self.op in (op, "all")]
+        # The communicator refuses these, and one refusal would end a sweep over "all".
+        means = [(dtype, op) for dtype, op in pairs if op == "avg" and dtype.kind in "iu"]
+        if means and self._makes_partial_sums(ranks):
+            if means == pairs:
+                raise ValueError(
+                    f"{self.algorithm} makes partial sums, so it cannot average integers"
+                )
+            return [pair for pair in pairs if pair not in means]
+        return [*pairs]
+
+    def _makes_partial_sums(self, ranks: int) -> bool:
+        if self.algorithm is None:
+            return False
+        schedule = compile(algorithms.get(self.collective, self.algorithm), ranks)
+        return not verify(schedule).rounds_once
 
     def _roots(self, ranks: int) -> list[int | None]:
         if not self.subject.contract.has_root:

@@ -1,7 +1,6 @@
 """One case on one rank: its arrays, its call, and the check of what the call leaves."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -70,15 +69,22 @@ class Trial:
                 yield block, list(self._contract.contributors(number)), number * self._case.count
 
     def _bind(self, comm: "Communicator", sweep: Sweep) -> Callable[[], object]:
-        """The call as a user would write it. A `partial` adds no Python frame to its time."""
-        method = getattr(comm, sweep.collective)
-        x, out, case = self._input, self._output, self._case
-        if sweep.collective == "sendrecv":
-            return partial(method, x, (comm.rank + 1) % comm.size, out, (comm.rank - 1) % comm.size)
-        if sweep.collective == "broadcast":
-            x, out = out, None
-        elif self._overlay is not None and not sweep.subject.block_per_rank:
-            out = None
-        arguments = [value for value in (case.root, case.op) if value is not None]
-        options = {"out": out, "algorithm": sweep.algorithm}
-        return partial(method, x, *arguments, **{k: v for k, v in options.items() if v is not None})
+        """The call, spelled out: `partial` or `**options` would add 0.1 us to one of 0.2 us."""
+        method, algorithm = getattr(comm, sweep.collective), sweep.algorithm
+        x, out, op, root = self._input, self._output, self._case.op, self._case.root
+        match sweep.collective:
+            case "all_reduce" if self._overlay:
+                return lambda: method(x, op, algorithm=algorithm)
+            case "all_reduce" | "reduce_scatter":
+                return lambda: method(x, op, out=out, algorithm=algorithm)
+            case "reduce":
+                return lambda: method(x, root, op, out=out, algorithm=algorithm)
+            case "broadcast":
+                return lambda: method(out, root, algorithm=algorithm)
+            case "gather" | "scatter":
+                return lambda: method(x, root, out=out, algorithm=algorithm)
+            case "sendrecv":
+                after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+                return lambda: method(x, after, out, before)
+            case _:
+                return lambda: method(x, out=out, algorithm=algorithm)

@@ -9,9 +9,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
+
+from plait.bench.dtypes import fraction_bits
 
 # A prime, so that data misplaced by some slices or chunks doesn't land on its own repetition.
 _PERIOD = 16381
@@ -36,7 +37,7 @@ class Values:
         self._seed = seed
         # An algorithm may round a mean twice, or multiply by the reciprocal.
         rounded = op == "avg" and dtype.kind not in "iu"
-        self._tolerance = 2.0 ** -_fraction_bits(dtype) if rounded else 0.0
+        self._tolerance = 2.0 ** -fraction_bits(dtype) if rounded else 0.0
 
     def fill(self, block: NDArray[Any], rank: int, start: int) -> None:
         """Write the input of `rank`."""
@@ -85,11 +86,7 @@ def _exact_limit(dtype: np.dtype[Any]) -> int:
         return 1
     if dtype.kind in "iu":
         return min(int(np.iinfo(dtype).max), 1 << 48)
-    return 1 << min(_fraction_bits(dtype) + 1, 48)
-
-
-def _fraction_bits(dtype: np.dtype[Any]) -> int:
-    return int(ml_dtypes.finfo(dtype).nmant)  # type: ignore[no-untyped-call]
+    return 1 << min(fraction_bits(dtype) + 1, 48)
 
 
 def _repeat(block: NDArray[Any], pattern: NDArray[Any]) -> None:

@@ -93,8 +93,10 @@ def bench(
 
 def _start(sweep: "Sweep", ranks: int, output_file: Path | None, arguments: list[str]) -> None:
     from plait.bench.loop import check_memory
+    from plait.runtime.settings import read_settings
 
     # The ranks check all this too, but each would then print the same complaint.
+    read_settings()
     check_memory(max(case.size for case in sweep.cases(ranks)), ranks)
     _check_writable(output_file)
     exit_on_signals()
@@ -133,10 +135,10 @@ def _join(sweep: "Sweep", output_file: Path | None, as_json: bool) -> None:
         if reports:
             document = json.dumps(report.document(sweep, comm.size, rows), indent=2)
             typer.echo(document if as_json else report.summary(rows))
-            if output_file is not None:
-                output_file.write_text(document + "\n")
         # A launcher ends the job at the first bad status, so none leaves before the report is out.
         comm.barrier()
+    if reports and output_file is not None:
+        output_file.write_text(document + "\n")
     if wrong := report.count_wrong(rows):
         if reports:
             fail(f"{sweep.collective} left {wrong} wrong element{'s' * (wrong != 1)}", FAULT_FOUND)
@@ -148,5 +150,5 @@ def _check_writable(path: Path | None) -> None:
     if path is None:
         return
     place = path if path.exists() else path.parent
-    if path.is_dir() or not os.access(place, os.W_OK):
+    if path.is_dir() or not path.parent.is_dir() or not os.access(place, os.W_OK):
         raise ValueError(f"the report cannot be written to {path}")

@@ -46,7 +46,7 @@ def explain(
     stages: Annotated[bool, typer.Option("--stages", help="Print every compiler stage.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not text.")] = False,
 ) -> None:
-    """Show what a call would run under the current settings, and the runners-up."""
+    """Show what a call would run, and the runners-up."""
     from plait.bench.dtypes import find_dtype
     from plait.runtime.settings import read_settings
 
