@@ -51,5 +51,5 @@ $(VENV)/build.stamp $(VENV)/dev.stamp: $(VENV)/%.stamp: requirements/%.txt | $(B
 
 $(VENV)/plait.stamp: $(VENV)/build.stamp pyproject.toml CMakeLists.txt $(NATIVE)
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-build-isolation --no-deps \
-		--config-settings build-dir=build/native --editable .
+		--config-settings build-dir=build/native --config-settings install.strip=false --editable .
 	touch $@

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <cstring>
+
+#include "kernels/copy.h"
 
 namespace plait {
 
@@ -13,7 +14,7 @@ template <std::size_t Size>
 void copy_runs(std::byte* to, std::int64_t to_stride, const std::byte* from,
                std::int64_t from_stride, std::size_t run, std::size_t count) {
   for (; count; --count, to += to_stride, from += from_stride) {
-    std::memcpy(to, from, Size ? Size : run);
+    copy_bytes(to, from, Size ? Size : run);
   }
 }
 

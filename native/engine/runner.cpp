@@ -290,7 +290,7 @@ inline void Runner::store(const Operand& place, const Span& span, const std::byt
   if (!target) {
     array_of(place).scatter(offset_of(place, span), span.length, data);
   } else if (target != data) {
-    std::memcpy(target, data, span.length);
+    copy_bytes(target, data, span.length);
   }
 }
 

@@ -14,12 +14,12 @@ function(plait_kernel_options target)
     INTERPROCEDURAL_OPTIMIZATION OFF)
 endfunction()
 
-# Defines plait::kernels::select_<name>, compiled with the remaining arguments as flags.
+# Defines plait::kernels::select_<name> and copy_<name>, compiled with the remaining arguments as flags.
 function(plait_instruction_set name)
   set(target plait_kernels_${name})
   add_library(${target} OBJECT vector_kernels.cpp)
   plait_kernel_options(${target})
-  target_compile_definitions(${target} PRIVATE PLAIT_SELECT=select_${name})
+  target_compile_definitions(${target} PRIVATE PLAIT_SELECT=select_${name} PLAIT_COPY=copy_${name})
   target_compile_options(${target} PRIVATE ${ARGN})
   target_sources(plait_kernels PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()

@@ -4,6 +4,7 @@
 
 #include <span>
 
+#include "kernels/copy.h"
 #include "kernels/reduce.h"
 
 namespace plait {
@@ -12,6 +13,7 @@ struct InstructionSet {
   const char* name;
   bool usable;                                  // On this CPU, under this operating system.
   Kernel (*select_vector)(DataType, Operator);  // Itself compiled for the set: only if `usable`.
+  Copier copy;
 };
 
 // Every set in this build, best first. The last is always usable.

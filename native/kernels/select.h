@@ -1,5 +1,5 @@
-// What each translation unit of kernels exports: one function, which returns null for a type and
-// operator that it does not serve.
+// What each translation unit of kernels exports: a function that selects a kernel, or returns null
+// for a type and operator that it does not serve, and for each instruction set a copy.
 //
 // Nothing else in those units may have external linkage. The linker keeps one copy of an inline
 // function or template instance, and if it kept the AVX-512 copy, older CPUs would crash in it. So
@@ -15,5 +15,9 @@ Kernel select_scalar(DataType type, Operator op);
 Kernel select_baseline(DataType type, Operator op);
 Kernel select_avx2(DataType type, Operator op);
 Kernel select_avx512(DataType type, Operator op);
+
+void copy_baseline(std::byte* target, const std::byte* source, std::size_t bytes);
+void copy_avx2(std::byte* target, const std::byte* source, std::size_t bytes);
+void copy_avx512(std::byte* target, const std::byte* source, std::size_t bytes);
 
 }  // namespace plait::kernels

@@ -86,6 +86,22 @@ Kernel for_complex(Operator op) {
 
 }  // namespace
 
+// The first and the last block may overlap their neighbours, so that all between store whole lines.
+void PLAIT_COPY(std::byte* target, const std::byte* source, std::size_t bytes) {
+  constexpr std::size_t kRegisters = 4, kBlock = kRegisters * kWidth;
+  const auto copy_block = [=](std::size_t at) {
+    Register block[kRegisters];
+    PLAIT_UNROLL
+    for (std::size_t r = 0; r < kRegisters; ++r) block[r] = load<Register>(source + at + r * kWidth);
+    PLAIT_UNROLL
+    for (std::size_t r = 0; r < kRegisters; ++r) store(target + at + r * kWidth, block[r]);
+  };
+  copy_block(0);
+  std::size_t at = kBlock - reinterpret_cast<std::uintptr_t>(target) % 64;
+  for (; at + kBlock < bytes; at += kBlock) copy_block(at);
+  copy_block(bytes - kBlock);
+}
+
 Kernel PLAIT_SELECT(DataType type, Operator op) {
   switch (type) {
     case DataType::boolean:

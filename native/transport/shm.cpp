@@ -124,7 +124,7 @@ class ShmSender final : public Sender, InboxEnd {
 
   void stage(const Header& header, const std::byte* payload, std::uint64_t until) {
     if (header.length && payload != buffer(free_)) {
-      std::memcpy(buffer(free_), payload, header.length);
+      copy_bytes(buffer(free_), payload, header.length);
     }
     busy_until_[free_] = until;
     publish(header, Form::staged);
@@ -183,7 +183,7 @@ class ShmReceiver final : public Receiver, InboxEnd {
 
   void copy_to(std::byte* target, std::size_t bytes) override {
     if (slot().header.form != Form::pulled) {
-      std::memcpy(target, payload(), bytes);
+      copy_bytes(target, payload(), bytes);
     } else if (!theirs_.pull(target, slot().loan.source, bytes)) {
       if (errno == ESRCH || lender_aborted()) throw VoidLoan{peer};
       throw_errno("read the array of rank " + std::to_string(peer));

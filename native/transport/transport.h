@@ -5,9 +5,10 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <stdexcept>
 #include <vector>
+
+#include "kernels/copy.h"
 
 namespace plait {
 
@@ -115,7 +116,7 @@ class Receiver : public Endpoint {
 
   virtual const std::byte* payload() = 0;
   virtual void copy_to(std::byte* target, std::size_t bytes) {
-    std::memcpy(target, payload(), bytes);
+    copy_bytes(target, payload(), bytes);
   }
 
   // Where the reply to a loan goes.
