@@ -21,6 +21,13 @@ file(GLOB sources CONFIGURE_DEPENDS
 # A small call passes through a dozen files. Link-time optimisation makes one path of them.
 nanobind_add_module(_native NOMINSIZE LTO NOSTRIP NB_SUPPRESS_WARNINGS ${sources})
 target_compile_options(_native PRIVATE -Wall -Wextra -fno-plt)
-target_link_libraries(_native PRIVATE plait_kernels Python::NumPy Threads::Threads)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  # GCC would clear and copy small structures with `rep` instructions, which start slowly.
+  set(strategy vector_loop:512:noalign,libcall:-1:noalign)
+  set(flags -mmemset-strategy=${strategy} -mmemcpy-strategy=${strategy})
+  target_compile_options(_native PRIVATE ${flags})
+  target_link_options(_native PRIVATE ${flags})
+endif()
+target_link_libraries(_native PRIVATE plait_kernels Python::NumPy Threads::Threads ${CMAKE_DL_LIBS})
 
 install(TARGETS _native LIBRARY DESTINATION plait)

@@ -8,7 +8,7 @@ import traceback
 import warnings
 from multiprocessing.connection import wait
 
-import plait
+import plait._native
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["plait.runtime.startup", "ml_dtypes", "pytest"])
@@ -26,6 +26,11 @@ def two_hosts(rank):
 
 
 TRANSPORTS = {"shm": SHM, "tcp": TCP, "mixed": two_hosts}
+
+
+def pull_regardless():
+    """For a rank before `init`: use process_vm_readv wherever it is allowed, even if it is slow."""
+    plait._native.pulling_pays = lambda: True
 
 
 def free_port():

@@ -1,7 +1,6 @@
 """Each library behind the few methods that the timing loop needs."""
 
 from collections.abc import Callable
-from functools import partial
 from itertools import repeat
 
 import numpy as np
@@ -17,19 +16,25 @@ class Library:
         start = (MALLOC_OFFSET - raw.ctypes.data) % PAGE
         return raw[start : start + 4 * count].view(np.float32)
 
-    def bind(self, x: np.ndarray) -> Callable[[], object]:
-        """One in-place sum of `x`, with no Python frame of the benchmark's around it."""
+    def bind(self, x: np.ndarray) -> tuple:
+        """The function for one in-place sum of `x`, then its one or two arguments."""
         raise NotImplementedError
 
     def loop(self, x: np.ndarray, form: str) -> Callable[[int], None]:
         """The Python loop, the same for every library."""
-        call = self.bind(x)
+        call, first, *rest = self.bind(x)
+        second = rest[0] if rest else None
 
-        def run(calls: int) -> None:
+        # Called as a program would: `partial` or `*arguments` would add a tenth of a microsecond.
+        def with_one(calls: int) -> None:
             for _ in repeat(None, calls):
-                call()
+                call(first)
 
-        return run
+        def with_two(calls: int) -> None:
+            for _ in repeat(None, calls):
+                call(first, second)
+
+        return with_two if rest else with_one
 
     def barrier(self) -> None:
         raise NotImplementedError
@@ -47,8 +52,8 @@ class Mpi(Library):
 
         self.mpi = MPI
 
-    def bind(self, x: np.ndarray) -> Callable[[], object]:
-        return partial(self.mpi.COMM_WORLD.Allreduce, self.mpi.IN_PLACE, [x, self.mpi.FLOAT])
+    def bind(self, x: np.ndarray) -> tuple:
+        return self.mpi.COMM_WORLD.Allreduce, self.mpi.IN_PLACE, [x, self.mpi.FLOAT]
 
     def barrier(self) -> None:
         self.mpi.COMM_WORLD.Barrier()
@@ -61,8 +66,8 @@ class TorchDistributed(Library):
         self.torch = torch
         torch.distributed.init_process_group(backend)
 
-    def bind(self, x: np.ndarray) -> Callable[[], object]:
-        return partial(self.torch.distributed.all_reduce, self.torch.from_numpy(x))
+    def bind(self, x: np.ndarray) -> tuple:
+        return self.torch.distributed.all_reduce, self.torch.from_numpy(x)
 
     def barrier(self) -> None:
         self.torch.distributed.barrier()
@@ -77,8 +82,8 @@ class Plait(Library):
 
         self.comm = plait.init()
 
-    def bind(self, x: np.ndarray) -> Callable[[], object]:
-        return partial(self.comm.all_reduce, x)
+    def bind(self, x: np.ndarray) -> tuple:
+        return self.comm.all_reduce, x
 
     def barrier(self) -> None:
         self.comm.barrier()
@@ -93,7 +98,7 @@ class PlaitShared(Plait):
 
 
 class PlaitTensor(Plait):
-    def bind(self, x: np.ndarray) -> Callable[[], object]:
+    def bind(self, x: np.ndarray) -> tuple:
         import torch
 
-        return partial(self.comm.all_reduce, torch.from_numpy(x))
+        return self.comm.all_reduce, torch.from_numpy(x)

@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 
 #include "bindings/methods.h"
+#include "transport/pull.h"
 
 namespace plait {
 
@@ -50,7 +51,7 @@ void construct(Communicator* self, int rank, nb::list records, nb::handle listen
 
 nb::object read_memory(pid_t pid, std::uint64_t address, std::size_t bytes) {
   std::vector<std::byte> found(bytes);
-  if (!read_process(pid, found.data(), address, bytes)) return nb::none();
+  if (!pull(pid, found.data(), address, bytes)) return nb::none();
   return nb::bytes(found.data(), bytes);
 }
 
@@ -73,6 +74,7 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate);
 
   module.def("instruction_set", instruction_set);
+  module.def("pulling_pays", pulling_pays);
   module.def("read_memory", read_memory);
   module.def("segment_bytes", [](int ranks, std::size_t buffer_bytes) {
     return Layout{ranks, buffer_bytes}.heap();

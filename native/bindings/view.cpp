@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "bindings/dlpack.h"
+#include "bindings/torch_signs.h"
 
 namespace plait {
 
@@ -162,7 +163,7 @@ Library examine(nb::handle type) {
   for (nb::handle base : type.attr("__mro__")) {
     const std::string module = nb::str(base.attr("__module__")).c_str();
     library.immutable |= module.starts_with("jax") || module.starts_with("tensorflow");
-    if (module != "torch") continue;
+    if (module != "torch" || !nb::hasattr(base, "is_neg")) continue;
     const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
     if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) continue;
     auto* api = static_cast<const dlpack::Exchange*>(
@@ -176,10 +177,11 @@ Library examine(nb::handle type) {
 Library library_of(nb::handle object) {
   static auto& known = *new std::unordered_map<PyObject*, Library>;
   const nb::handle type = object.type();
-  if (const auto found = known.find(type.ptr()); found != known.end()) return found->second;
-  const Library library = examine(type);
-  known.emplace(type.inc_ref().ptr(), library);
-  return library;
+  static const std::pair<PyObject* const, Library>* last = nullptr;
+  if (last && last->first == type.ptr()) return last->second;
+  if (!known.contains(type.ptr())) known.emplace(type.inc_ref().ptr(), examine(type));
+  last = &*known.find(type.ptr());
+  return last->second;
 }
 
 [[noreturn]] void refuse(nb::python_error& cause, nb::handle object, const char* role) {
@@ -190,18 +192,11 @@ Library library_of(nb::handle object) {
                              " that is not a dense array in the CPU's memory: " + reason);
 }
 
-bool has_bit(nb::handle tensor, PyObject* method) {
-  return checked(PyObject_CallMethodNoArgs(tensor.ptr(), method)).is(Py_True);
-}
-
-// PyTorch negates and conjugates by setting a bit, of which DLPack says nothing.
 void resolve_signs(const View& view, const char* role, Array& array) {
-  static PyObject* const is_neg = PyUnicode_InternFromString("is_neg");
-  static PyObject* const is_conj = PyUnicode_InternFromString("is_conj");
   const DataType type = view.type->arithmetic;
   const bool complex = type >= complex32 && type <= complex128;
-  const bool negated = has_bit(view.object, is_neg);
-  const bool conjugated = complex && has_bit(view.object, is_conj);
+  const bool negated = is_negated(view.object);
+  const bool conjugated = complex && is_conjugated(view.object);
   if (!negated && !conjugated) return;
   if (type < bfloat16 || type == opaque) {
     raise(PyExc_TypeError, role + std::string(" is lazily negated: call resolve_neg() on it"));

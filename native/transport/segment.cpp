@@ -1,7 +1,5 @@
 #include "transport/segment.h"
 
-#include <sys/uio.h>
-
 namespace plait {
 
 namespace {
@@ -30,22 +28,6 @@ std::byte* Segment::heap_at(std::uint64_t offset) {
     window = Mapping(*memory, offset / kWindow * kWindow, kWindow + layout.buffer_bytes);
   }
   return window.data() + offset % kWindow;
-}
-
-bool Segment::pull(std::byte* target, std::uint64_t address, std::size_t bytes) const {
-  return read_process(pid, target, address, bytes);
-}
-
-bool read_process(pid_t pid, std::byte* target, std::uint64_t address, std::size_t bytes) {
-  while (bytes) {
-    const iovec here{target, bytes}, there{reinterpret_cast<void*>(address), bytes};
-    const ssize_t count = process_vm_readv(pid, &here, 1, &there, 1, 0);
-    if (count <= 0) return false;
-    target += count;
-    address += count;
-    bytes -= count;
-  }
-  return true;
 }
 
 }  // namespace plait

@@ -44,6 +44,10 @@ struct alignas(Size) Cell {
   static constexpr std::size_t kPayload = Size - sizeof(Flag);
   static constexpr std::size_t kPerMessage = (kCellMessageBytes + kPayload - 1) / kPayload;
 
+  static constexpr std::size_t bytes_for(std::size_t length) {
+    return (length + kPayload - 1) / kPayload * Size;
+  }
+
   std::byte payload[kPayload];
   Flag flag;
 };
@@ -86,9 +90,6 @@ class Segment {
   // The owner's heap at `offset`, good for the length of one message.
   std::byte* heap_at(std::uint64_t offset);
 
-  // Reads the owner's private memory. False with `errno` set if that fails.
-  bool pull(std::byte* target, std::uint64_t address, std::size_t bytes) const;
-
   Status& status() const { return *reinterpret_cast<Status*>(status_.data()); }
 
   // To follow the store of a flag. Without a fence between the two, a ring can be missed by an
@@ -105,14 +106,12 @@ class Segment {
   const std::shared_ptr<Descriptor> memory;  // Shared arrays may outlive their communicator.
   const Descriptor doorbell;
   const pid_t pid;
-  const bool pulls;  // The owner can read this process's private memory.
+  const bool pulls;  // The owner may, and would rather, read this process's private memory.
 
  private:
   Mapping status_;
   std::uint64_t last_rung_ = 0;
   std::unordered_map<std::uint64_t, Mapping> windows_;
 };
-
-bool read_process(pid_t pid, std::byte* target, std::uint64_t address, std::size_t bytes);
 
 }  // namespace plait

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "system/buffer.h"
+#include "transport/pull.h"
 
 namespace plait {
 
@@ -15,6 +16,32 @@ constexpr std::size_t kShareFrom = 1024;
 constexpr std::size_t kPullFrom = 64 * 1024;
 
 constexpr std::uint64_t kHeld = std::numeric_limits<std::uint64_t>::max();
+
+// Beyond this, claiming a payload's lines ahead takes longer than the wait that hides it.
+constexpr std::size_t kClaimUpTo = 2048;
+
+// Fetches cache lines for writing, without waiting for them.
+void claim(const void* start, std::size_t bytes) {
+  for (std::size_t at = 0; at < bytes; at += 64) {
+    const char* line = static_cast<const char*>(start) + at;
+#if defined(__x86_64__)
+    asm volatile("prefetchw %0" : : "m"(*line));  // The built-in needs a flag to emit this.
+#else
+    __builtin_prefetch(line, 1);
+#endif
+  }
+}
+
+// Knowing that the length is small, the compiler would use a `rep` instruction, which starts slowly.
+void copy_short(std::byte* target, const std::byte* source, std::size_t bytes) {
+  for (; bytes >= 8; bytes -= 8, target += 8, source += 8) std::memcpy(target, source, 8);
+  for (std::size_t size : {4, 2, 1}) {
+    if (!(bytes & size)) continue;
+    std::memcpy(target, source, size);
+    target += size;
+    source += size;
+  }
+}
 
 class InboxEnd {
  protected:
@@ -53,7 +80,7 @@ class ShmSender final : public Sender, InboxEnd {
   void post(Protocol protocol, const Header& header, const std::byte* payload) override {
     const std::size_t length = header.length;
     if (length <= sizeof(Slot::payload)) {
-      if (length) std::memcpy(slot().payload, payload, length);
+      copy_short(slot().payload, payload, length);
       publish(header, Form::in_header);
     } else if (protocol == Protocol::ll) {
       pack(inbox_.ll[next_ % kSlots], payload, length);
@@ -64,6 +91,7 @@ class ShmSender final : public Sender, InboxEnd {
     } else {
       stage(header, payload, next_);
     }
+    prepare_next(protocol, length);
   }
 
   Ticket lend(const Header& header, const Loan& loan) override {
@@ -111,6 +139,21 @@ class ShmSender final : public Sender, InboxEnd {
     return false;
   }
 
+  // The next message is likely to be like this one. Its cache misses are taken now, while this rank
+  // would only wait for its peers. Between distant cores that saves a third of a 1 KiB all-reduce.
+  void prepare_next(Protocol protocol, std::size_t length) {
+    if (length > kClaimUpTo || !ready(protocol)) return;
+    claim(&slot(), 1);
+    if (length <= sizeof(Slot::payload)) return;
+    if (protocol == Protocol::ll) {
+      claim(inbox_.ll[next_ % kSlots], Cell<64>::bytes_for(length));
+    } else if (protocol == Protocol::ll128) {
+      claim(inbox_.ll128[next_ % kSlots], Cell<128>::bytes_for(length));
+    } else {
+      claim(buffer(free_), length);
+    }
+  }
+
   template <typename Cell>
   void pack(Cell* cell, const std::byte* payload, std::size_t length) const {
     const std::uint64_t message = next_;
@@ -118,7 +161,7 @@ class ShmSender final : public Sender, InboxEnd {
       std::memcpy(cell->payload, payload, Cell::kPayload);
       cell->flag.store(message, std::memory_order_release);
     }
-    std::memcpy(cell->payload, payload, length);
+    copy_short(cell->payload, payload, length);
     cell->flag.store(message, std::memory_order_release);
   }
 
@@ -184,7 +227,7 @@ class ShmReceiver final : public Receiver, InboxEnd {
   void copy_to(std::byte* target, std::size_t bytes) override {
     if (slot().header.form != Form::pulled) {
       copy_bytes(target, payload(), bytes);
-    } else if (!theirs_.pull(target, slot().loan.source, bytes)) {
+    } else if (!pull(theirs_.pid, target, slot().loan.source, bytes)) {
       if (errno == ESRCH || lender_aborted()) throw VoidLoan{peer};
       throw_errno("read the array of rank " + std::to_string(peer));
     }

@@ -174,7 +174,9 @@ def test_ctrl_c_ends_any_wait():
     job.run(2, interrupted)
 
 
-def lender_gives_up(comm, shared, flag):
+def lender_gives_up(rank, shared, flag):
+    job.pull_regardless()
+    comm = plait.init()
     x = (comm if shared else np).empty(1 << 15, np.int64)
     x.fill(1)
     comm.broadcast(x)
@@ -191,7 +193,7 @@ def lender_gives_up(comm, shared, flag):
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_an_array_that_changes_after_its_lender_gave_up_is_no_result(shared, tmp_path):
-    job.run(2, lender_gives_up, shared, tmp_path / "flag")
+    job.run(2, lender_gives_up, shared, tmp_path / "flag", init=False)
 
 
 def idle(comm):

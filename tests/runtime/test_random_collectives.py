@@ -2,6 +2,7 @@
 
 import zlib
 
+import numpy as np
 import pytest
 
 import plait
@@ -38,6 +39,18 @@ def every_algorithm(comm, label, rounds):
 def test_random_calls_with_every_algorithm_forced(size, label, soak):
     rounds = (8 if size < 4 else 2) * soak
     job.run(size, every_algorithm, label, rounds, env=SETTINGS[label], deadline=120 * soak)
+
+
+def pulling(rank, rounds):
+    job.pull_regardless()
+    comm = plait.init()
+    x = np.arange(300_000)
+    assert np.array_equal(comm.reduce_scatter(x), 3 * np.split(x, 3)[rank])
+    every_algorithm(comm, "pulling", rounds)
+
+
+def test_random_calls_that_read_private_memory(soak):
+    job.run(3, pulling, 12 * soak, init=False, deadline=120 * soak)
 
 
 def made_up_algorithms(comm, first, count):

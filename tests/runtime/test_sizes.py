@@ -97,6 +97,7 @@ def deny_process_vm_readv():
 
 
 def without_pulling(rank):
+    job.pull_regardless()
     if rank == 1:
         deny_process_vm_readv()
     comm = plait.init()

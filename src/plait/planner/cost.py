@@ -21,14 +21,14 @@ class Link(NamedTuple):
 # Fitted to all-reduces with each algorithm and protocol forced, on two cores of an AMD EPYC and
 # over loopback. Only the ratios decide anything.
 _SHARED_MEMORY = {
-    Protocol.ll: Link(latency=100, message=20, write=0.06, read=0.06),
-    Protocol.ll128: Link(latency=130, message=20, write=0.05, read=0.05),
-    Protocol.simple: Link(latency=200, message=20, write=0.03, read=0.04),
+    Protocol.ll: Link(latency=170, message=20, write=0.12, read=0.12),
+    Protocol.ll128: Link(latency=180, message=20, write=0.11, read=0.11),
+    Protocol.simple: Link(latency=200, message=20, write=0.08, read=0.04),
 }
 _TCP = Link(latency=5000, message=4000, write=0.15, read=0.15)
-_STEP = 20.0
+_STEP = 45.0
 _LOCAL_BYTE = 0.015  # To read or write a rank's own memory.
-_BACK_BYTE = 0.01  # To write into the lines just read.
+_BACK_BYTE = 0.01  # To write into lines just read: a reply, or the loan that follows one.
 _SWITCH = 1500.0  # For a core to change from one rank to another.
 
 
@@ -85,7 +85,8 @@ def _simulate(
             if isinstance(operand, Back):
                 work += _BACK_BYTE * length
             elif position >= len(step.sources):
-                work += link.message + link.write * length
+                reuses = step.action is Action.LEND and len(step.targets) == 2
+                work += link.message + (_BACK_BYTE if reuses else link.write) * length
             elif step.action is Action.MOVE or step.targets:
                 moves = step.action is Action.MOVE
                 sender = graph.sender[node, operand] if moves else graph.borrower[graph.lend[node]]

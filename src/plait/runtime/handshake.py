@@ -39,7 +39,7 @@ class Route:
     memory: int | None = None
     doorbell: int | None = None
     pid: int = 0
-    pulls: bool = False  # That rank can read this one's private memory.
+    pulls: bool = False  # That rank reads long loans from this one's private memory.
     host: str = ""
     port: int = 0
     key: bytes = field(default=b"", repr=False)
@@ -165,7 +165,7 @@ class _Handshake:
             route.memory, route.doorbell = descriptors
             route.pid = _credentials(link)[0]
             seen = _native.read_memory(route.pid, _ADDRESS.unpack(where)[0], len(route.key))
-            link.sendall(bytes([seen == route.key]))
+            link.sendall(bytes([seen == route.key and _native.pulling_pays()]))
             route.pulls = bool(sockets.receive_exactly(link, 1)[0])
 
     def _join_far(self, others: list[int], one_network: bool) -> int | None:
