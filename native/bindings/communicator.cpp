@@ -187,6 +187,7 @@ void Communicator::await_or_abort(nb::handle self, Request& request) {
 void Communicator::raise_if_failed(nb::handle self) {
   const Failure* failure = engine(self).failure();
   if (!failure) return;
+  failure_known_ = true;
   raise_error(self.attr("_error")(kFailureNames[static_cast<int>(failure->kind)], failure->subject,
                                   failure->ranks, failure->calls, failure->detail));
 }
@@ -233,6 +234,7 @@ nb::object Communicator::empty(nb::handle self, std::size_t bytes) {
 
 void Communicator::abort(nb::handle self, std::string why) {
   Engine& engine = this->engine(self);
+  failure_known_ = true;
   Failure reason{.kind = Failure::Kind::aborted, .ranks = {rank}, .detail = std::move(why)};
   without_gil([&] { engine.abort(std::move(reason)); });
 }
@@ -249,7 +251,7 @@ void Communicator::close(nb::handle self, bool finish_pending) {
     }
     Communicator& communicator;
   } closing{*this};
-  if (!finish_pending) return;
+  if (!finish_pending || failure_known_) return;
   // Peers count on this rank's collectives and sends, but not on its receives.
   for (const nb::object& handle : std::vector(pending_.begin(), pending_.end())) {
     for (const auto& operation : nb::inst_ptr<Work>(handle)->operations_) {

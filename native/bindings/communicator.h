@@ -97,6 +97,7 @@ class Communicator {
   // Work that may be running. It keeps its arrays alive, whatever becomes of the user's handle.
   std::list<nb::object> pending_;
   std::size_t sweep_at_ = 16;
+  bool failure_known_ = false;  // The caller has seen or caused it, so `close` need not raise it.
 };
 
 }  // namespace plait

@@ -92,7 +92,8 @@ void PLAIT_COPY(std::byte* target, const std::byte* source, std::size_t bytes) {
   const auto copy_block = [=](std::size_t at) {
     Register block[kRegisters];
     PLAIT_UNROLL
-    for (std::size_t r = 0; r < kRegisters; ++r) block[r] = load<Register>(source + at + r * kWidth);
+    for (std::size_t r = 0; r < kRegisters; ++r)
+      block[r] = load<Register>(source + at + r * kWidth);
     PLAIT_UNROLL
     for (std::size_t r = 0; r < kRegisters; ++r) store(target + at + r * kWidth, block[r]);
   };

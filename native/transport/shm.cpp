@@ -32,7 +32,8 @@ void claim(const void* start, std::size_t bytes) {
   }
 }
 
-// Knowing that the length is small, the compiler would use a `rep` instruction, which starts slowly.
+// Knowing that the length is small, the compiler would use a `rep` instruction, which starts
+// slowly.
 void copy_short(std::byte* target, const std::byte* source, std::size_t bytes) {
   for (; bytes >= 8; bytes -= 8, target += 8, source += 8) std::memcpy(target, source, 8);
   for (std::size_t size : {4, 2, 1}) {

@@ -136,6 +136,12 @@ void answer(const Request& request, plait::Kernel kernel) {
   std::fflush(stdout);
 }
 
+// What a request with one source runs.
+plait::Copier copier;
+void copy(const plait::Operands& operands) {
+  copier(operands.targets[0], operands.sources[0], operands.bytes);
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -153,10 +159,13 @@ int main(int argc, char** argv) {
     if (set.usable && set.name == name) chosen = &set;
   }
   require(chosen || name == "best", "this CPU cannot run that instruction set");
+  copier = chosen ? chosen->copy : plait::find_copier();
 
   for (Request request; std::fread(&request, sizeof request, 1, stdin) == 1;) {
     const auto type = static_cast<plait::DataType>(request.type);
     const auto op = static_cast<plait::Operator>(request.op);
-    answer(request, chosen ? plait::find_kernel(*chosen, type, op) : plait::find_kernel(type, op));
+    const auto kernel =
+        chosen ? plait::find_kernel(*chosen, type, op) : plait::find_kernel(type, op);
+    answer(request, request.sources == 1 ? copy : kernel);
   }
 }

@@ -85,3 +85,12 @@ def test_thousands_of_operands(kernels: Driver, type_: str) -> None:
 def test_a_long_array(kernels: Driver, type_: str) -> None:
     buffers = cases.ordinary(kernels, generator(type_), type_, 2, 300_007)
     check(kernels, type_, "sum", buffers, targets=[0, 1])
+
+
+def test_long_copies(kernels: Driver) -> None:
+    rng = generator("copies")
+    for length in range(2048, 2048 + BLOCK + 2):
+        buffers = rng.integers(0, 256, (2, length), np.uint8)
+        for gaps in (None, rng.integers(0, 64, 2).tolist()):
+            after = kernels.call("opaque", "sum", buffers, [0], [1], gaps=gaps)
+            assert np.array_equal(after, buffers[[0, 0]])

@@ -174,26 +174,33 @@ def test_ctrl_c_ends_any_wait():
     job.run(2, interrupted)
 
 
-def lender_gives_up(rank, shared, flag):
+def lender_gives_up(rank, shared):
     job.pull_regardless()
     comm = plait.init()
-    x = (comm if shared else np).empty(1 << 15, np.int64)
+    x = (comm if shared else np).empty(1 << 14, np.int64)
     x.fill(1)
     comm.broadcast(x)
-    if comm.rank == 0:
-        comm.broadcast(x, async_op=True)
-        comm.abort()
-        x.fill(2)
-        flag.touch()
-    while not flag.exists():
-        time.sleep(0.01)
-    with pytest.raises(plait.PlaitError, match="rank 0 aborted"):
-        comm.broadcast(x)
+    borrower = comm.broadcast(os.getpid(), root=1)
+    if rank == 1:
+        with pytest.raises(plait.PeerLostError, match="rank 0 aborted"):
+            work = comm.broadcast(x, async_op=True)
+            comm.send(np.empty(0), 0)
+            work.wait()
+        return
+    # The borrower is in the call, but frozen until the loan is there and the array has changed.
+    comm.recv(np.empty(0), 1)
+    os.kill(borrower, signal.SIGSTOP)
+    time.sleep(0.1)
+    comm.broadcast(x, async_op=True)
+    comm.abort()
+    x.fill(2)
+    os.kill(borrower, signal.SIGCONT)
+    comm.close()  # It does not raise what this rank did itself.
 
 
 @pytest.mark.parametrize("shared", [False, True])
-def test_an_array_that_changes_after_its_lender_gave_up_is_no_result(shared, tmp_path):
-    job.run(2, lender_gives_up, shared, tmp_path / "flag", init=False)
+def test_an_array_that_changes_after_its_lender_gave_up_is_no_result(shared):
+    job.run(2, lender_gives_up, shared, init=False)
 
 
 def idle(comm):

@@ -1,7 +1,7 @@
 """Bind one rank's lanes to a protocol and a slice length. No step moves, and none is fused."""
 
+from _blake2 import blake2b  # hashlib has the same, but loads megabytes of OpenSSL.
 from collections import defaultdict, deque
-from hashlib import blake2b
 
 from plait.compiler.plan import (
     CHANNEL_LIMIT,
