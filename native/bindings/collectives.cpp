@@ -11,7 +11,7 @@ using enum Parameter;
 
 const Signature kAllReduce{"all_reduce", {x, op}, {out, async_op, algorithm}, {x}};
 const Signature kReduce{"reduce", {x, root, op}, {out, async_op, algorithm}, {x}};
-const Signature kBroadcast{"broadcast", {x, root}, {out, async_op, algorithm, label}, {x}};
+const Signature kBroadcast{"broadcast", {x, root}, {out, async_op, algorithm, label}, {}};
 const Signature kAllGather{"all_gather", {x}, {out, counts, async_op, algorithm, label}, {x}};
 const Signature kGather{"gather", {x, root}, {out, counts, async_op, algorithm, label}, {x}};
 const Signature kReduceScatter{"reduce_scatter", {x, op}, {out, counts, async_op, algorithm}, {x}};
@@ -45,14 +45,15 @@ nb::object collective(nb::handle self, PyObject* const* values, std::size_t coun
   Turn turn(communicator.engine(self), signature.name);
   const Arguments arguments(signature, values, count, keywords);
   const bool async = arguments.async();
-  if (scalars && is_scalar(arguments[x])) [[unlikely]] {
+  if (scalars && is_scalar(arguments.or_none(x))) [[unlikely]] {
     // Python checks the value and returns the array's call, which takes a turn of its own.
-    const nb::object call = self.attr("_scalar_call")(
-        signature.name.text, arguments[x], kOperatorNames[static_cast<int>(arguments.op())],
-        arguments.rank(root, communicator.size, 0), arguments.or_none(out),
-        arguments.or_none(counts), arguments.or_none(algorithm));
+    const nb::object call =
+        call_python(self.attr("_scalar_call"), signature.name.text, arguments[x],
+                    kOperatorNames[static_cast<int>(arguments.op())],
+                    arguments.rank(root, communicator.size, 0), arguments.or_none(out),
+                    arguments.or_none(counts), arguments.or_none(algorithm));
     turn.take();
-    return call(async);
+    return call_python(call, async);
   }
   if (async) {
     std::vector<std::unique_ptr<Operation>> operations;
@@ -82,7 +83,7 @@ std::span<PyMethodDef> collective_methods() {
           "As `all_reduce`, on the root only. Other ranks keep their arrays and get None."),
       define<collective<kBroadcast, &Invocation::broadcast, kScalarsToo>>(
           "broadcast",
-          "broadcast($self, x, root=0, *, out=None, async_op=False, algorithm=None)\n--\n\n"
+          "broadcast($self, x=None, root=0, *, out=None, async_op=False, algorithm=None)\n--\n\n"
           "Give every rank the root's `x`, in place unless `out` is given, and return it."),
       define<collective<kAllGather, &Invocation::all_gather, kScalarsToo>>(
           "all_gather",

@@ -28,7 +28,7 @@ nb::object Operation::outcome() {
   if (!result) result = nb::int_(request.peer);
   if (convert) {
     const nb::object function = convert;
-    nb::object converted = function(result);
+    nb::object converted = call_python(function, result);
     // Another thread that waits for the same work may have got there meanwhile.
     if (convert.is(function)) result = std::move(converted);
     convert.reset();
@@ -39,9 +39,22 @@ nb::object Operation::outcome() {
 Work::Work(nb::handle communicator, std::vector<std::unique_ptr<Operation>> operations)
     : communicator_(nb::borrow(communicator)), operations_(std::move(operations)) {}
 
-bool Work::done() const {
-  Communicator::of(communicator_).engine(communicator_);
-  return std::ranges::all_of(operations_, [](const auto& each) { return each->request.ended(); });
+bool Work::done() {
+  Communicator& communicator = Communicator::of(communicator_);
+  communicator.engine(communicator_);
+  bool ended = true;
+  for (const auto& operation : operations_) {
+    operation->request.wanted = true;
+    ended &= operation->request.ended();
+  }
+  if (succeeded()) communicator.forget(*this);
+  return ended;
+}
+
+int Work::traverse(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  if (nb::inst_ready(self)) Py_VISIT(nb::inst_ptr<Work>(self)->communicator_.ptr());
+  return 0;
 }
 
 bool Work::succeeded() const {
@@ -51,14 +64,17 @@ bool Work::succeeded() const {
 nb::object Work::wait(nb::handle timeout) {
   Communicator& communicator = Communicator::of(communicator_);
   Time deadline = Time::max();
+  double seconds = 0;
   if (!timeout.is_none()) {
-    const double seconds = PyFloat_AsDouble(timeout.ptr());
+    const bool is_span = !PyNumber_Check(timeout.ptr()) && nb::hasattr(timeout, "total_seconds");
+    seconds = PyFloat_AsDouble(is_span ? timeout.attr("total_seconds")().ptr() : timeout.ptr());
     if (PyErr_Occurred()) {
       raise(PyExc_TypeError, "timeout must be a number of seconds, not " + kind_of(timeout));
     }
     if (!(seconds >= 0)) raise(PyExc_ValueError, "timeout cannot be " + shown(timeout));
     deadline = Clock::now() + from_seconds(seconds);
   }
+  given_up_ = true;  // Unless the wait sees it to its end.
   for (const auto& operation : operations_) {
     Request& request = operation->request;
     try {
@@ -74,7 +90,7 @@ nb::object Work::wait(nb::handle timeout) {
       ranks = {operation->named_peer};
     }
     Communicator::raise_error(
-        communicator_.attr("_impatience")(request.call.name->text, timeout, ranks));
+        call_python(communicator_.attr("_impatience"), request.call.name->text, seconds, ranks));
   }
   communicator.forget(*this);
   return operations_.back()->outcome();
@@ -116,6 +132,11 @@ void Communicator::require_writable(const View& view, const Array& array, const 
                                ", and cannot take the result. Pass a writable array" +
                                (has_out ? " as out=" : ""));
   }
+  if (view.hides_fields) {
+    raise(PyExc_ValueError,
+          role + std::string(" cannot take the result: it is a view of some fields of wider "
+                             "records, whose other fields would be overwritten"));
+  }
   if (!array.flat && array.overlaps_itself()) {
     raise(PyExc_ValueError,
           role + std::string(" cannot take the result: its elements share memory, "
@@ -126,7 +147,6 @@ void Communicator::require_writable(const View& view, const Array& array, const 
 nb::object Communicator::run(nb::handle self, Operation& operation) {
   Request& request = operation.request;
   if (!pending_.empty()) forget_finished();
-  request.awaited.store(true, std::memory_order_relaxed);
   if (std::max(request.input.bytes, request.output.bytes) > kBriefBytes) {
     engine_->submit(request);
   } else if (engine_->run_briefly(request) && is_done(request)) [[likely]] {
@@ -137,7 +157,7 @@ nb::object Communicator::run(nb::handle self, Operation& operation) {
 }
 
 nb::object Communicator::run(nb::handle self, Operation& first, Operation& last) {
-  first.request.awaited = last.request.awaited = true;
+  last.request.wanted = true;
   engine_->submit(first.request);
   engine_->submit(last.request);
   await_or_abort(self, first.request);
@@ -149,6 +169,10 @@ nb::object Communicator::start(nb::handle self,
                                std::vector<std::unique_ptr<Operation>> operations) {
   raise_if_failed(self);
   forget_finished();
+  for (const auto& operation : operations) {
+    operation->x.hold_memory();
+    operation->out.hold_memory();
+  }
   nb::object handle =
       nb::cast(new Work(self, std::move(operations)), nb::rv_policy::take_ownership);
   Work& work = nb::cast<Work&>(handle);
@@ -160,11 +184,12 @@ nb::object Communicator::start(nb::handle self,
 
 bool Communicator::await(nb::handle self, Request& request, Time deadline) {
   Engine& engine = this->engine(self);
-  struct Awaiting {
-    ~Awaiting() { request.awaited.store(false, std::memory_order_relaxed); }
+  struct Waiter {
+    ~Waiter() { --request.waiters; }
     Request& request;
-  } awaiting{request};
-  request.awaited.store(true, std::memory_order_relaxed);
+  } waiter{request};
+  ++request.waiters;
+  request.wanted = true;
   while (!request.ended()) {
     without_gil([&] { engine.wait(request, std::min(deadline, Clock::now() + kSignalCheck)); });
     if (request.ended()) break;
@@ -188,8 +213,8 @@ void Communicator::raise_if_failed(nb::handle self) {
   const Failure* failure = engine(self).failure();
   if (!failure) return;
   failure_known_ = true;
-  raise_error(self.attr("_error")(kFailureNames[static_cast<int>(failure->kind)], failure->subject,
-                                  failure->ranks, failure->calls, failure->detail));
+  raise_error(call_python(self.attr("_error"), kFailureNames[static_cast<int>(failure->kind)],
+                          failure->subject, failure->ranks, failure->calls, failure->detail));
 }
 
 void Communicator::forget(Work& work) {
@@ -239,26 +264,57 @@ void Communicator::abort(nb::handle self, std::string why) {
   without_gil([&] { engine.abort(std::move(reason)); });
 }
 
-void Communicator::close(nb::handle self, bool finish_pending) {
-  if (depth_ != fork_depth) return;
-  struct Closing {
-    ~Closing() {
-      without_gil([&] { communicator.engine_->close(); });
-      communicator.heap_.reset();
-      while (!communicator.pending_.empty()) {
-        communicator.forget(*nb::inst_ptr<Work>(communicator.pending_.front()));
-      }
-    }
-    Communicator& communicator;
-  } closing{*this};
-  if (!finish_pending || failure_known_) return;
-  // Peers count on this rank's collectives and sends, but not on its receives.
-  for (const nb::object& handle : std::vector(pending_.begin(), pending_.end())) {
-    for (const auto& operation : nb::inst_ptr<Work>(handle)->operations_) {
-      if (operation->request.kind != Request::Kind::receive)
-        await_or_abort(self, operation->request);
-    }
+// Only finished work is shown to the collector, so a cycle stays alive while the engine uses it.
+int Communicator::traverse(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  if (!nb::inst_ready(self)) return 0;
+  for (const nb::object& work : of(self).pending_) {
+    if (nb::inst_ptr<Work>(work)->succeeded()) Py_VISIT(work.ptr());
   }
+  return 0;
+}
+
+int Communicator::clear(PyObject* self) {
+  if (!nb::inst_ready(self)) return 0;
+  of(self).sweep_at_ = 0;
+  of(self).forget_finished();
+  return 0;
+}
+
+nb::list Communicator::leave(nb::handle self, bool at_exit) {
+  nb::list owed;
+  if (depth_ != fork_depth || failure_known_) return owed;
+  bool stuck = false;  // Behind a collective that the program has given up.
+  for (const nb::object& handle : pending_) {
+    const Work& work = *nb::inst_ptr<Work>(handle);
+    const Request::Kind kind = work.operations_[0]->request.kind;
+    if (kind == Request::Kind::receive || work.succeeded()) continue;
+    const bool skip = at_exit && work.given_up_, collective = kind == Request::Kind::collective;
+    stuck |= skip && collective;
+    if (!skip && !(stuck && collective)) owed.append(handle);
+  }
+  if (owed.size()) order(self, Request::Kind::leave);
+  return owed;
+}
+
+void Communicator::audit(nb::handle self) {
+  if (depth_ != fork_depth || failure_known_ || size == 1) return;
+  order(self, Request::Kind::audit);
+}
+
+void Communicator::order(nb::handle self, Request::Kind kind) {
+  Request request;
+  request.kind = kind;
+  engine_->submit(request);
+  await_or_abort(self, request);
+}
+
+void Communicator::close() {
+  if (depth_ != fork_depth) return;
+  failure_known_ = true;
+  without_gil([&] { engine_->close(); });
+  heap_.reset();
+  while (!pending_.empty()) forget(*nb::inst_ptr<Work>(pending_.front()));
 }
 
 }  // namespace plait

@@ -33,9 +33,11 @@ class Work {
   Work(nb::handle communicator, std::vector<std::unique_ptr<Operation>>);
   Work(const Work&) = delete;
 
-  bool done() const;
+  bool done();
   nb::object wait(nb::handle timeout);
   void then(nb::object convert) { operations_.back()->convert = std::move(convert); }
+
+  static int traverse(PyObject*, visitproc, void*);
 
  private:
   friend class Communicator;
@@ -45,6 +47,7 @@ class Work {
   nb::object communicator_;
   std::vector<std::unique_ptr<Operation>> operations_;  // The last gives the result.
   std::optional<std::list<nb::object>::iterator> pending_at_;
+  bool given_up_ = false;  // A wait for it has timed out or been interrupted.
 };
 
 class Communicator {
@@ -57,7 +60,7 @@ class Communicator {
   // Raises in a forked child, where the engine's locks cannot be trusted.
   Engine& engine(nb::handle self) {
     if (depth_ != fork_depth) [[unlikely]] {
-      raise_error(self.attr("_fork_error")());
+      raise_error(call_python(self.attr("_fork_error")));
     }
     return *engine_;
   }
@@ -78,7 +81,14 @@ class Communicator {
 
   nb::object empty(nb::handle self, std::size_t bytes);
   void abort(nb::handle self, std::string why);
-  void close(nb::handle self, bool finish_pending);
+
+  // The steps of closing. `leave` returns the work that peers still count on.
+  nb::list leave(nb::handle self, bool at_exit);
+  void audit(nb::handle self);
+  void close();
+
+  static int traverse(PyObject*, visitproc, void*);
+  static int clear(PyObject*);
 
   [[noreturn]] static void raise_error(nb::handle error);
 
@@ -88,6 +98,7 @@ class Communicator {
 
  private:
   void await_or_abort(nb::handle self, Request&);
+  void order(nb::handle self, Request::Kind);
   void raise_if_failed(nb::handle self);
   void forget_finished();
 

@@ -16,10 +16,14 @@ enum Code : std::uint8_t {
   kBfloat = 4,
   kComplex = 5,
   kBool = 6,
+  kE3m4 = 7,
+  kE4m3 = 8,
+  kE4m3b11fnuz = 9,
   kE4m3fn = 10,
   kE4m3fnuz = 11,
   kE5m2 = 12,
   kE5m2fnuz = 13,
+  kE8m0fnu = 14,
 };
 
 struct Tensor {

@@ -53,7 +53,12 @@ void Invocation::reduce() {
 
 void Invocation::broadcast() {
   const bool is_root = take_root();
-  take_source();
+  if (!arguments_[x] && (is_root || !arguments_[out])) {
+    raise(PyExc_TypeError,
+          "broadcast needs x, or off the root out=. For a value that only the root has, use "
+          "broadcast_object");
+  }
+  communicator_.open_source(operation_, arguments_[arguments_[x] ? x : out]);
   request_.blocks.longest = request_.input.bytes;
   // A built-in algorithm leaves the root's array alone, so that one may be read-only.
   const nb::handle chosen = arguments_[algorithm];
@@ -128,8 +133,9 @@ void Invocation::all_to_all() {
           ? split_rows(send_counts, read_counts(arguments_[send_counts], send_counts, size_))
           : Counts(size_, even_rows(x_.shape, size_));
   if (arguments_[out]) communicator_.open_destination(operation_, arguments_[out], "out");
-  const nb::object given = arguments_[recv_counts] ? nb::borrow(arguments_[recv_counts])
-                                                   : self_.attr("_exchange_counts")(sent);
+  const nb::object given = arguments_[recv_counts]
+                               ? nb::borrow(arguments_[recv_counts])
+                               : call_python(self_.attr("_exchange_counts"), sent);
   const Counts received = read_counts(given, recv_counts, size_);
   if (sent[rank_] != received[rank_]) {
     raise(PyExc_ValueError, "rank " + to_string(rank_) + " sends itself " + to_string(sent[rank_]) +
@@ -149,7 +155,7 @@ void Invocation::custom() {
   need_.algorithm = arguments_[algorithm];
   const Plan& any = communicator_.plans.find(self_, communicator_.engine(self_), need_, 0);
   // The length of a block comes from the input, or on a rank without one from the output.
-  const bool from_input = any.input_blocks || !any.output_blocks;
+  const bool from_input = any.input_blocks || (!any.output_blocks && arguments_[x]);
   if (from_input) {
     take_source();
   } else if (arguments_[out]) {
@@ -161,6 +167,7 @@ void Invocation::custom() {
   const int blocks = std::max(from_input ? any.input_blocks : any.output_blocks, 1u);
   const Shape block = known.shape.with_rows(even_rows(known.shape, blocks));
   request_.blocks.longest = block.rows() * row_bytes(known);
+  arguments_.op();
   if (any.reduces) take_operator(*known.type);
   if (!from_input) {
     operation_.result = out_.object;
@@ -212,7 +219,8 @@ void Invocation::take_result(const Shape& shape) {
         "out");
   } else {
     const Counts axes(shape.axes().begin(), shape.axes().end());
-    const nb::object made = self_.attr("_allocate")(x_.object, axes, x_.type->name.text);
+    const nb::object made =
+        call_python(self_.attr("_allocate"), x_.object, axes, x_.type->name.text);
     communicator_.open_destination(operation_, made[0], "out");
     require_fit(out_, "out", shape);
     if (!made[1].is_none()) operation_.convert = made[1];
@@ -240,7 +248,7 @@ Invocation::Counts Invocation::take_counts(const View* own_rows) {
   if (!is_auto(given)) return read_counts(given, counts, size_);
   if (!own_rows) raise(PyExc_ValueError, "counts='auto' needs out=, whose rows it exchanges");
   const Counts own(size_, own_rows->shape.rows());
-  return read_counts(self_.attr("_exchange_counts")(own), counts, size_);
+  return read_counts(call_python(self_.attr("_exchange_counts"), own), counts, size_);
 }
 
 Invocation::Counts Invocation::split_rows(Parameter parameter, const Counts& rows) const {
@@ -254,7 +262,8 @@ Invocation::Counts Invocation::split_rows(Parameter parameter, const Counts& row
 std::int64_t Invocation::even_rows(const Shape& shape, int blocks) const {
   if (shape.rows() % blocks) {
     raise(PyExc_ValueError, "an array of shape " + shape.text() + " does not split into " +
-                                to_string(blocks) + " equal parts along axis 0. Give counts");
+                                to_string(blocks) + " equal parts along axis 0" +
+                                (need_.collective == Collective::custom ? "" : ". Give counts"));
   }
   return shape.rows() / blocks;
 }

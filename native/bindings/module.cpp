@@ -80,7 +80,14 @@ NB_MODULE(_native, module) {
     return Layout{ranks, buffer_bytes}.heap();
   });
 
-  nb::class_<Work>(module, "Work", "An asynchronous call. Its arrays are in use until it is done.")
+  static PyType_Slot work_slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(Work::traverse)}, {}};
+  static PyType_Slot communicator_slots[] = {
+      {Py_tp_traverse, reinterpret_cast<void*>(Communicator::traverse)},
+      {Py_tp_clear, reinterpret_cast<void*>(Communicator::clear)},
+      {}};
+
+  nb::class_<Work>(module, "Work", "An asynchronous call. Its arrays are in use until it is done.",
+                   nb::type_slots(work_slots))
       .def("done", &Work::done, "Whether `wait` would return or raise at once.")
       .def("wait", &Work::wait, nb::arg("timeout").none() = nb::none(),
            "Return the call's result. After `timeout` seconds, raise StallError and leave the call "
@@ -88,7 +95,7 @@ NB_MODULE(_native, module) {
       .def("_then", &Work::then);
 
   auto type =
-      nb::class_<Communicator>(module, "Communicator")
+      nb::class_<Communicator>(module, "Communicator", nb::type_slots(communicator_slots))
           .def("__init__", construct, nb::arg("rank"), nb::arg("routes"),
                nb::arg("listener").none(), nb::arg("buffer_bytes"), nb::arg("timeout"),
                nb::arg("crowded"), nb::arg("epoch"), nb::arg("first_sequence"))
@@ -99,8 +106,10 @@ NB_MODULE(_native, module) {
                             std::size_t bytes) { return self.p->empty(self.h, bytes); })
           .def("_abort", [](nb::pointer_and_handle<Communicator> self,
                             std::string why) { self.p->abort(self.h, std::move(why)); })
-          .def("_close", [](nb::pointer_and_handle<Communicator> self,
-                            bool finish_pending) { self.p->close(self.h, finish_pending); })
+          .def("_leave", [](nb::pointer_and_handle<Communicator> self,
+                            bool at_exit) { return self.p->leave(self.h, at_exit); })
+          .def("_audit", [](nb::pointer_and_handle<Communicator> self) { self.p->audit(self.h); })
+          .def("_close", &Communicator::close)
           .def("_refuse", [](nb::pointer_and_handle<Communicator> self, const std::string& name) {
             self.p->engine(self.h).refuse(intern(name));
           });

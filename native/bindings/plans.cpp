@@ -103,9 +103,10 @@ std::uint32_t Plans::number_of(nb::handle algorithm) {
 const std::vector<Plans::Range>& Plans::table(nb::handle communicator, Engine& engine,
                                               const Need& need, std::uint64_t key) {
   if (const auto found = tables_.find(key); found != tables_.end()) return found->second;
-  const nb::object choices = communicator.attr("_plans")(
-      kCollectiveNames[static_cast<int>(need.collective)], need.root, need.rounds_once,
-      need.private_lengths, need.algorithm ? need.algorithm : nb::handle(Py_None));
+  const nb::object choices =
+      call_python(communicator.attr("_plans"), kCollectiveNames[static_cast<int>(need.collective)],
+                  need.root, need.rounds_once, need.private_lengths,
+                  need.algorithm ? need.algorithm : nb::handle(Py_None));
   std::vector<Range> ranges;
   for (nb::handle choice : choices) {
     Plan& plan = plans_.emplace_back(read_plan(choice[1]));

@@ -31,22 +31,35 @@ inline nb::object checked(PyObject* result) {
 inline std::string shown(nb::handle object) { return nb::repr(object).c_str(); }
 inline std::string kind_of(nb::handle object) { return Py_TYPE(object.ptr())->tp_name; }
 
-// `body` must not throw.
+// For a C function that may ask for the GIL. During shutdown Python ends a daemon
+// thread there by unwinding its stack, which would free objects without the GIL. Such a thread
+// stops here instead.
 template <typename Body>
-void without_gil(Body body) {
-  // Python ends a daemon thread that asks for the GIL during shutdown by unwinding its stack, which
-  // would free objects without the GIL. Such a thread stops here instead.
+void parked_at_shutdown(Body body) {
   struct Parking {
     ~Parking() {
       while (armed) pause();
     }
     bool armed = true;
-  };
+  } parking;
+  body();
+  parking.armed = false;
+}
+
+template <typename... Arguments>
+nb::object call_python(nb::handle function, const Arguments&... arguments) {
+  const nb::tuple packed = nb::make_tuple(arguments...);
+  PyObject* result;
+  parked_at_shutdown([&] { result = PyObject_Call(function.ptr(), packed.ptr(), nullptr); });
+  return checked(result);
+}
+
+// `body` must not throw.
+template <typename Body>
+void without_gil(Body body) {
   PyThreadState* state = PyEval_SaveThread();
   body();
-  Parking parking;
-  PyEval_RestoreThread(state);
-  parking.armed = false;
+  parked_at_shutdown([&] { PyEval_RestoreThread(state); });
 }
 
 }  // namespace plait

@@ -97,6 +97,15 @@ const ElementType& dlpack_type(const dlpack::Tensor& tensor, const char* role) {
       case dlpack::kBool:
         found = among({boolean});
         break;
+      // These have no arithmetic, but must go by the names that NumPy has for them.
+      case dlpack::kE3m4:
+        return opaque_type("float8_e3m4", bits / 8);
+      case dlpack::kE4m3:
+        return opaque_type("float8_e4m3", bits / 8);
+      case dlpack::kE4m3b11fnuz:
+        return opaque_type("float8_e4m3b11fnuz", bits / 8);
+      case dlpack::kE8m0fnu:
+        return opaque_type("float8_e8m0fnu", bits / 8);
       case dlpack::kE4m3fn:
         found = among({float8_e4m3fn});
         break;
@@ -118,6 +127,17 @@ const ElementType& dlpack_type(const dlpack::Tensor& tensor, const char* role) {
                      total / 8);
 }
 
+// As `records[["a", "c"]]` does, whose elements span field "b" too.
+bool hides_fields(PyArrayObject* array) {
+  const auto fields = [](PyArrayObject* of) {
+    PyArray_Descr* dtype = PyArray_DESCR(of);
+    return PyDataType_HASFIELDS(dtype) ? PyTuple_GET_SIZE(PyDataType_NAMES(dtype)) : 0;
+  };
+  auto* base = reinterpret_cast<PyArrayObject*>(PyArray_BASE(array));
+  return fields(array) && base && PyArray_Check(base) && fields(base) > fields(array) &&
+         PyArray_ITEMSIZE(base) == PyArray_ITEMSIZE(array);
+}
+
 void open_numpy(View& view, PyObject* object, const char* role, Array& array) {
   auto* source = reinterpret_cast<PyArrayObject*>(object);
   if (!PyArray_CheckExact(object) && PyObject_HasAttrString(object, "_mask")) {
@@ -125,6 +145,7 @@ void open_numpy(View& view, PyObject* object, const char* role, Array& array) {
   }
   view.type = &numpy_type(PyArray_DESCR(source), role);
   view.writable = PyArray_ISWRITEABLE(source);
+  view.hides_fields = view.type->arithmetic == opaque && hides_fields(source);
   view.shape.assign({PyArray_DIMS(source), static_cast<std::size_t>(PyArray_NDIM(source))});
   array.assign(static_cast<std::byte*>(PyArray_DATA(source)), view.type->bytes, view.shape.axes(),
                PyArray_STRIDES(source));
@@ -264,7 +285,7 @@ void View::open(nb::handle source, const char* role, Array& array) {
       nb::python_error error;
       refuse(error, source, role);
     }
-    writable = true;
+    writable = is_tensor = true;
     open_tensor(*this, tensor, role, array);
     return resolve_signs(*this, role, array);
   }
@@ -278,13 +299,18 @@ void View::open(nb::handle source, const char* role, Array& array) {
   writable &= !library.immutable;
 }
 
+void View::hold_memory() {
+  if (is_tensor) keeper = call_python(object.attr("untyped_storage"));
+}
+
 bool is_scalar(nb::handle object) {
   PyObject* raw = object.ptr();
   if (PyArray_CheckExact(raw)) return false;
-  // One walk up the bases, where four type checks would each make their own.
+  // One walk up the bases, where separate type checks would each make their own.
   for (PyTypeObject* type = Py_TYPE(raw); type; type = type->tp_base) {
     if (type == &PyLong_Type || type == &PyFloat_Type || type == &PyComplex_Type ||
-        type == &PyGenericArrType_Type) {
+        type == &PyGenericArrType_Type || type == &PyUnicodeArrType_Type ||
+        type == &PyStringArrType_Type) {
       return true;
     }
   }

@@ -12,10 +12,13 @@ struct View {
   // Describes `object` here and in `array`. `role` is the argument's name, for errors.
   void open(nb::handle object, const char* role, Array& array);
 
+  // For a call that outlasts its statement: a tensor can be given other memory, and drop this.
+  void hold_memory();
+
   nb::object object;
   nb::object keeper;  // Whatever else keeps the memory alive.
   const ElementType* type = nullptr;
-  bool writable = false;
+  bool writable = false, hides_fields = false, is_tensor = false;
   Shape shape;
 };
 

@@ -40,6 +40,8 @@ class Control {
   // Collectives from this number on cannot succeed.
   std::uint64_t failed_from() const { return failed_from_.load(std::memory_order_relaxed); }
 
+  bool has_failure() const { return failed_from() != std::numeric_limits<std::uint64_t>::max(); }
+
  private:
   class Thread;
 

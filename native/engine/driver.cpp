@@ -12,6 +12,9 @@ namespace {
 // The most that a missed ring can cost. See Segment::wake.
 constexpr Duration kFirstSleep = 1ms;
 
+// How often the watchdog gets a look while other traffic keeps the driver from sleeping.
+constexpr Duration kReview = 10ms;
+
 }  // namespace
 
 Driver::Driver(Host& host, std::unique_ptr<Wiring> wiring, std::vector<Descriptor> links,
@@ -47,20 +50,51 @@ void Driver::start(Request& request) {
   if (request.kind == Request::Kind::collective) {
     waiting_.push(request);
     if (!running_) guarded([&] { start_next(); });
-  } else if (failure_) {
-    waiting_.push(request);
-  } else {
-    guarded([&] { mailbox_.start(request); });
+    return;
   }
+  if (request.kind == Request::Kind::send && !running_ && control_.has_failure()) {
+    adopt_peer_failure();
+  }
+  if (failure_) return waiting_.push(request);
+  if (request.kind == Request::Kind::audit) return audit(request);
+  if (request.kind != Request::Kind::leave) return guarded([&] { mailbox_.start(request); });
+  mailbox_.leave(host_.report(0).issued);
+  host_.finish(request);
 }
 
 void Driver::start_next() {
   if (!(running_ = waiting_.pop())) return;
   if (running_->sequence >= control_.failed_from()) [[unlikely]] {
-    watchdog_.refresh();
-    return fail(*watchdog_.peer_failure());
+    return adopt_peer_failure();
   }
   runner_.start(*running_);
+}
+
+void Driver::adopt_peer_failure() {
+  watchdog_.refresh();
+  fail(*watchdog_.peer_failure());
+}
+
+// A rank that only had to send has checked nothing, and has no later call in which it would.
+void Driver::audit(Request& request) {
+  if (running_ || audit_) return host_.finish(request);
+  const std::uint64_t issued = host_.report(0).issued;
+  watchdog_.refresh();
+  const std::optional<Failure>& reported = watchdog_.peer_failure();
+  if (reported && reported->kind == Failure::Kind::mismatch && reported->subject <= issued) {
+    fail(*reported);
+  }
+  guarded([&] {
+    for (int peer = 0; peer < wiring_->size(); ++peer) {
+      const Header* unread = wiring_->receiver(peer, 0).peek();
+      if (!unread || unread->sequence > issued) continue;
+      Header next{};
+      next.sequence = issued + 1;
+      throw Disagreement{peer, *unread, next};
+    }
+  });
+  if (!failure_ && !watchdog_.halted()) return host_.finish(request);
+  audit_ = &request;
 }
 
 bool Driver::pass(bool all_mail) {
@@ -92,12 +126,21 @@ bool Driver::spinning(const Patience& patience, Time now) {
 }
 
 bool Driver::wait(const Patience& patience, Time now, Time until) {
-  if (spinning(patience, now)) return true;
+  if (now >= next_review_) review(now);
+  if (failure_ || spinning(patience, now)) return true;
   if (now - still_since_ >= patience.spin + patience.yield) return sleep(until);
   sched_yield();
   // A peer that is late may be held up by mail for this rank. Over TCP a look costs system calls.
   if (now - still_since_ >= patience.spin + patience.yield / 8) pass(true);
   return true;
+}
+
+void Driver::review(Time now) {
+  next_review_ = now + kReview;
+  watchdog_.refresh();
+  guarded([&] { find_blockers(); });
+  if (failure_) return;
+  if (auto failure = watchdog_.judge(standstill(false), now)) fail(std::move(*failure));
 }
 
 bool Driver::sleep(Time until) {
@@ -110,7 +153,7 @@ bool Driver::sleep(Time until) {
     guarded([&] { find_blockers(); });
     if (pass(true) || failure_) break;
     const Time now = Clock::now();
-    if (std::optional<Failure> failure = watchdog_.judge(standstill(), now)) {
+    if (std::optional<Failure> failure = watchdog_.judge(standstill(true), now)) {
       fail(std::move(*failure));
       break;
     }
@@ -140,14 +183,16 @@ void Driver::find_blockers() {
   if (mail_receivers_.empty()) mailbox_.find_receivers(mail_receivers_);
 }
 
-Standstill Driver::standstill() {
-  return {running_, mailbox_.requests(), blockers_, mail_receivers_};
+Standstill Driver::standstill(bool mail_is_drained) {
+  const auto receivers =
+      std::span(mail_receivers_).first(mail_is_drained ? mail_receivers_.size() : 0);
+  return {running_, mailbox_.requests(), blockers_, receivers, mailbox_.deserters(running_)};
 }
 
 std::vector<int> Driver::laggards() {
   watchdog_.refresh();
   guarded([&] { find_blockers(); });
-  return failure_ ? std::vector<int>{} : watchdog_.laggards(standstill());
+  return failure_ ? std::vector<int>{} : watchdog_.laggards(standstill(false));
 }
 
 void Driver::fail(Failure failure) {
@@ -155,10 +200,11 @@ void Driver::fail(Failure failure) {
   // The fence keeps this store ahead of the caller's next writes to the arrays that it has lent.
   wiring_->own().status().aborted.store(1, std::memory_order_relaxed);
   std::atomic_thread_fence(std::memory_order_seq_cst);
-  if (failure.finder < 0) {
-    failure.finder = wiring_->rank;
-    failure.sequence = unfinished_from_;
-  }
+  runner_.withdraw_loans();
+  // This rank may be behind the finder, and will now not do its part in the calls between.
+  failure.sequence =
+      failure.finder < 0 ? unfinished_from_ : std::min(failure.sequence, unfinished_from_);
+  if (failure.finder < 0) failure.finder = wiring_->rank;
   // Passing on another's verdict gets it to every peer before they see this rank leave.
   if (failure.kind != Failure::Kind::closed) control_.announce(failure);
   failure_ = std::move(failure);
@@ -167,6 +213,7 @@ void Driver::fail(Failure failure) {
 std::vector<Request*> Driver::abandon() {
   std::vector<Request*> requests = mailbox_.abandon();
   if (running_) requests.push_back(std::exchange(running_, nullptr));
+  if (audit_) requests.push_back(std::exchange(audit_, nullptr));
   while (Request* request = waiting_.pop()) requests.push_back(request);
   return requests;
 }

@@ -50,7 +50,7 @@ class Driver {
   // After a failure: the requests that will never finish.
   std::vector<Request*> abandon();
 
-  bool idle() const { return !running_ && mailbox_.requests().empty(); }
+  bool idle() const { return !running_ && !audit_ && mailbox_.requests().empty(); }
   const std::optional<Failure>& failure() const { return failure_; }
   Wiring& wiring() const { return *wiring_; }
 
@@ -63,7 +63,10 @@ class Driver {
   void start_next();
   bool advance_collective();
   void find_blockers();
-  Standstill standstill();
+  Standstill standstill(bool mail_is_drained);
+  void audit(Request&);
+  void adopt_peer_failure();
+  void review(Time now);
   bool sleep(Time until);
 
   Host& host_;
@@ -74,10 +77,11 @@ class Driver {
   Mailbox mailbox_;
   Queue waiting_;  // Collectives, which run one at a time in the order of issue.
   Request* running_ = nullptr;
+  Request* audit_ = nullptr;  // It has found something, and waits for the verdict.
   std::uint64_t unfinished_from_;
   std::optional<Failure> failure_;
   bool moved_ = true;  // Since `still_since_` was set.
-  Time still_since_;
+  Time still_since_, next_review_;
   std::uint64_t naps_ = 0;
   std::vector<Endpoint*> blockers_, mail_receivers_;
   std::vector<pollfd> fds_;

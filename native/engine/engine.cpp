@@ -17,9 +17,7 @@ constexpr unsigned kPassesPerLook = 32;
 
 Engine::Engine(std::unique_ptr<Wiring> wiring, std::vector<Descriptor> links,
                const Settings& settings)
-    : patience_(settings.crowded ? kCrowded : kWithOwnCore),
-      issued_(settings.first_sequence - 1),
-      first_sequence_(settings.first_sequence) {
+    : patience_(settings.crowded ? kCrowded : kWithOwnCore), journal_(settings.first_sequence) {
   // Last, because the control thread may ask for a report at once.
   driver_ = std::make_unique<Driver>(static_cast<Host&>(*this), std::move(wiring), std::move(links),
                                      settings.timeout, settings.epoch, settings.first_sequence);
@@ -57,10 +55,7 @@ inline bool Engine::issue(Request& request) {
     request.state.store(Request::State::failed, std::memory_order_release);
     return false;
   }
-  if (request.kind == Request::Kind::collective) {
-    request.sequence = ++issued_;
-    records_[issued_ % kRecords] = request.call;
-  }
+  if (request.kind == Request::Kind::collective) request.sequence = journal_.add(request.call);
   return true;
 }
 
@@ -72,7 +67,7 @@ void Engine::enqueue(Request& request) {
 
 void Engine::refuse(const Name& name) {
   std::lock_guard lock(mutex_);
-  records_[++issued_ % kRecords] = {.digest = name.digest, .name = &name, .shape = {}};
+  journal_.add({.digest = name.digest, .name = &name, .shape = {}});
 }
 
 void Engine::submit(Request& request) {
@@ -188,7 +183,8 @@ void Engine::serve_in_background() {
     if (failure_) return;
     driving_ = true;
     lock.unlock();
-    drive(kInBackground, Clock::now() + 1h, [&] { return !in_background_ || followed(); });
+    // The limit lets it notice that a receive has come to be wanted.
+    drive(kInBackground, Clock::now() + 100ms, [&] { return !in_background_ || followed(); });
     lock.lock();
     step_down();
   }
@@ -220,6 +216,9 @@ void Engine::settle() {
 
 void Engine::finish(Request& request) {
   if (request.in_background) --in_background_;
+  if (request.kind == Request::Kind::collective) {
+    journal_.finished.store(request.sequence, std::memory_order_relaxed);
+  }
   if (&request == goal_)
     return request.state.store(Request::State::done, std::memory_order_release);
   std::lock_guard lock(mutex_);
@@ -229,10 +228,10 @@ void Engine::finish(Request& request) {
 
 Report Engine::report(std::uint64_t subject) {
   std::unique_lock lock(mutex_);
-  Report report{subject, issued_, 0, {}};
-  if (subject < first_sequence_ || subject > issued_ || issued_ - subject >= kRecords)
-    return report;
-  const Call call = records_[subject % kRecords];
+  Report report{subject, journal_.issued(), 0, {}};
+  const Call* found = journal_.find(subject);
+  if (!found) return report;
+  const Call call = *found;
   lock.unlock();
   report.digest = call.digest;
   report.call = describe(call);

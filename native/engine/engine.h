@@ -4,12 +4,12 @@
 // the driver steps down. While nobody waits, a progress thread drives.
 #pragma once
 
-#include <array>
 #include <condition_variable>
 #include <mutex>
 #include <thread>
 
 #include "engine/driver.h"
+#include "engine/journal.h"
 
 namespace plait {
 
@@ -53,8 +53,6 @@ class Engine final : Driver::Host {
   std::vector<int> laggards();
 
  private:
-  static constexpr std::size_t kRecords = 256;
-
   void finish(Request&) override;
   Report report(std::uint64_t subject) override;
 
@@ -86,9 +84,7 @@ class Engine final : Driver::Host {
   Queue incoming_;
   std::optional<Failure> failure_;
   std::vector<int> laggards_;
-  std::uint64_t issued_;
-  const std::uint64_t first_sequence_;
-  std::array<Call, kRecords> records_;
+  Journal journal_;
   std::thread background_;
 };
 

@@ -111,6 +111,12 @@ bool Mailbox::take_in(int rank) {
     case Kind::credit:
       peer.credit += header->extent;
       break;
+    case Kind::refusal:
+      peer.has_refused = true;
+      break;
+    case Kind::farewell:
+      peer.last_collective = header->extent;
+      break;
     case Kind::clear:
       peer.cleared.push_back(&look_up(peer.announced, *header));
       peer.announced.erase(header->sequence);
@@ -130,6 +136,7 @@ bool Mailbox::take_in(int rank) {
           unmatched_, [&](const Request* each) { return wants(*each, rank, *header); });
       if (receive == unmatched_.end()) {
         letters_.push_back({rank, *header, {payload, payload + header->length}});
+        if (last_collective_) refuse(rank, *header);
       } else {
         match(**receive, rank, *header, payload);
         unmatched_.erase(receive);
@@ -143,11 +150,12 @@ bool Mailbox::take_in(int rank) {
 void Mailbox::match(Request& receive, int sender, const Header& letter, const std::byte* payload) {
   const ElementType& type = *receive.call.type;
   if (letter.extent != receive.output.bytes || (letter.digest & kTypeMask) != type_code(type)) {
-    throw WrongLetter{sender, "rank " + std::to_string(sender) + " sent " +
-                                  describe_letter(letter) + " with tag " +
-                                  std::to_string(receive.tag) + ", but rank " +
-                                  std::to_string(wiring_.rank) + " expects " + type.name.text +
-                                  "[" + std::to_string(receive.output.bytes / type.bytes) + "]"};
+    throw WrongLetter{
+        sender, "rank " + std::to_string(sender) + " sent " + describe_letter(letter) +
+                    " with tag " + std::to_string(receive.tag) + ", but rank " +
+                    std::to_string(wiring_.rank) + " expects " + type.name.text + "[" +
+                    std::to_string(receive.output.bytes / std::max<std::size_t>(type.bytes, 1)) +
+                    "]"};
   }
   Peer& peer = peers_[sender];
   if (receive.peer < 0) {
@@ -169,9 +177,43 @@ void Mailbox::match(Request& receive, int sender, const Header& letter, const st
   finish(receive);
 }
 
+void Mailbox::leave(std::uint64_t issued) {
+  last_collective_ = issued;
+  for (int rank = 0; rank < wiring_.size(); ++rank) {
+    peers_[rank].owes_farewell = rank != wiring_.rank;
+  }
+  for (const Letter& letter : letters_) refuse(letter.sender, letter.header);
+}
+
+void Mailbox::refuse(int sender, const Header& letter) {
+  if (kind_of(letter) != Kind::announce) return;
+  peers_[sender].replies.push_back(header(Kind::refusal, letter.sequence, 0));
+}
+
+std::vector<int> Mailbox::deserters(const Request* collective) const {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < wiring_.size(); ++rank) {
+    const Peer& peer = peers_[rank];
+    const auto waits_for_it = [&](const Request* receive) {
+      return receive->peer == rank && receive->wanted;
+    };
+    if (peer.has_refused ||
+        (peer.last_collective && ((collective && collective->sequence > *peer.last_collective) ||
+                                  std::ranges::any_of(unmatched_, waits_for_it)))) {
+      ranks.push_back(rank);
+    }
+  }
+  return ranks;
+}
+
 bool Mailbox::send_out(int rank) {
   Peer& peer = peers_[rank];
   bool moved = false;
+  // A farewell follows the last letter, so that a receive which it finds unmatched stays so.
+  if (peer.owes_farewell && peer.unsent.empty()) {
+    peer.replies.push_back(header(Kind::farewell, 0, *last_collective_));
+    peer.owes_farewell = false;
+  }
   if (!peer.replies.empty() || !peer.unsent.empty() || !peer.cleared.empty()) {
     if (!peer.out) peer.out = &wiring_.sender(rank, kMailChannel);
     for (; !peer.replies.empty() && peer.out->ready(Protocol::ll); moved = true) {
@@ -234,12 +276,19 @@ std::vector<Request*> Mailbox::abandon() {
 }
 
 void Mailbox::find_blockers(std::vector<Endpoint*>& blockers) const {
-  for (const Peer& peer : peers_) {
-    if (!peer.requests) continue;
-    // Whatever stops these sends, nothing more that arrives from a departed peer will help them.
-    const bool sending = !peer.unsent.empty() || !peer.cleared.empty() || !peer.flushing.empty();
-    Endpoint* end = sending ? static_cast<Endpoint*>(peer.out) : peer.in;
-    if (end) blockers.push_back(end);
+  if (requests_.empty()) return;
+  std::vector<std::size_t> unwanted(peers_.size());
+  for (const Request* receive : unmatched_) {
+    if (receive->peer >= 0 && !receive->wanted) ++unwanted[receive->peer];
+  }
+  for (std::size_t rank = 0; rank < peers_.size(); ++rank) {
+    const Peer& peer = peers_[rank];
+    if (peer.requests == unwanted[rank]) continue;
+    if (peer.unsent.empty() && peer.cleared.empty() && peer.flushing.empty()) {
+      if (peer.in && !peer.in->peek()) blockers.push_back(peer.in);
+    } else if (peer.out && !(peer.out->ready(Protocol::simple) && peer.out->flushed())) {
+      blockers.push_back(peer.out);
+    }
   }
 }
 

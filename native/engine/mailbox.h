@@ -9,6 +9,7 @@
 #include <functional>
 #include <list>
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "engine/request.h"
@@ -35,17 +36,25 @@ class Mailbox {
 
   const std::list<Request*>& requests() const { return requests_; }
 
+  // This rank will only finish what it has begun, up to collective `issued`. Peers that wait for
+  // more are told so, or two ranks might wait for each other while one of them tries to exit.
+  void leave(std::uint64_t issued);
+
+  // The peers that are leaving without what this rank needs of them.
+  std::vector<int> deserters(const Request* collective) const;
+
   // Gives up every request. The mailbox is of no use afterwards.
   std::vector<Request*> abandon();
 
-  // Adds the ends on which requests depend. A receive from any rank depends on no one of them.
+  // Adds the ends that requests wait on. A receive counts only once it is matched or wanted, and
+  // one from any rank depends on no end in particular.
   void find_blockers(std::vector<Endpoint*>&) const;
 
   // Adds every end on which something can arrive.
   void find_receivers(std::vector<Endpoint*>&);
 
  private:
-  enum class Kind : std::uint8_t { eager, announce, clear, data, credit };
+  enum class Kind : std::uint8_t { eager, announce, clear, data, credit, refusal, farewell };
 
   // A message that has arrived before its receive.
   struct Letter {
@@ -60,6 +69,8 @@ class Mailbox {
     std::size_t requests = 0;
     std::uint64_t credit = 0, owed = 0;
     std::deque<Header> replies;
+    bool owes_farewell = false, has_refused = false;
+    std::optional<std::uint64_t> last_collective;  // From its farewell.
     // A send is in one of these four, in this order.
     std::deque<Request*> unsent;
     std::map<std::uint64_t, Request*> announced;
@@ -74,6 +85,7 @@ class Mailbox {
   Receiver& incoming(int rank);
   bool take_in(int rank);
   void match(Request&, int sender, const Header&, const std::byte* payload);
+  void refuse(int sender, const Header&);
   bool send_out(int rank);
   void post(Peer&, Header, Request&);
   void finish(Request&);
@@ -87,6 +99,7 @@ class Mailbox {
   std::list<Letter> letters_;
   std::size_t from_anyone_ = 0;
   std::uint64_t sends_ = 0;
+  std::optional<std::uint64_t> last_collective_;  // Set once this rank is leaving.
   Buffer packed_;
 };
 

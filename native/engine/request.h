@@ -19,7 +19,7 @@ struct Failure {
 
   Kind kind;
   int finder = -1;             // The rank that noticed.
-  std::uint64_t sequence = 0;  // The first collective that the finder will never finish.
+  std::uint64_t sequence = 0;  // The first collective that some rank will never finish.
   std::uint64_t subject = 0;   // The collective that this is about, if any.
   std::vector<int> ranks = {};
   std::vector<std::string> calls = {};  // By rank, where known.
@@ -42,7 +42,14 @@ struct Blocks {
 
 // The caller keeps it and its arrays alive until it has ended.
 struct Request {
-  enum class Kind : std::uint8_t { collective, send, receive, stop };
+  enum class Kind : std::uint8_t {
+    collective,
+    send,
+    receive,
+    leave,  // Tell the peers that this rank will make no more calls.
+    audit,  // Look for signs that a finished collective was not the one that the peers called.
+    stop,
+  };
   enum class State : std::uint8_t { pending, done, failed };
 
   // Acquire, to see the results. The engine never touches a request after it has ended it.
@@ -56,7 +63,8 @@ struct Request {
 
   Kind kind = Kind::collective;
   std::atomic<State> state = State::pending;
-  std::atomic<bool> awaited = false;  // A send or receive times out only while someone waits.
+  std::atomic<unsigned> waiters = 0;  // A send or receive times out only while someone waits.
+  std::atomic<bool> wanted = false;   // It has been waited for or polled.
   bool in_background = false;
   Request* next = nullptr;  // In the engine's queue.
   std::uint64_t sequence = 0;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "transport/heap.h"
+
 namespace plait {
 
 namespace {
@@ -38,7 +40,7 @@ void Runner::start(Request& request) {
   slices_ = chunk_bytes_ == room_ ? 1 : (chunk_bytes_ + room_ - 1) / room_;
   unfinished_ = plan_->lanes.size();
   make_room(cursors_, unfinished_);
-  make_room(tickets_, plan_->loans);
+  make_room(loans_, plan_->loans);
   make_room(sources_, plan_->widest_step);
   make_room(targets_, plan_->widest_step);
   for (std::size_t lane = 0; lane < unfinished_; ++lane) cursors_[lane] = {0, 0};
@@ -88,7 +90,7 @@ void Runner::find_blockers(std::vector<Endpoint*>& blockers) {
     if (slice == slices_ || !may_start(step, slice)) continue;
     if (step.action == Action::reclaim) {
       Sender* sender = step.sources[0].sender;
-      if (!sender->returned(tickets_[step.loan])) blockers.push_back(sender);
+      if (!sender->returned(loans_[step.loan].ticket)) blockers.push_back(sender);
       continue;
     }
     for (const Operand& source : step.sources) {
@@ -98,6 +100,12 @@ void Runner::find_blockers(std::vector<Endpoint*>& blockers) {
       if (target.sender && !target.sender->ready(plan_->protocol))
         blockers.push_back(target.sender);
     }
+  }
+}
+
+void Runner::withdraw_loans() {
+  for (const OpenLoan& loan : std::exchange(loans_, {})) {
+    if (!loan.exposed.empty()) make_private(loan.exposed.data(), loan.exposed.size());
   }
 }
 
@@ -243,14 +251,17 @@ bool Runner::lend(const Step& step, const Span& span) {
   const Loan loan{load(source, span, 0), address(source, span) != nullptr, wants_reply,
                   shared_offset(source, span),
                   wants_reply ? shared_offset(step.targets[1], span) : 0};
-  tickets_[step.loan] = sender.lend(header_of(span), loan);
+  auto& [ticket, exposed] = loans_[step.loan];
+  ticket = sender.lend(header_of(span), loan);
+  if (wants_reply && !ticket.reply) exposed = {address(step.targets[1], span), span.length};
   return true;
 }
 
 bool Runner::reclaim(const Step& step, const Span& span) {
   Sender& sender = *step.sources[0].sender;
-  const Ticket& ticket = tickets_[step.loan];
+  auto& [ticket, exposed] = loans_[step.loan];
   if (!sender.returned(ticket)) return false;
+  exposed = {};
   if (ticket.reply) {
     if (span.length) store(step.targets[0], span, ticket.reply);
     sender.reclaim(ticket);

@@ -1,6 +1,7 @@
 // Runs a plan: each lane once for every slice, as far as it can go without waiting.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "engine/request.h"
@@ -27,7 +28,16 @@ class Runner {
   // Adds every end that a lane's next step is waiting on.
   void find_blockers(std::vector<Endpoint*>&);
 
+  // For a plan that will never finish: a borrower that is late must not write to the caller's
+  // array.
+  void withdraw_loans();
+
  private:
+  struct OpenLoan {
+    Ticket ticket;
+    std::span<std::byte> exposed;  // What the borrower may write of a shared array.
+  };
+
   struct Cursor {
     std::uint64_t slice;
     std::uint32_t step;
@@ -68,7 +78,7 @@ class Runner {
   std::size_t unfinished_ = 0;     // Lanes.
   bool same_view_ = false;
   std::vector<Cursor> cursors_;
-  std::vector<Ticket> tickets_;
+  std::vector<OpenLoan> loans_;
   std::vector<const std::byte*> sources_;
   std::vector<std::byte*> targets_;
   Buffer scratch_, spares_;

@@ -65,15 +65,18 @@ std::optional<Failure> Watchdog::judge(const Standstill& state, Time now) {
     }
   }
   for (Request* request : state.mail) {
-    if (!request->awaited.load(std::memory_order_relaxed)) {
+    if (!request->waiters.load(std::memory_order_relaxed)) {
       request->moves_seen = 0;
     } else if (due(still_since(*request, now) + timeout_, now)) {
-      Failure stall{.kind = Failure::Kind::stall, .detail = in_seconds(timeout_)};
+      Failure stall{.kind = Failure::Kind::stall};
       for (int peer = 0; peer < std::ssize(news_.left); ++peer) {
         if (request->peer < 0 ? peer != rank_ : peer == request->peer) stall.ranks.push_back(peer);
       }
-      stall.detail += request->kind == Request::Kind::send ? " to send" : " to receive";
-      stall.detail += " with tag " + std::to_string(request->tag);
+      const bool sends = request->kind == Request::Kind::send;
+      stall.detail = rank_name(rank_) + (sends ? "'s send" : "'s receive") + " with tag " +
+                     std::to_string(request->tag) + " waited " + in_seconds(timeout_) + " for " +
+                     (request->peer < 0 ? "any rank" : rank_name(request->peer)) +
+                     (sends ? " to receive it" : " to send it");
       return stall;
     }
   }
@@ -85,13 +88,16 @@ std::optional<Failure> Watchdog::find_loss(const Standstill& state, Time now) {
     const std::optional<Time>& left = news_.left[end->peer];
     return left && !end->in_transit() && (end->opened() || due(*left + kAcceptGrace, now));
   };
-  Failure loss{.kind = Failure::Kind::lost};
-  if (state.collective) loss.subject = state.collective->sequence;
+  Failure loss{.kind = Failure::Kind::lost, .ranks = state.deserters};
   if (lender_ >= 0 && news_.left[lender_]) loss.ranks.push_back(lender_);
   for (const Endpoint* end : state.blockers) {
-    if (is_lost(end)) loss.ranks.push_back(end->peer);
+    if (!is_lost(end)) continue;
+    loss.ranks.push_back(end->peer);
+    if (end->channel != kMailChannel) loss.subject = state.collective->sequence;
   }
-  const auto from_anyone = [](const Request* request) { return request->peer < 0; };
+  const auto from_anyone = [](const Request* request) {
+    return request->peer < 0 && request->wanted;
+  };
   const auto silent = [&](const Endpoint* end) { return end->peer == rank_ || is_lost(end); };
   if (std::ranges::any_of(state.mail, from_anyone) &&
       std::ranges::all_of(state.mail_receivers, silent)) {

@@ -16,7 +16,8 @@ struct Standstill {
   Request* collective;  // Or null.
   const std::list<Request*>& mail;
   std::span<Endpoint* const> blockers;
-  std::span<Endpoint* const> mail_receivers;
+  std::span<Endpoint* const> mail_receivers;  // Left out unless all have just been found empty.
+  std::vector<int> deserters;
 };
 
 class Watchdog {

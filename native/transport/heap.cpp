@@ -1,13 +1,27 @@
 #include "transport/heap.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstring>
 #include <new>
 
 namespace plait {
+
+void make_private(std::byte* data, std::size_t bytes) {
+  const std::size_t page = getpagesize();
+  const std::size_t before = reinterpret_cast<std::uintptr_t>(data) % page;
+  const std::size_t size = (before + bytes + page - 1) / page * page;
+  void* copy = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (copy == MAP_FAILED) return;
+  std::memcpy(copy, data - before, size);
+  if (mremap(copy, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, data - before) == MAP_FAILED) {
+    munmap(copy, size);
+  }
+}
 
 Heap::Heap(const Segment& own)
     : memory_(own.memory), start_(own.layout.heap()), file_bytes_(start_) {}

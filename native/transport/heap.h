@@ -9,6 +9,10 @@
 
 namespace plait {
 
+// Replaces the pages around these bytes of a shared array with a private copy, which peers can no
+// longer write to. Best effort: it has nobody to report to.
+void make_private(std::byte* data, std::size_t bytes);
+
 // Not safe between threads: the bindings use it under the GIL.
 class Heap {
  public:

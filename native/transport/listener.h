@@ -33,7 +33,7 @@ class Listener {
   void watch(std::vector<pollfd>&) const;
   bool serve();
 
-  // For a receiver. Empty until the peer has connected.
+  // For a receiver. Empty until the peer has connected. Throws if none can be accepted any more.
   Descriptor take(int peer, unsigned channel);
 
  private:
@@ -46,6 +46,7 @@ class Listener {
   const Descriptor socket_;
   const Key key_;
   std::vector<Caller> callers_;
+  std::atomic<int> error_ = 0;
   std::mutex mutex_;
   std::map<std::pair<int, unsigned>, Descriptor> greeted_;
 };

@@ -7,15 +7,17 @@ from plait.errors import MismatchError, PeerLostError, PlaitError, StallError, V
 
 if TYPE_CHECKING:
     from plait import algorithms, topology
-    from plait.compiler import compile, stages, verify
+    from plait.compiler import Verdict, compile, stages, verify
     from plait.language import (
         INPUT,
         OUTPUT,
         SCRATCH,
+        Algorithm,
         AllGather,
         AllReduce,
         AllToAll,
         Broadcast,
+        Chunk,
         Collective,
         Gather,
         Program,
@@ -33,10 +35,12 @@ __all__ = [
     "INPUT",
     "OUTPUT",
     "SCRATCH",
+    "Algorithm",
     "AllGather",
     "AllReduce",
     "AllToAll",
     "Broadcast",
+    "Chunk",
     "Collective",
     "Communicator",
     "Gather",
@@ -49,6 +53,7 @@ __all__ = [
     "Scatter",
     "Schedule",
     "StallError",
+    "Verdict",
     "VerificationError",
     "Work",
     "algorithm",
@@ -64,6 +69,7 @@ __all__ = [
 # Names load on first use: every `import torch` imports this package for its back end, and the
 # compiler must work without the engine. Those not listed here are the language's.
 _HOMES = {
+    "Verdict": "compiler",
     "compile": "compiler",
     "stages": "compiler",
     "verify": "compiler",

@@ -1,5 +1,6 @@
 """One small wrong schedule for each thing that the verifier proves."""
 
+import numpy as np
 import pytest
 
 import plait
@@ -129,3 +130,25 @@ def test_reduce_scatter_then_all_gather_counts_no_rank_twice():
     assert plait.verify(plait.compile(composed(False), 4)).same_bits
     with pytest.raises(plait.VerificationError, match="more than once"):
         plait.compile(composed(True), 4)
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [([0, 0], [0]), ([-1], [-1]), ([0], [1])])
+def test_a_contract_that_says_nothing_is_refused(inputs, outputs):
+    class Odd(plait.Collective):
+        def input_blocks(self, rank):
+            return inputs
+
+        def output_blocks(self, rank):
+            return outputs
+
+    with pytest.raises(plait.VerificationError, match="Odd on 1 rank is no contract"):
+        plait.verify(Schedule("mine", Odd(1), (((move([IN], [OUT]),),),)))
+
+
+def test_an_error_names_chunks_as_the_author_does():
+    @plait.algorithm(plait.AllReduce, chunks=1)
+    def slip(p):
+        p.chunk(0, SCRATCH, 7).copy(0, OUTPUT, 0)
+
+    with pytest.raises(plait.VerificationError, match=r"reads scratch\[7\]"):
+        plait.compile(slip, np.int64(2), channels=2)

@@ -5,7 +5,7 @@ import pytest
 
 import plait
 from plait.language.collectives import COLLECTIVES
-from plait.planner.choice import Constraints, find_candidates, table
+from plait.planner.choice import Constraints, table
 from plait.topology import Topology, discovery
 
 
@@ -25,14 +25,14 @@ def test_many_hosts_get_few_messages():
 
 
 def test_narrow_floats_are_not_summed_in_stages():
-    options = plait.explain("all_reduce", Topology(tuple(range(16))), 8, dtype="bfloat16").options
+    options = plait.explain("all_reduce", Topology(tuple(range(16))), 8, rounds_once=True).options
     assert {option.algorithm for option in options} == {"one_shot", "two_shot"}
 
 
 @pytest.mark.parametrize("collective", COLLECTIVES)
 @pytest.mark.parametrize("topology", [Topology((0, 0)), Topology((0, 0, 0, 1, 1), 2.5)], ids=str)
 def test_explain_shows_what_the_runtime_would_choose(collective, topology):
-    rows = table(find_candidates(collective, topology, 0, Constraints()))
+    rows = table(collective, topology, 0, Constraints())
     blocks = 1 if collective in ("all_reduce", "reduce", "broadcast") else topology.ranks
     for length in {edge + step for edge, _ in rows for step in (0, 1)}:
         best = next((candidate for edge, candidate in rows if length <= edge), rows[-1][1])
@@ -72,3 +72,8 @@ def test_the_quota_is_the_tightest_above_the_process(tmp_path, membership, files
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert discovery.core_quota(tmp_path, tmp_path / "membership") == 1.5
+
+
+def test_a_protocol_that_would_need_too_many_channels_is_passed_over():
+    options = plait.explain("all_reduce", 2, 8, algorithm="two_shot", channels=40).options
+    assert [option.protocol for option in options] == ["simple"]

@@ -32,6 +32,13 @@ REFUSALS = [
     (lambda c, x: c.all_reduce(1.0, out=x), TypeError, "takes no out="),
     (lambda c, x: c.broadcast(x.astype(object)), TypeError, "broadcast_object"),
     (lambda c, x: c.broadcast(x.astype("T")), TypeError, "broadcast_object"),
+    (lambda c, x: c.broadcast(None), TypeError, "broadcast needs x"),
+    (lambda c, x: c.broadcast(np.str_("a")), TypeError, "not a number"),
+    (
+        lambda c, x: c.broadcast(np.zeros(2, "i,i,i")[["f0", "f2"]], 1 - c.rank),
+        ValueError,
+        "other fields",
+    ),
     (lambda c, x: c.broadcast(x, 2), ValueError, "root 2 is not among ranks 0 to 1"),
     (lambda c, x: c.broadcast(x, -1), ValueError, "root -1"),
     (lambda c, x: c.broadcast(x, 2**70), ValueError, "is not among"),

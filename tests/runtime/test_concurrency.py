@@ -170,3 +170,23 @@ def closed_under_a_waiter(comm):
 
 def test_close_ends_another_threads_wait():
     job.run(2, closed_under_a_waiter)
+
+
+def never_waited(comm):
+    before = holdings()
+    for _ in range(3):
+        group = comm.split(0)
+        group.barrier(async_op=True)
+        time.sleep(0.1)
+        comm.barrier()
+    del group
+    for _ in range(100):
+        gc.collect()
+        if holdings()[0] <= before[0] and holdings()[1] == before[1]:
+            return
+        time.sleep(0.05)
+    raise AssertionError(f"{holdings()} are held, and {before} were")
+
+
+def test_a_dropped_communicator_is_collected_with_its_finished_work():
+    job.run(2, never_waited)

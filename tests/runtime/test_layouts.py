@@ -84,6 +84,7 @@ def flat_or_stacked(comm):
     joined = np.repeat([0, 1], 6)
     for shape in ((4, 3), (2, 2, 3), (12,)):
         assert np.array_equal(comm.all_gather(x, out=np.empty(shape, int)).ravel(), joined)
+    assert comm.broadcast(x if comm.rank else None, 1, out=np.empty_like(x)).all()
     assert comm.all_gather(np.array(comm.rank)).tolist() == [0, 1]
     assert comm.reduce_scatter(np.ones((2, 2, 3)), out=np.empty((2, 3))).sum() == 12
 

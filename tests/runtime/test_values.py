@@ -86,14 +86,21 @@ def python_numbers(comm):
         (comm.all_reduce(np.float32(rank)), np.float32(3)),
         (comm.all_reduce(np.float64(rank), async_op=True).wait(), np.float64(3)),
         (comm.all_reduce(1.5, async_op=True).wait(), 4.5),
-        (comm.all_reduce(1.5, algorithm="ring"), 4.5),
+        (comm.all_reduce(2**62, algorithm="ring"), 3 * 2**62),
+        (comm.all_reduce(np.float32(1.5) if rank else 0), np.float32(3)),
+        (comm.all_reduce(np.int8(rank // 2 + 100), "avg"), np.float64(301 / 3)),
+        (comm.all_reduce(np.bool_(rank)), np.True_),
+        (comm.all_reduce(np.longdouble(rank)), np.longdouble(3)),
+        (comm.broadcast(ml_dtypes.bfloat16(rank), 2), ml_dtypes.bfloat16(2)),
         (comm.reduce(rank, root=2), 3 if rank == 2 else None),
         (comm.broadcast(2.5 if rank == 1 else 0, root=1), 2.5),
     ]
     for result, expected in results:
         assert (type(result), result) == (type(expected), expected)
     assert np.isnan(comm.all_reduce(float("nan") if rank == 1 else 1.0, "max"))
-    assert comm.all_gather(rank).tolist() == [0, 1, 2]
+    assert comm.all_gather(rank / 2 if rank else 0).tolist() == [0, 0.5, 1]
+    with pytest.raises(OverflowError):
+        comm.all_reduce(np.int64(2**62))
     with pytest.raises(TypeError, match="'band' is not defined for a float"):
         comm.all_reduce(1.0, "band")
     with pytest.raises(ValueError, match="fewer than 184 bits"):
@@ -111,6 +118,8 @@ def python_objects(comm):
     assert comm.gather_object(mine, root=1) == (everyones if comm.rank == 1 else None)
     assert comm.broadcast_object(mine, root=2) == everyones[2]
     assert comm.broadcast_object(None) is None
+    assert comm.all_gather_object(mine, async_op=True, algorithm="ring").wait() == everyones
+    assert comm.broadcast_object(mine, 1, async_op=True).wait() == everyones[1]
     with pytest.raises(TypeError, match="cannot pickle"):
         comm.all_gather_object(lambda: None)
     assert comm.all_gather_object(None) == [None] * 3

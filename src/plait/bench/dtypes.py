@@ -10,7 +10,7 @@ import numpy as np
 
 OPERATORS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")
 
-_ML_DTYPES = ("float8_e4m3fn", "float8_e5m2", "bfloat16")
+_ML_DTYPES = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "bfloat16")
 DTYPES = (
     *(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")),
     *_ML_DTYPES,
@@ -38,6 +38,11 @@ def find_dtype(name: str) -> np.dtype[Any]:
 def fraction_bits(dtype: np.dtype[Any]) -> int:
     """Of a floating-point or complex type."""
     return int((import_module("ml_dtypes") if dtype.name in _ML_DTYPES else np).finfo(dtype).nmant)
+
+
+def is_narrow(dtype: np.dtype[Any]) -> bool:
+    """Whether it is a float that reductions widen."""
+    return dtype.name in (*_ML_DTYPES, "float16")
 
 
 def operators_of(dtype: np.dtype[Any]) -> tuple[str, ...]:

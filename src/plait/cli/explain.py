@@ -47,7 +47,7 @@ def explain(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not text.")] = False,
 ) -> None:
     """Show what a call would run, and the runners-up."""
-    from plait.bench.dtypes import find_dtype
+    from plait.bench.dtypes import find_dtype, is_narrow
     from plait.runtime.settings import read_settings
 
     with reported_errors():
@@ -59,7 +59,7 @@ def explain(
             _topology(ranks, hosts, cores),
             parse_size(size),
             root=root,
-            dtype=find_dtype(dtype).name,
+            rounds_once=is_narrow(find_dtype(dtype)),
             algorithm=algorithm or (settings.algorithm or {}).get(collective),
             protocol=None if settings.protocol is None else settings.protocol.name,
             channels=settings.channels,

@@ -1,7 +1,7 @@
 """Fuse sends into the steps that make their data, and drop the stores that this leaves unread."""
 
 from plait.compiler.timeline import Draft, Timeline
-from plait.language.places import INPUT, OUTPUT, SCRATCH, Place
+from plait.language.places import INPUT, OUTPUT, Place
 from plait.language.schedule import CAPACITY
 
 
@@ -45,21 +45,6 @@ def drop_dead_stores(timeline: Timeline) -> None:
             live[draft.rank, place] = False
         for place in draft.reads():
             live[draft.rank, place] = True
-
-
-def pack_scratch(timeline: Timeline) -> None:
-    """Number each rank's remaining scratch chunks from zero."""
-    numbers: list[dict[Place, Place]] = [{} for _ in range(timeline.collective.ranks)]
-
-    def packed(rank: int, place: Place) -> Place:
-        if place.buffer is not SCRATCH:
-            return place
-        return numbers[rank].setdefault(place, Place(SCRATCH, len(numbers[rank])))
-
-    for draft in timeline.drafts:
-        rank = draft.rank
-        draft.sources = [packed(rank, o) if isinstance(o, Place) else o for o in draft.sources]
-        draft.targets = [packed(rank, o) if isinstance(o, Place) else o for o in draft.targets]
 
 
 def merge_sends(timeline: Timeline) -> None:

@@ -1,7 +1,7 @@
 """Deal each rank's steps into lanes that can advance independently."""
 
-from plait.compiler.timeline import Connection, Draft, Timeline
-from plait.language.schedule import Lane, Schedule, Step
+from plait.compiler.timeline import Draft, Timeline
+from plait.language.schedule import Connection, Lane, Schedule, Step
 
 
 def assign_lanes(timeline: Timeline) -> Schedule:

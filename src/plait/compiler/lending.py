@@ -3,9 +3,9 @@
 from collections import defaultdict
 from itertools import pairwise
 
-from plait.compiler.timeline import Connection, Draft, Message, Timeline
+from plait.compiler.timeline import Draft, Message, Timeline
 from plait.language.places import SCRATCH, Place
-from plait.language.schedule import Action, Wire
+from plait.language.schedule import Action, Connection, Wire
 
 
 class _Uses:

@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 
-from plait.compiler.timeline import Connection, Draft, Timeline
+from plait.compiler.timeline import Draft, Timeline
 from plait.language.places import SCRATCH, Place
 from plait.language.program import Chunk, Operation, Program
-from plait.language.schedule import Source, Wire
+from plait.language.schedule import Connection, Source, Wire
 
 
 def make_messages(program: Program) -> Timeline:

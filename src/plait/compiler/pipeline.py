@@ -1,10 +1,11 @@
 """The passes, in order."""
 
+import operator
 from collections.abc import Iterator
 
 from plait.compiler.channels import split_channels
 from plait.compiler.dependencies import find_dependencies
-from plait.compiler.fusion import drop_dead_stores, fuse_sends, merge_sends, pack_scratch
+from plait.compiler.fusion import drop_dead_stores, fuse_sends, merge_sends
 from plait.compiler.lanes import assign_lanes
 from plait.compiler.lending import lend_for_reading, lend_for_replies
 from plait.compiler.messages import make_messages
@@ -16,7 +17,6 @@ from plait.language.schedule import Schedule
 _TIMELINE_PASSES = (
     fuse_sends,
     drop_dead_stores,
-    pack_scratch,
     lend_for_replies,
     lend_for_reading,
     merge_sends,
@@ -42,7 +42,9 @@ def lower(program: Program) -> Schedule:
 
 def compile(algorithm: Algorithm, ranks: int, *, root: int = 0, channels: int = 1) -> Schedule:
     """Compile an algorithm for `ranks` ranks. A wrong one raises VerificationError."""
-    schedule = split_channels(lower(_trace(algorithm, ranks, root, channels)), channels)
+    whole = lower(_trace(algorithm, ranks, root, channels))
+    verify(whole)  # First, so that an error names chunks as the author does.
+    schedule = split_channels(whole, operator.index(channels))
     verify(schedule)
     return schedule
 

@@ -13,9 +13,7 @@ from dataclasses import dataclass, field
 
 from plait.language.collectives import Collective
 from plait.language.places import Place
-from plait.language.schedule import Action, Back, Source, Step, Target, Wire
-
-Connection = tuple[int, int, int]  # sender, receiver, channel
+from plait.language.schedule import Action, Back, Connection, Source, Step, Target, Wire
 
 
 @dataclass(eq=False, slots=True)

@@ -1,5 +1,6 @@
 """The contracts: which chunks each rank starts with, and which it must end with."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -24,6 +25,8 @@ class Collective:
     parts: int = 1
 
     def __post_init__(self) -> None:
+        for name in ("ranks", "root", "parts"):  # NumPy's integers become Python's.
+            object.__setattr__(self, name, operator.index(getattr(self, name)))
         if self.ranks < 1:
             raise ValueError(f"a collective needs at least one rank, not {self.ranks}")
         if not 0 <= self.root < self.ranks:
@@ -67,7 +70,7 @@ class Collective:
         return {Place(INPUT, source + i): Place(OUTPUT, target + i) for i in range(self.parts)}
 
     def __str__(self) -> str:
-        name = type(self).__name__ if self.name == "custom" else self.name
+        name = self.name if "name" in vars(type(self)) else type(self).__name__
         root = f" with root {self.root}" if self.has_root else ""
         return f"{name} on {self.ranks} rank{'s' * (self.ranks != 1)}{root}"
 

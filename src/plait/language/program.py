@@ -111,7 +111,7 @@ class Algorithm:
         """Run the function, and return the program that it wrote."""
         collective = self.collective(ranks, root)
         blocks = max(len(collective.input_blocks(root)), len(collective.output_blocks(root)), 1)
-        chunks = self.chunks(ranks) if callable(self.chunks) else self.chunks
+        chunks = self.chunks(collective.ranks) if callable(self.chunks) else self.chunks
         if chunks < 1 or chunks % blocks:
             raise ValueError(
                 f"{self.name} asks for {chunks} chunks, but {collective} "

@@ -14,6 +14,8 @@ from plait.language.places import Place
 # schedule that finishes with it finishes anywhere.
 CAPACITY = 2
 
+Connection = tuple[int, int, int]  # sender, receiver, channel
+
 
 @dataclass(frozen=True, slots=True)
 class Wire:

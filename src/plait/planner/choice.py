@@ -9,8 +9,10 @@ from plait import algorithms
 from plait.compiler import verify
 from plait.compiler.channels import split_channels
 from plait.compiler.pipeline import lower
-from plait.compiler.plan import CELL_MESSAGE_BYTES, Protocol
+from plait.compiler.plan import CELL_MESSAGE_BYTES, CHANNEL_LIMIT, Protocol
 from plait.compiler.recall import recall_loans
+from plait.compiler.verifier.graph import Graph
+from plait.compiler.verifier.progress import find_order
 from plait.language import Algorithm, Schedule
 from plait.language.collectives import COLLECTIVES
 from plait.planner.cost import Cost
@@ -31,6 +33,12 @@ class Constraints:
     channels: int | None = None
     rounds_once: bool = False  # Yields to `algorithm`.
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.algorithm, str | Algorithm | Schedule | None):
+            raise TypeError(
+                f"algorithm must be a name, an algorithm or a schedule, not {self.algorithm!r}"
+            )
+
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
@@ -39,9 +47,14 @@ class Candidate:
     channels: int
     topology: Topology
     cost: Cost
+    base_channels: int
 
     def time(self, block_bytes: int) -> float:
         return self.cost.time(block_bytes, self.channels)
+
+    def within_limit(self) -> bool:
+        at_most = 2 * self.base_channels * self.channels  # Each may need one for replies.
+        return at_most <= CHANNEL_LIMIT or self.schedule.channels() <= CHANNEL_LIMIT
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -50,7 +63,7 @@ class Candidate:
 
     @property
     def slice_bytes(self) -> int:
-        return _slice_bytes(self.protocol, self.topology, self.base.channels() * self.channels)
+        return _slice_bytes(self.protocol, self.topology, self.base_channels * self.channels)
 
 
 def buffer_bytes(ranks: int) -> int:
@@ -75,11 +88,20 @@ def find_candidates(
         counts = (1,)
     candidates = []
     for base in _schedules(collective, topology.ranks, root, constraints):
+        graphs: dict[bool, tuple[Graph, list[int]]] = {}
+        channels = base.channels()
         for protocol in protocols:
-            whole = _slice_bytes(protocol, topology, base.channels())
-            cost = Cost(_fit(base, protocol, topology), protocol, topology, whole)
-            candidates += [Candidate(base, protocol, count, topology, cost) for count in counts]
-    return candidates
+            if (lends := protocol is Protocol.simple) not in graphs:
+                graph = Graph(_fit(base, protocol, topology))
+                graphs[lends] = graph, find_order(graph)
+            cost = Cost(
+                *graphs[lends], protocol, topology, _slice_bytes(protocol, topology, channels)
+            )
+            candidates += [
+                Candidate(base, protocol, count, topology, cost, channels) for count in counts
+            ]
+    # If none is within the engine's limit, binding will say so.
+    return [candidate for candidate in candidates if candidate.within_limit()] or candidates
 
 
 def ranking(candidates: list[Candidate], block_bytes: int) -> list[Candidate]:
@@ -87,8 +109,12 @@ def ranking(candidates: list[Candidate], block_bytes: int) -> list[Candidate]:
     return sorted(candidates, key=lambda candidate: candidate.time(length))
 
 
-def table(candidates: list[Candidate]) -> list[tuple[int, Candidate]]:
+@lru_cache(maxsize=256)
+def table(
+    collective: str, topology: Topology, root: int, constraints: Constraints
+) -> list[tuple[int, Candidate]]:
     """The best candidate for blocks up to each length. The last is for all longer ones too."""
+    candidates = find_candidates(collective, topology, root, constraints)
     rows: list[tuple[int, Candidate]] = []
     for length in LENGTHS:
         best = ranking(candidates, length)[0]
@@ -127,8 +153,7 @@ def _schedules(collective: str, ranks: int, root: int, wanted: Constraints) -> I
         chosen = algorithms.get(collective, chosen)
     if isinstance(chosen, Algorithm):
         chosen = _lowered(chosen, ranks, root)
-    if not isinstance(chosen, Schedule):
-        raise TypeError(f"algorithm must be a name, an algorithm or a schedule, not {chosen!r}")
+    assert isinstance(chosen, Schedule)
     _check_fit(chosen, collective, ranks, root)
     verify(chosen)
     yield chosen

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from plait.compiler.plan import Protocol
 from plait.compiler.verifier.graph import Graph
-from plait.compiler.verifier.progress import find_order
 from plait.language.places import Place
 from plait.language.schedule import Action, Back, Schedule, Wire
 from plait.topology import Topology
@@ -41,10 +40,14 @@ class Cost:
     """The time of a schedule as a function of its lengths."""
 
     def __init__(
-        self, schedule: Schedule, protocol: Protocol, topology: Topology, slice_bytes: int
+        self,
+        graph: Graph,
+        order: list[int],
+        protocol: Protocol,
+        topology: Topology,
+        slice_bytes: int,
     ) -> None:
-        graph = Graph(schedule)
-        order = find_order(graph)
+        schedule = graph.schedule
         self._parts = schedule.collective.parts
         self._slice_bytes = slice_bytes
         self._empty = _simulate(graph, order, protocol, topology, 0)

@@ -8,13 +8,10 @@ from plait import algorithms
 from plait.compiler import Verdict, stages, verify
 from plait.compiler.binding import bind
 from plait.compiler.plan import Protocol
-from plait.language import Schedule
+from plait.language import Algorithm, Schedule
 from plait.language.collectives import COLLECTIVES
 from plait.planner.choice import Candidate, Constraints, find_candidates, planned_length, ranking
 from plait.topology import Topology
-
-# Partial sums of these would be rounded, so the planner keeps to algorithms that make none.
-_NARROW = ("float8", "float16", "bfloat16", "complex32")
 
 
 class Option(NamedTuple):
@@ -33,6 +30,7 @@ class Explanation:
     topology: Topology
     options: list[Option]
     _chosen: Candidate = field(repr=False)
+    _own: Algorithm | None = field(repr=False)
 
     @property
     def schedule(self) -> Schedule:
@@ -49,7 +47,7 @@ class Explanation:
     def stages(self) -> dict[str, str]:
         """The chosen algorithm's text after each pass, down to every rank's plan."""
         chosen, ranks = self._chosen, self.topology.ranks
-        algorithm = algorithms.get(self.collective, chosen.base.name)
+        algorithm = self._own or algorithms.get(self.collective, chosen.base.name)
         texts = stages(algorithm, ranks, root=chosen.base.collective.root, channels=chosen.channels)
         plans = (bind(self.schedule, r, chosen.protocol, self.slice_bytes) for r in range(ranks))
         return texts | {"recall_loans": str(self.schedule), "bind": "\n".join(map(str, plans))}
@@ -70,22 +68,21 @@ def explain(
     nbytes: int,
     *,
     root: int = 0,
-    dtype: str = "float32",
-    algorithm: str | None = None,
+    rounds_once: bool = False,
+    algorithm: str | Algorithm | None = None,
     protocol: str | None = None,
     channels: int | None = None,
 ) -> Explanation:
     """Plan a call without running it.
 
     `ranks` is a topology, or a number of ranks on one host with a core each. `nbytes` is the length
-    of the largest array in the call. `dtype` is a type's name. The last three fix part of the
-    choice, as the settings of the same names do for a job.
+    of the largest array in the call. `rounds_once` keeps to algorithms without partial sums, as a
+    communicator does for narrow floats and for an average of integers. The last three fix part of
+    the choice, as the settings of the same names do for a job.
     """
     algorithms.names(collective)
     if not isinstance(ranks, Topology):
-        if operator.index(ranks) < 1:
-            raise ValueError(f"a collective needs at least one rank, not {ranks}")
-        ranks = Topology((0,) * ranks)
+        ranks = Topology((0,) * COLLECTIVES[collective](ranks).ranks)
     if operator.index(nbytes) < 0:
         raise ValueError(f"an array cannot have {nbytes} bytes")
     if protocol is not None and protocol not in Protocol.__members__:
@@ -97,7 +94,7 @@ def explain(
     root = root if contract.has_root else 0
     block = nbytes // max(len(contract.input_blocks(root)), len(contract.output_blocks(root)))
     forced = None if protocol is None else Protocol[protocol]
-    constraints = Constraints(algorithm, forced, channels, dtype.startswith(_NARROW))
+    constraints = Constraints(algorithm, forced, channels, rounds_once)
     ranked = ranking(find_candidates(collective, ranks, root, constraints), block)
     # Lengths are planned in ranges: the prediction is for the range's end, scaled to this length.
     scale = ranked[0].time(block) / ranked[0].time(planned_length(block)) * 1e-9
@@ -105,4 +102,5 @@ def explain(
         Option(c.base.name, c.protocol.name, c.channels, c.time(planned_length(block)) * scale)
         for c in ranked
     ]
-    return Explanation(collective, nbytes, ranks, options, ranked[0])
+    own = algorithm if isinstance(algorithm, Algorithm) else None
+    return Explanation(collective, nbytes, ranks, options, ranked[0], own)

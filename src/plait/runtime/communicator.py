@@ -14,12 +14,11 @@ from numpy.typing import NDArray
 
 from plait import _native
 from plait._native import Work
-from plait.errors import PlaitError, StallError
-from plait.language import AllReduce, Broadcast, Reduce, ReduceScatter, Schedule
+from plait.errors import PlaitError, StallError, name_ranks
+from plait.language import AllReduce, Reduce, ReduceScatter, Schedule
 from plait.language.collectives import COLLECTIVES
 from plait.planner.choice import buffer_bytes
-from plait.runtime import arrays, diagnostics, handshake, objects, scalars
-from plait.runtime.lifetime import close_at_exit
+from plait.runtime import arrays, diagnostics, handshake, lifetime, objects, scalars
 from plait.runtime.planning import Planning
 from plait.runtime.settings import Settings
 from plait.runtime.sockets import Deadline
@@ -65,21 +64,27 @@ class Communicator(_native.Communicator):
         self._planning = Planning(name, rank, wiring.topology, settings)
         self._plans = self._planning.plans
         self._planning.log(str(wiring.topology))
-        close_at_exit(self)
+        lifetime.close_at_exit(self)
 
-    def broadcast_object(self, obj: object = None, root: int = 0) -> Any:
+    def broadcast_object(
+        self, obj: object = None, root: int = 0, *, async_op: bool = False, algorithm: object = None
+    ) -> Any:
         """Return the root's `obj` on every rank."""
-        return objects.broadcast(self, obj, self._check_root("broadcast_object", root))
+        root = self._check_root("broadcast_object", root)
+        return objects.broadcast(self, obj, root, async_op, algorithm)
 
-    def gather_object(self, obj: object, root: int = 0) -> list[Any] | None:
-        """Return every rank's `obj` on the root, and None elsewhere."""
+    def gather_object(
+        self, obj: object, root: int = 0, *, async_op: bool = False, algorithm: object = None
+    ) -> Any:
+        """Return a list of every rank's `obj` on the root, and None elsewhere."""
         root = self._check_root("gather_object", root)
-        gathered: list[Any] | None = objects.gather(self, "gather_object", obj, root)
-        return gathered
+        return objects.gather(self, "gather_object", obj, root, async_op, algorithm)
 
-    def all_gather_object(self, obj: object) -> list[Any]:
-        """Return every rank's `obj`, in the order of ranks."""
-        return list(objects.gather(self, "all_gather_object", obj, None))
+    def all_gather_object(
+        self, obj: object, *, async_op: bool = False, algorithm: object = None
+    ) -> Any:
+        """Return a list of every rank's `obj`."""
+        return objects.gather(self, "all_gather_object", obj, None, async_op, algorithm)
 
     def run(
         self,
@@ -102,8 +107,6 @@ class Communicator(_native.Communicator):
             options["root"] = collective.root
         if isinstance(collective, AllReduce | Reduce | ReduceScatter):
             options["op"] = op
-        if isinstance(collective, Broadcast) and x is None:
-            x = out
         return getattr(self, collective.name)(x, **options)
 
     def split(self, color: int | str | None, key: int = 0) -> Communicator | None:
@@ -112,12 +115,10 @@ class Communicator(_native.Communicator):
         Every rank calls this together. One that gives None gets None.
         """
         with objects.checking(self, "split"):
-            if not isinstance(color, SupportsIndex | str | None):
-                raise TypeError(f"color must be an integer, a string or None, not {color!r}")
-            if isinstance(color, SupportsIndex):
-                color = operator.index(color)
-            key = operator.index(key)
-        choices = objects.gather(self, "split", (color, key), None)
+            if not isinstance(color, str | None):
+                color = _integer("color", int(color) if isinstance(color, np.bool_) else color)
+            key = _integer("key", key)
+        choices = objects.gather(self, "split", (color, key))
         members = [rank for rank in range(self.size) if choices[rank][0] == color]
         members.sort(key=lambda rank: choices[rank][1])
         through_parent = _Through(self, members, self._host)
@@ -135,7 +136,8 @@ class Communicator(_native.Communicator):
 
     def empty(self, shape: SupportsIndex | Iterable[SupportsIndex], dtype: Any) -> NDArray[Any]:
         """An array in shared memory, which peers on this host work on in place."""
-        axes = [operator.index(n) for n in (shape if isinstance(shape, Iterable) else [shape])]
+        lengths: Any = shape if np.iterable(shape) else [shape]
+        axes = [_integer("a length in shape", length) for length in lengths]
         if min(axes, default=0) < 0:
             raise ValueError(f"an array cannot have shape {tuple(axes)}")
         dtype = arrays.numpy_dtype(dtype)
@@ -154,13 +156,13 @@ class Communicator(_native.Communicator):
 
     def close(self) -> None:
         """Finish pending collectives and sends, give up pending receives, and leave."""
-        self._close(True)
+        lifetime.close(self)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error_type: object, *_: object) -> None:
-        self._close(error_type is None)
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self.close() if lifetime.is_clean(error) else self._close()
 
     def __reduce__(self) -> Any:
         raise TypeError("a communicator belongs to its process, and cannot be pickled or copied")
@@ -170,7 +172,7 @@ class Communicator(_native.Communicator):
 
     def _check_root(self, name: str, root: int) -> int:
         with objects.checking(self, name):
-            if not 0 <= operator.index(root) < self.size:
+            if not 0 <= _integer("root", root) < self.size:
                 raise ValueError(f"root {root} is not among ranks 0 to {self.size - 1}")
         return operator.index(root)
 
@@ -186,7 +188,7 @@ class Communicator(_native.Communicator):
         return diagnostics.to_error(diagnostics.Failure(*failure), self._name, self.rank)
 
     def _impatience(self, call: str, timeout: float, ranks: list[int]) -> StallError:
-        who = diagnostics.name_ranks(ranks)
+        who = name_ranks(ranks)
         return StallError(f"{call} is still waiting for {who} after {timeout:g} s", ranks)
 
     def _fork_error(self) -> PlaitError:
@@ -194,6 +196,12 @@ class Communicator(_native.Communicator):
             f'communicator "{self._name}" belongs to the parent of this forked process. '
             "Only the process that made a communicator can use it"
         )
+
+
+def _integer(role: str, value: Any) -> int:
+    if not isinstance(value, SupportsIndex):
+        raise TypeError(f"{role} must be an integer, not {value!r}")
+    return operator.index(value)
 
 
 @dataclass
@@ -205,5 +213,5 @@ class _Through:
     host: str
 
     def exchange(self, value: object) -> list[Any]:
-        values = objects.gather(self.parent, "split", value, None)
+        values = objects.gather(self.parent, "split", value)
         return [values[rank] for rank in self.members]

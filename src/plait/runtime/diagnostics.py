@@ -1,13 +1,12 @@
 """Turns what the engine knows of a failure into an error that tells its reader what to do."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from itertools import groupby
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from plait.errors import MismatchError, PeerLostError, PlaitError, StallError
+from plait.errors import MismatchError, PeerLostError, PlaitError, StallError, name_ranks
 
-_LONGER_TIMEOUT = "If that is to be expected, raise PLAIT_TIMEOUT or init(timeout=)."
+_LONGER_TIMEOUT = "If the wait is to be expected, raise PLAIT_TIMEOUT or init(timeout=)."
 
 
 class Failure(NamedTuple):
@@ -18,16 +17,6 @@ class Failure(NamedTuple):
     ranks: list[int]
     calls: list[str]
     detail: str
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """As in "rank 3" or "ranks 0-2, 5"."""
-    ordered = sorted(set(ranks))
-    spans = []
-    for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
-        first, *rest = (rank for _, rank in run)
-        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
-    return f"rank{'s' * (len(ordered) > 1)} {', '.join(spans)}" if ordered else "its peers"
 
 
 def disagreement(headline: str, claims: Mapping[int, str], remedy: str) -> MismatchError:
@@ -72,13 +61,15 @@ def _mismatch(failure: Failure, call: str) -> MismatchError:
 
 
 def _stall(failure: Failure, call: str) -> StallError:
-    who = name_ranks(failure.ranks)
     if not failure.subject:
-        lines = [f"a rank of {call} waited for {who} for {failure.detail}"]
+        lines = [
+            f"{failure.detail}, on {call}",
+            "Check the ranks and tags. Ranks that both send first need sendrecv or async_op.",
+        ]
     else:
-        calls = _calls(failure)
         absent = dict.fromkeys(failure.ranks, "has not made the call, or is frozen")
-        lines = [f"{call} waited {failure.detail} for {who}", *_rows(absent | calls)]
+        headline = f"{call} waited {failure.detail} for {name_ranks(failure.ranks)}"
+        lines = [headline, *_rows(absent | _calls(failure))]
     return StallError("\n".join([*lines, _LONGER_TIMEOUT]), failure.ranks)
 
 

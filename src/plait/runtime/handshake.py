@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plait import _native
-from plait.errors import PeerLostError, PlaitError
+from plait.errors import PeerLostError, PlaitError, name_ranks
 from plait.planner.choice import buffer_bytes
 from plait.runtime import sockets
-from plait.runtime.diagnostics import disagreement, name_ranks
+from plait.runtime.diagnostics import disagreement
 from plait.runtime.rendezvous import Rendezvous
 from plait.runtime.settings import Settings
 from plait.runtime.sockets import Deadline

@@ -1,4 +1,4 @@
-"""Closes communicators when the process ends, so that what they still owe their peers is sent."""
+"""Closing, by the program or at its end, so that what a rank still owes its peers is sent."""
 
 import atexit
 import os
@@ -6,10 +6,23 @@ import sys
 from weakref import WeakSet
 
 from plait import _native
-from plait.errors import PlaitError
+from plait.errors import PlaitError, StallError
+
+_QUIET_SECONDS = 5.0
 
 _open: WeakSet[_native.Communicator] = WeakSet()
 _registered_in = 0  # A process id.
+
+
+def close(comm: _native.Communicator, at_exit: bool = False) -> None:
+    try:
+        for work in comm._leave(at_exit):
+            if at_exit:
+                _explain_if_slow(work, comm.rank)
+            work.wait()
+        comm._audit()
+    finally:
+        comm._close()
 
 
 def close_at_exit(comm: _native.Communicator) -> None:
@@ -23,11 +36,31 @@ def close_at_exit(comm: _native.Communicator) -> None:
             util.Finalize(None, _close_all, exitpriority=0)
 
 
+def is_clean(error: BaseException | None) -> bool:
+    return error is None or (isinstance(error, SystemExit) and not error.code)
+
+
+def _explain_if_slow(work: _native.Work, rank: int) -> None:
+    try:
+        work.wait(_QUIET_SECONDS)
+    except StallError as slow:
+        if not work.done():
+            print(f"plait: rank {rank} cannot exit yet: {slow}", file=sys.stderr)
+
+
+def _crashed() -> bool:
+    if not is_clean(sys.exception()):  # As multiprocessing runs its finalisers.
+        return True
+    # An error that a shell or a test runner only showed has frames above it.
+    trace = getattr(sys, "last_traceback", None)
+    return trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1")
+
+
 def _close_all() -> None:
-    # After an uncaught exception the peers are better off learning at once that this rank is gone.
-    crashed = getattr(sys, "last_value", None) is not None
+    # After a crash the peers are better off learning at once that this rank is gone.
+    finish = not _crashed()
     for comm in list(_open):
         try:
-            comm._close(not crashed)
+            close(comm, at_exit=True) if finish else comm._close()
         except PlaitError as error:
-            print(f"plait: a call that was never waited for failed: {error}", file=sys.stderr)
+            print(f"plait: rank {comm.rank} found a failure at exit: {error}", file=sys.stderr)

@@ -1,8 +1,9 @@
 """Collectives on Python objects: first the lengths of their pickles, then the pickles."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -29,21 +30,49 @@ def _pickled(comm: _native.Communicator, name: str, value: object) -> bytes:
             raise TypeError(f"{name} cannot pickle its argument: {error}") from error
 
 
-def broadcast(comm: _native.Communicator, value: object, root: int) -> Any:
-    name = f"broadcast_object(root {root})"
+def then(call: Callable[..., Any], convert: Callable[[Any], object], async_op: bool) -> Any:
+    """Make a native call, and convert its result unless that is None."""
+
+    def finish(result: object) -> object:
+        return None if result is None else convert(result)
+
+    if not async_op:
+        return finish(call())
+    work = call(async_op=True)
+    work._then(finish)
+    return work
+
+
+def broadcast(
+    comm: _native.Communicator, value: object, root: int, async_op: bool, algorithm: object
+) -> Any:
     data = _pickled(comm, "broadcast_object", value) if comm.rank == root else b""
-    length = comm.broadcast(np.array([len(data)]), root, _label=name)[0]
-    received = comm.broadcast(data or bytearray(length), root, _label=name)
-    return value if data else pickle.loads(received)
+    call = partial(
+        comm.broadcast, root=root, algorithm=algorithm, _label=f"broadcast_object(root {root})"
+    )
+    length = call(np.array([len(data)]))[0]
+    unpack = pickle.loads if comm.rank != root else lambda _: value
+    return then(partial(call, bytearray(data or length)), unpack, async_op)
 
 
-def gather(comm: _native.Communicator, name: str, value: object, root: int | None) -> Any:
+def gather(
+    comm: _native.Communicator,
+    name: str,
+    value: object,
+    root: int | None = None,
+    async_op: bool = False,
+    algorithm: object = None,
+) -> Any:
     """To the root, or without one to all."""
     data = np.frombuffer(_pickled(comm, name, value), np.uint8)
     label = name if root is None else f"{name}(root {root})"
     lengths = comm.all_gather(np.array([data.size]), _label=label).tolist()
-    if root is None:
-        joined = comm.all_gather(data, counts=lengths, _label=label)
-    elif (joined := comm.gather(data, root, counts=lengths, _label=label)) is None:
-        return None
-    return [pickle.loads(joined[a:b]) for a, b in pairwise(accumulate(lengths, initial=0))]
+    method: Callable[..., Any] = (
+        comm.all_gather if root is None else partial(comm.gather, root=root)
+    )
+
+    def unpack(joined: Any) -> list[Any]:
+        return [pickle.loads(joined[a:b]) for a, b in pairwise(accumulate(lengths, initial=0))]
+
+    call = partial(method, data, counts=lengths, algorithm=algorithm, _label=label)
+    return then(call, unpack, async_op)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from plait.compiler import verify
 from plait.compiler.binding import bind
 from plait.compiler.plan import Plan
-from plait.planner.choice import Constraints, find_candidates, table
+from plait.planner.choice import Constraints, table
 from plait.runtime.settings import Settings
 from plait.topology import Topology
 
@@ -31,9 +31,9 @@ class Planning:
         if algorithm is None:
             algorithm = (settings.algorithm or {}).get(collective)
         constraints = Constraints(algorithm, settings.protocol, settings.channels, rounds_once)
-        candidates = find_candidates(collective, self.topology, root, constraints)
+        rows = table(collective, self.topology, root, constraints)
         # With private lengths no rank knows what the others would choose, so length cannot count.
-        rows = table(candidates)[-1:] if private_lengths else table(candidates)
+        rows = rows[-1:] if private_lengths else rows
         plans = []
         for length, best in rows:
             plan = bind(best.schedule, self.rank, best.protocol, best.slice_bytes, private_lengths)

@@ -1,22 +1,34 @@
 """Collectives on single numbers.
 
-Python's own numbers have no width: one rank's 0 may meet another's 0.5, and a sum of integers may
-not wrap. So they are gathered, and every rank combines them in the order of ranks.
+One rank's 0 may meet another's 0.5 or np.float32(0.5), and a sum of integers may not wrap. So the
+numbers are gathered, and every rank combines them in the order of ranks.
 """
 
 import operator
 import struct
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from plait import _native
+from plait.runtime.objects import then
+
+if TYPE_CHECKING:
+    from plait.runtime.communicator import Communicator
 
 _INTEGER_BYTES = 23  # With a byte for the kind, a number travels in its message's header.
 _RECORD_BYTES = 1 + _INTEGER_BYTES
 _PAIR = struct.Struct("<dd")
+
+# The types that a Python number holds exactly. A record starts with a position in this list.
+_TYPES: list[Any] = [
+    bool,
+    int,
+    float,
+    complex,
+    *(np.dtype(code).type for code in "?bhilqBHILQefdFD"),
+]
 
 
 def _keeping_nan(choose: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -36,7 +48,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def scalar_call(
-    comm: _native.Communicator,
+    comm: "Communicator",
     name: str,
     x: Any,
     op: str,
@@ -46,71 +58,72 @@ def scalar_call(
     algorithm: object,
 ) -> Callable[[bool], object]:
     """Check the arguments, and return what makes the call, given `async_op`."""
-    method = getattr(comm, name)
-    if name in ("reduce", "broadcast", "gather"):
-        method = partial(method, root=root)
-    if name in ("all_gather", "gather"):
-        return _then(partial(method, np.array([x]), out=out, counts=counts, algorithm=algorithm))
-    if out is not None:
+    rooted = {"root": root} if name in ("reduce", "broadcast", "gather") else {}
+    method = partial(getattr(comm, name), algorithm=algorithm, **rooted)
+    gathers = name in ("all_gather", "gather")
+    if out is not None and not gathers:
         raise TypeError(f"{name} of a scalar returns a scalar, and takes no out=")
-    if isinstance(x, np.generic) or algorithm is not None:
-        method = method if name == "broadcast" else partial(method, op=op)
-        unwrap = operator.itemgetter(()) if isinstance(x, np.generic) else np.ndarray.item
-        return _then(partial(method, np.array(x), algorithm=algorithm), unwrap)
-
     record = _pack(x)
-    if name == "broadcast":
-        label = f"broadcast(scalar, root {root})"
-        return _then(partial(method, record, _label=label), _unpack)
+    if gathers and (record is None or out is not None or counts is not None):
+        return partial(then, partial(method, np.array([x]), out=out, counts=counts), np.asarray)
+    if record is None:
+        method = method if name == "broadcast" else partial(method, op=op)
+        return partial(then, partial(method, np.array(x)), operator.itemgetter(()))
+
+    reduces = name in ("all_reduce", "reduce")
+    label = f"{name}(scalar{f', {op}' * reduces}{f', root {root}' * bool(rooted)})"
+    if not reduces:
+        unpack = (lambda records: np.array(_unpack(records))) if gathers else _unpack_one
+        return partial(then, partial(method, record, _label=label), unpack)
     try:
-        _combine(op, record * 2)
+        _OPERATORS[op](*[_exact(_unpack_one(record))] * 2)
     except TypeError:
         raise TypeError(f"op {op!r} is not defined for a {type(x).__name__}") from None
-    if name == "reduce":
-        gather = partial(comm.gather, record, root, _label=f"reduce(scalar, {op}, root {root})")
-    else:
-        gather = partial(comm.all_gather, record, _label=f"all_reduce(scalar, {op})")
-    return _then(gather, partial(_combine, op))
+    if algorithm is not None:  # It must fit the call, though a gather serves in its place.
+        comm._plans(name, root, False, False, algorithm)
+    gather = comm.gather if rooted else comm.all_gather
+    return partial(then, partial(gather, record, _label=label, **rooted), partial(_combine, op))
 
 
-def _then(
-    call: Callable[..., Any], convert: Callable[[Any], object] = lambda result: result
-) -> Callable[[bool], object]:
-    def finish(result: object) -> object:
-        return None if result is None else convert(result)
-
-    def make(async_op: bool) -> object:
-        if not async_op:
-            return finish(call())
-        work = call(async_op=True)
-        work._then(finish)
-        return work
-
-    return make
+def _exact(x: Any) -> Any:
+    return x.item() if isinstance(x, np.generic) else x
 
 
-def _pack(x: complex) -> bytearray:
-    if isinstance(x, int):
+def _pack(x: Any) -> bytearray | None:
+    """None for a NumPy number that Python's cannot hold."""
+    if isinstance(x, np.flexible):
+        raise TypeError(f"{x!r} is not a number: for other values, use the object collectives")
+    kind = next((base for base in type(x).__mro__ if base in _TYPES), None)
+    if kind is None:
+        return None
+    if isinstance(x := _exact(x), int):
         if x.bit_length() >= 8 * _INTEGER_BYTES:
             raise ValueError(f"a scalar integer must have fewer than {8 * _INTEGER_BYTES} bits")
-        kind, body = b"?" if isinstance(x, bool) else b"i", x.to_bytes(_INTEGER_BYTES, signed=True)
+        body = x.to_bytes(_INTEGER_BYTES, signed=True)
     else:
-        kind, body = b"f" if isinstance(x, float) else b"c", _PAIR.pack(x.real, x.imag)
-    return bytearray(kind + body).ljust(_RECORD_BYTES)
+        body = _PAIR.pack(x.real, x.imag)
+    return bytearray([_TYPES.index(kind), *body]).ljust(_RECORD_BYTES)
 
 
-def _unpack(record: bytearray) -> Any:
-    if record[0] in b"?i":
-        number = int.from_bytes(record[1:], signed=True)
-        return bool(number) if record.startswith(b"?") else number
+def _unpack_one(record: bytearray) -> Any:
+    kind = _TYPES[record[0]]
+    if issubclass(kind, int | np.integer | np.bool_):
+        return kind(int.from_bytes(record[1:], signed=True))
     real, imaginary = _PAIR.unpack_from(record, 1)
-    return real if record.startswith(b"f") else complex(real, imaginary)
+    return kind(real if issubclass(kind, float | np.floating) else complex(real, imaginary))
+
+
+def _unpack(records: bytearray) -> list[Any]:
+    starts = range(0, len(records), _RECORD_BYTES)
+    return [_unpack_one(records[start : start + _RECORD_BYTES]) for start in starts]
 
 
 def _combine(op: str, records: bytearray) -> Any:
-    starts = range(0, len(records), _RECORD_BYTES)
-    values = [_unpack(records[start : start + _RECORD_BYTES]) for start in starts]
-    result = reduce(_OPERATORS[op], values)
+    values = _unpack(records)
+    result = reduce(_OPERATORS[op], map(_exact, values))
     if op == "avg":
-        return result / len(values)
-    return bool(result) if all(isinstance(value, bool) for value in values) else result
+        result /= len(values)
+    if any(isinstance(value, np.generic) for value in values):
+        return np.result_type(*values, *[0.0] * (op == "avg")).type(result)
+    logical = op != "avg" and all(isinstance(value, bool) for value in values)
+    return bool(result) if logical else result

@@ -131,8 +131,12 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
         elif name not in known and name.startswith(_PREFIX):
             from difflib import get_close_matches
 
-            nearest = get_close_matches(name.upper(), known, n=1, cutoff=0)[0]
-            warnings.warn(f"{name} is not a setting. The nearest is {nearest}", stacklevel=3)
+            bare = [other.removeprefix(_PREFIX) for other in known]
+            near = get_close_matches(name.removeprefix(_PREFIX).upper(), bare, n=1)
+            hint = (
+                f"The nearest is {_PREFIX}{near[0]}" if near else f"These are: {', '.join(known)}"
+            )
+            warnings.warn(f"{name} is not a setting. {hint}", stacklevel=3)
     return Settings(**values)
 
 

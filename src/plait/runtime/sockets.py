@@ -9,8 +9,7 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from plait.errors import MismatchError, PeerLostError, StallError
-from plait.runtime.diagnostics import name_ranks
+from plait.errors import MismatchError, PeerLostError, StallError, name_ranks
 
 _HELLO = struct.Struct("<16sII")  # The listener's key, the caller's rank, the job's size.
 _LENGTH = struct.Struct("<I")

@@ -3,10 +3,24 @@
 from collections import defaultdict, deque
 
 from plait.errors import VerificationError
+from plait.language.collectives import Collective
 from plait.language.places import INPUT, SCRATCH, Place
-from plait.language.schedule import Action, Back, Schedule, Site, Step, Wire
+from plait.language.schedule import Action, Back, Connection, Schedule, Site, Step, Wire
 
-Connection = tuple[int, int, int]  # sender, receiver, channel
+
+def _check_contract(collective: Collective) -> None:
+    """A contribution is known by its rank and block, so a rank can start with a block only once."""
+    started: set[int] = set()
+    for rank in range(collective.ranks):
+        blocks = collective.input_blocks(rank)
+        if len(set(blocks)) < len(blocks) or not all(0 <= block < 1 << 32 for block in blocks):
+            problem = f"rank {rank}'s input blocks must be distinct numbers from 0, not {blocks}"
+            raise VerificationError(f"{collective} is no contract: {problem}", rank=rank)
+        started.update(blocks)
+    for rank in range(collective.ranks):
+        if unknown := set(collective.output_blocks(rank)) - started:
+            problem = f"rank {rank} ends with block {min(unknown)}, which no rank starts with"
+            raise VerificationError(f"{collective} is no contract: {problem}", rank=rank)
 
 
 class Graph:
@@ -32,6 +46,7 @@ class Graph:
                 f"{schedule.name} has lanes for {len(schedule.lanes)} ranks, "
                 f"but is a schedule of {schedule.collective}"
             )
+        _check_contract(schedule.collective)
         for node in range(len(self.steps)):
             self._check_form(node)
             self._check_operands(node)

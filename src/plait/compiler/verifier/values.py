@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from plait.compiler.verifier.graph import Graph
-from plait.errors import VerificationError
+from plait.errors import VerificationError, name_ranks
 from plait.language.places import INPUT, OUTPUT, SCRATCH, Place
 from plait.language.schedule import Action
 
@@ -43,9 +43,7 @@ def check_values(graph: Graph, order: list[int]) -> Values:
 
 
 def _ranks(mask: int) -> str:
-    ranks = [str(rank) for rank in range(mask.bit_length()) if mask >> rank & 1]
-    shown = ", ".join(ranks[:8]) + (", ..." if len(ranks) > 8 else "")
-    return f"rank{'s' * (len(ranks) > 1)} {shown}"
+    return name_ranks(rank for rank in range(mask.bit_length()) if mask >> rank & 1)
 
 
 class _Run:
@@ -109,7 +107,10 @@ class _Run:
         number = self._memory.get((rank, place))
         if number is None:
             name = self._graph.schedule.name
-            message = f"{name} is wrong at rank {rank}: no step writes {place}"
+            message = (
+                f"{name} is wrong at rank {rank}: no step writes {place}, one of the "
+                f"{self._collective.chunks(rank, OUTPUT)} that @algorithm(chunks=) makes"
+            )
             raise VerificationError(message, "result", rank, chunk=str(place))
         value = self._table[number]
         lacking = self._contributors(value.piece.block) & ~value.ranks
@@ -163,8 +164,6 @@ class _Run:
     def _name(self, piece: Piece) -> str:
         """A piece as the author knows it: by the input chunk that it starts as."""
         ranks = self._collective.contributors(piece.block)
-        if not ranks:
-            return f"block {piece.block}, which no rank starts with"
         position = self._collective.input_blocks(ranks[0]).index(piece.block)
         place = Place(INPUT, position * self._collective.parts + piece.part)
         return f"rank {ranks[0]}'s {place}" if len(ranks) == 1 else f"data from {place}"

@@ -1,0 +1,142 @@
+"""Failures that meet other calls, and what a failure leaves behind."""
+
+import os
+import resource
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import plait
+from tests import job
+
+NOTHING = np.empty(0)
+
+
+def late_borrower(comm):
+    x = comm.empty(1 << 15, np.float32)
+    x.fill(1)
+    comm.all_reduce(x)
+    borrower = comm.broadcast(os.getpid(), root=1)
+    if comm.rank == 1:
+        work = comm.all_reduce(x, async_op=True)
+        comm.send(NOTHING, 0)
+        with pytest.raises(plait.PeerLostError):
+            work.wait()
+        return
+    comm.recv(NOTHING, 1)
+    os.kill(borrower, signal.SIGSTOP)
+    time.sleep(0.1)
+    comm.all_reduce(x, async_op=True)
+    comm.abort()
+    x.fill(100)
+    os.kill(borrower, signal.SIGCONT)
+    time.sleep(0.5)
+    assert (x == 100).all()
+
+
+def test_no_peer_writes_to_a_shared_array_after_its_call_has_failed():
+    job.run(2, late_borrower)
+
+
+def relayed(comm):
+    comm.barrier()
+    if comm.rank == 0:
+        comm.gather(np.ones(1), 1)
+        time.sleep(0.2)
+        return comm.abort()
+    with pytest.raises(plait.PeerLostError, match="rank 0 aborted"):
+        comm.gather(np.ones(1), 1) if comm.rank == 1 else comm.recv(NOTHING, 0)
+    time.sleep(60 * (comm.rank == 2))
+
+
+def test_a_failure_ends_an_earlier_call_that_a_stopped_rank_never_made():
+    job.run(3, relayed, may_die=[2])
+
+
+def amid_traffic(comm):
+    if comm.rank:
+        time.sleep(0.3)
+        return comm.abort()
+
+    def chatter():
+        with pytest.raises(plait.PeerLostError):
+            while True:
+                comm.sendrecv(np.ones(1 << 20), 0, np.empty(1 << 20), 0)
+
+    (thread := threading.Thread(target=chatter)).start()
+    with pytest.raises(plait.PeerLostError):
+        comm.barrier()
+    thread.join()
+
+
+def test_other_traffic_does_not_hide_a_failure():
+    job.run(2, amid_traffic)
+
+
+def deep_queue(comm):
+    with pytest.raises(plait.MismatchError, match="call 1 "):
+        works = [comm.broadcast(np.ones(1), 1 - comm.rank, async_op=True)]
+        works += [comm.barrier(async_op=True) for _ in range(1000)]
+        works[0].wait()
+
+
+def test_a_mismatch_is_found_behind_many_pending_calls():
+    job.run(2, deep_queue)
+
+
+def unwanted_receive(comm):
+    if comm.rank == 1:
+        work = comm.recv(NOTHING, 0, async_op=True)
+    time.sleep(0.5 * (comm.rank == 2))
+    gathered = comm.gather(comm.rank, 1)
+    if comm.rank == 1:
+        assert gathered.tolist() == [0, 1, 2]
+        while not work.done():
+            time.sleep(0.01)
+        with pytest.raises(plait.PeerLostError, match="rank 0 left"):
+            work.wait()
+
+
+def test_a_receive_from_a_rank_that_left_fails_only_once_it_is_wanted():
+    job.run(3, unwanted_receive)
+
+
+def test_a_waiter_that_gives_up_leaves_the_other_its_timeout(no_launcher):
+    with plait.init(timeout=0.5) as comm:
+        work = comm.recv(NOTHING, 0, async_op=True)
+        (other := threading.Timer(0.1, pytest.raises, (plait.StallError, work.wait, 0.01))).start()
+        with pytest.raises(plait.StallError, match="rank 0's receive"):
+            work.wait(20)
+        other.join()
+
+
+def out_of_descriptors(comm):
+    comm.barrier()
+    if comm.rank == 0:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (16, 16))
+        with pytest.raises(OSError):
+            while True:
+                os.dup(0)
+    comm.barrier()
+    with pytest.raises(plait.PlaitError, match=r"rank 0 failed.*Too many open files"):
+        comm.send(NOTHING, 0) if comm.rank else comm.recv(NOTHING, 1)
+        comm.barrier()
+
+
+def test_a_rank_without_descriptors_takes_the_blame():
+    job.run(2, out_of_descriptors, env=job.TCP)
+
+
+def last_call_differs(comm):
+    comm.barrier()
+    with pytest.raises(plait.MismatchError, match="call 2 "):
+        comm.broadcast(np.ones(4), root=comm.rank)
+        time.sleep(0.5)
+        comm.close()
+
+
+def test_close_reports_a_mismatch_in_the_last_call(transport):
+    job.run(2, last_call_differs, env=transport)
