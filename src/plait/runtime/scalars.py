@@ -58,7 +58,7 @@ def scalar_call(
     algorithm: object,
 ) -> Callable[[bool], object]:
     """Check the arguments, and return what makes the call, given `async_op`."""
-    rooted = {"root": root} if name in ("reduce", "broadcast", "gather") else {}
+    rooted: dict[str, Any] = {"root": root} if name in ("reduce", "broadcast", "gather") else {}
     method = partial(getattr(comm, name), algorithm=algorithm, **rooted)
     gathers = name in ("all_gather", "gather")
     if out is not None and not gathers:
