@@ -22,7 +22,7 @@ quick: build $(VENV)/dev.stamp  ## The tests for the edit loop.
 	$(BIN)/pytest -q -x -m 'not slow'
 
 soak: build $(VENV)/dev.stamp  ## The property tests, with thirty times the cases.
-	$(BIN)/pytest -q --soak 30 --timeout 0 -k random
+	$(BIN)/pytest -q --soak 30 --timeout 0 tests/*/test_random_*.py
 
 lint: build $(VENV)/dev.stamp
 	$(BIN)/ruff check

@@ -100,7 +100,7 @@ Communicator::Communicator(std::unique_ptr<Wiring> wiring, std::vector<Descripto
                            const Settings& settings)
     : rank(wiring->rank),
       size(wiring->size()),
-      heap_(std::make_shared<Heap>(wiring->own())),
+      heap_(std::make_shared<Heap>(wiring->own(), rank)),
       engine_(std::make_unique<Engine>(std::move(wiring), std::move(links), settings)) {}
 
 Communicator::~Communicator() {

@@ -23,8 +23,11 @@ void make_private(std::byte* data, std::size_t bytes) {
   }
 }
 
-Heap::Heap(const Segment& own)
-    : memory_(own.memory), start_(own.layout.heap()), file_bytes_(start_) {}
+Heap::Heap(const Segment& own, int rank)
+    : memory_(own.memory),
+      start_(own.layout.heap()),
+      stagger_(stagger(rank)),
+      file_bytes_(start_) {}
 
 std::byte* Heap::allocate(std::size_t bytes) {
   // The kernel would grant any size, and kill the process once it came to use the pages.
@@ -32,7 +35,8 @@ std::byte* Heap::allocate(std::size_t bytes) {
   if (sysinfo(&machine) == 0 && bytes / machine.mem_unit > machine.totalram + machine.totalswap) {
     throw std::bad_alloc();
   }
-  const std::uint64_t size = (std::max<std::size_t>(bytes, 1) + kPage - 1) / kPage * kPage;
+  const std::uint64_t size =
+      (stagger_ + std::max<std::size_t>(bytes, 1) + kPage - 1) / kPage * kPage;
   std::uint64_t offset = start_;
   for (const auto& [start, end] : taken_) {
     if (start - offset >= size) break;
@@ -46,11 +50,11 @@ std::byte* Heap::allocate(std::size_t bytes) {
   std::byte* data = mapping.data();
   arrays_.emplace(data, SharedArray{offset, std::move(mapping)});
   taken_.emplace(offset, offset + size);
-  return data;
+  return data + stagger_;
 }
 
 void Heap::free(std::byte* data) {
-  const auto array = arrays_.extract(data);
+  const auto array = arrays_.extract(data - stagger_);
   const auto& [offset, mapping] = array.mapped();
   taken_.erase(offset);
   // Peers keep their windows, so only a hole gives the pages back. They are not a child's to give.

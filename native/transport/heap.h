@@ -16,7 +16,7 @@ void make_private(std::byte* data, std::size_t bytes);
 // Not safe between threads: the bindings use it under the GIL.
 class Heap {
  public:
-  explicit Heap(const Segment& own);
+  Heap(const Segment& own, int rank);
 
   std::byte* allocate(std::size_t bytes);
   void free(std::byte* data);
@@ -36,6 +36,7 @@ class Heap {
 
   const std::shared_ptr<Descriptor> memory_;
   const std::uint64_t start_;
+  const std::size_t stagger_;
   const unsigned depth_ = fork_depth;
   std::uint64_t file_bytes_;
   std::map<const std::byte*, SharedArray> arrays_;

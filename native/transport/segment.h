@@ -67,12 +67,24 @@ struct Status {
   Flag aborted;  // It has given up, and its loans may change under their borrowers.
 };
 
+// Where in 4 KiB the arrays of one loop should start: 0, 2048, 1024, 3072 and so on. AMD's L1 cache
+// tags a line by a hash of its address, and two at the same offset with equal hashes keep evicting
+// each other. That made one pair of shared arrays in a hundred three to five times slower.
+constexpr std::size_t stagger(unsigned number) {
+  std::size_t offset = 0;
+  for (std::size_t step = 2048; step >= 64; step /= 2, number /= 2) offset += number % 2 * step;
+  return offset;
+}
+
+// From the start of an inbox. Large ordinary arrays start at the beginning of a page, or nearly.
+inline constexpr std::size_t kFirstBuffer = sizeof(Inbox) + stagger(1);
+
 struct Layout {
   int ranks;
   std::size_t buffer_bytes;
 
   std::uint64_t inbox_bytes() const {
-    return (sizeof(Inbox) + kBuffers * buffer_bytes + kPage - 1) / kPage * kPage;
+    return (kFirstBuffer + kBuffers * buffer_bytes + kPage - 1) / kPage * kPage;
   }
   std::uint64_t inbox(int sender, unsigned channel) const {
     return kPage + (std::uint64_t{channel} * ranks + sender) * inbox_bytes();

@@ -52,7 +52,7 @@ class InboxEnd {
         buffer_bytes_(receiver.layout.buffer_bytes) {}
 
   std::byte* buffer(unsigned index) const {
-    return mapping_.data() + sizeof(Inbox) + index * buffer_bytes_;
+    return mapping_.data() + kFirstBuffer + index * buffer_bytes_;
   }
 
   const Mapping mapping_;
