@@ -17,8 +17,8 @@ class Link(NamedTuple):
     read: float  # The same at the receiver.
 
 
-# Fitted to all-reduces with each algorithm and protocol forced, on two cores of an AMD EPYC and
-# over loopback. Only the ratios decide anything.
+# Set from all-reduces with each algorithm and protocol forced, on two cores of an AMD EPYC. The
+# figures for TCP are estimates. Only the ratios decide anything.
 _SHARED_MEMORY = {
     Protocol.ll: Link(latency=170, message=20, write=0.12, read=0.12),
     Protocol.ll128: Link(latency=180, message=20, write=0.11, read=0.11),
