@@ -2,13 +2,13 @@
 
 import multiprocessing
 import os
-import socket
 import time
 import traceback
 import warnings
 from multiprocessing.connection import wait
 
 import plait._native
+from plait.runtime.launcher.environment import free_port
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["plait.runtime.startup", "ml_dtypes", "pytest"])
@@ -31,12 +31,6 @@ TRANSPORTS = {"shm": SHM, "tcp": TCP, "mixed": two_hosts}
 def pull_regardless():
     """For a rank before `init`: use process_vm_readv wherever it is allowed, even if it is slow."""
     plait._native.pulling_pays = lambda: True
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def _rank_main(environment, function, arguments, init, results):

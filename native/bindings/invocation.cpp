@@ -78,13 +78,7 @@ void Invocation::gather() { join(Collective::gather, take_root()); }
 
 void Invocation::join(Collective collective, bool receives) {
   take_source();
-  const Counts rows = take_counts(&x_);
-  if (!rows.empty() && rows[rank_] != x_.shape.rows()) {
-    raise(PyExc_ValueError, "counts gives rank " + to_string(rank_) + " " + to_string(rows[rank_]) +
-                                " rows, but its x has shape " + x_.shape.text());
-  }
-  request_.blocks.longest = request_.input.bytes;
-  lay_out_shared(rows, row_bytes(x_));
+  const Counts rows = lay_out_around(x_, "x", request_.input);
   if (receives)
     take_result(x_.shape.with_rows(rows.empty() ? size_ * x_.shape.rows() : total(rows)));
   plan(collective, x_.type, x_.shape, request_.blocks.uneven());
@@ -106,13 +100,7 @@ void Invocation::scatter() {
   communicator_.open_destination(operation_, arguments_[out], "out");
   operation_.result = out_.object;
   if (is_root) take_source();
-  const Counts rows = take_counts(&out_);
-  if (!rows.empty() && rows[rank_] != out_.shape.rows()) {
-    raise(PyExc_ValueError, "counts gives rank " + to_string(rank_) + " " + to_string(rows[rank_]) +
-                                " rows, but its out has shape " + out_.shape.text());
-  }
-  request_.blocks.longest = request_.output.bytes;
-  lay_out_shared(rows, row_bytes(out_));
+  const Counts rows = lay_out_around(out_, "out", request_.output);
   if (is_root) {
     const std::int64_t all_rows = rows.empty() ? size_ * out_.shape.rows() : total(rows);
     require_fit(x_, "x", out_.shape.with_rows(all_rows));
@@ -279,6 +267,19 @@ void Invocation::lay_out(unsigned side, const Counts& rows, std::uint64_t row_by
     blocks.starts[side].push_back(blocks.starts[side].back() + count * row_bytes);
     blocks.longest = std::max(blocks.longest, count * row_bytes);
   }
+}
+
+// For a collective in which `own` is this rank's one block. Returns the counts.
+Invocation::Counts Invocation::lay_out_around(const View& own, const char* role,
+                                              const Array& array) {
+  Counts rows = take_counts(&own);
+  if (!rows.empty() && rows[rank_] != own.shape.rows()) {
+    raise(PyExc_ValueError, "counts gives rank " + to_string(rank_) + " " + to_string(rows[rank_]) +
+                                " rows, but its " + role + " has shape " + own.shape.text());
+  }
+  request_.blocks.longest = array.bytes;
+  lay_out_shared(rows, row_bytes(own));
+  return rows;
 }
 
 // Equal counts are the same call as none.

@@ -35,6 +35,7 @@ class Invocation {
   std::int64_t even_rows(const Shape&, int blocks) const;
   void join(Collective, bool receives);
   void lay_out(unsigned side, const Counts&, std::uint64_t row_bytes);
+  Counts lay_out_around(const View& own, const char* role, const Array&);
   void lay_out_shared(const Counts&, std::uint64_t row_bytes);
   void plan(Collective, const ElementType*, const Shape&, bool rows_differ = false);
 

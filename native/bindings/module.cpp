@@ -73,7 +73,6 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // A program may end without closing its communicators.
   nb::register_exception_translator(translate);
 
-  module.def("instruction_set", instruction_set);
   module.def("pulling_pays", pulling_pays);
   module.def("read_memory", read_memory);
   module.def("segment_bytes", [](int ranks, std::size_t buffer_bytes) {

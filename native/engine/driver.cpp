@@ -137,8 +137,7 @@ bool Driver::wait(const Patience& patience, Time now, Time until) {
 
 void Driver::review(Time now) {
   next_review_ = now + kReview;
-  watchdog_.refresh();
-  guarded([&] { find_blockers(); });
+  survey();
   if (failure_) return;
   if (auto failure = watchdog_.judge(standstill(false), now)) fail(std::move(*failure));
 }
@@ -149,8 +148,7 @@ bool Driver::sleep(Time until) {
   status.nap.store(++naps_, std::memory_order_seq_cst);
   bool interrupted = false;
   for (Duration longest : {kFirstSleep, Duration::max()}) {
-    watchdog_.refresh();
-    guarded([&] { find_blockers(); });
+    survey();
     if (pass(true) || failure_) break;
     const Time now = Clock::now();
     if (std::optional<Failure> failure = watchdog_.judge(standstill(true), now)) {
@@ -173,14 +171,18 @@ bool Driver::sleep(Time until) {
   return !interrupted;
 }
 
-void Driver::find_blockers() {
-  blockers_.clear();
-  if (running_) runner_.find_blockers(blockers_);
-  for (Sender* sender : wiring_->backlog) {
-    if (sender->channel != kMailChannel) blockers_.push_back(sender);
-  }
-  mailbox_.find_blockers(blockers_);
-  if (mail_receivers_.empty()) mailbox_.find_receivers(mail_receivers_);
+// News first, then blockers: see Watchdog::refresh.
+void Driver::survey() {
+  watchdog_.refresh();
+  guarded([&] {
+    blockers_.clear();
+    if (running_) runner_.find_blockers(blockers_);
+    for (Sender* sender : wiring_->backlog) {
+      if (sender->channel != kMailChannel) blockers_.push_back(sender);
+    }
+    mailbox_.find_blockers(blockers_);
+    if (mail_receivers_.empty()) mailbox_.find_receivers(mail_receivers_);
+  });
 }
 
 Standstill Driver::standstill(bool mail_is_drained) {
@@ -190,8 +192,7 @@ Standstill Driver::standstill(bool mail_is_drained) {
 }
 
 std::vector<int> Driver::laggards() {
-  watchdog_.refresh();
-  guarded([&] { find_blockers(); });
+  survey();
   return failure_ ? std::vector<int>{} : watchdog_.laggards(standstill(false));
 }
 
@@ -201,10 +202,9 @@ void Driver::fail(Failure failure) {
   wiring_->own().status().aborted.store(1, std::memory_order_relaxed);
   std::atomic_thread_fence(std::memory_order_seq_cst);
   runner_.withdraw_loans();
-  // This rank may be behind the finder, and will now not do its part in the calls between.
-  failure.sequence =
-      failure.finder < 0 ? unfinished_from_ : std::min(failure.sequence, unfinished_from_);
-  if (failure.finder < 0) failure.finder = wiring_->rank;
+  // This rank may be behind the one that failed first, and will not do its part in the calls
+  // between.
+  failure.sequence = std::min(failure.sequence, unfinished_from_);
   // Passing on another's verdict gets it to every peer before they see this rank leave.
   if (failure.kind != Failure::Kind::closed) control_.announce(failure);
   failure_ = std::move(failure);

@@ -62,7 +62,7 @@ class Driver {
   void guarded(Body);
   void start_next();
   bool advance_collective();
-  void find_blockers();
+  void survey();
   Standstill standstill(bool mail_is_drained);
   void audit(Request&);
   void adopt_peer_failure();

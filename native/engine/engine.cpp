@@ -100,7 +100,7 @@ void Engine::submit_to_background(Request& request) {
 bool Engine::run_briefly(Request& request) {
   std::unique_lock lock(mutex_);
   if (!issue(request)) return true;
-  if (driving_ || busy_ || incoming_.front()) [[unlikely]] {
+  if (driving_ || !driver_->idle() || incoming_.front()) [[unlikely]] {
     enqueue(request);
     return false;
   }
@@ -196,7 +196,6 @@ inline void Engine::step_down() {
   }
   goal_ = nullptr;
   driving_ = false;
-  busy_ = !driver_->idle();
   if (followers_.load(std::memory_order_relaxed)) {
     followers_wake_.notify_all();
   } else if (in_background_) {

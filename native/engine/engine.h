@@ -77,7 +77,6 @@ class Engine final : Driver::Host {
   std::mutex mutex_;
   std::condition_variable followers_wake_, background_wake_;
   bool driving_ = false;
-  bool busy_ = false;  // The driver had requests when it was last let go.
   // Written under the mutex, and read by the driver without it as a hint to take it.
   std::atomic<unsigned> followers_ = 0;
   std::atomic<bool> has_incoming_ = false;

@@ -18,7 +18,7 @@ void fields(auto& visit, Report& report) {
 }
 
 void fields(auto& visit, Failure& failure) {
-  visit(failure.kind), visit(failure.finder), visit(failure.sequence), visit(failure.subject);
+  visit(failure.kind), visit(failure.sequence), visit(failure.subject);
   visit(failure.ranks), visit(failure.calls), visit(failure.detail);
 }
 
@@ -84,8 +84,7 @@ std::optional<Frame> decode(std::string& bytes, int ranks) {
   std::visit([&](auto& alternative) { fields(read, alternative); }, frame);
   if (const auto* failure = std::get_if<Failure>(&frame)) {
     const auto is_rank = [&](int rank) { return 0 <= rank && rank < ranks; };
-    require(failure->kind < Failure::Kind::closed && is_rank(failure->finder) &&
-            std::ranges::all_of(failure->ranks, is_rank));
+    require(failure->kind < Failure::Kind::closed && std::ranges::all_of(failure->ranks, is_rank));
   }
   bytes.erase(0, sizeof length + length);
   return frame;

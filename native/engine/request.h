@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <limits>
 #include <string>
 #include <vector>
 
@@ -18,9 +19,9 @@ struct Failure {
   enum class Kind : std::uint8_t { mismatch, lost, stall, aborted, broken, closed };
 
   Kind kind;
-  int finder = -1;             // The rank that noticed.
-  std::uint64_t sequence = 0;  // The first collective that some rank will never finish.
-  std::uint64_t subject = 0;   // The collective that this is about, if any.
+  // The first collective that some rank will never finish. Each rank that stops may lower it.
+  std::uint64_t sequence = std::numeric_limits<std::uint64_t>::max();
+  std::uint64_t subject = 0;  // The collective that this is about, if any.
   std::vector<int> ranks = {};
   std::vector<std::string> calls = {};  // By rank, where known.
   std::string detail = {};

@@ -41,7 +41,7 @@ Watchdog::Watchdog(Control& control, int rank, Duration timeout,
 std::optional<Failure> Watchdog::judge(const Standstill& state, Time now) {
   alarm_ = Time::max();
   Request* collective = state.collective;
-  // The finder has done its part in earlier collectives, so those can still finish.
+  // The ranks that have stopped did their part in earlier collectives, so those can still finish.
   if (news_.failure && (!collective || collective->sequence >= news_.failure->sequence)) {
     return news_.failure;
   }

@@ -29,7 +29,6 @@ class Wiring {
   bool flush();
 
   Segment& own() const { return *routes_[rank].segment; }
-  bool shares_memory(int peer) const { return routes_[peer].segment != nullptr; }
   int size() const { return routes_.size(); }
 
   const int rank;

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from plait.runtime.arrays import numpy_dtype
+
 OPERATORS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")
 
 _ML_DTYPES = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "bfloat16")
@@ -32,7 +34,7 @@ def find_dtype(name: str) -> np.dtype[Any]:
     name = _NCCL_NAMES.get(name, name)
     if name not in DTYPES:
         raise ValueError(f"unknown type {name!r}: choose from {', '.join(DTYPES)}")
-    return np.dtype(getattr(import_module("ml_dtypes"), name) if name in _ML_DTYPES else name)
+    return numpy_dtype(name)
 
 
 def fraction_bits(dtype: np.dtype[Any]) -> int:

@@ -88,8 +88,8 @@ def _simulate(
             if isinstance(operand, Back):
                 work += _BACK_BYTE * length
             elif position >= len(step.sources):
-                reuses = step.action is Action.LEND and len(step.targets) == 2
-                work += link.message + (_BACK_BYTE if reuses else link.write) * length
+                per_byte = _BACK_BYTE if graph.has_reply(node) else link.write
+                work += link.message + per_byte * length
             elif step.action is Action.MOVE or step.targets:
                 moves = step.action is Action.MOVE
                 sender = graph.sender[node, operand] if moves else graph.borrower[graph.lend[node]]

@@ -19,7 +19,7 @@ def job_environment(base: Mapping[str, str], ranks: int, threads: int) -> dict[s
         "GROUP_RANK": "0",
         "GROUP_WORLD_SIZE": "1",
         "MASTER_ADDR": _ADDRESS,
-        "MASTER_PORT": str(_free_port()),
+        "MASTER_PORT": str(free_port()),
         # Python would otherwise hold back what it writes to a pipe, and lose it when killed.
         "PYTHONUNBUFFERED": "1",
     }
@@ -29,7 +29,7 @@ def rank_environment(rank: int) -> dict[str, str]:
     return dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind((_ADDRESS, 0))
         return int(probe.getsockname()[1])
