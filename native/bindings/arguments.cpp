@@ -8,9 +8,9 @@ namespace plait {
 
 namespace {
 
-constexpr const char* kNames[] = {"x",           "out",         "op",    "root", "counts",
-                                  "send_counts", "recv_counts", "dst",   "src",  "tag",
-                                  "async_op",    "algorithm",   "_label"};
+constexpr const char* kNames[] = {"x",           "out",         "op",     "root",  "counts",
+                                  "send_counts", "recv_counts", "dst",    "src",   "tag",
+                                  "async_op",    "algorithm",   "_label", "_alias"};
 static_assert(std::size(kNames) == static_cast<unsigned>(Parameter::kCount));
 
 // The position of `text` among `names`, or their number. Literals in a program are interned, so
@@ -109,8 +109,8 @@ int Arguments::rank(Parameter parameter, int ranks, int absent) const {
 std::uint32_t Arguments::tag() const {
   const nb::handle value = (*this)[Parameter::tag];
   const std::int64_t tag = value ? read_integer(value, "tag") : 0;
-  if (tag < 0 || tag > std::numeric_limits<std::int32_t>::max()) {
-    raise(PyExc_ValueError, "tag must be from 0 to 2**31 - 1, not " + shown(value));
+  if (tag < 0 || tag > std::numeric_limits<std::uint32_t>::max()) {
+    raise(PyExc_ValueError, "tag must be from 0 to 2**32 - 1, not " + shown(value));
   }
   return tag;
 }

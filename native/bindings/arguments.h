@@ -22,7 +22,9 @@ enum class Parameter : unsigned {
   tag,
   async_op,
   algorithm,
-  label,  // Private: the name by which errors know a call that Python makes for the user.
+  // Private, for a call that Python makes for the user. Ranks must agree on them.
+  label,  // All that errors say of it.
+  alias,  // Its name in errors, which go on to show its arguments.
   kCount,
 };
 

@@ -9,12 +9,14 @@ namespace {
 
 using enum Parameter;
 
-const Signature kAllReduce{"all_reduce", {x, op}, {out, async_op, algorithm}, {x}};
+const Signature kAllReduce{"all_reduce", {x, op}, {out, async_op, algorithm, alias}, {x}};
 const Signature kReduce{"reduce", {x, root, op}, {out, async_op, algorithm}, {x}};
 const Signature kBroadcast{"broadcast", {x, root}, {out, async_op, algorithm, label}, {}};
-const Signature kAllGather{"all_gather", {x}, {out, counts, async_op, algorithm, label}, {x}};
+const Signature kAllGather{
+    "all_gather", {x}, {out, counts, async_op, algorithm, label, alias}, {x}};
 const Signature kGather{"gather", {x, root}, {out, counts, async_op, algorithm, label}, {x}};
-const Signature kReduceScatter{"reduce_scatter", {x, op}, {out, counts, async_op, algorithm}, {x}};
+const Signature kReduceScatter{
+    "reduce_scatter", {x, op}, {out, counts, async_op, algorithm, alias}, {x}};
 const Signature kScatter{"scatter", {x, root}, {out, counts, async_op, algorithm}, {out}};
 const Signature kAllToAll{
     "all_to_all", {x}, {out, send_counts, recv_counts, async_op, algorithm, label}, {x}};

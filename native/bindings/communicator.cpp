@@ -74,15 +74,16 @@ nb::object Work::wait(nb::handle timeout) {
     if (!(seconds >= 0)) raise(PyExc_ValueError, "timeout cannot be " + shown(timeout));
     deadline = Clock::now() + from_seconds(seconds);
   }
-  given_up_ = true;  // Unless the wait sees it to its end.
   for (const auto& operation : operations_) {
     Request& request = operation->request;
     try {
       if (communicator.await(communicator_, request, deadline)) continue;
     } catch (nb::python_error&) {
+      given_up_ = true;
       if (request.ended()) communicator.forget(*this);
       throw;
     }
+    given_up_ = true;
     std::vector<int> ranks;
     if (request.kind == Request::Kind::collective) {
       ranks = communicator.engine(communicator_).laggards();
@@ -112,17 +113,19 @@ void Communicator::raise_error(nb::handle error) {
   throw nb::python_error();
 }
 
-void Communicator::open_source(Operation& operation, nb::handle x) {
-  Array& array = operation.request.input;
-  operation.x.open(x, "x", array);
+void Communicator::open(View& view, Array& array, nb::handle object, const char* role) {
+  view.open(object, role, array);
+  if (ignores_shapes) view.shape.flatten();
   if (array.flat && heap_) array.shared = heap_->offset_of(array.data, array.bytes);
 }
 
+void Communicator::open_source(Operation& operation, nb::handle x) {
+  open(operation.x, operation.request.input, x, "x");
+}
+
 void Communicator::open_destination(Operation& operation, nb::handle object, const char* role) {
-  Array& array = operation.request.output;
-  operation.out.open(object, role, array);
-  require_writable(operation.out, array, role, false);
-  if (array.flat && heap_) array.shared = heap_->offset_of(array.data, array.bytes);
+  open(operation.out, operation.request.output, object, role);
+  require_writable(operation.out, operation.request.output, role, false);
 }
 
 void Communicator::require_writable(const View& view, const Array& array, const char* role,
@@ -172,6 +175,8 @@ nb::object Communicator::start(nb::handle self,
   for (const auto& operation : operations) {
     operation->x.hold_memory();
     operation->out.hold_memory();
+    for (std::vector<View>& list : operation->lists)
+      std::ranges::for_each(list, &View::hold_memory);
   }
   nb::object handle =
       nb::cast(new Work(self, std::move(operations)), nb::rv_policy::take_ownership);

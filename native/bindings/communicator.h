@@ -20,9 +20,10 @@ struct Operation {
 
   Request request;
   View x, out;
-  int named_peer = -1;  // The engine may be writing the request's own.
-  nb::object result;    // Null for a receive, which gives the source.
-  nb::object convert;   // If not null, applied to the result once.
+  std::vector<View> lists[2];  // Of the request's lists.
+  int named_peer = -1;         // The engine may be writing the request's own.
+  nb::object result;           // Null for a receive, which gives the source.
+  nb::object convert;          // If not null, applied to the result once.
 };
 
 class Communicator;
@@ -68,6 +69,7 @@ class Communicator {
   // Fill in an operation's input or output.
   void open_source(Operation&, nb::handle x);
   void open_destination(Operation&, nb::handle object, const char* role);
+  void open(View&, Array&, nb::handle object, const char* role);
   void require_writable(const View&, const Array&, const char* role, bool has_out);
 
   // Runs operations to their end. Ctrl-C aborts the communicator: the peers are left in mid-call.
@@ -93,7 +95,7 @@ class Communicator {
   [[noreturn]] static void raise_error(nb::handle error);
 
   const int rank, size;
-  bool compare_shapes = true;
+  bool ignores_shapes = false;  // Every array counts as flat, and its rows are its elements.
   Plans plans;  // The engine points into these, so it is declared after them and ends first.
 
  private:

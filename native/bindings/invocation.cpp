@@ -78,13 +78,21 @@ void Invocation::gather() { join(Collective::gather, take_root()); }
 
 void Invocation::join(Collective collective, bool receives) {
   take_source();
-  const Counts rows = lay_out_around(x_, "x", request_.input);
-  if (receives)
+  const bool listed = receives && is_list(1);
+  Counts rows = listed ? take_list(1) : Counts();
+  // A list can stand for the counts only if every rank has one.
+  if (collective != Collective::all_gather) rows.clear();
+  rows = lay_out_around(x_, "x", request_.input, std::move(rows));
+  if (listed) {
+    require_blocks(1, x_, rows);
+  } else if (receives) {
     take_result(x_.shape.with_rows(rows.empty() ? size_ * x_.shape.rows() : total(rows)));
+  }
   plan(collective, x_.type, x_.shape, request_.blocks.uneven());
 }
 
 void Invocation::reduce_scatter() {
+  if (is_list(0)) return reduce_scatter_list();
   take_source();
   take_operator(*x_.type);
   if (arguments_[out]) communicator_.open_destination(operation_, arguments_[out], "out");
@@ -99,16 +107,20 @@ void Invocation::scatter() {
   const bool is_root = take_root();
   communicator_.open_destination(operation_, arguments_[out], "out");
   operation_.result = out_.object;
-  if (is_root) take_source();
   const Counts rows = lay_out_around(out_, "out", request_.output);
-  if (is_root) {
+  if (is_root && is_list(0)) {
+    take_list(0);
+    require_blocks(0, out_, rows);
+  } else if (is_root) {
+    take_source();
     const std::int64_t all_rows = rows.empty() ? size_ * out_.shape.rows() : total(rows);
-    require_fit(x_, "x", out_.shape.with_rows(all_rows));
+    require_fit(x_, "x", *out_.type, out_.shape.with_rows(all_rows));
   }
   plan(Collective::scatter, out_.type, out_.shape, request_.blocks.uneven());
 }
 
 void Invocation::all_to_all() {
+  if (is_list(0) || is_list(1)) return all_to_all_lists();
   take_source();
   if (!arguments_[send_counts] && !arguments_[recv_counts]) {
     even_rows(x_.shape, size_);
@@ -134,6 +146,35 @@ void Invocation::all_to_all() {
   take_result(x_.shape.with_rows(total(received)));
   need_.private_lengths = true;
   plan(Collective::all_to_all, x_.type, x_.shape, true);
+}
+
+void Invocation::reduce_scatter_list() {
+  Counts rows = take_list(0);
+  x_.assign(operation_.lists[0][rank_]);
+  take_operator(*x_.type);
+  if (arguments_[counts]) rows = take_counts(&x_);
+  require_blocks(0, x_, rows);
+  request_.blocks.longest = rows[rank_] * row_bytes(x_);
+  lay_out_shared(rows, row_bytes(x_));
+  take_result(x_.shape);
+  plan(Collective::reduce_scatter, x_.type, x_.shape.with_rows(total(rows)));
+}
+
+// A rank whose arrays are all of one length cannot know that the others' are.
+void Invocation::all_to_all_lists() {
+  if (!is_list(0) || !is_list(1) || arguments_[send_counts] || arguments_[recv_counts]) {
+    raise(PyExc_TypeError, "all_to_all takes a list as both x and out, and then no counts");
+  }
+  const Counts sent = take_list(0);
+  Counts received = take_list(1);
+  received[rank_] = sent[rank_];
+  const View& own = operation_.lists[0][rank_];
+  require_blocks(0, own, sent);
+  require_blocks(1, own, received);
+  lay_out(0, sent, row_bytes(own));
+  lay_out(1, received, row_bytes(own));
+  need_.private_lengths = true;
+  plan(Collective::all_to_all, own.type, own.shape, true);
 }
 
 void Invocation::barrier() { plan(Collective::all_reduce, nullptr, x_.shape); }
@@ -198,7 +239,7 @@ inline void Invocation::take_result_of_same_shape() {
 void Invocation::take_result(const Shape& shape) {
   if (arguments_[out]) {
     if (!out_.type) communicator_.open_destination(operation_, arguments_[out], "out");
-    require_fit(out_, "out", shape);
+    require_fit(out_, "out", *x_.type, shape);
   } else if (auto* like = reinterpret_cast<PyArrayObject*>(x_.object.ptr()); PyArray_Check(like)) {
     Py_INCREF(PyArray_DESCR(like));
     const auto axes = shape.axes();
@@ -210,23 +251,27 @@ void Invocation::take_result(const Shape& shape) {
     const nb::object made =
         call_python(self_.attr("_allocate"), x_.object, axes, x_.type->name.text);
     communicator_.open_destination(operation_, made[0], "out");
-    require_fit(out_, "out", shape);
+    require_fit(out_, "out", *x_.type, shape);
     if (!made[1].is_none()) operation_.convert = made[1];
   }
   operation_.result = out_.object;
 }
 
-void Invocation::require_fit(const View& view, const char* role, const Shape& expected) const {
-  if (x_.type != out_.type) {
-    raise(PyExc_TypeError, std::string("x has type ") + x_.type->name.text + ", but out has type " +
-                               out_.type->name.text);
+void Invocation::require_fit(const View& view, const char* role, const ElementType& type,
+                             const Shape& expected) const {
+  if (view.type != &type) {
+    raise(PyExc_TypeError, role + std::string(" has type ") + view.type->name.text +
+                               ", but this call needs " + type.name.text +
+                               ", the type of its other arrays");
   }
-  const bool fits = communicator_.compare_shapes ? view.shape.fits(expected)
-                                                 : view.shape.elements() == expected.elements();
-  if (!fits) {
-    raise(PyExc_ValueError, role + (" has shape " + view.shape.text()) + ", but this call on " +
-                                to_string(size_) + " ranks needs " + expected.text());
-  }
+  if (view.shape.fits(expected)) return;
+  raise(PyExc_ValueError, role + (" has " + describe(view.shape)) + ", but this call on " +
+                              to_string(size_) + " ranks needs " + describe(expected));
+}
+
+std::string Invocation::describe(const Shape& shape) const {
+  return communicator_.ignores_shapes ? to_string(shape.elements()) + " elements"
+                                      : "shape " + shape.text();
 }
 
 // Empty if the caller gave none.
@@ -242,16 +287,18 @@ Invocation::Counts Invocation::take_counts(const View* own_rows) {
 Invocation::Counts Invocation::split_rows(Parameter parameter, const Counts& rows) const {
   if (!rows.empty() && total(rows) != x_.shape.rows()) {
     raise(PyExc_ValueError, name_of(parameter) + (" adds up to " + to_string(total(rows))) +
-                                " rows, but x has shape " + x_.shape.text());
+                                " rows, but x has " + describe(x_.shape));
   }
   return rows;
 }
 
 std::int64_t Invocation::even_rows(const Shape& shape, int blocks) const {
   if (shape.rows() % blocks) {
-    raise(PyExc_ValueError, "an array of shape " + shape.text() + " does not split into " +
+    const bool takes_counts =
+        need_.collective != Collective::custom && !communicator_.ignores_shapes;
+    raise(PyExc_ValueError, "an array of " + describe(shape) + " does not split into " +
                                 to_string(blocks) + " equal parts along axis 0" +
-                                (need_.collective == Collective::custom ? "" : ". Give counts"));
+                                (takes_counts ? ". Give counts" : ""));
   }
   return shape.rows() / blocks;
 }
@@ -269,10 +316,12 @@ void Invocation::lay_out(unsigned side, const Counts& rows, std::uint64_t row_by
   }
 }
 
-// For a collective in which `own` is this rank's one block. Returns the counts.
-Invocation::Counts Invocation::lay_out_around(const View& own, const char* role,
-                                              const Array& array) {
-  Counts rows = take_counts(&own);
+// For a collective in which `own` is this rank's one block. Returns the counts: the caller's, or
+// else the rows of a list.
+Invocation::Counts Invocation::lay_out_around(const View& own, const char* role, const Array& array,
+                                              Counts listed) {
+  if (!listed.empty()) listed[rank_] = own.shape.rows();
+  Counts rows = arguments_[counts] ? take_counts(&own) : std::move(listed);
   if (!rows.empty() && rows[rank_] != own.shape.rows()) {
     raise(PyExc_ValueError, "counts gives rank " + to_string(rank_) + " " + to_string(rows[rank_]) +
                                 " rows, but its " + role + " has shape " + own.shape.text());
@@ -305,9 +354,9 @@ inline void Invocation::plan(Collective collective, const ElementType* type, con
               plan.name + " does not");
   }
 
-  const nb::handle text = arguments_[label];
+  const nb::handle text = arguments_[arguments_[label] ? label : alias];
   call.name = text ? &intern(nb::str(text).c_str()) : &arguments_.name;
-  call.type = text ? nullptr : type;
+  call.type = arguments_[label] ? nullptr : type;
   call.plan = &plan;
   std::uint64_t digest = mix(call.name->digest + plan.digest, type ? type->name.digest : 0);
   digest = mix(digest + call.counts, call.root * 256 + call.op);
@@ -316,13 +365,8 @@ inline void Invocation::plan(Collective collective, const ElementType* type, con
     ++call.axes;
     digest = mix(digest, length);
   };
-  if (rows_differ) add_axis(-1);
-  if (!communicator_.compare_shapes) {
-    add_axis(rows_differ ? shape.row_elements() : shape.elements());
-  } else {
-    if (!rows_differ) add_axis(shape.rows());
-    for (std::int64_t length : shape.row()) add_axis(length);
-  }
+  add_axis(rows_differ ? -1 : shape.rows());
+  for (std::int64_t length : shape.row()) add_axis(length);
   call.digest = digest;
   if (!operation_.result) operation_.result = nb::none();
 }

@@ -29,15 +29,26 @@ class Invocation {
   void take_source();
   void take_result_of_same_shape();
   void take_result(const Shape&);
-  void require_fit(const View&, const char* role, const Shape& expected) const;
+  void require_fit(const View&, const char* role, const ElementType&, const Shape& expected) const;
+  std::string describe(const Shape&) const;
   Counts take_counts(const View* own_rows);
   Counts split_rows(Parameter, const Counts&) const;
   std::int64_t even_rows(const Shape&, int blocks) const;
   void join(Collective, bool receives);
   void lay_out(unsigned side, const Counts&, std::uint64_t row_bytes);
-  Counts lay_out_around(const View& own, const char* role, const Array&);
+  Counts lay_out_around(const View& own, const char* role, const Array&, Counts listed = {});
   void lay_out_shared(const Counts&, std::uint64_t row_bytes);
   void plan(Collective, const ElementType*, const Shape&, bool rows_differ = false);
+
+  // For a list of one array for each rank, in the place of x (side 0) or out (side 1).
+  bool is_list(unsigned side) const {
+    const nb::handle given = arguments_[side ? Parameter::out : Parameter::x];
+    return given && (PyList_Check(given.ptr()) || PyTuple_Check(given.ptr()));
+  }
+  Counts take_list(unsigned side);
+  void require_blocks(unsigned side, const View& like, const Counts& rows) const;
+  void reduce_scatter_list();
+  void all_to_all_lists();
 
   const nb::handle self_;
   Communicator& communicator_;

@@ -100,7 +100,11 @@ NB_MODULE(_native, module) {
                nb::arg("crowded"), nb::arg("epoch"), nb::arg("first_sequence"))
           .def_ro("rank", &Communicator::rank)
           .def_ro("size", &Communicator::size)
-          .def_rw("_compare_shapes", &Communicator::compare_shapes)
+          .def_rw("_ignores_shapes", &Communicator::ignores_shapes)
+          .def("_set_timeout",
+               [](nb::pointer_and_handle<Communicator> self, double seconds) {
+                 self.p->engine(self.h).set_timeout(from_seconds(seconds));
+               })
           .def("_empty", [](nb::pointer_and_handle<Communicator> self,
                             std::size_t bytes) { return self.p->empty(self.h, bytes); })
           .def("_abort", [](nb::pointer_and_handle<Communicator> self,

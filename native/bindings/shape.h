@@ -21,6 +21,11 @@ class Shape {
     for (int axis = 0; axis < count_; ++axis) lengths_[axis] = axes[axis];
   }
 
+  void flatten() {
+    lengths_[0] = elements();
+    count_ = 1;
+  }
+
   std::span<const std::int64_t> axes() const { return {lengths_, static_cast<size_t>(count_)}; }
   std::span<const std::int64_t> row() const { return axes().subspan(count_ > 0); }
   std::int64_t rows() const { return count_ ? lengths_[0] : 1; }

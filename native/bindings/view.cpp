@@ -1,6 +1,7 @@
 #include "bindings/view.h"
 
 #include <bit>
+#include <cstring>
 #include <map>
 #include <optional>
 #include <unordered_map>
@@ -151,9 +152,19 @@ void open_numpy(View& view, PyObject* object, const char* role, Array& array) {
                PyArray_STRIDES(source));
 }
 
+// Names the device of an array that says it has one, unless that is the CPU.
+void refuse_device(nb::handle object, const char* role) {
+  const nb::object device = nb::getattr(object, "device", nb::none());
+  const std::string name = device.is_none() ? "cpu" : nb::str(device).c_str();
+  if (strcasestr(name.c_str(), "cpu")) return;
+  raise(PyExc_TypeError, role + (" is on the device '" + name) +
+                             "', but Plait serves only arrays in the CPU's memory");
+}
+
 void open_tensor(View& view, const dlpack::Tensor& tensor, const char* role, Array& array) {
   using namespace dlpack;
   if (tensor.device != kCpu && tensor.device != kPinnedForCuda && tensor.device != kPinnedForRocm) {
+    refuse_device(view.object, role);
     raise(PyExc_TypeError, role + std::string(" is not in the CPU's memory"));
   }
   if (tensor.axes > Shape::kMostAxes) {
@@ -169,6 +180,7 @@ void open_tensor(View& view, const dlpack::Tensor& tensor, const char* role, Arr
   array.assign(static_cast<std::byte*>(tensor.data) + tensor.byte_offset, element,
                view.shape.axes(), strides);
   if (array.bytes && !tensor.data) {
+    refuse_device(view.object, role);
     raise(PyExc_TypeError, role + (" is a " + kind_of(view.object)) + " with no memory of its own");
   }
 }
@@ -177,10 +189,12 @@ void open_tensor(View& view, const dlpack::Tensor& tensor, const char* role, Arr
 struct Library {
   const dlpack::Exchange* torch = nullptr;
   bool immutable = false;
+  bool awaited = false;  // The result of a functional collective, which wraps the real tensor.
 };
 
 Library examine(nb::handle type) {
   Library library;
+  library.awaited = nb::hasattr(type, "trigger_wait");
   for (nb::handle base : type.attr("__mro__")) {
     const std::string module = nb::str(base.attr("__module__")).c_str();
     library.immutable |= module.starts_with("jax") || module.starts_with("tensorflow");
@@ -207,6 +221,7 @@ Library library_of(nb::handle object) {
 
 [[noreturn]] void refuse(nb::python_error& cause, nb::handle object, const char* role) {
   if (!cause.matches(PyExc_Exception)) throw std::move(cause);
+  refuse_device(object, role);
   std::string reason = nb::str(cause.value()).c_str();
   reason = reason.substr(0, reason.find('\n'));
   raise(PyExc_TypeError, role + (" is a " + kind_of(object)) +
@@ -280,6 +295,7 @@ void View::open(nb::handle source, const char* role, Array& array) {
   if (PyArray_Check(source.ptr())) return open_numpy(*this, source.ptr(), role, array);
   const Library library = library_of(source);
   if (library.torch) {
+    if (library.awaited) return open(call_python(source.attr("trigger_wait")), role, array);
     dlpack::Tensor tensor;
     if (library.torch->describe(source.ptr(), &tensor) != 0) {
       nb::python_error error;

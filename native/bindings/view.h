@@ -12,6 +12,13 @@ struct View {
   // Describes `object` here and in `array`. `role` is the argument's name, for errors.
   void open(nb::handle object, const char* role, Array& array);
 
+  // Takes on another's description, to stand for a list in which that is this rank's array.
+  void assign(const View& other) {
+    object = other.object;
+    type = other.type;
+    shape.assign(other.shape.axes());
+  }
+
   // For a call that outlasts its statement: a tensor can be given other memory, and drop this.
   void hold_memory();
 

@@ -18,12 +18,11 @@ constexpr Duration kReview = 10ms;
 }  // namespace
 
 Driver::Driver(Host& host, std::unique_ptr<Wiring> wiring, std::vector<Descriptor> links,
-               Duration timeout, std::uint16_t epoch, std::uint64_t first_sequence)
+               std::uint16_t epoch, std::uint64_t first_sequence)
     : host_(host),
       wiring_(std::move(wiring)),
       control_(*wiring_, std::move(links), [&host](auto subject) { return host.report(subject); }),
-      watchdog_(control_, wiring_->rank, timeout,
-                [&host](auto subject) { return host.report(subject); }),
+      watchdog_(control_, wiring_->rank, [&host](auto subject) { return host.report(subject); }),
       runner_(epoch),
       mailbox_(*wiring_, epoch, [&host](Request& request) { host.finish(request); }),
       unfinished_from_(first_sequence) {}

@@ -29,8 +29,8 @@ class Driver {
     ~Host() = default;
   };
 
-  Driver(Host&, std::unique_ptr<Wiring>, std::vector<Descriptor> links, Duration timeout,
-         std::uint16_t epoch, std::uint64_t first_sequence);
+  Driver(Host&, std::unique_ptr<Wiring>, std::vector<Descriptor> links, std::uint16_t epoch,
+         std::uint64_t first_sequence);
 
   void start(Request&);
 

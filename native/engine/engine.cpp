@@ -17,10 +17,12 @@ constexpr unsigned kPassesPerLook = 32;
 
 Engine::Engine(std::unique_ptr<Wiring> wiring, std::vector<Descriptor> links,
                const Settings& settings)
-    : patience_(settings.crowded ? kCrowded : kWithOwnCore), journal_(settings.first_sequence) {
+    : patience_(settings.crowded ? kCrowded : kWithOwnCore),
+      timeout_(settings.timeout),
+      journal_(settings.first_sequence) {
   // Last, because the control thread may ask for a report at once.
   driver_ = std::make_unique<Driver>(static_cast<Host&>(*this), std::move(wiring), std::move(links),
-                                     settings.timeout, settings.epoch, settings.first_sequence);
+                                     settings.epoch, settings.first_sequence);
 }
 
 Engine::~Engine() { close(); }
@@ -55,6 +57,7 @@ inline bool Engine::issue(Request& request) {
     request.state.store(Request::State::failed, std::memory_order_release);
     return false;
   }
+  request.timeout = timeout_;
   if (request.kind == Request::Kind::collective) request.sequence = journal_.add(request.call);
   return true;
 }
@@ -68,6 +71,11 @@ void Engine::enqueue(Request& request) {
 void Engine::refuse(const Name& name) {
   std::lock_guard lock(mutex_);
   journal_.add({.digest = name.digest, .name = &name, .shape = {}});
+}
+
+void Engine::set_timeout(Duration timeout) {
+  std::lock_guard lock(mutex_);
+  timeout_ = timeout;
 }
 
 void Engine::submit(Request& request) {

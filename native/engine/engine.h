@@ -44,6 +44,9 @@ class Engine final : Driver::Host {
   // Uses up the number of a collective that will not run.
   void refuse(const Name&);
 
+  // For the requests that are issued from now on.
+  void set_timeout(Duration);
+
   // Ends every request. Closing also lets go of threads, descriptors and mappings.
   void abort(Failure);
   void close();
@@ -76,6 +79,7 @@ class Engine final : Driver::Host {
 
   std::mutex mutex_;
   std::condition_variable followers_wake_, background_wake_;
+  Duration timeout_;
   bool driving_ = false;
   // Written under the mutex, and read by the driver without it as a hint to take it.
   std::atomic<unsigned> followers_ = 0;

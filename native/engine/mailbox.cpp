@@ -10,10 +10,10 @@ constexpr std::uint64_t kEagerBytes = 16 * 1024;  // No staging buffer is smalle
 constexpr std::uint64_t kCredit = 256 * 1024;     // For each peer.
 constexpr std::uint64_t kPostage = 128;           // What keeping a letter costs beyond its payload.
 
-// In place of a call's digest, a header has 3 bits of kind, 31 of tag and 30 of element type.
-constexpr std::uint64_t kTypeMask = (1 << 30) - 1;
+// In place of a call's digest, a header has 3 bits of kind, 32 of tag and 29 of element type.
+constexpr std::uint64_t kTypeMask = (1 << 29) - 1;
 
-std::uint32_t tag_of(const Header& header) { return header.digest >> 30 & 0x7fffffff; }
+std::uint32_t tag_of(const Header& header) { return header.digest >> 29 & 0xffffffff; }
 
 std::uint64_t type_code(const ElementType& type) {
   return (type.name.digest << 5 | static_cast<unsigned>(type.arithmetic)) & kTypeMask;
@@ -66,7 +66,7 @@ Header Mailbox::header(Kind kind, std::uint64_t number, std::uint64_t extent) co
 
 Header Mailbox::envelope(Kind kind, const Request& send) const {
   Header result = header(kind, send.sequence, send.input.bytes);
-  result.digest |= std::uint64_t{send.tag} << 30 | type_code(*send.call.type);
+  result.digest |= std::uint64_t{send.tag} << 29 | type_code(*send.call.type);
   return result;
 }
 

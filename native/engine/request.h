@@ -56,9 +56,20 @@ struct Request {
   // Acquire, to see the results. The engine never touches a request after it has ended it.
   bool ended() const { return state.load(std::memory_order_acquire) != State::pending; }
 
+  // What the input (side 0) or the output (side 1) is made of.
+  std::span<const Array> arrays(unsigned side) const {
+    if (!lists[side].empty()) return lists[side];
+    return {side ? &output : &input, 1};
+  }
+
   // For an input that overlaps the output.
   void copy_input() {
-    input.gather(0, input.bytes, input_copy.at_least(input.bytes));
+    std::byte* next = input_copy.at_least(input.bytes);
+    for (const Array& array : arrays(0)) {
+      array.gather(0, array.bytes, next);
+      next += array.bytes;
+    }
+    lists[0].clear();
     input.assign_flat(input_copy.data(), input.bytes);
   }
 
@@ -72,6 +83,8 @@ struct Request {
 
   Call call;
   Array input, output;
+  // A side may have an array for each block. `input` or `output` then gives only the total length.
+  std::vector<Array> lists[2];
   Blocks blocks;
   Kernel kernel = nullptr;
   Buffer input_copy;
@@ -83,6 +96,7 @@ struct Request {
   const Failure* reason = nullptr;  // For a stop.
 
   // The timeout counts from the last time that `moves` was seen to change.
+  Duration timeout;
   std::uint64_t moves = 1, moves_seen = 0;
   Time still_since;
 };

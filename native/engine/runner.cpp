@@ -53,6 +53,9 @@ void Runner::start(Request& request) {
 void Runner::separate_arrays() {
   Array &input = request_->input, &output = request_->output;
   same_view_ = false;
+  if (!request_->lists[0].empty() || !request_->lists[1].empty()) [[unlikely]] {
+    return separate_lists();
+  }
   if (plan_->overlay) {
     const Blocks& blocks = request_->blocks;
     const auto [from, to] = *plan_->overlay;
@@ -64,6 +67,19 @@ void Runner::separate_arrays() {
     }
   }
   if (input.overlaps(output)) request_->copy_input();
+}
+
+// Opposite a list is another list or a single block, so an array's position is its block's.
+void Runner::separate_lists() {
+  const std::span<const Array> inputs = request_->arrays(0), outputs = request_->arrays(1);
+  for (std::uint32_t from = 0; from < inputs.size(); ++from) {
+    for (std::uint32_t to = 0; to < outputs.size(); ++to) {
+      const Array &input = inputs[from], &output = outputs[to];
+      const bool is_overlay = plan_->overlay == std::pair(from, to) && input.flat && output.flat &&
+                              input.data == output.data;
+      if (!is_overlay && input.overlaps(output)) return request_->copy_input();
+    }
+  }
 }
 
 bool Runner::advance() {
@@ -270,11 +286,15 @@ bool Runner::reclaim(const Step& step, const Span& span) {
 }
 
 inline const Array& Runner::array_of(const Operand& place) const {
-  return place.where == Where::input ? request_->input : request_->output;
+  const bool side = place.where == Where::output;
+  if (!request_->lists[side].empty()) return request_->lists[side][place.index];
+  return side ? request_->output : request_->input;
 }
 
 inline std::uint64_t Runner::offset_of(const Operand& place, const Span& span) const {
-  return request_->blocks.start(place.where == Where::output, place.index) + span.offset;
+  const bool side = place.where == Where::output;
+  if (!request_->lists[side].empty()) return span.offset;
+  return request_->blocks.start(side, place.index) + span.offset;
 }
 
 inline std::uint64_t Runner::shared_offset(const Operand& place, const Span& span) const {

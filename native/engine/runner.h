@@ -51,6 +51,7 @@ class Runner {
   };
 
   void separate_arrays();
+  void separate_lists();
   Span span_of(const Step&, std::uint64_t slice) const;
   Header header_of(const Span&) const;
   bool may_start(const Step&, std::uint64_t slice) const;

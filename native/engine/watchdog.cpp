@@ -32,9 +32,8 @@ std::vector<int> distinct(std::vector<int> ranks) {
 
 }  // namespace
 
-Watchdog::Watchdog(Control& control, int rank, Duration timeout,
-                   std::function<Report(std::uint64_t)> own_report)
-    : control_(control), rank_(rank), timeout_(timeout), own_report_(std::move(own_report)) {
+Watchdog::Watchdog(Control& control, int rank, std::function<Report(std::uint64_t)> own_report)
+    : control_(control), rank_(rank), own_report_(std::move(own_report)) {
   refresh();
 }
 
@@ -55,10 +54,10 @@ std::optional<Failure> Watchdog::judge(const Standstill& state, Time now) {
   if (collective) {
     const Time since = still_since(*collective, now);
     const bool probed = own_.subject == collective->sequence;
-    if (due(since + timeout_, now)) {
+    if (due(since + collective->timeout, now)) {
       open_inquiry({.kind = Failure::Kind::stall,
                     .subject = collective->sequence,
-                    .detail = in_seconds(timeout_)},
+                    .detail = in_seconds(collective->timeout)},
                    now);
     } else if (due(probed ? next_probe_ : since + kFirstProbe, now)) {
       probe(collective->sequence, now, kLaterProbes);
@@ -67,15 +66,15 @@ std::optional<Failure> Watchdog::judge(const Standstill& state, Time now) {
   for (Request* request : state.mail) {
     if (!request->waiters.load(std::memory_order_relaxed)) {
       request->moves_seen = 0;
-    } else if (due(still_since(*request, now) + timeout_, now)) {
+    } else if (due(still_since(*request, now) + request->timeout, now)) {
       Failure stall{.kind = Failure::Kind::stall};
       for (int peer = 0; peer < std::ssize(news_.left); ++peer) {
         if (request->peer < 0 ? peer != rank_ : peer == request->peer) stall.ranks.push_back(peer);
       }
       const bool sends = request->kind == Request::Kind::send;
       stall.detail = rank_name(rank_) + (sends ? "'s send" : "'s receive") + " with tag " +
-                     std::to_string(request->tag) + " waited " + in_seconds(timeout_) + " for " +
-                     (request->peer < 0 ? "any rank" : rank_name(request->peer)) +
+                     std::to_string(request->tag) + " waited " + in_seconds(request->timeout) +
+                     " for " + (request->peer < 0 ? "any rank" : rank_name(request->peer)) +
                      (sends ? " to receive it" : " to send it");
       return stall;
     }

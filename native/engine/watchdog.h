@@ -22,7 +22,7 @@ struct Standstill {
 
 class Watchdog {
  public:
-  Watchdog(Control&, int rank, Duration timeout, std::function<Report(std::uint64_t)> own_report);
+  Watchdog(Control&, int rank, std::function<Report(std::uint64_t)> own_report);
 
   // A peer's messages are in its inboxes before it is seen to have left. So what is missing after
   // this call, from a peer that had left by then, will never come.
@@ -61,7 +61,6 @@ class Watchdog {
 
   Control& control_;
   const int rank_;
-  const Duration timeout_;
   const std::function<Report(std::uint64_t)> own_report_;
   News news_;
   Report own_;  // On the subject of the latest probe.

@@ -12,7 +12,7 @@ class Work:
     def _then(self, convert: Callable[[Any], object], /) -> None: ...
 
 class Communicator:
-    _compare_shapes: bool
+    _ignores_shapes: bool
     def __init__(
         self,
         rank: int,
@@ -36,6 +36,7 @@ class Communicator:
         out: Any = None,
         async_op: bool = False,
         algorithm: object = None,
+        _alias: str | None = None,
     ) -> Any: ...
     def reduce(
         self,
@@ -66,6 +67,7 @@ class Communicator:
         async_op: bool = False,
         algorithm: object = None,
         _label: str | None = None,
+        _alias: str | None = None,
     ) -> Any: ...
     def gather(
         self,
@@ -87,6 +89,7 @@ class Communicator:
         counts: Any = None,
         async_op: bool = False,
         algorithm: object = None,
+        _alias: str | None = None,
     ) -> Any: ...
     def scatter(
         self,
@@ -128,6 +131,7 @@ class Communicator:
         self, algorithm: object, x: Any, *, out: Any, op: str, async_op: bool
     ) -> Any: ...
     def _empty(self, count: int, /) -> Any: ...
+    def _set_timeout(self, seconds: float, /) -> None: ...
     def _abort(self, why: str, /) -> None: ...
     def _leave(self, at_exit: bool, /) -> list[Work]: ...
     def _audit(self) -> None: ...

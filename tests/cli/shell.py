@@ -40,6 +40,7 @@ class Shell:
 
     def __init__(self, folder):
         self.folder = folder
+        self.deadline = DEADLINE
         self.env = {
             name: value
             for name, value in os.environ.items()
@@ -66,7 +67,7 @@ class Shell:
         return process
 
     def finish(self, process, input=None):
-        stdout, stderr = process.communicate(input, timeout=DEADLINE)
+        stdout, stderr = process.communicate(input, timeout=self.deadline)
         assert not self.running()
         return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 

@@ -1,9 +1,9 @@
-"""`python ranks.py SIZE FILE FUNCTION ...` calls each `FUNCTION(rank, size)` on SIZE ranks.
+"""`python -m tests.integrations.ranks SIZE MODULE FUNCTION ...` calls each `FUNCTION(rank, size)`.
 
-The ranks are forked, so that PyTorch's slow import is paid once.
+The ranks share a "plait" group. They are forked, so that PyTorch's slow import is paid once.
 """
 
-import runpy
+import importlib
 import sys
 from datetime import timedelta
 
@@ -14,8 +14,9 @@ import torch.multiprocessing
 def rank_main(rank, size, functions):
     store = dist.FileStore("store", size)
     dist.init_process_group(
-        "plait", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=30)
+        "plait", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120)
     )
+    assert dist.get_backend() == dist.group.WORLD.name() == "plait"
     for function in functions:
         function(rank, size)
     if dist.is_initialized():
@@ -23,6 +24,6 @@ def rank_main(rank, size, functions):
 
 
 if __name__ == "__main__":
-    size, module = int(sys.argv[1]), runpy.run_path(sys.argv[2])
-    functions = [module[name] for name in sys.argv[3:]]
+    size, module = int(sys.argv[1]), importlib.import_module(sys.argv[2])
+    functions = [getattr(module, name) for name in sys.argv[3:]]
     torch.multiprocessing.start_processes(rank_main, (size, functions), size, start_method="fork")

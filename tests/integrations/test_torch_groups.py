@@ -1,4 +1,4 @@
-"""Making and destroying groups, and how their calls fail."""
+"""Making and destroying groups, their timeouts, and living beside Gloo."""
 
 import os
 import time
@@ -6,30 +6,34 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
 
 import plait
-
-torch = pytest.importorskip("torch")
-dist = torch.distributed
-
-
-def total(value, group=None):
-    x = torch.tensor([value])
-    dist.all_reduce(x, group=group)
-    return x.item()
+from tests.integrations.tensors import total
 
 
 def subgroups(rank, size):
-    for members, backend in (([0, 2], None), ([1, 2], None), ([1], None), ([0, 1], "gloo")):
-        group = dist.new_group(members, backend=backend, group_desc="some")
+    for members, backend in (
+        ([0, 2], None),
+        ([2, 1], "cpu:plait"),
+        ([1], None),
+        ([0, 1], "gloo"),
+        ([0, 1], "cpu:gloo"),
+    ):
+        group = dist.new_group(members, backend=backend, group_desc="some", sort_ranks=False)
         if rank in members:
-            assert (group.name(), group.group_desc) == (backend or "plait", "some")
+            assert group.name() == (backend or "plait").removeprefix("cpu:")
+            assert (group.rank(), group.group_desc) == (members.index(rank), "some")
             assert total(10**rank, group) == sum(10**member for member in members)
             x = torch.tensor([rank])
             dist.broadcast(x, members[-1], group)
             assert x.item() == members[-1]
+            dist.monitored_barrier(group) if backend != "cpu:gloo" else None
             dist.destroy_process_group(group)
         assert total(1) == size
+    if rank:
+        assert total(rank, dist.new_group([1, 2], use_local_synchronization=True)) == 3
 
 
 def destroying_releases_descriptors(rank, size):
@@ -53,8 +57,35 @@ def starting_again(rank, size):
         assert total(1) == size
 
 
+def mixed_strings_are_refused(rank, size):
+    for asked in (
+        "cpu:plait,cuda:nccl",
+        "cuda:gloo,cpu:plait",
+        "cpu:gloo,cuda:plait",
+        "cuda:plait",
+    ):
+        with pytest.raises(ValueError, match=f'serves only the CPU.*"{asked}"'):
+            dist.new_group([0, 1], backend=asked)
+    assert total(1, dist.new_group()) == size
+
+
 def test_groups(on_ranks):
-    on_ranks(3, subgroups, destroying_releases_descriptors, starting_again)
+    on_ranks(
+        3, subgroups, destroying_releases_descriptors, starting_again, mixed_strings_are_refused
+    )
+
+
+def meshes(rank, size):
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2, 2), mesh_dim_names=("across", "along"))
+    assert [group.name() for group in mesh.get_all_groups()] == ["plait"] * 2
+    assert total(rank, mesh.get_group("across")) == (2, 4)[rank % 2]
+    assert total(rank, mesh.get_group("along")) == (1, 5)[rank // 2]
+    assert total(rank, mesh._flatten().get_group()) == 6
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_meshes(on_ranks, transport):
+    on_ranks(4, meshes, env={"PLAIT_TRANSPORT": transport})
 
 
 def barrier_waits(rank, size):
@@ -63,100 +94,71 @@ def barrier_waits(rank, size):
         Path("arrived").touch()
     dist.barrier()
     assert Path("arrived").exists()
-    dist.barrier(async_op=True).wait()
-    dist.barrier(timeout=timedelta(seconds=30))
-    dist.group.WORLD.barrier().wait()
 
 
-def test_barrier(on_ranks):
-    on_ranks(2, barrier_waits)
+def stalls_name_the_missing(rank, size):
+    brief = timedelta(seconds=0.2)
 
+    def shortened(group):
+        group.set_timeout(brief)
+        total(1, group)
 
-def missing_operations(rank, size):
-    from torch.distributed import _functional_collectives as collectives
-
-    x, peer, world = torch.ones(2), 1 - rank, dist.group.WORLD
-    pair = [x.clone(), x.clone()]
-    for name, call in [
-        ("reduce", lambda: dist.reduce(x, 0)),
-        ("gather", lambda: dist.gather(x, None if rank else pair)),
-        ("scatter", lambda: dist.scatter(x, None if rank else pair, 0)),
-        ("reduce_scatter of a list", lambda: dist.reduce_scatter(x, pair)),
-        ("all_to_all", lambda: dist.all_to_all(pair, pair)),
-        ("all_to_all_single", lambda: dist.all_to_all_single(x, pair[0])),
-        ("send", lambda: dist.send(x, peer)),
-        ("recv", lambda: dist.recv(x, peer)),
-        ("recv", lambda: dist.recv(x)),
-        ("coalesced all_reduce", lambda: collectives.all_reduce_coalesced(pair, "sum", world)),
-        ("functional all_gather", lambda: collectives.all_gather_single(x, 0, world)),
-    ]:
-        with pytest.raises(NotImplementedError, match=rf"{name}\. It has"):
-            call()
-    assert total(1) == size
-
-
-def bad_arguments(rank, size):
-    x = torch.ones(2)
-    for call in [
-        lambda: dist.all_reduce(x, dist._make_nccl_premul_sum(2.0)),
-        lambda: dist.all_reduce(x, dist.ReduceOp.BAND),
-        lambda: dist.all_reduce(x.to_sparse()),
-        lambda: dist.all_reduce(x.to("meta")),
-        lambda: dist.broadcast(x, group_src=size),
-        lambda: dist.all_gather([torch.ones(2)], x),
-        lambda: dist.all_gather([torch.ones(3), torch.ones(3)], x),
-        lambda: dist.all_gather_single(torch.ones(5), x),
-        lambda: dist.all_gather_single(torch.ones(4, dtype=torch.int32), x),
-        lambda: dist.reduce_scatter_single(x, torch.ones(6)),
-    ]:
-        with pytest.raises((TypeError, ValueError)):
-            call()
-    assert total(1) == size
-
-
-def test_refusals_leave_the_group_usable(on_ranks):
-    on_ranks(2, missing_operations, bad_arguments)
-
-
-def disagreement(rank, size):
-    with pytest.raises(plait.MismatchError):
-        dist.all_reduce(torch.ones(4 + rank), group=dist.new_group())
-    with pytest.raises(plait.MismatchError):
-        dist.all_reduce(torch.ones(4 + rank), group=dist.new_group(), async_op=True).get_future()
-
-
-def stalls(rank, size):
-    brief, x = timedelta(seconds=0.2), torch.ones(1)
     for limit, call in [
-        (timedelta(seconds=2), lambda group: dist.all_reduce(x, group=group)),
+        (timedelta(seconds=2), lambda group: total(1, group)),
+        (None, shortened),
+        (None, lambda group: dist.barrier(group, timeout=brief)),
         (None, lambda group: dist.barrier(group, async_op=True, timeout=brief).wait()),
-        (None, lambda group: dist.all_reduce(x, group=group, async_op=True).wait(brief)),
+        (None, lambda group: dist.monitored_barrier(group, brief)),
     ]:
-        group = dist.new_group(timeout=limit)
-        if rank == 0:
-            with pytest.raises(plait.StallError):
-                call(group)
-            group.abort()
         dist.barrier()
+        group = dist.new_group([0, 2], timeout=limit)
+        if rank == 0:
+            with pytest.raises(plait.StallError, match="whole job, its rank 1 is rank 2") as caught:
+                call(group)
+            assert caught.value.ranks == [1]
+            dist.destroy_process_group(group)
 
 
-def destroying_after_a_barrier_times_out(rank, size):
+def a_call_may_outwait_its_group(rank, size):
     group = dist.new_group()
+    group.set_timeout(timedelta(seconds=0.1))
+    time.sleep(rank * 0.5)
+    dist.barrier(group, timeout=timedelta(seconds=60))
     if rank == 0:
-        with pytest.raises(plait.StallError):
-            dist.barrier(group, timeout=timedelta(seconds=0.2))
-        dist.destroy_process_group(group)
+        with pytest.raises(plait.StallError, match=r"waited 0\.1 s"):
+            dist.barrier(group)
     dist.barrier()
 
 
-def lost_peer(rank, size):
-    if rank == 1:
-        time.sleep(0.2)
-        os._exit(0)
-    with pytest.raises(plait.PeerLostError) as caught:
-        total(1)
-    assert caught.value.ranks == [1]
+def the_setting_replaces_only_the_default(rank, size):
+    os.environ["PLAIT_TIMEOUT"] = "1.5"
+    default, chosen = dist.new_group(), dist.new_group(timeout=timedelta(seconds=60))
+    if rank == 0:
+        with pytest.raises(plait.StallError, match=r"waited 1\.5 s"):
+            dist.barrier(default)
+    dist.barrier(chosen)
 
 
-def test_failures_arrive_as_plait_errors(on_ranks):
-    on_ranks(2, disagreement, stalls, destroying_after_a_barrier_times_out, lost_peer)
+def test_timeouts(on_ranks):
+    on_ranks(
+        3,
+        *(barrier_waits, stalls_name_the_missing),
+        *(a_call_may_outwait_its_group, the_setting_replaces_only_the_default),
+    )
+
+
+@pytest.mark.slow
+def test_torchrun_restarts_a_job_that_died_while_joining(shell, torchrun):
+    script = shell.script("""
+        import torch, torch.distributed as dist
+        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        if rank == attempt == 0:
+            time.sleep(1.5)
+            sys.exit(1)
+        dist.init_process_group("plait")
+        x = torch.ones(1)
+        dist.all_reduce(x)
+        print(f"attempt {attempt} summed {x.item()}")
+    """)
+    done = torchrun(2, "--max-restarts", 1, script, env={"PLAIT_TIMEOUT": "20"})
+    assert done.stdout.count(b"attempt 1 summed 2.0") == 2

@@ -2,8 +2,6 @@
 
 import pytest
 
-pytest.importorskip("torch")
-
 
 def test_import_of_torch_registers_the_back_end_and_loads_no_more(python):
     source = """
@@ -13,7 +11,8 @@ assert torch.distributed.get_default_backend_for_device("cpu") == "gloo"
 print(*sorted(name for name in sys.modules if name.startswith("plait")))
 """
     loaded = python("-c", source).stdout.decode().split()
-    assert loaded == ["plait", "plait.errors", "plait.integrations", "plait.integrations.torch"]
+    light = ["", ".errors", ".integrations", ".integrations.torch", ".integrations.torch.selection"]
+    assert loaded == [f"plait{name}" for name in light]
 
 
 def test_the_back_end_may_be_imported_before_torch(python):
@@ -33,3 +32,33 @@ del torch.distributed.Backend.register_backend
 register()
 """
     assert b"PyTorch refused the 'plait' back end" in python("-c", source).stderr
+
+
+REQUESTS = """
+import os, torch, torch.distributed as dist
+os.environ["PLAIT_REPLACE_GLOO"] = {setting!r}
+dist.init_process_group({first!r})
+groups = [dist.group.WORLD, *(dist.new_group(backend=b) for b in (None, "gloo", "cpu:gloo"))]
+for group in groups:
+    dist.all_reduce(x := torch.ones(1), group=group)
+    assert x.item() == 2
+dist.monitored_barrier(groups[2])
+print(dist.get_backend(groups[2]), *(group.name() for group in groups))
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize(
+    ("setting", "first", "served_by"),
+    [("1", "gloo", "plait"), ("1", None, "plait"), ("0", "cpu:gloo", "gloo")],
+)
+def test_requests_for_gloo(shell, setting, first, served_by):
+    done = shell.run("run", "-n", 2, shell.script(REQUESTS.format(setting=setting, first=first)))
+    assert done.stdout.decode().count(" ".join([served_by] * 5)) == 2, done.stderr.decode()
+    said = done.stderr.decode().splitlines()
+    assert ["PLAIT_REPLACE_GLOO" in line for line in said] == [True] * int(setting)
+
+
+def test_a_bad_value_of_the_setting_is_an_error(shell):
+    done = shell.run("run", "-n", 1, shell.script(REQUESTS.format(setting="ja", first="gloo")))
+    assert b"PLAIT_REPLACE_GLOO is 'ja', but must be 0 or 1" in done.stderr

@@ -44,6 +44,7 @@ class Communicator(_native.Communicator):
         name: str = "world",
         epoch: int = 0,
         parent_ranks: list[int] | None = None,
+        job_ranks: list[int] | None = None,
     ) -> None:
         super().__init__(
             rank,
@@ -58,6 +59,7 @@ class Communicator(_native.Communicator):
         self.local_rank = wiring.neighbours.index(rank)
         self.local_size = len(wiring.neighbours)
         self.parent_ranks = parent_ranks
+        self._job_ranks = job_ranks or list(range(self.size))
         self._name = name
         self._epoch = epoch
         self._host = wiring.host
@@ -132,7 +134,8 @@ class Communicator(_native.Communicator):
             rendezvous, deadline = None if alone else through_parent, Deadline(settings.timeout)
             wiring = handshake.connect(rendezvous, rank, len(members), settings, deadline, stack)
             name, epoch = f"{self._name}/{color}", (self._epoch + 1) % (1 << 16)
-            return Communicator(rank, wiring, settings, name, epoch, members)
+            job_ranks = [self._job_ranks[member] for member in members]
+            return Communicator(rank, wiring, settings, name, epoch, members, job_ranks)
 
     def empty(self, shape: SupportsIndex | Iterable[SupportsIndex], dtype: Any) -> NDArray[Any]:
         """An array in shared memory, which peers on this host work on in place."""
@@ -185,11 +188,15 @@ class Communicator(_native.Communicator):
         return self.all_to_all(np.array(counts, np.int64), _label="an exchange of counts")
 
     def _error(self, *failure: Any) -> PlaitError:
-        return diagnostics.to_error(diagnostics.Failure(*failure), self._name, self.rank)
+        error = diagnostics.to_error(diagnostics.Failure(*failure), self._name, self.rank)
+        diagnostics.name_job_ranks(error, self._job_ranks)
+        return error
 
     def _impatience(self, call: str, timeout: float, ranks: list[int]) -> StallError:
         who = name_ranks(ranks)
-        return StallError(f"{call} is still waiting for {who} after {timeout:g} s", ranks)
+        error = StallError(f"{call} is still waiting for {who} after {timeout:g} s", ranks)
+        diagnostics.name_job_ranks(error, self._job_ranks)
+        return error
 
     def _fork_error(self) -> PlaitError:
         return PlaitError(

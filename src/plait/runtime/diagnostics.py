@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from plait.errors import MismatchError, PeerLostError, PlaitError, StallError, name_ranks
 
-_LONGER_TIMEOUT = "If the wait is to be expected, raise PLAIT_TIMEOUT or init(timeout=)."
+_LONGER_TIMEOUT = "If the wait is to be expected, raise the timeout (timeout= or PLAIT_TIMEOUT)."
 
 
 class Failure(NamedTuple):
@@ -44,6 +44,14 @@ def to_error(failure: Failure, communicator: str, rank: int) -> PlaitError:
         return PlaitError(f"{where} is closed")
     message = f"{who} {'aborted' if kind == 'aborted' else 'failed in'} {where}: {detail}"
     return PlaitError(message) if ranks == [rank] else PeerLostError(message, ranks)
+
+
+def name_job_ranks(error: PlaitError, job_ranks: list[int]) -> None:
+    """Add who the blamed ranks of a smaller communicator are in the whole job."""
+    blamed = getattr(error, "ranks", [])
+    if any(job_ranks[rank] != rank for rank in blamed):
+        renamed = ", ".join(f"rank {rank} is rank {job_ranks[rank]}" for rank in blamed)
+        error.args = (f"{error}\nIn the whole job, its {renamed}.",)
 
 
 def _mismatch(failure: Failure, call: str) -> MismatchError:

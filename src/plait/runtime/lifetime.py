@@ -30,10 +30,10 @@ def close_at_exit(comm: _native.Communicator) -> None:
     _open.add(comm)
     if _registered_in != os.getpid():
         _registered_in = os.getpid()
-        atexit.register(_close_all)
+        atexit.register(close_all)
         # A child of multiprocessing runs its finalisers, but nothing from `atexit`.
         if util := sys.modules.get("multiprocessing.util"):
-            util.Finalize(None, _close_all, exitpriority=0)
+            util.Finalize(None, close_all, exitpriority=0)
 
 
 def is_clean(error: BaseException | None) -> bool:
@@ -56,7 +56,7 @@ def _crashed() -> bool:
     return trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1")
 
 
-def _close_all() -> None:
+def close_all() -> None:
     # After a crash the peers are better off learning at once that this rank is gone.
     finish = not _crashed()
     for comm in list(_open):

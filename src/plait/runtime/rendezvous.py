@@ -4,7 +4,7 @@ import json
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Protocol
 
@@ -118,36 +118,55 @@ class StarRendezvous:
 
 
 class StoreRendezvous:
-    """Through a store of keys and values, which may serve any number of start-ups."""
+    """Through a store of keys and values, which may serve any number of start-ups.
+
+    Each start-up is a meeting with keys of its own. A store may outlive its ranks, as torchrun's
+    does, and some of them may have died before they wrote to it, so ranks cannot count meetings.
+    Instead each posts a random ticket, and rank 0 answers every ticket with its meeting's name.
+    That needs `check`; with a store that has none, each process counts.
+    """
 
     _uses: dict[tuple[int, int], tuple[Store, int]] = {}  # noqa: RUF012
 
     def __init__(self, store: Store, rank: int, size: int, deadline: Deadline) -> None:
         self.host = os.environ.get("MASTER_ADDR") or _host_of(store)
         self._store = store
+        self._check: Callable[[list[str]], bool] | None = getattr(store, "check", None)
         self._rank = rank
         self._size = size
         self._deadline = deadline
         self._round = 0
-        if hasattr(store, "add"):
-            self._use = int(store.add(f"plait/uses/{rank}", 1))
-        else:  # Holding on to the store keeps its id from being reused.
-            self._use = self._uses.get((id(store), rank), (store, 0))[1] + 1
-            self._uses[id(store), rank] = (store, self._use)
+        self._meeting = ticket = os.urandom(8).hex()
+        if not self._check:  # Holding on to the store keeps its id from being reused.
+            uses = self._uses.get((id(store), rank), (store, 0))[1] + 1
+            self._uses[id(store), rank], self._meeting = (store, uses), str(uses)
+        elif rank:
+            store.set(f"plait/ticket/{rank}", ticket.encode())
+            self._meeting = self._collect([f"plait/answer/{ticket}"])[0]
 
     def exchange(self, value: object) -> list[Any]:
         self._round += 1
-        keys = [f"plait/{self._use}/{self._round}/{rank}" for rank in range(self._size)]
+        keys = [f"plait/{self._meeting}/{self._round}/{rank}" for rank in range(self._size)]
         self._store.set(keys[self._rank], json.dumps(value).encode())
+        return self._collect(keys)
+
+    def _collect(self, keys: list[str]) -> list[Any]:
+        """The values of `keys`, which ranks 0, 1 and so on will set."""
         # A blocking `get` could neither be interrupted nor name the ranks that are missing.
-        if check := getattr(self._store, "check", None):
-            pause = 0.0002
-            while not check(keys):
-                late = self._deadline.passed()
-                if missing := [r for r, key in enumerate(keys) if late and not check([key])]:
-                    raise self._deadline.error(missing)
-                time.sleep(pause)
-                pause = min(pause * 1.3, 0.05)
+        pause, missing, answered = 0.0002, list(range(len(keys))), {""}
+        while self._check and not self._check(keys):
+            late, admits = self._deadline.passed(), (self._rank, self._round) == (0, 1)
+            if late or admits:
+                missing = [rank for rank in missing if not self._check([keys[rank]])]
+            if late and missing:
+                raise self._deadline.error(missing)
+            for key in (f"plait/ticket/{rank}" for rank in missing if admits):
+                ticket = bytes(self._store.get(key)).decode() if self._check([key]) else ""
+                if ticket not in answered:
+                    self._store.set(f"plait/answer/{ticket}", json.dumps(self._meeting).encode())
+                    answered.add(ticket)
+            time.sleep(pause)
+            pause = min(pause * 1.3, 0.05)
         return [json.loads(self._store.get(key)) for key in keys]
 
 

@@ -64,7 +64,7 @@ class Settings:
         _seconds,
         "a positive number of seconds, or inf",
         "How long a call may make no progress, and start-up may take. The default is 600. "
-        "`init(timeout=)` overrides it.",
+        "A `timeout=` at start-up overrides it.",
     )
     algorithm: Mapping[str, str] | None = _setting(
         None,
@@ -97,6 +97,12 @@ class Settings:
     )
     host_id: str = _setting(
         "", str, "any text", "Ranks with different values count as different hosts, and use TCP."
+    )
+    replace_gloo: bool = _setting(
+        False,
+        _one_of(_SWITCH),
+        "0 or 1",
+        "Serves PyTorch's requests for a Gloo group with Plait, and says so in one line.",
     )
     debug: bool = _setting(
         False,

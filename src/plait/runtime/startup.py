@@ -39,6 +39,18 @@ def init(
     `store` if it is given, else at MASTER_ADDR and MASTER_PORT. `timeout` is how many seconds a
     call may make no progress, and `math.inf` means for ever.
     """
+    return join(rank, size, store, timeout)
+
+
+def join(
+    rank: int | None,
+    size: int | None,
+    store: Store | None,
+    timeout: float | timedelta | None,
+    name: str = "world",
+    job_ranks: list[int] | None = None,
+) -> Communicator:
+    """`init`, for a framework that names its groups and may make them of some ranks only."""
     settings = read_settings()
     if timeout is not None:
         settings = replace(settings, timeout=_seconds(timeout))
@@ -49,7 +61,7 @@ def init(
     with ExitStack() as stack:
         rendezvous = _rendezvous(rank, size, store, deadline, stack) if size > 1 else None
         wiring = connect(rendezvous, rank, size, settings, deadline, stack)
-        return Communicator(rank, wiring, settings)
+        return Communicator(rank, wiring, settings, name, job_ranks=job_ranks)
 
 
 def _seconds(timeout: object) -> float:
@@ -78,7 +90,7 @@ def _torch_world() -> Any:
 
 def _place(rank: int | None, size: int | None) -> tuple[int, int]:
     if rank is None or size is None:
-        found_rank, found_size = _launchers_place()
+        found_rank, found_size = launchers_place()
         size = found_size if size is None else size
         rank = found_rank if rank is None else rank
     if size is None and not rank:
@@ -94,8 +106,9 @@ def _place(rank: int | None, size: int | None) -> tuple[int, int]:
     return rank, size
 
 
-def _launchers_place() -> tuple[int | None, int | None]:
-    for rank_variable, size_variable in _PLACES:
+def launchers_place(*preferred: tuple[str, str]) -> tuple[int | None, int | None]:
+    """Rank and size, as far as they are known. `preferred` are a framework's own variables."""
+    for rank_variable, size_variable in (*preferred, *_PLACES):
         if (size := _number(size_variable)) is not None:
             return _number(rank_variable), size
     if world := _torch_world():

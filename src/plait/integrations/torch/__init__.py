@@ -5,12 +5,10 @@ heavy, and nothing of PyTorch's at the top: that would be circular for whoever i
 """
 
 import logging
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from datetime import timedelta
-
-    from torch._C._distributed_c10d import ProcessGroup, Store
+    from torch.distributed import ProcessGroup
 
 NAME = "plait"
 
@@ -20,14 +18,19 @@ def register() -> None:
     try:
         import torch.distributed as dist
 
+        from plait.integrations.torch.selection import review_requests
+
         if dist.is_available():
-            dist.Backend.register_backend(NAME, _create_group, devices=["cpu"])
+            dist.Backend.register_backend(NAME, _create_group, extended_api=True, devices=["cpu"])
+            review_requests(dist.distributed_c10d)
     except Exception as error:
         # Not `warnings.warn`, which a filter can turn into an exception.
         logging.getLogger(__name__).warning("PyTorch refused the %r back end: %r", NAME, error)
 
 
-def _create_group(store: "Store", rank: int, size: int, timeout: "timedelta") -> "ProcessGroup":
+def _create_group(request: Any, _options: object) -> "ProcessGroup":
+    from plait.integrations.torch import detours
     from plait.integrations.torch.group import PlaitGroup
 
-    return PlaitGroup(store, rank, size, timeout)
+    detours.install()
+    return PlaitGroup(request)

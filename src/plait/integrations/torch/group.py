@@ -1,150 +1,220 @@
-"""A PyTorch process group over one communicator.
+"""The operations of a PyTorch process group. Their names and arguments are PyTorch's."""
 
-Arguments are left for the communicator to judge. It counts a call that it refuses, so a rank that
-catches the error cannot pair its next call with its peers' last.
-"""
+# Each method stands for all of PyTorch's overloads of it.
+# mypy: disable-error-code="override, assignment"
 
-# Of PyTorch's overloads of a method, the group has the one that `torch.distributed` calls.
-# mypy: disable-error-code="override"
-
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import partial
+from itertools import count, zip_longest
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import Store
 
-import plait
-from plait.integrations.torch import NAME
-from plait.integrations.torch.missing import MissingOperations
-from plait.integrations.torch.work import FINISHED, Pending, seconds
+from plait.integrations.torch import observers, operations, sparse
+from plait.integrations.torch.base import BaseGroup
+from plait.integrations.torch.futures import Watcher, await_hook_callbacks, hook_callbacks
+from plait.integrations.torch.observers import dispatch_modes, profiling
+from plait.integrations.torch.operations import Handle, Several, Tensors, coalesced
+from plait.integrations.torch.options import read_operator, read_options, seconds
+from plait.integrations.torch.work import FINISHED, Work
 
-# By number, which is the hash of a ReduceOp. Going through its `op` takes five times as long.
-_OPERATORS = {
-    op.value: "prod" if name == "PRODUCT" else name.lower()
-    for name, op in dist.ReduceOp.RedOpType.__members__.items()
-}
-
-# For callers that pass no options: a sum, from rank 0, asynchronous, with no timeout of its own.
-_DEFAULTS = dist.ReduceOptions()
+_OP, _ROOT = ("op",), ("root",)
 
 
-class PlaitGroup(MissingOperations, dist.ProcessGroup):
-    """The methods' names and arguments are PyTorch's. Its lists of inputs hold one tensor."""
+class PlaitGroup(BaseGroup):
+    def __init__(self, request: Any) -> None:
+        super().__init__(request)
+        self._watcher = Watcher()
+        self._numbers, self._sparse_numbers = count(), count()
+        self._batch: list[Handle] | None = None  # The calls since `_start_coalescing`.
 
-    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
-        # The stubs list only the form that takes the store, which a subclass cannot use.
-        super().__init__(rank, size)  # type: ignore[call-arg]
-        self._name = self._description = ""
-        self._comm = plait.init(rank=rank, size=size, store=store, timeout=seconds(timeout))
-        # With PyTorch's other back ends, ranks need only agree on the number of elements.
-        self._comm._compare_shapes = False
+    def allreduce(self, tensors: Tensor | Tensors, *rest: Any, **named: Any) -> Work:
+        opts = read_options(rest, named, _OP)
+        x, op = self._one(tensors), read_operator(opts)
+        if x.is_sparse:
+            arguments = (x, op, self._sparse_numbers)
+            return self._issue("sparse_all_reduce", sparse.all_reduce, arguments, opts, [x])
+        return self._issue("all_reduce", operations.all_reduce, (x, op), opts, [x])
 
-    def allreduce(self, tensors: list[Tensor], opts: Any = _DEFAULTS) -> dist.Work:
-        (tensor,) = tensors
-        op = _OPERATORS[hash(opts.reduceOp)]
-        if opts.asyncOp:
-            return Pending(self._comm.all_reduce(tensor, op, async_op=True), tensors)
-        self._comm.all_reduce(tensor, op)
-        return FINISHED
+    def reduce(self, tensors: Tensor | Tensors, *rest: Any, **named: Any) -> Work:
+        opts, x = read_options(rest, named, _ROOT + _OP), self._one(tensors)
+        arguments = (x, opts.rootRank, read_operator(opts))
+        return self._issue("reduce", operations.reduce, arguments, opts, [x])
 
-    def broadcast(self, tensors: list[Tensor], opts: Any = _DEFAULTS) -> dist.Work:
-        (tensor,) = tensors
-        return _issue(partial(self._comm.broadcast, tensor, opts.rootRank), opts, tensors)
+    def broadcast(self, tensors: Tensor | Tensors, *rest: Any, **named: Any) -> Work:
+        opts, x = read_options(rest, named, _ROOT), self._one(tensors)
+        return self._issue("broadcast", operations.broadcast, (x, opts.rootRank), opts, [x])
 
-    def allgather(
-        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = _DEFAULTS
-    ) -> dist.Work:
-        (parts,), (tensor,) = outputs, inputs
-        counts = [part.numel() for part in parts]
-        even = counts == [tensor.numel()] * self._comm.size
-        joined = tensor.new_empty(sum(counts))
-        call = partial(
-            self._comm.all_gather, _flat(tensor), out=joined, counts=None if even else counts
+    def allgather(self, outputs: Any, inputs: Tensor | Tensors, *rest: Any, **named: Any) -> Work:
+        opts, out = read_options(rest, named), self._one_list(outputs)
+        return self._issue("all_gather", operations.all_gather, (out, self._one(inputs)), opts, out)
+
+    def all_gather_single(self, out: Tensor, x: Tensor, *rest: Any, **named: Any) -> Work:
+        opts = read_options(rest, named)
+        return self._issue("all_gather_single", operations.all_gather, (out, x), opts, [out])
+
+    def gather(self, outputs: Any, inputs: Tensor | Tensors, *rest: Any, **named: Any) -> Work:
+        opts, out = read_options(rest, named, _ROOT), self._one_list(outputs)
+        arguments = (out, self._one(inputs), opts.rootRank)
+        return self._issue("gather", operations.gather, arguments, opts, out)
+
+    def gather_single(self, out: Tensor, x: Tensor, *rest: Any, **named: Any) -> Work:
+        opts = read_options(rest, named, _ROOT)
+        return self._issue("gather_single", operations.gather, (out, x, opts.rootRank), opts, [out])
+
+    def scatter(self, outputs: Tensor | Tensors, inputs: Any, *rest: Any, **named: Any) -> Work:
+        opts, out = read_options(rest, named, _ROOT), self._one(outputs)
+        arguments = (out, self._one_list(inputs), opts.rootRank)
+        return self._issue("scatter", operations.scatter, arguments, opts, [out])
+
+    def reduce_scatter(
+        self, outputs: Tensor | Tensors, inputs: Any, *rest: Any, **named: Any
+    ) -> Work:
+        opts, out = read_options(rest, named, _OP), self._one(outputs)
+        arguments = (out, self._one_list(inputs), read_operator(opts))
+        return self._issue("reduce_scatter", operations.reduce_scatter, arguments, opts, [out])
+
+    def reduce_scatter_single(self, out: Tensor, x: Tensor, *rest: Any, **named: Any) -> Work:
+        name, opts = "reduce_scatter_single", read_options(rest, named)
+        arguments = (out, x, read_operator(opts))
+        return self._issue(name, operations.reduce_scatter, arguments, opts, [out])
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, *rest: Any, **named: Any) -> Work:
+        opts, out = read_options(rest, named), list(outputs)
+        return self._issue("all_to_all", operations.all_to_all, (out, inputs), opts, out)
+
+    def all_to_all_single(
+        self,
+        out: Tensor,
+        x: Tensor,
+        output_split_sizes: Sequence[int],
+        input_split_sizes: Sequence[int],
+        *rest: Any,
+        **named: Any,
+    ) -> Work:
+        opts, arguments = read_options(rest, named), (out, x, output_split_sizes, input_split_sizes)
+        return self._issue(
+            "all_to_all_single", operations.all_to_all_single, arguments, opts, [out]
         )
-        return _issue(call, opts, parts, partial(_unpack, joined, parts))
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = _DEFAULTS) -> dist.Work:
-        return _issue_into(output, partial(self._comm.all_gather, _flat(tensor)), opts)
+    def barrier(self, *rest: Any, **named: Any) -> Work:
+        return self._issue("barrier", operations.barrier, (), read_options(rest, named), [])
 
-    def reduce_scatter_single(
-        self, output: Tensor, tensor: Tensor, opts: Any = _DEFAULTS
-    ) -> dist.Work:
-        op = _OPERATORS[hash(opts.reduceOp)]
-        return _issue_into(output, partial(self._comm.reduce_scatter, _flat(tensor), op), opts)
+    def monitored_barrier(
+        self, timeout: timedelta | float | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """Any barrier's error names all the ranks that are missing."""
+        self.barrier(timedelta(seconds=timeout) if isinstance(timeout, float) else timeout).wait()
 
-    def barrier(self, opts: Any = _DEFAULTS) -> dist.Work:
-        if (limit := seconds(opts.timeout)) is None:
-            return _issue(self._comm.barrier, opts, [])
-        work = Pending(self._comm.barrier(async_op=True), [], limit=limit)
-        if not opts.asyncOp:
-            try:
-                work.wait()
-            except plait.StallError:
-                self.abort()  # Nobody holds the handle, and `shutdown` would wait for the call.
-                raise
-        return work
+    def allreduce_coalesced(self, tensors: Tensors, *rest: Any, **named: Any) -> Work:
+        opts = read_options(rest, named)
+        arguments = (operations.all_reduce, [tensors], [read_operator(opts)])
+        return self._issue("all_reduce_coalesced", coalesced, arguments, opts, list(tensors))
 
-    def shutdown(self) -> None:
+    def allgather_coalesced(
+        self, outputs: Sequence[Tensors], inputs: Tensors, *rest: Any, **named: Any
+    ) -> Work:
+        """`outputs` has a list for each rank."""
+        opts = read_options(rest, named)
+        by_input = list(zip_longest(*outputs))
+        arguments = (operations.all_gather, [by_input, inputs], ())
+        return self._issue("all_gather_coalesced", coalesced, arguments, opts, list(outputs))
+
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, *rest: Any, **named: Any
+    ) -> Work:
+        name, opts = "all_gather_single_coalesced", read_options(rest, named)
+        arguments = (operations.all_gather, [outputs, inputs], ())
+        return self._issue(name, coalesced, arguments, opts, list(outputs))
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, *rest: Any, **named: Any
+    ) -> Work:
+        name, opts = "reduce_scatter_single_coalesced", read_options(rest, named)
+        arguments = (operations.reduce_scatter, [outputs, inputs], [read_operator(opts)])
+        return self._issue(name, coalesced, arguments, opts, list(outputs))
+
+    # The names from before PyTorch 2.13, which programs that call a group directly still use.
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    alltoall_base = all_to_all_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+
+    def send(self, tensors: Tensors, dstRank: int, tag: int) -> Work:
+        return self._post("send", self._comm.send, tensors, dstRank, tag)
+
+    def recv(self, tensors: Tensors, srcRank: int, tag: int) -> Work:
+        return self._post("recv", self._comm.recv, tensors, srcRank, tag)
+
+    def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
+        return self._post("recv_any_source", self._comm.recv, tensors, None, tag)
+
+    def _start_coalescing(self, device: object) -> None:
+        self._batch = []
+
+    def _end_coalescing(self, device: object) -> Work:
+        batch, self._batch = self._batch or [], None
+        return Work(Several(batch), [], self._watcher)
+
+    def _issue(
+        self,
+        name: str,
+        operation: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        opts: Any,
+        results: list[Any],
+    ) -> Work:
+        if hook_callbacks:
+            await_hook_callbacks()
+        if dispatch_modes():
+            observers.count(name)
+        if profiling():
+            operation = observers.event(name, arguments)(operation)
+        if (limit := seconds(opts.timeout)) is not None:
+            handle = self._start_within(limit, operation, arguments)
+            if not opts.asyncOp:
+                handle.wait()
+        elif opts.asyncOp:
+            handle = operation(self._comm, *arguments, True)
+        else:
+            operation(self._comm, *arguments, False)
+            return FINISHED
+        return self._work(handle, results, next(self._numbers))
+
+    def _start_within(
+        self, limit: float, operation: Callable[..., Handle], arguments: tuple[Any, ...]
+    ) -> Handle:
+        self._comm._set_timeout(limit)
         try:
-            self._comm.close()
-        except plait.PlaitError as error:
-            # Raising would stop PyTorch halfway through its groups, unable to start new ones.
-            logging.getLogger(__name__).error("A call left pending has failed: %s", error)
+            return operation(self._comm, *arguments, True)
+        finally:
+            self._comm._set_timeout(self._timeout)
 
-    def abort(self) -> None:
-        self._comm.abort()
+    def _post(
+        self, name: str, method: Callable[..., Any], tensors: Tensors, peer: int | None, tag: int
+    ) -> Work:
+        if len(tensors) != 1:
+            raise ValueError(f"{name} takes a list of one tensor, not of {len(tensors)}")
+        if not 0 <= tag < sparse.FIRST_OWN_TAG:
+            raise ValueError(f"tag must be from 0 to 2**31 - 1, not {tag}")
+        if profiling():
+            method = observers.event(name, tensors)(method)
+        return self._work(method(tensors[0], peer, tag, async_op=True), list(tensors), None)
 
-    # The base class keeps these in an inner back end, which a group written in Python lacks.
+    def _work(self, handle: Handle, results: list[Any], number: int | None) -> Work:
+        if self._batch is not None:
+            self._batch.append(handle)
+        return Work(handle, results, self._watcher, number)
 
-    def getBackendName(self) -> str:
-        return NAME
+    def _one(self, tensors: Any) -> Any:
+        if type(tensors) is not list and isinstance(tensors, Tensor):
+            return tensors
+        if len(tensors) != 1:
+            self._comm._refuse("a collective")
+            raise ValueError(f"a collective takes one tensor from each rank, not {len(tensors)}")
+        return tensors[0]
 
-    def getGroupName(self) -> str:
-        return self._name
-
-    def setGroupName(self, name: str) -> None:
-        self._name = name
-
-    def getGroupDesc(self) -> str:
-        return self._description
-
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description
-
-
-def _issue(
-    call: Callable[..., Any],
-    opts: Any,
-    results: list[Tensor],
-    deliver: Callable[[], object] | None = None,
-) -> dist.Work:
-    if opts.asyncOp:
-        return Pending(call(async_op=True), results, deliver)
-    call()
-    if deliver is not None:
-        deliver()
-    return FINISHED
-
-
-def _issue_into(output: Tensor, call: Callable[..., Any], opts: Any) -> dist.Work:
-    """Flat tensors serve both of PyTorch's layouts, the concatenated and the stacked."""
-    if output.is_contiguous():
-        return _issue(partial(call, out=_flat(output)), opts, [output])
-    dense = output.new_empty(output.numel())
-    return _issue(partial(call, out=dense), opts, [output], partial(_unpack, dense, [output]))
-
-
-def _flat(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dim() == 1 else tensor.detach().reshape(-1)
-
-
-def _unpack(joined: Tensor, parts: list[Tensor]) -> None:
-    # A part may require gradients, or have been made in inference mode; this admits both.
-    with torch.inference_mode():
-        for part, piece in zip(parts, torch.split(joined, [p.numel() for p in parts]), strict=True):
-            part.copy_(piece.view(part.shape))
+    def _one_list(self, lists: Any) -> list[Tensor]:
+        """A tensor for each rank, by itself or in a list of one. Empty off a root."""
+        return list(lists if not lists or isinstance(lists[0], Tensor) else self._one(lists))

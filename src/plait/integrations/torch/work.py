@@ -1,73 +1,74 @@
 """The handles that a process group returns to PyTorch."""
 
-from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
-import torch
 import torch.distributed as dist
 
-import plait
+from plait.integrations.torch import observers
+from plait.integrations.torch.futures import Future, Watcher, make_future
+from plait.integrations.torch.operations import Handle, Several
+from plait.integrations.torch.options import seconds
 
 
-def seconds(timeout: timedelta | None) -> float | None:
-    """PyTorch spells "no limit of its own" as None, as zero and as -1 ms."""
-    return timeout.total_seconds() if timeout is not None and timeout > timedelta(0) else None
+class Work(dist.Work):
+    """A call that may be in flight, and the tensors that it writes."""
 
-
-class Finished(dist.Work):
-    """A call that has completed, and the tensors that it wrote."""
-
-    def __init__(self, tensors: list[torch.Tensor]) -> None:
-        super().__init__()
-        self._tensors = tensors
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        return True
-
-    def is_completed(self) -> bool:
-        return True
-
-    def result(self) -> list[torch.Tensor]:
-        self.wait()
-        return self._tensors
-
-    def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
-        """Waits first, so a failure is raised here: a future failed from Python crashes DDP."""
-        future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
-        future.set_result(self.result())
-        return future
-
-
-class Pending(Finished):
-    """A call in flight.
-
-    `deliver` moves its result into `tensors` afterwards; `limit` serves a wait without a timeout.
-    """
+    _future: Future | None = None
 
     def __init__(
-        self,
-        work: plait.Work,
-        tensors: list[torch.Tensor],
-        deliver: Callable[[], object] | None = None,
-        limit: float | None = None,
+        self, handle: Handle, tensors: list[Any], watcher: Watcher, number: int | None = None
     ) -> None:
-        super().__init__(tensors)
-        self._work = work
-        self._deliver = deliver
-        self._limit = limit
+        super().__init__()
+        self.handle = handle
+        self._tensors = tensors
+        self._watcher = watcher
+        self._number = number
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._work.wait(timeout=seconds(timeout) or self._limit)
-        # Only once: by a second wait, the caller may have written to the tensors.
-        if self._deliver is not None:
-            self._deliver()
-            self._deliver = None
+        if observers.profiling():
+            with observers.event("wait"):
+                self.handle.wait(seconds(timeout))
+        else:
+            self.handle.wait(seconds(timeout))
         return True
 
     def is_completed(self) -> bool:
-        return self._work.done() and self.wait()
+        return self.handle.done()
+
+    def exception(self) -> Exception | None:
+        try:
+            if self.handle.done():
+                self.handle.wait()
+        except Exception as error:
+            return error
+        return None
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def result(self) -> list[Any]:
+        self.handle.wait()
+        return self._tensors
+
+    def get_future(self) -> Future:
+        if self._future is None:
+            self._future = make_future(self.handle, self.result, self._watcher, self._number)
+        return self._future
+
+    def _source_rank(self) -> int:
+        if not isinstance(source := self.handle.wait(), int):
+            raise RuntimeError("only the work of a receive has a source rank")
+        return source
+
+    source_rank = _source_rank
+
+
+class _Finished(Work):
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
 
 
 # Blocking calls share one handle: a new one costs more than a small all-reduce, and None, which
 # `torch.distributed` would accept, crashes its callers in C++.
-FINISHED = Finished([])
+FINISHED = _Finished(Several([]), [], Watcher())

@@ -1,0 +1,65 @@
+// The part of Invocation that takes in a list of one array for each rank.
+
+#include "bindings/invocation.h"
+
+namespace plait {
+
+namespace {
+
+const char* side_name(unsigned side) { return side ? "out" : "x"; }
+
+std::string item_name(unsigned side, std::size_t index) {
+  return side_name(side) + ("[" + std::to_string(index) + "]");
+}
+
+// Strided arrays whose bounds cross may only interleave, as the columns of a matrix do.
+bool surely_overlap(const Array& one, const Array& other) {
+  return one.overlaps(other) && (one.data == other.data || (one.flat && other.flat));
+}
+
+}  // namespace
+
+// Returns each array's rows.
+Invocation::Counts Invocation::take_list(unsigned side) {
+  const nb::handle given = arguments_[side ? Parameter::out : Parameter::x];
+  // Opening an array may run Python code, which could change a list.
+  const nb::object items = checked(PySequence_Tuple(given.ptr()));
+  if (const Py_ssize_t count = PyTuple_GET_SIZE(items.ptr()); count != size_) {
+    raise(PyExc_ValueError, side_name(side) + (" is a list of " + std::to_string(count)) +
+                                ", but needs one array for each of " + std::to_string(size_) +
+                                " ranks");
+  }
+  std::vector<View>& views = operation_.lists[side];
+  std::vector<Array>& arrays = request_.lists[side];
+  views.resize(size_);
+  arrays.resize(size_);
+  Counts rows(size_);
+  std::uint64_t bytes = 0;
+  for (int rank = 0; rank < size_; ++rank) {
+    const std::string role = item_name(side, rank);
+    communicator_.open(views[rank], arrays[rank], PyTuple_GET_ITEM(items.ptr(), rank),
+                       role.c_str());
+    rows[rank] = views[rank].shape.rows();
+    bytes += arrays[rank].bytes;
+    if (side == 0) continue;
+    communicator_.require_writable(views[rank], arrays[rank], role.c_str(), false);
+    for (int earlier = 0; earlier < rank; ++earlier) {
+      if (!surely_overlap(arrays[earlier], arrays[rank])) continue;
+      raise(PyExc_ValueError, item_name(side, earlier) + " and " + role +
+                                  " share memory, but each rank's block needs its own");
+    }
+  }
+  (side ? request_.output : request_.input).assign_flat(nullptr, bytes);
+  if (side) operation_.result = nb::borrow(given);
+  return rows;
+}
+
+// Without `rows`, each must have as many as `like`.
+void Invocation::require_blocks(unsigned side, const View& like, const Counts& rows) const {
+  for (int rank = 0; rank < size_; ++rank) {
+    require_fit(operation_.lists[side][rank], item_name(side, rank).c_str(), *like.type,
+                like.shape.with_rows(rows.empty() ? like.shape.rows() : rows[rank]));
+  }
+}
+
+}  // namespace plait

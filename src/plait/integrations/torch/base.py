@@ -1,0 +1,84 @@
+"""A process group apart from its operations: its communicator, names, timeout and end."""
+
+import logging
+import os
+from datetime import timedelta
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch.distributed.constants import default_pg_timeout
+
+from plait import PlaitError
+from plait.integrations.torch import NAME
+from plait.integrations.torch.options import seconds
+from plait.runtime.settings import read_settings
+from plait.runtime.startup import join
+
+
+class BaseGroup(dist.ProcessGroup):
+    def __init__(self, request: Any) -> None:
+        """`request` is what PyTorch gives a back end that is registered with `extended_api`."""
+        # The stubs list only the form that takes the store, which a subclass cannot use.
+        super().__init__(request.group_rank, request.group_size)  # type: ignore[call-arg]
+        self._store = request.store
+        self._name = self._description = ""
+        self._timeout = _choose_timeout(request.timeout)
+        members = request.global_ranks_in_group  # Empty for the default group.
+        name = f"group {request.group_id}" if members else "world"
+        place = (request.group_rank, request.group_size)
+        self._comm = join(*place, self._store, self._timeout, name, members)
+        # With PyTorch's other back ends, ranks need only agree on the number of elements.
+        self._comm._ignores_shapes = True
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._timeout = seconds(timeout) or float("inf")
+        self._comm._set_timeout(self._timeout)
+
+    def shutdown(self) -> None:
+        try:
+            self._comm.close()
+        except PlaitError as error:
+            # Raising would stop PyTorch halfway through its groups, unable to start new ones.
+            logging.getLogger(__name__).error("A call left pending has failed: %s", error)
+
+    def abort(self) -> None:
+        self._comm.abort()
+
+    # PyTorch keeps the rest in an inner back end, which a group written in Python cannot have.
+
+    supports_coalescing = supports_splitting = supports_time_estimate = False
+
+    def _get_backend(self, device: torch.device) -> Self:  # type: ignore[override]
+        if device.type != "cpu":
+            raise RuntimeError(f'The "{NAME}" back end serves only the CPU, and not {device}')
+        return self
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu")]
+
+    def get_group_store(self) -> Any:
+        return self._store
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+
+def _choose_timeout(given: timedelta) -> float:
+    """PyTorch passes its default as if the program had chosen it."""
+    if given == default_pg_timeout and os.environ.get("PLAIT_TIMEOUT", "").strip():
+        return read_settings().timeout
+    return seconds(given) or float("inf")

@@ -1,0 +1,60 @@
+"""Tells PyTorch's tools of calls. They watch its dispatcher, which a group in Python bypasses."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._C._autograd import _record_function_with_args_enter, _record_function_with_args_exit
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from plait.integrations.torch import NAME
+
+profiling = torch._C._autograd._profiler_enabled
+dispatch_modes = torch._C._len_torch_dispatch_stack
+
+# The dispatcher's operator for each call that CommDebugMode counts.
+_OPERATORS = {
+    "all_reduce": "allreduce_",
+    "sparse_all_reduce": "allreduce_",
+    "all_reduce_coalesced": "allreduce_coalesced_",
+    "reduce": "reduce_",
+    "broadcast": "broadcast_",
+    "all_gather": "allgather_",
+    "all_gather_single": "_allgather_base_",
+    "all_gather_coalesced": "allgather_coalesced_",
+    "all_gather_single_coalesced": "allgather_into_tensor_coalesced_",
+    "gather": "gather_",
+    "scatter": "scatter_",
+    "reduce_scatter": "reduce_scatter_",
+    "reduce_scatter_single": "_reduce_scatter_base_",
+    "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced_",
+    "all_to_all": "alltoall_",
+    "all_to_all_single": "alltoall_base_",
+}
+
+
+@contextmanager
+def event(name: str, arguments: Any = ()) -> Iterator[None]:
+    """An event for the profiler, which shows the shapes of the tensors among `arguments`."""
+    record = _record_function_with_args_enter(f"{NAME}:{name}", *_tensors(arguments))
+    try:
+        yield
+    finally:
+        _record_function_with_args_exit(record)
+
+
+def count(name: str) -> None:
+    debug = sys.modules.get("torch.distributed.tensor.debug")
+    for mode in _get_current_dispatch_mode_stack():
+        if debug and isinstance(mode, debug.CommDebugMode) and name in _OPERATORS:
+            mode.comm_counts[getattr(torch.ops.c10d, _OPERATORS[name])] += 1
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif type(value) in (list, tuple):
+        for item in value:
+            yield from _tensors(item)

@@ -1,0 +1,159 @@
+"""PyTorch's forms of the collectives, on a communicator that ignores shapes.
+
+`torch.distributed` and Torchcomms share these. With `async_op` each returns a handle, and
+without it nothing of use. Arguments are left for the communicator to judge where it can. It counts
+a call that it refuses, so a rank that catches the error cannot pair its next call with its peers'
+last; what is refused here is counted in the same way.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from plait import Communicator
+from plait.runtime.objects import checking
+
+Tensors = Sequence[Tensor]
+
+
+class Handle(Protocol):
+    def done(self) -> bool: ...
+    def wait(self, timeout: float | None = None) -> Any: ...
+
+
+class Several:
+    """One handle for several calls."""
+
+    def __init__(self, handles: Sequence[Handle]) -> None:
+        self._handles = handles
+
+    def done(self) -> bool:
+        return all(handle.done() for handle in self._handles)
+
+    def wait(self, timeout: float | None = None) -> None:
+        start = time.monotonic()
+        for handle in self._handles:
+            handle.wait(timeout and max(timeout - (time.monotonic() - start), 0))
+
+
+class ScaledSum(NamedTuple):
+    """PyTorch's PREMUL_SUM. Each rank may have a factor of its own."""
+
+    factor: float | Tensor
+
+    def scale(self, x: Tensor) -> Tensor:
+        if not (x.is_floating_point() or x.is_complex()):
+            raise TypeError(f"PREMUL_SUM is not defined for tensors of type {x.dtype}")
+        # PyTorch has no arithmetic on floats of one byte.
+        wide = x.detach().float() if x.element_size() == 1 else x.detach()
+        factor = self.factor.item() if isinstance(self.factor, Tensor) else self.factor
+        return torch.mul(wide, factor).to(x.dtype)
+
+
+Operator = str | ScaledSum
+
+
+def operator_name(pytorch_name: str) -> str:
+    return "prod" if pytorch_name == "PRODUCT" else pytorch_name.lower()
+
+
+def all_reduce(comm: Communicator, x: Tensor, op: Operator, async_op: bool, **more: Any) -> Any:
+    if isinstance(op, str):
+        return comm.all_reduce(x, op, async_op=async_op, **more)
+    return comm.all_reduce(_scaled(comm, "all_reduce", x, op), out=x, async_op=async_op, **more)
+
+
+def reduce(comm: Communicator, x: Tensor, root: int, op: Operator, async_op: bool) -> Any:
+    if isinstance(op, str):
+        return comm.reduce(x, root, op, async_op=async_op)
+    return comm.reduce(_scaled(comm, "reduce", x, op), root, out=x, async_op=async_op)
+
+
+def broadcast(comm: Communicator, x: Tensor, root: int, async_op: bool) -> Any:
+    return comm.broadcast(x, root, async_op=async_op)
+
+
+def all_gather(
+    comm: Communicator, out: Tensor | Tensors, x: Tensor, async_op: bool, **more: Any
+) -> Any:
+    return comm.all_gather(x, out=out, async_op=async_op, **more)
+
+
+def gather(
+    comm: Communicator, out: Tensor | Tensors | None, x: Tensor, root: int, async_op: bool
+) -> Any:
+    return comm.gather(x, root, out=out, async_op=async_op)
+
+
+def scatter(comm: Communicator, out: Tensor, x: Tensors | None, root: int, async_op: bool) -> Any:
+    return comm.scatter(x, root, out=out, async_op=async_op)
+
+
+def reduce_scatter(
+    comm: Communicator, out: Tensor, x: Tensor | Tensors, op: Operator, async_op: bool, **more: Any
+) -> Any:
+    if not isinstance(op, str):
+        x, op = _scaled(comm, "reduce_scatter", x, op), "sum"
+    return comm.reduce_scatter(x, op, out=out, async_op=async_op, **more)
+
+
+def all_to_all(comm: Communicator, out: Tensors, x: Tensors, async_op: bool) -> Any:
+    return comm.all_to_all(x, out=out, async_op=async_op)
+
+
+def all_to_all_single(
+    comm: Communicator,
+    out: Tensor,
+    x: Tensor,
+    out_rows: Sequence[int],
+    x_rows: Sequence[int],
+    async_op: bool,
+) -> Any:
+    """Without its rows, a tensor is split evenly."""
+    if not out_rows and not x_rows and x.dim() and not x.shape[0] % comm.size:
+        return comm.all_to_all(x, out=out, async_op=async_op)
+    with checking(comm, "all_to_all"):
+        sent = _elements("input", x, x_rows, comm.size)
+        received = _elements("output", out, out_rows, comm.size)
+    return comm.all_to_all(x, out=out, send_counts=sent, recv_counts=received, async_op=async_op)
+
+
+def barrier(comm: Communicator, async_op: bool) -> Any:
+    return comm.barrier(async_op=async_op)
+
+
+def coalesced(
+    comm: Communicator,
+    operation: Callable[..., Any],
+    columns: Sequence[Sequence[Any]],
+    common: Sequence[Any],
+    async_op: bool,
+) -> Handle:
+    """One call for each row of `columns`. Its name says which, so ranks must agree on how many."""
+    name = operation.__name__
+    with checking(comm, name):
+        if len(lengths := {len(column) for column in columns}) > 1:
+            raise ValueError(f"a coalesced {name} needs as many outputs as inputs")
+    (count,) = lengths
+    handles = [
+        operation(comm, *row, *common, async_op, _alias=f"coalesced {name} {number} of {count}")
+        for number, row in enumerate(zip(*columns, strict=True), 1)
+    ]
+    return Several(handles if async_op else [])
+
+
+def _scaled(comm: Communicator, name: str, x: Tensor | Tensors, op: ScaledSum) -> Any:
+    with checking(comm, name):
+        return op.scale(x) if isinstance(x, Tensor) else [op.scale(block) for block in x]
+
+
+def _elements(role: str, tensor: Tensor, rows: Sequence[int], ranks: int) -> list[int]:
+    shape = tensor.shape or torch.Size([1])
+    split = rows or [shape[0] // ranks] * ranks
+    if len(split) != ranks or sum(split) != shape[0] or min(split) < 0:
+        how = f"as {list(rows)}" if rows else "evenly"
+        raise ValueError(f"the {shape[0]} rows of the {role} do not split {how} over {ranks} ranks")
+    return [count * shape[1:].numel() for count in split]

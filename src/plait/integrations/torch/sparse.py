@@ -1,0 +1,114 @@
+"""All-reduce of sparse tensors: every rank gets all ranks' entries, and adds them in rank order.
+
+A collective on the numbers of entries gives the call its place in the order, and checks that ranks
+agree on it. The entries travel as messages, since their lengths are not known until that has
+ended, and by then the caller may have issued other collectives.
+"""
+
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plait import Communicator
+from plait.integrations.torch import threads
+from plait.integrations.torch.operations import Operator, ScaledSum
+from plait.runtime.objects import checking
+
+# The first of the communicator's tags that PyTorch's, which are signed, do not reach.
+FIRST_OWN_TAG = 1 << 31
+
+
+class SparseSum:
+    """The handle of one such call. `numbers` tell its messages from those of other calls."""
+
+    def __init__(self, comm: Communicator, x: Tensor, op: Operator, numbers: Iterator[int]) -> None:
+        with checking(comm, "all_reduce"):
+            own = _entries(x, op)
+        self._comm, self._x, self._average = comm, x, op == "avg"
+        self._tag = FIRST_OWN_TAG + next(numbers) % FIRST_OWN_TAG
+        self._own = (own._indices(), own._values())
+        what = f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"
+        how = f"{x.sparse_dim()} sparse axes, {'avg' if self._average else 'sum'}"
+        self._counts = comm.all_gather(
+            np.array([own._nnz()]), async_op=True, _label=f"all_reduce({what}, {how})"
+        )
+        self._sends = [
+            comm.send(part, peer, self._tag, async_op=True)
+            for peer in range(comm.size)
+            for part in self._own
+            if peer != comm.rank
+        ]
+        self._ended = threading.Event()
+        self._error: Exception | None = None
+        threads.start(self._finish)
+
+    def done(self) -> bool:
+        return self._ended.is_set()
+
+    def wait(self, timeout: float | None = None) -> None:
+        # Past this, every rank has made the call, and the rest needs nothing of their programs.
+        self._counts.wait(timeout)
+        self._ended.wait()
+        if self._error:
+            raise self._error
+
+    def _finish(self) -> None:
+        try:
+            counts = self._counts.wait().tolist()
+            with torch.inference_mode(self._x.is_inference()), torch.no_grad():
+                total = self._add(*self._receive(counts))
+                for send in self._sends:  # They may be reading the tensor's own entries.
+                    send.wait()
+                self._x.copy_(total)
+        except Exception as error:
+            self._error = error
+        self._ended.set()
+
+    def _receive(self, counts: list[int]) -> tuple[Tensor, Tensor]:
+        own_indices, own_values = self._own
+        indices = own_indices.new_empty(own_indices.shape[0], sum(counts))
+        values = own_values.new_empty(sum(counts), *own_values.shape[1:])
+        receives = []
+        for peer, places in enumerate(
+            zip(torch.split(indices, counts, 1), torch.split(values, counts), strict=True)
+        ):
+            for place, own in zip(places, self._own, strict=True):
+                if peer == self._comm.rank:
+                    place.copy_(own)
+                else:
+                    receives.append(self._comm.recv(place, peer, self._tag, async_op=True))
+        for receive in receives:
+            receive.wait()
+        return indices, values
+
+    def _add(self, indices: Tensor, values: Tensor) -> Tensor:
+        if values.is_floating_point() and values.element_size() < 4:
+            values = values.float()  # To round once, as dense sums do.
+        shape = self._x.shape
+        total = torch.sparse_coo_tensor(indices, values, shape, check_invariants=False).coalesce()
+        if self._average:
+            total._values().div_(self._comm.size)
+        return total.to(self._x.dtype)
+
+
+def all_reduce(
+    comm: Communicator, x: Tensor, op: Operator, numbers: Iterator[int], async_op: bool
+) -> Any:
+    handle = SparseSum(comm, x, op, numbers)
+    return handle if async_op else handle.wait()
+
+
+def _entries(x: Tensor, op: Operator) -> Tensor:
+    if not x.is_cpu:
+        raise TypeError(
+            f"x is on the device '{x.device}', but Plait serves only arrays in the CPU's memory"
+        )
+    if isinstance(op, ScaledSum):
+        return op.scale(x.detach().coalesce())
+    if op != "sum" and not (op == "avg" and x.is_floating_point()):
+        raise TypeError(f"op {op!r} is not defined for sparse tensors of type {x.dtype}")
+    return x.detach().coalesce()

@@ -1,0 +1,60 @@
+"""Threads for jobs that may block for as long as a collective, or in a user's callback.
+
+A job never waits for a thread, so one that blocks holds up no other. The standard library's pool
+will not do: the end of a program waits for its jobs before any communicator is closed.
+"""
+
+import atexit
+import os
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from plait.runtime import lifetime
+
+# How long the end of a program waits for callbacks that are still running.
+_GRACE_SECONDS = 5.0
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._changed = threading.Condition()
+        self._threads = self._unfinished = 0
+
+    def start(self, job: Callable[[], object]) -> None:
+        with self._changed:
+            if self._threads == self._unfinished:
+                threading.Thread(target=self._serve, name="plait-future", daemon=True).start()
+                self._threads += 1
+            self._unfinished += 1
+        self._jobs.put(job)
+
+    def _serve(self) -> None:
+        while True:
+            self._jobs.get()()
+            with self._changed:
+                self._unfinished -= 1
+                self._changed.notify_all()
+
+    def drain(self) -> None:
+        """A thread that is inside PyTorch when the interpreter stops would abort the process."""
+        if self._unfinished:
+            lifetime.close_all()
+        with self._changed:
+            self._changed.wait_for(lambda: not self._unfinished, _GRACE_SECONDS)
+
+
+def start(job: Callable[[], object]) -> None:
+    """`job` must not raise."""
+    _pool.start(job)
+
+
+def _reset() -> None:
+    global _pool
+    _pool = _Pool()
+
+
+_pool = _Pool()
+os.register_at_fork(after_in_child=_reset)
+atexit.register(lambda: _pool.drain())

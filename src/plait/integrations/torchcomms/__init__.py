@@ -1,0 +1,1 @@
+"""The Torchcomms back end named "plait"."""

@@ -1,0 +1,144 @@
+"""The methods that Torchcomms asks of a back end. It is not imported here, so tests need none."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from plait import Communicator
+from plait.integrations.torch import NAME, observers, operations
+from plait.integrations.torch.operations import Handle, Tensors
+from plait.runtime.objects import checking
+from plait.runtime.startup import join, launchers_place
+
+# Torchcomms takes None for a call that has finished.
+Result = Handle | None
+
+
+class Adapter:
+    _comm: Communicator
+    _name: str
+    _blocks: bool
+
+    def init(self, device: torch.device, name: str, options: Any) -> None:
+        if device.type != "cpu":
+            raise ValueError(f'The "{NAME}" back end serves only the CPU, and not {device}')
+        rank, size = launchers_place(("TORCHCOMM_RANK", "TORCHCOMM_SIZE"))
+        if size is None and options.store is not None:
+            raise ValueError(
+                "Torchcomms passes a back end neither rank nor size: set RANK and WORLD_SIZE, "
+                "as torchrun and `plait run` do"
+            )
+        # `torch.distributed` sets this hint. Under it, Torchcomms completes a collective's future
+        # only when its work is waited for, which DDP never does.
+        blocks = options.hints.get("persistent_store") == "true"
+        self._adopt(join(rank, size, options.store, options.timeout, name), name, blocks)
+
+    def _adopt(self, comm: Communicator, name: str, blocks: bool) -> None:
+        comm._ignores_shapes = True
+        self._comm, self._name, self._blocks = comm, name, blocks
+
+    def finalize(self) -> None:
+        self._comm.close()
+
+    def get_rank(self) -> int:
+        return self._comm.rank
+
+    def get_size(self) -> int:
+        return self._comm.size
+
+    def get_backend_name(self) -> str:
+        return NAME
+
+    def get_comm_name(self) -> str:
+        return self._name
+
+    def set_timeout(self, timeout: Any) -> None:
+        self._comm._set_timeout(timeout.total_seconds())
+
+    def split(self, ranks: Sequence[int], name: str, options: Any) -> Self | None:
+        """Every rank calls this, with the ranks of its own new communicator or with none."""
+        members, rank = list(ranks), self._comm.rank
+        with checking(self._comm, "split"):
+            if members and rank not in members:
+                raise ValueError(f"rank {rank} must give ranks that include it, or none: {members}")
+        color, key = (str(members), members.index(rank)) if members else (None, 0)
+        comm = self._comm.split(color, key)
+        if comm is None:
+            return None
+        if comm.parent_ranks != members:
+            comm.close()
+            raise ValueError(f"of the ranks {members}, only {comm.parent_ranks} gave that list")
+        comm._name = name
+        child = type(self)()
+        child._adopt(comm, name, self._blocks)
+        child.set_timeout(options.timeout)
+        return child
+
+    def send(self, tensor: Tensor, dst: int, async_op: bool) -> Result:
+        return _call("send", self._comm.send, (tensor, dst), async_op)
+
+    def recv(self, tensor: Tensor, src: int, async_op: bool) -> Result:
+        return _call("recv", self._comm.recv, (tensor, src), async_op)
+
+    def broadcast(self, tensor: Tensor, root: int, async_op: bool) -> Result:
+        return self._issue(operations.broadcast, async_op, tensor, root)
+
+    def all_reduce(self, tensor: Tensor, op: Any, async_op: bool) -> Result:
+        return self._issue(operations.all_reduce, async_op, tensor, self._operator(op))
+
+    def reduce(self, tensor: Tensor, root: int, op: Any, async_op: bool) -> Result:
+        return self._issue(operations.reduce, async_op, tensor, root, self._operator(op))
+
+    def all_gather(self, out: Tensor | Tensors, x: Tensor, async_op: bool) -> Result:
+        return self._issue(operations.all_gather, async_op, out, x)
+
+    all_gather_v = all_gather_single = all_gather
+
+    def reduce_scatter(self, out: Tensor, x: Tensor | Tensors, op: Any, async_op: bool) -> Result:
+        return self._issue(operations.reduce_scatter, async_op, out, x, self._operator(op))
+
+    reduce_scatter_v = reduce_scatter_single = reduce_scatter
+
+    def all_to_all_single(self, out: Tensor, x: Tensor, async_op: bool) -> Result:
+        return self.all_to_all_v_single(out, x, (), (), async_op)
+
+    def all_to_all_v_single(
+        self, out: Tensor, x: Tensor, out_rows: Sequence[int], x_rows: Sequence[int], async_op: bool
+    ) -> Result:
+        return self._issue(operations.all_to_all_single, async_op, out, x, out_rows, x_rows)
+
+    def all_to_all(self, out: Tensors, x: Tensors, async_op: bool) -> Result:
+        return self._issue(operations.all_to_all, async_op, out, x)
+
+    def scatter(self, out: Tensor, x: Tensors, root: int, async_op: bool) -> Result:
+        return self._issue(operations.scatter, async_op, out, x, root)
+
+    def gather(self, out: Tensors, x: Tensor, root: int, async_op: bool) -> Result:
+        return self._issue(operations.gather, async_op, out, x, root)
+
+    def barrier(self, async_op: bool) -> Result:
+        return self._issue(operations.barrier, async_op)
+
+    def _issue(self, operation: Callable[..., Any], async_op: bool, *arguments: Any) -> Result:
+        async_op = async_op and not self._blocks
+        return _call(operation.__name__, operation, (self._comm, *arguments), async_op)
+
+    def _operator(self, op: Any) -> str:
+        if (name := op.type.name) == "PREMUL_SUM":
+            self._comm._refuse("a reduction")
+            raise NotImplementedError(
+                "Torchcomms does not show the factor of PREMUL_SUM to a back end in Python. "
+                "Multiply the tensor first, and use SUM"
+            )
+        return operations.operator_name(name)
+
+
+def _call(
+    name: str, function: Callable[..., Any], arguments: tuple[Any, ...], async_op: bool
+) -> Result:
+    if observers.profiling():
+        function = observers.event(name, arguments)(function)
+    handle = function(*arguments, async_op=async_op)
+    return handle if async_op else None
