@@ -1,5 +1,7 @@
 """Functional collectives, which reach a group from C++, eagerly and under `torch.compile`."""
 
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -51,7 +53,17 @@ def operators_that_bypass_python(rank, size):
             ["isend", "irecv"], peers, [0, 0], [x, out], group.group_name
         )
         assert [*map(operators.wait_tensor, pending)][1].equal(values(1 - rank, 300_000))
-        assert torch._C._distributed_c10d._get_work_registry_size() == 0
+
+
+def eager_calls_may_be_waited_for_as_tensors(rank, size):
+    unwaited = torch._C._distributed_c10d._get_work_registry_size
+    before = unwaited()
+    time.sleep(0.2 * rank)
+    with functional.allow_inflight_collective_as_graph_input_ctx():
+        dist.all_reduce(x := values(rank, 5), async_op=True)
+        assert operators.wait_tensor(x).equal(everyone(size, 5).sum(0))
+        dist.all_reduce(x, async_op=True).wait()
+    assert unwaited() == before
 
 
 def raw_operators_fail_loudly(rank, size):
@@ -60,12 +72,30 @@ def raw_operators_fail_loudly(rank, size):
 
 
 def test_eager(on_ranks):
-    on_ranks(2, eager, operators_that_bypass_python, raw_operators_fail_loudly)
+    on_ranks(
+        2,
+        *(eager, eager_calls_may_be_waited_for_as_tensors),
+        *(operators_that_bypass_python, raw_operators_fail_loudly),
+    )
 
 
 def compiled_collectives(rank, size):
     for compiler in ("aot_eager", "inductor"):
         check_collectives(torch.compile(collectives, backend=compiler, fullgraph=True), rank, size)
+
+
+def calls_that_break_the_graph(rank, size):
+    @torch.compile(backend="aot_eager")
+    def step(x):
+        y = x * 2
+        work = dist.all_reduce(y, async_op=True)
+        z = x + 1
+        work.wait()
+        dist.broadcast(z, 0, async_op=True).get_future().wait()
+        dist.barrier()
+        return y + z
+
+    assert step(values(rank, 4)).equal(everyone(size, 4).sum(0) * 2 + values(0, 4) + 1)
 
 
 def compiled_training(rank, size):
@@ -77,4 +107,4 @@ def compiled_training(rank, size):
 
 @pytest.mark.slow
 def test_compiled(on_ranks):
-    on_ranks(2, compiled_collectives, compiled_training)
+    on_ranks(2, compiled_collectives, calls_that_break_the_graph, compiled_training)

@@ -12,10 +12,12 @@ from torch.distributed.constants import default_pg_timeout
 from plait import PlaitError
 from plait.integrations.torch import NAME
 from plait.integrations.torch.options import seconds
+from plait.integrations.torch.untraced import untraced
 from plait.runtime.settings import read_settings
 from plait.runtime.startup import join
 
 
+@untraced
 class BaseGroup(dist.ProcessGroup):
     def __init__(self, request: Any) -> None:
         """`request` is what PyTorch gives a back end that is registered with `extended_api`."""

@@ -11,9 +11,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _register_work, _resolve_process_group
+from torch._C._distributed_c10d import (
+    Reducer,
+    _register_work,
+    _resolve_process_group,
+)
 
 from plait.integrations.torch.group import PlaitGroup
+from plait.integrations.torch.untraced import untraced
+from plait.integrations.torch.work import Work
 
 
 @functools.cache
@@ -24,6 +30,8 @@ def install() -> object:
         library.impl(kernel.__name__, _for_plait_groups(kernel), "CPU")  # type: ignore[no-untyped-call]
     c10d = dist.distributed_c10d
     dist.monitored_barrier = c10d.monitored_barrier = _admit_plait(c10d.monitored_barrier)
+    keeps_work = "_set_forward_pass_work_handle"
+    setattr(Reducer, keeps_work, _pass_work_from_cpp(getattr(Reducer, keeps_work)))
     return library
 
 
@@ -47,6 +55,7 @@ def batch_p2p_ops(
 def _for_plait_groups(kernel: Callable[..., Any]) -> Callable[..., Any]:
     operator = getattr(torch.ops._c10d_functional, kernel.__name__).default
 
+    @untraced
     def dispatch(*arguments: Any, **named: Any) -> Any:
         *others, group = arguments
         group = group if isinstance(group, dist.ProcessGroup) else _resolve_process_group(group)
@@ -69,3 +78,15 @@ def _admit_plait(monitored_barrier: Callable[..., None]) -> Any:
         return monitored_barrier(*arguments, **named)
 
     return admitting
+
+
+def _pass_work_from_cpp(keep: Callable[..., None]) -> Callable[..., None]:
+    """With uneven inputs, DDP keeps only the C++ half of a work, whose own `wait` never returns."""
+
+    @untraced
+    def passing(reducer: Reducer, work: dist.Work, *rest: Any) -> None:
+        if isinstance(work, Work):
+            work = torch._C._distributed_c10d._create_work_from_future(work.get_future())  # type: ignore[attr-defined]
+        keep(reducer, work, *rest)
+
+    return passing

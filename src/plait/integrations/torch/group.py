@@ -16,11 +16,13 @@ from plait.integrations.torch.futures import Watcher, await_hook_callbacks, hook
 from plait.integrations.torch.observers import dispatch_modes, profiling
 from plait.integrations.torch.operations import Handle, Several, Tensors, coalesced
 from plait.integrations.torch.options import read_operator, read_options, seconds
+from plait.integrations.torch.untraced import untraced
 from plait.integrations.torch.work import FINISHED, Work
 
 _OP, _ROOT = ("op",), ("root",)
 
 
+@untraced
 class PlaitGroup(BaseGroup):
     def __init__(self, request: Any) -> None:
         super().__init__(request)

@@ -38,7 +38,7 @@ _OPERATORS = {
 @contextmanager
 def event(name: str, arguments: Any = ()) -> Iterator[None]:
     """An event for the profiler, which shows the shapes of the tensors among `arguments`."""
-    record = _record_function_with_args_enter(f"{NAME}:{name}", *_tensors(arguments))
+    record = _record_function_with_args_enter(f"{NAME}:{name}", *tensors_in(arguments))
     try:
         yield
     finally:
@@ -52,9 +52,9 @@ def count(name: str) -> None:
             mode.comm_counts[getattr(torch.ops.c10d, _OPERATORS[name])] += 1
 
 
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif type(value) in (list, tuple):
         for item in value:
-            yield from _tensors(item)
+            yield from tensors_in(item)

@@ -1,20 +1,26 @@
 """The handles that a process group returns to PyTorch."""
 
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import _allow_inflight_collective_as_graph_input, _register_work
 
 from plait.integrations.torch import observers
 from plait.integrations.torch.futures import Future, Watcher, make_future
 from plait.integrations.torch.operations import Handle, Several
 from plait.integrations.torch.options import seconds
+from plait.integrations.torch.untraced import untraced
 
 
+@untraced
 class Work(dist.Work):
     """A call that may be in flight, and the tensors that it writes."""
 
     _future: Future | None = None
+    _registered: Sequence[torch.Tensor] = ()
 
     def __init__(
         self, handle: Handle, tensors: list[Any], watcher: Watcher, number: int | None = None
@@ -24,6 +30,10 @@ class Work(dist.Work):
         self._tensors = tensors
         self._watcher = watcher
         self._number = number
+        if _allow_inflight_collective_as_graph_input():  # Compiled code may wait in our place.
+            self._registered = list(observers.tensors_in(tensors))
+            for tensor in self._registered:
+                _register_work(tensor, self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if observers.profiling():
@@ -31,6 +41,9 @@ class Work(dist.Work):
                 self.handle.wait(seconds(timeout))
         else:
             self.handle.wait(seconds(timeout))
+        registered, self._registered = self._registered, ()
+        for tensor in registered:  # Only this takes a work out of the registry.
+            torch.ops._c10d_functional.wait_tensor(tensor)
         return True
 
     def is_completed(self) -> bool:
@@ -64,6 +77,7 @@ class Work(dist.Work):
     source_rank = _source_rank
 
 
+@untraced
 class _Finished(Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         return True

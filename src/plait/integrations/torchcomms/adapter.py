@@ -9,6 +9,7 @@ from torch import Tensor
 from plait import Communicator
 from plait.integrations.torch import NAME, observers, operations
 from plait.integrations.torch.operations import Handle, Tensors
+from plait.integrations.torch.untraced import untraced
 from plait.runtime.objects import checking
 from plait.runtime.startup import join, launchers_place
 
@@ -16,6 +17,7 @@ from plait.runtime.startup import join, launchers_place
 Result = Handle | None
 
 
+@untraced
 class Adapter:
     _comm: Communicator
     _name: str
