@@ -20,7 +20,9 @@ from pathlib import Path
 import decoding
 import footprint
 import peers
+import pytorch
 import speed
+import training
 from interleave import CONTENDERS
 from jobs import JobError, two_cores
 from report import show_figures, show_table
@@ -30,7 +32,11 @@ SECTIONS = {
     "all-reduce": speed.all_reduce,
     "small": speed.small,
     "oversubscribed": speed.oversubscribed,
+    "torch": pytorch.collectives,
+    "torch-small": pytorch.overhead,
     "gpt2": decoding.gpt2,
+    "ddp": training.ddp,
+    "fsdp2": training.fsdp2,
     "memory": footprint.memory,
     "large": footprint.large,
     "startup": footprint.startup,
@@ -57,7 +63,7 @@ def parse() -> argparse.Namespace:
     add("--rounds", type=int, help="turns for each contender; each section has its own default")
     add("--sizes", type=sizes, help="message sizes in bytes, such as 8,1K,4M")
     add("--contenders", type=lambda text: text.split(","), help=f"of {','.join(CONTENDERS)}")
-    add("--model", default="openai-community/gpt2", help="a name on the Hub, or a local folder")
+    add("--model", help="in place of a section's own: a name on the Hub, or a local folder")
     add("--json", action="store_true", help="JSON on standard output, tables on standard error")
     options = parser.parse_args()
     for given, known in ((options.sections, SECTIONS), (options.contenders or [], CONTENDERS)):

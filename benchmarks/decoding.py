@@ -16,11 +16,12 @@ SKIPPED = "2 ranks, collectives skipped"
 
 def gpt2(options: Namespace) -> Result:
     contenders = options.contenders or ["gloo", "plait"]
+    model = options.model or "openai-community/gpt2"
     first, each, tokens = defaultdict(list), defaultdict(list), defaultdict(list)
     with ExitStack() as stack:
 
         def start(name: str, ranks: int, backend: str) -> Job:
-            return stack.enter_context(Job(name, ranks, ["gpt2", backend, options.model]))
+            return stack.enter_context(Job(name, ranks, ["gpt2", backend, model]))
 
         # One rank, the reference for tokens and time, owes nothing to Plait and pays for no calls.
         turns = [(start(ALONE, 1, "gloo"), {"skipped": ALONE})]
@@ -46,7 +47,7 @@ def gpt2(options: Namespace) -> Result:
         if name != SKIPPED
     }
     result = Result(
-        f"Greedy decoding of {TOKENS} tokens with {options.model}, one thread a rank",
+        f"Greedy decoding of {TOKENS} tokens with {model}, one thread a rank",
         ["", "First token, ms", "Per token, ms", "Tokens unlike 1 rank's"],
         [[name, median(first[name]), median(each[name]), differing.get(name)] for name in each],
         samples={"first_ms": dict(first), "each_ms": dict(each)},

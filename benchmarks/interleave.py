@@ -1,4 +1,4 @@
-"""Time all-reduce for several contenders, taking turns in bursts of a few milliseconds.
+"""Time a collective for several contenders, taking turns in bursts of a few milliseconds.
 
 On a virtual machine the distance between two cores changes within seconds, and every time with it.
 So all contenders' jobs stay alive, a round gives each one burst at a size, and contenders are
@@ -80,6 +80,18 @@ def forms(name: str, nbytes: int) -> list[str]:
     return {"bare": bare.forms(nbytes), "bare-shared": ["shared"]}.get(name, [""])
 
 
+def take_turns(groups: list[list[Series]], rounds: int) -> None:
+    """The series of a group are compared with each other, so their bursts are adjacent."""
+    for group in groups:
+        for series in group:
+            series.calibrate()
+    order = random.Random(0)  # So that nobody always inherits the same neighbour's caches.
+    for _ in range(rounds):
+        for group in groups:
+            for series in order.sample(group, len(group)):
+                series.rounds.append(series.burst())
+
+
 def measure(
     names: list[str], ranks: int, sizes: list[int], rounds: int
 ) -> dict[int, dict[str, Series]]:
@@ -90,14 +102,7 @@ def measure(
             nbytes: [Series(job, nbytes, form) for job in jobs for form in forms(job.name, nbytes)]
             for nbytes in sizes
         }
-        for group in entrants.values():
-            for series in group:
-                series.calibrate()
-        order = random.Random(0)  # So that nobody always inherits the same neighbour's caches.
-        for _ in range(rounds):
-            for group in entrants.values():
-                for series in order.sample(group, len(group)):
-                    series.rounds.append(series.burst())
+        take_turns(list(entrants.values()), rounds)
     return {
         nbytes: {
             name: min((s for s in group if s.job.name == name), key=lambda s: s.median)

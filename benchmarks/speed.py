@@ -65,7 +65,7 @@ def all_reduce(options: Namespace) -> Result:
 
 
 def small(options: Namespace) -> Result:
-    names = chosen(options, ["plait", "plait-tensor", "plait-dist", "bare"])
+    names = chosen(options, ["plait", "plait-tensor", "bare"])
     timings = measure(names, 2, options.sizes or [8, KIB], options.rounds or 201)
     result = tabulate("Small all-reduces against the bare C loop, 2 ranks", timings)
     for name, kind in (("plait", "NumPy array"), ("plait-tensor", "Tensor")):

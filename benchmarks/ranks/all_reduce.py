@@ -28,6 +28,7 @@ def connect(rank: int, name: str, *arguments: str) -> libraries.Library:
         "plait-shared": libraries.PlaitShared,
         "plait-tensor": libraries.PlaitTensor,
         "plait-dist": lambda: libraries.TorchDistributed("plait"),
+        "idle": libraries.Idle,
         "bare": lambda: bare.Bare(rank, *arguments),
         "bare-shared": lambda: bare.BareShared(rank, *arguments),
     }[name]()
@@ -54,6 +55,8 @@ class Rank:
         warm_up = max(1, calls // 10)
         first = self.input.astype(np.float32)
         last = (self.sum * float(self.size) ** (warm_up + calls - 1)).astype(np.float32)
+        if isinstance(self.library, libraries.Idle):
+            last = first
 
         spans = []
         for _ in range(batches):

@@ -102,3 +102,15 @@ class PlaitTensor(Plait):
         import torch
 
         return self.comm.all_reduce, torch.from_numpy(x)
+
+
+class Idle(TorchDistributed):
+    """The cost of `torch.distributed` itself. Plait only lines the ranks up between batches."""
+
+    def __init__(self) -> None:
+        import plait
+        from ranks import idle
+
+        idle.register(idle.Idle)
+        super().__init__("idle")
+        self.barrier = plait.init().barrier
