@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 
 #include "bindings/methods.h"
+#include "bindings/torch_options.h"
 #include "transport/pull.h"
 
 namespace plait {
@@ -73,6 +74,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // A program may end without closing its communicators.
   nb::register_exception_translator(translate);
 
+  module.def("peek_options", peek_options);
   module.def("pulling_pays", pulling_pays);
   module.def("read_memory", read_memory);
   module.def("segment_bytes", [](int ranks, std::size_t buffer_bytes) {

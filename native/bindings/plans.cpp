@@ -74,6 +74,7 @@ Plan read_plan(nb::handle record) {
             0,
             field("reduces"),
             field("rounds_once"),
+            field("reads_output"),
             field("private_lengths"),
             nb::cast<decltype(Plan::overlay)>(record.attr("overlay")),
             {}};

@@ -46,6 +46,7 @@ struct Plan {
   std::uint32_t input_blocks, output_blocks, scratch_chunks, loans;
   std::uint32_t widest_step;  // In operands.
   bool reduces, rounds_once;
+  bool reads_output;
   // A rank knows the lengths of its own blocks only, so slices that are empty are left out.
   bool private_lengths;
   // The positions of the input and the output block that may be the same memory.

@@ -9,6 +9,9 @@ namespace plait {
 
 namespace {
 
+// An output this long has left the cache by the time that its caller reads it.
+constexpr std::uint64_t kStreamFrom = 16 << 20;
+
 // Chunks are whole cache lines, which also keeps every element that can be reduced in one piece.
 std::uint64_t chunk_bytes(std::uint64_t block_bytes, std::uint32_t parts) {
   const std::uint64_t share = parts == 1 ? block_bytes : (block_bytes + parts - 1) / parts;
@@ -45,6 +48,7 @@ void Runner::start(Request& request) {
   make_room(targets_, plan_->widest_step);
   for (std::size_t lane = 0; lane < unfinished_; ++lane) cursors_[lane] = {0, 0};
   scratch_.at_least(plan_->scratch_chunks * room_);
+  streams_ = request.output.bytes >= kStreamFrom && !plan_->reads_output && !plan_->reduces;
   separate_arrays();
 }
 
@@ -202,7 +206,11 @@ inline void Runner::copy(const Step& step, const Span& span, bool borrows) {
   const Operand& source = step.sources[0];
   if (source.receiver && step.targets.size() == 1 && is_place(step.targets[0])) {
     if (std::byte* target = address(step.targets[0], span)) {
-      source.receiver->copy_to(target, span.length);
+      if (streams_ && step.targets[0].where == Where::output) {
+        source.receiver->stream_to(target, span.length);
+      } else {
+        source.receiver->copy_to(target, span.length);
+      }
       if (borrows) vouch(step);
       return;
     }
@@ -321,7 +329,8 @@ inline void Runner::store(const Operand& place, const Span& span, const std::byt
   if (!target) {
     array_of(place).scatter(offset_of(place, span), span.length, data);
   } else if (target != data) {
-    copy_bytes(target, data, span.length);
+    (streams_ && place.where == Where::output ? stream_bytes : copy_bytes)(target, data,
+                                                                           span.length);
   }
 }
 

@@ -78,6 +78,7 @@ class Runner {
   std::uint64_t room_ = 0;         // For the longest slice.
   std::size_t unfinished_ = 0;     // Lanes.
   bool same_view_ = false;
+  bool streams_ = false;  // Copies to the output go round the cache.
   std::vector<Cursor> cursors_;
   std::vector<OpenLoan> loans_;
   std::vector<const std::byte*> sources_;

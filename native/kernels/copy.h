@@ -24,4 +24,7 @@ inline void copy_bytes(std::byte* target, const std::byte* source, std::size_t b
   }
 }
 
+// A copy that goes round the cache, and so need not read the target's lines first.
+void stream_bytes(std::byte* target, const std::byte* source, std::size_t bytes);
+
 }  // namespace plait

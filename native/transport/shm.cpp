@@ -5,6 +5,7 @@
 
 #include "system/buffer.h"
 #include "transport/pull.h"
+#include "transport/stager.h"
 
 namespace plait {
 
@@ -168,7 +169,12 @@ class ShmSender final : public Sender, InboxEnd {
 
   void stage(const Header& header, const std::byte* payload, std::uint64_t until) {
     if (header.length && payload != buffer(free_)) {
-      copy_bytes(buffer(free_), payload, header.length);
+      // A reply is written into the lines that were just read, so those must be in a cache.
+      if (until != kHeld && header.length >= Stager::kWorthFrom) {
+        stager_.copy(buffer(free_), payload, header.length);
+      } else {
+        copy_bytes(buffer(free_), payload, header.length);
+      }
     }
     busy_until_[free_] = until;
     publish(header, Form::staged);
@@ -187,6 +193,7 @@ class ShmSender final : public Sender, InboxEnd {
   std::uint64_t consumed_ = 0;
   std::uint64_t busy_until_[kBuffers] = {};  // The message that is in each buffer.
   unsigned free_ = 0;
+  Stager stager_;
 };
 
 class ShmReceiver final : public Receiver, InboxEnd {
@@ -232,6 +239,11 @@ class ShmReceiver final : public Receiver, InboxEnd {
       if (errno == ESRCH || lender_aborted()) throw VoidLoan{peer};
       throw_errno("read the array of rank " + std::to_string(peer));
     }
+  }
+
+  void stream_to(std::byte* target, std::size_t bytes) override {
+    slot().header.form == Form::pulled ? copy_to(target, bytes)
+                                       : Receiver::stream_to(target, bytes);
   }
 
   std::byte* reply() override {

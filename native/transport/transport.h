@@ -118,6 +118,10 @@ class Receiver : public Endpoint {
   virtual void copy_to(std::byte* target, std::size_t bytes) {
     copy_bytes(target, payload(), bytes);
   }
+  // The same, for a target that nothing will read soon.
+  virtual void stream_to(std::byte* target, std::size_t bytes) {
+    stream_bytes(target, payload(), bytes);
+  }
 
   // Where the reply to a loan goes.
   virtual std::byte* reply() { throw std::logic_error("a loan over a wire"); }

@@ -89,7 +89,7 @@ def test_a_long_array(kernels: Driver, type_: str) -> None:
 
 def test_long_copies(kernels: Driver) -> None:
     rng = generator("copies")
-    for length in range(2048, 2048 + BLOCK + 2):
+    for length in [*range(2048, 2048 + BLOCK + 2), *range(65536, 65536 + 2 * BLOCK, 37)]:
         buffers = rng.integers(0, 256, (2, length), np.uint8)
         for gaps in (None, rng.integers(0, 64, 2).tolist()):
             after = kernels.call("opaque", "sum", buffers, [0], [1], gaps=gaps)

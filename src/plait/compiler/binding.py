@@ -85,6 +85,9 @@ def bind(
         loans=len(loans),
         reduces=verdict._values.reduces,
         rounds_once=verdict.rounds_once,
+        reads_output=any(
+            of.where is Where.OUTPUT for steps in bound for step in steps for of in step.sources
+        ),
         private_lengths=private_lengths,
         overlay=collective.overlay(rank) if verdict.in_place else None,
         lanes=tuple(bound),

@@ -75,6 +75,7 @@ class Plan(NamedTuple):
     loans: int
     reduces: bool
     rounds_once: bool
+    reads_output: bool
     private_lengths: bool
     overlay: tuple[int, int] | None
     lanes: tuple[tuple[BoundStep, ...], ...]

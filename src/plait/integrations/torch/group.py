@@ -9,13 +9,20 @@ from itertools import count, zip_longest
 from typing import Any
 
 from torch import Tensor
+from torch._C._distributed_c10d import AllreduceOptions
 
+from plait._native import peek_options
 from plait.integrations.torch import observers, operations, sparse
 from plait.integrations.torch.base import BaseGroup
 from plait.integrations.torch.futures import Watcher, await_hook_callbacks, hook_callbacks
 from plait.integrations.torch.observers import dispatch_modes, profiling
 from plait.integrations.torch.operations import Handle, Several, Tensors, coalesced
-from plait.integrations.torch.options import read_operator, read_options, seconds
+from plait.integrations.torch.options import (
+    BLOCKING_OPERATORS,
+    read_operator,
+    read_options,
+    seconds,
+)
 from plait.integrations.torch.untraced import untraced
 from plait.integrations.torch.work import FINISHED, Work
 
@@ -30,7 +37,14 @@ class PlaitGroup(BaseGroup):
         self._numbers, self._sparse_numbers = count(), count()
         self._batch: list[Handle] | None = None  # The calls since `_start_coalescing`.
 
-    def allreduce(self, tensors: Tensor | Tensors, *rest: Any, **named: Any) -> Work:
+    def allreduce(self, tensors: Any, *rest: Any, **named: Any) -> Work:
+        # The way of a blocking `dist.all_reduce`, where every Python call would show.
+        if rest and type(rest[0]) is AllreduceOptions:
+            name = BLOCKING_OPERATORS.get(peek_options(rest[0]))
+            plain = name and len(tensors) == 1 and not tensors[0].is_sparse
+            if plain and not (hook_callbacks or profiling() or dispatch_modes()):
+                self._comm.all_reduce(tensors[0], name)
+                return FINISHED
         opts = read_options(rest, named, _OP)
         x, op = self._one(tensors), read_operator(opts)
         if x.is_sparse:
@@ -173,20 +187,20 @@ class PlaitGroup(BaseGroup):
             observers.count(name)
         if profiling():
             operation = observers.event(name, arguments)(operation)
-        if (limit := seconds(opts.timeout)) is not None:
-            handle = self._start_within(limit, operation, arguments)
-            if not opts.asyncOp:
-                handle.wait()
-        elif opts.asyncOp:
-            handle = operation(self._comm, *arguments, True)
-        else:
+        # Of its blocking calls, `torch.distributed` gives only a barrier a timeout.
+        if not opts.asyncOp and (name != "barrier" or seconds(opts.timeout) is None):
             operation(self._comm, *arguments, False)
             return FINISHED
+        handle = self._start(operation, arguments, seconds(opts.timeout))
+        if not opts.asyncOp:
+            handle.wait()
         return self._work(handle, results, next(self._numbers))
 
-    def _start_within(
-        self, limit: float, operation: Callable[..., Handle], arguments: tuple[Any, ...]
+    def _start(
+        self, operation: Callable[..., Handle], arguments: tuple[Any, ...], limit: float | None
     ) -> Handle:
+        if limit is None:
+            return operation(self._comm, *arguments, True)
         self._comm._set_timeout(limit)
         try:
             return operation(self._comm, *arguments, True)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch._C import _distributed_c10d as c10d
 
+from plait._native import peek_options
 from plait.integrations.torch.operations import Operator, ScaledSum, operator_name
 
 _OPTIONS = {kind for name, kind in vars(c10d).items() if name.endswith("Options")}
@@ -17,6 +18,20 @@ _OPERATORS = {
     for name, op in c10d.ReduceOp.RedOpType.__members__.items()
     if name != "PREMUL_SUM"
 }
+
+
+def _peeking_works() -> bool:
+    sample: Any = c10d.AllreduceOptions()
+    for op in c10d.ReduceOp.RedOpType.__members__.values():
+        for sample.asyncOp in (False, True):
+            sample.reduceOp = op(2.0) if op.name == "PREMUL_SUM" else op
+            if peek_options(sample) != op.value + 256 * sample.asyncOp:
+                return False
+    return True
+
+
+# The operator of a blocking all-reduce, by what `peek_options` gives.
+BLOCKING_OPERATORS = _OPERATORS if _peeking_works() else {}
 
 
 def read_options(rest: tuple[Any, ...], named: dict[str, Any], fields: tuple[str, ...] = ()) -> Any:

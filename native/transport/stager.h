@@ -1,0 +1,49 @@
+// Fills a staging buffer through the cache or round it, whichever has lately been faster.
+//
+// Between cores that share no cache, taking a buffer's lines back from its reader is slow: on an
+// AMD EPYC, 64 MiB took 17 ms that way and 6 ms through memory. Between cores that share one, the
+// cache wins. A virtual machine's cores move from one case to the other, so this keeps measuring.
+#pragma once
+
+#include <algorithm>
+#include <limits>
+
+#include "kernels/copy.h"
+#include "system/clock.h"
+
+namespace plait {
+
+class Stager {
+ public:
+  static constexpr std::size_t kWorthFrom = 64 * 1024;
+
+  void copy(std::byte* buffer, const std::byte* source, std::size_t bytes) {
+    const Time start = Clock::now();
+    if (start >= next_trial_ && copies_ == 2 * kSamples) {
+      copies_ = 0;
+      best_[0] = best_[1] = std::numeric_limits<double>::infinity();
+    }
+    // A trial takes some copies the usual way, and then some the other.
+    const bool in_trial = copies_ < 2 * kSamples;
+    const bool streams = streams_ != (in_trial && copies_ >= kSamples);
+    (streams ? stream_bytes : copy_bytes)(buffer, source, bytes);
+    if (!in_trial) return;
+    const Time end = Clock::now();
+    best_[streams] = std::min(best_[streams], static_cast<double>((end - start).count()) / bytes);
+    if (++copies_ < 2 * kSamples) return;
+    streams_ = best_[1] * kReadersShare < best_[0];
+    next_trial_ = end + kBetweenTrials;
+  }
+
+ private:
+  static constexpr unsigned kSamples = 3;
+  static constexpr Duration kBetweenTrials = 25ms;
+  static constexpr double kReadersShare = 1.4;  // What is streamed, the reader must fetch too.
+
+  bool streams_ = false;
+  unsigned copies_ = 2 * kSamples;  // Of the latest trial.
+  double best_[2];                  // Its shortest time for a byte, without streaming and with.
+  Time next_trial_;
+};
+
+}  // namespace plait
