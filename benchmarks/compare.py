@@ -64,6 +64,12 @@ def parse() -> argparse.Namespace:
     add("--sizes", type=sizes, help="message sizes in bytes, such as 8,1K,4M")
     add("--contenders", type=lambda text: text.split(","), help=f"of {','.join(CONTENDERS)}")
     add("--model", help="in place of a section's own: a name on the Hub, or a local folder")
+    add(
+        "--allocator",
+        choices=["keeping", "default"],
+        default="keeping",
+        help="in training: keep freed memory, as the example does, or leave glibc as it is",
+    )
     add("--json", action="store_true", help="JSON on standard output, tables on standard error")
     options = parser.parse_args()
     for given, known in ((options.sections, SECTIONS), (options.contenders or [], CONTENDERS)):

@@ -25,10 +25,8 @@ def _finetune(parallel: str, options: Namespace) -> Result:
     model, rounds = options.model or MODEL, options.rounds or 31
     times, losses = ({backend: [] for backend in NAMES} for _ in range(2))
     with ExitStack() as stack:
-        jobs = [
-            stack.enter_context(Job(backend, 2, ["finetuning", backend, parallel.lower(), model]))
-            for backend in NAMES
-        ]
+        setting = [parallel.lower(), model, options.allocator]
+        jobs = [stack.enter_context(Job(name, 2, ["finetuning", name, *setting])) for name in NAMES]
         order = random.Random(0)
         for _ in range(WARM_UP + rounds):
             for job in order.sample(jobs, len(jobs)):
@@ -45,7 +43,7 @@ def _finetune(parallel: str, options: Namespace) -> Result:
     gap = max(abs(a / b - 1) for a, b in zip(losses["plait"], losses["gloo"], strict=True))
     share = beyond["plait"] / beyond["gloo"]
     return Result(
-        f"Fine-tuning {model} with {parallel}, 2 ranks",
+        f"Fine-tuning {model} with {parallel}, 2 ranks, {options.allocator} allocator",
         ["", "A step, ms", "Beyond compute, ms", "Last loss"],
         [[name, median(times[b]), beyond.get(b), last.get(b)] for b, name in NAMES.items()],
         [

@@ -8,6 +8,7 @@ the name that `--backend` gives to `init_process_group`.
 """
 
 import argparse
+import ctypes
 import json
 import os
 import statistics
@@ -26,6 +27,16 @@ from transformers.utils.logging import disable_progress_bar
 
 MODEL = "distilbert/distilgpt2"
 BATCH, LENGTH, LEARNING_RATE = 1, 64, 5e-5
+
+
+def keep_freed_memory() -> None:
+    """A step allocates over a gigabyte. Left to itself, glibc gives that back to the kernel, and
+    the next step spends up to half of its time in page faults, whatever the back end."""
+    trim_threshold, most_mappings, most_arenas = -1, -4, -8
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(trim_threshold, -1)
+        mallopt(most_mappings, 0)
+        mallopt(most_arenas, 1)  # Or the buffers of Gloo's threads would still be given back.
 
 
 def load_sequences(model: str, path: Path | None, length: int) -> Tensor:
@@ -83,6 +94,7 @@ def main() -> None:
     parser.add_argument("--learning-rate", type=float, default=LEARNING_RATE)
     parser.add_argument("--json", action="store_true", help="report as JSON")
     args = parser.parse_args()
+    keep_freed_memory()
     if min(args.steps, args.batch, args.length - 1) < 1:
         parser.error("--steps and --batch must be at least 1, and --length at least 2")
     try:

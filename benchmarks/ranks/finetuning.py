@@ -10,7 +10,11 @@ from ranks import idle
 
 
 class Rank:
-    def __init__(self, rank: int, size: int, backend: str, parallel: str, model: str) -> None:
+    def __init__(
+        self, rank: int, size: int, backend: str, parallel: str, model: str, allocator: str
+    ) -> None:
+        if allocator == "keeping":
+            example.keep_freed_memory()
         # Without collectives FSDP2 computes on whatever memory held, and denormals would slow it.
         torch.set_flush_denormal(True)
         idle.register(idle.IdleInTraining)

@@ -9,7 +9,7 @@ from itertools import count, zip_longest
 from typing import Any
 
 from torch import Tensor
-from torch._C._distributed_c10d import AllreduceOptions
+from torch._C._distributed_c10d import AllreduceOptions, ReduceOp
 
 from plait._native import peek_options
 from plait.integrations.torch import observers, operations, sparse
@@ -37,20 +37,24 @@ class PlaitGroup(BaseGroup):
         self._numbers, self._sparse_numbers = count(), count()
         self._batch: list[Handle] | None = None  # The calls since `_start_coalescing`.
 
-    def allreduce(self, tensors: Any, *rest: Any, **named: Any) -> Work:
+    def allreduce(
+        self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None
+    ) -> Work:
         # The way of a blocking `dist.all_reduce`, where every Python call would show.
-        if rest and type(rest[0]) is AllreduceOptions:
-            name = BLOCKING_OPERATORS.get(peek_options(rest[0]))
-            plain = name and len(tensors) == 1 and not tensors[0].is_sparse
-            if plain and not (hook_callbacks or profiling() or dispatch_modes()):
-                self._comm.all_reduce(tensors[0], name)
-                return FINISHED
-        opts = read_options(rest, named, _OP)
-        x, op = self._one(tensors), read_operator(opts)
+        if (
+            type(opts) is AllreduceOptions
+            and (name := BLOCKING_OPERATORS.get(peek_options(opts)))
+            and len(tensors) == 1
+            and not (tensors[0].is_sparse or hook_callbacks or profiling() or dispatch_modes())
+        ):
+            self._comm.all_reduce(tensors[0], name)
+            return FINISHED
+        opts = read_options((opts or op or ReduceOp.SUM, timeout), {}, _OP)
+        x, operator = self._one(tensors), read_operator(opts)
         if x.is_sparse:
-            arguments = (x, op, self._sparse_numbers)
+            arguments = (x, operator, self._sparse_numbers)
             return self._issue("sparse_all_reduce", sparse.all_reduce, arguments, opts, [x])
-        return self._issue("all_reduce", operations.all_reduce, (x, op), opts, [x])
+        return self._issue("all_reduce", operations.all_reduce, (x, operator), opts, [x])
 
     def reduce(self, tensors: Tensor | Tensors, *rest: Any, **named: Any) -> Work:
         opts, x = read_options(rest, named, _ROOT + _OP), self._one(tensors)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from plait import Communicator
+from plait.integrations.torch.pages import populate
 from plait.runtime.objects import checking
 
 Tensors = Sequence[Tensor]
@@ -79,6 +80,8 @@ def broadcast(comm: Communicator, x: Tensor, root: int, async_op: bool) -> Any:
 def all_gather(
     comm: Communicator, out: Tensor | Tensors, x: Tensor, async_op: bool, **more: Any
 ) -> Any:
+    if not async_op:
+        populate(out)
     return comm.all_gather(x, out=out, async_op=async_op, **more)
 
 
@@ -97,6 +100,8 @@ def reduce_scatter(
 ) -> Any:
     if not isinstance(op, str):
         x, op = _scaled(comm, "reduce_scatter", x, op), "sum"
+    if not async_op:
+        populate(out)
     return comm.reduce_scatter(x, op, out=out, async_op=async_op, **more)
 
 
