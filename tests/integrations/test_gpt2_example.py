@@ -4,13 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
+from huggingface_hub import hf_hub_download
 
-for package in ("torch", "safetensors", "tokenizers", "huggingface_hub"):
-    pytest.importorskip(package)
-
-from huggingface_hub import hf_hub_download  # noqa: E402
-
-from . import tiny_gpt2  # noqa: E402
+from tests.integrations import tiny_gpt2
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "gpt2_tensor_parallel.py"
 

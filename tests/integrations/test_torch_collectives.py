@@ -227,6 +227,14 @@ def coalesced(rank, size):
     assert dist.all_reduce_coalesced(inputs, async_op=True).wait()[2].equal(sums[2])
 
 
+def fresh_outputs(rank, size):
+    """Long enough to have their pages made beforehand, which must lose nothing that is there."""
+    out = torch.empty(size, 10_000_000)
+    out[rank, :5] = values(rank, 5)
+    dist.all_gather_single(out, out[rank])
+    assert out[:, :5].equal(everyone(size, 5))
+
+
 def objects(rank, size):
     words = ["x" * peer for peer in range(size)]
     gathered = [None] * size
@@ -308,5 +316,6 @@ def test_values(on_ranks, size):
         size,
         *(operators, types_and_shapes, layouts, scaled_sums, sparse, reduce, broadcast),
         *(all_gather, all_gather_single, gather_and_scatter, reduce_scatter, reduce_scatter_single),
-        *(all_to_all, coalesced, objects, messages, overloads, results_of_functional_collectives),
+        *(all_to_all, coalesced, fresh_outputs, objects, messages, overloads),
+        results_of_functional_collectives,
     )

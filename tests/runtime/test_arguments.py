@@ -25,7 +25,7 @@ REFUSALS = [
     (lambda c, x: c.all_reduce(x, "bor"), TypeError, "'bor' is not defined.*float64"),
     (lambda c, x: c.all_reduce(x + 0j, "max"), TypeError, "'max' is not defined.*complex128"),
     (lambda c, x: c.all_reduce(x, out=x.T), ValueError, r"shape \(3, 4\).*needs shape \(4, 3\)"),
-    (lambda c, x: c.all_reduce(x.astype("f4"), out=x), TypeError, "float32.*float64"),
+    (lambda c, x: c.all_reduce(x.astype("f4"), out=x), TypeError, "float64.*needs float32"),
     (lambda c, x: c.all_reduce(x, out=np.broadcast_to(x, x.shape)), TypeError, "out is a read-o"),
     (lambda c, x: c.all_reduce(np.ndarray(4, float, x, 0, [0])), ValueError, "share memory"),
     (lambda c, x: c.all_reduce(np.ma.array(x)), TypeError, "masked"),

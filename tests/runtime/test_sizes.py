@@ -117,3 +117,23 @@ def named_segments(comm):
 
 def test_shared_memory_has_no_name_to_leak_and_no_file_system_to_fill():
     assert job.run(2, named_segments) == [[], []]
+
+
+def long_copies(comm):
+    """Past 16 MiB an output is streamed, in whole cache lines between a ragged head and tail."""
+    count, me = (8 << 20) + 333, comm.rank
+    inputs = np.stack([np.random.default_rng(r).integers(1, 256, 2 * count, "u1") for r in (0, 1)])
+    for start in (1, 64):
+        for call, expected in [
+            (lambda out: comm.broadcast(inputs[me], 1, out=out), inputs[1]),
+            (lambda out: comm.all_gather(inputs[me, :count], out=out), inputs[:, :count]),
+            (lambda out: comm.all_to_all(inputs[me], out=out), np.hsplit(inputs, 2)[me]),
+        ]:
+            room = np.zeros(2 * count + 128, np.uint8)
+            assert np.array_equal(call(room[start : start + 2 * count]), expected.ravel())
+            assert np.count_nonzero(room) == 2 * count
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_long_copies(transport):
+    job.run(2, long_copies, env=job.TRANSPORTS[transport])
