@@ -126,7 +126,9 @@ void Invocation::all_to_all() {
     even_rows(x_.shape, size_);
     request_.blocks.longest = request_.input.bytes / size_;
     take_result(x_.shape);
-    return plan(Collective::all_to_all, x_.type, x_.shape);
+    // PyTorch lets a rank that splits evenly meet one that gives counts.
+    need_.private_lengths = communicator_.ignores_shapes;
+    return plan(Collective::all_to_all, x_.type, x_.shape, need_.private_lengths);
   }
   const Counts sent =
       arguments_[send_counts]

@@ -1,5 +1,7 @@
 """Plait: a compiler and runtime for collective communication."""
 
+import atexit
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -78,6 +80,14 @@ _HOMES = {
     "Work": "runtime.communicator",
     "init": "runtime.startup",
 }
+
+
+# Registered this early, it runs after the program's own handlers, which may still communicate.
+@atexit.register
+def _close_at_exit() -> None:
+    if lifetime := sys.modules.get("plait.runtime.lifetime"):
+        lifetime.close_all()
+
 
 if not TYPE_CHECKING:
 

@@ -3,6 +3,7 @@
 import functools
 from datetime import timedelta
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -152,7 +153,12 @@ def all_to_all(rank, size, call):
     call(dist.all_to_all_single, x, x)
     assert x.equal(everyone(size, size, 4)[:, rank])
 
-    # Only rank 0 receives: an even input, and an output that is not.
+    # Only some ranks give splits, and those as arrays.
+    out, splits = torch.zeros(size, 4), [np.ones(size, int) if rank else None] * 2
+    call(dist.all_to_all_single, out, values(rank, size, 4), *splits)
+    assert out.equal(x)
+
+    # Only rank 0 receives, and splits its output evenly.
     out = torch.zeros(size if rank == 0 else 0, 2)
     sent = [1] + [0] * (size - 1)
     call(dist.all_to_all_single, out, values(rank, 1, 2), [] if rank == 0 else [0] * size, sent)
@@ -224,6 +230,7 @@ def coalesced(rank, size):
     inputs = [values(rank, *shape) for shape in shapes]
     dist.all_gather_coalesced(lists, inputs, async_op=True).wait()
     assert all(x.equal(values(peer, *x.shape)) for peer in range(size) for x in lists[peer])
+    inputs.append(inputs[2].data)  # As a tied weight would be listed.
     assert dist.all_reduce_coalesced(inputs, async_op=True).wait()[2].equal(sums[2])
 
 

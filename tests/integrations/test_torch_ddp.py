@@ -46,6 +46,13 @@ def with_hooks(rank, size):
         assert_trained(train(model, rank, size), tolerance=tolerance)
 
 
+def with_the_built_in_hooks(rank, size):
+    for hook in dist.BuiltinCommHookType.__members__.values():
+        model = ddp()
+        model._register_builtin_comm_hook(hook)
+        assert_trained(train(model, rank, size), tolerance=1e-3)
+
+
 def with_collectives_in_callbacks(rank, size):
     """PowerSGD at full rank loses nothing. Each rank is late in turn, so their futures differ."""
     model = ddp()
@@ -114,23 +121,40 @@ def test_training(on_ranks, size):
     on_ranks(
         size,
         *(with_each_option, with_hooks, with_collectives_in_callbacks, with_sparse_gradients),
+        with_the_built_in_hooks,
         *(with_uneven_inputs, with_a_sharded_optimizer, with_forked_loaders),
     )
 
 
 def the_backward_pass_runs_ahead(rank, size):
     """Rank 1 starts its backward pass only when rank 0's has reached the first layer."""
-    model = train(ddp(), rank, size, steps=range(2))  # DDP settles its buckets first.
-    loss = model(batch(0)[0]).sum()
-    if rank == 0:
-        model.module[0][0].weight.register_hook(lambda _: Path("reached").touch())
-    else:
-        wait_until(Path("reached").exists)
-    loss.backward()
-    gradients = [torch.zeros(20, 8, dtype=torch.float64) for _ in range(size)]
-    dist.all_gather(gradients, model.module[0][0].weight.grad)
-    assert gradients[0].equal(gradients[1])
+    for name, hook in (("built-in", None), ("python", default_hooks.fp16_compress_hook)):
+        model = ddp()
+        model.register_comm_hook(None, hook) if hook else None
+        train(model, rank, size, steps=range(2))  # DDP settles its buckets first.
+        loss, first = model(batch(rank)[0]).sum(), model.module[0][0].weight
+        if rank == 0:
+            first.register_hook(lambda _, name=name: Path(name).touch())
+        else:
+            wait_until(Path(name).exists)
+        loss.backward()
+        gradients = [torch.zeros_like(first) for _ in range(size)]
+        dist.all_gather(gradients, first.grad)
+        assert gradients[0].equal(gradients[1])
+
+
+def futures_of_other_hooks_hold_nothing_up(rank, size):
+    x, futures = torch.ones(1, requires_grad=True), []
+    for _ in range(2):
+        x.register_hook(
+            lambda g: futures.append(dist.all_reduce(g.clone(), async_op=True).get_future())
+        )
+    if rank == 1:
+        wait_until(Path("ended").exists)
+    x.sum().backward()
+    Path("ended").touch()
+    assert [future.wait()[0].item() for future in futures] == [size] * 2
 
 
 def test_overlap(on_ranks):
-    on_ranks(2, the_backward_pass_runs_ahead)
+    on_ranks(2, the_backward_pass_runs_ahead, futures_of_other_hooks_hold_nothing_up)

@@ -198,9 +198,9 @@ def ctrl_c(rank, size):
         loss = model(torch.ones(2)).sum()
         return lambda: (loss.backward(), model)  # A model that is dropped reduces nothing.
 
+    x = torch.ones(1)
     for prepare in (lambda g: lambda: total(1, g), lambda g: lambda: dist.recv(x, 1, g), backward):
-        x, group = torch.ones(1), dist.new_group()
-        call = prepare(group)
+        call = prepare(group := dist.new_group())
         if rank == 0:
             signal.signal(signal.SIGALRM, signal.default_int_handler)
             signal.setitimer(signal.ITIMER_REAL, 0.5)

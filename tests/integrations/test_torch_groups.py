@@ -32,6 +32,9 @@ def subgroups(rank, size):
             dist.monitored_barrier(group) if backend != "cpu:gloo" else None
             dist.destroy_process_group(group)
         assert total(1) == size
+
+
+def a_group_that_only_its_members_make(rank, size):
     if rank:
         assert total(rank, dist.new_group([1, 2], use_local_synchronization=True)) == 3
 
@@ -71,7 +74,12 @@ def mixed_strings_are_refused(rank, size):
 
 def test_groups(on_ranks):
     on_ranks(
-        3, subgroups, destroying_releases_descriptors, starting_again, mixed_strings_are_refused
+        3,
+        subgroups,
+        destroying_releases_descriptors,
+        starting_again,
+        mixed_strings_are_refused,
+        a_group_that_only_its_members_make,
     )
 
 

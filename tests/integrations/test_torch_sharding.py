@@ -104,7 +104,7 @@ def pipelines(rank, size):
 
 
 def checkpoints(rank, size):
-    """A run that is saved halfway goes on with another sharding, and ends as if it never stopped."""
+    """A run saved halfway goes on with another sharding, and ends as if it never stopped."""
     for folder, save in [
         ("blocking", checkpoint.save),
         ("background", lambda *given, **named: checkpoint.async_save(*given, **named).result()),

@@ -1,6 +1,8 @@
 """Asynchronous calls: overlap, polling, futures, and what PyTorch's tools see of them."""
 
+import textwrap
 import time
+import weakref
 from datetime import timedelta
 from pathlib import Path
 
@@ -59,6 +61,24 @@ def dropped_handles(rank, size):
     dist.all_gather(parts, values(rank, LONG), async_op=True)
     dist.barrier()
     assert torch.stack(parts).equal(everyone(size, LONG))
+    for _ in range(20):
+        dist.all_reduce(x := values(rank, 9).to_sparse(), async_op=True)
+        dist.barrier()
+        assert x.to_dense().equal(everyone(size, 9).sum(0))
+    group = dist.new_group()
+    dist.all_reduce(x := values(rank, 9999).to_sparse(), group=group, async_op=True)
+    dist.destroy_process_group(group)
+    assert x.to_dense().equal(everyone(size, 9999).sum(0))
+
+
+def a_batch_left_open_keeps_no_tensors(rank, size):
+    with pytest.raises(KeyError), dist._coalescing_manager(device=torch.device("cpu")):
+        raise KeyError
+    dist.broadcast(x := torch.ones(1), 0, async_op=True).wait()
+    dist.barrier(async_op=True).wait()
+    alive = weakref.ref(x)
+    del x
+    assert alive() is None
 
 
 def callbacks_may_block(rank, size):
@@ -103,6 +123,7 @@ def test_overlap(on_ranks):
         2,
         *(calls_end_with_nobody_waiting, dropped_handles),
         *(callbacks_may_block, futures_in_any_order, many_futures),
+        a_batch_left_open_keeps_no_tensors,
     )
 
 
@@ -166,8 +187,36 @@ def comm_debug_mode_counts_as_for_gloo(rank, size):
     assert counts[0] == counts[1] and sum(counts[0].values()) == 3
 
 
+def fake_tensors_pass_and_tracers_are_refused(rank, size):
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def summed(x):
+        dist.all_reduce(x)
+        return x + 1
+
+    with FakeTensorMode():
+        assert summed(torch.ones(3 + rank)).shape == (3 + rank,)
+    for trace in (make_fx(summed), lambda x: torch.jit.trace(summed, x)):
+        with pytest.raises(NotImplementedError, match="would leave out all_reduce"):
+            trace(torch.ones(3))
+    assert total(1) == size
+
+
+def autograd_sees_a_list_overwritten(rank, size):
+    parts = [torch.ones(1) for _ in range(size)]
+    loss = (torch.ones(1, requires_grad=True) * parts[0]).sum()
+    dist.all_gather(parts, torch.ones(1))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_tools(on_ranks):
-    on_ranks(2, the_profiler_sees_calls, comm_debug_mode_counts_as_for_gloo)
+    on_ranks(
+        2,
+        *(the_profiler_sees_calls, comm_debug_mode_counts_as_for_gloo),
+        *(fake_tensors_pass_and_tracers_are_refused, autograd_sees_a_list_overwritten),
+    )
 
 
 def test_a_program_may_end_with_futures_pending(shell):
@@ -185,3 +234,27 @@ def test_a_program_may_end_with_futures_pending(shell):
     """)
     done = shell.run("run", "-n", 2, script)
     assert done.returncode == 0 and b"1.0 1.0" in done.stdout, done.stderr.decode()
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_groups_outlast_the_threads_and_exit_handlers_of_a_worker(shell, python, method):
+    (shell.folder / "workers.py").write_text(
+        textwrap.dedent(f"""
+        import atexit, threading, time, torch, torch.distributed as dist
+
+        def report(when):
+            time.sleep(0.3)
+            dist.all_reduce(x := torch.ones(1))
+            print(when, x.item(), flush=True)
+
+        def worker(rank):
+            atexit.register(report, "handler") if {method!r} == "spawn" else None
+            dist.init_process_group("plait", store=dist.FileStore("s", 2), rank=rank, world_size=2)
+            threading.Thread(target=report, args=["thread"]).start()
+
+        if __name__ == "__main__":
+            torch.multiprocessing.start_processes(worker, nprocs=2, start_method={method!r})
+        """)
+    )
+    said = python("workers.py").stdout.decode()
+    assert (said.count("thread 2.0"), said.count("handler 2.0")) == (2, 2 * (method == "spawn"))

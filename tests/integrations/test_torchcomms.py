@@ -192,3 +192,17 @@ def test_ddp_over_the_package(shell, torchrun):
         dist.destroy_process_group()
     """
     torchrun(2, shell.script(source), env={"TORCH_DISTRIBUTED_USE_TORCHCOMMS": "1"})
+
+
+@needs_package
+def test_ddp_over_a_mesh_of_the_package(shell, torchrun):
+    source = """
+        import torch, torchcomms.device_mesh
+        from tests.integrations.training import assert_trained, make_model, train
+        comm = torchcomms.new_comm("plait", torch.device("cpu"), name="dp")
+        group = torchcomms.device_mesh.init_device_mesh((comm,), ("dp",)).get_group()
+        model = torch.nn.parallel.DistributedDataParallel(make_model(), process_group=group)
+        assert_trained(train(model, rank, 2))
+        comm.finalize()
+    """
+    torchrun(2, shell.script(source))

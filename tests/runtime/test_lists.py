@@ -27,7 +27,7 @@ def every_collective(comm):
         return [placed(comm, array, (me + i) % 3) for i, array in enumerate(arrays)]
 
     def check(found, expected):
-        assert all(map(np.array_equal, found, expected))
+        assert all(np.array_equal(*pair) for pair in zip(found, expected, strict=True))
 
     for rows in ([3] * comm.size, [0, 70_001, 5][: comm.size]):
         parts = [block(peer, 0, rows[peer]) for peer in ranks]
@@ -49,7 +49,9 @@ def every_collective(comm):
             check([comm.reduce_scatter(x, out=x[me], algorithm=name)], [total])
 
         out = listed(map(np.zeros_like, parts))
-        check(comm.gather(parts[me], comm.size - 1, out=out, counts=rows) or [], parts)
+        gathered = comm.gather(parts[me], 0, out=out, counts=rows)
+        assert gathered is (None if me else out)
+        check(out, [part * (me == 0) for part in parts])
         mine = comm.scatter(listed(parts), 0, out=np.zeros_like(parts[me]), counts=rows)
         check([mine], [parts[me]])
 

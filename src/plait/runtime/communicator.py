@@ -60,6 +60,8 @@ class Communicator(_native.Communicator):
         self.local_size = len(wiring.neighbours)
         self.parent_ranks = parent_ranks
         self._job_ranks = job_ranks or list(range(self.size))
+        # Calls that Python is still finishing. Closing waits for them.
+        self._unfinished: set[Any] = set()
         self._name = name
         self._epoch = epoch
         self._host = wiring.host

@@ -1,8 +1,9 @@
 """Closing, by the program or at its end, so that what a rank still owes its peers is sent."""
 
-import atexit
 import os
 import sys
+import threading
+from collections.abc import Callable
 from weakref import WeakSet
 
 from plait import _native
@@ -13,9 +14,13 @@ _QUIET_SECONDS = 5.0
 _open: WeakSet[_native.Communicator] = WeakSet()
 _registered_in = 0  # A process id.
 
+after_closing_all: list[Callable[[], None]] = []
+
 
 def close(comm: _native.Communicator, at_exit: bool = False) -> None:
     try:
+        for unfinished in list(getattr(comm, "_unfinished", ())):
+            unfinished.wait()
         for work in comm._leave(at_exit):
             if at_exit:
                 _explain_if_slow(work, comm.rank)
@@ -26,14 +31,23 @@ def close(comm: _native.Communicator, at_exit: bool = False) -> None:
 
 
 def close_at_exit(comm: _native.Communicator) -> None:
+    """The package's first module has told `atexit` of `close_all`."""
     global _registered_in
     _open.add(comm)
-    if _registered_in != os.getpid():
+    util = sys.modules.get("multiprocessing.util")
+    if util and util.process.parent_process() and _registered_in != os.getpid():
         _registered_in = os.getpid()
-        atexit.register(close_all)
-        # A child of multiprocessing runs its finalisers, but nothing from `atexit`.
-        if util := sys.modules.get("multiprocessing.util"):
-            util.Finalize(None, close_all, exitpriority=0)
+        util.Finalize(None, _end_child, exitpriority=0)
+
+
+def _end_child() -> None:
+    """A child of multiprocessing runs its finalisers before its threads have ended, and only a
+    spawned one goes on to `atexit`."""
+    if not _crashed():
+        if sys.modules["multiprocessing"].get_start_method(allow_none=True) == "spawn":
+            return
+        threading._shutdown()  # type: ignore[attr-defined]
+    close_all()
 
 
 def is_clean(error: BaseException | None) -> bool:
@@ -64,3 +78,5 @@ def close_all() -> None:
             close(comm, at_exit=True) if finish else comm._close()
         except PlaitError as error:
             print(f"plait: rank {comm.rank} found a failure at exit: {error}", file=sys.stderr)
+    for step in after_closing_all:
+        step()

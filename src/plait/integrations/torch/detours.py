@@ -12,14 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import (
-    Reducer,
     _register_work,
     _resolve_process_group,
 )
 
+from plait.integrations.torch import ddp
 from plait.integrations.torch.group import PlaitGroup
 from plait.integrations.torch.untraced import untraced
-from plait.integrations.torch.work import Work
 
 
 @functools.cache
@@ -30,8 +29,7 @@ def install() -> object:
         library.impl(kernel.__name__, _for_plait_groups(kernel), "CPU")  # type: ignore[no-untyped-call]
     c10d = dist.distributed_c10d
     dist.monitored_barrier = c10d.monitored_barrier = _admit_plait(c10d.monitored_barrier)
-    keeps_work = "_set_forward_pass_work_handle"
-    setattr(Reducer, keeps_work, _pass_work_from_cpp(getattr(Reducer, keeps_work)))
+    ddp.install()
     return library
 
 
@@ -78,15 +76,3 @@ def _admit_plait(monitored_barrier: Callable[..., None]) -> Any:
         return monitored_barrier(*arguments, **named)
 
     return admitting
-
-
-def _pass_work_from_cpp(keep: Callable[..., None]) -> Callable[..., None]:
-    """With uneven inputs, DDP keeps only the C++ half of a work, whose own `wait` never returns."""
-
-    @untraced
-    def passing(reducer: Reducer, work: dist.Work, *rest: Any) -> None:
-        if isinstance(work, Work):
-            work = torch._C._distributed_c10d._create_work_from_future(work.get_future())  # type: ignore[attr-defined]
-        keep(reducer, work, *rest)
-
-    return passing

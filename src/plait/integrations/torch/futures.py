@@ -10,17 +10,10 @@ from typing import Any
 
 import torch
 
-from plait.integrations.torch import threads
+from plait.integrations.torch import ddp, threads
 from plait.integrations.torch.operations import Handle
 
 Future = torch.futures.Future[Any]
-
-# The Python functions under which DDP runs its communication hook: in the backward pass, and on a
-# rank that has run out of inputs.
-_HOOK_CALLERS = ("_engine_run_backward", "_match_all_reduce_for_bwd_pass")
-
-# By thread: set once the futures that its last hook asked for have run their callbacks.
-hook_callbacks: dict[int, list[threading.Event]] = {}
 
 
 class Watcher:
@@ -67,31 +60,9 @@ def make_future(
         settle()
         return future
     if number is not None:
-        _join_backward(handle, settled)
+        ddp.note_future(sys._getframe(1).f_back, handle.wait, partial(_outlast, handle), settled)
     watcher.watch(handle, number, settle)
     return future
-
-
-def await_hook_callbacks() -> None:
-    """A callback may issue collectives, as PowerSGD's do. They must precede the next bucket's on
-    every rank, whether or not that rank had to wait for the future."""
-    for settled in hook_callbacks.pop(threading.get_ident(), ()):
-        settled.wait()
-
-
-def _join_backward(handle: Handle, settled: threading.Event) -> None:
-    names, frame = [], sys._getframe(2).f_back
-    while frame:
-        names.append(frame.f_code.co_name)
-        frame = frame.f_back
-    built_in_hook = bool(names) and names[0] in _HOOK_CALLERS
-    if not built_in_hook and not set(names).isdisjoint(_HOOK_CALLERS):
-        hook_callbacks.setdefault(threading.get_ident(), []).append(settled)
-    if torch._C._current_graph_task_id() >= 0:
-        # DDP's own wait follows, and is deaf to Ctrl-C and knows no error but RuntimeError. A
-        # hook in Python may handle a failure itself.
-        wait = handle.wait if built_in_hook else partial(_outlast, handle)
-        torch.autograd.Variable._execution_engine.queue_callback(wait)
 
 
 def _serve_alone(handle: Handle, ended: Callable[[], None]) -> None:

@@ -3,19 +3,23 @@
 # Each method stands for all of PyTorch's overloads of it.
 # mypy: disable-error-code="override, assignment"
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from itertools import count, zip_longest
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, strided
 from torch._C._distributed_c10d import AllreduceOptions, ReduceOp
+from torch.autograd.graph import increment_version
+from torch.nn import Parameter
 
 from plait._native import peek_options
 from plait.integrations.torch import observers, operations, sparse
 from plait.integrations.torch.base import BaseGroup
-from plait.integrations.torch.futures import Watcher, await_hook_callbacks, hook_callbacks
-from plait.integrations.torch.observers import dispatch_modes, profiling
+from plait.integrations.torch.ddp import await_hook_callbacks, hook_callbacks
+from plait.integrations.torch.futures import Watcher
+from plait.integrations.torch.observers import dispatch_modes, jit_tracing, profiling
 from plait.integrations.torch.operations import Handle, Several, Tensors, coalesced
 from plait.integrations.torch.options import (
     BLOCKING_OPERATORS,
@@ -33,9 +37,9 @@ _OP, _ROOT = ("op",), ("root",)
 class PlaitGroup(BaseGroup):
     def __init__(self, request: Any) -> None:
         super().__init__(request)
-        self._watcher = Watcher()
+        self._watcher, self._sparse_watcher = Watcher(), Watcher()
         self._numbers, self._sparse_numbers = count(), count()
-        self._batch: list[Handle] | None = None  # The calls since `_start_coalescing`.
+        self._batch: deque[Work] | None = None  # The calls since `_start_coalescing`.
 
     def allreduce(
         self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None
@@ -45,14 +49,15 @@ class PlaitGroup(BaseGroup):
             type(opts) is AllreduceOptions
             and (name := BLOCKING_OPERATORS.get(peek_options(opts)))
             and len(tensors) == 1
-            and not (tensors[0].is_sparse or hook_callbacks or profiling() or dispatch_modes())
+            and not (tensors[0].is_sparse or hook_callbacks)
+            and not (profiling() or dispatch_modes() or jit_tracing())
         ):
             self._comm.all_reduce(tensors[0], name)
             return FINISHED
         opts = read_options((opts or op or ReduceOp.SUM, timeout), {}, _OP)
         x, operator = self._one(tensors), read_operator(opts)
         if x.is_sparse:
-            arguments = (x, operator, self._sparse_numbers)
+            arguments = (x, operator, self._sparse_numbers, self._sparse_watcher)
             return self._issue("sparse_all_reduce", sparse.all_reduce, arguments, opts, [x])
         return self._issue("all_reduce", operations.all_reduce, (x, operator), opts, [x])
 
@@ -67,6 +72,7 @@ class PlaitGroup(BaseGroup):
 
     def allgather(self, outputs: Any, inputs: Tensor | Tensors, *rest: Any, **named: Any) -> Work:
         opts, out = read_options(rest, named), self._one_list(outputs)
+        _mark_written(out)
         return self._issue("all_gather", operations.all_gather, (out, self._one(inputs)), opts, out)
 
     def all_gather_single(self, out: Tensor, x: Tensor, *rest: Any, **named: Any) -> Work:
@@ -75,6 +81,7 @@ class PlaitGroup(BaseGroup):
 
     def gather(self, outputs: Any, inputs: Tensor | Tensors, *rest: Any, **named: Any) -> Work:
         opts, out = read_options(rest, named, _ROOT), self._one_list(outputs)
+        _mark_written(out)
         arguments = (out, self._one(inputs), opts.rootRank)
         return self._issue("gather", operations.gather, arguments, opts, out)
 
@@ -128,7 +135,7 @@ class PlaitGroup(BaseGroup):
 
     def allreduce_coalesced(self, tensors: Tensors, *rest: Any, **named: Any) -> Work:
         opts = read_options(rest, named)
-        arguments = (operations.all_reduce, [tensors], [read_operator(opts)])
+        arguments = (operations.all_reduce, [_distinct(tensors)], [read_operator(opts)])
         return self._issue("all_reduce_coalesced", coalesced, arguments, opts, list(tensors))
 
     def allgather_coalesced(
@@ -171,11 +178,11 @@ class PlaitGroup(BaseGroup):
         return self._post("recv_any_source", self._comm.recv, tensors, None, tag)
 
     def _start_coalescing(self, device: object) -> None:
-        self._batch = []
+        self._batch = deque()
 
     def _end_coalescing(self, device: object) -> Work:
-        batch, self._batch = self._batch or [], None
-        return Work(Several(batch), [], self._watcher)
+        batch, self._batch = self._batch or (), None
+        return Work(Several([work.handle for work in batch]), [], self._watcher)
 
     def _issue(
         self,
@@ -187,8 +194,8 @@ class PlaitGroup(BaseGroup):
     ) -> Work:
         if hook_callbacks:
             await_hook_callbacks()
-        if dispatch_modes():
-            observers.count(name)
+        if (dispatch_modes() or jit_tracing()) and not observers.runs_under_modes(name):
+            return self._work(Several([]), results, None)
         if profiling():
             operation = observers.event(name, arguments)(operation)
         # Of its blocking calls, `torch.distributed` gives only a barrier a timeout.
@@ -218,14 +225,20 @@ class PlaitGroup(BaseGroup):
             raise ValueError(f"{name} takes a list of one tensor, not of {len(tensors)}")
         if not 0 <= tag < sparse.FIRST_OWN_TAG:
             raise ValueError(f"tag must be from 0 to 2**31 - 1, not {tag}")
+        if (dispatch_modes() or jit_tracing()) and not observers.runs_under_modes(name):
+            return self._work(Several([]), list(tensors), None)
         if profiling():
             method = observers.event(name, tensors)(method)
         return self._work(method(tensors[0], peer, tag, async_op=True), list(tensors), None)
 
     def _work(self, handle: Handle, results: list[Any], number: int | None) -> Work:
-        if self._batch is not None:
-            self._batch.append(handle)
-        return Work(handle, results, self._watcher, number)
+        work = Work(handle, results, self._watcher, number)
+        if (batch := self._batch) is not None:
+            # After an exception, PyTorch never ends the batch, which must not hoard tensors.
+            while batch and batch[0].is_completed() and batch[0].is_success():
+                batch.popleft()
+            batch.append(work)
+        return work
 
     def _one(self, tensors: Any) -> Any:
         if type(tensors) is not list and isinstance(tensors, Tensor):
@@ -238,3 +251,18 @@ class PlaitGroup(BaseGroup):
     def _one_list(self, lists: Any) -> list[Tensor]:
         """A tensor for each rank, by itself or in a list of one. Empty off a root."""
         return list(lists if not lists or isinstance(lists[0], Tensor) else self._one(lists))
+
+
+def _mark_written(tensors: list[Tensor]) -> None:
+    """Gloo copies into the tensors of a list, so autograd notices if it had saved one."""
+    increment_version(tensors)
+
+
+def _distinct(tensors: Tensors) -> list[Tensor]:
+    """Gloo reduces a tensor that is listed twice, as a tied weight may be, only once."""
+
+    def place(position: int, x: Tensor) -> object:
+        has_memory = type(x) in (Tensor, Parameter) and x.layout == strided and x.data_ptr()
+        return (x.data_ptr(), x.shape, x.stride()) if has_memory else position
+
+    return list({place(*listed): listed[1] for listed in enumerate(tensors)}.values())

@@ -13,6 +13,7 @@ from plait.integrations.torch import NAME
 
 profiling = torch._C._autograd._profiler_enabled
 dispatch_modes = torch._C._len_torch_dispatch_stack
+jit_tracing = torch._C._is_tracing
 
 # The dispatcher's operator for each call that CommDebugMode counts.
 _OPERATORS = {
@@ -45,11 +46,19 @@ def event(name: str, arguments: Any = ()) -> Iterator[None]:
         _record_function_with_args_exit(record)
 
 
-def count(name: str) -> None:
+def runs_under_modes(name: str) -> bool:
+    """Counts the call, and says whether its tensors are real. No tracer could record it."""
+    keys = torch._C._TorchDispatchModeKey
+    if jit_tracing() or torch._C._get_dispatch_mode(keys.PROXY):
+        raise NotImplementedError(
+            f'A trace would leave out {name} on the "{NAME}" back end. Use torch.compile, or the '
+            "functional collectives"
+        )
     debug = sys.modules.get("torch.distributed.tensor.debug")
     for mode in _get_current_dispatch_mode_stack():
         if debug and isinstance(mode, debug.CommDebugMode) and name in _OPERATORS:
             mode.comm_counts[getattr(torch.ops.c10d, _OPERATORS[name])] += 1
+    return not torch._C._get_dispatch_mode(keys.FAKE)
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:

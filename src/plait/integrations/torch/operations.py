@@ -6,6 +6,7 @@ a call that it refuses, so a rank that catches the error cannot pair its next ca
 last; what is refused here is counted in the same way.
 """
 
+import operator
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -118,7 +119,7 @@ def all_to_all_single(
     async_op: bool,
 ) -> Any:
     """Without its rows, a tensor is split evenly."""
-    if not out_rows and not x_rows and x.dim() and not x.shape[0] % comm.size:
+    if len(out_rows) == len(x_rows) == 0 and x.dim() and not x.shape[0] % comm.size:
         return comm.all_to_all(x, out=out, async_op=async_op)
     with checking(comm, "all_to_all"):
         sent = _elements("input", x, x_rows, comm.size)
@@ -127,7 +128,11 @@ def all_to_all_single(
 
 
 def barrier(comm: Communicator, async_op: bool) -> Any:
-    return comm.barrier(async_op=async_op)
+    """Once it has ended, so has every earlier call, a sparse one included."""
+    if not comm._unfinished:
+        return comm.barrier(async_op=async_op)
+    handle = Several([*comm._unfinished.copy(), comm.barrier(async_op=True)])
+    return handle if async_op else handle.wait()
 
 
 def coalesced(
@@ -157,8 +162,9 @@ def _scaled(comm: Communicator, name: str, x: Tensor | Tensors, op: ScaledSum) -
 
 def _elements(role: str, tensor: Tensor, rows: Sequence[int], ranks: int) -> list[int]:
     shape = tensor.shape or torch.Size([1])
+    rows = [operator.index(count) for count in rows]
     split = rows or [shape[0] // ranks] * ranks
     if len(split) != ranks or sum(split) != shape[0] or min(split) < 0:
-        how = f"as {list(rows)}" if rows else "evenly"
+        how = f"as {rows}" if rows else "evenly"
         raise ValueError(f"the {shape[0]} rows of the {role} do not split {how} over {ranks} ranks")
     return [count * shape[1:].numel() for count in split]

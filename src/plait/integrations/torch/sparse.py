@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from plait import Communicator
-from plait.integrations.torch import threads
+from plait.integrations.torch.futures import Watcher
 from plait.integrations.torch.operations import Operator, ScaledSum
 from plait.runtime.objects import checking
 
@@ -25,7 +25,9 @@ FIRST_OWN_TAG = 1 << 31
 class SparseSum:
     """The handle of one such call. `numbers` tell its messages from those of other calls."""
 
-    def __init__(self, comm: Communicator, x: Tensor, op: Operator, numbers: Iterator[int]) -> None:
+    def __init__(
+        self, comm: Communicator, x: Tensor, op: Operator, numbers: Iterator[int], watcher: Watcher
+    ) -> None:
         with checking(comm, "all_reduce"):
             own = _entries(x, op)
         self._comm, self._x, self._average = comm, x, op == "avg"
@@ -44,14 +46,19 @@ class SparseSum:
         ]
         self._ended = threading.Event()
         self._error: Exception | None = None
-        threads.start(self._finish)
+        comm._unfinished.add(self)
+        watcher.watch(self._counts, self._tag, self._finish)
 
     def done(self) -> bool:
         return self._ended.is_set()
 
     def wait(self, timeout: float | None = None) -> None:
         # Past this, every rank has made the call, and the rest needs nothing of their programs.
-        self._counts.wait(timeout)
+        try:
+            self._counts.wait(timeout)
+        except BaseException:
+            self._comm._unfinished.discard(self)  # The end of the program must not wait again.
+            raise
         self._ended.wait()
         if self._error:
             raise self._error
@@ -67,6 +74,7 @@ class SparseSum:
         except Exception as error:
             self._error = error
         self._ended.set()
+        self._comm._unfinished.discard(self)
 
     def _receive(self, counts: list[int]) -> tuple[Tensor, Tensor]:
         own_indices, own_values = self._own
@@ -96,9 +104,14 @@ class SparseSum:
 
 
 def all_reduce(
-    comm: Communicator, x: Tensor, op: Operator, numbers: Iterator[int], async_op: bool
+    comm: Communicator,
+    x: Tensor,
+    op: Operator,
+    numbers: Iterator[int],
+    watcher: Watcher,
+    async_op: bool,
 ) -> Any:
-    handle = SparseSum(comm, x, op, numbers)
+    handle = SparseSum(comm, x, op, numbers, watcher)
     return handle if async_op else handle.wait()
 
 

@@ -4,16 +4,17 @@ A job never waits for a thread, so one that blocks holds up no other. The standa
 will not do: the end of a program waits for its jobs before any communicator is closed.
 """
 
-import atexit
 import os
 import threading
 from collections.abc import Callable
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from plait.runtime import lifetime
 
 # How long the end of a program waits for callbacks that are still running.
 _GRACE_SECONDS = 5.0
+
+_IDLE_SECONDS = 10.0
 
 
 class _Pool:
@@ -32,15 +33,22 @@ class _Pool:
 
     def _serve(self) -> None:
         while True:
-            self._jobs.get()()
+            try:
+                job = self._jobs.get(timeout=_IDLE_SECONDS)
+            except Empty:
+                with self._changed:
+                    if self._threads > self._unfinished:
+                        self._threads -= 1
+                        return
+                continue
+            job()
+            del job  # Its tensors go now, while the end of the program would still wait.
             with self._changed:
                 self._unfinished -= 1
                 self._changed.notify_all()
 
     def drain(self) -> None:
         """A thread that is inside PyTorch when the interpreter stops would abort the process."""
-        if self._unfinished:
-            lifetime.close_all()
         with self._changed:
             self._changed.wait_for(lambda: not self._unfinished, _GRACE_SECONDS)
 
@@ -57,4 +65,4 @@ def _reset() -> None:
 
 _pool = _Pool()
 os.register_at_fork(after_in_child=_reset)
-atexit.register(lambda: _pool.drain())
+lifetime.after_closing_all.append(lambda: _pool.drain())

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.distributed.distributed_c10d import _world
 
 from plait import Communicator
 from plait.integrations.torch import NAME, observers, operations
@@ -32,8 +33,7 @@ class Adapter:
                 "Torchcomms passes a back end neither rank nor size: set RANK and WORLD_SIZE, "
                 "as torchrun and `plait run` do"
             )
-        # `torch.distributed` sets this hint. Under it, Torchcomms completes a collective's future
-        # only when its work is waited for, which DDP never does.
+        # `torch.distributed` sets this hint.
         blocks = options.hints.get("persistent_store") == "true"
         self._adopt(join(rank, size, options.store, options.timeout, name), name, blocks)
 
@@ -124,8 +124,18 @@ class Adapter:
         return self._issue(operations.barrier, async_op)
 
     def _issue(self, operation: Callable[..., Any], async_op: bool, *arguments: Any) -> Result:
-        async_op = async_op and not self._blocks
+        async_op = async_op and not self._serves_a_group()
         return _call(operation.__name__, operation, (self._comm, *arguments), async_op)
+
+    def _serves_a_group(self) -> bool:
+        """Under a process group, Torchcomms completes a collective's future only when its work is
+        waited for, which DDP never does, and frees the work without the GIL. So they block."""
+        for group in () if self._blocks else list(_world.pg_map):
+            for device in group._device_types:
+                wrapper: Any = group._get_backend(device)
+                if hasattr(wrapper, "get_comm") and wrapper.get_comm().get_backend_impl() is self:
+                    self._blocks = True
+        return self._blocks
 
     def _operator(self, op: Any) -> str:
         if (name := op.type.name) == "PREMUL_SUM":
