@@ -186,7 +186,8 @@ def test_ddp_over_the_package(shell, torchrun):
         from tests.integrations.tensors import total
         from tests.integrations.training import assert_trained, make_model, train
         dist.init_process_group("plait")
-        assert dist.group.WORLD._get_backend(torch.device("cpu")).get_comm().get_backend() == "plait"
+        wrapper = dist.group.WORLD._get_backend(torch.device("cpu"))
+        assert wrapper.get_comm().get_backend() == "plait"
         assert total(1, dist.new_group([0, 1])) == 2
         assert_trained(train(torch.nn.parallel.DistributedDataParallel(make_model()), rank, 2))
         dist.destroy_process_group()

@@ -85,7 +85,7 @@ def tensors(comm):
             assert torch.equal(comm.all_reduce(x), 2 * expected)
 
     for bad in (torch.ones(2, device="meta"), torch.ones(2).to_sparse()):
-        with pytest.raises(TypeError, match="not a dense array|on the device 'meta'"):
+        with pytest.raises(TypeError, match=r"not a dense array|on the device 'meta'"):
             comm.all_reduce(bad)
     with pytest.raises(ValueError, match="share memory"):
         comm.all_reduce(torch.ones(1).expand(4))

@@ -11,8 +11,10 @@ from typing import Any
 
 from torch import Tensor, strided
 from torch._C._distributed_c10d import AllreduceOptions, ReduceOp
+from torch.autograd import profiler
 from torch.autograd.graph import increment_version
 from torch.nn import Parameter
+from torch.utils import _python_dispatch
 
 from plait._native import peek_options
 from plait.integrations.torch import observers, operations, sparse
@@ -37,6 +39,7 @@ _OP, _ROOT = ("op",), ("root",)
 class PlaitGroup(BaseGroup):
     def __init__(self, request: Any) -> None:
         super().__init__(request)
+        self._all_reduce = self._comm.all_reduce
         self._watcher, self._sparse_watcher = Watcher(), Watcher()
         self._numbers, self._sparse_numbers = count(), count()
         self._batch: deque[Work] | None = None  # The calls since `_start_coalescing`.
@@ -49,10 +52,10 @@ class PlaitGroup(BaseGroup):
             type(opts) is AllreduceOptions
             and (name := BLOCKING_OPERATORS.get(peek_options(opts)))
             and len(tensors) == 1
-            and not (tensors[0].is_sparse or hook_callbacks)
-            and not (profiling() or dispatch_modes() or jit_tracing())
+            and not (tensors[0].is_sparse or hook_callbacks or jit_tracing())
+            and not (profiler._is_profiler_enabled or _python_dispatch._is_in_torch_dispatch_mode)
         ):
-            self._comm.all_reduce(tensors[0], name)
+            self._all_reduce(tensors[0], name)
             return FINISHED
         opts = read_options((opts or op or ReduceOp.SUM, timeout), {}, _OP)
         x, operator = self._one(tensors), read_operator(opts)
