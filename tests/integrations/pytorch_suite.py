@@ -40,7 +40,8 @@ class Plait(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
 def kind_of(name):
     test = getattr(Plait, name)
     source = inspect.getsource(test)
-    if NEEDS_GPU.search(source[: source.index(name) + len(name)]):
+    head = source[: source.index(name) + len(name)]
+    if NEEDS_GPU.search(head) or "@unittest.skip(" in head:  # The second is off for every back end.
         return None
     if not getattr(test, "__unittest_skip__", False):
         return "general"

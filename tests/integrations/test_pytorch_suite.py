@@ -20,4 +20,4 @@ def test_the_general_suite_passes(shell, python):
     report |= run(8, *(name for name, test in report.items() if test["outcome"] == "skipped"))
     assert not {name: test for name, test in report.items() if test["outcome"] != "passed"}
     kinds = Counter(test["kind"] for test in report.values())
-    assert kinds["general"] >= 80 and kinds["named"] >= 37
+    assert kinds["general"] >= 80 and kinds["named"] >= 36
