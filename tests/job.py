@@ -2,9 +2,11 @@
 
 import multiprocessing
 import os
+import signal
 import time
 import traceback
 import warnings
+from contextlib import contextmanager
 from multiprocessing.connection import wait
 
 import plait._native
@@ -31,6 +33,15 @@ TRANSPORTS = {"shm": SHM, "tcp": TCP, "mixed": two_hosts}
 def pull_regardless():
     """For a rank before `init`: use process_vm_readv wherever it is allowed, even if it is slow."""
     plait._native.pulling_pays = lambda: True
+
+
+@contextmanager
+def frozen(pid):
+    """For a rank: hold a peer where it is while the block runs."""
+    os.kill(pid, signal.SIGSTOP)
+    time.sleep(0.1)
+    yield
+    os.kill(pid, signal.SIGCONT)
 
 
 def _rank_main(environment, function, arguments, init, results):

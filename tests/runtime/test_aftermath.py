@@ -2,7 +2,6 @@
 
 import os
 import resource
-import signal
 import threading
 import time
 
@@ -27,12 +26,10 @@ def late_borrower(comm):
             work.wait()
         return
     comm.recv(NOTHING, 1)
-    os.kill(borrower, signal.SIGSTOP)
-    time.sleep(0.1)
-    comm.all_reduce(x, async_op=True)
-    comm.abort()
-    x.fill(100)
-    os.kill(borrower, signal.SIGCONT)
+    with job.frozen(borrower):
+        comm.all_reduce(x, async_op=True)
+        comm.abort()
+        x.fill(100)
     time.sleep(0.5)
     assert (x == 100).all()
 

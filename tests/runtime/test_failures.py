@@ -189,12 +189,10 @@ def lender_gives_up(rank, shared):
         return
     # The borrower is in the call, but frozen until the loan is there and the array has changed.
     comm.recv(np.empty(0), 1)
-    os.kill(borrower, signal.SIGSTOP)
-    time.sleep(0.1)
-    comm.broadcast(x, async_op=True)
-    comm.abort()
-    x.fill(2)
-    os.kill(borrower, signal.SIGCONT)
+    with job.frozen(borrower):
+        comm.broadcast(x, async_op=True)
+        comm.abort()
+        x.fill(2)
     comm.close()  # It does not raise what this rank did itself.
 
 

@@ -21,7 +21,7 @@ from plait.integrations.torch import observers, operations, sparse
 from plait.integrations.torch.base import BaseGroup
 from plait.integrations.torch.ddp import await_hook_callbacks, hook_callbacks
 from plait.integrations.torch.futures import Watcher
-from plait.integrations.torch.observers import dispatch_modes, jit_tracing, profiling
+from plait.integrations.torch.observers import jit_tracing, profiling
 from plait.integrations.torch.operations import Handle, Several, Tensors, coalesced
 from plait.integrations.torch.options import (
     BLOCKING_OPERATORS,
@@ -197,7 +197,7 @@ class PlaitGroup(BaseGroup):
     ) -> Work:
         if hook_callbacks:
             await_hook_callbacks()
-        if (dispatch_modes() or jit_tracing()) and not observers.runs_under_modes(name):
+        if not observers.admit(name):
             return self._work(Several([]), results, None)
         if profiling():
             operation = observers.event(name, arguments)(operation)
@@ -228,7 +228,7 @@ class PlaitGroup(BaseGroup):
             raise ValueError(f"{name} takes a list of one tensor, not of {len(tensors)}")
         if not 0 <= tag < sparse.FIRST_OWN_TAG:
             raise ValueError(f"tag must be from 0 to 2**31 - 1, not {tag}")
-        if (dispatch_modes() or jit_tracing()) and not observers.runs_under_modes(name):
+        if not observers.admit(name):
             return self._work(Several([]), list(tensors), None)
         if profiling():
             method = observers.event(name, tensors)(method)

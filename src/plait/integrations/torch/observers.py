@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from plait.integrations.torch import NAME
 
 profiling = torch._C._autograd._profiler_enabled
-dispatch_modes = torch._C._len_torch_dispatch_stack
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 jit_tracing = torch._C._is_tracing
 
 # The dispatcher's operator for each call that CommDebugMode counts.
@@ -46,8 +46,10 @@ def event(name: str, arguments: Any = ()) -> Iterator[None]:
         _record_function_with_args_exit(record)
 
 
-def runs_under_modes(name: str) -> bool:
+def admit(name: str) -> bool:
     """Counts the call, and says whether its tensors are real. No tracer could record it."""
+    if not (_dispatch_modes() or jit_tracing()):
+        return True
     keys = torch._C._TorchDispatchModeKey
     if jit_tracing() or torch._C._get_dispatch_mode(keys.PROXY):
         raise NotImplementedError(

@@ -35,8 +35,8 @@ def review_requests(c10d: Any) -> None:
 
 
 def _choose(c10d: Any, asked: str, request: dict[str, Any]) -> str:
-    names_gloo = asked == "undefined" or "gloo" in asked
-    if not (":" in asked and NAME in asked) and not (names_gloo and _replaces_gloo()):
+    replaces = (asked == "undefined" or "gloo" in asked) and _replaces_gloo()
+    if not replaces and not (":" in asked and NAME in asked):
         return asked
     by_device = c10d.BackendConfig(asked).get_device_backend_map()
     if NAME in by_device.values():
@@ -47,7 +47,7 @@ def _choose(c10d: Any, asked: str, request: dict[str, Any]) -> str:
                 f'back end as "{asked}" asks. Give each its own group: for example, start with '
                 f'"nccl", and pass new_group(backend="{NAME}") to the calls on CPU tensors.'
             )
-    elif by_device.get("cpu") == "gloo" and _replaces_gloo():
+    elif replaces and by_device.get("cpu") == "gloo":
         if set(by_device.values()) == {"gloo"}:
             _announce("PLAIT_REPLACE_GLOO is set, so Plait serves the requests for Gloo", request)
             return NAME
