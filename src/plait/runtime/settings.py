@@ -26,6 +26,13 @@ def _channels(text: str) -> int:
     return int(text)
 
 
+def _names(text: str) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(name.strip() for name in text.split(",")))
+    if not all(names):
+        raise ValueError
+    return names
+
+
 def _one_of(meanings: Mapping[str, object]) -> Callable[[str], object]:
     return lambda text: meanings[text.lower()]
 
@@ -47,10 +54,15 @@ def _algorithm_values() -> str:
 
 
 def _setting(
-    default: object, parse: Callable[[str], object], values: str, meaning: str, agreed: bool = False
+    default: object,
+    parse: Callable[[str], object],
+    values: str,
+    meaning: str,
+    agreed: bool = False,
+    secret: bool = False,
 ) -> Any:
     facts = {"parse": parse, "values": values, "meaning": meaning, "agreed": agreed}
-    return field(default=default, metadata=facts)
+    return field(default=default, metadata=facts, repr=not secret)
 
 
 _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True)
@@ -83,9 +95,9 @@ class Settings:
     )
     transport: str | None = _setting(
         None,
-        _one_of({"shm": "shm", "tcp": "tcp"}),
-        "shm or tcp",
-        "Forces a transport. With `shm`, start-up fails unless all ranks can share memory.",
+        _one_of({name: name for name in ("shm", "fabric", "tcp")}),
+        "shm, fabric or tcp",
+        "Forces a transport between all ranks. Start-up fails if some pair cannot use it.",
         agreed=True,
     )
     channels: int | None = _setting(
@@ -95,8 +107,35 @@ class Settings:
         "Forces the number of channels that each message is split across.",
         agreed=True,
     )
+    interface: tuple[str, ...] = _setting(
+        (),
+        _names,
+        "an interface's name or address, or several with commas between",
+        "The interfaces for traffic between hosts, over which channels are striped. "
+        "The default is the one that reaches the rendezvous.",
+    )
     host_id: str = _setting(
-        "", str, "any text", "Ranks with different values count as different hosts, and use TCP."
+        "", str, "any text", "Ranks with different values count as different hosts."
+    )
+    socket_dir: str = _setting(
+        "",
+        str,
+        "a directory",
+        "Lets ranks share memory across containers that all mount this directory.",
+    )
+    token: str = _setting(
+        "",
+        str,
+        "any text",
+        "The job's secret, which a rank must know to join. It is never sent.",
+        secret=True,
+    )
+    tuning: str = _setting(
+        "",
+        str,
+        "a file, or off",
+        "The table that `plait tune` writes and start-up reads. The default is "
+        "`plait/tuning.json` in the user's cache directory. Rank 0's counts for all.",
     )
     replace_gloo: bool = _setting(
         False,
