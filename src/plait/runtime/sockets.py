@@ -1,20 +1,27 @@
 """Blocking sockets for start-up, every wait on which ends at one deadline."""
 
 import json
-import selectors
 import socket
 import struct
 import time
+from _blake2 import blake2b
+from _operator import _compare_digest
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from plait.errors import MismatchError, PeerLostError, StallError, name_ranks
+from plait.runtime.gate import Gate, Interview
 
-_HELLO = struct.Struct("<16sII")  # The listener's key, the caller's rank, the job's size.
+LONGEST_VALUE = 1 << 20  # Bytes of JSON from one rank in one exchange.
+
+_HELLO = struct.Struct("<II16s")  # The caller's rank, the job's size, and their MAC.
 _LENGTH = struct.Struct("<I")
-_LONGEST_MESSAGE = 64 << 20
 _LONGEST_WAIT = 1e6  # Seconds: about the most that the system's waits accept.
+
+
+class _MalformedError(Exception):
+    pass
 
 
 class Deadline:
@@ -46,30 +53,38 @@ def talking_to(peer: int, connection: socket.socket, deadline: Deadline) -> Iter
         raise deadline.error([peer]) from None
     except (ConnectionError, EOFError):
         raise PeerLostError(f"rank {peer} left during start-up", [peer]) from None
+    except _MalformedError:
+        raise malformed(peer) from None
 
 
 def receive_exactly(connection: socket.socket, count: int) -> bytes:
     received = bytearray()
     while len(received) < count:
-        if not (more := connection.recv(count - len(received))):
+        if not (more := connection.recv(min(count - len(received), LONGEST_VALUE))):
             raise EOFError
         received += more
     return bytes(received)
 
 
-def send_message(connection: socket.socket, value: object) -> None:
+def encode(value: object) -> bytes:
     body = json.dumps(value).encode()
-    connection.sendall(_LENGTH.pack(len(body)) + body)
+    return _LENGTH.pack(len(body)) + body
 
 
-def receive_message(connection: socket.socket) -> Any:
+def receive_message(connection: socket.socket, longest: int) -> Any:
     (length,) = _LENGTH.unpack(receive_exactly(connection, _LENGTH.size))
-    if length > _LONGEST_MESSAGE:
-        raise EOFError
-    try:
-        return json.loads(receive_exactly(connection, length))
-    except ValueError:
-        raise EOFError from None
+    if length <= longest:
+        with suppress(ValueError, RecursionError):
+            return json.loads(receive_exactly(connection, length))
+    raise _MalformedError
+
+
+def malformed(peer: int) -> MismatchError:
+    return MismatchError(
+        f"rank {peer} sent a malformed or oversized message during start-up. "
+        "Every rank must have the same version of Plait",
+        [peer],
+    )
 
 
 def listen(host: str, port: int = 0) -> socket.socket:
@@ -83,8 +98,24 @@ def no_delay(connection: socket.socket) -> socket.socket:
     return connection
 
 
+def mac(key: bytes, purpose: bytes, *parts: bytes) -> bytes:
+    """32 bytes that only a holder of `key` can compute. `purpose` has at most 16 bytes."""
+    message = b"".join(_LENGTH.pack(len(part)) + part for part in parts)
+    return blake2b(message, digest_size=32, key=key, person=purpose).digest()
+
+
+def same(one: bytes, other: bytes) -> bool:
+    """Takes a time that does not depend on where they differ."""
+    return _compare_digest(one, other)
+
+
+def _hello(key: bytes, rank: int, size: int) -> bytes:
+    return _HELLO.pack(rank, size, mac(key, b"plait hello", _HELLO.pack(rank, size, b"")))
+
+
 def say_hello(connection: socket.socket, key: bytes, rank: int, size: int) -> None:
-    no_delay(connection).sendall(_HELLO.pack(key, rank, size))
+    """Anyone who has seen a hello can repeat it, so `key` must serve one listener only."""
+    no_delay(connection).sendall(_hello(key, rank, size))
 
 
 def greet(
@@ -95,45 +126,22 @@ def greet(
     deadline: Deadline,
     stack: ExitStack,
 ) -> Iterator[tuple[int, socket.socket]]:
-    """Accept a connection from each expected rank. Strangers are dropped, and hold up nobody."""
+    """Accept one connection from each expected rank. Strangers and repeats are dropped."""
     missing = set(expected)
-    listener.setblocking(False)
-    with selectors.PollSelector() as selector:
-        selector.register(listener, selectors.EVENT_READ)
+
+    def interview(_: socket.socket) -> Interview[int]:
+        hello = yield _HELLO.size
+        rank: int = _HELLO.unpack(hello)[0]
+        return rank if rank in missing and same(hello, _hello(key, rank, size)) else None
+
+    with Gate(listener, len(missing), interview) as gate:
         while missing:
             if deadline.passed():
                 raise deadline.error(missing)
-            for entry, _ in selector.select(deadline.left()):
-                if entry.fileobj is listener:
-                    _accept(listener, selector, stack)
-                    continue
-                caller, hello = entry.data
-                try:
-                    hello += (more := caller.recv(_HELLO.size - len(hello)))
-                except ConnectionError:
-                    more = b""
-                if more and len(hello) < _HELLO.size:
-                    continue
-                selector.unregister(caller)
-                if not more or not hello.startswith(key):
-                    caller.close()
-                    continue
-                _, rank, their_size = _HELLO.unpack(hello)
-                yield rank, no_delay(caller)
-                if their_size != size:
-                    problem = f"rank {rank} has a world size of {their_size}, and others of {size}"
-                    raise MismatchError(problem, [rank])
-                if rank not in missing:
-                    raise MismatchError(f"two processes claim to be rank {rank}", [rank])
+            if admitted := gate.admit(deadline.left()):
+                rank, connection = admitted
                 missing.remove(rank)
-
-
-def _accept(listener: socket.socket, selector: selectors.BaseSelector, stack: ExitStack) -> None:
-    try:
-        caller = stack.enter_context(listener.accept()[0])
-    except (BlockingIOError, ConnectionError):
-        return
-    selector.register(caller, selectors.EVENT_READ, (caller, bytearray()))
+                yield rank, no_delay(stack.enter_context(connection))
 
 
 def address_towards(host: str) -> str:

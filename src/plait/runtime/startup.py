@@ -12,7 +12,11 @@ from typing import Any
 
 from plait.runtime.communicator import Communicator
 from plait.runtime.handshake import connect
-from plait.runtime.rendezvous import Rendezvous, StarRendezvous, Store, StoreRendezvous
+from plait.runtime.meeting.admission import Membership
+from plait.runtime.meeting.star import StarRendezvous
+from plait.runtime.meeting.store import Store, StoreRendezvous, host_of
+from plait.runtime.meeting.venue import Venue
+from plait.runtime.rendezvous import Rendezvous
 from plait.runtime.settings import read_settings
 from plait.runtime.sockets import Deadline
 
@@ -59,7 +63,9 @@ def join(
     rank, size = _place(rank, size)
     deadline = Deadline(settings.timeout)
     with ExitStack() as stack:
-        rendezvous = _rendezvous(rank, size, store, deadline, stack) if size > 1 else None
+        rendezvous = (
+            _rendezvous(rank, size, store, settings.token, deadline, stack) if size > 1 else None
+        )
         wiring = connect(rendezvous, rank, size, settings, deadline, stack)
         return Communicator(rank, wiring, settings, name, job_ranks=job_ranks)
 
@@ -117,15 +123,16 @@ def launchers_place(*preferred: tuple[str, str]) -> tuple[int | None, int | None
 
 
 def _rendezvous(
-    rank: int, size: int, store: Store | None, deadline: Deadline, stack: ExitStack
+    rank: int, size: int, store: Store | None, token: str, deadline: Deadline, stack: ExitStack
 ) -> Rendezvous:
     if store is None and (world := _torch_world()) and (world.rank(), world.size()) == (rank, size):
         # PyTorch's store is already on MASTER_PORT.
         store = sys.modules["torch.distributed.distributed_c10d"]._get_default_store()
+    host, membership = os.environ.get("MASTER_ADDR", "").strip().strip("[]"), Membership(token)
     if store is not None:
-        return StoreRendezvous(store, rank, size, deadline)
+        return StoreRendezvous(store, host or host_of(store), membership, rank, size, deadline)
 
-    host, port = os.environ.get("MASTER_ADDR", "").strip(), _number("MASTER_PORT")
+    port = _number("MASTER_PORT")
     if not host or port is None:
         raise ValueError(
             f"{size} ranks need a place to meet: start them with `plait run` or torchrun, "
@@ -138,5 +145,8 @@ def _rendezvous(
         stores = import_module("torch.distributed")
         agent = stores.TCPStore(host, port, timeout=timedelta(seconds=deadline.left()))
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        return StoreRendezvous(stores.PrefixStore(attempt, agent), rank, size, deadline)
-    return StarRendezvous(host, port, rank, size, deadline, stack)
+        return StoreRendezvous(
+            stores.PrefixStore(attempt, agent), host, membership, rank, size, deadline
+        )
+    venue = Venue([host], [port], False, f"MASTER_ADDR={host} and MASTER_PORT={port}")
+    return StarRendezvous(venue, membership, rank, size, deadline, stack)

@@ -1,5 +1,6 @@
 """The variables through which a rank learns its place in the job: torchrun's."""
 
+import os
 import socket
 from collections.abc import Mapping
 
@@ -12,6 +13,8 @@ def job_environment(base: Mapping[str, str], ranks: int, threads: int) -> dict[s
     environment = {k: v for k, v in base.items() if not k.startswith("TORCHELASTIC_")}
     if not environment.get("OMP_NUM_THREADS"):
         environment["OMP_NUM_THREADS"] = str(threads)
+    if not environment.get("PLAIT_TOKEN", "").strip():
+        environment["PLAIT_TOKEN"] = os.urandom(32).hex()
     return environment | {
         "WORLD_SIZE": str(ranks),
         "LOCAL_WORLD_SIZE": str(ranks),

@@ -1,0 +1,136 @@
+"""Accepts callers and hears many at once, so that strangers can hold up or exhaust nothing."""
+
+import errno
+import resource
+import selectors
+import socket
+import time
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Generic, Self, TypeVar
+
+from plait.errors import PlaitError
+
+Finding = TypeVar("Finding")
+
+# Yields how many bytes it needs next, and returns what it has found out, or None for a stranger.
+Interview = Generator[int, bytes, Finding | None]
+
+_ROOM_FOR_STRANGERS = 128
+# When the room is full, a caller loses its place after this long. Until then others wait in the
+# kernel's queue, so a flood cannot push out a member whose bytes are on their way.
+_PATIENCE_SECONDS = 0.5
+
+
+@dataclass
+class _Caller(Generic[Finding]):
+    interview: Interview[Finding]
+    needs: int
+    since: float = field(default_factory=time.monotonic)
+    heard: bytes = b""
+
+
+class Gate(Generic[Finding]):
+    def __init__(
+        self,
+        listener: socket.socket,
+        members: int,
+        interview: Callable[[socket.socket], Interview[Finding]],
+    ) -> None:
+        self._listener = listener
+        self._interview = interview
+        self._room = members + _ROOM_FOR_STRANGERS
+        self._callers: dict[socket.socket, _Caller[Finding]] = {}  # The oldest first.
+        self._selector = selectors.PollSelector()
+        self._dropped = 0
+        listener.setblocking(False)
+        _allow_descriptors(self._room)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for connection in list(self._callers):
+            self._drop(connection)
+        self._selector.close()
+
+    @property
+    def strangers(self) -> int:
+        return self._dropped + len(self._callers)
+
+    def admit(self, seconds: float) -> tuple[Finding, socket.socket] | None:
+        """Wait for news, and return a caller if that has got one through its interview."""
+        until_room = self._until_room()
+        if not until_room:
+            self._selector.register(self._listener, selectors.EVENT_READ)
+        ready = {key.fd for key, _ in self._selector.select(min(seconds, until_room or seconds))}
+        if not until_room:
+            self._selector.unregister(self._listener)
+        for connection in [each for each in self._callers if each.fileno() in ready]:
+            if (finding := self._hear(connection)) is not None:
+                return finding, connection
+        if self._listener.fileno() in ready:
+            self._accept()
+        return None
+
+    def _until_room(self) -> float:
+        if len(self._callers) < self._room:
+            return 0
+        oldest = next(iter(self._callers.values()))
+        return max(oldest.since + _PATIENCE_SECONDS - time.monotonic(), 0)
+
+    def _accept(self) -> None:
+        if len(self._callers) >= self._room:
+            self._drop(next(iter(self._callers)))
+        try:
+            connection = self._listener.accept()[0]
+        except OSError as error:  # Most are the caller's own failures, which Linux reports here.
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                if not self._callers:
+                    raise PlaitError(
+                        "start-up has too many open files: raise `ulimit -n`"
+                    ) from None
+                self._room = len(self._callers)
+            return
+        connection.setblocking(False)
+        interview = self._interview(connection)
+        self._callers[connection] = _Caller(interview, next(interview))
+        self._selector.register(connection, selectors.EVENT_READ)
+
+    def _hear(self, connection: socket.socket) -> Finding | None:
+        caller = self._callers[connection]
+        try:
+            if not (more := connection.recv(caller.needs - len(caller.heard))):
+                raise EOFError
+            caller.heard += more
+            if len(caller.heard) == caller.needs:
+                caller.needs, caller.heard = caller.interview.send(caller.heard), b""
+        except StopIteration as end:
+            finding: Finding | None = end.value
+            if finding is None:
+                self._drop(connection)
+            else:
+                self._forget(connection)
+                connection.setblocking(True)
+            return finding
+        except (OSError, EOFError):
+            self._drop(connection)
+        return None
+
+    def _forget(self, connection: socket.socket) -> None:
+        self._selector.unregister(connection)
+        del self._callers[connection]
+
+    def _drop(self, connection: socket.socket) -> None:
+        self._forget(connection)
+        connection.close()
+        self._dropped += 1
+
+
+def _allow_descriptors(count: int) -> None:
+    """The soft limit is often 1,024, and a rank goes on to hold several for each peer."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < (wanted := min(4 * count, hard)):
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,110 @@
+"""A caller and rank 0 prove to each other that they belong to one job, and send no secret.
+
+    caller   the meeting's label, a nonce
+    rank 0   the label, a nonce
+    caller   its rank and size, and a proof over these and both nonces
+    rank 0   a seed, and a proof over it and all of the above; or an empty frame, which refuses
+
+The caller proves itself first, so a stranger gets nothing to test guesses of the token against.
+"""
+
+import os
+import socket
+import struct
+from _blake2 import blake2b
+
+from plait.errors import PlaitError
+from plait.runtime.gate import Interview
+from plait.runtime.sockets import mac, no_delay, receive_exactly, same
+
+SEED_BYTES = 32
+
+_NONCE_BYTES = 16
+_PLACE = struct.Struct("<II")
+_LENGTH = struct.Struct("<H")
+_LONGEST_FRAME = 1024
+
+
+class Membership:
+    """What members know and strangers do not.
+
+    `meeting` is no secret. It tells apart jobs that may come to the same port.
+    """
+
+    remedy = "Every rank must have the same PLAIT_TOKEN, and no other job may use that port"
+
+    def __init__(self, token: str, meeting: str = "", launchers_secret: bytes = b"") -> None:
+        self.label = b"plait 1 " + mac(b"", b"plait label", meeting.encode())[:8]
+        self._key = mac(blake2b(os.fsencode(token)).digest(), b"plait key", launchers_secret)
+
+    def prove(self, statement: bytes) -> bytes:
+        return mac(self._key, b"plait proof", statement)
+
+    def believes(self, statement: bytes, proof: bytes) -> bool:
+        return same(proof, self.prove(statement))
+
+    def secret(self, seed: bytes) -> bytes:
+        return mac(self._key, b"plait secret", seed)
+
+
+class Doorkeeper:
+    """Rank 0's side."""
+
+    def __init__(self, membership: Membership) -> None:
+        self.seed = os.urandom(SEED_BYTES)
+        self.refused = 0
+        self._membership = membership
+
+    def interview(self, connection: socket.socket) -> Interview[tuple[int, int]]:
+        """Finds the caller's rank, and the size that it believes in."""
+        membership, nonce = self._membership, os.urandom(_NONCE_BYTES)
+        if (yield len(membership.label)) != membership.label:
+            return None
+        nonces = (yield _NONCE_BYTES) + nonce
+        no_delay(connection).sendall(membership.label + nonce)
+        (length,) = _LENGTH.unpack((yield _LENGTH.size))
+        if not _PLACE.size < length <= _LONGEST_FRAME:
+            return None
+        frame = yield length
+        place, proof = frame[: _PLACE.size], frame[_PLACE.size :]
+        if not membership.believes(b"caller" + nonces + place, proof):
+            self.refused += 1
+            _send_frame(connection, b"")
+            return None
+        _send_frame(
+            connection, self.seed + membership.prove(b"keeper" + nonces + place + self.seed)
+        )
+        rank, size = _PLACE.unpack(place)
+        return rank, size
+
+
+def knock(connection: socket.socket, membership: Membership) -> bytes:
+    """Both nonces. Up to here a caller may give up and try elsewhere, unnoticed by rank 0."""
+    nonce = os.urandom(_NONCE_BYTES)
+    no_delay(connection).sendall(membership.label + nonce)
+    if receive_exactly(connection, len(membership.label)) != membership.label:
+        raise EOFError
+    return nonce + receive_exactly(connection, _NONCE_BYTES)
+
+
+def enter(
+    connection: socket.socket, membership: Membership, nonces: bytes, rank: int, size: int
+) -> bytes:
+    """Rank 0's seed."""
+    where, place = "{} port {}".format(*connection.getpeername()), _PLACE.pack(rank, size)
+    _send_frame(connection, place + membership.prove(b"caller" + nonces + place))
+    (length,) = _LENGTH.unpack(receive_exactly(connection, _LENGTH.size))
+    if not length:
+        raise PlaitError(f"rank {rank} was turned away at {where}. {membership.remedy}")
+    frame = receive_exactly(connection, length) if length <= _LONGEST_FRAME else b""
+    seed, proof = frame[:SEED_BYTES], frame[SEED_BYTES:]
+    if not membership.believes(b"keeper" + nonces + place + seed, proof):
+        raise PlaitError(
+            f"the listener at {where} cannot prove to rank {rank} that it is this job's rank 0. "
+            + membership.remedy
+        )
+    return seed
+
+
+def _send_frame(connection: socket.socket, body: bytes) -> None:
+    connection.sendall(_LENGTH.pack(len(body)) + body)
