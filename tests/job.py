@@ -11,6 +11,7 @@ from multiprocessing.connection import wait
 
 import plait._native
 from plait.runtime.launcher.environment import free_port
+from tests import hosts
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["plait.runtime.startup", "ml_dtypes", "pytest"])
@@ -44,29 +45,33 @@ def frozen(pid):
     os.kill(pid, signal.SIGCONT)
 
 
-def _rank_main(environment, function, arguments, init, results):
+def _rank_main(place, environment, function, arguments, init, results):
     for name in [name for name in os.environ if name.startswith(LAUNCHERS)]:
         del os.environ[name]
     os.environ.update(environment)
     warnings.simplefilter("error", UserWarning)
     try:
+        if place:
+            place.enter()
         first = plait.init() if init else int(environment["RANK"])
         results.send((True, function(first, *arguments)))
     except BaseException:
         results.send((False, traceback.format_exc()))
 
 
-def run(size, function, *arguments, env=None, init=True, deadline=60, may_die=()):
+def run(size, function, *arguments, env=None, init=True, deadline=60, may_die=(), places=None):
     """Each rank's `function(comm, *arguments)`, or without `init`, `function(rank, *arguments)`.
 
     `env` is more variables, or a function from the rank to them. Ranks in `may_die` give DIED if
-    they do, and are not waited for once the others are done.
+    they do, and are not waited for once the others are done. `places` has a host or container
+    of a `hosts.Cluster` for each rank.
     """
     common = {
         "WORLD_SIZE": str(size),
-        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_ADDR": hosts.meeting_point(places) if places else "127.0.0.1",
         "MASTER_PORT": str(free_port()),
         "PLAIT_TIMEOUT": str(deadline / 2),
+        "PLAIT_TUNING": "off",
     }
     end = time.monotonic() + deadline
     processes, pending, results = [], {}, [DIED] * size
@@ -76,7 +81,7 @@ def run(size, function, *arguments, env=None, init=True, deadline=60, may_die=()
             reader, writer = _context.Pipe(duplex=False)
             pending[reader] = rank
             with writer:
-                launch = (own, function, arguments, init, writer)
+                launch = (places and places[rank], own, function, arguments, init, writer)
                 processes.append(_context.Process(target=_rank_main, args=launch))
                 processes[-1].start()
         failures = []
