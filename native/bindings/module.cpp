@@ -20,7 +20,7 @@ Descriptor duplicate(nb::handle fd) {
   return copy;
 }
 
-// From a plait.runtime.handshake.Route.
+// From a plait.runtime.routes.Route.
 Route read_route(nb::handle record, const Layout& layout) {
   Route route;
   if (!record.attr("memory").is_none()) {
@@ -28,25 +28,27 @@ Route read_route(nb::handle record, const Layout& layout) {
         layout, duplicate(record.attr("memory")), duplicate(record.attr("doorbell")),
         nb::cast<pid_t>(record.attr("pid")), nb::cast<bool>(record.attr("pulls")));
   }
-  route.address.host = nb::cast<std::string>(record.attr("host"));
-  route.address.port = nb::cast<int>(record.attr("port"));
-  const nb::bytes key = nb::cast<nb::bytes>(record.attr("key"));
-  std::memcpy(route.address.key.data(), key.c_str(), std::min(key.size(), sizeof(Key)));
+  for (nb::handle port : record.attr("ports")) {
+    route.address.push_back({nb::cast<std::string>(port[0]), nb::cast<int>(port[1])});
+  }
   return route;
 }
 
-void construct(Communicator* self, int rank, nb::list records, nb::handle listener,
+void construct(Communicator* self, int rank, nb::list records, nb::bytes secret, nb::list listening,
                std::size_t buffer_bytes, double timeout, bool crowded, std::uint16_t epoch,
                std::uint64_t first_sequence) {
   const Layout layout{static_cast<int>(records.size()), buffer_bytes};
   std::vector<Route> routes;
-  std::vector<Descriptor> links;
+  std::vector<Descriptor> links, listeners;
+  for (nb::handle fd : listening) listeners.push_back(duplicate(fd));
+  Key key{};
+  std::memcpy(key.data(), secret.c_str(), std::min(secret.size(), sizeof key));
   for (nb::handle record : records) {
     routes.push_back(read_route(record, layout));
     links.push_back(duplicate(record.attr("link")));
   }
   new (self)
-      Communicator(std::make_unique<Wiring>(rank, std::move(routes), duplicate(listener)),
+      Communicator(std::make_unique<Wiring>(rank, std::move(routes), key, std::move(listeners)),
                    std::move(links), {from_seconds(timeout), crowded, epoch, first_sequence});
 }
 
@@ -97,8 +99,8 @@ NB_MODULE(_native, module) {
 
   auto type =
       nb::class_<Communicator>(module, "Communicator", nb::type_slots(communicator_slots))
-          .def("__init__", construct, nb::arg("rank"), nb::arg("routes"),
-               nb::arg("listener").none(), nb::arg("buffer_bytes"), nb::arg("timeout"),
+          .def("__init__", construct, nb::arg("rank"), nb::arg("routes"), nb::arg("key"),
+               nb::arg("listeners"), nb::arg("buffer_bytes"), nb::arg("timeout"),
                nb::arg("crowded"), nb::arg("epoch"), nb::arg("first_sequence"))
           .def_ro("rank", &Communicator::rank)
           .def_ro("size", &Communicator::size)

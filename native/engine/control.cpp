@@ -7,6 +7,13 @@
 
 namespace plait {
 
+namespace {
+
+// A peer that left before it had a link could not say why. Others get this long to pass that on.
+constexpr Duration kHearsayGrace = 200ms;
+
+}  // namespace
+
 // Runs while the process has a communicator with peers.
 class Control::Thread {
  public:
@@ -70,13 +77,26 @@ class Control::Thread {
 Control::Control(Wiring& wiring, std::vector<Descriptor> sockets,
                  std::function<Report(std::uint64_t)> report)
     : wiring_(wiring), report_(std::move(report)) {
-  for (Descriptor& socket : sockets) links_.push_back({std::move(socket), {}, {}});
+  for (Descriptor& socket : sockets) {
+    const int peer = links_.size();
+    const bool linked = socket || peer == wiring.rank;
+    news_.linked.push_back(linked);
+    Line* line = linked ? nullptr : &wiring.switchboard.line(peer, kLinkLine);
+    links_.push_back({std::move(socket), {}, {}, line});
+  }
   news_.left.resize(links_.size());
   news_.reports.resize(links_.size());
   if (links_.size() > 1) Thread::get().add(*this);
 }
 
 Control::~Control() { Thread::get().remove(*this); }
+
+void Control::reach(int peer) {
+  std::lock_guard lock(Thread::get().mutex);
+  if (news_.linked[peer]) return;
+  news_.linked[peer] = changed_ = true;
+  wiring_.switchboard.dial(peer, kLinkLine);
+}
 
 void Control::probe(std::uint64_t subject) {
   const std::string bytes = encode(Probe{subject});
@@ -93,9 +113,13 @@ void Control::forget_reports() {
 }
 
 void Control::announce(const Failure& failure) {
-  const std::string bytes = encode(failure);
   std::lock_guard lock(Thread::get().mutex);
-  for (Link& link : links_) send(link, bytes);
+  spread(failure);
+}
+
+void Control::spread(const Failure& failure) {
+  announced_ = encode(failure);
+  for (Link& link : links_) send(link, announced_);
 }
 
 void Control::refresh(News& news) {
@@ -104,6 +128,7 @@ void Control::refresh(News& news) {
 }
 
 void Control::send(Link& link, const std::string& bytes) {
+  if (link.line && link.line->state() != Line::State::unused) link.unsent += bytes;
   if (!link.socket) return;
   const bool was_waiting = !link.unsent.empty();
   link.unsent += bytes;
@@ -119,18 +144,34 @@ void Control::watch(std::vector<pollfd>& fds) const {
     const short events = link.unsent.empty() ? POLLIN : POLLIN | POLLOUT;
     if (link.socket) fds.push_back({link.socket.get(), events, 0});
   }
-  wiring_.listener.watch(fds);
+  wiring_.switchboard.watch(fds);
 }
 
 void Control::serve() {
-  bool news = wiring_.listener.serve();
+  bool news = wiring_.switchboard.serve();
   for (std::size_t peer = 0; peer < links_.size(); ++peer) news |= serve(peer);
   changed_ |= news;
   if (news) ring(wiring_.own().doorbell);
 }
 
+bool Control::take_line(int peer) {
+  Link& link = links_[peer];
+  const Line::State state = link.line->state();
+  if (state == Line::State::open) {
+    link.socket = std::move(std::exchange(link.line, nullptr)->socket);
+    news_.linked[peer] = true;
+    if (!announced_.empty()) send(link, announced_);
+    if (!link.unsent.empty()) send(link, {});
+  } else if (state == Line::State::failed) {
+    link = {};
+    news_.left[peer] = Clock::now() + kHearsayGrace;
+  }
+  return !link.line;
+}
+
 bool Control::serve(int peer) {
   Link& link = links_[peer];
+  if (link.line) return take_line(peer);
   if (!link.socket) return false;
   if (!link.unsent.empty()) send(link, {});
   char bytes[4096];
@@ -150,6 +191,7 @@ bool Control::serve(int peer) {
         news_.reports[peer] = std::move(*report);
       } else if (auto& failure = std::get<Failure>(*frame); failure.sequence < failed_from()) {
         failed_from_.store(failure.sequence, std::memory_order_relaxed);
+        spread(failure);
         news_.failure = std::move(failure);
       }
     }

@@ -1,4 +1,7 @@
-// A communicator's links: a socket to every peer, which carries frames and closes when it leaves.
+// A communicator's links: sockets to peers, which carry frames and close when a peer leaves.
+//
+// Start-up links a rank to those on its host and to a few others, enough for news of a failure to
+// spread. Any other link opens when the rank first waits for that peer.
 //
 // One thread serves the links of all communicators in the process. It never takes the GIL, so a
 // rank answers for itself however busy or stuck its program is.
@@ -17,7 +20,8 @@ namespace plait {
 
 // What the links have brought so far.
 struct News {
-  std::vector<std::optional<Time>> left;       // By rank.
+  std::vector<bool> linked;                    // By rank: there is or was a link, or will be.
+  std::vector<std::optional<Time>> left;       // By rank: from when it counts as gone.
   std::vector<std::optional<Report>> reports;  // By rank, the latest.
   std::optional<Failure> failure;              // The one that stops the earliest collective.
 };
@@ -28,7 +32,10 @@ class Control {
   Control(Wiring&, std::vector<Descriptor> sockets, std::function<Report(std::uint64_t)> report);
   ~Control();
 
-  // Asks every peer for a report.
+  // Opens the link to a peer, if there is none yet.
+  void reach(int peer);
+
+  // Asks every linked peer for a report.
   void probe(std::uint64_t subject);
   void forget_reports();
 
@@ -48,11 +55,14 @@ class Control {
   struct Link {
     Descriptor socket;
     std::string received, unsent;
+    Line* line = nullptr;  // Until the switchboard has opened it.
   };
 
   void watch(std::vector<pollfd>&) const;
   void serve();
   bool serve(int peer);
+  bool take_line(int peer);
+  void spread(const Failure&);
   void send(Link&, const std::string& bytes);
 
   Wiring& wiring_;
@@ -61,6 +71,7 @@ class Control {
   // The rest is under the thread's mutex.
   std::vector<Link> links_;
   News news_;
+  std::string announced_;  // For links that open later.
   bool changed_ = true;
 };
 

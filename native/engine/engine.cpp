@@ -1,5 +1,7 @@
 #include "engine/engine.h"
 
+#include "engine/connect.h"
+
 namespace plait {
 
 namespace {
@@ -29,27 +31,7 @@ Engine::~Engine() { close(); }
 
 void Engine::connect(Plan& plan) {
   std::lock_guard lock(mutex_);
-  if (failure_) return;  // The plan will never run.
-  Wiring& wiring = driver_->wiring();
-  for (std::vector<Step>& lane : plan.lanes) {
-    for (Step& step : lane) {
-      for (Operand& source : step.sources) {
-        if (source.where != Where::wire) continue;
-        if (step.action == Action::reclaim) {
-          source.sender = &wiring.sender(source.index, source.channel);
-        } else {
-          source.receiver = &wiring.receiver(source.index, source.channel);
-        }
-      }
-      for (Operand& target : step.targets) {
-        if (target.where == Where::wire) {
-          target.sender = &wiring.sender(target.index, target.channel);
-        } else if (target.where == Where::back) {
-          target.receiver = &wiring.receiver(target.index, target.channel);
-        }
-      }
-    }
-  }
+  if (!failure_) plait::connect(plan, driver_->wiring());  // Or else it will never run.
 }
 
 inline bool Engine::issue(Request& request) {

@@ -18,6 +18,7 @@ struct Operand {
   std::uint32_t channel;
   Sender* sender = nullptr;
   Receiver* receiver = nullptr;
+  bool more = false;  // See Sender::post.
 };
 
 // The step waits until `lane` has finished `step`, in its own slice or `lag` slices before.
@@ -35,6 +36,9 @@ struct Step {
   std::uint32_t loan;     // Numbers a lend and its reclaim alike.
   std::vector<Operand> sources, targets;
   std::vector<Dependency> after;
+  // A reduction stores to this many of its targets, and the rest are sent from the first.
+  std::uint32_t stores = 0;
+  bool announces = false;  // Some of its receivers should be told what to expect.
 };
 
 struct Plan {

@@ -168,16 +168,26 @@ inline bool Runner::attempt(const Step& step, std::uint64_t slice) {
   }
 }
 
+// The step may start, so its target is free for a payload that needs only to be copied there.
+void Runner::announce(const Step& step, const Span& span) {
+  const bool lands = step.sources.size() == 1 && is_place(step.targets[0]);
+  for (const Operand& source : step.sources) {
+    if (!source.receiver) continue;
+    source.receiver->expect(header_of(span), lands ? address(step.targets[0], span) : nullptr);
+  }
+}
+
 inline bool Runner::move(const Step& step, const Span& span) {
+  if (step.announces) [[unlikely]] {
+    announce(step, span);
+  }
   bool ready = true, borrows = false;
   for (const Operand& source : step.sources) {
     if (!source.receiver) continue;
     const Header* theirs = source.receiver->peek();
     if (!theirs) {
       ready = false;
-    } else if (theirs->digest != request_->call.digest || theirs->sequence != request_->sequence ||
-               theirs->extent != span.extent || theirs->length != span.length ||
-               theirs->epoch != epoch_) [[unlikely]] {
+    } else if (!theirs->agrees(header_of(span))) [[unlikely]] {
       throw Disagreement{source.receiver->peer, *theirs, header_of(span)};
     } else {
       borrows |= theirs->form >= Form::shared;
@@ -189,7 +199,8 @@ inline bool Runner::move(const Step& step, const Span& span) {
   }
   if (span.length == 0) {
     for (const Operand& target : step.targets) {
-      if (target.sender) target.sender->post(plan_->protocol, header_of(span), nullptr);
+      if (target.sender)
+        target.sender->post(plan_->protocol, header_of(span), nullptr, target.more);
     }
   } else if (step.sources.size() == 1) {
     copy(step, span, borrows);
@@ -225,7 +236,7 @@ inline void Runner::copy(const Step& step, const Span& span, bool borrows) {
   }
   for (const Operand& target : step.targets) {
     if (target.sender) {
-      target.sender->post(plan_->protocol, header_of(span), data);
+      target.sender->post(plan_->protocol, header_of(span), data, target.more);
     } else if (target.where == Where::back) {
       std::memmove(target.receiver->reply(), data, span.length);
     } else if (!(same_view_ && source.where == Where::input && target.where == Where::output)) {
@@ -235,12 +246,12 @@ inline void Runner::copy(const Step& step, const Span& span, bool borrows) {
 }
 
 inline void Runner::reduce(const Step& step, const Span& span, bool borrows) {
-  const std::size_t source_count = step.sources.size(), target_count = step.targets.size();
+  const std::size_t source_count = step.sources.size(), target_count = step.stores;
   for (std::size_t i = 0; i < source_count; ++i) {
     const Operand& source = step.sources[i];
     sources_[i] = source.receiver ? source.receiver->payload() : load(source, span, i);
   }
-  bool stored = true;
+  bool stored = target_count == step.targets.size();
   for (std::size_t i = 0; i < target_count; ++i) {
     const Operand& target = step.targets[i];
     if (target.sender) {
@@ -257,10 +268,11 @@ inline void Runner::reduce(const Step& step, const Span& span, bool borrows) {
       {sources_.data(), source_count, targets_.data(), target_count, span.length, step.divisor});
   if (borrows) vouch(step);
   if (stored) return;
-  for (std::size_t i = 0; i < target_count; ++i) {
+  for (std::size_t i = 0; i < step.targets.size(); ++i) {
     const Operand& target = step.targets[i];
     if (target.sender) {
-      target.sender->post(plan_->protocol, header_of(span), targets_[i]);
+      const std::byte* sum = targets_[i < target_count ? i : 0];
+      target.sender->post(plan_->protocol, header_of(span), sum, target.more);
     } else if (is_place(target)) {
       store(target, span, targets_[i]);
     }

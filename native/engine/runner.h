@@ -56,6 +56,7 @@ class Runner {
   Header header_of(const Span&) const;
   bool may_start(const Step&, std::uint64_t slice) const;
   bool attempt(const Step&, std::uint64_t slice);
+  void announce(const Step&, const Span&);
   bool move(const Step&, const Span&);
   void copy(const Step&, const Span&, bool borrows);
   void reduce(const Step&, const Span&, bool borrows);

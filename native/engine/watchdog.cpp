@@ -16,6 +16,9 @@ constexpr Duration kInquiry = 300ms, kInquiryProbes = 20ms;
 // A peer's link may close before its data socket has been accepted, or well after that has ended.
 constexpr Duration kAcceptGrace = 200ms, kBrokenGrace = 1s;
 
+// Up to this many ranks, every probe goes to all. Beyond it, only those of an inquiry do.
+constexpr std::size_t kSmallJob = 32;
+
 std::string rank_name(int rank) { return "rank " + std::to_string(rank); }
 
 std::string in_seconds(Duration duration) {
@@ -45,6 +48,7 @@ std::optional<Failure> Watchdog::judge(const Standstill& state, Time now) {
     return news_.failure;
   }
   if (inquiry_) return conclude(state, now);
+  for (const Endpoint* end : state.blockers) reach(end->peer);
   if (collective && own_.subject == collective->sequence && reports_differ()) {
     open_inquiry({.kind = Failure::Kind::mismatch, .subject = own_.subject}, now);
     return std::nullopt;
@@ -85,7 +89,7 @@ std::optional<Failure> Watchdog::judge(const Standstill& state, Time now) {
 std::optional<Failure> Watchdog::find_loss(const Standstill& state, Time now) {
   const auto is_lost = [&](const Endpoint* end) {
     const std::optional<Time>& left = news_.left[end->peer];
-    return left && !end->in_transit() && (end->opened() || due(*left + kAcceptGrace, now));
+    return left && !end->in_transit() && due(*left + (end->opened() ? 0ms : kAcceptGrace), now);
   };
   Failure loss{.kind = Failure::Kind::lost, .ranks = state.deserters};
   if (lender_ >= 0 && news_.left[lender_]) loss.ranks.push_back(lender_);
@@ -98,10 +102,12 @@ std::optional<Failure> Watchdog::find_loss(const Standstill& state, Time now) {
     return request->peer < 0 && request->wanted;
   };
   const auto silent = [&](const Endpoint* end) { return end->peer == rank_ || is_lost(end); };
-  if (std::ranges::any_of(state.mail, from_anyone) &&
-      std::ranges::all_of(state.mail_receivers, silent)) {
+  if (std::ranges::any_of(state.mail, from_anyone)) {
+    // One peer that is still there is enough to go on waiting.
+    const auto hope = std::ranges::find_if_not(state.mail_receivers, silent);
+    if (hope != state.mail_receivers.end()) reach((*hope)->peer);
     for (const Endpoint* end : state.mail_receivers) {
-      if (end->peer != rank_) loss.ranks.push_back(end->peer);
+      if (end->peer != rank_ && hope == state.mail_receivers.end()) loss.ranks.push_back(end->peer);
     }
   }
 
@@ -139,6 +145,7 @@ void Watchdog::suspect(const Disagreement& found) {
 void Watchdog::open_inquiry(Failure verdict, Time now) {
   // A rank that answered before may have frozen since.
   if (verdict.kind == Failure::Kind::stall) control_.forget_reports();
+  reach_all();
   probe(verdict.subject, now, kInquiryProbes);
   inquiry_ = Inquiry{std::move(verdict), now + kInquiry};
 }
@@ -167,7 +174,8 @@ std::vector<int> Watchdog::laggards(const Standstill& state) const {
   if (state.collective && own_.subject == state.collective->sequence) {
     for (int peer = 0; peer < std::ssize(news_.left); ++peer) {
       const Report* report = report_of(peer);
-      if (!news_.left[peer] && (!report || report->issued < own_.subject)) ranks.push_back(peer);
+      const bool asked = news_.linked[peer] && !news_.left[peer];
+      if (asked && (!report || report->issued < own_.subject)) ranks.push_back(peer);
     }
   }
   if (!ranks.empty()) return ranks;
@@ -177,7 +185,16 @@ std::vector<int> Watchdog::laggards(const Standstill& state) const {
   return distinct(std::move(ranks));
 }
 
+void Watchdog::reach(int peer) {
+  if (!news_.linked[peer]) control_.reach(peer);
+}
+
+void Watchdog::reach_all() {
+  for (int peer = 0; peer < std::ssize(news_.linked); ++peer) reach(peer);
+}
+
 void Watchdog::probe(std::uint64_t subject, Time now, Duration until_next) {
+  if (news_.linked.size() <= kSmallJob) reach_all();
   own_ = own_report_(subject);
   control_.probe(subject);
   next_probe_ = now + until_next;

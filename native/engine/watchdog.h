@@ -50,6 +50,8 @@ class Watchdog {
     Time deadline;
   };
 
+  void reach(int peer);
+  void reach_all();
   void probe(std::uint64_t subject, Time now, Duration until_next);
   void open_inquiry(Failure verdict, Time now);
   std::optional<Failure> conclude(const Standstill&, Time now);

@@ -79,7 +79,7 @@ class ShmSender final : public Sender, InboxEnd {
     return protocol == Protocol::simple ? buffer(free_) : local_.at_least(bytes);
   }
 
-  void post(Protocol protocol, const Header& header, const std::byte* payload) override {
+  void post(Protocol protocol, const Header& header, const std::byte* payload, bool) override {
     const std::size_t length = header.length;
     if (length <= sizeof(Slot::payload)) {
       copy_short(slot().payload, payload, length);
@@ -113,7 +113,7 @@ class ShmSender final : public Sender, InboxEnd {
       publish(header, Form::pulled);
       return {message};
     }
-    post(Protocol::simple, header, loan.source);
+    post(Protocol::simple, header, loan.source, false);
     return {};
   }
 

@@ -1,13 +1,11 @@
 #include "transport/tcp.h"
 
-#include <netdb.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/socket.h>
 
 #include <algorithm>
 #include <cerrno>
-#include <deque>
+#include <cstring>
+#include <span>
 
 #include "system/buffer.h"
 
@@ -15,158 +13,225 @@ namespace plait {
 
 namespace {
 
-// The room that the verifier counts on, which the kernel's buffers do not promise.
-constexpr std::size_t kCapacity = 2;
+// A system call costs as much as copying tens of kilobytes. So short messages that follow each
+// other leave together, and a read takes in a little more than it needs.
+constexpr std::size_t kShortBytes = 16 * 1024;
+constexpr std::size_t kBatchBytes = 64 * 1024;
+constexpr std::size_t kReadAhead = 8 * 1024;
 
 bool would_block() { return errno == EAGAIN || errno == EINTR; }
 
+unsigned line_number(int sender, int receiver, unsigned channel) {
+  return channel == kMailChannel ? kMailLines + (sender > receiver) : channel;
+}
+
 class TcpSender final : public Sender {
  public:
-  TcpSender(int rank, int peer, unsigned channel, const Address& address, Backlog& backlog)
+  TcpSender(int peer, unsigned channel, unsigned number, Switchboard& switchboard, Backlog& backlog)
       : Sender(peer, channel),
-        address_(address),
-        hello_{address.key, static_cast<std::uint32_t>(rank), channel},
-        backlog_(backlog) {}
+        switchboard_(switchboard),
+        number_(number),
+        line_(switchboard.line(peer, number)),
+        backlog_(backlog) {
+    has_own_memory = false;
+  }
 
-  bool ready(Protocol) override { return unsent_.size() < kCapacity; }
+  // The verifier counts on room for two messages, which the kernel's buffers do not promise.
+  bool ready(Protocol) override { return later_.size() < kBatchBytes; }
 
   std::byte* reserve(Protocol, std::size_t bytes) override { return local_.at_least(bytes); }
 
-  void post(Protocol, const Header& header, const std::byte* payload) override {
-    const bool first = !socket_;
-    if (first) dial();
-    iovec parts[] = {{&hello_, first ? sizeof hello_ : 0},
-                     {const_cast<Header*>(&header), sizeof header},
-                     {const_cast<std::byte*>(payload), header.length}};
-    std::size_t sent = unsent_.empty() ? write(parts, std::size(parts)) : 0;
-
-    std::vector<char> rest;
-    for (const auto& [base, length] : parts) {
-      const std::size_t skipped = std::min(sent, length);
-      rest.insert(rest.end(), static_cast<char*>(base) + skipped,
-                  static_cast<char*>(base) + length);
-      sent -= skipped;
-    }
-    if (rest.empty()) return;
-    if (unsent_.empty()) backlog_.push_back(this);
-    unsent_.push_back(std::move(rest));
+  void post(Protocol, const Header& header, const std::byte* payload, bool more) override {
+    std::span<const std::byte> parts[] = {std::as_bytes(std::span(&header, 1)),
+                                          {payload, header.length}};
+    const bool waits = more && header.length <= kShortBytes && first_.size() < kBatchBytes;
+    if (!waits) write(parts);
+    if (parts[0].empty() && parts[1].empty()) return;
+    Bytes& kept = later_.empty() && first_.size() < kBatchBytes ? first_ : later_;
+    for (const auto part : parts) kept.insert(kept.end(), part.begin(), part.end());
+    if (std::ranges::find(backlog_, this) == backlog_.end()) backlog_.push_back(this);
   }
 
-  bool flush() override {
-    std::vector<char>& oldest = unsent_.front();
-    iovec part{oldest.data() + flushed_, oldest.size() - flushed_};
-    const std::size_t sent = write(&part, 1);
-    if ((flushed_ += sent) == oldest.size()) {
-      unsent_.pop_front();
-      flushed_ = 0;
-    }
-    return sent;
-  }
-
-  bool flushed() const override { return unsent_.empty(); }
+  bool flush() override { return !flushed() && write({}); }
+  bool flushed() const override { return first_.empty(); }
 
   void watch(std::vector<pollfd>& fds) const override {
-    if (!unsent_.empty() && !broken_) fds.push_back({socket_.get(), POLLOUT, 0});
+    if (flushed() || broken_ || line_.state() != Line::State::open) return;
+    fds.push_back({line_.socket.get(), POLLOUT, 0});
   }
 
-  bool broken() const override { return broken_; }
+  bool broken() const override { return broken_ || line_.state() == Line::State::failed; }
 
  private:
-  void dial() {
-    addrinfo hints{}, *found = nullptr;
-    hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
-    hints.ai_socktype = SOCK_STREAM;
-    if (getaddrinfo(address_.host.c_str(), std::to_string(address_.port).c_str(), &hints, &found)) {
-      throw std::runtime_error(address_.host + " is not an address");
+  using Bytes = std::vector<std::byte>;
+
+  // Sends what has been kept and then `parts`, which it leaves as the rest. Returns whether any
+  // bytes left.
+  bool write(std::span<std::span<const std::byte>> parts) {
+    if (const Line::State state = line_.state(); state != Line::State::open) [[unlikely]] {
+      if (state == Line::State::unused) switchboard_.dial(peer, number_);
+      switchboard_.check();
+      return false;
     }
-    const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owned(found, freeaddrinfo);
-    socket_ = Descriptor(socket(found->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-    if (!socket_) throw_errno("open a socket");
-    const int on = 1;
-    setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-    broken_ = connect(socket_.get(), found->ai_addr, found->ai_addrlen) && errno != EINPROGRESS;
-  }
-
-  std::size_t write(iovec* parts, std::size_t count) {
-    if (broken_) return 0;
+    if (broken_) return false;
+    iovec pieces[4];
     msghdr message{};
-    message.msg_iov = parts;
-    message.msg_iovlen = count;
-    const ssize_t sent = sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
-    if (sent >= 0) return sent;
-    broken_ = !would_block();
-    return 0;
+    message.msg_iov = pieces;
+    const auto add = [&](std::span<const std::byte> part) {
+      if (part.empty()) return;
+      pieces[message.msg_iovlen++] = {const_cast<std::byte*>(part.data()), part.size()};
+    };
+    add(std::span(first_).subspan(written_));
+    add(later_);
+    std::ranges::for_each(parts, add);
+    const ssize_t count = sendmsg(line_.socket.get(), &message, MSG_NOSIGNAL);
+    if (count < 0) {
+      broken_ = !would_block();
+      return false;
+    }
+    for (written_ += count; !first_.empty() && written_ >= first_.size(); first_.swap(later_)) {
+      written_ -= first_.size();
+      first_.clear();
+    }
+    if (!first_.empty()) return true;
+    for (auto& part : parts) {
+      const std::size_t sent = std::min(written_, part.size());
+      part = part.subspan(sent);
+      written_ -= sent;
+    }
+    return true;
   }
 
-  const Address address_;
-  Hello hello_;
+  Switchboard& switchboard_;
+  const unsigned number_;
+  const Line& line_;
   Backlog& backlog_;
-  Descriptor socket_;
   Buffer local_;
-  std::deque<std::vector<char>> unsent_;
-  std::size_t flushed_ = 0;  // Of the oldest unsent message.
+  Bytes first_, later_;      // What the kernel has not taken. No message is split between them.
+  std::size_t written_ = 0;  // Of `first_`.
   bool broken_ = false;
 };
 
 class TcpReceiver final : public Receiver {
  public:
-  TcpReceiver(int peer, unsigned channel, Listener& listener, std::size_t longest_message)
-      : Receiver(peer, channel), listener_(listener), longest_(longest_message) {}
+  TcpReceiver(int peer, unsigned channel, unsigned number, Switchboard& switchboard,
+              std::size_t longest_message)
+      : Receiver(peer, channel),
+        switchboard_(switchboard),
+        line_(switchboard.line(peer, number)),
+        longest_(longest_message) {
+    has_own_memory = false;
+  }
+
+  void expect(const Header& header, std::byte* target) override {
+    expected_ = header;
+    target_ = target;
+  }
 
   const Header* peek() override {
-    if (!socket_ && !(socket_ = listener_.take(peer, channel))) return nullptr;
-    if (!read(reinterpret_cast<std::byte*>(&header_), sizeof header_, header_read_)) return nullptr;
-    if (header_.length > longest_) broken_ = true;
-    if (broken_ || !read(local_.at_least(header_.length), header_.length, payload_read_)) {
+    if (line_.state() != Line::State::open) [[unlikely]] {
+      switchboard_.check();
       return nullptr;
     }
-    return &header_;
+    if (!has_header_) {
+      if (!fill(sizeof header_, target_ ? 0 : expected_.length)) return nullptr;
+      std::memcpy(&header_, buffer_.data() + begin_, sizeof header_);
+      begin_ += sizeof header_;
+      has_header_ = true;
+      header_.form = Form::staged;
+    }
+    if (header_.length > longest_) [[unlikely]] {
+      broken_ = true;
+      return nullptr;
+    }
+    if (!landing_ && target_ && end_ - begin_ < header_.length && header_.agrees(expected_)) {
+      landing_ = target_;
+      std::memcpy(landing_, buffer_.data() + begin_, landed_ = end_ - begin_);
+      begin_ = end_;
+    }
+    if (!landing_) return fill(header_.length, 0) ? &header_ : nullptr;
+    if (landed_ < header_.length) landed_ += read(landing_ + landed_, header_.length - landed_);
+    return landed_ == header_.length ? &header_ : nullptr;
   }
 
-  const std::byte* payload() override { return local_.data(); }
+  const std::byte* payload() override { return landing_ ? landing_ : buffer_.data() + begin_; }
 
-  void release() override { header_read_ = payload_read_ = 0; }
+  void copy_to(std::byte* target, std::size_t bytes) override {
+    if (target != landing_) Receiver::copy_to(target, bytes);
+  }
+  void stream_to(std::byte* target, std::size_t bytes) override {
+    if (target != landing_) Receiver::stream_to(target, bytes);
+  }
+
+  void release() override {
+    if (!landing_) begin_ += header_.length;
+    has_header_ = false;
+    landing_ = target_ = nullptr;
+    expected_.length = 0;
+  }
 
   void watch(std::vector<pollfd>& fds) const override {
-    if (in_transit()) fds.push_back({socket_.get(), POLLIN, 0});
+    if (opened() && !broken_) fds.push_back({line_.socket.get(), POLLIN, 0});
   }
 
-  bool opened() const override { return static_cast<bool>(socket_); }
-  bool in_transit() const override { return socket_ && !broken_; }
-  bool broken() const override { return broken_; }
+  bool opened() const override { return line_.state() == Line::State::open; }
+  bool in_transit() const override { return line_.state() != Line::State::unused && !broken(); }
+  bool broken() const override { return broken_ || line_.state() == Line::State::failed; }
 
  private:
-  bool read(std::byte* target, std::size_t bytes, std::size_t& done) {
-    if (done < bytes && !broken_) {
-      const ssize_t count = recv(socket_.get(), target + done, bytes - done, 0);
-      if (count > 0) {
-        done += count;
-      } else {
-        broken_ = count == 0 || !would_block();
-      }
+  static constexpr std::size_t kPayloadStart = 64;  // On a cache line.
+
+  // Returns whether the buffer holds `bytes`, after reading up to `likely` more if it must.
+  bool fill(std::size_t bytes, std::size_t likely) {
+    const std::size_t held = end_ - begin_;
+    if (held >= bytes) return true;
+    const std::size_t start = kPayloadStart - (has_header_ ? 0 : sizeof header_);
+    const std::size_t stop = start + bytes + likely + kReadAhead;
+    if (stop > room_) {
+      Buffer larger;
+      std::copy_n(buffer_.data() + begin_, held, larger.at_least(room_ = stop) + start);
+      buffer_ = std::move(larger);
+    } else if (begin_ != start) {
+      std::memmove(buffer_.data() + start, buffer_.data() + begin_, held);
     }
-    return done == bytes;
+    begin_ = start;
+    end_ = start + held;
+    end_ += read(buffer_.data() + end_, stop - end_);
+    return end_ - begin_ >= bytes;
   }
 
-  Listener& listener_;
+  std::size_t read(std::byte* target, std::size_t bytes) {
+    if (broken_) return 0;
+    const ssize_t count = recv(line_.socket.get(), target, bytes, 0);
+    if (count > 0) return count;
+    broken_ = count == 0 || !would_block();
+    return 0;
+  }
+
+  Switchboard& switchboard_;
+  const Line& line_;
   const std::size_t longest_;
-  Descriptor socket_;
-  Header header_;
-  Buffer local_;
-  std::size_t header_read_ = 0, payload_read_ = 0;
-  bool broken_ = false;
+  Header header_, expected_{};
+  bool has_header_ = false, broken_ = false;
+  std::byte* target_ = nullptr;   // Where the expected payload may go.
+  std::byte* landing_ = nullptr;  // Where this one is going, if not to the buffer.
+  std::size_t landed_ = 0;
+  Buffer buffer_;
+  std::size_t room_ = 0, begin_ = 0, end_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Sender> tcp_sender(int rank, int peer, unsigned channel, const Address& address,
+std::unique_ptr<Sender> tcp_sender(int rank, int peer, unsigned channel, Switchboard& switchboard,
                                    Backlog& backlog) {
-  return std::make_unique<TcpSender>(rank, peer, channel, address, backlog);
+  return std::make_unique<TcpSender>(peer, channel, line_number(rank, peer, channel), switchboard,
+                                     backlog);
 }
 
-std::unique_ptr<Receiver> tcp_receiver(int peer, unsigned channel, Listener& listener,
-                                       std::size_t longest_message) {
-  return std::make_unique<TcpReceiver>(peer, channel, listener, longest_message);
+std::unique_ptr<Receiver> tcp_receiver(int rank, int peer, unsigned channel,
+                                       Switchboard& switchboard, std::size_t longest_message) {
+  return std::make_unique<TcpReceiver>(peer, channel, line_number(peer, rank, channel), switchboard,
+                                       longest_message);
 }
 
 }  // namespace plait

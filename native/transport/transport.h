@@ -39,6 +39,11 @@ struct Header {
   std::uint16_t epoch;
   Form form;
   std::uint8_t buffer;  // Which staging buffer.
+
+  bool agrees(const Header& other) const {
+    return digest == other.digest && sequence == other.sequence && extent == other.extent &&
+           length == other.length && epoch == other.epoch;
+  }
 };
 static_assert(sizeof(Header) == 32);
 
@@ -50,7 +55,7 @@ class Endpoint {
   // Adds what a sleeper must poll to learn that this end can go on. The doorbell is always polled.
   virtual void watch(std::vector<pollfd>&) const {}
 
-  // False for an incoming socket that has not been accepted yet.
+  // False for an incoming connection that the peer has not opened yet.
   virtual bool opened() const { return true; }
 
   // Whether what a departed peer sent may still be on its way.
@@ -61,6 +66,8 @@ class Endpoint {
 
   const int peer;
   const unsigned channel;
+  // Payloads pass through memory of the transport's. If not, any memory serves as well.
+  bool has_own_memory = true;
 };
 
 struct Loan {
@@ -86,8 +93,9 @@ class Sender : public Endpoint {
   // Memory to build the next payload in, which may save `post` a copy.
   virtual std::byte* reserve(Protocol, std::size_t bytes) = 0;
 
-  // The payload is the caller's again on return.
-  virtual void post(Protocol, const Header&, const std::byte* payload) = 0;
+  // The payload is the caller's again on return. `more` says that another message is likely to
+  // follow at once, so that this one may wait in the backlog for it.
+  virtual void post(Protocol, const Header&, const std::byte* payload, bool more = false) = 0;
 
   // Only for a sender that has put itself in the backlog. Returns whether any bytes left.
   virtual bool flush() { return false; }
@@ -110,6 +118,10 @@ struct VoidLoan {
 class Receiver : public Endpoint {
  public:
   using Endpoint::Endpoint;
+
+  // If the next message has this header, its payload may be put straight at `target`, unless that
+  // is null. Only for a receiver without memory of its own.
+  virtual void expect(const Header&, std::byte* /*target*/) {}
 
   // The next message, once all of it is here. The other methods work on that message.
   virtual const Header* peek() = 0;

@@ -1,12 +1,24 @@
 #include "transport/wiring.h"
 
 #include "transport/shm.h"
+#include "transport/tcp.h"
 
 namespace plait {
 
-Wiring::Wiring(int rank, std::vector<Route> routes, Descriptor listener)
+namespace {
+
+std::vector<Address> addresses(const std::vector<Route>& routes) {
+  std::vector<Address> found;
+  for (const Route& route : routes) found.push_back(route.address);
+  return found;
+}
+
+}  // namespace
+
+Wiring::Wiring(int rank, std::vector<Route> routes, const Key& key,
+               std::vector<Descriptor> listeners)
     : rank(rank),
-      listener(std::move(listener), routes.at(rank).address.key),
+      switchboard(rank, key, addresses(routes), std::move(listeners)),
       routes_(std::move(routes)) {}
 
 Sender& Wiring::sender(int peer, unsigned channel) {
@@ -15,7 +27,7 @@ Sender& Wiring::sender(int peer, unsigned channel) {
   auto& end = senders_[{peer, channel}];
   if (!end) {
     end = route.segment ? shm_sender(rank, peer, channel, *route.segment)
-                        : tcp_sender(rank, peer, channel, route.address, backlog);
+                        : tcp_sender(rank, peer, channel, switchboard, backlog);
   }
   return *end;
 }
@@ -26,7 +38,7 @@ Receiver& Wiring::receiver(int peer, unsigned channel) {
   auto& end = receivers_[{peer, channel}];
   if (!end) {
     end = route.segment ? shm_receiver(peer, channel, own(), *route.segment)
-                        : tcp_receiver(peer, channel, listener, own().layout.buffer_bytes);
+                        : tcp_receiver(rank, peer, channel, switchboard, own().layout.buffer_bytes);
   }
   return *end;
 }

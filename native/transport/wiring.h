@@ -6,9 +6,8 @@
 #include <mutex>
 #include <vector>
 
-#include "transport/listener.h"
 #include "transport/segment.h"
-#include "transport/tcp.h"
+#include "transport/switchboard.h"
 
 namespace plait {
 
@@ -19,7 +18,7 @@ struct Route {
 
 class Wiring {
  public:
-  Wiring(int rank, std::vector<Route> routes, Descriptor listener);
+  Wiring(int rank, std::vector<Route> routes, const Key&, std::vector<Descriptor> listeners);
 
   // Any thread may ask for an end. Only the engine's driver uses one.
   Sender& sender(int peer, unsigned channel);
@@ -32,7 +31,7 @@ class Wiring {
   int size() const { return routes_.size(); }
 
   const int rank;
-  Listener listener;
+  Switchboard switchboard;
   Backlog backlog;
 
  private:

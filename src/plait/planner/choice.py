@@ -66,9 +66,9 @@ class Candidate:
         return _slice_bytes(self.protocol, self.topology, self.base_channels * self.channels)
 
 
-def buffer_bytes(ranks: int) -> int:
+def buffer_bytes(topology: Topology) -> int:
     """The length of a staging buffer. Those that a rank fills at once stay in its cache."""
-    share = (512 << 10) // max(ranks - 1, 1)
+    share = topology.cache_bytes // max(topology.most_per_host - 1, 1)
     return min(max(1 << (share.bit_length() - 1), 16 << 10), 256 << 10)
 
 
@@ -127,7 +127,7 @@ def table(
 def _slice_bytes(protocol: Protocol, topology: Topology, channels: int) -> int:
     if protocol is not Protocol.simple:
         return CELL_MESSAGE_BYTES
-    return max(buffer_bytes(topology.ranks) // channels // 4096, 1) * 4096
+    return max(buffer_bytes(topology) // channels // 4096, 1) * 4096
 
 
 def _fit(schedule: Schedule, protocol: Protocol, topology: Topology) -> Schedule:

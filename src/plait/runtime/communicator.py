@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self, SupportsIndex
 
 import numpy as np
@@ -49,8 +49,9 @@ class Communicator(_native.Communicator):
         super().__init__(
             rank,
             wiring.routes,
-            wiring.listener,
-            buffer_bytes(wiring.topology.ranks),
+            wiring.key,
+            list(wiring.listeners),
+            buffer_bytes(wiring.topology),
             settings.timeout,
             wiring.topology.crowding > 1,
             epoch,
@@ -64,7 +65,8 @@ class Communicator(_native.Communicator):
         self._unfinished: set[Any] = set()
         self._name = name
         self._epoch = epoch
-        self._host = wiring.host
+        self._host, self._secret = wiring.host, wiring.secret
+        self._transports = [(route.transport, route.passed_over) for route in wiring.routes]
         self._planning = Planning(name, rank, wiring.topology, settings)
         self._plans = self._planning.plans
         self._planning.log(str(wiring.topology))
@@ -125,7 +127,7 @@ class Communicator(_native.Communicator):
         choices = objects.gather(self, "split", (color, key))
         members = [rank for rank in range(self.size) if choices[rank][0] == color]
         members.sort(key=lambda rank: choices[rank][1])
-        through_parent = _Through(self, members, self._host)
+        through_parent = _Through(self, members, self._host, self._secret)
         alone = color is None or len(members) == 1
         for _ in range(handshake.EXCHANGES if alone else 0):
             through_parent.exchange(None)
@@ -220,6 +222,7 @@ class _Through:
     parent: Communicator
     members: list[int]
     host: str
+    secret: bytes = field(repr=False)
 
     def exchange(self, value: object) -> list[Any]:
         values = objects.gather(self.parent, "split", value)

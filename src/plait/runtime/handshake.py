@@ -1,56 +1,38 @@
-"""Finds out which ranks can share memory, and joins each rank to every other."""
+"""Start-up after the rendezvous: find the topology, and a transport for each pair of ranks."""
 
 import os
-import socket
-import struct
-from collections.abc import Collection
+from collections import defaultdict
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from plait import _native
-from plait.errors import PeerLostError, PlaitError, name_ranks
+from plait.errors import PlaitError, name_ranks
 from plait.planner.choice import buffer_bytes
-from plait.runtime import sockets
+from plait.runtime import locality, network
 from plait.runtime.diagnostics import disagreement
 from plait.runtime.rendezvous import Rendezvous
+from plait.runtime.routes import Meeting, Route, owned
 from plait.runtime.settings import Settings
 from plait.runtime.sockets import Deadline
-from plait.topology import Topology, discovery
+from plait.topology import Network, Topology, discovery
 
 # Every start-up makes exactly this many, so that the groups of a split can share them.
 EXCHANGES = 3
 
-_WIRE_VERSION = 1
-_CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
-_ADDRESS = struct.Struct("<Q")
+_WIRE_VERSION = 2
 
 # A communicator over some of a job's ranks still competes with the others for cores.
 _crowding_seen = 1.0
 
 
-@dataclass
-class Route:
-    """How the engine reaches one rank. The numbers are descriptors, which it duplicates."""
-
-    link: int | None = None
-    memory: int | None = None
-    doorbell: int | None = None
-    pid: int = 0
-    pulls: bool = False  # That rank reads long loans from this one's private memory.
-    host: str = ""
-    port: int = 0
-    key: bytes = field(default=b"", repr=False)
-
-
 class Wiring(NamedTuple):
     routes: list[Route]
-    listener: int | None
     topology: Topology
     neighbours: list[int]  # The ranks of this host, whatever the transport.
-    host: str  # The rendezvous's.
+    host: str = "localhost"  # The rendezvous's.
+    secret: bytes = b""  # The job's.
+    key: bytes = b""  # This communicator's, for lines.
+    listeners: tuple[int, ...] = ()
 
 
 def connect(
@@ -63,148 +45,91 @@ def connect(
 ) -> Wiring:
     """The descriptors in the result are open until `stack` closes. One rank needs no rendezvous."""
     routes = [Route() for _ in range(size)]
-    own = routes[rank]
-    own.memory = _owned(os.memfd_create("plait"), stack)
-    os.ftruncate(own.memory, _native.segment_bytes(size, buffer_bytes(size)))
-    own.doorbell = _owned(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), stack)
-    if rendezvous is None:
-        return Wiring(routes, None, Topology((0,), _crowding_seen), [0], "localhost")
-    return _Handshake(rendezvous, rank, routes, settings, deadline, stack).run()
+    routes[rank].memory = owned(os.memfd_create("plait"), stack)
+    routes[rank].doorbell = owned(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), stack)
+    if rendezvous is not None:
+        return _shake_hands(Meeting(rendezvous, rank, routes, settings, deadline, stack))
+    topology = Topology((0,), _crowding_seen)
+    _size_segment(routes[rank], topology)
+    return Wiring(routes, topology, [0])
 
 
-def _owned(descriptor: int, stack: ExitStack) -> int:
-    stack.callback(os.close, descriptor)
-    return descriptor
+def _shake_hands(meeting: Meeting) -> Wiring:
+    rank, routes, exchange = meeting.rank, meeting.routes, meeting.rendezvous.exchange
+    forced, name = meeting.settings.transport, os.urandom(16).hex()
+    near = locality.Neighbourhood(meeting, name)
+    cards = meeting.cards = exchange(_card(name, meeting.settings))
+    _check_agreement(cards)
+
+    reached, on_first_network = zip(
+        *exchange([near.reach(), near.shares_network_with_first()]), strict=True
+    )
+    near.greet(list(reached))
+    hosts = locality.find_hosts(list(reached))
+    neighbours = [peer for peer, host in enumerate(hosts) if host == hosts[rank]]
+    if forced == "shm" and (apart := [peer for peer, host in enumerate(hosts) if host]):
+        raise PlaitError(
+            f"PLAIT_TRANSPORT is shm, but {name_ranks(apart)} cannot share memory with rank 0: "
+            + near.why_apart(0 if hosts[rank] else apart[0])
+        )
+    if forced in ("tcp", "fabric"):
+        hosts = tuple(range(meeting.size))
+
+    far = [peer for peer, host in enumerate(hosts) if host != hosts[rank]]
+    for peer in far:
+        routes[peer].transport = "tcp"
+        why = f"PLAIT_TRANSPORT is {forced}" if peer in neighbours else near.why_apart(peer)
+        routes[peer].passed_over = {"shm": why}
+    if far:
+        listeners, between = network.join_far(meeting, far, all(on_first_network))
+    else:
+        listeners, between = [], Network()
+        exchange(None)
+
+    nodes = tuple(card["node"] for card in cards)
+    caches = [card["cache"] for card in cards if card["cache"]]
+    topology = Topology(
+        hosts,
+        _crowding(cards),
+        between,
+        nodes if len(set(nodes)) > 1 else (),
+        min(caches, default=Topology.cache_bytes),
+    )
+    _size_segment(routes[rank], topology)
+    for peer in neighbours:  # Every rank goes in rising order, so no two wait for different thirds.
+        if peer != rank and topology.shares_memory(rank, peer):
+            near.share_memory(peer)
+    host, secret = meeting.rendezvous.host, meeting.rendezvous.secret
+    key = meeting.key("lines", 0)
+    return Wiring(routes, topology, neighbours, host, secret, key, tuple(listeners))
 
 
-@dataclass
-class _Handshake:
-    rendezvous: Rendezvous
-    rank: int
-    routes: list[Route]
-    settings: Settings
-    deadline: Deadline
-    stack: ExitStack
-
-    def run(self) -> Wiring:
-        size = len(self.routes)
-        name, self.routes[self.rank].key = os.urandom(16).hex(), os.urandom(16)
-        # An abstract name is gone with its socket, and is seen only within one network namespace.
-        listener = self.stack.enter_context(socket.socket(socket.AF_UNIX))
-        listener.bind(f"\0plait-{name}")
-        listener.listen(socket.SOMAXCONN)
-        cards = self.rendezvous.exchange(self._card(name))
-        _check_agreement(cards)
-        for route, card in zip(self.routes, cards, strict=True):
-            route.key = bytes.fromhex(card["key"])
-
-        neighbours = [r for r in range(size) if cards[r]["host"] == cards[self.rank]["host"]]
-        below = [r for r in neighbours if r < self.rank and self.settings.transport != "tcp"]
-        links = {r: link for r in below if (link := self._reach(r, cards[r]["name"]))}
-        reached = self.rendezvous.exchange(list(links))
-        links |= self._greet(listener, [r for r in range(size) if self.rank in reached[r]])
-        topology = Topology(_hosts(reached), _crowding(cards))
-        if self.settings.transport == "shm" and (far := _apart_from_first(topology)):
-            raise PlaitError(
-                f"PLAIT_TRANSPORT is shm, but {name_ranks(far)} cannot share memory with rank 0"
-            )
-
-        near = [r for r in sorted(links) if topology.shares_memory(r, self.rank)]
-        one_network = len({card["network"] for card in cards}) == 1
-        data_listener = self._join_far([r for r in range(size) if r not in near], one_network)
-        for peer in near:  # Every rank goes in rising order, so no two wait for different thirds.
-            self._join_near(peer, links[peer])
-        return Wiring(self.routes, data_listener, topology, neighbours, self.rendezvous.host)
-
-    def _card(self, name: str) -> dict[str, object]:
-        machine = discovery.machine_id()
-        return {
-            "name": name,
-            "key": self.routes[self.rank].key.hex(),
-            "machine": machine,
-            "host": [machine, self.settings.host_id],
-            "network": f"{machine} {discovery.network_id()}",
-            "cores": discovery.allowed_cores(),
-            "quota": discovery.core_quota(),
-            "crowding": _crowding_seen,
-            "agreed": {"wire version": str(_WIRE_VERSION)} | self.settings.agreed(),
-        }
-
-    def _reach(self, peer: int, name: str) -> socket.socket | None:
-        """Locality is proved by getting through to a process of the same user."""
-        link = self.stack.enter_context(socket.socket(socket.AF_UNIX))
-        link.settimeout(self.deadline.left())
-        try:
-            link.connect(f"\0plait-{name}")
-            if _credentials(link)[1] != os.geteuid():
-                return None
-            sockets.say_hello(link, self.routes[peer].key, self.rank, len(self.routes))
-        except OSError:
-            return None
-        return link
-
-    def _greet(self, listener: socket.socket, peers: Collection[int]) -> dict[int, socket.socket]:
-        key, size = self.routes[self.rank].key, len(self.routes)
-        return dict(sockets.greet(listener, key, size, peers, self.deadline, self.stack))
-
-    def _join_near(self, peer: int, link: socket.socket) -> None:
-        own, route = self.routes[self.rank], self.routes[peer]
-        assert own.memory is not None and own.doorbell is not None
-        sample = np.frombuffer(own.key, np.uint8)
-        with sockets.talking_to(peer, link, self.deadline):
-            where = _ADDRESS.pack(sample.__array_interface__["data"][0])
-            socket.send_fds(link, [where], [own.memory, own.doorbell])
-            where, descriptors, _, _ = socket.recv_fds(link, _ADDRESS.size, 2)
-            for descriptor in descriptors:
-                os.set_inheritable(_owned(descriptor, self.stack), False)
-            if not where:
-                raise EOFError
-            if len(descriptors) < 2:
-                raise PlaitError(f"rank {self.rank} has too many open files: raise `ulimit -n`")
-            route.link = link.fileno()
-            route.memory, route.doorbell = descriptors
-            route.pid = _credentials(link)[0]
-            seen = _native.read_memory(route.pid, _ADDRESS.unpack(where)[0], len(route.key))
-            link.sendall(bytes([seen == route.key and _native.pulling_pays()]))
-            route.pulls = bool(sockets.receive_exactly(link, 1)[0])
-
-    def _join_far(self, others: list[int], one_network: bool) -> int | None:
-        far = [peer for peer in others if peer != self.rank]
-        if not far:
-            self.rendezvous.exchange(None)
-            return None
-        host = "127.0.0.1" if one_network else sockets.address_towards(self.rendezvous.host)
-        # Peers that are quick may send data while this rank still waits for links.
-        for_links, for_data = (self.stack.enter_context(sockets.listen(host)) for _ in range(2))
-        for_data.setblocking(False)
-        ports = [listener.getsockname()[1] for listener in (for_links, for_data)]
-        addresses = self.rendezvous.exchange([host, *ports])
-        links = {}
-        for peer in far:
-            route = self.routes[peer]
-            route.host, port, route.port = addresses[peer]
-            if peer < self.rank:
-                links[peer] = self._dial(peer, port)
-        links |= self._greet(for_links, [peer for peer in far if peer > self.rank])
-        for peer, link in links.items():
-            self.routes[peer].link = link.fileno()
-        return for_data.fileno()
-
-    def _dial(self, peer: int, port: int) -> socket.socket:
-        route = self.routes[peer]
-        try:
-            link = socket.create_connection((route.host, port), self.deadline.left())
-            self.stack.enter_context(link)
-            sockets.say_hello(link, route.key, self.rank, len(self.routes))
-        except OSError as error:
-            problem = f"rank {self.rank} cannot reach rank {peer} at {route.host}:{port}: {error}"
-            raise PeerLostError(problem, [peer]) from None
-        return link
+def _size_segment(own: Route, topology: Topology) -> None:
+    assert own.memory is not None
+    os.ftruncate(own.memory, _native.segment_bytes(topology.ranks, buffer_bytes(topology)))
 
 
-def _credentials(link: socket.socket) -> tuple[int, ...]:
-    packed = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return _CREDENTIALS.unpack(packed)
+def _card(name: str, settings: Settings) -> dict[str, object]:
+    return {
+        "name": name,
+        "machine": discovery.machine_id(),
+        "host_id": settings.host_id,
+        "user": os.geteuid(),
+        "container": _container(),
+        "cores": f"{sum(1 << core for core in discovery.allowed_cores()):x}",
+        "quota": discovery.core_quota(),
+        "node": discovery.numa_node(),
+        "cache": discovery.private_cache_bytes(),
+        "crowding": _crowding_seen,
+        "agreed": {"wire version": str(_WIRE_VERSION)} | settings.agreed(),
+    }
+
+
+def _container() -> int:
+    try:
+        return os.stat("/proc/self/ns/mnt").st_ino
+    except OSError:
+        return 0
 
 
 def _check_agreement(cards: list[Any]) -> None:
@@ -215,26 +140,17 @@ def _check_agreement(cards: list[Any]) -> None:
             raise disagreement(f"ranks disagree on {name}", values, remedy)
 
 
-def _hosts(reached: list[list[int]]) -> tuple[int, ...]:
-    """Ranks are on one host if they reach exactly the same ranks, and so each other."""
-    circles = [{rank, *below} for rank, below in enumerate(reached)]
-    for rank, below in enumerate(reached):
-        for peer in below:
-            circles[peer].add(rank)
-    numbers: dict[frozenset[int], int] = {}
-    return tuple(numbers.setdefault(frozenset(circle), len(numbers)) for circle in circles)
-
-
-def _apart_from_first(topology: Topology) -> list[int]:
-    return [rank for rank in range(topology.ranks) if not topology.shares_memory(0, rank)]
-
-
 def _crowding(cards: list[Any]) -> float:
+    """Ranks compete for the cores of their machine, and for the quota of their container."""
     global _crowding_seen
-    worst = max(card["crowding"] for card in cards)
-    for machine in {card["machine"] for card in cards}:
-        here = [card for card in cards if card["machine"] == machine]
-        quota = min(card["quota"] for card in here)
-        worst = max(worst, discovery.crowding([card["cores"] for card in here], quota))
-    _crowding_seen = worst
-    return float(worst)
+    machines, containers = defaultdict(list), defaultdict(list)
+    for card in cards:
+        mask = int(card["cores"], 16)
+        machines[card["machine"]].append([c for c in range(mask.bit_length()) if mask >> c & 1])
+        containers[card["machine"], card["container"]].append(card["quota"])
+    _crowding_seen = max(
+        *(card["crowding"] for card in cards),
+        *(discovery.crowding(cores, float("inf")) for cores in machines.values()),
+        *(len(quotas) / max(min(quotas), 1.0) for quotas in containers.values()),
+    )
+    return float(_crowding_seen)

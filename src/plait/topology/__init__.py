@@ -1,5 +1,5 @@
 """Where the ranks of a job are, and what they have to run on."""
 
-from plait.topology.placement import Topology
+from plait.topology.placement import Network, Topology
 
-__all__ = ["Topology"]
+__all__ = ["Network", "Topology"]

@@ -2,36 +2,65 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
+
+
+class Network(NamedTuple):
+    """What joins the hosts.
+
+    `kind` is the transport, "tcp" or "fabric". Every host has `interfaces` of them, each with at
+    least `speed` bits a second: None if that is unknown, and infinity for loopback. A network is
+    `virtual` if all hosts are one machine, so that no packet meets a wire.
+    """
+
+    kind: str = "tcp"
+    speed: float | None = None
+    interfaces: int = 1
+    virtual: bool = False
 
 
 @dataclass(frozen=True)
 class Topology:
-    """Which ranks share memory, and how many of them compete for a core.
+    """Which ranks share memory, what joins the others, and what they have to run on.
 
-    `hosts[r]` numbers the host of rank r: ranks of one host share memory, others use TCP.
+    `hosts[r]` numbers the host of rank r: ranks of one host share memory, others use the network.
     `crowding` is the most ranks for each usable core on any machine, and at least 1.
+    `nodes[r]`, if given, is rank r's NUMA node within its host. `cache_bytes` is the least cache
+    that any rank's core has to itself.
     """
 
     hosts: tuple[int, ...]
     crowding: float = 1.0
+    network: Network = Network()  # noqa: RUF009
+    nodes: tuple[int, ...] = ()
+    cache_bytes: int = 512 << 10
 
     @property
     def ranks(self) -> int:
         return len(self.hosts)
 
     @cached_property
+    def members(self) -> tuple[tuple[int, ...], ...]:
+        """The ranks of each host. Those of one NUMA node are next to each other."""
+        found: dict[int, list[int]] = {}
+        for rank, host in enumerate(self.hosts):
+            found.setdefault(host, []).append(rank)
+        node_of = self.nodes.__getitem__ if self.nodes else None
+        return tuple(tuple(sorted(ranks, key=node_of)) for ranks in found.values())
+
+    @cached_property
     def most_per_host(self) -> int:
-        return max(self.hosts.count(host) for host in set(self.hosts))
+        return max(map(len, self.members))
 
     def shares_memory(self, a: int, b: int) -> bool:
         return self.hosts[a] == self.hosts[b]
 
     def __str__(self) -> str:
-        hosts = len(set(self.hosts))
+        hosts = len(self.members)
         if hosts == 1:
             where = "over shared memory"
         elif hosts == self.ranks:
-            where = "over TCP"
+            where = "over TCP" if self.network.kind == "tcp" else "over libfabric"
         else:
             where = f"on {hosts} hosts"
         crowded = f", {self.crowding:.3g} to a core" if self.crowding > 1 else ""

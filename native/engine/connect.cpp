@@ -1,0 +1,62 @@
+#include "engine/connect.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+namespace plait {
+
+namespace {
+
+void find_ends(Step& step, Wiring& wiring) {
+  for (Operand& source : step.sources) {
+    if (source.where != Where::wire) continue;
+    if (step.action == Action::reclaim) {
+      source.sender = &wiring.sender(source.index, source.channel);
+    } else {
+      source.receiver = &wiring.receiver(source.index, source.channel);
+      step.announces |= !source.receiver->has_own_memory;
+    }
+  }
+  for (Operand& target : step.targets) {
+    if (target.where == Where::wire) {
+      target.sender = &wiring.sender(target.index, target.channel);
+    } else if (target.where == Where::back) {
+      target.receiver = &wiring.receiver(target.index, target.channel);
+    }
+  }
+}
+
+// A sender that copies its payload anyway can take it from where the step has already stored it.
+void count_stores(Step& step) {
+  step.stores = step.targets.size();
+  if (step.action != Action::move) return;
+  const auto others = std::ranges::stable_partition(step.targets, [](const Operand& target) {
+    return !target.sender || target.sender->has_own_memory;
+  });
+  step.stores = std::max<std::size_t>(step.targets.size() - others.size(), 1);
+}
+
+void mark_bursts(std::vector<Step>& lane) {
+  std::unordered_set<const Sender*> soon;  // Used before the lane next waits for a peer.
+  for (auto step = lane.rbegin(); step != lane.rend(); ++step) {
+    for (Operand& target : step->targets) {
+      if (target.sender) target.more = !soon.insert(target.sender).second;
+    }
+    const auto is_wire = [](const Operand& source) { return source.where == Where::wire; };
+    if (std::ranges::any_of(step->sources, is_wire)) soon.clear();
+  }
+}
+
+}  // namespace
+
+void connect(Plan& plan, Wiring& wiring) {
+  for (std::vector<Step>& lane : plan.lanes) {
+    for (Step& step : lane) {
+      find_ends(step, wiring);
+      count_stores(step);
+    }
+    mark_bursts(lane);
+  }
+}
+
+}  // namespace plait

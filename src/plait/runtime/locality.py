@@ -1,0 +1,165 @@
+"""Finds the ranks that can share memory, and has them do so.
+
+The proof of being on one host is to get through to a rank's Unix socket. It has two names. The
+abstract one is seen within a network namespace, and the one in PLAIT_SOCKET_DIR wherever that
+directory is mounted. No name of a host or a machine counts.
+"""
+
+import os
+import socket
+import struct
+from contextlib import ExitStack, suppress
+
+import numpy as np
+
+from plait import _native
+from plait.errors import PlaitError
+from plait.runtime import sockets
+from plait.runtime.routes import Meeting, owned
+
+_CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
+_ADDRESS = struct.Struct("<Q")
+_PULLS, _DENIED, _SLOW = range(3)
+_NO_PULLING = {
+    _DENIED: "the kernel does not let the processes read each other's memory",
+    _SLOW: "process_vm_readv is slower than staging on this machine",
+}
+
+
+class Neighbourhood:
+    def __init__(self, meeting: Meeting, name: str) -> None:
+        self._meeting = meeting
+        self._links: dict[int, socket.socket] = {}
+        self._places = {"abstract": "\0"}
+        self._files = meeting.stack.enter_context(ExitStack())
+        self._listeners = {"abstract": self._listen(f"\0plait-{name}")}
+        if not (folder := meeting.settings.socket_dir):
+            return
+        try:
+            os.makedirs(folder, exist_ok=True)
+            # A socket's path may have only 107 bytes, so it goes by way of a descriptor.
+            descriptor = owned(os.open(folder, os.O_PATH | os.O_DIRECTORY), meeting.stack)
+            self._places["file"] = f"/proc/self/fd/{descriptor}/"
+            self._listeners["file"] = self._listen(path := f"{self._places['file']}plait-{name}")
+        except OSError as error:
+            raise PlaitError(
+                f"rank {meeting.rank} cannot make a socket in PLAIT_SOCKET_DIR={folder}: "
+                f"{error.strerror}"
+            ) from None
+        self._files.callback(_remove, os.path.join(folder, os.path.basename(path)))
+
+    def _listen(self, path: str) -> socket.socket:
+        listener = self._meeting.stack.enter_context(socket.socket(socket.AF_UNIX))
+        listener.bind(path)
+        listener.listen(socket.SOMAXCONN)
+        return listener
+
+    def reach(self) -> dict[str, list[int]]:
+        """Call the lower ranks. Returns those that were reached, by the kind of name."""
+        meeting = self._meeting
+        reached: dict[str, list[int]] = {kind: [] for kind in self._places}
+        for peer in range(meeting.rank):
+            if meeting.cards[peer]["host_id"] != meeting.settings.host_id:
+                continue
+            for kind in self._places:
+                if (link := self._call(kind, peer)) and self._introduce(link, peer):
+                    reached[kind].append(peer)
+                    break
+        return reached
+
+    def shares_network_with_first(self) -> bool:
+        if link := self._meeting.rank and self._call("abstract", 0):
+            link.close()
+        return bool(link) or self._meeting.rank == 0
+
+    def _call(self, kind: str, peer: int) -> socket.socket | None:
+        link = socket.socket(socket.AF_UNIX)
+        link.settimeout(self._meeting.deadline.left())
+        if link.connect_ex(f"{self._places[kind]}plait-{self._meeting.cards[peer]['name']}"):
+            link.close()
+            return None
+        return self._meeting.stack.enter_context(link)
+
+    def _introduce(self, link: socket.socket, peer: int) -> bool:
+        meeting = self._meeting
+        with suppress(OSError):
+            if _credentials(link)[1] == os.geteuid():
+                sockets.say_hello(link, meeting.key("near", peer), meeting.rank, meeting.size)
+                self._links[peer] = link
+        return peer in self._links
+
+    def greet(self, reached: list[dict[str, list[int]]]) -> None:
+        """Answer the higher ranks, given every rank's result of `reach`."""
+        meeting = self._meeting
+        self._files.close()  # All have called, and from here on not even a SIGKILL leaves a file.
+        key = meeting.key("near", meeting.rank)
+        for kind, listener in self._listeners.items():
+            peers = [r for r, theirs in enumerate(reached) if meeting.rank in theirs.get(kind, ())]
+            self._links |= sockets.greet(
+                listener, key, meeting.size, peers, meeting.deadline, meeting.stack
+            )
+
+    def share_memory(self, peer: int) -> None:
+        meeting, link = self._meeting, self._links[peer]
+        own, route = meeting.routes[meeting.rank], meeting.routes[peer]
+        assert own.memory is not None and own.doorbell is not None
+        sample = np.frombuffer(meeting.key("sample", meeting.rank), np.uint8)
+        with sockets.talking_to(peer, link, meeting.deadline):
+            where = _ADDRESS.pack(sample.__array_interface__["data"][0])
+            socket.send_fds(link, [where], [own.memory, own.doorbell])
+            where, descriptors, _, _ = socket.recv_fds(link, _ADDRESS.size, 2)
+            for descriptor in descriptors:
+                os.set_inheritable(owned(descriptor, meeting.stack), False)
+            if not where:
+                raise EOFError
+            if len(descriptors) < 2:
+                raise PlaitError(f"rank {meeting.rank} has too many open files: raise `ulimit -n`")
+            route.link = link.fileno()
+            route.memory, route.doorbell = descriptors
+            route.pid = _credentials(link)[0]
+            seen = _native.read_memory(route.pid, _ADDRESS.unpack(where)[0], len(sample))
+            allowed = seen == meeting.key("sample", peer)
+            link.sendall(
+                bytes([(_PULLS if _native.pulling_pays() else _SLOW) if allowed else _DENIED])
+            )
+            answer = sockets.receive_exactly(link, 1)[0]
+        route.pulls = answer == _PULLS
+        route.transport = "pull" if route.pulls else "shm"
+        route.passed_over = {} if route.pulls else {"pull": _NO_PULLING[answer]}
+
+    def why_apart(self, peer: int) -> str:
+        """The cards only explain what the handshake has found."""
+        own, theirs = self._meeting.cards[self._meeting.rank], self._meeting.cards[peer]
+        if own["host_id"] != theirs["host_id"]:
+            return "PLAIT_HOST_ID differs"
+        if peer in self._links:
+            return "they reach each other, but not every other rank of that host"
+        if own["machine"] != theirs["machine"]:
+            return "they are on different machines"
+        if own["user"] != theirs["user"]:
+            return "they run as different users"
+        return "they share neither a network namespace nor a directory (PLAIT_SOCKET_DIR)"
+
+
+def find_hosts(reached: list[dict[str, list[int]]]) -> tuple[int, ...]:
+    """Each rank joins the first host all of whose ranks it has reached."""
+    members: list[set[int]] = []
+    hosts: list[int] = []
+    for rank, by_kind in enumerate(reached):
+        below = set().union(*by_kind.values())
+        options = sorted({hosts[peer] for peer in below})
+        hosts.append(next((host for host in options if members[host] <= below), len(members)))
+        if hosts[-1] == len(members):
+            members.append(set())
+        members[hosts[-1]].add(rank)
+    return tuple(hosts)
+
+
+def _credentials(link: socket.socket) -> tuple[int, ...]:
+    packed = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return _CREDENTIALS.unpack(packed)
+
+
+def _remove(path: str) -> None:
+    with suppress(OSError):
+        os.unlink(path)

@@ -1,0 +1,124 @@
+"""Makes ready to reach the ranks that share no memory with this one."""
+
+import math
+import resource
+import socket
+from collections.abc import Collection
+from contextlib import suppress
+
+from plait.errors import PeerLostError, PlaitError
+from plait.runtime import sockets
+from plait.runtime.routes import Meeting
+from plait.topology import Network, interfaces
+from plait.topology.interfaces import Interface
+
+# A peer that is listening answers at once. Without a route, the kernel would try for minutes.
+_DIAL_SECONDS = 30.0
+
+# Bridges and their ports, which lead to a host's own containers and machines.
+_INWARD = ("docker", "br-", "virbr", "cni", "podman", "lxc", "lxd")
+
+
+def join_far(
+    meeting: Meeting, far: Collection[int], one_network: bool
+) -> tuple[list[int], Network]:
+    """Listen, tell all ranks where, and open the first links. Returns the listeners for lines."""
+    try:
+        own = _interfaces(meeting, one_network)
+        # Peers that are quick may dial a line while this rank still waits for links.
+        for_links, *for_lines = (
+            meeting.stack.enter_context(sockets.listen(each.address)) for each in (own[0], *own)
+        )
+    except (OSError, ValueError) as error:
+        meeting.rendezvous.exchange({"error": str(error)})
+        raise PlaitError(f"rank {meeting.rank} cannot use the network: {error}") from None
+    for listener in for_lines:
+        listener.setblocking(False)
+    _allow_descriptors(meeting.size)
+    offers = meeting.rendezvous.exchange(
+        {
+            "links": for_links.getsockname()[1],
+            "ports": [listener.getsockname()[:2] for listener in for_lines],
+            "speeds": [each.speed for each in own],
+        }
+    )
+    for rank, (route, offer) in enumerate(zip(meeting.routes, offers, strict=True)):
+        if "error" in offer:
+            raise PeerLostError(f"rank {rank} cannot use the network: {offer['error']}", [rank])
+        route.ports = [(host, port) for host, port in offer["ports"]]
+
+    first = _first_links(meeting.rank, meeting.size).intersection(far)
+    links = {
+        peer: _dial(meeting, peer, offers[peer]["links"]) for peer in first if peer < meeting.rank
+    }
+    key, callers = meeting.key("far", meeting.rank), first - set(links)
+    links |= sockets.greet(for_links, key, meeting.size, callers, meeting.deadline, meeting.stack)
+    for peer, link in links.items():
+        meeting.routes[peer].link = link.fileno()
+
+    speeds = [speed for offer in offers for speed in offer["speeds"] if speed]
+    network = Network(
+        speed=math.inf if one_network else min(speeds, default=None),
+        interfaces=min(len(offer["ports"]) for offer in offers),
+        virtual=len({card["machine"] for card in meeting.cards}) == 1,
+    )
+    return [listener.fileno() for listener in for_lines], network
+
+
+def _interfaces(meeting: Meeting, one_network: bool) -> list[Interface]:
+    """Loopback if that reaches every rank. Else the user's, or the one towards the rendezvous."""
+    try:
+        towards = sockets.address_towards(meeting.rendezvous.host)
+    except OSError:  # A store need not be on the network.
+        towards = "127.0.0.1"
+    chosen = interfaces.choose(meeting.settings.interface, towards)
+    if one_network:
+        inner = [each for each in chosen if _is_loopback(each.address)]
+        return inner or [Interface("lo", "::1" if towards == "::1" else "127.0.0.1", None)]
+    if chosen or not _is_loopback(towards):
+        return chosen or [interfaces.holding(towards)]
+    outward = [
+        each
+        for each in interfaces.find_all()
+        if not (each.name.startswith(_INWARD) or each.address.startswith("fe80:"))
+        and not _is_loopback(each.address)
+    ]
+    if not outward:
+        raise ValueError(
+            f"the way to the rendezvous at {meeting.rendezvous.host} is loopback, which not all "
+            "ranks share. Name an interface in PLAIT_INTERFACE"
+        )
+    return outward[:1]
+
+
+def _is_loopback(address: str) -> bool:
+    return address == "::1" or address.startswith("127.")
+
+
+def _first_links(rank: int, size: int) -> set[int]:
+    """Enough for news to reach every rank in few hops, and round any one that is gone."""
+    strides = [4**power for power in range(size.bit_length()) if 4**power < size]
+    return {(rank + sign * stride) % size for stride in strides for sign in (1, -1)}
+
+
+def _allow_descriptors(size: int) -> None:
+    """A few lines to every peer can pass the usual soft limit of 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < 16 * size:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _dial(meeting: Meeting, peer: int, port: int) -> socket.socket:
+    host, rank = meeting.routes[peer].ports[0][0], meeting.rank
+    try:
+        link = socket.create_connection((host, port), min(meeting.deadline.left(), _DIAL_SECONDS))
+        meeting.stack.enter_context(link)
+        sockets.say_hello(link, meeting.key("far", peer), rank, meeting.size)
+    except OSError as error:
+        raise PeerLostError(
+            f"rank {rank} cannot reach rank {peer} at {host}, port {port}: {error}. "
+            "If that is the wrong interface, name another in PLAIT_INTERFACE",
+            [peer],
+        ) from None
+    return link
