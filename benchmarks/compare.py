@@ -10,23 +10,19 @@ benchmarks/README.md describes the method.
 
 import argparse
 import json
-import platform
-import re
-import signal
 import sys
-from importlib import metadata
-from pathlib import Path
 
+import choice
 import decoding
 import footprint
-import peers
+import network
 import pytorch
 import speed
 import training
+from command import add_common_options, machine, open_console, run
 from interleave import CONTENDERS
-from jobs import JobError, two_cores
+from jobs import JobError
 from report import show_figures, show_table
-from rich.console import Console
 
 SECTIONS = {
     "all-reduce": speed.all_reduce,
@@ -40,18 +36,11 @@ SECTIONS = {
     "memory": footprint.memory,
     "large": footprint.large,
     "startup": footprint.startup,
+    "tcp": network.tcp,
+    "shaped": network.shaped,
+    "scale": network.scale,
+    "choice": choice.choice,
 }
-
-
-def sizes(text: str) -> list[int]:
-    found = set()
-    for word in text.split(","):
-        match = re.fullmatch(r"(\d+) ?(?:([KMG])I?)?B?", word.strip().upper())
-        nbytes = int(match[1]) * 1024 ** " KMG".index(match[2] or " ") if match else 0
-        if nbytes == 0 or nbytes % 4:
-            raise argparse.ArgumentTypeError(f"{word!r} is not a positive multiple of 4 bytes")
-        found.add(nbytes)
-    return sorted(found)
 
 
 def parse() -> argparse.Namespace:
@@ -60,8 +49,6 @@ def parse() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}; all by default")
-    add("--rounds", type=int, help="turns for each contender; each section has its own default")
-    add("--sizes", type=sizes, help="message sizes in bytes, such as 8,1K,4M")
     add("--contenders", type=lambda text: text.split(","), help=f"of {','.join(CONTENDERS)}")
     add("--model", help="in place of a section's own: a name on the Hub, or a local folder")
     add(
@@ -70,35 +57,17 @@ def parse() -> argparse.Namespace:
         default="keeping",
         help="in training: keep freed memory, as the example does, or leave glibc as it is",
     )
-    add("--json", action="store_true", help="JSON on standard output, tables on standard error")
+    add_common_options(parser)
     options = parser.parse_args()
     for given, known in ((options.sections, SECTIONS), (options.contenders or [], CONTENDERS)):
         if unknown := [name for name in given if name not in known]:
             parser.error(f"unknown name {unknown[0]!r}; choose from {', '.join(known)}")
-    if options.rounds is not None and options.rounds < 1:
-        parser.error("--rounds must be at least 1")
     return options
-
-
-def machine() -> dict[str, object]:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    packages = [p for p in metadata.distributions() if p.name in ("plait", "numpy", "torch")]
-    return {
-        "processor": model[1] if model else platform.machine(),
-        "cores": two_cores(),
-        "python": platform.python_version(),
-        **{package.name: package.version for package in packages},
-        **peers.versions(),
-    }
 
 
 def main() -> int:
     options = parse()
-    # Unwinding ends the jobs, which are in sessions of their own and would miss the signal.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-    console = Console(stderr=options.json)
-    if not console.is_terminal:
-        console.width = 140
+    console = open_console(options)
     results, failures = {}, {}
     for name in options.sections or SECTIONS:
         try:
@@ -121,7 +90,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+    run(main)

@@ -68,7 +68,7 @@ def paired(combine: Callable[[float, float], float], a: Series, b: Series) -> fl
 def start(name: str, ranks: int) -> Job:
     if name in MPI:
         launcher = peers.launcher(name, ranks, oversubscribed=ranks > 2)
-        return Job(name, ranks, ["all_reduce", "mpi"], launcher)
+        return Job(name, ranks, ["all_reduce", "mpi"], [launcher])
     if name in BARE:
         with tempfile.TemporaryDirectory() as folder, open(os.memfd_create(name), "rb") as memory:
             program = ["all_reduce", name, str(bare.build(Path(folder))), str(memory.fileno())]
@@ -93,7 +93,11 @@ def take_turns(groups: list[list[Series]], rounds: int) -> None:
 
 
 def measure(
-    names: list[str], ranks: int, sizes: list[int], rounds: int
+    names: list[str],
+    ranks: int,
+    sizes: list[int],
+    rounds: int,
+    start: Callable[[str, int], Job] = start,
 ) -> dict[int, dict[str, Series]]:
     """Each contender's series at each size; for the bare loop, that of its fastest form."""
     with ExitStack() as stack:

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -26,7 +26,7 @@ class JobError(Exception):
 
 @dataclass(frozen=True)
 class Launcher:
-    """A command that starts all of a job's ranks, up to and including their interpreter."""
+    """A command that starts one or all of a job's ranks, up to and including their interpreter."""
 
     command: list[str]
     environment: dict[str, str]
@@ -43,12 +43,14 @@ def two_cores() -> list[int]:
     return list(cores.values())[:2]
 
 
-def torchrun_variables(size: int) -> list[dict[str, str]]:
+def direct(size: int, settings: Mapping[str, str] | None = None) -> list[Launcher]:
+    """One for each rank, with the variables that torchrun sets and then `settings`."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     common |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(size))
-    return [common | dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)) for rank in range(size)]
+    own = [dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)) for rank in range(size)]
+    return [Launcher([sys.executable], {**common, **each, **(settings or {})}) for each in own]
 
 
 class Job:
@@ -59,7 +61,7 @@ class Job:
         name: str,
         size: int,
         program: Sequence[str],
-        launcher: Launcher | None = None,
+        launchers: Sequence[Launcher] = (),
         inherit: Sequence[int] = (),
     ) -> None:
         self.name = name
@@ -68,13 +70,17 @@ class Job:
         self.folder = tempfile.TemporaryDirectory(prefix="plait-compare-")
         self.log = Path(self.folder.name, "log")
         try:
-            self._start(size, program, launcher, inherit)
+            self._start(size, program, launchers or direct(size), inherit)
         except BaseException:
             self.close(grace=0)
             raise
 
     def _start(
-        self, size: int, program: Sequence[str], launcher: Launcher | None, inherit: Sequence[int]
+        self,
+        size: int,
+        program: Sequence[str],
+        launchers: Sequence[Launcher],
+        inherit: Sequence[int],
     ) -> None:
         address = f"{self.folder.name}/socket"
         arguments = ["-m", "ranks", address, ",".join(map(str, two_cores())), *program]
@@ -83,13 +89,13 @@ class Job:
             "PYTHONPATH": os.pathsep.join(filter(None, path)),
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
+            "PLAIT_TUNING": "off",
         }
-        direct = [Launcher([sys.executable], variables) for variables in torchrun_variables(size)]
         with (
             socket.create_server(address, family=socket.AF_UNIX) as door,
             self.log.open("w") as log,
         ):
-            for each in [launcher] if launcher else direct:
+            for each in launchers:
                 process = subprocess.Popen(
                     each.command + arguments,
                     env=environment | each.environment,

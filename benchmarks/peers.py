@@ -47,6 +47,11 @@ def versions() -> dict[str, str]:
     }
 
 
+def over_tcp(interface: str) -> dict[str, str]:
+    """The variables that keep Open MPI to its TCP path."""
+    return {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": interface}
+
+
 def launcher(name: str, size: int, oversubscribed: bool) -> Launcher:
     """Shared memory only, no pinning but the ranks' own, and yielding if cores are short.
 

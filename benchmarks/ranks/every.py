@@ -1,0 +1,161 @@
+"""Timed and checked batches of any collective, with Plait, an MPI or Gloo."""
+
+import time
+from collections.abc import Callable
+from itertools import repeat
+
+import numpy as np
+
+from ranks import libraries
+from ranks.all_reduce import PERIOD, SMALLEST
+
+ROOT = 0
+IN_PLACE = ("all_reduce", "reduce", "broadcast")  # The only form that `torch.distributed` has.
+
+Call = Callable[[], object]
+
+
+class Plait(libraries.Plait):
+    def call(self, collective: str, x: np.ndarray, out: np.ndarray, algorithm: str) -> Call:
+        method, by = getattr(self.comm, collective), algorithm or None
+        if collective in IN_PLACE:
+            return (lambda: method(x, algorithm=by)) if by else lambda: method(x)
+        if self.comm.rank != ROOT:
+            x, out = None if collective == "scatter" else x, None if collective == "gather" else out
+        return (lambda: method(x, out=out, algorithm=by)) if by else lambda: method(x, out=out)
+
+
+class Mpi(libraries.Mpi):
+    def call(self, collective: str, x: np.ndarray, out: np.ndarray, _: str) -> Call:
+        world = self.mpi.COMM_WORLD
+        here, source, target = self.mpi.IN_PLACE, [x, self.mpi.FLOAT], [out, self.mpi.FLOAT]
+        method, first, second = {
+            "all_reduce": (world.Allreduce, here, source),
+            "reduce": (world.Reduce, *((here, source) if world.rank == ROOT else (source, None))),
+            "broadcast": (world.Bcast, source, ROOT),
+            "all_gather": (world.Allgather, source, target),
+            "gather": (world.Gather, source, target),
+            "reduce_scatter": (world.Reduce_scatter_block, source, target),
+            "scatter": (world.Scatter, source, target),
+            "all_to_all": (world.Alltoall, source, target),
+        }[collective]
+        return lambda: method(first, second)
+
+
+class Gloo(libraries.TorchDistributed):
+    def call(self, collective: str, x: np.ndarray, out: np.ndarray, _: str) -> Call:
+        dist = self.torch.distributed
+        source, target = self.torch.from_numpy(x), self.torch.from_numpy(out)
+        sources, targets = (
+            list(tensor.chunk(dist.get_world_size())) if dist.get_rank() == ROOT else None
+            for tensor in (source, target)
+        )
+        return {
+            "all_reduce": lambda: dist.all_reduce(source),
+            "reduce": lambda: dist.reduce(source, ROOT),
+            "broadcast": lambda: dist.broadcast(source, ROOT),
+            "all_gather": lambda: dist.all_gather_single(target, source),
+            "gather": lambda: dist.gather(source, targets, ROOT),
+            "reduce_scatter": lambda: dist.reduce_scatter_single(target, source),
+            "scatter": lambda: dist.scatter(target, sources, ROOT),
+            "all_to_all": lambda: dist.all_to_all_single(target, source),
+        }[collective]
+
+
+class Rank:
+    """A form is a collective's name, and for Plait perhaps a space and an algorithm's."""
+
+    def __init__(self, rank: int, size: int, library: str) -> None:
+        self.rank, self.size = rank, size
+        self.library = {"plait": Plait, "mpi": Mpi, "gloo": lambda: Gloo("gloo")}[library]()
+        self.arrays: dict[int, list[np.ndarray]] = {}
+        # One period of each rank's input. Sums are exact, and stay finite through a batch.
+        periods = np.arange(1, PERIOD + 1) * np.arange(1, size + 1)[:, None] % 509 + 1.0
+        self.periods = (periods * SMALLEST).astype(np.float32)
+
+    def burst(self, nbytes: int, form: str, calls: int, batches: int) -> list[tuple[int, int]]:
+        """As for all-reduce. `nbytes` is the length of the longer of a call's arrays."""
+        call, reset, check = self._prepare(nbytes, form)
+        barrier, spans = self.library.barrier, []
+        for _ in range(batches):
+            reset()
+            for _ in range(max(1, calls // 10)):
+                call()
+            barrier()
+            start = time.monotonic_ns()
+            for _ in repeat(None, calls):
+                call()
+            spans.append((start, time.monotonic_ns()))
+            barrier()
+        # Gloo's reduce changes the other ranks' inputs, so only a first call has a known result.
+        reset()
+        call()
+        if wrong := check():
+            raise AssertionError(f"{wrong} wrong elements from {form} of {nbytes} bytes")
+        return spans
+
+    def wrong(self, nbytes: int, form: str) -> int:
+        """How many elements one call gets wrong."""
+        call, reset, check = self._prepare(nbytes, form)
+        reset()
+        call()
+        return check()
+
+    def accepts(self, form: str) -> bool:
+        """Whether the algorithm is one for this layout."""
+        call, reset, _ = self._prepare(4, form)
+        reset()
+        try:
+            call()
+        except ValueError:
+            return False
+        return True
+
+    def _prepare(self, nbytes: int, form: str) -> tuple[Call, Call, Callable[[], int]]:
+        collective, _, algorithm = form.partition(" ")
+        block = max(1, nbytes // 4 // self.size)
+        count = block * self.size
+        if count not in self.arrays:
+            self.arrays[count] = [self.library.empty(count) for _ in range(2)]
+        x, out = self.arrays[count]
+        x = x[:block] if collective in ("all_gather", "gather") else x
+        out = out[:block] if collective in ("reduce_scatter", "scatter") else out
+        result = x if collective in IN_PLACE else out
+
+        def reset() -> None:
+            for piece in _pieces(x):
+                piece[:] = self.periods[self.rank, : piece.shape[-1]]
+            out.fill(0)
+
+        def check() -> int:
+            expected = self._expected(collective, block)
+            return sum(
+                int(np.count_nonzero(piece != period[: piece.shape[-1]]))
+                for part, period in zip(result.reshape(len(expected), -1), expected, strict=True)
+                for piece in _pieces(part)
+            )
+
+        idle = collective in ("reduce", "gather") and self.rank != ROOT
+        return (
+            self.library.call(collective, x, out, algorithm),
+            reset,
+            (lambda: 0) if idle else check,
+        )
+
+    def _expected(self, collective: str, block: int) -> np.ndarray:
+        """The first period of each of the result's equal parts."""
+        periods = self.periods
+        if collective in ("reduce_scatter", "scatter", "all_to_all"):
+            periods = np.roll(periods, -self.rank * block, axis=1)
+        if "reduce" in collective:
+            return periods.sum(axis=0, keepdims=True)
+        return periods[[ROOT]] if collective in ("broadcast", "scatter") else periods
+
+    def close(self) -> None:
+        self.library.close()
+
+
+def _pieces(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The whole periods as rows, and the rest."""
+    whole = x.size - x.size % PERIOD
+    return x[:whole].reshape(-1, PERIOD), x[whole:]
