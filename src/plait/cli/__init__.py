@@ -11,6 +11,7 @@ import typer
 from plait.cli.bench import bench
 from plait.cli.explain import explain
 from plait.cli.run import run
+from plait.cli.topo import topo
 
 app = typer.Typer(
     add_completion=False,
@@ -22,6 +23,7 @@ app = typer.Typer(
 app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(bench)
 app.command()(explain)
+app.command()(topo)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,0 +1,41 @@
+"""What every rank of a job has found out about its machine and its peers: `plait topo`."""
+
+import json
+import math
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from plait.runtime.communicator import Communicator
+from plait.runtime.survey_text import as_text
+from plait.topology import discovery
+
+__all__ = ["as_text", "survey"]
+
+
+def survey(comm: Communicator) -> dict[str, Any]:
+    """Every rank calls this together, and gets the same report, which JSON can hold."""
+    topology = comm._planning.topology
+    peers: dict[tuple[str, tuple[tuple[str, str], ...]], list[int]] = defaultdict(list)
+    for peer, (transport, passed_over) in enumerate(comm._transports):
+        if peer != comm.rank:
+            peers[transport, tuple(passed_over.items())].append(peer)
+    routes = [
+        {"peers": ranks, "transport": transport, "passed_over": dict(reasons)}
+        for (transport, reasons), ranks in peers.items()
+    ]
+    own = {"rank": comm.rank, "host": topology.hosts[comm.rank], **discovery.describe()}
+    # As JSON, because only the object collectives that a user calls may unpickle.
+    line = json.dumps(own | {"routes": routes}).encode() + b"\n"
+    lines = comm.all_gather(np.frombuffer(line, np.uint8), counts="auto").tobytes().splitlines()
+
+    network = topology.network._asdict() | {"loopback": topology.network.speed == math.inf}
+    if network["loopback"]:
+        network["speed"] = None
+    return {
+        "summary": str(topology),
+        "crowding": topology.crowding,
+        "network": network if len(topology.members) > 1 else None,
+        "ranks": [json.loads(line) for line in lines],
+    }

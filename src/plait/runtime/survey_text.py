@@ -1,0 +1,167 @@
+"""A survey for people to read. Whatever several ranks have in common is said once."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import groupby
+from typing import Any
+
+Rank = Mapping[str, Any]
+Peers = dict[int, frozenset[int]]  # For each rank, those that it reaches in one way.
+
+# From the fastest.
+_TRANSPORTS = {
+    "pull": "shared memory, and peers' arrays read in place",
+    "shm": "shared memory",
+    "fabric": "libfabric",
+    "tcp": "TCP",
+}
+
+
+def as_text(report: Mapping[str, Any]) -> str:
+    ranks = report["ranks"]
+    # Where TCP is forced, every rank counts as a host, and saying so for each would add nothing.
+    host = ["host"] if len({rank["host"] for rank in ranks}) < len(ranks) else []
+    places = _alike(ranks, *host, "machine", "host_name", "container", "interfaces", "quota")
+    sections: list[Iterable[str]] = [[report["summary"]]] if len(ranks) > 1 else []
+    sections += map(_place, sorted(places, key=lambda group: group[0]["host"]))
+    sections += map(_hardware, _alike(ranks, _model, "numa_nodes"))
+    if len(ranks) > 1:
+        sections.append(_transports(ranks))
+    if report["network"]:
+        sections.append([_network(report["network"])])
+    return "\n\n".join("\n".join(map(_printable, section)) for section in sections)
+
+
+def _alike(ranks: list[Rank], *traits: str | Callable[[Rank], object]) -> list[list[Rank]]:
+    groups = defaultdict(list)
+    for rank in ranks:
+        groups[repr([each(rank) if callable(each) else rank[each] for each in traits])].append(rank)
+    return list(groups.values())
+
+
+def _model(rank: Rank) -> list[str]:
+    caches = []
+    for cache in rank["caches"]:
+        unit, scale = ("MiB", 1 << 20) if cache["bytes"] >= 1 << 20 else ("KiB", 1 << 10)
+        sharing = f" for {len(cache['cores'])} cores" * (len(cache["cores"]) > 1)
+        caches.append(f"L{cache['level']} {cache['bytes'] / scale:g} {unit}{sharing}")
+    return [rank["processor"], ", ".join(caches) or "unknown"]
+
+
+def _place(ranks: list[Rank]) -> Iterator[str]:
+    first = ranks[0]
+    hosts = _named("Host", {rank["host"] for rank in ranks})
+    yield f"{hosts}: {_named('rank', {rank['rank'] for rank in ranks})}"
+    yield _field("name", first["host_name"])
+    if container := first["container"]:
+        yield _field("container", f"{container['kind']}, {container['identity']}")
+
+    cores = {core for rank in ranks for core in rank["cores"]}
+    facts = [_runs(cores)]
+    if nodes := {node["node"] for node in first["numa_nodes"] if cores.intersection(node["cores"])}:
+        facts.append(f"on {_named('NUMA node', nodes)}")
+    if (counts := {len(rank["cores"]) for rank in ranks}) != {len(cores)}:
+        facts.append(f"{' to '.join(map(str, sorted({min(counts), max(counts)})))} for each rank")
+    if first["quota"]:
+        facts.append(f"a quota of {first['quota']:g}")
+    yield _field("usable cores", ", ".join(facts))
+
+    # Loopback and link-local addresses lead to no other host.
+    outward = [
+        each
+        for each in first["interfaces"]
+        if each["name"] != "lo" and not each["address"].startswith("fe80:")
+    ]
+    for group in _alike(outward, "name"):
+        addresses = " ".join(each["address"] for each in group)
+        yield _field("interface", f"{group[0]['name']}, {_speed(group[0]['speed'])}: {addresses}")
+
+
+def _hardware(ranks: list[Rank]) -> Iterator[str]:
+    yield f"Hardware of {_named('host', {rank['host'] for rank in ranks})}"
+    yield from map(_field, ("processor", "caches"), _model(ranks[0]))
+    for node in ranks[0]["numa_nodes"]:
+        cores = _named("core", node["cores"]) if node["cores"] else "no cores"
+        yield _field(f"NUMA node {node['node']}", cores)
+
+
+def _transports(ranks: list[Rank]) -> Iterator[str]:
+    ways: dict[tuple[str, tuple[tuple[str, str], ...]], Peers] = defaultdict(dict)
+    for rank in ranks:
+        for route in rank["routes"]:
+            way = route["transport"], tuple(route["passed_over"].items())
+            ways[way][rank["rank"]] = frozenset(route["peers"])
+    yield "Transports"
+    for transport, reasons in sorted(ways, key=lambda way: list(_TRANSPORTS).index(way[0])):
+        yield f"  {transport}: {_TRANSPORTS[transport]}"
+        for pairs in _pairs(ways[transport, reasons], [rank["host"] for rank in ranks]):
+            yield f"    {pairs}"
+        for faster, reason in reasons:
+            yield f"    not {faster}: {reason}"
+
+
+def _pairs(peers: Peers, hosts: list[int]) -> list[str]:
+    near = [sum(hosts[rank] == hosts[peer] for peer in theirs) for rank, theirs in peers.items()]
+    within, between = sum(near), sum(map(len, peers.values())) - sum(near)
+    all_within = sum(hosts.count(host) - 1 for host in hosts)
+    all_between = len(hosts) * (len(hosts) - 1) - all_within
+    for words, counts in (
+        ("between all ranks", (all_within, all_between)),
+        ("within each host", (all_within, 0)),
+        ("between hosts", (0, all_between)),
+    ):
+        if (within, between) == counts:
+            return [words]
+
+    # Ranks are named together if they have the same peers, or the same but for each other.
+    circles: dict[frozenset[int], set[int]] = defaultdict(set)
+    blocks: dict[frozenset[int], set[int]] = defaultdict(set)
+    for rank, theirs in peers.items():
+        circles[theirs | {rank}].add(rank)
+    for circle, members in circles.items():
+        blocks[circle if len(members) > 1 else circle - members] |= members
+    lines = []
+    for targets, sources in blocks.items():
+        names = _named("rank", sources), _named("rank", targets)
+        if sources == targets:
+            lines.append(f"among {names[0]}")
+        elif blocks.get(frozenset(sources)) != set(targets):
+            lines.append(f"from {names[0]} to {names[1]}")
+        elif min(sources) < min(targets):
+            lines.append(f"between {names[0]} and {names[1]}")
+    return lines
+
+
+def _network(network: Mapping[str, Any]) -> str:
+    if network["loopback"]:
+        return "Network: loopback"
+    count, speed = network["interfaces"], _speed(network["speed"])
+    virtual = ", all within one machine" * network["virtual"]
+    return f"Network: {count} interface{'s' * (count != 1)} a host, {speed}{virtual}"
+
+
+def _speed(bits: float | None) -> str:
+    if bits is None:
+        return "speed unknown"
+    return f"{bits / 1e9:g} Gbit/s" if bits >= 1e9 else f"{bits / 1e6:g} Mbit/s"
+
+
+def _field(name: str, value: str) -> str:
+    return f"  {name:<13} {value}"
+
+
+def _named(noun: str, numbers: Iterable[int]) -> str:
+    distinct = set(numbers)
+    return f"{noun}{'s' * (len(distinct) != 1)} {_runs(distinct)}"
+
+
+def _runs(numbers: set[int]) -> str:
+    """As in "0-3, 8"."""
+    runs = groupby(enumerate(sorted(numbers)), lambda item: item[1] - item[0])
+    spans = ([number for _, number in run] for _, run in runs)
+    return ", ".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
+
+
+def _printable(line: str) -> str:
+    """A host's name is anyone's text, and must not steer the terminal or start a line."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
