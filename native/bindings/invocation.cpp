@@ -221,10 +221,14 @@ inline void Invocation::take_operator(const ElementType& type) {
     raise(PyExc_TypeError, std::string("op '") + kOperatorNames[request_.call.op] +
                                "' is not defined for arrays of type " + type.name.text);
   }
-  // A partial sum of narrow floats would be rounded, and one of integers might wrap.
+  // A partial sum of narrow floats would be rounded. It may also overflow where an average does
+  // not.
   const bool is_narrow =
       (kind >= DataType::float8_e4m3fn && kind <= DataType::float16) || kind == DataType::complex32;
-  need_.rounds_once = is_narrow || (chosen == Operator::avg && kind <= DataType::uint64);
+  if (is_narrow) need_.rounding = Rounding::seldom;
+  const bool has_little_range =
+      kind <= DataType::uint64 || (is_narrow && kind != DataType::bfloat16);
+  if (chosen == Operator::avg && has_little_range) need_.rounding = Rounding::once;
 }
 
 inline void Invocation::take_source() {

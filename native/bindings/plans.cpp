@@ -106,7 +106,7 @@ const std::vector<Plans::Range>& Plans::table(nb::handle communicator, Engine& e
   if (const auto found = tables_.find(key); found != tables_.end()) return found->second;
   const nb::object choices =
       call_python(communicator.attr("_plans"), kCollectiveNames[static_cast<int>(need.collective)],
-                  need.root, need.rounds_once, need.private_lengths,
+                  need.root, static_cast<int>(need.rounding), need.private_lengths,
                   need.algorithm ? need.algorithm : nb::handle(Py_None));
   std::vector<Range> ranges;
   for (nb::handle choice : choices) {

@@ -22,11 +22,14 @@ enum class Collective : std::uint8_t {
   custom,
 };
 
+// What a call asks of partial sums. plait/planner/choice.py has the same.
+enum class Rounding : std::uint8_t { any, seldom, once };
+
 // All that the choice of a plan depends on, but for the length.
 struct Need {
   Collective collective;
   int root = 0;
-  bool rounds_once = false;
+  Rounding rounding = Rounding::any;
   bool private_lengths = false;
   nb::handle algorithm = {};
 };
@@ -37,8 +40,8 @@ class Plans {
   const Plan& find(nb::handle communicator, Engine& engine, const Need& need,
                    std::uint64_t block_bytes) {
     const std::uint64_t key = std::uint64_t{need.algorithm ? number_of(need.algorithm) : 0} << 32 |
-                              need.root << 8 | static_cast<unsigned>(need.collective) << 2 |
-                              need.rounds_once << 1 | need.private_lengths;
+                              need.root << 8 | static_cast<unsigned>(need.collective) << 3 |
+                              static_cast<unsigned>(need.rounding) << 1 | need.private_lengths;
     if (key != last_key_ || !last_) [[unlikely]] {
       last_ = &table(communicator, engine, need, key);
       last_key_ = key;

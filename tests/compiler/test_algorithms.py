@@ -6,8 +6,13 @@ from plait.language.collectives import COLLECTIVES
 from plait.language.schedule import Wire
 
 
+def programs(collective):
+    names = algorithms.names(collective)
+    return [name for name in names if isinstance(algorithms.get(collective, name), plait.Algorithm)]
+
+
 @pytest.mark.parametrize(
-    ("collective", "name"), [(c, name) for c in COLLECTIVES for name in algorithms.names(c)]
+    ("collective", "name"), [(c, name) for c in COLLECTIVES for name in programs(c)]
 )
 def test_every_algorithm_is_right_for_any_rank_count(collective, name):
     for ranks in (*range(1, 10), 13, 16, 17):
@@ -43,7 +48,7 @@ def test_only_direct_algorithms_round_once():
     def rounds_once(name):
         return plait.verify(plait.compile(algorithms.get("all_reduce", name), 4)).rounds_once
 
-    assert list(filter(rounds_once, algorithms.names("all_reduce"))) == ["one_shot", "two_shot"]
+    assert list(filter(rounds_once, programs("all_reduce"))) == ["one_shot", "two_shot"]
 
 
 def test_an_unknown_name_lists_the_known():

@@ -6,7 +6,7 @@ import pytest
 import plait
 from plait.language.collectives import COLLECTIVES
 from plait.planner.choice import Constraints, table
-from plait.topology import Topology, discovery
+from plait.topology import Network, Topology, discovery
 
 
 def chosen(*arguments, **options):
@@ -19,9 +19,43 @@ def test_latency_decides_small_calls_and_bandwidth_large_ones():
 
 
 def test_many_hosts_get_few_messages():
-    hosts = Topology(tuple(range(16)))
+    hosts = Topology(tuple(range(16)), network=Network(virtual=True))
     assert chosen("all_reduce", hosts, 8).algorithm == "recursive_doubling"
     assert chosen("broadcast", hosts, 8).algorithm == "binomial"
+    for collective in ("all_gather", "all_to_all"):
+        assert chosen(collective, Topology(tuple(range(64))), 512).algorithm == "butterfly"
+    assert chosen("all_to_all", Topology(tuple(range(64))), 1 << 28).algorithm == "pairwise"
+
+
+def test_a_link_carries_long_arrays_as_seldom_as_can_be():
+    pairs = Topology((0, 0, 1, 1), network=Network(speed=1e9))
+    for collective in COLLECTIVES.keys() - {"gather", "scatter", "all_to_all"}:
+        best = plait.explain(collective, pairs, 64 << 20).options[0]
+        crossings = 0.5 if collective in ("all_gather", "reduce_scatter") else 1
+        assert best.seconds < 1.1 * crossings * (64 << 20) * 8 / 1e9
+    assert chosen("broadcast", Topology(tuple(range(8))), 64 << 20).algorithm == "chain"
+
+
+def test_channels_are_striped_over_interfaces():
+    topology = Topology((0, 1), network=Network(speed=1e9, interfaces=4))
+    assert chosen("all_reduce", topology, 64 << 20).channels == 4
+
+
+def test_narrow_floats_are_rounded_at_each_level_only_for_a_large_gain():
+    topology = Topology((0,) * 4 + (1,) * 4, network=Network(speed=1e9))
+    long = plait.explain("all_reduce", topology, 64 << 20, rounds_once=True)
+    assert long._chosen.roundings() == 2
+    assert plait.explain(
+        "all_reduce", Topology((0, 0, 1, 1)), 8, rounds_once=True
+    ).verdict.rounds_once
+
+
+@pytest.mark.parametrize("collective", COLLECTIVES)
+def test_one_rank_of_a_thousand_is_planned_without_the_others(collective):
+    topology = Topology(tuple(rank // 8 for rank in range(1024)))
+    best = table(collective, topology, 0, Constraints())[-1][1]
+    assert 0 < sum(map(len, best.plan(77).lanes)) < 16 * 1024
+    assert "schedule" not in vars(best)
 
 
 def test_narrow_floats_are_not_summed_in_stages():
@@ -37,7 +71,11 @@ def test_explain_shows_what_the_runtime_would_choose(collective, topology):
     for length in {edge + step for edge, _ in rows for step in (0, 1)}:
         best = next((candidate for edge, candidate in rows if length <= edge), rows[-1][1])
         options = plait.explain(collective, topology, length * blocks).options
-        assert options[0][:3] == (best.base.name, best.protocol.name, best.channels)
+        assert options[0][:3] == (
+            best.choice.algorithm,
+            best.choice.protocol.name,
+            best.choice.channels,
+        )
         assert options == sorted(options, key=lambda option: option.seconds)
 
 

@@ -97,7 +97,7 @@ def check_call(comm, seed, collective, algorithm, root=None, exact_integer_avera
     root = int(rng.integers(size)) if root is None else root
     uneven = rng.random() < 0.5 and collective not in ("all_reduce", "reduce", "broadcast")
     if collective == "all_to_all":
-        uneven &= algorithm is None or isinstance(algorithm, str)
+        uneven &= algorithm in (None, "direct", "pairwise")
         row_bytes *= size
     counts = np.full((size, size), rows_of(rng, row_bytes))  # From rank to rank.
     if uneven:

@@ -1,13 +1,14 @@
 """The built-in algorithms. Each works for any rank count, and gives every rank the same bits."""
 
-from plait.algorithms import butterfly, direct, ring, tree
+from plait.algorithms import butterfly, direct, hierarchical, ring, tree
 from plait.language import Algorithm
 from plait.language.collectives import COLLECTIVES
+from plait.language.composition import Composer
 
 __all__ = ["get", "names"]
 
 # Where the planner predicts equal times, it takes the one listed first.
-_LIBRARY = (
+_LIBRARY: tuple[Algorithm | Composer, ...] = (
     direct.one_shot,
     direct.two_shot,
     ring.ring,
@@ -17,8 +18,10 @@ _LIBRARY = (
     direct.direct_reduce,
     direct.two_shot_reduce,
     tree.binomial_reduce,
+    ring.chain_reduce,
     direct.direct_broadcast,
     tree.binomial_broadcast,
+    ring.chain_broadcast,
     direct.direct_all_gather,
     ring.ring_all_gather,
     direct.direct_gather,
@@ -26,10 +29,11 @@ _LIBRARY = (
     ring.ring_reduce_scatter,
     direct.direct_scatter,
     direct.direct_all_to_all,
+    *hierarchical.COMPOSERS,
 )
 
 
-def _family(collective: str) -> dict[str, Algorithm]:
+def _family(collective: str) -> dict[str, Algorithm | Composer]:
     if collective not in COLLECTIVES:
         raise ValueError(f"unknown collective {collective!r}: choose from {', '.join(COLLECTIVES)}")
     return {entry.name: entry for entry in _LIBRARY if entry.collective.name == collective}
@@ -40,7 +44,7 @@ def names(collective: str) -> list[str]:
     return list(_family(collective))
 
 
-def get(collective: str, name: str) -> Algorithm:
+def get(collective: str, name: str) -> Algorithm | Composer:
     family = _family(collective)
     if name not in family:
         raise ValueError(f"{collective} has no algorithm {name!r}: choose from {', '.join(family)}")

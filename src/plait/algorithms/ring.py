@@ -6,26 +6,28 @@ from plait.language import (
     SCRATCH,
     AllGather,
     AllReduce,
+    Broadcast,
     Chunk,
     Program,
+    Reduce,
     ReduceScatter,
     algorithm,
 )
 
 
-def _sum_around(p: Program, owner: int, into: Chunk) -> Chunk:
-    """Carry share `owner` once around the ring, so that its sum arrives at the owner."""
-    first, *others = [(owner + hop) % p.size for hop in range(1, p.size + 1)]
-    total = p.chunk(first, INPUT, owner)
+def _sum_around(p: Program, index: int, into: Chunk) -> Chunk:
+    """Carry chunk `index` once around the ring, so that its sum arrives at `into`."""
+    first, *others = [(into.rank + hop) % p.size for hop in range(1, p.size + 1)]
+    total = p.chunk(first, INPUT, index)
     for rank in others:
-        target = into if rank == owner else p.chunk(rank, SCRATCH, owner)
-        total = p.reduce([total, p.chunk(rank, INPUT, owner)], into=target)
+        target = into if rank == into.rank else p.chunk(rank, SCRATCH, index)
+        total = p.reduce([total, p.chunk(rank, INPUT, index)], into=target)
     return total if others else p.reduce([total], into=into)
 
 
-def _pass_around(p: Program, chunk: Chunk, owner: int) -> None:
-    for hop in range(1, p.size):
-        chunk = chunk.copy((owner + hop) % p.size, OUTPUT, owner)
+def _pass_around(p: Program, chunk: Chunk, index: int) -> None:
+    for _ in range(1, p.size):
+        chunk = chunk.copy((chunk.rank + 1) % p.size, OUTPUT, index)
 
 
 @algorithm(AllReduce)
@@ -47,3 +49,17 @@ def ring_all_gather(p: Program) -> None:
     """Each input goes around once."""
     for owner in p.ranks:
         _pass_around(p, p.chunk(owner, INPUT, 0).copy(owner, OUTPUT, owner), owner)
+
+
+@algorithm(Reduce, chunks=1, name="chain")
+def chain_reduce(p: Program) -> None:
+    """The sum goes around once, slice after slice, and ends at the root."""
+    _sum_around(p, 0, p.chunk(p.root, OUTPUT, 0))
+
+
+@algorithm(Broadcast, chunks=1, name="chain")
+def chain_broadcast(p: Program) -> None:
+    """The root's input goes around once, slice after slice."""
+    source = p.chunk(p.root, INPUT, 0)
+    source.copy(p.root, OUTPUT, 0)
+    _pass_around(p, source, 0)

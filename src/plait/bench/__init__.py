@@ -5,5 +5,6 @@ Options, columns and bus bandwidth mean what they do in nccl-tests, so that figu
 
 from plait.bench.loop import Row, Timing, measure
 from plait.bench.sweep import Sweep
+from plait.bench.tuner import tune
 
-__all__ = ["Row", "Sweep", "Timing", "measure"]
+__all__ = ["Row", "Sweep", "Timing", "measure", "tune"]

@@ -2,16 +2,15 @@
 
 import json
 import os
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import plait
-from plait.cli.exits import FAULT_FOUND, exit_on_signals, fail, reported_errors
+from plait.cli.exits import FAULT_FOUND, fail, reported_errors
+from plait.cli.ranks import run_on_local_ranks
 from plait.cli.sizes import parse_size
-from plait.runtime.launcher import launch
 
 if TYPE_CHECKING:
     from plait.bench import Sweep
@@ -93,19 +92,11 @@ def bench(
 
 def _start(sweep: "Sweep", ranks: int, output_file: Path | None, arguments: list[str]) -> None:
     from plait.bench.loop import check_memory
-    from plait.runtime.settings import read_settings
 
     # The ranks check all this too, but each would then print the same complaint.
-    read_settings()
     check_memory(max(case.size for case in sweep.cases(ranks)), ranks)
     _check_writable(output_file)
-    exit_on_signals()
-    # With -P, a file such as `numpy.py` in the current directory doesn't replace the real one.
-    command = [sys.executable, "-P", "-m", "plait", "bench", *arguments]
-    outcome = launch(command, ranks, label=False)
-    if outcome.failures and outcome.failures[0].returncode < 0:  # It had no time to say why.
-        fail(outcome.failures[0], outcome.status)
-    raise typer.Exit(outcome.status)
+    run_on_local_ranks(["bench", *arguments], ranks)
 
 
 def _rank_arguments(context: typer.Context) -> list[str]:

@@ -1,6 +1,7 @@
 """`plait explain`: what a call would run, and what the planner passes over."""
 
 import json
+import math
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -37,6 +38,10 @@ def explain(
         int | None,
         typer.Option(metavar="C", help="The cores of each host.", show_default="one for each rank"),
     ] = None,
+    gbits: Annotated[
+        float | None,
+        typer.Option(metavar="G", help="Each host's link, in Gbit/s.", show_default="10"),
+    ] = None,
     algorithm: Annotated[
         str | None, typer.Option(metavar="NAME", help="Consider only this algorithm.")
     ] = None,
@@ -48,21 +53,22 @@ def explain(
 ) -> None:
     """Show what a call would run, and the runners-up."""
     from plait.bench.dtypes import find_dtype, is_narrow
+    from plait.runtime import tuning
     from plait.runtime.settings import read_settings
 
     with reported_errors():
         settings = read_settings()
-        if hosts is None:
-            hosts = ranks if settings.transport == "tcp" else 1
+        topology = _topology(ranks, hosts, cores, gbits, settings.transport)
         explanation = plait.explain(
             collective,
-            _topology(ranks, hosts, cores),
+            topology,
             parse_size(size),
             root=root,
             rounds_once=is_narrow(find_dtype(dtype)),
             algorithm=algorithm or (settings.algorithm or {}).get(collective),
             protocol=None if settings.protocol is None else settings.protocol.name,
             channels=settings.channels,
+            _timings=tuning.accept(tuning.offer(settings, ranks), topology).get(collective),
         )
         if as_json:
             document = _document(explanation, schedule, stages)
@@ -71,8 +77,19 @@ def explain(
             typer.echo(_text(explanation, settings.agreed(), schedule, stages))
 
 
-def _topology(ranks: int, hosts: int, cores: int | None) -> "Topology":
+def _topology(
+    ranks: int, hosts: int | None, cores: int | None, gbits: float | None, transport: str | None
+) -> "Topology":
     """Consecutive ranks share a host, as launchers place them."""
+    if gbits is not None and not gbits > 0:
+        raise ValueError(f"--gbits must be positive, not {gbits}")
+    network = plait.topology.Network(
+        "fabric" if transport == "fabric" else "tcp", gbits and gbits * 1e9
+    )
+    if hosts is None:
+        hosts = ranks if transport in ("tcp", "fabric") else 1
+        if gbits is None:
+            network = network._replace(speed=math.inf, virtual=True)
     if ranks < 1:
         raise ValueError(f"a collective needs at least one rank, not {ranks}")
     if not 1 <= hosts <= ranks:
@@ -83,6 +100,7 @@ def _topology(ranks: int, hosts: int, cores: int | None) -> "Topology":
     return plait.topology.Topology(
         tuple(rank * hosts // ranks for rank in range(ranks)),
         crowding=1.0 if cores is None else max(most_per_host / cores, 1.0),
+        network=network,
     )
 
 

@@ -14,3 +14,11 @@ def parse_size(text: str) -> int:
         if power or size.denominator == 1:
             return int(size)
     raise ValueError(f"{text!r} is not a size: write one such as 4096, 256KiB or 4M")
+
+
+def size_name(nbytes: int) -> str:
+    """In the largest unit that divides it."""
+    power = next(
+        power for power in (3, 2, 1, 0) if (nbytes % 1024**power == 0 and nbytes) or not power
+    )
+    return f"{nbytes >> 10 * power} {('B', 'KiB', 'MiB', 'GiB')[power]}"

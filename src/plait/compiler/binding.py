@@ -2,7 +2,13 @@
 
 from _blake2 import blake2b  # hashlib has the same, but loads megabytes of OpenSSL.
 from collections import defaultdict, deque
+from dataclasses import replace
+from functools import cache
+from itertools import count, islice, starmap
+from typing import NamedTuple
 
+from plait.compiler.channels import split_lanes
+from plait.compiler.expansion import Task, expand
 from plait.compiler.plan import (
     CHANNEL_LIMIT,
     BoundStep,
@@ -13,8 +19,24 @@ from plait.compiler.plan import (
     Where,
 )
 from plait.compiler.verifier import verify
+from plait.compiler.verifier.phases import REDUCTIONS
+from plait.language import AllToAll, Collective
+from plait.language.composition import EMPTY, Bundle, Composition, Phase
 from plait.language.places import SCRATCH, Place
 from plait.language.schedule import Action, Lane, Schedule, Source, Target, Wire
+
+
+class _Proved(NamedTuple):
+    """One rank's lanes, and what the verifier has found out about them."""
+
+    name: str
+    identity: str  # The same on all ranks only if they run the same schedule.
+    collective: Collective
+    lanes: tuple[Lane, ...]
+    tasks: list[list[Task]]
+    reduces: bool
+    rounds_once: bool
+    in_place: bool
 
 
 def bind(
@@ -24,16 +46,64 @@ def bind(
     slice_bytes: int,
     private_lengths: bool = False,
 ) -> Plan:
-    """The only way to a plan, so that nothing unproved runs.
+    """With `bind_composition`, the only way to a plan, so that nothing unproved runs.
 
     `private_lengths` is for an uneven all-to-all, where a rank knows its own blocks' lengths only.
     """
     verdict = verify(schedule)
     _check_limits(schedule, private_lengths)
-    collective, lanes = schedule.collective, schedule.lanes[rank]
+    lanes, values = schedule.lanes[rank], verdict._values
+    nodes = count(sum(len(lane) for own in schedule.lanes[:rank] for lane in own))
+    tasks = [
+        [
+            Task(*(values.pieces[n] or (0, 0)), n in values.completes)
+            for n in islice(nodes, len(lane))
+        ]
+        for lane in lanes
+    ]
+    facts = values.reduces, verdict.rounds_once, verdict.in_place
+    proved = _Proved(schedule.name, str(schedule), schedule.collective, lanes, tasks, *facts)
+    return _bind(proved, rank, protocol, slice_bytes, private_lengths)
+
+
+def bind_composition(
+    composition: Composition,
+    channels: int,
+    protocol: Protocol,
+    slice_bytes: int,
+    private_lengths: bool = False,
+) -> Plan:
+    name, collective = composition.name, composition.collective
+    if private_lengths and not all(map(_goes_straight, composition.phases)):
+        raise _cannot_forward(name)
+    lanes, tasks, rounds_once = expand(composition)
+    if channels > 1:
+        tasks = [
+            [Task(block, part * channels + copy, completes) for block, part, completes in lane]
+            for copy in range(channels)
+            for lane in tasks
+        ]
+    proved = _Proved(
+        name,
+        f"{name}: {collective}",
+        replace(collective, parts=collective.parts * channels),
+        split_lanes(lanes, channels),
+        tasks,
+        reduces=isinstance(collective, REDUCTIONS) and collective.ranks > 1,
+        rounds_once=rounds_once,
+        in_place=True,
+    )
+    return _bind(proved, composition.rank, protocol, slice_bytes, private_lengths)
+
+
+def _bind(
+    proved: _Proved, rank: int, protocol: Protocol, slice_bytes: int, private_lengths: bool
+) -> Plan:
+    collective, lanes = proved.collective, proved.lanes
     inputs, outputs = collective.input_blocks(rank), collective.output_blocks(rank)
     scratch: dict[int, int] = {}
 
+    @cache
     def operand(of: Source | Target) -> Operand:
         if not isinstance(of, Place):
             return Operand(Where.WIRE if isinstance(of, Wire) else Where.BACK, of.peer, of.channel)
@@ -48,32 +118,29 @@ def bind(
 
     lends = _pair_loans(lanes)
     loans = {lend: number for number, lend in enumerate(sorted(set(lends.values())))}
-    reuse = _order_slices(lanes, lends)
-    node = sum(len(lane) for own in schedule.lanes[:rank] for lane in own)
+    reuse, contributors = _order_slices(lanes, lends), cache(collective.contributors)
     bound = []
-    for number, lane in enumerate(lanes):
+    for number, (lane, tasks) in enumerate(zip(lanes, proved.tasks, strict=True)):
         steps = []
-        for index, step in enumerate(lane):
-            block, part = verdict._values.pieces[node] or (0, 0)
-            completes = node in verdict._values.completes
+        for index, (step, (block, part, completes)) in enumerate(zip(lane, tasks, strict=True)):
+            at = number, index
             steps.append(
                 BoundStep(
                     step.action.value,
                     *(length_of(block) if step.sources else (0, 0)),
-                    part=part,
-                    divisor=len(collective.contributors(block)) if completes else 1,
-                    loan=loans[lends[number, index]] if (number, index) in lends else 0,
-                    sources=tuple(map(operand, step.sources)),
-                    targets=tuple(map(operand, step.targets)),
-                    after=(*(Dependency(*other) for other in step.after), *reuse[number, index]),
+                    part,
+                    len(contributors(block)) if completes else 1,
+                    loans[lends[at]] if at in lends else 0,
+                    tuple(map(operand, step.sources)),
+                    tuple(map(operand, step.targets)),
+                    (*starmap(Dependency, step.after), *reuse.get(at, ())),
                 )
             )
-            node += 1
         bound.append(tuple(steps) or (BoundStep(),))
 
-    agreed = f"{schedule} {collective.parts} {protocol} {slice_bytes} {private_lengths}"
+    agreed = f"{proved.identity} {collective.parts} {protocol} {slice_bytes} {private_lengths}"
     return Plan(
-        name=f"{schedule.name} ({protocol.name})",
+        name=f"{proved.name} ({protocol.name})",
         rank=rank,
         digest=int.from_bytes(blake2b(agreed.encode(), digest_size=8).digest()),
         protocol=protocol,
@@ -83,13 +150,13 @@ def bind(
         output_blocks=len(outputs),
         scratch_chunks=len(scratch),
         loans=len(loans),
-        reduces=verdict._values.reduces,
-        rounds_once=verdict.rounds_once,
+        reduces=proved.reduces,
+        rounds_once=proved.rounds_once,
         reads_output=any(
             of.where is Where.OUTPUT for steps in bound for step in steps for of in step.sources
         ),
         private_lengths=private_lengths,
-        overlay=collective.overlay(rank) if verdict.in_place else None,
+        overlay=collective.overlay(rank) if proved.in_place else None,
         lanes=tuple(bound),
     )
 
@@ -110,10 +177,21 @@ def _check_limits(schedule: Schedule, private_lengths: bool) -> None:
     )
     # Empty slices are left out, and with them any order that their messages gave.
     if forwards or not verdict._ordered_locally:
-        raise ValueError(
-            f"{schedule.name} cannot run an all_to_all with counts: a rank knows only its own, so "
-            "every block must go straight to its receiver"
-        )
+        raise _cannot_forward(schedule.name)
+
+
+def _goes_straight(phase: Phase) -> bool:
+    pairs = (Bundle(1 << a, 1 << b) for a in phase.group for b in phase.group)
+    return phase.algorithm.collective is AllToAll and all(
+        bundle in (pair, EMPTY) for bundle, pair in zip(phase.bundles, pairs, strict=True)
+    )
+
+
+def _cannot_forward(name: str) -> ValueError:
+    return ValueError(
+        f"{name} cannot run an all_to_all with counts: a rank knows only its own, so "
+        "every block must go straight to its receiver"
+    )
 
 
 _At = tuple[int, int]  # lane, step

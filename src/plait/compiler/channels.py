@@ -16,27 +16,28 @@ def split_channels(schedule: Schedule, copies: int) -> Schedule:
     """
     if copies == 1:
         return schedule
-    channels = schedule.channels()
+    lanes = tuple(split_lanes(own, copies) for own in schedule.lanes)
+    collective = replace(schedule.collective, parts=schedule.collective.parts * copies)
+    return Schedule(schedule.name, collective, lanes)
+
+
+def split_lanes(own: tuple[Lane, ...], copies: int) -> tuple[Lane, ...]:
+    """One rank's. A channel's copies have consecutive numbers, and so take different interfaces."""
 
     def moved(operand: _Operand, copy: int) -> _Operand:
         if isinstance(operand, Wire | Back):
-            return replace(operand, channel=operand.channel + copy * channels)
+            return type(operand)(operand.peer, operand.channel * copies + copy)
         return Place(operand.buffer, operand.position * copies + copy)
 
-    def copied(lane: Lane, copy: int, first_lane: int) -> Lane:
+    def copied(lane: Lane, copy: int) -> Lane:
         return tuple(
             Step(
                 step.action,
                 tuple(moved(source, copy) for source in step.sources),
                 tuple(moved(target, copy) for target in step.targets),
-                tuple((first_lane + other, index) for other, index in step.after),
+                tuple((copy * len(own) + other, index) for other, index in step.after),
             )
             for step in lane
         )
 
-    lanes = tuple(
-        tuple(copied(lane, copy, copy * len(own)) for copy in range(copies) for lane in own)
-        for own in schedule.lanes
-    )
-    collective = replace(schedule.collective, parts=schedule.collective.parts * copies)
-    return Schedule(schedule.name, collective, lanes)
+    return own if copies == 1 else tuple(copied(lane, c) for c in range(copies) for lane in own)

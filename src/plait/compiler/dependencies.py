@@ -12,12 +12,13 @@ def find_dependencies(timeline: Timeline) -> None:
 
     One rank may call in place while its peer does not, and both must have the same schedule.
     """
-    ranks = range(timeline.collective.ranks)
-    _order_conflicts(timeline, [{} for _ in ranks])
-    _order_conflicts(timeline, [timeline.collective.aliases(rank) for rank in ranks])
+    aliases = {r: timeline.collective.aliases(r) for r in {draft.rank for draft in timeline.drafts}}
+    _order_conflicts(timeline, {rank: {} for rank in aliases})
+    if any(aliases.values()):
+        _order_conflicts(timeline, aliases)
 
 
-def _order_conflicts(timeline: Timeline, aliases: list[dict[Place, Place]]) -> None:
+def _order_conflicts(timeline: Timeline, aliases: dict[int, dict[Place, Place]]) -> None:
     writer: dict[tuple[int, Place], Draft] = {}
     readers: dict[tuple[int, Place], list[Draft]] = defaultdict(list)
     for draft in timeline.drafts:

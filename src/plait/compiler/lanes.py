@@ -8,12 +8,12 @@ def assign_lanes(timeline: Timeline) -> Schedule:
     by_rank: list[list[Draft]] = [[] for _ in range(timeline.collective.ranks)]
     for draft in timeline.drafts:
         by_rank[draft.rank].append(draft)
-    lanes = tuple(_freeze(drafts, _group(drafts)) for drafts in by_rank)
+    lanes = tuple(freeze(drafts, deal(drafts)) for drafts in by_rank)
     return Schedule(timeline.name, timeline.collective, lanes)
 
 
-def _group(drafts: list[Draft]) -> dict[Draft, int]:
-    """Steps that share a connection share a lane, which keeps its messages in order."""
+def deal(drafts: list[Draft]) -> list[list[Draft]]:
+    """One rank's lanes. Steps that share a connection share a lane, which keeps them in order."""
     leaders: dict[Connection, Connection] = {}
 
     def leader(end: Connection) -> Connection:
@@ -37,13 +37,16 @@ def _group(drafts: list[Draft]) -> dict[Draft, int]:
             lanes[draft] = lanes[draft.after[0]]
         else:
             lanes[draft] = numbers.setdefault(None, len(numbers))
-    return lanes
+    dealt: list[list[Draft]] = [[] for _ in numbers]
+    for draft, lane in lanes.items():
+        dealt[lane].append(draft)
+    return dealt
 
 
-def _freeze(drafts: list[Draft], lane_of: dict[Draft, int]) -> tuple[Lane, ...]:
-    count = 1 + max(lane_of.values(), default=-1)
-    lanes: list[list[Step]] = [[] for _ in range(count)]
-    awaited: list[dict[int, int]] = [{} for _ in range(count)]
+def freeze(drafts: list[Draft], dealt: list[list[Draft]]) -> tuple[Lane, ...]:
+    lane_of = {draft: number for number, lane in enumerate(dealt) for draft in lane}
+    lanes: list[list[Step]] = [[] for _ in dealt]
+    awaited: list[dict[int, int]] = [{} for _ in dealt]
     index_of: dict[Draft, int] = {}
     for draft in drafts:
         lane = lane_of[draft]

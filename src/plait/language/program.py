@@ -107,8 +107,8 @@ class Algorithm:
     write: Callable[[Program], None]
     chunks: int | Callable[[int], int]
 
-    def trace(self, ranks: int, *, root: int = 0) -> Program:
-        """Run the function, and return the program that it wrote."""
+    def parts(self, ranks: int, root: int = 0) -> int:
+        """How many chunks it cuts a block into."""
         collective = self.collective(ranks, root)
         blocks = max(len(collective.input_blocks(root)), len(collective.output_blocks(root)), 1)
         chunks = self.chunks(collective.ranks) if callable(self.chunks) else self.chunks
@@ -117,7 +117,12 @@ class Algorithm:
                 f"{self.name} asks for {chunks} chunks, but {collective} "
                 f"needs a positive multiple of {blocks}"
             )
-        program = Program(replace(collective, parts=chunks // blocks), self.name)
+        return chunks // blocks
+
+    def trace(self, ranks: int, *, root: int = 0) -> Program:
+        """Run the function, and return the program that it wrote."""
+        collective = replace(self.collective(ranks, root), parts=self.parts(ranks, root))
+        program = Program(collective, self.name)
         self.write(program)
         return program
 

@@ -1,27 +1,43 @@
 """The ways to run a collective, and the best of them for each length."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from enum import IntEnum
+from functools import lru_cache
 
 from plait import algorithms
 from plait.compiler import verify
-from plait.compiler.channels import split_channels
 from plait.compiler.pipeline import lower
-from plait.compiler.plan import CELL_MESSAGE_BYTES, CHANNEL_LIMIT, Protocol
-from plait.compiler.recall import recall_loans
-from plait.compiler.verifier.graph import Graph
-from plait.compiler.verifier.progress import find_order
+from plait.compiler.plan import Protocol
 from plait.language import Algorithm, Schedule
 from plait.language.collectives import COLLECTIVES
-from plait.planner.cost import Cost
+from plait.language.composition import Composer
+from plait.planner.candidates import Candidate, Choice, Composed, Flat, buffer_bytes
+from plait.planner.tuning import Timings
 from plait.topology import Topology
+
+__all__ = ["Constraints", "Ranking", "Rounding", "buffer_bytes", "find_candidates", "table"]
 
 # A length is planned as the next of these, so that few plans serve all lengths.
 LENGTHS = (0, *(step << power for power in range(3, 30) for step in (2, 3)))
 
-_CHANNELS = (1, 2)
+# A flat schedule is compiled for all ranks, which takes too long beyond these counts.
+_MOST_FLAT = 16
+_MOST_DIRECT = 32
+_DIRECT = ("one_shot", "two_shot", "direct")
+
+# Narrow floats are rounded at each level of a hierarchy only where that is this much faster.
+_WORTH_ROUNDING = 2.5
+
+
+class Rounding(IntEnum):
+    """What a call asks of partial sums. native/bindings/plans.h has the same."""
+
+    ANY = 0
+    SELDOM = 1  # Narrow floats: once, or else once for each level.
+    ONCE = 2  # An average whose partial sums could overflow.
 
 
 @dataclass(frozen=True)
@@ -31,45 +47,14 @@ class Constraints:
     algorithm: object = None  # A name, an algorithm or a schedule.
     protocol: Protocol | None = None
     channels: int | None = None
-    rounds_once: bool = False  # Yields to `algorithm`.
+    rounding: int = Rounding.ANY  # Yields to `algorithm`.
+    private_lengths: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.algorithm, str | Algorithm | Schedule | None):
+        if not isinstance(self.algorithm, str | Algorithm | Composer | Schedule | None):
             raise TypeError(
                 f"algorithm must be a name, an algorithm or a schedule, not {self.algorithm!r}"
             )
-
-
-@dataclass(frozen=True, eq=False)
-class Candidate:
-    base: Schedule
-    protocol: Protocol
-    channels: int
-    topology: Topology
-    cost: Cost
-    base_channels: int
-
-    def time(self, block_bytes: int) -> float:
-        return self.cost.time(block_bytes, self.channels)
-
-    def within_limit(self) -> bool:
-        at_most = 2 * self.base_channels * self.channels  # Each may need one for replies.
-        return at_most <= CHANNEL_LIMIT or self.schedule.channels() <= CHANNEL_LIMIT
-
-    @cached_property
-    def schedule(self) -> Schedule:
-        """After the last pass, but not yet verified."""
-        return _fit(split_channels(self.base, self.channels), self.protocol, self.topology)
-
-    @property
-    def slice_bytes(self) -> int:
-        return _slice_bytes(self.protocol, self.topology, self.base_channels * self.channels)
-
-
-def buffer_bytes(topology: Topology) -> int:
-    """The length of a staging buffer. Those that a rank fills at once stay in its cache."""
-    share = topology.cache_bytes // max(topology.most_per_host - 1, 1)
-    return min(max(1 << (share.bit_length() - 1), 16 << 10), 256 << 10)
 
 
 def planned_length(block_bytes: int) -> int:
@@ -83,57 +68,76 @@ def find_candidates(
     protocols = list(Protocol) if constraints.protocol is None else [constraints.protocol]
     if topology.most_per_host == 1:  # A protocol says how shared memory is used.
         protocols = [Protocol.simple]
-    counts = _CHANNELS if constraints.channels is None else (constraints.channels,)
+    counts = sorted({1, 2, min(topology.network.interfaces, 16)})
+    if constraints.channels is not None:
+        counts = [constraints.channels]
     if isinstance(constraints.algorithm, Schedule):  # Its channels are part of it.
-        counts = (1,)
-    candidates = []
-    for base in _schedules(collective, topology.ranks, root, constraints):
-        graphs: dict[bool, tuple[Graph, list[int]]] = {}
-        channels = base.channels()
-        for protocol in protocols:
-            if (lends := protocol is Protocol.simple) not in graphs:
-                graph = Graph(_fit(base, protocol, topology))
-                graphs[lends] = graph, find_order(graph)
-            cost = Cost(
-                *graphs[lends], protocol, topology, _slice_bytes(protocol, topology, channels)
-            )
-            candidates += [
-                Candidate(base, protocol, count, topology, cost, channels) for count in counts
-            ]
+        counts = [1]
+    most = {Rounding.SELDOM: math.inf, Rounding.ONCE: 1}.get(Rounding(constraints.rounding))
+    candidates: list[Candidate] = []
+    for way in _ways(collective, topology, root, constraints):
+        choices = (Choice(way.name, protocol, count) for protocol in protocols for count in counts)
+        forms = [
+            Flat(choice, topology, root, way)
+            if isinstance(way, Schedule)
+            else Composed(choice, topology, root, way)
+            for choice in choices
+        ]
+        if (
+            most is None
+            or constraints.algorithm is not None
+            or ((roundings := forms[0].roundings()) and roundings <= most)
+        ):
+            candidates += forms
     # If none is within the engine's limit, binding will say so.
     return [candidate for candidate in candidates if candidate.within_limit()] or candidates
 
 
-def ranking(candidates: list[Candidate], block_bytes: int) -> list[Candidate]:
-    length = planned_length(block_bytes)
-    return sorted(candidates, key=lambda candidate: candidate.time(length))
+class Ranking:
+    """Orders candidates by their measured times where there are any, and else by the model's."""
+
+    def __init__(
+        self, candidates: list[Candidate], constraints: Constraints, timings: Timings | None = None
+    ) -> None:
+        self._candidates = candidates
+        # A name in a table is a built-in algorithm's, which a user's may share.
+        self._timings = timings if isinstance(constraints.algorithm, str | None) else None
+        careful = constraints.rounding == Rounding.SELDOM
+        self._handicaps = [
+            _WORTH_ROUNDING if careful and each.roundings() != 1 else 1.0 for each in candidates
+        ]
+
+    def at(self, block_bytes: int) -> list[tuple[Candidate, float | None]]:
+        """Each with its measured nanoseconds for the length that this one is planned as."""
+        length = planned_length(block_bytes)
+        scored = []
+        for each, handicap in zip(self._candidates, self._handicaps, strict=True):
+            measured = self._timings.time(str(each.choice), length) if self._timings else None
+            score = measured is None, handicap * (measured or each.time(length))
+            scored.append((score, each, measured))
+        return [(each, measured) for _, each, measured in sorted(scored, key=lambda row: row[0])]
 
 
 @lru_cache(maxsize=256)
 def table(
-    collective: str, topology: Topology, root: int, constraints: Constraints
+    collective: str,
+    topology: Topology,
+    root: int,
+    constraints: Constraints,
+    timings: Timings | None = None,
 ) -> list[tuple[int, Candidate]]:
     """The best candidate for blocks up to each length. The last is for all longer ones too."""
-    candidates = find_candidates(collective, topology, root, constraints)
+    ranking = Ranking(
+        find_candidates(collective, topology, root, constraints), constraints, timings
+    )
     rows: list[tuple[int, Candidate]] = []
-    for length in LENGTHS:
-        best = ranking(candidates, length)[0]
+    # With private lengths no rank knows what the others would choose, so length cannot count.
+    for length in LENGTHS[-1:] if constraints.private_lengths else LENGTHS:
+        best, _ = ranking.at(length)[0]
         if rows and rows[-1][1] is best:
             rows.pop()
         rows.append((length, best))
     return rows
-
-
-def _slice_bytes(protocol: Protocol, topology: Topology, channels: int) -> int:
-    if protocol is not Protocol.simple:
-        return CELL_MESSAGE_BYTES
-    return max(buffer_bytes(topology) // channels // 4096, 1) * 4096
-
-
-def _fit(schedule: Schedule, protocol: Protocol, topology: Topology) -> Schedule:
-    if protocol is Protocol.simple:
-        return recall_loans(schedule, topology.shares_memory)
-    return recall_loans(schedule, lambda lender, borrower: False)
 
 
 @lru_cache(maxsize=256)
@@ -141,22 +145,48 @@ def _lowered(algorithm: Algorithm, ranks: int, root: int) -> Schedule:
     return lower(algorithm.trace(ranks, root=root))
 
 
-def _schedules(collective: str, ranks: int, root: int, wanted: Constraints) -> Iterator[Schedule]:
-    chosen = wanted.algorithm
+def _ways(
+    collective: str, topology: Topology, root: int, wanted: Constraints
+) -> Iterator[Schedule | Composer]:
+    chosen, ranks = wanted.algorithm, topology.ranks
     if chosen is None:
         for name in algorithms.names(collective):
-            schedule = _lowered(algorithms.get(collective, name), ranks, root)
-            if not wanted.rounds_once or verify(schedule).rounds_once:
-                yield schedule
+            algorithm = algorithms.get(collective, name)
+            if _suits(algorithm, topology, wanted):
+                yield (
+                    _lowered(algorithm, ranks, root)
+                    if isinstance(algorithm, Algorithm)
+                    else algorithm
+                )
         return
     if isinstance(chosen, str):
         chosen = algorithms.get(collective, chosen)
+    if isinstance(chosen, Composer):
+        if chosen.collective.name != collective:
+            raise ValueError(f"{chosen!r} cannot run {collective}")
+        yield chosen
+        return
     if isinstance(chosen, Algorithm):
         chosen = _lowered(chosen, ranks, root)
     assert isinstance(chosen, Schedule)
     _check_fit(chosen, collective, ranks, root)
     verify(chosen)
     yield chosen
+
+
+def _suits(algorithm: Algorithm | Composer, topology: Topology, wanted: Constraints) -> bool:
+    ranks, name = topology.ranks, algorithm.name
+    if isinstance(algorithm, Algorithm):
+        if wanted.rounding == Rounding.ONCE:  # No hierarchy will do, however long this takes.
+            return name in _DIRECT
+        return ranks <= (_MOST_DIRECT if name in _DIRECT else _MOST_FLAT)
+    if name == "pairwise":
+        return ranks > _MOST_DIRECT
+    if wanted.private_lengths or wanted.rounding == Rounding.ONCE:
+        return False
+    if name == "butterfly":
+        return len(topology.members) > 4
+    return ranks > _MOST_FLAT or 1 < topology.most_per_host < ranks
 
 
 def _check_fit(schedule: Schedule, collective: str, ranks: int, root: int) -> None:

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from plait import algorithms
-from plait.compiler import Verdict, stages, verify
-from plait.compiler.binding import bind
+from plait.compiler import Verdict, stages
 from plait.compiler.plan import Protocol
 from plait.language import Algorithm, Schedule
 from plait.language.collectives import COLLECTIVES
-from plait.planner.choice import Candidate, Constraints, find_candidates, planned_length, ranking
+from plait.language.composition import Composer
+from plait.planner.candidates import Candidate
+from plait.planner.choice import Constraints, Ranking, Rounding, find_candidates, planned_length
+from plait.planner.tuning import Timings
 from plait.topology import Topology
 
 
@@ -18,7 +20,8 @@ class Option(NamedTuple):
     algorithm: str
     protocol: str
     channels: int
-    seconds: float  # As the cost model predicts.
+    seconds: float
+    measured: bool = False  # By `plait tune`. If not, the time is the cost model's.
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Explanation:
     topology: Topology
     options: list[Option]
     _chosen: Candidate = field(repr=False)
-    _own: Algorithm | None = field(repr=False)
+    _own: Algorithm | Composer | None = field(repr=False)
 
     @property
     def schedule(self) -> Schedule:
@@ -38,7 +41,7 @@ class Explanation:
 
     @property
     def verdict(self) -> Verdict:
-        return verify(self.schedule)
+        return self._chosen.verdict()
 
     @property
     def slice_bytes(self) -> int:
@@ -47,17 +50,22 @@ class Explanation:
     def stages(self) -> dict[str, str]:
         """The chosen algorithm's text after each pass, down to every rank's plan."""
         chosen, ranks = self._chosen, self.topology.ranks
-        algorithm = self._own or algorithms.get(self.collective, chosen.base.name)
-        texts = stages(algorithm, ranks, root=chosen.base.collective.root, channels=chosen.channels)
-        plans = (bind(self.schedule, r, chosen.protocol, self.slice_bytes) for r in range(ranks))
+        name, _, channels = chosen.choice
+        algorithm = self._own or algorithms.get(self.collective, name)
+        texts = stages(algorithm, self.topology, root=chosen.root, channels=channels)
+        plans = map(chosen.plan, range(ranks))
         return texts | {"recall_loans": str(self.schedule), "bind": "\n".join(map(str, plans))}
 
     def __str__(self) -> str:
         lines = [f"{self.collective} of {self.nbytes} bytes, {self.topology}"]
-        for place, (algorithm, protocol, channels, seconds) in enumerate(self.options[:6]):
+        for place, (algorithm, protocol, channels, seconds, measured) in enumerate(
+            self.options[:6]
+        ):
             lines.append(
-                f"  {'runner-up' if place else 'chosen':9}  {algorithm:18}  {protocol:6}  "
+                f"  {'runner-up' if place else 'chosen':9}  {algorithm:21}  {protocol:6}  "
                 f"{channels} channel{'s' if channels > 1 else ' '}  {seconds * 1e6:10.2f} us"
+                + "  measured"
+                * measured
             )
         return "\n".join(lines)
 
@@ -69,16 +77,17 @@ def explain(
     *,
     root: int = 0,
     rounds_once: bool = False,
-    algorithm: str | Algorithm | None = None,
+    algorithm: str | Algorithm | Composer | None = None,
     protocol: str | None = None,
     channels: int | None = None,
+    _timings: Timings | None = None,
 ) -> Explanation:
     """Plan a call without running it.
 
     `ranks` is a topology, or a number of ranks on one host with a core each. `nbytes` is the length
-    of the largest array in the call. `rounds_once` keeps to algorithms without partial sums, as a
-    communicator does for narrow floats and for an average of integers. The last three fix part of
-    the choice, as the settings of the same names do for a job.
+    of the largest array in the call. `rounds_once` avoids partial sums, as a communicator does for
+    narrow floats. `algorithm`, `protocol` and `channels` fix part of the choice, as the settings of
+    the same names do for a job.
     """
     algorithms.names(collective)
     if not isinstance(ranks, Topology):
@@ -94,13 +103,17 @@ def explain(
     root = root if contract.has_root else 0
     block = nbytes // max(len(contract.input_blocks(root)), len(contract.output_blocks(root)))
     forced = None if protocol is None else Protocol[protocol]
-    constraints = Constraints(algorithm, forced, channels, rounds_once)
-    ranked = ranking(find_candidates(collective, ranks, root, constraints), block)
+    rounding = Rounding.SELDOM if rounds_once else Rounding.ANY
+    constraints = Constraints(algorithm, forced, channels, rounding)
+    candidates = find_candidates(collective, ranks, root, constraints)
+    ranked, planned = Ranking(candidates, constraints, _timings).at(block), planned_length(block)
     # Lengths are planned in ranges: the prediction is for the range's end, scaled to this length.
-    scale = ranked[0].time(block) / ranked[0].time(planned_length(block)) * 1e-9
+    best = ranked[0][0]
+    scale = best.time(block) / best.time(planned) * 1e-9 if best.time(planned) else 0.0
     options = [
-        Option(c.base.name, c.protocol.name, c.channels, c.time(planned_length(block)) * scale)
-        for c in ranked
+        Option(name, protocol.name, count, (measured or each.time(planned)) * scale, bool(measured))
+        for each, measured in ranked
+        for name, protocol, count in [each.choice]
     ]
-    own = algorithm if isinstance(algorithm, Algorithm) else None
-    return Explanation(collective, nbytes, ranks, options, ranked[0], own)
+    own = algorithm if isinstance(algorithm, Algorithm | Composer) else None
+    return Explanation(collective, nbytes, ranks, options, best, own)

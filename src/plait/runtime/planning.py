@@ -1,12 +1,16 @@
 """Answers the engine's first call of each kind with plans for every length."""
 
+import gc
 import warnings
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 
 from plait.compiler import verify
-from plait.compiler.binding import bind
 from plait.compiler.plan import Plan
+from plait.planner.candidates import Choice, Flat
 from plait.planner.choice import Constraints, table
+from plait.planner.tuning import Timings
 from plait.runtime.settings import Settings
 from plait.topology import Topology
 
@@ -17,37 +21,47 @@ class Planning:
     rank: int
     topology: Topology
     settings: Settings
+    tuning: Mapping[str, Timings] = field(default_factory=dict)
 
     def plans(
         self,
         collective: str,
         root: int,
-        rounds_once: bool,
+        rounding: int,
         private_lengths: bool,
         algorithm: object,
     ) -> list[tuple[int, Plan]]:
         """Each plan, with the longest block that it is for."""
-        settings = self.settings
-        if algorithm is None:
-            algorithm = (settings.algorithm or {}).get(collective)
-        constraints = Constraints(algorithm, settings.protocol, settings.channels, rounds_once)
-        rows = table(collective, self.topology, root, constraints)
-        # With private lengths no rank knows what the others would choose, so length cannot count.
-        rows = rows[-1:] if private_lengths else rows
-        plans = []
-        for length, best in rows:
-            plan = bind(best.schedule, self.rank, best.protocol, best.slice_bytes, private_lengths)
-            plans.append((length, plan))
-            reach = "any longer" if len(plans) == len(rows) else f"up to {length} bytes"
-            self.log(f"{collective}, blocks {reach}: {plan.name} on {best.channels} channel(s)")
-        verdict = verify(rows[0][1].schedule)
-        if not verdict.same_bits:
+        constraints = self.constraints(collective, rounding, private_lengths)
+        if isinstance(algorithm, Choice):
+            constraints = Constraints(*algorithm, rounding, private_lengths)
+        elif algorithm is not None:
+            constraints = replace(constraints, algorithm=algorithm)
+        timings = self.tuning.get(collective)
+        with _no_collection():
+            rows = table(collective, self.topology, root, constraints, timings)
+            plans = [(length, best.plan(self.rank, private_lengths)) for length, best in rows]
+        for (length, best), (_, plan) in zip(rows, plans, strict=True):
+            reach = "any longer" if length == rows[-1][0] else f"up to {length} bytes"
+            channels = best.choice.channels
+            self.log(f"{collective}, blocks {reach}: {plan.name} on {channels} channel(s)")
+        if isinstance(first := rows[0][1], Flat) and not verify(first.schedule).same_bits:
             warnings.warn(
-                f"{rows[0][1].base.name} may give ranks different bits: "
-                f"{verdict._values.disagreement}",
+                f"{first.base.name} may give ranks different bits: "
+                f"{verify(first.schedule)._values.disagreement}",
                 stacklevel=3,
             )
         return plans
+
+    def constraints(
+        self, collective: str, rounding: int = 0, private_lengths: bool = False
+    ) -> Constraints:
+        """What the settings fix."""
+        settings = self.settings
+        name = (settings.algorithm or {}).get(collective)
+        if private_lengths and name not in ("direct", "pairwise"):  # The others forward blocks.
+            name = None
+        return Constraints(name, settings.protocol, settings.channels, rounding, private_lengths)
 
     def log(self, message: str) -> None:
         if not self.settings.debug:
@@ -59,3 +73,15 @@ class Planning:
         if not logger.hasHandlers():
             logger.addHandler(logging.StreamHandler())
         logger.debug('rank %d of "%s": %s', self.rank, self.name, message)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Planning makes many small objects, and each full collection visits all of the program's."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -31,8 +31,9 @@ class Verdict:
     same_bits: bool
     rounds_once: bool
     in_place: bool
-    _ordered_locally: bool = field(repr=False)
-    _values: Values = field(repr=False)
+    _ordered_locally: bool = field(default=False, repr=False)
+    _values: Values = field(default_factory=lambda: Values([], set()), repr=False)
+    _order: list[int] = field(default_factory=list, repr=False)  # In which the steps can run.
 
     def __str__(self) -> str:
         answers = {
@@ -64,5 +65,6 @@ def verify(schedule: Schedule) -> Verdict:
             in_place=races.in_place,
             _ordered_locally=races.ordered_locally,
             _values=values,
+            _order=order,
         )
     return _verdicts[schedule]

@@ -1,0 +1,21 @@
+"""For commands that take `--ranks`: run the command again, as each rank of a local job."""
+
+import sys
+from typing import NoReturn
+
+import typer
+
+from plait.cli.exits import exit_on_signals, fail
+from plait.runtime.launcher import launch
+
+
+def run_on_local_ranks(arguments: list[str], ranks: int) -> NoReturn:
+    from plait.runtime.settings import read_settings
+
+    read_settings()  # Or each rank would print the same complaint.
+    exit_on_signals()
+    # With -P, a file such as `numpy.py` in the current directory doesn't replace the real one.
+    outcome = launch([sys.executable, "-P", "-m", "plait", *arguments], ranks, label=False)
+    if outcome.failures and outcome.failures[0].returncode < 0:  # It had no time to say why.
+        fail(outcome.failures[0], outcome.status)
+    raise typer.Exit(outcome.status)

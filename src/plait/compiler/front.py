@@ -1,0 +1,61 @@
+"""The compiler as users call it."""
+
+import operator
+
+from plait.compiler.channels import split_channels
+from plait.compiler.expansion import whole_schedule
+from plait.compiler.pipeline import lower, run_passes
+from plait.compiler.verifier import verify
+from plait.language.composition import Composer
+from plait.language.program import Algorithm
+from plait.language.schedule import Schedule
+from plait.topology import Topology
+
+
+def compile(
+    algorithm: Algorithm | Composer, ranks: int | Topology, *, root: int = 0, channels: int = 1
+) -> Schedule:
+    """Compile an algorithm for a topology, or for a number of ranks on one host.
+
+    A wrong one raises VerificationError.
+    """
+    topology = _checked(algorithm, ranks, root, channels)
+    if isinstance(algorithm, Composer):
+        whole = whole_schedule(algorithm, topology, root)
+    else:
+        whole = lower(algorithm.trace(topology.ranks, root=root))
+    verify(whole)  # First, so that an error names chunks as the author does.
+    schedule = split_channels(whole, operator.index(channels))
+    verify(schedule)
+    return schedule
+
+
+def stages(
+    algorithm: Algorithm | Composer, ranks: int | Topology, *, root: int = 0, channels: int = 1
+) -> dict[str, str]:
+    """The text of the algorithm after each pass, by the pass's name.
+
+    A program is not verified, so a wrong one can be looked at.
+    """
+    topology = _checked(algorithm, ranks, root, channels)
+    if isinstance(algorithm, Composer):
+        stage: object = whole_schedule(algorithm, topology, root)
+        texts = {"compose": str(algorithm.compose(topology, root, root)), "expand": str(stage)}
+    else:
+        program = algorithm.trace(topology.ranks, root=root)
+        texts = {"trace": str(program)}
+        for name, stage in run_passes(program):
+            texts[name] = str(stage)
+    assert isinstance(stage, Schedule)
+    texts[split_channels.__name__] = str(split_channels(stage, channels))
+    return texts
+
+
+def _checked(algorithm: object, ranks: int | Topology, root: int, channels: int) -> Topology:
+    if not isinstance(algorithm, Algorithm | Composer):
+        raise TypeError(f"expected a function decorated with @plait.algorithm, not {algorithm!r}")
+    if channels < 1:
+        raise ValueError(f"a schedule needs at least one channel, not {channels}")
+    if isinstance(ranks, Topology):
+        return ranks
+    return Topology((0,) * algorithm.collective(ranks, root).ranks)

@@ -1,0 +1,145 @@
+"""Prove a composition from the contracts of its phases, whose schedules are proved on their own.
+
+It follows what each rank holds, as bundles with the set of ranks whose inputs have been added into
+them. So its time grows with the number of phases, and not with the number of steps.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple, NoReturn
+
+from plait.errors import VerificationError, name_ranks
+from plait.language import AllReduce, AllToAll, Reduce, ReduceScatter
+from plait.language.composition import EMPTY, Bundle, Composition, Phase, bits
+
+REDUCTIONS = (AllReduce, Reduce, ReduceScatter)
+
+
+class Proof(NamedTuple):
+    completing: set[int]  # The stages that add the last contribution, where an average divides.
+    rounds_once: bool  # As far as the phases themselves do.
+
+
+class _Holding(NamedTuple):
+    bundle: Bundle
+    contributors: int  # A mask of ranks; zero in a collective that only moves data.
+
+
+def check_phases(composition: Composition) -> Proof:
+    """For the result of the composition's rank. Every rank proves its own."""
+    run = _Run(composition)
+    for phase in composition.phases:
+        run.apply(phase)
+    wanted = run.of_job(composition.rank, is_input=False)
+    if wanted.chunks() and (missing := run.everyone & ~run.find(composition.rank, wanted)):
+        run.fail(f"rank {composition.rank} ends without {name_ranks(bits(missing))}")
+    return Proof(run.completing, not run.partial_sums)
+
+
+class _Run:
+    def __init__(self, composition: Composition) -> None:
+        self._composition = composition
+        self._collective = composition.collective
+        self._held: dict[int, list[_Holding]] = {}  # The latest last.
+        self._finished = 0  # Columns.
+        reduces = isinstance(self._collective, REDUCTIONS)
+        self.everyone = (1 << self._collective.ranks) - 1 if reduces else 0
+        self.completing: set[int] = set()
+        self.partial_sums = False
+        self._partial_stages: set[int] = set()
+
+    def fail(self, problem: str) -> NoReturn:
+        raise VerificationError(f"{self._composition.name} is wrong: {problem}", "result")
+
+    def of_job(self, rank: int, is_input: bool) -> Bundle:
+        """What the job's contract gives a rank, or asks of it."""
+        job = self._collective
+        if isinstance(job, AllToAll):
+            everyone = (1 << job.ranks) - 1
+            return Bundle(1 << rank, everyone) if is_input else Bundle(everyone, 1 << rank)
+        blocks = job.input_blocks(rank) if is_input else job.output_blocks(rank)
+        # The blocks of the other built-in collectives are consecutive.
+        return (
+            Bundle(1, ((1 << len(blocks) * job.parts) - 1) << blocks[0] * job.parts)
+            if blocks
+            else EMPTY
+        )
+
+    def apply(self, phase: Phase) -> None:
+        group, reduces = phase.group, issubclass(phase.algorithm.collective, REDUCTIONS)
+        if len(set(group)) < len(group):
+            self.fail(f"a phase has a rank twice: {group}")
+        contract = phase.algorithm.collective(len(group))
+        unions: dict[object, Bundle] = {}
+
+        def union(blocks: Iterable[int]) -> Bundle:
+            if blocks not in unions:
+                unions[blocks] = self._union(phase.bundles[block] for block in blocks)
+            return unions[blocks]
+
+        needs = ((rank, union(contract.input_blocks(place))) for place, rank in enumerate(group))
+        inputs = [self.find(rank, bundle) for rank, bundle in needs if bundle.rows]
+        if not inputs:
+            return
+        if reduces:
+            result = self._add_up(phase, inputs, union(contract.input_blocks(0)))
+        elif inputs.count(result := inputs[0]) < len(inputs):
+            self.fail(f"{name_ranks(group)} pass on sums of different ranks together")
+        for place, rank in enumerate(group):
+            if (bundle := union(contract.output_blocks(place))).rows:
+                self._hold(rank, _Holding(bundle, result))
+
+    def _add_up(self, phase: Phase, inputs: list[int], bundle: Bundle) -> int:
+        total = 0
+        for contributors in inputs:
+            if total & contributors or not contributors:
+                self.fail(f"{name_ranks(phase.group)} count a contribution more than once")
+            total |= contributors
+        if total == self.everyone:
+            # One phase finishes each chunk, so all ranks get the same bits.
+            if self._finished & bundle.columns:
+                self.fail(f"{name_ranks(phase.group)} finish chunks that others have finished")
+            self._finished |= bundle.columns
+            self.completing.add(phase.stage)
+        else:
+            self._partial_stages.add(phase.stage)
+            self.partial_sums = True
+        if self.completing & self._partial_stages:
+            self.fail(f"stage {phase.stage} finishes some of its sums only")
+        return total
+
+    def find(self, rank: int, bundle: Bundle) -> int:
+        """The contributors to a rank's latest version of these chunks."""
+        for (rows, columns), contributors in reversed(self._holdings(rank)):
+            if rows & bundle.rows and columns & bundle.columns:
+                if rows & bundle.rows == bundle.rows and columns & bundle.columns == bundle.columns:
+                    return contributors
+                if self.everyone:  # Data that is only moved is the same in every version.
+                    break
+        self.fail(f"rank {rank} is to pass on or end with chunks that it does not hold")
+
+    def _holdings(self, rank: int) -> list[_Holding]:
+        if rank not in self._held:
+            self._held[rank] = [_Holding(self.of_job(rank, True), self.everyone & 1 << rank)]
+            if isinstance(self._collective, AllToAll):  # What arrives for the rank joins this.
+                self._held[rank].append(_Holding(Bundle(1 << rank, 1 << rank), 0))
+        return self._held[rank]
+
+    def _hold(self, rank: int, new: _Holding) -> None:
+        held = self._holdings(rank)
+        (rows, columns), contributors = held[-1]
+        if contributors == new.contributors and columns == new.bundle.columns:
+            held[-1] = _Holding(Bundle(rows | new.bundle.rows, columns), contributors)
+        else:
+            held.append(new)
+
+    def _union(self, bundles: Iterable[Bundle]) -> Bundle:
+        rows = columns = 0
+        for bundle in bundles:
+            if bundle.rows and bundle.columns:
+                if rows and (
+                    (bundle.rows != rows or bundle.columns & columns)
+                    and (bundle.columns != columns or bundle.rows & rows)
+                ):
+                    self.fail("the blocks of a phase overlap, or do not make a bundle together")
+                rows, columns = rows | bundle.rows, columns | bundle.columns
+        return Bundle(rows, columns)

@@ -1,0 +1,174 @@
+"""One way to run a call: an algorithm, a protocol and a number of channels."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from plait.compiler import Verdict, verify
+from plait.compiler.binding import bind, bind_composition
+from plait.compiler.channels import split_channels
+from plait.compiler.expansion import expand, phase_schedule, whole_schedule
+from plait.compiler.plan import CELL_MESSAGE_BYTES, CHANNEL_LIMIT, Plan, Protocol
+from plait.compiler.recall import recall_loans
+from plait.language import Schedule
+from plait.language.composition import Bundle, Composer, Composition
+from plait.planner.cost import Cost, composition_cost, schedule_cost
+from plait.topology import Topology
+
+# The most scratch that a phase may fill with chunks that it only passes on.
+_SCRATCH_BYTES = 8 << 20
+
+
+class Choice(NamedTuple):
+    algorithm: str
+    protocol: Protocol
+    channels: int
+
+    def __str__(self) -> str:
+        return f"{self.algorithm} {self.protocol.name} {self.channels}"
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate(ABC):
+    choice: Choice
+    topology: Topology
+    root: int
+
+    def time(self, block_bytes: int) -> float:
+        return self._cost.time(block_bytes, self.choice.channels)
+
+    @property
+    def slice_bytes(self) -> int:
+        return max(self._cost.slice_bytes // self._split_slices // 4096, 1) * 4096
+
+    @property
+    def _split_slices(self) -> int:
+        return self.choice.channels if self.choice.protocol is Protocol.simple else 1
+
+    @property
+    @abstractmethod
+    def _cost(self) -> Cost: ...
+
+    @property
+    @abstractmethod
+    def schedule(self) -> Schedule:
+        """Of all ranks, after the last pass, but not yet verified."""
+
+    @abstractmethod
+    def verdict(self) -> Verdict: ...
+
+    @abstractmethod
+    def roundings(self) -> int | None:
+        """How often a sum is rounded. None if that is more than once within a phase."""
+
+    @abstractmethod
+    def plan(self, rank: int, private_lengths: bool = False) -> Plan: ...
+
+    def within_limit(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True, eq=False)
+class Flat(Candidate):
+    base: Schedule
+
+    @cached_property
+    def _cost(self) -> Cost:
+        return _flat_cost(self.base, self.choice.protocol, self.topology)
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        split = split_channels(self.base, self.choice.channels)
+        return _fit(split, self.choice.protocol is Protocol.simple, self.topology)
+
+    def verdict(self) -> Verdict:
+        return verify(self.schedule)
+
+    def roundings(self) -> int | None:
+        return 1 if verify(self.base).rounds_once else None
+
+    def plan(self, rank: int, private_lengths: bool = False) -> Plan:
+        return bind(self.schedule, rank, self.choice.protocol, self.slice_bytes, private_lengths)
+
+    def within_limit(self) -> bool:
+        at_most = 2 * _channels(self.base) * self.choice.channels  # Each may need one for replies.
+        return at_most <= CHANNEL_LIMIT or self.schedule.channels() <= CHANNEL_LIMIT
+
+
+@dataclass(frozen=True, eq=False)
+class Composed(Candidate):
+    composer: Composer
+
+    @cached_property
+    def _cost(self) -> Cost:
+        return _composed_cost(self.composer, self.choice.protocol, self.topology, self.root)
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        whole = whole_schedule(self.composer, self.topology, self.root)
+        return split_channels(whole, self.choice.channels)
+
+    def verdict(self) -> Verdict:
+        """The root's proof. It fails unless all get the same bits, in place or not."""
+        expansion = expand(_composed(self.composer, self.topology, self.root, self.root))
+        return Verdict(same_bits=True, rounds_once=expansion.rounds_once, in_place=True)
+
+    def roundings(self) -> int | None:
+        phases = _composed(self.composer, self.topology, self.root, self.root).phases
+        sums = [phase for phase in phases if "reduce" in phase.algorithm.collective.name]
+        kinds = {(phase.algorithm, len(phase.group)) for phase in sums}
+        if all(verify(phase_schedule(*kind)).rounds_once for kind in kinds):
+            return max(len({phase.stage for phase in sums}), 1)
+        return None
+
+    def plan(self, rank: int, private_lengths: bool = False) -> Plan:
+        _, protocol, channels = self.choice
+        composition = _composed(self.composer, self.topology, self.root, rank)
+        return bind_composition(composition, channels, protocol, self.slice_bytes, private_lengths)
+
+
+def buffer_bytes(topology: Topology) -> int:
+    """The length of a staging buffer. Those that a rank fills at once stay in its cache."""
+    share = topology.cache_bytes // max(topology.most_per_host - 1, 1)
+    return min(max(1 << (max(share, 1).bit_length() - 1), 16 << 10), 256 << 10)
+
+
+def _slice_bytes(protocol: Protocol, topology: Topology, channels: int) -> int:
+    if protocol is not Protocol.simple:
+        return CELL_MESSAGE_BYTES
+    return max(buffer_bytes(topology) // channels // 4096, 1) * 4096
+
+
+_channels = lru_cache(maxsize=64)(Schedule.channels)
+
+
+@lru_cache(maxsize=64)
+def _fit(schedule: Schedule, lends: bool, topology: Topology) -> Schedule:
+    return recall_loans(schedule, topology.shares_memory if lends else lambda a, b: False)
+
+
+@lru_cache(maxsize=256)
+def _flat_cost(base: Schedule, protocol: Protocol, topology: Topology) -> Cost:
+    fitted = _fit(base, protocol is Protocol.simple, topology)
+    return schedule_cost(
+        fitted, protocol, topology, _slice_bytes(protocol, topology, _channels(base))
+    )
+
+
+@lru_cache(maxsize=64)
+def _composed(composer: Composer, topology: Topology, root: int, rank: int) -> Composition:
+    return composer.compose(topology, root, rank)
+
+
+@lru_cache(maxsize=256)
+def _composed_cost(composer: Composer, protocol: Protocol, topology: Topology, root: int) -> Cost:
+    composition = _composed(composer, topology, root, root)
+    slice_bytes = _slice_bytes(protocol, topology, 1)
+    if composer.collective.name not in ("all_reduce", "all_gather", "broadcast"):
+        phases = composition.own_phases()
+        widest = max(
+            (sum(map(Bundle.chunks, p.bundles)) // len(p.group) for p in phases), default=0
+        )
+        slice_bytes = min(slice_bytes, max(_SCRATCH_BYTES // max(widest, 1) // 4096, 1) * 4096)
+    return composition_cost(composition, protocol, topology, slice_bytes)

@@ -1,0 +1,28 @@
+"""Which measured times a job plans with. Rank 0 reads its table for all, so that they agree."""
+
+import warnings
+from typing import Any
+
+from plait.planner.tuning import Timings, layout_of, read_table, table_path, timings_for
+from plait.runtime.settings import Settings
+from plait.topology import Topology, discovery
+
+
+def offer(settings: Settings, ranks: int) -> dict[str, Any]:
+    """The entries that may turn out to fit a job of this size. A table is never worth a job."""
+    path, entries = table_path(settings.tuning), []
+    try:
+        entries = read_table(path) if path else []
+    except (OSError, ValueError) as error:
+        if settings.tuning or not isinstance(error, FileNotFoundError | NotADirectoryError):
+            cause = f"{path}: {error.strerror}" if isinstance(error, OSError) else error
+            warnings.warn(f"{cause}. Plait goes on untuned", stacklevel=2)
+    entries = [entry for entry in entries if entry["layout"].get("ranks") == ranks]
+    return {"entries": entries, "processor": discovery.processor()} if entries else {}
+
+
+def accept(offered: dict[str, Any], topology: Topology) -> dict[str, Timings]:
+    """By collective."""
+    if not offered:
+        return {}
+    return timings_for(offered["entries"], layout_of(topology, offered["processor"]))
