@@ -15,6 +15,7 @@ from plait.language.collectives import COLLECTIVES
 def no_settings(monkeypatch):
     for name in [name for name in os.environ if name.startswith("PLAIT_")]:
         monkeypatch.delenv(name)
+    monkeypatch.setenv("PLAIT_TUNING", "off")
 
 
 def explain(collective, *options):

@@ -12,6 +12,7 @@ from plait.cli.bench import bench
 from plait.cli.explain import explain
 from plait.cli.run import run
 from plait.cli.topo import topo
+from plait.cli.tune import tune
 
 app = typer.Typer(
     add_completion=False,
@@ -24,6 +25,7 @@ app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(bench)
 app.command()(explain)
 app.command()(topo)
+app.command()(tune)
 
 
 def _show_version(asked: bool) -> None:
