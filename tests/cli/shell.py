@@ -46,6 +46,7 @@ class Shell:
             for name, value in os.environ.items()
             if name not in ("OMP_NUM_THREADS", "PYTHONUNBUFFERED") and not name.startswith("PLAIT_")
         }
+        self.env["PLAIT_TUNING"] = "off"
         self.env["PYTHONPATH"] = str(Path(plait.__file__).parents[1])
         self.env["STARTED_BY_TEST"] = f"{os.getpid()}:{folder}"
         self._started = []

@@ -39,7 +39,7 @@ def test_constraints_still_hold():
 
 
 def test_short_measurements_say_nothing_of_long_calls():
-    assert choices("broadcast", LOOPBACK)[0] == (8, "chain simple 2")
+    assert choices("broadcast", LOOPBACK)[0] == (16, "chain simple 2")
     assert choices("broadcast", LOOPBACK)[1][1] != "chain simple 2"
 
 
@@ -72,7 +72,7 @@ def test_a_table_reads_the_same_after_an_editor_has_saved_it(tmp_path, encoding)
         ("[9.0]", "[9.0, 1]", "entry 2 is not"),
         ("[9.0]", "[NaN]", "entry 2 is not"),
         ("[9.0]", '["9"]', "entry 2 is not"),
-        ("[8, 1024,", "[2048, 1024,", "entry 1 is not"),
+        ("[16, 1024,", "[2048, 1024,", "entry 1 is not"),
     ],
 )
 def test_a_bad_table_is_named_and_left_alone(tmp_path, old, new, complaint):

@@ -89,9 +89,9 @@ def check_request(collectives: list[str], ranks: int, max_bytes: int) -> None:
             raise ValueError(f"unknown collective {name!r}: choose from {', '.join(COLLECTIVES)}")
     if ranks < 2:
         raise ValueError("one rank has nothing to tune: give --ranks, or run it under a launcher")
-    if max_bytes < 8 * ranks:
+    if max_bytes < 16 * ranks:
         raise ValueError(
-            f"{ranks} ranks need arrays of at least {8 * ranks} bytes, not {max_bytes}"
+            f"{ranks} ranks need arrays of at least {16 * ranks} bytes, not {max_bytes}"
         )
 
 
@@ -159,10 +159,10 @@ class _Contest:
 
     def run(self, progress: Callable[[float], None]) -> None:
         longest = self._memory[0].nbytes // max(self._blocks)
-        lengths = [1 << power for power in range(3, longest.bit_length())]
+        lengths = [1 << power for power in range(4, longest.bit_length())]
         entrants = list(self._candidates)
         for choice in entrants:  # Plans are made and connections opened.
-            self._call(8, choice)()
+            self._call(lengths[0], choice)()
         for number, length in enumerate(lengths):
             progress(number / len(lengths) / 2)
             favourite = min(entrants, key=lambda each: self._candidates[each].time(length))
