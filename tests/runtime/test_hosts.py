@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import plait
+from plait.language.collectives import COLLECTIVES
 from plait.runtime.survey import survey
 from tests import hosts, job
 
@@ -97,7 +98,6 @@ def test_traffic_takes_the_named_interfaces_or_that_of_the_rendezvous(
 ):
     places = [cluster.host(interfaces=3) for _ in range(2)]
     env = {"MASTER_ADDR": places[0].address(meeting), "PLAIT_INTERFACE": names}
-    env["PLAIT_CHANNELS"] = "2"
     job.run(2, sum_up, 16 * MIB, places=places, env=env)
     for host in places:
         sent = [host.sent(f"eth{index}") / (16 * MIB) for index in range(3)]
@@ -178,3 +178,32 @@ def test_a_network_that_goes_silent_ends_in_a_stall(cluster):
     places = [cluster.host(), cluster.host()]
     port = f"port{places[1].number}-0"
     assert job.run(2, cut_off, cluster.switch, port, init=False, places=places) == [[1], [0]]
+
+
+def many_ranks(comm):
+    ranks, size = np.arange(comm.size), comm.size
+    for block in (1, 1001):
+        blocks = np.arange(size * block).reshape(size, block)
+        x, total = blocks + 10**6 * comm.rank, size * blocks + 10**6 * ranks.sum()
+        column = blocks[0] + 10**6 * ranks[:, None]
+        results = {
+            "all_reduce": (comm.all_reduce(x.copy()), total),
+            "reduce": (comm.reduce(x.copy(), 21), total if comm.rank == 21 else None),
+            "broadcast": (comm.broadcast(x.copy(), 42), blocks + 42 * 10**6),
+            "all_gather": (comm.all_gather(x[:1]), column),
+            "gather": (comm.gather(x[:1], 63), column if comm.rank == 63 else None),
+            "reduce_scatter": (comm.reduce_scatter(x)[0], total[comm.rank]),
+            "scatter": (comm.scatter(x, out=np.empty_like(x[:1]))[0], blocks[comm.rank]),
+            "all_to_all": (comm.all_to_all(x), column + comm.rank * block),
+        }
+        assert set(results) == set(COLLECTIVES)
+        for collective, (result, expected) in results.items():
+            assert np.array_equal(result, expected), f"{collective} in blocks of {block}"
+    return comm.local_rank, comm.local_size
+
+
+@pytest.mark.slow
+def test_64_ranks_on_8_hosts(cluster):
+    places = [host for host in [cluster.host() for _ in range(8)] for _ in range(8)]
+    seen = job.run(64, many_ranks, places=places, deadline=280)
+    assert seen == [(rank % 8, 8) for rank in range(64)]
