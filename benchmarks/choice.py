@@ -130,7 +130,7 @@ def choice(options: Namespace) -> Result:
         with tempfile.TemporaryDirectory() as folder:
             table = f"{folder}/tuning.json"
             with layout.start("tune", tuning=table) as job:
-                job.ask("tune", *collectives)
+                job.ask("tune", *collectives, "-e", str(max(nbytes for _, nbytes in cases)))
             best = best_forced(layout, cases, rounds)
             timings = final(layout, best, table, rounds)
         ratios: dict[str, dict[str, float]] = {name: {} for name in TARGETS}

@@ -8,8 +8,8 @@ class Rank:
     def __init__(self, rank: int, size: int) -> None:
         pass
 
-    def tune(self, *collectives: str) -> None:
-        subprocess.run([sys.executable, "-m", "plait", "tune", *collectives], check=True)
+    def tune(self, *arguments: str) -> None:
+        subprocess.run([sys.executable, "-m", "plait", "tune", *arguments], check=True)
 
     def close(self) -> None:
         pass
