@@ -18,6 +18,17 @@ add_subdirectory(native/kernels)
 file(GLOB sources CONFIGURE_DEPENDS
   native/system/*.cpp native/transport/*.cpp native/engine/*.cpp native/bindings/*.cpp)
 
+# Only libfabric's headers are needed here. The library is loaded when a job can use it.
+option(PLAIT_FABRIC "Build the RDMA transport if libfabric's headers are found" ON)
+find_path(FABRIC_INCLUDE_DIR rdma/fabric.h)
+if(PLAIT_FABRIC AND FABRIC_INCLUDE_DIR)
+  list(FILTER sources EXCLUDE REGEX "/fabric_absent\\.cpp$")
+  include_directories(SYSTEM ${FABRIC_INCLUDE_DIR})
+else()
+  message(STATUS "Building without libfabric: hosts will be joined by TCP")
+  list(FILTER sources EXCLUDE REGEX "/fabric_(library|port)\\.cpp$")
+endif()
+
 # A small call passes through a dozen files. Link-time optimisation makes one path of them.
 nanobind_add_module(_native NOMINSIZE LTO NOSTRIP NB_SUPPRESS_WARNINGS ${sources})
 target_compile_options(_native PRIVATE -Wall -Wextra -fno-plt)

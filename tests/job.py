@@ -28,7 +28,8 @@ def two_hosts(rank):
     return {"PLAIT_HOST_ID": str(rank // 2 % 2)}
 
 
-TRANSPORTS = {"shm": SHM, "tcp": TCP, "mixed": two_hosts}
+FABRIC = {"PLAIT_TRANSPORT": "fabric", "FI_PROVIDER": "tcp"}
+TRANSPORTS = {"shm": SHM, "tcp": TCP, "fabric": FABRIC, "mixed": two_hosts}
 
 
 def pull_regardless():

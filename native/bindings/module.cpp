@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <nanobind/stl/string.h>
 
+#include "bindings/fabric.h"
 #include "bindings/methods.h"
 #include "bindings/torch_options.h"
 #include "transport/pull.h"
@@ -31,12 +32,13 @@ Route read_route(nb::handle record, const Layout& layout) {
   for (nb::handle port : record.attr("ports")) {
     route.address.push_back({nb::cast<std::string>(port[0]), nb::cast<int>(port[1])});
   }
+  route.over_fabric = nb::cast<std::string>(record.attr("transport")) == "fabric";
   return route;
 }
 
 void construct(Communicator* self, int rank, nb::list records, nb::bytes secret, nb::list listening,
-               std::size_t buffer_bytes, double timeout, bool crowded, std::uint16_t epoch,
-               std::uint64_t first_sequence) {
+               nb::handle fabric, std::size_t buffer_bytes, double timeout, bool crowded,
+               std::uint16_t epoch, std::uint64_t first_sequence) {
   const Layout layout{static_cast<int>(records.size()), buffer_bytes};
   std::vector<Route> routes;
   std::vector<Descriptor> links, listeners;
@@ -48,7 +50,8 @@ void construct(Communicator* self, int rank, nb::list records, nb::bytes secret,
     links.push_back(duplicate(record.attr("link")));
   }
   new (self)
-      Communicator(std::make_unique<Wiring>(rank, std::move(routes), key, std::move(listeners)),
+      Communicator(std::make_unique<Wiring>(rank, std::move(routes), key, std::move(listeners),
+                                            share_fabric(fabric)),
                    std::move(links), {from_seconds(timeout), crowded, epoch, first_sequence});
 }
 
@@ -82,6 +85,7 @@ NB_MODULE(_native, module) {
   module.def("segment_bytes", [](int ranks, std::size_t buffer_bytes) {
     return Layout{ranks, buffer_bytes}.heap();
   });
+  define_fabric(module);
 
   static PyType_Slot work_slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(Work::traverse)}, {}};
   static PyType_Slot communicator_slots[] = {
@@ -100,8 +104,8 @@ NB_MODULE(_native, module) {
   auto type =
       nb::class_<Communicator>(module, "Communicator", nb::type_slots(communicator_slots))
           .def("__init__", construct, nb::arg("rank"), nb::arg("routes"), nb::arg("key"),
-               nb::arg("listeners"), nb::arg("buffer_bytes"), nb::arg("timeout"),
-               nb::arg("crowded"), nb::arg("epoch"), nb::arg("first_sequence"))
+               nb::arg("listeners"), nb::arg("fabric").none(), nb::arg("buffer_bytes"),
+               nb::arg("timeout"), nb::arg("crowded"), nb::arg("epoch"), nb::arg("first_sequence"))
           .def_ro("rank", &Communicator::rank)
           .def_ro("size", &Communicator::size)
           .def_rw("_ignores_shapes", &Communicator::ignores_shapes)

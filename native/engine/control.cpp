@@ -164,6 +164,7 @@ bool Control::take_line(int peer) {
     if (!link.unsent.empty()) send(link, {});
   } else if (state == Line::State::failed) {
     link = {};
+    wiring_.note_departure(peer);
     news_.left[peer] = Clock::now() + kHearsayGrace;
   }
   return !link.line;
@@ -200,6 +201,7 @@ bool Control::serve(int peer) {
   }
   if (!open) {
     link = {};
+    wiring_.note_departure(peer);
     news_.left[peer] = Clock::now();
   }
   return news || !open;

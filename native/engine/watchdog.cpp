@@ -119,7 +119,7 @@ std::optional<Failure> Watchdog::find_loss(const Standstill& state, Time now) {
   }
   if (loss.ranks.empty() && broken_since_ && due(*broken_since_ + kBrokenGrace, now)) {
     loss.ranks = {(*broken)->peer};
-    loss.detail = "its TCP connection with " + rank_name(rank_) + " failed";
+    loss.detail = "its connection with " + rank_name(rank_) + " failed";
   }
   if (loss.ranks.empty()) return std::nullopt;
   loss.ranks = distinct(std::move(loss.ranks));

@@ -1,5 +1,6 @@
 #include "transport/wiring.h"
 
+#include "transport/fabric.h"
 #include "transport/shm.h"
 #include "transport/tcp.h"
 
@@ -16,18 +17,20 @@ std::vector<Address> addresses(const std::vector<Route>& routes) {
 }  // namespace
 
 Wiring::Wiring(int rank, std::vector<Route> routes, const Key& key,
-               std::vector<Descriptor> listeners)
+               std::vector<Descriptor> listeners, std::shared_ptr<Fabric> fabric)
     : rank(rank),
       switchboard(rank, key, addresses(routes), std::move(listeners)),
-      routes_(std::move(routes)) {}
+      routes_(std::move(routes)),
+      fabric_(std::move(fabric)) {}
 
 Sender& Wiring::sender(int peer, unsigned channel) {
   std::lock_guard lock(mutex_);
   const Route& route = routes_.at(peer);
   auto& end = senders_[{peer, channel}];
   if (!end) {
-    end = route.segment ? shm_sender(rank, peer, channel, *route.segment)
-                        : tcp_sender(rank, peer, channel, switchboard, backlog);
+    end = route.segment       ? shm_sender(rank, peer, channel, *route.segment)
+          : route.over_fabric ? fabric_->sender(peer, channel, backlog)
+                              : tcp_sender(rank, peer, channel, switchboard, backlog);
   }
   return *end;
 }
@@ -38,9 +41,15 @@ Receiver& Wiring::receiver(int peer, unsigned channel) {
   auto& end = receivers_[{peer, channel}];
   if (!end) {
     end = route.segment ? shm_receiver(peer, channel, own(), *route.segment)
-                        : tcp_receiver(rank, peer, channel, switchboard, own().layout.buffer_bytes);
+          : route.over_fabric
+              ? fabric_->receiver(peer, channel)
+              : tcp_receiver(rank, peer, channel, switchboard, own().layout.buffer_bytes);
   }
   return *end;
+}
+
+void Wiring::note_departure(int peer) {
+  if (routes_[peer].over_fabric) fabric_->forget(peer);
 }
 
 bool Wiring::flush() {

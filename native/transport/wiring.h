@@ -11,14 +11,18 @@
 
 namespace plait {
 
+class Fabric;
+
 struct Route {
   std::unique_ptr<Segment> segment;  // Null for a peer on another host.
   Address address;
+  bool over_fabric = false;  // For data. The link is TCP all the same.
 };
 
 class Wiring {
  public:
-  Wiring(int rank, std::vector<Route> routes, const Key&, std::vector<Descriptor> listeners);
+  Wiring(int rank, std::vector<Route> routes, const Key&, std::vector<Descriptor> listeners,
+         std::shared_ptr<Fabric>);
 
   // Any thread may ask for an end. Only the engine's driver uses one.
   Sender& sender(int peer, unsigned channel);
@@ -26,6 +30,9 @@ class Wiring {
 
   // Passes on what senders hold. Returns whether any bytes left.
   bool flush();
+
+  // For the control thread: that peer will take no more messages.
+  void note_departure(int peer);
 
   Segment& own() const { return *routes_[rank].segment; }
   int size() const { return routes_.size(); }
@@ -36,6 +43,7 @@ class Wiring {
 
  private:
   const std::vector<Route> routes_;
+  const std::shared_ptr<Fabric> fabric_;  // Null if no route needs it.
   std::mutex mutex_;
   std::map<std::pair<int, unsigned>, std::unique_ptr<Sender>> senders_;
   std::map<std::pair<int, unsigned>, std::unique_ptr<Receiver>> receivers_;

@@ -5,10 +5,14 @@ import pytest
 import plait
 from tests import job
 
+from . import libfabric
+
 
 @pytest.fixture(params=job.TRANSPORTS)
 def transport(request):
     """The settings that put a job on each transport in turn."""
+    if request.param == "fabric":
+        libfabric.require()
     return job.TRANSPORTS[request.param]
 
 

@@ -10,6 +10,7 @@ from plait.language.collectives import COLLECTIVES
 from tests import job
 from tests.compiler.programs import random_algorithm
 
+from . import libfabric
 from .cases import check_call
 
 SETTINGS = {
@@ -19,6 +20,7 @@ SETTINGS = {
     "simple": {"PLAIT_PROTOCOL": "simple", "PLAIT_CHANNELS": "1"},
     "channels": {"PLAIT_PROTOCOL": "simple", "PLAIT_CHANNELS": "3"},
     "tcp": job.TCP,
+    "fabric": job.FABRIC,
     "mixed": job.two_hosts,
 }
 
@@ -37,6 +39,8 @@ def every_algorithm(comm, label, rounds):
     "size", [1, 2, 3, *(pytest.param(size, marks=pytest.mark.slow) for size in range(4, 9))]
 )
 def test_random_calls_with_every_algorithm_forced(size, label, soak):
+    if label == "fabric":
+        libfabric.require()
     rounds = (8 if size < 4 else 2) * soak
     job.run(size, every_algorithm, label, rounds, env=SETTINGS[label], deadline=120 * soak)
 

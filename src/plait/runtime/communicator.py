@@ -51,6 +51,7 @@ class Communicator(_native.Communicator):
             wiring.routes,
             wiring.key,
             list(wiring.listeners),
+            wiring.fabric,
             buffer_bytes(wiring.topology),
             settings.timeout,
             wiring.topology.crowding > 1,
@@ -66,6 +67,7 @@ class Communicator(_native.Communicator):
         self._name = name
         self._epoch = epoch
         self._host, self._secret = wiring.host, wiring.secret
+        self._exchanges = wiring.exchanges
         self._transports = [(route.transport, route.passed_over) for route in wiring.routes]
         self._planning = Planning(name, rank, wiring.topology, settings)
         self._plans = self._planning.plans
@@ -128,15 +130,15 @@ class Communicator(_native.Communicator):
         members = [rank for rank in range(self.size) if choices[rank][0] == color]
         members.sort(key=lambda rank: choices[rank][1])
         through_parent = _Through(self, members, self._host, self._secret)
-        alone = color is None or len(members) == 1
-        for _ in range(handshake.EXCHANGES if alone else 0):
-            through_parent.exchange(None)
         if color is None:
+            through_parent.keep_step(self._exchanges)
             return None
         rank, settings = members.index(self.rank), self._planning.settings
         with ExitStack() as stack:
-            rendezvous, deadline = None if alone else through_parent, Deadline(settings.timeout)
+            rendezvous = through_parent if len(members) > 1 else None
+            deadline = Deadline(settings.timeout)
             wiring = handshake.connect(rendezvous, rank, len(members), settings, deadline, stack)
+            through_parent.keep_step(self._exchanges)
             name, epoch = f"{self._name}/{color}", (self._epoch + 1) % (1 << 16)
             job_ranks = [self._job_ranks[member] for member in members]
             return Communicator(rank, wiring, settings, name, epoch, members, job_ranks)
@@ -223,7 +225,14 @@ class _Through:
     members: list[int]
     host: str
     secret: bytes = field(repr=False)
+    exchanges: int = 0
+
+    def keep_step(self, total: int) -> None:
+        """Take part in the exchanges that only other groups need."""
+        while self.exchanges < total:
+            self.exchange(None)
 
     def exchange(self, value: object) -> list[Any]:
+        self.exchanges += 1
         values = objects.gather(self.parent, "split", value)
         return [values[rank] for rank in self.members]

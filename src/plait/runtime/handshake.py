@@ -3,12 +3,13 @@
 import os
 from collections import defaultdict
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from plait import _native
 from plait.errors import PlaitError, name_ranks
 from plait.planner.choice import buffer_bytes
-from plait.runtime import locality, network
+from plait.runtime import fabric, locality, network
 from plait.runtime.diagnostics import disagreement
 from plait.runtime.rendezvous import Rendezvous
 from plait.runtime.routes import Meeting, Route, owned
@@ -16,8 +17,8 @@ from plait.runtime.settings import Settings
 from plait.runtime.sockets import Deadline
 from plait.topology import Network, Topology, discovery
 
-# Every start-up makes exactly this many, so that the groups of a split can share them.
-EXCHANGES = 3
+# Every start-up makes this many, and those of the fabric if it tries that.
+_EXCHANGES = 3
 
 _WIRE_VERSION = 2
 
@@ -33,6 +34,8 @@ class Wiring(NamedTuple):
     secret: bytes = b""  # The job's.
     key: bytes = b""  # This communicator's, for lines.
     listeners: tuple[int, ...] = ()
+    fabric: _native.Fabric | None = None
+    exchanges: int = _EXCHANGES  # No start-up among some of these ranks makes more.
 
 
 def connect(
@@ -95,13 +98,23 @@ def _shake_hands(meeting: Meeting) -> Wiring:
         nodes if len(set(nodes)) > 1 else (),
         min(caches, default=Topology.cache_bytes),
     )
+    endpoint, exchanges = None, _EXCHANGES
+    if far and (why_not := fabric.why_not_try(meeting, topology)):
+        for peer in far:
+            if why_not not in routes[peer].passed_over.values():  # A setting is named once.
+                routes[peer].passed_over["fabric"] = why_not
+    elif far:
+        endpoint, between = fabric.join(meeting, topology, buffer_bytes(topology))
+        topology, exchanges = replace(topology, network=between), exchanges + fabric.EXCHANGES
     _size_segment(routes[rank], topology)
     for peer in neighbours:  # Every rank goes in rising order, so no two wait for different thirds.
         if peer != rank and topology.shares_memory(rank, peer):
             near.share_memory(peer)
     host, secret = meeting.rendezvous.host, meeting.rendezvous.secret
     key = meeting.key("lines", 0)
-    return Wiring(routes, topology, neighbours, host, secret, key, tuple(listeners))
+    return Wiring(
+        routes, topology, neighbours, host, secret, key, tuple(listeners), endpoint, exchanges
+    )
 
 
 def _size_segment(own: Route, topology: Topology) -> None:
@@ -120,6 +133,7 @@ def _card(name: str, settings: Settings) -> dict[str, object]:
         "quota": discovery.core_quota(),
         "node": discovery.numa_node(),
         "cache": discovery.private_cache_bytes(),
+        "no_rdma": fabric.obstacle(),
         "crowding": _crowding_seen,
         "agreed": {"wire version": str(_WIRE_VERSION)} | settings.agreed(),
     }

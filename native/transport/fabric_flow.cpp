@@ -1,0 +1,129 @@
+#include "transport/fabric_flow.h"
+
+#include <utility>
+
+namespace plait {
+
+namespace {
+
+constexpr std::size_t kBareLength = offsetof(Envelope, header);
+
+}  // namespace
+
+Flow::Flow(std::unique_ptr<FabricPort> port, int rank, int ranks, const Key& key)
+    : port_(std::move(port)), rank_(rank), peers_(ranks) {
+  const auto proof = [&](std::uint64_t from, std::uint64_t to) {
+    return prove(key, from << 32 | to);
+  };
+  for (int peer = 0; peer < ranks; ++peer) {
+    peers_[peer].proof_to = proof(rank, peer);
+    peers_[peer].proof_from = proof(peer, rank);
+  }
+}
+
+Duplex& Flow::duplex(int peer, unsigned channel) {
+  return duplexes_.try_emplace({peer, channel}, Duplex{peer, channel}).first->second;
+}
+
+void Flow::meet(int peer, const std::string& name) {
+  peers_.at(peer).address = port_->resolve(name);
+}
+
+void Flow::forget(int rank) {
+  Peer& peer = peers_.at(rank);
+  peer.gone = true;
+  drain(peer);
+  std::erase(held_up_, rank);
+}
+
+void Flow::send(Duplex& duplex, Packet& packet, const Header& header) {
+  envelope_of(packet).number = duplex.sent++;
+  envelope_of(packet).header = header;
+  ++duplex.travelling;
+  dispatch(duplex, packet, sizeof(Envelope) + header.length);
+}
+
+void Flow::release(Duplex& duplex) {
+  port_->give_back(*std::exchange(duplex.arrived[duplex.released++ % kWindow], nullptr));
+  if (duplex.released - duplex.told >= kWindow / 2) acknowledge(duplex);
+}
+
+void Flow::acknowledge(Duplex& duplex) { dispatch(duplex, port_->take(), kBareLength); }
+
+void Flow::dispatch(Duplex& duplex, Packet& packet, std::size_t length) {
+  Peer& peer = peers_.at(duplex.peer);
+  Envelope& envelope = envelope_of(packet);
+  envelope.proof = peer.proof_to;
+  envelope.rank = rank_;
+  envelope.channel = duplex.channel;
+  envelope.released = duplex.told = duplex.released;
+  packet.length = length;
+  packet.peer = duplex.peer;
+  packet.channel = duplex.channel;
+  peer.waiting.push_back(&packet);
+  if (peer.waiting.size() == 1 && !drain(peer)) held_up_.push_back(duplex.peer);
+}
+
+// Returns whether nothing is left waiting.
+bool Flow::drain(Peer& peer) {
+  for (; !peer.waiting.empty(); peer.waiting.pop_front()) {
+    Packet& packet = *peer.waiting.front();
+    const FabricPort::Verdict verdict =
+        peer.gone || peer.broken ? FabricPort::Verdict::refused : port_->send(packet, peer.address);
+    if (verdict == FabricPort::Verdict::busy) return false;
+    if (verdict == FabricPort::Verdict::refused) sent(packet, true);
+  }
+  return true;
+}
+
+bool Flow::progress() {
+  const std::span<const Completion> completions = port_->progress();
+  for (const auto& [packet, was_sent, failed] : completions) {
+    if (was_sent) {
+      sent(*packet, failed);
+    } else if (!admit(*packet)) {
+      port_->give_back(*packet);
+    }
+  }
+  const std::size_t freed = std::erase_if(held_up_, [&](int rank) { return drain(peers_[rank]); });
+  return freed || !completions.empty();
+}
+
+// A message that failed stays counted as travelling, so that its call cannot end as if all were
+// well.
+void Flow::sent(Packet& packet, bool failed) {
+  if (failed) {
+    peers_[packet.peer].broken = true;
+  } else if (packet.length > kBareLength) {
+    --duplex(packet.peer, packet.channel).travelling;
+  }
+  port_->give_back(packet);
+}
+
+// Returns whether a connection has kept the packet.
+bool Flow::admit(Packet& packet) {
+  const Envelope& envelope = envelope_of(packet);
+  if (packet.length < kBareLength || envelope.rank >= peers_.size() ||
+      envelope.proof != peers_[envelope.rank].proof_from || envelope.channel > kMailChannel) {
+    return false;
+  }
+  Peer& peer = peers_[envelope.rank];
+  Duplex& from = duplex(envelope.rank, envelope.channel);
+  peer.heard = true;
+  // A count outside this range has been overtaken by a later one.
+  if (envelope.released - from.acknowledged <= from.sent - from.acknowledged) {
+    from.acknowledged = envelope.released;
+  }
+  if (packet.length == kBareLength) return false;
+
+  Packet*& place = from.arrived[envelope.number % kWindow];
+  if (packet.length != sizeof(Envelope) + envelope.header.length ||
+      envelope.number - from.released >= kWindow || place) {
+    peer.broken = true;
+    return false;
+  }
+  place = &packet;
+  return true;
+}
+
+}  // namespace plait

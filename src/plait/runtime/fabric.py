@@ -1,0 +1,215 @@
+"""Finds the pairs of ranks that libfabric can join, and why it cannot join the others."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from plait import _native
+from plait.errors import PlaitError, name_ranks
+from plait.runtime.routes import Meeting
+from plait.topology import Network, Topology
+
+# A start-up makes this many exchanges here, or none.
+EXCHANGES = 2
+
+_DEVICES = "/sys/class/infiniband"
+
+# For InfiniBand, RoCE and iWARP, and for EFA. Those that run on sockets are slower than plain TCP.
+_RDMA_PROVIDERS = ("verbs;ofi_rxm", "efa")
+
+# A working fabric connects in milliseconds. One without a route may never report an error.
+_GREETING_SECONDS = 10.0
+
+# Whether any peer has ever answered this process. None until some peer should have.
+_has_worked: bool | None = None
+
+
+@cache
+def has_device() -> bool:
+    try:
+        return bool(os.listdir(_DEVICES))
+    except OSError:
+        return False
+
+
+def obstacle() -> str | None:
+    """Why this rank will not try unless it is forced to. A reason, once there, stays."""
+    if _has_worked is False:  # Or each of a program's communicators would wait for greetings.
+        return "no peer answered in an earlier start-up"
+    return None if has_device() else "there is no RDMA device"
+
+
+def why_not_try(meeting: Meeting, topology: Topology) -> str | None:
+    """All ranks agree on this, and none has to load libfabric for it."""
+    if forced := meeting.settings.transport:
+        return None if forced == "fabric" else f"PLAIT_TRANSPORT is {forced}"
+    obstacles = [card["no_rdma"] for card in meeting.cards]
+    if len({host for host, why in zip(topology.hosts, obstacles, strict=True) if not why}) < 2:
+        return next(iter(_with_ranks(obstacles).values()))
+    if topology.network.virtual:
+        return "all ranks are on one machine, so none listens on an RDMA device"
+    return None
+
+
+def join(
+    meeting: Meeting, topology: Topology, longest_message: int
+) -> tuple[_native.Fabric | None, Network]:
+    """Move to the fabric every route that can go there. TCP must be ready for the others.
+
+    Returns this rank's endpoint if it needs one, and what now joins the hosts.
+    """
+    far = [peer for peer in range(meeting.size) if not topology.shares_memory(meeting.rank, peer)]
+    trial = _Trial(meeting, topology)
+    trial.run(far, longest_message)
+    trouble = next(trial.troubles(), None)
+    if trouble and meeting.settings.transport == "fabric":
+        raise PlaitError(f"PLAIT_TRANSPORT is fabric, but {trouble}")
+    needed = False
+    for peer in far:
+        if why := trial.why_not(peer):
+            meeting.routes[peer].passed_over["fabric"] = why
+            if trial.endpoint:
+                trial.endpoint.forget(peer)
+        else:
+            meeting.routes[peer].transport, needed = "fabric", True
+    # A plan must suit the slowest pair.
+    return trial.endpoint if needed else None, topology.network if trouble else trial.network()
+
+
+def _with_ranks(reasons: list[str | None]) -> dict[str, str]:
+    """A sentence for each reason that names all its ranks, so that a report has few of them."""
+    ranks = defaultdict(list)
+    for rank, why in enumerate(reasons):
+        if why:
+            ranks[why].append(rank)
+    return {why: f"{name_ranks(ranks[why])} cannot use it: {why}" for why in ranks}
+
+
+def _choose(meeting: Meeting, one_machine: bool, longest_message: int) -> _native.FabricOffer:
+    forced = meeting.settings.transport == "fabric"
+    if not forced and (why := meeting.cards[meeting.rank]["no_rdma"]):
+        raise RuntimeError(why)
+    own = meeting.routes[meeting.rank].ports[0][0]
+    offers = _native.fabric_offers(longest_message)
+    # A provider that runs on sockets may listen only where TCP does.
+    on_sockets = [offer for offer in offers if forced and offer.host == own]
+    rdma = [offer for offer in offers if offer.provider in _RDMA_PROVIDERS]
+    rdma.sort(key=lambda offer: (offer.host != own, -offer.speed))
+    others = [offer for offer in offers if forced and not offer.host]
+    for offer in (*on_sockets, *rdma, *others) if one_machine else (*rdma, *on_sockets, *others):
+        return offer
+    wanted = f"provider for {own}" if forced else "RDMA provider"
+    named = os.environ.get("FI_PROVIDER")
+    raise RuntimeError(f"libfabric has no {wanted}" + (f" with FI_PROVIDER={named}" * bool(named)))
+
+
+@dataclass
+class _Trial:
+    """Every rank opens an endpoint, and greets one or a few ranks of each other host.
+
+    A connection can pin megabytes, so not every pair is tried. What a rank finds of one rank of a
+    host stands for all of them.
+    """
+
+    meeting: Meeting
+    topology: Topology
+    endpoint: _native.Fabric | None = None
+    offers: list[Any] = field(default_factory=list)
+    errors: dict[str, str] = field(default_factory=dict)
+    # For a rank and a host, why they cannot use the fabric.
+    failures: dict[tuple[int, int], str] = field(default_factory=dict)
+
+    def run(self, far: Collection[int], longest_message: int) -> None:
+        exchange, hosts = self.meeting.rendezvous.exchange, self.topology.hosts
+        self.offers = exchange(self._open(longest_message))
+        self.errors = _with_ranks([offer.get("error") for offer in self.offers])
+        for rank, missed in enumerate(exchange(self._greet(far))):
+            for peer in missed:
+                provider = self.offers[rank]["provider"]
+                why = f"rank {peer} did not get through to rank {rank} over {provider}"
+                self.failures[rank, hosts[peer]] = self.failures[peer, hosts[rank]] = why
+
+    def why_not(self, peer: int) -> str | None:
+        rank, hosts = self.meeting.rank, self.topology.hosts
+        return (
+            self._misfit(rank, peer)
+            or self.failures.get((rank, hosts[peer]))
+            or self.failures.get((peer, hosts[rank]))
+        )
+
+    def troubles(self) -> Iterator[str]:
+        """Everything that keeps some pair off the fabric, in the same order on all ranks."""
+        yield from filter(None, (self._misfit(0, rank) for rank in range(self.meeting.size)))
+        yield from self.failures.values()
+
+    def network(self) -> Network:
+        speeds = [offer["speed"] for offer in self.offers if offer["speed"]]
+        return self.topology.network._replace(
+            kind="fabric", speed=min(speeds, default=None), interfaces=1
+        )
+
+    def _open(self, longest_message: int) -> dict[str, object]:
+        meeting, tcp = self.meeting, self.topology.network
+        try:
+            offer = _choose(meeting, tcp.virtual, longest_message)
+            key = meeting.key("fabric", 0)
+            endpoint = _native.Fabric(offer, meeting.rank, meeting.size, key, longest_message)
+            meeting.stack.callback(endpoint.close)
+            name = endpoint.name()
+        except (RuntimeError, OSError) as error:
+            return {"error": str(error)}
+        self.endpoint = endpoint
+        beside_tcp = offer.host == meeting.routes[meeting.rank].ports[0][0]
+        speed = offer.speed or (tcp.speed if beside_tcp else None)
+        return {"provider": offer.provider, "name": name.hex(), "speed": speed}
+
+    def _misfit(self, *pair: int) -> str | None:
+        low, high = sorted(pair)
+        for rank in (low, high):
+            if error := self.offers[rank].get("error"):
+                return self.errors[error]
+        ours, theirs = self.offers[low]["provider"], self.offers[high]["provider"]
+        return None if ours == theirs else f"rank {low} has {ours}, and rank {high} has {theirs}"
+
+    def _greet(self, far: Collection[int]) -> list[int]:
+        """Returns the peers whose addresses are of no use, or whose greetings do not come."""
+        global _has_worked
+        if not (endpoint := self.endpoint):
+            return []
+        fitting = [peer for peer in far if not self._misfit(self.meeting.rank, peer)]
+        partners, missed = self._partners(), set(fitting)
+        for peer in fitting:
+            with suppress(RuntimeError, OSError):
+                endpoint.meet(peer, bytes.fromhex(self.offers[peer]["name"]))
+                if peer in partners:
+                    endpoint.greet(peer)
+                missed.remove(peer)
+        end = time.monotonic() + min(_GREETING_SECONDS, self.meeting.deadline.left() / 2)
+        silent = partners
+        while silent and time.monotonic() < end:
+            time.sleep(0.002)
+            silent = {peer for peer in silent if not endpoint.has_heard(peer)}
+        if partners:
+            _has_worked = _has_worked or silent != partners
+        return sorted(missed | silent)
+
+    def _partners(self) -> set[int]:
+        """Each is this rank's partner if this rank is theirs."""
+        rank, hosts = self.meeting.rank, self.topology.hosts
+        groups = defaultdict(list)
+        for peer in range(self.meeting.size):
+            if not self._misfit(rank, peer):
+                groups[hosts[peer]].append(peer)
+        own = groups.pop(hosts[rank])
+        place = own.index(rank)
+        return {
+            peer
+            for group in groups.values()
+            for index, peer in enumerate(group)
+            if index == place % len(group) or place == index % len(own)
+        }

@@ -1,0 +1,185 @@
+// A libfabric.so.1 that passes everything on to the real one, but is as demanding as the manual
+// lets a provider be: memory must be registered, bound and enabled, contexts are written to, there
+// is no wait object, sends are refused now and then, and they leave late and out of order.
+//
+// It serves one endpoint, and aborts at the first call that breaks a rule.
+
+#include <dlfcn.h>
+#include <rdma/fi_domain.h>
+#include <rdma/fi_endpoint.h>
+
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <vector>
+
+namespace {
+
+constexpr int kModes = FI_MR_LOCAL | FI_MR_ENDPOINT | FI_MR_ALLOCATED;
+
+struct Region {
+  const char* start;
+  std::size_t bytes;
+  bool bound = false, enabled = false;
+};
+
+struct Send {
+  const void* data;
+  std::size_t bytes;
+  void* descriptor;
+  fi_addr_t address;
+  void* context;
+};
+
+std::map<void*, Region> regions;  // By descriptor.
+std::vector<Send> held;
+fid_ep* endpoint;
+std::atomic<int> send_result, region_count;
+unsigned sends;
+
+void require(bool kept, const char* rule) {
+  if (kept) return;
+  std::fprintf(stderr, "strict libfabric: %s\n", rule);
+  std::abort();
+}
+
+template <typename Function>
+Function* real(const char* name) {
+  static void* library = dlopen(REAL_LIBRARY, RTLD_NOW | RTLD_LOCAL | RTLD_DEEPBIND);
+  return reinterpret_cast<Function*>(dlsym(library, name));
+}
+
+template <typename Table>
+Table original;
+
+// Points an object at a copy of its table of functions, which the caller may change.
+template <typename Table>
+Table& patch(Table*& table) {
+  static Table copy;
+  copy = original<Table> = *table;
+  return *(table = &copy);
+}
+
+Region& region_of(fid* region) { return regions.at(fi_mr_desc(reinterpret_cast<fid_mr*>(region))); }
+
+void check_operation(const void* data, std::size_t bytes, void* descriptor, void* context) {
+  const auto found = regions.find(descriptor);
+  require(found != regions.end() && found->second.enabled, "the descriptor is not an enabled one");
+  const auto* start = static_cast<const char*>(data);
+  require(
+      start >= found->second.start && start + bytes <= found->second.start + found->second.bytes,
+      "the buffer is outside its region");
+  std::memset(context, 0xa5, sizeof(fi_context2));
+}
+
+ssize_t send(fid_ep*, const void* data, std::size_t bytes, void* descriptor, fi_addr_t address,
+             void* context) {
+  check_operation(data, bytes, descriptor, context);
+  if (send_result) return send_result;
+  if (++sends % 5 == 0) return -FI_EAGAIN;
+  held.push_back({data, bytes, descriptor, address, context});
+  return 0;
+}
+
+ssize_t receive(fid_ep* self, void* data, std::size_t bytes, void* descriptor, fi_addr_t address,
+                void* context) {
+  check_operation(data, bytes, descriptor, context);
+  return original<fi_ops_msg>.recv(self, data, bytes, descriptor, address, context);
+}
+
+ssize_t read_queue(fid_cq* queue, void* entries, std::size_t count) {
+  for (std::size_t i = held.size(); i--;) {
+    const auto [data, bytes, descriptor, address, context] = held[i];
+    if (original<fi_ops_msg>.send(endpoint, data, bytes, descriptor, address, context)) continue;
+    held.erase(held.begin() + i);
+  }
+  return original<fi_ops_cq>.read(queue, entries, count);
+}
+
+int open_queue(fid_domain* domain, fi_cq_attr* attributes, fid_cq** queue, void* context) {
+  if (attributes->wait_obj != FI_WAIT_NONE) return -FI_ENOSYS;
+  const int result = original<fi_ops_domain>.cq_open(domain, attributes, queue, context);
+  if (!result) patch((*queue)->ops).read = read_queue;
+  return result;
+}
+
+int open_endpoint(fid_domain* domain, fi_info* info, fid_ep** place, void* context) {
+  const int result = original<fi_ops_domain>.endpoint(domain, info, place, context);
+  if (result) return result;
+  endpoint = *place;
+  fi_ops_msg& table = patch(endpoint->msg);
+  table.send = send;
+  table.recv = receive;
+  return 0;
+}
+
+int register_memory(fid* domain, const void* data, std::size_t bytes, std::uint64_t access,
+                    std::uint64_t offset, std::uint64_t key, std::uint64_t flags, fid_mr** region,
+                    void* context) {
+  require(access == (FI_SEND | FI_RECV), "the memory is open to more than sends and receives");
+  const int result =
+      original<fi_ops_mr>.reg(domain, data, bytes, access, offset, key, flags, region, context);
+  if (result) return result;
+  regions[fi_mr_desc(*region)] = {static_cast<const char*>(data), bytes};
+  ++region_count;
+  fi_ops& table = patch((*region)->fid.ops);
+  table.bind = [](fid* self, fid* other, std::uint64_t) {
+    region_of(self).bound = other == &endpoint->fid;
+    return 0;
+  };
+  table.control = [](fid* self, int command, void*) {
+    region_of(self).enabled = command == FI_ENABLE && region_of(self).bound;
+    return 0;
+  };
+  table.close = [](fid* self) {
+    --region_count;
+    return original<fi_ops>.close(self);
+  };
+  return 0;
+}
+
+int open_domain(fid_fabric* fabric, fi_info* info, fid_domain** domain, void* context) {
+  const int result = original<fi_ops_fabric>.domain(fabric, info, domain, context);
+  if (result) return result;
+  fi_ops_domain& table = patch((*domain)->ops);
+  table.cq_open = open_queue;
+  table.endpoint = open_endpoint;
+  patch((*domain)->mr).reg = register_memory;
+  return 0;
+}
+
+}  // namespace
+
+extern "C" {
+
+// For the tests: from now on, every send finds no route yet, or fails.
+void stall_sends() { send_result = -FI_EAGAIN; }
+void fail_sends() { send_result = -FI_EHOSTUNREACH; }
+int open_regions() { return region_count; }
+
+std::uint32_t fi_version() { return real<decltype(fi_version)>("fi_version")(); }
+const char* fi_strerror(int error) { return real<decltype(fi_strerror)>("fi_strerror")(error); }
+fi_info* fi_dupinfo(const fi_info* info) { return real<decltype(fi_dupinfo)>("fi_dupinfo")(info); }
+void fi_freeinfo(fi_info* info) { real<decltype(fi_freeinfo)>("fi_freeinfo")(info); }
+
+int fi_getinfo(std::uint32_t version, const char* node, const char* service, std::uint64_t flags,
+               const fi_info* hints, fi_info** first) {
+  require((hints->domain_attr->mr_mode & kModes) == kModes && hints->mode & FI_CONTEXT2,
+          "the hints lack a mode");
+  const int result =
+      real<decltype(fi_getinfo)>("fi_getinfo")(version, node, service, flags, hints, first);
+  for (fi_info* info = result ? nullptr : *first; info; info = info->next) {
+    info->domain_attr->mr_mode |= kModes;
+    info->mode |= FI_CONTEXT2;
+  }
+  return result;
+}
+
+int fi_fabric(fi_fabric_attr* attributes, fid_fabric** fabric, void* context) {
+  const int result = real<decltype(fi_fabric)>("fi_fabric")(attributes, fabric, context);
+  if (!result) patch((*fabric)->ops).domain = open_domain;
+  return result;
+}
+}
