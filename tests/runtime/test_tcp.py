@@ -104,7 +104,7 @@ def test_ipv6():
 
 
 def with_unknown_interface(rank):
-    with pytest.raises(plait.PlaitError, match="rank 1 cannot use the network.*'nowhere0'.* lo "):
+    with pytest.raises(plait.PlaitError, match=r"rank 1 cannot use the network.*'nowhere0'.* lo "):
         plait.init()
 
 

@@ -69,9 +69,10 @@ class Communicator(_native.Communicator):
         self._host, self._secret = wiring.host, wiring.secret
         self._exchanges = wiring.exchanges
         self._transports = [(route.transport, route.passed_over) for route in wiring.routes]
-        self._planning = Planning(name, rank, wiring.topology, settings)
+        self._planning = Planning(name, rank, wiring.topology, settings, wiring.timings)
         self._plans = self._planning.plans
-        self._planning.log(str(wiring.topology))
+        tuned = f", tuned for {', '.join(wiring.timings)}" if wiring.timings else ""
+        self._planning.log(f"{wiring.topology}{tuned}")
         lifetime.close_at_exit(self)
 
     def broadcast_object(

@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple
 from plait import _native
 from plait.errors import PlaitError, name_ranks
 from plait.planner.choice import buffer_bytes
-from plait.runtime import fabric, locality, network
+from plait.planner.tuning import Timings
+from plait.runtime import fabric, locality, network, tuning
 from plait.runtime.diagnostics import disagreement
 from plait.runtime.rendezvous import Rendezvous
 from plait.runtime.routes import Meeting, Route, owned
@@ -36,6 +38,7 @@ class Wiring(NamedTuple):
     listeners: tuple[int, ...] = ()
     fabric: _native.Fabric | None = None
     exchanges: int = _EXCHANGES  # No start-up among some of these ranks makes more.
+    timings: Mapping[str, Timings] = {}
 
 
 def connect(
@@ -61,7 +64,8 @@ def _shake_hands(meeting: Meeting) -> Wiring:
     rank, routes, exchange = meeting.rank, meeting.routes, meeting.rendezvous.exchange
     forced, name = meeting.settings.transport, os.urandom(16).hex()
     near = locality.Neighbourhood(meeting, name)
-    cards = meeting.cards = exchange(_card(name, meeting.settings))
+    table = {} if rank else {"table": tuning.offer(meeting.settings, meeting.size)}
+    cards = meeting.cards = exchange(_card(name, meeting.settings) | table)
     _check_agreement(cards)
 
     reached, on_first_network = zip(
@@ -110,10 +114,17 @@ def _shake_hands(meeting: Meeting) -> Wiring:
     for peer in neighbours:  # Every rank goes in rising order, so no two wait for different thirds.
         if peer != rank and topology.shares_memory(rank, peer):
             near.share_memory(peer)
-    host, secret = meeting.rendezvous.host, meeting.rendezvous.secret
-    key = meeting.key("lines", 0)
     return Wiring(
-        routes, topology, neighbours, host, secret, key, tuple(listeners), endpoint, exchanges
+        routes,
+        topology,
+        neighbours,
+        meeting.rendezvous.host,
+        meeting.rendezvous.secret,
+        meeting.key("lines", 0),
+        tuple(listeners),
+        endpoint,
+        exchanges,
+        tuning.accept(cards[0]["table"], topology),
     )
 
 
