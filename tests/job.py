@@ -16,7 +16,7 @@ from tests import hosts
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["plait.runtime.startup", "ml_dtypes", "pytest"])
 
-LAUNCHERS = ("PLAIT_", "MASTER_", "TORCHELASTIC_", "OMPI_", "PMI_", "SLURM_", "RANK", "WORLD_SIZE")
+LAUNCHERS = ("PLAIT_", "MASTER_", "TORCHELASTIC_", "OMPI_", "PMI", "SLURM_", "RANK", "WORLD_SIZE")
 DIED = "died"
 
 # The transports, as settings for each rank.

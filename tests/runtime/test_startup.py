@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -146,20 +145,6 @@ def test_ranks_must_agree_on_settings():
 def test_forced_shared_memory_is_not_replaced_in_silence():
     errors = job.run(3, failed_start, init=False, env=lambda rank: job.SHM | job.two_hosts(rank))
     assert "rank 2 cannot share memory with rank 0" in str(errors[0])
-
-
-def with_strangers(rank):
-    with ExitStack() as stack:
-        for greeting in (b"", b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n") * rank:
-            caller = stack.enter_context(socket.socket())
-            while caller.connect_ex(("127.0.0.1", int(os.environ["MASTER_PORT"]))):
-                time.sleep(0.01)
-            caller.sendall(greeting)
-        assert plait.init().all_reduce(1) == 2
-
-
-def test_strangers_at_the_rendezvous_disturb_nothing():
-    job.run(2, with_strangers, init=False)
 
 
 def test_a_taken_port_is_named(no_launcher, monkeypatch):

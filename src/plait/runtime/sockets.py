@@ -13,7 +13,7 @@ from typing import Any
 from plait.errors import MismatchError, PeerLostError, StallError, name_ranks
 from plait.runtime.gate import Gate, Interview
 
-LONGEST_VALUE = 1 << 20  # Bytes of JSON from one rank in one exchange.
+LONGEST_VALUE = 4 << 20  # Bytes of JSON from one rank in one exchange.
 
 _HELLO = struct.Struct("<II16s")  # The caller's rank, the job's size, and their MAC.
 _LENGTH = struct.Struct("<I")

@@ -1,18 +1,17 @@
 """Which addresses this host has, and by which of them other hosts may reach it."""
 
-import fcntl
 import socket
-import struct
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
-from pathlib import Path
 
 from plait.runtime.sockets import address_towards
-from plait.topology import discovery
+from plait.topology import discovery, interfaces
 
 LOOPBACK = "127.0.0.1"
 
-_SIOCGIFADDR = 0x8915
+# Bridges that lead to a host's own containers and machines, with the same subnet on every host.
+_INWARD = ("docker", "br-", "virbr", "cni", "podman", "lxc", "lxd")
+_WHERE_WILDCARDS_LEAD = {"0.0.0.0": LOOPBACK, "::": "::1"}
 _MOST_OFFERED = 8  # A launcher's store takes only short values.
 # Reserved for documentation, so only a default route leads there.
 _FAR_AWAY = ("203.0.113.1", "2001:db8:ffff::1")
@@ -24,10 +23,10 @@ def network() -> str:
 
 
 def resolve(host: str) -> list[str]:
-    if is_address(host):
+    if "%" in host and is_address(host):  # The answer would lose the interface.
         return [host]
-    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    return list(dict.fromkeys(str(address[0]) for *_, address in found))
+    found = (str(entry[4][0]) for entry in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM))
+    return list(dict.fromkeys(_WHERE_WILDCARDS_LEAD.get(address, address) for address in found))
 
 
 def plain(address: str) -> str:
@@ -66,14 +65,20 @@ def first_outside(addresses: Iterable[object]) -> str | None:
     return next((str(a) for a in addresses if is_address(a) and not is_loopback(str(a))), None)
 
 
-def offer() -> list[str]:
-    """This host's outside addresses, the likeliest first: its name's, then its default route's."""
-    likely: list[str] = []
-    with suppress(OSError, UnicodeError):
-        likely += filter(is_own, resolve(socket.gethostname()))
-    likely += filter(None, map(_source, _FAR_AWAY))
-    every = dict.fromkeys([*likely, *_of_interfaces()])
-    return [a for a in every if not is_loopback(a) and not a.startswith("fe80:")][:_MOST_OFFERED]
+def offer(preferred: Collection[str] = ()) -> list[str]:
+    """This host's outside addresses: first of `preferred` interfaces, then of its default route."""
+    default = set(map(_source, _FAR_AWAY))
+    found = sorted(
+        interfaces.find_all(),
+        key=lambda each: (
+            each.name not in preferred and each.address not in preferred,
+            each.name.startswith(_INWARD),
+            ":" in each.address,
+            each.address not in default,
+        ),
+    )
+    outside = (each.address for each in found if not each.address.startswith("fe80:"))
+    return [address for address in outside if not is_loopback(address)][:_MOST_OFFERED]
 
 
 def choose(offered: list[str]) -> list[str]:
@@ -82,7 +87,8 @@ def choose(offered: list[str]) -> list[str]:
     One that this host has too, such as docker0's, would lead back here.
     """
     usable = [address for address in offered if has_route(address) and not is_own(address)]
-    return sorted(usable, key=lambda address: not _is_neighbour(address))
+    inward = {each.address for each in interfaces.find_all() if each.name.startswith(_INWARD)}
+    return sorted(usable, key=lambda a: (_source(a) in inward, not _is_neighbour(a)))
 
 
 def _is_neighbour(address: str) -> bool:
@@ -96,16 +102,3 @@ def _is_neighbour(address: str) -> bool:
 
 def _family(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
-
-
-def _of_interfaces() -> list[str]:
-    found = []
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        for _, name in socket.if_nameindex():
-            with suppress(OSError):  # It has no IPv4 address.
-                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", name.encode()))
-                found.append(socket.inet_ntoa(answer[20:24]))
-    with suppress(OSError):
-        for line in Path("/proc/net/if_inet6").read_text().splitlines():
-            found.append(socket.inet_ntop(socket.AF_INET6, bytes.fromhex(line.split()[0])))
-    return found

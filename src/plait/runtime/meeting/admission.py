@@ -28,14 +28,16 @@ _LONGEST_FRAME = 1024
 class Membership:
     """What members know and strangers do not.
 
-    `meeting` is no secret. It tells apart jobs that may come to the same port.
+    `job` is what the launcher has told all ranks alike, which may or may not be secret. The label
+    that follows from it tells apart jobs that come to the same port.
     """
 
+    credentials = "PLAIT_TOKEN"
     remedy = "Every rank must have the same PLAIT_TOKEN, and no other job may use that port"
 
-    def __init__(self, token: str, meeting: str = "", launchers_secret: bytes = b"") -> None:
-        self.label = b"plait 1 " + mac(b"", b"plait label", meeting.encode())[:8]
-        self._key = mac(blake2b(os.fsencode(token)).digest(), b"plait key", launchers_secret)
+    def __init__(self, token: str, job: str = "") -> None:
+        self.label = b"plait 1 " + mac(b"", b"plait label", os.fsencode(job))[:8]
+        self._key = mac(blake2b(os.fsencode(token)).digest(), b"plait key", os.fsencode(job))
 
     def prove(self, statement: bytes) -> bytes:
         return mac(self._key, b"plait proof", statement)

@@ -56,7 +56,7 @@ class StarRendezvous:
             while missing:
                 if self._deadline.passed():
                     raise self._deadline.error(
-                        missing, _turned_away(gate.strangers, keeper.refused)
+                        missing, _turned_away(gate.strangers, keeper.refused, membership)
                     )
                 if not (admitted := gate.admit(self._deadline.left())):
                     continue
@@ -72,26 +72,29 @@ class StarRendezvous:
         return keeper.seed
 
     def _call(self, venue: Venue, membership: Membership) -> bytes:
-        pause, patience, hang_ups, trouble = 0.001, 1.0, 0, "its name is not known yet"
+        pause, patience, hang_ups, trouble = 0.001, 1.0, 0, ""
         while not self._deadline.passed():
-            doors = _doors(venue)
+            doors = venue.doors()
             for door in doors:
                 try:
                     # One door that never answers must not hide the others.
                     return self._try(door, membership, patience if doors[1:] else None)
                 except (EOFError, ConnectionResetError, BrokenPipeError):
                     trouble = "what listens there is not this job's rank 0"
-                    hang_ups += len(venue.ports) == 1
+                    hang_ups += len(venue.ports) == 1  # Else another job may have this one.
                     if hang_ups > _MOST_HANG_UPS * len(doors):
                         raise OSError(trouble) from None
                 except TimeoutError:
-                    trouble = trouble if self._deadline.passed() and pause > 0.001 else "no answer"
+                    if not self._deadline.passed() or not trouble:  # The last try is cut short.
+                        trouble = "no answer"
                     patience = min(patience * 1.5, 30)
                 except OSError as error:
                     trouble = str(error)
             time.sleep(pause)
             pause = min(pause * 1.3, 0.1)
-        raise self._deadline.error([0], f" at {venue.description} ({trouble})")
+        raise self._deadline.error(
+            [0], f" at {venue.description} ({trouble or 'no address for it'}){venue.advice}"
+        )
 
     def _try(self, door: tuple[str, int], membership: Membership, patience: float | None) -> bytes:
         seconds = min(self._deadline.left(), patience or self._deadline.left())
@@ -173,17 +176,8 @@ class StarRendezvous:
         return answer
 
 
-def _doors(venue: Venue) -> list[tuple[str, int]]:
-    try:
-        return venue.doors()
-    except socket.gaierror as error:
-        if error.errno != socket.EAI_AGAIN:
-            raise
-        return []
-
-
-def _turned_away(strangers: int, refused: int) -> str:
+def _turned_away(strangers: int, refused: int, membership: Membership) -> str:
     if not strangers:
         return ""
-    why = f", {refused} of them for a wrong or missing PLAIT_TOKEN" if refused else ""
+    why = f", {refused} of them for a wrong or missing {membership.credentials}" if refused else ""
     return f", and turned away {strangers} caller{'s' * (strangers > 1)}{why}"

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from plait.errors import MismatchError, PlaitError, name_ranks
 from plait.runtime import sockets
 from plait.runtime.meeting import addresses
+from plait.runtime.meeting.addresses import LOOPBACK
 from plait.runtime.meeting.admission import SEED_BYTES, Membership
 from plait.runtime.sockets import Deadline
 
@@ -64,7 +65,7 @@ class StoreRendezvous:
                 raise sockets.malformed(0)
         if network != addresses.network() and not addresses.first_outside(known):
             known = addresses.choose(offered)
-        self.host = self._introduce(addresses.first_outside(known) or addresses.LOOPBACK)
+        self.host = self._introduce(addresses.first_outside(known) or [*known, LOOPBACK][0])
 
     def _share_invitation(self) -> object:
         if self._check:
@@ -90,10 +91,11 @@ class StoreRendezvous:
             if not isinstance(card, list) or len(card) != 2:
                 raise sockets.malformed(rank)
         if others := [rank for rank, card in enumerate(cards) if card[0] != proofs[rank]]:
+            alike = [rank for rank in range(self._size) if cards[rank][0] == proofs[rank]]
             raise MismatchError(
                 f"the PLAIT_TOKEN of rank {self._rank} differs from that of {name_ranks(others)}. "
                 "Every rank must have the same, or none",
-                others if 2 * len(others) <= self._size else set(range(self._size)) - set(others),
+                others + alike if len(others) == len(alike) else min(others, alike, key=len),
             )
         return addresses.first_outside([host, *(card[1] for card in cards)]) or host
 

@@ -3,74 +3,98 @@
 import errno
 import socket
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from plait.runtime import sockets
-from plait.runtime.meeting import addresses
+from plait.runtime.meeting import addresses, ancestors
 from plait.runtime.meeting.addresses import LOOPBACK
 
 EVERYWHERE = ""
 
+_LOOPBACK_NAMES = ("localhost", "localhost4", "localhost6", "ip6-localhost", "ip6-loopback")
+# Below those that Linux gives to outgoing connections, and those of Kubernetes' services.
+_DERIVED_PORTS = range(20000, 29000)
 
-@dataclass
-class Venue:
-    """`hosts` are names or addresses of rank 0's host. It takes the first of `ports` that is free.
 
-    `one_host` says that every rank is on that host and, as far as can be told, shares its loopback.
-    """
+class Venue(NamedTuple):
+    """Rank 0 binds the first of `hosts`, at the first of `ports` that is free. Others try all."""
 
     hosts: Sequence[str]
     ports: Sequence[int]
-    one_host: bool
     description: str
+    advice: str = ""
 
     def listen(self) -> socket.socket:
-        address = self._address_to_bind()
         for port in self.ports[:-1]:
             try:
-                return listen(address, port)
+                return _listen(self.hosts[0], port)
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
                     raise
-        return listen(address, self.ports[-1])
-
-    def _address_to_bind(self) -> str:
-        host = self.hosts[0]
-        if host == EVERYWHERE:
-            return host
-        found = addresses.resolve(host)
-        own = [address for address in found if addresses.is_own(address)]
-        if self.one_host and own:
-            return _inside(own[0])
-        if addresses.is_address(host) or host.lower().split(".")[0] in _LOOPBACK_NAMES:
-            return found[0]
-        # Other hosts may resolve a name differently: Debian maps a host's own to 127.0.1.1, and a
-        # service's name may stand for an address that is translated on the way.
-        return (
-            own[0]
-            if own == found and len(own) == 1 and not addresses.is_loopback(own[0])
-            else EVERYWHERE
-        )
+        return _listen(self.hosts[0], self.ports[-1])
 
     def doors(self) -> list[tuple[str, int]]:
-        found = [address for host in self.hosts for address in addresses.resolve(host)]
-        # Launchers' word on who is local may differ between ranks, so both ways are tried.
-        inside = [_inside(a) for a in found if self.one_host and addresses.is_own(a)]
-        return [(a, port) for port in self.ports for a in dict.fromkeys(inside + found)]
+        found = dict.fromkeys(address for host in self.hosts for address in _known_yet(host))
+        return [(address, port) for port in self.ports for address in found]
 
 
-_LOOPBACK_NAMES = ("localhost", "localhost4", "localhost6", "ip6-localhost", "ip6-loopback")
+def named(host: str, port: int, rank: int, local: str | None) -> Venue:
+    """The user's. `local` is the launcher's variable that puts all ranks on one host, if any."""
+    description = f"MASTER_ADDR={host} and MASTER_PORT={port}"
+    if addresses.is_loopback(host) or host.lower().partition(".")[0] in _LOOPBACK_NAMES:
+        return Venue([host], [port], description)
+    try:
+        found = _known_yet(host)
+    except (OSError, UnicodeError):  # The same failure comes again, where it is reported.
+        return Venue([host], [port], description)
+    own = [address for address in found if addresses.is_own(address)]
+    if rank and local and not own:
+        advice = f". {local} says that all ranks share a host: unset it if they share no loopback"
+        return Venue([host], [port], description, advice)
+    if rank:
+        return Venue([LOOPBACK, host] if local else [host], [port], description)
+    if local and own and ancestors.shares_launchers_network(local):
+        return Venue([LOOPBACK], [port], description)
+    if addresses.is_address(host) or (len(found) == 1 and addresses.first_outside(own)):
+        return Venue([host], [port], description)
+    # Other hosts may resolve the name differently: Debian maps a host's own to 127.0.1.1.
+    return Venue([EVERYWHERE if own else host], [port], description)
 
 
-def _inside(address: str) -> str:
-    return address if addresses.is_loopback(address) else LOOPBACK
+def ports_for(job: str) -> list[int]:
+    """Ports that all ranks can work out from the job's name. One is nearly sure to be free."""
+    digests = (sockets.mac(b"", b"plait port", job.encode(), bytes([n])) for n in range(3))
+    return [_DERIVED_PORTS[int.from_bytes(digest) % len(_DERIVED_PORTS)] for digest in digests]
 
 
-def listen(address: str, port: int) -> socket.socket:
-    if address != EVERYWHERE:
-        return sockets.listen(address, port)
-    both = socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both else socket.AF_INET
+def reserve() -> socket.socket:
+    """Keeps a port from being given to others, on any address. It does not listen."""
+    holder = socket.socket(_widest_family())
+    if holder.family == socket.AF_INET6:
+        holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((EVERYWHERE, 0))
+    return holder
+
+
+def _widest_family() -> socket.AddressFamily:
+    return socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    if host != EVERYWHERE:
+        return sockets.listen(host, port)
+    family = _widest_family()
+    both = family == socket.AF_INET6
     return socket.create_server(
-        (address, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+        (host, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
     )
+
+
+def _known_yet(host: str) -> list[str]:
+    try:
+        return addresses.resolve(host)
+    except socket.gaierror as error:
+        if error.errno != socket.EAI_AGAIN:
+            raise
+        return []

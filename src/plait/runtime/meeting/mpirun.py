@@ -1,0 +1,100 @@
+"""Under mpirun, rank 0 posts its whereabouts and a secret in the launcher's store."""
+
+import atexit
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import NamedTuple
+
+from plait.errors import PlaitError, StallError
+from plait.runtime import sockets
+from plait.runtime.meeting import addresses, pmi, pmix, venue
+from plait.runtime.meeting.addresses import LOOPBACK
+from plait.runtime.meeting.admission import Membership
+from plait.runtime.meeting.venue import EVERYWHERE, Venue
+from plait.runtime.settings import Settings
+from plait.runtime.sockets import Deadline
+
+_Share = Callable[[str, Deadline], AbstractContextManager[Callable[[int], str]]]
+_REMEDY = "Set MASTER_ADDR and MASTER_PORT, and the ranks will meet without the launcher's help"
+
+
+class _Invitation(NamedTuple):
+    venue: Venue
+    secret: str
+
+
+# The launcher is asked once: MPI may close the connection later, and a failure leaves it unusable.
+_outcome: _Invitation | PlaitError | None = None
+
+
+def through_pmi(
+    rank: int, size: int, settings: Settings, deadline: Deadline
+) -> tuple[Venue, Membership]:
+    return _once(partial(pmi.share, rank), rank, size, settings, deadline)
+
+
+def through_pmix(
+    rank: int, size: int, settings: Settings, deadline: Deadline
+) -> tuple[Venue, Membership]:
+    if library := pmix.find_library():
+        return _once(partial(pmix.share, library), rank, size, settings, deadline)
+    # Open MPI 4 may have PMIx built in, out of reach. It does give each job a random key.
+    key = os.environ.get("OMPI_MCA_orte_precondition_transports")  # noqa: SIM112
+    if not key or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") != str(size):
+        raise ValueError(f"{size} ranks need a place to meet, and libpmix is missing. {_REMEDY}")
+    where = Venue([LOOPBACK], venue.ports_for(key), "this host's loopback")
+    return where, Membership(settings.token, key)
+
+
+def _once(
+    share: _Share, rank: int, size: int, settings: Settings, deadline: Deadline
+) -> tuple[Venue, Membership]:
+    global _outcome
+    if _outcome is None:
+        _outcome = PlaitError(
+            f"an earlier init was cut short while it asked the launcher. {_REMEDY}"
+        )
+        try:
+            _outcome = (
+                _invite(share, size, settings, deadline) if not rank else _hear(share, deadline)
+            )
+        except StallError:
+            raise
+        except PlaitError as error:
+            _outcome = PlaitError(f"rank {rank} cannot find its peers: {error}. {_REMEDY}")
+    if isinstance(_outcome, PlaitError):
+        raise _outcome
+    return _outcome.venue, Membership(settings.token, _outcome.secret)
+
+
+def _network() -> str:
+    return sockets.mac(b"", b"plait network", addresses.network().encode())[:8].hex()
+
+
+def _invite(share: _Share, size: int, settings: Settings, deadline: Deadline) -> _Invitation:
+    holder = venue.reserve()  # Every later start-up of this process has the same port.
+    atexit.register(holder.close)
+    port, secret, network = holder.getsockname()[1], os.urandom(32).hex(), _network()
+    text = ",".join([network, secret, str(port), *addresses.offer(settings.interface)])
+    with share(text, deadline) as read:
+        inside = all(read(peer) == network for peer in range(1, size))
+    return _Invitation(Venue([LOOPBACK if inside else EVERYWHERE], [port], f"port {port}"), secret)
+
+
+def _hear(share: _Share, deadline: Deadline) -> _Invitation:
+    with share(_network(), deadline) as read:
+        words = read(0).split(",")
+    match words:
+        case [network, secret, port, *offered] if (
+            port.isdecimal() and int(port) < 1 << 16 and all(map(addresses.is_address, offered))
+        ):
+            hosts = [LOOPBACK] if network == _network() else addresses.choose(offered)
+        case _:
+            raise sockets.malformed(0)
+    if not hosts:
+        raise PlaitError(
+            f"it has no route to an address of rank 0 ({', '.join(offered) or 'none'})"
+        )
+    return _Invitation(Venue(hosts, [int(port)], f"port {port} of {' or '.join(hosts)}"), secret)

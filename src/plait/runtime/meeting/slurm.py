@@ -1,0 +1,112 @@
+"""Under plain srun there is no store. Ranks meet on the step's first node, at a port that follows
+from the step's number, and MUNGE, by which Slurm itself knows its users, vouches for them."""
+
+import ctypes
+import os
+import re
+import socket
+from contextlib import suppress
+from functools import cache
+from itertools import product
+
+from plait.errors import PlaitError
+from plait.runtime.meeting import addresses, ancestors, venue
+from plait.runtime.meeting.addresses import LOOPBACK
+from plait.runtime.meeting.admission import Membership
+from plait.runtime.meeting.venue import EVERYWHERE, Venue
+from plait.runtime.settings import Settings
+from plait.runtime.sockets import Deadline, same
+
+_LOCAL = "SLURM_STEP_TASKS_PER_NODE"
+_STEP = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID")
+
+
+def meet(rank: int, size: int, settings: Settings, deadline: Deadline) -> tuple[Venue, Membership]:
+    step = " ".join(os.environ.get(variable, "") for variable in _STEP)
+    nodes = expand(os.environ["SLURM_STEP_NODELIST"])
+    if os.environ.get("SLURM_DISTRIBUTION") != "arbitrary":  # Any other puts rank 0 first.
+        nodes = nodes[:1]
+    ports = venue.ports_for(step)
+    if os.environ.get(_LOCAL) == str(size) and ancestors.shares_launchers_network(_LOCAL):
+        hosts = [LOOPBACK]
+    elif not rank:
+        hosts = [EVERYWHERE]
+    else:
+        hosts = [LOOPBACK] * (os.environ.get("SLURMD_NODENAME") in nodes)
+        hosts += (_reachable_as(node, deadline) for node in nodes)
+    where = Venue(hosts, ports, f"port {' or '.join(map(str, ports))} of {' or '.join(nodes)}")
+    vouched = not settings.token and _munge()
+    return where, (_SameUser if vouched else Membership)(settings.token, step)
+
+
+def expand(nodes: str) -> list[str]:
+    """The names in a list such as `gpu[08-10,15],rack[1-2]-n3`."""
+    part = r"(?:[^,\[\]]|\[\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*\])+"
+    if not re.fullmatch(rf"{part}(?:,{part})*", nodes):
+        raise ValueError(f"SLURM_STEP_NODELIST is {nodes!r}, which is no list of nodes")
+    names: list[str] = []
+    for entry in re.findall(part, nodes):
+        pieces = re.split(r"\[(.*?)\]", entry)
+        choices = [_numbers(text) if place % 2 else [text] for place, text in enumerate(pieces)]
+        names += map("".join, product(*choices))
+    return names
+
+
+def _numbers(spans: str) -> list[str]:
+    ends = [span.partition("-")[::2] for span in spans.split(",")]
+    return [str(n).zfill(len(a)) for a, b in ends for n in range(int(a), int(b or a) + 1)]
+
+
+def _reachable_as(node: str, deadline: Deadline) -> str:
+    """A node's name need not be a host name. Asking Slurm is slow, so it comes second."""
+    with suppress(socket.gaierror):
+        addresses.resolve(node)
+        return node
+    import subprocess
+
+    with suppress(OSError, subprocess.TimeoutExpired):
+        command = ["scontrol", "show", "node", node]
+        shown = subprocess.run(command, capture_output=True, text=True, timeout=deadline.left())
+        if found := re.search(r"\bNodeAddr=(\S+)", shown.stdout):
+            return found[1]
+    return node
+
+
+@cache
+def _munge() -> ctypes.CDLL | None:
+    """Its library, if its daemon answers."""
+    with suppress(OSError, PlaitError):
+        _seal(library := ctypes.CDLL("libmunge.so.2"), b"plait")
+        return library
+    return None
+
+
+def _seal(library: ctypes.CDLL, payload: bytes) -> bytes:
+    credential = ctypes.c_char_p()
+    if status := library.munge_encode(ctypes.byref(credential), None, payload, len(payload)):
+        raise PlaitError(f"MUNGE failed with error {status}: set PLAIT_TOKEN to do without it")
+    sealed = credential.value or b""
+    ctypes.CDLL(None).free(credential)
+    return sealed
+
+
+class _SameUser(Membership):
+    """A proof counts only inside a credential that MUNGE has made for this user."""
+
+    credentials = "PLAIT_TOKEN or MUNGE credential"
+    remedy = "Every rank must have the same PLAIT_TOKEN, or else none, and reach MUNGE as one user"
+
+    def prove(self, statement: bytes) -> bytes:
+        library = _munge()
+        assert library is not None
+        return _seal(library, super().prove(statement))
+
+    def believes(self, statement: bytes, proof: bytes) -> bool:
+        library = _munge()
+        assert library is not None
+        payload, length, user = ctypes.c_void_p(), ctypes.c_int(), ctypes.c_uint32()
+        results = map(ctypes.byref, (payload, length, user))
+        status = library.munge_decode(proof, None, *results, None)
+        inner = ctypes.string_at(payload, length.value) if payload else b""
+        ctypes.CDLL(None).free(payload)
+        return not status and user.value == os.geteuid() and same(inner, super().prove(statement))

@@ -1,0 +1,267 @@
+"""Only members of a job get in, and nobody else can disturb it."""
+
+import os
+import resource
+import socket
+import struct
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+
+import pytest
+
+import plait
+from plait.runtime import sockets
+from plait.runtime.launcher.environment import free_port, job_environment
+from plait.runtime.meeting import admission
+from plait.runtime.meeting.admission import Membership
+from plait.runtime.meeting.star import StarRendezvous
+from plait.runtime.meeting.venue import Venue
+from plait.runtime.sockets import Deadline
+from tests import job
+from tests.launchers.programs import wait_for
+from tests.runtime.test_startup import FolderStore, failed_start
+
+TOKEN = "a token that must never travel"
+MEMBER = Membership(TOKEN)
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as made:
+        yield made
+
+
+@pytest.fixture
+def threads():
+    with ThreadPoolExecutor(8) as pool:
+        yield pool
+
+
+def star(port, rank, size, stack, token=TOKEN, seconds=20):
+    venue = Venue(["127.0.0.1"], [port], "the test's port")
+    return StarRendezvous(venue, Membership(token), rank, size, Deadline(seconds), stack)
+
+
+def dial(port, stack):
+    caller = stack.enter_context(socket.socket())
+    wait_for(lambda: not caller.connect_ex(("127.0.0.1", port)), "rank 0")
+    caller.settimeout(20)
+    return caller
+
+
+def until_closed(caller):
+    heard = b""
+    with suppress(ConnectionResetError):
+        while more := caller.recv(4096):
+            heard += more
+    return heard
+
+
+def overheard_start_up(threads):
+    """What rank 1 and rank 0 each send, and the secret that they end with."""
+    port, said = free_port(), [b"", b""]
+
+    def relay(index, source, target):
+        while more := source.recv(4096):
+            said[index] += more
+            target.sendall(more)
+
+    with ExitStack() as wires, socket.create_server(("127.0.0.1", 0)) as tap:
+        with ExitStack() as stack:
+            ports = (port, tap.getsockname()[1])
+            ranks = [threads.submit(star, ports[rank], rank, 2, stack) for rank in (0, 1)]
+            ends = wires.enter_context(tap.accept()[0]), dial(port, wires)
+            relays = [threads.submit(relay, 0, *ends), threads.submit(relay, 1, *ends[::-1])]
+            (secret,) = {rank.result().secret for rank in ranks}
+        for each in relays:
+            each.result()
+    return *said, secret
+
+
+def test_neither_token_nor_secret_travels_and_secrets_are_fresh(threads):
+    *said, secret = overheard_start_up(threads)
+    assert len(secret) == 32 and secret != overheard_start_up(threads)[2]
+    for text in (TOKEN.encode(), secret, secret.hex().encode()):
+        assert text not in b"".join(said)
+
+
+def test_replayed_bytes_let_no_caller_in(threads, stack):
+    recording, port = overheard_start_up(threads)[0], free_port()
+    first = threads.submit(star, port, 0, 2, stack)
+    (caller := dial(port, stack)).sendall(recording)
+    assert until_closed(caller)[32:] == b"\0\0"  # The challenge, and a refusal.
+    assert star(port, 1, 2, stack).secret == first.result().secret
+
+
+def test_replayed_bytes_make_no_rank_0(threads, stack):
+    recording = overheard_start_up(threads)[1]
+    with socket.create_server(("127.0.0.1", 0)) as impostor:
+        caller = threads.submit(star, impostor.getsockname()[1], 1, 2, stack)
+        stack.enter_context(impostor.accept()[0]).sendall(recording)
+        with pytest.raises(plait.PlaitError, match=r"cannot prove.*PLAIT_TOKEN"):
+            caller.result()
+
+
+@pytest.mark.parametrize("token", ["another", ""])
+def test_a_wrong_token_is_named_and_takes_nobodys_place(threads, stack, token):
+    port = free_port()
+    first = threads.submit(star, port, 0, 2, stack)
+    with pytest.raises(plait.PlaitError, match=r"rank 1 was turned away.*PLAIT_TOKEN"):
+        star(port, 1, 7, stack, token)
+    assert star(port, 1, 2, stack).secret == first.result().secret
+
+
+def test_rank_0_says_that_it_turned_callers_away():
+    def env(rank):
+        return {"PLAIT_TOKEN": str(rank), "PLAIT_TIMEOUT": "1.5"}
+
+    first, second = job.run(2, failed_start, init=False, env=env)
+    assert isinstance(first, plait.StallError) and first.ranks == [1]
+    assert "turned away 1 caller, 1 of them for a wrong or missing PLAIT_TOKEN" in str(first)
+    assert "PLAIT_TOKEN" in str(second)
+
+
+def amid_strangers(rank, descriptors):
+    if not rank:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))
+    oversized = MEMBER.label + bytes(16) + b"\xff" * 4096
+    greetings = [b""] * 6 + [b"GET / HTTP/1.1\r\n\r\n", os.urandom(5000), MEMBER.label, oversized]
+    with ExitStack() as stack:
+        for greeting in greetings * (descriptors // 6) * rank:
+            dial(int(os.environ["MASTER_PORT"]), stack).sendall(greeting)
+        return plait.init().all_reduce(1)
+
+
+@pytest.mark.parametrize("descriptors", [64, 300])
+def test_more_strangers_than_descriptors_disturb_nothing(descriptors):
+    assert job.run(2, amid_strangers, descriptors, init=False, env={"PLAIT_TOKEN": TOKEN}) == [2, 2]
+
+
+def test_silent_strangers_hold_a_bounded_number_of_descriptors(threads, stack):
+    port = free_port()
+    first = threads.submit(star, port, 0, 2, stack)
+    callers = [dial(port, stack) for _ in range(200)]
+    assert [until_closed(caller) for caller in callers[:71]] == [b""] * 71
+    assert star(port, 1, 2, stack).secret == first.result().secret
+
+
+def test_another_program_on_the_port_is_named(stack, threads, monkeypatch):
+    monkeypatch.setattr("plait.runtime.meeting.star._MOST_HANG_UPS", 2)
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        caller = threads.submit(star, other.getsockname()[1], 1, 2, stack)
+        for _ in range(3):
+            other.accept()[0].close()
+        with pytest.raises(plait.PlaitError, match="what listens there is not this job's rank 0"):
+            caller.result()
+
+
+def framed(body):
+    return struct.pack("<I", len(body)) + body
+
+
+MALFORMED = {
+    "oversized": b"\xff" * 8,
+    "not-json": framed(b"\x80\x04K\x01."),
+    "too-deep": framed(b"[" * 100_000),
+}
+MISSHAPEN = {"short": framed(b"[1]"), "no-verdict": framed(b'{"error": "KeyError"}')}
+
+
+@pytest.mark.parametrize("kind", MALFORMED)
+def test_a_members_malformed_message_is_an_error(threads, stack, kind):
+    port = free_port()
+    first = threads.submit(lambda: star(port, 0, 2, stack).exchange(0))
+    caller = dial(port, stack)
+    admission.enter(caller, MEMBER, admission.knock(caller, MEMBER), 1, 2)
+    caller.sendall(MALFORMED[kind])
+    with pytest.raises(plait.MismatchError, match="rank 1 sent a malformed"):
+        first.result()
+
+
+@pytest.mark.parametrize("kind", MALFORMED | MISSHAPEN)
+def test_a_malformed_answer_is_an_error(threads, stack, kind):
+    port = free_port()
+    second = threads.submit(lambda: star(port, 1, 2, stack).exchange(1))
+    star(port, 0, 2, stack)._peers[0][1].sendall((MALFORMED | MISSHAPEN)[kind])
+    with pytest.raises(plait.MismatchError, match="rank 0 sent a malformed"):
+        second.result()
+
+
+def test_a_hello_counts_once_and_only_under_its_key(stack):
+    listener, key = stack.enter_context(sockets.listen("127.0.0.1")), os.urandom(64)
+    callers = []
+    for hello in [
+        (b"wrong", 1, 3),
+        (key, 1, 4),
+        (key, 0, 3),
+        (key, 1, 3),
+        (key, 1, 3),
+        (key, 2, 3),
+    ]:
+        callers.append(dial(listener.getsockname()[1], stack))
+        sockets.say_hello(callers[-1], *hello)
+    greeted = list(sockets.greet(listener, key, 3, [1, 2], Deadline(20), stack))
+    assert [(rank, link.getpeername()) for rank, link in greeted] == [
+        (1, callers[3].getsockname()),
+        (2, callers[5].getsockname()),
+    ]
+
+
+def through_a_folder(rank, folder):
+    try:
+        return plait.init(store=FolderStore(folder)).all_reduce(1)
+    except plait.MismatchError as error:
+        return error
+
+
+def test_a_store_never_holds_the_token(tmp_path):
+    assert job.run(2, through_a_folder, tmp_path, init=False, env={"PLAIT_TOKEN": TOKEN}) == [2, 2]
+    stored = b"".join(path.read_bytes() for path in tmp_path.iterdir())
+    assert stored and TOKEN.encode() not in stored and TOKEN.encode().hex().encode() not in stored
+
+
+@pytest.mark.parametrize("odd", [0, 2])
+def test_tokens_that_differ_in_a_store_are_named(tmp_path, odd):
+    def env(rank):
+        return {"PLAIT_TOKEN": TOKEN * (rank != odd)}
+
+    for error in job.run(3, through_a_folder, tmp_path, init=False, env=env):
+        assert "PLAIT_TOKEN" in str(error) and error.ranks == [odd]
+
+
+@pytest.mark.parametrize("text", [b"\x80", b"{}", b'["a", "b", "c", [1]]'])
+def test_a_malformed_invitation_in_a_store_is_an_error(tmp_path, text):
+    (store := FolderStore(tmp_path)).set("plait/invitation/1", text)
+    with pytest.raises(plait.MismatchError, match="rank 0 sent a malformed"):
+        plait.init(rank=1, size=2, store=store)
+
+
+def test_plait_run_makes_a_token_unless_it_has_one():
+    made = {job_environment(base, 2, 1)["PLAIT_TOKEN"] for base in ({}, {"PLAIT_TOKEN": " "})}
+    assert len(made) == 2 and min(map(len, made)) >= 32
+    assert job_environment({"PLAIT_TOKEN": TOKEN}, 2, 1)["PLAIT_TOKEN"] == TOKEN
+
+
+def many_ranks(process, size):
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard if process else 1024, hard))
+    port, right = int(os.environ["MASTER_PORT"]), []
+
+    def meet(rank):
+        with ExitStack() as stack:
+            right.append(star(port, rank, size, stack, seconds=50).exchange(rank) == [*range(size)])
+
+    time.sleep(0.5 * process)
+    ranks = [threading.Thread(target=meet, args=[r]) for r in (range(1, size) if process else [0])]
+    for step in (threading.Thread.start, threading.Thread.join):
+        for rank in ranks:
+            step(rank)
+    return sum(right)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 2048, reason="few descriptors")
+def test_1024_ranks_meet_under_the_usual_limit_on_descriptors():
+    assert job.run(2, many_ranks, 1024, init=False) == [1, 1023]
