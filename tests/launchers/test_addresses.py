@@ -45,7 +45,9 @@ def named_hosts(cluster, folder, *names):
     return places
 
 
-@pytest.mark.parametrize("address", ["10.77.0.1", "a", "0.0.0.0", pytest.param("[FD77:1:0::1]", marks=ipv6)])
+@pytest.mark.parametrize(
+    "address", ["10.77.0.1", "a", "0.0.0.0", pytest.param("[FD77:1:0::1]", marks=ipv6)]
+)
 def test_a_job_on_one_host_listens_on_loopback_only(cluster, programs, tmp_path, address):
     (host,) = named_hosts(cluster, tmp_path, "a")
     rank = 'RANK=$0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 PLAIT_TRANSPORT=tcp "$@"'

@@ -42,6 +42,12 @@ class Mpi(NamedTuple):
         return ["--mca", "plm_rsh_agent", agent, "--bind-to", "none", "--host", names]
 
 
+def debians_mpich(folder):
+    """The variables that give it to mpi4py, whose wheel knows the library by another name."""
+    (folder / "libmpi.so.12").symlink_to(library := _KINDS["mpich-debian"][1])
+    return {"MPI4PY_LIBMPI": str(library), "LD_LIBRARY_PATH": str(folder)}
+
+
 @pytest.fixture(params=_KINDS)
 def mpi(request, programs, tmp_path):
     program, library = _KINDS[request.param]
@@ -54,9 +60,8 @@ def mpi(request, programs, tmp_path):
         "OMPI_MCA_btl_tcp_if_include": "eth0",
         "OMPI_MCA_oob_tcp_if_include": "eth0",
     }
-    if request.param == "mpich-debian":  # mpi4py's wheel knows the library by another name.
-        (tmp_path / "libmpi.so.12").symlink_to(library)
-        programs.environment["LD_LIBRARY_PATH"] = str(tmp_path)
+    if request.param == "mpich-debian":
+        programs.environment |= debians_mpich(tmp_path)
     return found
 
 

@@ -11,6 +11,7 @@ import pytest
 from plait.runtime.meeting import slurm
 from tests import hosts
 from tests.launchers.programs import EXAMPLES, RANK, Programs, add_docker0, need, wait_for
+from tests.launchers.test_mpirun import debians_mpich, needs_mpi4py
 
 _CONFIGURATION = """
 ClusterName=test
@@ -95,10 +96,18 @@ def test_two_jobs_on_one_node_stay_apart_and_inside(site):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
-    ["--mpi=pmi2 -w node01,node02", "-w nameless,node02", "-m arbitrary -w node02,node01"],
+    ["-w nameless,node02", "-m arbitrary -w node02,node01"],
 )
 def test_other_ways_to_start_a_step(site, options):
     assert srun(site, f"-n2 {options}", "init init").finish().count("done 2/1 2/1") == 2
+
+
+@pytest.mark.slow
+@needs_mpi4py
+def test_mpi_can_start_after_plait(site):
+    need("mpirun.mpich", "MPICH")
+    step = srun(site, "-n2 --mpi=pmi2 -w node01", "init mpi init", **debians_mpich(site.folder))
+    assert step.finish().count("done 2/2 mpi2 2/2") == 2
 
 
 _INTRUDER = """

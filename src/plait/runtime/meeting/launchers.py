@@ -93,7 +93,9 @@ def _from_launcher(
         from plait.runtime.meeting import mpirun
 
         return mpirun.through_pmix(rank, size, settings, deadline)
-    if _HYDRA in started and "PMI_FD" in os.environ:
+    # srun may offer PMI too, but to one client only, which must be left to MPI.
+    sruns_own = _SRUN in started and _HYDRA.local_size not in os.environ
+    if _HYDRA in started and "PMI_FD" in os.environ and not sruns_own:
         from plait.runtime.meeting import mpirun
 
         return mpirun.through_pmi(rank, size, settings, deadline)

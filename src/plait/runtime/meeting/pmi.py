@@ -1,4 +1,4 @@
-"""The store of MPICH's mpirun and of `srun --mpi=pmi2`: version 1 of PMI, in lines of text.
+"""The store of MPICH's mpirun: version 1 of PMI, in lines of text.
 
 The connection is inherited, and is shared with any MPI library in this process.
 """

@@ -1,5 +1,7 @@
-"""Under plain srun there is no store. Ranks meet on the step's first node, at a port that follows
-from the step's number, and MUNGE, by which Slurm itself knows its users, vouches for them."""
+"""Under srun, ranks meet on the step's first node, at a port that follows from the step's number.
+
+srun gives out no secret, so MUNGE, by which Slurm itself knows its users, vouches for them.
+"""
 
 import ctypes
 import os

@@ -48,24 +48,19 @@ class StoreRendezvous:
         self._size = size
         self._deadline = deadline
         self._round = 0
-        self._invitation: object = None
         known = _resolve(host)
-        if not rank:
-            seed, offered = (
-                os.urandom(SEED_BYTES),
-                [] if addresses.first_outside(known) else addresses.offer(),
-            )
-            self._invitation = [os.urandom(8).hex(), seed.hex(), addresses.network(), offered]
+        outside = addresses.first_outside(known)
+        self._invitation = None if rank else _invitation(with_addresses=not outside)
         match self._share_invitation():
-            case [str(meeting), str(text), str(network), list(offered)] if all(
-                map(addresses.is_address, offered)
-            ):
-                self._meeting, self.secret = meeting, membership.secret(text.encode())
+            case [str(meeting), str(seed), str(network), list(offered)]:
+                self._meeting, self.secret = meeting, membership.secret(ascii(seed).encode())
             case _:
                 raise sockets.malformed(0)
-        if network != addresses.network() and not addresses.first_outside(known):
-            known = addresses.choose(offered)
-        self.host = self._introduce(addresses.first_outside(known) or [*known, LOOPBACK][0])
+        if not all(map(addresses.is_address, offered)):
+            raise sockets.malformed(0)
+        if not outside and network != addresses.network():
+            outside = addresses.first_outside(addresses.choose(offered))
+        self.host = self._introduce(outside or (known[0] if known else LOOPBACK))
 
     def _share_invitation(self) -> object:
         if self._check:
@@ -92,10 +87,11 @@ class StoreRendezvous:
                 raise sockets.malformed(rank)
         if others := [rank for rank, card in enumerate(cards) if card[0] != proofs[rank]]:
             alike = [rank for rank in range(self._size) if cards[rank][0] == proofs[rank]]
+            fewer = min(others, alike, key=len)
             raise MismatchError(
                 f"the PLAIT_TOKEN of rank {self._rank} differs from that of {name_ranks(others)}. "
                 "Every rank must have the same, or none",
-                others + alike if len(others) == len(alike) else min(others, alike, key=len),
+                others + alike if len(others) == len(alike) else fewer,
             )
         return addresses.first_outside([host, *(card[1] for card in cards)]) or host
 
@@ -134,6 +130,12 @@ class StoreRendezvous:
             with suppress(ValueError, RecursionError):
                 return json.loads(text)
         raise sockets.malformed(author)
+
+
+def _invitation(with_addresses: bool) -> list[object]:
+    """The meeting's name, the secret's seed, and where rank 0 is."""
+    offered = addresses.offer() if with_addresses else []
+    return [os.urandom(8).hex(), os.urandom(SEED_BYTES).hex(), addresses.network(), offered]
 
 
 def host_of(store: object) -> str:
