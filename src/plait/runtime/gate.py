@@ -45,7 +45,7 @@ class Gate(Generic[Finding]):
         self._selector = selectors.PollSelector()
         self._dropped = 0
         listener.setblocking(False)
-        _allow_descriptors(self._room)
+        allow_descriptors(4 * self._room)  # A rank goes on to hold several for each peer.
 
     def __enter__(self) -> Self:
         return self
@@ -128,9 +128,9 @@ class Gate(Generic[Finding]):
         self._dropped += 1
 
 
-def _allow_descriptors(count: int) -> None:
-    """The soft limit is often 1,024, and a rank goes on to hold several for each peer."""
+def allow_descriptors(count: int) -> None:
+    """The soft limit is often 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft < (wanted := min(4 * count, hard)):
+    if soft < (wanted := min(count, hard)):
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

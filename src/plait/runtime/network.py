@@ -1,22 +1,18 @@
 """Makes ready to reach the ranks that share no memory with this one."""
 
 import math
-import resource
 import socket
 from collections.abc import Collection
-from contextlib import suppress
 
 from plait.errors import PeerLostError, PlaitError
-from plait.runtime import sockets
+from plait.runtime import gate, sockets
+from plait.runtime.meeting import addresses
 from plait.runtime.routes import Meeting
 from plait.topology import Network, interfaces
 from plait.topology.interfaces import Interface
 
 # A peer that is listening answers at once. Without a route, the kernel would try for minutes.
 _DIAL_SECONDS = 30.0
-
-# Bridges and their ports, which lead to a host's own containers and machines.
-_INWARD = ("docker", "br-", "virbr", "cni", "podman", "lxc", "lxd")
 
 
 def join_far(
@@ -34,7 +30,7 @@ def join_far(
         raise PlaitError(f"rank {meeting.rank} cannot use the network: {error}") from None
     for listener in for_lines:
         listener.setblocking(False)
-    _allow_descriptors(meeting.size)
+    gate.allow_descriptors(16 * meeting.size)  # A few lines to every peer.
     offers = meeting.rendezvous.exchange(
         {
             "links": for_links.getsockname()[1],
@@ -73,40 +69,23 @@ def _interfaces(meeting: Meeting, one_network: bool) -> list[Interface]:
         towards = "127.0.0.1"
     chosen = interfaces.choose(meeting.settings.interface, towards)
     if one_network:
-        inner = [each for each in chosen if _is_loopback(each.address)]
+        inner = [each for each in chosen if addresses.is_loopback(each.address)]
         return inner or [Interface("lo", "::1" if towards == "::1" else "127.0.0.1", None)]
-    if chosen or not _is_loopback(towards):
+    if chosen or not addresses.is_loopback(towards):
         return chosen or [interfaces.holding(towards)]
-    outward = [
-        each
-        for each in interfaces.find_all()
-        if not (each.name.startswith(_INWARD) or each.address.startswith("fe80:"))
-        and not _is_loopback(each.address)
-    ]
+    outward = addresses.offer()
     if not outward:
         raise ValueError(
             f"the way to the rendezvous at {meeting.rendezvous.host} is loopback, which not all "
             "ranks share. Name an interface in PLAIT_INTERFACE"
         )
-    return outward[:1]
-
-
-def _is_loopback(address: str) -> bool:
-    return address == "::1" or address.startswith("127.")
+    return [interfaces.holding(outward[0])]
 
 
 def _first_links(rank: int, size: int) -> set[int]:
     """Enough for news to reach every rank in few hops, and round any one that is gone."""
     strides = [4**power for power in range(size.bit_length()) if 4**power < size]
     return {(rank + sign * stride) % size for stride in strides for sign in (1, -1)}
-
-
-def _allow_descriptors(size: int) -> None:
-    """A few lines to every peer can pass the usual soft limit of 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < 16 * size:
-        with suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _dial(meeting: Meeting, peer: int, port: int) -> socket.socket:

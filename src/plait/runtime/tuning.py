@@ -7,6 +7,9 @@ from plait.planner.tuning import Timings, layout_of, read_table, table_path, tim
 from plait.runtime.settings import Settings
 from plait.topology import Topology, discovery
 
+# Of the layouts of one size, the latest. They travel in a message of bounded length.
+_MOST = 24
+
 
 def offer(settings: Settings, ranks: int) -> dict[str, Any]:
     """The entries that may turn out to fit a job of this size. A table is never worth a job."""
@@ -17,7 +20,7 @@ def offer(settings: Settings, ranks: int) -> dict[str, Any]:
         if settings.tuning or not isinstance(error, FileNotFoundError | NotADirectoryError):
             cause = f"{path}: {error.strerror}" if isinstance(error, OSError) else error
             warnings.warn(f"{cause}. Plait goes on untuned", stacklevel=2)
-    entries = [entry for entry in entries if entry["layout"].get("ranks") == ranks]
+    entries = [entry for entry in entries if entry["layout"].get("ranks") == ranks][-_MOST:]
     return {"entries": entries, "processor": discovery.processor()} if entries else {}
 
 
