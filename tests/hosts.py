@@ -49,8 +49,7 @@ class Place:
         return ["nsenter", *options, "env", f"--chdir={os.getcwd()}"]
 
     def enter(self):
-        """Move this process here. Only a child can join a container, so there this returns in a
-        child, for which the caller stands in: it ends when the child does, and the reverse."""
+        """Move this process here. Only a child can join a container, so there it forks."""
         libc, folder = ctypes.CDLL(None, use_errno=True), os.getcwd()
         libc.unshare(_CLONE_FS)  # Threads that share a current directory cannot change mounts.
         with ExitStack() as stack:
@@ -59,10 +58,7 @@ class Place:
                     raise OSError(ctypes.get_errno(), f"cannot enter {file.name}")
         os.chdir(folder)
         if self.contained:
-            if child := os.fork():
-                status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-                os._exit(status if status >= 0 else 128 - status)
-            libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            go_on_in_a_child()
 
     def configure(self, *commands):
         """Run `ip` and `tc` commands on this place's network."""
@@ -184,6 +180,14 @@ def _bring_up(place, device, index):
         commands.append(f"echo 0 > /proc/sys/net/ipv6/conf/{device}/accept_dad")
         commands.append(f"ip address add {place.address(index, 6)}/64 dev {device} nodad")
     return [*commands, f"ip link set {device} up"]
+
+
+def go_on_in_a_child():
+    """Returns in a child, for which the caller stands in: each ends when the other does."""
+    if child := os.fork():
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        os._exit(status if status >= 0 else 128 - status)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def meeting_point(places):

@@ -125,6 +125,7 @@ def listening():
 
 def addresses_bound(rank):
     """The table shows what is still open, and the hook what start-up has closed again."""
+    hosts.go_on_in_a_child()  # LOCAL_WORLD_SIZE counts only from a parent on the same network.
     bound = []
     sys.addaudithook(lambda event, args: event == "socket.bind" and bound.append(args[1]))
     comm = plait.init()
@@ -134,7 +135,7 @@ def addresses_bound(rank):
     return found
 
 
-@pytest.mark.parametrize("meeting", ["loopback"])
+@pytest.mark.parametrize("meeting", ["loopback", "outside"])
 def test_a_job_on_one_host_listens_on_no_outside_address(cluster, transport, meeting):
     host = cluster.host()
     launcher = {"MASTER_ADDR": host.address(), "LOCAL_WORLD_SIZE": "3"}
