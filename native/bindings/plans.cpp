@@ -33,12 +33,14 @@ struct Fields {
   nb::handle record;
 };
 
+Operand read_operand(nb::handle record) {
+  const Fields field{record};
+  return {field("where"), field("number"), field("channel")};
+}
+
 std::vector<Operand> read_operands(nb::handle records) {
   std::vector<Operand> operands;
-  for (nb::handle record : records) {
-    const Fields field{record};
-    operands.push_back({field("where"), field("number"), field("channel")});
-  }
+  for (nb::handle record : records) operands.push_back(read_operand(record));
   return operands;
 }
 
@@ -57,6 +59,7 @@ Step read_step(nb::handle record) {
     const Fields dependency{other};
     step.after.push_back({dependency("lane"), dependency("step"), dependency("lag")});
   }
+  if (!record.attr("lasting").is_none()) step.lasting = read_operand(record.attr("lasting"));
   return step;
 }
 
@@ -85,6 +88,10 @@ Plan read_plan(nb::handle record) {
       const std::uint32_t operands = added.sources.size() + added.targets.size();
       plan.widest_step = std::max(plan.widest_step, operands);
     }
+  }
+  if (!record.attr("seal").is_none()) {
+    plan.seal_from = field("seal_from");
+    plan.seal = std::make_unique<Plan>(read_plan(record.attr("seal")));
   }
   return plan;
 }

@@ -57,6 +57,7 @@ void connect(Plan& plan, Wiring& wiring) {
     }
     mark_bursts(lane);
   }
+  if (plan.seal) connect(*plan.seal, wiring);
 }
 
 }  // namespace plait

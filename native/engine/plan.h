@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -36,6 +38,8 @@ struct Step {
   std::uint32_t loan;     // Numbers a lend and its reclaim alike.
   std::vector<Operand> sources, targets;
   std::vector<Dependency> after;
+  // A place that holds what the step sends until the peers have received it.
+  std::optional<Operand> lasting = {};
   // A reduction stores to this many of its targets, and the rest are sent from the first.
   std::uint32_t stores = 0;
   bool announces = false;  // Some of its receivers should be told what to expect.
@@ -56,6 +60,11 @@ struct Plan {
   // The positions of the input and the output block that may be the same memory.
   std::optional<std::pair<std::uint32_t, std::uint32_t>> overlay;
   std::vector<std::vector<Step>> lanes;
+  // With blocks of this length, lasting payloads are not copied, and the call ends with the seal, a
+  // barrier, twice. After the first, every payload has been received. After the second, no rank had
+  // failed by then, and so let its caller change a payload that was still to be read.
+  std::uint64_t seal_from = std::numeric_limits<std::uint64_t>::max();
+  std::unique_ptr<Plan> seal = {};
 };
 
 }  // namespace plait

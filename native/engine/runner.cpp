@@ -12,6 +12,8 @@ namespace {
 // An output this long has left the cache by the time that its caller reads it.
 constexpr std::uint64_t kStreamFrom = 16 << 20;
 
+const Blocks kEmpty;
+
 // Chunks are whole cache lines, which also keeps every element that can be reduced in one piece.
 std::uint64_t chunk_bytes(std::uint64_t block_bytes, std::uint32_t parts) {
   const std::uint64_t share = parts == 1 ? block_bytes : (block_bytes + parts - 1) / parts;
@@ -37,8 +39,16 @@ void make_room(std::vector<T>& items, std::size_t count) {
 
 void Runner::start(Request& request) {
   request_ = &request;
-  plan_ = request.call.plan;
-  chunk_bytes_ = chunk_bytes(request.blocks.longest, plan_->parts);
+  begin(*request.call.plan, request.blocks);
+  seals_left_ = request.blocks.longest >= plan_->seal_from ? 2 : 0;
+  streams_ = request.output.bytes >= kStreamFrom && !plan_->reads_output && !plan_->reduces;
+  separate_arrays();
+}
+
+inline void Runner::begin(const Plan& plan, const Blocks& blocks) {
+  plan_ = &plan;
+  blocks_ = &blocks;
+  chunk_bytes_ = chunk_bytes(blocks.longest, plan_->parts);
   room_ = std::min(chunk_bytes_, plan_->slice_bytes);
   slices_ = chunk_bytes_ == room_ ? 1 : (chunk_bytes_ + room_ - 1) / room_;
   unfinished_ = plan_->lanes.size();
@@ -48,8 +58,6 @@ void Runner::start(Request& request) {
   make_room(targets_, plan_->widest_step);
   for (std::size_t lane = 0; lane < unfinished_; ++lane) cursors_[lane] = {0, 0};
   scratch_.at_least(plan_->scratch_chunks * room_);
-  streams_ = request.output.bytes >= kStreamFrom && !plan_->reads_output && !plan_->reduces;
-  separate_arrays();
 }
 
 // The verifier has proved the plan for arrays that are apart, and perhaps for one overlay. Any
@@ -100,6 +108,11 @@ bool Runner::advance() {
       break;
     }
   }
+  if (seals_left_ && unfinished_ == 0) [[unlikely]] {
+    --seals_left_;
+    begin(*request_->call.plan->seal, kEmpty);
+    return true;
+  }
   return moved;
 }
 
@@ -130,7 +143,7 @@ void Runner::withdraw_loans() {
 }
 
 inline Runner::Span Runner::span_of(const Step& step, std::uint64_t slice) const {
-  const Blocks& blocks = request_->blocks;
+  const Blocks& blocks = *blocks_;
   const std::uint64_t block = blocks.length(step.side, step.block);
   const std::uint64_t chunk = blocks.uneven() ? chunk_bytes(block, plan_->parts) : chunk_bytes_;
   const std::uint64_t start = std::min(block, step.part * chunk);
@@ -236,7 +249,7 @@ inline void Runner::copy(const Step& step, const Span& span, bool borrows) {
   }
   for (const Operand& target : step.targets) {
     if (target.sender) {
-      target.sender->post(plan_->protocol, header_of(span), data, target.more);
+      post(step, target, span, data);
     } else if (target.where == Where::back) {
       std::memmove(target.receiver->reply(), data, span.length);
     } else if (!(same_view_ && source.where == Where::input && target.where == Where::output)) {
@@ -271,12 +284,22 @@ inline void Runner::reduce(const Step& step, const Span& span, bool borrows) {
   for (std::size_t i = 0; i < step.targets.size(); ++i) {
     const Operand& target = step.targets[i];
     if (target.sender) {
-      const std::byte* sum = targets_[i < target_count ? i : 0];
-      target.sender->post(plan_->protocol, header_of(span), sum, target.more);
+      post(step, target, span, targets_[i < target_count ? i : 0]);
     } else if (is_place(target)) {
       store(target, span, targets_[i]);
     }
   }
+}
+
+// Senders without memory of their own are a step's last targets, so its places are written by now.
+inline void Runner::post(const Step& step, const Operand& target, const Span& span,
+                         const std::byte* data) {
+  if (seals_left_ && step.lasting && !target.sender->has_own_memory) [[unlikely]] {
+    if (const std::byte* place = address(*step.lasting, span)) {
+      return target.sender->post_lasting(plan_->protocol, header_of(span), place);
+    }
+  }
+  target.sender->post(plan_->protocol, header_of(span), data, target.more);
 }
 
 bool Runner::lend(const Step& step, const Span& span) {

@@ -50,6 +50,7 @@ class Runner {
     std::uint32_t length;
   };
 
+  void begin(const Plan&, const Blocks&);
   void separate_arrays();
   void separate_lists();
   Span span_of(const Step&, std::uint64_t slice) const;
@@ -60,6 +61,7 @@ class Runner {
   bool move(const Step&, const Span&);
   void copy(const Step&, const Span&, bool borrows);
   void reduce(const Step&, const Span&, bool borrows);
+  void post(const Step&, const Operand& target, const Span&, const std::byte* data);
   bool lend(const Step&, const Span&);
   bool reclaim(const Step&, const Span&);
 
@@ -74,6 +76,8 @@ class Runner {
   const std::uint16_t epoch_;
   Request* request_ = nullptr;
   const Plan* plan_ = nullptr;
+  const Blocks* blocks_ = nullptr;
+  unsigned seals_left_ = 0;
   std::uint64_t slices_ = 0;
   std::uint64_t chunk_bytes_ = 0;  // Of the longest chunk.
   std::uint64_t room_ = 0;         // For the longest slice.

@@ -8,6 +8,7 @@
 #include <span>
 
 #include "system/buffer.h"
+#include "transport/splicer.h"
 
 namespace plait {
 
@@ -18,6 +19,9 @@ namespace {
 constexpr std::size_t kShortBytes = 16 * 1024;
 constexpr std::size_t kBatchBytes = 64 * 1024;
 constexpr std::size_t kReadAhead = 8 * 1024;
+
+// Below this, a copy costs less than the further system calls that would save it.
+constexpr std::size_t kLastingFrom = 64 * 1024;
 
 bool would_block() { return errno == EAGAIN || errno == EINTR; }
 
@@ -37,19 +41,21 @@ class TcpSender final : public Sender {
   }
 
   // The verifier counts on room for two messages, which the kernel's buffers do not promise.
-  bool ready(Protocol) override { return later_.size() < kBatchBytes; }
+  bool ready(Protocol) override { return !later_.full(); }
 
   std::byte* reserve(Protocol, std::size_t bytes) override { return local_.at_least(bytes); }
 
   void post(Protocol, const Header& header, const std::byte* payload, bool more) override {
-    std::span<const std::byte> parts[] = {std::as_bytes(std::span(&header, 1)),
-                                          {payload, header.length}};
-    const bool waits = more && header.length <= kShortBytes && first_.size() < kBatchBytes;
-    if (!waits) write(parts);
-    if (parts[0].empty() && parts[1].empty()) return;
-    Bytes& kept = later_.empty() && first_.size() < kBatchBytes ? first_ : later_;
-    for (const auto part : parts) kept.insert(kept.end(), part.begin(), part.end());
-    if (std::ranges::find(backlog_, this) == backlog_.end()) backlog_.push_back(this);
+    Bytes parts[] = {std::as_bytes(std::span(&header, 1)), {payload, header.length}};
+    if (!more || header.length > kShortBytes || first_.full()) write(parts);
+    if (!parts[0].empty() || !parts[1].empty()) keep(parts);
+  }
+
+  void post_lasting(Protocol protocol, const Header& header, const std::byte* payload) override {
+    if (header.length < kLastingFrom) return post(protocol, header, payload, false);
+    const Bytes parts[] = {std::as_bytes(std::span(&header, 1))};
+    keep(parts).lasting = {payload, header.length};
+    write({});
   }
 
   bool flush() override { return !flushed() && write({}); }
@@ -63,43 +69,78 @@ class TcpSender final : public Sender {
   bool broken() const override { return broken_ || line_.state() == Line::State::failed; }
 
  private:
-  using Bytes = std::vector<std::byte>;
+  using Bytes = std::span<const std::byte>;
 
-  // Sends what has been kept and then `parts`, which it leaves as the rest. Returns whether any
-  // bytes left.
-  bool write(std::span<std::span<const std::byte>> parts) {
+  // Whole messages that the kernel has not yet taken all of. The last payload may be the caller's.
+  struct Batch {
+    bool empty() const { return kept.empty(); }
+    bool full() const { return kept.size() >= kBatchBytes || !lasting.empty(); }
+
+    std::vector<std::byte> kept;
+    std::size_t written = 0;  // Of `kept`.
+    Bytes lasting;
+  };
+
+  Batch& keep(std::span<const Bytes> parts) {
+    Batch& batch = later_.empty() && !first_.full() ? first_ : later_;
+    for (const Bytes part : parts) batch.kept.insert(batch.kept.end(), part.begin(), part.end());
+    if (std::ranges::find(backlog_, this) == backlog_.end()) backlog_.push_back(this);
+    return batch;
+  }
+
+  // Sends the batches and then `parts`, which it leaves as the rest. Returns whether any bytes
+  // left.
+  bool write(std::span<Bytes> parts) {
     if (const Line::State state = line_.state(); state != Line::State::open) [[unlikely]] {
       if (state == Line::State::unused) switchboard_.dial(peer, number_);
       switchboard_.check();
       return false;
     }
-    if (broken_) return false;
-    iovec pieces[4];
+    bool moved = false;
+    while (!broken_) {
+      const bool is_last = later_.empty() && first_.lasting.empty();
+      moved |= write_kept(is_last ? parts : std::span<Bytes>());
+      if (first_.written < first_.kept.size()) break;
+      if (!first_.lasting.empty()) {
+        const std::size_t count = sent(splicer_.send(line_.socket, first_.lasting));
+        moved |= count;
+        if (!(first_.lasting = first_.lasting.subspan(count)).empty()) break;
+      }
+      first_.kept.clear();
+      first_.written = 0;
+      if (is_last) break;
+      std::swap(first_, later_);
+    }
+    return moved;
+  }
+
+  bool write_kept(std::span<Bytes> parts) {
+    iovec pieces[3];
     msghdr message{};
     message.msg_iov = pieces;
-    const auto add = [&](std::span<const std::byte> part) {
+    const auto add = [&](Bytes part) {
       if (part.empty()) return;
       pieces[message.msg_iovlen++] = {const_cast<std::byte*>(part.data()), part.size()};
     };
-    add(std::span(first_).subspan(written_));
-    add(later_);
+    const Bytes rest = Bytes(first_.kept).subspan(first_.written);
+    add(rest);
     std::ranges::for_each(parts, add);
-    const ssize_t count = sendmsg(line_.socket.get(), &message, MSG_NOSIGNAL);
-    if (count < 0) {
-      broken_ = !would_block();
-      return false;
+    if (!message.msg_iovlen) return false;
+    const int flags = MSG_NOSIGNAL | (first_.lasting.empty() ? 0 : MSG_MORE);
+    const std::size_t count = sent(sendmsg(line_.socket.get(), &message, flags));
+    first_.written += std::min(count, rest.size());
+    std::size_t beyond = count - std::min(count, rest.size());
+    for (Bytes& part : parts) {
+      const std::size_t taken = std::min(beyond, part.size());
+      part = part.subspan(taken);
+      beyond -= taken;
     }
-    for (written_ += count; !first_.empty() && written_ >= first_.size(); first_.swap(later_)) {
-      written_ -= first_.size();
-      first_.clear();
-    }
-    if (!first_.empty()) return true;
-    for (auto& part : parts) {
-      const std::size_t sent = std::min(written_, part.size());
-      part = part.subspan(sent);
-      written_ -= sent;
-    }
-    return true;
+    return count;
+  }
+
+  std::size_t sent(ssize_t result) {
+    broken_ = result < 0 && !would_block();
+    return std::max<ssize_t>(result, 0);
   }
 
   Switchboard& switchboard_;
@@ -107,8 +148,8 @@ class TcpSender final : public Sender {
   const Line& line_;
   Backlog& backlog_;
   Buffer local_;
-  Bytes first_, later_;      // What the kernel has not taken. No message is split between them.
-  std::size_t written_ = 0;  // Of `first_`.
+  Batch first_, later_;
+  Splicer splicer_;
   bool broken_ = false;
 };
 

@@ -97,6 +97,11 @@ class Sender : public Endpoint {
   // follow at once, so that this one may wait in the backlog for it.
   virtual void post(Protocol, const Header&, const std::byte* payload, bool more = false) = 0;
 
+  // The same, for a payload that stays as it is until the peer has received it.
+  virtual void post_lasting(Protocol protocol, const Header& header, const std::byte* payload) {
+    post(protocol, header, payload);
+  }
+
   // Only for a sender that has put itself in the backlog. Returns whether any bytes left.
   virtual bool flush() { return false; }
   virtual bool flushed() const { return true; }

@@ -2,6 +2,7 @@
 
 from _blake2 import blake2b  # hashlib has the same, but loads megabytes of OpenSSL.
 from collections import defaultdict, deque
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from itertools import count, islice, starmap
@@ -19,6 +20,8 @@ from plait.compiler.plan import (
     Where,
 )
 from plait.compiler.verifier import verify
+from plait.compiler.verifier.graph import Graph
+from plait.compiler.verifier.lasting import find_lasting
 from plait.compiler.verifier.phases import REDUCTIONS
 from plait.language import AllToAll, Collective
 from plait.language.composition import EMPTY, Bundle, Composition, Phase
@@ -37,6 +40,14 @@ class _Proved(NamedTuple):
     reduces: bool
     rounds_once: bool
     in_place: bool
+    lasting: Mapping[tuple[int, int], Place] = {}  # By lane and step.
+
+
+class Seal(NamedTuple):
+    """The rank's plan of a barrier, and the block length from which payloads are not copied."""
+
+    barrier: Plan
+    from_bytes: int
 
 
 def bind(
@@ -45,6 +56,7 @@ def bind(
     protocol: Protocol,
     slice_bytes: int,
     private_lengths: bool = False,
+    seal: Seal | None = None,
 ) -> Plan:
     """With `bind_composition`, the only way to a plan, so that nothing unproved runs.
 
@@ -63,7 +75,16 @@ def bind(
     ]
     facts = values.reduces, verdict.rounds_once, verdict.in_place
     proved = _Proved(schedule.name, str(schedule), schedule.collective, lanes, tasks, *facts)
-    return _bind(proved, rank, protocol, slice_bytes, private_lengths)
+    if seal is None:
+        return _bind(proved, rank, protocol, slice_bytes, private_lengths)
+    graph = Graph(schedule)
+    lasting = find_lasting(graph, verdict._order, rank)
+    proved = proved._replace(
+        identity=f"{proved.identity} {seal.barrier.digest} {seal.from_bytes}",
+        lasting={graph.sites[node][1:]: place for node, place in lasting.items()},
+    )
+    plan = _bind(proved, rank, protocol, slice_bytes, private_lengths)
+    return plan._replace(seal_from=seal.from_bytes, seal=seal.barrier)
 
 
 def bind_composition(
@@ -134,6 +155,7 @@ def _bind(
                     tuple(map(operand, step.sources)),
                     tuple(map(operand, step.targets)),
                     (*starmap(Dependency, step.after), *reuse.get(at, ())),
+                    operand(proved.lasting[at]) if at in proved.lasting else None,
                 )
             )
         bound.append(tuple(steps) or (BoundStep(),))

@@ -51,6 +51,7 @@ class BoundStep(NamedTuple):
     sources: tuple[Operand, ...] = ()
     targets: tuple[Operand, ...] = ()
     after: tuple[Dependency, ...] = ()
+    lasting: Operand | None = None
 
     def __str__(self) -> str:
         text = "wait"
@@ -59,6 +60,7 @@ class BoundStep(NamedTuple):
             text = f"{verb} part {self.part} of {' + '.join(map(str, self.sources))}"
         if self.targets:
             text += f" -> {', '.join(map(str, self.targets))}"
+        text += f"  (lasts in {self.lasting})" if self.lasting else ""
         return text + (f"  (after {', '.join(map(str, self.after))})" if self.after else "")
 
 
@@ -79,9 +81,13 @@ class Plan(NamedTuple):
     private_lengths: bool
     overlay: tuple[int, int] | None
     lanes: tuple[tuple[BoundStep, ...], ...]
+    seal_from: int = 0
+    seal: "Plan | None" = None
 
     def __str__(self) -> str:
         lines = [f"plan {self.name}: rank {self.rank}, slices of {self.slice_bytes} bytes"]
+        if self.seal:
+            lines[0] += f", sealed from {self.seal_from} by {self.seal.name}"
         for lane, steps in enumerate(self.lanes):
             lines.extend(f"  {lane}.{index}  {step}" for index, step in enumerate(steps))
         return "\n".join(lines)

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from plait.compiler import Verdict, verify
-from plait.compiler.binding import bind, bind_composition
+from plait.compiler.binding import Seal, bind, bind_composition
 from plait.compiler.channels import split_channels
 from plait.compiler.expansion import expand, phase_schedule, whole_schedule
 from plait.compiler.plan import CELL_MESSAGE_BYTES, CHANNEL_LIMIT, Plan, Protocol
@@ -63,7 +63,7 @@ class Candidate(ABC):
         """How often a sum is rounded. None if that is more than once within a phase."""
 
     @abstractmethod
-    def plan(self, rank: int, private_lengths: bool = False) -> Plan: ...
+    def plan(self, rank: int, private_lengths: bool = False, seal: Seal | None = None) -> Plan: ...
 
     def within_limit(self) -> bool:
         return True
@@ -88,8 +88,9 @@ class Flat(Candidate):
     def roundings(self) -> int | None:
         return 1 if verify(self.base).rounds_once else None
 
-    def plan(self, rank: int, private_lengths: bool = False) -> Plan:
-        return bind(self.schedule, rank, self.choice.protocol, self.slice_bytes, private_lengths)
+    def plan(self, rank: int, private_lengths: bool = False, seal: Seal | None = None) -> Plan:
+        protocol = self.choice.protocol
+        return bind(self.schedule, rank, protocol, self.slice_bytes, private_lengths, seal)
 
     def within_limit(self) -> bool:
         at_most = 2 * _channels(self.base) * self.choice.channels  # Each may need one for replies.
@@ -122,7 +123,7 @@ class Composed(Candidate):
             return max(len({phase.stage for phase in sums}), 1)
         return None
 
-    def plan(self, rank: int, private_lengths: bool = False) -> Plan:
+    def plan(self, rank: int, private_lengths: bool = False, seal: Seal | None = None) -> Plan:
         _, protocol, channels = self.choice
         composition = _composed(self.composer, self.topology, self.root, rank)
         return bind_composition(composition, channels, protocol, self.slice_bytes, private_lengths)
@@ -130,6 +131,8 @@ class Composed(Candidate):
 
 def buffer_bytes(topology: Topology) -> int:
     """The length of a staging buffer. Those that a rank fills at once stay in its cache."""
+    if topology.most_per_host == 1 and 1 < topology.ranks <= 8:  # System calls count for more.
+        return 512 << 10
     share = topology.cache_bytes // max(topology.most_per_host - 1, 1)
     return min(max(1 << (max(share, 1).bit_length() - 1), 16 << 10), 256 << 10)
 

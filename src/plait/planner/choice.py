@@ -9,8 +9,9 @@ from functools import lru_cache
 
 from plait import algorithms
 from plait.compiler import verify
+from plait.compiler.binding import Seal
 from plait.compiler.pipeline import lower
-from plait.compiler.plan import Protocol
+from plait.compiler.plan import Plan, Protocol
 from plait.language import Algorithm, Schedule
 from plait.language.collectives import COLLECTIVES
 from plait.language.composition import Composer
@@ -18,7 +19,15 @@ from plait.planner.candidates import Candidate, Choice, Composed, Flat, buffer_b
 from plait.planner.tuning import Timings
 from plait.topology import Topology
 
-__all__ = ["Constraints", "Ranking", "Rounding", "buffer_bytes", "find_candidates", "table"]
+__all__ = [
+    "Constraints",
+    "Ranking",
+    "Rounding",
+    "buffer_bytes",
+    "find_candidates",
+    "plan_for",
+    "table",
+]
 
 # A length is planned as the next of these, so that few plans serve all lengths.
 LENGTHS = (0, *(step << power for power in range(3, 30) for step in (2, 3)))
@@ -30,6 +39,10 @@ _DIRECT = ("one_shot", "two_shot", "direct")
 
 # Narrow floats are rounded at each level of a hierarchy only where that is this much faster.
 _WORTH_ROUNDING = 2.5
+
+# A sealed call takes at least as long as this many barriers, and has slices of at least this length.
+_WORTH_SEALING = 40
+_LASTING_BYTES = 64 << 10
 
 
 class Rounding(IntEnum):
@@ -138,6 +151,18 @@ def table(
             rows.pop()
         rows.append((length, best))
     return rows
+
+
+def plan_for(candidate: Candidate, rank: int, private_lengths: bool = False) -> Plan:
+    """Over TCP, a long call of a flat schedule spares its copies at the price of two barriers."""
+    topology, seal = candidate.topology, None
+    over_tcp = len(topology.members) > 1 and topology.network.kind == "tcp"
+    if over_tcp and isinstance(candidate, Flat) and not private_lengths:
+        (_, barrier), *_ = table("all_reduce", topology, 0, Constraints())
+        worth = (n for n in LENGTHS if candidate.time(n) >= _WORTH_SEALING * barrier.time(0))
+        if candidate.slice_bytes >= _LASTING_BYTES and (length := next(worth, None)):
+            seal = Seal(barrier.plan(rank), max(length, _LASTING_BYTES))
+    return candidate.plan(rank, private_lengths, seal)
 
 
 @lru_cache(maxsize=256)

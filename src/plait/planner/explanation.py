@@ -11,7 +11,14 @@ from plait.language import Algorithm, Schedule
 from plait.language.collectives import COLLECTIVES
 from plait.language.composition import Composer
 from plait.planner.candidates import Candidate
-from plait.planner.choice import Constraints, Ranking, Rounding, find_candidates, planned_length
+from plait.planner.choice import (
+    Constraints,
+    Ranking,
+    Rounding,
+    find_candidates,
+    plan_for,
+    planned_length,
+)
 from plait.planner.tuning import Timings
 from plait.topology import Topology
 
@@ -53,7 +60,7 @@ class Explanation:
         name, _, channels = chosen.choice
         algorithm = self._own or algorithms.get(self.collective, name)
         texts = stages(algorithm, self.topology, root=chosen.root, channels=channels)
-        plans = map(chosen.plan, range(ranks))
+        plans = (plan_for(chosen, rank) for rank in range(ranks))
         return texts | {"recall_loans": str(self.schedule), "bind": "\n".join(map(str, plans))}
 
     def __str__(self) -> str:

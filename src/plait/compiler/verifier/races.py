@@ -14,7 +14,7 @@ class Races(NamedTuple):
     ordered_locally: bool  # No conflict is kept in order by messages alone.
 
 
-class _Precedence:
+class Precedence:
     """Answers whether one step must end before another starts.
 
     Only what holds on every transport counts. Room on a connection orders nothing, nor does the
@@ -61,7 +61,7 @@ class _Precedence:
 
 def check_races(graph: Graph, order: list[int]) -> Races:
     collective = graph.schedule.collective
-    precedence = _Precedence(graph, order)
+    precedence = Precedence(graph, order)
     if race := _find_race(graph, order, precedence, [{} for _ in range(collective.ranks)]):
         raise race
     aliases = [collective.aliases(rank) for rank in range(collective.ranks)]
@@ -70,7 +70,7 @@ def check_races(graph: Graph, order: list[int]) -> Races:
 
 
 def _find_race(
-    graph: Graph, order: list[int], precedence: _Precedence, aliases: list[dict[Place, Place]]
+    graph: Graph, order: list[int], precedence: Precedence, aliases: list[dict[Place, Place]]
 ) -> VerificationError | None:
     writer: dict[tuple[int, Place], int] = {}
     readers: dict[tuple[int, Place], list[int]] = defaultdict(list)

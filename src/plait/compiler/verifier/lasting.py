@@ -1,0 +1,38 @@
+"""Find the sends whose payload lies in the caller's array, and stays there until it is received.
+
+A transport may read such a payload at any time up to then, and so need not copy it.
+"""
+
+from collections import defaultdict
+
+from plait.compiler.verifier.graph import Graph
+from plait.compiler.verifier.races import Precedence
+from plait.language.places import SCRATCH, Place
+from plait.language.schedule import Action
+
+
+def find_lasting(graph: Graph, order: list[int], rank: int) -> dict[int, Place]:
+    """The place for each such step of the rank. It holds whether the call is in place or not."""
+    same, precedence = graph.schedule.collective.aliases(rank), Precedence(graph, order)
+    receivers: dict[int, list[int]] = defaultdict(list)
+    for (receive, _), send in graph.sender.items():
+        receivers[send].append(receive)
+
+    lasting = {}
+    later_writers: dict[Place, list[int]] = defaultdict(list)
+    for node in reversed(order):
+        step = graph.steps[node]
+        if graph.sites[node].rank != rank:
+            continue
+        copied = step.sources if step.action is Action.MOVE and len(step.sources) == 1 else ()
+        holders = (each for each in (*copied, *step.targets) if isinstance(each, Place))
+        place = next((each for each in holders if each.buffer is not SCRATCH), None)
+        if place and step.action is Action.MOVE and receivers[node]:
+            writers = later_writers[same.get(place, place)]
+            if all(precedence.holds(r, writer) for r in receivers[node] for writer in writers):
+                lasting[node] = place
+        onto_itself = [same.get(source) for source in copied if isinstance(source, Place)]
+        for target in step.targets:
+            if isinstance(target, Place) and target not in onto_itself:
+                later_writers[target].append(node)
+    return lasting
