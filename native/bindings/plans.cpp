@@ -90,7 +90,6 @@ Plan read_plan(nb::handle record) {
     }
   }
   if (!record.attr("seal").is_none()) {
-    plan.seal_from = field("seal_from");
     plan.seal = std::make_unique<Plan>(read_plan(record.attr("seal")));
   }
   return plan;

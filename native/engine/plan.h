@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -60,10 +59,9 @@ struct Plan {
   // The positions of the input and the output block that may be the same memory.
   std::optional<std::pair<std::uint32_t, std::uint32_t>> overlay;
   std::vector<std::vector<Step>> lanes;
-  // With blocks of this length, lasting payloads are not copied, and the call ends with the seal, a
+  // With a seal, lasting payloads are not copied, and the call ends with that plan, a
   // barrier, twice. After the first, every payload has been received. After the second, no rank had
   // failed by then, and so let its caller change a payload that was still to be read.
-  std::uint64_t seal_from = std::numeric_limits<std::uint64_t>::max();
   std::unique_ptr<Plan> seal = {};
 };
 

@@ -40,7 +40,7 @@ void make_room(std::vector<T>& items, std::size_t count) {
 void Runner::start(Request& request) {
   request_ = &request;
   begin(*request.call.plan, request.blocks);
-  seals_left_ = request.blocks.longest >= plan_->seal_from ? 2 : 0;
+  seals_left_ = plan_->seal ? 2 : 0;
   streams_ = request.output.bytes >= kStreamFrom && !plan_->reads_output && !plan_->reduces;
   separate_arrays();
 }
@@ -294,7 +294,7 @@ inline void Runner::reduce(const Step& step, const Span& span, bool borrows) {
 // Senders without memory of their own are a step's last targets, so its places are written by now.
 inline void Runner::post(const Step& step, const Operand& target, const Span& span,
                          const std::byte* data) {
-  if (seals_left_ && step.lasting && !target.sender->has_own_memory) [[unlikely]] {
+  if (step.lasting && !target.sender->has_own_memory) [[unlikely]] {
     if (const std::byte* place = address(*step.lasting, span)) {
       return target.sender->post_lasting(plan_->protocol, header_of(span), place);
     }

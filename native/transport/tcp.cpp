@@ -21,7 +21,7 @@ constexpr std::size_t kBatchBytes = 64 * 1024;
 constexpr std::size_t kReadAhead = 8 * 1024;
 
 // Below this, a copy costs less than the further system calls that would save it.
-constexpr std::size_t kLastingFrom = 64 * 1024;
+constexpr std::size_t kLastingFrom = 32 * 1024;
 
 bool would_block() { return errno == EAGAIN || errno == EINTR; }
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import repeat
 from pathlib import Path
-from statistics import median
+from statistics import median, median_low
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,8 +20,8 @@ import numpy as np
 from plait.bench.loop import check_memory
 from plait.errors import PlaitError
 from plait.language.collectives import COLLECTIVES
-from plait.planner.candidates import Candidate, Choice
-from plait.planner.choice import find_candidates
+from plait.planner.candidates import Candidate, Choice, Flat
+from plait.planner.choice import Ranking, find_candidates
 from plait.planner.tuning import Timings, layout_of, read_table, table_path, update_table
 from plait.topology import discovery
 
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from plait.runtime.communicator import Communicator
 
 # After each round, a choice stays if it is within this factor of the best, and among so many.
-_HEATS = ((3.0, 99), (1.6, 16), *[(1.35, 8)] * 2, *[(1.2, 5)] * 4, *[(1.1, 3)] * 5)
+_HEATS = ((math.inf, 999), (1.6, 16), *[(1.35, 8)] * 2, *[(1.2, 5)] * 4, *[(1.1, 3)] * 5)
 _BURST_SECONDS = 1.5e-3
 _SLOW_SECONDS = 4e-3  # From here on bandwidth decides, so a choice that is behind stays behind.
 _LONGEST_SECONDS = 0.1  # Longer blocks are not measured.
@@ -48,7 +48,7 @@ class Finding:
     choice: str
     seconds: float
     untuned: str
-    untuned_seconds: float | None
+    untuned_seconds: float
 
 
 def tune(
@@ -115,6 +115,12 @@ def _on_first_rank(comm: "Communicator", action: Callable[[], object]) -> None:
         raise PlaitError(f"rank 0 cannot store the table: {problem}")
 
 
+def _essence(candidate: Candidate) -> object:
+    if isinstance(candidate, Flat):
+        return candidate.base.lanes, candidate.base.collective, *candidate.choice[1:]
+    return candidate.choice
+
+
 @dataclass
 class _Heat:
     """The choices at one length. Times are seconds a call, one for each round that it ran in."""
@@ -122,23 +128,26 @@ class _Heat:
     block_bytes: int
     calls: int
     running: list[Choice]
+    favourite: Choice  # The model's, which runs to the end.
     times: dict[Choice, list[float]] = field(default_factory=dict)
     spent: float = 0.0
 
     def standing(self) -> dict[Choice, float]:
-        """Each choice's time, by its ratio to those that are still running in the same rounds."""
+        """Each choice's time, by its ratio to those that are still running in the same rounds.
+
+        A disturbance only ever adds time, so of two rounds the better one counts.
+        """
         pace = [*map(median, zip(*(self.times[each] for each in self.running), strict=True))]
         return {
-            choice: median(pace) * median(t / p for t, p in zip(times, pace, strict=False))
+            choice: median(pace) * median_low(t / p for t, p in zip(times, pace, strict=False))
             for choice, times in self.times.items()
         }
 
     def eliminate(self, factor: float, most: int) -> None:
         standing = self.standing()
         order = sorted(self.running, key=standing.__getitem__)
-        self.running = [
-            each for each in order[:most] if standing[each] <= factor * standing[order[0]]
-        ]
+        ahead = [each for each in order[:most] if standing[each] <= factor * standing[order[0]]]
+        self.running = sorted({*ahead, self.favourite})
 
 
 class _Contest:
@@ -151,7 +160,12 @@ class _Contest:
         planning = comm._planning
         constraints = planning.constraints(collective)
         found = find_candidates(collective, planning.topology, 0, constraints)
-        self._candidates: dict[Choice, Candidate] = {each.choice: each for each in found}
+        self._model = Ranking(found, constraints)
+        # Among few ranks several algorithms come to one schedule, and the first stands for all.
+        firsts: dict[object, Choice] = {}
+        self._twins = {
+            each.choice: firsts.setdefault(_essence(each), each.choice) for each in found
+        }
         contract = COLLECTIVES[collective](comm.size)
         self._blocks = len(contract.input_blocks(0)), len(contract.output_blocks(0))
         self._heats: list[_Heat] = []
@@ -160,14 +174,15 @@ class _Contest:
     def run(self, progress: Callable[[float], None]) -> None:
         longest = self._memory[0].nbytes // max(self._blocks)
         lengths = [1 << power for power in range(4, longest.bit_length())]
-        entrants = list(self._candidates)
+        entrants = list(dict.fromkeys(self._twins.values()))
         for choice in entrants:  # Plans are made and connections opened.
             self._call(lengths[0], choice)()
         for number, length in enumerate(lengths):
             progress(number / len(lengths) / 2)
-            favourite = min(entrants, key=lambda each: self._candidates[each].time(length))
+            favourite = self._twins[self._model.at(length)[0][0].choice]
             pace = min(self._measure(length, [favourite] * 2, 2))
-            heat = _Heat(length, min(math.ceil(_BURST_SECONDS / pace), 2000), entrants)
+            calls = min(math.ceil(_BURST_SECONDS / pace), 2000)
+            heat = _Heat(length, calls, sorted({*entrants, favourite}), favourite)
             self._heats.append(heat)
             self._round(heat, *_HEATS[0])
             standing = heat.standing()
@@ -219,9 +234,9 @@ class _Contest:
         standings = [heat.standing() for heat in self._heats]
         times = {
             str(choice): [
-                float(f"{at[choice] * 1e6:.4g}") if choice in at else None for at in standings
+                float(f"{at[twin] * 1e6:.4g}") if twin in at else None for at in standings
             ]
-            for choice in self._candidates
+            for choice, twin in self._twins.items()
         }
         return Timings([heat.block_bytes for heat in self._heats], times)
 
@@ -230,7 +245,6 @@ class _Contest:
         for heat in self._heats:
             standing, nbytes = heat.standing(), heat.block_bytes * max(self._blocks)
             best = min(standing, key=standing.__getitem__)
-            guess = min(self._candidates.values(), key=lambda c: c.time(heat.block_bytes)).choice
-            times = standing[best], str(guess), standing.get(guess)
+            times = standing[best], str(heat.favourite), standing[heat.favourite]
             found.append(Finding(self._collective, nbytes, str(best), *times))
         return found

@@ -100,7 +100,6 @@ def _text(findings: list["Finding"]) -> str:
     for (collective, choice), same in groupby(findings, lambda f: (f.collective, f.choice)):
         run = list(same)
         sizes = " to ".join(dict.fromkeys(size_name(f.nbytes) for f in (run[0], run[-1])))
-        gains = [f.untuned_seconds / f.seconds for f in run if f.untuned_seconds]
-        gain = f"{max(gains):.2f}x" if len(gains) == len(run) else "over 2x"
+        gain = f"{max(f.untuned_seconds / f.seconds for f in run):.2f}x"
         lines.append(f"{collective:14}  {sizes:19}  {choice:31}  {gain}")
     return "\n".join(lines)

@@ -43,24 +43,18 @@ class _Proved(NamedTuple):
     lasting: Mapping[tuple[int, int], Place] = {}  # By lane and step.
 
 
-class Seal(NamedTuple):
-    """The rank's plan of a barrier, and the block length from which payloads are not copied."""
-
-    barrier: Plan
-    from_bytes: int
-
-
 def bind(
     schedule: Schedule,
     rank: int,
     protocol: Protocol,
     slice_bytes: int,
     private_lengths: bool = False,
-    seal: Seal | None = None,
+    seal: Plan | None = None,
 ) -> Plan:
     """With `bind_composition`, the only way to a plan, so that nothing unproved runs.
 
     `private_lengths` is for an uneven all-to-all, where a rank knows its own blocks' lengths only.
+    With a `seal`, the rank's plan of a barrier, payloads that last need not be copied.
     """
     verdict = verify(schedule)
     _check_limits(schedule, private_lengths)
@@ -78,13 +72,17 @@ def bind(
     if seal is None:
         return _bind(proved, rank, protocol, slice_bytes, private_lengths)
     graph = Graph(schedule)
-    lasting = find_lasting(graph, verdict._order, rank)
+    lasting = find_lasting(graph, verdict._order)
     proved = proved._replace(
-        identity=f"{proved.identity} {seal.barrier.digest} {seal.from_bytes}",
-        lasting={graph.sites[node][1:]: place for node, place in lasting.items()},
+        identity=f"{proved.identity} {seal.digest}",
+        lasting={
+            graph.sites[node][1:]: place
+            for node, place in lasting.items()
+            if graph.sites[node].rank == rank
+        },
     )
     plan = _bind(proved, rank, protocol, slice_bytes, private_lengths)
-    return plan._replace(seal_from=seal.from_bytes, seal=seal.barrier)
+    return plan._replace(seal=seal)
 
 
 def bind_composition(

@@ -81,13 +81,12 @@ class Plan(NamedTuple):
     private_lengths: bool
     overlay: tuple[int, int] | None
     lanes: tuple[tuple[BoundStep, ...], ...]
-    seal_from: int = 0
     seal: "Plan | None" = None
 
     def __str__(self) -> str:
         lines = [f"plan {self.name}: rank {self.rank}, slices of {self.slice_bytes} bytes"]
         if self.seal:
-            lines[0] += f", sealed from {self.seal_from} by {self.seal.name}"
+            lines[0] += f", sealed by {self.seal.name}"
         for lane, steps in enumerate(self.lanes):
             lines.extend(f"  {lane}.{index}  {step}" for index, step in enumerate(steps))
         return "\n".join(lines)

@@ -1,12 +1,12 @@
 """One way to run a call: an algorithm, a protocol and a number of channels."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from plait.compiler import Verdict, verify
-from plait.compiler.binding import Seal, bind, bind_composition
+from plait.compiler.binding import bind, bind_composition
 from plait.compiler.channels import split_channels
 from plait.compiler.expansion import expand, phase_schedule, whole_schedule
 from plait.compiler.plan import CELL_MESSAGE_BYTES, CHANNEL_LIMIT, Plan, Protocol
@@ -18,6 +18,12 @@ from plait.topology import Topology
 
 # The most scratch that a phase may fill with chunks that it only passes on.
 _SCRATCH_BYTES = 8 << 20
+
+# The longest slice that TCP copies. The kernel's pages for a longer one have left the cache by the
+# time that they are used again, which between distant cores took half as long again.
+_COPIED_BYTES = 128 << 10
+
+_SEAL = 60_000.0  # Nanoseconds beyond its barriers, mostly for the ranks to fall into step.
 
 
 class Choice(NamedTuple):
@@ -63,7 +69,7 @@ class Candidate(ABC):
         """How often a sum is rounded. None if that is more than once within a phase."""
 
     @abstractmethod
-    def plan(self, rank: int, private_lengths: bool = False, seal: Seal | None = None) -> Plan: ...
+    def plan(self, rank: int, private_lengths: bool = False) -> Plan: ...
 
     def within_limit(self) -> bool:
         return True
@@ -72,10 +78,12 @@ class Candidate(ABC):
 @dataclass(frozen=True, eq=False)
 class Flat(Candidate):
     base: Schedule
+    seal: Candidate | None = None  # A barrier, which lets TCP do without copying what lasts.
 
     @cached_property
     def _cost(self) -> Cost:
-        return _flat_cost(self.base, self.choice.protocol, self.topology)
+        cost = _flat_cost(self.base, self.choice.protocol, self.topology, bool(self.seal))
+        return replace(cost, fixed=_SEAL + 2 * self.seal.time(0)) if self.seal else cost
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -88,8 +96,8 @@ class Flat(Candidate):
     def roundings(self) -> int | None:
         return 1 if verify(self.base).rounds_once else None
 
-    def plan(self, rank: int, private_lengths: bool = False, seal: Seal | None = None) -> Plan:
-        protocol = self.choice.protocol
+    def plan(self, rank: int, private_lengths: bool = False) -> Plan:
+        protocol, seal = self.choice.protocol, self.seal.plan(rank) if self.seal else None
         return bind(self.schedule, rank, protocol, self.slice_bytes, private_lengths, seal)
 
     def within_limit(self) -> bool:
@@ -123,7 +131,7 @@ class Composed(Candidate):
             return max(len({phase.stage for phase in sums}), 1)
         return None
 
-    def plan(self, rank: int, private_lengths: bool = False, seal: Seal | None = None) -> Plan:
+    def plan(self, rank: int, private_lengths: bool = False) -> Plan:
         _, protocol, channels = self.choice
         composition = _composed(self.composer, self.topology, self.root, rank)
         return bind_composition(composition, channels, protocol, self.slice_bytes, private_lengths)
@@ -137,10 +145,15 @@ def buffer_bytes(topology: Topology) -> int:
     return min(max(1 << (max(share, 1).bit_length() - 1), 16 << 10), 256 << 10)
 
 
-def _slice_bytes(protocol: Protocol, topology: Topology, channels: int) -> int:
+def _slice_bytes(
+    protocol: Protocol, topology: Topology, channels: int, sealed: bool = False
+) -> int:
     if protocol is not Protocol.simple:
         return CELL_MESSAGE_BYTES
-    return max(buffer_bytes(topology) // channels // 4096, 1) * 4096
+    longest = buffer_bytes(topology)
+    if len(topology.members) > 1 and topology.network.kind == "tcp" and not sealed:
+        longest = min(longest, _COPIED_BYTES)
+    return max(longest // channels // 4096, 1) * 4096
 
 
 _channels = lru_cache(maxsize=64)(Schedule.channels)
@@ -152,10 +165,14 @@ def _fit(schedule: Schedule, lends: bool, topology: Topology) -> Schedule:
 
 
 @lru_cache(maxsize=256)
-def _flat_cost(base: Schedule, protocol: Protocol, topology: Topology) -> Cost:
+def _flat_cost(base: Schedule, protocol: Protocol, topology: Topology, sealed: bool) -> Cost:
     fitted = _fit(base, protocol is Protocol.simple, topology)
     return schedule_cost(
-        fitted, protocol, topology, _slice_bytes(protocol, topology, _channels(base))
+        fitted,
+        protocol,
+        topology,
+        _slice_bytes(protocol, topology, _channels(base), sealed),
+        sealed,
     )
 
 

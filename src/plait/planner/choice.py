@@ -9,25 +9,14 @@ from functools import lru_cache
 
 from plait import algorithms
 from plait.compiler import verify
-from plait.compiler.binding import Seal
 from plait.compiler.pipeline import lower
-from plait.compiler.plan import Plan, Protocol
+from plait.compiler.plan import Protocol
 from plait.language import Algorithm, Schedule
 from plait.language.collectives import COLLECTIVES
 from plait.language.composition import Composer
-from plait.planner.candidates import Candidate, Choice, Composed, Flat, buffer_bytes
+from plait.planner.candidates import Candidate, Choice, Composed, Flat
 from plait.planner.tuning import Timings
 from plait.topology import Topology
-
-__all__ = [
-    "Constraints",
-    "Ranking",
-    "Rounding",
-    "buffer_bytes",
-    "find_candidates",
-    "plan_for",
-    "table",
-]
 
 # A length is planned as the next of these, so that few plans serve all lengths.
 LENGTHS = (0, *(step << power for power in range(3, 30) for step in (2, 3)))
@@ -39,10 +28,6 @@ _DIRECT = ("one_shot", "two_shot", "direct")
 
 # Narrow floats are rounded at each level of a hierarchy only where that is this much faster.
 _WORTH_ROUNDING = 2.5
-
-# A sealed call takes at least as long as this many barriers, and has slices of at least this length.
-_WORTH_SEALING = 40
-_LASTING_BYTES = 64 << 10
 
 
 class Rounding(IntEnum):
@@ -75,7 +60,7 @@ def planned_length(block_bytes: int) -> int:
 
 
 def find_candidates(
-    collective: str, topology: Topology, root: int, constraints: Constraints
+    collective: str, topology: Topology, root: int, constraints: Constraints, seals: bool = True
 ) -> list[Candidate]:
     """`collective` is a built-in one's name, or "custom" for that of a given schedule."""
     protocols = list(Protocol) if constraints.protocol is None else [constraints.protocol]
@@ -88,6 +73,7 @@ def find_candidates(
         counts = [1]
     most = {Rounding.SELDOM: math.inf, Rounding.ONCE: 1}.get(Rounding(constraints.rounding))
     candidates: list[Candidate] = []
+    seal = _seal(topology) if seals and not constraints.private_lengths else None
     for way in _ways(collective, topology, root, constraints):
         choices = (Choice(way.name, protocol, count) for protocol in protocols for count in counts)
         forms = [
@@ -96,6 +82,9 @@ def find_candidates(
             else Composed(choice, topology, root, way)
             for choice in choices
         ]
+        if seal and isinstance(way, Schedule):
+            simple = [each.choice for each in forms if each.choice.protocol is Protocol.simple]
+            forms += [Flat(choice, topology, root, way, seal) for choice in simple]
         if (
             most is None
             or constraints.algorithm is not None
@@ -121,14 +110,18 @@ class Ranking:
         ]
 
     def at(self, block_bytes: int) -> list[tuple[Candidate, float | None]]:
-        """Each with its measured nanoseconds for the length that this one is planned as."""
+        """One for each choice, with its measured nanoseconds at the planned length."""
         length = planned_length(block_bytes)
         scored = []
         for each, handicap in zip(self._candidates, self._handicaps, strict=True):
             measured = self._timings.time(str(each.choice), length) if self._timings else None
-            score = measured is None, handicap * (measured or each.time(length))
+            predicted = each.time(length)  # It still decides whether a measured choice is sealed.
+            score = measured is None, handicap * (measured or predicted), predicted
             scored.append((score, each, measured))
-        return [(each, measured) for _, each, measured in sorted(scored, key=lambda row: row[0])]
+        best_of: dict[Choice, tuple[Candidate, float | None]] = {}
+        for _, each, measured in sorted(scored, key=lambda row: row[0]):
+            best_of.setdefault(each.choice, (each, measured))
+        return list(best_of.values())
 
 
 @lru_cache(maxsize=256)
@@ -153,16 +146,12 @@ def table(
     return rows
 
 
-def plan_for(candidate: Candidate, rank: int, private_lengths: bool = False) -> Plan:
-    """Over TCP, a long call of a flat schedule spares its copies at the price of two barriers."""
-    topology, seal = candidate.topology, None
-    over_tcp = len(topology.members) > 1 and topology.network.kind == "tcp"
-    if over_tcp and isinstance(candidate, Flat) and not private_lengths:
-        (_, barrier), *_ = table("all_reduce", topology, 0, Constraints())
-        worth = (n for n in LENGTHS if candidate.time(n) >= _WORTH_SEALING * barrier.time(0))
-        if candidate.slice_bytes >= _LASTING_BYTES and (length := next(worth, None)):
-            seal = Seal(barrier.plan(rank), max(length, _LASTING_BYTES))
-    return candidate.plan(rank, private_lengths, seal)
+@lru_cache(maxsize=16)
+def _seal(topology: Topology) -> Candidate | None:
+    if len(topology.members) == 1 or topology.network.kind != "tcp" or topology.ranks > _MOST_FLAT:
+        return None
+    barriers = find_candidates("all_reduce", topology, 0, Constraints(channels=1), seals=False)
+    return min(barriers, key=lambda barrier: barrier.time(0))
 
 
 @lru_cache(maxsize=256)

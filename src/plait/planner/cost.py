@@ -1,104 +1,127 @@
-"""The cost model: a schedule's time, from a simulation of one slice. Times are in nanoseconds."""
+"""The cost model: a call's time, from one slice empty and full. Times are in nanoseconds."""
 
 import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import NamedTuple
 
 from plait.compiler.expansion import phase_schedule
 from plait.compiler.plan import Protocol
 from plait.compiler.verifier.graph import Graph
+from plait.compiler.verifier.lasting import find_lasting
 from plait.compiler.verifier.progress import find_order
 from plait.language.composition import Bundle, Composition
-from plait.language.places import Place
 from plait.language.program import Algorithm
-from plait.language.schedule import Action, Back, Schedule, Wire
-from plait.planner.links import SHARED_MEMORY, network_link
+from plait.language.schedule import Schedule, Wire
+from plait.planner.simulation import Load, simulate
 from plait.topology import Topology
 
-_STEP = 45.0
-_LOCAL_BYTE = 0.015  # To read or write a rank's own memory.
-_BACK_BYTE = 0.01  # To write into lines just read: a reply, or the loan that follows one.
 _EXPOSED = 0.25  # Of a core's work and a wire's, the share of the lesser that the greater leaves.
-_SWITCH = 1500.0  # For a core to change from one rank to another.
-
-
-class _Slice(NamedTuple):
-    span: float  # From the first step to the last.
-    core: float  # The most that any core has to do.
-    wire: float  # The most that any host's interface has to carry, one way.
-    calls: float  # The part of `core` that a batch of short messages pays only once.
+_AWAITED = 0.3  # Where data flows one way, ranks run ahead, and feel only this share of the waits.
 
 
 @dataclass(frozen=True)
 class Cost:
     """The time of a schedule as a function of its lengths."""
 
-    empty: _Slice
-    full: _Slice
+    empty: Load
+    full: Load
     slice_bytes: int
     parts: int
     round_trips: bool
+    one_way: bool
+    crowding: float
     interfaces: int
+    fixed: float = 0.0
 
     def time(self, block_bytes: int, channels: int) -> float:
         chunk = math.ceil(block_bytes / self.parts)
         slices = max(1, math.ceil(chunk / self.slice_bytes))
-        filled = chunk / slices / self.slice_bytes
-        span, core, wire, _ = (
-            e + (f - e) * filled for e, f in zip(self.empty, self.full, strict=True)
+        filled, empty = chunk / slices / self.slice_bytes, self.empty
+        span, core, mean, wire, _ = (
+            e + (f - e) * filled for e, f in zip(empty, self.full, strict=True)
         )
+        # The other ranks on a core hold this one up, and each further channel repeats every step
+        # on a share of the bytes.
+        others = self.crowding - 1
+        more = others * mean + (channels - 1) * (empty.core + others * empty.mean)
         striped = wire / min(channels, self.interfaces)
-        span = max(span - (wire - striped), self.empty.span + striped, core)
-        # Each further channel repeats every step on a share of the bytes.
-        repeats = (channels - 1) * self.empty.core
+        busiest = max(core + more, striped) + _EXPOSED * min(core + more, striped)
+        first = max(span - (wire - striped) + more, empty.span + striped, busiest)
+        if self.one_way:
+            first = busiest + _AWAITED * (first - busiest)
         # A lane that waits for an answer starts its next slice only then. Meanwhile the lanes of
         # other channels can use the core and the wire.
-        busiest = max(core + repeats, striped) + _EXPOSED * min(core + repeats, striped)
-        waiting = max(span - max(core, striped), 0.0) / channels if self.round_trips else 0.0
-        return span + repeats + (slices - 1) * (busiest + waiting)
+        waiting = (first - busiest) / channels**2 if self.round_trips else 0.0
+        return self.fixed + first + (slices - 1) * (busiest + waiting)
 
 
 def schedule_cost(
-    schedule: Schedule, protocol: Protocol, topology: Topology, slice_bytes: int
+    schedule: Schedule,
+    protocol: Protocol,
+    topology: Topology,
+    slice_bytes: int,
+    sealed: bool = False,
 ) -> Cost:
-    empty, full = (_simulate(*_ordered(schedule), protocol, topology, n) for n in (0, slice_bytes))
-    parts, interfaces = schedule.collective.parts, topology.network.interfaces
-    return Cost(empty, full, slice_bytes, parts, _has_round_trips(schedule), interfaces)
+    graph, order = _ordered(schedule)
+    lasting = find_lasting(graph, order) if sealed else {}
+    pairs = {(sender, receiver) for sender, receiver, _ in graph.sends}
+    answers = any(map(graph.has_reply, graph.borrower)) or any((b, a) in pairs for a, b in pairs)
+    return Cost(
+        simulate(graph, order, protocol, topology, 0),
+        simulate(graph, order, protocol, topology, slice_bytes, lasting),
+        slice_bytes,
+        schedule.collective.parts,
+        _has_round_trips(schedule),
+        schedule.collective.has_root and not answers and not sealed,
+        topology.crowding,
+        topology.network.interfaces,
+    )
 
 
 def composition_cost(
     composition: Composition, protocol: Protocol, topology: Topology, slice_bytes: int
 ) -> Cost:
     """As the composition's rank sees it. A root, or rank 0, takes part in every level."""
+    active: dict[int, set[int]] = defaultdict(set)
+    for phase in composition.phases:
+        active[phase.stage].update(phase.group)
     kinds: Counter[tuple[int, Cost, int, int]] = Counter()
     for phase in composition.own_phases():
         ranks = len(phase.group)
         hosts = (0,) * ranks if topology.shares_memory(*phase.group[:2]) else tuple(range(ranks))
-        cost = _phase_cost(phase.algorithm, hosts, protocol, topology, slice_bytes)
+        # Between hosts, protocols differ only in the length of a slice.
+        own = Protocol.simple if hosts[-1] else protocol
+        cost = _phase_cost(phase.algorithm, hosts, own, topology, slice_bytes)
         runs = math.ceil(max(map(Bundle.chunks, phase.bundles)) / cost.parts)
         kinds[phase.stage, cost, runs, phase.sharing] += 1
 
-    def total(is_full: bool) -> _Slice:
-        stages: dict[int, list[_Slice]] = defaultdict(list)
+    def total(is_full: bool) -> Load:
+        stages: dict[int, list[Load]] = defaultdict(list)
         for (stage, cost, runs, sharing), phases in kinds.items():
-            span, core, wire, calls = cost.full if is_full else cost.empty
+            span, core, mean, wire, calls = cost.full if is_full else cost.empty
             later = core if is_full or cost.round_trips else core - calls
             span += (runs - 1) * (span if cost.round_trips else later)
-            stages[stage] += [
-                _Slice(span, core + (runs - 1) * later, runs * wire * sharing, 0)
-            ] * phases
-        span = core = wire = 0.0
+            work = core + (runs - 1) * later
+            mean *= work / core * len(active[stage]) / topology.ranks
+            stages[stage] += [Load(span, work, mean, runs * wire * sharing, 0)] * phases
+        sums = []
         for loads in stages.values():
-            work, carried = sum(load.core for load in loads), sum(load.wire for load in loads)
-            span += max(work + max(load.span - load.core for load in loads), carried)
-            core, wire = core + work, wire + carried
-        return _Slice(span, core, wire, 0)
+            _, core, mean, wire, _ = map(sum, zip(*loads, strict=True))
+            span = max(core + max(load.span - load.core for load in loads), wire)
+            sums.append(Load(span, core, mean, wire, 0))
+        return Load(*map(sum, zip(Load(0, 0, 0, 0, 0), *sums, strict=True)))
 
-    # Stages have lanes of their own, so one waits for answers while the others work.
-    parts, interfaces = composition.collective.parts, topology.network.interfaces
-    return Cost(total(False), total(True), slice_bytes, parts, False, interfaces)
+    return Cost(
+        total(False),
+        total(True),
+        slice_bytes,
+        composition.collective.parts,
+        round_trips=False,  # Stages have their own lanes, so one waits while the others work.
+        one_way=composition.collective.has_root,
+        crowding=topology.crowding,
+        interfaces=topology.network.interfaces,
+    )
 
 
 @lru_cache(maxsize=256)
@@ -110,8 +133,6 @@ def _phase_cost(
     slice_bytes: int,
 ) -> Cost:
     schedule = phase_schedule(algorithm, len(hosts))
-    if hosts[-1] and protocol is not Protocol.simple:  # Only the slice's length differs.
-        protocol = Protocol.simple
     return schedule_cost(schedule, protocol, replace(job, hosts=hosts, nodes=()), slice_bytes)
 
 
@@ -119,46 +140,6 @@ def _phase_cost(
 def _ordered(schedule: Schedule) -> tuple[Graph, list[int]]:
     graph = Graph(schedule)
     return graph, find_order(graph)
-
-
-def _simulate(
-    graph: Graph, order: list[int], protocol: Protocol, topology: Topology, length: int
-) -> _Slice:
-    hosts, crowding = topology.hosts, topology.crowding
-    near, far = SHARED_MEMORY[protocol], network_link(topology.network)
-    switch = (crowding > 1) * _SWITCH * crowding
-    free, busy, calls = ([0.0] * topology.ranks for _ in range(3))
-    carried: Counter[tuple[int, bool]] = Counter()  # Messages, by host and direction.
-    end = [0.0] * len(order)
-    for node in order:
-        step, rank = graph.steps[node], graph.sites[node].rank
-        start = max([free[rank], *(end[other] for other in graph.local[node])])
-        work = _STEP
-        targets = step.targets[:1] if step.action is Action.LEND else step.targets
-        for position, operand in enumerate((*step.sources, *targets)):
-            if isinstance(operand, Place):
-                work += _LOCAL_BYTE * length
-                continue
-            link = near if hosts[rank] == hosts[operand.peer] else far
-            sends = position >= len(step.sources)
-            if isinstance(operand, Back):
-                work += _BACK_BYTE * length
-            elif sends:
-                work += link.post + (_BACK_BYTE if graph.has_reply(node) else link.write) * length
-            elif step.action is Action.MOVE or step.targets:
-                moves = step.action is Action.MOVE
-                sender = graph.sender[node, operand] if moves else graph.borrower[graph.lend[node]]
-                start = max(start, end[sender] + link.latency + link.wire * length + switch)
-                work += link.take + link.read * length
-            if link is far:
-                carried[hosts[rank], sends] += 1
-                calls[rank] += link.batches * (link.post if sends else link.take) * crowding
-        work *= crowding
-        busy[rank] += work
-        free[rank] = end[node] = start + work
-    wire = max(carried.values(), default=0) * far.wire * length
-    # However little a rank has to do in a slice, it must get its core back for it.
-    return _Slice(max(free), max(busy) + switch, wire, max(calls) + switch)
 
 
 def _has_round_trips(schedule: Schedule) -> bool:

@@ -16,7 +16,6 @@ from plait.planner.choice import (
     Ranking,
     Rounding,
     find_candidates,
-    plan_for,
     planned_length,
 )
 from plait.planner.tuning import Timings
@@ -60,7 +59,7 @@ class Explanation:
         name, _, channels = chosen.choice
         algorithm = self._own or algorithms.get(self.collective, name)
         texts = stages(algorithm, self.topology, root=chosen.root, channels=channels)
-        plans = (plan_for(chosen, rank) for rank in range(ranks))
+        plans = map(chosen.plan, range(ranks))
         return texts | {"recall_loans": str(self.schedule), "bind": "\n".join(map(str, plans))}
 
     def __str__(self) -> str:

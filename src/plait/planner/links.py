@@ -12,6 +12,7 @@ class Link(NamedTuple):
     take: float  # The same at the receiver.
     write: float  # A core's time for a byte, at the sender.
     read: float  # The same at the receiver.
+    hand: float = 0.0  # The same as `write`, for a payload that is handed over and not copied.
     wire: float = 0.0  # One interface's time for a byte, each way.
     batches: bool = False  # Short messages that follow each other pay `post` and `take` once.
 
@@ -22,7 +23,7 @@ SHARED_MEMORY = {
     Protocol.ll128: Link(latency=180, post=20, take=20, write=0.11, read=0.11),
     Protocol.simple: Link(latency=200, post=20, take=20, write=0.08, read=0.04),
 }
-_TCP = Link(latency=1000, post=4000, take=800, write=0.15, read=0.08, batches=True)
+_TCP = Link(latency=1000, post=4000, take=800, write=0.3, read=0.15, hand=0.1, batches=True)
 
 # These are typical of a data centre, and have not been measured.
 _FABRIC = Link(latency=0, post=400, take=400, write=0.05, read=0.05)

@@ -17,7 +17,7 @@ from plait._native import Work
 from plait.errors import PlaitError, StallError, name_ranks
 from plait.language import AllReduce, Reduce, ReduceScatter, Schedule
 from plait.language.collectives import COLLECTIVES
-from plait.planner.choice import buffer_bytes
+from plait.planner.candidates import buffer_bytes
 from plait.runtime import arrays, diagnostics, handshake, lifetime, objects, scalars
 from plait.runtime.planning import Planning
 from plait.runtime.settings import Settings

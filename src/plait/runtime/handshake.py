@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from plait import _native
 from plait.errors import PlaitError, name_ranks
-from plait.planner.choice import buffer_bytes
+from plait.planner.candidates import buffer_bytes
 from plait.planner.tuning import Timings
 from plait.runtime import fabric, locality, network, tuning
 from plait.runtime.diagnostics import disagreement

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from plait.compiler import verify
 from plait.compiler.plan import Plan
 from plait.planner.candidates import Choice, Flat
-from plait.planner.choice import Constraints, plan_for, table
+from plait.planner.choice import Constraints, table
 from plait.planner.tuning import Timings
 from plait.runtime.settings import Settings
 from plait.topology import Topology
@@ -40,7 +40,7 @@ class Planning:
         timings = self.tuning.get(collective)
         with _no_collection():
             rows = table(collective, self.topology, root, constraints, timings)
-            plans = [(length, plan_for(best, self.rank, private_lengths)) for length, best in rows]
+            plans = [(length, best.plan(self.rank, private_lengths)) for length, best in rows]
         for (length, best), (_, plan) in zip(rows, plans, strict=True):
             reach = "any longer" if length == rows[-1][0] else f"up to {length} bytes"
             channels = best.choice.channels

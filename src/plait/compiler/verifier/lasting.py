@@ -11,28 +11,28 @@ from plait.language.places import SCRATCH, Place
 from plait.language.schedule import Action
 
 
-def find_lasting(graph: Graph, order: list[int], rank: int) -> dict[int, Place]:
-    """The place for each such step of the rank. It holds whether the call is in place or not."""
-    same, precedence = graph.schedule.collective.aliases(rank), Precedence(graph, order)
+def find_lasting(graph: Graph, order: list[int]) -> dict[int, Place]:
+    """The place for each such step. It holds whether the call is in place or not."""
+    collective, precedence = graph.schedule.collective, Precedence(graph, order)
+    aliases = [collective.aliases(rank) for rank in range(collective.ranks)]
     receivers: dict[int, list[int]] = defaultdict(list)
     for (receive, _), send in graph.sender.items():
         receivers[send].append(receive)
 
     lasting = {}
-    later_writers: dict[Place, list[int]] = defaultdict(list)
+    later_writers: dict[tuple[int, Place], list[int]] = defaultdict(list)
     for node in reversed(order):
-        step = graph.steps[node]
-        if graph.sites[node].rank != rank:
-            continue
+        step, rank = graph.steps[node], graph.sites[node].rank
+        same = aliases[rank]
         copied = step.sources if step.action is Action.MOVE and len(step.sources) == 1 else ()
         holders = (each for each in (*copied, *step.targets) if isinstance(each, Place))
         place = next((each for each in holders if each.buffer is not SCRATCH), None)
         if place and step.action is Action.MOVE and receivers[node]:
-            writers = later_writers[same.get(place, place)]
+            writers = later_writers[rank, same.get(place, place)]
             if all(precedence.holds(r, writer) for r in receivers[node] for writer in writers):
                 lasting[node] = place
         onto_itself = [same.get(source) for source in copied if isinstance(source, Place)]
         for target in step.targets:
             if isinstance(target, Place) and target not in onto_itself:
-                later_writers[target].append(node)
+                later_writers[rank, target].append(node)
     return lasting
