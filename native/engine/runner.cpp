@@ -15,7 +15,7 @@ constexpr std::uint64_t kStreamFrom = 16 << 20;
 const Blocks kEmpty;
 
 // Chunks are whole cache lines, which also keeps every element that can be reduced in one piece.
-std::uint64_t chunk_bytes(std::uint64_t block_bytes, std::uint32_t parts) {
+std::uint64_t chunk_bytes(std::uint64_t block_bytes, std::uint64_t parts) {
   const std::uint64_t share = parts == 1 ? block_bytes : (block_bytes + parts - 1) / parts;
   return (share + 63) & ~std::uint64_t{63};
 }
@@ -51,6 +51,9 @@ inline void Runner::begin(const Plan& plan, const Blocks& blocks) {
   chunk_bytes_ = chunk_bytes(blocks.longest, plan_->parts);
   room_ = std::min(chunk_bytes_, plan_->slice_bytes);
   slices_ = chunk_bytes_ == room_ ? 1 : (chunk_bytes_ + room_ - 1) / room_;
+  // A last slice of a few bytes would cost as much as the others. Ranks that know different
+  // lengths must cut alike, though.
+  if (slices_ > 1 && !plan_->private_lengths) room_ = chunk_bytes(chunk_bytes_, slices_);
   unfinished_ = plan_->lanes.size();
   make_room(cursors_, unfinished_);
   make_room(loans_, plan_->loans);

@@ -35,6 +35,13 @@ void set_option(const Descriptor& socket, int level, int option, int value) {
   setsockopt(socket.get(), level, option, &value, sizeof value);
 }
 
+// Loopback has no congestion, and a control that paces packets, such as BBR, only delays the end of
+// a message there. Reno is the one that every kernel lets every user have.
+void stop_pacing(const Descriptor& socket, const Port& port) {
+  if (port.host != "::1" && !port.host.starts_with("127.")) return;
+  setsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
+}
+
 bool is_shortage(int error) {
   return error == EMFILE || error == ENFILE || error == ENOMEM || error == ENOBUFS;
 }
@@ -47,8 +54,9 @@ Switchboard::Switchboard(int rank, const Key& key, std::vector<Address> addresse
   if (listeners_.empty()) return;
   doorbell_ = Descriptor(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC));
   if (!doorbell_) throw_errno("make an eventfd");
-  for (const Descriptor& listener : listeners_) {
-    set_option(listener, IPPROTO_TCP, TCP_DEFER_ACCEPT, kSilentSeconds);
+  for (std::size_t index = 0; index < listeners_.size(); ++index) {
+    set_option(listeners_[index], IPPROTO_TCP, TCP_DEFER_ACCEPT, kSilentSeconds);
+    stop_pacing(listeners_[index], addresses_[rank].at(index));
   }
 }
 
@@ -179,6 +187,7 @@ bool Switchboard::connect(Call& call) {
     if (is_shortage(errno)) error_ = errno;
     return false;
   }
+  stop_pacing(call.socket, port);
   // Where two interfaces have routes to the peer, only the source address can pick one.
   const Resolved source = resolve(own[call.number % own.size()].host, 0);
   if (own.size() > 1 && source && source->ai_family == target->ai_family) {

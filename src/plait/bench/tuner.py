@@ -33,7 +33,7 @@ _HEATS = ((math.inf, 999), (1.6, 16), *[(1.35, 8)] * 2, *[(1.2, 5)] * 4, *[(1.1,
 _BURST_SECONDS = 1.5e-3
 _SLOW_SECONDS = 4e-3  # From here on bandwidth decides, so a choice that is behind stays behind.
 _LONGEST_SECONDS = 0.1  # Longer blocks are not measured.
-_SECONDS_A_LENGTH = 2.0  # No further round is begun after this, but for the first few.
+_SECONDS_A_LENGTH = 4.0  # No further round is begun after this, but for the first few.
 _FEWEST_ROUNDS = 3
 
 Progress = Callable[[str, float], None]
@@ -189,7 +189,7 @@ class _Contest:
             if (best := min(standing.values())) > _LONGEST_SECONDS:
                 break
             if best > _SLOW_SECONDS:
-                entrants = [each for each in entrants if standing[each] < 2 * best]
+                entrants = [each for each in entrants if standing[each] < 2.5 * best]
         for number, rule in enumerate(_HEATS[1:], 1):
             progress(0.5 + number / len(_HEATS) / 2)
             for heat in self._heats:
@@ -212,7 +212,7 @@ class _Contest:
         seconds = np.empty(len(choices))
         for index, choice in enumerate(choices):
             call = self._call(block_bytes, choice)
-            for _ in range(calls // 8 + (calls > 1)):
+            for _ in range(calls // 8 + 1):
                 call()
             self._comm.barrier()
             began = time.perf_counter()

@@ -19,9 +19,9 @@ from plait.topology import Topology
 # The most scratch that a phase may fill with chunks that it only passes on.
 _SCRATCH_BYTES = 8 << 20
 
-# The longest slice that TCP copies. The kernel's pages for a longer one have left the cache by the
-# time that they are used again, which between distant cores took half as long again.
-_COPIED_BYTES = 128 << 10
+# The longest slice that TCP copies. With its header it is one packet until the interface cuts it
+# up. Long arrays took a fifth longer in slices of twice this length, or of half.
+_COPIED_BYTES = 60 << 10
 
 _SEAL = 60_000.0  # Nanoseconds beyond its barriers, mostly for the ranks to fall into step.
 

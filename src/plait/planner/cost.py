@@ -17,7 +17,7 @@ from plait.planner.simulation import Load, simulate
 from plait.topology import Topology
 
 _EXPOSED = 0.25  # Of a core's work and a wire's, the share of the lesser that the greater leaves.
-_AWAITED = 0.3  # Where data flows one way, ranks run ahead, and feel only this share of the waits.
+_AWAITED = 0.2  # Where data flows one way, ranks run ahead, and feel only this share of the waits.
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ class Cost:
         striped = wire / min(channels, self.interfaces)
         busiest = max(core + more, striped) + _EXPOSED * min(core + more, striped)
         first = max(span - (wire - striped) + more, empty.span + striped, busiest)
+        if self.round_trips:  # Within a lane, the core and the wire take turns.
+            first = max(first, core + more + striped)
         if self.one_way:
             first = busiest + _AWAITED * (first - busiest)
         # A lane that waits for an answer starts its next slice only then. Meanwhile the lanes of

@@ -21,9 +21,9 @@ class Link(NamedTuple):
 SHARED_MEMORY = {
     Protocol.ll: Link(latency=170, post=20, take=20, write=0.12, read=0.12),
     Protocol.ll128: Link(latency=180, post=20, take=20, write=0.11, read=0.11),
-    Protocol.simple: Link(latency=200, post=20, take=20, write=0.08, read=0.04),
+    Protocol.simple: Link(latency=200, post=20, take=20, write=0.1, read=0.035),
 }
-_TCP = Link(latency=1000, post=4000, take=800, write=0.3, read=0.15, hand=0.1, batches=True)
+_TCP = Link(latency=1000, post=7000, take=1200, write=0.3, read=0.15, hand=0.1, batches=True)
 
 # These are typical of a data centre, and have not been measured.
 _FABRIC = Link(latency=0, post=400, take=400, write=0.05, read=0.05)

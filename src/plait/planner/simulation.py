@@ -81,4 +81,7 @@ def simulate(
     flows = max(Counter(host for host, _ in partners).values(), default=1)
     wire = max(carried.values(), default=0) * far.wire * length * (1 + _RIVALRY * math.log2(flows))
     # However little a rank has to do in a slice, it must get its core back for it.
+    # Cells let a sender run twice as far ahead, so where it can, that is needed half as often.
+    if graph.schedule.collective.has_root and protocol is not Protocol.simple:
+        switch /= 2
     return Load(max(free), max(busy) + switch, sum(busy) / len(busy), wire, max(calls) + switch)
