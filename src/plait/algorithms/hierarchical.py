@@ -8,7 +8,7 @@ ranks, and a rank beyond that works through the one that is that many places bef
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import lru_cache, reduce
 from itertools import groupby, pairwise
 from operator import or_
 from typing import NamedTuple
@@ -198,7 +198,8 @@ def _padded(shares: list[Bundle], group: _Group) -> list[Bundle]:
 def _composer(name: str, style: _Style) -> Composer:
     kind = style.top.collective
 
-    def compose(topology: Topology, root: int, rank: int) -> Composition:
+    @lru_cache(maxsize=2)
+    def whole(topology: Topology, root: int) -> Composition:
         collective = kind(topology.ranks, root)
         hosts = sorted(topology.members, key=lambda host: root not in host)
         order = [r for host in hosts for r in sorted(host, key=lambda r: r != root)]
@@ -213,9 +214,9 @@ def _composer(name: str, style: _Style) -> Composer:
             }
             others.get(kind.name, writer.rooted)(members, _Level())
         phases = sorted(writer.phases, key=lambda phase: phase.stage)
-        return Composition(name, collective, rank, tuple(phases))
+        return Composition(name, collective, root, tuple(phases))
 
-    return Composer(name, kind, compose)
+    return Composer(name, kind, lambda job, root, rank: replace(whole(job, root), rank=rank))
 
 
 def _pairwise(topology: Topology, root: int, rank: int) -> Composition:

@@ -4,7 +4,7 @@ from _blake2 import blake2b  # hashlib has the same, but loads megabytes of Open
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import count, islice, starmap
 from typing import NamedTuple
 
@@ -70,7 +70,7 @@ def bind(
     facts = values.reduces, verdict.rounds_once, verdict.in_place
     proved = _Proved(schedule.name, str(schedule), schedule.collective, lanes, tasks, *facts)
     if seal is None:
-        return _bind(proved, rank, protocol, slice_bytes, private_lengths)
+        return _with_protocol(_lay_out(proved, rank, private_lengths), protocol, slice_bytes)
     graph = Graph(schedule)
     lasting = find_lasting(graph, verdict._order)
     proved = proved._replace(
@@ -81,8 +81,8 @@ def bind(
             if graph.sites[node].rank == rank
         },
     )
-    plan = _bind(proved, rank, protocol, slice_bytes, private_lengths)
-    return plan._replace(seal=seal)
+    plan = _lay_out(proved, rank, private_lengths)._replace(seal=seal)
+    return _with_protocol(plan, protocol, slice_bytes)
 
 
 def bind_composition(
@@ -92,6 +92,12 @@ def bind_composition(
     slice_bytes: int,
     private_lengths: bool = False,
 ) -> Plan:
+    plan = _lay_out_composition(composition, channels, private_lengths)
+    return _with_protocol(plan, protocol, slice_bytes)
+
+
+@lru_cache(maxsize=8)
+def _lay_out_composition(composition: Composition, channels: int, private_lengths: bool) -> Plan:
     name, collective = composition.name, composition.collective
     if private_lengths and not all(map(_goes_straight, composition.phases)):
         raise _cannot_forward(name)
@@ -112,12 +118,24 @@ def bind_composition(
         rounds_once=rounds_once,
         in_place=True,
     )
-    return _bind(proved, composition.rank, protocol, slice_bytes, private_lengths)
+    return _lay_out(proved, composition.rank, private_lengths)
 
 
-def _bind(
-    proved: _Proved, rank: int, protocol: Protocol, slice_bytes: int, private_lengths: bool
-) -> Plan:
+def _with_protocol(plan: Plan, protocol: Protocol, slice_bytes: int) -> Plan:
+    return plan._replace(
+        name=f"{plan.name} ({protocol.name})",
+        digest=_digest(f"{plan.digest} {protocol} {slice_bytes}"),
+        protocol=protocol,
+        slice_bytes=slice_bytes,
+    )
+
+
+def _digest(agreed: str) -> int:
+    return int.from_bytes(blake2b(agreed.encode(), digest_size=8).digest())
+
+
+def _lay_out(proved: _Proved, rank: int, private_lengths: bool) -> Plan:
+    """All of a plan but its protocol and slice length."""
     collective, lanes = proved.collective, proved.lanes
     inputs, outputs = collective.input_blocks(rank), collective.output_blocks(rank)
     scratch: dict[int, int] = {}
@@ -158,14 +176,13 @@ def _bind(
             )
         bound.append(tuple(steps) or (BoundStep(),))
 
-    agreed = f"{proved.identity} {collective.parts} {protocol} {slice_bytes} {private_lengths}"
     return Plan(
-        name=f"{proved.name} ({protocol.name})",
+        name=proved.name,
         rank=rank,
-        digest=int.from_bytes(blake2b(agreed.encode(), digest_size=8).digest()),
-        protocol=protocol,
+        digest=_digest(f"{proved.identity} {collective.parts} {private_lengths}"),
+        protocol=Protocol.simple,
         parts=collective.parts,
-        slice_bytes=slice_bytes,
+        slice_bytes=0,
         input_blocks=len(inputs),
         output_blocks=len(outputs),
         scratch_chunks=len(scratch),
