@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 
 namespace plait {
@@ -12,6 +13,7 @@ namespace plait {
 namespace {
 
 constexpr int kPipeBytes = 1 << 20;  // A slice, however it lies across pages.
+constexpr unsigned kMostPipes = 2;
 
 // `splice` has no MSG_NOSIGNAL.
 ssize_t splice_quietly(const Descriptor& pipe, const Descriptor& socket, std::size_t bytes) {
@@ -34,31 +36,35 @@ ssize_t splice_quietly(const Descriptor& pipe, const Descriptor& socket, std::si
 
 }  // namespace
 
-ssize_t Splicer::send(const Descriptor& socket, std::span<const std::byte> bytes) {
-  if (!held_ && !refused_) {
-    const iovec pages{const_cast<std::byte*>(bytes.data()), bytes.size()};
-    const ssize_t taken = in_ || open() ? vmsplice(in_.get(), &pages, 1, SPLICE_F_NONBLOCK) : -1;
-    refused_ = taken <= 0;
-    held_ = refused_ ? 0 : taken;
+std::optional<Pipe> Pipes::take() {
+  if (!spare_.empty()) {
+    Pipe pipe = std::move(spare_.back());
+    spare_.pop_back();
+    return pipe;
   }
-  if (!refused_) {
-    const ssize_t count = splice_quietly(out_, socket, held_);
-    if (count > 0) held_ -= count;
-    if (count > 0 || errno == EAGAIN || errno == EINTR) return count;
-    refused_ = true;  // If the fault is the socket's, `send` will meet it too.
-  }
-  return ::send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+  if (made_ == kMostPipes) return std::nullopt;
+  ++made_;
+  int ends[2];
+  if (pipe2(ends, O_NONBLOCK | O_CLOEXEC)) return std::nullopt;
+  Pipe pipe{Descriptor(ends[0]), Descriptor(ends[1])};
+  // A short one would be slower than copying.
+  if (fcntl(pipe.in.get(), F_SETPIPE_SZ, kPipeBytes) < 0) return std::nullopt;
+  return pipe;
 }
 
-// A user may have only so many long pipes, and a short one would be slower than copying.
-bool Splicer::open() {
-  int ends[2];
-  if (pipe2(ends, O_NONBLOCK | O_CLOEXEC)) return false;
-  Descriptor out(ends[0]), in(ends[1]);
-  if (fcntl(in.get(), F_SETPIPE_SZ, kPipeBytes) < 0) return false;
-  out_ = std::move(out);
-  in_ = std::move(in);
-  return true;
+// A pipe with which anything fails is not given back, so the same failure is not met for ever.
+ssize_t Splicer::send(const Descriptor& socket, std::span<const std::byte> bytes) {
+  if (!pipe_ && (pipe_ = pipes_.take())) {
+    const iovec pages{const_cast<std::byte*>(bytes.data()), bytes.size()};
+    held_ = std::max<ssize_t>(vmsplice(pipe_->in.get(), &pages, 1, SPLICE_F_NONBLOCK), 0);
+  }
+  if (pipe_ && held_) {
+    const ssize_t count = splice_quietly(pipe_->out, socket, held_);
+    if (count > 0 && (held_ -= count) == 0) pipes_.give_back(*std::exchange(pipe_, std::nullopt));
+    if (count > 0 || errno == EAGAIN || errno == EINTR) return count;
+  }
+  pipe_.reset();  // If the fault is the socket's, `send` will meet it too.
+  return ::send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
 }
 
 }  // namespace plait

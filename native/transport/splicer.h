@@ -6,24 +6,41 @@
 #include <sys/types.h>
 
 #include <cstddef>
+#include <optional>
 #include <span>
+#include <vector>
 
 #include "system/process.h"
 
 namespace plait {
 
+struct Pipe {
+  Descriptor out, in;
+};
+
+// Pages pass through a pipe. A user may have only so many long ones, so a rank's senders share few.
+class Pipes {
+ public:
+  std::optional<Pipe> take();
+  void give_back(Pipe pipe) { spare_.push_back(std::move(pipe)); }
+
+ private:
+  std::vector<Pipe> spare_;
+  unsigned made_ = 0;
+};
+
 class Splicer {
  public:
+  explicit Splicer(Pipes& pipes) : pipes_(pipes) {}
+
   // As `send` without waiting. Until all of `bytes` have gone, each call must pass on the rest.
   // Where pages cannot be handed over, it copies them.
   ssize_t send(const Descriptor& socket, std::span<const std::byte> bytes);
 
  private:
-  bool open();
-
-  Descriptor out_, in_;   // A pipe's ends.
-  std::size_t held_ = 0;  // In the pipe.
-  bool refused_ = false;
+  Pipes& pipes_;
+  std::optional<Pipe> pipe_;  // While it holds any bytes.
+  std::size_t held_ = 0;
 };
 
 }  // namespace plait

@@ -8,7 +8,6 @@
 #include <span>
 
 #include "system/buffer.h"
-#include "transport/splicer.h"
 
 namespace plait {
 
@@ -29,14 +28,19 @@ unsigned line_number(int sender, int receiver, unsigned channel) {
   return channel == kMailChannel ? kMailLines + (sender > receiver) : channel;
 }
 
+unsigned way_back(unsigned line) { return line < kMailLines ? line : 2 * kMailLines + 1 - line; }
+
 class TcpSender final : public Sender {
  public:
-  TcpSender(int peer, unsigned channel, unsigned number, Switchboard& switchboard, Backlog& backlog)
+  TcpSender(int peer, unsigned channel, unsigned number, Switchboard& switchboard, Pipes& pipes,
+            Backlog& backlog)
       : Sender(peer, channel),
         switchboard_(switchboard),
         number_(number),
         line_(switchboard.line(peer, number)),
-        backlog_(backlog) {
+        back_(switchboard.line(peer, way_back(number))),
+        backlog_(backlog),
+        splicer_(pipes) {
     has_own_memory = false;
   }
 
@@ -62,11 +66,13 @@ class TcpSender final : public Sender {
   bool flushed() const override { return first_.empty(); }
 
   void watch(std::vector<pollfd>& fds) const override {
-    if (flushed() || broken_ || line_.state() != Line::State::open) return;
+    if (flushed() || broken_ || !is_open()) return;
     fds.push_back({line_.socket.get(), POLLOUT, 0});
   }
 
-  bool broken() const override { return broken_ || line_.state() == Line::State::failed; }
+  bool broken() const override {
+    return broken_ || line_.state() == Line::State::failed || back_.state() == Line::State::failed;
+  }
 
  private:
   using Bytes = std::span<const std::byte>;
@@ -81,6 +87,10 @@ class TcpSender final : public Sender {
     Bytes lasting;
   };
 
+  bool is_open() const {
+    return line_.state() == Line::State::open && back_.state() == Line::State::open;
+  }
+
   Batch& keep(std::span<const Bytes> parts) {
     Batch& batch = later_.empty() && !first_.full() ? first_ : later_;
     for (const Bytes part : parts) batch.kept.insert(batch.kept.end(), part.begin(), part.end());
@@ -91,10 +101,12 @@ class TcpSender final : public Sender {
   // Sends the batches and then `parts`, which it leaves as the rest. Returns whether any bytes
   // left.
   bool write(std::span<Bytes> parts) {
-    if (const Line::State state = line_.state(); state != Line::State::open) [[unlikely]] {
-      if (state == Line::State::unused) switchboard_.dial(peer, number_);
+    if (!is_open()) [[unlikely]] {
+      // The way back opens first too: a receive may end with credit to send, and cannot wait.
+      switchboard_.dial(peer, number_);
+      switchboard_.dial(peer, way_back(number_));
       switchboard_.check();
-      return false;
+      if (!is_open()) return false;
     }
     bool moved = false;
     while (!broken_) {
@@ -145,7 +157,7 @@ class TcpSender final : public Sender {
 
   Switchboard& switchboard_;
   const unsigned number_;
-  const Line& line_;
+  const Line &line_, &back_;
   Backlog& backlog_;
   Buffer local_;
   Batch first_, later_;
@@ -264,9 +276,9 @@ class TcpReceiver final : public Receiver {
 }  // namespace
 
 std::unique_ptr<Sender> tcp_sender(int rank, int peer, unsigned channel, Switchboard& switchboard,
-                                   Backlog& backlog) {
+                                   Pipes& pipes, Backlog& backlog) {
   return std::make_unique<TcpSender>(peer, channel, line_number(rank, peer, channel), switchboard,
-                                     backlog);
+                                     pipes, backlog);
 }
 
 std::unique_ptr<Receiver> tcp_receiver(int rank, int peer, unsigned channel,

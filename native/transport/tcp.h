@@ -3,12 +3,14 @@
 
 #include <memory>
 
+#include "transport/splicer.h"
 #include "transport/switchboard.h"
 #include "transport/transport.h"
 
 namespace plait {
 
-std::unique_ptr<Sender> tcp_sender(int rank, int peer, unsigned channel, Switchboard&, Backlog&);
+std::unique_ptr<Sender> tcp_sender(int rank, int peer, unsigned channel, Switchboard&, Pipes&,
+                                   Backlog&);
 std::unique_ptr<Receiver> tcp_receiver(int rank, int peer, unsigned channel, Switchboard&,
                                        std::size_t longest_message);
 

@@ -30,7 +30,7 @@ Sender& Wiring::sender(int peer, unsigned channel) {
   if (!end) {
     end = route.segment       ? shm_sender(rank, peer, channel, *route.segment)
           : route.over_fabric ? fabric_->sender(peer, channel, backlog)
-                              : tcp_sender(rank, peer, channel, switchboard, backlog);
+                              : tcp_sender(rank, peer, channel, switchboard, pipes_, backlog);
   }
   return *end;
 }

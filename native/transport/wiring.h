@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "transport/segment.h"
+#include "transport/splicer.h"
 #include "transport/switchboard.h"
 
 namespace plait {
@@ -44,6 +45,7 @@ class Wiring {
  private:
   const std::vector<Route> routes_;
   const std::shared_ptr<Fabric> fabric_;  // Null if no route needs it.
+  Pipes pipes_;
   std::mutex mutex_;
   std::map<std::pair<int, unsigned>, std::unique_ptr<Sender>> senders_;
   std::map<std::pair<int, unsigned>, std::unique_ptr<Receiver>> receivers_;

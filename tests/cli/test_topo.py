@@ -77,7 +77,7 @@ def made_up(host_of, transport):
         for peer in set(range(len(host_of))) - {rank}:
             ways.setdefault(transport(rank, peer), []).append(peer)
         routes = [{"peers": ways[way], "transport": way, "passed_over": {}} for way in ways]
-        own = {"rank": rank, "host": host, "interfaces": [], "routes": routes}
+        own = {"rank": rank, "host": host, "interfaces": [], "in_use": [], "routes": routes}
         ranks.append(machine | own)
     return as_text({"summary": "", "network": None, "ranks": ranks})
 

@@ -22,7 +22,18 @@ def first_choice(rank):
 def test_later_jobs_use_the_first_ranks_table(shell, tmp_path):
     path = tmp_path / "new folder" / "table.json"
     done = shell.run(
-        "tune", "all_reduce", "gather", "--ranks", 2, "-e", 256, "-o", path, "--json", text=True
+        "tune",
+        "all_reduce",
+        "gather",
+        "--ranks",
+        2,
+        "-e",
+        256,
+        "-o",
+        path,
+        "--json",
+        text=True,
+        env={"PLAIT_ALGORITHM": "ring"},
     )
     assert done.returncode == 0, done.stderr
     assert "all_reduce" in done.stderr and "100%" in done.stderr
@@ -32,6 +43,7 @@ def test_later_jobs_use_the_first_ranks_table(shell, tmp_path):
 
     document = json.loads(path.read_text())
     times = document["entries"][0]["collectives"]["all_reduce"]["microseconds"]
+    assert all(times["one_shot ll 1"])
     times["double_tree ll128 2"] = [0.001] * 5  # What no model and no measurement would choose.
     path.write_text(json.dumps(document))
     on_first = job.run(

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 from pathlib import Path
 
@@ -80,3 +81,21 @@ def test_a_bad_table_is_named_and_left_alone(tmp_path, old, new, complaint):
     with pytest.raises(ValueError, match=f"table.json.* {complaint}"):
         update_table(path, {}, {})
     assert path.read_text() == text
+
+
+def test_a_shorter_run_keeps_the_longer_times_and_the_files_mode(tmp_path):
+    (path := Path(shutil.copy(VERSION_1, tmp_path))).chmod(0o600)
+    update_table(path, layout_of(PAIR, "Any"), {"all_reduce": Timings([16], {"ring ll 1": [7.0]})})
+    timings = stored(PAIR, path)["all_reduce"]
+    assert (timings.lengths, timings.times) == (
+        [16, 1024, 1 << 20],
+        {"ring ll 1": [7.0, 2.0, None]},
+    )
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_only_a_regular_file_is_a_table(tmp_path):
+    os.mkfifo(path := tmp_path / "pipe")
+    with pytest.raises(ValueError, match="not a regular file"):
+        update_table(path, {}, {})
+    assert path.is_fifo()

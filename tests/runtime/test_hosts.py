@@ -208,3 +208,42 @@ def test_64_ranks_on_8_hosts(cluster):
     places = [host for host in [cluster.host() for _ in range(8)] for _ in range(8)]
     seen = job.run(64, many_ranks, places=places, deadline=280)
     assert seen == [(rank % 8, 8) for rank in range(64)]
+
+
+def failed_start(rank):
+    with pytest.raises(plait.PlaitError) as caught:
+        plait.init(timeout=6)
+    return str(caught.value)
+
+
+def test_all_ranks_learn_at_start_up_of_an_interface_that_leads_nowhere(cluster):
+    places = [cluster.host(interfaces=2) for _ in range(3)]
+    lost = places[0].address(1)
+    places[2].configure(f"ip route add unreachable {lost}")
+    env = {"PLAIT_INTERFACE": "eth0,eth1"}
+    for error in job.run(3, failed_start, init=False, places=places, env=env):
+        assert f"rank 2 cannot reach rank 0 at {lost}" in error and "PLAIT_INTERFACE" in error
+
+
+def test_loopback_is_refused_between_hosts(cluster):
+    def env(rank):
+        return {"PLAIT_INTERFACE": "lo" * (rank == 1)}
+
+    places = [cluster.host() for _ in range(3)]
+    for error in job.run(3, failed_start, init=False, places=places, env=env):
+        assert "rank 1 cannot use the network: PLAIT_INTERFACE names loopback" in error
+
+
+def waiting_for_a_name(rank):
+    with pytest.raises(plait.StallError, match="that name does not resolve"):
+        plait.init(rank=1, size=2, timeout=1)
+
+
+def test_a_rendezvous_whose_name_is_not_known_yet_is_waited_for(cluster):
+    job.run(
+        1,
+        waiting_for_a_name,
+        init=False,
+        places=[cluster.host()],
+        env={"MASTER_ADDR": "first.invalid"},
+    )

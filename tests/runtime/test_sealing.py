@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import plait
+from plait import INPUT, OUTPUT, SCRATCH
 from plait.compiler.recall import recall_loans
 from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.lasting import find_lasting
@@ -116,3 +117,25 @@ def into_a_closed_socket(comm):
 
 def test_a_dead_receiver_raises_no_signal():
     job.run(2, into_a_closed_socket, env=job.TCP, may_die=[1])
+
+
+@plait.algorithm(plait.AllReduce, chunks=1)
+def reusing_its_output(p):
+    """Rank 0 sends a partial sum from its output, and then copies its input over it."""
+    x, y = ([p.chunk(rank, buffer, 0) for rank in p.ranks] for buffer in (INPUT, OUTPUT))
+    far = p.reduce(x[:2], into=y[0]).copy(2, SCRATCH, 0)
+    y[0].copy(0, SCRATCH, 0)
+    again = p.reduce([x[0].copy(0, OUTPUT, 0), x[1]], into=p.chunk(0, SCRATCH, 1), channel=1)
+    again.copy(1, SCRATCH, 0).reduce(x[2]).copy(1, OUTPUT, 0)
+    p.reduce([far, x[2]], into=y[2]).copy(0, OUTPUT, 0)
+
+
+def out_of_place(comm):
+    for _ in range(2):
+        x = np.full(1 << 17, comm.rank + 1.0)
+        time.sleep(0.2 * (comm.rank == 2))
+        assert (comm.all_reduce(x, out=np.empty_like(x), algorithm=reusing_its_output) == 6).all()
+
+
+def test_a_copy_that_is_onto_itself_only_in_place_still_ends_a_payload():
+    job.run(3, out_of_place, env=job.TCP)

@@ -1,6 +1,7 @@
 """What is TCP's own: sockets opened on first use, strangers, and links that are not a full mesh."""
 
 import os
+import pickle
 import signal
 import socket
 import stat
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 import plait
+from plait.runtime.survey import survey
 from tests import job
 
 
@@ -161,3 +163,38 @@ def late_reader(comm):
 
 def test_a_sender_may_leave_while_its_bytes_are_under_way():
     job.run(2, late_reader, env=job.TCP)
+
+
+def without_pickles(comm):
+    def refuse(*_):
+        raise AssertionError("something from a peer was unpickled")
+
+    pickle.loads, loads = refuse, pickle.loads
+    assert comm.split("all").all_reduce(1) == len(survey(comm)["ranks"]) == 3
+    pickle.loads = loads
+
+
+def test_only_the_object_collectives_unpickle():
+    job.run(3, without_pickles, env=job.two_hosts)
+
+
+def spending_credit(comm, folder):
+    x = np.zeros(16_000, np.uint8)
+    for count, mark in ((5, "received"), (14, "sent")):
+        if comm.rank == 0:
+            for _ in range(count):
+                comm.send(x, 1)
+        if comm.rank == 1 and mark == "received":
+            time.sleep(0.2)
+            for _ in range(count):
+                comm.recv(x, 0)
+        if comm.rank == (mark == "received"):
+            (folder / mark).touch()
+        while not (folder / mark).exists():
+            time.sleep(0.01)
+    for _ in range(14 * comm.rank):
+        comm.recv(x, 0)
+
+
+def test_the_first_credit_leaves_although_its_rank_makes_no_further_call(tmp_path):
+    job.run(2, spending_credit, tmp_path, env=job.TCP, deadline=20)

@@ -12,6 +12,7 @@ import numpy as np
 from plait.bench.sweep import Case, Sweep
 from plait.bench.trial import Memory, Trial
 from plait.bench.values import Values
+from plait.runtime import objects
 
 if TYPE_CHECKING:
     from plait.runtime.communicator import Communicator
@@ -77,7 +78,7 @@ def _rows(comm: "Communicator", sweep: Sweep, cases: list[Case], memory: Memory)
             trial.call()
             wrong += trial.count_wrong(values)
         # Not `all_reduce`: a broken one must not be the one to add up its own errors.
-        times, wrongs = zip(*comm.all_gather_object((seconds, wrong)), strict=True)
+        times, wrongs = zip(*objects.exchange(comm, "bench", (seconds, int(wrong))), strict=True)
         seconds = sum(times) / comm.size
         algbw = case.size / seconds / 1e9
         busbw = algbw * sweep.subject.bus_factor(comm.size)

@@ -8,6 +8,7 @@ import math
 import random
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import repeat
@@ -21,8 +22,9 @@ from plait.bench.loop import check_memory
 from plait.errors import PlaitError
 from plait.language.collectives import COLLECTIVES
 from plait.planner.candidates import Candidate, Choice, Flat
-from plait.planner.choice import Ranking, find_candidates
+from plait.planner.choice import Constraints, Ranking, find_candidates
 from plait.planner.tuning import Timings, layout_of, read_table, table_path, update_table
+from plait.runtime import objects
 from plait.topology import discovery
 
 if TYPE_CHECKING:
@@ -98,9 +100,11 @@ def check_request(collectives: list[str], ranks: int, max_bytes: int) -> None:
 def check_table(path: Path | None) -> Path:
     if path is None:
         raise ValueError("PLAIT_TUNING is off, so there is no table to write")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        path.parent.mkdir(parents=True)
+    if path.exists():
+        read_table(path)
     path.touch()
-    read_table(path)
     return path
 
 
@@ -109,9 +113,9 @@ def _on_first_rank(comm: "Communicator", action: Callable[[], object]) -> None:
         if comm.rank == 0:
             action()
     except (OSError, ValueError) as error:
-        comm.broadcast_object(str(error))
+        objects.exchange(comm, "tune", str(error))
         raise
-    if problem := comm.broadcast_object(None):
+    if problem := objects.exchange(comm, "tune", None)[0]:
         raise PlaitError(f"rank 0 cannot store the table: {problem}")
 
 
@@ -157,9 +161,8 @@ class _Contest:
         self._comm = comm
         self._collective = collective
         self._memory = memory
-        planning = comm._planning
-        constraints = planning.constraints(collective)
-        found = find_candidates(collective, planning.topology, 0, constraints)
+        constraints = Constraints()  # A table outlasts the settings of the job that made it.
+        found = find_candidates(collective, comm._planning.topology, 0, constraints)
         self._model = Ranking(found, constraints)
         # Among few ranks several algorithms come to one schedule, and the first stands for all.
         firsts: dict[object, Choice] = {}

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from plait.planner import Explanation
     from plait.topology import Topology
 
+_MOST_PRINTED = 128
+
 
 def explain(
     collective: Annotated[
@@ -59,6 +61,8 @@ def explain(
     with reported_errors():
         settings = read_settings()
         topology = _topology(ranks, hosts, cores, gbits, settings.transport)
+        if (schedule or stages) and ranks > _MOST_PRINTED:
+            raise ValueError(f"a schedule is printed for up to {_MOST_PRINTED} ranks, not {ranks}")
         explanation = plait.explain(
             collective,
             topology,
@@ -94,6 +98,8 @@ def _topology(
         raise ValueError(f"a collective needs at least one rank, not {ranks}")
     if not 1 <= hosts <= ranks:
         raise ValueError(f"--hosts must be from 1 to the number of ranks, {ranks}, not {hosts}")
+    if transport == "shm" and hosts > 1:
+        raise ValueError(f"PLAIT_TRANSPORT is shm, which cannot join {hosts} hosts")
     if cores is not None and cores < 1:
         raise ValueError(f"a host needs at least one core, not {cores}")
     most_per_host = -(-ranks // hosts)

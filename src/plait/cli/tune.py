@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ from plait.cli.sizes import parse_size, size_name
 
 if TYPE_CHECKING:
     from plait.bench.tuner import Finding
+
+_LINE_SECONDS = 2.0  # Between two bars, where one cannot be drawn over the other.
 
 
 def tune(
@@ -50,7 +53,7 @@ def tune(
 
     with reported_errors():
         names, max_bytes = collectives or list(COLLECTIVES), parse_size(maxbytes)
-        path = output.absolute() if output else table_path(read_settings().tuning)
+        path = output.expanduser().absolute() if output else table_path(read_settings().tuning)
         if ranks is not None:
             # The ranks check all this too, but each would then print the same complaint.
             tuner.check_request(names, ranks, max_bytes)
@@ -78,12 +81,17 @@ def _bars(shown: bool, terminal: bool) -> Iterator[Callable[[str, float], None]]
     # No thread redraws it: that would take a core from a rank that is being timed.
     console = Console(file=sys.stderr, force_terminal=terminal or None)
     bar = Progress(console=console, auto_refresh=False, disable=not shown)
+    next_line = time.monotonic() + _LINE_SECONDS
 
     def show(collective: str, done: float) -> None:
+        nonlocal next_line
         if not bar.tasks:
             bar.start()
             bar.add_task(f"{collective:14}", total=1)
         bar.update(bar.task_ids[0], completed=done, refresh=True)
+        if shown and not console.is_terminal and 0 < done < 1 and time.monotonic() > next_line:
+            console.print(bar.get_renderable())
+            next_line = time.monotonic() + _LINE_SECONDS
         if done == 1:
             bar.stop()
             bar.remove_task(bar.task_ids[0])

@@ -4,7 +4,9 @@ import fcntl
 import json
 import math
 import os
-from bisect import bisect_left
+import shutil
+import stat
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +46,17 @@ class Timings:
         share = (block_bytes - lengths[below]) / (lengths[above] - lengths[below])
         return 1e3 * (low + (high - low) * share)
 
+    def followed_by(self, older: "Timings | None") -> "Timings":
+        """These, and the older times for longer blocks."""
+        if older is None or older.lengths[-1] <= self.lengths[-1]:
+            return self
+        kept = bisect_right(older.lengths, self.lengths[-1])
+        unknown: list[float | None] = [None] * len(older.lengths)
+        times = {
+            name: row + older.times.get(name, unknown)[kept:] for name, row in self.times.items()
+        }
+        return Timings(self.lengths + older.lengths[kept:], times)
+
     def _covers(self, block_bytes: int) -> bool:
         """Once a call takes milliseconds, its time is in proportion to its length."""
         lasts = (times[-1] or math.inf for times in self.times.values())
@@ -81,6 +94,8 @@ def table_path(setting: str) -> Path | None:
 
 def read_table(path: Path) -> list[Any]:
     """The file's entries, each a layout with its collectives. Raises OSError or ValueError."""
+    if not stat.S_ISREG(path.stat().st_mode):  # A pipe would block, and a device be replaced.
+        raise ValueError(f"{path} is no tuning table: it is not a regular file")
     with path.open("rb") as file:
         contents = file.read(_LONGEST_FILE + 1)
     if len(contents) > _LONGEST_FILE:
@@ -94,7 +109,7 @@ def read_table(path: Path) -> list[Any]:
     if not isinstance(document, dict) or document.get("format") != _FORMAT:
         raise ValueError(f'{path} is no tuning table: it does not say "format": "{_FORMAT}"')
     if (version := document.get("version")) != _VERSION:
-        raise ValueError(f"{path} has version {version}, and this Plait reads version {_VERSION}")
+        raise ValueError(f"{path} has version {version!r}, and this Plait reads version {_VERSION}")
     entries = document.get("entries")
     if not isinstance(entries, list):
         raise ValueError(f"{path} is damaged: it has no list of entries")
@@ -115,7 +130,7 @@ def timings_for(entries: list[Any], layout: Mapping[str, object]) -> dict[str, T
 
 
 def update_table(path: Path, layout: Mapping[str, object], new: Mapping[str, Timings]) -> None:
-    """Other layouts and collectives stay. A reader sees the old file or the new one, whole."""
+    """Other layouts, collectives and lengths stay. A reader sees the old file or the new, whole."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     folder = os.open(path.parent, os.O_RDONLY)
@@ -123,9 +138,11 @@ def update_table(path: Path, layout: Mapping[str, object], new: Mapping[str, Tim
     try:
         _lock(folder)
         entries = read_table(path) if path.exists() else []
+        old = timings_for(entries, layout)
+        merged = old | {name: timings.followed_by(old.get(name)) for name, timings in new.items()}
         collectives = {
             name: {"block_bytes": timings.lengths, "microseconds": timings.times}
-            for name, timings in (timings_for(entries, layout) | dict(new)).items()
+            for name, timings in merged.items()
         }
         entries = [entry for entry in entries if entry["layout"] != layout]
         entries.append({"layout": layout, "collectives": collectives})
@@ -133,6 +150,8 @@ def update_table(path: Path, layout: Mapping[str, object], new: Mapping[str, Tim
         draft.write_text(
             f'{{"format": "{_FORMAT}", "version": {_VERSION}, "entries": [\n{lines}\n]}}\n'
         )
+        if path.exists():
+            shutil.copymode(path, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

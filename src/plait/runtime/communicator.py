@@ -68,6 +68,7 @@ class Communicator(_native.Communicator):
         self._epoch = epoch
         self._host, self._secret = wiring.host, wiring.secret
         self._exchanges = wiring.exchanges
+        self._addresses = [host for host, _ in wiring.routes[rank].ports]
         self._transports = [(route.transport, route.passed_over) for route in wiring.routes]
         self._planning = Planning(name, rank, wiring.topology, settings, wiring.timings)
         self._plans = self._planning.plans
@@ -127,7 +128,7 @@ class Communicator(_native.Communicator):
             if not isinstance(color, str | None):
                 color = _integer("color", int(color) if isinstance(color, np.bool_) else color)
             key = _integer("key", key)
-        choices = objects.gather(self, "split", (color, key))
+        choices = objects.exchange(self, "split", (color, key))
         members = [rank for rank in range(self.size) if choices[rank][0] == color]
         members.sort(key=lambda rank: choices[rank][1])
         through_parent = _Through(self, members, self._host, self._secret)
@@ -235,5 +236,5 @@ class _Through:
 
     def exchange(self, value: object) -> list[Any]:
         self.exchanges += 1
-        values = objects.gather(self.parent, "split", value)
+        values = objects.exchange(self.parent, "split", value)
         return [values[rank] for rank in self.members]

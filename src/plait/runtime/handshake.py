@@ -19,8 +19,8 @@ from plait.runtime.settings import Settings
 from plait.runtime.sockets import Deadline
 from plait.topology import Network, Topology, discovery
 
-# Every start-up makes this many, and those of the fabric if it tries that.
-_EXCHANGES = 3
+# Every start-up makes this many, and those of the network and the fabric if it needs them.
+_EXCHANGES = 2
 
 _WIRE_VERSION = 2
 
@@ -91,7 +91,6 @@ def _shake_hands(meeting: Meeting) -> Wiring:
         listeners, between = network.join_far(meeting, far, all(on_first_network))
     else:
         listeners, between = [], Network()
-        exchange(None)
 
     nodes = tuple(card["node"] for card in cards)
     caches = [card["cache"] for card in cards if card["cache"]]
@@ -102,7 +101,7 @@ def _shake_hands(meeting: Meeting) -> Wiring:
         nodes if len(set(nodes)) > 1 else (),
         min(caches, default=Topology.cache_bytes),
     )
-    endpoint, exchanges = None, _EXCHANGES
+    endpoint, exchanges = None, _EXCHANGES + network.EXCHANGES * bool(far)
     if far and (why_not := fabric.why_not_try(meeting, topology)):
         for peer in far:
             if why_not not in routes[peer].passed_over.values():  # A setting is named once.

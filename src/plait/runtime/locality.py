@@ -5,6 +5,7 @@ abstract one is seen within a network namespace, and the one in PLAIT_SOCKET_DIR
 directory is mounted. No name of a host or a machine counts.
 """
 
+import errno
 import os
 import socket
 import struct
@@ -36,7 +37,8 @@ class Neighbourhood:
         if not (folder := meeting.settings.socket_dir):
             return
         try:
-            os.makedirs(folder, exist_ok=True)
+            with suppress(FileExistsError):
+                os.makedirs(folder)
             # A socket's path may have only 107 bytes, so it goes by way of a descriptor.
             descriptor = owned(os.open(folder, os.O_PATH | os.O_DIRECTORY), meeting.stack)
             self._places["file"] = f"/proc/self/fd/{descriptor}/"
@@ -68,15 +70,25 @@ class Neighbourhood:
         return reached
 
     def shares_network_with_first(self) -> bool:
-        if link := self._meeting.rank and self._call("abstract", 0):
-            link.close()
-        return bool(link) or self._meeting.rank == 0
+        """An abstract name is taken only within its owner's network namespace."""
+        with socket.socket(socket.AF_UNIX) as probe:
+            try:
+                probe.bind(f"\0plait-{self._meeting.cards[0]['name']}")
+            except OSError as error:
+                return error.errno == errno.EADDRINUSE
+        return False
 
     def _call(self, kind: str, peer: int) -> socket.socket | None:
         link = socket.socket(socket.AF_UNIX)
         link.settimeout(self._meeting.deadline.left())
-        if link.connect_ex(f"{self._places[kind]}plait-{self._meeting.cards[peer]['name']}"):
+        error = link.connect_ex(f"{self._places[kind]}plait-{self._meeting.cards[peer]['name']}")
+        if error:
             link.close()
+            if error == errno.EAGAIN:
+                raise PlaitError(
+                    f"more ranks share a host with rank {peer} than its socket can keep waiting: "
+                    "raise the kernel's net.core.somaxconn"
+                )
             return None
         return self._meeting.stack.enter_context(link)
 

@@ -11,8 +11,10 @@ from plait.runtime.routes import Meeting
 from plait.topology import Network, interfaces
 from plait.topology.interfaces import Interface
 
+EXCHANGES = 2  # That a start-up makes here.
+
 # A peer that is listening answers at once. Without a route, the kernel would try for minutes.
-_DIAL_SECONDS = 30.0
+_DIAL_SECONDS = 20.0
 
 
 def join_far(
@@ -44,9 +46,14 @@ def join_far(
         route.ports = [(host, port) for host, port in offer["ports"]]
 
     first = _first_links(meeting.rank, meeting.size).intersection(far)
-    links = {
-        peer: _dial(meeting, peer, offers[peer]["links"]) for peer in first if peer < meeting.rank
-    }
+    links, problem = {}, None
+    try:
+        for peer in sorted(peer for peer in first if peer < meeting.rank):
+            links[peer] = _dial(meeting, peer, offers[peer]["links"])
+    except PeerLostError as error:
+        problem = [str(error), error.ranks]
+    if problem := next(filter(None, meeting.rendezvous.exchange(problem)), None):
+        raise PeerLostError(*problem)
     key, callers = meeting.key("far", meeting.rank), first - set(links)
     links |= sockets.greet(for_links, key, meeting.size, callers, meeting.deadline, meeting.stack)
     for peer, link in links.items():
@@ -71,6 +78,8 @@ def _interfaces(meeting: Meeting, one_network: bool) -> list[Interface]:
     if one_network:
         inner = [each for each in chosen if addresses.is_loopback(each.address)]
         return inner or [Interface("lo", "::1" if towards == "::1" else "127.0.0.1", None)]
+    if any(addresses.is_loopback(each.address) for each in chosen):
+        raise ValueError("PLAIT_INTERFACE names loopback, which not all ranks share")
     if chosen or not addresses.is_loopback(towards):
         return chosen or [interfaces.holding(towards)]
     outward = addresses.offer()
@@ -89,14 +98,18 @@ def _first_links(rank: int, size: int) -> set[int]:
 
 
 def _dial(meeting: Meeting, peer: int, port: int) -> socket.socket:
-    host, rank = meeting.routes[peer].ports[0][0], meeting.rank
+    """The peer's other interfaces are tried too, or only a long call would find one out."""
+    (first, _), *others = meeting.routes[peer].ports
+    rank, seconds = meeting.rank, min(meeting.deadline.left() / 2, _DIAL_SECONDS)
     try:
-        link = socket.create_connection((host, port), min(meeting.deadline.left(), _DIAL_SECONDS))
+        for host, line_port in others:
+            socket.create_connection((host, line_port), seconds).close()
+        link = socket.create_connection((host := first, port), seconds)
         meeting.stack.enter_context(link)
         sockets.say_hello(link, meeting.key("far", peer), rank, meeting.size)
     except OSError as error:
         raise PeerLostError(
-            f"rank {rank} cannot reach rank {peer} at {host}, port {port}: {error}. "
+            f"rank {rank} cannot reach rank {peer} at {host}: {error}. "
             "If that is the wrong interface, name another in PLAIT_INTERFACE",
             [peer],
         ) from None

@@ -1,5 +1,6 @@
 """Collectives on Python objects: first the lengths of their pickles, then the pickles."""
 
+import json
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -64,7 +65,24 @@ def gather(
     algorithm: object = None,
 ) -> Any:
     """To the root, or without one to all."""
-    data = np.frombuffer(_pickled(comm, name, value), np.uint8)
+    return _gather(comm, name, _pickled(comm, name, value), pickle.loads, root, async_op, algorithm)
+
+
+def exchange(comm: _native.Communicator, name: str, value: object) -> Any:
+    """Every rank's value, for Plait's own needs. It goes as JSON, so that nothing is unpickled."""
+    return _gather(comm, name, json.dumps(value).encode(), lambda data: json.loads(bytes(data)))
+
+
+def _gather(
+    comm: _native.Communicator,
+    name: str,
+    encoded: bytes,
+    decode: Callable[[Any], object],
+    root: int | None = None,
+    async_op: bool = False,
+    algorithm: object = None,
+) -> Any:
+    data = np.frombuffer(encoded, np.uint8)
     label = name if root is None else f"{name}(root {root})"
     lengths = comm.all_gather(np.array([data.size]), _label=label).tolist()
     method: Callable[..., Any] = (
@@ -72,7 +90,7 @@ def gather(
     )
 
     def unpack(joined: Any) -> list[Any]:
-        return [pickle.loads(joined[a:b]) for a, b in pairwise(accumulate(lengths, initial=0))]
+        return [decode(joined[a:b]) for a, b in pairwise(accumulate(lengths, initial=0))]
 
     call = partial(method, data, counts=lengths, algorithm=algorithm, _label=label)
     return then(call, unpack, async_op)

@@ -32,7 +32,7 @@ class Planning:
         algorithm: object,
     ) -> list[tuple[int, Plan]]:
         """Each plan, with the longest block that it is for."""
-        constraints = self.constraints(collective, rounding, private_lengths)
+        constraints = self._constraints(collective, rounding, private_lengths)
         if isinstance(algorithm, Choice):
             constraints = Constraints(*algorithm, rounding, private_lengths)
         elif algorithm is not None:
@@ -53,9 +53,7 @@ class Planning:
             )
         return plans
 
-    def constraints(
-        self, collective: str, rounding: int = 0, private_lengths: bool = False
-    ) -> Constraints:
+    def _constraints(self, collective: str, rounding: int, private_lengths: bool) -> Constraints:
         """What the settings fix."""
         settings = self.settings
         name = (settings.algorithm or {}).get(collective)

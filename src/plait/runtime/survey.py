@@ -1,12 +1,10 @@
 """What every rank of a job has found out about its machine and its peers: `plait topo`."""
 
-import json
 import math
 from collections import defaultdict
 from typing import Any
 
-import numpy as np
-
+from plait.runtime import objects
 from plait.runtime.communicator import Communicator
 from plait.runtime.survey_text import as_text
 from plait.topology import discovery
@@ -26,9 +24,7 @@ def survey(comm: Communicator) -> dict[str, Any]:
         for (transport, reasons), ranks in peers.items()
     ]
     own = {"rank": comm.rank, "host": topology.hosts[comm.rank], **discovery.describe()}
-    # As JSON, because only the object collectives that a user calls may unpickle.
-    line = json.dumps(own | {"routes": routes}).encode() + b"\n"
-    lines = comm.all_gather(np.frombuffer(line, np.uint8), counts="auto").tobytes().splitlines()
+    ranks = objects.exchange(comm, "survey", own | {"in_use": comm._addresses, "routes": routes})
 
     network = topology.network._asdict() | {"loopback": topology.network.speed == math.inf}
     if network["loopback"]:
@@ -37,5 +33,5 @@ def survey(comm: Communicator) -> dict[str, Any]:
         "summary": str(topology),
         "crowding": topology.crowding,
         "network": network if len(topology.members) > 1 else None,
-        "ranks": [json.loads(line) for line in lines],
+        "ranks": ranks,
     }

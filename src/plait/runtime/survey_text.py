@@ -74,7 +74,9 @@ def _place(ranks: list[Rank]) -> Iterator[str]:
     ]
     for group in _alike(outward, "name"):
         addresses = " ".join(each["address"] for each in group)
-        yield _field("interface", f"{group[0]['name']}, {_speed(group[0]['speed'])}: {addresses}")
+        used = any(each["address"] in rank["in_use"] for each in group for rank in ranks)
+        facts = [group[0]["name"], _speed(group[0]["speed"]), *["in use"] * used]
+        yield _field("interface", f"{', '.join(facts)}: {addresses}")
 
 
 def _hardware(ranks: list[Rank]) -> Iterator[str]:

@@ -19,7 +19,7 @@ def offer(settings: Settings, ranks: int) -> dict[str, Any]:
     except (OSError, ValueError) as error:
         if settings.tuning or not isinstance(error, FileNotFoundError | NotADirectoryError):
             cause = f"{path}: {error.strerror}" if isinstance(error, OSError) else error
-            warnings.warn(f"{cause}. Plait goes on untuned", stacklevel=2)
+            warnings.warn_explicit(f"{cause}. Plait goes on untuned", UserWarning, "plait", 0)
     entries = [entry for entry in entries if entry["layout"].get("ranks") == ranks][-_MOST:]
     return {"entries": entries, "processor": discovery.processor()} if entries else {}
 

@@ -14,7 +14,15 @@ from plait.language.schedule import Action
 def find_lasting(graph: Graph, order: list[int]) -> dict[int, Place]:
     """The place for each such step. It holds whether the call is in place or not."""
     collective, precedence = graph.schedule.collective, Precedence(graph, order)
-    aliases = [collective.aliases(rank) for rank in range(collective.ranks)]
+    ranks = range(collective.ranks)
+    apart = _find(graph, order, precedence, [{} for _ in ranks])
+    in_place = _find(graph, order, precedence, [collective.aliases(rank) for rank in ranks])
+    return {node: place for node, place in apart.items() if node in in_place}
+
+
+def _find(
+    graph: Graph, order: list[int], precedence: Precedence, aliases: list[dict[Place, Place]]
+) -> dict[int, Place]:
     receivers: dict[int, list[int]] = defaultdict(list)
     for (receive, _), send in graph.sender.items():
         receivers[send].append(receive)

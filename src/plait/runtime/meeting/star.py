@@ -93,7 +93,8 @@ class StarRendezvous:
             time.sleep(pause)
             pause = min(pause * 1.3, 0.1)
         raise self._deadline.error(
-            [0], f" at {venue.description} ({trouble or 'no address for it'}){venue.advice}"
+            [0],
+            f" at {venue.description} ({trouble or 'that name does not resolve'}){venue.advice}",
         )
 
     def _try(self, door: tuple[str, int], membership: Membership, patience: float | None) -> bytes:

@@ -41,6 +41,8 @@ class Venue(NamedTuple):
 def named(host: str, port: int, rank: int, local: str | None) -> Venue:
     """The user's. `local` is the launcher's variable that puts all ranks on one host, if any."""
     description = f"MASTER_ADDR={host} and MASTER_PORT={port}"
+    if ":" in host and not addresses.is_address(host):
+        raise ValueError(f"MASTER_ADDR must be a name or an address with no port, not {host!r}")
     if addresses.is_loopback(host) or host.lower().partition(".")[0] in _LOOPBACK_NAMES:
         return Venue([host], [port], description)
     try:
@@ -95,6 +97,7 @@ def _known_yet(host: str) -> list[str]:
     try:
         return addresses.resolve(host)
     except socket.gaierror as error:
-        if error.errno != socket.EAI_AGAIN:
+        # Kubernetes has no name for a pod until it is up.
+        if error.errno not in (socket.EAI_AGAIN, socket.EAI_NONAME, socket.EAI_NODATA):
             raise
         return []
