@@ -139,8 +139,9 @@ class Composed(Candidate):
 
 def buffer_bytes(topology: Topology) -> int:
     """The length of a staging buffer. Those that a rank fills at once stay in its cache."""
-    if topology.most_per_host == 1 and 1 < topology.ranks <= 8:  # System calls count for more.
-        return 512 << 10
+    # With no staging and few peers, system calls count for more. This still fits a splicer's pipe.
+    if topology.most_per_host == 1 and 1 < topology.ranks <= 4:
+        return 956 << 10
     share = topology.cache_bytes // max(topology.most_per_host - 1, 1)
     return min(max(1 << (max(share, 1).bit_length() - 1), 16 << 10), 256 << 10)
 
