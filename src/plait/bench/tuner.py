@@ -180,11 +180,14 @@ class _Contest:
         entrants = list(dict.fromkeys(self._twins.values()))
         for choice in entrants:  # Plans are made and connections opened.
             self._call(lengths[0], choice)()
+        # Ranks that share a core take turns, and a burst must span several.
+        burst = _BURST_SECONDS * min(self._comm._planning.topology.crowding, 2) ** 2
         for number, length in enumerate(lengths):
             progress(number / len(lengths) / 2)
             favourite = self._twins[self._model.at(length)[0][0].choice]
             pace = min(self._measure(length, [favourite] * 2, 2))
-            calls = min(math.ceil(_BURST_SECONDS / pace), 2000)
+            pace = min(pace, *self._measure(length, [favourite], math.ceil(burst / pace / 4)))
+            calls = math.ceil(burst / pace)
             heat = _Heat(length, calls, sorted({*entrants, favourite}), favourite)
             self._heats.append(heat)
             self._round(heat, *_HEATS[0])
@@ -211,7 +214,10 @@ class _Contest:
         heat.eliminate(factor, most)
 
     def _measure(self, block_bytes: int, choices: list[Choice], calls: int) -> list[float]:
-        """The slowest rank's seconds a call."""
+        """Seconds a call, from the first rank's start to the last one's end.
+
+        A rank's own time would not do: one that starts late finds its messages waiting.
+        """
         seconds = np.empty(len(choices))
         for index, choice in enumerate(choices):
             call = self._call(block_bytes, choice)
@@ -221,6 +227,7 @@ class _Contest:
             began = time.perf_counter()
             for _ in repeat(None, calls):
                 call()
+            self._comm.barrier()
             seconds[index] = (time.perf_counter() - began) / calls
         return list(self._comm.all_reduce(seconds, "max").tolist())
 
