@@ -53,7 +53,6 @@ class Switchboard {
   // For any thread. A line lasts as long as the switchboard.
   Line& line(int peer, unsigned number);
   void dial(int peer, unsigned number);
-  bool reaches(int peer) const { return !addresses_[peer].empty(); }
 
   // Throws if lines can no longer be opened, for want of descriptors or memory.
   void check() const;

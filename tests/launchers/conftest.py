@@ -1,13 +1,6 @@
 import pytest
 
-from tests import hosts
 from tests.launchers.programs import Programs
-
-
-@pytest.fixture
-def cluster():
-    with hosts.Cluster() as made:
-        yield made
 
 
 @pytest.fixture

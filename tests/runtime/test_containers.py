@@ -10,18 +10,12 @@ import pytest
 import plait
 from plait.language.collectives import COLLECTIVES
 from plait.runtime.survey import survey
-from tests import hosts, job
+from tests import job
 
 from .cases import check_call
 from .test_sizes import deny_process_vm_readv
 
 MIB = 1 << 20
-
-
-@pytest.fixture
-def cluster():
-    with hosts.Cluster() as cluster:
-        yield cluster
 
 
 def transports(comm):

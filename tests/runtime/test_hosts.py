@@ -21,12 +21,6 @@ from .test_random_collectives import every_algorithm
 MIB = 1 << 20
 
 
-@pytest.fixture
-def cluster():
-    with hosts.Cluster() as cluster:
-        yield cluster
-
-
 def host_numbers(comm):
     return [rank["host"] for rank in survey(comm)["ranks"]]
 

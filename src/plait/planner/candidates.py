@@ -11,6 +11,7 @@ from plait.compiler.channels import split_channels
 from plait.compiler.expansion import expand, phase_schedule, whole_schedule
 from plait.compiler.plan import CELL_MESSAGE_BYTES, CHANNEL_LIMIT, Plan, Protocol
 from plait.compiler.recall import recall_loans
+from plait.compiler.verifier.phases import REDUCTIONS
 from plait.language import Schedule
 from plait.language.composition import Bundle, Composer, Composition
 from plait.planner.cost import Cost, composition_cost, schedule_cost
@@ -125,7 +126,7 @@ class Composed(Candidate):
 
     def roundings(self) -> int | None:
         phases = _composed(self.composer, self.topology, self.root, self.root).phases
-        sums = [phase for phase in phases if "reduce" in phase.algorithm.collective.name]
+        sums = [phase for phase in phases if issubclass(phase.algorithm.collective, REDUCTIONS)]
         kinds = {(phase.algorithm, len(phase.group)) for phase in sums}
         if all(verify(phase_schedule(*kind)).rounds_once for kind in kinds):
             return max(len({phase.stage for phase in sums}), 1)

@@ -32,7 +32,7 @@ def check_phases(composition: Composition) -> Proof:
     wanted = run.of_job(composition.rank, is_input=False)
     if wanted.chunks() and (missing := run.everyone & ~run.find(composition.rank, wanted)):
         run.fail(f"rank {composition.rank} ends without {name_ranks(bits(missing))}")
-    return Proof(run.completing, not run.partial_sums)
+    return Proof(run.completing, not run.partial_stages)
 
 
 class _Run:
@@ -44,8 +44,7 @@ class _Run:
         reduces = isinstance(self._collective, REDUCTIONS)
         self.everyone = (1 << self._collective.ranks) - 1 if reduces else 0
         self.completing: set[int] = set()
-        self.partial_sums = False
-        self._partial_stages: set[int] = set()
+        self.partial_stages: set[int] = set()
 
     def fail(self, problem: str) -> NoReturn:
         raise VerificationError(f"{self._composition.name} is wrong: {problem}", "result")
@@ -101,9 +100,8 @@ class _Run:
             self._finished |= bundle.columns
             self.completing.add(phase.stage)
         else:
-            self._partial_stages.add(phase.stage)
-            self.partial_sums = True
-        if self.completing & self._partial_stages:
+            self.partial_stages.add(phase.stage)
+        if self.completing & self.partial_stages:
             self.fail(f"stage {phase.stage} finishes some of its sums only")
         return total
 
