@@ -78,6 +78,13 @@ class Settings:
         "How long a call may make no progress, and start-up may take. The default is 600. "
         "A `timeout=` at start-up overrides it.",
     )
+    heartbeat_timeout: float = _setting(
+        8.0,
+        _seconds,
+        "a positive number of seconds, or inf",
+        "How long a rank on another host may leave heartbeats unanswered before it counts as lost, "
+        "and any rank before `shrink` may drop it. The default is 8.",
+    )
     algorithm: Mapping[str, str] | None = _setting(
         None,
         _algorithms,

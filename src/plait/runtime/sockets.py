@@ -6,7 +6,7 @@ import struct
 import time
 from _blake2 import blake2b
 from _operator import _compare_digest
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -25,8 +25,10 @@ class _MalformedError(Exception):
 
 
 class Deadline:
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, check: Callable[[], None] = lambda: None) -> None:
+        """`check` raises if there is no longer any point in waiting."""
         self.seconds = seconds
+        self.check = check
         self._end = time.monotonic() + seconds
 
     def left(self) -> float:
