@@ -192,6 +192,7 @@ class _Trial:
         end = time.monotonic() + min(_GREETING_SECONDS, self.meeting.deadline.left() / 2)
         silent = partners
         while silent and time.monotonic() < end:
+            self.meeting.deadline.check()
             time.sleep(0.002)
             silent = {peer for peer in silent if not endpoint.has_heard(peer)}
         if partners:

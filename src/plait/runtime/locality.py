@@ -10,6 +10,8 @@ import os
 import socket
 import struct
 from contextlib import ExitStack, suppress
+from functools import partial
+from select import POLLIN, POLLOUT
 
 import numpy as np
 
@@ -80,7 +82,7 @@ class Neighbourhood:
 
     def _call(self, kind: str, peer: int) -> socket.socket | None:
         link = socket.socket(socket.AF_UNIX)
-        link.settimeout(self._meeting.deadline.left())
+        link.setblocking(False)
         error = link.connect_ex(f"{self._places[kind]}plait-{self._meeting.cards[peer]['name']}")
         if error:
             link.close()
@@ -116,28 +118,35 @@ class Neighbourhood:
         own, route = meeting.routes[meeting.rank], meeting.routes[peer]
         assert own.memory is not None and own.doorbell is not None
         sample = np.frombuffer(meeting.key("sample", meeting.rank), np.uint8)
-        with sockets.talking_to(peer, link, meeting.deadline):
-            where = _ADDRESS.pack(sample.__array_interface__["data"][0])
-            socket.send_fds(link, [where], [own.memory, own.doorbell])
-            where, descriptors, _, _ = socket.recv_fds(link, _ADDRESS.size, 2)
-            for descriptor in descriptors:
-                os.set_inheritable(owned(descriptor, meeting.stack), False)
-            if not where:
-                raise EOFError
-            if len(descriptors) < 2:
-                raise PlaitError(f"rank {meeting.rank} has too many open files: raise `ulimit -n`")
-            route.link = link.fileno()
-            route.memory, route.doorbell = descriptors
-            route.pid = _credentials(link)[0]
-            seen = _native.read_memory(route.pid, _ADDRESS.unpack(where)[0], len(sample))
-            allowed = seen == meeting.key("sample", peer)
-            link.sendall(
-                bytes([(_PULLS if _native.pulling_pays() else _SLOW) if allowed else _DENIED])
-            )
-            answer = sockets.receive_exactly(link, 1)[0]
+        when_ready = partial(sockets.when_ready, peer, link, meeting.deadline)
+        where = _ADDRESS.pack(sample.__array_interface__["data"][0])
+        when_ready(POLLOUT, partial(socket.send_fds, link, [where], [own.memory, own.doorbell]))
+        where, descriptors = when_ready(POLLIN, partial(self._receive, link, _ADDRESS.size))
+        if len(where) < _ADDRESS.size:
+            raise sockets.malformed(peer)
+        if len(descriptors) < 2:
+            raise PlaitError(f"rank {meeting.rank} has too many open files: raise `ulimit -n`")
+        route.link = link.fileno()
+        route.memory, route.doorbell = descriptors
+        route.pid = _credentials(link)[0]
+        seen = _native.read_memory(route.pid, _ADDRESS.unpack(where)[0], len(sample))
+        allowed = seen == meeting.key("sample", peer)
+        finding = (_PULLS if _native.pulling_pays() else _SLOW) if allowed else _DENIED
+        when_ready(POLLOUT, partial(link.send, bytes([finding])))
+        (answer,), _ = when_ready(POLLIN, partial(self._receive, link, 1))
+        if answer != _PULLS and answer not in _NO_PULLING:
+            raise sockets.malformed(peer)
         route.pulls = answer == _PULLS
         route.transport = "pull" if route.pulls else "shm"
         route.passed_over = {} if route.pulls else {"pull": _NO_PULLING[answer]}
+
+    def _receive(self, link: socket.socket, count: int) -> tuple[bytes, list[int]]:
+        data, descriptors, _, _ = socket.recv_fds(link, count, 2)
+        for descriptor in descriptors:
+            os.set_inheritable(owned(descriptor, self._meeting.stack), False)
+        if not data:
+            raise EOFError
+        return data, descriptors
 
     def why_apart(self, peer: int) -> str:
         """The cards only explain what the handshake has found."""

@@ -3,6 +3,7 @@
 import math
 import socket
 from collections.abc import Collection
+from functools import partial
 
 from plait.errors import PeerLostError, PlaitError
 from plait.runtime import gate, sockets
@@ -47,11 +48,11 @@ def join_far(
 
     first = _first_links(meeting.rank, meeting.size).intersection(far)
     links, problem = {}, None
-    try:
-        for peer in sorted(peer for peer in first if peer < meeting.rank):
-            links[peer] = _dial(meeting, peer, offers[peer]["links"])
-    except PeerLostError as error:
-        problem = [str(error), error.ranks]
+    for peer in sorted(peer for peer in first if peer < meeting.rank):
+        if isinstance(link := _dial(meeting, peer, offers[peer]["links"]), str):
+            problem = [link, [peer]]
+            break
+        links[peer] = link
     if problem := next(filter(None, meeting.rendezvous.exchange(problem)), None):
         raise PeerLostError(*problem)
     key, callers = meeting.key("far", meeting.rank), first - set(links)
@@ -97,20 +98,26 @@ def _first_links(rank: int, size: int) -> set[int]:
     return {(rank + sign * stride) % size for stride in strides for sign in (1, -1)}
 
 
-def _dial(meeting: Meeting, peer: int, port: int) -> socket.socket:
-    """The peer's other interfaces are tried too, or only a long call would find one out."""
+def _dial(meeting: Meeting, peer: int, port: int) -> socket.socket | str:
+    """The link, or why there is none.
+
+    The peer's other interfaces are tried too, or only a long call would find one out.
+    """
     (first, _), *others = meeting.routes[peer].ports
     rank, seconds = meeting.rank, min(meeting.deadline.left() / 2, _DIAL_SECONDS)
+    for address in (*others, (first, port)):
+        link = meeting.stack.enter_context(socket.socket(sockets.family_of(address[0])))
+        if error := sockets.dial(
+            link, address, seconds, partial(meeting.deadline.wait, peer, link)
+        ):
+            return (
+                f"rank {rank} cannot reach rank {peer} at {address[0]}: {error}. "
+                "If that is the wrong interface, name another in PLAIT_INTERFACE"
+            )
+        if address != (first, port):
+            link.close()
     try:
-        for host, line_port in others:
-            socket.create_connection((host, line_port), seconds).close()
-        link = socket.create_connection((host := first, port), seconds)
-        meeting.stack.enter_context(link)
         sockets.say_hello(link, meeting.key("far", peer), rank, meeting.size)
-    except OSError as error:
-        raise PeerLostError(
-            f"rank {rank} cannot reach rank {peer} at {host}: {error}. "
-            "If that is the wrong interface, name another in PLAIT_INTERFACE",
-            [peer],
-        ) from None
+    except OSError:
+        return str(sockets.lost(peer))
     return link

@@ -1,6 +1,9 @@
 """Blocking sockets for start-up, every wait on which ends at one deadline."""
 
+import errno
 import json
+import os
+import select
 import socket
 import struct
 import time
@@ -8,12 +11,15 @@ from _blake2 import blake2b
 from _operator import _compare_digest
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from plait.errors import MismatchError, PeerLostError, StallError, name_ranks
 from plait.runtime.gate import Gate, Interview
 
 LONGEST_VALUE = 4 << 20  # Bytes of JSON from one rank in one exchange.
+TICK = 0.01  # No wait goes for more seconds without a look at its deadline.
+
+Result = TypeVar("Result")
 
 _HELLO = struct.Struct("<II16s")  # The caller's rank, the job's size, and their MAC.
 _LENGTH = struct.Struct("<I")
@@ -38,6 +44,23 @@ class Deadline:
     def passed(self) -> bool:
         return time.monotonic() >= self._end
 
+    def attend(self, awaited: Collection[int], detail: str = "") -> None:
+        """Every wait calls this each tick, and lets through whatever it raises."""
+        self.check()
+        if self.passed():
+            raise self.error(awaited, detail)
+
+    def wait(
+        self, peer: int, connection: socket.socket, event: int = select.POLLIN, detail: str = ""
+    ) -> bool:
+        """Whether `connection` has become ready within a tick."""
+        poller = select.poll()
+        poller.register(connection, event)
+        if poller.poll(1000 * TICK):
+            return True
+        self.attend([peer], detail)
+        return False
+
     def error(self, ranks: Collection[int], detail: str = "") -> StallError:
         return StallError(
             f"start-up waited {self.seconds:g} s for {name_ranks(ranks)}{detail}. "
@@ -57,6 +80,51 @@ def talking_to(peer: int, connection: socket.socket, deadline: Deadline) -> Iter
         raise PeerLostError(f"rank {peer} left during start-up", [peer]) from None
     except _MalformedError:
         raise malformed(peer) from None
+
+
+def lost(peer: int) -> PeerLostError:
+    return PeerLostError(f"rank {peer} left during start-up", [peer])
+
+
+def when_ready(
+    peer: int, link: socket.socket, deadline: Deadline, event: int, action: Callable[[], Result]
+) -> Result:
+    """Do `action` on a link as soon as it does not block. It raises EOFError at the link's end."""
+    link.setblocking(False)
+    while True:
+        try:
+            return action()
+        except BlockingIOError:
+            pass
+        except (ConnectionError, EOFError):
+            break
+        deadline.wait(peer, link, event)
+    deadline.check()  # The peer may have given up because of another.
+    raise lost(peer)
+
+
+def dial(
+    connection: socket.socket, address: Any, seconds: float, wait: Callable[[int], bool]
+) -> OSError | None:
+    """Returns what went wrong, so that it cannot be confused with what `wait` raises."""
+    connection.setblocking(False)
+    end = time.monotonic() + seconds
+    try:
+        if connection.family != socket.AF_UNIX:  # An IPv6 address may name an interface.
+            address = socket.getaddrinfo(address[0], address[1], type=socket.SOCK_STREAM)[0][-1]
+        code = connection.connect_ex(address)
+    except OSError as error:
+        return error
+    while code == errno.EINPROGRESS:
+        if wait(select.POLLOUT):
+            code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        elif time.monotonic() > end:
+            return TimeoutError("timed out")
+    return OSError(code, os.strerror(code)) if code else None
+
+
+def family_of(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
 def receive_exactly(connection: socket.socket, count: int) -> bytes:
@@ -138,12 +206,12 @@ def greet(
 
     with Gate(listener, len(missing), interview) as gate:
         while missing:
-            if deadline.passed():
-                raise deadline.error(missing)
-            if admitted := gate.admit(deadline.left()):
+            if admitted := gate.admit(TICK):
                 rank, connection = admitted
                 missing.remove(rank)
                 yield rank, no_delay(stack.enter_context(connection))
+            else:
+                deadline.attend(missing)
 
 
 def address_towards(host: str) -> str:

@@ -4,7 +4,7 @@ import socket
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 
-from plait.runtime.sockets import address_towards
+from plait.runtime.sockets import address_towards, family_of
 from plait.topology import discovery, interfaces
 
 LOOPBACK = "127.0.0.1"
@@ -37,7 +37,7 @@ def plain(address: str) -> str:
 def is_address(text: object) -> bool:
     if isinstance(text, str):
         with suppress(OSError, ValueError):
-            socket.inet_pton(_family(text), text.partition("%")[0])
+            socket.inet_pton(family_of(text), text.partition("%")[0])
             return True
     return False
 
@@ -93,12 +93,8 @@ def choose(offered: list[str]) -> list[str]:
 
 def _is_neighbour(address: str) -> bool:
     """Whether it is reached without a gateway. No packet is sent."""
-    with suppress(OSError), socket.socket(_family(address), socket.SOCK_DGRAM) as probe:
+    with suppress(OSError), socket.socket(family_of(address), socket.SOCK_DGRAM) as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_DONTROUTE, 1)
         probe.connect((address, 1))
         return probe.family == socket.AF_INET  # IPv6 ignores the option.
     return False
-
-
-def _family(address: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET
