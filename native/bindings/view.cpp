@@ -8,6 +8,7 @@
 
 #include "bindings/dlpack.h"
 #include "bindings/torch_signs.h"
+#include "bindings/torch_storage.h"
 
 namespace plait {
 
@@ -316,7 +317,7 @@ void View::open(nb::handle source, const char* role, Array& array) {
 }
 
 void View::hold_memory() {
-  if (is_tensor) keeper = call_python(object.attr("untyped_storage"));
+  if (is_tensor) keeper = hold_storage(object);
 }
 
 bool is_scalar(nb::handle object) {
