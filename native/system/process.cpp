@@ -58,20 +58,23 @@ void Descriptor::reset() {
   fd_ = -1;
 }
 
-Mapping::Mapping(const Descriptor& file, std::uint64_t offset, std::size_t bytes) : size_(bytes) {
+Mapping::Mapping(const Descriptor& file, std::uint64_t offset, std::size_t bytes, bool inherited)
+    : size_(bytes) {
   void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), offset);
   if (address == MAP_FAILED) throw_errno("map shared memory");
   data_ = static_cast<std::byte*>(address);
+  if (!inherited && madvise(address, bytes, MADV_DONTFORK) == 0) only_at_depth_ = fork_depth;
 }
 
 Mapping& Mapping::operator=(Mapping&& other) noexcept {
   std::swap(data_, other.data_);
   std::swap(size_, other.size_);
+  std::swap(only_at_depth_, other.only_at_depth_);
   return *this;
 }
 
 Mapping::~Mapping() {
-  if (data_) munmap(data_, size_);
+  if (data_ && only_at_depth_.value_or(fork_depth) == fork_depth) munmap(data_, size_);
 }
 
 std::thread start_thread(const char* name, std::function<void()> body) {

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <thread>
 #include <utility>
@@ -35,11 +36,12 @@ class Descriptor {
   unsigned depth_ = 0;
 };
 
-// A shared, writable mapping of part of a file.
+// A shared, writable mapping of part of a file. A forked child has it only if it is `inherited`,
+// or a child that lives long would keep the whole file's memory in use.
 class Mapping {
  public:
   Mapping() = default;
-  Mapping(const Descriptor& file, std::uint64_t offset, std::size_t bytes);
+  Mapping(const Descriptor& file, std::uint64_t offset, std::size_t bytes, bool inherited = false);
   Mapping(Mapping&& other) noexcept { *this = std::move(other); }
   Mapping& operator=(Mapping&& other) noexcept;
   ~Mapping();
@@ -50,6 +52,7 @@ class Mapping {
  private:
   std::byte* data_ = nullptr;
   std::size_t size_ = 0;
+  std::optional<unsigned> only_at_depth_;
 };
 
 // Starts a thread that takes no signals, so that Ctrl-C always reaches one of the user's.

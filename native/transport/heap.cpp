@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstring>
 #include <new>
+#include <stdexcept>
 
 namespace plait {
 
@@ -35,6 +36,8 @@ std::byte* Heap::allocate(std::size_t bytes) {
   if (sysinfo(&machine) == 0 && bytes / machine.mem_unit > machine.totalram + machine.totalswap) {
     throw std::bad_alloc();
   }
+  const std::shared_ptr<Descriptor> memory = memory_.lock();
+  if (!memory) throw std::runtime_error("the communicator is closed");
   const std::uint64_t size =
       (stagger_ + std::max<std::size_t>(bytes, 1) + kPage - 1) / kPage * kPage;
   std::uint64_t offset = start_;
@@ -43,10 +46,10 @@ std::byte* Heap::allocate(std::size_t bytes) {
     offset = end;
   }
   if (offset + size > file_bytes_) {
-    if (ftruncate(memory_->get(), offset + size) != 0) throw_errno("grow shared memory");
+    if (ftruncate(memory->get(), offset + size) != 0) throw_errno("grow shared memory");
     file_bytes_ = offset + size;
   }
-  Mapping mapping(*memory_, offset, size);
+  Mapping mapping(*memory, offset, size, /*inherited=*/true);
   std::byte* data = mapping.data();
   arrays_.emplace(data, SharedArray{offset, std::move(mapping)});
   taken_.emplace(offset, offset + size);
@@ -58,8 +61,11 @@ void Heap::free(std::byte* data) {
   const auto& [offset, mapping] = array.mapped();
   taken_.erase(offset);
   // Peers keep their windows, so only a hole gives the pages back. They are not a child's to give.
-  if (depth_ == fork_depth) {
-    fallocate(memory_->get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, mapping.size());
+  if (depth_ != fork_depth) return;
+  if (const std::shared_ptr<Descriptor> memory = memory_.lock()) {
+    fallocate(memory->get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, mapping.size());
+  } else {
+    madvise(mapping.data(), mapping.size(), MADV_REMOVE);  // Stops at pages made private.
   }
 }
 

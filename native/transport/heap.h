@@ -34,7 +34,7 @@ class Heap {
 
   std::uint64_t find(const std::byte* data, std::size_t bytes) const;
 
-  const std::shared_ptr<Descriptor> memory_;
+  const std::weak_ptr<Descriptor> memory_;  // It closes with the communicator; arrays stay mapped.
   const std::uint64_t start_;
   const std::size_t stagger_;
   const unsigned depth_ = fork_depth;

@@ -1,0 +1,101 @@
+"""A rank's child processes: they get nothing of its communicator, and hide nothing from peers."""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import plait
+from tests import job
+
+
+def inherited(pid):
+    """Without libfabric's sockets, which only it knows of, and on which no verdict rests."""
+    names = []
+    for path in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(OSError):
+            names.append(os.readlink(path))
+    names += Path(f"/proc/{pid}/maps").read_text().splitlines()
+    return [name for name in names if "memfd:plait" in name or "eventfd" in name]
+
+
+def in_a_child(comm, work):
+    for use in (comm.barrier, work.wait, work.done, comm.abort, lambda: comm.split(0)):
+        with pytest.raises(plait.PlaitError, match="forked"):
+            use()
+    assert not inherited("self")
+    with plait.init(rank=0, size=1) as own:
+        assert own.all_reduce(np.ones(3), async_op=True).wait().sum() == 3
+
+
+def forking_amid_calls(comm):
+    def calls():
+        going = True
+        while going:
+            x = np.ones(100_000)
+            x[0] = done.is_set()
+            comm.all_reduce(x, async_op=True).wait()
+            going = comm.all_reduce(x)[0] < 4
+            sums.add(x[-1])
+
+    done, sums, work = threading.Event(), set(), comm.barrier(async_op=True)
+    (thread := threading.Thread(target=calls)).start()
+    try:
+        for _ in range(10):
+            child = multiprocessing.get_context("fork").Process(
+                target=in_a_child, args=(comm, work), daemon=True
+            )
+            child.start()
+            child.join(20)
+            assert child.exitcode == 0
+        with subprocess.Popen(["cat"], stdin=subprocess.PIPE, close_fds=False) as program:
+            assert not inherited(program.pid)
+    finally:
+        done.set()
+        thread.join()
+    assert sums == {4}
+
+
+def test_children_come_and_go_while_another_thread_is_in_calls(transport):
+    job.run(2, forking_amid_calls, env=transport)
+
+
+def linger(pipe):
+    """Until the test ends."""
+    with open(pipe) as source:
+        source.read()
+
+
+@pytest.fixture
+def pipe(tmp_path):
+    os.mkfifo(path := tmp_path / "pipe")
+    end = os.open(path, os.O_RDWR)
+    yield path
+    os.close(end)
+
+
+def killed_with_children(comm, pipe):
+    x = comm.all_reduce(np.ones(100_000), async_op=True).wait()
+    if comm.rank == 1:
+        os.posix_spawnp("cat", ["cat", str(pipe)], os.environ)
+        if not os.fork():
+            linger(pipe)
+            os._exit(0)
+    comm.barrier()
+    if comm.rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    start = time.monotonic()
+    with pytest.raises(plait.PeerLostError) as caught:
+        comm.all_reduce(x)
+    assert caught.value.ranks == [1] and time.monotonic() - start < 2
+
+
+def test_a_killed_rank_is_missed_at_once_although_its_children_live(transport, pipe):
+    job.run(2, killed_with_children, pipe, env=transport, may_die=[1])

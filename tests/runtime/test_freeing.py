@@ -1,0 +1,128 @@
+"""Memory that its owner frees, moves or leaves behind while a call is using it."""
+
+import array
+import ctypes
+import gc
+import mmap
+import os
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+import plait
+from tests import job
+
+from .test_concurrency import holdings
+
+# The allocator maps so much apart and unmaps it when it is freed, so a late use is a crash.
+BYTES = 33 << 20
+NOTHING = np.empty(0)
+
+
+@contextmanager
+def in_flight(comm, x):
+    """Rank 0 runs the block during an all-reduce of `x`, whose bytes are all 1."""
+    work = comm.all_reduce(x, async_op=True)
+    yield
+    comm.send(NOTHING, 1)
+    work.wait()
+
+
+def partner(comm, calls):
+    for _ in range(calls):
+        comm.recv(NOTHING, 0)
+        total = comm.all_reduce(np.ones(BYTES, np.uint8))
+        assert total.min() == total.max() == 2
+
+
+def resident(address):
+    page = ctypes.c_size_t(address // mmap.PAGESIZE * mmap.PAGESIZE)
+    state = ctypes.create_string_buffer(1)
+    return ctypes.CDLL(None).mincore(page, ctypes.c_size_t(1), state) == 0 and state.raw[0] & 1
+
+
+def buffers(comm):
+    if comm.rank:
+        return partner(comm, 4)
+    mapped = mmap.mmap(-1, BYTES)
+    mapped.write(b"\1" * BYTES)
+    for x, free in [
+        (bytearray(b"\1" * BYTES), bytearray.clear),
+        (array.array("B", b"\1" * BYTES), lambda x: x.append(0)),
+        (mapped, lambda x: x.close()),
+    ]:
+        with in_flight(comm, x), pytest.raises(BufferError):
+            free(x)
+        assert x[-1] == 2
+
+    x = comm.empty(BYTES, np.uint8)
+    x.fill(1)
+    comm.all_reduce(x, async_op=True)
+    del x
+    gc.collect()
+    comm.empty(BYTES, np.uint8).fill(7)  # It would take the other's place.
+    comm.send(NOTHING, 1)
+
+
+def test_a_buffer_cannot_be_freed_under_a_call():
+    job.run(2, buffers)
+
+
+def tensors(comm):
+    if comm.rank:
+        return partner(comm, 6)
+    import torch
+
+    for free in [
+        lambda x: x.untyped_storage().resize_(0),
+        lambda x: x.resize_(2 * BYTES),
+        lambda x: x.set_(),
+        lambda x: x.share_memory_(),
+        lambda x: x.untyped_storage().resize_(0).resize_(BYTES).resize_(0),
+    ]:
+        x = torch.ones(BYTES, dtype=torch.uint8)
+        middle = x.data_ptr() + BYTES // 2
+        with in_flight(comm, x):
+            free(x)
+            assert resident(middle)
+        assert not resident(middle)
+
+    x = torch.ones(BYTES, dtype=torch.uint8)
+    middle = x.data_ptr() + BYTES // 2
+    with in_flight(comm, x):
+        pass
+    assert torch._lazy_clone(x).min() == 2  # This refuses memory that is not the allocator's own.
+    del x
+    assert not resident(middle)
+
+
+def test_a_tensors_memory_lasts_as_long_as_its_call_and_no_longer():
+    job.run(2, tensors)
+
+
+def survivors(rank):
+    before = holdings()
+    with plait.init() as comm:
+        kept, dropped = (comm.empty(1 << 20, np.uint8) for _ in range(2))
+        kept.fill(1)
+        dropped.fill(1)
+        comm.all_reduce(kept)
+        comm.barrier()
+    assert holdings()[0] == before[0] and kept.min() == 2
+    if not (child := os.fork()):
+        del kept
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0 and kept.min() == 2
+    # A second mapping of the same pages shows whether they have been given back.
+    libc = ctypes.CDLL(None)
+    libc.mremap.restype, libc.mremap.argtypes = ctypes.c_ssize_t, [ctypes.c_size_t] * 4
+    page = (dropped.ctypes.data + (1 << 19)) // mmap.PAGESIZE * mmap.PAGESIZE
+    alias = libc.mremap(page, 0, mmap.PAGESIZE, 1)
+    assert alias != -1 and ctypes.string_at(alias, 1) == b"\1"
+    del dropped
+    assert ctypes.string_at(alias, 1) == b"\0" and kept.min() == 2
+
+
+def test_a_shared_array_that_outlives_its_communicator_keeps_no_descriptor():
+    job.run(2, survivors, init=False)
