@@ -1,5 +1,9 @@
 // The collectives' signatures, and the path that all their calls take.
 
+#include <pthread.h>
+
+#include <algorithm>
+
 #include "bindings/invocation.h"
 #include "bindings/methods.h"
 
@@ -38,6 +42,38 @@ class Turn {
   bool taken_ = false;
 };
 
+// Marks a blocking collective. Two threads that are in one at once cannot know which was issued
+// first, so ranks could pair them differently, and if they look alike no check would notice.
+class Occupancy {
+ public:
+  Occupancy(nb::handle self, const Name& name) : own_{self.ptr(), pthread_self()} {
+    for (const Entry& other : entries) {
+      if (other.first == own_.first && other.second != own_.second) refuse(self, name);
+    }
+    entries.push_back(own_);
+  }
+  ~Occupancy() {
+    *std::ranges::find(entries, own_) = entries.back();
+    entries.pop_back();
+  }
+
+ private:
+  using Entry = std::pair<PyObject*, pthread_t>;
+
+  [[noreturn, gnu::cold]] static void refuse(nb::handle self, const Name& name) {
+    raise(nb::module_::import_("plait.errors").attr("PlaitError").ptr(),
+          name.text + (" was called on communicator " + shown(self.attr("_name"))) +
+              " while another thread is in a collective on it, so ranks could pair the two calls "
+              "differently. Take turns in one order, or give each thread a communicator or "
+              "process group of its own");
+  }
+
+  // Guarded by the GIL. Never destroyed: a daemon thread may be in a call as the process exits.
+  static inline std::vector<Entry>& entries = *new std::vector<Entry>;
+
+  const Entry own_;
+};
+
 enum Scalars : bool { kArraysOnly, kScalarsToo };
 
 template <const Signature& signature, void (Invocation::*prepare)(), Scalars scalars>
@@ -64,6 +100,7 @@ nb::object collective(nb::handle self, PyObject* const* values, std::size_t coun
     turn.take();
     return work;
   }
+  const Occupancy occupancy(self, signature.name);
   Operation operation;
   (Invocation(self, communicator, arguments, operation).*prepare)();
   turn.take();

@@ -28,6 +28,20 @@ POLL_FOR_EVER = """
         threading.Thread(target=poll, args=[comm.recv(x, 0, async_op=True)], daemon=True).start()
     time.sleep(0.1)
 """
+CALL_FOR_EVER = """
+    def call(step):
+        while True:
+            try: step()
+            except plait.PlaitError: pass
+    for step in (
+        lambda: comm.recv(bytearray(8), 1),
+        lambda: comm.sendrecv(x, 0, x.copy(), 0),
+        lambda: plait.init(rank=0, size=1).all_gather_object(x),
+        comm.barrier,
+    ):
+        threading.Thread(target=call, args=[step], daemon=True).start()
+    time.sleep(0.3)
+"""
 
 # What rank 0 does, what rank 1 does, the job's status, and a part of its output.
 PROGRAMS = {
@@ -44,6 +58,7 @@ PROGRAMS = {
     "a peer that wants a message": ("    comm.barrier(async_op=True)", RECEIVE, 1, "rank 0 left"),
     "a peer that wants a collective": (f"    {SEND}", "comm.barrier()", 1, "rank 0 left"),
     "daemon threads": (POLL_FOR_EVER, "time.sleep(1)", 0, ""),
+    "daemon threads in calls": (CALL_FOR_EVER, "time.sleep(1)", 0, ""),
 }
 
 

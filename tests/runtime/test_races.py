@@ -1,0 +1,88 @@
+"""Threads and signal handlers that use a communicator at the worst moment."""
+
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import plait
+from tests import job
+
+NOTHING = np.empty(0)
+
+
+def two_collectives_at_once(comm):
+    """Had the second been let in, the ranks would have added up different threads' arrays."""
+    comm.all_reduce(np.ones(1))
+    if comm.rank:
+        comm.recv(NOTHING, 0)
+        assert comm.all_reduce(np.array([10.0])) == 11
+        with pytest.raises(plait.MismatchError, match="refused"):
+            comm.all_reduce(np.array([20.0]))
+        return
+    with ThreadPoolExecutor(2) as pool:
+        calls = [pool.submit(comm.all_reduce, np.array([1.0])) for _ in range(2)]
+        deadline = time.monotonic() + 10
+        while not any(call.done() for call in calls) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        comm.send(NOTHING, 1)
+    (error,) = filter(None, (call.exception() for call in calls))
+    assert isinstance(error, plait.PlaitError) and "another thread is in a collective" in str(error)
+    with pytest.raises(plait.MismatchError):
+        comm.all_reduce(np.array([2.0]))
+
+
+def test_a_blocking_collective_is_refused_while_another_thread_is_in_one():
+    job.run(2, two_collectives_at_once)
+
+
+def first_calls(comm):
+    def use(group):
+        with group, group.split(0) as again:
+            x = np.arange(6000.0)
+            together.wait()
+            assert np.array_equal(again.all_reduce(x.copy()), 2 * x)
+            assert np.array_equal(again.all_gather(again.reduce_scatter(x)), 2 * x)
+            return again.all_gather_object(again.rank)
+
+    groups, together = [comm.split(0) for _ in range(4)], threading.Barrier(4)
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(use, groups)) == [[0, 1]] * 4
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_threads_start_and_plan_on_a_communicator_each(transport):
+    job.run(2, first_calls, env=job.TRANSPORTS[transport])
+
+
+def soon(handler):
+    signal.signal(signal.SIGALRM, lambda *_: handler())
+    signal.setitimer(signal.ITIMER_REAL, 0.1)
+
+
+def handlers(comm):
+    comm.all_reduce(np.ones(1))
+    if comm.rank:
+        comm.recv(NOTHING, 0)
+        assert [comm.all_reduce(np.array([value])) for value in (10.0, 20.0)] == [11, 22]
+    else:
+        inner = np.array([2.0])
+        soon(lambda: (comm.send(NOTHING, 1), comm.all_reduce(inner)))
+        assert comm.all_reduce(np.array([1.0])) == 11 and inner == 22
+
+    for end, text in (("close", "is closed"), ("abort", "abort")):
+        group = comm.split(0)
+        if comm.rank == 0:
+            soon(getattr(group, end))
+            with pytest.raises(plait.PlaitError, match=text):
+                group.recv(NOTHING, 1)
+        else:
+            with pytest.raises(plait.PeerLostError):
+                group.barrier()
+
+
+def test_a_signal_handler_may_use_the_communicator_that_it_interrupts(transport):
+    job.run(2, handlers, env=transport)
