@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from plait.integrations.torch import NAME
+from plait.integrations.torch.quotes import unquoting
 from plait.integrations.torch.untraced import untraced
 
 # By thread: set once the futures that its last hook asked for have run their callbacks.
@@ -28,6 +29,7 @@ _PLAIN_HOOKS = {
 
 class _Thread(threading.local):
     hook: Callable[..., Any] | None = None  # The communication hook that it is running.
+    futures = 0  # How many of Plait's its hooks have asked for.
 
 
 _this = _Thread()
@@ -37,6 +39,7 @@ def install() -> None:
     for owner, name, wrap in [
         (dist, "_register_comm_hook", _mark_hooks),
         (torch._C._distributed_c10d.Reducer, "_set_forward_pass_work_handle", _pass_work_from_cpp),
+        (torch._C._distributed_c10d.Reducer, "_delay_all_reduce", _with_own_errors),
         (DistributedDataParallel, "_register_builtin_comm_hook", _compress_in_python),
     ]:
         setattr(owner, name, wrap(getattr(owner, name)))
@@ -48,15 +51,20 @@ def note_future(
     outlast: Callable[[], None],
     settled: threading.Event,
 ) -> None:
-    """For the pending future of a collective, which DDP may be the one to ask for."""
+    """For the future of a collective, which DDP may be the one to ask for."""
     if hook := _this.hook:
+        _this.futures += 1
         if (getattr(hook, "__module__", ""), getattr(hook, "__name__", "")) not in _PLAIN_HOOKS:
             hook_callbacks.setdefault(threading.get_ident(), []).append(settled)
         wait = outlast  # A hook in Python may handle a failure itself.
     elif not caller or caller.f_code.co_name != "_engine_run_backward":
         return  # Only DDP's hook in C++ has no frame between the backward pass and here.
+    _before_ddp_waits(wait)
+
+
+def _before_ddp_waits(wait: Callable[[], None]) -> None:
+    """Its own wait is deaf to Ctrl-C, and knows no error but RuntimeError."""
     if torch._C._current_graph_task_id() >= 0:
-        # DDP's own wait follows, and is deaf to Ctrl-C and knows no error but RuntimeError.
         torch.autograd.Variable._execution_engine.queue_callback(wait)
 
 
@@ -71,10 +79,14 @@ def _mark_hooks(register: Callable[..., None]) -> Callable[..., None]:
     def registering(reducer: object, state: object, hook: Callable[..., Any]) -> None:
         def marked(*arguments: object) -> Any:
             outer, _this.hook = _this.hook, hook
+            before = _this.futures
             try:
-                return hook(*arguments)
+                future = hook(*arguments)
             finally:
                 _this.hook = outer
+            if _this.futures != before and isinstance(future, torch._C.Future):
+                _before_ddp_waits(functools.partial(unquoting, future.wait))
+            return future
 
         register(reducer, state, marked)
 
@@ -91,6 +103,11 @@ def _pass_work_from_cpp(keep: Callable[..., None]) -> Callable[..., None]:
         keep(reducer, from_future(work.get_future()) if ours else work, *rest)
 
     return passing
+
+
+def _with_own_errors(reduce: Callable[..., None]) -> Callable[..., None]:
+    """In the first step of a static graph, this one call reduces all buckets and waits for them."""
+    return lambda reducer: unquoting(reduce, reducer)
 
 
 def _compress_in_python(register: Callable[..., None]) -> Callable[..., None]:

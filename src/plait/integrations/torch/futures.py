@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from plait.integrations.torch import ddp, threads
+from plait.integrations.torch import ddp, quotes, threads
 from plait.integrations.torch.operations import Handle
 
 Future = torch.futures.Future[Any]
@@ -49,19 +49,19 @@ def make_future(
     # `set_exception` leaves the C++ future holding the error as its value, on which DDP crashes.
     # Only a callback that raises fails a future for both languages.
     gate: Future = torch.futures.Future()
-    future = gate.then(lambda _: result())
+    future = gate.then(lambda _: quotes.remembering(result))
     settled = threading.Event()
 
     def settle() -> None:
         gate.set_result(None)
         settled.set()
 
-    if handle.done():
-        settle()
-        return future
     if number is not None:
         ddp.note_future(sys._getframe(1).f_back, handle.wait, partial(_outlast, handle), settled)
-    watcher.watch(handle, number, settle)
+    if handle.done():
+        settle()
+    else:
+        watcher.watch(handle, number, settle)
     return future
 
 
