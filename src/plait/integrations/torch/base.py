@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.constants import default_pg_timeout
 
 from plait import PlaitError
-from plait.integrations.torch import NAME
+from plait.integrations.torch import NAME, threads
 from plait.integrations.torch.options import seconds
 from plait.integrations.torch.untraced import untraced
 from plait.runtime.settings import read_settings
@@ -43,9 +43,11 @@ class BaseGroup(dist.ProcessGroup):
         except PlaitError as error:
             # Raising would stop PyTorch halfway through its groups, unable to start new ones.
             logging.getLogger(__name__).error("A call left pending has failed: %s", error)
+        threads.dismiss()
 
     def abort(self) -> None:
         self._comm.abort()
+        self.shutdown()  # PyTorch forgets a group that it has aborted, and never shuts it down.
 
     # PyTorch keeps the rest in an inner back end, which a group written in Python cannot have.
 

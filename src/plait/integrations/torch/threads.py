@@ -19,9 +19,10 @@ _IDLE_SECONDS = 10.0
 
 class _Pool:
     def __init__(self) -> None:
-        self._jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._changed = threading.Condition()
         self._threads = self._unfinished = 0
+        self._dismissed = False  # Until the next job, no thread stays idle.
 
     def start(self, job: Callable[[], object]) -> None:
         with self._changed:
@@ -29,6 +30,7 @@ class _Pool:
                 threading.Thread(target=self._serve, name="plait-future", daemon=True).start()
                 self._threads += 1
             self._unfinished += 1
+            self._dismissed = False
         self._jobs.put(job)
 
     def _serve(self) -> None:
@@ -36,6 +38,8 @@ class _Pool:
             try:
                 job = self._jobs.get(timeout=_IDLE_SECONDS)
             except Empty:
+                job = None
+            if job is None:
                 with self._changed:
                     if self._threads > self._unfinished:
                         self._threads -= 1
@@ -46,6 +50,14 @@ class _Pool:
             with self._changed:
                 self._unfinished -= 1
                 self._changed.notify_all()
+                if self._dismissed:
+                    self._jobs.put(None)
+
+    def dismiss(self) -> None:
+        with self._changed:
+            self._dismissed = True
+            for _ in range(self._threads - self._unfinished):
+                self._jobs.put(None)
 
     def drain(self) -> None:
         """A thread that is inside PyTorch when the interpreter stops would abort the process."""
@@ -56,6 +68,11 @@ class _Pool:
 def start(job: Callable[[], object]) -> None:
     """`job` must not raise."""
     _pool.start(job)
+
+
+def dismiss() -> None:
+    """End the threads as they fall idle. Later jobs get new ones."""
+    _pool.dismiss()
 
 
 def _reset() -> None:

@@ -1,0 +1,97 @@
+"""Threads, children and freed tensors under `torch.distributed`."""
+
+import os
+import signal
+import threading
+import time
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+import plait
+from tests.cli.shell import wait_until
+from tests.integrations.tensors import total
+from tests.runtime.test_concurrency import holdings
+from tests.runtime.test_freeing import BYTES
+
+
+def storage_freed_in_flight(rank, size):
+    x, parts = torch.ones(BYTES // 4), [torch.empty(BYTES // 4) for _ in range(size)]
+    if rank:
+        dist.recv(torch.empty(0), 0)
+    works = [dist.all_gather(parts, x, async_op=True), dist.all_reduce(x, async_op=True)]
+    if rank == 0:
+        for tensor in (x, *parts):
+            tensor.untyped_storage().resize_(0)
+        dist.send(torch.empty(0), 1)
+    assert all(work.wait() for work in works)
+    assert rank == 0 or (x.eq(size).all() and all(part.eq(1).all() for part in parts))
+
+
+def two_threads_at_once(rank, size):
+    group = dist.new_group()
+    if rank == 0:
+        with ThreadPoolExecutor(2) as pool:
+            done, _ = wait([pool.submit(total, 1, group) for _ in range(2)], 10, FIRST_COMPLETED)
+            group.abort()
+        with pytest.raises(plait.PlaitError, match="another thread is in a collective"):
+            done.pop().result()
+    dist.barrier()
+
+
+def nothing_outlives_a_group(rank, size):
+    def futures_threads():
+        return [thread for thread in threading.enumerate() if thread.name == "plait-future"]
+
+    for end in (dist.destroy_process_group, dist.distributed_c10d._abort_process_group):
+        before, group = holdings(), dist.new_group()
+        if rank:
+            dist.recv(torch.empty(0), 0)
+        future = dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future()
+        if rank == 0:
+            assert futures_threads()
+            dist.send(torch.empty(0), 1)
+        future.wait()
+        dist.barrier()
+        end(group)
+        wait_until(lambda: not futures_threads(), 5)
+        assert holdings()[0] == before[0]
+
+
+def killed_with_loaders(rank, size):
+    dist.destroy_process_group()
+    if rank == 1 and (child := os.fork()):
+        assert os.waitpid(child, 0)[1] == signal.SIGKILL
+        wait_until(Path("noticed").exists, 30)
+        for worker in Path("workers").read_text().split():
+            with suppress(ProcessLookupError):
+                os.kill(int(worker), signal.SIGKILL)
+        return
+    dist.init_process_group("plait", store=dist.FileStore("lost", -1), rank=rank, world_size=size)
+    dist.barrier(async_op=True).wait()
+    if rank == 1:
+        loader = iter(DataLoader(range(99), num_workers=2, multiprocessing_context="fork"))
+        Path("workers").write_text(" ".join(str(worker.pid) for worker in loader._workers))
+        next(loader)
+    dist.barrier()
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    start = time.monotonic()
+    with pytest.raises(plait.PeerLostError) as caught:
+        total(1)
+    # A worker looks for its parent every 5 s.
+    assert caught.value.ranks == [1] and time.monotonic() - start < 2
+    Path("noticed").touch()
+
+
+def test_hygiene(on_ranks):
+    on_ranks(
+        2,
+        *(nothing_outlives_a_group, storage_freed_in_flight, two_threads_at_once),
+        killed_with_loaders,
+    )
