@@ -185,8 +185,9 @@ def bad_arguments(rank, size):
 def a_sleeping_rank(rank, size):
     group = dist.new_group(timeout=timedelta(seconds=2))
     if rank == 0:
-        with pytest.raises(plait.StallError, match="waited 2 s for rank 1"):
+        with pytest.raises(plait.StallError, match="waited 2 s for rank 1") as caught:
             total(1, group)
+        assert caught.value.ranks == [1]
     dist.barrier()
 
 

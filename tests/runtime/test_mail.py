@@ -94,6 +94,18 @@ def test_send_to_self(alone):
     assert alone.recv(out) == 0 and out.all() and send.wait() is None
 
 
+def batch_with_self(comm):
+    for length in LENGTHS:
+        out, peers = np.zeros((2, length), int), range(2)
+        batch = [comm.send(np.full(length, comm.rank + 1), peer, async_op=True) for peer in peers]
+        batch += [comm.recv(out[peer], peer, async_op=True) for peer in peers]
+        assert [work.wait() for work in batch] == [None, None, 0, 1] and (out.T == [1, 2]).all()
+
+
+def test_a_batch_may_include_ones_own_rank():
+    job.run(2, batch_with_self)
+
+
 def send_and_exit(comm, length):
     if comm.rank == 0:
         comm.send(np.arange(length), 1, async_op=True)

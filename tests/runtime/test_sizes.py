@@ -5,6 +5,7 @@ import errno
 import os
 import platform
 import struct
+import time
 
 import numpy as np
 import pytest
@@ -52,12 +53,17 @@ def back_to_back(rank):
         # Small integers are what flags look like, so stale payloads would pass for them.
         x = np.full([1, 7, 8, 100, 513, 3000][turn % 6], turn + rank, np.uint64)
         assert (comm.all_reduce(x) == 2 * turn + 1).all()
-        assert (comm.broadcast(x[: turn % 50] + rank, root=turn // 100 % 2) >= 2 * turn + 1).all()
+        root = turn // 100 % 2
+        assert (comm.broadcast(x[: turn % 50] + rank, root) == 2 * turn + 1 + root).all()
 
 
 @pytest.mark.parametrize("protocol", ["", "ll", "ll128", "simple"])
 def test_calls_back_to_back_past_32_bits(protocol):
     job.run(2, back_to_back, init=False, env={"PLAIT_PROTOCOL": protocol})
+
+
+def test_calls_back_to_back_past_32_bits_over_tcp():
+    job.run(2, back_to_back, init=False, env=job.TCP)
 
 
 def past_four_gibibytes(comm):
@@ -107,6 +113,21 @@ def without_pulling(rank):
 
 def test_staging_serves_where_process_vm_readv_is_denied():
     job.run(2, without_pulling, init=False)
+
+
+def on_two_cores(rank):
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    comm, x = plait.init(), np.zeros(8)
+    comm.all_reduce(x)
+    before = time.process_time()
+    for _ in range(200):
+        comm.all_reduce(x)
+    return (time.process_time() - before) / 200
+
+
+def test_five_ranks_on_two_cores_do_not_spin():
+    """A rank that spun would use up its time slice, a millisecond or more, in most calls."""
+    assert np.mean(job.run(5, on_two_cores, init=False)) < 300e-6
 
 
 def named_segments(comm):

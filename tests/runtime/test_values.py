@@ -54,6 +54,17 @@ def test_narrow_types_round_once(transport):
     job.run(5, narrow_sums, env=transport)
 
 
+def unusual_numbers(comm):
+    for dtype in ("i2", "u2", "u4", "u8", ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2):
+        for count in (3, 100_000):
+            x = np.full(count, comm.rank + 1, dtype)
+            assert (comm.broadcast(x.copy(), 1) == 2).all() and (comm.all_reduce(x) == 3).all()
+
+
+def test_unusual_numeric_types_move_and_reduce():
+    job.run(2, unusual_numbers)
+
+
 def types_that_only_move(comm):
     record = np.dtype([("id", "i2"), ("name", "S5")])
     for dtype in (record, "datetime64[ns]", ">f4", "U3", ml_dtypes.float8_e8m0fnu):
