@@ -1,0 +1,83 @@
+"""Make, use and close 1,000 communicators, and show what each rank holds after 100 and after all.
+
+    python benchmarks/churn.py
+    python benchmarks/churn.py --ways split --transports fabric --count 5000
+
+The exit status is 1 if anything grows, and 2 if a job fails.
+"""
+
+import argparse
+import json
+import sys
+from itertools import product
+
+from command import open_console, run
+from jobs import Job, JobError, direct
+from report import Figure, Result, show_figures, show_table
+
+WAYS = ["init", "split", "new_group"]
+COUNTED = ["descriptors", "threads", "mappings"]
+KIB = 1 << 10
+
+# Allocators take and return memory in pieces of up to this, and map each of the largest apart.
+SLACK_KIB, SLACK_MAPPINGS = 1024, 4
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--ways", nargs="+", choices=WAYS, default=WAYS, help="new_group is PyTorch's")
+    add("--transports", nargs="+", choices=["shm", "tcp", "fabric"], default=["shm", "tcp"])
+    add("--ranks", type=int, default=2)
+    add("--count", type=int, default=1000, help="the first look comes after a tenth of these")
+    add("--json", action="store_true", help="JSON on standard output, tables on standard error")
+    return parser.parse_args()
+
+
+def measure(options: argparse.Namespace) -> Result:
+    early, rows, samples = options.count // 10, [], {}
+    growth = dict.fromkeys(["bytes", *COUNTED], 0)
+    for way, transport in product(options.ways, options.transports):
+        name, launchers = (
+            f"{way}, {transport}",
+            direct(options.ranks, {"PLAIT_TRANSPORT": transport}),
+        )
+        with Job(name, options.ranks, ["churn", way], launchers) as job:
+            samples[name] = [job.ask("churn", count) for count in (early, options.count - early)]
+        for rank, (before, after) in enumerate(zip(*samples[name], strict=True)):
+            growth = {key: max(most, after[key] - before[key]) for key, most in growth.items()}
+            memory = f"{before['bytes'] // KIB:,} to {after['bytes'] // KIB:,}"
+            rows.append([name, rank, memory, *(f"{before[k]} to {after[k]}" for k in COUNTED)])
+    return Result(
+        f"Held after {early:,} and after {options.count:,} communicators",
+        ["Made by", "Rank", "Resident KiB", *map(str.capitalize, COUNTED)],
+        rows,
+        [
+            Figure("Growth of resident memory", growth["bytes"] / KIB, "at most", SLACK_KIB, "KiB"),
+            Figure("Growth of descriptors", growth["descriptors"], "at most", 0),
+            Figure("Growth of threads", growth["threads"], "at most", 0),
+            Figure("Growth of mappings", growth["mappings"], "at most", SLACK_MAPPINGS),
+        ],
+        samples,
+    )
+
+
+def main() -> int:
+    options = parse()
+    console = open_console(options)
+    try:
+        result = measure(options)
+    except JobError as error:
+        print(error, file=sys.stderr)
+        return 2
+    show_table(console, result.title, result.columns, result.rows)
+    show_figures(console, result.figures)
+    if options.json:
+        print(json.dumps(result.as_json()))
+    return int(not all(figure.met for figure in result.figures))
+
+
+if __name__ == "__main__":
+    run(main)
