@@ -14,6 +14,7 @@ import subprocess
 import unittest
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 DEADLINE = 60
@@ -120,6 +121,10 @@ class Cluster:
         if network:
             return replace(network, holder=holder, contained=True)
         return self._plug(Place(holder, number, contained=True), 1, None)
+
+    def unplugging(self, place, state="down", interface=0):
+        """A function, which any process may call, that sets the switch's port for a place."""
+        return partial(self.switch.configure, f"ip link set port{place.number}-{interface} {state}")
 
     def _hold(self, command, name, setup=()):
         naming = f"printf %s {shlex.quote(name)} > /proc/sys/kernel/hostname"

@@ -1,5 +1,6 @@
 """Runs a test's function on real processes, under a deadline, and leaves none behind."""
 
+import ctypes
 import multiprocessing
 import os
 import signal
@@ -35,6 +36,11 @@ TRANSPORTS = {"shm": SHM, "tcp": TCP, "fabric": FABRIC, "mixed": two_hosts}
 def pull_regardless():
     """For a rank before `init`: use process_vm_readv wherever it is allowed, even if it is slow."""
     plait._native.pulling_pays = lambda: True
+
+
+def hold_the_gil(seconds):
+    """For a rank: be as busy as a long call into a library that lets no Python run."""
+    ctypes.PyDLL(None).usleep(int(seconds * 1e6))
 
 
 @contextmanager

@@ -5,6 +5,8 @@
 
 #include <cmath>
 
+#include "bindings/control.h"
+
 namespace plait {
 
 namespace {
@@ -14,9 +16,6 @@ constexpr std::uint64_t kBriefBytes = 64 * 1024;
 
 // A signal that comes while the waiter is not asleep is noticed this late at most.
 constexpr Duration kSignalCheck = 50ms;
-
-constexpr const char* kFailureNames[] = {"mismatch", "lost",   "stall",
-                                         "aborted",  "broken", "closed"};
 
 bool is_done(const Request& request) {
   return request.state.load(std::memory_order_acquire) == Request::State::done;
@@ -41,13 +40,14 @@ Work::Work(nb::handle communicator, std::vector<std::unique_ptr<Operation>> oper
 
 bool Work::done() {
   Communicator& communicator = Communicator::of(communicator_);
-  communicator.engine(communicator_);
+  Engine& engine = communicator.engine(communicator_);
   bool ended = true;
   for (const auto& operation : operations_) {
     operation->request.wanted = true;
     ended &= operation->request.ended();
   }
   if (succeeded()) communicator.forget(*this);
+  if (!ended && engine.claim_warning()) call_python(communicator_.attr("_warn"));
   return ended;
 }
 
@@ -200,6 +200,7 @@ bool Communicator::await(nb::handle self, Request& request, Time deadline) {
     if (request.ended()) break;
     if (PyErr_CheckSignals()) throw nb::python_error();
     if (Clock::now() >= deadline) return false;
+    if (engine.claim_warning()) call_python(self.attr("_warn"));
   }
   if (!is_done(request)) raise_if_failed(self);
   return true;
@@ -218,8 +219,16 @@ void Communicator::raise_if_failed(nb::handle self) {
   const Failure* failure = engine(self).failure();
   if (!failure) return;
   failure_known_ = true;
-  raise_error(call_python(self.attr("_error"), kFailureNames[static_cast<int>(failure->kind)],
-                          failure->subject, failure->ranks, failure->calls, failure->detail));
+  raise_failure(self, *failure);
+}
+
+void Communicator::raise_failure(nb::handle self, const Failure& failure) {
+  nb::list calls;
+  for (const std::string& call : failure.calls) calls.append(lenient(call));
+  // Copies: the error may outlive the engine.
+  const nb::object positions = nb::cast(failure.positions, nb::rv_policy::copy);
+  raise_error(call_python(self.attr("_error"), name_of(failure.kind), failure.subject,
+                          failure.ranks, calls, lenient(failure.detail), positions));
 }
 
 void Communicator::forget(Work& work) {
@@ -262,11 +271,11 @@ nb::object Communicator::empty(nb::handle self, std::size_t bytes) {
   return array;
 }
 
-void Communicator::abort(nb::handle self, std::string why) {
+void Communicator::abort(nb::handle self, std::string why, Request::Kind kind) {
   Engine& engine = this->engine(self);
   failure_known_ = true;
   Failure reason{.kind = Failure::Kind::aborted, .ranks = {rank}, .detail = std::move(why)};
-  without_gil([&] { engine.abort(std::move(reason)); });
+  without_gil([&] { engine.abort(std::move(reason), kind); });
 }
 
 // Only finished work is shown to the collector, so a cycle stays alive while the engine uses it.

@@ -82,7 +82,7 @@ class Communicator {
   void forget(Work&);
 
   nb::object empty(nb::handle self, std::size_t bytes);
-  void abort(nb::handle self, std::string why);
+  void abort(nb::handle self, std::string why, Request::Kind = Request::Kind::stop);
 
   // The steps of closing. `leave` returns the work that peers still count on.
   nb::list leave(nb::handle self, bool at_exit);
@@ -93,6 +93,8 @@ class Communicator {
   static int clear(PyObject*);
 
   [[noreturn]] static void raise_error(nb::handle error);
+  [[noreturn]] static void raise_failure(nb::handle self, const Failure&);
+  void raise_if_failed(nb::handle self);
 
   const int rank, size;
   bool ignores_shapes = false;  // Every array counts as flat, and its rows are its elements.
@@ -101,7 +103,6 @@ class Communicator {
  private:
   void await_or_abort(nb::handle self, Request&);
   void order(nb::handle self, Request::Kind);
-  void raise_if_failed(nb::handle self);
   void forget_finished();
 
   const unsigned depth_ = fork_depth;

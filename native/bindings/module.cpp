@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <nanobind/stl/string.h>
 
+#include "bindings/control.h"
 #include "bindings/fabric.h"
 #include "bindings/methods.h"
 #include "bindings/torch_options.h"
@@ -38,7 +39,8 @@ Route read_route(nb::handle record, const Layout& layout) {
 
 void construct(Communicator* self, int rank, nb::list records, nb::bytes secret, nb::list listening,
                nb::handle fabric, std::size_t buffer_bytes, double timeout, bool crowded,
-               std::uint16_t epoch, std::uint64_t first_sequence) {
+               std::uint16_t epoch, std::uint64_t first_sequence, double heartbeat_timeout,
+               std::string name, std::string desk) {
   const Layout layout{static_cast<int>(records.size()), buffer_bytes};
   std::vector<Route> routes;
   std::vector<Descriptor> links, listeners;
@@ -49,10 +51,11 @@ void construct(Communicator* self, int rank, nb::list records, nb::bytes secret,
     routes.push_back(read_route(record, layout));
     links.push_back(duplicate(record.attr("link")));
   }
-  new (self)
-      Communicator(std::make_unique<Wiring>(rank, std::move(routes), key, std::move(listeners),
-                                            share_fabric(fabric)),
-                   std::move(links), {from_seconds(timeout), crowded, epoch, first_sequence});
+  new (self) Communicator(std::make_unique<Wiring>(rank, std::move(routes), key,
+                                                   std::move(listeners), share_fabric(fabric)),
+                          std::move(links),
+                          {from_seconds(timeout), crowded, epoch, first_sequence,
+                           from_seconds(heartbeat_timeout), std::move(name), std::move(desk)});
 }
 
 nb::object read_memory(pid_t pid, std::uint64_t address, std::size_t bytes) {
@@ -105,7 +108,8 @@ NB_MODULE(_native, module) {
       nb::class_<Communicator>(module, "Communicator", nb::type_slots(communicator_slots))
           .def("__init__", construct, nb::arg("rank"), nb::arg("routes"), nb::arg("key"),
                nb::arg("listeners"), nb::arg("fabric").none(), nb::arg("buffer_bytes"),
-               nb::arg("timeout"), nb::arg("crowded"), nb::arg("epoch"), nb::arg("first_sequence"))
+               nb::arg("timeout"), nb::arg("crowded"), nb::arg("epoch"), nb::arg("first_sequence"),
+               nb::arg("heartbeat_timeout"), nb::arg("name"), nb::arg("desk"))
           .def_ro("rank", &Communicator::rank)
           .def_ro("size", &Communicator::size)
           .def_rw("_ignores_shapes", &Communicator::ignores_shapes)
@@ -117,6 +121,10 @@ NB_MODULE(_native, module) {
                             std::size_t bytes) { return self.p->empty(self.h, bytes); })
           .def("_abort", [](nb::pointer_and_handle<Communicator> self,
                             std::string why) { self.p->abort(self.h, std::move(why)); })
+          .def("_revoke",
+               [](nb::pointer_and_handle<Communicator> self) {
+                 self.p->abort(self.h, "it called shrink()", Request::Kind::revoke);
+               })
           .def("_leave", [](nb::pointer_and_handle<Communicator> self,
                             bool at_exit) { return self.p->leave(self.h, at_exit); })
           .def("_audit", [](nb::pointer_and_handle<Communicator> self) { self.p->audit(self.h); })
@@ -124,6 +132,7 @@ NB_MODULE(_native, module) {
           .def("_refuse", [](nb::pointer_and_handle<Communicator> self, const std::string& name) {
             self.p->engine(self.h).refuse(intern(name));
           });
+  define_control(module, type);
   for (const auto methods : {collective_methods(), mail_methods()}) {
     for (PyMethodDef& method : methods) {
       auto* raw = reinterpret_cast<PyTypeObject*>(type.ptr());

@@ -18,14 +18,14 @@ constexpr Duration kReview = 10ms;
 }  // namespace
 
 Driver::Driver(Host& host, std::unique_ptr<Wiring> wiring, std::vector<Descriptor> links,
-               std::uint16_t epoch, std::uint64_t first_sequence)
+               const Settings& settings)
     : host_(host),
       wiring_(std::move(wiring)),
-      control_(*wiring_, std::move(links), [&host](auto subject) { return host.report(subject); }),
-      watchdog_(control_, wiring_->rank, [&host](auto subject) { return host.report(subject); }),
-      runner_(epoch),
-      mailbox_(*wiring_, epoch, [&host](Request& request) { host.finish(request); }),
-      unfinished_from_(first_sequence) {}
+      control_(*wiring_, std::move(links), host, settings),
+      watchdog_(control_, host, *wiring_),
+      runner_(settings.epoch),
+      mailbox_(*wiring_, settings.epoch, [&host](Request& request) { host.finish(request); }),
+      unfinished_from_(settings.first_sequence) {}
 
 template <typename Body>
 inline void Driver::guarded(Body body) {
@@ -51,13 +51,13 @@ void Driver::start(Request& request) {
     if (!running_) guarded([&] { start_next(); });
     return;
   }
-  if (request.kind == Request::Kind::send && !running_ && control_.has_failure()) {
-    adopt_peer_failure();
-  }
+  if (request.kind == Request::Kind::stop) fail(*request.reason);
+  if (request.kind == Request::Kind::revoke) revoke(*request.reason);
+  if (!running_ && control_.has_failure()) hear_of_failure(request);
   if (failure_) return waiting_.push(request);
   if (request.kind == Request::Kind::audit) return audit(request);
   if (request.kind != Request::Kind::leave) return guarded([&] { mailbox_.start(request); });
-  mailbox_.leave(host_.report(0).issued);
+  mailbox_.leave(host_.position().issued);
   host_.finish(request);
 }
 
@@ -74,10 +74,25 @@ void Driver::adopt_peer_failure() {
   fail(*watchdog_.peer_failure());
 }
 
+// What a peer sent before it was lost may still be received. After a mismatch nothing may.
+void Driver::hear_of_failure(const Request& request) {
+  watchdog_.refresh();
+  const Failure& reported = *watchdog_.peer_failure();
+  const bool mismatch = reported.kind == Failure::Kind::mismatch;
+  if (request.kind == Request::Kind::send || (request.kind == Request::Kind::receive && mismatch)) {
+    fail(reported);
+  }
+}
+
+void Driver::revoke(const Failure& reason) {
+  watchdog_.refresh();
+  fail(watchdog_.peer_failure().value_or(watchdog_.known_loss().value_or(reason)));
+}
+
 // A rank that only had to send has checked nothing, and has no later call in which it would.
 void Driver::audit(Request& request) {
   if (running_ || audit_) return host_.finish(request);
-  const std::uint64_t issued = host_.report(0).issued;
+  const std::uint64_t issued = host_.position().issued;
   watchdog_.refresh();
   const std::optional<Failure>& reported = watchdog_.peer_failure();
   if (reported && reported->kind == Failure::Kind::mismatch && reported->subject <= issued) {
@@ -137,8 +152,13 @@ bool Driver::wait(const Patience& patience, Time now, Time until) {
 void Driver::review(Time now) {
   next_review_ = now + kReview;
   survey();
-  if (failure_) return;
-  if (auto failure = watchdog_.judge(standstill(false), now)) fail(std::move(*failure));
+  if (!failure_) judge(false, now);
+}
+
+void Driver::judge(bool mail_is_drained, Time now) {
+  std::optional<Failure> failure = watchdog_.judge(standstill(mail_is_drained), now);
+  host_.note_wait(watchdog_.wait());
+  if (failure) fail(std::move(*failure));
 }
 
 bool Driver::sleep(Time until) {
@@ -150,10 +170,8 @@ bool Driver::sleep(Time until) {
     survey();
     if (pass(true) || failure_) break;
     const Time now = Clock::now();
-    if (std::optional<Failure> failure = watchdog_.judge(standstill(true), now)) {
-      fail(std::move(*failure));
-      break;
-    }
+    judge(true, now);
+    if (failure_) break;
     fds_.assign({{doorbell.get(), POLLIN, 0}});
     for (const Endpoint* end : blockers_) end->watch(fds_);
     for (const Endpoint* end : mail_receivers_) end->watch(fds_);

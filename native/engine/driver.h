@@ -3,7 +3,6 @@
 // A single thread at a time may use it. Engine decides which.
 #pragma once
 
-#include <functional>
 #include <optional>
 
 #include "engine/mailbox.h"
@@ -20,17 +19,16 @@ struct Patience {
 class Driver {
  public:
   // The driver's ties to the threads that make requests.
-  class Host {
+  class Host : public Witness {
    public:
     virtual void finish(Request&) = 0;
-    virtual Report report(std::uint64_t subject) = 0;
+    virtual void note_wait(const Wait&) = 0;
 
    protected:
     ~Host() = default;
   };
 
-  Driver(Host&, std::unique_ptr<Wiring>, std::vector<Descriptor> links, std::uint16_t epoch,
-         std::uint64_t first_sequence);
+  Driver(Host&, std::unique_ptr<Wiring>, std::vector<Descriptor> links, const Settings&);
 
   void start(Request&);
 
@@ -53,6 +51,7 @@ class Driver {
   bool idle() const { return !running_ && !audit_ && mailbox_.requests().empty(); }
   const std::optional<Failure>& failure() const { return failure_; }
   Wiring& wiring() const { return *wiring_; }
+  Control& control() { return control_; }  // For any thread.
 
   // The ranks that the running collective is waiting for.
   std::vector<int> laggards();
@@ -66,6 +65,9 @@ class Driver {
   Standstill standstill(bool mail_is_drained);
   void audit(Request&);
   void adopt_peer_failure();
+  void hear_of_failure(const Request&);
+  void revoke(const Failure& reason);
+  void judge(bool mail_is_drained, Time now);
   void review(Time now);
   bool sleep(Time until);
 

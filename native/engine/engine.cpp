@@ -12,6 +12,8 @@ constexpr Patience kWithOwnCore{20us, 2ms}, kCrowded{0us, 500us};
 // The progress thread shares a core with the caller's computation.
 constexpr Patience kInBackground{0us, 20us};
 
+constexpr std::size_t kHistory = 64;  // Calls that `plait status` can show.
+
 // Passes between two looks at the clock, which costs more than a pass that finds nothing.
 constexpr unsigned kPassesPerLook = 32;
 
@@ -20,11 +22,14 @@ constexpr unsigned kPassesPerLook = 32;
 Engine::Engine(std::unique_ptr<Wiring> wiring, std::vector<Descriptor> links,
                const Settings& settings)
     : patience_(settings.crowded ? kCrowded : kWithOwnCore),
+      rank_(wiring->rank),
+      shown_issued_(wiring->own().status().issued),
       timeout_(settings.timeout),
       journal_(settings.first_sequence) {
+  shown_issued_.store(journal_.issued(), std::memory_order_relaxed);
   // Last, because the control thread may ask for a report at once.
   driver_ = std::make_unique<Driver>(static_cast<Host&>(*this), std::move(wiring), std::move(links),
-                                     settings.epoch, settings.first_sequence);
+                                     settings);
 }
 
 Engine::~Engine() { close(); }
@@ -40,7 +45,11 @@ inline bool Engine::issue(Request& request) {
     return false;
   }
   request.timeout = timeout_;
-  if (request.kind == Request::Kind::collective) request.sequence = journal_.add(request.call);
+  if (request.kind == Request::Kind::collective) [[likely]] {
+    shown_issued_.store(request.sequence = journal_.add(request.call), std::memory_order_relaxed);
+  } else if (request.kind <= Request::Kind::receive) {
+    journal_.add_mail(request);
+  }
   return true;
 }
 
@@ -52,7 +61,11 @@ void Engine::enqueue(Request& request) {
 
 void Engine::refuse(const Name& name) {
   std::lock_guard lock(mutex_);
-  journal_.add({.digest = name.digest, .name = &name, .shape = {}});
+  if (failure_) return;
+  const std::uint64_t sequence = journal_.add({.digest = name.digest, .name = &name, .shape = {}});
+  shown_issued_.store(sequence, std::memory_order_relaxed);
+  std::uint64_t before = sequence - 1;
+  journal_.finished.compare_exchange_strong(before, sequence, std::memory_order_relaxed);
 }
 
 void Engine::set_timeout(Duration timeout) {
@@ -158,10 +171,7 @@ void Engine::take_requests() {
   Queue requests = std::exchange(incoming_, {});
   has_incoming_.store(false, std::memory_order_relaxed);
   lock.unlock();
-  while (Request* request = requests.pop()) {
-    if (request->kind == Request::Kind::stop) driver_->fail(*request->reason);
-    driver_->start(*request);
-  }
+  while (Request* request = requests.pop()) driver_->start(*request);
 }
 
 void Engine::serve_in_background() {
@@ -195,6 +205,7 @@ inline void Engine::step_down() {
 
 void Engine::settle() {
   failure_ = driver_->failure();
+  journal_.note_wait(nullptr);
   std::vector<Request*> requests = driver_->abandon();
   while (Request* request = incoming_.pop()) requests.push_back(request);
   for (Request* request : requests) {
@@ -204,6 +215,9 @@ void Engine::settle() {
 }
 
 void Engine::finish(Request& request) {
+  if (&request == journal_.still()) [[unlikely]] {
+    note_wait({});
+  }
   if (request.in_background) --in_background_;
   if (request.kind == Request::Kind::collective) {
     journal_.finished.store(request.sequence, std::memory_order_relaxed);
@@ -215,21 +229,37 @@ void Engine::finish(Request& request) {
   if (followers_.load(std::memory_order_relaxed)) followers_wake_.notify_all();
 }
 
-Report Engine::report(std::uint64_t subject) {
-  std::unique_lock lock(mutex_);
-  Report report{subject, journal_.issued(), 0, {}};
-  const Call* found = journal_.find(subject);
-  if (!found) return report;
-  const Call call = *found;
-  lock.unlock();
-  report.digest = call.digest;
-  report.call = describe(call);
-  return report;
+void Engine::note_wait(const Wait& wait) {
+  if (!wait.request && !journal_.still()) return;
+  std::lock_guard lock(mutex_);
+  journal_.note_wait(wait.request, wait.since, wait.blockers);
 }
 
-void Engine::abort(Failure reason) {
+bool Engine::claim_warning() {
+  std::lock_guard lock(mutex_);
+  return journal_.claim_warning(rank_ == 0);
+}
+
+Record Engine::record(std::uint64_t subject) {
+  std::lock_guard lock(mutex_);
+  return journal_.record(subject);
+}
+
+Position Engine::position() {
+  std::lock_guard lock(mutex_);
+  Position position = journal_.position();
+  if (failure_) position.failure = name_of(failure_->kind);
+  return position;
+}
+
+std::vector<std::string> Engine::history() {
+  std::lock_guard lock(mutex_);
+  return journal_.history(kHistory);
+}
+
+void Engine::abort(Failure reason, Request::Kind kind) {
   Request stop;
-  stop.kind = Request::Kind::stop;
+  stop.kind = kind;
   stop.reason = &reason;
   submit(stop);
   while (!wait(stop, Clock::now() + 1s)) {
@@ -239,10 +269,12 @@ void Engine::abort(Failure reason) {
 void Engine::close() {
   abort({.kind = Failure::Kind::closed});
   // From here on nothing is issued, so no thread drives or touches the driver.
+  std::unique_lock closing(closing_);
   std::unique_lock lock(mutex_);
   std::thread background = std::move(background_);
   std::unique_ptr<Driver> driver = std::move(driver_);
   lock.unlock();
+  closing.unlock();
   if (background.joinable()) background.join();
 }
 

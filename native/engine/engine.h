@@ -13,13 +13,6 @@
 
 namespace plait {
 
-struct Settings {
-  Duration timeout;
-  bool crowded;  // Ranks outnumber cores.
-  std::uint16_t epoch;
-  std::uint64_t first_sequence;
-};
-
 class Engine final : Driver::Host {
  public:
   Engine(std::unique_ptr<Wiring>, std::vector<Descriptor> links, const Settings&);
@@ -48,16 +41,30 @@ class Engine final : Driver::Host {
   void set_timeout(Duration);
 
   // Ends every request. Closing also lets go of threads, descriptors and mappings.
-  void abort(Failure);
+  void abort(Failure, Request::Kind = Request::Kind::stop);
   void close();
 
   // The first is set once any request has failed, and never changes after.
   const Failure* failure();
   std::vector<int> laggards();
 
+  // See Journal::claim_warning.
+  bool claim_warning();
+
+  // Calls `body` with the links' control, which outlasts a failure. False once closed.
+  template <typename Body>
+  bool with_control(Body body) {
+    std::lock_guard lock(closing_);
+    if (driver_) body(driver_->control());
+    return driver_ != nullptr;
+  }
+
  private:
   void finish(Request&) override;
-  Report report(std::uint64_t subject) override;
+  void note_wait(const Wait&) override;
+  Record record(std::uint64_t subject) override;
+  Position position() override;
+  std::vector<std::string> history() override;
 
   // These need the mutex.
   bool issue(Request&);
@@ -72,6 +79,10 @@ class Engine final : Driver::Host {
   void serve_in_background();
 
   const Patience patience_;
+  const int rank_;
+  Flag& shown_issued_;  // For peers on this host. It goes with the driver.
+  // Keeps the driver alive. It is not `mutex_`, under which the control thread's cannot be taken.
+  std::mutex closing_;
   std::unique_ptr<Driver> driver_;  // Null once closed.
   const Request* goal_ = nullptr;   // The request that the driving thread waits for.
 

@@ -5,24 +5,54 @@
 #include <optional>
 #include <string>
 #include <variant>
+#include <vector>
 
+#include "engine/position.h"
 #include "engine/request.h"
 
 namespace plait {
 
-// Asks for a Report on the collective of this number.
+// Asks for a Report on the collective of this number, or on none. It is the heartbeat too.
 struct Probe {
   std::uint64_t subject = 0;
 };
 
-struct Report {
+struct Record {
   std::uint64_t subject = 0;
-  std::uint64_t issued = 0;  // The number of the rank's latest call.
   std::uint64_t digest = 0;
   std::string call;  // Empty if the rank has not made that call, or no longer knows it.
 };
 
-using Frame = std::variant<Probe, Report, Failure>;
+struct Report {
+  Record record;
+  Position position;
+};
+
+// The last frame of a rank that closes: the answers to the probes that may yet come.
+struct Parting {
+  std::vector<Record> records;
+  Position position;
+};
+
+// Another communicator of the rank has failed, so it is not to blame if it leaves this one.
+struct Excuse {
+  std::vector<int> ranks;  // Those at fault, as far as they are in this communicator.
+  std::string detail;
+};
+
+// From one rank's Python to all others'. It travels after a failure too.
+struct Note {
+  std::string text;
+};
+
+// The answer to `plait status`.
+struct Overview {
+  std::string name;
+  std::vector<std::string> history;  // This rank's last calls, the oldest first.
+  std::vector<Position> positions;
+};
+
+using Frame = std::variant<Probe, Report, Failure, Parting, Excuse, Note, Overview>;
 
 std::string encode(const Frame&);
 

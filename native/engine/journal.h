@@ -1,10 +1,11 @@
-// A rank's latest collectives, and all that it has not finished, for its peers to ask about.
+// A rank's latest calls, all collectives that it has not finished, and the call that stands still.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <vector>
 
-#include "engine/call.h"
+#include "engine/frames.h"
 
 namespace plait {
 
@@ -16,41 +17,68 @@ class Journal {
   // Returns the call's number.
   std::uint64_t add(const Call& call) {
     if (issued_ - finished.load(std::memory_order_relaxed) + kFinishedKept >= calls_.size()) grow();
-    at(calls_, ++issued_) = call;
+    calls_[++issued_ & (calls_.size() - 1)] = call;
     return issued_;
   }
 
-  const Call* find(std::uint64_t sequence) {
-    const bool kept = sequence >= oldest() && sequence <= issued_;
-    return kept ? &at(calls_, sequence) : nullptr;
-  }
+  void add_mail(const Request& request) { mail_[mailed_++ % mail_.size()] = entry_of(request); }
 
   std::uint64_t issued() const { return issued_; }
+  Record record(std::uint64_t sequence) const;
+  Position position() const;
+
+  // The oldest first.
+  std::vector<std::string> history(std::size_t most) const;
+
+  // Only the driver changes which request stands still, so it may ask without the engine's mutex.
+  const Request* still() const { return still_; }
+  void note_wait(const Request*, Time since = {}, std::vector<int> blockers = {});
+
+  // True once for each wait that has lasted long enough for a warning.
+  bool claim_warning(bool first_rank);
 
   std::atomic<std::uint64_t> finished;  // The driver sets this without the engine's mutex.
 
  private:
   static constexpr std::size_t kFinishedKept = 128;  // A power of two.
 
-  static Call& at(std::vector<Call>& ring, std::uint64_t sequence) {
-    return ring[sequence & (ring.size() - 1)];
+  struct Mail {
+    std::uint64_t after;  // The latest collective then.
+    std::uint64_t bytes;
+    const ElementType* type;
+    int peer;
+    std::uint32_t tag;
+    bool sends;
+  };
+
+  struct Wait {
+    std::string call;
+    std::vector<int> blockers;
+    Time since;
+    Duration timeout;
+    double warned;
+  };
+
+  static std::string describe(const Mail&);
+  std::string describe(std::uint64_t sequence) const;
+
+  Mail entry_of(const Request& request) const {
+    const bool sends = request.kind == Request::Kind::send;
+    const std::uint64_t bytes = (sends ? request.input : request.output).bytes;
+    return {issued_, bytes, request.call.type, request.peer, request.tag, sends};
   }
 
   std::uint64_t oldest() const {
     return issued_ + 1 - oldest_ > calls_.size() ? issued_ + 1 - calls_.size() : oldest_;
   }
 
-  [[gnu::noinline]] void grow() {
-    std::vector<Call> larger(2 * calls_.size());
-    oldest_ = oldest();
-    for (auto sequence = oldest_; sequence <= issued_; ++sequence) {
-      at(larger, sequence) = at(calls_, sequence);
-    }
-    calls_ = std::move(larger);
-  }
+  void grow();
 
-  std::uint64_t issued_, oldest_;
+  std::uint64_t issued_, oldest_, mailed_ = 0;
   std::vector<Call> calls_;
+  const Request* still_ = nullptr;
+  std::array<Mail, kFinishedKept> mail_;
+  Wait wait_{};
 };
 
 }  // namespace plait

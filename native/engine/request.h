@@ -9,6 +9,7 @@
 
 #include "engine/array.h"
 #include "engine/call.h"
+#include "engine/position.h"
 #include "system/buffer.h"
 #include "system/clock.h"
 
@@ -16,7 +17,7 @@ namespace plait {
 
 // Why a communicator stopped. plait/runtime/diagnostics.py turns it into an error.
 struct Failure {
-  enum class Kind : std::uint8_t { mismatch, lost, stall, aborted, broken, closed };
+  enum class Kind : std::uint8_t { mismatch, lost, silent, stall, aborted, broken, closed };
 
   Kind kind;
   // The first collective that some rank will never finish. Each rank that stops may lower it.
@@ -25,7 +26,14 @@ struct Failure {
   std::vector<int> ranks = {};
   std::vector<std::string> calls = {};  // By rank, where known.
   std::string detail = {};
+  std::vector<Position> positions = {};  // By rank, for a stall.
 };
+
+inline const char* name_of(Failure::Kind kind) {
+  constexpr const char* kNames[] = {"mismatch", "lost",   "silent", "stall",
+                                    "aborted",  "broken", "closed"};
+  return kNames[static_cast<int>(kind)];
+}
 
 // Where the blocks of a call's input (side 0) and output (side 1) start.
 struct Blocks {
@@ -50,6 +58,7 @@ struct Request {
     leave,  // Tell the peers that this rank will make no more calls.
     audit,  // Look for signs that a finished collective was not the one that the peers called.
     stop,
+    revoke,  // Stop too, but for the peers' loss if any is known.
   };
   enum class State : std::uint8_t { pending, done, failed };
 
@@ -93,7 +102,7 @@ struct Request {
   std::uint32_t tag = 0;
   std::uint64_t transferred = 0;
 
-  const Failure* reason = nullptr;  // For a stop.
+  const Failure* reason = nullptr;  // For a stop or a revoke.
 
   // The timeout counts from the last time that `moves` was seen to change.
   Duration timeout;

@@ -1,7 +1,6 @@
 // Decides when a wait will never end, and whose fault that is.
 #pragma once
 
-#include <functional>
 #include <list>
 #include <optional>
 #include <span>
@@ -20,15 +19,25 @@ struct Standstill {
   std::vector<int> deserters;
 };
 
+// The request that has stood still for longer than ranks in step ever do. A collective comes first.
+struct Wait {
+  const Request* request = nullptr;
+  Time since = {};
+  std::vector<int> blockers = {};
+};
+
 class Watchdog {
  public:
-  Watchdog(Control&, int rank, std::function<Report(std::uint64_t)> own_report);
+  Watchdog(Control&, Witness&, const Wiring&);
 
   // A peer's messages are in its inboxes before it is seen to have left. So what is missing after
   // this call, from a peer that had left by then, will never come.
   void refresh() { control_.refresh(news_); }
 
   std::optional<Failure> judge(const Standstill&, Time now);
+
+  // As of the latest `judge`.
+  const Wait& wait() const { return wait_; }
 
   // When `judge` may next have something to do without any news.
   Time next_alarm() const { return alarm_; }
@@ -41,6 +50,9 @@ class Watchdog {
   // The ranks that a collective is waiting for, as far as is known.
   std::vector<int> laggards(const Standstill&) const;
 
+  // The verdict on the peers that have left or are silent, needed or not, if there are any.
+  std::optional<Failure> known_loss() const;
+
   const std::optional<Failure>& peer_failure() const { return news_.failure; }
 
  private:
@@ -50,26 +62,46 @@ class Watchdog {
     Time deadline;
   };
 
-  void reach(int peer);
-  void reach_all();
-  void probe(std::uint64_t subject, Time now, Duration until_next);
+  // In watchdog.cpp: mismatches and stalls.
+  Wait find_wait(const Standstill&, Time now);
+  std::optional<Failure> find_stalled_mail(const Standstill&, Time now);
+  void keep_asking(const Standstill&, Time now);
+  void focus(std::uint64_t subject);
+  void probe(Time now);
   void open_inquiry(Failure verdict, Time now);
   std::optional<Failure> conclude(const Standstill&, Time now);
-  std::optional<Failure> find_loss(const Standstill&, Time now);
-  const Report* report_of(int peer) const;
-  bool reports_differ() const;
+  const Record* record_of(int peer) const;
+  bool records_differ() const;
+
+  // In losses.cpp: peers that have left or fallen silent.
+  std::optional<Failure> find_departure(const Standstill&, Time now);
+  std::optional<Failure> find_silence(const Standstill&) const;
+  std::optional<Failure> find_break(const Standstill&, Time now);
+  bool is_lost(const Endpoint*, Time now);
+  bool is_silent(int peer) const;
+  Failure blame(std::vector<int> departed, std::uint64_t subject) const;
+
+  void reach(int peer);
   bool due(Time moment, Time now);
-  Time still_since(Request&, Time now);
+  int size() const { return news_.peers.size(); }
 
   Control& control_;
+  Witness& witness_;
+  const Wiring& wiring_;
   const int rank_;
-  const std::function<Report(std::uint64_t)> own_report_;
   News news_;
-  Report own_;  // On the subject of the latest probe.
+  Wait wait_;
+  Record own_;                // Of the collective in question.
+  std::uint64_t probed_ = 0;  // The subject of the latest probe.
   Time next_probe_, alarm_;
   std::optional<Inquiry> inquiry_;
   std::optional<Time> broken_since_;
   int lender_ = -1;
 };
+
+// For verdicts.
+std::string rank_name(int rank);
+std::string in_seconds(Duration);
+std::vector<int> distinct(std::vector<int> ranks);
 
 }  // namespace plait

@@ -63,8 +63,9 @@ struct Inbox {
 
 // Written by the segment's owner alone.
 struct Status {
-  Flag nap;      // Zero while it is awake, and another number for each sleep.
-  Flag aborted;  // It has given up, and its loans may change under their borrowers.
+  Flag nap;                  // Zero while it is awake, and another number for each sleep.
+  Flag aborted;              // It has given up, and its loans may change under their borrowers.
+  alignas(128) Flag issued;  // The number of its latest collective. It covers no bytes.
 };
 
 // Where in 4 KiB the arrays of one loop should start: 0, 2048, 1024, 3072 and so on. AMD's L1 cache

@@ -6,6 +6,7 @@
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <memory>
 
@@ -20,6 +21,9 @@ constexpr unsigned kMostAttempts = 16;
 
 // The kernel keeps silent callers to itself for this long.
 constexpr int kSilentSeconds = 10;
+
+// A line is cut only after this many packets in a row have gone unanswered.
+constexpr int kKeepAliveSeconds = 2, kTriesUnanswered = 3;
 
 using Resolved = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
 
@@ -47,6 +51,25 @@ bool is_shortage(int error) {
 }
 
 }  // namespace
+
+bool Line::is_cut(Duration span) const {
+  if (state() != State::open) return false;
+  // The kernel is to ask, but the verdict is not the kernel's: it gets the most tries there are.
+  int asks = 0;
+  socklen_t length = sizeof asks;
+  if (!getsockopt(socket.get(), SOL_SOCKET, SO_KEEPALIVE, &asks, &length) && !asks) {
+    set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, kKeepAliveSeconds);
+    set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, kKeepAliveSeconds);
+    set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, 127);
+    set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+  }
+  tcp_info info{};
+  length = sizeof info;
+  if (getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &info, &length)) return false;
+  const std::chrono::milliseconds quiet(
+      std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv));
+  return quiet >= span && std::max(info.tcpi_retransmits, info.tcpi_probes) >= kTriesUnanswered;
+}
 
 Switchboard::Switchboard(int rank, const Key& key, std::vector<Address> addresses,
                          std::vector<Descriptor> listeners)

@@ -39,6 +39,9 @@ struct Line {
   // Acquire: the socket is set before the line opens.
   State state() const { return state_.load(std::memory_order_acquire); }
 
+  // See Endpoint::is_cut.
+  bool is_cut(Duration) const;
+
   Descriptor socket;
 
  private:

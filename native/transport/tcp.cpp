@@ -70,6 +70,7 @@ class TcpSender final : public Sender {
     fds.push_back({line_.socket.get(), POLLOUT, 0});
   }
 
+  bool is_cut(Duration span) const override { return line_.is_cut(span); }
   bool broken() const override {
     return broken_ || line_.state() == Line::State::failed || back_.state() == Line::State::failed;
   }
@@ -224,10 +225,11 @@ class TcpReceiver final : public Receiver {
   }
 
   void watch(std::vector<pollfd>& fds) const override {
-    if (opened() && !broken_) fds.push_back({line_.socket.get(), POLLIN, 0});
+    if (line_.state() != Line::State::open || broken_) return;
+    fds.push_back({line_.socket.get(), POLLIN, 0});
   }
 
-  bool opened() const override { return line_.state() == Line::State::open; }
+  bool is_cut(Duration span) const override { return line_.is_cut(span); }
   bool in_transit() const override { return line_.state() != Line::State::unused && !broken(); }
   bool broken() const override { return broken_ || line_.state() == Line::State::failed; }
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "kernels/copy.h"
+#include "system/clock.h"
 
 namespace plait {
 
@@ -55,7 +56,7 @@ class Endpoint {
   // Adds what a sleeper must poll to learn that this end can go on. The doorbell is always polled.
   virtual void watch(std::vector<pollfd>&) const {}
 
-  // False for an incoming connection that the peer has not opened yet.
+  // False if the transport cannot tell whether anything is on its way, so that only time will.
   virtual bool opened() const { return true; }
 
   // Whether what a departed peer sent may still be on its way.
@@ -63,6 +64,10 @@ class Endpoint {
 
   // Whether the connection has ended, whatever has become of the peer.
   virtual bool broken() const { return false; }
+
+  // Whether the peer's kernel has answered nothing on this connection for so long. The first call
+  // makes this rank's kernel keep asking.
+  virtual bool is_cut(Duration) const { return false; }
 
   const int peer;
   const unsigned channel;

@@ -48,6 +48,11 @@ Receiver& Wiring::receiver(int peer, unsigned channel) {
   return *end;
 }
 
+std::optional<std::uint64_t> Wiring::issued_by(int peer) const {
+  if (!shares_memory(peer)) return std::nullopt;
+  return routes_[peer].segment->status().issued.load(std::memory_order_relaxed);
+}
+
 void Wiring::note_departure(int peer) {
   if (routes_[peer].over_fabric) fabric_->forget(peer);
 }

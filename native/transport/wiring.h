@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "transport/segment.h"
@@ -37,6 +38,10 @@ class Wiring {
 
   Segment& own() const { return *routes_[rank].segment; }
   int size() const { return routes_.size(); }
+  bool shares_memory(int peer) const { return routes_[peer].segment != nullptr; }
+
+  // The number of the latest collective of a peer on this host, whatever has become of it.
+  std::optional<std::uint64_t> issued_by(int peer) const;
 
   const int rank;
   Switchboard switchboard;

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from plait.planner import explain
     from plait.runtime.communicator import Communicator, Work
     from plait.runtime.startup import init
+    from plait.runtime.status import status
 
 __all__ = [
     "INPUT",
@@ -64,6 +65,7 @@ __all__ = [
     "explain",
     "init",
     "stages",
+    "status",
     "topology",
     "verify",
 ]
@@ -79,6 +81,7 @@ _HOMES = {
     "Communicator": "runtime.communicator",
     "Work": "runtime.communicator",
     "init": "runtime.startup",
+    "status": "runtime.status",
 }
 
 

@@ -133,22 +133,6 @@ def test_a_rank_that_has_done_its_part_may_leave(transport):
     job.run(3, root_leaves_first, env=transport)
 
 
-def one_is_late(rank, how):
-    plait.init().barrier()  # So that slow starts do not count against the short timeout.
-    comm = plait.init(timeout=1.5)
-    comm.barrier()
-    if rank == 1:
-        time.sleep(60) if how == "asleep" else os.kill(os.getpid(), signal.SIGSTOP)
-    with pytest.raises(plait.StallError, match=r"call 2 .* waited 1.5 s for rank 1") as caught:
-        comm.all_reduce(ones(4), algorithm="ring")
-    assert caught.value.ranks == [1]
-
-
-@pytest.mark.parametrize("how", ["asleep", "frozen"])
-def test_a_stall_names_the_rank_that_never_came(how):
-    job.run(4, one_is_late, how, init=False, may_die=[1])
-
-
 def test_a_receive_that_nobody_answers_times_out(no_launcher):
     with plait.init(timeout=0.1) as comm, pytest.raises(plait.StallError, match="with tag 4"):
         comm.recv(ones(1), 0, 4)

@@ -11,6 +11,7 @@ import typer
 from plait.cli.bench import bench
 from plait.cli.explain import explain
 from plait.cli.run import run
+from plait.cli.status import status
 from plait.cli.topo import topo
 from plait.cli.tune import tune
 
@@ -24,6 +25,7 @@ app = typer.Typer(
 app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(bench)
 app.command()(explain)
+app.command()(status)
 app.command()(topo)
 app.command()(tune)
 

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, Self, SupportsIndex
 
 import numpy as np
@@ -14,14 +15,16 @@ from numpy.typing import NDArray
 
 from plait import _native
 from plait._native import Work
-from plait.errors import PlaitError, StallError, name_ranks
+from plait.errors import PeerLostError, PlaitError, StallError, name_ranks
 from plait.language import AllReduce, Reduce, ReduceScatter, Schedule
 from plait.language.collectives import COLLECTIVES
 from plait.planner.candidates import buffer_bytes
-from plait.runtime import arrays, diagnostics, handshake, lifetime, objects, scalars
+from plait.runtime import arrays, diagnostics, handshake, lifetime, objects, scalars, stalls
+from plait.runtime.desks import desk_name
 from plait.runtime.planning import Planning
 from plait.runtime.settings import Settings
 from plait.runtime.sockets import Deadline
+from plait.runtime.timeouts import as_seconds
 
 __all__ = ["Communicator", "Work"]
 
@@ -29,12 +32,13 @@ __all__ = ["Communicator", "Work"]
 class Communicator(_native.Communicator):
     """A group of ranks that make the same collective calls in the same order.
 
-    It comes from `plait.init` or `split`. `rank` and `size` are its own; `local_rank` and
-    `local_size` count those of its ranks that are on this host. For a communicator from `split`,
-    `parent_ranks[r]` is what rank r is in the parent.
+    It comes from `plait.init`, `split` or `shrink`. `rank` and `size` are its own; `local_rank` and
+    `local_size` count those of its ranks that are on this host. For one that has a parent,
+    `parent_ranks[r]` is what rank r is there.
     """
 
     _FIRST_CALL = 1
+    _is_shrunk = False
 
     def __init__(
         self,
@@ -57,6 +61,9 @@ class Communicator(_native.Communicator):
             wiring.topology.crowding > 1,
             epoch,
             self._FIRST_CALL,
+            settings.heartbeat_timeout,
+            name.encode(errors="replace").decode(),
+            desk_name(wiring.key, rank, len(wiring.routes)),
         )
         self.local_rank = wiring.neighbours.index(rank)
         self.local_size = len(wiring.neighbours)
@@ -69,6 +76,8 @@ class Communicator(_native.Communicator):
         self._host, self._secret = wiring.host, wiring.secret
         self._exchanges = wiring.exchanges
         self._addresses = [host for host, _ in wiring.routes[rank].ports]
+        self._ports = {peer: to.ports[0] for peer, to in enumerate(wiring.routes) if to.ports}
+        self._forebears = lifetime.Forebears()
         self._transports = [(route.transport, route.passed_over) for route in wiring.routes]
         self._planning = Planning(name, rank, wiring.topology, settings, wiring.timings)
         self._plans = self._planning.plans
@@ -141,9 +150,29 @@ class Communicator(_native.Communicator):
             deadline = Deadline(settings.timeout)
             wiring = handshake.connect(rendezvous, rank, len(members), settings, deadline, stack)
             through_parent.keep_step(self._exchanges)
-            name, epoch = f"{self._name}/{color}", (self._epoch + 1) % (1 << 16)
-            job_ranks = [self._job_ranks[member] for member in members]
-            return Communicator(rank, wiring, settings, name, epoch, members, job_ranks)
+            return self._derive(f"{self._name}/{color}", members, wiring)
+
+    def shrink(self, *, timeout: float | timedelta | None = None) -> Communicator:
+        """End this communicator, and return one over the ranks that are left, in the same order.
+
+        Every survivor calls this. A rank that is alive and has not called it within `timeout`, the
+        communicator's by default, is dropped like a silent one: only if a majority remains.
+        """
+        from plait.runtime.shrinking import shrink
+
+        patience = self._planning.settings.timeout if timeout is None else as_seconds(timeout)
+        if self._is_shrunk:
+            raise PlaitError(f'communicator "{self._name}" has already been shrunk')
+        self._is_shrunk = True
+        try:
+            successor, kept = shrink(self, patience)
+            successor._forebears.take_over(self._forebears, kept)
+            return successor
+        except PeerLostError as error:
+            diagnostics.name_job_ranks(error, self._job_ranks)
+            raise
+        finally:
+            self._close()
 
     def empty(self, shape: SupportsIndex | Iterable[SupportsIndex], dtype: Any) -> NDArray[Any]:
         """An array in shared memory, which peers on this host work on in place."""
@@ -181,6 +210,16 @@ class Communicator(_native.Communicator):
     def __repr__(self) -> str:
         return f'<communicator "{self._name}": rank {self.rank} of {self._planning.topology}>'
 
+    def _close(self) -> None:
+        if not lifetime.is_kept(self):
+            super()._close()
+            self._forebears.release()
+
+    def _derive(self, name: str, members: list[int], wiring: handshake.Wiring) -> Communicator:
+        rank, epoch = members.index(self.rank), (self._epoch + 1) % (1 << 16)
+        job_ranks = [self._job_ranks[member] for member in members]
+        return Communicator(rank, wiring, self._planning.settings, name, epoch, members, job_ranks)
+
     def _check_root(self, name: str, root: int) -> int:
         with objects.checking(self, name):
             if not 0 <= _integer("root", root) < self.size:
@@ -199,6 +238,9 @@ class Communicator(_native.Communicator):
         error = diagnostics.to_error(diagnostics.Failure(*failure), self._name, self.rank)
         diagnostics.name_job_ranks(error, self._job_ranks)
         return error
+
+    def _warn(self) -> None:
+        stalls.warn(self, self._name, self._job_ranks)
 
     def _impatience(self, call: str, timeout: float, ranks: list[int]) -> StallError:
         who = name_ranks(ranks)

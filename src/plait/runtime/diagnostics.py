@@ -1,10 +1,12 @@
 """Turns what the engine knows of a failure into an error that tells its reader what to do."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from plait._native import Position
 from plait.errors import MismatchError, PeerLostError, PlaitError, StallError, name_ranks
+from plait.runtime import positions
 
 _LONGER_TIMEOUT = "If the wait is to be expected, raise the timeout (timeout= or PLAIT_TIMEOUT)."
 
@@ -17,6 +19,7 @@ class Failure(NamedTuple):
     ranks: list[int]
     calls: list[str]
     detail: str
+    positions: list[Position]
 
 
 def disagreement(headline: str, claims: Mapping[int, str], remedy: str) -> MismatchError:
@@ -25,11 +28,11 @@ def disagreement(headline: str, claims: Mapping[int, str], remedy: str) -> Misma
     sizes = sorted(map(len, groups.values()), reverse=True)
     majority = sizes[0] if sizes[1:2] != sizes[:1] else 0
     blamed = [rank for ranks in groups.values() if len(ranks) != majority for rank in ranks]
-    return MismatchError("\n".join([headline, *_rows(claims), remedy]), blamed)
+    return MismatchError("\n".join([headline, *rows(claims), remedy]), blamed)
 
 
 def to_error(failure: Failure, communicator: str, rank: int) -> PlaitError:
-    kind, subject, ranks, _, detail = failure
+    kind, subject, ranks, _, detail, _ = failure
     where = f'communicator "{communicator}"'
     call = f"call {subject} of {where}" if subject else where
     who = name_ranks(ranks)
@@ -40,6 +43,11 @@ def to_error(failure: Failure, communicator: str, rank: int) -> PlaitError:
     if kind == "lost":
         cause = detail or "it exited, was killed or closed the communicator. Its output may say why"
         return PeerLostError(f"{who} left while {call} needed it: {cause}", ranks)
+    if kind == "silent":
+        remedy = (
+            "Its host is down, cut off or frozen. To allow for more, raise PLAIT_HEARTBEAT_TIMEOUT."
+        )
+        return PeerLostError(f"{who} fell silent while {call} needed it: {detail}\n{remedy}", ranks)
     if kind == "closed":
         return PlaitError(f"{where} is closed")
     message = f"{who} {'aborted' if kind == 'aborted' else 'failed in'} {where}: {detail}"
@@ -48,10 +56,15 @@ def to_error(failure: Failure, communicator: str, rank: int) -> PlaitError:
 
 def name_job_ranks(error: PlaitError, job_ranks: list[int]) -> None:
     """Add who the blamed ranks of a smaller communicator are in the whole job."""
-    blamed = getattr(error, "ranks", [])
-    if any(job_ranks[rank] != rank for rank in blamed):
-        renamed = ", ".join(f"rank {rank} is rank {job_ranks[rank]}" for rank in blamed)
-        error.args = (f"{error}\nIn the whole job, its {renamed}.",)
+    error.args = ("\n".join([str(error), *in_whole_job(getattr(error, "ranks", []), job_ranks)]),)
+
+
+def in_whole_job(blamed: Sequence[int], job_ranks: list[int]) -> list[str]:
+    """A line, or none."""
+    if all(job_ranks[rank] == rank for rank in blamed):
+        return []
+    renamed = ", ".join(f"rank {rank} is rank {job_ranks[rank]}" for rank in blamed)
+    return [f"In the whole job, its {renamed}."]
 
 
 def _mismatch(failure: Failure, call: str) -> MismatchError:
@@ -64,20 +77,22 @@ def _mismatch(failure: Failure, call: str) -> MismatchError:
         return disagreement(headline, calls, "Every rank must make the same call.")
     # Either a rank left before it could be asked, or the difference is in the ranks' own counts.
     remedy = "Every rank must make the same call, with counts that fit those of the others."
-    lines = [f"{headline}: {failure.detail}", *_rows(calls), remedy]
+    lines = [f"{headline}: {failure.detail}", *rows(calls), remedy]
     return MismatchError("\n".join(lines), failure.ranks)
 
 
 def _stall(failure: Failure, call: str) -> StallError:
+    where = positions.summarise(failure.positions)
     if not failure.subject:
         lines = [
             f"{failure.detail}, on {call}",
+            # A large job has no links to most ranks, and these have not been asked.
+            *rows({rank: text for rank, text in where.items() if failure.positions[rank].pid}),
             "Check the ranks and tags. Ranks that both send first need sendrecv or async_op.",
         ]
     else:
-        absent = dict.fromkeys(failure.ranks, "has not made the call, or is frozen")
         headline = f"{call} waited {failure.detail} for {name_ranks(failure.ranks)}"
-        lines = [headline, *_rows(absent | _calls(failure))]
+        lines = [headline, *rows(where)]
     return StallError("\n".join([*lines, _LONGER_TIMEOUT]), failure.ranks)
 
 
@@ -97,7 +112,7 @@ def _group(claims: Mapping[int, str]) -> dict[str, list[int]]:
     return groups
 
 
-def _rows(claims: Mapping[int, str]) -> list[str]:
+def rows(claims: Mapping[int, str]) -> list[str]:
     names = {claim: name_ranks(ranks) for claim, ranks in _group(claims).items()}
     width = max(map(len, names.values()), default=0)
     return [f"  {name:{width}}  {claim}" for claim, name in names.items()]

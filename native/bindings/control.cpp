@@ -1,0 +1,115 @@
+#include "bindings/control.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+namespace plait {
+
+namespace {
+
+using Self = nb::pointer_and_handle<Communicator>;
+
+constexpr const char* kEndings[] = {"", "closed", "reset", "unreached"};
+
+template <typename Body>
+void with_control(const Self& self, Body body) {
+  if (!self.p->engine(self.h).with_control(body)) {
+    Communicator::raise_failure(self.h, {.kind = Failure::Kind::closed});
+  }
+}
+
+void define_position(nb::module_& module) {
+  nb::class_<Position> type(module, "Position");
+  type.def(nb::init<>())
+      .def_ro("pid", &Position::pid)
+      .def_ro("issued", &Position::issued)
+      .def_ro("finished", &Position::finished)
+      .def_ro("blockers", &Position::blockers)
+      .def_ro("waited", &Position::waited)
+      .def_ro("warned", &Position::warned)
+      .def_ro("unanswered", &Position::unanswered)
+      .def_prop_ro("left", [](const Position& at) { return at.left != 0; });
+  const std::pair<const char*, std::string Position::*> texts[] = {
+      {"host", &Position::host},
+      {"last", &Position::last},
+      {"failure", &Position::failure},
+      {"waiting", &Position::waiting},
+      {"elsewhere", &Position::elsewhere}};
+  for (const auto& [name, member] : texts) {
+    type.def_prop_ro(name, [text = member](const Position& at) { return lenient(at.*text); });
+  }
+}
+
+// None for bytes that are no overview of so many ranks.
+nb::object read_overview(nb::bytes answer, int ranks) {
+  std::string bytes(answer.c_str(), answer.size());
+  std::optional<Frame> frame;
+  try {
+    frame = decode(bytes, ranks);
+  } catch (const std::runtime_error&) {
+  }
+  const Overview* overview = frame ? std::get_if<Overview>(&*frame) : nullptr;
+  if (!overview || std::ssize(overview->positions) != ranks) return nb::none();
+  nb::list history;
+  for (const std::string& call : overview->history) history.append(lenient(call));
+  return nb::make_tuple(lenient(overview->name), history, overview->positions);
+}
+
+// The endings are read first, so that no rank seems to have left before its last note.
+nb::tuple listen(Self self) {
+  News news;
+  std::vector<std::pair<int, Note>> taken;
+  with_control(self, [&](Control& control) {
+    control.reach_all();
+    control.beat(0);
+    news = control.news();
+    taken = control.take_notes();
+  });
+  nb::list notes, silent;
+  nb::dict endings;
+  for (const auto& [peer, note] : taken) {
+    notes.append(nb::make_tuple(peer, nb::bytes(note.text.data(), note.text.size())));
+  }
+  for (int peer = 0; peer < std::ssize(news.peers); ++peer) {
+    const PeerNews& its = news.peers[peer];
+    if (its.silent) silent.append(peer);
+    if (its.has_left()) endings[nb::int_(peer)] = kEndings[static_cast<int>(its.ending)];
+  }
+  return nb::make_tuple(notes, endings, silent);
+}
+
+}  // namespace
+
+nb::str lenient(const std::string& text) {
+  return nb::steal<nb::str>(
+      checked(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace")).release());
+}
+
+void define_control(nb::module_& module, nb::class_<Communicator>& type) {
+  define_position(module);
+  module.def("read_overview", read_overview);
+  type.def("_listen", listen)
+      .def("_post",
+           [](Self self, nb::bytes text) {
+             with_control(self, [&](Control& on) { on.post({{text.c_str(), text.size()}}); });
+           })
+      .def("_probe",
+           [](Self self, bool everyone) {
+             with_control(self, [&](Control& control) {
+               if (everyone) control.reach_all();
+               control.probe(0);
+             });
+           })
+      .def("_positions",
+           [](Self self) {
+             std::vector<Position> positions;
+             with_control(self, [&](Control& control) { positions = control.positions(); });
+             return positions;
+           })
+      .def("_excuse", [](Self self, std::vector<int> ranks, std::string detail) {
+        self.p->engine(self.h).with_control(
+            [&](Control& control) { control.excuse({std::move(ranks), std::move(detail)}); });
+      });
+}
+
+}  // namespace plait

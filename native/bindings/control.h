@@ -1,0 +1,13 @@
+// What Python needs of a communicator's links: positions, excuses, and the notes of `shrink`.
+#pragma once
+
+#include "bindings/communicator.h"
+
+namespace plait {
+
+void define_control(nb::module_&, nb::class_<Communicator>&);
+
+// Peers' texts need not be UTF-8.
+nb::str lenient(const std::string&);
+
+}  // namespace plait

@@ -1,0 +1,99 @@
+#include "engine/journal.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+namespace plait {
+
+namespace {
+
+// A warning comes after half the timeout, or after this long if that is sooner.
+constexpr Duration kLatestWarning = 60s;
+
+}  // namespace
+
+[[gnu::noinline]] void Journal::grow() {
+  std::vector<Call> larger(2 * calls_.size());
+  oldest_ = oldest();
+  for (auto sequence = oldest_; sequence != issued_ + 1; ++sequence) {
+    larger[sequence % larger.size()] = calls_[sequence % calls_.size()];
+  }
+  calls_ = std::move(larger);
+}
+
+Record Journal::record(std::uint64_t sequence) const {
+  if (!sequence || sequence < oldest() || sequence > issued_) return {sequence, 0, {}};
+  const Call& call = calls_[sequence % calls_.size()];
+  return {sequence, call.digest, plait::describe(call)};
+}
+
+std::string Journal::describe(std::uint64_t sequence) const {
+  return numbered(sequence, record(sequence).call);
+}
+
+std::string Journal::describe(const Mail& mail) {
+  const std::string elements =
+      std::to_string(mail.bytes / std::max<std::size_t>(mail.type->bytes, 1));
+  const std::string peer = mail.peer < 0 ? "any rank" : "rank " + std::to_string(mail.peer);
+  return (mail.sends ? "send(" : "recv(") + (mail.type->name.text + ("[" + elements)) +
+         (mail.sends ? "], to " : "], from ") + peer + ", tag " + std::to_string(mail.tag) + ")";
+}
+
+std::vector<std::string> Journal::history(std::size_t most) const {
+  std::vector<std::string> calls;
+  std::uint64_t sequence = issued_, mailed = mailed_;
+  while (calls.size() < std::min(most, kFinishedKept)) {
+    if (const Mail& mail = mail_[(mailed - 1) % mail_.size()]; mailed && mail.after == sequence) {
+      calls.push_back(describe(mail));
+      --mailed;
+    } else if (sequence + 1 != oldest()) {
+      calls.push_back(describe(sequence--));
+    } else {
+      break;
+    }
+  }
+  std::ranges::reverse(calls);
+  return calls;
+}
+
+Position Journal::position() const {
+  Position position;
+  char host[256] = {};
+  gethostname(host, sizeof host - 1);
+  position.host = host;
+  position.pid = getpid();
+  position.issued = issued_;
+  position.finished = finished.load(std::memory_order_relaxed);
+  for (std::string& call : history(1)) position.last = std::move(call);
+  if (!still_) return position;
+  position.waiting = wait_.call;
+  position.blockers = wait_.blockers;
+  position.waited = to_seconds(Clock::now() - wait_.since);
+  position.warned = wait_.warned;
+  return position;
+}
+
+void Journal::note_wait(const Request* request, Time since, std::vector<int> blockers) {
+  if (request && (request != still_ || since != wait_.since)) {
+    const bool collective = request->kind == Request::Kind::collective;
+    wait_ = {collective ? describe(request->sequence) : describe(entry_of(*request)),
+             {},
+             since,
+             request->timeout,
+             0};
+  }
+  wait_.blockers = std::move(blockers);
+  still_ = request;
+}
+
+bool Journal::claim_warning(bool first_rank) {
+  if (!still_ || wait_.warned) return false;
+  const Duration delay = std::min(wait_.timeout / 2, kLatestWarning);
+  // Rank 0 gets the first turn: its output is the one that people read.
+  if (Clock::now() - wait_.since < delay + (first_rank ? 0s : delay / 8)) return false;
+  wait_.warned = to_seconds(std::chrono::system_clock::now().time_since_epoch());
+  return true;
+}
+
+}  // namespace plait

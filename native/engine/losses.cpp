@@ -1,0 +1,142 @@
+// The watchdog's verdicts on peers that have left, have fallen silent, or cannot be reached.
+
+#include <algorithm>
+
+#include "engine/watchdog.h"
+
+namespace plait {
+
+namespace {
+
+// For what a departed peer may have sent over a transport that cannot tell. One that has closed in
+// good order has most likely sent all that it should.
+constexpr Duration kPartingGrace = 200ms, kDeathGrace = 40ms;
+
+// A peer's link may close well after its line has.
+constexpr Duration kBrokenGrace = 1s;
+
+// A line is looked into once it has held up a call for this long, and heartbeats get this much
+// longer to find first that the whole host is silent.
+constexpr Duration kLineCheck = 1s;
+
+// A heartbeat timeout of this or more means none.
+constexpr Duration kNever = 24h * 365;
+
+bool from_anyone(const Request* request) { return request->peer < 0 && request->wanted; }
+
+}  // namespace
+
+bool Watchdog::is_lost(const Endpoint* end, Time now) {
+  const PeerNews& news = news_.peers[end->peer];
+  if (!news.has_left() || end->in_transit()) return false;
+  return due(news.left + (end->opened() ? 0ms : news.parting ? kPartingGrace : kDeathGrace), now);
+}
+
+// A peer on this host is there until its link closes. If it does not answer, it is only frozen.
+bool Watchdog::is_silent(int peer) const {
+  return news_.peers[peer].silent && !wiring_.shares_memory(peer);
+}
+
+std::optional<Failure> Watchdog::find_departure(const Standstill& state, Time now) {
+  std::vector<int> departed = state.deserters;
+  std::uint64_t subject = 0;
+  if (lender_ >= 0 && news_.peers[lender_].has_left()) departed.push_back(lender_);
+  for (const Endpoint* end : state.blockers) {
+    if (!is_lost(end, now)) continue;
+    departed.push_back(end->peer);
+    if (end->channel != kMailChannel) subject = state.collective->sequence;
+  }
+  // There is no need to wait for a late third rank to find that one will never make this call.
+  for (int peer = 0; state.collective && peer < size(); ++peer) {
+    const PeerNews& news = news_.peers[peer];
+    if (!news.has_left()) continue;
+    const auto issued = news.parting ? news.issued : wiring_.issued_by(peer);
+    if (!issued || *issued >= state.collective->sequence) continue;
+    departed.push_back(peer);
+    subject = state.collective->sequence;
+  }
+  if (std::ranges::any_of(state.mail, from_anyone)) {
+    // One peer that is still there is enough to go on waiting.
+    const auto hope = std::ranges::find_if(state.mail_receivers, [&](const Endpoint* end) {
+      return end->peer != rank_ && !is_lost(end, now) && !is_silent(end->peer);
+    });
+    if (hope != state.mail_receivers.end()) reach((*hope)->peer);
+    for (const Endpoint* end : state.mail_receivers) {
+      if (end->peer != rank_ && hope == state.mail_receivers.end()) departed.push_back(end->peer);
+    }
+  }
+  if (departed.empty()) return std::nullopt;
+  return blame(std::move(departed), subject);
+}
+
+Failure Watchdog::blame(std::vector<int> departed, std::uint64_t subject) const {
+  Failure loss{.kind = Failure::Kind::lost, .subject = subject};
+  if (std::ranges::all_of(departed, [&](int peer) { return is_silent(peer); })) {
+    loss.kind = Failure::Kind::silent;
+    loss.detail = rank_name(rank_) + "'s heartbeats had no answer for " +
+                  in_seconds(control_.heartbeat_timeout);
+  }
+  for (int peer : departed) {
+    const std::optional<Excuse>& excuse = news_.peers[peer].excuse;
+    if (!excuse || is_silent(peer)) {
+      loss.ranks.push_back(peer);
+    } else {
+      loss.ranks.insert(loss.ranks.end(), excuse->ranks.begin(), excuse->ranks.end());
+    }
+  }
+  if (loss.ranks.empty()) {  // The cause is outside this communicator.
+    loss.detail = "it had this error: " + news_.peers[departed[0]].excuse->detail;
+    loss.ranks = std::move(departed);
+  }
+  loss.ranks = distinct(std::move(loss.ranks));
+  return loss;
+}
+
+std::optional<Failure> Watchdog::known_loss() const {
+  std::vector<int> departed;
+  for (int peer = 0; peer < size(); ++peer) {
+    if (news_.peers[peer].has_left() || is_silent(peer)) departed.push_back(peer);
+  }
+  if (departed.empty()) return std::nullopt;
+  return blame(std::move(departed), 0);
+}
+
+// A collective concerns all ranks, and mail only its two.
+std::optional<Failure> Watchdog::find_silence(const Standstill& state) const {
+  const bool collective = state.collective && wait_.request == state.collective;
+  const auto holds_up_mail = [&](const Endpoint* end) {
+    return end->channel == kMailChannel && is_silent(end->peer);
+  };
+  if (!collective && std::ranges::none_of(state.blockers, holds_up_mail)) return std::nullopt;
+  std::vector<int> silent;
+  for (int peer = 0; peer < size(); ++peer) {
+    if (is_silent(peer)) silent.push_back(peer);
+  }
+  if (silent.empty()) return std::nullopt;
+  return blame(std::move(silent), collective ? state.collective->sequence : 0);
+}
+
+// The peer answers on its link, and yet its data cannot get through.
+std::optional<Failure> Watchdog::find_break(const Standstill& state, Time now) {
+  const auto verdict = [&](const Endpoint* end, const char* what) {
+    return Failure{.kind = Failure::Kind::lost,
+                   .ranks = {end->peer},
+                   .detail = "its connection with " + rank_name(rank_) + what};
+  };
+  const auto broken = std::ranges::find_if(state.blockers, &Endpoint::broken);
+  if (broken == state.blockers.end()) {
+    broken_since_.reset();
+  } else if (due(*(broken_since_ = broken_since_.value_or(now)) + kBrokenGrace, now)) {
+    return verdict(*broken, " failed");
+  }
+  const Duration limit = control_.heartbeat_timeout;
+  if (!wait_.request || now - wait_.since < kLineCheck || limit >= kNever) return std::nullopt;
+  for (const Endpoint* end : state.blockers) {
+    if (end->is_cut(limit) && now - wait_.since >= limit + kLineCheck) {
+      return verdict(end, " is cut");
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace plait

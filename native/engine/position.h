@@ -1,0 +1,32 @@
+// Where a rank is in its program, for people. plait/runtime/positions.py puts it into words.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "system/clock.h"
+
+namespace plait {
+
+inline double to_seconds(Duration span) { return std::chrono::duration<double>(span).count(); }
+
+struct Position {
+  // What the rank says of itself. A pid of zero: it has said nothing yet.
+  std::uint32_t pid = 0;
+  std::string host;
+  std::uint64_t issued = 0, finished = 0;  // The numbers of its latest collectives.
+  std::string last;                        // Its latest call, which may be a send or a receive.
+  std::string failure;                     // The kind, once it has stopped.
+  std::string waiting;                     // The call that stands still, if any.
+  std::vector<int> blockers;
+  double waited = 0;
+  double warned = 0;      // When it took on the warning about this wait, by the wall clock.
+  std::string elsewhere;  // A call that stands still in another of its communicators.
+
+  // What the rank that holds the position knows of the other.
+  double unanswered = 0;  // For how long a probe has been.
+  std::uint8_t left = false;
+};
+
+}  // namespace plait

@@ -1,0 +1,66 @@
+"""`shrink`: start a communicator among the survivors, as often as it takes for all to have one."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, closing, suppress
+from typing import TYPE_CHECKING
+
+from plait.errors import PlaitError
+from plait.runtime import handshake
+from plait.runtime.sockets import Deadline
+from plait.runtime.survivors import Survivors, View, ViewChanged, turn_away
+
+if TYPE_CHECKING:
+    from plait.runtime.communicator import Communicator
+
+_SUFFIX = "/shrunk"
+
+
+def shrink(parent: Communicator, timeout: float) -> tuple[Communicator, list[Communicator]]:
+    """Returns the successor, and what must stay open for as long as it does.
+
+    A rank that was dropped for silence may come back. If it found the survivors' sockets closed, it
+    would take them for dead, and start a second job.
+    """
+    parent._revoke()
+    made: dict[View, Communicator] = {}
+    survivors = Survivors(parent, parent._ports, parent._host, parent._secret, timeout)
+    with closing(survivors), ExitStack() as unless_kept:
+        while survivors.decision is None:
+            with suppress(ViewChanged):
+                view = survivors.view
+                made[view] = _start(parent, survivors)
+                unless_kept.callback(made[view]._close)
+                survivors.exchange(None)  # From here on, all have it.
+                survivors.decision = view
+        survivors.decide(survivors.decision)
+        unless_kept.pop_all()
+    successor = made.pop(survivors.decision)
+    for other in made.values():  # A dropped rank may have decided on one of these.
+        other._revoke()
+        turn_away(other)
+    if survivors.unproved:
+        return successor, [parent, *made.values()]
+    for other in made.values():
+        other._close()
+    return successor, []
+
+
+def _start(parent: Communicator, survivors: Survivors) -> Communicator:
+    members, settings = list(survivors.view), parent._planning.settings
+    survivors.exchange(None)  # However long the last rank takes to come, the handshake is not late.
+    try:
+        with ExitStack() as stack:
+            wiring = handshake.connect(
+                survivors if len(members) > 1 else None,
+                members.index(parent.rank),
+                len(members),
+                settings,
+                Deadline(settings.timeout, survivors.check),
+                stack,
+            )
+            return parent._derive(parent._name.removesuffix(_SUFFIX) + _SUFFIX, members, wiring)
+    except (PlaitError, OSError):
+        if not survivors.has_given_up:
+            survivors.await_change(settings.heartbeat_timeout + 1)
+        raise

@@ -1,0 +1,38 @@
+"""The warning that comes before a timeout. Of all the ranks that wait, one gives it."""
+
+import time
+
+from plait import _native
+from plait.errors import name_ranks
+from plait.runtime import diagnostics, positions
+from plait.runtime.timeouts import warn_of_wait
+
+
+def warn(comm: _native.Communicator, name: str, job_ranks: list[int]) -> None:
+    """For a rank whose engine has just taken the warning on."""
+    # In a large job, a rank asks all only if those that it has links to leave the warning to it.
+    for everyone in (False, True):
+        found = _ask(comm, everyone)
+        own = found[comm.rank]
+        if not own.warned:  # The call has moved on meanwhile.
+            return
+        # An earlier warning counts if it came during this wait, and so has shown it.
+        began = time.time() - own.waited
+        claims = [(at.warned, rank) for rank, at in enumerate(found) if at.warned > began]
+        if min(claims, default=(own.warned, comm.rank)) < (own.warned, comm.rank):
+            return
+    awaited = positions.awaited_by(comm.rank, found)
+    rows = diagnostics.rows(positions.summarise(found))
+    warn_of_wait(
+        f"rank {comm.rank} has waited {own.waited:.3g} s for {name_ranks(awaited)} "
+        f'on communicator "{name}"',
+        "\n".join(rows + diagnostics.in_whole_job(awaited, job_ranks)),
+    )
+
+
+def _ask(comm: _native.Communicator, everyone: bool) -> list[_native.Position]:
+    comm._probe(everyone)
+    end = time.monotonic() + positions.PATIENCE_SECONDS
+    while not positions.all_answered(found := comm._positions()) and time.monotonic() < end:
+        time.sleep(0.005)
+    return found

@@ -1,0 +1,141 @@
+"""Heartbeats find a silent host, and take no busy or suspended rank for one."""
+
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+
+import plait
+from tests import job
+
+from . import libfabric
+
+QUICK = {"PLAIT_HEARTBEAT_TIMEOUT": "1.5"}
+
+
+def poll(work):
+    while not work.done():
+        time.sleep(0.01)
+    work.wait()
+
+
+WAITS = {
+    "ring": lambda comm: comm.all_reduce(np.ones(1 << 20), algorithm="ring"),
+    "barrier": lambda comm: comm.barrier(),
+    "receive": lambda comm: comm.recv(np.ones(1), 3 - comm.rank),
+    "polled receive": lambda comm: poll(comm.recv(np.ones(1), 3 - comm.rank, async_op=True)),
+    "send": lambda comm: comm.send(np.ones(1 << 20), 3 - comm.rank),
+}
+
+
+def cut_off(comm, wait, cut):
+    comm.barrier()
+    if comm.rank == 0:
+        time.sleep(0.1)
+        cut()
+    with pytest.raises(plait.PeerLostError) as caught:
+        while True:
+            WAITS[wait](comm)
+    return set(caught.value.ranks)
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_each_side_of_a_cut_names_the_other(cluster, wait):
+    here, there = cluster.host(), cluster.host()
+    places = [here, here, there, there]
+    named = job.run(4, cut_off, wait, cluster.unplugging(there), env=QUICK, places=places)
+    assert all(named) and named[0] | named[1] <= {2, 3} and named[2] | named[3] <= {0, 1}
+
+
+def far_rank_freezes(comm, source):
+    comm.barrier()
+    if comm.rank == 1:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    with pytest.raises(plait.PeerLostError, match=r"rank 1 fell silent.* 1\.5 s") as caught:
+        comm.barrier() if source == "all" else comm.recv(np.ones(1))
+    assert caught.value.ranks == [1]
+
+
+@pytest.mark.parametrize("source", ["all", "any"])
+@pytest.mark.parametrize("kind", ["tcp", "fabric"])
+def test_a_frozen_rank_on_another_host_is_silent(kind, source):
+    if kind == "fabric":
+        libfabric.require()
+    job.run(2, far_rank_freezes, source, env=job.TRANSPORTS[kind] | QUICK, may_die=[1])
+
+
+def held_up(comm):
+    pids = comm.all_gather(os.getpid())
+    if comm.rank == 0:
+        job.hold_the_gil(3.5)
+    assert comm.all_reduce(1) == 3
+    if comm.rank == 2:  # The others wait for it, and all are suspended together.
+        time.sleep(0.3)
+        if not (child := os.fork()):
+            for number in (signal.SIGSTOP, signal.SIGCONT):
+                for pid in pids:
+                    os.kill(pid, number)
+                    time.sleep(0.2)
+                time.sleep(2 * (number == signal.SIGSTOP))
+            os._exit(0)
+        os.waitpid(child, 0)
+    assert comm.all_reduce(1) == 3
+
+
+def test_neither_a_busy_rank_nor_a_suspended_job_is_lost():
+    job.run(3, held_up, env=job.TCP | QUICK)
+
+
+def frozen_for_a_while(comm):
+    pids = comm.all_gather(os.getpid())
+    comm.barrier()
+    if comm.rank:
+        time.sleep(0.5)
+        return comm.barrier()
+    with job.frozen(pids[1]):
+        work = comm.barrier(async_op=True)
+        time.sleep(2.5)
+        assert not work.done()
+    return work.wait()
+
+
+def test_a_frozen_rank_on_this_host_may_go_on():
+    job.run(2, frozen_for_a_while, env=QUICK)
+
+
+def outage(comm, cut, mend):
+    comm.barrier()
+    time.sleep(0.3)
+    if comm.rank == 0:
+        cut()
+    time.sleep(2.5)
+    if comm.rank == 0:
+        mend()
+    time.sleep(1 + comm.rank)
+    assert comm.all_reduce(1) == 2
+
+
+def test_an_outage_between_calls_does_no_harm(cluster):
+    places = [cluster.host(), cluster.host()]
+    steps = cluster.unplugging(places[1]), cluster.unplugging(places[1], "up")
+    job.run(2, outage, *steps, env=QUICK, places=places)
+
+
+def one_interface_cut(comm, cut):
+    x = np.ones(1 << 20)
+    comm.all_reduce(x, "max")
+    if comm.rank == 0:
+        cut()
+    with pytest.raises(plait.PeerLostError, match="is cut"):
+        while True:
+            comm.all_reduce(x, "max")
+
+
+def test_a_cut_line_is_found_although_heartbeats_get_through(cluster):
+    places = [cluster.host(interfaces=2) for _ in range(2)]
+    env = QUICK | {"PLAIT_INTERFACE": "eth0,eth1", "PLAIT_CHANNELS": "2"}
+    job.run(
+        2, one_interface_cut, cluster.unplugging(places[1], interface=1), env=env, places=places
+    )

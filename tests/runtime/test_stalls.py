@@ -1,0 +1,84 @@
+"""What a rank that waits too long says, before the timeout and at it."""
+
+import logging
+import os
+import signal
+import time
+from logging.handlers import BufferingHandler
+
+import numpy as np
+import pytest
+
+import plait
+from tests import job
+
+
+def start(timeout):
+    plait.init().barrier()  # So that slow starts do not count against the short timeout.
+    logging.getLogger("plait").addHandler(log := BufferingHandler(100))
+    return plait.init(timeout=timeout), log.buffer
+
+
+def one_is_late(rank, how):
+    comm, log = start(2.5)
+    comm.all_gather(np.ones(3))
+    if rank == 1:
+        time.sleep(60) if how == "asleep" else os.kill(os.getpid(), signal.SIGSTOP)
+    with pytest.raises(plait.StallError, match=r"call 2 .* waited 2.5 s for rank 1") as caught:
+        comm.all_reduce(np.ones(4), algorithm="ring")
+    assert caught.value.ranks == [1]
+    return str(caught.value), [record.getMessage() for record in log]
+
+
+@pytest.mark.parametrize(("how", "env"), [("asleep", job.TCP), ("asleep", {}), ("frozen", {})])
+def test_one_warning_and_then_an_error_name_the_rank_that_never_came(how, env):
+    results = job.run(4, one_is_late, how, init=False, env=env, may_die=[1])
+    del results[1]
+    (warning,) = [text for _, log in results for text in log]
+    assert "s for rank 1 on communicator" in warning
+    for text in [warning, *(error for error, _ in results)]:
+        waiting, late = text.splitlines()[1:3]
+        assert (
+            waiting == "  ranks 0, 2-3  waiting in call 2: all_reduce(float64[4], sum), for rank 1"
+        )
+        assert late.startswith("  rank 1  ") and late.endswith("call 1: all_gather(float64[3])")
+        assert ("may be frozen" in late) == (how == "frozen")
+
+
+def late_but_in_time(rank):
+    comm, log = start(3)
+    for _ in range(2):
+        time.sleep(2.2 * rank)
+        work = comm.barrier(async_op=True)
+        while not work.done():
+            time.sleep(0.01)
+    comm.barrier()
+    return len(log)
+
+
+def test_each_long_wait_has_one_warning_also_if_it_is_polled():
+    assert job.run(2, late_but_in_time, init=False) == [2, 0]
+
+
+def deadlock(rank, how):
+    comm, log = start(2)
+    other = comm.split("other")
+    with pytest.raises(plait.StallError) as caught:
+        if how == "mail":
+            comm.recv(np.ones(2), 1 - rank, tag=rank)
+        (other if rank else comm).barrier()
+    time.sleep(0.5)  # Or the peer may find this one gone, before its own timeout.
+    return str(caught.value), [record.getMessage() for record in log]
+
+
+def test_ranks_that_both_receive_are_shown_doing_so():
+    results = job.run(2, deadlock, "mail", init=False)
+    (warning,) = [text for _, log in results for text in log]
+    for text in (warning, results[0][0]):
+        assert "rank 0  waiting in recv(float64[2], from rank 1, tag 0)" in text
+        assert "rank 1  waiting in recv(float64[2], from rank 0, tag 1)" in text
+
+
+def test_a_rank_that_waits_in_another_communicator_is_shown_there():
+    (_, (warning,)), _ = job.run(2, deadlock, "groups", init=False)
+    assert 'rank 1  waiting in call 1: barrier of communicator "world/other"' in warning
