@@ -44,7 +44,7 @@ def status(pid: int | None = None) -> list[dict[str, Any]]:
     return sorted(filter(None, found), key=_order)
 
 
-def _order(communicator: dict[str, Any]) -> object:
+def _order(communicator: dict[str, Any]) -> tuple[int, int, str]:
     first = min(rank["pid"] for rank in communicator["ranks"] if rank["local"])
     return -len(communicator["ranks"]), first, communicator["name"] or ""
 
@@ -55,11 +55,10 @@ def _find_desks() -> Iterable[list[_Desk]]:
     with open("/proc/net/unix", encoding="latin-1") as table:
         for line in table:
             fields = line.split()
-            if len(fields) == 8 and fields[3] == _LISTENING:
-                if match := re.fullmatch(f"@{DESK}", fields[7]):
-                    desk = _Desk("\0" + fields[7][1:], int(match["rank"]), int(match["size"]))
-                    if desk.rank < desk.size:
-                        found[match["id"], desk.size].append(desk)
+            match = len(fields) == 8 and re.fullmatch(f"@{DESK}", fields[7])
+            if match and fields[3] == _LISTENING and int(match["rank"]) < int(match["size"]):
+                desk = _Desk("\0" + fields[7][1:], int(match["rank"]), int(match["size"]))
+                found[match["id"], desk.size].append(desk)
     return map(sorted, found.values())
 
 
