@@ -229,6 +229,9 @@ inline void Invocation::take_operator(const ElementType& type) {
   const bool has_little_range =
       kind <= DataType::uint64 || (is_narrow && kind != DataType::bfloat16);
   if (chosen == Operator::avg && has_little_range) need_.rounding = Rounding::once;
+  // Integers are exact, and the kernels' minimum and maximum order even zeros and have one NaN.
+  need_.in_rank_order = communicator_.plans.reproducible(self_) && kind > DataType::uint64 &&
+                        chosen != Operator::min && chosen != Operator::max;
 }
 
 inline void Invocation::take_source() {

@@ -97,6 +97,11 @@ Plan read_plan(nb::handle record) {
 
 }  // namespace
 
+void Plans::read_setting(nb::handle communicator) {
+  reproducible_ =
+      nb::cast<bool>(communicator.attr("_planning").attr("settings").attr("reproducible"));
+}
+
 std::uint32_t Plans::number_of(nb::handle algorithm) {
   if (PyObject* number = PyDict_GetItem(algorithms_.ptr(), algorithm.ptr())) {
     return PyLong_AsLong(number);
@@ -113,7 +118,7 @@ const std::vector<Plans::Range>& Plans::table(nb::handle communicator, Engine& e
   const nb::object choices =
       call_python(communicator.attr("_plans"), kCollectiveNames[static_cast<int>(need.collective)],
                   need.root, static_cast<int>(need.rounding), need.private_lengths,
-                  need.algorithm ? need.algorithm : nb::handle(Py_None));
+                  need.algorithm ? need.algorithm : nb::handle(Py_None), need.in_rank_order);
   std::vector<Range> ranges;
   for (nb::handle choice : choices) {
     Plan& plan = plans_.emplace_back(read_plan(choice[1]));

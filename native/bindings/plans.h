@@ -2,6 +2,7 @@
 #pragma once
 
 #include <list>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
@@ -31,6 +32,7 @@ struct Need {
   int root = 0;
   Rounding rounding = Rounding::any;
   bool private_lengths = false;
+  bool in_rank_order = false;
   nb::handle algorithm = {};
 };
 
@@ -40,8 +42,9 @@ class Plans {
   const Plan& find(nb::handle communicator, Engine& engine, const Need& need,
                    std::uint64_t block_bytes) {
     const std::uint64_t key = std::uint64_t{need.algorithm ? number_of(need.algorithm) : 0} << 32 |
-                              need.root << 8 | static_cast<unsigned>(need.collective) << 3 |
-                              static_cast<unsigned>(need.rounding) << 1 | need.private_lengths;
+                              need.root << 8 | static_cast<unsigned>(need.collective) << 4 |
+                              static_cast<unsigned>(need.rounding) << 2 | need.in_rank_order << 1 |
+                              need.private_lengths;
     if (key != last_key_ || !last_) [[unlikely]] {
       last_ = &table(communicator, engine, need, key);
       last_key_ = key;
@@ -51,18 +54,28 @@ class Plans {
     return *range->plan;
   }
 
+  // PLAIT_REPRODUCIBLE. Without it, floats and integers share their plans.
+  bool reproducible(nb::handle communicator) {
+    if (!reproducible_) [[unlikely]] {
+      read_setting(communicator);
+    }
+    return *reproducible_;
+  }
+
  private:
   struct Range {
     std::uint64_t up_to;
     const Plan* plan;
   };
 
+  void read_setting(nb::handle communicator);
   std::uint32_t number_of(nb::handle algorithm);
   const std::vector<Range>& table(nb::handle communicator, Engine&, const Need&, std::uint64_t key);
 
   std::list<Plan> plans_;
   std::unordered_map<std::uint64_t, std::vector<Range>> tables_;
   nb::dict algorithms_;
+  std::optional<bool> reproducible_;
   std::uint64_t last_key_ = 0;
   const std::vector<Range>* last_ = nullptr;
 };

@@ -1,6 +1,6 @@
 """The built-in algorithms. Each works for any rank count, and gives every rank the same bits."""
 
-from plait.algorithms import butterfly, direct, hierarchical, ring, tree
+from plait.algorithms import butterfly, direct, hierarchical, ordered, ring, tree
 from plait.language import Algorithm
 from plait.language.collectives import COLLECTIVES
 from plait.language.composition import Composer
@@ -30,6 +30,8 @@ _LIBRARY: tuple[Algorithm | Composer, ...] = (
     direct.direct_scatter,
     direct.direct_all_to_all,
     *hierarchical.COMPOSERS,
+    *ordered.FOLDS,
+    *ordered.RELAYS,
 )
 
 

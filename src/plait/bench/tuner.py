@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from plait.bench.loop import check_memory
+from plait.compiler.verifier.phases import REDUCTIONS
 from plait.errors import PlaitError
 from plait.language.collectives import COLLECTIVES
 from plait.planner.candidates import Candidate, Choice, Flat
@@ -164,12 +165,15 @@ class _Contest:
         constraints = Constraints()  # A table outlasts the settings of the job that made it.
         found = find_candidates(collective, comm._planning.topology, 0, constraints)
         self._model = Ranking(found, constraints)
+        contract = COLLECTIVES[collective](comm.size)
+        if comm._planning.settings.reproducible and isinstance(contract, REDUCTIONS):
+            ordered = Constraints(in_rank_order=True)
+            found = [*found, *find_candidates(collective, comm._planning.topology, 0, ordered)]
         # Among few ranks several algorithms come to one schedule, and the first stands for all.
         firsts: dict[object, Choice] = {}
         self._twins = {
             each.choice: firsts.setdefault(_essence(each), each.choice) for each in found
         }
-        contract = COLLECTIVES[collective](comm.size)
         self._blocks = len(contract.input_blocks(0)), len(contract.output_blocks(0))
         self._heats: list[_Heat] = []
         self._order = random.Random(0)

@@ -63,12 +63,14 @@ def explain(
         topology = _topology(ranks, hosts, cores, gbits, settings.transport)
         if (schedule or stages) and ranks > _MOST_PRINTED:
             raise ValueError(f"a schedule is printed for up to {_MOST_PRINTED} ranks, not {ranks}")
+        element = find_dtype(dtype)
         explanation = plait.explain(
             collective,
             topology,
             parse_size(size),
             root=root,
-            rounds_once=is_narrow(find_dtype(dtype)),
+            rounds_once=is_narrow(element),
+            reproducible=settings.reproducible and element.kind not in "biu",
             algorithm=algorithm or (settings.algorithm or {}).get(collective),
             protocol=None if settings.protocol is None else settings.protocol.name,
             channels=settings.channels,
@@ -131,12 +133,14 @@ def _document(explanation: "Explanation", schedule: bool, stages: bool) -> dict[
         "bytes": explanation.nbytes,
         "ranks": explanation.topology.ranks,
         "hosts": explanation.topology.hosts,
+        "reproducible": explanation.reproducible,
         "chosen": chosen | {"slice_bytes": explanation.slice_bytes},
         "runners_up": others,
         "verdict": {
             "same_bits": verdict.same_bits,
             "rounds_once": verdict.rounds_once,
             "in_place": verdict.in_place,
+            "in_rank_order": verdict.in_rank_order,
         },
     }
     if schedule:

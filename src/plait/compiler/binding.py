@@ -24,7 +24,7 @@ from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.lasting import find_lasting
 from plait.compiler.verifier.phases import REDUCTIONS
 from plait.language import AllToAll, Collective
-from plait.language.composition import EMPTY, Bundle, Composition, Phase
+from plait.language.composition import EMPTY, Bundle, Composition, Phase, Relay
 from plait.language.places import SCRATCH, Place
 from plait.language.schedule import Action, Lane, Schedule, Source, Target, Wire
 
@@ -86,7 +86,7 @@ def bind(
 
 
 def bind_composition(
-    composition: Composition,
+    composition: Composition | Relay,
     channels: int,
     protocol: Protocol,
     slice_bytes: int,
@@ -97,9 +97,13 @@ def bind_composition(
 
 
 @lru_cache(maxsize=8)
-def _lay_out_composition(composition: Composition, channels: int, private_lengths: bool) -> Plan:
+def _lay_out_composition(
+    composition: Composition | Relay, channels: int, private_lengths: bool
+) -> Plan:
     name, collective = composition.name, composition.collective
-    if private_lengths and not all(map(_goes_straight, composition.phases)):
+    if private_lengths and (
+        isinstance(composition, Relay) or not all(map(_goes_straight, composition.phases))
+    ):
         raise _cannot_forward(name)
     lanes, tasks, rounds_once = expand(composition)
     if channels > 1:

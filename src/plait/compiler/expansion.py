@@ -17,14 +17,19 @@ from plait.compiler.recall import recall_loans
 from plait.compiler.timeline import Draft, Timeline
 from plait.compiler.verifier import verify
 from plait.compiler.verifier.phases import REDUCTIONS, Proof, check_phases
+from plait.compiler.verifier.relays import check_relay
 from plait.errors import VerificationError
-from plait.language.composition import Composer, Composition, Phase
+from plait.language.collectives import Collective
+from plait.language.composition import Composer, Composition, Phase, Relay
 from plait.language.places import INPUT, OUTPUT, SCRATCH, Buffer, Place
 from plait.language.program import Algorithm
 from plait.language.schedule import Lane, Schedule, Source, Step, Wire
 from plait.topology import Topology
 
 _Piece = tuple[int, int]  # block, part
+
+# Past the two that phases use, so that one slice's sums can leave while the next one's inputs come.
+_OUTWARD_CHANNEL = 2
 
 
 class Task(NamedTuple):
@@ -53,26 +58,67 @@ def whole_schedule(composer: Composer, topology: Topology, root: int) -> Schedul
     return Schedule(composer.name, parts[0].collective, tuple(expand(p).lanes for p in parts))
 
 
-@lru_cache(maxsize=16)
-def expand(composition: Composition) -> Expansion:
-    proof = check_phases(composition)
-    rounds_once = proof.rounds_once
+@lru_cache(maxsize=64)
+def prove(composition: Composition | Relay) -> Proof:
+    """Both halves of the proof: of the phases' schedules, and of how they are put together."""
+    if isinstance(composition, Relay):
+        check_relay(composition)
+        for leg in composition.legs():
+            prove(leg)
+        return Proof(set(), rounds_once=True, in_rank_order=True)
+    completing, rounds_once, in_rank_order = check_phases(composition)
     for algorithm, ranks in {(phase.algorithm, len(phase.group)) for phase in composition.phases}:
         verdict = verify(phase_schedule(algorithm, ranks))
         if not (verdict.in_place and verdict.same_bits):
             problem = "a phase must run in place, and give all its ranks the same bits"
             raise VerificationError(f"{composition.name} cannot use {algorithm.name}: {problem}")
         rounds_once &= verdict.rounds_once
+        in_rank_order &= verdict.in_rank_order
+    return Proof(completing, rounds_once, in_rank_order)
 
-    writer = _Writer(composition, proof)
-    for phase in composition.own_phases():
-        writer.write(phase)
-    writer.copy_what_stayed()
-    drafts = list(writer.tasks)
-    find_dependencies(Timeline(composition.name, composition.collective, drafts))
+
+@lru_cache(maxsize=16)
+def expand(composition: Composition | Relay) -> Expansion:
+    proof, job, rank = prove(composition), composition.collective, composition.rank
+    scratch = (Place(SCRATCH, position) for position in count())
+    if isinstance(composition, Relay):
+        tasks = _write_relay(composition, scratch)
+    else:
+        inputs, homes = _places(job, rank, INPUT), _places(job, rank, OUTPUT)
+        tasks = _Writer(composition, inputs, homes, scratch).write_all()
+    drafts = list(tasks)
+    find_dependencies(Timeline(composition.name, job, drafts))
     lanes = deal(drafts)
-    tasks = [[writer.tasks[draft] for draft in lane] for lane in lanes]
-    return Expansion(freeze(drafts, lanes), tasks, rounds_once)
+    dealt = [[tasks[draft] for draft in lane] for lane in lanes]
+    return Expansion(freeze(drafts, lanes), dealt, proof.rounds_once)
+
+
+def _places(collective: Collective, rank: int, buffer: Buffer) -> dict[_Piece, Place]:
+    blocks = collective.blocks(rank, buffer)
+    pieces = ((block, part) for block in blocks for part in range(collective.parts))
+    return {piece: Place(buffer, position) for position, piece in enumerate(pieces)}
+
+
+def _write_relay(relay: Relay, scratch: Iterator[Place]) -> dict[Draft, Task]:
+    job, rank, inward, own = relay.collective, relay.rank, relay.inward, check_relay(relay)
+    chunks, homes = job.chunks(rank, INPUT), _places(job, rank, OUTPUT)
+
+    def in_job(tasks: dict[Draft, Task]) -> dict[Draft, Task]:
+        """A leg's block has the length of the job's chunk that it carries."""
+        return {d: Task(*divmod(t.block % chunks, job.parts), False) for d, t in tasks.items()}
+
+    writer = _Writer(inward, _places(inward.collective, rank, INPUT), {}, scratch)
+    tasks, sums = in_job(writer.write_all()), {}
+    if own is not None:
+        piece = divmod(own, job.parts)
+        total = sums[own, 0] = homes.get(piece) or next(scratch)
+        blocks = inward.collective.output_blocks(rank)
+        draft = Draft(rank, 0, [writer.latest[block, 0] for block in blocks], [total])
+        tasks[draft] = Task(*piece, True)
+    if outward := relay.outward:
+        ends = _places(outward.collective, rank, OUTPUT)
+        tasks |= in_job(_Writer(outward, sums, ends, scratch, _OUTWARD_CHANNEL).write_all())
+    return tasks
 
 
 @lru_cache(maxsize=256)
@@ -87,22 +133,30 @@ def _steps_of(schedule: Schedule, rank: int) -> list[tuple[Step, Task]]:
 
 
 class _Writer:
-    def __init__(self, composition: Composition, proof: Proof) -> None:
+    def __init__(
+        self,
+        composition: Composition,
+        inputs: dict[_Piece, Place],
+        homes: dict[_Piece, Place],
+        scratch: Iterator[Place],
+        first_channel: int = 0,
+    ) -> None:
         self._composition = composition
-        self._proof = proof
+        self._proof = prove(composition)
         self._rank = composition.rank
-        self._latest = self._places(INPUT)  # Where the rank has each chunk.
-        self._homes = self._places(OUTPUT)
-        self._scratch = (Place(SCRATCH, position) for position in count())
-        self.tasks: dict[Draft, Task] = {}
+        self._homes = homes
+        self._scratch = scratch
+        self._first_channel = first_channel
+        self._tasks: dict[Draft, Task] = {}
+        self.latest = dict(inputs)  # Where the rank has each chunk.
 
-    def _places(self, buffer: Buffer) -> dict[_Piece, Place]:
-        job = self._composition.collective
-        blocks = job.blocks(self._rank, buffer)
-        pieces = ((block, part) for block in blocks for part in range(job.parts))
-        return {piece: Place(buffer, position) for position, piece in enumerate(pieces)}
+    def write_all(self) -> dict[Draft, Task]:
+        for phase in self._composition.own_phases():
+            self._write(phase)
+        self._copy_what_stayed()
+        return self._tasks
 
-    def write(self, phase: Phase) -> None:
+    def _write(self, phase: Phase) -> None:
         schedule = phase_schedule(phase.algorithm, len(phase.group))
         contract, place = schedule.collective, phase.group.index(self._rank)
         steps = _steps_of(schedule, place)
@@ -113,6 +167,7 @@ class _Writer:
         # A chunk that this rank has and only passes on stays where it is.
         stays = () if isinstance(contract, REDUCTIONS) else contract.input_blocks(place)
         completes = phase.stage in self._proof.completing
+        channel = self._first_channel + phase.channel
         fixed: dict[object, Source] = {}
         results: dict[_Piece, Place] = {}
 
@@ -120,14 +175,14 @@ class _Writer:
             for each in originals:
                 if isinstance(each, Wire):
                     if each not in fixed:
-                        fixed[each] = Wire(phase.group[each.peer], each.channel + phase.channel)
+                        fixed[each] = Wire(phase.group[each.peer], each.channel + channel)
                     yield fixed[each]
                     continue
                 assert isinstance(each, Place)
                 if each.buffer is SCRATCH:
                     yield fixed.get(each) or fixed.setdefault(each, next(self._scratch))
                 elif each.buffer is INPUT or not moves:
-                    yield self._latest[piece]
+                    yield self.latest[piece]
                 else:
                     if piece not in results:
                         results[piece] = self._homes.get(piece) or next(self._scratch)
@@ -142,17 +197,17 @@ class _Writer:
                 targets = [
                     target
                     for target in operands(step.targets, piece, moves)
-                    if moves or target != self._latest[piece]
+                    if moves or target != self.latest[piece]
                 ]
                 if targets:
                     draft = Draft(self._rank, 0, sources, list(targets))
-                    self.tasks[draft] = Task(*piece, completes and last)
+                    self._tasks[draft] = Task(*piece, completes and last)
                 elif any(isinstance(source, Wire) for source in sources):
                     raise VerificationError(f"{schedule.name} sends a rank its own chunk")
-        self._latest |= results
+        self.latest |= results
 
-    def copy_what_stayed(self) -> None:
+    def _copy_what_stayed(self) -> None:
         for piece, home in self._homes.items():
-            if self._latest[piece] != home:
-                draft = Draft(self._rank, 0, [self._latest[piece]], [home])
-                self.tasks[draft] = Task(*piece, False)
+            if self.latest[piece] != home:
+                draft = Draft(self._rank, 0, [self.latest[piece]], [home])
+                self._tasks[draft] = Task(*piece, False)

@@ -72,12 +72,34 @@ class Composition:
 
 
 @dataclass(frozen=True, eq=False)
+class Relay:
+    """A reduction without partial sums, whatever the way that its data takes.
+
+    `inward` only moves data: it brings every rank's version of a chunk to one rank, which adds them
+    in one step. `outward`, unless the sums are already where they belong, hands them on.
+    """
+
+    name: str
+    collective: Collective
+    rank: int
+    inward: Composition
+    outward: Composition | None
+
+    def legs(self) -> list[Composition]:
+        return [self.inward, self.outward] if self.outward else [self.inward]
+
+    def __str__(self) -> str:
+        inward, *outward = map(str, self.legs())
+        return "\n".join([f"relay {self.name}: {self.collective}", inward, "add", *outward])
+
+
+@dataclass(frozen=True, eq=False)
 class Composer:
     """An algorithm that writes phases for a topology, where others write a program."""
 
     name: str
     collective: type[Collective]
-    compose: Callable[[Topology, int, int], Composition]  # Given also the root, and the rank.
+    compose: Callable[[Topology, int, int], Composition | Relay]  # Given also root and rank.
 
     def __repr__(self) -> str:
         return f"<{self.collective.name} algorithm {self.name}>"

@@ -8,13 +8,13 @@ from typing import NamedTuple
 from plait.compiler import Verdict, verify
 from plait.compiler.binding import bind, bind_composition
 from plait.compiler.channels import split_channels
-from plait.compiler.expansion import expand, phase_schedule, whole_schedule
+from plait.compiler.expansion import phase_schedule, prove, whole_schedule
 from plait.compiler.plan import CELL_MESSAGE_BYTES, CHANNEL_LIMIT, Plan, Protocol
 from plait.compiler.recall import recall_loans
 from plait.compiler.verifier.phases import REDUCTIONS
 from plait.language import Schedule
-from plait.language.composition import Bundle, Composer, Composition
-from plait.planner.cost import Cost, composition_cost, schedule_cost
+from plait.language.composition import Bundle, Composer, Composition, Relay
+from plait.planner.cost import Cost, composition_cost, relay_cost, schedule_cost
 from plait.topology import Topology
 
 # The most scratch that a phase may fill with chunks that it only passes on.
@@ -66,6 +66,10 @@ class Candidate(ABC):
     def verdict(self) -> Verdict: ...
 
     @abstractmethod
+    def in_rank_order(self) -> bool:
+        """The same as the verdict's, which channels and protocols do not change."""
+
+    @abstractmethod
     def roundings(self) -> int | None:
         """How often a sum is rounded. None if that is more than once within a phase."""
 
@@ -94,6 +98,9 @@ class Flat(Candidate):
     def verdict(self) -> Verdict:
         return verify(self.schedule)
 
+    def in_rank_order(self) -> bool:
+        return verify(self.base).in_rank_order
+
     def roundings(self) -> int | None:
         return 1 if verify(self.base).rounds_once else None
 
@@ -121,11 +128,22 @@ class Composed(Candidate):
 
     def verdict(self) -> Verdict:
         """The root's proof. It fails unless all get the same bits, in place or not."""
-        expansion = expand(_composed(self.composer, self.topology, self.root, self.root))
-        return Verdict(same_bits=True, rounds_once=expansion.rounds_once, in_place=True)
+        proof = prove(_composed(self.composer, self.topology, self.root, self.root))
+        return Verdict(
+            same_bits=True,
+            rounds_once=proof.rounds_once,
+            in_place=True,
+            in_rank_order=proof.in_rank_order,
+        )
+
+    def in_rank_order(self) -> bool:
+        return self.verdict().in_rank_order
 
     def roundings(self) -> int | None:
-        phases = _composed(self.composer, self.topology, self.root, self.root).phases
+        composition = _composed(self.composer, self.topology, self.root, self.root)
+        if isinstance(composition, Relay):
+            return 1
+        phases = composition.phases
         sums = [phase for phase in phases if issubclass(phase.algorithm.collective, REDUCTIONS)]
         kinds = {(phase.algorithm, len(phase.group)) for phase in sums}
         if all(verify(phase_schedule(*kind)).rounds_once for kind in kinds):
@@ -179,7 +197,7 @@ def _flat_cost(base: Schedule, protocol: Protocol, topology: Topology, sealed: b
 
 
 @lru_cache(maxsize=64)
-def _composed(composer: Composer, topology: Topology, root: int, rank: int) -> Composition:
+def _composed(composer: Composer, topology: Topology, root: int, rank: int) -> Composition | Relay:
     return composer.compose(topology, root, rank)
 
 
@@ -187,10 +205,19 @@ def _composed(composer: Composer, topology: Topology, root: int, rank: int) -> C
 def _composed_cost(composer: Composer, protocol: Protocol, topology: Topology, root: int) -> Cost:
     composition = _composed(composer, topology, root, root)
     slice_bytes = _slice_bytes(protocol, topology, 1)
+    if isinstance(composition, Relay):
+        widest = max(_widest(composition.inward), topology.ranks)
+        return relay_cost(composition, protocol, topology, _within_scratch(slice_bytes, widest))
     if composer.collective.name not in ("all_reduce", "all_gather", "broadcast"):
-        phases = composition.own_phases()
-        widest = max(
-            (sum(map(Bundle.chunks, p.bundles)) // len(p.group) for p in phases), default=0
-        )
-        slice_bytes = min(slice_bytes, max(_SCRATCH_BYTES // max(widest, 1) // 4096, 1) * 4096)
+        slice_bytes = _within_scratch(slice_bytes, _widest(composition))
     return composition_cost(composition, protocol, topology, slice_bytes)
+
+
+def _widest(composition: Composition) -> int:
+    """The most chunks that one of the rank's phases has for each of its members."""
+    phases = composition.own_phases()
+    return max((sum(map(Bundle.chunks, p.bundles)) // len(p.group) for p in phases), default=0)
+
+
+def _within_scratch(slice_bytes: int, chunks: int) -> int:
+    return min(slice_bytes, max(_SCRATCH_BYTES // max(chunks, 1) // 4096, 1) * 4096)

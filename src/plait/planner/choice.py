@@ -8,6 +8,7 @@ from enum import IntEnum
 from functools import lru_cache
 
 from plait import algorithms
+from plait.algorithms.ordered import FOLDS, RELAYS
 from plait.compiler import verify
 from plait.compiler.pipeline import lower
 from plait.compiler.plan import Protocol
@@ -47,6 +48,7 @@ class Constraints:
     channels: int | None = None
     rounding: int = Rounding.ANY  # Yields to `algorithm`.
     private_lengths: bool = False
+    in_rank_order: bool = False  # Yields to nothing, and with it any `rounding` means once.
 
     def __post_init__(self) -> None:
         if not isinstance(self.algorithm, str | Algorithm | Composer | Schedule | None):
@@ -85,7 +87,12 @@ def find_candidates(
         if seal and isinstance(way, Schedule):
             simple = [each.choice for each in forms if each.choice.protocol is Protocol.simple]
             forms += [Flat(choice, topology, root, way, seal) for choice in simple]
-        if (
+        if constraints.in_rank_order:
+            if not (flaw := _flaw(forms[0], constraints)):
+                candidates += forms
+            elif constraints.algorithm is not None:
+                raise _unordered(collective, forms[0], flaw)
+        elif (
             most is None
             or constraints.algorithm is not None
             or ((roundings := forms[0].roundings()) and roundings <= most)
@@ -93,6 +100,25 @@ def find_candidates(
             candidates += forms
     # If none is within the engine's limit, binding will say so.
     return [candidate for candidate in candidates if candidate.within_limit()] or candidates
+
+
+def _flaw(candidate: Candidate, constraints: Constraints) -> str | None:
+    """What keeps its results from having the bits that PLAIT_REPRODUCIBLE promises."""
+    if not candidate.in_rank_order():
+        return "does not add in the order of ranks"
+    if constraints.rounding != Rounding.ANY and candidate.roundings() != 1:
+        return "would round the partial sums of this narrow type"
+    return None
+
+
+def _unordered(collective: str, candidate: Candidate, flaw: str) -> ValueError:
+    remedy = "Reduce each chunk in one step, with the inputs in the order of ranks"
+    if collective != "custom":
+        remedy = "Leave the choice to the planner, by giving neither algorithm= nor PLAIT_ALGORITHM"
+    return ValueError(
+        f"PLAIT_REPRODUCIBLE is set, but {candidate.choice.algorithm} {flaw} "
+        f"in this {collective} on {candidate.topology.ranks} ranks. {remedy}"
+    )
 
 
 class Ranking:
@@ -104,6 +130,10 @@ class Ranking:
         self._candidates = candidates
         # A name in a table is a built-in algorithm's, which a user's may share.
         self._timings = timings if isinstance(constraints.algorithm, str | None) else None
+        # A table made without the setting lacks some of these, which would then always lose.
+        choices = {str(each.choice) for each in candidates}
+        if timings and constraints.in_rank_order and not choices <= timings.times.keys():
+            self._timings = None
         careful = constraints.rounding == Rounding.SELDOM
         self._handicaps = [
             _WORTH_ROUNDING if careful and each.roundings() != 1 else 1.0 for each in candidates
@@ -189,18 +219,26 @@ def _ways(
 
 
 def _suits(algorithm: Algorithm | Composer, topology: Topology, wanted: Constraints) -> bool:
+    """Whether it is worth compiling. What it may be used for is the verifier's to say."""
     ranks, name = topology.ranks, algorithm.name
+    has_levels = ranks > _MOST_FLAT or 1 < topology.most_per_host < ranks
+    once = wanted.rounding == Rounding.ONCE
+    if algorithm in RELAYS:
+        return has_levels if wanted.in_rank_order else once and ranks > _MOST_DIRECT
+    if algorithm in FOLDS:  # With one chunk, a fold has only a few steps for each rank.
+        is_short = ranks <= _MOST_DIRECT or algorithm.collective.name != "reduce_scatter"
+        return wanted.in_rank_order and wanted.rounding == Rounding.ANY and has_levels and is_short
     if isinstance(algorithm, Algorithm):
-        if wanted.rounding == Rounding.ONCE:  # No hierarchy will do, however long this takes.
-            return name in _DIRECT
+        if once and name not in _DIRECT:
+            return False
         return ranks <= (_MOST_DIRECT if name in _DIRECT else _MOST_FLAT)
     if name == "pairwise":
         return ranks > _MOST_DIRECT
-    if wanted.private_lengths or wanted.rounding == Rounding.ONCE:
+    if wanted.private_lengths or once:
         return False
     if name == "butterfly":
         return len(topology.members) > 4
-    return ranks > _MOST_FLAT or 1 < topology.most_per_host < ranks
+    return has_levels
 
 
 def _check_fit(schedule: Schedule, collective: str, ranks: int, root: int) -> None:

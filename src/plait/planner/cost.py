@@ -10,10 +10,10 @@ from plait.compiler.plan import Protocol
 from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.lasting import find_lasting
 from plait.compiler.verifier.progress import find_order
-from plait.language.composition import Bundle, Composition
+from plait.language.composition import Bundle, Composition, Relay
 from plait.language.program import Algorithm
 from plait.language.schedule import Schedule, Wire
-from plait.planner.simulation import Load, simulate
+from plait.planner.simulation import Load, local_sum, simulate
 from plait.topology import Topology
 
 _EXPOSED = 0.25  # Of a core's work and a wire's, the share of the lesser that the greater leaves.
@@ -123,6 +123,21 @@ def composition_cost(
         one_way=composition.collective.has_root,
         crowding=topology.crowding,
         interfaces=topology.network.interfaces,
+    )
+
+
+def relay_cost(relay: Relay, protocol: Protocol, topology: Topology, slice_bytes: int) -> Cost:
+    legs = [composition_cost(leg, protocol, topology, slice_bytes) for leg in relay.legs()]
+
+    def total(loads: list[Load], length: int) -> Load:
+        return Load(*map(sum, zip(local_sum(topology.ranks, length), *loads, strict=True)))
+
+    return replace(
+        legs[0],
+        empty=total([leg.empty for leg in legs], 0),
+        full=total([leg.full for leg in legs], slice_bytes),
+        parts=relay.collective.parts,
+        one_way=relay.collective.has_root and all(leg.one_way for leg in legs),
     )
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from plait import algorithms
 from plait.compiler import Verdict, stages
 from plait.compiler.plan import Protocol
+from plait.compiler.verifier.phases import REDUCTIONS
 from plait.language import Algorithm, Schedule
 from plait.language.collectives import COLLECTIVES
 from plait.language.composition import Composer
@@ -38,6 +39,7 @@ class Explanation:
     nbytes: int
     topology: Topology
     options: list[Option]
+    reproducible: bool
     _chosen: Candidate = field(repr=False)
     _own: Algorithm | Composer | None = field(repr=False)
 
@@ -64,6 +66,7 @@ class Explanation:
 
     def __str__(self) -> str:
         lines = [f"{self.collective} of {self.nbytes} bytes, {self.topology}"]
+        lines[0] += ", reproducible: only algorithms that add in rank order" * self.reproducible
         for place, (algorithm, protocol, channels, seconds, measured) in enumerate(
             self.options[:6]
         ):
@@ -83,6 +86,7 @@ def explain(
     *,
     root: int = 0,
     rounds_once: bool = False,
+    reproducible: bool = False,
     algorithm: str | Algorithm | Composer | None = None,
     protocol: str | None = None,
     channels: int | None = None,
@@ -92,8 +96,8 @@ def explain(
 
     `ranks` is a topology, or a number of ranks on one host with a core each. `nbytes` is the length
     of the largest array in the call. `rounds_once` avoids partial sums, as a communicator does for
-    narrow floats. `algorithm`, `protocol` and `channels` fix part of the choice, as the settings of
-    the same names do for a job.
+    narrow floats. `algorithm`, `protocol`, `channels` and `reproducible` fix part of the choice, as
+    the settings of the same names do for a job's sums of floats.
     """
     algorithms.names(collective)
     if not isinstance(ranks, Topology):
@@ -110,7 +114,8 @@ def explain(
     block = nbytes // max(len(contract.input_blocks(root)), len(contract.output_blocks(root)))
     forced = None if protocol is None else Protocol[protocol]
     rounding = Rounding.SELDOM if rounds_once else Rounding.ANY
-    constraints = Constraints(algorithm, forced, channels, rounding)
+    reproducible = reproducible and isinstance(contract, REDUCTIONS)
+    constraints = Constraints(algorithm, forced, channels, rounding, in_rank_order=reproducible)
     candidates = find_candidates(collective, ranks, root, constraints)
     ranked, planned = Ranking(candidates, constraints, _timings).at(block), planned_length(block)
     # Lengths are planned in ranges: the prediction is for the range's end, scaled to this length.
@@ -122,4 +127,4 @@ def explain(
         for name, protocol, count in [each.choice]
     ]
     own = algorithm if isinstance(algorithm, Algorithm | Composer) else None
-    return Explanation(collective, nbytes, ranks, options, best, own)
+    return Explanation(collective, nbytes, ranks, options, reproducible, best, own)

@@ -30,6 +30,12 @@ class Load(NamedTuple):
     calls: float  # The part of `core` that a batch of short messages pays only once.
 
 
+def local_sum(operands: int, length: int) -> Load:
+    """One step on a rank's own memory."""
+    work = _STEP + _LOCAL_BYTE * length * (operands + 1)
+    return Load(work, work, work, 0, 0)
+
+
 def simulate(
     graph: Graph,
     order: list[int],

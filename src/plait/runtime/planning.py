@@ -30,10 +30,12 @@ class Planning:
         rounding: int,
         private_lengths: bool,
         algorithm: object,
+        in_rank_order: bool = False,
     ) -> list[tuple[int, Plan]]:
         """Each plan, with the longest block that it is for."""
         constraints = self._constraints(collective, rounding, private_lengths)
-        if isinstance(algorithm, Choice):
+        constraints = replace(constraints, in_rank_order=in_rank_order)
+        if isinstance(algorithm, Choice):  # The tuner's, which keeps the time and not the result.
             constraints = Constraints(*algorithm, rounding, private_lengths)
         elif algorithm is not None:
             constraints = replace(constraints, algorithm=algorithm)

@@ -114,6 +114,14 @@ class Settings:
         "Forces the number of channels that each message is split across.",
         agreed=True,
     )
+    reproducible: bool = _setting(
+        False,
+        _one_of(_SWITCH),
+        "0 or 1",
+        "Reduces floats in the order of ranks, so that a result's bits depend on the values and "
+        "the rank count alone. [Algorithms](algorithms.md#reproducible-sums) has the cost.",
+        agreed=True,
+    )
     interface: tuple[str, ...] = _setting(
         (),
         _names,
@@ -162,8 +170,10 @@ class Settings:
         shown = {}
         for setting in fields(self):
             value = getattr(self, setting.name)
-            if setting.metadata["agreed"] and value is not None:
-                if isinstance(value, Mapping):
+            if setting.metadata["agreed"] and value != setting.default:
+                if isinstance(value, bool):
+                    value = int(value)
+                elif isinstance(value, Mapping):
                     value = ",".join(f"{key}={name}" for key, name in sorted(value.items()))
                 shown[_PREFIX + setting.name.upper()] = str(getattr(value, "name", value))
         return shown

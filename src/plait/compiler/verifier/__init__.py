@@ -26,11 +26,13 @@ class Verdict:
     `rounds_once`: each result comes from a single reduction, with no partial sums.
     `in_place`: it is also right where the output overlays the input. If not, such a call first
     copies its input.
+    `in_rank_order`: each result is ((x0 + x1) + x2) + ..., which PLAIT_REPRODUCIBLE asks for.
     """
 
     same_bits: bool
     rounds_once: bool
     in_place: bool
+    in_rank_order: bool
     _ordered_locally: bool = field(default=False, repr=False)
     _values: Values = field(default_factory=lambda: Values([], set()), repr=False)
     _order: list[int] = field(default_factory=list, repr=False)  # In which the steps can run.
@@ -39,6 +41,7 @@ class Verdict:
         answers = {
             "same bits on every rank": self.same_bits,
             "rounds once": self.rounds_once,
+            "adds in rank order": self.in_rank_order,
             "runs in place": self.in_place,
         }
         lines = [f"  {claim}: {'yes' if holds else 'no'}" for claim, holds in answers.items()]
@@ -63,6 +66,7 @@ def verify(schedule: Schedule) -> Verdict:
             same_bits=not values.disagreement,
             rounds_once=values.rounds_once,
             in_place=races.in_place,
+            in_rank_order=values.in_rank_order,
             _ordered_locally=races.ordered_locally,
             _values=values,
             _order=order,

@@ -17,6 +17,7 @@ REDUCTIONS = (AllReduce, Reduce, ReduceScatter)
 class Proof(NamedTuple):
     completing: set[int]  # The stages that add the last contribution, where an average divides.
     rounds_once: bool  # As far as the phases themselves do.
+    in_rank_order: bool  # Likewise.
 
 
 class _Holding(NamedTuple):
@@ -32,7 +33,7 @@ def check_phases(composition: Composition) -> Proof:
     wanted = run.of_job(composition.rank, is_input=False)
     if wanted.chunks() and (missing := run.everyone & ~run.find(composition.rank, wanted)):
         run.fail(f"rank {composition.rank} ends without {name_ranks(bits(missing))}")
-    return Proof(run.completing, not run.partial_stages)
+    return Proof(run.completing, not run.partial_stages, run.in_rank_order)
 
 
 class _Run:
@@ -45,6 +46,7 @@ class _Run:
         self.everyone = (1 << self._collective.ranks) - 1 if reduces else 0
         self.completing: set[int] = set()
         self.partial_stages: set[int] = set()
+        self.in_rank_order = True
 
     def fail(self, problem: str) -> NoReturn:
         raise VerificationError(f"{self._composition.name} is wrong: {problem}", "result")
@@ -92,6 +94,8 @@ class _Run:
         for contributors in inputs:
             if total & contributors or not contributors:
                 self.fail(f"{name_ranks(phase.group)} count a contribution more than once")
+            if total:  # Only the first may be a partial sum.
+                self.in_rank_order &= contributors.bit_count() == 1 and contributors > total
             total |= contributors
         if total == self.everyone:
             # One phase finishes each chunk, so all ranks get the same bits.

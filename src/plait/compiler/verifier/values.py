@@ -23,6 +23,7 @@ class _Value(NamedTuple):
     ranks: int  # The contributors, as a mask.
     twice: int  # Those counted more than once.
     depth: int  # Reductions on the longest way from an input.
+    in_rank_order: bool = True  # It is ((a + b) + c) + ..., of inputs of rising ranks.
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Values:
     pieces: list[Piece | None]  # What each step moves, in the order of `Schedule.steps`.
     completes: set[int]  # The steps that add the last contribution, where an average divides.
     rounds_once: bool = True
+    in_rank_order: bool = True
     reduces: bool = False
     disagreement: str = ""
 
@@ -97,6 +99,7 @@ class _Run:
                 number = self._finished(rank, place)
                 value = self._table[number]
                 self.values.rounds_once &= value.depth <= 1
+                self.values.in_rank_order &= value.in_rank_order
                 other, other_number = first_seen.setdefault(value.piece, (rank, number))
                 if number != other_number and not self.values.disagreement:
                     self.values.disagreement = (
@@ -134,17 +137,22 @@ class _Run:
     def _reduce(self, node: int, operands: list[int]) -> int:
         piece = self._table[operands[0]].piece
         ranks = twice = depth = 0
+        in_rank_order = True
         for value in map(self._table.__getitem__, operands):
             if value.piece != piece:
                 problem = f"it reduces {self._name(piece)} with {self._name(value.piece)}"
                 raise self._graph.error("result", node, problem)
+            # Only the first operand may be a partial sum. An input's mask is one bit.
+            in_rank_order &= (
+                value.depth == 0 and value.ranks > ranks if ranks else value.in_rank_order
+            )
             twice |= value.twice | (ranks & value.ranks)
             ranks |= value.ranks
             depth = max(depth, value.depth + 1)
         self.values.reduces = True
         if ranks == self._contributors(piece.block):
             self.values.completes.add(node)
-        return self._intern(tuple(operands), _Value(piece, ranks, twice, depth))
+        return self._intern(tuple(operands), _Value(piece, ranks, twice, depth, in_rank_order))
 
     def _intern(self, key: tuple[object, ...], value: _Value) -> int:
         number = self._numbers.setdefault(key, len(self._table))

@@ -1,0 +1,90 @@
+"""Sums in rank order, for jobs that are too large or too spread out for direct access.
+
+A fold passes the running sum from each rank to the next, so a link carries the array only once each
+way, but a narrow float is rounded at every rank. A relay moves the inputs unchanged, by one of the
+hierarchies, and adds them in one step.
+"""
+
+from plait.algorithms import hierarchical
+from plait.language import (
+    INPUT,
+    OUTPUT,
+    SCRATCH,
+    AllGather,
+    AllReduce,
+    AllToAll,
+    Broadcast,
+    Chunk,
+    Collective,
+    Gather,
+    Program,
+    Reduce,
+    ReduceScatter,
+    algorithm,
+)
+from plait.language.composition import Composer, Composition, Relay
+from plait.topology import Topology
+
+_Leg = tuple[type[Collective], str]
+
+
+def _fold_into(p: Program, index: int, into: Chunk) -> Chunk:
+    total = p.chunk(0, INPUT, index)
+    for rank in p.ranks[1:]:
+        target = into if rank == into.rank == p.size - 1 else p.chunk(rank, SCRATCH, index)
+        total = p.reduce([total, p.chunk(rank, INPUT, index)], into=target)
+    # On a channel of its own, the result holds up no partial sum.
+    return total if total == into else p.reduce([total], into=into, channel=1)
+
+
+@algorithm(AllReduce, chunks=1)
+def fold(p: Program) -> None:
+    """The sum goes from the first rank to the last, slice after slice, and the result goes back."""
+    total = _fold_into(p, 0, p.chunk(p.size - 1, OUTPUT, 0))
+    for rank in reversed(p.ranks[:-1]):
+        total = total.copy(rank, OUTPUT, 0, channel=1)
+
+
+@algorithm(Reduce, chunks=1, name="fold")
+def fold_reduce(p: Program) -> None:
+    """The sum goes from the first rank to the last, which hands it to the root."""
+    _fold_into(p, 0, p.chunk(p.root, OUTPUT, 0))
+
+
+@algorithm(ReduceScatter, name="fold")
+def fold_reduce_scatter(p: Program) -> None:
+    """Each share goes from the first rank to the last, which hands it to its owner."""
+    for owner in p.ranks:
+        _fold_into(p, owner, p.chunk(owner, OUTPUT, 0))
+
+
+def _relay(
+    name: str, kind: type[Collective], inward: _Leg, outward: _Leg | None = None
+) -> Composer:
+    def compose(topology: Topology, root: int, rank: int) -> Relay:
+        def leg(collective: type[Collective], name: str) -> Composition:
+            moves = _MOVERS[collective, name].compose(topology, root * collective.has_root, rank)
+            assert isinstance(moves, Composition)
+            return moves
+
+        is_cut = inward[0] is AllToAll and kind is not ReduceScatter
+        job = kind(topology.ranks, root, parts=topology.ranks if is_cut else 1)
+        return Relay(name, job, rank, leg(*inward), leg(*outward) if outward else None)
+
+    return Composer(name, kind, compose)
+
+
+_MOVERS = {(each.collective, each.name): each for each in hierarchical.COMPOSERS}
+_TIERS = "hierarchical"
+
+FOLDS = (fold, fold_reduce, fold_reduce_scatter)
+RELAYS = (
+    _relay("relay_gather", AllReduce, (Gather, _TIERS), (Broadcast, _TIERS)),
+    _relay("relay", AllReduce, (AllToAll, _TIERS), (AllGather, _TIERS)),
+    _relay("relay_pairwise", AllReduce, (AllToAll, "pairwise"), (AllGather, _TIERS)),
+    _relay("relay_gather", Reduce, (Gather, _TIERS)),
+    _relay("relay", Reduce, (AllToAll, _TIERS), (Gather, _TIERS)),
+    _relay("relay_pairwise", Reduce, (AllToAll, "pairwise"), (Gather, _TIERS)),
+    _relay("relay", ReduceScatter, (AllToAll, _TIERS)),
+    _relay("relay_pairwise", ReduceScatter, (AllToAll, "pairwise")),
+)
