@@ -4,6 +4,7 @@ One rank's 0 may meet another's 0.5 or np.float32(0.5), and a sum of integers ma
 numbers are gathered, and every rank combines them in the order of ranks.
 """
 
+import math
 import operator
 import struct
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from plait.planner.choice import Rounding
 from plait.runtime.objects import then
 
 if TYPE_CHECKING:
@@ -31,15 +33,20 @@ _TYPES: list[Any] = [
 ]
 
 
-def _keeping_nan(choose: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    return lambda a, b: b if b != b else a if a != a else choose(a, b)
+def _extreme(choose: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+    """As for arrays, NaN wins and -0.0 is less than 0.0."""
+
+    def place(x: Any) -> tuple[Any, float]:
+        return x, math.copysign(1, x)
+
+    return lambda a, b: math.nan if a != a or b != b else choose(a, b, key=place)
 
 
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "sum": operator.add,
     "prod": operator.mul,
-    "min": _keeping_nan(min),
-    "max": _keeping_nan(max),
+    "min": _extreme(min),
+    "max": _extreme(max),
     "avg": operator.add,
     "band": operator.and_,
     "bor": operator.or_,
@@ -79,10 +86,21 @@ def scalar_call(
         _OPERATORS[op](*[_exact(_unpack_one(record))] * 2)
     except TypeError:
         raise TypeError(f"op {op!r} is not defined for a {type(x).__name__}") from None
-    if algorithm is not None:  # It must fit the call, though a gather serves in its place.
-        comm._plans(name, root, False, False, algorithm)
+    settings = comm._planning.settings
+    as_array = settings.reproducible and op in ("sum", "avg", "prod")
+    in_order = as_array and _is_inexact(x)
+    # A forced algorithm must fit the call, though a gather serves in its place.
+    if algorithm is not None or (in_order and name in (settings.algorithm or ())):
+        rounding = Rounding.SELDOM if in_order and isinstance(x, np.float16) else Rounding.ANY
+        comm._plans(name, root, rounding, False, algorithm, in_order)
     gather = comm.gather if rooted else comm.all_gather
-    return partial(then, partial(gather, record, _label=label, **rooted), partial(_combine, op))
+    return partial(
+        then, partial(gather, record, _label=label, **rooted), partial(_combine, op, as_array)
+    )
+
+
+def _is_inexact(x: Any) -> bool:
+    return isinstance(x, float | complex | np.inexact)
 
 
 def _exact(x: Any) -> Any:
@@ -118,8 +136,11 @@ def _unpack(records: bytearray) -> list[Any]:
     return [_unpack_one(records[start : start + _RECORD_BYTES]) for start in starts]
 
 
-def _combine(op: str, records: bytearray) -> Any:
+def _combine(op: str, as_array: bool, records: bytearray) -> Any:
     values = _unpack(records)
+    if as_array and len(values) > 1 and any(map(_is_inexact, values)):
+        total = _fold_as_array(op, values)
+        return total if any(isinstance(value, np.generic) for value in values) else total.item()
     result = reduce(_OPERATORS[op], map(_exact, values))
     if op == "avg":
         result /= len(values)
@@ -127,3 +148,26 @@ def _combine(op: str, records: bytearray) -> Any:
         return np.result_type(*values, *[0.0] * (op == "avg")).type(result)
     logical = op != "avg" and all(isinstance(value, bool) for value in values)
     return bool(result) if logical else result
+
+
+def _fold_as_array(op: str, values: list[Any]) -> Any:
+    """With the bits that the kernels give an element of the values' common type.
+
+    Complex numbers are taken apart, because NumPy's product and quotient round differently.
+    """
+    dtype = np.result_type(*values)
+    with np.errstate(all="ignore"):
+        wide = np.array(values, dtype).astype(np.promote_types(dtype, np.float32))
+        total, *others = wide.view(wide.real.dtype).reshape(len(values), -1)
+        for other in others:
+            if op != "prod":
+                total = total + other
+            elif dtype.kind == "c":
+                (a, b), (c, d) = total, other
+                total = np.array([a * c - b * d, a * d + b * c])
+            else:
+                total = total * other
+        if op == "avg":
+            total = total / len(values)
+        total[np.isnan(total)] = np.nan
+        return total.view(wide.dtype).astype(dtype)[0]

@@ -5,6 +5,7 @@ agree on it. The entries travel as messages, since their lengths are not known u
 ended, and by then the caller may have issued other collectives.
 """
 
+import math
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -67,10 +68,14 @@ class SparseSum:
         try:
             counts = self._counts.wait().tolist()
             with torch.inference_mode(self._x.is_inference()), torch.no_grad():
-                total = self._add(*self._receive(counts))
+                total = self._add(*self._receive(counts), counts)
                 for send in self._sends:  # They may be reading the tensor's own entries.
                     send.wait()
                 self._x.copy_(total)
+                # PyTorch passes a complex tensor as a real view, which shares no new entries.
+                base = self._x._base
+                if base is not None and base.is_complex() and not self._x.is_complex():
+                    base.copy_(torch.view_as_complex(total))
         except Exception as error:
             self._error = error
         self._ended.set()
@@ -93,14 +98,35 @@ class SparseSum:
             receive.wait()
         return indices, values
 
-    def _add(self, indices: Tensor, values: Tensor) -> Tensor:
-        if values.is_floating_point() and values.element_size() < 4:
-            values = values.float()  # To round once, as dense sums do.
-        shape = self._x.shape
-        total = torch.sparse_coo_tensor(indices, values, shape, check_invariants=False).coalesce()
+    def _add(self, indices: Tensor, values: Tensor, counts: list[int]) -> Tensor:
+        """With the bits of a dense sum in rank order. `coalesce` promises no order."""
+        shape, dtype = self._x.shape, self._x.dtype
+        keys = indices.new_zeros(indices.shape[1])
+        for axis, length in zip(indices, shape, strict=False):
+            keys = keys * length + axis
+        _, places, shares = torch.unique(keys, return_inverse=True, return_counts=True)
+        united = indices.new_empty(len(indices), len(shares))
+        united[:, places] = indices
+
+        parts = torch.view_as_real(values) if dtype.is_complex else values
+        is_narrow = parts.is_floating_point() and parts.element_size() < 4
+        wide = parts.float() if is_narrow else parts  # To round once.
+        total = wide.new_zeros(len(shares), *wide.shape[1:])
+        if total.is_floating_point():  # A rank without an entry adds 0.0, and -0.0 adds nothing.
+            total[shares == len(counts)] = -0.0
+        for where, entries in zip(
+            torch.split(places, counts), torch.split(wide, counts), strict=True
+        ):
+            total.index_add_(0, where, entries)
         if self._average:
-            total._values().div_(self._comm.size)
-        return total.to(self._x.dtype)
+            total.div_(len(counts))
+        total = total.to(parts.dtype)
+        if total.is_floating_point():  # Which NaN PyTorch makes depends on the position.
+            total = torch.where(total.isnan(), total.new_tensor(math.nan), total)
+        total = torch.view_as_complex(total) if dtype.is_complex else total
+        return torch.sparse_coo_tensor(
+            united, total, shape, check_invariants=False, is_coalesced=True
+        )
 
 
 def all_reduce(
