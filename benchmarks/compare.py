@@ -17,6 +17,7 @@ import decoding
 import footprint
 import network
 import pytorch
+import reproducible
 import speed
 import training
 from command import add_common_options, machine, open_console, run
@@ -40,6 +41,7 @@ SECTIONS = {
     "shaped": network.shaped,
     "scale": network.scale,
     "choice": choice.choice,
+    "reproducible": reproducible.cost,
 }
 
 
