@@ -94,12 +94,18 @@ def test_protocols_channels_and_placement_change_nothing(settings):
     job.run(4, every_reduction, ["float32", "bfloat16"], [5, 40_001], env=env, deadline=120)
 
 
+def among_many(comm):
+    every_reduction(comm, ["bfloat16"], [1, 701])
+    # Without a relay's single addition, this would overflow.
+    assert (comm.all_reduce(np.full(99, 120, np.int8), "avg") == 120).all()
+
+
 @pytest.mark.slow
 def test_more_ranks_than_direct_access_serves():
     def env(rank):
         return ON | {"PLAIT_HOST_ID": str(rank // 9)}
 
-    job.run(34, every_reduction, ["bfloat16"], [1, 701], env=env, deadline=280)
+    job.run(34, among_many, env=env, deadline=280)
 
 
 def any_array(comm):
