@@ -1,8 +1,8 @@
 // The collectives' signatures, and the path that all their calls take.
 
-#include <pthread.h>
-
 #include <algorithm>
+#include <list>
+#include <optional>
 
 #include "bindings/invocation.h"
 #include "bindings/methods.h"
@@ -46,32 +46,51 @@ class Turn {
 // first, so ranks could pair them differently, and if they look alike no check would notice.
 class Occupancy {
  public:
-  Occupancy(nb::handle self, const Name& name) : own_{self.ptr(), pthread_self()} {
-    for (const Entry& other : entries) {
-      if (other.first == own_.first && other.second != own_.second) refuse(self, name);
+  Occupancy(nb::handle self, const Name& name) {
+    if (count) [[unlikely]] {
+      join_others(self, name);
+    } else {
+      first.communicator = self.ptr();
+      first.thread = __builtin_thread_pointer();
     }
-    entries.push_back(own_);
+    ++count;
   }
   ~Occupancy() {
-    *std::ranges::find(entries, own_) = entries.back();
-    entries.pop_back();
+    --count;
+    if (place_) [[unlikely]] {
+      others.erase(*place_);
+    } else {
+      first.communicator = nullptr;
+    }
   }
 
  private:
-  using Entry = std::pair<PyObject*, pthread_t>;
+  struct Entry {
+    PyObject* communicator;
+    void* thread;
+  };
 
-  [[noreturn, gnu::cold]] static void refuse(nb::handle self, const Name& name) {
-    raise(nb::module_::import_("plait.errors").attr("PlaitError").ptr(),
-          name.text + (" was called on communicator " + shown(self.attr("_name"))) +
-              " while another thread is in a collective on it, so ranks could pair the two calls "
-              "differently. Take turns in one order, or give each thread a communicator or "
-              "process group of its own");
+  [[gnu::cold]] void join_others(nb::handle self, const Name& name) {
+    const Entry own{self.ptr(), __builtin_thread_pointer()};
+    const auto rival = [&](const Entry& other) {
+      return other.communicator == own.communicator && other.thread != own.thread;
+    };
+    if (rival(first) || std::ranges::any_of(others, rival)) {
+      raise(nb::module_::import_("plait.errors").attr("PlaitError").ptr(),
+            name.text + (" was called on communicator " + shown(self.attr("_name"))) +
+                " while another thread is in a collective on it, so ranks could pair the two calls "
+                "differently. Take turns in one order, or give each thread a communicator or "
+                "process group of its own");
+    }
+    place_ = others.insert(others.end(), own);
   }
 
-  // Guarded by the GIL. Never destroyed: a daemon thread may be in a call as the process exits.
-  static inline std::vector<Entry>& entries = *new std::vector<Entry>;
+  // Guarded by the GIL. A call that is alone in its process, as most are, touches no container.
+  static inline unsigned count = 0;
+  static inline Entry first{};
+  static inline std::list<Entry>& others = *new std::list<Entry>;  // Daemon threads outlast exit.
 
-  const Entry own_;
+  std::optional<std::list<Entry>::iterator> place_;
 };
 
 enum Scalars : bool { kArraysOnly, kScalarsToo };
