@@ -16,11 +16,9 @@ from jobs import Job, JobError, direct
 from report import Figure, Result, show_figures, show_table
 
 WAYS = ["init", "split", "new_group"]
-COUNTED = ["descriptors", "threads", "mappings"]
-KIB = 1 << 10
 
-# Allocators take and return memory in pieces of up to this, and map each of the largest apart.
-SLACK_KIB, SLACK_MAPPINGS = 1024, 4
+# How much each may grow. Bounded caches are still filling, and the allocator's arenas have gaps.
+SLACK = {"resident KiB": 2048, "allocated KiB": 128, "descriptors": 0, "threads": 0, "mappings": 4}
 
 
 def parse() -> argparse.Namespace:
@@ -38,7 +36,7 @@ def parse() -> argparse.Namespace:
 
 def measure(options: argparse.Namespace) -> Result:
     early, rows, samples = options.count // 10, [], {}
-    growth = dict.fromkeys(["bytes", *COUNTED], 0)
+    growth = dict.fromkeys(SLACK, 0)
     for way, transport in product(options.ways, options.transports):
         name, launchers = (
             f"{way}, {transport}",
@@ -48,18 +46,12 @@ def measure(options: argparse.Namespace) -> Result:
             samples[name] = [job.ask("churn", count) for count in (early, options.count - early)]
         for rank, (before, after) in enumerate(zip(*samples[name], strict=True)):
             growth = {key: max(most, after[key] - before[key]) for key, most in growth.items()}
-            memory = f"{before['bytes'] // KIB:,} to {after['bytes'] // KIB:,}"
-            rows.append([name, rank, memory, *(f"{before[k]} to {after[k]}" for k in COUNTED)])
+            rows.append([name, rank, *(f"{before[key]:,} to {after[key]:,}" for key in SLACK)])
     return Result(
         f"Held after {early:,} and after {options.count:,} communicators",
-        ["Made by", "Rank", "Resident KiB", *map(str.capitalize, COUNTED)],
+        ["Made by", "Rank", *SLACK],
         rows,
-        [
-            Figure("Growth of resident memory", growth["bytes"] / KIB, "at most", SLACK_KIB, "KiB"),
-            Figure("Growth of descriptors", growth["descriptors"], "at most", 0),
-            Figure("Growth of threads", growth["threads"], "at most", 0),
-            Figure("Growth of mappings", growth["mappings"], "at most", SLACK_MAPPINGS),
-        ],
+        [Figure(f"Growth of {key}", growth[key], "at most", most) for key, most in SLACK.items()],
         samples,
     )
 

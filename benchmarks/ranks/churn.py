@@ -1,5 +1,6 @@
 """Makes, uses and closes one communicator after another."""
 
+import ctypes
 import gc
 import os
 import time
@@ -12,6 +13,19 @@ import plait
 from ranks.memory import expect, status_bytes
 
 LONG = 100_000
+
+
+def allocated_bytes() -> int:
+    """What `malloc` has handed out and not had back. Unlike resident memory, it has no gaps."""
+
+    class Totals(ctypes.Structure):
+        _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+    read = ctypes.CDLL(None).mallinfo2
+    read.restype = Totals
+    mapped, in_arenas = 4, 7
+    counts = read().counts
+    return counts[mapped] + counts[in_arenas]
 
 
 class Rank:
@@ -57,7 +71,8 @@ class Rank:
         gc.collect()
         time.sleep(0.2)  # A thread that has ended stays listed for a moment.
         return {
-            "bytes": status_bytes("VmRSS"),
+            "resident KiB": status_bytes("VmRSS") >> 10,
+            "allocated KiB": allocated_bytes() >> 10,
             "descriptors": len(os.listdir("/proc/self/fd")),
             "threads": len(os.listdir("/proc/self/task")),
             "mappings": len(Path("/proc/self/maps").read_text().splitlines()),
