@@ -16,7 +16,7 @@ from plait.runtime import sockets
 from plait.runtime.launcher.environment import free_port, job_environment
 from plait.runtime.meeting import admission
 from plait.runtime.meeting.admission import Membership
-from plait.runtime.meeting.star import StarRendezvous
+from plait.runtime.meeting.arrival import meet_at
 from plait.runtime.meeting.venue import Venue
 from plait.runtime.sockets import Deadline
 from tests import job
@@ -41,7 +41,7 @@ def threads():
 
 def star(port, rank, size, stack, token=TOKEN, seconds=20):
     venue = Venue(["127.0.0.1"], [port], "the test's port")
-    return StarRendezvous(venue, Membership(token), rank, size, Deadline(seconds), stack)
+    return meet_at(venue, Membership(token), rank, size, Deadline(seconds), 60, stack)
 
 
 def dial(port, stack):
@@ -148,7 +148,7 @@ def test_silent_strangers_hold_a_bounded_number_of_descriptors(threads, stack):
 
 
 def test_another_program_on_the_port_is_named(stack, threads, monkeypatch):
-    monkeypatch.setattr("plait.runtime.meeting.star._MOST_HANG_UPS", 2)
+    monkeypatch.setattr("plait.runtime.meeting.arrival._MOST_HANG_UPS", 2)
     with socket.create_server(("127.0.0.1", 0)) as other:
         caller = threads.submit(star, other.getsockname()[1], 1, 2, stack)
         for _ in range(3):
@@ -166,7 +166,10 @@ MALFORMED = {
     "not-json": framed(b"\x80\x04K\x01."),
     "too-deep": framed(b"[" * 100_000),
 }
-MISSHAPEN = {"short": framed(b"[1]"), "no-verdict": framed(b'{"error": "KeyError"}')}
+MISSHAPEN = {
+    "short": framed(b'["values", [1]]'),
+    "no-verdict": framed(b'["verdict", ["KeyError", "", []]]'),
+}
 
 
 @pytest.mark.parametrize("kind", MALFORMED)
@@ -174,7 +177,7 @@ def test_a_members_malformed_message_is_an_error(threads, stack, kind):
     port = free_port()
     first = threads.submit(lambda: star(port, 0, 2, stack).exchange(0))
     caller = dial(port, stack)
-    admission.enter(caller, MEMBER, admission.knock(caller, MEMBER), 1, 2)
+    admission.enter(caller, MEMBER, admission.knock(caller, MEMBER, list), 1, 2, list)
     caller.sendall(MALFORMED[kind])
     with pytest.raises(plait.MismatchError, match="rank 1 sent a malformed"):
         first.result()
@@ -184,7 +187,7 @@ def test_a_members_malformed_message_is_an_error(threads, stack, kind):
 def test_a_malformed_answer_is_an_error(threads, stack, kind):
     port = free_port()
     second = threads.submit(lambda: star(port, 1, 2, stack).exchange(1))
-    star(port, 0, 2, stack)._peers[0][1].sendall((MALFORMED | MISSHAPEN)[kind])
+    star(port, 0, 2, stack).channels[0].connection.sendall((MALFORMED | MISSHAPEN)[kind])
     with pytest.raises(plait.MismatchError, match="rank 0 sent a malformed"):
         second.result()
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from plait import _native
 from plait.errors import PlaitError, name_ranks
+from plait.runtime import shapes
 from plait.runtime.routes import Meeting
 from plait.topology import Network, Topology
 
@@ -24,6 +25,14 @@ _RDMA_PROVIDERS = ("verbs;ofi_rxm", "efa")
 
 # A working fabric connects in milliseconds. One without a route may never report an error.
 _GREETING_SECONDS = 10.0
+
+_is_offer = shapes.record(
+    {
+        "provider": shapes.is_text,
+        "name": shapes.matches("(?:[0-9a-f]{2}){1,1024}"),
+        "speed": shapes.is_speed,
+    }
+)
 
 # Whether any peer has ever answered this process. None until some peer should have.
 _has_worked: bool | None = None
@@ -127,8 +136,11 @@ class _Trial:
     def run(self, far: Collection[int], longest_message: int) -> None:
         exchange, hosts = self.meeting.rendezvous.exchange, self.topology.hosts
         self.offers = exchange(self._open(longest_message))
+        shapes.check(self.offers, shapes.either(shapes.is_error, _is_offer))
         self.errors = _with_ranks([offer.get("error") for offer in self.offers])
-        for rank, missed in enumerate(exchange(self._greet(far))):
+        reports = exchange(self._greet(far))
+        shapes.check(reports, lambda missed: shapes.are_ranks(missed, self.meeting.size))
+        for rank, missed in enumerate(reports):
             for peer in missed:
                 provider = self.offers[rank]["provider"]
                 why = f"rank {peer} did not get through to rank {rank} over {provider}"
@@ -162,7 +174,7 @@ class _Trial:
             meeting.stack.callback(endpoint.close)
             name = endpoint.name()
         except (RuntimeError, OSError) as error:
-            return {"error": str(error)}
+            return {"error": str(error) or repr(error)}
         self.endpoint = endpoint
         beside_tcp = offer.host == meeting.routes[meeting.rank].ports[0][0]
         speed = offer.speed or (tcp.speed if beside_tcp else None)

@@ -5,7 +5,7 @@ import resource
 import selectors
 import socket
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Generic, Self, TypeVar
@@ -34,17 +34,16 @@ class _Caller(Generic[Finding]):
 class Gate(Generic[Finding]):
     def __init__(
         self,
-        listener: socket.socket,
+        listeners: Sequence[socket.socket],
         members: int,
         interview: Callable[[socket.socket], Interview[Finding]],
     ) -> None:
-        self._listener = listener
+        self._listeners = listeners
         self._interview = interview
         self._room = members + _ROOM_FOR_STRANGERS
         self._callers: dict[socket.socket, _Caller[Finding]] = {}  # The oldest first.
         self._selector = selectors.PollSelector()
         self._dropped = 0
-        listener.setblocking(False)
         allow_descriptors(4 * self._room)  # A rank goes on to hold several for each peer.
 
     def __enter__(self) -> Self:
@@ -62,16 +61,19 @@ class Gate(Generic[Finding]):
     def admit(self, seconds: float) -> tuple[Finding, socket.socket] | None:
         """Wait for news, and return a caller if that has got one through its interview."""
         until_room = self._until_room()
-        if not until_room:
-            self._selector.register(self._listener, selectors.EVENT_READ)
+        listeners = [] if until_room else list(self._listeners)
+        for listener in listeners:
+            self._selector.register(listener, selectors.EVENT_READ)
         ready = {key.fd for key, _ in self._selector.select(min(seconds, until_room or seconds))}
-        if not until_room:
-            self._selector.unregister(self._listener)
+        for listener in listeners:
+            self._selector.unregister(listener)
         for connection in [each for each in self._callers if each.fileno() in ready]:
             if (finding := self._hear(connection)) is not None:
                 return finding, connection
-        if self._listener.fileno() in ready:
-            self._accept()
+        for listener in listeners:
+            if listener.fileno() in ready:
+                self._accept(listener)
+                break
         return None
 
     def _until_room(self) -> float:
@@ -80,11 +82,12 @@ class Gate(Generic[Finding]):
         oldest = next(iter(self._callers.values()))
         return max(oldest.since + _PATIENCE_SECONDS - time.monotonic(), 0)
 
-    def _accept(self) -> None:
+    def _accept(self, listener: socket.socket) -> None:
         if len(self._callers) >= self._room:
             self._drop(next(iter(self._callers)))
+        listener.setblocking(False)
         try:
-            connection = self._listener.accept()[0]
+            connection = listener.accept()[0]
         except OSError as error:  # Most are the caller's own failures, which Linux reports here.
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 if not self._callers:

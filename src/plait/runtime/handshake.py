@@ -1,5 +1,6 @@
 """Start-up after the rendezvous: find the topology, and a transport for each pair of ranks."""
 
+import math
 import os
 from collections import defaultdict
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from plait import _native
 from plait.errors import PlaitError, name_ranks
 from plait.planner.candidates import buffer_bytes
 from plait.planner.tuning import Timings
-from plait.runtime import fabric, locality, network, tuning
+from plait.runtime import fabric, locality, network, shapes, tuning
 from plait.runtime.diagnostics import disagreement
 from plait.runtime.rendezvous import Rendezvous
 from plait.runtime.routes import Meeting, Route, owned
@@ -22,7 +23,26 @@ from plait.topology import Network, Topology, discovery
 # Every start-up makes this many, and those of the network and the fabric if it needs them.
 _EXCHANGES = 2
 
-_WIRE_VERSION = 2
+_WIRE_VERSION = 3
+
+_has_agreed = shapes.record(
+    {"agreed": lambda value: isinstance(value, dict) and all(map(shapes.is_text, value.values()))}
+)
+_is_card = shapes.record(
+    {
+        "name": shapes.is_name,
+        "machine": shapes.is_text,
+        "host_id": shapes.is_text,
+        "user": shapes.whole(0, 1 << 32),
+        "container": shapes.whole(0, 1 << 64),
+        "cores": shapes.matches("[1-9a-f][0-9a-f]{0,4095}"),
+        "quota": shapes.number(0, math.inf),
+        "node": shapes.whole(-1, 1 << 31),
+        "cache": shapes.optional(shapes.whole(0, 1 << 40)),
+        "no_rdma": shapes.optional(shapes.is_text),
+        "crowding": shapes.number(1, 1 << 32),
+    }
+)
 
 # A communicator over some of a job's ranks still competes with the others for cores.
 _crowding_seen = 1.0
@@ -66,26 +86,31 @@ def _shake_hands(meeting: Meeting) -> Wiring:
     near = locality.Neighbourhood(meeting, name)
     table = {} if rank else {"table": tuning.offer(meeting.settings, meeting.size)}
     cards = meeting.cards = exchange(_card(name, meeting.settings) | table)
-    _check_agreement(cards)
+    shapes.check(cards, _has_agreed)
+    _check_agreement(cards)  # First, since another version's card may have any shape.
+    shapes.check(cards, _is_card)
+    shapes.check(cards[:1], shapes.record({"table": tuning.is_offer}))
 
-    reached, on_first_network = zip(
-        *exchange([near.reach(), near.shares_network_with_first()]), strict=True
-    )
-    near.greet(list(reached))
-    hosts = locality.find_hosts(list(reached))
+    answers = exchange([near.reach(), near.shares_network_with_first()])
+    locality.check_reached(answers)
+    reached, on_first_network = map(list, zip(*answers, strict=True))
+    hosts = locality.find_hosts(reached)
     neighbours = [peer for peer, host in enumerate(hosts) if host == hosts[rank]]
     if forced == "shm" and (apart := [peer for peer, host in enumerate(hosts) if host]):
         raise PlaitError(
             f"PLAIT_TRANSPORT is shm, but {name_ranks(apart)} cannot share memory with rank 0: "
-            + near.why_apart(0 if hosts[rank] else apart[0])
+            + near.why_apart(0 if hosts[rank] else apart[0], reached)
         )
+    near.greet(reached)
     if forced in ("tcp", "fabric"):
         hosts = tuple(range(meeting.size))
 
     far = [peer for peer, host in enumerate(hosts) if host != hosts[rank]]
     for peer in far:
         routes[peer].transport = "tcp"
-        why = f"PLAIT_TRANSPORT is {forced}" if peer in neighbours else near.why_apart(peer)
+        why = (
+            f"PLAIT_TRANSPORT is {forced}" if peer in neighbours else near.why_apart(peer, reached)
+        )
         routes[peer].passed_over = {"shm": why}
     if far:
         listeners, between = network.join_far(meeting, far, all(on_first_network))

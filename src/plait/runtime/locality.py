@@ -11,13 +11,15 @@ import socket
 import struct
 from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import chain
 from select import POLLIN, POLLOUT
+from typing import Any
 
 import numpy as np
 
 from plait import _native
 from plait.errors import PlaitError
-from plait.runtime import sockets
+from plait.runtime import shapes, sockets
 from plait.runtime.routes import Meeting, owned
 
 _CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
@@ -35,28 +37,12 @@ class Neighbourhood:
         self._links: dict[int, socket.socket] = {}
         self._places = {"abstract": "\0"}
         self._files = meeting.stack.enter_context(ExitStack())
-        self._listeners = {"abstract": self._listen(f"\0plait-{name}")}
-        if not (folder := meeting.settings.socket_dir):
-            return
-        try:
-            with suppress(FileExistsError):
-                os.makedirs(folder)
-            # A socket's path may have only 107 bytes, so it goes by way of a descriptor.
-            descriptor = owned(os.open(folder, os.O_PATH | os.O_DIRECTORY), meeting.stack)
-            self._places["file"] = f"/proc/self/fd/{descriptor}/"
-            self._listeners["file"] = self._listen(path := f"{self._places['file']}plait-{name}")
-        except OSError as error:
-            raise PlaitError(
-                f"rank {meeting.rank} cannot make a socket in PLAIT_SOCKET_DIR={folder}: "
-                f"{error.strerror}"
-            ) from None
-        self._files.callback(_remove, os.path.join(folder, os.path.basename(path)))
-
-    def _listen(self, path: str) -> socket.socket:
-        listener = self._meeting.stack.enter_context(socket.socket(socket.AF_UNIX))
-        listener.bind(path)
-        listener.listen(socket.SOMAXCONN)
-        return listener
+        self._listeners = {"abstract": listen(f"\0plait-{name}", meeting.stack)}
+        if folder := meeting.settings.socket_dir:
+            self._listeners["file"] = listen_in(
+                folder, f"plait-{name}", meeting.rank, meeting.stack, self._files
+            )
+            self._places["file"] = f"{open_folder(folder, meeting.stack)}/"
 
     def reach(self) -> dict[str, list[int]]:
         """Call the lower ranks. Returns those that were reached, by the kind of name."""
@@ -114,6 +100,8 @@ class Neighbourhood:
             )
 
     def share_memory(self, peer: int) -> None:
+        if peer not in self._links:  # It says that it called a socket that this rank has not got.
+            raise sockets.malformed(peer)
         meeting, link = self._meeting, self._links[peer]
         own, route = meeting.routes[meeting.rank], meeting.routes[peer]
         assert own.memory is not None and own.doorbell is not None
@@ -148,18 +136,61 @@ class Neighbourhood:
             raise EOFError
         return data, descriptors
 
-    def why_apart(self, peer: int) -> str:
+    def why_apart(self, peer: int, reached: list[dict[str, list[int]]]) -> str:
         """The cards only explain what the handshake has found."""
         own, theirs = self._meeting.cards[self._meeting.rank], self._meeting.cards[peer]
         if own["host_id"] != theirs["host_id"]:
             return "PLAIT_HOST_ID differs"
-        if peer in self._links:
+        low, high = sorted((self._meeting.rank, peer))
+        if any(low in peers for peers in reached[high].values()):
             return "they reach each other, but not every other rank of that host"
         if own["machine"] != theirs["machine"]:
             return "they are on different machines"
         if own["user"] != theirs["user"]:
             return "they run as different users"
         return "they share neither a network namespace nor a directory (PLAIT_SOCKET_DIR)"
+
+
+def listen(path: str, stack: ExitStack) -> socket.socket:
+    listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+    listener.bind(path)
+    listener.listen(socket.SOMAXCONN)
+    return listener
+
+
+def listen_in(
+    folder: str, name: str, rank: int, stack: ExitStack, files: ExitStack | None = None
+) -> socket.socket:
+    """The file is removed when `files` closes, or else `stack`."""
+    try:
+        with ExitStack() as briefly:
+            listener = listen(f"{open_folder(folder, briefly)}/{name}", stack)
+    except OSError as error:
+        raise PlaitError(
+            f"rank {rank} cannot make a socket in PLAIT_SOCKET_DIR={folder}: {error.strerror}"
+        ) from None
+    (files or stack).callback(_remove, os.path.join(folder, name))
+    return listener
+
+
+def open_folder(folder: str, stack: ExitStack) -> str:
+    """A socket's path may have only 107 bytes, so it goes by way of a descriptor."""
+    with suppress(FileExistsError):
+        os.makedirs(folder)
+    return f"/proc/self/fd/{owned(os.open(folder, os.O_PATH | os.O_DIRECTORY), stack)}"
+
+
+def check_reached(answers: list[Any]) -> None:
+    """Each rank's result of `reach`, and of `shares_network_with_first`."""
+    for rank, answer in enumerate(answers):
+        match answer:
+            case [dict(reached), bool()] if all(
+                shapes.are_ranks(peers, rank) for peers in reached.values()
+            ):
+                peers = list(chain(*reached.values()))
+                if len(peers) == len(set(peers)):
+                    continue
+        raise sockets.malformed(rank)
 
 
 def find_hosts(reached: list[dict[str, list[int]]]) -> tuple[int, ...]:

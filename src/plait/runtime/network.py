@@ -6,7 +6,7 @@ from collections.abc import Collection
 from functools import partial
 
 from plait.errors import PeerLostError, PlaitError
-from plait.runtime import gate, sockets
+from plait.runtime import gate, shapes, sockets
 from plait.runtime.meeting import addresses
 from plait.runtime.routes import Meeting
 from plait.topology import Network, interfaces
@@ -16,6 +16,22 @@ EXCHANGES = 2  # That a start-up makes here.
 
 # A peer that is listening answers at once. Without a route, the kernel would try for minutes.
 _DIAL_SECONDS = 20.0
+
+
+def _is_listener(value: object) -> bool:
+    match value:
+        case [host, port]:
+            return addresses.is_address(host) and bool(shapes.is_port(port))
+    return False
+
+
+_is_offer = shapes.record(
+    {
+        "links": shapes.is_port,
+        "ports": lambda ports: ports and shapes.list_of(_is_listener)(ports),
+        "speeds": shapes.list_of(shapes.is_speed),
+    }
+)
 
 
 def join_far(
@@ -29,7 +45,7 @@ def join_far(
             meeting.stack.enter_context(sockets.listen(each.address)) for each in (own[0], *own)
         )
     except (OSError, ValueError) as error:
-        meeting.rendezvous.exchange({"error": str(error)})
+        meeting.rendezvous.exchange({"error": str(error) or repr(error)})
         raise PlaitError(f"rank {meeting.rank} cannot use the network: {error}") from None
     for listener in for_lines:
         listener.setblocking(False)
@@ -41,8 +57,9 @@ def join_far(
             "speeds": [each.speed for each in own],
         }
     )
+    shapes.check(offers, shapes.either(shapes.is_error, _is_offer))
     for rank, (route, offer) in enumerate(zip(meeting.routes, offers, strict=True)):
-        if "error" in offer:
+        if shapes.is_error(offer):
             raise PeerLostError(f"rank {rank} cannot use the network: {offer['error']}", [rank])
         route.ports = [(host, port) for host, port in offer["ports"]]
 
@@ -53,8 +70,12 @@ def join_far(
             problem = [link, [peer]]
             break
         links[peer] = link
-    if problem := next(filter(None, meeting.rendezvous.exchange(problem)), None):
-        raise PeerLostError(*problem)
+    for rank, found in enumerate(meeting.rendezvous.exchange(problem)):
+        match found:
+            case [str(text), ranks] if shapes.are_ranks(ranks, meeting.size):
+                raise PeerLostError(text, ranks)
+        if found is not None:
+            raise sockets.malformed(rank)
     key, callers = meeting.key("far", meeting.rank), first - set(links)
     links |= sockets.greet(for_links, key, meeting.size, callers, meeting.deadline, meeting.stack)
     for peer, link in links.items():

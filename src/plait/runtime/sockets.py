@@ -1,7 +1,6 @@
-"""Blocking sockets for start-up, every wait on which ends at one deadline."""
+"""Sockets for start-up, every wait on which ends at one deadline."""
 
 import errno
-import json
 import os
 import select
 import socket
@@ -10,7 +9,7 @@ import time
 from _blake2 import blake2b
 from _operator import _compare_digest
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from plait.errors import MismatchError, PeerLostError, StallError, name_ranks
@@ -23,19 +22,25 @@ Result = TypeVar("Result")
 
 _HELLO = struct.Struct("<II16s")  # The caller's rank, the job's size, and their MAC.
 _LENGTH = struct.Struct("<I")
+_QUIET_SECONDS = 60.0
 _LONGEST_WAIT = 1e6  # Seconds: about the most that the system's waits accept.
 
 
-class _MalformedError(Exception):
-    pass
-
-
 class Deadline:
-    def __init__(self, seconds: float, check: Callable[[], None] = lambda: None) -> None:
-        """`check` raises if there is no longer any point in waiting."""
+    def __init__(
+        self, seconds: float, check: Callable[[], None] = lambda: None, warns_as: int | None = None
+    ) -> None:
+        """`check` raises if there is no longer any point in waiting.
+
+        Given a rank in `warns_as`, a wait that is overdue logs one warning.
+        """
         self.seconds = seconds
         self.check = check
-        self._end = time.monotonic() + seconds
+        # Who holds up the whole start-up, if that is known. The rank awaited may be waiting too.
+        self.find_absent: Callable[[], Collection[int]] = list
+        self._warns_as = warns_as
+        self._start = time.monotonic()
+        self._end = self._start + seconds
 
     def left(self) -> float:
         """Never zero, which a socket takes to mean that it must not wait."""
@@ -44,11 +49,23 @@ class Deadline:
     def passed(self) -> bool:
         return time.monotonic() >= self._end
 
+    def is_overdue(self) -> bool:
+        return time.monotonic() - self._start >= min(self.seconds / 2, _QUIET_SECONDS)
+
     def attend(self, awaited: Collection[int], detail: str = "") -> None:
         """Every wait calls this each tick, and lets through whatever it raises."""
         self.check()
         if self.passed():
-            raise self.error(awaited, detail)
+            raise self.error(self.find_absent() or awaited, detail)
+        if self._warns_as is not None and self.is_overdue():
+            import logging  # It would add to every start-up's time and memory.
+
+            rank, self._warns_as = self._warns_as, None
+            who, waited = self.find_absent() or awaited, time.monotonic() - self._start
+            logging.getLogger("plait").warning(
+                f"start-up on rank {rank} has waited {waited:.1f} s for {name_ranks(who)}{detail}. "
+                f"Its timeout is {self.seconds:g} s"
+            )
 
     def wait(
         self, peer: int, connection: socket.socket, event: int = select.POLLIN, detail: str = ""
@@ -67,19 +84,6 @@ class Deadline:
             "Every rank must call init, with the same size and rendezvous",
             ranks,
         )
-
-
-@contextmanager
-def talking_to(peer: int, connection: socket.socket, deadline: Deadline) -> Iterator[None]:
-    connection.settimeout(deadline.left())
-    try:
-        yield
-    except TimeoutError:
-        raise deadline.error([peer]) from None
-    except (ConnectionError, EOFError):
-        raise PeerLostError(f"rank {peer} left during start-up", [peer]) from None
-    except _MalformedError:
-        raise malformed(peer) from None
 
 
 def lost(peer: int) -> PeerLostError:
@@ -127,26 +131,24 @@ def family_of(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
-def receive_exactly(connection: socket.socket, count: int) -> bytes:
+def receive_exactly(connection: socket.socket, count: int, wait: Callable[[], object]) -> bytes:
     received = bytearray()
     while len(received) < count:
-        if not (more := connection.recv(min(count - len(received), LONGEST_VALUE))):
+        try:
+            more = connection.recv(count - len(received))
+        except BlockingIOError:
+            more = None
+        if more is None:
+            wait()
+        elif more:
+            received += more
+        else:
             raise EOFError
-        received += more
     return bytes(received)
 
 
-def encode(value: object) -> bytes:
-    body = json.dumps(value).encode()
-    return _LENGTH.pack(len(body)) + body
-
-
-def receive_message(connection: socket.socket, longest: int) -> Any:
-    (length,) = _LENGTH.unpack(receive_exactly(connection, _LENGTH.size))
-    if length <= longest:
-        with suppress(ValueError, RecursionError):
-            return json.loads(receive_exactly(connection, length))
-    raise _MalformedError
+def lacks_descriptors(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
 
 
 def malformed(peer: int) -> MismatchError:
@@ -204,7 +206,7 @@ def greet(
         rank: int = _HELLO.unpack(hello)[0]
         return rank if rank in missing and same(hello, _hello(key, rank, size)) else None
 
-    with Gate(listener, len(missing), interview) as gate:
+    with Gate([listener], len(missing), interview) as gate:
         while missing:
             if admitted := gate.admit(TICK):
                 rank, connection = admitted

@@ -1,20 +1,25 @@
 """`plait.init`: learn this process's place in the job, and join the others."""
 
 import operator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from numbers import Real
 
+from plait.errors import PeerLostError, PlaitError
 from plait.runtime.communicator import Communicator
 from plait.runtime.handshake import connect
 from plait.runtime.meeting import ray
 from plait.runtime.meeting.launchers import launchers_place, meet
 from plait.runtime.meeting.store import Store
 from plait.runtime.settings import read_settings
-from plait.runtime.sockets import Deadline
+from plait.runtime.sockets import Deadline, lacks_descriptors
 
 __all__ = ["init", "join", "launchers_place"]
+
+_SPREAD_SECONDS = 1.0
 
 
 def init(
@@ -50,11 +55,43 @@ def join(
     if store is not None and not named and not (hasattr(store, "get") and hasattr(store, "set")):
         raise TypeError(f"store must have the methods get and set, which {store!r} has not")
     rank, size = _place(rank, size)
-    deadline = Deadline(settings.timeout)
-    with ExitStack() as stack:
-        rendezvous = meet(rank, size, store, settings, deadline, stack) if size > 1 else None
-        wiring = connect(rendezvous, rank, size, settings, deadline, stack)
-        return Communicator(rank, wiring, settings, name, job_ranks=job_ranks)
+    deadline = Deadline(settings.timeout, warns_as=rank)
+    make = partial(Communicator, rank, settings=settings, name=name, job_ranks=job_ranks)
+    with ExitStack() as stack, _explaining(rank):
+        if size == 1:
+            return make(connect(None, rank, size, settings, deadline, stack))
+        star = meet(rank, size, store, settings, deadline, stack)
+        with star.sharing_failures():
+            wiring = connect(star, rank, size, settings, deadline, stack)
+        try:
+            # No rank goes on while another may yet give up, and then be blamed for leaving.
+            with star.sharing_failures():
+                star.exchange(None)
+        except PeerLostError as error:
+            if rank and error.ranks == [0]:
+                _spread_loss_of_first(partial(make, wiring))
+            raise
+        return make(wiring)
+
+
+def _spread_loss_of_first(make: Callable[[], Communicator]) -> None:
+    """Rank 0 may have let some ranks go on before it died. Only an engine can tell those."""
+    with suppress(PlaitError, OSError):
+        comm = make()
+        try:
+            comm.recv(bytearray(1), 0, async_op=True).wait(_SPREAD_SECONDS)
+        finally:
+            comm._close()
+
+
+@contextmanager
+def _explaining(rank: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not lacks_descriptors(error):
+            raise
+        raise PlaitError(f"rank {rank} has too many open files: raise `ulimit -n`") from None
 
 
 def _seconds(timeout: object) -> float:

@@ -3,12 +3,18 @@
 import warnings
 from typing import Any
 
-from plait.planner.tuning import Timings, layout_of, read_table, table_path, timings_for
+from plait.planner.tuning import Timings, _is_entry, layout_of, read_table, table_path, timings_for
+from plait.runtime import shapes
 from plait.runtime.settings import Settings
 from plait.topology import Topology, discovery
 
 # Of the layouts of one size, the latest. They travel in a message of bounded length.
 _MOST = 24
+
+is_offer = shapes.either(
+    lambda value: value == {},
+    shapes.record({"entries": shapes.list_of(_is_entry), "processor": shapes.is_text}),
+)
 
 
 def offer(settings: Settings, ranks: int) -> dict[str, Any]:

@@ -1,6 +1,6 @@
-"""The two kinds of rendezvous by which a job starts, and how its ranks come to one.
+"""How the ranks of a job come together.
 
-Ranks meet through a store of keys and values (`store`), or at rank 0 (`star`), which listens at a
-`venue` and lets in only members of the job (`admission`). `launchers` chooses, with the help of
-`mpirun`, `slurm` and `ray`.
+They form a `star` round rank 0, which lets in only members of the job (`arrival`, `admission`).
+They know its `venue`, or get an `invitation` through a `store`. `launchers` chooses, with the help
+of `mpirun`, `slurm` and `ray`.
 """

@@ -12,6 +12,7 @@ import os
 import socket
 import struct
 from _blake2 import blake2b
+from collections.abc import Callable, Container
 
 from plait.errors import PlaitError
 from plait.runtime.gate import Interview
@@ -55,6 +56,7 @@ class Doorkeeper:
     def __init__(self, membership: Membership) -> None:
         self.seed = os.urandom(SEED_BYTES)
         self.refused = 0
+        self.only: Container[int] | None = None  # If given, other ranks get no answer.
         self._membership = membership
 
     def interview(self, connection: socket.socket) -> Interview[tuple[int, int]]:
@@ -73,32 +75,40 @@ class Doorkeeper:
             self.refused += 1
             _send_frame(connection, b"")
             return None
+        rank, size = _PLACE.unpack(place)
+        if self.only is not None and rank not in self.only:
+            return None
         _send_frame(
             connection, self.seed + membership.prove(b"keeper" + nonces + place + self.seed)
         )
-        rank, size = _PLACE.unpack(place)
         return rank, size
 
 
-def knock(connection: socket.socket, membership: Membership) -> bytes:
+def knock(connection: socket.socket, membership: Membership, wait: Callable[[], object]) -> bytes:
     """Both nonces. Up to here a caller may give up and try elsewhere, unnoticed by rank 0."""
     nonce = os.urandom(_NONCE_BYTES)
     no_delay(connection).sendall(membership.label + nonce)
-    if receive_exactly(connection, len(membership.label)) != membership.label:
+    if receive_exactly(connection, len(membership.label), wait) != membership.label:
         raise EOFError
-    return nonce + receive_exactly(connection, _NONCE_BYTES)
+    return nonce + receive_exactly(connection, _NONCE_BYTES, wait)
 
 
 def enter(
-    connection: socket.socket, membership: Membership, nonces: bytes, rank: int, size: int
+    connection: socket.socket,
+    membership: Membership,
+    nonces: bytes,
+    rank: int,
+    size: int,
+    wait: Callable[[], object],
 ) -> bytes:
     """Rank 0's seed."""
-    where, place = "{} port {}".format(*connection.getpeername()), _PLACE.pack(rank, size)
+    peer, place = connection.getpeername(), _PLACE.pack(rank, size)
+    where = "{} port {}".format(*peer) if isinstance(peer, tuple) else "the Unix socket"
     _send_frame(connection, place + membership.prove(b"caller" + nonces + place))
-    (length,) = _LENGTH.unpack(receive_exactly(connection, _LENGTH.size))
+    (length,) = _LENGTH.unpack(receive_exactly(connection, _LENGTH.size, wait))
     if not length:
         raise PlaitError(f"rank {rank} was turned away at {where}. {membership.remedy}")
-    frame = receive_exactly(connection, length) if length <= _LONGEST_FRAME else b""
+    frame = receive_exactly(connection, length, wait) if length <= _LONGEST_FRAME else b""
     seed, proof = frame[:SEED_BYTES], frame[SEED_BYTES:]
     if not membership.believes(b"keeper" + nonces + place + seed, proof):
         raise PlaitError(

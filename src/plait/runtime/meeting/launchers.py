@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from plait.runtime.meeting import ray, venue
 from plait.runtime.meeting.admission import Membership
-from plait.runtime.meeting.star import StarRendezvous
-from plait.runtime.meeting.store import Store, StoreRendezvous, host_of
+from plait.runtime.meeting.arrival import meet_at
+from plait.runtime.meeting.star import Star
+from plait.runtime.meeting.store import Errand, Store, failure, host_of
 from plait.runtime.meeting.venue import Venue
-from plait.runtime.rendezvous import Rendezvous
 from plait.runtime.settings import Settings
 from plait.runtime.sockets import Deadline
 
@@ -59,9 +59,9 @@ def meet(
     settings: Settings,
     deadline: Deadline,
     stack: ExitStack,
-) -> Rendezvous:
+) -> Star:
     host = os.environ.get("MASTER_ADDR", "").strip().removeprefix("[").removesuffix("]")
-    membership = Membership(settings.token)
+    membership, silence = Membership(settings.token), settings.heartbeat_timeout
     if isinstance(store, str):
         store = ray.RayStore(store, size)
     if store is None and (world := _torch_world()) and (world.rank(), world.size()) == (rank, size):
@@ -70,10 +70,10 @@ def meet(
     if store is None and host and (port := _master_port()):
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
             where = venue.named(host, port, rank, _all_local(size))
-            return StarRendezvous(where, membership, rank, size, deadline, stack)
-        store = _agents_store(host, port, deadline)
+            return meet_at(where, membership, rank, size, deadline, silence, stack)
+        store = _agents_store(host, port, rank, deadline)
     if store is None and (found := _from_launcher(rank, size, settings, deadline)):
-        return StarRendezvous(*found, rank, size, deadline, stack)
+        return meet_at(*found, rank, size, deadline, silence, stack)
     if store is None and ray.context():
         store = ray.RayStore(None, size)
     if store is None:
@@ -81,7 +81,9 @@ def meet(
             f"{size} ranks need a place to meet: start them with `plait run`, torchrun, mpirun, "
             "srun or Ray, set MASTER_ADDR and MASTER_PORT, or pass store="
         )
-    return StoreRendezvous(store, host_of(store) or host, membership, rank, size, deadline)
+    from plait.runtime.meeting.invitation import meet_through
+
+    return meet_through(store, host_of(store) or host, rank, size, settings, deadline, stack)
 
 
 def _from_launcher(
@@ -114,10 +116,17 @@ def _all_local(size: int) -> str | None:
     return None
 
 
-def _agents_store(host: str, port: int, deadline: Deadline) -> Store:
+def _agents_store(host: str, port: int, rank: int, deadline: Deadline) -> Store:
     """torchrun's own store is on MASTER_PORT, and outlives the ranks that it restarts."""
     stores = import_module("torch.distributed")
-    agent = stores.TCPStore(host, port, timeout=timedelta(seconds=deadline.left()))
+
+    def connect(_: object) -> Any:
+        try:
+            return stores.TCPStore(host, port, timeout=timedelta(seconds=deadline.left()))
+        except RuntimeError as error:
+            raise failure(rank, error) from error
+
+    agent = Errand(None, rank, connect).result(deadline, f"'s store at {host} port {port}")
     store: Store = stores.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), agent)
     return store
 

@@ -17,6 +17,7 @@ from plait.runtime.settings import Settings
 from plait.runtime.sockets import Deadline
 
 _Share = Callable[[str, Deadline], AbstractContextManager[Callable[[int], str]]]
+_LOCAL = "OMPI_COMM_WORLD_LOCAL_SIZE"
 _REMEDY = "Set MASTER_ADDR and MASTER_PORT, and the ranks will meet without the launcher's help"
 
 
@@ -42,7 +43,7 @@ def through_pmix(
         return _once(partial(pmix.share, library), rank, size, settings, deadline)
     # Open MPI 4 may have PMIx built in, out of reach. It does give each job a random key.
     key = os.environ.get("OMPI_MCA_orte_precondition_transports")  # noqa: SIM112
-    if not key or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") != str(size):
+    if not key or os.environ.get(_LOCAL) != str(size):
         raise ValueError(f"{size} ranks need a place to meet, and libpmix is missing. {_REMEDY}")
     where = Venue([LOOPBACK], venue.ports_for(key), "this host's loopback")
     return where, Membership(settings.token, key)
@@ -79,7 +80,9 @@ def _invite(share: _Share, size: int, settings: Settings, deadline: Deadline) ->
     port, secret, network = holder.getsockname()[1], os.urandom(32).hex(), _network()
     text = ",".join([network, secret, str(port), *addresses.offer(settings.interface)])
     with share(text, deadline) as read:
-        inside = all(read(peer) == network for peer in range(1, size))
+        # A late rank may be anywhere, unless the launcher says otherwise.
+        near = (network, "") if os.environ.get(_LOCAL) == str(size) else (network,)
+        inside = all(read(peer) in near for peer in range(1, size))
     return _Invitation(Venue([LOOPBACK if inside else EVERYWHERE], [port], f"port {port}"), secret)
 
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 
 from plait.errors import PlaitError
 from plait.runtime.meeting import ancestors
-from plait.runtime.sockets import Deadline
+from plait.runtime.sockets import TICK, Deadline
 
 _LONGEST_LINE = 1 << 16
 _FAREWELL_SECONDS = 5.0
@@ -54,9 +54,8 @@ class _Server:
         try:
             os.write(self._descriptor, " ".join(words).encode() + b"\n")
             while not line.endswith(b"\n"):
-                if self._deadline.passed():
-                    raise self._deadline.error([], " at the launcher's barrier")
-                if poller.poll(1000 * self._deadline.left()):
+                self._deadline.attend([], " at the launcher's barrier")
+                if poller.poll(1000 * TICK):
                     line += (more := os.read(self._descriptor, _LONGEST_LINE))
                     if not more or len(line) > _LONGEST_LINE:
                         raise ConnectionResetError

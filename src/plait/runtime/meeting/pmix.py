@@ -33,7 +33,7 @@ def find_library() -> str | None:
 
 @contextmanager
 def share(library: str, text: str, deadline: Deadline) -> Iterator[Callable[[int], str]]:
-    """Post `text`, and give the means to wait for any rank's."""
+    """Post `text`, and give the means to wait for any rank's. A late one's is empty."""
     in_use = any(ctypes.CDLL(path).PMIx_Initialized() for path in ancestors.libraries(*_NAMES))
     apart = "OMPI_VERSION" in os.environ and not in_use  # Only version 5 and later set it.
     try:
@@ -42,8 +42,9 @@ def share(library: str, text: str, deadline: Deadline) -> Iterator[Callable[[int
             def read(rank: int) -> str:
                 pause = 0.002
                 while not (found := look_up(rank)):
-                    if deadline.passed():
-                        raise deadline.error([rank])
+                    if rank and deadline.is_overdue():
+                        break  # Once rank 0 listens, all ranks can hear who is missing.
+                    deadline.attend([rank])
                     time.sleep(pause := min(pause * 1.3, 0.5))
                 return found
 

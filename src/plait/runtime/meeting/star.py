@@ -1,184 +1,249 @@
-"""Rank 0 listens until all ranks have joined, and relays for them."""
+"""Every rank keeps a connection to rank 0, which relays values and decides why start-up fails.
 
-import socket
+    value    to rank 0     A rank's part in an exchange. `values` answers with all of them.
+    who      to rank 0     Whom does start-up wait for? `absent` answers, after a roll call.
+    roll     from rank 0   Any rank that is in a wait answers `here`. A stopped one cannot.
+    verdict  both ways     A rank's reason to give up; then rank 0's choice of one, for all.
+
+A rank that gives up closes nothing until it has had the verdict. So a connection that ends without
+one shows a rank that has died, and never one that gave up after another.
+"""
+
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
+from socket import socket
 from typing import Any
 
-from plait.errors import MismatchError, PeerLostError, PlaitError, StallError
-from plait.runtime import sockets
-from plait.runtime.gate import Gate
-from plait.runtime.meeting import addresses, admission
-from plait.runtime.meeting.admission import Doorkeeper, Membership
-from plait.runtime.meeting.venue import Venue
-from plait.runtime.sockets import Deadline
+from plait.errors import MismatchError, PeerLostError, StallError
+from plait.runtime import shapes, sockets
+from plait.runtime.meeting import verdicts
+from plait.runtime.meeting.channel import Channel, encode, with_news
+from plait.runtime.meeting.verdicts import Verdict
+from plait.runtime.sockets import LONGEST_VALUE, TICK, Deadline
 
-_ERRORS = {error.__name__: error for error in (MismatchError, PeerLostError, StallError)}
-
-# Rank 0 knows who is missing, so the others give its verdict this long to arrive.
-_GRACE_SECONDS = 1.0
-# Rank 0 hangs up on a member only in a flood. A program that always does is not Plait.
-_MOST_HANG_UPS = 40
+# How long a rank has to answer a roll call. One that fails to is named, but never counts as lost.
+_ROLL_SECONDS = 1.0
+# How long rank 0 has to answer, which may take a roll call.
+_GRACE_SECONDS = 2.5
 
 
-class StarRendezvous:
-    def __init__(
-        self,
-        venue: Venue,
-        membership: Membership,
-        rank: int,
-        size: int,
-        deadline: Deadline,
-        stack: ExitStack,
-    ) -> None:
-        self._rank = rank
-        self._size = size
-        self._deadline = deadline
-        self._stack = stack
-        self._peers: list[tuple[int, socket.socket]] = []
-        try:
-            seed = self._call(venue, membership) if rank else self._receive(venue, membership)
-        except PlaitError:
-            raise
-        except (OSError, UnicodeError) as error:
-            raise PlaitError(f"rank {rank} cannot use {venue.description}: {error}") from None
-        self.secret = membership.secret(seed)
-        self.host = self._agree_on_host()
+class Star(ABC):
+    """A rendezvous that also watches over every other wait of its deadline."""
 
-    def _receive(self, venue: Venue, membership: Membership) -> bytes:
-        keeper, missing = Doorkeeper(membership), set(range(1, self._size))
-        with (
-            venue.listen() as listener,
-            Gate(listener, len(missing), keeper.interview) as gate,
-            self._sharing_errors(),
-        ):
-            while missing:
-                if self._deadline.passed():
-                    raise self._deadline.error(
-                        missing, _turned_away(gate.strangers, keeper.refused, membership)
-                    )
-                if not (admitted := gate.admit(self._deadline.left())):
-                    continue
-                (rank, size), connection = admitted
-                self._peers.append((rank, self._stack.enter_context(connection)))
-                if size != self._size:
-                    problem = f"rank {rank} has a world size of {size}, and others of {self._size}"
-                    raise MismatchError(problem, [rank])
-                if rank not in missing:
-                    raise MismatchError(f"two processes claim to be rank {rank}", [rank])
-                missing.remove(rank)
-        self._peers.sort(key=lambda peer: peer[0])
-        return keeper.seed
+    host: str
+    secret: bytes
 
-    def _call(self, venue: Venue, membership: Membership) -> bytes:
-        pause, patience, hang_ups, trouble = 0.001, 1.0, 0, ""
-        while not self._deadline.passed():
-            doors = venue.doors()
-            for door in doors:
-                try:
-                    # One door that never answers must not hide the others.
-                    return self._try(door, membership, patience if doors[1:] else None)
-                except (EOFError, ConnectionResetError, BrokenPipeError):
-                    trouble = "what listens there is not this job's rank 0"
-                    hang_ups += len(venue.ports) == 1  # Else another job may have this one.
-                    if hang_ups > _MOST_HANG_UPS * len(doors):
-                        raise OSError(trouble) from None
-                except TimeoutError:
-                    if not self._deadline.passed() or not trouble:  # The last try is cut short.
-                        trouble = "no answer"
-                    patience = min(patience * 1.5, 30)
-                except OSError as error:
-                    trouble = str(error)
-            time.sleep(pause)
-            pause = min(pause * 1.3, 0.1)
-        raise self._deadline.error(
-            [0],
-            f" at {venue.description} ({trouble or 'that name does not resolve'}){venue.advice}",
-        )
+    def __init__(self, rank: int, size: int, deadline: Deadline, silence: float) -> None:
+        self.rank = rank
+        self.size = size
+        self.deadline = deadline
+        self.verdict: Verdict | None = None
+        self._silence = silence
 
-    def _try(self, door: tuple[str, int], membership: Membership, patience: float | None) -> bytes:
-        seconds = min(self._deadline.left(), patience or self._deadline.left())
-        with ExitStack() as attempt:
-            connection = attempt.enter_context(socket.create_connection(door, seconds))
-            # With nobody listening, the kernel may pick the very port that is being dialled.
-            if connection.getsockname() == connection.getpeername():
-                raise ConnectionRefusedError("nobody listens")
-            nonces = admission.knock(connection, membership)
-            connection.settimeout(self._deadline.left())
-            seed = admission.enter(connection, membership, nonces, self._rank, self._size)
-            self._stack.enter_context(attempt.pop_all())
-        self._peers.append((0, connection))
-        self._door = door[0]
-        return seed
+    @abstractmethod
+    def exchange(self, value: object) -> list[Any]: ...
 
-    def _agree_on_host(self) -> str:
-        """Ranks that came by loopback need the address that those of other hosts came to."""
-        if self._rank:
-            match self._answer():
-                case str(host) if addresses.is_address(host):
-                    return host if addresses.is_loopback(self._door) else self._door
-            raise sockets.malformed(0)
-        used = [addresses.plain(connection.getsockname()[0]) for _, connection in self._peers]
-        host = addresses.first_outside(used) or used[0]
-        with self._sharing_errors():
-            self._tell_all(host)
-        return host
+    @abstractmethod
+    def settle(self, error: BaseException) -> Verdict:
+        """Tell the others that this rank gives up, and return the reason that all will give."""
 
     @contextmanager
-    def _sharing_errors(self) -> Iterator[None]:
+    def sharing_failures(self) -> Iterator[None]:
         try:
             yield
-        except (MismatchError, PeerLostError, StallError) as error:
-            verdict = {"error": type(error).__name__, "text": str(error), "ranks": error.ranks}
-            frame = sockets.encode(verdict)
-            for _, connection in self._peers:
-                with suppress(OSError):
-                    connection.settimeout(0)
-                    connection.sendall(frame)
+        except BaseException as error:
+            verdict = self.settle(error)
+            # Only these can blame a rank that was itself waiting for another.
+            if isinstance(error, PeerLostError | StallError) and verdict is not error:
+                raise verdict from None
             raise
 
+
+class Hub(Star):
+    """Rank 0."""
+
+    def __init__(self, size: int, deadline: Deadline, silence: float) -> None:
+        super().__init__(0, size, deadline, silence)
+        self.missing = set(range(1, size))
+        self.channels: list[Channel] = []
+        self._values: dict[int, object] = {}
+        self._reports: dict[int, Verdict] = {}
+        self._askers: set[Channel] = set()
+        self._called: dict[int, float] = {}  # When, for those that have not answered the roll.
+        deadline.check, deadline.find_absent = self._check, self._find_absent
+
+    def add(self, rank: int, size: int, connection: socket) -> None:
+        self.channels.append(channel := Channel(rank, connection, LONGEST_VALUE, self._silence))
+        if self.verdict:
+            channel.send(encode("verdict", verdicts.spell(self.verdict)))
+        elif size != self.size:
+            problem = f"rank {rank} has a world size of {size}, and others of {self.size}"
+            self.settle(MismatchError(problem, [rank]))
+        elif rank not in self.missing:
+            self.settle(MismatchError(f"two processes claim to be rank {rank}", [rank]))
+        self.missing.discard(rank)
+
     def exchange(self, value: object) -> list[Any]:
-        if self._rank:
-            return self._ask(value)
-        values = [value]
-        with self._sharing_errors():
-            for peer, connection in self._peers:
-                with sockets.talking_to(peer, connection, self._deadline):
-                    values.append(sockets.receive_message(connection, sockets.LONGEST_VALUE))
-            self._tell_all(values)
+        self._values[0] = value
+        self._check()
+        while len(self._values) < self.size:
+            self.deadline.attend(self._without_value())
+            if len(self._values) < self.size:
+                self._listen(TICK)
+        if self.verdict:
+            raise self.verdict
+        values = [self._values.pop(rank) for rank in range(self.size)]
+        self._tell_all(encode("values", values))
+        while slow := [channel.peer for channel in self.channels if not channel.is_flushed]:
+            self.deadline.attend(slow)
+            self._listen(TICK)
         return values
 
-    def _tell_all(self, value: object) -> None:
-        frame = sockets.encode(value)
-        for peer, connection in self._peers:
-            with sockets.talking_to(peer, connection, self._deadline):
-                connection.sendall(frame)
+    def settle(self, error: BaseException) -> Verdict:
+        if not self.verdict:
+            self._reports[0] = verdicts.of(error, 0)
+            self._listen(0)
+        assert self.verdict
+        return self.verdict
 
-    def _ask(self, value: object) -> list[Any]:
-        connection = self._peers[0][1]
-        # Rank 0 may have said why it has gone.
-        with sockets.talking_to(0, connection, self._deadline), suppress(ConnectionError):
-            connection.sendall(sockets.encode(value))
-        answer = self._answer()
-        if not isinstance(answer, list) or len(answer) != self._size:
-            raise sockets.malformed(0)
+    def _check(self) -> None:
+        self._listen(0)
+        if self._askers:
+            self._find_absent()
+        if self.verdict:
+            raise self.verdict
+
+    def _find_absent(self) -> list[int]:
+        for channel in self.channels:
+            if channel.peer not in self._called:
+                self._called[channel.peer] = time.monotonic()
+                channel.send(encode("roll"))
+        while self._called and time.monotonic() < max(self._called.values()) + _ROLL_SECONDS:
+            self._listen(TICK)
+            if self.verdict:
+                raise self.verdict
+        absent = sorted(self.missing | set(self._called))
+        if not absent and self._values:
+            absent = self._without_value()
+        while self._askers:
+            self._askers.pop().send(encode("absent", absent))
+        return absent
+
+    def _without_value(self) -> list[int]:
+        return [rank for rank in range(self.size) if rank not in self._values]
+
+    def _listen(self, seconds: float) -> None:
+        if self.verdict:
+            return
+        for channel in with_news(self.channels, seconds):
+            channel.flush()
+            try:
+                while (message := channel.receive()) is not None:
+                    self._hear(channel, message)
+            except MismatchError as error:
+                self._reports.setdefault(channel.peer, error)
+            if channel.loss:
+                self._reports.setdefault(channel.peer, channel.loss)
+        if self._reports:
+            self.verdict = min(self._reports.values(), key=self._is_hearsay)
+            self._tell_all(encode("verdict", verdicts.spell(self.verdict)))
+
+    def _is_hearsay(self, report: Verdict) -> bool:
+        """Whether it blames a rank that has itself blamed another."""
+        return any(rank not in self._reports.get(rank, report).ranks for rank in report.ranks)
+
+    def _hear(self, channel: Channel, message: list[object]) -> None:
+        match message:
+            case ["value", value] if channel.peer not in self._values:
+                self._values[channel.peer] = value
+            case ["who", None]:
+                self._askers.add(channel)
+            case ["here", None]:
+                self._called.pop(channel.peer, None)
+            case ["verdict", body]:
+                self._reports.setdefault(channel.peer, verdicts.read(body, channel.peer))
+            case _:
+                raise sockets.malformed(channel.peer)
+
+    def _tell_all(self, frame: bytes) -> None:
+        for channel in self.channels:
+            channel.send(frame)
+
+
+class Spoke(Star):
+    """Any other rank."""
+
+    def __init__(
+        self, rank: int, size: int, connection: socket, deadline: Deadline, silence: float
+    ) -> None:
+        super().__init__(rank, size, deadline, silence)
+        self._channel = Channel(0, connection, LONGEST_VALUE * size, silence)
+        self._answer: list[Any] = []
+        self._absent: list[int] = []
+        self._asked: float | None = None  # When, until rank 0 has answered.
+        deadline.check, deadline.find_absent = self._check, self._find_absent
+
+    def exchange(self, value: object) -> list[Any]:
+        self._channel.send(encode("value", value))
+        try:
+            while not self._answer:
+                self.deadline.attend([0])
+                self._listen(0 if self._answer else TICK)
+        except StallError:
+            if not self._answer:  # Else the others go on, and so must this rank.
+                raise
+        answer, self._answer = self._answer, []
         return answer
 
-    def _answer(self) -> object:
-        connection = self._peers[0][1]
-        with sockets.talking_to(0, connection, self._deadline):
-            connection.settimeout(self._deadline.left() + _GRACE_SECONDS)
-            answer = sockets.receive_message(connection, sockets.LONGEST_VALUE * self._size)
-        match answer:
-            case {"error": str(kind), "text": str(text), "ranks": list(ranks)}:
-                if kind in _ERRORS and all(isinstance(rank, int) for rank in ranks):
-                    raise _ERRORS[kind](text, ranks)
-        return answer
+    def settle(self, error: BaseException) -> Verdict:
+        report = verdicts.of(error, self.rank)
+        if not self.verdict:
+            self._channel.send(encode("verdict", verdicts.spell(report)))
+        end = (self._asked or time.monotonic()) + _GRACE_SECONDS
+        while not self.verdict and isinstance(error, Exception) and time.monotonic() < end:
+            self._listen(TICK)
+        self.verdict = self.verdict or report
+        return self.verdict
 
+    def _check(self) -> None:
+        self._listen(0)
+        # After its last answer, rank 0 is free to leave.
+        if self.verdict and not self._answer:
+            raise self.verdict
 
-def _turned_away(strangers: int, refused: int, membership: Membership) -> str:
-    if not strangers:
-        return ""
-    why = f", {refused} of them for a wrong or missing {membership.credentials}" if refused else ""
-    return f", and turned away {strangers} caller{'s' * (strangers > 1)}{why}"
+    def _find_absent(self) -> list[int]:
+        if self._asked is None:
+            self._asked = time.monotonic()
+            self._channel.send(encode("who"))
+        while self._asked and not self._answer:
+            if time.monotonic() > self._asked + _GRACE_SECONDS:
+                return [0]
+            self._listen(TICK)
+            self._check()
+        return self._absent
+
+    def _listen(self, seconds: float) -> None:
+        if self.verdict or not with_news([self._channel], seconds):
+            return
+        self._channel.flush()
+        try:
+            while not self.verdict and (message := self._channel.receive()) is not None:
+                self._hear(message)
+        except MismatchError as error:
+            self.verdict = error
+        self.verdict = self.verdict or self._channel.loss
+
+    def _hear(self, message: list[object]) -> None:
+        match message:
+            case ["values", list(values)] if len(values) == self.size and not self._answer:
+                self._answer = values
+            case ["roll", None]:
+                self._channel.send(encode("here"))
+            case ["absent", ranks] if shapes.are_ranks(ranks, self.size):
+                self._absent, self._asked = ranks, None
+            case ["verdict", body]:
+                self.verdict = verdicts.read(body, 0)
+            case _:
+                raise sockets.malformed(0)

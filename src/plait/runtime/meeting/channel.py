@@ -1,0 +1,111 @@
+"""A connection between rank 0 and another rank, on which neither ever blocks."""
+
+import json
+import math
+import select
+import socket
+import struct
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from plait.errors import PeerLostError
+from plait.runtime import sockets
+
+_LENGTH = struct.Struct("<I")
+_READ_BYTES = 1 << 16
+_LONGEST_MILLISECONDS = (1 << 31) - 1
+
+
+def encode(kind: str, body: object = None) -> bytes:
+    text = json.dumps([kind, body]).encode()
+    return _LENGTH.pack(len(text)) + text
+
+
+class Channel:
+    def __init__(self, peer: int, connection: socket.socket, longest: int, silence: float) -> None:
+        """The peer is lost if its host answers nothing for `silence` seconds."""
+        self.peer = peer
+        self.connection = connection
+        self.loss: PeerLostError | None = None
+        self._longest = longest
+        self._received = bytearray()
+        self._unsent: deque[memoryview] = deque()
+        self._timed_out = False
+        connection.setblocking(False)
+        if connection.family != socket.AF_UNIX and silence < math.inf:
+            _probe_when_idle(connection, silence)
+
+    @property
+    def is_flushed(self) -> bool:
+        return not self._unsent
+
+    def send(self, frame: bytes) -> None:
+        self._unsent.append(memoryview(frame))
+        self.flush()
+
+    def flush(self) -> None:
+        try:
+            while self._unsent:
+                sent = self.connection.send(self._unsent[0], socket.MSG_NOSIGNAL)
+                if rest := self._unsent.popleft()[sent:]:
+                    self._unsent.appendleft(rest)
+        except BlockingIOError:
+            pass
+        except OSError as error:  # The end is found by reading, after what the peer said last.
+            self._timed_out |= not isinstance(error, ConnectionError)
+            self._unsent.clear()
+
+    def receive(self) -> Any:
+        """The next whole message, or None if there is none yet or `loss` has been set."""
+        while (message := self._take()) is None and not self.loss:
+            try:
+                more = self.connection.recv(_READ_BYTES)
+            except BlockingIOError:
+                break
+            except OSError as error:
+                more = b""
+                self._timed_out |= not isinstance(error, ConnectionError)
+            self._received += more
+            if not more:
+                self.loss = _silent(self.peer) if self._timed_out else sockets.lost(self.peer)
+        return message
+
+    def _take(self) -> Any:
+        if len(self._received) < _LENGTH.size:
+            return None
+        end = _LENGTH.size + _LENGTH.unpack_from(self._received)[0]
+        if end <= _LENGTH.size + self._longest:
+            if len(self._received) < end:
+                return None
+            with suppress(ValueError, RecursionError):
+                if isinstance(message := json.loads(self._received[_LENGTH.size : end]), list):
+                    del self._received[:end]
+                    return message
+        raise sockets.malformed(self.peer)
+
+
+def with_news(channels: Iterable[Channel], seconds: float) -> list[Channel]:
+    """Those that can be read from, or can take more of what they have yet to send."""
+    poller, by_descriptor = select.poll(), {}
+    for channel in channels:
+        by_descriptor[descriptor := channel.connection.fileno()] = channel
+        poller.register(descriptor, select.POLLIN | select.POLLOUT * (not channel.is_flushed))
+    return [by_descriptor[descriptor] for descriptor, _ in poller.poll(1000 * seconds)]
+
+
+def _probe_when_idle(connection: socket.socket, silence: float) -> None:
+    """The peer's kernel answers these probes, so a busy or stopped rank does not look lost."""
+    limit = math.ceil(min(1000 * silence, _LONGEST_MILLISECONDS))
+    with suppress(OSError):  # A sandbox may lack an option. The timeout still holds.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit)
+
+
+def _silent(peer: int) -> PeerLostError:
+    return PeerLostError(
+        f"the host of rank {peer} fell silent during start-up, or the way to it was cut", [peer]
+    )
