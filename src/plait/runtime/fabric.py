@@ -11,7 +11,7 @@ from typing import Any
 
 from plait import _native
 from plait.errors import PlaitError, name_ranks
-from plait.runtime import shapes
+from plait.runtime import shapes, sockets
 from plait.runtime.routes import Meeting
 from plait.topology import Network, Topology
 
@@ -26,7 +26,7 @@ _RDMA_PROVIDERS = ("verbs;ofi_rxm", "efa")
 # A working fabric connects in milliseconds. One without a route may never report an error.
 _GREETING_SECONDS = 10.0
 
-_is_offer = shapes.record(
+_is_endpoint = shapes.record(
     {
         "provider": shapes.is_text,
         "name": shapes.matches("(?:[0-9a-f]{2}){1,1024}"),
@@ -36,6 +36,11 @@ _is_offer = shapes.record(
 
 # Whether any peer has ever answered this process. None until some peer should have.
 _has_worked: bool | None = None
+
+
+def _is_offer(offer: object) -> object:
+    failed = isinstance(offer, dict) and "error" in offer
+    return shapes.is_error(offer) if failed else _is_endpoint(offer)
 
 
 @cache
@@ -136,11 +141,13 @@ class _Trial:
     def run(self, far: Collection[int], longest_message: int) -> None:
         exchange, hosts = self.meeting.rendezvous.exchange, self.topology.hosts
         self.offers = exchange(self._open(longest_message))
-        shapes.check(self.offers, shapes.either(shapes.is_error, _is_offer))
+        shapes.check(self.offers, _is_offer)
         self.errors = _with_ranks([offer.get("error") for offer in self.offers])
         reports = exchange(self._greet(far))
         shapes.check(reports, lambda missed: shapes.are_ranks(missed, self.meeting.size))
         for rank, missed in enumerate(reports):
+            if missed and "error" in self.offers[rank]:
+                raise sockets.malformed(rank)
             for peer in missed:
                 provider = self.offers[rank]["provider"]
                 why = f"rank {peer} did not get through to rank {rank} over {provider}"
@@ -191,7 +198,7 @@ class _Trial:
     def _greet(self, far: Collection[int]) -> list[int]:
         """Returns the peers whose addresses are of no use, or whose greetings do not come."""
         global _has_worked
-        if not (endpoint := self.endpoint):
+        if not (endpoint := self.endpoint) or "error" in self.offers[self.meeting.rank]:
             return []
         fitting = [peer for peer in far if not self._misfit(self.meeting.rank, peer)]
         partners, missed = self._partners(), set(fitting)

@@ -1,5 +1,6 @@
 """Checks of what other ranks say at start-up, which may be any JSON."""
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeGuard
@@ -57,5 +58,5 @@ def either(*tests: Test) -> Test:
 
 is_name = matches("[0-9a-f]{32}")
 is_port = whole(0, 65535)
-is_speed = optional(number(0, float("inf")))
+is_speed = either(number(1, 1e18), lambda speed: speed in (None, 0, math.inf))
 is_error = record({"error": lambda text: is_text(text) and text})

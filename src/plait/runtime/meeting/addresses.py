@@ -1,5 +1,6 @@
 """Which addresses this host has, and by which of them other hosts may reach it."""
 
+import re
 import socket
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -12,6 +13,8 @@ LOOPBACK = "127.0.0.1"
 # Bridges that lead to a host's own containers and machines, with the same subnet on every host.
 _INWARD = ("docker", "br-", "virbr", "cni", "podman", "lxc", "lxd")
 _WHERE_WILDCARDS_LEAD = {"0.0.0.0": LOOPBACK, "::": "::1"}
+# An interface may follow an IPv6 address. Its name has at most 15 characters.
+_ZONED = re.compile(r"[^%]*|[^%]*:[^%]*%(?!.{16})[\w-]+(?:\.[\w-]+)*", re.ASCII)
 _MOST_OFFERED = 8  # A launcher's store takes only short values.
 # Reserved for documentation, so only a default route leads there.
 _FAR_AWAY = ("203.0.113.1", "2001:db8:ffff::1")
@@ -35,7 +38,7 @@ def plain(address: str) -> str:
 
 
 def is_address(text: object) -> bool:
-    if isinstance(text, str):
+    if isinstance(text, str) and _ZONED.fullmatch(text):
         with suppress(OSError, ValueError):
             socket.inet_pton(family_of(text), text.partition("%")[0])
             return True

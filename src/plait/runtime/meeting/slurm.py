@@ -4,6 +4,7 @@ srun gives out no secret, so MUNGE, by which Slurm itself knows its users, vouch
 """
 
 import ctypes
+import math
 import os
 import re
 import socket
@@ -20,6 +21,7 @@ from plait.runtime.settings import Settings
 from plait.runtime.sockets import Deadline, same
 
 _LOCAL = "SLURM_STEP_TASKS_PER_NODE"
+_MOST_NODES = 1 << 18  # More than any cluster has.
 _STEP = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID")
 
 
@@ -43,20 +45,34 @@ def meet(rank: int, size: int, settings: Settings, deadline: Deadline) -> tuple[
 
 def expand(nodes: str) -> list[str]:
     """The names in a list such as `gpu[08-10,15],rack[1-2]-n3`."""
-    part = r"(?:[^,\[\]]|\[\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*\])+"
+    span = r"\d{1,18}(?:-\d{1,18})?"
+    part = rf"(?:[^,\[\]]|\[{span}(?:,{span})*\])+"
+    wrong = ValueError(f"SLURM_STEP_NODELIST is {nodes!r}, which is no list of nodes")
     if not re.fullmatch(rf"{part}(?:,{part})*", nodes):
-        raise ValueError(f"SLURM_STEP_NODELIST is {nodes!r}, which is no list of nodes")
+        raise wrong
+    entries = [re.split(r"\[(.*?)\]", entry) for entry in re.findall(part, nodes)]
+    counts = [math.prod(map(_count, pieces[1::2])) for pieces in entries]
+    if not all(counts) or sum(counts) > _MOST_NODES:
+        raise wrong
     names: list[str] = []
-    for entry in re.findall(part, nodes):
-        pieces = re.split(r"\[(.*?)\]", entry)
+    for pieces in entries:
         choices = [_numbers(text) if place % 2 else [text] for place, text in enumerate(pieces)]
         names += map("".join, product(*choices))
     return names
 
 
-def _numbers(spans: str) -> list[str]:
-    ends = [span.partition("-")[::2] for span in spans.split(",")]
-    return [str(n).zfill(len(a)) for a, b in ends for n in range(int(a), int(b or a) + 1)]
+def _spans(text: str) -> list[tuple[range, int]]:
+    """Each with the width of its numbers."""
+    ends = [span.partition("-")[::2] for span in text.split(",")]
+    return [(range(int(a), int(b or a) + 1), len(a)) for a, b in ends]
+
+
+def _count(text: str) -> int:
+    return sum(len(numbers) for numbers, _ in _spans(text))
+
+
+def _numbers(text: str) -> list[str]:
+    return [str(n).zfill(width) for numbers, width in _spans(text) for n in numbers]
 
 
 def _reachable_as(node: str, deadline: Deadline) -> str:

@@ -1,0 +1,305 @@
+"""Each target gives bytes to one of start-up's parsers, and raises if that misbehaves.
+
+A parser may refuse its input with a PlaitError. Nothing here listens on the network or dials it:
+bytes travel over socket pairs, or not at all.
+"""
+
+import json
+import os
+import socket
+import struct
+import threading
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from plait import PlaitError
+from plait.planner.candidates import buffer_bytes
+from plait.runtime import fabric, handshake, network, sockets
+from plait.runtime.meeting import addresses, admission, invitation, mpirun, pmi, slurm
+from plait.runtime.meeting.admission import Doorkeeper, Membership
+from plait.runtime.meeting.channel import encode
+from plait.runtime.meeting.star import Hub, Spoke
+from plait.runtime.meeting.store import Errand
+from plait.runtime.settings import read_settings
+from plait.runtime.sockets import Deadline
+from plait.topology.interfaces import Interface
+
+MEMBER = Membership("token")
+SETTINGS = read_settings({"PLAIT_TUNING": "off"})
+NO_THREAD = SimpleNamespace(start=list, join=lambda _: None, is_alive=bool)
+NAME = "0123456789abcdef" * 2
+
+
+@contextmanager
+def holding(data):
+    """A socket on which `data` and then the end arrive."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.sendall(data)
+        theirs.shutdown(socket.SHUT_WR)
+        yield ours
+
+
+def interview(conversation, data):
+    needs = next(conversation)
+    try:
+        while needs <= len(data):
+            assert 0 < needs <= 1024
+            needs, data = conversation.send(data[:needs]), data[needs:]
+    except StopIteration as end:
+        return end.value
+
+
+def doorkeeper(data):
+    with holding(b"") as connection:
+        assert interview(Doorkeeper(MEMBER).interview(connection), data) is None
+
+
+def caller(data):
+    with holding(data) as connection, suppress(EOFError, PlaitError):
+        nonces = admission.knock(connection, MEMBER, list)
+        admission.enter(connection, MEMBER, nonces, 1, 2, list)
+        raise AssertionError("an impostor passed for rank 0")
+
+
+class OneCaller:
+    """In place of a gate."""
+
+    def __init__(self, data, listeners, members, start):
+        self.found = interview(start(None), data)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        pass
+
+    def admit(self, seconds):
+        assert self.found is None, "a hello passed without the key"
+
+
+def hello(data):
+    with patch.object(sockets, "Gate", partial(OneCaller, data)), suppress(PlaitError):
+        list(sockets.greet(None, os.urandom(16), 3, [1, 2], Deadline(0), None))
+
+
+def converse(star):
+    try:
+        while True:
+            assert len(star.exchange(None)) == star.size
+    except PlaitError as error:
+        assert all(type(rank) is int for rank in error.ranks)
+        str(star.settle(error))
+
+
+def hub(data):
+    with holding(data) as connection:
+        star = Hub(2, Deadline(5), 5)
+        star.add(1, 2, connection)
+        converse(star)
+
+
+def spoke(data):
+    with holding(data) as connection:
+        converse(Spoke(1, 2, connection, Deadline(5), 5))
+
+
+def framed(target, data):
+    """Each line is a message, so that mutations need not keep lengths right."""
+    target(b"".join(struct.pack("<I", len(line)) + line for line in data.split(b"\n")))
+
+
+class Parrot:
+    """A store that has one value under every key."""
+
+    def __init__(self, value):
+        self.value = value
+
+    def set(self, key, value):
+        key.encode()
+
+    def get(self, key):
+        return self.value
+
+    def check(self, keys):
+        return True
+
+
+class Inline(Errand):
+    """Coverage is not followed into threads."""
+
+    __class_getitem__ = Errand.__class_getitem__
+
+    def __init__(self, store, rank, work):
+        with patch.object(threading, "Thread", lambda *_, **__: NO_THREAD):
+            super().__init__(store, rank, work)
+        self._run(work)
+
+    def rest(self):
+        self._dismissed.set()
+        super().rest()
+
+
+def usable(address):
+    """What passes for an address must never need a name server."""
+    with suppress(socket.gaierror):  # The interface after a % may not exist here.
+        socket.getaddrinfo(address, 1, flags=socket.AI_NUMERICHOST)
+    return address
+
+
+def store_values(data):
+    store = Parrot(data)
+    with suppress(PlaitError):
+        found = Inline(store, 1, partial(invitation._fetch, 1, "here", None)).result(None, "")
+        found.membership(), list(map(usable, found.offered))
+    with patch.object(invitation, "Errand", Inline):
+        invitation._last_word(store, 1, invitation._Invitation(NAME, NAME, "here"))
+    with patch.object(invitation, "_network", lambda: "here"):
+        reception = invitation._Reception(Hub(2, Deadline(5), 5), store, SETTINGS, None)
+    Inline(store, 0, reception._answer_tickets).check()
+
+
+class Script:
+    """A rendezvous in which the others say what they have been given, one line for a round."""
+
+    host, secret, rank, size = "127.0.0.1", bytes(32), 0, 3
+
+    def __init__(self, data):
+        self.lines = data.split(b"\n")
+
+    def exchange(self, value):
+        try:
+            values = json.loads(self.lines.pop(0))
+        except (ValueError, IndexError, RecursionError):
+            raise PlaitError("the script has ended") from None
+        if not isinstance(values, list) or len(values) != self.size:
+            raise PlaitError("the star lets no such answer through")
+        return values
+
+
+def introductions(data):
+    with suppress(PlaitError):
+        usable(invitation._introduce(Script(data), "127.0.0.1"))
+
+
+class Endpoint:
+    """In place of libfabric's, which has parsers of its own."""
+
+    def __init__(self, *_):
+        self.close = self.meet = self.greet = self.forget = lambda *_: None
+        self.name, self.has_heard = lambda: b"name", lambda _: True
+
+
+def shake_hands(data):
+    """A whole handshake, as rank 0, which dials nobody."""
+
+    def greet(listener, key, size, expected, deadline, stack):
+        return {peer: stack.enter_context(holding(b"")) for peer in expected}
+
+    offer = SimpleNamespace(provider="efa", host="", speed=0)
+    with ExitStack() as stack:
+        for owner, name, stand_in in [
+            (sockets, "greet", greet),
+            (sockets, "listen", lambda _: socket.socket()),
+            (network, "_interfaces", lambda *_: [Interface("lo", "127.0.0.1", None)]),
+            (handshake, "_card", lambda *_: {}),
+            (handshake, "_crowding_seen", 1.0),
+            (fabric, "_has_worked", None),
+            (fabric, "_choose", lambda *_: offer),
+            (fabric._native, "Fabric", Endpoint),
+        ]:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, stand_in)
+        return handshake.connect(Script(data), 0, 3, SETTINGS, Deadline(5), stack)
+
+
+def cards_and_offers(data):
+    with suppress(PlaitError):
+        wiring = shake_hands(data)
+        str(wiring.topology), buffer_bytes(wiring.topology)
+        assert (speed := wiring.topology.network.speed) is None or float(speed) >= 1
+        for route in wiring.routes:
+            assert all(usable(host) and 0 <= port < 1 << 16 for host, port in route.ports)
+        for timings in wiring.timings.values():
+            for choice in timings.times:
+                timings.time(choice, 1000), timings.time(choice, 1 << 30)
+
+
+def pmi_reply(data):
+    with holding(data) as connection, suppress(PlaitError):
+        server = pmi._Server.__new__(pmi._Server)
+        server._descriptor, server._deadline = connection.fileno(), Deadline(5)
+        server.ask("get", kvsname=server.ask("get_my_kvsname").get("kvsname"))
+
+
+def launchers_value(data):
+    @contextmanager
+    def share(text, deadline):
+        yield lambda rank: data.decode(errors="replace")
+
+    with patch.object(addresses, "choose", lambda offered: offered), suppress(PlaitError):
+        found = mpirun._hear(share, Deadline(5))
+        Membership("", found.secret), list(map(usable, found.venue.hosts))
+
+
+def node_list(data):
+    try:
+        names = slurm.expand(os.fsdecode(data))
+    except ValueError as error:
+        assert "SLURM_STEP_NODELIST" in str(error)
+    else:
+        assert names and all(names)
+
+
+def lines(*values):
+    return "\n".join(map(json.dumps, values)).encode()
+
+
+def script(no_rdma=None, reached=()):
+    measured = {"block_bytes": [8, 64], "microseconds": {"ring": [1.5, None]}}
+    network = {"kind": "tcp", "speed": 1e9, "interfaces": 1, "virtual": False}
+    layout = {"ranks": 3, "hosts": [0, 1, 2], "nodes": [], "crowding": 1.0, "processor": "x"}
+    entry = {"layout": layout | {"network": network}, "collectives": {"all_reduce": measured}}
+    card = {"name": NAME, "host_id": "", "user": 0, "container": 1, "cores": "f", "quota": 4.0}
+    card |= {"node": 0, "cache": 1 << 20, "no_rdma": no_rdma, "crowding": 1.0, "agreed": {"a": "b"}}
+    table = {"table": {"entries": [entry], "processor": "x"}}
+    return lines(
+        [card | {"machine": "a"} | table, card | {"machine": "b"}, card | {"machine": "c"}],
+        [[{"abstract": []}, True], [{"abstract": reached}, False], [{"abstract": []}, False]],
+        [{"links": 5, "ports": [["127.0.0.1", 6]], "speeds": [1e9]}] * 3,
+        [None] * 3,
+        [{"provider": "efa", "name": "00ff", "speed": 1e9}] * 3,
+        [[], [2], []],
+    )
+
+
+_VERDICT = ["PeerLostError", "gone", [1]]
+_TO_HUB = [["value", 1], ["here", None], ["who", None], ["verdict", _VERDICT]]
+_TO_SPOKE = [["values", [0, 1]], ["roll", None], ["absent", [1]], ["verdict", _VERDICT]]
+_KNOCK = MEMBER.label + bytes(16)
+_PROOFS = [sockets.mac(bytes(32), b"plait member", b"%d" % rank).hex() for rank in range(3)]
+
+# Each with inputs that are as good as can be had without the job's secret.
+TARGETS = {
+    "doorkeeper": (doorkeeper, [_KNOCK + struct.pack("<HII", 40, 1, 2) + bytes(32)]),
+    "caller": (caller, [_KNOCK + struct.pack("<H", 64) + bytes(64)]),
+    "hello": (hello, [struct.pack("<II16s", 1, 3, b"")]),
+    "hub's frames": (hub, [b"".join(encode(*message) for message in _TO_HUB)]),
+    "spoke's frames": (spoke, [b"".join(encode(*message) for message in _TO_SPOKE)]),
+    "hub": (partial(framed, hub), [lines(*_TO_HUB), lines(_TO_HUB[0])]),
+    "spoke": (partial(framed, spoke), [lines(*_TO_SPOKE)]),
+    "store": (
+        store_values,
+        [lines(value) for value in ([NAME, NAME, "a", 5, ["::1%lo"]], [NAME, "here"], _VERDICT)],
+    ),
+    "introductions": (introductions, [lines([[proof, "10.0.0.1"] for proof in _PROOFS])]),
+    "handshake": (
+        cards_and_offers,
+        [script(), script("no device"), script(reached=[0])],
+    ),
+    "pmi": (pmi_reply, [b"cmd=my_kvsname kvsname=kvs_1 rc=0\n"]),
+    "launcher": (launchers_value, [b"0123456789abcdef,secret,5000,10.0.0.1,fe80::1%lo"]),
+    "nodes": (node_list, [b"gpu[08-10,15],rack[1-2]-n3"]),
+}
