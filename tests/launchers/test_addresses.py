@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import plait
+from plait.runtime.meeting.venue import EVERYWHERE
 from tests import hosts, job
 from tests.launchers.programs import RANK, add_docker0
 from tests.runtime.test_startup import FolderStore, failed_start
@@ -93,7 +94,7 @@ def test_a_store_without_an_address_is_not_misled_by_docker0(cluster, tmp_path):
         "ip address del 172.17.0.1/16 dev docker0", "ip address add 172.17.0.2/16 dev docker0"
     )
     bound = job.run(3, listening, tmp_path, init=False, places=[a, b, a])
-    assert bound == [{a.address()}, {b.address()}, {a.address()}]
+    assert bound == [{EVERYWHERE, a.address()}, {b.address()}, {a.address()}]
 
 
 @pytest.mark.parametrize("address", ["10.77.0.99", "a..b"])

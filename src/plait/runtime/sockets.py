@@ -16,13 +16,14 @@ from plait.errors import MismatchError, PeerLostError, StallError, name_ranks
 from plait.runtime.gate import Gate, Interview
 
 LONGEST_VALUE = 4 << 20  # Bytes of JSON from one rank in one exchange.
-TICK = 0.01  # No wait goes for more seconds without a look at its deadline.
+TICK = 0.01  # Seconds between a wait's looks at its deadline.
 
 Result = TypeVar("Result")
 
 _HELLO = struct.Struct("<II16s")  # The caller's rank, the job's size, and their MAC.
 _LENGTH = struct.Struct("<I")
 _QUIET_SECONDS = 60.0
+_NAP_SECONDS = 0.5  # Ctrl-C is no later than this, even if the signal goes to another thread.
 _LONGEST_WAIT = 1e6  # Seconds: about the most that the system's waits accept.
 
 
@@ -41,6 +42,7 @@ class Deadline:
         self._warns_as = warns_as
         self._start = time.monotonic()
         self._end = self._start + seconds
+        self._warning_time = self._start + min(seconds / 2, _QUIET_SECONDS)
 
     def left(self) -> float:
         """Never zero, which a socket takes to mean that it must not wait."""
@@ -50,7 +52,12 @@ class Deadline:
         return time.monotonic() >= self._end
 
     def is_overdue(self) -> bool:
-        return time.monotonic() - self._start >= min(self.seconds / 2, _QUIET_SECONDS)
+        return time.monotonic() >= self._warning_time
+
+    def nap(self) -> float:
+        """In place of a tick, for a wait that has no other news to look out for."""
+        warning = self._warning_time - time.monotonic()
+        return min(self.left(), warning if warning > 0 else _NAP_SECONDS, _NAP_SECONDS)
 
     def attend(self, awaited: Collection[int], detail: str = "") -> None:
         """Every wait calls this each tick, and lets through whatever it raises."""
@@ -68,12 +75,12 @@ class Deadline:
             )
 
     def wait(
-        self, peer: int, connection: socket.socket, event: int = select.POLLIN, detail: str = ""
+        self, peer: int, link: socket.socket, event: int, detail: str = "", seconds: float = TICK
     ) -> bool:
-        """Whether `connection` has become ready within a tick."""
+        """Whether `link` has become ready in that time."""
         poller = select.poll()
-        poller.register(connection, event)
-        if poller.poll(1000 * TICK):
+        poller.register(link, event)
+        if poller.poll(1000 * seconds):
             return True
         self.attend([peer], detail)
         return False

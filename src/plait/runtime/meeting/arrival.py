@@ -73,9 +73,12 @@ def admit_all(
     keeper = Doorkeeper(membership)
 
     def admit() -> None:
-        if admitted := gate.admit(TICK):
-            (rank, size), connection = admitted
-            hub.add(rank, size, stack.enter_context(connection))
+        """For a whole tick, since a look at all who have come takes long in a large job."""
+        end = time.monotonic() + TICK
+        while hub.missing and time.monotonic() < end:
+            if admitted := gate.admit(TICK):
+                (rank, size), connection = admitted
+                hub.add(rank, size, stack.enter_context(connection))
 
     with Gate(listeners, len(hub.missing), keeper.interview) as gate:
         try:
@@ -167,7 +170,8 @@ class Caller:
         def wait(event: int) -> bool:
             if time.monotonic() > end:
                 raise TimeoutError("no answer")
-            return self._deadline.wait(0, connection, event, self._detail("no answer"))
+            detail, seconds = self._detail("no answer"), self._deadline.nap()
+            return self._deadline.wait(0, connection, event, detail, seconds)
 
         with ExitStack() as attempt:
             try:

@@ -190,7 +190,7 @@ class Spoke(Star):
         try:
             while not self._answer:
                 self.deadline.attend([0])
-                self._listen(0 if self._answer else TICK)
+                self._listen(0 if self._answer else self.deadline.nap())
         except StallError:
             if not self._answer:  # Else the others go on, and so must this rank.
                 raise
@@ -203,7 +203,7 @@ class Spoke(Star):
             self._channel.send(encode("verdict", verdicts.spell(report)))
         end = (self._asked or time.monotonic()) + _GRACE_SECONDS
         while not self.verdict and isinstance(error, Exception) and time.monotonic() < end:
-            self._listen(TICK)
+            self._listen(max(end - time.monotonic(), 0))
         self.verdict = self.verdict or report
         return self.verdict
 
@@ -218,9 +218,9 @@ class Spoke(Star):
             self._asked = time.monotonic()
             self._channel.send(encode("who"))
         while self._asked and not self._answer:
-            if time.monotonic() > self._asked + _GRACE_SECONDS:
+            if (left := self._asked + _GRACE_SECONDS - time.monotonic()) < 0:
                 return [0]
-            self._listen(TICK)
+            self._listen(left)
             self._check()
         return self._absent
 
