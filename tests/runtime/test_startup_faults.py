@@ -15,7 +15,7 @@ import pytest
 
 import plait
 from plait.runtime import fabric, locality, network, startup
-from plait.runtime.meeting import admission, arrival, star
+from plait.runtime.meeting import admission, arrival, invitation, star
 from plait.runtime.routes import Meeting
 from tests import job
 from tests.runtime import libfabric
@@ -330,9 +330,7 @@ def in_sharing():
 
 
 def with_a_ticket_unanswered():
-    from plait.runtime.meeting.store import Errand
-
-    return Errand, "set"
+    return invitation.Errand, "set"
 
 
 @pytest.mark.slow
