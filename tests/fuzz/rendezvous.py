@@ -5,16 +5,20 @@ The first byte of an input picks the target. One that fails is saved under build
 """
 
 import argparse
+import gc
 import json
 import random
 import sys
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from types import FunctionType
 
 import atheris
 
-_TRACED = ["plait.runtime", "plait.planner.tuning", "plait.topology"]
+from tests.fuzz.rendezvous_targets import TARGETS
+
+_TRACED = ("plait.runtime", "plait.planner.tuning", "plait.topology")
 _LONGEST = 4096
 # Changes of single bytes seldom leave JSON whole, so half of all mutations put in one of these.
 _ODD = [None, True, 0, -1, 2, 3, 65536, 1 << 64, 10**400, 0.5, 1e-320, float("inf"), float("nan")]
@@ -52,6 +56,13 @@ def mutate(seeds, data, longest, seed):
     return atheris.Mutate(data, longest)
 
 
+def instrument():
+    """Atheris's import hook can miss the loader of an editable install, and then sees nothing."""
+    for each in gc.get_objects():
+        if type(each) is FunctionType and each.__globals__.get("__name__", "").startswith(_TRACED):
+            atheris.instrument_func(each)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, default=60)
@@ -60,8 +71,7 @@ def main():
     parser.add_argument("--findings", type=Path, default=Path("build/fuzz"))
     parser.add_argument("--replay", type=Path)
     options = parser.parse_args()
-    with atheris.instrument_imports(include=_TRACED):
-        from tests.fuzz.rendezvous_targets import TARGETS
+    instrument()
     targets = list(TARGETS.values())
 
     def run(data):
