@@ -98,11 +98,11 @@ nb::object Work::wait(nb::handle timeout) {
 }
 
 Communicator::Communicator(std::unique_ptr<Wiring> wiring, std::vector<Descriptor> links,
-                           const Settings& settings)
+                           const Settings& settings, std::unique_ptr<Trace> trace)
     : rank(wiring->rank),
       size(wiring->size()),
       heap_(std::make_shared<Heap>(wiring->own(), rank)),
-      engine_(std::make_unique<Engine>(std::move(wiring), std::move(links), settings)) {}
+      engine_(std::make_unique<Engine>(std::move(wiring), std::move(links), settings, std::move(trace))) {}
 
 Communicator::~Communicator() {
   if (depth_ != fork_depth) (void)engine_.release();

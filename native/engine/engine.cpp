@@ -20,10 +20,11 @@ constexpr unsigned kPassesPerLook = 32;
 }  // namespace
 
 Engine::Engine(std::unique_ptr<Wiring> wiring, std::vector<Descriptor> links,
-               const Settings& settings)
+               const Settings& settings, std::unique_ptr<Trace> trace)
     : patience_(settings.crowded ? kCrowded : kWithOwnCore),
       rank_(wiring->rank),
       shown_issued_(wiring->own().status().issued),
+      trace_(std::move(trace)),
       timeout_(settings.timeout),
       journal_(settings.first_sequence) {
   shown_issued_.store(journal_.issued(), std::memory_order_relaxed);
@@ -45,6 +46,9 @@ inline bool Engine::issue(Request& request) {
     return false;
   }
   request.timeout = timeout_;
+  if (trace_) [[unlikely]] {
+    request.issued_at = Clock::now();
+  }
   if (request.kind == Request::Kind::collective) [[likely]] {
     shown_issued_.store(request.sequence = journal_.add(request.call), std::memory_order_relaxed);
   } else if (request.kind <= Request::Kind::receive) {
@@ -209,6 +213,7 @@ void Engine::settle() {
   std::vector<Request*> requests = driver_->abandon();
   while (Request* request = incoming_.pop()) requests.push_back(request);
   for (Request* request : requests) {
+    if (trace_) trace_->add_end(*request, false);
     request->state.store(Request::State::failed, std::memory_order_release);
   }
   background_wake_.notify_one();
@@ -217,6 +222,9 @@ void Engine::settle() {
 void Engine::finish(Request& request) {
   if (&request == journal_.still()) [[unlikely]] {
     note_wait({});
+  }
+  if (trace_) [[unlikely]] {
+    trace_->add_end(request, true);
   }
   if (request.in_background) --in_background_;
   if (request.kind == Request::Kind::collective) {
@@ -232,7 +240,9 @@ void Engine::finish(Request& request) {
 void Engine::note_wait(const Wait& wait) {
   if (!wait.request && !journal_.still()) return;
   std::lock_guard lock(mutex_);
-  journal_.note_wait(wait.request, wait.since, wait.blockers);
+  if (journal_.note_wait(wait.request, wait.since, wait.blockers) && trace_) {
+    trace_->add_wait(*wait.request, wait.blockers);
+  }
 }
 
 bool Engine::claim_warning() {
@@ -272,6 +282,7 @@ void Engine::close() {
   std::unique_lock closing(closing_);
   std::unique_lock lock(mutex_);
   std::thread background = std::move(background_);
+  std::unique_ptr<Trace> trace = std::move(trace_);  // Peers need not wait for its last write.
   std::unique_ptr<Driver> driver = std::move(driver_);
   lock.unlock();
   closing.unlock();

@@ -25,14 +25,14 @@ constexpr Duration kLatestWarning = 60s;
 Record Journal::record(std::uint64_t sequence) const {
   if (!sequence || sequence < oldest() || sequence > issued_) return {sequence, 0, {}};
   const Call& call = calls_[sequence % calls_.size()];
-  return {sequence, call.digest, plait::describe(call)};
+  return {sequence, call.digest, describe(call)};
 }
 
-std::string Journal::describe(std::uint64_t sequence) const {
+std::string Journal::name_of(std::uint64_t sequence) const {
   return numbered(sequence, record(sequence).call);
 }
 
-std::string Journal::describe(const Mail& mail) {
+std::string describe(const Mail& mail) {
   const std::string elements =
       std::to_string(mail.bytes / std::max<std::size_t>(mail.type->bytes, 1));
   const std::string peer = mail.peer < 0 ? "any rank" : "rank " + std::to_string(mail.peer);
@@ -48,7 +48,7 @@ std::vector<std::string> Journal::history(std::size_t most) const {
       calls.push_back(describe(mail));
       --mailed;
     } else if (sequence + 1 != oldest()) {
-      calls.push_back(describe(sequence--));
+      calls.push_back(name_of(sequence--));
     } else {
       break;
     }
@@ -74,10 +74,11 @@ Position Journal::position() const {
   return position;
 }
 
-void Journal::note_wait(const Request* request, Time since, std::vector<int> blockers) {
-  if (request && (request != still_ || since != wait_.since)) {
+bool Journal::note_wait(const Request* request, Time since, std::vector<int> blockers) {
+  const bool is_new = request && (request != still_ || since != wait_.since);
+  if (is_new) {
     const bool collective = request->kind == Request::Kind::collective;
-    wait_ = {collective ? describe(request->sequence) : describe(entry_of(*request)),
+    wait_ = {collective ? name_of(request->sequence) : describe(mail_of(*request)),
              {},
              since,
              request->timeout,
@@ -85,6 +86,7 @@ void Journal::note_wait(const Request* request, Time since, std::vector<int> blo
   }
   wait_.blockers = std::move(blockers);
   still_ = request;
+  return is_new;
 }
 
 bool Journal::claim_warning(bool first_rank) {

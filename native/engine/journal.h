@@ -1,6 +1,7 @@
 // A rank's latest calls, all collectives that it has not finished, and the call that stands still.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <vector>
@@ -8,6 +9,23 @@
 #include "engine/frames.h"
 
 namespace plait {
+
+// A send or a receive, as its caller made it.
+struct Mail {
+  std::uint64_t bytes;
+  const ElementType* type;
+  int peer;
+  std::uint32_t tag;
+  bool sends;
+  std::uint64_t after = 0;  // The latest collective then.
+};
+
+inline Mail mail_of(const Request& request) {
+  return {std::max(request.input.bytes, request.output.bytes), request.call.type, request.peer,
+          request.tag, request.kind == Request::Kind::send};
+}
+
+std::string describe(const Mail&);
 
 class Journal {
  public:
@@ -21,7 +39,9 @@ class Journal {
     return issued_;
   }
 
-  void add_mail(const Request& request) { mail_[mailed_++ % mail_.size()] = entry_of(request); }
+  void add_mail(const Request& request) {
+    (mail_[mailed_++ % mail_.size()] = mail_of(request)).after = issued_;
+  }
 
   std::uint64_t issued() const { return issued_; }
   Record record(std::uint64_t sequence) const;
@@ -32,7 +52,8 @@ class Journal {
 
   // Only the driver changes which request stands still, so it may ask without the engine's mutex.
   const Request* still() const { return still_; }
-  void note_wait(const Request*, Time since = {}, std::vector<int> blockers = {});
+  // Returns whether the wait is a new one.
+  bool note_wait(const Request*, Time since = {}, std::vector<int> blockers = {});
 
   // True once for each wait that has lasted long enough for a warning.
   bool claim_warning(bool first_rank);
@@ -42,15 +63,6 @@ class Journal {
  private:
   static constexpr std::size_t kFinishedKept = 128;  // A power of two.
 
-  struct Mail {
-    std::uint64_t after;  // The latest collective then.
-    std::uint64_t bytes;
-    const ElementType* type;
-    int peer;
-    std::uint32_t tag;
-    bool sends;
-  };
-
   struct Wait {
     std::string call;
     std::vector<int> blockers;
@@ -59,14 +71,7 @@ class Journal {
     double warned;
   };
 
-  static std::string describe(const Mail&);
-  std::string describe(std::uint64_t sequence) const;
-
-  Mail entry_of(const Request& request) const {
-    const bool sends = request.kind == Request::Kind::send;
-    const std::uint64_t bytes = (sends ? request.input : request.output).bytes;
-    return {issued_, bytes, request.call.type, request.peer, request.tag, sends};
-  }
+  std::string name_of(std::uint64_t sequence) const;
 
   std::uint64_t oldest() const {
     return issued_ + 1 - oldest_ > calls_.size() ? issued_ + 1 - calls_.size() : oldest_;

@@ -108,6 +108,7 @@ struct Request {
   Duration timeout;
   std::uint64_t moves = 1, moves_seen = 0;
   Time still_since;
+  Time issued_at;  // Only for a trace.
 };
 
 class Queue {

@@ -63,6 +63,8 @@ class Communicator:
         heartbeat_timeout: float,
         name: str,
         desk: str,
+        trace: object,
+        job_rank: int,
     ) -> None: ...
     @property
     def rank(self) -> int: ...

@@ -19,7 +19,7 @@ from plait.errors import PeerLostError, PlaitError, StallError, name_ranks
 from plait.language import AllReduce, Reduce, ReduceScatter, Schedule
 from plait.language.collectives import COLLECTIVES
 from plait.planner.candidates import buffer_bytes
-from plait.runtime import arrays, diagnostics, handshake, lifetime, objects, scalars, stalls
+from plait.runtime import arrays, diagnostics, handshake, lifetime, objects, scalars, stalls, tracing
 from plait.runtime.desks import desk_name
 from plait.runtime.planning import Planning
 from plait.runtime.settings import Settings
@@ -50,21 +50,24 @@ class Communicator(_native.Communicator):
         parent_ranks: list[int] | None = None,
         job_ranks: list[int] | None = None,
     ) -> None:
-        super().__init__(
-            rank,
-            wiring.routes,
-            wiring.key,
-            list(wiring.listeners),
-            wiring.fabric,
-            buffer_bytes(wiring.topology),
-            settings.timeout,
-            wiring.topology.crowding > 1,
-            epoch,
-            self._FIRST_CALL,
-            settings.heartbeat_timeout,
-            name.encode(errors="replace").decode(),
-            desk_name(wiring.key, rank, len(wiring.routes)),
-        )
+        with tracing.opened(settings.trace) as trace:
+            super().__init__(
+                rank,
+                wiring.routes,
+                wiring.key,
+                list(wiring.listeners),
+                wiring.fabric,
+                buffer_bytes(wiring.topology),
+                settings.timeout,
+                wiring.topology.crowding > 1,
+                epoch,
+                self._FIRST_CALL,
+                settings.heartbeat_timeout,
+                name.encode(errors="replace").decode(),
+                desk_name(wiring.key, rank, len(wiring.routes)),
+                trace,
+                job_ranks[rank] if job_ranks else rank,
+            )
         self.local_rank = wiring.neighbours.index(rank)
         self.local_size = len(wiring.neighbours)
         self.parent_ranks = parent_ranks
