@@ -102,7 +102,8 @@ Communicator::Communicator(std::unique_ptr<Wiring> wiring, std::vector<Descripto
     : rank(wiring->rank),
       size(wiring->size()),
       heap_(std::make_shared<Heap>(wiring->own(), rank)),
-      engine_(std::make_unique<Engine>(std::move(wiring), std::move(links), settings, std::move(trace))) {}
+      engine_(std::make_unique<Engine>(std::move(wiring), std::move(links), settings,
+                                       std::move(trace))) {}
 
 Communicator::~Communicator() {
   if (depth_ != fork_depth) (void)engine_.release();

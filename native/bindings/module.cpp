@@ -54,13 +54,15 @@ void construct(Communicator* self, int rank, nb::list records, nb::bytes secret,
   std::unique_ptr<Trace> trace;
   if (!trace_file.is_none()) {
     trace = std::make_unique<Trace>(TraceSettings{duplicate(trace_file.attr("descriptor")),
-       nb::cast<std::int64_t>(trace_file.attr("origin")), job_rank, name});
+                                                  nb::cast<std::int64_t>(trace_file.attr("origin")),
+                                                  job_rank, name});
   }
   new (self) Communicator(std::make_unique<Wiring>(rank, std::move(routes), key,
                                                    std::move(listeners), share_fabric(fabric)),
                           std::move(links),
                           {from_seconds(timeout), crowded, epoch, first_sequence,
-                           from_seconds(heartbeat_timeout), std::move(name), std::move(desk)}, std::move(trace));
+                           from_seconds(heartbeat_timeout), std::move(name), std::move(desk)},
+                          std::move(trace));
 }
 
 nb::object read_memory(pid_t pid, std::uint64_t address, std::size_t bytes) {
@@ -114,7 +116,8 @@ NB_MODULE(_native, module) {
           .def("__init__", construct, nb::arg("rank"), nb::arg("routes"), nb::arg("key"),
                nb::arg("listeners"), nb::arg("fabric").none(), nb::arg("buffer_bytes"),
                nb::arg("timeout"), nb::arg("crowded"), nb::arg("epoch"), nb::arg("first_sequence"),
-               nb::arg("heartbeat_timeout"), nb::arg("name"), nb::arg("desk"), nb::arg("trace").none(), nb::arg("job_rank"))
+               nb::arg("heartbeat_timeout"), nb::arg("name"), nb::arg("desk"),
+               nb::arg("trace").none(), nb::arg("job_rank"))
           .def_ro("rank", &Communicator::rank)
           .def_ro("size", &Communicator::size)
           .def_rw("_ignores_shapes", &Communicator::ignores_shapes)

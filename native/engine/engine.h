@@ -16,7 +16,8 @@ namespace plait {
 
 class Engine final : Driver::Host {
  public:
-  Engine(std::unique_ptr<Wiring>, std::vector<Descriptor> links, const Settings&, std::unique_ptr<Trace> = {});
+  Engine(std::unique_ptr<Wiring>, std::vector<Descriptor> links, const Settings&,
+         std::unique_ptr<Trace> = {});
   ~Engine();
 
   // Opens the connections that a plan uses.
@@ -84,7 +85,7 @@ class Engine final : Driver::Host {
   Flag& shown_issued_;  // For peers on this host. It goes with the driver.
   // Keeps the driver alive. It is not `mutex_`, under which the control thread's cannot be taken.
   std::mutex closing_;
-  std::unique_ptr<Trace> trace_;  // Null if there is none. It goes with the driver.
+  std::unique_ptr<Trace> trace_;    // Null if there is none. It goes with the driver.
   std::unique_ptr<Driver> driver_;  // Null once closed.
   const Request* goal_ = nullptr;   // The request that the driving thread waits for.
 

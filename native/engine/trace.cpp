@@ -31,7 +31,8 @@ constexpr off_t kWritersByte = 1;
 std::string quoted(const std::string& text) {
   std::string result = "\"";
   for (const char letter : text) {
-    if (letter != '"' && letter != '\\' && static_cast<unsigned char>(letter) >= ' ') {
+    if (letter == '"' || letter == '\\') result += '\\';
+    if (static_cast<unsigned char>(letter) >= ' ') {
       result += letter;
       continue;
     }
@@ -49,7 +50,7 @@ std::string microseconds(Duration span) {
 }
 
 bool set_lock(const Descriptor& file, short type) {
-  struct flock range {};
+  struct flock range{};
   range.l_type = type;
   range.l_start = kWritersByte;
   range.l_len = 1;

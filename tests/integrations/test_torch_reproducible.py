@@ -59,6 +59,12 @@ def sparse(rank, size):
         dist.all_reduce(total, op)
         dist.all_reduce(expected, op)
         assert same(total.values(), expected[total.indices()[0]]), (dtype, op, row)
+    with torch.inference_mode():
+        x = torch.sparse_coo_tensor([[rank]], [1 + 2j], [size], check_invariants=True)
+        with pytest.raises(TypeError, match="inference mode"):
+            dist.all_reduce(x)
+        dist.all_reduce(total := torch.view_as_real(x).clone())
+        assert total.to_dense().tolist() == [[1, 2]] * size
 
 
 def infer(rank, size, x, multiply):

@@ -22,7 +22,9 @@ ODD_NAME = 'a "b"\\\n}\n]é'
 def tracks(path):
     """The calls and the instants, by the names of their process and track."""
     events = json.loads(path.read_text())
-    names = {(e["name"], e["pid"], e.get("tid")): e["args"].get("name") for e in events if e["ph"] == "M"}
+    names = {
+        (e["name"], e["pid"], e.get("tid")): e["args"].get("name") for e in events if e["ph"] == "M"
+    }
     ranks = {pid: name for (what, pid, _), name in names.items() if what == "process_name"}
     found, spans = defaultdict(list), defaultdict(list)
     for event in (each for each in events if each["ph"] != "M"):

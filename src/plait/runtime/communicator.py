@@ -19,7 +19,16 @@ from plait.errors import PeerLostError, PlaitError, StallError, name_ranks
 from plait.language import AllReduce, Reduce, ReduceScatter, Schedule
 from plait.language.collectives import COLLECTIVES
 from plait.planner.candidates import buffer_bytes
-from plait.runtime import arrays, diagnostics, handshake, lifetime, objects, scalars, stalls, tracing
+from plait.runtime import (
+    arrays,
+    diagnostics,
+    handshake,
+    lifetime,
+    objects,
+    scalars,
+    stalls,
+    tracing,
+)
 from plait.runtime.desks import desk_name
 from plait.runtime.planning import Planning
 from plait.runtime.settings import Settings

@@ -164,6 +164,13 @@ class Settings:
         "0 or 1",
         "Logs the topology and each choice of plans, through the logger `plait`.",
     )
+    trace: str = _setting(
+        "",
+        lambda text: "." * _SWITCH[text.lower()] if text.lower() in _SWITCH else text,
+        "a file, a directory, 0 or 1",
+        "Writes a timeline of all ranks' calls, which Perfetto opens. In a directory, or with 1 in "
+        "the current one, the file is `plait-trace.json`.",
+    )
 
     def agreed(self) -> dict[str, str]:
         """Those that every rank of a job must have alike, as text."""

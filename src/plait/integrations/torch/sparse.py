@@ -141,10 +141,24 @@ def all_reduce(
     return handle if async_op else handle.wait()
 
 
+def _may_hide_complex(x: Tensor) -> bool:
+    """An inference tensor does not know its base, but that would share its values."""
+    if not (x.is_inference() and x.is_floating_point() and x.dense_dim() and x.shape[-1] == 2):
+        return False
+    storage = x._values().untyped_storage()
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)  # x and `storage` make two.
+
+
 def _entries(x: Tensor, op: Operator) -> Tensor:
     if not x.is_cpu:
         raise TypeError(
             f"x is on the device '{x.device}', but Plait serves only arrays in the CPU's memory"
+        )
+    if _may_hide_complex(x):
+        raise TypeError(
+            "in inference mode, the sum of a complex sparse tensor cannot be handed back, and x "
+            "looks like PyTorch's real view of one. Pass torch.view_as_real(x).clone(), or if x is "
+            "real, x.clone()"
         )
     if isinstance(op, ScaledSum):
         return op.scale(x.detach().coalesce())
