@@ -299,7 +299,8 @@ bool Control::take(int peer, Frame& frame) {
     news.parting = std::move(parting->records);
     return true;
   } else if (auto* excuse = std::get_if<Excuse>(&frame)) {
-    news.excuse = std::move(*excuse);
+    std::erase(excuse->ranks, wiring_.rank);
+    news.excuse = excuse->detail.empty() ? std::nullopt : std::optional(std::move(*excuse));
     return true;
   } else if (auto* note = std::get_if<Note>(&frame)) {
     notes_.emplace_back(peer, std::move(*note));

@@ -37,7 +37,7 @@ struct Parting {
 // Another communicator of the rank has failed, so it is not to blame if it leaves this one.
 struct Excuse {
   std::vector<int> ranks;  // Those at fault, as far as they are in this communicator.
-  std::string detail;
+  std::string detail;      // Empty to take the excuse back.
 };
 
 // From one rank's Python to all others'. It travels after a failure too.

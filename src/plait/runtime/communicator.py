@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable
-from contextlib import ExitStack
-from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Self, SupportsIndex
 
@@ -15,7 +13,7 @@ from numpy.typing import NDArray
 
 from plait import _native
 from plait._native import Work
-from plait.errors import PeerLostError, PlaitError, StallError, name_ranks
+from plait.errors import MismatchError, PeerLostError, PlaitError, StallError, name_ranks
 from plait.language import AllReduce, Reduce, ReduceScatter, Schedule
 from plait.language.collectives import COLLECTIVES
 from plait.planner.candidates import buffer_bytes
@@ -26,13 +24,13 @@ from plait.runtime import (
     lifetime,
     objects,
     scalars,
+    splitting,
     stalls,
     tracing,
 )
 from plait.runtime.desks import desk_name
 from plait.runtime.planning import Planning
 from plait.runtime.settings import Settings
-from plait.runtime.sockets import Deadline
 from plait.runtime.timeouts import as_seconds
 
 __all__ = ["Communicator", "Work"]
@@ -89,6 +87,7 @@ class Communicator(_native.Communicator):
         self._exchanges = wiring.exchanges
         self._addresses = [host for host, _ in wiring.routes[rank].ports]
         self._ports = {peer: to.ports[0] for peer, to in enumerate(wiring.routes) if to.ports}
+        self._processes = wiring.processes
         self._forebears = lifetime.Forebears()
         self._transports = [(route.transport, route.passed_over) for route in wiring.routes]
         self._planning = Planning(name, rank, wiring.topology, settings, wiring.timings)
@@ -149,20 +148,7 @@ class Communicator(_native.Communicator):
             if not isinstance(color, str | None):
                 color = _integer("color", int(color) if isinstance(color, np.bool_) else color)
             key = _integer("key", key)
-        choices = objects.exchange(self, "split", (color, key))
-        members = [rank for rank in range(self.size) if choices[rank][0] == color]
-        members.sort(key=lambda rank: choices[rank][1])
-        through_parent = _Through(self, members, self._host, self._secret)
-        if color is None:
-            through_parent.keep_step(self._exchanges)
-            return None
-        rank, settings = members.index(self.rank), self._planning.settings
-        with ExitStack() as stack:
-            rendezvous = through_parent if len(members) > 1 else None
-            deadline = Deadline(settings.timeout)
-            wiring = handshake.connect(rendezvous, rank, len(members), settings, deadline, stack)
-            through_parent.keep_step(self._exchanges)
-            return self._derive(f"{self._name}/{color}", members, wiring)
+        return splitting.split(self, color, key)
 
     def shrink(self, *, timeout: float | timedelta | None = None) -> Communicator:
         """End this communicator, and return one over the ranks that are left, in the same order.
@@ -179,6 +165,7 @@ class Communicator(_native.Communicator):
         try:
             successor, kept = shrink(self, patience)
             successor._forebears.take_over(self._forebears, kept)
+            lifetime.excuse(set(), "")
             return successor
         except PeerLostError as error:
             diagnostics.name_job_ranks(error, self._job_ranks)
@@ -249,7 +236,14 @@ class Communicator(_native.Communicator):
     def _error(self, *failure: Any) -> PlaitError:
         error = diagnostics.to_error(diagnostics.Failure(*failure), self._name, self.rank)
         diagnostics.name_job_ranks(error, self._job_ranks)
+        if isinstance(error, PeerLostError | MismatchError | StallError):
+            self._make_excuses(error)
         return error
+
+    def _make_excuses(self, error: PeerLostError | MismatchError | StallError) -> None:
+        """The error may well end this process. Peers that then miss it should not blame it."""
+        lost = {self._processes[rank] for rank in error.ranks if isinstance(error, PeerLostError)}
+        lifetime.excuse(lost, str(error).partition("\n")[0])
 
     def _warn(self) -> None:
         stalls.warn(self, self._name, self._job_ranks)
@@ -271,24 +265,3 @@ def _integer(role: str, value: Any) -> int:
     if not isinstance(value, SupportsIndex):
         raise TypeError(f"{role} must be an integer, not {value!r}")
     return operator.index(value)
-
-
-@dataclass
-class _Through:
-    """A rendezvous for some of a communicator's ranks, in which all of them take part."""
-
-    parent: Communicator
-    members: list[int]
-    host: str
-    secret: bytes = field(repr=False)
-    exchanges: int = 0
-
-    def keep_step(self, total: int) -> None:
-        """Take part in the exchanges that only other groups need."""
-        while self.exchanges < total:
-            self.exchange(None)
-
-    def exchange(self, value: object) -> list[Any]:
-        self.exchanges += 1
-        values = objects.exchange(self.parent, "split", value)
-        return [values[rank] for rank in self.members]

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from weakref import WeakSet
 
 from plait import _native
@@ -38,6 +39,14 @@ class Forebears:
 
 def is_kept(comm: _native.Communicator) -> bool:
     return comm in _kept
+
+
+def excuse(lost: set[str], error: str) -> None:
+    """Tell all peers whom to blame if this process leaves. With no `error`, take that back."""
+    for comm in list(_open):
+        processes: list[str] = getattr(comm, "_processes", [])
+        with suppress(PlaitError):  # It belongs to the parent of a fork.
+            comm._excuse([rank for rank, each in enumerate(processes) if each in lost], error)
 
 
 def close(comm: _native.Communicator, at_exit: bool = False) -> None:

@@ -1,0 +1,86 @@
+"""`split`: start-ups among groups of a communicator's ranks, with that as their rendezvous."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from plait.errors import PeerLostError, PlaitError
+from plait.runtime import handshake, objects
+from plait.runtime.sockets import Deadline
+
+if TYPE_CHECKING:
+    from plait.runtime.communicator import Communicator
+
+
+def split(parent: Communicator, color: int | str | None, key: int) -> Communicator | None:
+    choices = objects.exchange(parent, "split", (color, key))
+    members = [rank for rank in range(parent.size) if choices[rank][0] == color]
+    members.sort(key=lambda rank: choices[rank][1])
+    through = _Through(parent, members)
+    if color is None:
+        through.finish(None)
+        return None
+    rank, settings = members.index(parent.rank), parent._planning.settings
+    rendezvous, deadline = (
+        through if members[1:] else None,
+        Deadline(settings.timeout, through.check),
+    )
+    try:
+        with ExitStack() as stack:
+            wiring = handshake.connect(rendezvous, rank, len(members), settings, deadline, stack)
+            child = parent._derive(f"{parent._name}/{color}", members, wiring)
+    except (PlaitError, OSError) as error:
+        through.finish(error)
+        raise
+    try:
+        through.finish(None)
+    except BaseException:
+        child._close()
+        raise
+    return child
+
+
+class _GivenUp(PeerLostError):
+    def __init__(self) -> None:
+        super().__init__("a member of the split has given up")
+
+
+class _Through:
+    """A rendezvous for some of a communicator's ranks, in which all of them take part."""
+
+    def __init__(self, parent: Communicator, members: list[int]) -> None:
+        self.host, self.secret = parent._host, parent._secret
+        self._parent, self._members = parent, members
+        self._made = 0
+
+    def exchange(self, value: object) -> list[Any]:
+        values = self._swap([value])
+        if not all(values):
+            raise _GivenUp
+        return [value for (value,) in values]
+
+    def check(self) -> None:
+        positions = self._parent._positions()
+        if any(positions[member].left for member in self._members):
+            raise _GivenUp
+
+    def finish(self, error: Exception | None) -> None:
+        """Take part in the exchanges that only other groups need, and in a last one.
+
+        If a rank has died, it is the parent that raises here, and names that rank. Otherwise a rank
+        that has failed by itself is to blame, and not those that it left waiting.
+        """
+        while self._made < self._parent._exchanges:
+            self._swap(None)
+        hearsay = isinstance(error, PeerLostError) + isinstance(error, _GivenUp)
+        troubles = self._swap(error and [hearsay, str(error)])
+        found = [(*each, rank) for rank, each in zip(self._members, troubles, strict=True) if each]
+        if found and (hearsay or not error):
+            _, why, rank = min(found)
+            raise PeerLostError(f"rank {rank} could not join the split: {why}", [rank]) from None
+
+    def _swap(self, value: object) -> list[Any]:
+        self._made += 1
+        values = objects.exchange(self._parent, "split", value)
+        return [values[rank] for rank in self._members]
