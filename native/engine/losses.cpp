@@ -29,7 +29,8 @@ bool from_anyone(const Request* request) { return request->peer < 0 && request->
 bool Watchdog::is_lost(const Endpoint* end, Time now) {
   const PeerNews& news = news_.peers[end->peer];
   if (!news.has_left() || end->in_transit()) return false;
-  return due(news.left + (end->opened() ? 0ms : news.parting ? kPartingGrace : kDeathGrace), now);
+  const Duration grace = news.parting ? kPartingGrace : kDeathGrace;
+  return due(news.left + (end->tracks_transit() ? 0ms : grace), now);
 }
 
 // A peer on this host is there until its link closes. If it does not answer, it is only frozen.

@@ -53,7 +53,7 @@ class FabricSender final : public Sender {
   bool flushed() const override { return unflushed_ == 0; }
 
   void watch(std::vector<pollfd>& fds) const override { fabric_.watch(fds); }
-  bool opened() const override { return false; }
+  bool tracks_transit() const override { return false; }
   bool in_transit() const override { return !flushed(); }
 
   bool broken() const override {
@@ -94,7 +94,7 @@ class FabricReceiver final : public Receiver {
   }
 
   void watch(std::vector<pollfd>& fds) const override { fabric_.watch(fds); }
-  bool opened() const override { return false; }
+  bool tracks_transit() const override { return false; }
 
   bool broken() const override {
     std::lock_guard lock(fabric_.mutex_);

@@ -57,7 +57,7 @@ class Endpoint {
   virtual void watch(std::vector<pollfd>&) const {}
 
   // False if the transport cannot tell whether anything is on its way, so that only time will.
-  virtual bool opened() const { return true; }
+  virtual bool tracks_transit() const { return true; }
 
   // Whether what a departed peer sent may still be on its way.
   virtual bool in_transit() const { return false; }

@@ -67,3 +67,13 @@ def test_it_shows_a_rank_that_cannot_answer(shell, number):
 def test_a_process_that_is_no_rank_is_a_wrong_call(shell):
     code, _, error = status(shell, os.getpid())
     assert code == 2 and error.startswith(f"plait: process {os.getpid()} is no rank")
+
+
+def test_it_shows_a_job_that_is_stuck_in_start_up(shell):
+    source = (
+        "print(os.getpid(), flush=True); import plait; time.sleep(100 * (rank == 1)); plait.init()"
+    )
+    pids = start(shell, source)
+    wait_until(lambda: not status(shell, pids[0])[0])
+    wait_until(lambda: states(shell, pids[0]) == ["starting", "absent", "starting"])
+    assert "A start-up of 3 ranks" in status(shell, pids[2])[1]

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import plait
+from plait.runtime.locality import Neighbourhood
 from tests import job
 
 NOTHING = np.empty(0)
@@ -137,3 +138,92 @@ def last_call_differs(comm):
 
 def test_close_reports_a_mismatch_in_the_last_call(transport):
     job.run(2, last_call_differs, env=transport)
+
+
+def chain_of_groups(comm, with_cause):
+    """Rank 2 dies, rank 1 ends over that in one group, and rank 0 misses rank 1 in another."""
+    pair = comm.split("pair" if comm.rank else None)
+    other = comm.split("other" if with_cause or comm.rank < 2 else None, key=-comm.rank)
+    comm.barrier()
+    if comm.rank == 2:
+        os._exit(1)
+    with pytest.raises(plait.PeerLostError) as caught:
+        other.recv(NOTHING, other.parent_ranks.index(1)) if comm.rank == 0 else pair.barrier()
+    return comm.rank or ([other.parent_ranks[r] for r in caught.value.ranks], str(caught.value))
+
+
+def test_a_rank_that_leaves_over_a_loss_elsewhere_is_not_blamed(transport):
+    assert job.run(3, chain_of_groups, True, env=transport, may_die=[2])[0][0] == [2]
+
+
+def test_a_loss_outside_the_communicator_is_quoted():
+    ranks, message = job.run(3, chain_of_groups, False, may_die=[2])[0]
+    assert (
+        ranks == [1]
+        and 'it had this error: rank 1 left while call 1 of communicator "world/pair"' in message
+    )
+
+
+def one_is_late_and_one_dead(comm):
+    comm.barrier()
+    if comm.rank:
+        os._exit(1) if comm.rank == 1 else time.sleep(60)
+    with pytest.raises(plait.PeerLostError) as caught:
+        comm.broadcast(np.ones(1), 2)
+    assert caught.value.ranks == [1]
+
+
+def test_a_late_rank_does_not_hide_a_dead_one():
+    job.run(3, one_is_late_and_one_dead, may_die=[1, 2])
+
+
+def sender_has_gone(comm, call):
+    comm.barrier()
+    if comm.rank == 0:
+        return comm.broadcast(np.ones(4), algorithm="direct") is None
+    time.sleep(0.7)
+    with pytest.raises(plait.MismatchError, match=r"rank 0 +broadcast\(float64\[4\], root 0\)"):
+        comm.broadcast(np.ones(8), algorithm="direct") if call == "longer" else comm.barrier()
+
+
+@pytest.mark.parametrize("call", ["longer", "another"])
+def test_a_mismatch_shows_the_call_of_a_rank_that_has_closed(call, transport):
+    job.run(2, sender_has_gone, call, env=transport)
+
+
+def told_of_a_mismatch(comm):
+    if comm.rank == 2:
+        comm.send(NOTHING, 0)
+    comm.barrier()
+    with pytest.raises(plait.MismatchError, match="call 2 "):
+        comm.broadcast(np.ones(1 + comm.rank % 2), algorithm="direct")
+        time.sleep(1)
+        comm.recv(NOTHING, 2) if comm.rank == 0 else comm.send(NOTHING, 0)
+
+
+def test_a_report_of_a_mismatch_ends_the_next_message_too():
+    job.run(3, told_of_a_mismatch)
+
+
+def splitting_with_trouble(comm, how):
+    def share_memory(self, peer):
+        if how == "dies":
+            os._exit(1)
+        raise plait.PlaitError("no room")
+
+    if comm.rank == 3:
+        Neighbourhood.share_memory = share_memory
+    try:
+        comm.split(comm.rank > 0, key=-comm.rank)
+    except plait.PeerLostError as error:
+        return error.ranks
+    except plait.PlaitError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize(
+    ("how", "results"),
+    [("dies", [[3], [3], [3], job.DIED]), ("fails", [None, [3], [3], "no room"])],
+)
+def test_a_split_names_the_rank_that_failed_in_it(how, results):
+    assert job.run(4, splitting_with_trouble, how, may_die=[3] * (how == "dies")) == results

@@ -40,6 +40,8 @@ def status(
 def _lines(communicator: Mapping[str, Any], calls: int) -> Iterator[str]:
     ranks, name = communicator["ranks"], communicator["name"]
     title = "A communicator" if name is None else f'Communicator "{name}"'
+    if any(rank["state"] == "starting" for rank in ranks):
+        title = "A start-up"
     longest = max(rank["waited"] or 0 for rank in ranks)
     who = name_ranks(communicator["awaited"])
     wait = f": waiting for {who}, for {longest:.1f} s" * bool(communicator["awaited"])

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 from plait import _native
@@ -31,6 +32,7 @@ _has_agreed = shapes.record(
 _is_card = shapes.record(
     {
         "name": shapes.is_name,
+        "process": shapes.is_text,
         "machine": shapes.is_text,
         "host_id": shapes.is_text,
         "user": shapes.whole(0, 1 << 32),
@@ -59,6 +61,7 @@ class Wiring(NamedTuple):
     fabric: _native.Fabric | None = None
     exchanges: int = _EXCHANGES  # No start-up among some of these ranks makes more.
     timings: Mapping[str, Timings] = {}
+    processes: tuple[str, ...] = ("",)  # Each is the same in all communicators of a process.
 
 
 def connect(
@@ -149,6 +152,7 @@ def _shake_hands(meeting: Meeting) -> Wiring:
         endpoint,
         exchanges,
         tuning.accept(cards[0]["table"], topology),
+        tuple(card["process"] for card in cards),
     )
 
 
@@ -160,6 +164,7 @@ def _size_segment(own: Route, topology: Topology) -> None:
 def _card(name: str, settings: Settings) -> dict[str, object]:
     return {
         "name": name,
+        "process": _process_name(os.getpid()),
         "machine": discovery.machine_id(),
         "host_id": settings.host_id,
         "user": os.geteuid(),
@@ -172,6 +177,11 @@ def _card(name: str, settings: Settings) -> dict[str, object]:
         "crowding": _crowding_seen,
         "agreed": {"wire version": str(_WIRE_VERSION)} | settings.agreed(),
     }
+
+
+@cache
+def _process_name(pid: int) -> str:
+    return f"{pid}-{os.urandom(8).hex()}"
 
 
 def _container() -> int:

@@ -7,6 +7,8 @@ import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 
+from plait.runtime.sockets import family_of
+
 # A dying process closes its listener a moment after its links, so one answer does not settle it.
 _AGAIN_SECONDS = 0.05
 
@@ -40,7 +42,7 @@ class Knocks:
     def _knock(self, peer: int) -> int:
         with suppress(KeyError, OSError):  # It has no port, or this process no descriptor.
             host, port = self._ports[peer]
-            knock = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+            knock = socket.socket(family_of(host))
             knock.setblocking(False)
             if (error := knock.connect_ex((host, port))) == errno.EINPROGRESS:
                 self._pending[peer] = knock

@@ -44,7 +44,7 @@ def is_kept(comm: _native.Communicator) -> bool:
 def excuse(lost: set[str], error: str) -> None:
     """Tell all peers whom to blame if this process leaves. With no `error`, take that back."""
     for comm in list(_open):
-        processes: list[str] = getattr(comm, "_processes", [])
+        processes: tuple[str, ...] = getattr(comm, "_processes", ())
         with suppress(PlaitError):  # It belongs to the parent of a fork.
             comm._excuse([rank for rank, each in enumerate(processes) if each in lost], error)
 

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from plait.errors import MismatchError, PeerLostError, StallError, name_ranks
 from plait.runtime.gate import Gate, Interview
+from plait.runtime.timeouts import warn_of_wait, warning_delay
 
 LONGEST_VALUE = 4 << 20  # Bytes of JSON from one rank in one exchange.
 TICK = 0.01  # Seconds between a wait's looks at its deadline.
@@ -22,7 +23,6 @@ Result = TypeVar("Result")
 
 _HELLO = struct.Struct("<II16s")  # The caller's rank, the job's size, and their MAC.
 _LENGTH = struct.Struct("<I")
-_QUIET_SECONDS = 60.0
 _NAP_SECONDS = 0.5  # Ctrl-C is no later than this, even if the signal goes to another thread.
 _LONGEST_WAIT = 1e6  # Seconds: about the most that the system's waits accept.
 
@@ -42,7 +42,7 @@ class Deadline:
         self._warns_as = warns_as
         self._start = time.monotonic()
         self._end = self._start + seconds
-        self._warning_time = self._start + min(seconds / 2, _QUIET_SECONDS)
+        self._warning_time = self._start + warning_delay(seconds)
 
     def left(self) -> float:
         """Never zero, which a socket takes to mean that it must not wait."""
@@ -65,13 +65,10 @@ class Deadline:
         if self.passed():
             raise self.error(self.find_absent() or awaited, detail)
         if self._warns_as is not None and self.is_overdue():
-            import logging  # It would add to every start-up's time and memory.
-
             rank, self._warns_as = self._warns_as, None
             who, waited = self.find_absent() or awaited, time.monotonic() - self._start
-            logging.getLogger("plait").warning(
-                f"start-up on rank {rank} has waited {waited:.1f} s for {name_ranks(who)}{detail}. "
-                f"Its timeout is {self.seconds:g} s"
+            warn_of_wait(
+                f"start-up on rank {rank} has waited {waited:.1f} s for {name_ranks(who)}{detail}"
             )
 
     def wait(

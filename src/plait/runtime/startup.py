@@ -6,9 +6,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from numbers import Real
 
 from plait.errors import PeerLostError, PlaitError
+from plait.runtime import desks, tracing
 from plait.runtime.communicator import Communicator
 from plait.runtime.handshake import connect
 from plait.runtime.meeting import ray
@@ -16,6 +16,7 @@ from plait.runtime.meeting.launchers import launchers_place, meet
 from plait.runtime.meeting.store import Store
 from plait.runtime.settings import read_settings
 from plait.runtime.sockets import Deadline, lacks_descriptors
+from plait.runtime.timeouts import as_seconds
 
 __all__ = ["init", "join", "launchers_place"]
 
@@ -50,16 +51,17 @@ def join(
     """`init`, for a framework that names its groups and may make them of some ranks only."""
     settings = read_settings()
     if timeout is not None:
-        settings = replace(settings, timeout=_seconds(timeout))
+        settings = replace(settings, timeout=as_seconds(timeout))
     named = isinstance(store, str) and ray.context()
     if store is not None and not named and not (hasattr(store, "get") and hasattr(store, "set")):
         raise TypeError(f"store must have the methods get and set, which {store!r} has not")
     rank, size = _place(rank, size)
     deadline = Deadline(settings.timeout, warns_as=rank)
     make = partial(Communicator, rank, settings=settings, name=name, job_ranks=job_ranks)
-    with ExitStack() as stack, _explaining(rank):
+    with ExitStack() as stack, _explaining(rank), tracing.opened(settings.trace):
         if size == 1:
             return make(connect(None, rank, size, settings, deadline, stack))
+        stack.enter_context(desks.starting(name, rank, size))
         star = meet(rank, size, store, settings, deadline, stack)
         with star.sharing_failures():
             wiring = connect(star, rank, size, settings, deadline, stack)
@@ -92,16 +94,6 @@ def _explaining(rank: int) -> Iterator[None]:
         if not lacks_descriptors(error):
             raise
         raise PlaitError(f"rank {rank} has too many open files: raise `ulimit -n`") from None
-
-
-def _seconds(timeout: object) -> float:
-    if isinstance(timeout, timedelta):
-        timeout = timeout.total_seconds()
-    if not isinstance(timeout, Real):
-        raise TypeError(f"timeout must be a number of seconds, not {timeout!r}")
-    if not float(timeout) > 0:
-        raise ValueError(f"timeout must be positive, or math.inf for none, not {timeout}")
-    return float(timeout)
 
 
 def _place(rank: int | None, size: int | None) -> tuple[int, int]:

@@ -20,12 +20,15 @@ _LOOK, _PROBE = b".", b"?"
 _PATIENCE_SECONDS = 1.0
 _LONGEST_ANSWER = 17 << 20
 _LISTENING = "00010000"
+_STARTING = {"state": "starting", "description": "in start-up"}
+_ABSENT = {"state": "absent", "description": "not in start-up, or on another host"}
 
 
 class _Desk(NamedTuple):
     address: str
     rank: int
     size: int
+    starting: bool
 
 
 class _Answer(NamedTuple):
@@ -57,7 +60,8 @@ def _find_desks() -> Iterable[list[_Desk]]:
             fields = line.split()
             match = len(fields) == 8 and re.fullmatch(f"@{DESK}", fields[7])
             if match and fields[3] == _LISTENING and int(match["rank"]) < int(match["size"]):
-                desk = _Desk("\0" + fields[7][1:], int(match["rank"]), int(match["size"]))
+                place = int(match["rank"]), int(match["size"]), bool(match["starting"])
+                desk = _Desk("\0" + fields[7][1:], *place)
                 found[match["id"], desk.size].append(desk)
     return map(sorted, found.values())
 
@@ -92,7 +96,7 @@ class _Visitor:
             pid, user, _ = _CREDENTIALS.unpack(theirs)
             if os.geteuid() in (0, user):
                 self.pids[desk] = pid
-                return pid not in self._frozen and call.send(question) > 0
+                return not desk.starting and pid not in self._frozen and call.send(question) > 0
         return False
 
 
@@ -112,6 +116,10 @@ def _survey(desks: list[_Desk], visitor: _Visitor) -> dict[str, Any] | None:
     if not pids or visitor.wanted not in (None, *pids.values()):
         return None
     size, name, found = desks[0].size, None, list[Position]()
+    if desks[0].starting:
+        ranks = [_entry(rank, Position(), pids.get(rank), []) for rank in range(size)]
+        ranks = [rank | (_STARTING if rank["local"] else _ABSENT) for rank in ranks]
+        return {"name": None, "awaited": [], "ranks": ranks}
     if answers:
         desk, (name, _, found) = next(iter(answers.items()))
         if len(answers) < size:
