@@ -13,10 +13,8 @@ find_package(Threads REQUIRED)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 find_package(nanobind CONFIG REQUIRED)
 
-add_subdirectory(native/kernels)
-
-file(GLOB sources CONFIGURE_DEPENDS
-  native/system/*.cpp native/transport/*.cpp native/engine/*.cpp native/bindings/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS native/system/*.cpp native/transport/*.cpp native/engine/*.cpp)
+file(GLOB bindings CONFIGURE_DEPENDS native/bindings/*.cpp)
 
 # Only libfabric's headers are needed here. The library is loaded when a job can use it.
 option(PLAIT_FABRIC "Build the RDMA transport if libfabric's headers are found" ON)
@@ -29,8 +27,16 @@ else()
   list(FILTER sources EXCLUDE REGEX "/fabric_(library|port)\\.cpp$")
 endif()
 
+option(PLAIT_SANITIZERS "Build for `make sanitize` and `make fuzz`, and not the package" OFF)
+if(PLAIT_SANITIZERS)
+  add_subdirectory(tests/sanitizers)
+  return()
+endif()
+
+add_subdirectory(native/kernels)
+
 # A small call passes through a dozen files. Link-time optimisation makes one path of them.
-nanobind_add_module(_native NOMINSIZE LTO NOSTRIP NB_SUPPRESS_WARNINGS ${sources})
+nanobind_add_module(_native NOMINSIZE LTO NOSTRIP NB_SUPPRESS_WARNINGS ${sources} ${bindings})
 target_compile_options(_native PRIVATE -Wall -Wextra -fno-plt)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   # GCC would clear and copy small structures with `rep` instructions, which start slowly.

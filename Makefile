@@ -1,6 +1,9 @@
-# Every target does its own set-up. It needs Python 3.11 or later and a C++20 compiler.
+# Every target does its own set-up. It needs Python 3.11 or later and a C++20 compiler, and
+# `sanitize` and `fuzz` need Clang with its sanitizers' libraries.
 
 PYTHON ?= python3
+CLANG ?= $(or $(shell command -v clang++-19),clang++)
+FUZZ_SECONDS ?= 600
 VENV := .venv
 BIN := $(VENV)/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -8,7 +11,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 NATIVE := $(shell find native -type f)
 C_SOURCES := $(shell find native tests benchmarks -name '*.h' -o -name '*.c' -o -name '*.cpp')
 
-.PHONY: demo build test quick soak lint format compare clean
+.PHONY: demo build test quick soak sanitize fuzz lint format compare clean
 
 demo: build  ## A checked all-reduce benchmark on two local ranks.
 	$(BIN)/plait bench all_reduce --ranks 2
@@ -23,6 +26,15 @@ quick: build $(VENV)/dev.stamp  ## The tests for the edit loop.
 
 soak: build $(VENV)/dev.stamp  ## The property tests, with thirty times the cases.
 	$(BIN)/pytest -q --soak 30 --timeout 0 tests/*/test_random_*.py
+
+sanitize: build $(VENV)/dev.stamp build/sanitizers/build.ninja  ## ASan, UBSan, TSan, brief fuzzing.
+	$(BIN)/cmake --build build/sanitizers
+	$(BIN)/pytest tests/sanitizers
+
+fuzz: build $(VENV)/dev.stamp build/sanitizers/build.ninja  ## The wire parsers, then the rendezvous.
+	$(BIN)/cmake --build build/sanitizers --target wire
+	$(BIN)/python -m tests.fuzz.wire --seconds $(FUZZ_SECONDS)
+	$(BIN)/python -m tests.fuzz.rendezvous --seconds $(FUZZ_SECONDS)
 
 lint: build $(VENV)/dev.stamp
 	$(BIN)/ruff check
@@ -53,3 +65,8 @@ $(VENV)/plait.stamp: $(VENV)/build.stamp pyproject.toml CMakeLists.txt $(NATIVE)
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-build-isolation --no-deps \
 		--config-settings build-dir=build/native --config-settings install.strip=false --editable .
 	touch $@
+
+build/sanitizers/build.ninja: | $(VENV)/build.stamp
+	$(BIN)/cmake -S . -B $(@D) -G Ninja -DPLAIT_SANITIZERS=ON -DCMAKE_CXX_COMPILER=$(CLANG) \
+		-DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python \
+		-Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
