@@ -131,6 +131,10 @@ bool Mailbox::take_in(int rank) {
       break;
     }
     default: {
+      if (kind_of(*header) != Kind::announce &&
+          (kind_of(*header) != Kind::eager || header->length != header->extent)) {
+        throw std::runtime_error("rank " + std::to_string(rank) + " sent a malformed message");
+      }
       const std::byte* payload = in.payload();
       const auto receive = std::ranges::find_if(
           unmatched_, [&](const Request* each) { return wants(*each, rank, *header); });
