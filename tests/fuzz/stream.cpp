@@ -118,12 +118,8 @@ class Conversation {
       case 0:
         return start_collective(input);
       case 1:
-      case 2: {
-        const std::uint32_t tag = input.below(4);
-        const std::size_t words = kLengths[input.below(std::size(kLengths))];
-        if (input.below(2)) return party.start(Request::Kind::send, other(party), tag, words);
-        return party.start(Request::Kind::receive, input.below(2) ? other(party) : -1, tag, words);
-      }
+      case 2:
+        return start_mail(party, input);
       case 3:
         return party.mailbox.leave(calls_);
       case 4:
@@ -172,6 +168,15 @@ class Conversation {
       request.sequence = calls_;
       party.runner.start(request);
     }
+  }
+
+  // A send, a receive, or both ends of one message.
+  void start_mail(Party& sender, Input& input) {
+    const unsigned ends = input.below(4), tag = input.below(4);
+    const std::size_t words = kLengths[input.below(std::size(kLengths))];
+    if (ends != 1) sender.start(Request::Kind::send, other(sender), tag, words);
+    const int source = input.below(2) ? sender.wiring->rank : -1;
+    if (ends != 2) parties_[other(sender)].start(Request::Kind::receive, source, tag, words);
   }
 
   // Takes back what rank 0 has not read yet, and sends it again with a change.

@@ -14,7 +14,7 @@ FOLDER = ROOT / "build" / "fuzz"  # The corpus grows from run to run.
 PARSERS = {"frames": 0.1, "link": 0.2, "greeting": 0.1, "stream": 0.5, "packets": 0.1}
 
 # No input is longer than a kilobyte, so an allocation of this size is one that a peer has dictated.
-_LIMITS = ["-max_len=1024", "-malloc_limit_mb=32", "-timeout=30"]
+_LIMITS = ["-max_len=1024", "-len_control=0", "-malloc_limit_mb=32", "-timeout=30"]
 
 
 def write_script(folder: Path) -> None:

@@ -8,6 +8,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 include_directories(${PROJECT_SOURCE_DIR}/native ${PROJECT_SOURCE_DIR})
 add_compile_options(-O1 -gline-tables-only -fno-omit-frame-pointer)
+add_compile_options(-Wno-deprecated-declarations)  # Clang finds them within libstdc++ 12.
 link_libraries(Threads::Threads ${CMAKE_DL_LIBS})
 
 # Most of the time for a file would go to parsing these.

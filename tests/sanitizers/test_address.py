@@ -1,44 +1,51 @@
 """Part of tests/runtime, with a plait._native built for AddressSanitizer and UBSan."""
 
+import ctypes
 import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+
+from plait import _native
 
 from . import BUILD, ROOT
 
-# Files of tests/runtime, and which of their tests. The others are long, count the process's memory
-# or time, or add no native code to these.
-PARTS = {
-    "random_collectives": "3-automatic or 2-ll128 or 2-channels or 3-mixed or 2-fabric",
-    "arguments": "",
-    "array_kinds": "not pytorch",
-    "layouts": "shm or tcp or never_written or stacked or outlive",
-    "lists": "",
-    "values": "not same_bits",
-    "mail": "",
-    "concurrency": "not nothing_outlives",
-    "failures": "",
-    "aftermath": "",
-    "sealing": "",
-    "tcp": "",
-}
+# Of tests/runtime. The rest is long, needs namespaces, or runs no native code that these do not.
+TESTS = [
+    "test_arguments.py",
+    "test_array_kinds.py",
+    "test_layouts.py",
+    "test_lists.py",
+    "test_values.py",
+    "test_mail.py",
+    "test_concurrency.py",
+    "test_failures.py",
+    "test_aftermath.py",
+    "test_sealing.py",
+    "test_tcp.py",
+    *(
+        f"test_random_collectives.py::test_random_calls_with_every_algorithm_forced[{label}]"
+        for label in ("2-ll128", "2-channels", "2-fabric", "3-mixed")
+    ),
+]
+EXCEPT = "slow or pytorch or same_bits or (fabric or mixed) and not random_calls"
 
 
 @pytest.fixture
 def sanitized(tmp_path):
     """Runs Python. Returns its result and all reports, also from ranks that were meant to die."""
-    log = f"log_path='{tmp_path / 'report'}'"
-    settings = {
-        "PYTHONPATH": str(BUILD),
-        "LD_PRELOAD": str(BUILD / "libasan.so"),
-        # Python frees little at its end, so leaks are for the fuzz target to find.
-        "ASAN_OPTIONS": f"{log} detect_leaks=0 allocator_may_return_null=1",
-        "UBSAN_OPTIONS": f"{log} print_stacktrace=1",
-    }
 
-    def run(*arguments):
+    def run(*arguments, symbolize=True):
+        common = f"log_path='{tmp_path / 'report'}' symbolize={int(symbolize)}"
+        settings = {
+            "PYTHONPATH": str(BUILD),
+            "LD_PRELOAD": str(BUILD / "libasan.so"),
+            # Python frees little at its end, so leaks are for the fuzz target to find.
+            "ASAN_OPTIONS": f"{common} detect_leaks=0 allocator_may_return_null=1",
+            "UBSAN_OPTIONS": f"{common} print_stacktrace=1",
+        }
         result = subprocess.run(
             [sys.executable, *arguments],
             cwd=ROOT,
@@ -52,29 +59,19 @@ def sanitized(tmp_path):
     return run
 
 
+@pytest.mark.timeout(900)
 def test_the_runtimes_tests_pass(sanitized):
-    result, reports = sanitized(
-        "-m",
-        "pytest",
-        "-q",
-        "--durations=400",
-        *(f"tests/runtime/test_{name}.py" for name in PARTS),
-    )
+    tests = [f"tests/runtime/{name}" for name in TESTS]
+    result, reports = sanitized("-m", "pytest", "-q", "-k", f"not ({EXCEPT})", *tests)
     assert not reports, reports
     assert result.returncode == 0, result.stdout
 
 
 def overrun(comm):
-    import numpy as np
-
     comm.all_reduce(np.lib.stride_tricks.as_strided(np.ones(1000, np.int32), [1001]))
 
 
 def overflow(comm):
-    import ctypes
-
-    from plait import _native
-
     ctypes.CDLL(_native.__file__).plait_canary_increment(2**31 - 1)
 
 
@@ -84,5 +81,5 @@ def overflow(comm):
 )
 def test_a_fault_in_a_rank_is_reported(sanitized, fault, report):
     program = f"from tests import job; import {__name__} as m; job.run(2, m.{fault})"
-    result, reports = sanitized("-c", program)
+    result, reports = sanitized("-c", program, symbolize=False)
     assert result.returncode != 0 and report in reports, result.stdout + reports

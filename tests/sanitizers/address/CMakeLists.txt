@@ -1,7 +1,7 @@
 # plait._native and the fuzz target, which share the engine's objects.
 
 # The check of virtual tables opens a pipe, and so fails in a rank that has no descriptor left.
-set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+set(sanitizers -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all)
 add_compile_options(${sanitizers} -D_GLIBCXX_ASSERTIONS -fsanitize-address-outline-instrumentation)
 add_link_options(${sanitizers})
 
