@@ -18,10 +18,12 @@ std::optional<Frame> decode_or_refuse(std::string& bytes, int ranks) {
   }
 }
 
-// A length that fits its frame is more than the fuzzer would often guess.
+// A length that fits, and zeros for the fields that are left, are more than the fuzzer would guess.
 std::string next_frame(Input& input) {
-  if (input.below(8) == 7) return std::string(input.piece());
-  const std::string_view body = input.piece();
+  const unsigned choice = input.below(8);
+  std::string body(input.piece());
+  if (choice == 7) return body;
+  if (choice < 5) body.append(256, '\0');
   const std::uint32_t length = body.size();
   return std::string(reinterpret_cast<const char*>(&length), sizeof length).append(body);
 }
@@ -51,6 +53,10 @@ void fuzz_frames(Input& input, World&) {
 void fuzz_link(Input& input, World& world) {
   const Script near{world.script.buffer_bytes, {0, 0}, {}};
   static const std::vector<Site> sites = make_sites(near);
+  Exercise only_waits{};
+  only_waits.plan.parts = only_waits.plan.widest_step = 1;
+  only_waits.plan.lanes = {{Step{.sources = {{Where::wire, 1, 0}}}}};
+
   int ends[2];
   check(!socketpair(AF_UNIX, SOCK_STREAM, 0, ends), "a link can be made");
   const Descriptor theirs(ends[1]);
@@ -58,10 +64,6 @@ void fuzz_link(Input& input, World& world) {
   const Duration timeout = input.below(2) ? 0s : 60s;
   const std::unique_ptr<Engine> engine =
       make_engine(make_wiring(near, sites, 0), {-1, ends[0]}, timeout, true);
-
-  Exercise only_waits{};
-  only_waits.plan.parts = only_waits.plan.widest_step = 1;
-  only_waits.plan.lanes = {{Step{.sources = {{Where::wire, 1, 0}}}}};
   engine->connect(only_waits.plan);
   Collective call(only_waits, 0, 0, 0);
   engine->submit(call.request);
@@ -75,6 +77,8 @@ void fuzz_link(Input& input, World& world) {
   }
   check(engine->failure(), "a call without its peer fails");
   check_failure(*engine->failure(), near.size());
+
+  engine->with_control([](Control& control) { control.positions(); });
 
   for (std::string answers = drain(theirs); !answers.empty();) {
     if (!decode(answers, near.size())) break;  // It throws if the rank has said nonsense.

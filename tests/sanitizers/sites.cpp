@@ -50,12 +50,13 @@ std::unique_ptr<Wiring> make_wiring(const Script& script, const std::vector<Site
 }
 
 std::unique_ptr<Engine> make_engine(std::unique_ptr<Wiring> wiring, const std::vector<int>& links,
-                                    Duration timeout, bool crowded) {
+                                    Duration timeout, bool crowded, std::string desk) {
   std::vector<Descriptor> sockets;
   for (int link : links) sockets.emplace_back(link);
   Settings settings{};
   settings.timeout = timeout;
   settings.crowded = crowded;
+  settings.desk = std::move(desk);
   settings.first_sequence = 1;
   return std::make_unique<Engine>(std::move(wiring), std::move(sockets), settings);
 }

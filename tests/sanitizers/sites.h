@@ -25,6 +25,6 @@ std::unique_ptr<Wiring> make_wiring(const Script&, const std::vector<Site>&, int
 
 // It takes over the links, of which those that are negative open on first use.
 std::unique_ptr<Engine> make_engine(std::unique_ptr<Wiring>, const std::vector<int>& links,
-                                    Duration timeout, bool crowded);
+                                    Duration timeout, bool crowded, std::string desk = {});
 
 }  // namespace plait::testing

@@ -25,12 +25,17 @@ TESTS = [
     "test_aftermath.py",
     "test_sealing.py",
     "test_tcp.py",
+    "test_races.py",
+    "test_freeing.py",
+    "test_shrink.py::test_the_survivors_go_on",
+    "test_stalls.py::test_ranks_that_both_receive_are_shown_doing_so",
+    "test_status.py::test_visitors_that_say_nothing_or_nonsense_hold_up_nobody",
     *(
         f"test_random_collectives.py::test_random_calls_with_every_algorithm_forced[{label}]"
         for label in ("2-ll128", "2-channels", "2-fabric", "3-mixed")
     ),
 ]
-EXCEPT = "slow or pytorch or same_bits or (fabric or mixed) and not random_calls"
+EXCEPT = "slow or tensor or same_bits or (fabric or mixed) and not random_calls"
 
 
 @pytest.fixture
@@ -62,9 +67,12 @@ def sanitized(tmp_path):
 @pytest.mark.timeout(900)
 def test_the_runtimes_tests_pass(sanitized):
     tests = [f"tests/runtime/{name}" for name in TESTS]
-    result, reports = sanitized("-m", "pytest", "-q", "-k", f"not ({EXCEPT})", *tests)
+    result, reports = sanitized(
+        "-m", "pytest", "-q", "--durations=20", "-k", f"not ({EXCEPT})", *tests
+    )
+    print(result.stdout)
     assert not reports, reports
-    assert result.returncode == 0, result.stdout
+    assert result.returncode == 0
 
 
 def overrun(comm):

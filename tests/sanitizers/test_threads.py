@@ -26,6 +26,10 @@ SCENARIOS = [
     "other_algorithm",
     "stall",
     "close_under_waiters",
+    "observed_several_threads",
+    "observed_late_rank",
+    "observed_abort",
+    "observed_close_under_waiters",
 ]
 
 # Without `io_sync=0`, a doorbell or a socket would count as an order between two ranks.

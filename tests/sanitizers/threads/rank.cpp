@@ -1,5 +1,9 @@
 #include "tests/sanitizers/threads/rank.h"
 
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -27,11 +31,12 @@ Rank::Rank(const Launch& launch)
       number(launch.rank),
       size(script.size()),
       exercises(script.exercises[number]),
+      desk_("plait-sanitizers-" + std::to_string(getpid()) + "-" + std::to_string(number)),
       arrivals_(*launch.arrivals) {
   std::unique_ptr<Wiring> wiring = make_wiring(script, launch.sites, number);
   heap = std::make_unique<Heap>(wiring->own(), number);
   // Half of the ranks spin.
-  engine = make_engine(std::move(wiring), launch.links, 60s, number % 2);
+  engine = make_engine(std::move(wiring), launch.links, 60s, number % 2, desk_);
   for (Exercise& exercise : exercises) engine->connect(exercise.plan);
 }
 
@@ -70,6 +75,39 @@ void Rank::expect_failure(Failure::Kind kind) {
   check(failure->kind == kind, "rank " + std::to_string(number) + " has not failed with kind " +
                                    std::to_string(static_cast<int>(failure->kind)) + ": " +
                                    failure->detail);
+}
+
+std::jthread Rank::observe() {
+  return std::jthread([this](std::stop_token stop) {
+    for (; !stop.stop_requested(); std::this_thread::sleep_for(2ms)) {
+      engine->set_timeout(60s);
+      engine->laggards();
+      engine->failure();
+      engine->claim_warning();
+      engine->with_control([](Control& control) {
+        control.post({"a note"});
+        control.take_notes();
+        control.beat(0);
+        control.news();
+        control.positions();
+      });
+      visit_desk();
+    }
+  });
+}
+
+void Rank::visit_desk() const {
+  sockaddr_un address{AF_UNIX, {}};
+  const socklen_t length =
+      offsetof(sockaddr_un, sun_path) + 1 + desk_.copy(address.sun_path + 1, desk_.size());
+  const int visitor = socket(AF_UNIX, SOCK_STREAM, 0);
+  char answer;
+  if (connect(visitor, reinterpret_cast<sockaddr*>(&address), length)) {
+    check(engine->failure(), "a rank answers at its desk until it closes");
+  } else if (send(visitor, "?", 1, MSG_NOSIGNAL) == 1) {
+    recv(visitor, &answer, 1, 0);
+  }
+  close(visitor);
 }
 
 void Rank::meet() {

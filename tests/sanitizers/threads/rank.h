@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <string_view>
+#include <thread>
 
 #include "tests/sanitizers/calls.h"
 #include "tests/sanitizers/sites.h"
@@ -35,6 +36,9 @@ class Rank {
   // Waits for all ranks, without an order that ThreadSanitizer would count on.
   void meet();
 
+  // Until it is stopped, asks what Python and `plait status` may ask from other threads.
+  std::jthread observe();
+
   int next() const { return (number + 1) % size; }
   int previous() const { return (number + size - 1) % size; }
 
@@ -45,6 +49,9 @@ class Rank {
   std::unique_ptr<Engine> engine;
 
  private:
+  void visit_desk() const;
+
+  const std::string desk_;
   std::atomic<int>& arrivals_;
   int meetings_ = 0;
 };

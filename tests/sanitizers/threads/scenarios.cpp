@@ -98,7 +98,6 @@ void mail(Rank& rank) {
 }
 
 void several_threads(Rank& rank) {
-  std::atomic<bool> done = false;
   std::vector<std::jthread> threads;
   for (std::uint32_t first : {1000, 2000}) {
     threads.emplace_back([&, first] {
@@ -113,15 +112,7 @@ void several_threads(Rank& rank) {
       sleep_for(1ms);
     }
   });
-  threads.emplace_back([&] {
-    for (; !done.load(std::memory_order_relaxed); sleep_for(1ms)) {
-      rank.engine->set_timeout(60s);
-      rank.engine->laggards();
-      rank.engine->failure();
-    }
-  });
   background(rank);
-  done.store(true, std::memory_order_relaxed);
 }
 
 // A rank that is late has its peers sleep, open links and compare calls.
@@ -206,7 +197,13 @@ void close_under_waiters(Rank& rank) {
 
 }  // namespace
 
+// An observer takes the engine's locks all the time, which may hide races, so it is optional.
 void run_scenario(std::string_view name, Rank& rank) {
+  constexpr std::string_view kObserved = "observed_";
+  if (name.starts_with(kObserved)) {
+    const std::jthread observer = rank.observe();
+    return run_scenario(name.substr(kObserved.size()), rank);
+  }
   const std::map<std::string_view, void (*)(Rank&)> scenarios = {
       {"collectives", collectives},
       {"background", background},
