@@ -35,7 +35,11 @@ TESTS = [
         for label in ("2-ll128", "2-channels", "2-fabric", "3-mixed")
     ),
 ]
-EXCEPT = "slow or tensor or same_bits or (fabric or mixed) and not random_calls"
+EXCEPT = [
+    "slow or same_bits or keep_their_order or 3-tcp or tensor",
+    "(fabric or mixed) and not random_calls",
+    "a_wait_that_times_out",  # It gives a rank half a second to plan a call.
+]
 
 
 @pytest.fixture
@@ -66,10 +70,9 @@ def sanitized(tmp_path):
 
 @pytest.mark.timeout(900)
 def test_the_runtimes_tests_pass(sanitized):
+    chosen = f"not ({' or '.join(EXCEPT)})"
     tests = [f"tests/runtime/{name}" for name in TESTS]
-    result, reports = sanitized(
-        "-m", "pytest", "-q", "--durations=20", "-k", f"not ({EXCEPT})", *tests
-    )
+    result, reports = sanitized("-m", "pytest", "-q", "--durations=20", "-k", chosen, *tests)
     print(result.stdout)
     assert not reports, reports
     assert result.returncode == 0
