@@ -61,6 +61,14 @@ bool Work::succeeded() const {
   return std::ranges::all_of(operations_, [](const auto& each) { return is_done(each->request); });
 }
 
+void Work::each_view(void (View::*action)()) {
+  for (const auto& operation : operations_) {
+    (operation->x.*action)();
+    (operation->out.*action)();
+    for (std::vector<View>& list : operation->lists) std::ranges::for_each(list, action);
+  }
+}
+
 nb::object Work::wait(nb::handle timeout) {
   Communicator& communicator = Communicator::of(communicator_);
   Time deadline = Time::max();
@@ -80,7 +88,9 @@ nb::object Work::wait(nb::handle timeout) {
       if (communicator.await(communicator_, request, deadline)) continue;
     } catch (nb::python_error&) {
       given_up_ = true;
-      if (request.ended()) communicator.forget(*this);
+      // A signal handler may have outlasted the send of a `sendrecv`, but not its receive.
+      const auto ended = [](const auto& each) { return each->request.ended(); };
+      if (std::ranges::all_of(operations_, ended)) communicator.forget(*this);
       throw;
     }
     given_up_ = true;
@@ -173,15 +183,10 @@ nb::object Communicator::start(nb::handle self,
                                std::vector<std::unique_ptr<Operation>> operations) {
   raise_if_failed(self);
   forget_finished();
-  for (const auto& operation : operations) {
-    operation->x.hold_memory();
-    operation->out.hold_memory();
-    for (std::vector<View>& list : operation->lists)
-      std::ranges::for_each(list, &View::hold_memory);
-  }
   nb::object handle =
       nb::cast(new Work(self, std::move(operations)), nb::rv_policy::take_ownership);
   Work& work = nb::cast<Work&>(handle);
+  work.each_view(&View::hold_memory);
   engine_->start_background();
   work.pending_at_ = pending_.insert(pending_.end(), handle);
   for (const auto& operation : work.operations_) engine_->submit_to_background(operation->request);
@@ -237,6 +242,7 @@ void Communicator::forget(Work& work) {
   // Dropping the reference may run any Python code, so the list must be in order first.
   const nb::object last_reference = std::move(**work.pending_at_);
   pending_.erase(*std::exchange(work.pending_at_, std::nullopt));
+  work.each_view(&View::release_memory);
 }
 
 // Failed work stays, so that an error which nobody has seen is raised by `close`.
@@ -255,6 +261,8 @@ void Communicator::forget_finished() {
     }
   }
   if (sweep) sweep_at_ = 2 * pending_.size() + 16;
+  for (const nb::object& work : finished)
+    nb::inst_ptr<Work>(work)->each_view(&View::release_memory);
 }
 
 nb::object Communicator::empty(nb::handle self, std::size_t bytes) {

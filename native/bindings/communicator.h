@@ -44,6 +44,7 @@ class Work {
   friend class Communicator;
 
   bool succeeded() const;
+  void each_view(void (View::*)());
 
   nb::object communicator_;
   std::vector<std::unique_ptr<Operation>> operations_;  // The last gives the result.

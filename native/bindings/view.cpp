@@ -289,6 +289,21 @@ bool open_buffer(View& view, const char* role, Array& array) {
   return true;
 }
 
+// A reference does not stop `resize(refcheck=False)`, but a weak one does. Nor does it stop an mmap
+// from closing under `np.ndarray(buffer=...)`, but a view of its buffer does.
+nb::object pin_owner(nb::handle array) {
+  PyObject* owner = array.ptr();
+  while (PyArray_Check(owner)) {
+    PyObject* base = PyArray_BASE(reinterpret_cast<PyArrayObject*>(owner));
+    if (!base) return checked(PyWeakref_NewRef(owner, nullptr));
+    owner = base;
+  }
+  nb::object view =
+      nb::steal(PyObject_CheckBuffer(owner) ? PyMemoryView_FromObject(owner) : nullptr);
+  if (!view) PyErr_Clear();
+  return view;
+}
+
 }  // namespace
 
 void View::open(nb::handle source, const char* role, Array& array) {
@@ -317,7 +332,11 @@ void View::open(nb::handle source, const char* role, Array& array) {
 }
 
 void View::hold_memory() {
-  if (is_tensor) keeper = hold_storage(object);
+  if (is_tensor) {
+    keeper = hold_storage(object);
+  } else if (object && PyArray_Check(object.ptr())) {
+    keeper = pin_owner(object);
+  }
 }
 
 bool is_scalar(nb::handle object) {

@@ -19,8 +19,9 @@ struct View {
     shape.assign(other.shape.axes());
   }
 
-  // For a call that outlasts its statement: a tensor can be given other memory, and drop this.
+  // For a call that outlasts its statement: an array can be given other memory, and drop this.
   void hold_memory();
+  void release_memory() { keeper.reset(); }
 
   nb::object object;
   nb::object keeper;  // Whatever else keeps the memory alive.

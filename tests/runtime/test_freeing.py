@@ -18,6 +18,7 @@ from .test_concurrency import holdings
 # The allocator maps so much apart and unmaps it when it is freed, so a late use is a crash.
 BYTES = 33 << 20
 NOTHING = np.empty(0)
+handles = []
 
 
 @contextmanager
@@ -27,6 +28,7 @@ def in_flight(comm, x):
     yield
     comm.send(NOTHING, 1)
     work.wait()
+    handles.append(work)  # A finished call holds nothing, even if its handle is kept.
 
 
 def partner(comm, calls):
@@ -44,7 +46,7 @@ def resident(address):
 
 def buffers(comm):
     if comm.rank:
-        return partner(comm, 4)
+        return partner(comm, 7)
     mapped = mmap.mmap(-1, BYTES)
     mapped.write(b"\1" * BYTES)
     for x, free in [
@@ -55,6 +57,19 @@ def buffers(comm):
         with in_flight(comm, x), pytest.raises(BufferError):
             free(x)
         assert x[-1] == 2
+        free(x)
+
+    for view in (lambda x: x, lambda x: x.reshape(-1)[:]):
+        x = np.ones(BYTES, np.uint8)
+        with in_flight(comm, view(x)), pytest.raises(ValueError, match="cannot resize"):
+            x.resize(1, refcheck=False)
+        x.resize(1, refcheck=False)
+
+    mapped = mmap.mmap(-1, BYTES)
+    mapped.write(b"\1" * BYTES)
+    with in_flight(comm, np.ndarray(BYTES, np.uint8, mapped)), pytest.raises(BufferError):
+        mapped.close()
+    mapped.close()
 
     x = comm.empty(BYTES, np.uint8)
     x.fill(1)
@@ -93,7 +108,7 @@ def tensors(comm):
     with in_flight(comm, x):
         pass
     assert torch._lazy_clone(x).min() == 2  # This refuses memory that is not the allocator's own.
-    del x
+    x.untyped_storage().resize_(0)
     assert not resident(middle)
 
 

@@ -1,8 +1,10 @@
 """Threads and signal handlers that use a communicator at the worst moment."""
 
+import gc
 import signal
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -86,3 +88,33 @@ def handlers(comm):
 
 def test_a_signal_handler_may_use_the_communicator_that_it_interrupts(transport):
     job.run(2, handlers, env=transport)
+
+
+def interrupted_between_halves(comm):
+    x = np.ones(1 << 20)
+    if comm.rank:
+        comm.recv(NOTHING, 0, 1)
+        comm.recv(x, 0)
+        comm.recv(NOTHING, 0, 1)
+        comm.send(x, 0)
+        return comm.barrier()
+
+    def outlast_the_send():
+        comm.send(NOTHING, 1, 1)
+        time.sleep(0.5)
+        raise KeyboardInterrupt
+
+    y = x.copy()
+    work, out = comm.sendrecv(x, 1, y, 1, async_op=True), weakref.ref(y)
+    soon(outlast_the_send)
+    with pytest.raises(KeyboardInterrupt):
+        work.wait()
+    del work, y
+    gc.collect()
+    assert out() is not None
+    comm.send(NOTHING, 1, 1)
+    comm.barrier()
+
+
+def test_an_interrupted_wait_frees_no_array_that_is_still_in_use():
+    job.run(2, interrupted_between_halves)
