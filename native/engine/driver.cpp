@@ -92,7 +92,7 @@ void Driver::revoke(const Failure& reason) {
 // A rank that only had to send has checked nothing, and has no later call in which it would.
 void Driver::audit(Request& request) {
   if (running_ || audit_) return host_.finish(request);
-  const std::uint64_t issued = host_.position().issued;
+  const std::uint64_t issued = request.sequence;  // Another thread may have issued more since.
   watchdog_.refresh();
   const std::optional<Failure>& reported = watchdog_.peer_failure();
   if (reported && reported->kind == Failure::Kind::mismatch && reported->subject <= issued) {

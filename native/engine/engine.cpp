@@ -53,6 +53,8 @@ inline bool Engine::issue(Request& request) {
     shown_issued_.store(request.sequence = journal_.add(request.call), std::memory_order_relaxed);
   } else if (request.kind <= Request::Kind::receive) {
     journal_.add_mail(request);
+  } else if (request.kind == Request::Kind::audit) {
+    request.sequence = journal_.issued();
   }
   return true;
 }

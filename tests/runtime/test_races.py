@@ -118,3 +118,34 @@ def interrupted_between_halves(comm):
 
 def test_an_interrupted_wait_frees_no_array_that_is_still_in_use():
     job.run(2, interrupted_between_halves)
+
+
+def ended_at_any_moment(comm, rounds):
+    def collectives(group):
+        while True:
+            assert group.all_reduce(np.ones(50_000), async_op=True).wait().min() == 2
+            shared = group.empty(50_000, int)
+            shared.fill(1)
+            assert group.all_reduce(shared).min() == 2
+
+    def messages(group):
+        while True:
+            assert group.sendrecv(np.ones(9000), 1 - group.rank, np.zeros(9000)).min() == 1
+
+    random = np.random.default_rng(comm.rank)
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(rounds):
+            group = comm.split(0)
+            users = [pool.submit(use, group) for use in (collectives, messages)]
+            time.sleep(random.uniform(0, 0.01))
+            ends = [pool.submit(getattr(group, n)) for n in random.choice(["close", "abort"], 2)]
+            for user in users:
+                with pytest.raises(plait.PlaitError, match=r"closed|abort|left"):
+                    user.result()
+            for end in ends:
+                assert isinstance(end.exception(), plait.PlaitError | None)
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_close_and_abort_race_with_calls_and_with_each_other(transport, soak):
+    job.run(2, ended_at_any_moment, 40 * soak, env=job.TRANSPORTS[transport], deadline=60 * soak)
