@@ -4,7 +4,6 @@ import fcntl
 import json
 import math
 import os
-import shutil
 import stat
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
@@ -151,7 +150,7 @@ def update_table(path: Path, layout: Mapping[str, object], new: Mapping[str, Tim
             f'{{"format": "{_FORMAT}", "version": {_VERSION}, "entries": [\n{lines}\n]}}\n'
         )
         if path.exists():
-            shutil.copymode(path, draft)
+            os.chmod(draft, stat.S_IMODE(os.stat(path).st_mode))
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
