@@ -299,6 +299,7 @@ bool Control::take(int peer, Frame& frame) {
     news.parting = std::move(parting->records);
     return true;
   } else if (auto* excuse = std::get_if<Excuse>(&frame)) {
+    news.excused = Clock::now();
     std::erase(excuse->ranks, wiring_.rank);
     news.excuse = excuse->detail.empty() ? std::nullopt : std::optional(std::move(*excuse));
     return true;

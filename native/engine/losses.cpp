@@ -19,6 +19,9 @@ constexpr Duration kBrokenGrace = 1s;
 // longer to find first that the whole host is silent.
 constexpr Duration kLineCheck = 1s;
 
+// A rank that leaves this long after an error has got over it.
+constexpr Duration kExcuseLasts = 60s;
+
 // A heartbeat timeout of this or more means none.
 constexpr Duration kNever = 24h * 365;
 
@@ -78,15 +81,18 @@ Failure Watchdog::blame(std::vector<int> departed, std::uint64_t subject) const 
                   in_seconds(control_.heartbeat_timeout);
   }
   for (int peer : departed) {
-    const std::optional<Excuse>& excuse = news_.peers[peer].excuse;
-    if (!excuse || is_silent(peer)) {
+    const PeerNews& news = news_.peers[peer];
+    if (!news.excuse || is_silent(peer)) {
       loss.ranks.push_back(peer);
-    } else {
-      loss.ranks.insert(loss.ranks.end(), excuse->ranks.begin(), excuse->ranks.end());
+    } else if (!news.has_left() || news.left < news.excused + kExcuseLasts) {
+      // A rank on this host that is still there may have left only the other communicator.
+      std::ranges::copy_if(news.excuse->ranks, std::back_inserter(loss.ranks), [&](int rank) {
+        return news_.peers[rank].has_left() || !wiring_.shares_memory(rank);
+      });
     }
   }
-  if (loss.ranks.empty()) {  // The cause is outside this communicator.
-    loss.detail = "it had this error: " + news_.peers[departed[0]].excuse->detail;
+  if (loss.ranks.empty()) {
+    loss.detail = "its last error was: " + news_.peers[departed[0]].excuse->detail;
     loss.ranks = std::move(departed);
   }
   loss.ranks = distinct(std::move(loss.ranks));

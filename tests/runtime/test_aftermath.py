@@ -160,7 +160,7 @@ def test_a_loss_outside_the_communicator_is_quoted():
     ranks, message = job.run(3, chain_of_groups, False, may_die=[2])[0]
     assert (
         ranks == [1]
-        and 'it had this error: rank 1 left while call 1 of communicator "world/pair"' in message
+        and 'its last error was: rank 1 left while call 1 of communicator "world/pair"' in message
     )
 
 

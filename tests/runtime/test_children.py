@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import plait
+from plait.runtime import startup
 from tests import job
 
 
@@ -99,3 +100,28 @@ def killed_with_children(comm, pipe):
 
 def test_a_killed_rank_is_missed_at_once_although_its_children_live(transport, pipe):
     job.run(2, killed_with_children, pipe, env=transport, may_die=[1])
+
+
+def forked_in_start_up(rank):
+    plait.init().barrier()  # So that slow starts do not count against the short timeout.
+    connect = startup.connect
+
+    def forking(*arguments):  # As another thread's data loader could.
+        wiring = connect(*arguments)
+        if rank == 1 and not os.fork():
+            time.sleep(4)
+            os._exit(0)
+        return wiring
+
+    startup.connect = forking
+    comm = plait.init(timeout=2)
+    comm.barrier()
+    if rank == 1:
+        os._exit(1)
+    with pytest.raises(plait.PeerLostError):
+        comm.barrier()
+
+
+@pytest.mark.parametrize("env", [job.SHM, job.TCP], ids=["shm", "tcp"])
+def test_a_child_forked_during_start_up_hides_no_death(env):
+    job.run(2, forked_in_start_up, init=False, env=env, may_die=[1])

@@ -113,7 +113,7 @@ def read_table(path: Path) -> list[Any]:
     if not isinstance(entries, list):
         raise ValueError(f"{path} is damaged: it has no list of entries")
     for number, entry in enumerate(entries, 1):
-        if not _is_entry(entry):
+        if not is_entry(entry):
             raise ValueError(f"{path} is damaged: entry {number} is not a layout with its times")
     return entries
 
@@ -165,7 +165,7 @@ def _lock(folder: int) -> None:
         return
 
 
-def _is_entry(entry: Any) -> bool:
+def is_entry(entry: Any) -> bool:
     try:
         return isinstance(entry["layout"], dict) and all(
             _are_timings(measured["block_bytes"], measured["microseconds"])

@@ -237,13 +237,10 @@ class Communicator(_native.Communicator):
         error = diagnostics.to_error(diagnostics.Failure(*failure), self._name, self.rank)
         diagnostics.name_job_ranks(error, self._job_ranks)
         if isinstance(error, PeerLostError | MismatchError | StallError):
-            self._make_excuses(error)
+            # The error may well end this process. Peers that then miss it should not blame it.
+            lost = error.ranks if failure[0] in ("lost", "silent") else []
+            lifetime.excuse({self._processes[rank] for rank in lost}, str(error).partition("\n")[0])
         return error
-
-    def _make_excuses(self, error: PeerLostError | MismatchError | StallError) -> None:
-        """The error may well end this process. Peers that then miss it should not blame it."""
-        lost = {self._processes[rank] for rank in error.ranks if isinstance(error, PeerLostError)}
-        lifetime.excuse(lost, str(error).partition("\n")[0])
 
     def _warn(self) -> None:
         stalls.warn(self, self._name, self._job_ranks)

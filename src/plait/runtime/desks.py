@@ -3,8 +3,9 @@
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
+from plait.runtime.routes import Holdings
 from plait.runtime.sockets import mac
 
 # The number is the version of what is said there.
@@ -22,7 +23,7 @@ def starting(name: str, rank: int, size: int) -> Iterator[None]:
     """Shows that this rank is in start-up. Nobody answers here: the name says it all."""
     job = [os.environ.get(each, "") for each in ("MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID")]
     key = mac(b"", b"plait starting", ascii([name, *job]).encode())
-    with ExitStack() as stack:
+    with Holdings() as stack:
         with suppress(OSError):  # A job is worth more than its status.
             sign = stack.enter_context(socket.socket(socket.AF_UNIX))
             sign.bind(f"\0{desk_name(key, rank, size)}/starting-{os.urandom(4).hex()}")

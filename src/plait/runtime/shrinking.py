@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from plait.errors import PlaitError
 from plait.runtime import handshake
+from plait.runtime.routes import Holdings
 from plait.runtime.sockets import Deadline
 from plait.runtime.survivors import Survivors, View, ViewChanged, turn_away
 
@@ -50,7 +51,7 @@ def _start(parent: Communicator, survivors: Survivors) -> Communicator:
     members, settings = list(survivors.view), parent._planning.settings
     survivors.exchange(None)  # However long the last rank takes to come, the handshake is not late.
     try:
-        with ExitStack() as stack:
+        with Holdings() as stack:
             wiring = handshake.connect(
                 survivors if len(members) > 1 else None,
                 members.index(parent.rank),

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from plait.errors import PeerLostError, PlaitError
 from plait.runtime import handshake, objects
+from plait.runtime.routes import Holdings
 from plait.runtime.sockets import Deadline
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def split(parent: Communicator, color: int | str | None, key: int) -> Communicat
         Deadline(settings.timeout, through.check),
     )
     try:
-        with ExitStack() as stack:
+        with Holdings() as stack:
             wiring = handshake.connect(rendezvous, rank, len(members), settings, deadline, stack)
             child = parent._derive(f"{parent._name}/{color}", members, wiring)
     except (PlaitError, OSError) as error:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -14,6 +14,7 @@ from plait.runtime.handshake import connect
 from plait.runtime.meeting import ray
 from plait.runtime.meeting.launchers import launchers_place, meet
 from plait.runtime.meeting.store import Store
+from plait.runtime.routes import Holdings
 from plait.runtime.settings import read_settings
 from plait.runtime.sockets import Deadline, lacks_descriptors
 from plait.runtime.timeouts import as_seconds
@@ -58,7 +59,7 @@ def join(
     rank, size = _place(rank, size)
     deadline = Deadline(settings.timeout, warns_as=rank)
     make = partial(Communicator, rank, settings=settings, name=name, job_ranks=job_ranks)
-    with ExitStack() as stack, _explaining(rank), tracing.opened(settings.trace):
+    with Holdings() as stack, _explaining(rank), tracing.opened(settings.trace):
         if size == 1:
             return make(connect(None, rank, size, settings, deadline, stack))
         stack.enter_context(desks.starting(name, rank, size))

@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from plait.planner.tuning import Timings, _is_entry, layout_of, read_table, table_path, timings_for
+from plait.planner.tuning import Timings, is_entry, layout_of, read_table, table_path, timings_for
 from plait.runtime import shapes
 from plait.runtime.settings import Settings
 from plait.topology import Topology, discovery
@@ -13,7 +13,7 @@ _MOST = 24
 
 is_offer = shapes.either(
     lambda value: value == {},
-    shapes.record({"entries": shapes.list_of(_is_entry), "processor": shapes.is_text}),
+    shapes.record({"entries": shapes.list_of(is_entry), "processor": shapes.is_text}),
 )
 
 

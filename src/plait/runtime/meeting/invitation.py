@@ -83,6 +83,7 @@ class _Reception:
         self._invitation = _Invitation(os.urandom(16).hex(), os.urandom(16).hex(), _network())
         self._listeners: list[socket.socket] = []
         self._doors = ExitStack()
+        self._answered: set[str] = set()
         self._port: socket.socket | None = None
         self._wanted_outward, self._open_outward = threading.Event(), threading.Event()
 
@@ -105,6 +106,10 @@ class _Reception:
                     Errand(self._store, 0, lambda last: last.set(*entry)).ends_within(_CALL_SECONDS)
                 raise
             errand.dismiss(_CALL_SECONDS)
+        if self._answered:
+            tidying = Errand(self._store, 0, self._tidy)
+            tidying.ends_within(_CALL_SECONDS)
+            tidying.dismiss(0)
         return invitation
 
     def _look_out(self, errand: Errand[None]) -> None:
@@ -129,7 +134,6 @@ class _Reception:
         return self._port
 
     def _answer_tickets(self, errand: Errand[None]) -> None:
-        answered = set()
         while True:
             for rank in sorted(self._hub.missing):
                 ticket = None
@@ -140,10 +144,17 @@ class _Reception:
                     case [nonce, network] if shapes.is_name(nonce) and rank in self._hub.missing:
                         if network != self._invitation.network and not self._open_outward.is_set():
                             self._wanted_outward.set()
-                        elif nonce not in answered:
+                        elif nonce not in self._answered:
                             errand.set(f"answer/{nonce}", self._invitation)
-                            answered.add(nonce)
+                            self._answered.add(nonce)
             errand.rest()
+
+    def _tidy(self, errand: Errand[None]) -> None:
+        """No rank writes its next ticket until rank 0 has let it finish this start-up."""
+        for rank in range(1, self._hub.size):
+            errand.delete(f"ticket/{rank}")
+        for nonce in list(self._answered):
+            errand.delete(f"answer/{nonce}")
 
     def _post(self, use: int, errand: Errand[None]) -> None:
         invitation = self._invitation

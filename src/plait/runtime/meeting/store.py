@@ -79,6 +79,10 @@ class Errand(Generic[Result]):
                 return json.loads(text)
         raise sockets.malformed(author)
 
+    def delete(self, key: str) -> None:
+        if hasattr(self._store, "delete_key"):
+            self._call("delete_key", f"plait/{key}")
+
     def rest(self) -> None:
         if self._dismissed.wait(self._pause):
             raise _DismissedError
