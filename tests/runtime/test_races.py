@@ -55,9 +55,8 @@ def first_calls(comm):
         assert list(pool.map(use, groups)) == [[0, 1]] * 4
 
 
-@pytest.mark.parametrize("transport", ["shm", "tcp"])
 def test_threads_start_and_plan_on_a_communicator_each(transport):
-    job.run(2, first_calls, env=job.TRANSPORTS[transport])
+    job.run(2, first_calls, env=transport)
 
 
 def soon(handler):
@@ -146,6 +145,5 @@ def ended_at_any_moment(comm, rounds):
                 assert isinstance(end.exception(), plait.PlaitError | None)
 
 
-@pytest.mark.parametrize("transport", ["shm", "tcp"])
 def test_close_and_abort_race_with_calls_and_with_each_other(transport, soak):
-    job.run(2, ended_at_any_moment, 40 * soak, env=job.TRANSPORTS[transport], deadline=60 * soak)
+    job.run(2, ended_at_any_moment, 40 * soak, env=transport, deadline=60 * soak)
