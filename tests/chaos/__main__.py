@@ -37,6 +37,7 @@ def main():
     options, summary, began = parse(), Summary(), time.monotonic()
     seeds = [*range(options.seed, options.seed + options.rounds)] * options.repeat
     play = partial(rounds.play_if_possible, pace=options.pace)
+    is_cut_short = False
     with rounds.workers(min(options.jobs, len(seeds))) as pool:
         try:
             for done, outcome in enumerate(pool.imap_unordered(play, map(script.write, seeds)), 1):
@@ -49,11 +50,12 @@ def main():
                 if done % 20 == 0 or done == len(seeds):
                     counts = f"{done} of {len(seeds)} rounds, {len(summary.failed)} failed"
                     print(f"{time.monotonic() - began:5.0f} s  {counts}", flush=True)
-        finally:
-            print(summary)
+        except KeyboardInterrupt:
+            is_cut_short = True
+    print(summary)
     if summary.failed:
         print("Failed seeds:", *sorted(summary.failed))
-    return int(bool(summary.failed))
+    return 130 if is_cut_short else int(bool(summary.failed))
 
 
 if __name__ == "__main__":

@@ -44,7 +44,9 @@ class Outcome(NamedTuple):
 
 def workers(count):
     """Processes to `play` in. It forks, which is safe only where nothing else has been going on."""
-    return multiprocessing.get_context("forkserver").Pool(count)
+    # Ctrl-C is for the caller: a pool would replace the workers that it ended.
+    deaf = (signal.SIGINT, signal.SIG_IGN)
+    return multiprocessing.get_context("forkserver").Pool(count, signal.signal, deaf)
 
 
 def current_pace():

@@ -8,7 +8,7 @@ from tests import job
 
 # Each layout's share of the rounds. Loading libfabric costs as much as a whole round of the others.
 LAYOUTS = {"shm": 5, "tcp": 4, "mixed": 4, "fabric": 1, "hosts": 6}
-KINDS = {"kill": 5, "exit": 2, "stop": 5, "sleep": 1, "gil": 1, "mismatch": 2, "cut": 9}
+KINDS = {"kill": 5, "exit": 2, "stop": 5, "sleep": 1, "gil": 1, "mismatch": 2, "cut": 20}
 DEATHS = ("kill", "exit")
 FOR_GOOD = math.inf
 CALLS_IN_A_PASS = 12
