@@ -3,9 +3,11 @@
 import multiprocessing
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from typing import Any
 
 import numpy as np
 
@@ -78,14 +80,21 @@ class Rank:
         self.child = context.Process(target=_child, args=(theirs, trial, argument), daemon=True)
         with theirs:
             self.child.start()
-        self.pipe.recv()
+        self._hear()
 
     def outcome(self, victim: int | None = None) -> Times:
         if self.rank != victim:
-            return self.pipe.recv()
+            return self._hear()
         killed = time.monotonic()
         os.kill(self.child.pid, signal.SIGKILL)
         return {"killed": killed}
+
+    def _hear(self) -> Any:
+        try:
+            return self.pipe.recv()
+        except EOFError:  # A second traceback would only push the child's out of the report.
+            self.child.join()
+            sys.exit(f"rank {self.rank} ended with the status {self.child.exitcode}")
 
     def close(self) -> None:
         if self.child:
