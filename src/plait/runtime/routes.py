@@ -12,6 +12,8 @@ from plait.runtime.rendezvous import Rendezvous
 from plait.runtime.settings import Settings
 from plait.runtime.sockets import Deadline
 
+_held_sockets: WeakSet[socket.socket] = WeakSet()
+
 
 @dataclass
 class Route:
@@ -54,16 +56,14 @@ class Holdings(ExitStack):
     """What a start-up keeps open. A child that another thread forks meanwhile lets go of the
     sockets, or its copies would hide this rank's death for as long as it lives."""
 
-    _sockets: WeakSet[socket.socket] = WeakSet()
-
     def enter_context(self, thing: Any) -> Any:
         if isinstance(thing, socket.socket):
-            self._sockets.add(thing)
+            _held_sockets.add(thing)
         return super().enter_context(thing)
 
 
 def _close_inherited() -> None:
-    for inherited in list(Holdings._sockets):
+    for inherited in list(_held_sockets):
         inherited.close()
 
 
