@@ -11,7 +11,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 NATIVE := $(shell find native -type f)
 C_SOURCES := $(shell find native tests benchmarks -name '*.h' -o -name '*.c' -o -name '*.cpp')
 
-.PHONY: demo build test quick soak sanitize fuzz lint format compare clean
+.PHONY: demo build test quick soak chaos sanitize fuzz lint format compare clean
 
 demo: build  ## A checked all-reduce benchmark on two local ranks.
 	$(BIN)/plait bench all_reduce --ranks 2
@@ -26,6 +26,9 @@ quick: build $(VENV)/dev.stamp  ## The tests for the edit loop.
 
 soak: build $(VENV)/dev.stamp  ## The property tests, with thirty times the cases.
 	$(BIN)/pytest -q --soak 30 --timeout 0 tests/*/test_random_*.py
+
+chaos: build $(VENV)/dev.stamp  ## 1,000 jobs, each struck by random faults.
+	$(BIN)/python -m tests.chaos --rounds 1000
 
 sanitize: build $(VENV)/dev.stamp build/sanitizers/build.ninja  ## ASan, UBSan, TSan, brief fuzzing.
 	$(BIN)/cmake --build build/sanitizers

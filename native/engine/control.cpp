@@ -260,7 +260,8 @@ bool Control::serve(int peer) {
   const ssize_t count = recv(link.socket.get(), bytes, sizeof bytes, MSG_DONTWAIT);
   if (count < 0 && errno == EAGAIN) return false;
   if (count <= 0) {
-    const bool closed = (count == 0 && !link.has_erred) || wiring_.shares_memory(peer);
+    const bool closed =
+        (count == 0 && !link.has_erred) || wiring_.shares_memory(peer) || news_.peers[peer].parting;
     end(peer, closed ? Ending::closed : Ending::reset, Clock::now());
     return true;
   }
@@ -285,6 +286,7 @@ bool Control::take(int peer, Frame& frame) {
   PeerNews& news = news_.peers[peer];
   const auto locate = [&](Position& position) {
     news.issued = position.issued;
+    news.answered = Clock::now();
     positions_[peer] = std::move(position);
     pulses_[peer].asked.reset();
   };
@@ -301,6 +303,10 @@ bool Control::take(int peer, Frame& frame) {
   } else if (auto* excuse = std::get_if<Excuse>(&frame)) {
     news.excused = Clock::now();
     std::erase(excuse->ranks, wiring_.rank);
+    for (int rank : excuse->ranks) {
+      dial(rank);
+      send(links_[rank], encode(Probe{}));
+    }
     news.excuse = excuse->detail.empty() ? std::nullopt : std::optional(std::move(*excuse));
     return true;
   } else if (auto* note = std::get_if<Note>(&frame)) {

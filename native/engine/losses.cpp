@@ -38,7 +38,8 @@ bool Watchdog::is_lost(const Endpoint* end, Time now) {
 
 // A peer on this host is there until its link closes. If it does not answer, it is only frozen.
 bool Watchdog::is_silent(int peer) const {
-  return news_.peers[peer].silent && !wiring_.shares_memory(peer);
+  const PeerNews& news = news_.peers[peer];
+  return news.silent && !news.has_left() && !wiring_.shares_memory(peer);
 }
 
 std::optional<Failure> Watchdog::find_departure(const Standstill& state, Time now) {
@@ -85,9 +86,9 @@ Failure Watchdog::blame(std::vector<int> departed, std::uint64_t subject) const 
     if (!news.excuse || is_silent(peer)) {
       loss.ranks.push_back(peer);
     } else if (!news.has_left() || news.left < news.excused + kExcuseLasts) {
-      // A rank on this host that is still there may have left only the other communicator.
+      // A rank that has answered since had left only the other communicator.
       std::ranges::copy_if(news.excuse->ranks, std::back_inserter(loss.ranks), [&](int rank) {
-        return news_.peers[rank].has_left() || !wiring_.shares_memory(rank);
+        return news_.peers[rank].has_left() || news_.peers[rank].answered < news.excused;
       });
     }
   }

@@ -227,3 +227,24 @@ def splitting_with_trouble(comm, how):
 )
 def test_a_split_names_the_rank_that_failed_in_it(how, results):
     assert job.run(4, splitting_with_trouble, how, may_die=[3] * (how == "dies")) == results
+
+
+def over_it(comm):
+    pair = comm.split("pair" if comm.rank else None)
+    if comm.rank == 1:
+        with pytest.raises(plait.PeerLostError):
+            pair.barrier()
+        time.sleep(0.5)
+    elif pair:
+        pair.close()
+    comm.barrier()
+    if comm.rank == 1:
+        os._exit(1)
+    with pytest.raises(plait.PeerLostError) as caught:
+        comm.barrier()
+    assert caught.value.ranks == [1]
+
+
+@pytest.mark.parametrize("env", [job.SHM, job.TCP], ids=["shm", "tcp"])
+def test_a_rank_that_left_only_another_communicator_is_not_blamed(env):
+    job.run(3, over_it, env=env, may_die=[1])

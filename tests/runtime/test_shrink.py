@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import plait
+from plait.runtime.locality import Neighbourhood
 from plait.runtime.survivors import Survivors
 from tests import job
 
@@ -63,15 +64,16 @@ def test_the_survivors_go_on(victims, transport):
     assert [results[rank] for rank in survivors] == [survivors] * len(survivors)
 
 
-def unlinked(comm):
+def unlinked(comm, delay):
     if comm.rank > 1:
         die()
-    time.sleep(0.5)
+    time.sleep(0.5 + delay * comm.rank)
     return members_of(comm.shrink())
 
 
-def test_ranks_whose_neighbours_all_died_too_are_proved_dead():
-    assert job.run(8, unlinked, env=job.TCP, may_die=range(2, 8))[:2] == [[0, 1]] * 2
+@pytest.mark.parametrize("delay", [0, 11])  # For a rank never heard from, heartbeats allow 8 s.
+def test_ranks_whose_neighbours_all_died_too_are_proved_dead(delay):
+    assert job.run(8, unlinked, delay, env=job.TCP, may_die=range(2, 8))[:2] == [[0, 1]] * 2
 
 
 def dying_meanwhile(comm, second, notes):
@@ -172,6 +174,35 @@ def half_frozen(comm):
 
 def test_half_of_those_not_proved_dead_is_no_majority():
     job.run(3, half_frozen, env=QUICK, may_die=[1, 2])
+
+
+def freezing_meanwhile(comm):
+    if comm.rank == 1:
+        Neighbourhood.share_memory = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
+    comm.barrier()
+    return members_of(comm.shrink(timeout=2))
+
+
+def test_the_timeout_drops_the_frozen_rank_and_not_those_behind_it():
+    results = job.run(5, freezing_meanwhile, may_die=[1])
+    assert [results[rank] for rank in (0, 2, 3, 4)] == [[0, 2, 3, 4]] * 4
+
+
+def outnumbered(comm):
+    comm.barrier()
+    if comm.rank > 2:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    rest = comm.shrink()
+    rest.barrier()
+    if rest.rank < 2:
+        die()
+    until_loss(rest)
+    with pytest.raises(plait.PeerLostError, match="2 ranks that were dropped earlier"):
+        rest.shrink()
+
+
+def test_ranks_that_were_dropped_for_silence_count_against_later_survivors():
+    job.run(5, outnumbered, env=QUICK, may_die=[0, 1, 3, 4])
 
 
 def partitioned(comm, cut):

@@ -139,3 +139,13 @@ def test_a_cut_line_is_found_although_heartbeats_get_through(cluster):
     job.run(
         2, one_interface_cut, cluster.unplugging(places[1], interface=1), env=env, places=places
     )
+
+
+def most_have_finished(comm):
+    if comm.rank == 1:
+        time.sleep(10)  # For a rank never heard from, heartbeats allow 8 s.
+    return comm.reduce(np.ones(1), algorithm="binomial")
+
+
+def test_ranks_that_have_done_their_part_and_left_are_not_silent():
+    assert job.run(8, most_have_finished, env=job.TCP)[0] == 8

@@ -29,6 +29,7 @@ from plait.runtime import (
     tracing,
 )
 from plait.runtime.desks import desk_name
+from plait.runtime.forebears import Forebears, is_kept
 from plait.runtime.planning import Planning
 from plait.runtime.settings import Settings
 from plait.runtime.timeouts import as_seconds
@@ -88,7 +89,7 @@ class Communicator(_native.Communicator):
         self._addresses = [host for host, _ in wiring.routes[rank].ports]
         self._ports = {peer: to.ports[0] for peer, to in enumerate(wiring.routes) if to.ports}
         self._processes = wiring.processes
-        self._forebears = lifetime.Forebears()
+        self._forebears = Forebears()
         self._transports = [(route.transport, route.passed_over) for route in wiring.routes]
         self._planning = Planning(name, rank, wiring.topology, settings, wiring.timings)
         self._plans = self._planning.plans
@@ -163,8 +164,7 @@ class Communicator(_native.Communicator):
             raise PlaitError(f'communicator "{self._name}" has already been shrunk')
         self._is_shrunk = True
         try:
-            successor, kept = shrink(self, patience)
-            successor._forebears.take_over(self._forebears, kept)
+            successor = shrink(self, patience)
             lifetime.excuse(set(), "")
             return successor
         except PeerLostError as error:
@@ -210,7 +210,7 @@ class Communicator(_native.Communicator):
         return f'<communicator "{self._name}": rank {self.rank} of {self._planning.topology}>'
 
     def _close(self) -> None:
-        if not lifetime.is_kept(self):
+        if not is_kept(self):
             super()._close()
             self._forebears.release()
 

@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from weakref import WeakSet
 
@@ -13,32 +13,9 @@ from plait.errors import PlaitError, StallError
 _QUIET_SECONDS = 5.0
 
 _open: WeakSet[_native.Communicator] = WeakSet()
-_kept: WeakSet[_native.Communicator] = WeakSet()
 _registered_in = 0  # A process id.
 
 after_closing_all: list[Callable[[], None]] = []
-
-
-class Forebears:
-    """Failed communicators that stay open for as long as their successor. See `shrinking`."""
-
-    def __init__(self) -> None:
-        self._held: list[_native.Communicator] = []
-
-    def take_over(self, older: "Forebears", more: Iterable[_native.Communicator]) -> None:
-        self._held, older._held = [*older._held, *more], []
-        _kept.update(self._held)
-
-    def release(self) -> None:
-        while self._held:
-            _kept.discard(comm := self._held.pop())
-            comm._close()
-
-    __del__ = release
-
-
-def is_kept(comm: _native.Communicator) -> bool:
-    return comm in _kept
 
 
 def excuse(lost: set[str], error: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import ExitStack, closing, suppress
 from typing import TYPE_CHECKING
 
-from plait.errors import PlaitError
+from plait.errors import PeerLostError, PlaitError
 from plait.runtime import handshake
 from plait.runtime.routes import Holdings
 from plait.runtime.sockets import Deadline
@@ -17,20 +17,17 @@ if TYPE_CHECKING:
 _SUFFIX = "/shrunk"
 
 
-def shrink(parent: Communicator, timeout: float) -> tuple[Communicator, list[Communicator]]:
-    """Returns the successor, and what must stay open for as long as it does.
-
-    A rank that was dropped for silence may come back. If it found the survivors' sockets closed, it
-    would take them for dead, and start a second job.
-    """
+def shrink(parent: Communicator, timeout: float) -> Communicator:
     parent._revoke()
     made: dict[View, Communicator] = {}
-    survivors = Survivors(parent, parent._ports, parent._host, parent._secret, timeout)
+    survivors = Survivors(
+        parent, parent._ports, parent._host, parent._secret, timeout, parent._forebears.rivals()
+    )
     with closing(survivors), ExitStack() as unless_kept:
         while survivors.decision is None:
             with suppress(ViewChanged):
                 view = survivors.view
-                made[view] = _start(parent, survivors)
+                made[view] = _start(parent, survivors, timeout)
                 unless_kept.callback(made[view]._close)
                 survivors.exchange(None)  # From here on, all have it.
                 survivors.decision = view
@@ -40,14 +37,15 @@ def shrink(parent: Communicator, timeout: float) -> tuple[Communicator, list[Com
     for other in made.values():  # A dropped rank may have decided on one of these.
         other._revoke()
         turn_away(other)
-    if survivors.unproved:
-        return successor, [parent, *made.values()]
-    for other in made.values():
-        other._close()
-    return successor, []
+    successor._forebears.take_over(parent._forebears)
+    for failed in (parent, *made.values()):
+        if survivors.unproved:
+            successor._forebears.keep(failed, survivors.unproved if failed is parent else set())
+        failed._close()
+    return successor
 
 
-def _start(parent: Communicator, survivors: Survivors) -> Communicator:
+def _start(parent: Communicator, survivors: Survivors, timeout: float) -> Communicator:
     members, settings = list(survivors.view), parent._planning.settings
     survivors.exchange(None)  # However long the last rank takes to come, the handshake is not late.
     try:
@@ -61,7 +59,9 @@ def _start(parent: Communicator, survivors: Survivors) -> Communicator:
                 stack,
             )
             return parent._derive(parent._name.removesuffix(_SUFFIX) + _SUFFIX, members, wiring)
-    except (PlaitError, OSError):
+    except (PlaitError, OSError) as error:
         if not survivors.has_given_up:
-            survivors.await_change(settings.heartbeat_timeout + 1)
+            # A peer that has an error of its own waits too, and must be the first to give up.
+            turns = 2 if isinstance(error, PeerLostError) else 1
+            survivors.await_change(turns * (min(settings.heartbeat_timeout, timeout) + 1))
         raise

@@ -21,11 +21,16 @@ from typing import Any
 from plait import _native
 from plait.errors import PeerLostError, name_ranks
 from plait.runtime.knocks import Knocks
+from plait.runtime.positions import state_of
 from plait.runtime.timeouts import warn_of_wait, warning_delay
 
 View = tuple[int, ...]
 
 _LONGEST_PAUSE = 0.02
+_KNOCK_SECONDS = 2.0  # For a port to refuse.
+_LONGEST_TICK = (
+    1.0  # A longer gap between two looks is this rank's own, as when a job is suspended.
+)
 
 
 class ViewChanged(Exception):
@@ -42,19 +47,23 @@ class Survivors:
         host: str,
         secret: bytes,
         timeout: float,
+        rivals: int,
     ) -> None:
+        """`rivals` is the most ranks that an earlier shrink has dropped without proof of death."""
         self.host, self.secret = host, secret
         self.view: View = tuple(range(comm.size))
         self.decision: View | None = None
         self.has_given_up = False
         self._comm = comm
         self._timeout = timeout
+        self._rivals = rivals
         self._knocks = Knocks(ports)
         self._dead: set[int] = set()
         self._silent: set[int] = set()  # Frozen, cut off, or not here within the timeout.
         # Ranks that never had a link to this one, and whose ports refuse. A firewall can make them
         # seem so, but would leave some link silent. So they count as dead only if no rank is.
         self._refusing: set[int] = set()
+        self._doubted_since: dict[int, float] = {}
         self._views: dict[int, View] = {}
         self._values: defaultdict[int, list[Any]] = defaultdict(list)  # Under the author's view.
         self._suspects: dict[int, list[int]] = {}
@@ -86,7 +95,7 @@ class Survivors:
 
     def await_change(self, seconds: float) -> None:
         """For an error that the loss of a member might explain."""
-        end = time.monotonic() + min(seconds, self._timeout)
+        end = time.monotonic() + seconds
         while time.monotonic() < end:
             self.check()
             time.sleep(_LONGEST_PAUSE / 4)
@@ -98,13 +107,23 @@ class Survivors:
             self._take(author, json.loads(note))
         self._follow_decisions()
         self._note_endings(endings)
-        # Those that refuse are silent too, but that matters only while it keeps views apart.
-        agreed = all(self._views.get(rank) == self.view for rank in self.view)
-        self._silent.update(rank for rank in silent if not agreed or rank in self.view)
+        self._silent.update(rank for rank in silent if rank not in endings or self._eludes(rank))
         for rank in self.view:
             if rank not in self._dead and rank not in self._silent:
                 self._silent.update(self._suspects.pop(rank, ()))
         self._review()
+
+    def _eludes(self, rank: int) -> bool:
+        """For a silent rank whose link has ended: whether it is too late to hope for a refusal.
+
+        One that does refuse is in doubt only while some member still counts on it.
+        """
+        views = (self._views.get(member, ()) for member in self.view)
+        if rank in self._dead or (rank in self._refusing and all(rank not in v for v in views)):
+            self._doubted_since.pop(rank, None)
+            return False
+        now = time.monotonic()
+        return now - self._doubted_since.setdefault(rank, now) >= _KNOCK_SECONDS
 
     def _has(self, rank: int, turn: int) -> bool:
         return len(self._values[rank]) > turn
@@ -113,23 +132,28 @@ class Survivors:
         return self.decision is not None and self._decisions.get(rank) == self.decision
 
     def _wait(self, is_there: Callable[[int], bool]) -> None:
-        began, pause = time.monotonic(), 0.0002
+        looked, waited, pause = time.monotonic(), 0.0, 0.0002
         while True:
             self.check()
             if not (missing := [rank for rank in self.view if not is_there(rank)]):
                 return
-            # A rank that has come may be waiting for one that has not.
-            missing = [rank for rank in missing if rank not in self._views] or missing
-            waited = time.monotonic() - began
+            waited += min(time.monotonic() - looked, _LONGEST_TICK)
+            looked = time.monotonic()
             if waited >= self._timeout:
-                self._silent.update(missing)
-            elif waited >= warning_delay(self._timeout):
-                self._warn(missing, waited)
+                self._silent.update(self._at_fault(missing))
+            elif waited >= warning_delay(self._timeout) and not self._warned:
+                self._warn(self._at_fault(missing), waited)
             time.sleep(pause)
             pause = min(pause * 1.2, _LONGEST_PAUSE)
 
+    def _at_fault(self, missing: list[int]) -> list[int]:
+        """A rank that has come may be waiting for one that has not, or for one that is frozen."""
+        found = self._comm._positions()
+        frozen = [rank for rank in self.view if state_of(found[rank]) == "silent"]
+        return [rank for rank in missing if rank not in self._views] or frozen or missing
+
     def _warn(self, missing: list[int], waited: float) -> None:
-        if not self._warned and self._comm.rank == min(set(self.view).difference(missing)):
+        if self._comm.rank == min(set(self.view).difference(missing)):
             warn_of_wait(f"shrink has waited {waited:.3g} s for {name_ranks(missing)}")
         self._warned = True
 
@@ -182,6 +206,13 @@ class Survivors:
                 f"takes a majority, and {name_ranks(self.view)} can make none. "
                 "The others may be going on elsewhere",
                 unproved,
+            )
+        if len(self.view) < self._rivals:
+            self.has_given_up = True
+            raise PeerLostError(
+                f"shrink cannot go on with only {name_ranks(self.view)}: the {self._rivals} ranks "
+                "that were dropped earlier for silence are now a majority, and may do so elsewhere",
+                out,
             )
         if self.decision is None:
             self._say_view()
