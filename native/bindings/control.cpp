@@ -106,9 +106,10 @@ void define_control(nb::module_& module, nb::class_<Communicator>& type) {
              with_control(self, [&](Control& control) { positions = control.positions(); });
              return positions;
            })
-      .def("_excuse", [](Self self, std::vector<int> ranks, std::string detail) {
-        self.p->engine(self.h).with_control(
-            [&](Control& control) { control.excuse({std::move(ranks), std::move(detail)}); });
+      .def("_excuse", [](Self self, std::vector<int> ranks, std::string detail, bool silent) {
+        self.p->engine(self.h).with_control([&](Control& control) {
+          control.excuse({std::move(ranks), std::move(detail), silent});
+        });
       });
 }
 

@@ -14,7 +14,9 @@ constexpr std::uint32_t kLongestFrame = 16 << 20;
 void fields(auto& visit, Probe& probe) { visit(probe.subject); }
 void fields(auto& visit, Report& report) { visit(report.record), visit(report.position); }
 void fields(auto& visit, Parting& parting) { visit(parting.records), visit(parting.position); }
-void fields(auto& visit, Excuse& excuse) { visit.ranks(excuse.ranks), visit(excuse.detail); }
+void fields(auto& visit, Excuse& excuse) {
+  visit.ranks(excuse.ranks), visit(excuse.detail), visit(excuse.silent);
+}
 void fields(auto& visit, Note& note) { visit(note.text); }
 
 void fields(auto& visit, Record& record) {

@@ -36,8 +36,9 @@ struct Parting {
 
 // Another communicator of the rank has failed, so it is not to blame if it leaves this one.
 struct Excuse {
-  std::vector<int> ranks;  // Those at fault, as far as they are in this communicator.
-  std::string detail;      // Empty to take the excuse back.
+  std::vector<int> ranks;       // Those at fault, as far as they are in this communicator.
+  std::string detail;           // Empty to take the excuse back.
+  std::uint8_t silent = false;  // Those ranks have not left, as far as is known.
 };
 
 // From one rank's Python to all others'. It travels after a failure too.

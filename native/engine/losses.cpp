@@ -90,6 +90,9 @@ Failure Watchdog::blame(std::vector<int> departed, std::uint64_t subject) const 
       std::ranges::copy_if(news.excuse->ranks, std::back_inserter(loss.ranks), [&](int rank) {
         return news_.peers[rank].has_left() || news_.peers[rank].answered < news.excused;
       });
+      if (!news.excuse->silent || loss.ranks.empty()) continue;
+      loss.kind = Failure::Kind::silent;
+      loss.detail = rank_name(peer) + " found that on another communicator, and has left";
     }
   }
   if (loss.ranks.empty()) {

@@ -64,9 +64,14 @@ def test_it_shows_a_rank_that_cannot_answer(shell, number):
     assert ("stopped by a signal" in rank["description"]) == (number == signal.SIGSTOP)
 
 
-def test_a_process_that_is_no_rank_is_a_wrong_call(shell):
-    code, _, error = status(shell, os.getpid())
-    assert code == 2 and error.startswith(f"plait: process {os.getpid()} is no rank")
+def test_a_process_must_be_a_rank_or_have_started_one(shell):
+    pids = start(shell)
+    other = shell.start("100", program=["sleep"]).pid
+    code, _, error = status(shell, other)
+    assert code == 2 and error.startswith(f"plait: process {other} is no rank")
+    assert status(shell, 1 << 23)[::2] == (2, f"plait: there is no process {1 << 23}\n")
+    world, *_ = json.loads(status(shell, os.getpid(), "--json")[1])
+    assert [rank["pid"] for rank in world["ranks"]] == pids
 
 
 def test_it_shows_a_job_that_is_stuck_in_start_up(shell):

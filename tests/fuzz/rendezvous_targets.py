@@ -264,6 +264,7 @@ def script(no_rdma=None, reached=()):
     entry = {"layout": layout | {"network": network}, "collectives": {"all_reduce": measured}}
     card = {"name": NAME, "host_id": "", "user": 0, "container": 1, "cores": "f", "quota": 4.0}
     card |= {"node": 0, "cache": 1 << 20, "no_rdma": no_rdma, "crowding": 1.0, "agreed": {"a": "b"}}
+    card["process"] = "p"
     table = {"table": {"entries": [entry], "processor": "x"}}
     return lines(
         [card | {"machine": "a"} | table, card | {"machine": "b"}, card | {"machine": "c"}],

@@ -149,3 +149,17 @@ def most_have_finished(comm):
 
 def test_ranks_that_have_done_their_part_and_left_are_not_silent():
     assert job.run(8, most_have_finished, env=job.TCP)[0] == 8
+
+
+def silent_elsewhere(comm):
+    pair = comm.split("pair" if comm.rank else None)
+    comm.barrier()
+    if comm.rank == 1:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    with pytest.raises(plait.PeerLostError, match="fell silent") as caught:
+        pair.barrier() if pair else time.sleep(4) or comm.recv(np.ones(1), 2)
+    return caught.value.ranks
+
+
+def test_a_rank_that_another_found_silent_is_not_said_to_have_left():
+    assert job.run(3, silent_elsewhere, env=job.TCP | QUICK, may_die=[1])[0] == [1]

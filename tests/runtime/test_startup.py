@@ -195,3 +195,30 @@ def test_forced_choices_reach_the_plans(no_launcher, monkeypatch, caplog):
 
 def test_the_manual_has_the_table_of_settings():
     assert settings.documentation() in (Path(__file__).parents[2] / "docs/settings.md").read_text()
+
+
+class Impatient:
+    """A store whose `get` does not wait."""
+
+    def __init__(self, folder, raises):
+        self.folder, self.raises = folder, raises
+
+    def set(self, key, value):
+        (draft := self.folder / str(os.getpid())).write_bytes(value)
+        draft.rename(self.folder / key.replace("/", "-"))
+
+    def get(self, key):
+        if (path := self.folder / key.replace("/", "-")).exists():
+            return path.read_bytes()
+        if self.raises:
+            raise KeyError(key)
+
+
+def through_an_impatient_store(rank, store):
+    time.sleep(0.3 * (rank == 0))
+    return plait.init(store=store).all_reduce(1)
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_store_need_not_block(tmp_path, raises):
+    assert job.run(2, through_an_impatient_store, Impatient(tmp_path, raises), init=False) == [2, 2]

@@ -1,6 +1,7 @@
 """`plait status`: where every rank of the jobs on this host is."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
@@ -13,7 +14,7 @@ from plait.errors import name_ranks
 def status(
     pid: Annotated[
         int | None,
-        typer.Argument(metavar="PID", help="Show only the communicators of this process."),
+        typer.Argument(metavar="PID", help="Show only this rank, or the ranks of this launcher."),
     ] = None,
     calls: Annotated[
         int,
@@ -25,9 +26,14 @@ def status(
     from plait.runtime.status import status
 
     with reported_errors():
+        if pid is not None and not os.path.exists(f"/proc/{pid}"):
+            raise ValueError(f"there is no process {pid}")
         found = status(pid)
         if pid is not None and not found:
-            raise ValueError(f"process {pid} is no rank of yours with a communicator and peers")
+            raise ValueError(
+                f"process {pid} is no rank of yours that has peers, and has started none. "
+                "Leave it out to see all"
+            )
         if as_json:
             typer.echo(json.dumps(found, indent=2))
         elif found:

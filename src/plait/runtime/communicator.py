@@ -161,7 +161,7 @@ class Communicator(_native.Communicator):
 
         patience = self._planning.settings.timeout if timeout is None else as_seconds(timeout)
         if self._is_shrunk:
-            raise PlaitError(f'communicator "{self._name}" has already been shrunk')
+            raise PlaitError(f'communicator "{self._name}" has already ended in shrink()')
         self._is_shrunk = True
         try:
             successor = shrink(self, patience)
@@ -239,7 +239,12 @@ class Communicator(_native.Communicator):
         if isinstance(error, PeerLostError | MismatchError | StallError):
             # The error may well end this process. Peers that then miss it should not blame it.
             lost = error.ranks if failure[0] in ("lost", "silent") else []
-            lifetime.excuse({self._processes[rank] for rank in lost}, str(error).partition("\n")[0])
+            quote = [
+                str(error).partition("\n")[0],
+                *diagnostics.in_whole_job(error.ranks, self._job_ranks),
+            ]
+            processes = {self._processes[rank] for rank in lost}
+            lifetime.excuse(processes, "\n".join(quote), failure[0] == "silent")
         return error
 
     def _warn(self) -> None:

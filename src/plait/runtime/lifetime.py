@@ -18,12 +18,14 @@ _registered_in = 0  # A process id.
 after_closing_all: list[Callable[[], None]] = []
 
 
-def excuse(lost: set[str], error: str) -> None:
+def excuse(lost: set[str], error: str, silent: bool = False) -> None:
     """Tell all peers whom to blame if this process leaves. With no `error`, take that back."""
     for comm in list(_open):
         processes: tuple[str, ...] = getattr(comm, "_processes", ())
         with suppress(PlaitError):  # It belongs to the parent of a fork.
-            comm._excuse([rank for rank, each in enumerate(processes) if each in lost], error)
+            comm._excuse(
+                [rank for rank, each in enumerate(processes) if each in lost], error, silent
+            )
 
 
 def close(comm: _native.Communicator, at_exit: bool = False) -> None:

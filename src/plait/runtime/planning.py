@@ -44,7 +44,8 @@ class Planning:
             rows = table(collective, self.topology, root, constraints, timings)
             plans = [(length, best.plan(self.rank, private_lengths)) for length, best in rows]
         for (length, best), (_, plan) in zip(rows, plans, strict=True):
-            reach = "any longer" if length == rows[-1][0] else f"up to {length} bytes"
+            last = "any longer" if rows[1:] else "of any length"
+            reach = last if length == rows[-1][0] else f"up to {length} bytes"
             channels = best.choice.channels
             self.log(f"{collective}, blocks {reach}: {plan.name} on {channels} channel(s)")
         if isinstance(first := rows[0][1], Flat) and not verify(first.schedule).same_bits:

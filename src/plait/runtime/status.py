@@ -40,7 +40,7 @@ class _Answer(NamedTuple):
 def status(pid: int | None = None) -> list[dict[str, Any]]:
     """Where the ranks are of each of your communicators that has a rank on this host.
 
-    With `pid`, only the communicators of that process.
+    With `pid`, only the communicators of that process and of those that it has started.
     """
     visitor = _Visitor(pid)
     found = (_survey(desks, visitor) for desks in _find_desks())
@@ -113,7 +113,7 @@ def _read(call: socket.socket, end: float) -> bytes:
 def _survey(desks: list[_Desk], visitor: _Visitor) -> dict[str, Any] | None:
     answers = visitor.ask(desks, _LOOK)
     pids = {desk.rank: visitor.pids[desk] for desk in desks if desk in visitor.pids}
-    if not pids or visitor.wanted not in (None, *pids.values()):
+    if not pids or not any(_descends(pid, visitor.wanted) for pid in pids.values()):
         return None
     size, name, found = desks[0].size, None, list[Position]()
     if desks[0].starting:
@@ -166,7 +166,20 @@ def _entry(rank: int, at: Position, pid: int | None, calls: list[str] | None) ->
     }
 
 
-def _is_stopped(pid: int) -> bool:
+def _stat(pid: int) -> list[bytes]:
+    """The state, the parent and more. Nothing for a process that has gone."""
     with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
-        return file.read().rpartition(b")")[2].split()[0] in (b"T", b"t")
-    return False
+        return file.read().rpartition(b")")[2].split()
+    return []
+
+
+def _is_stopped(pid: int) -> bool:
+    return _stat(pid)[:1] in ([b"T"], [b"t"])
+
+
+def _descends(pid: int, ancestor: int | None) -> bool:
+    while ancestor is not None and pid != ancestor:
+        if not (fields := _stat(pid)):
+            return False
+        pid = int(fields[1])
+    return True

@@ -202,9 +202,9 @@ class Survivors:
         if len(unproved := self.unproved - confirmed) >= len(self.view):
             self.has_given_up = True
             raise PeerLostError(
-                f"shrink cannot drop {name_ranks(unproved)}, silent but not proved dead: that "
-                f"takes a majority, and {name_ranks(self.view)} can make none. "
-                "The others may be going on elsewhere",
+                f"shrink cannot drop {name_ranks(unproved)}: that takes a proof of death, or a "
+                f"majority, which {name_ranks(self.view)} alone cannot be. The others are frozen, "
+                f"are cut off, or have not called shrink within its timeout of {self._timeout:g} s",
                 unproved,
             )
         if len(self.view) < self._rivals:

@@ -32,6 +32,11 @@ from plait.topology import interfaces
 # For a call to a store that has no reason to block.
 _CALL_SECONDS = 1.0
 
+_STALE = (
+    "Or the store holds an earlier start-up: one without `check` must be new to the job, and then "
+    "be the same object in every init"
+)
+
 # By store and rank. Holding on to the store keeps its id from being reused.
 _uses: dict[tuple[int, int], tuple[Store, int]] = {}
 
@@ -186,6 +191,8 @@ def _follow(
     try:
         connection, _ = caller.call(lambda: doors, stack, is_open=can_check(store) or not far)
     except (PeerLostError, StallError) as error:
+        if not can_check(store):
+            error.args = (f"{error}. {_STALE}",)
         raise _last_word(store, rank, invitation) or error from None
     except OSError as error:
         raise PlaitError(f"rank {rank} cannot call rank 0: {error}") from None

@@ -73,7 +73,8 @@ class Errand(Generic[Result]):
         return bool(self._call("check", [f"plait/{key}"]))
 
     def get(self, key: str, author: int) -> Any:
-        text = self._call("get", f"plait/{key}")
+        while (text := self._call("get", f"plait/{key}")) is None:
+            self.rest()
         if isinstance(text, bytes | bytearray | str) and len(text) <= sockets.LONGEST_VALUE:
             with suppress(ValueError, RecursionError):
                 return json.loads(text)
@@ -94,6 +95,8 @@ class Errand(Generic[Result]):
         try:
             return getattr(self._store, method)(*arguments)
         except Exception as error:
+            if method == "get" and isinstance(error, KeyError):  # A store that does not block.
+                return None
             raise failure(self._rank, error) from error
 
     def _run(self, work: Callable[["Errand[Any]"], Result]) -> None:
@@ -110,7 +113,7 @@ def can_check(store: Store) -> bool:
 
 
 def failure(rank: int, error: Exception) -> PlaitError:
-    cause = str(error).partition("\n")[0] or type(error).__name__
+    cause = f"{type(error).__name__}: {error}".partition("\n")[0].removesuffix(": ")
     return PlaitError(
         f"rank {rank} cannot use the store: {cause}. If the store's server is part of a rank, as "
         "PyTorch's is of rank 0, then that rank may have left"
