@@ -110,8 +110,9 @@ def _choose(meeting: Meeting, one_machine: bool, longest_message: int) -> _nativ
         raise RuntimeError(why)
     own = meeting.routes[meeting.rank].ports[0][0]
     if not has_device():
-        # The tcp provider of libfabric 1.17 crashes if a connection ends halfway through a read.
-        os.environ.setdefault("FI_OFI_RXM_USE_RNDV_WRITE", "1")
+        # The tcp provider of libfabric 1.17 crashes if a connection ends halfway through a remote
+        # read, and drops sound connections if told to write instead. No packet is this long.
+        os.environ.setdefault("FI_OFI_RXM_EAGER_LIMIT", str(2 << 20))
     offers = _native.fabric_offers(longest_message)
     # A provider that runs on sockets may listen only where TCP does.
     on_sockets = [offer for offer in offers if forced and offer.host == own]
