@@ -28,9 +28,8 @@ View = tuple[int, ...]
 
 _LONGEST_PAUSE = 0.02
 _KNOCK_SECONDS = 2.0  # For a port to refuse.
-_LONGEST_TICK = (
-    1.0  # A longer gap between two looks is this rank's own, as when a job is suspended.
-)
+# A longer gap between two looks is this rank's own, as when a job is suspended.
+_LONGEST_TICK = 1.0
 
 
 class ViewChanged(Exception):
