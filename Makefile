@@ -11,15 +11,21 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 NATIVE := $(shell find native -type f)
 C_SOURCES := $(shell find native tests benchmarks -name '*.h' -o -name '*.c' -o -name '*.cpp')
 
-.PHONY: demo build test quick soak chaos sanitize fuzz lint format compare clean
+.PHONY: demo build test quick soak chaos sanitizers sanitize fuzz lint format compare clean
 
 demo: build  ## A checked all-reduce benchmark on two local ranks.
 	$(BIN)/plait bench all_reduce --ranks 2
 
 build: $(VENV)/plait.stamp  ## Install the package in place. Only a change to C++ needs this again.
 
+# These start no jobs, so they use the time that the others spend waiting.
+SOLITARY := $(addprefix tests/,compiler planner kernels topology fuzz)
+
 test: build $(VENV)/dev.stamp  ## All tests.
-	$(BIN)/pytest
+	mkdir -p build
+	nice -n 5 $(BIN)/pytest -p no:cacheprovider $(SOLITARY) > build/solitary.log 2>&1 & \
+	$(BIN)/pytest $(addprefix --ignore=,$(SOLITARY)); status=$$?; \
+	wait $$! || status=1; cat build/solitary.log; exit $$status
 
 quick: build $(VENV)/dev.stamp  ## The tests for the edit loop.
 	$(BIN)/pytest -q -x -m 'not slow'
@@ -30,8 +36,10 @@ soak: build $(VENV)/dev.stamp  ## The property tests, with thirty times the case
 chaos: build $(VENV)/dev.stamp  ## 1,000 jobs, each struck by random faults.
 	$(BIN)/python -m tests.chaos --rounds 1000
 
-sanitize: build $(VENV)/dev.stamp build/sanitizers/build.ninja  ## ASan, UBSan, TSan, brief fuzzing.
+sanitizers: build/sanitizers/build.ninja
 	$(BIN)/cmake --build build/sanitizers
+
+sanitize: build $(VENV)/dev.stamp sanitizers  ## ASan, UBSan, TSan, brief fuzzing.
 	$(BIN)/pytest tests/sanitizers
 
 fuzz: build $(VENV)/dev.stamp build/sanitizers/build.ninja  ## The wire parsers, then the rendezvous.

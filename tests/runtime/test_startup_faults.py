@@ -216,7 +216,7 @@ def test_a_missing_rank_is_named_in_one_warning_and_then_in_the_error(store):
 def test_a_stopped_rank_is_named_and_not_its_neighbour(victim, where, env):
     for found, warnings in others(victim, where, stop, env, size=4, timeout=2):
         assert found == ("StallError", [victim])
-        assert len(warnings) == 1 and f" s for rank {victim}." in warnings[0]
+        assert len(warnings) == 1 and f" s for rank {victim}," in warnings[0]
 
 
 def impatient_and_early(rank):
