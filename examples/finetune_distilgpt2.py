@@ -124,6 +124,8 @@ def main() -> None:
         print(
             f"{args.parallel} on {backend}, {dist.get_world_size()} rank(s): {each:.0f} ms a step"
         )
+    # If DDP holds the last reference to a Gloo group, it can deadlock with Gloo's threads.
+    del run
     dist.destroy_process_group()
 
 
