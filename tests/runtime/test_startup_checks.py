@@ -75,7 +75,9 @@ def test_a_check_ends_the_wait_and_nothing_stays_open(monkeypatch, transport, ho
             if done.is_set():
                 raise threading.BrokenBarrierError
 
-        with ExitStack() as stack, suppress(threading.BrokenBarrierError):
+        # The rank that gives up closes its links before `done` is set, and that may be seen first.
+        endings = threading.BrokenBarrierError, plait.PeerLostError
+        with ExitStack() as stack, suppress(*endings):
             table = Table(rank, values, barrier)
             handshake.connect(table, rank, 2, settings, Deadline(20, until_done), stack)
             done.wait(20)
