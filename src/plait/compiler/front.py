@@ -23,7 +23,7 @@ def compile(
     if isinstance(algorithm, Composer):
         whole = whole_schedule(algorithm, topology, root)
     else:
-        whole = lower(algorithm.trace(topology.ranks, root=root))
+        whole = lower(algorithm.trace(topology, root=root))
     verify(whole)  # First, so that an error names chunks as the author does.
     schedule = split_channels(whole, operator.index(channels))
     verify(schedule)
@@ -42,7 +42,7 @@ def stages(
         stage: object = whole_schedule(algorithm, topology, root)
         texts = {"compose": str(algorithm.compose(topology, root, root)), "expand": str(stage)}
     else:
-        program = algorithm.trace(topology.ranks, root=root)
+        program = algorithm.trace(topology, root=root)
         texts = {"trace": str(program)}
         for name, stage in run_passes(program):
             texts[name] = str(stage)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from plait.language.collectives import Collective
 from plait.language.places import SCRATCH, Buffer, Place
+from plait.topology import Topology
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,9 +48,10 @@ class Operation(NamedTuple):
 class Program:
     """The operations of one algorithm, meant as if they ran one after another."""
 
-    def __init__(self, collective: Collective, name: str) -> None:
+    def __init__(self, collective: Collective, name: str, topology: Topology | None = None) -> None:
         self.collective = collective
         self.name = name
+        self.topology = topology or Topology((0,) * collective.ranks)
         self.operations: list[Operation] = []
 
     @property
@@ -119,10 +121,11 @@ class Algorithm:
             )
         return chunks // blocks
 
-    def trace(self, ranks: int, *, root: int = 0) -> Program:
+    def trace(self, ranks: int | Topology, *, root: int = 0) -> Program:
         """Run the function, and return the program that it wrote."""
-        collective = replace(self.collective(ranks, root), parts=self.parts(ranks, root))
-        program = Program(collective, self.name)
+        topology, count = (ranks, ranks.ranks) if isinstance(ranks, Topology) else (None, ranks)
+        collective = replace(self.collective(count, root), parts=self.parts(count, root))
+        program = Program(collective, self.name, topology)
         self.write(program)
         return program
 

@@ -223,6 +223,8 @@ def _suits(algorithm: Algorithm | Composer, topology: Topology, wanted: Constrai
     ranks, name = topology.ranks, algorithm.name
     has_levels = ranks > _MOST_FLAT or 1 < topology.most_per_host < ranks
     once = wanted.rounding == Rounding.ONCE
+    if name == "two_way_ring":  # It gains only where each neighbour has a wire of its own.
+        return False
     if algorithm in RELAYS:
         return has_levels if wanted.in_rank_order else once and ranks > _MOST_DIRECT
     if algorithm in FOLDS:  # With one chunk, a fold has only a few steps for each rank.
