@@ -1,6 +1,6 @@
 """The facts about a job's placement that all of its ranks share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -27,6 +27,9 @@ class Topology:
     `crowding` is the most ranks for each usable core on any machine, and at least 1.
     `nodes[r]`, if given, is rank r's NUMA node within its host. `cache_bytes` is the least cache
     that any rank's core has to itself.
+
+    A standard shape has a `name`, and `links`: the pairs (sender, receiver) that a wire joins, or
+    None for every pair. A mesh or torus also has `sides`, its ranks along each axis.
     """
 
     hosts: tuple[int, ...]
@@ -34,6 +37,9 @@ class Topology:
     network: Network = Network()  # noqa: RUF009
     nodes: tuple[int, ...] = ()
     cache_bytes: int = 512 << 10
+    name: str = ""
+    links: frozenset[tuple[int, int]] | None = field(default=None, repr=False)
+    sides: tuple[int, ...] = ()
 
     @property
     def ranks(self) -> int:
@@ -55,7 +61,16 @@ class Topology:
     def shares_memory(self, a: int, b: int) -> bool:
         return self.hosts[a] == self.hosts[b]
 
+    def has_link(self, sender: int, receiver: int) -> bool:
+        """Whether one rank can send straight to another. No rank has a link to itself."""
+        if self.links is not None:
+            return (sender, receiver) in self.links
+        return sender != receiver and 0 <= sender < self.ranks and 0 <= receiver < self.ranks
+
     def __str__(self) -> str:
+        ranks = f"{self.ranks} rank{'s' * (self.ranks != 1)}"
+        if self.name:
+            return f"{self.name} ({ranks})"
         hosts = len(self.members)
         if hosts == 1:
             where = "over shared memory"
@@ -64,4 +79,4 @@ class Topology:
         else:
             where = f"on {hosts} hosts"
         crowded = f", {self.crowding:.3g} to a core" if self.crowding > 1 else ""
-        return f"{self.ranks} rank{'s' * (self.ranks != 1)} {where}{crowded}"
+        return f"{ranks} {where}{crowded}"
