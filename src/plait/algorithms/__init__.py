@@ -1,17 +1,19 @@
-"""The built-in algorithms. Each works for any rank count, and gives every rank the same bits."""
+"""The built-in algorithms. Each gives every rank the same bits."""
 
-from plait.algorithms import butterfly, direct, hierarchical, ordered, ring, tree
+from plait.algorithms import butterfly, direct, hierarchical, mesh, ordered, ring, tree
 from plait.language import Algorithm
 from plait.language.collectives import COLLECTIVES
 from plait.language.composition import Composer
+from plait.topology import Topology
 
 __all__ = ["get", "names"]
 
-# Where the planner predicts equal times, it takes the one listed first.
+# These work for any rank count. Where the planner predicts equal times, it takes the first.
 _LIBRARY: tuple[Algorithm | Composer, ...] = (
     direct.one_shot,
     direct.two_shot,
     ring.ring,
+    ring.two_way_ring,
     tree.double_tree,
     butterfly.recursive_doubling,
     butterfly.recursive_halving,
@@ -24,6 +26,7 @@ _LIBRARY: tuple[Algorithm | Composer, ...] = (
     ring.chain_broadcast,
     direct.direct_all_gather,
     ring.ring_all_gather,
+    ring.two_way_ring_all_gather,
     direct.direct_gather,
     direct.direct_reduce_scatter,
     ring.ring_reduce_scatter,
@@ -35,19 +38,22 @@ _LIBRARY: tuple[Algorithm | Composer, ...] = (
 )
 
 
-def _family(collective: str) -> dict[str, Algorithm | Composer]:
+def _family(collective: str, more: tuple[Algorithm, ...]) -> dict[str, Algorithm | Composer]:
     if collective not in COLLECTIVES:
         raise ValueError(f"unknown collective {collective!r}: choose from {', '.join(COLLECTIVES)}")
-    return {entry.name: entry for entry in _LIBRARY if entry.collective.name == collective}
+    return {entry.name: entry for entry in _LIBRARY + more if entry.collective.name == collective}
 
 
-def names(collective: str) -> list[str]:
-    """The names of the algorithms for a collective such as "all_reduce"."""
-    return list(_family(collective))
+def names(collective: str, topology: Topology | None = None) -> list[str]:
+    """The names of the algorithms for a collective such as "all_reduce".
+
+    They are those for any rank count, and then those that need the shape of `topology`.
+    """
+    return list(_family(collective, mesh.algorithms_for(topology) if topology else ()))
 
 
 def get(collective: str, name: str) -> Algorithm | Composer:
-    family = _family(collective)
+    family = _family(collective, mesh.ALGORITHMS)
     if name not in family:
         raise ValueError(f"{collective} has no algorithm {name!r}: choose from {', '.join(family)}")
     return family[name]

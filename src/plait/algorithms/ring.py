@@ -1,5 +1,7 @@
 """Rings: each rank talks to its two neighbours only, and no link carries a byte twice."""
 
+from collections.abc import Iterable, Mapping, Sequence
+
 from plait.language import (
     INPUT,
     OUTPUT,
@@ -14,27 +16,71 @@ from plait.language import (
     algorithm,
 )
 
+# The ranks on a way out from some rank, the nearest first and without that rank itself.
+Route = Sequence[int]
+
+
+def one_way(cycle: Sequence[int], rank: int) -> list[Route]:
+    at = cycle.index(rank)
+    return [[*cycle[at + 1 :], *cycle[:at]]]
+
+
+def two_ways(cycle: Sequence[int], rank: int) -> list[Route]:
+    """Each other rank is on the side where it is nearer. The shorter route comes first."""
+    [others], half = one_way(cycle, rank), len(cycle) // 2
+    return [others[half:][::-1], others[:half]]
+
+
+def inputs(p: Program, index: int) -> dict[int, Chunk]:
+    return {rank: p.chunk(rank, INPUT, index) for rank in p.ranks}
+
+
+def sum_along(
+    routes: Iterable[Route], parts: Mapping[int, Chunk], index: int, into: Chunk
+) -> Chunk:
+    """Carry a sum in from the far end of each route, with every rank adding its part."""
+    p, total = into.program, parts[into.rank]
+    for route in filter(None, routes):
+        carried = parts[route[-1]]
+        for rank in reversed(route[:-1]):
+            carried = p.reduce([carried, parts[rank]], into=p.chunk(rank, SCRATCH, index))
+        total = p.reduce([carried, total], into=into)
+    return total if total == into else p.reduce([total], into=into)
+
+
+def pass_along(routes: Iterable[Route], chunk: Chunk, index: int) -> None:
+    """Carry a chunk out along each route, with every rank keeping it as output `index`."""
+    for route in routes:
+        carried = chunk
+        for rank in route:
+            carried = carried.copy(rank, OUTPUT, index)
+
+
+def share_input(p: Program, owner: int, routes: Iterable[Route]) -> None:
+    """One rank's part in an all-gather."""
+    pass_along(routes, p.chunk(owner, INPUT, 0).copy(owner, OUTPUT, owner), owner)
+
 
 def _sum_around(p: Program, index: int, into: Chunk) -> Chunk:
-    """Carry chunk `index` once around the ring, so that its sum arrives at `into`."""
-    first, *others = [(into.rank + hop) % p.size for hop in range(1, p.size + 1)]
-    total = p.chunk(first, INPUT, index)
-    for rank in others:
-        target = into if rank == into.rank else p.chunk(rank, SCRATCH, index)
-        total = p.reduce([total, p.chunk(rank, INPUT, index)], into=target)
-    return total if others else p.reduce([total], into=into)
-
-
-def _pass_around(p: Program, chunk: Chunk, index: int) -> None:
-    for _ in range(1, p.size):
-        chunk = chunk.copy((chunk.rank + 1) % p.size, OUTPUT, index)
+    # A sum travels towards the start of its route, so this one goes up the ranks.
+    return sum_along(one_way(p.ranks[::-1], into.rank), inputs(p, index), index, into)
 
 
 @algorithm(AllReduce)
 def ring(p: Program) -> None:
     """Each share goes around once to be summed, and once more to be handed out."""
     for owner in p.ranks:
-        _pass_around(p, _sum_around(p, owner, p.chunk(owner, OUTPUT, owner)), owner)
+        total = _sum_around(p, owner, p.chunk(owner, OUTPUT, owner))
+        pass_along(one_way(p.ranks, owner), total, owner)
+
+
+@algorithm(AllReduce)
+def two_way_ring(p: Program) -> None:
+    """Each share is summed towards its owner from both sides, and handed out to both sides."""
+    for owner in p.ranks:
+        routes = two_ways(p.ranks, owner)
+        total = sum_along(routes, inputs(p, owner), owner, p.chunk(owner, OUTPUT, owner))
+        pass_along(routes, total, owner)
 
 
 @algorithm(ReduceScatter, name="ring")
@@ -48,7 +94,14 @@ def ring_reduce_scatter(p: Program) -> None:
 def ring_all_gather(p: Program) -> None:
     """Each input goes around once."""
     for owner in p.ranks:
-        _pass_around(p, p.chunk(owner, INPUT, 0).copy(owner, OUTPUT, owner), owner)
+        share_input(p, owner, one_way(p.ranks, owner))
+
+
+@algorithm(AllGather, name="two_way_ring")
+def two_way_ring_all_gather(p: Program) -> None:
+    """Each input goes halfway around in both directions."""
+    for owner in p.ranks:
+        share_input(p, owner, two_ways(p.ranks, owner))
 
 
 @algorithm(Reduce, chunks=1, name="chain")
@@ -62,4 +115,4 @@ def chain_broadcast(p: Program) -> None:
     """The root's input goes around once, slice after slice."""
     source = p.chunk(p.root, INPUT, 0)
     source.copy(p.root, OUTPUT, 0)
-    _pass_around(p, source, 0)
+    pass_along(one_way(p.ranks, p.root), source, 0)
