@@ -101,7 +101,13 @@ if not TYPE_CHECKING:
             return import_module("importlib.metadata").version("plait")
         if name not in __all__:
             raise AttributeError(f"module 'plait' has no attribute {name!r}")
-        globals()[name] = getattr(import_module(f"plait.{_HOMES.get(name, 'language')}"), name)
+        home = _HOMES.get(name, "language")
+        if home.startswith("runtime."):
+            from plait.runtime.engine import has_engine, stand_in
+
+            if not has_engine():
+                return globals().setdefault(name, stand_in(name))
+        globals()[name] = getattr(import_module(f"plait.{home}"), name)
         return globals()[name]
 
     def __dir__() -> list[str]:

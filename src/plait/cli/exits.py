@@ -11,9 +11,11 @@ from typing import NoReturn
 import typer
 
 from plait.errors import PlaitError
+from plait.runtime.engine import MissingEngineError, require_engine
 
 FAULT_FOUND = 1
 WRONG_CALL = 2
+_SIGPIPE = 13  # Windows has no name for it.
 
 
 def fail(message: object, status: int = WRONG_CALL) -> NoReturn:
@@ -31,13 +33,19 @@ def reported_errors() -> Iterator[None]:
     except BrokenPipeError:
         # End as any tool does before `| head`. Python would complain when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        raise typer.Exit(128 + signal.SIGPIPE) from None
+        raise typer.Exit(128 + _SIGPIPE) from None
     except (PlaitError, ChildProcessError) as error:
         fail(error, FAULT_FOUND)
     except OSError as error:
         fail(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error)
-    except (TypeError, ValueError, MemoryError) as error:
+    except (TypeError, ValueError, MemoryError, MissingEngineError) as error:
         fail(error)
+
+
+def needs_engine() -> None:
+    """For commands that run or examine jobs, before their imports."""
+    with reported_errors():
+        require_engine()
 
 
 def exit_on_signals() -> None:

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from plait.cli.exits import exit_on_signals, fail, reported_errors
-from plait.runtime.launcher import Binding, launch
+from plait.cli.exits import exit_on_signals, fail, needs_engine, reported_errors
+from plait.runtime.pinning import Binding
 
 
 def run(
@@ -33,6 +33,9 @@ def run(
     label: Annotated[bool, typer.Option(help="Start each line of output with its rank.")] = True,
 ) -> None:
     """Start N local ranks of a Python program."""
+    needs_engine()  # Or each rank would say so in a traceback.
+    from plait.runtime.launcher import launch
+
     exit_on_signals()
     with reported_errors():
         program = _module_arguments(script) if module else _script_arguments(script)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from plait.cli.exits import reported_errors
+from plait.cli.exits import needs_engine, reported_errors
 from plait.errors import name_ranks
 
 
@@ -23,6 +23,7 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not text.")] = False,
 ) -> None:
     """Show where the ranks of your running jobs are, and who is waiting for whom."""
+    needs_engine()
     from plait.runtime.status import status
 
     with reported_errors():

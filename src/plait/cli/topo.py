@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import plait
-from plait.cli.exits import reported_errors
+from plait.cli.exits import needs_engine, reported_errors
 from plait.cli.ranks import run_on_local_ranks
 
 
@@ -18,6 +18,7 @@ def topo(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not text.")] = False,
 ) -> None:
     """Show the hosts, containers, cores and interfaces, and the transport between ranks."""
+    needs_engine()
     from plait.runtime.survey import as_text, survey
 
     with reported_errors():

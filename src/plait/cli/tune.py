@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import plait
-from plait.cli.exits import reported_errors
+from plait.cli.exits import needs_engine, reported_errors
 from plait.cli.ranks import run_on_local_ranks
 from plait.cli.sizes import parse_size, size_name
 
@@ -45,6 +45,7 @@ def tune(
     terminal: Annotated[bool, typer.Option("--terminal", hidden=True)] = False,
 ) -> None:
     """Measure every algorithm, protocol and channel count here, for later jobs to choose by."""
+    needs_engine()
     from plait.bench import tuner
     from plait.bench.loop import check_memory
     from plait.language.collectives import COLLECTIVES

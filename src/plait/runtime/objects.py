@@ -1,16 +1,19 @@
 """Collectives on Python objects: first the lengths of their pickles, then the pickles."""
 
+from __future__ import annotations
+
 import json
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from plait import _native
+if TYPE_CHECKING:  # `plait explain` imports this module, and needs no engine.
+    from plait import _native
 
 
 @contextmanager

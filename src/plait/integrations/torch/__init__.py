@@ -29,6 +29,9 @@ def register() -> None:
 
 
 def _create_group(request: Any, _options: object) -> "ProcessGroup":
+    from plait.runtime.engine import require_engine
+
+    require_engine()
     from plait.integrations.torch import detours
     from plait.integrations.torch.group import PlaitGroup
 

@@ -5,6 +5,6 @@ process in between (`keeper`), which decides when they end and outlives the call
 """
 
 from plait.runtime.launcher.job import Failure, Outcome, launch
-from plait.runtime.launcher.placement import Binding
+from plait.runtime.pinning import Binding
 
 __all__ = ["Binding", "Failure", "Outcome", "launch"]

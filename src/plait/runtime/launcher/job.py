@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from plait.runtime.launcher import keeper, placement, signals
 from plait.runtime.launcher.environment import job_environment, rank_environment
 from plait.runtime.launcher.output import Destination, Stream, open_sinks, relay
-from plait.runtime.launcher.placement import Binding
+from plait.runtime.pinning import Binding
 from plait.topology.discovery import allowed_cores, core_quota
 
 # How long a launcher that was told to end still waits for a reader to take the last output.

@@ -1,17 +1,12 @@
 """Which CPUs each rank may use, and how many threads it should start."""
 
 from collections.abc import Iterable, Sequence
-from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from plait.runtime.pinning import Binding
+
 T = TypeVar("T")
-
-
-class Binding(StrEnum):
-    CORE = "core"
-    NUMA = "numa"
-    NONE = "none"
 
 
 class Core(NamedTuple):
