@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.21)
 project(plait LANGUAGES CXX)
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  message(FATAL_ERROR "Plait runs on Linux only")
+  message(FATAL_ERROR "Plait's engine runs on Linux only")
 endif()
 
 set(CMAKE_CXX_STANDARD 20)

@@ -19,7 +19,7 @@ demo: build  ## A checked all-reduce benchmark on two local ranks.
 build: $(VENV)/plait.stamp  ## Install the package in place. Only a change to C++ needs this again.
 
 # These start no jobs, so they use the time that the others spend waiting.
-SOLITARY := $(addprefix tests/,compiler planner kernels topology fuzz)
+SOLITARY := $(addprefix tests/,compiler planner kernels topology fuzz packaging)
 
 test: build $(VENV)/dev.stamp  ## All tests.
 	mkdir -p build
@@ -73,6 +73,7 @@ $(VENV)/build.stamp $(VENV)/dev.stamp: $(VENV)/%.stamp: requirements/%.txt | $(B
 	touch $@
 
 $(VENV)/plait.stamp: $(VENV)/build.stamp pyproject.toml CMakeLists.txt $(NATIVE)
+	REQUIRE_PLAIT_ENGINE=1 \
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-build-isolation --no-deps \
 		--config-settings build-dir=build/native --config-settings install.strip=false --editable .
 	touch $@
