@@ -29,6 +29,7 @@ def _hide_kernel_files(event, arguments):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
 
 
+os.environ["NUMPY_MADVISE_HUGEPAGE"] = "0"  # Or NumPy, seeing Linux, calls os.uname.
 sys.modules.update(dict.fromkeys(_MODULES.split()))
 for module, names in _NAMES.items():
     for name in names.split():
