@@ -39,7 +39,7 @@ class StallError(_RankError, TimeoutError):
 class VerificationError(PlaitError):
     """A schedule is wrong.
 
-    `fault` is the kind: "malformed", "deadlock", "race", "unwritten", "input" or "result".
+    `fault` is the kind: "malformed", "deadlock", "race", "unwritten", "input", "result" or "link".
     `rank`, `lane`, `step` and `chunk` say where, as far as they apply.
     """
 

@@ -6,6 +6,7 @@ from plait.compiler.channels import split_channels
 from plait.compiler.expansion import whole_schedule
 from plait.compiler.pipeline import lower, run_passes
 from plait.compiler.verifier import verify
+from plait.compiler.verifier.links import check_links
 from plait.language.composition import Composer
 from plait.language.program import Algorithm
 from plait.language.schedule import Schedule
@@ -25,6 +26,7 @@ def compile(
     else:
         whole = lower(algorithm.trace(topology, root=root))
     verify(whole)  # First, so that an error names chunks as the author does.
+    check_links(whole, topology)
     schedule = split_channels(whole, operator.index(channels))
     verify(schedule)
     return schedule

@@ -1,30 +1,28 @@
 """Turn a program's operations into steps and messages, each at the earliest tick it can have."""
 
-from collections import defaultdict
-
+from plait.compiler.rounds import find_rounds
 from plait.compiler.timeline import Draft, Timeline
+from plait.language.cells import cells_apart, cells_overlaid
 from plait.language.places import SCRATCH, Place
 from plait.language.program import Chunk, Operation, Program
-from plait.language.schedule import Connection, Source, Wire
+from plait.language.schedule import Source, Wire
 
 
 def make_messages(program: Program) -> Timeline:
     """An operation runs on its target's rank at an odd tick, and its sends on the tick before."""
-    operations = _one_message_each(program)
-    depths = _rounds(operations, share_connections=True)
-    # Shallow operations choose first, or a ring's second chunk would queue behind all of its first.
-    operations = [operations[i] for i in sorted(range(len(operations)), key=depths.__getitem__)]
+    cells = cells_apart(program.collective), cells_overlaid(program.collective)
     drafts = []
-    for operation, turn in zip(operations, _rounds(operations, False), strict=True):
-        rank, channel = operation.target.rank, operation.channel
-        sources: list[Source] = []
-        for chunk in operation.sources:
-            if chunk.rank == rank:
-                sources.append(chunk.place)
-            else:
-                drafts.append(Draft(chunk.rank, 2 * turn, [chunk.place], [Wire(rank, channel)]))
-                sources.append(Wire(chunk.rank, channel))
-        drafts.append(Draft(rank, 2 * turn + 1, sources, [operation.target.place]))
+    for turn, operations in enumerate(find_rounds(_one_message_each(program), *cells)):
+        for operation in operations:
+            rank, channel = operation.target.rank, operation.channel
+            sources: list[Source] = []
+            for chunk in operation.sources:
+                if chunk.rank == rank:
+                    sources.append(chunk.place)
+                else:
+                    drafts.append(Draft(chunk.rank, 2 * turn, [chunk.place], [Wire(rank, channel)]))
+                    sources.append(Wire(chunk.rank, channel))
+            drafts.append(Draft(rank, 2 * turn + 1, sources, [operation.target.place]))
     drafts.sort(key=lambda draft: draft.tick)
     return Timeline(program.name, program.collective, drafts)
 
@@ -50,27 +48,3 @@ def _one_message_each(program: Program) -> list[Operation]:
                 peers.add(chunk.rank)
         operations.append(operation._replace(sources=tuple(sources)))
     return operations
-
-
-def _rounds(operations: list[Operation], share_connections: bool) -> list[int]:
-    """The first round in which each operation may run, given those before it in the list."""
-    readable: dict[tuple[int, Place], int] = defaultdict(int)
-    writable: dict[tuple[int, Place], int] = defaultdict(int)
-    free: dict[Connection, int] = defaultdict(int)
-    rounds = []
-    for sources, target, channel in operations:
-        read = [(chunk.rank, chunk.place) for chunk in sources]
-        written = (target.rank, target.place)
-        used = [
-            (chunk.rank, target.rank, channel)
-            for chunk in sources
-            if chunk.rank != target.rank and not share_connections
-        ]
-        turn = max(writable[written], *(readable[r] for r in read), *(free[c] for c in used))
-        for place in read:
-            writable[place] = max(writable[place], turn + 1)
-        readable[written] = writable[written] = turn + 1
-        for connection in used:
-            free[connection] = turn + 1
-        rounds.append(turn)
-    return rounds

@@ -23,3 +23,10 @@ class Place(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.buffer.name.lower()}[{self.position}]"
+
+
+def name_range(first: object, chunks: int) -> str:
+    """An operand of a step that moves several adjacent chunks."""
+    if chunks == 1 or not isinstance(first, Place):
+        return str(first)
+    return f"{first.buffer.name.lower()}[{first.position}:{first.position + chunks}]"

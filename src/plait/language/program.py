@@ -8,8 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from plait.language.collectives import Collective
-from plait.language.places import SCRATCH, Buffer, Place
+from plait.language.places import SCRATCH, Buffer, Place, name_range
 from plait.topology import Topology
+
+ANY = -1  # A channel or a lane that the compiler may choose.
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,15 +36,24 @@ class Chunk:
 
 
 class Operation(NamedTuple):
-    """A copy if it has one source, else a reduction of the sources from left to right."""
+    """A copy if it has one source, else a reduction of the sources from left to right.
+
+    The fields with defaults, and a channel of `ANY`, are for MSCCLang's programs.
+    """
 
     sources: tuple[Chunk, ...]
     target: Chunk
     channel: int
+    chunks: int = 1  # Each operand is the first of so many.
+    send_lane: int = ANY  # Also that of an operation within a rank.
+    receive_lane: int = ANY
+    origin: str = ""
 
     def __str__(self) -> str:
-        channel = f"  on channel {self.channel}" if self.channel else ""
-        return f"{self.target} = {' + '.join(map(str, self.sources))}{channel}"
+        operands = (self.target, *self.sources)
+        target, *sources = (f"{c.rank}:{name_range(c.place, self.chunks)}" for c in operands)
+        channel = f"  on channel {self.channel}" if self.channel > 0 else ""
+        return f"{target} = {' + '.join(sources)}{channel}"
 
 
 class Program:

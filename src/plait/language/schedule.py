@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
 from plait.language.collectives import Collective
-from plait.language.places import Place
+from plait.language.places import SCRATCH, Place, name_range
 
 # Messages that a connection is sure to hold. Every transport has at least this much room, so a
 # schedule that finishes with it finishes anywhere.
 CAPACITY = 2
+
+# An MSCCL connection has this many slots. A message takes four under Simple, and else one.
+_SLOTS = 8
 
 Connection = tuple[int, int, int]  # sender, receiver, channel
 
@@ -67,10 +70,12 @@ class Step:
     sources: tuple[Source, ...]
     targets: tuple[Target, ...]
     after: tuple[tuple[int, int], ...] = ()  # (lane, step) on the same rank
+    chunks: int = 1  # Each place is the first of so many, which travel as one message.
+    origin: str = field(default="", compare=False)  # The file and line that it comes from.
 
     def __str__(self) -> str:
-        sources = " + ".join(map(str, self.sources))
-        targets = ", ".join(map(str, self.targets))
+        sources = " + ".join([name_range(source, self.chunks) for source in self.sources])
+        targets = ", ".join([name_range(target, self.chunks) for target in self.targets])
         if self.action is Action.LEND and self.targets:
             reply = "".join(f", reply in {place}" for place in self.targets[1:])
             text = f"lend {sources} -> {self.targets[0]}{reply}"
@@ -94,6 +99,18 @@ class Step:
 Lane = tuple[Step, ...]
 
 
+def scratch_chunks(lanes: tuple[Lane, ...]) -> int:
+    """How long a rank's scratch must be."""
+    ends = [
+        operand.position + step.chunks
+        for lane in lanes
+        for step in lane
+        for operand in step.sources + step.targets
+        if isinstance(operand, Place) and operand.buffer is SCRATCH
+    ]
+    return max(ends, default=0)
+
+
 class Site(NamedTuple):
     """Where a step stands in a schedule."""
 
@@ -105,13 +122,36 @@ class Site(NamedTuple):
         return f"rank {self.rank}, lane {self.lane}, step {self.step}"
 
 
+class Terms(NamedTuple):
+    """The calls that an MSCCL loader may run a schedule for, and how it does.
+
+    A loader gives all chunks one length, so any place may hold any of them. In place it has one
+    array, which the steps may write by either name. Both ends of the range of sizes are inclusive.
+    """
+
+    in_place: bool
+    out_of_place: bool
+    protocol: str = "Simple"
+    min_bytes: int = 0
+    max_bytes: int | None = None
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Schedule:
-    """What every rank does in one collective. `lanes[r]` are the lanes of rank r."""
+    """What every rank does in one collective. `lanes[r]` are the lanes of rank r.
+
+    One with `terms` is written for MSCCL's loaders, and is proved on those terms. Only such a
+    schedule has steps of several chunks. The engine runs its dataflow, lowered once more.
+    """
 
     name: str
     collective: Collective
     lanes: tuple[tuple[Lane, ...], ...]
+    terms: Terms | None = None
+
+    @property
+    def capacity(self) -> int:
+        return _SLOTS if self.terms and self.terms.protocol != "Simple" else CAPACITY
 
     def steps(self) -> Iterator[tuple[Site, Step]]:
         for rank, lanes in enumerate(self.lanes):

@@ -73,8 +73,10 @@ def simulate(
                     + (link.hand if link is far and node in lasting else link.write) * length
                 )
             elif step.action is Action.MOVE or step.targets:
-                moves = step.action is Action.MOVE
-                sender = graph.sender[node, operand] if moves else graph.borrower[graph.lend[node]]
+                if step.action is Action.MOVE:
+                    sender = graph.senders[node][position]
+                else:
+                    sender = graph.borrower[graph.lend[node]]
                 start = max(start, end[sender] + link.latency + link.wire * length + switch)
                 work += link.take + link.read * length
             if link is far:

@@ -1,13 +1,12 @@
 """Answers the engine's first call of each kind with plans for every length."""
 
-import gc
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from plait.compiler import verify
 from plait.compiler.plan import Plan
+from plait.garbage import no_collection
 from plait.planner.candidates import Choice, Flat
 from plait.planner.choice import Constraints, table
 from plait.planner.tuning import Timings
@@ -40,7 +39,7 @@ class Planning:
         elif algorithm is not None:
             constraints = replace(constraints, algorithm=algorithm)
         timings = self.tuning.get(collective)
-        with _no_collection():
+        with no_collection():
             rows = table(collective, self.topology, root, constraints, timings)
             plans = [(length, best.plan(self.rank, private_lengths)) for length, best in rows]
         for (length, best), (_, plan) in zip(rows, plans, strict=True):
@@ -74,15 +73,3 @@ class Planning:
         if not logger.hasHandlers():
             logger.addHandler(logging.StreamHandler())
         logger.debug('rank %d of "%s": %s', self.rank, self.name, message)
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """Planning makes many small objects, and each full collection visits all of the program's."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

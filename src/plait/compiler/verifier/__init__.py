@@ -11,8 +11,11 @@ from weakref import WeakKeyDictionary
 
 from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.progress import find_order
-from plait.compiler.verifier.races import check_races
+from plait.compiler.verifier.races import Precedence, find_race
 from plait.compiler.verifier.values import Values, check_values
+from plait.errors import VerificationError
+from plait.garbage import no_collection
+from plait.language.cells import Cells, cells_apart, cells_in_one_array, cells_overlaid
 from plait.language.schedule import Schedule
 
 __all__ = ["Verdict", "verify"]
@@ -25,7 +28,7 @@ class Verdict:
     `same_bits`: ranks that end with the same chunk computed it in the same order.
     `rounds_once`: each result comes from a single reduction, with no partial sums.
     `in_place`: it is also right where the output overlays the input. If not, such a call first
-    copies its input.
+    copies its input. For a schedule from MSCCL's formats, whether it is written to run in place.
     `in_rank_order`: each result is ((x0 + x1) + x2) + ..., which PLAIT_REPRODUCIBLE asks for.
     """
 
@@ -36,6 +39,7 @@ class Verdict:
     _ordered_locally: bool = field(default=False, repr=False)
     _values: Values = field(default_factory=lambda: Values([], set()), repr=False)
     _order: list[int] = field(default_factory=list, repr=False)  # In which the steps can run.
+    _proved: str = field(default="right result, no race, no deadlock, inputs untouched", repr=False)
 
     def __str__(self) -> str:
         answers = {
@@ -47,7 +51,7 @@ class Verdict:
         lines = [f"  {claim}: {'yes' if holds else 'no'}" for claim, holds in answers.items()]
         if self._values.disagreement:
             lines[0] += f" ({self._values.disagreement})"
-        return "\n".join(["right result, no race, no deadlock, inputs untouched", *lines])
+        return "\n".join([self._proved, *lines])
 
 
 _verdicts: WeakKeyDictionary[Schedule, Verdict] = WeakKeyDictionary()
@@ -58,17 +62,43 @@ def verify(schedule: Schedule) -> Verdict:
     if not isinstance(schedule, Schedule):
         raise TypeError(f"expected a schedule, such as plait.compile returns, not {schedule!r}")
     if schedule not in _verdicts:
-        graph = Graph(schedule)
-        order = find_order(graph)
-        races = check_races(graph, order)
-        values = check_values(graph, order)
-        _verdicts[schedule] = Verdict(
-            same_bits=not values.disagreement,
-            rounds_once=values.rounds_once,
-            in_place=races.in_place,
-            in_rank_order=values.in_rank_order,
-            _ordered_locally=races.ordered_locally,
-            _values=values,
-            _order=order,
-        )
+        with no_collection():
+            graph = Graph(schedule)
+            _verdicts[schedule] = _prove(graph, find_order(graph))
     return _verdicts[schedule]
+
+
+def _prove(graph: Graph, order: list[int]) -> Verdict:
+    collective, terms = graph.schedule.collective, graph.schedule.terms
+    precedence = Precedence(graph, order)
+
+    def run(cells: Cells) -> Values:
+        if race := find_race(graph, order, precedence, cells, keeps_input=False):
+            raise race
+        return check_values(graph, order, cells)
+
+    runs = []
+    if not terms or terms.out_of_place:
+        runs.append(run(apart := cells_apart(collective)))
+    if not terms:
+        # Then every read of an input sees what it sees out of place, and so the values are those.
+        cells = cells_overlaid(collective)
+        in_place = cells == apart or not find_race(graph, order, precedence, cells, True)
+    elif in_place := terms.in_place:
+        try:
+            runs.append(run(cells_in_one_array(collective)))
+        except VerificationError as error:
+            error.args = (f"{error}\nThe call is in place, so input and output are one array.",)
+            raise
+    values = next((each for each in runs if each.disagreement), runs[0])
+    proved = ["right result"] * values.is_checked + ["no race", "no deadlock"]
+    return Verdict(
+        same_bits=not values.disagreement,
+        rounds_once=all(each.rounds_once for each in runs),
+        in_place=in_place,
+        in_rank_order=all(each.in_rank_order for each in runs),
+        _ordered_locally=not precedence.used_messages,
+        _values=values,
+        _order=order,
+        _proved=", ".join(proved + ["inputs untouched"] * (not terms or terms.out_of_place)),
+    )

@@ -1,15 +1,21 @@
 """Check that a schedule is well formed, and pair up its sends, receives and loans."""
 
 from collections import defaultdict, deque
+from collections.abc import Iterator
 
 from plait.errors import VerificationError
-from plait.language.collectives import Collective
-from plait.language.places import INPUT, SCRATCH, Place
+from plait.language.collectives import COLLECTIVES, Collective
+from plait.language.places import INPUT, OUTPUT, SCRATCH, Place, name_range
 from plait.language.schedule import Action, Back, Connection, Schedule, Site, Step, Wire
+from plait.language.tabulated import Tabulated
+
+_MOST_SCRATCH = 1 << 47  # Beyond it, a place would have another rank's cell.
 
 
 def _check_contract(collective: Collective) -> None:
     """A contribution is known by its rank and block, so a rank can start with a block only once."""
+    if type(collective) in (Tabulated, *COLLECTIVES.values()):
+        return
     started: set[int] = set()
     for rank in range(collective.ranks):
         blocks = collective.input_blocks(rank)
@@ -30,16 +36,16 @@ class Graph:
         self.schedule = schedule
         self.sites: list[Site] = []
         self.steps: list[Step] = []
-        for site, step in schedule.steps():
-            self.sites.append(site)
-            self.steps.append(step)
         self.local: list[list[int]] = []  # The step before in the lane, and the dependencies.
         self.sends: dict[Connection, list[int]] = defaultdict(list)
         self.receives: dict[Connection, list[int]] = defaultdict(list)
-        self.sender: dict[tuple[int, Wire], int] = {}  # By receiving step and its source.
+        # By receiving step and the position of the source in it.
+        self.senders: dict[int, dict[int, int]] = defaultdict(dict)
         self.borrower: dict[int, int] = {}  # By lend.
         self.reclaim: dict[int, int] = {}  # By lend.
         self.lend: dict[int, int] = {}  # By reclaim.
+        self._positions: dict[Connection, list[int]] = defaultdict(list)  # Beside `receives`.
+        self._has_loans = False
 
         if len(schedule.lanes) != schedule.collective.ranks:
             raise VerificationError(
@@ -47,81 +53,114 @@ class Graph:
                 f"but is a schedule of {schedule.collective}"
             )
         _check_contract(schedule.collective)
-        for node in range(len(self.steps)):
-            self._check_form(node)
-            self._check_operands(node)
-        self._tie_locally()
-        self._tie_loans()
+        for rank in range(len(schedule.lanes)):
+            self._add_rank(rank)
+        if self._has_loans:
+            self._tie_loans()
         self._tie_messages()
 
     def error(
-        self, fault: str, node: int, problem: str, chunk: Place | None = None
+        self, fault: str, node: int, problem: str, chunk: Place | None = None, example: str = ""
     ) -> VerificationError:
         site, step = self.sites[node], self.steps[node]
         if chunk is None:
             chunk = next((o for o in (*step.sources, *step.targets) if isinstance(o, Place)), None)
         return VerificationError(
-            f"{self.schedule.name} is wrong at {site}: {problem}\n  {self.describe(node)}",
+            f"{step.origin and step.origin + ': '}{self.schedule.name} is wrong at {site}: "
+            f"{problem}\n  {self.describe(node)}{example and chr(10) + example}",
             fault,
             *site,
             None if chunk is None else str(chunk),
         )
 
     def describe(self, node: int) -> str:
-        return f"{self.sites[node]}: {self.steps[node]}"
+        step = self.steps[node]
+        return f"{self.sites[node]}: {step}" + (step.origin and f"  [{step.origin}]")
 
     def has_reply(self, node: int) -> bool:
         return self.steps[node].action is Action.LEND and len(self.steps[node].targets) == 2
 
-    def _check_form(self, node: int) -> None:
-        step = self.steps[node]
-        sources: list[type] = [type(source) for source in step.sources]
-        targets = [type(target) for target in step.targets]
-        if step.action is Action.LEND:
-            fits = sources == [Place] and targets in ([Wire], [Wire, Place])
-        elif step.action is Action.RECLAIM:
-            fits = sources == [Wire] and targets in ([], [Place])
+    def messages(self) -> Iterator[tuple[int, int]]:
+        """Each as the step that sends it and the one that receives it."""
+        for connection, sends in self.sends.items():
+            yield from zip(sends, self.receives[connection], strict=True)
+
+    def _add_rank(self, rank: int) -> None:
+        lanes, first = self.schedule.lanes[rank], len(self.steps)
+        starts = []
+        for number, lane in enumerate(lanes):
+            starts.append(len(self.steps))
+            self.steps += lane
+            self.sites += [Site(rank, number, index) for index in range(len(lane))]
+        collective, terms = self.schedule.collective, self.schedule.terms
+        # A loader gives every rank buffers like the root's.
+        like = collective.root if terms and collective.has_root else rank
+        sizes = collective.chunks(like, INPUT), collective.chunks(like, OUTPUT), _MOST_SCRATCH
+        for node in range(first, len(self.steps)):
+            step = self.steps[node]
+            self._check_form(node, step)
+            self._add_operands(node, step, rank, sizes)
+            before = [node - 1] if self.sites[node].step else []
+            for number, index in step.after:
+                if not (0 <= number < len(lanes) and 0 <= index < len(lanes[number])):
+                    problem = f"it waits for step {number}.{index}, which does not exist"
+                    raise self.error("malformed", node, problem)
+                before.append(starts[number] + index)
+            self.local.append(before)
+
+    def _check_form(self, node: int, step: Step) -> None:
+        if step.chunks != 1 and (step.chunks < 1 or not self.schedule.terms):
+            raise self.error("malformed", node, f"a step cannot move {step.chunks} chunks here")
+        sources, targets = step.sources, step.targets
+        if step.action is Action.MOVE:
+            fits = bool(sources) == bool(targets)
         else:
-            fits = bool(sources) == bool(targets) and Back not in sources
+            self._has_loans = True
+            kinds: list[type] = [type(operand) for operand in (*sources, *targets)]
+            lends = step.action is Action.LEND
+            usual = [Place, Wire] if lends else [Wire]
+            fits = len(sources) == 1 and kinds in (usual, [*usual, Place])
+            fits &= not self.schedule.terms
         if not fits:
             raise self.error("malformed", node, "the step has the wrong kinds of operand")
-        wires = [source for source in step.sources if isinstance(source, Wire)]
-        if len(set(wires)) < len(wires) or len(set(step.targets)) < len(step.targets):
+        # An operand's kind is quicker to compare than the operand.
+        if len(targets) > 2 or (len(targets) == 2 and type(targets[0]) is type(targets[1])):
+            fits = len(set(targets)) == len(targets)
+        if len(sources) > 2 or (len(sources) == 2 and type(sources[0]) is type(sources[1])):
+            wires = [source for source in sources if isinstance(source, Wire)]
+            fits &= len(set(wires)) == len(wires)
+        if not fits:
             raise self.error("malformed", node, "the step names a connection or a target twice")
-        for target in step.targets:
-            if isinstance(target, Back) and Wire(target.peer, target.channel) not in wires:
-                raise self.error("malformed", node, "it writes back to a loan it does not read")
 
-    def _check_operands(self, node: int) -> None:
-        step, rank = self.steps[node], self.sites[node].rank
-        collective = self.schedule.collective
-        for operand in (*step.sources, *step.targets):
+    def _add_operands(self, node: int, step: Step, rank: int, sizes: tuple[int, ...]) -> None:
+        terms, sources = self.schedule.terms, len(step.sources)
+        for position, operand in enumerate(step.sources + step.targets):
             if isinstance(operand, Place):
-                buffer, position = operand
-                if position < 0 or (
-                    buffer is not SCRATCH and position >= collective.chunks(rank, buffer)
-                ):
-                    raise self.error("malformed", node, f"the rank has no {operand}", operand)
-            elif not 0 <= operand.peer < collective.ranks or operand.peer == rank:
-                raise self.error("malformed", node, f"rank {operand.peer} is not a peer")
-            elif operand.channel < 0:
-                raise self.error("malformed", node, f"there is no channel {operand.channel}")
-        for target in step.targets:
-            if isinstance(target, Place) and target.buffer is INPUT:
-                problem = f"it overwrites {target}, which is the caller's. Use OUTPUT or SCRATCH"
-                raise self.error("input", node, problem, target)
-
-    def _tie_locally(self) -> None:
-        nodes = {site: node for node, site in enumerate(self.sites)}
-        for node, (site, step) in enumerate(zip(self.sites, self.steps, strict=True)):
-            before = [node - 1] if site.step else []
-            for lane, index in step.after:
-                other = nodes.get(Site(site.rank, lane, index))
-                if other is None:
-                    problem = f"it waits for step {lane}.{index}, which does not exist"
-                    raise self.error("malformed", node, problem)
-                before.append(other)
-            self.local.append(before)
+                buffer, first = operand
+                if first < 0 or first + step.chunks > sizes[buffer]:
+                    problem = f"the rank has no {name_range(operand, step.chunks)}"
+                    if buffer is not SCRATCH:
+                        problem += f": that buffer has {sizes[buffer]} chunks"
+                    raise self.error("malformed", node, problem, operand)
+                if buffer is INPUT and position >= sources and (not terms or terms.out_of_place):
+                    remedy = " in a call that is out of place" if terms else ". Use OUTPUT or SCRATCH"
+                    problem = f"it overwrites {operand}, which is the caller's{remedy}"
+                    raise self.error("input", node, problem, operand)
+                continue
+            peer, channel = operand.peer, operand.channel
+            if not 0 <= peer < len(self.schedule.lanes) or peer == rank:
+                raise self.error("malformed", node, f"rank {peer} is not a peer")
+            if channel < 0:
+                raise self.error("malformed", node, f"there is no channel {channel}")
+            if isinstance(operand, Back):
+                self._has_loans = True
+                if position < sources or Wire(peer, channel) not in step.sources:
+                    raise self.error("malformed", node, "it writes back to a loan it does not read")
+            elif position >= sources:
+                self.sends[rank, peer, channel].append(node)
+            elif step.action is Action.MOVE:
+                self.receives[peer, rank, channel].append(node)
+                self._positions[peer, rank, channel].append(position)
 
     def _tie_loans(self) -> None:
         open_loans: dict[tuple[int, int, object], deque[int]] = defaultdict(deque)
@@ -141,17 +180,13 @@ class Graph:
                 raise self.error("malformed", loans[0], "the loan is never reclaimed")
 
     def _tie_messages(self) -> None:
-        for node, (site, step) in enumerate(zip(self.sites, self.steps, strict=True)):
-            if step.action is Action.RECLAIM:
-                continue
-            for wire in step.sources:
-                if isinstance(wire, Wire):
-                    self._join(self.receives[wire.peer, site.rank, wire.channel], node, wire)
-            for target in step.targets:
-                if isinstance(target, Wire):
-                    self._join(self.sends[site.rank, target.peer, target.channel], node, target)
-
-        for connection in sorted({*self.sends, *self.receives}):
+        connections = sorted({*self.sends, *self.receives})
+        for connection in connections:
+            source, receiver, channel = connection
+            self._check_owner(self.sends[connection], receiver, channel)
+            self._check_owner(self.receives[connection], source, channel)
+        steps = self.steps
+        for connection in connections:
             source, receiver, channel = connection
             sends, receives = self.sends[connection], self.receives[connection]
             if len(receives) > len(sends):
@@ -160,19 +195,25 @@ class Graph:
             if len(sends) > len(receives):
                 problem = f"rank {receiver} never receives this message"
                 raise self.error("malformed", sends[len(receives)], problem)
-            for send, receive in zip(sends, receives, strict=True):
-                self.sender[receive, Wire(source, channel)] = send
-                if self.steps[send].action is Action.LEND:
+            for send, receive, at in zip(sends, receives, self._positions[connection], strict=True):
+                self.senders[receive][at] = send
+                if steps[send].chunks != steps[receive].chunks:
+                    problem = f"it expects another number of chunks than\n  {self.describe(send)}"
+                    raise self.error("malformed", receive, problem)
+                if not self._has_loans:
+                    continue
+                if steps[send].action is Action.LEND:
                     self.borrower[send] = receive
-                if self.has_reply(send) != (Back(source, channel) in self.steps[receive].targets):
+                if self.has_reply(send) != (Back(source, channel) in steps[receive].targets):
                     problem = f"it disagrees about a reply with {self.describe(send)}"
                     raise self.error("malformed", receive, problem)
 
-    def _join(self, users: list[int], node: int, wire: Wire) -> None:
-        if users and self.sites[users[0]].lane != self.sites[node].lane:
+    def _check_owner(self, users: list[int], peer: int, channel: int) -> None:
+        """They are in the order of their lanes."""
+        if users and (lane := self.sites[users[0]].lane) != self.sites[users[-1]].lane:
+            node = next(user for user in users if self.sites[user].lane != lane)
             problem = (
-                f"lane {self.sites[users[0]].lane} uses the same connection with {wire}, "
-                "so their messages may swap"
+                f"lane {lane} uses the same connection with {Wire(peer, channel)}, "
+                f"so their messages may swap\n  {self.describe(users[0])}"
             )
             raise self.error("race", node, problem)
-        users.append(node)

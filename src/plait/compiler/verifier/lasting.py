@@ -24,7 +24,7 @@ def _find(
     graph: Graph, order: list[int], precedence: Precedence, aliases: list[dict[Place, Place]]
 ) -> dict[int, Place]:
     receivers: dict[int, list[int]] = defaultdict(list)
-    for (receive, _), send in graph.sender.items():
+    for send, receive in graph.messages():
         receivers[send].append(receive)
 
     lasting = {}

@@ -2,7 +2,6 @@
 
 from plait.compiler.verifier.graph import Graph
 from plait.errors import VerificationError
-from plait.language.schedule import CAPACITY
 
 
 def find_order(graph: Graph) -> list[int]:
@@ -11,16 +10,17 @@ def find_order(graph: Graph) -> list[int]:
     What a step waits for never depends on timing, so if one order finishes, all do.
     """
     waits = [list(before) for before in graph.local]
-    for (receive, _), send in graph.sender.items():
+    for send, receive in graph.messages():
         waits[receive].append(send)
     for lend, reclaim in graph.reclaim.items():
         waits[reclaim].append(graph.borrower[lend])
     for connection, sends in graph.sends.items():
-        for k in range(CAPACITY, len(sends)):
-            earlier = sends[k - CAPACITY]
-            waits[sends[k]].append(graph.receives[connection][k - CAPACITY])
-            if graph.has_reply(earlier):  # The reply lies in the same room until it is taken.
-                waits[sends[k]].append(graph.reclaim[earlier])
+        later = sends[graph.schedule.capacity :]
+        for send, earlier, receive in zip(later, sends, graph.receives[connection], strict=False):
+            waits[send].append(receive)
+            # A reply lies in the same room until it is taken.
+            if earlier in graph.reclaim and graph.has_reply(earlier):
+                waits[send].append(graph.reclaim[earlier])
 
     missing = [len(before) for before in waits]
     followers: list[list[int]] = [[] for _ in waits]
@@ -48,5 +48,6 @@ def _deadlock(graph: Graph, waits: list[list[int]], missing: list[int]) -> Verif
     lines = [f"\n  {graph.describe(member)}, waits for" for member in cycle[:8]]
     if len(cycle) > 8:
         lines.append(f"\n  {len(cycle) - 8} more steps, the last of which waits for")
-    problem = f"deadlock, with room for {CAPACITY} messages on a connection{''.join(lines)}"
+    room = graph.schedule.capacity
+    problem = f"deadlock, with room for {room} messages on a connection{''.join(lines)}"
     return graph.error("deadlock", node, problem)

@@ -1,17 +1,13 @@
 """Prove that any two steps that conflict on a chunk always run in the same order."""
 
 from collections import defaultdict
-from typing import NamedTuple
+from functools import cached_property
 
 from plait.compiler.verifier.graph import Graph
 from plait.errors import VerificationError
-from plait.language.places import INPUT, OUTPUT, Place
+from plait.language.cells import Cells
+from plait.language.places import INPUT, Place
 from plait.language.schedule import Action
-
-
-class Races(NamedTuple):
-    in_place: bool
-    ordered_locally: bool  # No conflict is kept in order by messages alone.
 
 
 class Precedence:
@@ -23,19 +19,30 @@ class Precedence:
 
     def __init__(self, graph: Graph, order: list[int]) -> None:
         self._graph = graph
-        self._position = [0] * len(order)
-        for position, node in enumerate(order):
-            self._position[node] = position
-        self._remote: dict[int, list[int]] = defaultdict(list)
-        for (receive, _), send in graph.sender.items():
-            self._remote[receive].append(send)
+        self._order = order
+        self.used_messages = False  # Some conflict is kept in order by messages alone.
+
+    @cached_property
+    def _position(self) -> list[int]:
+        positions = [0] * len(self._order)
+        for position, node in enumerate(self._order):
+            positions[node] = position
+        return positions
+
+    @cached_property
+    def _remote(self) -> dict[int, list[int]]:
+        graph = self._graph
+        remote = {receive: list(sends.values()) for receive, sends in graph.senders.items()}
         for lend, reclaim in graph.reclaim.items():
             if graph.has_reply(lend):
-                self._remote[reclaim].append(graph.borrower[lend])
-        self.used_messages = False
+                remote[reclaim] = [graph.borrower[lend]]
+        return remote
 
     def holds(self, first: int, second: int) -> bool:
-        if self._reaches(first, second, {}):
+        one, other = self._graph.sites[first], self._graph.sites[second]
+        if one.lane == other.lane and one.rank == other.rank:
+            return first <= second
+        if first in self._graph.local[second] or self._reaches(first, second, {}):
             return True
         found = self._reaches(first, second, self._remote)
         self.used_messages |= found
@@ -46,7 +53,7 @@ class Precedence:
         lane = sites[first][:2]
         seen = {second}
         queue = [second]
-        # Breadth first, since the tie is nearly always direct; and never back past `first`.
+        # Breadth first, since the tie is nearly always short; and never back past `first`.
         for node in queue:
             if position[node] < position[first]:
                 continue
@@ -59,46 +66,53 @@ class Precedence:
         return False
 
 
-def check_races(graph: Graph, order: list[int]) -> Races:
-    collective = graph.schedule.collective
-    precedence = Precedence(graph, order)
-    if race := _find_race(graph, order, precedence, [{} for _ in range(collective.ranks)]):
-        raise race
-    aliases = [collective.aliases(rank) for rank in range(collective.ranks)]
-    in_place = not any(aliases) or not _find_race(graph, order, precedence, aliases)
-    return Races(in_place, not precedence.used_messages)
-
-
-def _find_race(
-    graph: Graph, order: list[int], precedence: Precedence, aliases: list[dict[Place, Place]]
+def find_race(
+    graph: Graph, order: list[int], precedence: Precedence, cells: Cells, keeps_input: bool
 ) -> VerificationError | None:
-    writer: dict[tuple[int, Place], int] = {}
-    readers: dict[tuple[int, Place], list[int]] = defaultdict(list)
+    """With `keeps_input`, it is also a race to read an input chunk whose cell has been written."""
+    writer: dict[int, int] = {}
+    readers: dict[int, list[int]] = defaultdict(list)
+
+    def race(rivals: list[int], node: int, verb: str, place: Place) -> VerificationError | None:
+        for rival in rivals:
+            # A loan uses its chunks from the lend until the reclaim.
+            if rival != node and not precedence.holds(graph.reclaim.get(rival, rival), node):
+                problem = f"it {verb} {place} in a race with\n  {graph.describe(rival)}"
+                example = "Nothing makes one wait for the other, so either may come first."
+                return graph.error("race", node, problem, place, example)
+        return None
+
     for node in order:
-        step, rank = graph.steps[node], graph.sites[node].rank
+        step, bases = graph.steps[node], cells[graph.sites[node].rank]
         if step.action is Action.RECLAIM:
             continue
-        same = aliases[rank]
-        reads = [source for source in step.sources if isinstance(source, Place)]
-        writes = [target for target in step.targets if isinstance(target, Place)]
-        if step.action is Action.MOVE and len(step.sources) == len(reads) == 1:
-            writes = [place for place in writes if place != same.get(reads[0])]  # Onto itself.
-
-        for place, writing in (*((p, False) for p in reads), *((p, True) for p in writes)):
-            chunk = (rank, same.get(place, place))
-            rivals = readers.pop(chunk, []) if writing else []
-            if chunk in writer:
-                if place.buffer is INPUT and chunk[1].buffer is OUTPUT:
-                    return graph.error("race", node, f"in place, {place} is gone by now", place)
-                rivals.append(writer[chunk])
-            for rival in rivals:
-                # A loan uses its chunks from the lend until the reclaim.
-                if rival != node and not precedence.holds(graph.reclaim.get(rival, rival), node):
-                    verb = "writes" if writing else "reads"
-                    problem = f"it {verb} {place} in a race with\n  {graph.describe(rival)}"
-                    return graph.error("race", node, problem, place)
-            if writing:
-                writer[chunk] = node
-            else:
-                readers[chunk].append(node)
+        chunks, read = step.chunks, []
+        for place in step.sources:
+            if not isinstance(place, Place):
+                continue
+            read.append(first := bases[place.buffer] + place.position)
+            for cell in range(first, first + chunks):
+                if cell in writer:
+                    one = Place(place.buffer, place.position + cell - first) if chunks > 1 else place
+                    if keeps_input and place.buffer is INPUT:
+                        return graph.error("race", node, f"in place, {one} is gone by now", one)
+                    if error := race([writer[cell]], node, "reads", one):
+                        return error
+                readers[cell].append(node)
+        for target in step.targets:
+            if not isinstance(target, Place):
+                continue
+            first = bases[target.buffer] + target.position
+            if len(step.sources) == 1 and read == [first] and step.action is Action.MOVE:
+                continue  # A copy onto itself.
+            if chunks > 1 and any(0 < abs(other - first) < chunks for other in read):
+                return graph.error("race", node, "what it reads and writes partly overlap", target)
+            for cell in range(first, first + chunks):
+                rivals = readers.pop(cell, [])
+                if cell in writer:
+                    rivals.append(writer[cell])
+                one = Place(target.buffer, target.position + cell - first) if chunks > 1 else target
+                if rivals and (error := race(rivals, node, "writes", one)):
+                    return error
+                writer[cell] = node
     return None

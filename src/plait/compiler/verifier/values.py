@@ -1,29 +1,17 @@
 """Run a race-free schedule on symbols, and compare what each rank ends with to the contract."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import islice, product, starmap
 
+from plait.compiler.verifier.expressions import Expression, Expressions, Piece
 from plait.compiler.verifier.graph import Graph
 from plait.errors import VerificationError, name_ranks
+from plait.language.cells import Cells
 from plait.language.places import INPUT, OUTPUT, SCRATCH, Place
 from plait.language.schedule import Action
-
-
-class Piece(NamedTuple):
-    """One part of one block. Only chunks of one piece are sure to have the same length."""
-
-    block: int
-    part: int
-
-
-class _Value(NamedTuple):
-    """An expression over the inputs. Equal expressions are one object, and have the same bits."""
-
-    piece: Piece
-    ranks: int  # The contributors, as a mask.
-    twice: int  # Those counted more than once.
-    depth: int  # Reductions on the longest way from an input.
-    in_rank_order: bool = True  # It is ((a + b) + c) + ..., of inputs of rising ranks.
+from plait.language.tabulated import Tabulated
 
 
 @dataclass
@@ -34,13 +22,18 @@ class Values:
     in_rank_order: bool = True
     reduces: bool = False
     disagreement: str = ""
+    is_checked: bool = True  # There is a contract to compare with.
+    gaps: set[int] = field(default_factory=set)  # Ranks with output that nothing writes.
 
 
-def check_values(graph: Graph, order: list[int]) -> Values:
-    run = _Run(graph)
+def check_values(graph: Graph, order: list[int], cells: Cells) -> Values:
+    run = _Run(graph, order, cells)
     for node in order:
         run.step(node)
-    run.check_outputs()
+    if isinstance(collective := graph.schedule.collective, Tabulated):
+        run.check_table(collective)
+    else:
+        run.check_contract()
     return run.values
 
 
@@ -49,125 +42,186 @@ def _ranks(mask: int) -> str:
 
 
 class _Run:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._collective = graph.schedule.collective
-        self._table: list[_Value] = []
-        self._numbers: dict[tuple[object, ...], int] = {}
-        self._wanted: dict[int, int] = {}
-        self._memory: dict[tuple[int, Place], int] = {}
-        self._last_writer: dict[tuple[int, Place], int] = {}
-        self._results: dict[int, int] = {}
+    def __init__(self, graph: Graph, order: list[int], cells: Cells) -> None:
+        self._graph, self._order, self._cells = graph, order, cells
+        self._collective = collective = graph.schedule.collective
+        self._is_ragged = graph.schedule.terms is None  # Chunks may differ in length.
+        self._table = Expressions()
+        self._memory: dict[int, int] = {}  # By cell.
+        self._last_writer: dict[int, int] = {}
+        self._results: list[list[int]] = [[]] * len(graph.steps)  # One for each chunk of a step.
+        self._blocks = cache(collective.blocks)
+        self._wanted = cache(lambda block: sum(1 << r for r in collective.contributors(block)))
         self.values = Values([None] * len(graph.steps), set())
 
     def step(self, node: int) -> None:
-        graph = self._graph
+        graph, memory = self._graph, self._memory
         step, rank = graph.steps[node], graph.sites[node].rank
         if not step.sources:
             return
-        if step.action is Action.RECLAIM:
-            lend = graph.lend[node]
-            result = self._results[graph.borrower[lend] if step.targets else lend]
-        else:
-            operands = [
-                self._read(node, rank, source)
-                if isinstance(source, Place)
-                else self._results[graph.sender[node, source]]
-                for source in step.sources
-            ]
-            result = operands[0] if len(operands) == 1 else self._reduce(node, operands)
+        bases = self._cells[rank]
+        operands = []
+        for position, source in enumerate(step.sources):
+            if isinstance(source, Place):
+                first = bases[source.buffer] + source.position
+                if step.chunks == 1 and first in memory:
+                    operands.append([memory[first]])
+                else:
+                    operands.append([self._read(node, rank, source, k) for k in range(step.chunks)])
+            elif step.action is Action.RECLAIM:
+                lend = graph.lend[node]
+                operands.append(self._results[graph.borrower[lend] if step.targets else lend])
+            else:
+                operands.append(self._results[graph.senders[node][position]])
+        result = operands[0]
+        if len(operands) > 1:
+            result = [self._reduce(node, list(each)) for each in zip(*operands, strict=True)]
         self._results[node] = result
-        piece = self.values.pieces[node] = self._table[result].piece
+        piece = self.values.pieces[node] = self._table[result[0]].piece
         if step.action is Action.LEND:
             return
         for target in step.targets:
-            if isinstance(target, Place):
-                if target.buffer is not SCRATCH and self._piece(rank, target) != piece:
-                    problem = (
-                        f"{target} is for {self._name(self._piece(rank, target))}, "
-                        f"but gets {self._name(piece)}. Keep other data in SCRATCH"
-                    )
-                    raise graph.error("result", node, problem, target)
-                self._memory[rank, target] = result
-                self._last_writer[rank, target] = node
+            if not isinstance(target, Place):
+                continue
+            if self._is_ragged and target.buffer is not SCRATCH:
+                self._check_piece(node, rank, target, piece)
+            for cell, number in enumerate(result, bases[target.buffer] + target.position):
+                memory[cell] = number
+                self._last_writer[cell] = node
 
-    def check_outputs(self) -> None:
+    def check_contract(self) -> None:
         first_seen: dict[Piece, tuple[int, int]] = {}
+        checked: dict[int, Piece] = {}
+        parts = range(self._collective.parts)
         for rank in range(self._collective.ranks):
-            for position in range(self._collective.chunks(rank, OUTPUT)):
+            pieces = starmap(Piece, product(self._blocks(rank, OUTPUT), parts))
+            for position, piece in enumerate(pieces):
+                number = self._memory.get(self._cells[rank][OUTPUT] + position, -1)
+                if checked.get(number) == piece:  # Another rank ends with the very same.
+                    continue
                 place = Place(OUTPUT, position)
-                number = self._finished(rank, place)
-                value = self._table[number]
-                self.values.rounds_once &= value.depth <= 1
-                self.values.in_rank_order &= value.in_rank_order
-                other, other_number = first_seen.setdefault(value.piece, (rank, number))
+                number = self._finished(rank, place, piece)
+                checked[number] = piece
+                self._note(self._table[number])
+                other, other_number = first_seen.setdefault(piece, (rank, number))
                 if number != other_number and not self.values.disagreement:
                     self.values.disagreement = (
                         f"ranks {other} and {rank} reduce {place} in different orders"
                     )
 
-    def _finished(self, rank: int, place: Place) -> int:
-        number = self._memory.get((rank, place))
-        if number is None:
-            name = self._graph.schedule.name
-            message = (
-                f"{name} is wrong at rank {rank}: no step writes {place}, one of the "
-                f"{self._collective.chunks(rank, OUTPUT)} that @algorithm(chunks=) makes"
-            )
-            raise VerificationError(message, "result", rank, chunk=str(place))
-        value = self._table[number]
-        lacking = self._contributors(value.piece.block) & ~value.ranks
-        if lacking or value.twice:
-            problem = (
-                f"{place} ends without the contribution of {_ranks(lacking)}"
-                if lacking
-                else f"{place} counts the contribution of {_ranks(value.twice)} more than once"
-            )
-            raise self._graph.error("result", self._last_writer[rank, place], problem, place)
-        return number
+    def check_table(self, table: Tabulated) -> None:
+        self.values.is_checked = bool(table.results)
+        self.values.completes.clear()  # Nothing says what an average would divide by.
+        for rank, (_, outputs) in enumerate(table.sizes):
+            for position in range(outputs):
+                place = Place(OUTPUT, position)
+                number, wanted = self._content(rank, place), table.results.get((rank, position), ())
+                if number is None:
+                    self.values.gaps.add(rank)
+                else:
+                    self._note(self._table[number])
+                found = () if number is None else self._table.inputs(number)
+                if wanted and tuple(sorted(islice(found, len(wanted) + 1))) != wanted:
+                    raise self._wrong(rank, place, f"{place} is not what the program computes")
 
-    def _read(self, node: int, rank: int, place: Place) -> int:
-        if place.buffer is INPUT:
-            return self._intern((rank, place), _Value(self._piece(rank, place), 1 << rank, 0, 0))
-        if (rank, place) not in self._memory:
+    def _note(self, result: Expression) -> None:
+        self.values.rounds_once &= result.depth <= 1
+        self.values.in_rank_order &= result.in_rank_order
+
+    def _finished(self, rank: int, place: Place, piece: Piece) -> int:
+        number = self._content(rank, place)
+        if number is None:
+            problem = f"no step writes {place}, which is for {self._name(piece)}"
+            if self._is_ragged:
+                chunks = self._collective.chunks(rank, OUTPUT)
+                problem += f". It is one of the {chunks} that @algorithm(chunks=) makes"
+            raise self._wrong(rank, place, problem)
+        value = self._table[number]
+        if value.piece != piece:
+            problem = f"{place} is for {self._name(piece)}, but ends as {self._name(value.piece)}"
+            raise self._wrong(rank, place, problem)
+        lacking = self._wanted(piece.block) & ~value.ranks
+        if not lacking and not value.twice:
+            return number
+        problem = (
+            f"{place} ends without the contribution of {_ranks(lacking)}"
+            if lacking
+            else f"{place} counts the contribution of {_ranks(value.twice)} more than once"
+        )
+        raise self._wrong(rank, place, problem, self._example(rank, place, value, lacking))
+
+    def _example(self, rank: int, place: Place, value: Expression, lacking: int) -> str:
+        """Numbers that show the fault, and the step where it arises."""
+        bit = (mask := lacking or value.twice) & -mask
+        giver = bit.bit_length() - 1
+        position = self._blocks(giver, INPUT).index(value.piece.block) * self._collective.parts
+        text = (
+            f"If rank {giver}'s {Place(INPUT, position + value.piece.part)} holds 1 and all else 0, "
+            f"rank {rank}'s {place} ends as {'0, not 1' if lacking else 'more than 1'}."
+        )
+        history = self._history(value.piece)
+        if not lacking:
+            node = next(node for node, each in history if each.twice & bit)
+            return f"{text} It is first counted twice in\n  {self._graph.describe(node)}"
+        if carriers := [node for node, each in history if each.ranks & bit]:
+            return f"{text} That 1 is last seen in\n  {self._graph.describe(carriers[-1])}"
+        return f"{text} No step reads that 1."
+
+    def _history(self, piece: Piece) -> Iterator[tuple[int, Expression]]:
+        for node in self._order:
+            for number in self._results[node]:
+                if self._table[number].piece == piece:
+                    yield node, self._table[number]
+
+    def _wrong(self, rank: int, place: Place, problem: str, example: str = "") -> VerificationError:
+        node = self._last_writer.get(self._cells[rank][OUTPUT] + place.position)
+        if node is not None:
+            return self._graph.error("result", node, problem, place, example)
+        message = f"{self._graph.schedule.name} is wrong at rank {rank}: {problem}\n{example}"
+        return VerificationError(message.rstrip(), "result", rank, chunk=str(place))
+
+    def _content(self, rank: int, place: Place) -> int | None:
+        bases = self._cells[rank]
+        cell = bases[place.buffer] + place.position
+        if cell not in self._memory:
+            position = cell - bases[INPUT]
+            if not 0 <= position < len(self._blocks(rank, INPUT)) * self._collective.parts:
+                return None
+            piece = self._piece(rank, Place(INPUT, position))
+            self._memory[cell] = self._table.add_input(rank, position, piece)
+        return self._memory[cell]
+
+    def _read(self, node: int, rank: int, first: Place, offset: int) -> int:
+        place = Place(first.buffer, first.position + offset) if offset else first
+        if (number := self._content(rank, place)) is None:
             problem = f"it reads {place} before anything is written there"
             raise self._graph.error("unwritten", node, problem, place)
-        return self._memory[rank, place]
-
-    def _reduce(self, node: int, operands: list[int]) -> int:
-        piece = self._table[operands[0]].piece
-        ranks = twice = depth = 0
-        in_rank_order = True
-        for value in map(self._table.__getitem__, operands):
-            if value.piece != piece:
-                problem = f"it reduces {self._name(piece)} with {self._name(value.piece)}"
-                raise self._graph.error("result", node, problem)
-            # Only the first operand may be a partial sum. An input's mask is one bit.
-            in_rank_order &= (
-                value.depth == 0 and value.ranks > ranks if ranks else value.in_rank_order
-            )
-            twice |= value.twice | (ranks & value.ranks)
-            ranks |= value.ranks
-            depth = max(depth, value.depth + 1)
-        self.values.reduces = True
-        if ranks == self._contributors(piece.block):
-            self.values.completes.add(node)
-        return self._intern(tuple(operands), _Value(piece, ranks, twice, depth, in_rank_order))
-
-    def _intern(self, key: tuple[object, ...], value: _Value) -> int:
-        number = self._numbers.setdefault(key, len(self._table))
-        if number == len(self._table):
-            self._table.append(value)
         return number
 
-    def _contributors(self, block: int) -> int:
-        if block not in self._wanted:
-            self._wanted[block] = sum(1 << rank for rank in self._collective.contributors(block))
-        return self._wanted[block]
+    def _reduce(self, node: int, operands: list[int]) -> int:
+        table = self._table
+        piece = table[operands[0]].piece
+        for operand in operands:
+            if table[operand].piece != piece:
+                problem = f"it reduces {self._name(piece)} with {self._name(table[operand].piece)}"
+                raise self._graph.error("result", node, problem)
+        self.values.reduces = True
+        number = table.add_sum(operands)
+        if table[number].ranks == self._wanted(piece.block):
+            self.values.completes.add(node)
+        return number
+
+    def _check_piece(self, node: int, rank: int, target: Place, piece: Piece) -> None:
+        if self._piece(rank, target) != piece:
+            problem = (
+                f"{target} is for {self._name(self._piece(rank, target))}, "
+                f"but gets {self._name(piece)}. Keep other data in SCRATCH"
+            )
+            raise self._graph.error("result", node, problem, target)
 
     def _piece(self, rank: int, place: Place) -> Piece:
         position, part = divmod(place.position, self._collective.parts)
-        return Piece(self._collective.blocks(rank, place.buffer)[position], part)
+        return Piece(self._blocks(rank, place.buffer)[position], part)
 
     def _name(self, piece: Piece) -> str:
         """A piece as the author knows it: by the input chunk that it starts as."""

@@ -1,0 +1,91 @@
+"""Lowering for MSCCL's loaders, which take less than the engine does.
+
+A lane has one channel, and at most one peer to receive from and one to send to. A step has at most
+two sources, and there are no loans. In return, a step may move several adjacent chunks.
+"""
+
+from typing import NamedTuple
+
+from plait.compiler.loaders.instances import Instances
+from plait.compiler.loaders.pairs import copy_inputs_first, in_pairs
+from plait.compiler.loaders.steps import Lowering
+from plait.compiler.loaders.unfusion import unfuse
+from plait.compiler.loaders.wiring import choose_channels, least_spread, place_lanes
+from plait.compiler.verifier import verify
+from plait.errors import VerificationError
+from plait.garbage import no_collection
+from plait.language.cells import cells_apart, cells_in_one_array
+from plait.language.program import Operation, Program
+from plait.language.schedule import Schedule, Terms
+
+__all__ = ["Options", "Room", "lower_for_loaders", "unfuse"]
+
+
+class Room(NamedTuple):
+    """What the lowering stays within where the program lets it."""
+
+    steps: int  # In a lane.
+    channels: int
+    peers: int  # That a rank sends to, or receives from, on one channel.
+    chunks: int  # In a step.
+    fused_steps: bool
+
+
+class Options(NamedTuple):
+    terms: Terms
+    room: Room | None = None
+    instances: int = 1
+    interleaved: bool = True
+    fuses: bool = True
+    one_array: bool = False  # The program itself takes input and output for one array.
+    keeps_channels: bool = False  # Only an operation on channel `ANY` may be given another.
+
+
+def lower_for_loaders(program: Program, options: Options) -> Schedule:
+    """A verified schedule. A wrong program raises VerificationError."""
+    with no_collection():
+        instances = Instances(program, options.instances, options.interleaved)
+        longest = options.room.chunks if options.room else None
+        operations = instances.cut(in_pairs(program), longest)
+        try:
+            schedule = _lower(program, operations, options)
+            verify(schedule)  # Before it is copied, so that an error names the author's chunks.
+        except VerificationError:
+            if options.one_array or not options.terms.in_place:
+                raise
+            # The program may be right, and only read its input too late for one array.
+            apart = options.terms._replace(in_place=False, out_of_place=True)
+            verify(_lower(program, operations, options._replace(terms=apart)))
+            operations = instances.cut(copy_inputs_first(operations), longest)
+            schedule = _lower(program, operations, options)
+        schedule = instances.copy(schedule)
+        verify(schedule)
+        return schedule
+
+
+def _lower(program: Program, operations: list[Operation], options: Options) -> Schedule:
+    collective, terms, room = program.collective, options.terms, options.room
+    cells = (cells_in_one_array if options.one_array else cells_apart)(collective)
+    overlaid = cells_in_one_array(collective) if terms.in_place else cells
+    fuses = options.fuses and (not room or room.fused_steps)
+    spread, most = 1, 1
+    if room:
+        named = 1 + max((operation.channel for operation in operations), default=0)
+        most = max(room.channels // options.instances // max(named, 1), 1)
+        spread = min(least_spread(operations, room.steps // (1 if fuses else 2), room.peers), most)
+    while True:
+        placed = choose_channels(operations, cells, spread, options.keeps_channels)
+        placed, owners = place_lanes(program.name, placed)
+        lowering = Lowering(cells, overlaid, owners, fuses, terms.out_of_place)
+        schedule = Schedule(program.name, collective, lowering.run(program, placed), terms)
+        if room and not room.fused_steps:
+            schedule = unfuse(schedule)
+        if not room or spread == most or _longest_lane(schedule) <= room.steps:
+            return schedule
+        spread = min(2 * spread, most)
+
+
+def _longest_lane(schedule: Schedule) -> int:
+    """A step with several dependencies is written as that many."""
+    lanes = (lane for own in schedule.lanes for lane in own)
+    return max((sum([len(step.after) or 1 for step in lane]) for lane in lanes), default=0)

@@ -1,0 +1,61 @@
+"""Symbolic values. Equal expressions have one number, and the same bits."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from plait.language.tabulated import Spot
+
+
+class Piece(NamedTuple):
+    """One part of one block. Only chunks of one piece are sure to have the same length."""
+
+    block: int
+    part: int
+
+
+class Expression(NamedTuple):
+    piece: Piece
+    operands: tuple[int, ...]  # For an input chunk, its rank and position.
+    ranks: int  # The contributors, as a mask.
+    twice: int = 0  # Those counted more than once.
+    depth: int = 0  # Reductions on the longest way from an input.
+    in_rank_order: bool = True  # It is ((a + b) + c) + ..., of inputs of rising ranks.
+
+
+class Expressions(list[Expression]):
+    def __init__(self) -> None:
+        self._sums: dict[tuple[int, ...], int] = {}
+
+    def add_input(self, rank: int, position: int, piece: Piece) -> int:
+        """Once for each chunk."""
+        self.append(Expression(piece, (rank, position), 1 << rank))
+        return len(self) - 1
+
+    def add_sum(self, operands: list[int]) -> int:
+        # Every operator commutes exactly, since the kernels have one NaN and order their zeros.
+        # So the first two operands are put in an order of their own: the partial sum first.
+        first, second = self[operands[0]], self[operands[1]]
+        if (-second.depth, second.ranks, operands[1]) < (-first.depth, first.ranks, operands[0]):
+            operands[0], operands[1], first = operands[1], operands[0], second
+        key = tuple(operands)
+        number = self._sums.setdefault(key, len(self))
+        if number < len(self):
+            return number
+        piece, _, ranks, twice, depth, in_rank_order = first
+        for operand in operands[1:]:
+            value = self[operand]
+            in_rank_order &= value.depth == 0 and value.ranks > ranks  # An input's mask is one bit.
+            twice |= value.twice | (ranks & value.ranks)
+            ranks |= value.ranks
+            depth = max(depth, value.depth)
+        self.append(Expression(piece, key, ranks, twice, depth + 1, in_rank_order))
+        return number
+
+    def inputs(self, number: int) -> Iterator[Spot]:
+        pending = [number]
+        while pending:
+            value = self[pending.pop()]
+            if value.depth:
+                pending += value.operands
+            else:
+                yield value.operands[0], value.operands[1]

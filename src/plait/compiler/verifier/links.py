@@ -1,0 +1,24 @@
+"""Prove that a schedule sends only over links that a topology has."""
+
+from plait.compiler.verifier.graph import Graph
+from plait.errors import VerificationError
+from plait.language.schedule import Schedule
+from plait.topology import Topology
+
+
+def check_links(schedule: Schedule, topology: Topology) -> None:
+    if topology.ranks != schedule.collective.ranks:
+        raise VerificationError(
+            f"{schedule.name} is a schedule of {schedule.collective}, "
+            f"but {topology} has {topology.ranks} ranks",
+            "link",
+        )
+    if topology.links is None:
+        return
+    graph = Graph(schedule)
+    for (sender, receiver, _), sends in graph.sends.items():
+        ways = [(sender, receiver), (receiver, sender)][: 1 + any(map(graph.has_reply, sends))]
+        for start, end in ways:
+            if not topology.has_link(start, end):
+                problem = f"{topology} has no link from rank {start} to rank {end}"
+                raise graph.error("link", sends[0], problem)
