@@ -28,7 +28,7 @@ ON_MESHES = [case[:2] for case in CASES if case[1].startswith("mesh")]
 
 def hops(program):
     travelled = defaultdict(int)
-    for sources, target, _ in program.operations:
+    for sources, target, *_ in program.operations:
         travelled[target] = max(travelled[c] + (c.rank != target.rank) for c in sources)
     return max(travelled.values())
 

@@ -15,7 +15,6 @@ pytestmark = pytest.mark.slow
 
 MESSAGE = "Plait was installed without its engine"
 FOREIGN = {"PYTHONPATH": str(Path(__file__).with_name("foreign"))}
-AWAITS_LAZY_FCNTL = pytest.mark.xfail(strict=True, reason="the planner imports fcntl")
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +43,7 @@ def output(done):
         ("--help", "explain"),
         ("--version", "plait 0."),
         ("run --help", "numa"),
-        pytest.param("explain all_reduce --ranks 4 --bytes 1M", "Proved", marks=AWAITS_LAZY_FCNTL),
+        ("explain all_reduce --ranks 4 --bytes 1M", "Proved"),
     ],
 )
 def test_commands_that_need_no_engine(laptop, command, expected):
@@ -55,8 +54,8 @@ def test_commands_that_need_no_engine(laptop, command, expected):
     "command",
     [
         "run -n 2 sum.py",
-        pytest.param("bench all_reduce", marks=AWAITS_LAZY_FCNTL),
-        pytest.param("bench all_reduce --ranks 2", marks=AWAITS_LAZY_FCNTL),
+        "bench all_reduce",
+        "bench all_reduce --ranks 2",
         "tune --ranks 2",
         "topo",
         "status",
@@ -86,7 +85,6 @@ assert verify(compile(two_shot, 4)).same_bits
     output(laptop("python", "-c", source))
 
 
-@AWAITS_LAZY_FCNTL
 def test_every_name_and_every_module_from_the_planner_down_can_be_imported(laptop):
     source = """
 import importlib, pkgutil, plait

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import plait
-from plait.cli.exits import FAULT_FOUND, fail, reported_errors
+from plait.cli.exits import FAULT_FOUND, fail, needs_engine, reported_errors
 from plait.cli.ranks import run_on_local_ranks
 from plait.cli.sizes import parse_size
 
@@ -64,6 +64,7 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
     """Time a collective over a range of sizes, and check its results."""
+    needs_engine()
     from plait.bench import Sweep
 
     with reported_errors():

@@ -5,11 +5,10 @@ from typing import NoReturn
 
 import typer
 
-from plait.cli.exits import exit_on_signals, fail, needs_engine
+from plait.cli.exits import exit_on_signals, fail
 
 
 def run_on_local_ranks(arguments: list[str], ranks: int) -> NoReturn:
-    needs_engine()
     from plait.runtime.launcher import launch
     from plait.runtime.settings import read_settings
 

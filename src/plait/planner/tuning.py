@@ -1,6 +1,5 @@
 """Measured times, which the planner prefers to its model, and the file that keeps them."""
 
-import fcntl
 import json
 import math
 import os
@@ -159,6 +158,8 @@ def update_table(path: Path, layout: Mapping[str, object], new: Mapping[str, Tim
 
 def _lock(folder: int) -> None:
     """So that two jobs that finish together both keep their entries. Not every file system can."""
+    import fcntl  # Windows has none, and the planner must load there.
+
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
     except OSError:

@@ -1,7 +1,6 @@
 """This process's network interfaces, their addresses and their speeds."""
 
 import ctypes
-import fcntl
 import ipaddress
 import os
 import socket
@@ -116,6 +115,8 @@ def _addresses() -> Iterator[tuple[str, _Address]]:
 
 def _speed(name: str) -> float | None:
     """From the driver, because /sys/class/net may belong to another network namespace."""
+    import fcntl  # Windows has none, and `plait explain` imports this module.
+
     command = ctypes.create_string_buffer(_ETHTOOL_CMD.pack(_ETHTOOL_GSET, 0, 0))
     request = _IFREQ.pack(os.fsencode(name), ctypes.addressof(command))
     try:
