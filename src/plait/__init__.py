@@ -10,6 +10,7 @@ from plait.errors import MismatchError, PeerLostError, PlaitError, StallError, V
 if TYPE_CHECKING:
     from plait import algorithms, topology
     from plait.compiler import Verdict, compile, stages, verify
+    from plait.formats import Report, check, load, to_xml
     from plait.language import (
         INPUT,
         OUTPUT,
@@ -53,6 +54,7 @@ __all__ = [
     "Program",
     "Reduce",
     "ReduceScatter",
+    "Report",
     "Scatter",
     "Schedule",
     "StallError",
@@ -61,11 +63,14 @@ __all__ = [
     "Work",
     "algorithm",
     "algorithms",
+    "check",
     "compile",
     "explain",
     "init",
+    "load",
     "stages",
     "status",
+    "to_xml",
     "topology",
     "verify",
 ]
@@ -77,6 +82,10 @@ _HOMES = {
     "compile": "compiler",
     "stages": "compiler",
     "verify": "compiler",
+    "Report": "formats",
+    "check": "formats",
+    "load": "formats",
+    "to_xml": "formats",
     "explain": "planner",
     "Communicator": "runtime.communicator",
     "Work": "runtime.communicator",

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ from plait import algorithms
 from plait.bench.dtypes import DTYPES, OPERATORS, find_dtype, operators_of
 from plait.bench.subjects import SUBJECTS, SendRecv, Subject
 from plait.compiler import compile, verify
+from plait.formats import name_or_schedule
+from plait.language import Schedule
+from plait.planner.choice import check_fit
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,10 @@ class Case:
 
 @dataclass(frozen=True)
 class Sweep:
-    """`dtype`, `op` and `root` may each be "all". `checks` is how many calls of a case to check."""
+    """`dtype`, `op` and `root` may each be "all". `checks` is how many calls of a case to check.
+
+    `algorithm` is a built-in one's name or the path of a schedule file.
+    """
 
     collective: str
     min_bytes: int = 8
@@ -60,7 +67,13 @@ class Sweep:
         if self.algorithm is not None:
             if self.collective == SendRecv.name:
                 raise ValueError("sendrecv has no algorithms to choose from")
-            algorithms.get(self.collective, self.algorithm)
+            if isinstance(self.forced, str):
+                algorithms.get(self.collective, self.algorithm)
+
+    @cached_property
+    def forced(self) -> str | Schedule | None:
+        """What the calls get as `algorithm=`."""
+        return None if self.algorithm is None else name_or_schedule(self.algorithm)
 
     @property
     def subject(self) -> Subject:
@@ -73,6 +86,8 @@ class Sweep:
         blocks = ranks if self.subject.block_per_rank else 1
         cases = []
         for (dtype, op), root in itertools.product(self._elements(ranks), self._roots(ranks)):
+            if isinstance(self.forced, Schedule):
+                check_fit(self.forced, self.collective, ranks, root or 0)
             unit = blocks * dtype.itemsize
             # A size too small for one element in each block would measure an empty call.
             counts = dict.fromkeys(size and max(size // unit, 1) for size in self._sizes())
@@ -104,10 +119,10 @@ class Sweep:
         return [*pairs]
 
     def _makes_partial_sums(self, ranks: int) -> bool:
-        if self.algorithm is None:
-            return False
-        schedule = compile(algorithms.get(self.collective, self.algorithm), ranks)
-        return not verify(schedule).rounds_once
+        schedule = self.forced
+        if isinstance(schedule, str):
+            schedule = compile(algorithms.get(self.collective, schedule), ranks)
+        return schedule is not None and not verify(schedule).rounds_once
 
     def _roots(self, ranks: int) -> list[int | None]:
         if not self.subject.contract.has_root:

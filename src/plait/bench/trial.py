@@ -70,7 +70,7 @@ class Trial:
 
     def _bind(self, comm: "Communicator", sweep: Sweep) -> Callable[[], object]:
         """The call, spelled out: `partial` or `**options` would add 0.1 us to one of 0.2 us."""
-        method, algorithm = getattr(comm, sweep.collective), sweep.algorithm
+        method, algorithm = getattr(comm, sweep.collective), sweep.forced
         x, out, op, root = self._input, self._output, self._case.op, self._case.root
         match sweep.collective:
             case "all_reduce" if self._overlay:

@@ -9,6 +9,8 @@ from typing import Annotated
 import typer
 
 from plait.cli.bench import bench
+from plait.cli.check import check
+from plait.cli.compile import CompileCommand, compile
 from plait.cli.explain import explain
 from plait.cli.run import run
 from plait.cli.status import status
@@ -23,6 +25,8 @@ app = typer.Typer(
 )
 # Options end at SCRIPT: the rest belongs to it, even `--help`.
 app.command(context_settings={"allow_interspersed_args": False})(run)
+app.command(cls=CompileCommand)(compile)
+app.command()(check)
 app.command()(bench)
 app.command()(explain)
 app.command()(status)

@@ -54,7 +54,10 @@ def bench(
         int, typer.Option("-c", "--check", help="Checked calls of each size; 0 for none.")
     ] = 1,
     algorithm: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Use this one, not the planner's choice.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Use this one, or this .xml file, not the planner's choice."
+        ),
     ] = None,
     shared: Annotated[bool, typer.Option("--shared", help="Use arrays from comm.empty.")] = False,
     output_file: Annotated[

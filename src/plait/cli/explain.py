@@ -45,7 +45,8 @@ def explain(
         typer.Option(metavar="G", help="Each host's link, in Gbit/s.", show_default="10"),
     ] = None,
     algorithm: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Consider only this algorithm.")
+        str | None,
+        typer.Option(metavar="NAME", help="Consider only this algorithm, or this .xml file."),
     ] = None,
     schedule: Annotated[
         bool, typer.Option("--schedule", help="Print the chosen schedule.")
@@ -55,6 +56,7 @@ def explain(
 ) -> None:
     """Show what a call would run, and the runners-up."""
     from plait.bench.dtypes import find_dtype, is_narrow
+    from plait.formats import name_or_schedule
     from plait.runtime import tuning
     from plait.runtime.settings import read_settings
 
@@ -71,7 +73,9 @@ def explain(
             root=root,
             rounds_once=is_narrow(element),
             reproducible=settings.reproducible and element.kind not in "biu",
-            algorithm=algorithm or (settings.algorithm or {}).get(collective),
+            algorithm=name_or_schedule(algorithm)
+            if algorithm
+            else (settings.algorithm or {}).get(collective),
             protocol=None if settings.protocol is None else settings.protocol.name,
             channels=settings.channels,
             _timings=tuning.accept(tuning.offer(settings, ranks), topology).get(collective),

@@ -46,7 +46,8 @@ def program_of(schedule: Schedule, channels: int | None = None) -> Program:
 
     # A message holds its data, but an operation reads the sender's place only when it runs. So a
     # place is taken again only once nothing needs what it holds.
-    spare, scratch_at = [count() for _ in ranks], {}
+    spare = [count() for _ in ranks]
+    scratch_at: dict[int | None, Chunk] = {}
     tenants: dict[Chunk, _Value] = {}
     for value in reader.values:
         for operand in value.operands:

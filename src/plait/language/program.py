@@ -49,6 +49,11 @@ class Operation(NamedTuple):
     receive_lane: int = ANY
     origin: str = ""
 
+    def on_channel(self, channel: int) -> Operation:
+        """As `_replace` would, at a third of its cost."""
+        sources, target, _, chunks, send_lane, receive_lane, origin = self
+        return Operation(sources, target, channel, chunks, send_lane, receive_lane, origin)
+
     def __str__(self) -> str:
         operands = (self.target, *self.sources)
         target, *sources = (f"{c.rank}:{name_range(c.place, self.chunks)}" for c in operands)

@@ -11,7 +11,7 @@ from plait import algorithms
 from plait.algorithms.ordered import FOLDS, RELAYS
 from plait.compiler import verify
 from plait.compiler.pipeline import lower
-from plait.compiler.plan import Protocol
+from plait.compiler.plan import CHANNEL_LIMIT, Protocol
 from plait.language import Algorithm, Schedule
 from plait.language.collectives import COLLECTIVES
 from plait.language.composition import Composer
@@ -185,8 +185,15 @@ def _seal(topology: Topology) -> Candidate | None:
 
 
 @lru_cache(maxsize=256)
-def _lowered(algorithm: Algorithm, ranks: int, root: int) -> Schedule:
+def _lowered(algorithm: Algorithm, ranks: int | Topology, root: int) -> Schedule:
     return lower(algorithm.trace(ranks, root=root))
+
+
+@lru_cache(maxsize=16)
+def _for_engine(schedule: Schedule) -> Schedule:
+    from plait.compiler.dataflow import program_of
+
+    return lower(program_of(schedule, CHANNEL_LIMIT // 2))  # Each may need another for replies.
 
 
 def _ways(
@@ -203,6 +210,8 @@ def _ways(
                     else algorithm
                 )
         return
+    if isinstance(chosen, str) and chosen.lower().endswith(".xml"):
+        raise ValueError(f"algorithm= takes a name or a schedule: pass plait.load({chosen!r})")
     if isinstance(chosen, str):
         chosen = algorithms.get(collective, chosen)
     if isinstance(chosen, Composer):
@@ -211,11 +220,11 @@ def _ways(
         yield chosen
         return
     if isinstance(chosen, Algorithm):
-        chosen = _lowered(chosen, ranks, root)
+        chosen = _lowered(chosen, topology, root)
     assert isinstance(chosen, Schedule)
-    _check_fit(chosen, collective, ranks, root)
+    check_fit(chosen, collective, ranks, root)
     verify(chosen)
-    yield chosen
+    yield _for_engine(chosen) if chosen.terms else chosen
 
 
 def _suits(algorithm: Algorithm | Composer, topology: Topology, wanted: Constraints) -> bool:
@@ -243,7 +252,7 @@ def _suits(algorithm: Algorithm | Composer, topology: Topology, wanted: Constrai
     return has_levels
 
 
-def _check_fit(schedule: Schedule, collective: str, ranks: int, root: int) -> None:
+def check_fit(schedule: Schedule, collective: str, ranks: int, root: int) -> None:
     actual = schedule.collective
     call = f"on {ranks} rank{'s' * (ranks != 1)}"
     fits = actual.ranks == ranks

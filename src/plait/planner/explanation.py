@@ -41,7 +41,7 @@ class Explanation:
     options: list[Option]
     reproducible: bool
     _chosen: Candidate = field(repr=False)
-    _own: Algorithm | Composer | None = field(repr=False)
+    _own: Algorithm | Composer | Schedule | None = field(repr=False)
 
     @property
     def schedule(self) -> Schedule:
@@ -60,7 +60,10 @@ class Explanation:
         chosen, ranks = self._chosen, self.topology.ranks
         name, _, channels = chosen.choice
         algorithm = self._own or algorithms.get(self.collective, name)
-        texts = stages(algorithm, self.topology, root=chosen.root, channels=channels)
+        if isinstance(algorithm, Schedule):
+            texts = {"given": str(algorithm)}
+        else:
+            texts = stages(algorithm, self.topology, root=chosen.root, channels=channels)
         plans = map(chosen.plan, range(ranks))
         return texts | {"recall_loans": str(self.schedule), "bind": "\n".join(map(str, plans))}
 
@@ -87,7 +90,7 @@ def explain(
     root: int = 0,
     rounds_once: bool = False,
     reproducible: bool = False,
-    algorithm: str | Algorithm | Composer | None = None,
+    algorithm: str | Algorithm | Composer | Schedule | None = None,
     protocol: str | None = None,
     channels: int | None = None,
     _timings: Timings | None = None,
@@ -126,5 +129,5 @@ def explain(
         for each, measured in ranked
         for name, protocol, count in [each.choice]
     ]
-    own = algorithm if isinstance(algorithm, Algorithm | Composer) else None
+    own = algorithm if not isinstance(algorithm, str) else None
     return Explanation(collective, nbytes, ranks, options, reproducible, best, own)

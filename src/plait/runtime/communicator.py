@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 
 from plait import _native
 from plait._native import Work
+from plait.compiler import verify
 from plait.errors import MismatchError, PeerLostError, PlaitError, StallError, name_ranks
 from plait.language import AllReduce, Reduce, ReduceScatter, Schedule
 from plait.language.collectives import COLLECTIVES
+from plait.language.tabulated import Tabulated
 from plait.planner.candidates import buffer_bytes
 from plait.runtime import (
     arrays,
@@ -129,7 +131,13 @@ class Communicator(_native.Communicator):
         """Run a schedule. One of a built-in collective behaves as that collective's method."""
         with objects.checking(self, "run"):
             if not isinstance(schedule, Schedule):
-                raise TypeError(f"expected a schedule from plait.compile, not {schedule!r}")
+                raise TypeError(f"expected a schedule from plait.compile or load, not {schedule!r}")
+            if isinstance(schedule.collective, Tabulated):
+                values = verify(schedule)._values
+                if op == "avg" and values.reduces:
+                    raise ValueError(f"{schedule.name} does not say what an average divides by")
+                if out is None and self.rank in values.gaps:
+                    raise TypeError(f"{schedule.name} writes only part of the output, so give out=")
         collective = schedule.collective
         if type(collective) not in COLLECTIVES.values():
             return self._run_custom(schedule, x, out=out, op=op, async_op=async_op)

@@ -59,7 +59,8 @@ class Planning:
         """What the settings fix."""
         settings = self.settings
         name = (settings.algorithm or {}).get(collective)
-        if private_lengths and name not in ("direct", "pairwise"):  # The others forward blocks.
+        # The other built-in ones forward blocks. A file that does is an error, like any misfit.
+        if private_lengths and isinstance(name, str) and name not in ("direct", "pairwise"):
             name = None
         return Constraints(name, settings.protocol, settings.channels, rounding, private_lengths)
 

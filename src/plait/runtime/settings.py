@@ -2,12 +2,15 @@
 
 import os
 import warnings
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from functools import cache
 from typing import Any
 
 from plait import algorithms
 from plait.compiler.plan import Protocol
+from plait.language import Schedule
 from plait.language.collectives import COLLECTIVES
 
 _PREFIX = "PLAIT_"
@@ -37,10 +40,25 @@ def _one_of(meanings: Mapping[str, object]) -> Callable[[str], object]:
     return lambda text: meanings[text.lower()]
 
 
-def _algorithms(text: str) -> dict[str, str]:
-    chosen: dict[str, str] = {}
-    for entry in text.lower().split(","):
-        collective, _, name = (part.strip() for part in entry.rpartition("="))
+class _FileError(ValueError):
+    """Its message says more than the list of good values would."""
+
+
+def _algorithms(text: str) -> dict[str, str | Schedule]:
+    chosen: dict[str, str | Schedule] = {}
+    for entry in text.split(","):
+        collective, _, name = (part.strip() for part in entry.partition("="))
+        collective = collective.lower()
+        if collective not in COLLECTIVES:
+            collective, name = "", entry.strip()
+        if name.lower().endswith(".xml"):
+            schedule = _schedule(name)
+            if schedule.collective.name not in ([collective] if collective else COLLECTIVES):
+                wanted = collective or "a built-in collective"
+                raise _FileError(f"{name} is a schedule of {schedule.collective}, not of {wanted}")
+            chosen[schedule.collective.name] = schedule
+            continue
+        name = name.lower()
         having = [c for c in COLLECTIVES if collective in ("", c) and name in algorithms.names(c)]
         if not having:
             raise ValueError
@@ -48,9 +66,35 @@ def _algorithms(text: str) -> dict[str, str]:
     return chosen
 
 
+def _schedule(path: str) -> Schedule:
+    try:
+        return _load(os.path.abspath(path), os.stat(path).st_mtime_ns)
+    except OSError as error:
+        raise _FileError(f"{path}: {error.strerror}") from None
+    except ValueError as error:
+        raise _FileError(error) from None
+
+
+@cache
+def _load(path: str, version: int) -> Schedule:
+    """Once for all of a process's communicators, which then share the plans too."""
+    from plait.formats import load
+
+    return load(path)
+
+
+def _algorithm_text(algorithm: str | Schedule) -> str:
+    """Ranks may have one schedule under different paths, or different ones under the same."""
+    if isinstance(algorithm, str):
+        return algorithm
+    return f"{algorithm.name} (checksum {zlib.crc32(str(algorithm).encode()):08x})"
+
+
 def _algorithm_values() -> str:
     families = "; ".join(f"{c}: {', '.join(algorithms.names(c))}" for c in COLLECTIVES)
-    return f"a name, or collective=name, or several with commas between ({families})"
+    return (
+        f"a name or an .xml file, or collective=either, or several with commas between ({families})"
+    )
 
 
 def _setting(
@@ -85,11 +129,12 @@ class Settings:
         "How long a rank on another host may leave heartbeats unanswered before it counts as lost, "
         "and any rank before `shrink` may drop it. The default is 8.",
     )
-    algorithm: Mapping[str, str] | None = _setting(
+    algorithm: Mapping[str, str | Schedule] | None = _setting(
         None,
         _algorithms,
         _algorithm_values(),
         "Forces an algorithm. A bare name applies to every collective that has it. "
+        "A call that [a file](xml.md#running) does not fit is an error. "
         "A call's `algorithm=` overrides it.",
         agreed=True,
     )
@@ -181,7 +226,7 @@ class Settings:
                 if isinstance(value, bool):
                     value = int(value)
                 elif isinstance(value, Mapping):
-                    value = ",".join(f"{key}={name}" for key, name in sorted(value.items()))
+                    value = ",".join(f"{c}={_algorithm_text(value[c])}" for c in sorted(value))
                 shown[_PREFIX + setting.name.upper()] = str(getattr(value, "name", value))
         return shown
 
@@ -195,6 +240,8 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
             facts = known[name].metadata
             try:
                 values[known[name].name] = facts["parse"](text.strip())
+            except _FileError as error:
+                raise ValueError(f"{name} names a file that cannot be used. {error}") from None
             except (ValueError, KeyError):
                 raise ValueError(f"{name} is {text!r}, but must be {facts['values']}") from None
         elif name not in known and name.startswith(_PREFIX):

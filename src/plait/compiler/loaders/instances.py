@@ -58,7 +58,9 @@ class Instances:
                     Chunk(c.program, c.rank, Place(c.place.buffer, c.place.position + done))
                     for c in operands
                 )
-                pieces.append(Operation(tuple(sources), target, operation[2], length, *operation[4:]))
+                pieces.append(
+                    Operation(tuple(sources), target, operation[2], length, *operation[4:])
+                )
                 done += length
         return pieces
 

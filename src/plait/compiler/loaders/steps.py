@@ -70,7 +70,7 @@ class Lowering:
 
     def run(self, program: Program, operations: list[Operation]) -> tuple[tuple[Lane, ...], ...]:
         if any(operation.channel == ANY for operation in operations):
-            operations = [op if op.channel >= 0 else Operation(*op[:2], 0, *op[3:]) for op in operations]
+            operations = [op if op.channel >= 0 else op.on_channel(0) for op in operations]
         for turn, batch in enumerate(find_rounds(operations, self._cells, self._overlaid)):
             connections = [self._send(operation, 2 * turn) for operation in batch]
             for operation, connection in zip(batch, connections, strict=True):
@@ -177,9 +177,9 @@ class Lowering:
             # A lane need not wait again for what one of its earlier steps has waited for.
             after = {}
             for other in earlier:
-                if other.lane is not lane and other.lane:
-                    if other.index > lane.awaited.get(other.lane, -1):
-                        after[other.lane] = lane.awaited[other.lane] = other.index
+                theirs = other.lane
+                if theirs and theirs is not lane and other.index > lane.awaited.get(theirs, -1):
+                    after[theirs] = lane.awaited[theirs] = other.index
             if after:
                 draft.after = tuple(after.items())
         return sorted(lanes, key=lambda lane: (lane.named == ANY, lane.named))
@@ -216,7 +216,7 @@ def _freeze(lanes: list[_Lane]) -> tuple[Lane, ...]:
             sources += (draft.incoming.to_sender,)
         if draft.outgoing:
             targets += (draft.outgoing.to_receiver,)
-        after = draft.after and tuple(sorted((lane.number, index) for lane, index in draft.after))
+        after = tuple(sorted([(lane.number, k) for lane, k in draft.after])) if draft.after else ()
         operation = draft.operation
         return Step(Action.MOVE, sources, targets, after, operation.chunks, operation.origin)
 

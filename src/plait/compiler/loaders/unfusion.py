@@ -7,7 +7,16 @@ no later than before, so no deadlock is added.
 from dataclasses import replace
 
 from plait.language.places import SCRATCH, Place
-from plait.language.schedule import Action, Lane, Schedule, Source, Step, Target, Wire, scratch_chunks
+from plait.language.schedule import (
+    Action,
+    Lane,
+    Schedule,
+    Source,
+    Step,
+    Target,
+    Wire,
+    scratch_chunks,
+)
 
 
 def unfuse(schedule: Schedule) -> Schedule:
@@ -32,7 +41,9 @@ def _unfuse_rank(lanes: tuple[Lane, ...]) -> tuple[Lane, ...]:
             last[number, index] = number, len(steps) - 1
         spare += max((s.chunks for s in lane if _is_fused(s) and len(s.sources) > 1), default=0)
     return tuple(
-        tuple(replace(s, after=tuple(map(last.__getitem__, s.after))) if s.after else s for s in lane)
+        tuple(
+            replace(s, after=tuple(map(last.__getitem__, s.after))) if s.after else s for s in lane
+        )
         for lane in split
     )
 

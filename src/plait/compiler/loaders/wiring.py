@@ -16,9 +16,13 @@ def least_spread(operations: list[Operation], steps: int, peers: int) -> int:
     messages = Counter([(op.sources[-1].rank, op.target.rank) for op in operations])
     pairs = [pair for pair in messages if pair[0] != pair[1]]
     busiest = max((messages[pair] for pair in pairs), default=0)
-    widest = max((n for ranks in zip(*pairs, strict=True) for n in Counter(ranks).values()), default=1)
+    widest = max(
+        (n for ranks in zip(*pairs, strict=True) for n in Counter(ranks).values()), default=1
+    )
     # Flows do not divide evenly, and a second attempt would double the time.
-    return max(1 if busiest < steps else math.ceil(1.25 * busiest / steps), math.ceil(widest / peers))
+    return max(
+        1 if busiest < steps else math.ceil(1.25 * busiest / steps), math.ceil(widest / peers)
+    )
 
 
 def choose_channels(
@@ -53,7 +57,7 @@ def choose_channels(
         loads[choice].update(pairs)
         for number in flow:
             old = operations[number]
-            chosen[number] = Operation(*old[:2], max(old.channel, 0) + named * choice, *old[3:])
+            chosen[number] = old.on_channel(max(old.channel, 0) + named * choice)
     return chosen
 
 
@@ -87,11 +91,13 @@ def place_lanes(name: str, operations: list[Operation]) -> tuple[list[Operation]
         channel = next((operations[n].channel for n in group if operations[n].channel >= 0), 0)
         if all(operations[n].channel < 0 for n in group):
             wanted = {(lane[0], peer, sends) for n in group for lane, peer, sends in named[n]}
-            while any((rank, peer, channel, sends) in claims.owners for rank, peer, sends in wanted):
+            while any(
+                (rank, peer, channel, sends) in claims.owners for rank, peer, sends in wanted
+            ):
                 channel += 1
         for number in group:
             if operations[number].channel < 0:
-                placed[number] = operations[number]._replace(channel=channel)
+                placed[number] = operations[number].on_channel(channel)
             for lane, peer, sends in named[number]:
                 claims.add(lane, peer, sends, placed[number])
     return placed, claims.owners

@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from os.path import basename
 
 from plait.errors import VerificationError
 from plait.language.collectives import COLLECTIVES, Collective
@@ -75,7 +76,7 @@ class Graph:
 
     def describe(self, node: int) -> str:
         step = self.steps[node]
-        return f"{self.sites[node]}: {step}" + (step.origin and f"  [{step.origin}]")
+        return f"{self.sites[node]}: {step}" + (step.origin and f"  [{basename(step.origin)}]")
 
     def has_reply(self, node: int) -> bool:
         return self.steps[node].action is Action.LEND and len(self.steps[node].targets) == 2
@@ -143,7 +144,9 @@ class Graph:
                         problem += f": that buffer has {sizes[buffer]} chunks"
                     raise self.error("malformed", node, problem, operand)
                 if buffer is INPUT and position >= sources and (not terms or terms.out_of_place):
-                    remedy = " in a call that is out of place" if terms else ". Use OUTPUT or SCRATCH"
+                    remedy = (
+                        " in a call that is out of place" if terms else ". Use OUTPUT or SCRATCH"
+                    )
                     problem = f"it overwrites {operand}, which is the caller's{remedy}"
                     raise self.error("input", node, problem, operand)
                 continue

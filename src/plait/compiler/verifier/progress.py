@@ -1,5 +1,7 @@
 """Prove that every step gets to run when connections hold no more than they promise to."""
 
+from itertools import groupby
+
 from plait.compiler.verifier.graph import Graph
 from plait.errors import VerificationError
 
@@ -45,6 +47,9 @@ def _deadlock(graph: Graph, waits: list[list[int]], missing: list[int]) -> Verif
         seen[node] = len(seen)
         node = next(other for other in waits[node] if missing[other])
     cycle = list(seen)[seen[node] :]
+    # Of a run of steps that each wait for the one before in their lane, only the ends tell anything.
+    runs = [list(run) for _, run in groupby(cycle, lambda member: graph.sites[member][:2])]
+    cycle = [member for run in runs for member in dict.fromkeys((run[0], run[-1]))]
     lines = [f"\n  {graph.describe(member)}, waits for" for member in cycle[:8]]
     if len(cycle) > 8:
         lines.append(f"\n  {len(cycle) - 8} more steps, the last of which waits for")

@@ -93,7 +93,9 @@ def find_race(
             read.append(first := bases[place.buffer] + place.position)
             for cell in range(first, first + chunks):
                 if cell in writer:
-                    one = Place(place.buffer, place.position + cell - first) if chunks > 1 else place
+                    one = (
+                        Place(place.buffer, place.position + cell - first) if chunks > 1 else place
+                    )
                     if keeps_input and place.buffer is INPUT:
                         return graph.error("race", node, f"in place, {one} is gone by now", one)
                     if error := race([writer[cell]], node, "reads", one):

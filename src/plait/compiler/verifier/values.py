@@ -155,8 +155,9 @@ class _Run:
         bit = (mask := lacking or value.twice) & -mask
         giver = bit.bit_length() - 1
         position = self._blocks(giver, INPUT).index(value.piece.block) * self._collective.parts
+        start = Place(INPUT, position + value.piece.part)
         text = (
-            f"If rank {giver}'s {Place(INPUT, position + value.piece.part)} holds 1 and all else 0, "
+            f"If rank {giver}'s {start} holds 1 and all else 0, "
             f"rank {rank}'s {place} ends as {'0, not 1' if lacking else 'more than 1'}."
         )
         history = self._history(value.piece)

@@ -1,0 +1,63 @@
+"""`plait check`: verify a schedule file."""
+
+import json
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from plait.cli.exits import FAULT_FOUND, reported_errors
+
+if TYPE_CHECKING:
+    from plait.formats import Report
+
+
+def check(
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="MSCCL-IR XML, or - for standard input.")
+    ],
+    topology: Annotated[
+        str | None,
+        typer.Option(help="Allow only its links: ring:8, line:8, mesh:4x4, torus:8x8, dgx1..."),
+    ] = None,
+    dialect: Annotated[
+        str | None,
+        typer.Option(
+            help="Warn about this loader: msccl, azure or rccl.", show_default="the file's"
+        ),
+    ] = None,
+    root: Annotated[
+        int | None, typer.Option(help="The root's rank.", show_default="the one that is right")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Prove a schedule right, or show where it is wrong and exit with 1."""
+    from plait import formats
+    from plait.topology import parse
+
+    with reported_errors():
+        shape = None if topology is None else parse(topology)
+        report = formats.check(file, topology=shape, dialect=dialect, root=root)
+        typer.echo(json.dumps(_document(report), indent=2) if as_json else str(report))
+        for warning in () if as_json else report.warnings:
+            typer.echo(f"warning: {warning}", err=True)
+    if not report.is_right:
+        raise typer.Exit(FAULT_FOUND)
+
+
+def _document(report: "Report") -> dict[str, object]:
+    if not report.schedule:
+        where = {name: getattr(report.error, name) for name in ("rank", "lane", "step", "chunk")}
+        fault = report.error and report.error.fault
+        return {"right": False, "fault": fault, **where, "message": str(report.error)}
+    collective = report.schedule.collective
+    claims = ("same_bits", "rounds_once", "in_rank_order", "in_place")
+    return {
+        "right": True,
+        "name": report.schedule.name,
+        "collective": collective.name,
+        "ranks": collective.ranks,
+        "root": collective.root if collective.has_root else None,
+        **{claim: getattr(report.verdict, claim) for claim in claims},
+        "warnings": report.warnings,
+        "refusals": report.refusals,
+    }

@@ -1,0 +1,7 @@
+"""The files that Plait shares with other tools."""
+
+from plait.formats.checking import Report, check
+from plait.formats.msccl.reading import load, name_or_schedule
+from plait.formats.msccl.writing import to_xml
+
+__all__ = ["Report", "check", "load", "name_or_schedule", "to_xml"]

@@ -1,0 +1,221 @@
+"""From a file's bytes to a document. Whatever cannot be read is a ValueError with its line."""
+
+import io
+import json
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import BinaryIO, NoReturn
+from xml.parsers import expat
+
+from plait.formats.msccl.document import (
+    BUFFERS,
+    COLLECTIVES,
+    KINDS,
+    PROTOCOLS,
+    Document,
+    Gpu,
+    Row,
+    ThreadBlock,
+)
+
+# A ring all-reduce of 1,024 ranks, the most that any loader takes, is just within all three.
+MOST_BYTES = 256 << 20
+MOST_RANKS = 4096
+MOST_CHUNKS = 1 << 23  # That all steps move together, and likewise that all ranks' buffers hold.
+
+_PATH = ("algo", "gpu", "tb", "step")
+_LETTERS = tuple(BUFFERS)
+
+# The parser starts at the root. So it never sees log lines, nor the declaration of an entity.
+_ROOT_OR_SKIPPED = re.compile(
+    r"<!--.*?(?:-->|\Z)|<!DOCTYPE[^\[>]*(?:\[.*?(?:\]\s*>|\Z))?|(<algo)(?=[\s/>])",
+    re.DOTALL | re.IGNORECASE,
+)
+
+
+class _End(Exception):
+    """The root has closed. What follows may be a log again."""
+
+
+def parse(file: BinaryIO, source: str) -> Document:
+    data = file.read(MOST_BYTES + 1)
+    if len(data) > MOST_BYTES:
+        raise ValueError(f"{source} is longer than the limit of {MOST_BYTES >> 20} MiB")
+    encoding = json.detect_encoding(data)  # Its rules are for any text that starts in ASCII.
+    text = io.TextIOWrapper(io.BytesIO(data), encoding, errors="replace").read()
+    del data
+    starts = [m.start() for m in islice(filter(lambda m: m[1], _ROOT_OR_SKIPPED.finditer(text)), 2)]
+    if not starts:
+        found = re.search(r"<([A-Za-z][\w:.-]{0,40})", text)
+        hint = f"its first element is <{found[1]}>" if found else "it has no XML elements"
+        problem = f"has no <algo> element: {hint}" if text.strip() else "is empty"
+        raise ValueError(f"{source} {problem}")
+    first_line, *second = (1 + text.count("\n", 0, start) for start in starts)
+    if second:
+        raise ValueError(
+            f"{source}:{second[0]}: a second <algo> starts here, but a file holds one schedule"
+        )
+    document = _Parser(source, first_line).run(text[starts[0] :])
+    document.oddities += _oddities(encoding, text[: starts[0]], text[starts[0] :])
+    return document
+
+
+def _oddities(encoding: str, before: str, text: str) -> Iterator[str]:
+    if encoding != "utf-8":
+        yield "a byte-order mark" if encoding == "utf-8-sig" else f"the encoding {encoding.upper()}"
+    if before := re.sub(r"<!--.*?-->", "", before, flags=re.DOTALL).strip():
+        yield "an XML declaration" if before.startswith("<?xml") else "text before <algo>"
+    if "'" in text and re.search(r"<\w+\s+\w+\s*=\s*'", text):
+        yield "single quotes"
+    if "\t" in text:
+        yield "tabs"
+
+
+class _Parser:
+    def __init__(self, source: str, first_line: int) -> None:
+        self._source, self._lines_before = source, first_line - 1
+        self._expat = expat.ParserCreate()
+        self._expat.StartElementHandler = self._open
+        self._expat.EndElementHandler = self._close
+        self._depth = self._chunks = 0
+        self._ignored = 0  # The depth within an element that means nothing to a loader.
+        self._other_case = False
+        self._element = ""
+        self._attributes: dict[str, str] = {}
+
+    def run(self, text: str) -> Document:
+        try:
+            with suppress(_End):
+                self._expat.Parse(text, True)
+        except expat.ExpatError as error:
+            cause = expat.errors.messages[error.code]
+            if cause == expat.errors.XML_ERROR_UNDEFINED_ENTITY:
+                cause = "an entity is used, and entities are never expanded"
+            elif cause in (
+                expat.errors.XML_ERROR_NO_ELEMENTS,
+                expat.errors.XML_ERROR_UNCLOSED_TOKEN,
+            ):
+                cause = "the file ends before </algo>, so it may have been cut short"
+            else:
+                cause = f"bad XML at column {error.offset + 1}: {cause}"
+            line = self._lines_before + error.lineno
+            raise ValueError(f"{self._source}:{line}: {cause}") from None
+        self._document.oddities += ["words in another letter case"] * self._other_case
+        return self._document
+
+    @property
+    def _line(self) -> int:
+        return self._lines_before + self._expat.CurrentLineNumber
+
+    def _open(self, tag: str, attributes: dict[str, str]) -> None:
+        element = self._element = tag.lower()
+        if self._ignored or element not in _PATH:
+            self._ignored += 1
+            return
+        if _PATH.index(element) != self._depth:
+            self._fail(
+                f"a <{element}> belongs directly inside a <{_PATH[_PATH.index(element) - 1]}>"
+            )
+        self._depth += 1
+        self._other_case |= tag != element
+        self._attributes = attributes
+        if element == "step":
+            self._add_row()
+        elif element == "tb":
+            id, send, recv, chan = map(self._number, ThreadBlock._fields[:4])
+            self._rows: list[Row] = []
+            block = ThreadBlock(id, send, recv, chan, self._line, self._rows)
+            self._document.gpus[-1].blocks.append(block)
+        elif element == "gpu":
+            id, inputs, outputs, scratch = map(self._number, Gpu._fields[:4])
+            self._document.gpus.append(Gpu(id, inputs, outputs, scratch, self._line, []))
+        else:
+            self._add_root()
+
+    def _close(self, tag: str) -> None:
+        if self._ignored:
+            self._ignored -= 1
+            return
+        self._depth -= 1
+        if not self._depth:
+            raise _End
+
+    def _add_root(self) -> None:
+        optional = ("nchannels", "outofplace", "minBytes", "maxBytes", "nthreads")
+        given = {name: self._number(name) for name in optional if self._find(name) is not None}
+        name = self._find("name")
+        self._document = document = Document(
+            name=name and "".join(c if c.isprintable() else "?" for c in name),
+            proto=None if self._find("proto") is None else self._word("proto", PROTOCOLS),
+            nchannels=given.get("nchannels"),
+            nchunksperloop=self._number("nchunksperloop"),
+            ngpus=self._number("ngpus"),
+            coll=self._word("coll", COLLECTIVES),
+            inplace=self._number("inplace"),
+            outofplace=given.get("outofplace"),
+            minBytes=given.get("minBytes"),
+            maxBytes=given.get("maxBytes"),
+            nthreads=given.get("nthreads"),
+            source=self._source,
+            line=self._line,
+        )
+        if document.ngpus > MOST_RANKS:
+            self._fail(f"ngpus is {document.ngpus:,}, and the limit is {MOST_RANKS:,} ranks")
+        if document.ngpus * document.nchunksperloop > MOST_CHUNKS:
+            self._fail(f"ngpus times nchunksperloop is over the limit of {MOST_CHUNKS:,} chunks")
+
+    def _add_row(self) -> None:
+        number, word = self._number, self._word
+        row = Row(
+            number("s"),
+            word("type", KINDS),
+            word("srcbuf", _LETTERS),
+            number("srcoff"),
+            word("dstbuf", _LETTERS),
+            number("dstoff"),
+            number("cnt"),
+            number("depid"),
+            number("deps"),
+            number("hasdep"),
+            self._line,
+        )
+        self._chunks += max(row.cnt, 0) * (row.type != "nop")
+        if self._chunks > MOST_CHUNKS:
+            self._fail(f"the steps so far move more than the limit of {MOST_CHUNKS:,} chunks")
+        self._rows.append(row)
+
+    def _find(self, name: str) -> str | None:
+        if name in self._attributes:
+            return self._attributes[name]
+        found = [value for key, value in self._attributes.items() if key.lower() == name.lower()]
+        self._other_case |= bool(found)
+        return found[0] if found else None
+
+    def _text(self, name: str) -> str:
+        if (text := self._find(name)) is None:
+            self._fail(f"this <{self._element}> lacks the attribute {name}")
+        return text
+
+    def _number(self, name: str) -> int:
+        text = self._text(name)
+        try:
+            if len(text) < 24:
+                return int(text)
+        except ValueError:
+            pass
+        self._fail(f"{name} must be a whole number of 64 bits, not {text[:40]!r}")
+
+    def _word(self, name: str, words: Collection[str]) -> str:
+        text = self._text(name)
+        if text in words:
+            return text
+        self._other_case = True
+        for word in words:
+            if word.lower() == text.strip().lower():
+                return word
+        self._fail(f"{name} must be one of {', '.join(words)}, not {text[:40]!r}")
+
+    def _fail(self, problem: str) -> NoReturn:
+        raise ValueError(f"{self._source}:{self._line}: {problem}")
