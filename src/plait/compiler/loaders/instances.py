@@ -6,7 +6,7 @@ from typing import TypeVar
 from plait.language.places import SCRATCH, Place
 from plait.language.program import Chunk, Operation, Program
 from plait.language.schedule import Back, Lane, Schedule, Source, Step, Target, Wire, scratch_chunks
-from plait.language.tabulated import Tabulated
+from plait.language.tabulated import Spot, Tabulated
 
 _Operand = TypeVar("_Operand", Source, Target)
 
@@ -34,7 +34,11 @@ class Instances:
         if isinstance(collective, Tabulated):
             lengths = {size for sizes in collective.sizes for size in sizes if size}
             whole = lengths.pop() if len(lengths) == 1 else 1
-            self._run = 1 if interleaved else whole
+            # Interleaving defines the result. Most collectives get the same from one long run.
+            if interleaved and self._results(collective, whole) != self._results(collective, 1):
+                self._run = 1
+            else:
+                self._run = whole
         if interleaved and len(ranges) == 1:
             length, offset = ranges.pop()
             if not offset and whole % length == 0:
@@ -65,18 +69,12 @@ class Instances:
         return pieces
 
     def copy(self, schedule: Schedule) -> Schedule:
-        copies, collective = range(self._copies), schedule.collective
+        collective = schedule.collective
         if self._copies == 1:
             return schedule
         if isinstance(collective, Tabulated):
             sizes = tuple((i * self._copies, o * self._copies) for i, o in collective.sizes)
-            results = {
-                (rank, self._position(position, copy)): tuple(
-                    (giver, self._position(given, copy)) for giver, given in inputs
-                )
-                for (rank, position), inputs in collective.results.items()
-                for copy in copies
-            }
+            results = self._results(collective, self._run)
             collective = replace(collective, sizes=sizes, results=results)
         else:
             collective = replace(collective, parts=collective.parts * self._copies)
@@ -84,9 +82,18 @@ class Instances:
         lanes = tuple(self._copy_lanes(own, channels) for own in schedule.lanes)
         return replace(schedule, collective=collective, lanes=lanes)
 
-    def _position(self, position: int, copy: int) -> int:
-        run, offset = divmod(position, self._run)
-        return (run * self._copies + copy) * self._run + offset
+    def _results(self, table: Tabulated, run: int) -> dict[Spot, tuple[Spot, ...]]:
+        return {
+            (rank, self._position(position, copy, run)): tuple(
+                (giver, self._position(given, copy, run)) for giver, given in inputs
+            )
+            for (rank, position), inputs in table.results.items()
+            for copy in range(self._copies)
+        }
+
+    def _position(self, position: int, copy: int, run: int) -> int:
+        number, offset = divmod(position, run)
+        return (number * self._copies + copy) * run + offset
 
     def _copy_lanes(self, own: tuple[Lane, ...], channels: int) -> tuple[Lane, ...]:
         scratch = scratch_chunks(own)
@@ -96,7 +103,7 @@ class Instances:
                 return type(operand)(operand.peer, channels * copy + operand.channel)
             if operand.buffer is SCRATCH:
                 return Place(SCRATCH, scratch * copy + operand.position)
-            return Place(operand.buffer, self._position(operand.position, copy))
+            return Place(operand.buffer, self._position(operand.position, copy, self._run))
 
         def copied(step: Step, copy: int) -> Step:
             return Step(

@@ -47,7 +47,7 @@ def _deadlock(graph: Graph, waits: list[list[int]], missing: list[int]) -> Verif
         seen[node] = len(seen)
         node = next(other for other in waits[node] if missing[other])
     cycle = list(seen)[seen[node] :]
-    # Of a run of steps that each wait for the one before in their lane, only the ends tell anything.
+    # Of a run of steps that each wait for the one before in their lane, only the ends are shown.
     runs = [list(run) for _, run in groupby(cycle, lambda member: graph.sites[member][:2])]
     cycle = [member for run in runs for member in dict.fromkeys((run[0], run[-1]))]
     lines = [f"\n  {graph.describe(member)}, waits for" for member in cycle[:8]]
