@@ -1,5 +1,6 @@
 """Pausing Python's collector of cycles."""
 
+import atexit
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,3 +16,9 @@ def no_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def stop_collection() -> None:
+    """For a command that compiles and ends. It also spares the collections at exit."""
+    gc.disable()
+    atexit.register(gc.freeze)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from plait.cli.exits import FAULT_FOUND, reported_errors
+from plait.garbage import stop_collection
 
 if TYPE_CHECKING:
     from plait.formats import Report
@@ -34,6 +35,7 @@ def check(
     from plait import formats
     from plait.topology import parse
 
+    stop_collection()
     with reported_errors():
         shape = None if topology is None else parse(topology)
         report = formats.check(file, topology=shape, dialect=dialect, root=root)

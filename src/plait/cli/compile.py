@@ -10,6 +10,7 @@ from typer.core import TyperCommand
 
 from plait.cli.exits import FAULT_FOUND, fail, reported_errors
 from plait.cli.sizes import parse_size
+from plait.garbage import stop_collection
 
 if TYPE_CHECKING:
     from plait.language import Program, Schedule
@@ -77,6 +78,7 @@ def compile(
     max_bytes: Annotated[str | None, _option(metavar="SIZE", help="The longest.")] = None,
 ) -> None:
     """Verify an algorithm, and print it as MSCCL-IR XML."""
+    stop_collection()
     if _is_script(source):
         common = ("source", "arguments", "dialect", "no_limits")
         if given := [n for n, v in context.params.items() if n not in common and v is not None]:
@@ -88,9 +90,8 @@ def compile(
 
     from plait.formats import load, to_xml
     from plait.formats.msccl.writing import LimitError
-    from plait.garbage import no_collection
 
-    with reported_errors(), no_collection():
+    with reported_errors():
         if is_file and (ranks is not None or topology is not None):
             fail(f"{source} states its own ranks. To check its links, use plait check --topology")
         found = (

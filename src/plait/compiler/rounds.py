@@ -17,9 +17,23 @@ def find_rounds(
     shadows = [
         own[OUTPUT] + same[INPUT] - same[OUTPUT] for own, same in zip(cells, overlaid, strict=True)
     ]
+    if cells == overlaid:
+        shadows.clear()
     # Shallow operations choose first, or a ring's second chunk would queue behind all of its first.
     by_depth = _sort(operations, cells, shadows, None)
+    if not any(map(_shares_a_connection, by_depth)):
+        return by_depth
     return _sort([each for depth in by_depth for each in depth], cells, shadows, {})
+
+
+def _shares_a_connection(operations: list[Operation]) -> bool:
+    used = [
+        (source.rank, operation.target.rank, operation.channel)
+        for operation in operations
+        for source in operation.sources
+        if source.rank != operation.target.rank
+    ]
+    return len(set(used)) < len(used)
 
 
 def _sort(
@@ -34,10 +48,10 @@ def _sort(
     rounds: list[list[Operation]] = []
     # This loop is much of a compilation's time, and so compares where it could call `max`.
     for operation in operations:
-        sources, target, channel, chunks = operation[:4]
+        sources, target, channel, chunks, _, _, _ = operation
         rank, place = target.rank, target.place
         first = cells[rank][place.buffer] + place.position
-        written = range(first, first + chunks)
+        written = range(first, first + chunks) if chunks > 1 else (first,)
         turn = 0
         for cell in written:
             if (earliest := writable.get(cell, 0)) > turn:
@@ -45,7 +59,7 @@ def _sort(
         read: list[int] = []
         for source in sources:
             first = cells[source.rank][source.place.buffer] + source.place.position
-            read += range(first, first + chunks)
+            read += range(first, first + chunks) if chunks > 1 else (first,)
             if free and (earliest := free.get((source.rank, rank, channel), 0)) > turn:
                 turn = earliest
         for cell in read:
@@ -57,10 +71,10 @@ def _sort(
                 writable[cell] = turn + 1
         for cell in written:
             readable[cell] = writable[cell] = turn + 1
-        for source in sources:
+        for source in sources if free is not None or shadows else ():
             if free is not None and source.rank != rank:
                 free[source.rank, rank, channel] = turn + 1
-            if source.place.buffer is INPUT and cells[source.rank][INPUT] != shadows[source.rank]:
+            if shadows and source.place.buffer is INPUT:
                 first = shadows[source.rank] + source.place.position
                 for cell in range(first, first + chunks):
                     writable[cell] = max(writable.get(cell, 0), turn)

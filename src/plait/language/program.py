@@ -14,7 +14,7 @@ from plait.topology import Topology
 ANY = -1  # A channel or a lane that the compiler may choose.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)  # Never changed, but a frozen one is slow to make.
 class Chunk:
     """A place on a rank. Using it reads what the program has last written there."""
 

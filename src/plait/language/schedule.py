@@ -64,7 +64,7 @@ class Action(Enum):
     RECLAIM = 2
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)  # Never changed, but a frozen one is slow to make.
 class Step:
     action: Action
     sources: tuple[Source, ...]

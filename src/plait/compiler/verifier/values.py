@@ -9,6 +9,7 @@ from plait.compiler.verifier.expressions import Expression, Expressions, Piece
 from plait.compiler.verifier.graph import Graph
 from plait.errors import VerificationError, name_ranks
 from plait.language.cells import Cells
+from plait.language.collectives import Collective
 from plait.language.places import INPUT, OUTPUT, SCRATCH, Place
 from plait.language.schedule import Action
 from plait.language.tabulated import Tabulated
@@ -41,6 +42,18 @@ def _ranks(mask: int) -> str:
     return name_ranks(rank for rank in range(mask.bit_length()) if mask >> rank & 1)
 
 
+class _Pieces(dict[int, tuple[list[Piece], ...]]):
+    """By rank, buffer and position. Ranks that have the same blocks share a list."""
+
+    def __init__(self, collective: Collective) -> None:
+        self._collective, parts = collective, range(collective.parts)
+        self._of = cache(lambda blocks: list(starmap(Piece, product(blocks, parts))))
+
+    def __missing__(self, rank: int) -> tuple[list[Piece], ...]:
+        blocks = (self._collective.blocks(rank, buffer) for buffer in (INPUT, OUTPUT))
+        return self.setdefault(rank, tuple(self._of(tuple(each)) for each in blocks))
+
+
 class _Run:
     def __init__(self, graph: Graph, order: list[int], cells: Cells) -> None:
         self._graph, self._order, self._cells = graph, order, cells
@@ -50,7 +63,7 @@ class _Run:
         self._memory: dict[int, int] = {}  # By cell.
         self._last_writer: dict[int, int] = {}
         self._results: list[list[int]] = [[]] * len(graph.steps)  # One for each chunk of a step.
-        self._blocks = cache(collective.blocks)
+        self._pieces = _Pieces(collective)
         self._wanted = cache(lambda block: sum(1 << r for r in collective.contributors(block)))
         self.values = Values([None] * len(graph.steps), set())
 
@@ -64,8 +77,9 @@ class _Run:
         for position, source in enumerate(step.sources):
             if isinstance(source, Place):
                 first = bases[source.buffer] + source.position
-                if step.chunks == 1 and first in memory:
-                    operands.append([memory[first]])
+                if step.chunks == 1:
+                    known = memory.get(first)
+                    operands.append([self._read(node, rank, source, 0) if known is None else known])
                 else:
                     operands.append([self._read(node, rank, source, k) for k in range(step.chunks)])
             elif step.action is Action.RECLAIM:
@@ -74,7 +88,9 @@ class _Run:
             else:
                 operands.append(self._results[graph.senders[node][position]])
         result = operands[0]
-        if len(operands) > 1:
+        if len(operands) == 2 and step.chunks == 1:  # As below, but by far the commonest.
+            result = [self._reduce(node, result + operands[1])]
+        elif len(operands) > 1:
             result = [self._reduce(node, list(each)) for each in zip(*operands, strict=True)]
         self._results[node] = result
         piece = self.values.pieces[node] = self._table[result[0]].piece
@@ -92,10 +108,8 @@ class _Run:
     def check_contract(self) -> None:
         first_seen: dict[Piece, tuple[int, int]] = {}
         checked: dict[int, Piece] = {}
-        parts = range(self._collective.parts)
         for rank in range(self._collective.ranks):
-            pieces = starmap(Piece, product(self._blocks(rank, OUTPUT), parts))
-            for position, piece in enumerate(pieces):
+            for position, piece in enumerate(self._pieces[rank][OUTPUT]):
                 number = self._memory.get(self._cells[rank][OUTPUT] + position, -1)
                 if checked.get(number) == piece:  # Another rank ends with the very same.
                     continue
@@ -154,8 +168,7 @@ class _Run:
         """Numbers that show the fault, and the step where it arises."""
         bit = (mask := lacking or value.twice) & -mask
         giver = bit.bit_length() - 1
-        position = self._blocks(giver, INPUT).index(value.piece.block) * self._collective.parts
-        start = Place(INPUT, position + value.piece.part)
+        start = Place(INPUT, self._pieces[giver][INPUT].index(value.piece))
         text = (
             f"If rank {giver}'s {start} holds 1 and all else 0, "
             f"rank {rank}'s {place} ends as {'0, not 1' if lacking else 'more than 1'}."
@@ -185,11 +198,10 @@ class _Run:
         bases = self._cells[rank]
         cell = bases[place.buffer] + place.position
         if cell not in self._memory:
-            position = cell - bases[INPUT]
-            if not 0 <= position < len(self._blocks(rank, INPUT)) * self._collective.parts:
+            position, pieces = cell - bases[INPUT], self._pieces[rank][INPUT]
+            if not 0 <= position < len(pieces):
                 return None
-            piece = self._piece(rank, Place(INPUT, position))
-            self._memory[cell] = self._table.add_input(rank, position, piece)
+            self._memory[cell] = self._table.add_input(rank, position, pieces[position])
         return self._memory[cell]
 
     def _read(self, node: int, rank: int, first: Place, offset: int) -> int:
@@ -213,16 +225,12 @@ class _Run:
         return number
 
     def _check_piece(self, node: int, rank: int, target: Place, piece: Piece) -> None:
-        if self._piece(rank, target) != piece:
+        if (own := self._pieces[rank][target.buffer][target.position]) != piece:
             problem = (
-                f"{target} is for {self._name(self._piece(rank, target))}, "
+                f"{target} is for {self._name(own)}, "
                 f"but gets {self._name(piece)}. Keep other data in SCRATCH"
             )
             raise self._graph.error("result", node, problem, target)
-
-    def _piece(self, rank: int, place: Place) -> Piece:
-        position, part = divmod(place.position, self._collective.parts)
-        return Piece(self._blocks(rank, place.buffer)[position], part)
 
     def _name(self, piece: Piece) -> str:
         """A piece as the author knows it: by the input chunk that it starts as."""

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
+from operator import itemgetter
 from typing import BinaryIO, NoReturn
 from xml.parsers import expat
 
@@ -27,6 +28,7 @@ MOST_CHUNKS = 1 << 23  # That all steps move together, and likewise that all ran
 
 _PATH = ("algo", "gpu", "tb", "step")
 _LETTERS = tuple(BUFFERS)
+_ROW_TEXTS = itemgetter(*Row._fields[:-1])
 
 # The parser starts at the root. So it never sees log lines, nor the declaration of an entity.
 _ROOT_OR_SKIPPED = re.compile(
@@ -168,7 +170,7 @@ class _Parser:
 
     def _add_row(self) -> None:
         number, word = self._number, self._word
-        row = Row(
+        row = self._plain_row() or Row(
             number("s"),
             word("type", KINDS),
             word("srcbuf", _LETTERS),
@@ -186,6 +188,29 @@ class _Parser:
             self._fail(f"the steps so far move more than the limit of {MOST_CHUNKS:,} chunks")
         self._rows.append(row)
 
+    def _plain_row(self) -> Row | None:
+        """The quick way, for a step as tools write it."""
+        try:
+            s, type, srcbuf, srcoff, dstbuf, *rest = _ROW_TEXTS(self._attributes)
+            if type in KINDS and srcbuf in _LETTERS and dstbuf in _LETTERS:
+                dstoff, cnt, depid, deps, hasdep = map(int, rest)
+                return Row(
+                    int(s),
+                    type,
+                    srcbuf,
+                    int(srcoff),
+                    dstbuf,
+                    dstoff,
+                    cnt,
+                    depid,
+                    deps,
+                    hasdep,
+                    self._line,
+                )
+        except (KeyError, ValueError):
+            pass
+        return None
+
     def _find(self, name: str) -> str | None:
         if name in self._attributes:
             return self._attributes[name]
@@ -201,11 +226,9 @@ class _Parser:
     def _number(self, name: str) -> int:
         text = self._text(name)
         try:
-            if len(text) < 24:
-                return int(text)
+            return int(text)
         except ValueError:
-            pass
-        self._fail(f"{name} must be a whole number of 64 bits, not {text[:40]!r}")
+            self._fail(f"{name} must be a whole number, not {text[:40]!r}")
 
     def _word(self, name: str, words: Collection[str]) -> str:
         text = self._text(name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import os
 import sys
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, NoReturn
@@ -22,13 +23,17 @@ _CALLERS: dict[Hashable, language.places.Buffer] = {Buffer.input: INPUT, Buffer.
 # Named buffers lie this far apart in the program's one scratch. Lowering closes the gaps.
 _MOST_SCRATCH = 1 << 24
 
+_FOLDER = os.path.dirname(__file__)
+_origins: dict[tuple[str, int], str] = {}
 
-def origin() -> str:
-    """The line of the author's code that is running."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("plait.msccl"):
+
+def origin(skipped: int = 0) -> str:
+    """The line of the author's code that is running, which is `skipped` frames up or further."""
+    frame = sys._getframe(skipped + 1)
+    while frame.f_code.co_filename.startswith(_FOLDER) and frame.f_back:
         frame = frame.f_back
-    return sys.intern(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+    place = frame.f_code.co_filename, frame.f_lineno
+    return _origins.get(place) or _origins.setdefault(place, "{}:{}".format(*place))
 
 
 def refuse(problem: str, fault: str = "malformed") -> NoReturn:
@@ -80,13 +85,12 @@ class Ref:
         scratch buffer.
         """
         prog = self.prog
-        if index == -1:
-            if buffer is None or buffer in _CALLERS:
-                buffer, index = buffer or self.buffer, self.index
-            else:
-                index = len(Ref(dst, buffer, 0, 1, prog)._slots)
-        # In MSCCLang, the input of an in-place all-gather is the sender's on every rank.
-        if type(index) is int and index >= 0 and not isinstance(prog.collective, ReduceScatter):
+        if index == -1 and (buffer is None or buffer in _CALLERS):
+            buffer, index = buffer or self.buffer, self.index
+        elif index == -1:
+            index = len(Ref(dst, buffer, 0, 1, prog)._slots)
+        elif _whole("index", index) >= 0 and not isinstance(prog.collective, ReduceScatter):
+            # In MSCCLang, the input of an in-place all-gather is the sender's on every rank.
             buffer, index = prog.collective.get_buffer_index(self.rank, buffer, index)
         target = Ref(dst, buffer, index, self.size, prog)
         slots, index = target._slots, target.index
@@ -154,19 +158,19 @@ class Ref:
             )
         if self._slots is target._slots and 0 < abs(self.index - target.index) < self.size:
             refuse("its source and its target partly overlap", "race")
-        if (sendtb, recvtb, ch) != (ANY, ANY, ANY):
+        if not sendtb == recvtb == ch == ANY:
             sendtb, recvtb, ch = map(_whole, ("sendtb", "recvtb", "ch"), (sendtb, recvtb, ch))
             if min(sendtb, recvtb, ch) < ANY:
                 refuse("a thread block or a channel is a number from 0, or -1 for any")
             if not prog._is_manual:
                 sendtb = recvtb = ANY
-        operation = Operation(sources, target._chunk, ch, self.size, sendtb, recvtb, origin())
+        operation = Operation(sources, target._chunk, ch, self.size, sendtb, recvtb, origin(2))
         prog._program.operations.append(operation)
 
     def _contents(self) -> list[Content]:
         if self.size == 1:
             return [self._content(0)]
-        return [self._content(offset) for offset in range(self.size)]
+        return list(map(self._content, range(self.size)))
 
     def _content(self, offset: int) -> Content:
         index = self.index + offset
