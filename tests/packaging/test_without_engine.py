@@ -44,10 +44,18 @@ def output(done):
         ("--version", "plait 0."),
         ("run --help", "numa"),
         ("explain all_reduce --ranks 4 --bytes 1M", "Proved"),
+        ("compile mesh_hierarchical --topology mesh:2x3", "</algo>"),
     ],
 )
 def test_commands_that_need_no_engine(laptop, command, expected):
     assert expected in output(laptop("plait", *command.split()))
+
+
+def test_a_script_compiles_and_its_xml_is_checked(laptop, tmp_path):
+    script = Path(__file__).parents[2] / "examples" / "algorithms" / "ring_all_reduce.py"
+    xml = output(laptop("plait", "compile", str(script), "--npus_count", "4"))
+    (tmp_path / "ring.xml").write_text(xml)
+    assert "is right" in output(laptop("plait", "check", str(tmp_path / "ring.xml")))
 
 
 @pytest.mark.parametrize(
