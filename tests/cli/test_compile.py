@@ -74,9 +74,9 @@ def test_options_before_a_script_are_plaits_and_the_rest_its_own(shell, script):
 @pytest.mark.parametrize(
     ("change", "line", "message"),
     [
-        (("Buffer.output, r)", "Buffer.output, (r + hop) % n - 1 + (r + hop == n))"), 19, "is for rank"),
+        (("Buffer.output, r)", "Buffer.output, r ^ 1)"), 19, "is overwritten in"),
         (("(r + hop) % n", "(r + 2 * hop) % n"), 19, "no link from rank 0 to rank 2"),
-        (("range(1, n)", "range(1, n - 1)"), 14, "no step writes output[1]"),
+        (("range(1, n)", "range(1, n - 1)"), 19, "no step writes output[1]"),
         (("chunk(r, Buffer.input, 0)", "chunk(r, Buffer.output, 3)"), 19, "holds nothing"),
         (("hop in", "step in"), 19, "NameError: name 'hop'"),
         (("in range(n):", "in range(n)"), 16, "SyntaxError"),

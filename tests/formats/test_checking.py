@@ -19,7 +19,7 @@ WRONG = {
         None,
         "without the contribution of rank 0",
     ),
-    "nothing added": (CLEAN.replace("rrcs", "rcs"), "result", 5, "No step reads that 1"),
+    "nothing added": (CLEAN.replace("rrcs", "rcs"), "result", 5, "never read, and is overwritten"),
     "added twice": (
         there_and_back(block(SEND, step("rrc"), **BOTH)),
         "result",

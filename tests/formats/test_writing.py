@@ -39,7 +39,7 @@ def test_each_dialect_has_its_own_words(loaded, dialect, coll, outofplace, most,
 
 @pytest.mark.parametrize("dialect", ["msccl", "azure", "rccl"])
 @pytest.mark.parametrize(
-    ("collective", "name", "ranks"), [("all_reduce", "ring", 40), ("all_to_all", "direct", 32)]
+    ("collective", "name", "ranks"), [("all_reduce", "ring", 40), ("all_to_all", "direct", 40)]
 )
 def test_channels_are_added_to_stay_within_the_limits(saved, dialect, collective, name, ranks):
     report = plait.check(saved(plait.to_xml(traced(collective, name, ranks), dialect)))
@@ -53,7 +53,7 @@ def test_many_peers_are_spread_over_channels():
 @pytest.mark.parametrize(
     ("program", "options", "limit"),
     [
-        (("all_to_all", "direct", 40), {"dialect": "rccl"}, "the limit on thread blocks is 64"),
+        (("all_to_all", "direct", 66), {"dialect": "rccl"}, "the limit on thread blocks is 64"),
         (("all_reduce", "ring", 2), {"instances": 33}, "the limit on channels is 32"),
         (("gather", "direct", 2), {}, 'it has no coll="gather"'),
     ],

@@ -25,6 +25,7 @@ class Room(NamedTuple):
     """What the lowering stays within where the program lets it."""
 
     steps: int  # In a lane.
+    lanes: int  # Of a rank.
     channels: int
     peers: int  # That a rank sends to, or receives from, on one channel.
     chunks: int  # In a step.
@@ -68,7 +69,7 @@ def _lower(program: Program, operations: list[Operation], options: Options) -> S
     cells = (cells_in_one_array if options.one_array else cells_apart)(collective)
     overlaid = cells_in_one_array(collective) if terms.in_place else cells
     fuses = options.fuses and (not room or room.fused_steps)
-    spread, most = 1, 1
+    spread, most, joins = 1, 1, False
     if room:
         named = 1 + max((operation.channel for operation in operations), default=0)
         most = max(room.channels // options.instances // max(named, 1), 1)
@@ -76,13 +77,15 @@ def _lower(program: Program, operations: list[Operation], options: Options) -> S
     while True:
         placed = choose_channels(operations, cells, spread, options.keeps_channels)
         placed, owners = place_lanes(program.name, placed)
-        lowering = Lowering(cells, overlaid, owners, fuses, terms.out_of_place)
-        schedule = Schedule(program.name, collective, lowering.run(program, placed), terms)
+        schedule = Lowering(cells, overlaid, owners, fuses, joins).run(program, placed, terms)
         if room and not room.fused_steps:
             schedule = unfuse(schedule)
-        if not room or spread == most or _longest_lane(schedule) <= room.steps:
+        if room and spread < most and _longest_lane(schedule) > room.steps:
+            spread = min(2 * spread, most)
+        elif room and not joins and max(map(len, schedule.lanes)) * options.instances > room.lanes:
+            joins = True
+        else:
             return schedule
-        spread = min(2 * spread, most)
 
 
 def _longest_lane(schedule: Schedule) -> int:

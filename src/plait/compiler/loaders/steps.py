@@ -8,6 +8,7 @@ lanes the program names.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
@@ -16,7 +17,17 @@ from plait.compiler.rounds import find_rounds
 from plait.language.cells import Cells
 from plait.language.places import OUTPUT, SCRATCH, Place
 from plait.language.program import ANY, Operation, Program
-from plait.language.schedule import CAPACITY, Action, Lane, Source, Step, Target, Wire
+from plait.language.schedule import (
+    CAPACITY,
+    Action,
+    Lane,
+    Schedule,
+    Source,
+    Step,
+    Target,
+    Terms,
+    Wire,
+)
 
 
 class _Lane:
@@ -56,19 +67,25 @@ class _Draft:
 
 
 class Lowering:
-    """The program means `cells`, and its steps must also be ordered for `overlaid`."""
+    """The program means `cells`, and its steps must also be ordered for `overlaid`.
+
+    With `joins`, both ways to a peer share a lane, which saves lanes but makes them take turns.
+    """
 
     def __init__(
-        self, cells: Cells, overlaid: Cells, owners: dict[End, int], fuses: bool, apart: bool
+        self, cells: Cells, overlaid: Cells, owners: dict[End, int], fuses: bool, joins: bool
     ) -> None:
         self._cells, self._overlaid, self._owners = cells, overlaid, owners
-        self._fuses, self._runs_apart = fuses, apart
+        self._fuses = fuses
         self._drafts: list[list[_Draft]] = [[] for _ in cells]
         self._writers: dict[int, _Draft] = {}
         self._named = cache(lambda rank, number: _Lane(number))
+        self._lane_to: Callable[[int, Wire], _Lane] = lambda rank, wire: _Lane()
+        if joins:
+            self._lane_to = cache(self._lane_to)
         self._connection = cache(self._open)
 
-    def run(self, program: Program, operations: list[Operation]) -> tuple[tuple[Lane, ...], ...]:
+    def run(self, program: Program, operations: list[Operation], terms: Terms) -> Schedule:
         if any(operation.channel == ANY for operation in operations):
             operations = [op if op.channel >= 0 else op.on_channel(0) for op in operations]
         for turn, batch in enumerate(find_rounds(operations, self._cells, self._overlaid)):
@@ -77,7 +94,8 @@ class Lowering:
                 self._store(operation, connection, 2 * turn + 1)
         for rank in program.ranks:
             self._read(rank, Place(OUTPUT, 0), program.collective.chunks(rank, OUTPUT))
-        return tuple(_freeze(self._deal(rank, drafts)) for rank, drafts in enumerate(self._drafts))
+        lanes = tuple(_freeze(self._deal(rank, terms)) for rank in program.ranks)
+        return Schedule(program.name, program.collective, lanes, terms)
 
     def _open(self, sender: int, receiver: int, channel: int) -> _Connection:
         connection = _Connection(sender, receiver, channel)
@@ -143,19 +161,19 @@ class Lowering:
             if cell in self._writers:
                 self._writers[cell].is_read = True
 
-    def _deal(self, rank: int, drafts: list[_Draft]) -> list[_Lane]:
+    def _deal(self, rank: int, terms: Terms) -> list[_Lane]:
         """Give each of a rank's steps its lane, and the steps of other lanes that it waits for."""
         bases = self._overlaid[rank]
         writer: dict[int, _Draft] = {}
         readers: dict[int, list[_Draft]] = defaultdict(list)
         lanes, local = [], _Lane()
-        for draft in drafts:
+        for draft in self._drafts[rank]:
             chunks, place = draft.operation.chunks, draft.writes
             if draft.outgoing and draft.reads and not draft.is_read:
                 place = draft.writes = None  # A partial sum that is only passed on.
             read = [bases[source.buffer] + source.position for source in draft.reads]
             written = place and bases[place.buffer] + place.position
-            if read == [written] and not draft.incoming and not self._runs_apart:
+            if read == [written] and not draft.incoming and not terms.out_of_place:
                 continue  # A copy onto itself.
             earlier = []
             for first in read:
@@ -186,10 +204,10 @@ class Lowering:
 
     def _lane_of(self, draft: _Draft) -> _Lane | None:
         if incoming := draft.incoming:
-            incoming.receiver = incoming.receiver or _Lane()
+            incoming.receiver = incoming.receiver or self._lane_to(draft.rank, incoming.to_sender)
             return incoming.receiver
         if outgoing := draft.outgoing:
-            outgoing.sender = outgoing.sender or _Lane()
+            outgoing.sender = outgoing.sender or self._lane_to(draft.rank, outgoing.to_receiver)
             return outgoing.sender
         number = draft.operation.send_lane
         return None if number == ANY else self._named(draft.rank, number)

@@ -149,37 +149,39 @@ class _Run:
             if self._is_ragged:
                 chunks = self._collective.chunks(rank, OUTPUT)
                 problem += f". It is one of the {chunks} that @algorithm(chunks=) makes"
-            raise self._wrong(rank, place, problem)
+            giver = self._collective.contributors(piece.block)[0]
+            raise self._wrong(rank, place, problem, *self._fate("That data", piece, giver, rank))
         value = self._table[number]
         if value.piece != piece:
             problem = f"{place} is for {self._name(piece)}, but ends as {self._name(value.piece)}"
             raise self._wrong(rank, place, problem)
         lacking = self._wanted(piece.block) & ~value.ranks
-        if not lacking and not value.twice:
+        if not (mask := lacking or value.twice):
             return number
-        problem = (
-            f"{place} ends without the contribution of {_ranks(lacking)}"
-            if lacking
-            else f"{place} counts the contribution of {_ranks(value.twice)} more than once"
-        )
-        raise self._wrong(rank, place, problem, self._example(rank, place, value, lacking))
 
-    def _example(self, rank: int, place: Place, value: Expression, lacking: int) -> str:
-        """Numbers that show the fault, and the step where it arises."""
-        bit = (mask := lacking or value.twice) & -mask
+        bit = mask & -mask
         giver = bit.bit_length() - 1
-        start = Place(INPUT, self._pieces[giver][INPUT].index(value.piece))
-        text = (
-            f"If rank {giver}'s {start} holds 1 and all else 0, "
-            f"rank {rank}'s {place} ends as {'0, not 1' if lacking else 'more than 1'}."
-        )
-        history = self._history(value.piece)
-        if not lacking:
-            node = next(node for node, each in history if each.twice & bit)
-            return f"{text} It is first counted twice in\n  {self._graph.describe(node)}"
-        if carriers := [node for node, each in history if each.ranks & bit]:
-            return f"{text} That 1 is last seen in\n  {self._graph.describe(carriers[-1])}"
-        return f"{text} No step reads that 1."
+        start = Place(INPUT, self._pieces[giver][INPUT].index(piece))
+        example = f"If rank {giver}'s {start} holds 1 and all else 0, rank {rank}'s {place} ends as"
+        if lacking:
+            problem = f"{place} ends without the contribution of {_ranks(mask)}"
+            fate, node = self._fate("That 1", piece, giver, rank)
+            raise self._wrong(rank, place, problem, f"{example} 0, not 1. {fate}", node)
+        problem = f"{place} counts the contribution of {_ranks(mask)} more than once"
+        node = next(node for node, each in self._history(piece) if each.twice & bit)
+        example += " more than 1. It is first counted twice in"
+        raise self._wrong(rank, place, problem, example, node)
+
+    def _fate(self, subject: str, piece: Piece, giver: int, rank: int) -> tuple[str, int]:
+        """What becomes of a contribution that `rank` lacks, and in which step, or -1."""
+        graph = self._graph
+        if nodes := [node for node, each in self._history(piece) if each.ranks >> giver & 1]:
+            near = [node for node in nodes if graph.sites[node].rank == rank]
+            return f"{subject} is last seen in", (near or nodes)[-1]
+        cell = self._cells[giver][INPUT] + self._pieces[giver][INPUT].index(piece)
+        if cell in self._last_writer:
+            return f"{subject} is never read, and is overwritten in", self._last_writer[cell]
+        return f"{subject} is never read.", -1
 
     def _history(self, piece: Piece) -> Iterator[tuple[int, Expression]]:
         for node in self._order:
@@ -187,12 +189,20 @@ class _Run:
                 if self._table[number].piece == piece:
                     yield node, self._table[number]
 
-    def _wrong(self, rank: int, place: Place, problem: str, example: str = "") -> VerificationError:
+    def _wrong(
+        self, rank: int, place: Place, problem: str, example: str = "", witness: int = -1
+    ) -> VerificationError:
+        """`example` leads up to the step `witness`, if there is one."""
+        graph, origin = self._graph, ""
+        if witness >= 0:
+            example, origin = f"{example}\n  {graph.describe(witness)}", graph.steps[witness].origin
         node = self._last_writer.get(self._cells[rank][OUTPUT] + place.position)
         if node is not None:
-            return self._graph.error("result", node, problem, place, example)
-        message = f"{self._graph.schedule.name} is wrong at rank {rank}: {problem}\n{example}"
-        return VerificationError(message.rstrip(), "result", rank, chunk=str(place))
+            return graph.error("result", node, problem, place, example)
+        message = f"{graph.schedule.name} is wrong at rank {rank}: {problem}\n{example}".rstrip()
+        return VerificationError(
+            f"{origin and origin + ': '}{message}", "result", rank, chunk=str(place)
+        )
 
     def _content(self, rank: int, place: Place) -> int | None:
         bases = self._cells[rank]

@@ -18,27 +18,21 @@ _ELEMENTS = 4096  # For each rank.
 _STRING = 255
 _FUSED = frozenset(("rcs", "rrc", "rrs", "rrcs"))
 _COMMON = ("allreduce", "allgather", "alltoall", "reduce", "broadcast")
+_FIRST = (*_COMMON, "reduce_scatter", "custom")
 _LATER = (*_COMMON, "reducescatter", "gather", "scatter", "send", "recv", "alltoallv")
 
 
 class Loader(NamedTuple):
     title: str
     room: Room
-    blocks: int
     collectives: tuple[str, ...]
     is_original: bool = False  # It states one mode, and keeps small integers.
 
 
 LOADERS = {
-    "msccl": Loader(
-        "MSCCL",
-        Room(256, 32, _PEERS, _CNT, True),
-        216,
-        (*_COMMON, "reduce_scatter", "custom"),
-        True,
-    ),
-    "azure": Loader("Azure's MSCCL", Room(64, 32, _PEERS, _CNT, True), 1024, _LATER),
-    "rccl": Loader("RCCL", Room(64, 128, _PEERS, _CNT, False), 64, _LATER),
+    "msccl": Loader("MSCCL", Room(256, 216, 32, _PEERS, _CNT, True), _FIRST, is_original=True),
+    "azure": Loader("Azure's MSCCL", Room(64, 1024, 32, _PEERS, _CNT, True), _LATER),
+    "rccl": Loader("RCCL", Room(64, 64, 128, _PEERS, _CNT, False), _LATER),
 }
 
 
@@ -88,7 +82,7 @@ def _breaches(document: Document, loader: Loader) -> Iterator[tuple[str, str]]:
 
 def _rank_breaches(document: Document, gpu: Gpu, loader: Loader) -> Iterator[tuple[str, str]]:
     where = f"rank {gpu.id}"
-    yield from _limit("thread blocks", where, len(gpu.blocks), loader.blocks)
+    yield from _limit("thread blocks", where, len(gpu.blocks), loader.room.lanes)
     elements = 1 + len(document.gpus) + sum(1 + len(block.rows) for block in gpu.blocks)
     yield from _limit("XML elements kept for a rank", where, elements, _ELEMENTS)
     for way, verb in (("send", "sending"), ("recv", "receiving")):
