@@ -149,7 +149,7 @@ def test_a_wrong_call(shell, command, status, message):
 
 
 def test_check_reports_in_text_and_json(shell):
-    (shell.folder / "right.xml").write_text(files.exchange(72))
+    (shell.folder / "right.xml").write_text(files.long_step(72))
     (shell.folder / "wrong.xml").write_text(files.one_by_one(3))
     done = shell.run("check", "right.xml")
     assert "mine is right" in output(done) and done.stderr.startswith(

@@ -16,7 +16,8 @@ def block(*steps, send=-1, recv=-1, chan=0):
     return f'send="{send}" recv="{recv}" chan="{chan}"', steps
 
 
-def algo(*gpus, chunks=1, scratch=0, sizes=(0, 0), **attributes):
+def algo(*gpus, chunks=1, scratch=0, sizes=None, **attributes):
+    sizes = sizes or (chunks, chunks)
     facts = {"name": "mine", "proto": "Simple", "nchannels": 1, "nchunksperloop": chunks}
     facts |= {"ngpus": len(gpus), "coll": "allreduce", "inplace": 1} | attributes
     lines = ["<algo " + " ".join(f'{k}="{v}"' for k, v in facts.items() if v is not None) + ">"]
@@ -35,6 +36,12 @@ def there_and_back(*first, cnt=1, **attributes):
     """An all-reduce in place. Rank 1 adds and answers, and `first` are rank 0's blocks."""
     first = first or [block(step("s", cnt=cnt), step("r", cnt=cnt), send=1, recv=1)]
     return algo(first, [block(step("rrcs", cnt=cnt), send=0, recv=0)], chunks=cnt, **attributes)
+
+
+def long_step(cnt):
+    return there_and_back(
+        block(step("s", cnt=cnt), send=1), block(step("r", cnt=cnt), recv=1), cnt=cnt
+    )
 
 
 def exchange(cnt, **attributes):

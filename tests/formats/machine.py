@@ -74,6 +74,7 @@ class Machine:
         """The past of the step that ends the wait, or None while it goes on."""
         if step["depid"] < 0:
             return frozenset()
+        require(step["deps"] >= 0, "no such step")
         published = self.published[block[0], step["depid"]]
         return next((past for s, past in published if s >= step["deps"]), None)
 

@@ -3,9 +3,10 @@
 import pytest
 
 import plait
+from plait.compiler.verifier.races import Precedence
 from tests import public
 
-from .files import algo, block, exchange, nop, one_by_one, step, there_and_back
+from .files import algo, block, exchange, long_step, nop, one_by_one, step, there_and_back
 
 SEND, RECEIVE = step("s"), step("r")
 TO_1, FROM_1, BOTH = {"send": 1}, {"recv": 1}, {"send": 1, "recv": 1}
@@ -105,6 +106,14 @@ WRONG = {
         "line 2 has id 0 too",
     ),
     "gap in ids": (CLEAN.replace('<tb id="0"', '<tb id="1"'), "malformed", 3, "not 1"),
+    "negative wait": (
+        there_and_back(
+            block(step("s", hasdep=1), **TO_1), block(step("r", after=(0, -1)), **FROM_1)
+        ),
+        "malformed",
+        7,
+        "step -1",
+    ),
     "uneven": (there_and_back(coll="allgather"), "malformed", 1, "multiple of 2"),
 }
 
@@ -122,7 +131,7 @@ def test_a_wrong_file_gets_its_fault_and_line(saved, text, fault, line, message)
 RIGHT = {
     "ordered by messages alone": there_and_back(block(SEND, **TO_1), block(RECEIVE, **FROM_1)),
     "a trailing nop does nothing": there_and_back(block(SEND, RECEIVE, nop((0, 5)), **BOTH)),
-    "many chunks are one message": exchange(40),
+    "many chunks are one message": long_step(40),
     "two messages fit": one_by_one(2),
     "eight fit in cells": one_by_one(8, proto="LL128"),
     "ignored fields": there_and_back(block(step("s", "i0", "s99"), step("r", "o-7"), **BOTH)),
@@ -180,7 +189,9 @@ WARNED = {
         there_and_back(block(step("s", hasdep=1), **TO_1), block(nop((0, 0)), RECEIVE, **FROM_1)),
         "follows a nop",
     ),
-    "merge": (padded(COPY, *[step("re", "i0", "s0")] * 17), "safe only for 16"),
+    "merge": (padded(COPY, *[step("re", "i0", "s0")] * 17), "only for up to 16"),
+    "blocking": (exchange(3), "may then block for ever"),
+    "bounds": (there_and_back(sizes=(0, 1)), "beyond the sizes"),
 }
 
 
@@ -216,6 +227,20 @@ def test_the_root_is_found(loaded, collective):
             assert loaded(text).collective.root == root
         with pytest.raises(plait.VerificationError):
             loaded(text, root=0)
+
+
+def test_the_root_is_found_where_every_rank_hears_from_all(loaded):
+    program = plait.algorithms.get("reduce", "two_shot").trace(12, root=11)
+    assert loaded(plait.to_xml(program)).collective.root == 11
+
+
+def test_steps_behind_one_wait_do_not_each_search_back_to_it(saved, monkeypatch):
+    searches, search = [], Precedence._reach
+    monkeypatch.setattr(Precedence, "_reach", lambda *a: searches.append(0) or search(*a))
+    writes = [step("cpy", "i0", f"s{k}", hasdep=int(k == 99)) for k in range(100)]
+    reads = [step("cpy", f"s{k}", "s100", after=(-1, -1) if k else (0, 99)) for k in range(100)]
+    assert plait.check(saved(algo([block(*writes), block(*reads)], scratch=101))).is_right
+    assert len(searches) == 1
 
 
 @public.needs_data

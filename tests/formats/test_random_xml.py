@@ -5,6 +5,7 @@ import re
 from collections import Counter
 
 import plait
+from plait.compiler.loaders import blocking_step
 from plait.planner.choice import _for_engine
 from tests.compiler import interpreter
 from tests.compiler.programs import random_algorithm
@@ -72,6 +73,10 @@ def test_random_mscclang_programs_compute_what_they_say(soak, loaded):
             assert fault_of(text, rng, wanted=wanted) is None, seed
             assert plait.to_xml(loaded(text), dialect, limits=False) == text, seed
             types |= set(re.findall(r'type="(\w+)"', text))
+        # A file has no table of results, and must keep them all the same when it is lowered again.
+        again = plait.to_xml(loaded(text), in_place=rng.random() < 0.7, limits=False)
+        assert fault_of(again, rng, wanted=wanted) is None, seed
+        assert not blocking_step(program.lower(limits=False)), seed
         # Its contract has the table of results, which the verifier holds the engine's form to.
         assert plait.verify(_for_engine(program.lower()))._values.is_checked, seed
     assert types == {"s", "r", "rcs", "rrc", "rrs", "rrcs", "cpy", "re", "nop"}

@@ -85,12 +85,12 @@ UNREADABLE = {
     ),
     "chunks": (
         CLEAN.replace('loop="1"', f'loop="{10**12}"'),
-        ":1: ngpus times nchunksperloop is over",
+        ":1: nchunksperloop is 1,000,000,000,000, and",
     ),
     "steps": (CLEAN.replace('cnt="1"', f'cnt="{10**12}"'), ":4: the steps so far move more than"),
     "custom": (
         there_and_back(coll="custom", sizes=(10**12, 0)),
-        "more than the limit of 8,388,608",
+        "the limit is 65,536 chunks",
     ),
 }
 

@@ -13,9 +13,11 @@ from plait.compiler.recall import recall_loans
 from plait.compiler.verifier import verify
 from plait.compiler.verifier.graph import Graph
 from plait.language.cells import cells_apart, cells_in_one_array
+from plait.language.outcome import tabulate
 from plait.language.places import INPUT, OUTPUT, SCRATCH, Place
 from plait.language.program import Chunk, Program
 from plait.language.schedule import Schedule, Wire
+from plait.language.tabulated import Tabulated
 
 
 @dataclass(eq=False, slots=True)
@@ -67,6 +69,8 @@ def program_of(schedule: Schedule, channels: int | None = None) -> Program:
     for value, output in results:
         if value.chunk and value.chunk != output:
             program.reduce([value.chunk], into=output)
+    if isinstance(table := program.collective, Tabulated) and not table.results:
+        program.collective = tabulate(program, table)  # Or any lowering of it would pass.
     return program
 
 

@@ -8,7 +8,7 @@ from plait.compiler.verifier import Verdict, verify
 from plait.compiler.verifier.links import check_links
 from plait.errors import VerificationError
 from plait.formats.msccl.document import Document
-from plait.formats.msccl.loaders import LOADERS, find_loader, refusals
+from plait.formats.msccl.loaders import LOADERS, find_loader, hazards, refusals
 from plait.formats.msccl.parsing import parse
 from plait.formats.msccl.reading import read_document, verified
 from plait.language.schedule import Schedule
@@ -69,7 +69,7 @@ def check(
     verdict = verify(schedule)
     refused = {name: refusals(document, loader) for name, loader in LOADERS.items()}
     is_original = document.outofplace is None
-    warnings = _doubts(document, verdict) + [
+    warnings = [*_doubts(document, verdict), *hazards(document, schedule)] + [
         f"{loader.title} would refuse it: {'; '.join(refused[name])}"
         for name, loader in LOADERS.items()
         if refused[name] and (loader is wanted if wanted else loader.is_original == is_original)

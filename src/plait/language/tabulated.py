@@ -12,14 +12,15 @@ Spot = tuple[int, int]  # rank, position
 class Tabulated(Collective):
     """MSCCL's custom collective. All its chunks have one length, so each is a block numbered 0.
 
-    `sizes` has each rank's numbers of input and output chunks. `results` says which input chunks
-    an output chunk ends as the reduction of, in order. A file does not say that, and then only the
-    absence of faults can be proved. `label` is what the file calls the collective.
+    `sizes` has each rank's numbers of input and output chunks. `results` says how often an output
+    chunk ends with each input chunk in it. A file does not say that, and then only the absence of
+    faults can be proved. `label` and `per_loop` are a file's `coll` and `nchunksperloop`.
     """
 
     sizes: tuple[tuple[int, int], ...] = ()
-    results: Mapping[Spot, tuple[Spot, ...]] = field(default_factory=dict, compare=False)
+    results: Mapping[Spot, Mapping[Spot, int]] = field(default_factory=dict, compare=False)
     label: str = "custom"
+    per_loop: int = 0
 
     def input_blocks(self, rank: int) -> Sequence[int]:
         return (0,) * self.sizes[rank][0]
@@ -31,4 +32,5 @@ class Tabulated(Collective):
         return None
 
     def __str__(self) -> str:
-        return f"a {self.label} collective on {self.ranks} rank{'s' * (self.ranks != 1)}"
+        name = "a custom collective" if self.label == "custom" else self.label
+        return f"{name} on {self.ranks} rank{'s' * (self.ranks != 1)}"

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from plait.compiler.loaders.instances import Instances
 from plait.compiler.loaders.pairs import copy_inputs_first, in_pairs
+from plait.compiler.loaders.splitting import blocking_step, unfuse
 from plait.compiler.loaders.steps import Lowering
-from plait.compiler.loaders.unfusion import unfuse
 from plait.compiler.loaders.wiring import choose_channels, least_spread, place_lanes
 from plait.compiler.verifier import verify
 from plait.errors import VerificationError
@@ -18,7 +18,7 @@ from plait.language.cells import cells_apart, cells_in_one_array
 from plait.language.program import Operation, Program
 from plait.language.schedule import Schedule, Terms
 
-__all__ = ["Options", "Room", "lower_for_loaders", "unfuse"]
+__all__ = ["Options", "Room", "blocking_step", "lower_for_loaders", "unfuse"]
 
 
 class Room(NamedTuple):
@@ -48,20 +48,32 @@ def lower_for_loaders(program: Program, options: Options) -> Schedule:
         instances = Instances(program, options.instances, options.interleaved)
         longest = options.room.chunks if options.room else None
         operations = instances.cut(in_pairs(program), longest)
-        try:
-            schedule = _lower(program, operations, options)
-            verify(schedule)  # Before it is copied, so that an error names the author's chunks.
-        except VerificationError:
-            if options.one_array or not options.terms.in_place:
-                raise
-            # The program may be right, and only read its input too late for one array.
-            apart = options.terms._replace(in_place=False, out_of_place=True)
-            verify(_lower(program, operations, options._replace(terms=apart)))
-            operations = instances.cut(copy_inputs_first(operations), longest)
-            schedule = _lower(program, operations, options)
+        # Before it is copied, so that an error names the author's chunks.
+        schedule = _proved(program, operations, options)
+        if blocking_step(schedule):
+            # Lanes that only send or only receive never wait in a circle. Nor do single chunks.
+            singles = instances.cut(operations, 1)
+            for attempt, style in ((operations, options._replace(fuses=False)), (singles, options)):
+                other = _proved(program, attempt, style)
+                if _fits(other, options) and not blocking_step(other):
+                    schedule = other
+                    break
         schedule = instances.copy(schedule)
         verify(schedule)
         return schedule
+
+
+def _proved(program: Program, operations: list[Operation], options: Options) -> Schedule:
+    try:
+        verify(schedule := _lower(program, operations, options))
+    except VerificationError:
+        if options.one_array or not options.terms.in_place:
+            raise
+        # The program may be right, and only read its input too late for one array.
+        apart = options.terms._replace(in_place=False, out_of_place=True)
+        verify(_lower(program, operations, options._replace(terms=apart)))
+        verify(schedule := _lower(program, copy_inputs_first(operations), options))
+    return schedule
 
 
 def _lower(program: Program, operations: list[Operation], options: Options) -> Schedule:
@@ -86,6 +98,11 @@ def _lower(program: Program, operations: list[Operation], options: Options) -> S
             joins = True
         else:
             return schedule
+
+
+def _fits(schedule: Schedule, options: Options) -> bool:
+    room, lanes = options.room, max(map(len, schedule.lanes)) * options.instances
+    return not room or (_longest_lane(schedule) <= room.steps and lanes <= room.lanes)
 
 
 def _longest_lane(schedule: Schedule) -> int:

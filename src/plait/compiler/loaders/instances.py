@@ -75,18 +75,19 @@ class Instances:
         if isinstance(collective, Tabulated):
             sizes = tuple((i * self._copies, o * self._copies) for i, o in collective.sizes)
             results = self._results(collective, self._run)
-            collective = replace(collective, sizes=sizes, results=results)
+            per_loop = collective.per_loop * self._copies
+            collective = replace(collective, sizes=sizes, results=results, per_loop=per_loop)
         else:
             collective = replace(collective, parts=collective.parts * self._copies)
         channels = schedule.channels()
         lanes = tuple(self._copy_lanes(own, channels) for own in schedule.lanes)
         return replace(schedule, collective=collective, lanes=lanes)
 
-    def _results(self, table: Tabulated, run: int) -> dict[Spot, tuple[Spot, ...]]:
+    def _results(self, table: Tabulated, run: int) -> dict[Spot, dict[Spot, int]]:
         return {
-            (rank, self._position(position, copy, run)): tuple(
-                (giver, self._position(given, copy, run)) for giver, given in inputs
-            )
+            (rank, self._position(position, copy, run)): {
+                (giver, self._position(given, copy, run)): n for (giver, given), n in inputs.items()
+            }
             for (rank, position), inputs in table.results.items()
             for copy in range(self._copies)
         }

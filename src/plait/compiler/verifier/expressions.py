@@ -1,6 +1,6 @@
 """Symbolic values. Equal expressions have one number, and the same bits."""
 
-from collections.abc import Iterator
+from collections import Counter
 from typing import NamedTuple
 
 from plait.language.tabulated import Spot
@@ -51,11 +51,10 @@ class Expressions(list[Expression]):
         self.append(Expression(piece, key, ranks, twice, depth + 1, in_rank_order))
         return number
 
-    def inputs(self, number: int) -> Iterator[Spot]:
-        pending = [number]
-        while pending:
-            value = self[pending.pop()]
-            if value.depth:
-                pending += value.operands
-            else:
-                yield value.operands[0], value.operands[1]
+    def inputs(self) -> list[Counter[Spot]]:
+        """How often each input chunk is in each expression."""
+        bags: list[Counter[Spot]] = []
+        for _, operands, _, _, depth, _ in self:
+            terms = (bags[operand] for operand in operands)
+            bags.append(sum(terms, Counter()) if depth else Counter([(operands[0], operands[1])]))
+        return bags

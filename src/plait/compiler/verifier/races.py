@@ -20,6 +20,8 @@ class Precedence:
     def __init__(self, graph: Graph, order: list[int]) -> None:
         self._graph = graph
         self._order = order
+        # The last tie found between two lanes. Without it, each step would search back to its wait.
+        self._known: dict[tuple[int, ...], tuple[int, int]] = {}
         self.used_messages = False  # Some conflict is kept in order by messages alone.
 
     @cached_property
@@ -42,13 +44,21 @@ class Precedence:
         one, other = self._graph.sites[first], self._graph.sites[second]
         if one.lane == other.lane and one.rank == other.rank:
             return first <= second
-        if first in self._graph.local[second] or self._reaches(first, second, {}):
+        if first in self._graph.local[second]:
             return True
-        found = self._reaches(first, second, self._remote)
-        self.used_messages |= found
-        return found
+        lanes = *one[:2], *other[:2]
+        earlier, later = self._known.get(lanes, (-1, -1))
+        if first <= earlier and later <= second:
+            return True
+        if (found := self._reach(first, second, {})) is None:
+            if (found := self._reach(first, second, self._remote)) is None:
+                return False
+            self.used_messages = True
+        self._known[lanes] = found, second
+        return True
 
-    def _reaches(self, first: int, second: int, remote: dict[int, list[int]]) -> bool:
+    def _reach(self, first: int, second: int, remote: dict[int, list[int]]) -> int | None:
+        """A step that `second` follows, and that is `first` or later in its lane."""
         sites, position = self._graph.sites, self._position
         lane = sites[first][:2]
         seen = {second}
@@ -58,12 +68,12 @@ class Precedence:
             if position[node] < position[first]:
                 continue
             if sites[node][:2] == lane:
-                return True
+                return node
             for other in (*self._graph.local[node], *remote.get(node, ())):
                 if other not in seen:
                     seen.add(other)
                     queue.append(other)
-        return False
+        return None
 
 
 def find_race(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import islice, product, starmap
+from itertools import product, starmap
 
 from plait.compiler.verifier.expressions import Expression, Expressions, Piece
 from plait.compiler.verifier.graph import Graph
@@ -36,6 +36,14 @@ def check_values(graph: Graph, order: list[int], cells: Cells) -> Values:
     else:
         run.check_contract()
     return run.values
+
+
+def count_finished(graph: Graph, order: list[int], cells: Cells) -> list[int]:
+    """For each rank, how many chunks of its output end as the root's should."""
+    run = _Run(graph, order, cells)
+    for node in order:
+        run.step(node)
+    return [run.count_finished(rank) for rank in range(len(cells))]
 
 
 def _ranks(mask: int) -> str:
@@ -126,17 +134,30 @@ class _Run:
     def check_table(self, table: Tabulated) -> None:
         self.values.is_checked = bool(table.results)
         self.values.completes.clear()  # Nothing says what an average would divide by.
-        for rank, (_, outputs) in enumerate(table.sizes):
-            for position in range(outputs):
+        ends = {
+            (rank, position): self._content(rank, Place(OUTPUT, position))
+            for rank, (_, outputs) in enumerate(table.sizes)
+            for position in range(outputs)
+        }
+        for (rank, _), number in ends.items():
+            if number is None:
+                self.values.gaps.add(rank)
+            else:
+                self._note(self._table[number])
+        bags = self._table.inputs() if table.results else []
+        for (rank, position), wanted in table.results.items():
+            if (number := ends[rank, position]) is None or dict(bags[number]) != dict(wanted):
                 place = Place(OUTPUT, position)
-                number, wanted = self._content(rank, place), table.results.get((rank, position), ())
-                if number is None:
-                    self.values.gaps.add(rank)
-                else:
-                    self._note(self._table[number])
-                found = () if number is None else self._table.inputs(number)
-                if wanted and tuple(sorted(islice(found, len(wanted) + 1))) != wanted:
-                    raise self._wrong(rank, place, f"{place} is not what the program computes")
+                raise self._wrong(rank, place, f"{place} is not what the program computes")
+
+    def count_finished(self, rank: int) -> int:
+        finished = 0
+        for position, piece in enumerate(self._pieces[self._collective.root][OUTPUT]):
+            if (number := self._content(rank, Place(OUTPUT, position))) is not None:
+                value = self._table[number]
+                is_whole = value.ranks == self._wanted(piece.block) and not value.twice
+                finished += value.piece == piece and is_whole
+        return finished
 
     def _note(self, result: Expression) -> None:
         self.values.rounds_once &= result.depth <= 1

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from plait.compiler.loaders import Room
-from plait.formats.msccl.document import COLLECTIVES, Document, Gpu, ThreadBlock, merges
+from plait.compiler.loaders import Room, blocking_step
+from plait.formats.msccl.document import COLLECTIVES, KINDS, Document, Gpu, ThreadBlock, merges
 from plait.language.places import INPUT, OUTPUT
+from plait.language.schedule import Schedule
 
 MOST_MERGED = 16  # Adjacent `re` steps that a loader may make one reduction of.
 
@@ -89,6 +90,16 @@ def _rank_breaches(document: Document, gpu: Gpu, loader: Loader) -> Iterator[tup
         used = Counter(block.chan for block in gpu.blocks if getattr(block, way) >= 0)
         most = max(used.values(), default=0)
         yield from _limit(f"{verb} thread blocks on a channel", where, most, loader.room.peers)
+    declared = dict(zip("ios", gpu[1:4], strict=True))
+    for row in (row for block in gpu.blocks for row in block.rows if row.type != "rrc"):
+        reads, writes = KINDS[row.type].reads_src, KINDS[row.type].writes_dst
+        if (reads and row.srcoff >= declared[row.srcbuf]) or (
+            writes and row.dstoff >= declared[row.dstbuf]
+        ):
+            yield (
+                "bounds",
+                f"the step on line {row.line} lies beyond the sizes that {where} declares",
+            )
     if not loader.is_original:
         return
     kind, whole = COLLECTIVES[document.coll], document.nchunksperloop
@@ -111,14 +122,30 @@ def _block_breaches(block: ThreadBlock, where: str, loader: Loader) -> Iterator[
         yield from _limit("depid", f"a step in {where}", max(depids), 127)
     if not loader.room.fused_steps and (fused := _FUSED.intersection(types)):
         yield "fused", f"it takes no fused steps, but {where} has {', '.join(sorted(fused))}"
-    if "nop" not in types and "re" not in types:
+    if "nop" not in types:
         return
-    run, waits = 1, False
+    waits = False
     for earlier, row in pairwise(block.rows):
         waits = earlier.type == "nop" and (waits or earlier.depid >= 0)
         if waits and row.type != "nop" and row.depid < 0:
             yield "nop", f"step {row.s} of {where} follows a nop, but has no dependency of its own"
-        run = run + 1 if merges(earlier, row) else 1
-        if run > MOST_MERGED or (run > 1 and row.cnt != earlier.cnt):
-            problem = f"it would merge step {row.s} of {where} into the re steps before it"
-            yield "merge", f"{problem}, which is safe only for {MOST_MERGED} of equal cnt"
+
+
+def hazards(document: Document, schedule: Schedule) -> Iterator[str]:
+    """What a loader takes, but may run otherwise than the file says."""
+    if error := blocking_step(schedule):
+        yield (
+            "for long arrays a loader sends a step's chunks one by one, and thread block "
+            f"{error.lane} of rank {error.rank} may then block for ever on a full connection"
+        )
+    for gpu in document.gpus:
+        for block in gpu.blocks:
+            run = 1
+            for earlier, row in pairwise(block.rows):
+                run = run + 1 if row.type == "re" and merges(earlier, row) else 1
+                if run > MOST_MERGED or (run > 1 and row.cnt != earlier.cnt):
+                    yield (
+                        f"a loader may merge the step on line {row.line} into the re steps "
+                        f"before it, which is right only for up to {MOST_MERGED} of equal cnt"
+                    )
+                    return

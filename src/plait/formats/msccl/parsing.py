@@ -21,10 +21,11 @@ from plait.formats.msccl.document import (
     ThreadBlock,
 )
 
-# A ring all-reduce of 1,024 ranks, the most that any loader takes, is just within all three.
+# A ring all-reduce of 1,024 ranks, the most that any loader takes, is just within these.
 MOST_BYTES = 256 << 20
 MOST_RANKS = 4096
-MOST_CHUNKS = 1 << 23  # That all steps move together, and likewise that all ranks' buffers hold.
+MOST_CHUNKS = 1 << 22  # That all steps move together, and likewise that all ranks' buffers hold.
+MOST_IN_BUFFER = 1 << 16  # Twice what MSCCL can address.
 
 _PATH = ("algo", "gpu", "tb", "step")
 _LETTERS = tuple(BUFFERS)
@@ -132,6 +133,9 @@ class _Parser:
             self._document.gpus[-1].blocks.append(block)
         elif element == "gpu":
             id, inputs, outputs, scratch = map(self._number, Gpu._fields[:4])
+            self._check_size("a buffer's size", max(inputs, outputs))
+            if scratch > MOST_CHUNKS:
+                self._fail(f"s_chunks is {scratch:,}, and the limit is {MOST_CHUNKS:,} chunks")
             self._document.gpus.append(Gpu(id, inputs, outputs, scratch, self._line, []))
         else:
             self._add_root()
@@ -165,8 +169,12 @@ class _Parser:
         )
         if document.ngpus > MOST_RANKS:
             self._fail(f"ngpus is {document.ngpus:,}, and the limit is {MOST_RANKS:,} ranks")
-        if document.ngpus * document.nchunksperloop > MOST_CHUNKS:
-            self._fail(f"ngpus times nchunksperloop is over the limit of {MOST_CHUNKS:,} chunks")
+        self._check_size("nchunksperloop", document.nchunksperloop)
+
+    def _check_size(self, what: str, chunks: int) -> None:
+        most = min(MOST_IN_BUFFER, MOST_CHUNKS // max(self._document.ngpus, 1))
+        if chunks > most:
+            self._fail(f"{what} is {chunks:,}, and for so many ranks the limit is {most:,} chunks")
 
     def _add_row(self) -> None:
         number, word = self._number, self._word

@@ -11,7 +11,7 @@ from plait.compiler.verifier import verify
 from plait.compiler.verifier.roots import verify_with_any_root
 from plait.errors import VerificationError
 from plait.formats.msccl.document import BUFFERS, COLLECTIVES, KINDS, Document, Gpu, ThreadBlock
-from plait.formats.msccl.parsing import MOST_CHUNKS, parse
+from plait.formats.msccl.parsing import parse
 from plait.garbage import no_collection
 from plait.language.collectives import Collective
 from plait.language.places import INPUT, OUTPUT, SCRATCH, Buffer, Place, name_range
@@ -67,9 +67,13 @@ class _Reader:
         for name in ("inplace", "outofplace"):
             if getattr(document, name) not in (0, 1, None):
                 self._fail(document.line, f"{name} must be 0 or 1")
+        for name in ("minBytes", "maxBytes", "nthreads"):
+            if (getattr(document, name) or 0) < 0:
+                self._fail(document.line, f"{name} cannot be negative")
         gpus = self._in_order(document.gpus, document.ngpus, "gpu", document.line)
-        # The original loader's upper end is exclusive, and in the others' 0 is no end.
-        most = document.maxBytes and document.maxBytes - (document.outofplace is None)
+        most = document.maxBytes
+        if document.outofplace is None:  # The original loader's upper end is exclusive.
+            most = max((1 << 27 if most is None else most) - 1, 0)
         terms = Terms(
             in_place=bool(document.inplace),
             out_of_place=bool(document.outofplace) or not document.inplace,
@@ -90,11 +94,9 @@ class _Reader:
                 self._fail(document.line, problem)
             return kind(ranks, parts=chunks // blocks)
         sizes = [(max(gpu.i_chunks, 0), max(gpu.o_chunks, 0)) for gpu in gpus]
-        if sum(map(max, sizes)) > MOST_CHUNKS:
-            raise ValueError(f"{document.source} has more than the limit of {MOST_CHUNKS:,} chunks")
         if not terms.out_of_place:
             sizes = [(max(chunks, *both),) * 2 for both in sizes]
-        return Tabulated(ranks, sizes=tuple(sizes), label=document.coll)
+        return Tabulated(ranks, sizes=tuple(sizes), label=document.coll, per_loop=chunks)
 
     def _in_order(self, found: list[_Element], count: int, tag: str, line: int) -> list[_Element]:
         by_id: dict[int, _Element] = {}
@@ -109,6 +111,8 @@ class _Reader:
         return [by_id[id] for id in range(count)]
 
     def _lanes(self, gpu: Gpu) -> tuple[Lane, ...]:
+        if min(gpu[1:4]) < 0:
+            self._fail(gpu.line, "a buffer cannot have a negative number of chunks", gpu.id)
         blocks = self._in_order(gpu.blocks, len(gpu.blocks), "tb", gpu.line)
         progress = [_published(block) for block in blocks]
         return tuple(self._lane(gpu, block, progress) for block in blocks)
@@ -117,6 +121,8 @@ class _Reader:
         for peer in (block.send, block.recv):
             if peer == gpu.id or not -1 <= peer < self._document.ngpus:
                 self._fail(block.line, f"rank {peer} is not a peer", gpu.id, block.id)
+        if block.chan < 0:
+            self._fail(block.line, f"there is no channel {block.chan}", gpu.id, block.id)
         incoming, outgoing = (Wire(block.recv, block.chan),), (Wire(block.send, block.chan),)
         last = max((k for k, row in enumerate(block.rows) if row.type != "nop"), default=-1)
         steps = []
@@ -137,6 +143,8 @@ class _Reader:
             after: tuple[tuple[int, int], ...] = ()
             if row.depid >= len(progress):
                 self._fail(row.line, f"it waits for lane {row.depid}, which does not exist", *site)
+            if row.depid >= 0 > row.deps:
+                self._fail(row.line, f"it waits for step {row.deps}, which does not exist", *site)
             if row.depid >= 0:
                 published = progress[row.depid]
                 if (found := bisect_left(published, (row.deps, 0))) == len(published):

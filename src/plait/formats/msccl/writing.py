@@ -117,7 +117,9 @@ def _document(schedule: Schedule, loader: Loader) -> Document:
     likes = [collective.root if collective.has_root else r for r in range(collective.ranks)]
     sizes = [(collective.chunks(like, INPUT), collective.chunks(like, OUTPUT)) for like in likes]
     whole = max(1, *map(max, sizes))
-    if not names:  # A loader takes every buffer of a custom collective to have the whole length.
+    if isinstance(collective, Tabulated) and collective.per_loop:
+        whole = collective.per_loop
+    elif not names:  # A loader takes every buffer of a custom collective to have the whole length.
         sizes = [(inputs and whole, outputs and whole) for inputs, outputs in sizes]
     gpus = [
         Gpu(rank, *sizes[rank], scratch_chunks(lanes), 0, _blocks(lanes))

@@ -1,14 +1,13 @@
 """The contract, in Plait's terms, that a traced program is proved against."""
 
 from collections import Counter
-from dataclasses import replace
 
 from plait import language
 from plait.formats.msccl.document import COLLECTIVES
-from plait.language.cells import cells_apart, cells_in_one_array
+from plait.language.outcome import tabulate
 from plait.language.places import INPUT, OUTPUT, SCRATCH
 from plait.language.program import Program
-from plait.language.tabulated import Spot, Tabulated
+from plait.language.tabulated import Tabulated
 from plait.msccl.language.collectives import Collective
 from plait.msccl.language.contents import Buffer, Buffers
 
@@ -39,7 +38,7 @@ def find_contract(
     table = Tabulated(ranks, sizes=tuple(sizes), label=label)
     kind = COLLECTIVES[label]
     if kind is None:
-        return replace(table, results=_results(program, table, one_array))
+        return tabulate(program, table, one_array)
     blocks = max(kind(ranks).chunks(0, buffer) for buffer in (INPUT, OUTPUT))
     root = getattr(collective, "root", None) if kind.has_root else 0
     if root is None and kind in (language.Broadcast, language.Scatter):
@@ -47,29 +46,9 @@ def find_contract(
     if root is None:
         heard = Counter(
             rank
-            for (rank, _), inputs in _results(program, table, one_array).items()
+            for (rank, _), inputs in tabulate(program, table, one_array).results.items()
             for giver, _ in inputs
             if giver != rank
         )
         root = max(range(ranks), key=heard.__getitem__)
     return kind(ranks, root, max(whole // blocks, 1))
-
-
-def _results(program: Program, table: Tabulated, one_array: bool) -> dict[Spot, tuple[Spot, ...]]:
-    cells = (cells_in_one_array if one_array else cells_apart)(table)
-    memory: dict[int, tuple[Spot, ...]] = {
-        cells[rank][INPUT] + position: ((rank, position),)
-        for rank, (inputs, _) in enumerate(table.sizes)
-        for position in range(inputs)
-    }
-    for operation in program.operations:
-        operands = (operation.target, *operation.sources)
-        target, *sources = (cells[c.rank][c.place.buffer] + c.place.position for c in operands)
-        for k in range(operation.chunks):
-            memory[target + k] = sum((memory.get(source + k, ()) for source in sources), ())
-    return {
-        (rank, position): tuple(sorted(memory[cells[rank][OUTPUT] + position]))
-        for rank, (_, outputs) in enumerate(table.sizes)
-        for position in range(outputs)
-        if cells[rank][OUTPUT] + position in memory
-    }
