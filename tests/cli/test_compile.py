@@ -66,9 +66,17 @@ def test_options_before_a_script_are_plaits_and_the_rest_its_own(shell, script):
     assert 'type="rcs"' not in output(shell.run("compile", "--dialect", "rccl", script(), 4))
     assert output(shell.run("compile", script(), "--help")).startswith("usage: ring.py")
     done = shell.run("compile", script(), 4, "--dialect", "rccl")
-    assert output(done, 2) == "" and b"options before the script" in done.stderr
+    assert output(done, 2) == "" and b"--dialect goes to the script" in done.stderr
     printing = script("    XML()", "    print(len(sys.argv)) if (sys := __import__('sys')) else 0")
     assert output(shell.run("compile", printing, 4)) == "tracing\n2\n"
+
+
+def test_a_script_may_save_its_xml_itself(shell, script):
+    saving = (
+        "import contextlib\n    with open('own', 'w') as f, contextlib.redirect_stdout(f): XML()"
+    )
+    assert output(shell.run("compile", script("XML()", saving), 4)) == "tracing\n"
+    assert 'outofplace="0"' in output(shell.run("compile", "own", "--dialect", "azure"))
 
 
 @pytest.mark.parametrize(
@@ -128,6 +136,7 @@ def test_a_built_in_algorithm_or_a_file(shell, command, heading):
     [
         ("compile rign --ranks 3", 2, "neither a file nor a built-in algorithm"),
         ("compile direct --ranks 3", 2, "say which is meant: reduce=direct"),
+        ("compile ring --ranks 2 --root 1", 2, "all_reduce has no root"),
         ("compile ring", 2, "needs --ranks or --topology"),
         ("compile ring 4", 2, "takes options such as --ranks"),
         ("compile ring --ranks 9999", 2, "from 1 to 4096"),

@@ -10,7 +10,7 @@ from plait.formats.msccl import parsing
 from .files import there_and_back
 
 CLEAN = there_and_back()
-LOG = "\x1b[32mINFO\x1b[0m tracing <ring> & more\nRank 0 chunk 1 is incorrect\n"
+LOG = "\x1b[32mINFO\x1b[0m tracing <algo> & more\nRank 0 chunk 1 is incorrect\n"
 BOMB = '<!DOCTYPE algo [<!ENTITY a "<algo >aaaa"><!ENTITY b "&a;&a;&a;">]>\n'
 
 
@@ -26,7 +26,10 @@ SAVED = {
     "crlf": (CLEAN.replace("\n", "\r\n"), None),
     "cr": (CLEAN.replace("\n", "\r"), None),
     "one line": (CLEAN.replace("\n", ""), None),
-    "comments": ("<!-- <algo old> -->\n" + CLEAN.replace("<tb", "<!-- <tb/> --><tb"), None),
+    "comments": (
+        "<!-- <algo name=old> -->\n" + CLEAN.replace("<tb", "<!-- <tb/> --ranks 2 --><tb"),
+        None,
+    ),
     "latin-1": (CLEAN.replace("<tb", "<!-- Größe --><tb").encode("latin-1"), None),
     "declaration": ('<?xml version="1.0" encoding="UTF-16"?>\n' + CLEAN, "declaration"),
     "single quotes": (CLEAN.replace('"', "'"), "single quotes"),
@@ -62,12 +65,18 @@ UNREADABLE = {
     "other xml": ("<system><cpu/></system>", "first element is <system>"),
     "binary": (bytes(range(256)), "has no <algo> element"),
     "cut short": (CLEAN[:200], ":3: the file ends before </algo>"),
-    "mismatched": (CLEAN.replace("</tb>", "</gpu>", 1), ":6: bad XML at column 7: mismatched tag"),
+    "mismatched": (
+        CLEAN.replace("</tb>", "</gpu>", 1),
+        ":6: bad XML near '</gpu>': mismatched tag",
+    ),
     "after a log": (LOG + CLEAN.replace('"rrcs"', "rrcs"), ":12: bad XML"),
     "entity": (
         BOMB + CLEAN.replace("mine", "&b;"),
         ":2: an entity is used, and entities are never",
     ),
+    "curly": (CLEAN.replace('"mine"', "\u201cmine\u201d"), "Quotes must be straight"),
+    "ampersand": (CLEAN.replace("mine", "a&b"), "Write & as &amp;"),
+    "misspelt": (CLEAN.replace("<step", "<stpe", 1), ":4: <stpe> has the attributes of a <step>"),
     "two": (CLEAN * 2, ":14: a second <algo>"),
     "no ngpus": (CLEAN.replace('ngpus="2"', ""), ":1: this <algo> lacks the attribute ngpus"),
     "no cnt": (CLEAN.replace(' cnt="1"', "", 1), ":4: this <step> lacks the attribute cnt"),

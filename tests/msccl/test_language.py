@@ -81,6 +81,24 @@ def test_check_gives_a_bool_and_xml_prints(capsys):
     assert 'proto="LL128"' in right_xml(prog)
 
 
+def test_flows_that_go_abreast_get_channels_to_fuse_on():
+    with program(AllGather(5, 3, True)) as prog:
+        for index in range(15):
+            c = chunk(index // 3, OUT, index)
+            for hop in range(1, 5):
+                c = c.copy((index // 3 + hop) % 5)
+    text = right_xml(prog)
+    assert 'nchannels="3"' in text and text.count('"rcs"') == 15 * 3
+
+
+@pytest.mark.parametrize("policy", ["auto", "manual"])
+def test_long_steps_never_wait_for_each_other_in_a_circle(policy, tmp_path):
+    with program(AllReduce(3, 12, True), threadblock_policy=policy) as prog:
+        ring_all_reduce(3, 4, lambda owner: {"sendtb": 0, "recvtb": 0})
+    (tmp_path / "ring.xml").write_text(right_xml(prog))
+    assert plait.check(tmp_path / "ring.xml").warnings == []
+
+
 def test_fusion_can_be_turned_off():
     with program(AllReduce(4, 4, True), instr_fusion=False) as prog:
         ring_all_reduce(4)
@@ -177,10 +195,12 @@ def test_a_custom_collective_has_its_own_check(capsys, inplace, is_right):
             if rank:
                 total.reduce(chunk(rank - 1, OUT if is_right else IN, 0))
         assert Check() is is_right
-    assert (
-        capsys.readouterr().out == ""
-        and f'coll="custom" inplace="{inplace:d}"' in prog.generate_xml()
-    )
+    assert capsys.readouterr().out == ""
+    if is_right:
+        assert f'coll="custom" inplace="{inplace:d}"' in prog.generate_xml()
+    else:
+        with pytest.raises(plait.VerificationError, match=r"fails Scan\.check"):
+            prog.generate_xml()
 
 
 def test_a_custom_collective_is_held_to_the_contract_of_its_name():

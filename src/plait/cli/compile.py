@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -35,7 +36,18 @@ class CompileCommand(TyperCommand):
 
 def _is_script(source: str) -> bool:
     is_path = source.endswith(".py") or os.sep in source or os.path.isfile(source)
-    return is_path and not source.lower().endswith(".xml")
+    return is_path and not _is_xml(source)
+
+
+def _is_xml(source: str) -> bool:
+    if source == "-" or source.lower().endswith(".xml"):
+        return True
+    if source.endswith(".py") or not os.path.isfile(source):
+        return False
+    with suppress(OSError), open(source, "rb") as file:
+        start = file.read(4096).replace(b"\0", b"")
+        return b"<algo" in start and b"import " not in start
+    return False
 
 
 def _option(*names: str, panel: str = _FILES, **facts: Any) -> Any:
@@ -86,7 +98,7 @@ def compile(
         return _compile_script(source, arguments or [], dialect, not no_limits)
     if arguments:
         fail(f"{source} is no script, so it takes options such as --ranks, not {arguments[0]!r}")
-    is_file = source.lower().endswith(".xml")
+    is_file = _is_xml(source)
 
     from plait.formats import load, to_xml
     from plait.formats.msccl.writing import LimitError
@@ -94,9 +106,7 @@ def compile(
     with reported_errors():
         if is_file and (ranks is not None or topology is not None):
             fail(f"{source} states its own ranks. To check its links, use plait check --topology")
-        found = (
-            load(source, root=root) if is_file else _built_in(source, ranks, topology, root or 0)
-        )
+        found = load(source, root=root) if is_file else _built_in(source, ranks, topology, root)
         least, most = (
             None if size is None else parse_size(size) for size in (min_bytes, max_bytes)
         )
@@ -119,19 +129,18 @@ def compile(
 def _compile_script(path: str, arguments: list[str], dialect: str, limits: bool) -> None:
     from plait.msccl.scripts import compile_script
 
+    for option in {each.partition("=")[0] for each in arguments} & {"--dialect", "--no-limits"}:
+        print(f"plait: {option} goes to the script. Put Plait's options before it", file=sys.stderr)
     with reported_errors():
-        try:
-            text = compile_script(path, arguments, dialect, limits=limits)
-        except SystemExit:
-            if any(each.startswith(("--dialect", "--no-limits")) for each in arguments):
-                print("plait: put Plait's own options before the script", file=sys.stderr)
-            raise
+        text = compile_script(path, arguments, dialect, limits=limits)
         if not text:
             print(f"plait: {path} has printed nothing. Does it call XML()?", file=sys.stderr)
         print(text, end="", flush=True)
 
 
-def _built_in(source: str, ranks: int | None, shape: str | None, root: int) -> "Program | Schedule":
+def _built_in(
+    source: str, ranks: int | None, shape: str | None, root: int | None
+) -> "Program | Schedule":
     import plait
     from plait.compiler.verifier.links import check_program_links
     from plait.formats.msccl.parsing import MOST_RANKS
@@ -149,6 +158,9 @@ def _built_in(source: str, ranks: int | None, shape: str | None, root: int) -> "
     if len(having) > 1 and "all_reduce" not in having:
         raise ValueError(f"say which is meant: {', '.join(f'{each}={name}' for each in having)}")
     algorithm = plait.algorithms.get(having[0], name)
+    if root is not None and not algorithm.collective.has_root:
+        raise ValueError(f"{having[0]} has no root")
+    root = root or 0
 
     if shape is None and ranks is None:
         raise ValueError(f"{name} needs --ranks or --topology")

@@ -1,7 +1,6 @@
 """What `plait check` finds out about a file."""
 
 import os
-import sys
 from dataclasses import dataclass, field
 
 from plait.compiler.verifier import Verdict, verify
@@ -9,7 +8,6 @@ from plait.compiler.verifier.links import check_links
 from plait.errors import VerificationError
 from plait.formats.msccl.document import Document
 from plait.formats.msccl.loaders import LOADERS, find_loader, hazards, refusals
-from plait.formats.msccl.parsing import parse
 from plait.formats.msccl.reading import read_document, verified
 from plait.language.schedule import Schedule
 from plait.topology import Topology
@@ -38,9 +36,9 @@ class Report:
             return str(self.error)
         schedule = self.schedule
         takers = [LOADERS[name].title for name, problems in self.refusals.items() if not problems]
+        steps = sum(len(lane) for own in schedule.lanes for lane in own)
         return (
-            f"{schedule.name} is right: {schedule.collective}, "
-            f"{sum(len(lane) for own in schedule.lanes for lane in own)} steps\n"
+            f"{schedule.name} is right: {schedule.collective}, {steps} step{'s' * (steps != 1)}\n"
             f"{self.verdict}\n  within the limits of: {', '.join(takers) or 'no loader'}"
         )
 
@@ -59,7 +57,7 @@ def check(
     raises ValueError or OSError.
     """
     wanted = dialect and find_loader(dialect)
-    document = parse(sys.stdin.buffer, "<stdin>") if path == "-" else read_document(path)
+    document = read_document(path)
     try:
         schedule = verified(document, root)
         if topology is not None:

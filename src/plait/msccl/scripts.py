@@ -36,9 +36,16 @@ def compile_script(
         pass
     documents: list[str] = []
     errors: list[VerificationError] = []
-    output = Output(dialect, limits, documents.append, errors.append, checks={})
     printed = io.TextIOWrapper(raw := io.BytesIO(), "utf-8", "replace", write_through=True)
     is_result = False
+
+    def write(document: str) -> None:
+        if sys.stdout is printed:
+            documents.append(document)
+        else:  # The script has redirected it, to save the XML itself.
+            print(document)
+
+    output = Output(dialect, limits, write, errors.append, checks={})
     try:
         with _as_main(path, arguments, output), redirect_stdout(printed), no_collection():
             try:
@@ -57,6 +64,10 @@ def compile_script(
         text = raw.getvalue().decode(errors="replace")
         if not is_result:
             sys.stderr.write(text)
+    if documents[1:]:
+        print(
+            f"{path} has written {len(documents)} schedules, and a file holds one", file=sys.stderr
+        )
     return text if is_result else "".join(f"{document}\n" for document in documents)
 
 

@@ -10,7 +10,7 @@ from plait.compiler.loaders.instances import Instances
 from plait.compiler.loaders.pairs import copy_inputs_first, in_pairs
 from plait.compiler.loaders.splitting import blocking_step, unfuse
 from plait.compiler.loaders.steps import Lowering
-from plait.compiler.loaders.wiring import choose_channels, least_spread, place_lanes
+from plait.compiler.loaders.wiring import Flows, least_spread, place_lanes
 from plait.compiler.verifier import verify
 from plait.errors import VerificationError
 from plait.garbage import no_collection
@@ -19,6 +19,8 @@ from plait.language.program import Operation, Program
 from plait.language.schedule import Schedule, Terms
 
 __all__ = ["Options", "Room", "blocking_step", "lower_for_loaders", "unfuse"]
+
+_USUAL_CHANNELS = 32
 
 
 class Room(NamedTuple):
@@ -81,23 +83,28 @@ def _lower(program: Program, operations: list[Operation], options: Options) -> S
     cells = (cells_in_one_array if options.one_array else cells_apart)(collective)
     overlaid = cells_in_one_array(collective) if terms.in_place else cells
     fuses = options.fuses and (not room or room.fused_steps)
-    spread, most, joins = 1, 1, False
-    if room:
-        named = 1 + max((operation.channel for operation in operations), default=0)
-        most = max(room.channels // options.instances // max(named, 1), 1)
-        spread = min(least_spread(operations, room.steps // (1 if fuses else 2), room.peers), most)
-    while True:
-        placed = choose_channels(operations, cells, spread, options.keeps_channels)
-        placed, owners = place_lanes(program.name, placed)
+    flows = Flows(operations, cells, options.keeps_channels)
+
+    def attempt(spread: int, joins: bool = False) -> Schedule:
+        placed, owners = place_lanes(program.name, flows.spread(spread))
         schedule = Lowering(cells, overlaid, owners, fuses, joins).run(program, placed, terms)
-        if room and not room.fused_steps:
-            schedule = unfuse(schedule)
-        if room and spread < most and _longest_lane(schedule) > room.steps:
-            spread = min(2 * spread, most)
-        elif room and not joins and max(map(len, schedule.lanes)) * options.instances > room.lanes:
-            joins = True
-        else:
+        return unfuse(schedule) if room and not room.fused_steps else schedule
+
+    named = 1 + max(0, max((operation.channel for operation in operations), default=0))
+    most = max((room.channels if room else _USUAL_CHANNELS) // options.instances // named, 1)
+    steps = room and room.steps // (1 if fuses else 2)
+    spread = min(least_spread(operations, steps, room.peers), most) if room and steps else 1
+    # MSCCLang's authors count on the compiler for the channels that let their flows fuse.
+    if fuses and options.keeps_channels and spread < (abreast := flows.abreast()) <= most:
+        schedule = attempt(abreast)
+        if _fits(schedule, options):
             return schedule
+    schedule = attempt(spread)
+    while room and spread < most and _longest_lane(schedule) > room.steps:
+        schedule = attempt(spread := min(2 * spread, most))
+    if room and max(map(len, schedule.lanes)) * options.instances > room.lanes:
+        schedule = attempt(spread, joins=True)
+    return schedule
 
 
 def _fits(schedule: Schedule, options: Options) -> bool:

@@ -9,6 +9,7 @@ from plait.language.program import ANY, Operation
 
 End = tuple[int, int, int, bool]  # rank, peer, channel, whether the rank sends
 _Lane = tuple[int, int]  # rank, and the program's number for it
+_Hop = tuple[int, tuple[int, int, int]]  # An operation's number; its sender, receiver and depth.
 
 
 def least_spread(operations: list[Operation], steps: int, peers: int) -> int:
@@ -25,40 +26,57 @@ def least_spread(operations: list[Operation], steps: int, peers: int) -> int:
     )
 
 
-def choose_channels(
-    operations: list[Operation], cells: Cells, spread: int, keeps_channels: bool
-) -> list[Operation]:
-    """Deal the messages that have no named lane among `spread` channels.
+class Flows:
+    """A *flow* is a chunk on its way from rank to rank. Its steps fuse on one channel.
 
-    A *flow* is a chunk on its way from rank to rank. It keeps its channel, so that its steps fuse.
+    Only messages whose channel may be chosen, and that have no named lane, are in flows.
     """
-    if spread == 1:
-        return operations
-    flows: list[list[int]] = []
-    flow_at: dict[int, list[int]] = {}
-    for number, operation in enumerate(operations):
-        source, target = operation.sources[-1], operation.target
-        flow = flow_at.get(cells[source.rank][source.place.buffer] + source.place.position)
-        if flow is None:
-            flows.append(flow := [])
-        flow_at[cells[target.rank][target.place.buffer] + target.place.position] = flow
-        is_open = operation.channel == ANY or not keeps_channels
-        if is_open and source.rank != target.rank and operation[4:6] == (ANY, ANY):
-            flow.append(number)
 
-    named = 1 + max(0, *(operation.channel for operation in operations))
-    loads: list[Counter[tuple[int, int]]] = [Counter() for _ in range(spread)]
-    chosen = list(operations)
-    for flow in filter(None, flows):
-        pairs = [(operations[n].sources[-1].rank, operations[n].target.rank) for n in flow]
-        # Ties go round, so that a rank with many peers has few on each channel.
-        choices = [(sum(pairs[0]) + k) % spread for k in range(spread)]
-        choice = min(choices, key=lambda k: sum([loads[k].get(pair, 0) for pair in pairs]))
-        loads[choice].update(pairs)
-        for number in flow:
-            old = operations[number]
-            chosen[number] = old.on_channel(max(old.channel, 0) + named * choice)
-    return chosen
+    def __init__(self, operations: list[Operation], cells: Cells, keeps_channels: bool) -> None:
+        self._operations = operations
+        flows: list[list[_Hop]] = []
+        flow_at: dict[int, tuple[list[_Hop], int]] = {}
+        for number, (sources, target, channel, _, send_lane, receive_lane, _) in enumerate(
+            operations
+        ):
+            source = sources[-1]
+            known = flow_at.get(cells[source.rank][source.place.buffer] + source.place.position)
+            flow, depth = known or ([], 0)
+            if source.rank != target.rank:
+                depth += 1
+                if (channel == ANY or not keeps_channels) and send_lane == receive_lane == ANY:
+                    if not flow:
+                        flows.append(flow)
+                    flow.append((number, (source.rank, target.rank, depth)))
+            flow_at[cells[target.rank][target.place.buffer] + target.place.position] = flow, depth
+        self._flows = flows
+
+    def abreast(self) -> int:
+        """The most that go from one rank to another at once. On one channel they cannot fuse."""
+        longer = (flow for flow in self._flows if flow[-1][1][2] > flow[0][1][2])
+        return max(Counter([way for flow in longer for _, way in flow]).values(), default=1)
+
+    def spread(self, channels: int) -> list[Operation]:
+        """The operations, with the flows dealt among so many times the channels that they name."""
+        chosen = list(self._operations)
+        if channels == 1:
+            return chosen
+        named = 1 + max(0, *(operation.channel for operation in chosen))
+        taken: list[set[tuple[int, ...]]] = [set() for _ in range(channels)]
+        loads: list[Counter[tuple[int, ...]]] = [Counter() for _ in range(channels)]
+        for flow in self._flows:
+            ways = [way for _, way in flow]
+            pairs = [way[:2] for way in ways]
+            # Ties go round, so that a rank with many peers has few on each channel.
+            choices = [(sum(pairs[0]) + k) % channels for k in range(channels)]
+            choices = [k for k in choices if taken[k].isdisjoint(ways)] or choices
+            choice = min(choices, key=lambda k: sum([loads[k].get(pair, 0) for pair in pairs]))
+            taken[choice].update(ways)
+            loads[choice].update(pairs)
+            for number, _ in flow:
+                old = chosen[number]
+                chosen[number] = old.on_channel(max(old.channel, 0) + named * choice)
+        return chosen
 
 
 def place_lanes(name: str, operations: list[Operation]) -> tuple[list[Operation], dict[End, int]]:

@@ -144,10 +144,9 @@ class Graph:
                         problem += f": that buffer has {sizes[buffer]} chunks"
                     raise self.error("malformed", node, problem, operand)
                 if buffer is INPUT and position >= sources and (not terms or terms.out_of_place):
-                    remedy = (
-                        " in a call that is out of place" if terms else ". Use OUTPUT or SCRATCH"
-                    )
-                    problem = f"it overwrites {operand}, which is the caller's{remedy}"
+                    remedy = "Copy it first, or be in place" if terms else "Use OUTPUT or SCRATCH"
+                    problem = f"it overwrites {operand}, which is the caller's"
+                    problem += " in a call that is out of place" * bool(terms) + f". {remedy}"
                     raise self.error("input", node, problem, operand)
                 continue
             peer, channel = operand.peer, operand.channel

@@ -28,12 +28,15 @@ MOST_CHUNKS = 1 << 22  # That all steps move together, and likewise that all ran
 MOST_IN_BUFFER = 1 << 16  # Twice what MSCCL can address.
 
 _PATH = ("algo", "gpu", "tb", "step")
+_CURLY = "\u201c\u201d\u2018\u2019"
 _LETTERS = tuple(BUFFERS)
 _ROW_TEXTS = itemgetter(*Row._fields[:-1])
 
+_COMMENT = re.compile(r"<!--.*?(?:-->|\Z)", re.DOTALL)
+
 # The parser starts at the root. So it never sees log lines, nor the declaration of an entity.
 _ROOT_OR_SKIPPED = re.compile(
-    r"<!--.*?(?:-->|\Z)|<!DOCTYPE[^\[>]*(?:\[.*?(?:\]\s*>|\Z))?|(<algo)(?=[\s/>])",
+    r"<!--.*?(?:-->|\Z)|<!DOCTYPE[^\[>]*(?:\[.*?(?:\]\s*>|\Z))?|(<algo)(?=\s+[\w:.-]+\s*=)",
     re.DOTALL | re.IGNORECASE,
 )
 
@@ -53,22 +56,24 @@ def parse(file: BinaryIO, source: str) -> Document:
     if not starts:
         found = re.search(r"<([A-Za-z][\w:.-]{0,40})", text)
         hint = f"its first element is <{found[1]}>" if found else "it has no XML elements"
-        problem = f"has no <algo> element: {hint}" if text.strip() else "is empty"
+        problem = f"has no <algo> element with attributes: {hint}" if text.strip() else "is empty"
         raise ValueError(f"{source} {problem}")
     first_line, *second = (1 + text.count("\n", 0, start) for start in starts)
     if second:
         raise ValueError(
             f"{source}:{second[0]}: a second <algo> starts here, but a file holds one schedule"
         )
-    document = _Parser(source, first_line).run(text[starts[0] :])
-    document.oddities += _oddities(encoding, text[: starts[0]], text[starts[0] :])
+    # XML forbids "--" in a comment, but a command line is what people most often put there.
+    body = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), text[starts[0] :])
+    document = _Parser(source, first_line).run(body)
+    document.oddities += _oddities(encoding, text[: starts[0]], body)
     return document
 
 
 def _oddities(encoding: str, before: str, text: str) -> Iterator[str]:
     if encoding != "utf-8":
         yield "a byte-order mark" if encoding == "utf-8-sig" else f"the encoding {encoding.upper()}"
-    if before := re.sub(r"<!--.*?-->", "", before, flags=re.DOTALL).strip():
+    if before := _COMMENT.sub("", before).strip():
         yield "an XML declaration" if before.startswith("<?xml") else "text before <algo>"
     if "'" in text and re.search(r"<\w+\s+\w+\s*=\s*'", text):
         yield "single quotes"
@@ -102,7 +107,11 @@ class _Parser:
             ):
                 cause = "the file ends before </algo>, so it may have been cut short"
             else:
-                cause = f"bad XML at column {error.offset + 1}: {cause}"
+                row = text.split("\n", error.lineno)[error.lineno - 1]
+                near = row[max(error.offset - 20, 0) : error.offset + 20].strip()
+                cause = f"bad XML near {near!r}: {cause}"
+                cause += ". Quotes must be straight" * any(quote in near for quote in _CURLY)
+                cause += ". Write & as &amp;" * ("&" in near)
             line = self._lines_before + error.lineno
             raise ValueError(f"{self._source}:{line}: {cause}") from None
         self._document.oddities += ["words in another letter case"] * self._other_case
@@ -114,6 +123,8 @@ class _Parser:
 
     def _open(self, tag: str, attributes: dict[str, str]) -> None:
         element = self._element = tag.lower()
+        if not self._ignored and element not in _PATH and "srcbuf" in attributes:
+            self._fail(f"<{tag[:40]}> has the attributes of a <step>, but would be ignored")
         if self._ignored or element not in _PATH:
             self._ignored += 1
             return
@@ -246,7 +257,8 @@ class _Parser:
         for word in words:
             if word.lower() == text.strip().lower():
                 return word
-        self._fail(f"{name} must be one of {', '.join(words)}, not {text[:40]!r}")
+        hint = '. A collective of your own is "custom"' * (name == "coll")
+        self._fail(f"{name} must be one of {', '.join(words)}, not {text[:40]!r}{hint}")
 
     def _fail(self, problem: str) -> NoReturn:
         raise ValueError(f"{self._source}:{self._line}: {problem}")

@@ -1,6 +1,7 @@
 """From a document to the schedule that a loader would run. Steps keep their numbers."""
 
 import os
+import sys
 from bisect import bisect_left
 from dataclasses import replace
 from functools import cache
@@ -36,6 +37,9 @@ def name_or_schedule(text: str) -> str | Schedule:
 
 
 def read_document(path: str | os.PathLike[str]) -> Document:
+    """The path "-" is standard input."""
+    if path == "-":
+        return parse(sys.stdin.buffer, "<stdin>")
     with open(os.fspath(path), "rb") as file, no_collection():
         return parse(file, os.fspath(path))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, redirect_stdout, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum
@@ -79,7 +79,9 @@ class MSCCLProgram:
         self.protocol = find_protocol(protocol)
         self.threadblock_policy = ThreadblockPolicy(threadblock_policy)
         self.interleaved_replication, self.instr_fusion = interleaved_replication, instr_fusion
-        ranks, chunks = collective.num_ranks, collective.chunk_factor
+        # A custom collective need not have called its base's constructor.
+        ranks = getattr(collective, "num_ranks", self.num_ranks)
+        chunks = getattr(collective, "chunk_factor", 1)
         if ranks != self.num_ranks:
             refuse(f"the collective has {ranks} ranks, but {topo.name} has {self.num_ranks}")
         if instances < 1 or chunks < 1:
@@ -112,12 +114,9 @@ class MSCCLProgram:
     def check(self) -> bool:
         """Whether the schedule is right. If not, the reason goes to standard error."""
         is_right = self._is_proved()
-        if is_right and type(self.collective).check is not Collective.check:
-            with redirect_stdout(sys.stderr):
-                verdict: object = self.collective.check(self)
-            if not (is_right := verdict is None or bool(verdict)):
-                problem = f"{self.name} fails {type(self.collective).__name__}.check"
-                _output().report(VerificationError(f"{origin()}: {problem}", "result"))
+        if is_right and (error := self._own_fault()):
+            _output().report(error)
+            is_right = False
         if is_right and (disagreement := verify(self.lower())._values.disagreement):
             print(f"{origin()}: warning: in {self.name}, {disagreement}", file=sys.stderr)
         if (checks := _output().checks) is not None:
@@ -146,8 +145,21 @@ class MSCCLProgram:
         return result
 
     def generate_xml(self, dialect: str | None = None, *, limits: bool | None = None) -> str:
-        schedule = self.lower(dialect, limits=limits)
+        schedule, error = self.lower(dialect, limits=limits), None
+        with suppress(Exception):  # A check that the script never calls need not work.
+            error = self._own_fault()
+        if error:
+            raise error
         return to_xml(schedule, dialect or _output().dialect, limits=_limits(limits))
+
+    def _own_fault(self) -> VerificationError | None:
+        """What a custom collective's `check` finds."""
+        if type(self.collective).check is Collective.check:
+            return None
+        with redirect_stdout(sys.stderr):
+            verdict: object = self.collective.check(self)
+        problem = f"{origin()}: {self.name} fails {type(self.collective).__name__}.check"
+        return None if verdict is None or verdict else VerificationError(problem, "result")
 
     def _is_proved(self) -> bool:
         try:
