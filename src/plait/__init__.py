@@ -31,6 +31,7 @@ if TYPE_CHECKING:
         algorithm,
     )
     from plait.planner import explain
+    from plait.planner.simulator import Simulation, simulate
     from plait.runtime.communicator import Communicator, Work
     from plait.runtime.startup import init
     from plait.runtime.status import status
@@ -57,6 +58,7 @@ __all__ = [
     "Report",
     "Scatter",
     "Schedule",
+    "Simulation",
     "StallError",
     "Verdict",
     "VerificationError",
@@ -68,6 +70,7 @@ __all__ = [
     "explain",
     "init",
     "load",
+    "simulate",
     "stages",
     "status",
     "to_xml",
@@ -87,6 +90,8 @@ _HOMES = {
     "load": "formats",
     "to_xml": "formats",
     "explain": "planner",
+    "Simulation": "planner.simulator",
+    "simulate": "planner.simulator",
     "Communicator": "runtime.communicator",
     "Work": "runtime.communicator",
     "init": "runtime.startup",

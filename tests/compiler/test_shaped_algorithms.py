@@ -51,7 +51,7 @@ def test_right_over_its_links_in_the_textbooks_hops(collective, name, shapes, mo
         program, schedule = algorithm.trace(shape), plait.compile(algorithm, shape)
         verdict = plait.verify(schedule)
         assert verdict.same_bits and verdict.in_place, shape
-        assert set(messages(schedule)) <= shape.links, shape
+        assert all(shape.has_link(*pair) for pair in messages(schedule)), shape
         assert hops(program) == most_hops(shape), shape
 
         remote = [sum(c.rank != op.target.rank for c in op.sources) for op in program.operations]
@@ -72,7 +72,7 @@ def test_two_ways_halve_what_a_link_carries():
 @pytest.mark.parametrize(("collective", "name"), ON_MESHES)
 def test_a_torus_serves_as_a_mesh(collective, name):
     schedule = plait.compile(algorithms.get(collective, name), topology.torus(4, 3))
-    assert set(messages(schedule)) <= topology.mesh(4, 3).links
+    assert all(topology.mesh(4, 3).has_link(*pair) for pair in messages(schedule))
 
 
 @pytest.mark.parametrize(("collective", "name"), ON_MESHES)

@@ -1,7 +1,7 @@
 """Read the program back from a verified schedule, so that it can be lowered for another target.
 
-Every message stays between the same two ranks, and every reduction keeps its operands and their
-order. The program obeys Plait's own rules whatever the schedule's terms: it moves single chunks,
+Messages stay on their connections and in their order, and so do the operands of every reduction.
+ The program obeys Plait's own rules whatever the schedule's terms: it moves single chunks,
 never writes its input, and keeps in an output chunk only data of that chunk's length.
 """
 
@@ -80,6 +80,7 @@ class _Reader:
     def __init__(self, schedule: Schedule, channels: int) -> None:
         collective, terms = schedule.collective, schedule.terms
         self.program = Program(collective, schedule.name)
+        self.program.is_ordered = True
         self.values: list[_Value] = []
         self._blocks = cache(collective.blocks)
         self._memory: dict[int, _Value] = {}

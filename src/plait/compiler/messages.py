@@ -12,7 +12,9 @@ def make_messages(program: Program) -> Timeline:
     """An operation runs on its target's rank at an odd tick, and its sends on the tick before."""
     cells = cells_apart(program.collective), cells_overlaid(program.collective)
     drafts = []
-    for turn, operations in enumerate(find_rounds(_one_message_each(program), *cells)):
+    for turn, operations in enumerate(
+        find_rounds(_one_message_each(program), *cells, program.is_ordered)
+    ):
         for operation in operations:
             rank, channel = operation.target.rank, operation.channel
             sources: list[Source] = []

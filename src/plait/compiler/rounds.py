@@ -7,7 +7,7 @@ from plait.language.schedule import Connection
 
 
 def find_rounds(
-    operations: list[Operation], cells: Cells, overlaid: Cells
+    operations: list[Operation], cells: Cells, overlaid: Cells, is_ordered: bool
 ) -> list[list[Operation]]:
     """Within a round, no operation touches what another writes, and no two share a connection.
 
@@ -19,6 +19,8 @@ def find_rounds(
     ]
     if cells == overlaid:
         shadows.clear()
+    if is_ordered:
+        return _sort(operations, cells, shadows, {})
     # Shallow operations choose first, or a ring's second chunk would queue behind all of its first.
     by_depth = _sort(operations, cells, shadows, None)
     if not any(map(_shares_a_connection, by_depth)):

@@ -69,6 +69,7 @@ class Program:
         self.name = name
         self.topology = topology or Topology((0,) * collective.ranks)
         self.operations: list[Operation] = []
+        self.is_ordered = False  # Each connection must carry its messages in the order written.
 
     @property
     def size(self) -> int:

@@ -88,6 +88,13 @@ class Step:
         waits = ", ".join(f"{lane}.{step}" for lane, step in self.after)
         return f"{text}  (after {waits})" if waits else text
 
+    @property
+    def forwards(self) -> bool:
+        """It both receives and sends."""
+        return all(
+            any(isinstance(each, Wire) for each in side) for side in (self.sources, self.targets)
+        )
+
     def _verb(self) -> str:
         if len(self.sources) > 1:
             return "reduce"

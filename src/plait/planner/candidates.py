@@ -165,7 +165,7 @@ def buffer_bytes(topology: Topology) -> int:
     return min(max(1 << (max(share, 1).bit_length() - 1), 16 << 10), 256 << 10)
 
 
-def _slice_bytes(
+def usual_slice_bytes(
     protocol: Protocol, topology: Topology, channels: int, sealed: bool = False
 ) -> int:
     if protocol is not Protocol.simple:
@@ -191,7 +191,7 @@ def _flat_cost(base: Schedule, protocol: Protocol, topology: Topology, sealed: b
         fitted,
         protocol,
         topology,
-        _slice_bytes(protocol, topology, _channels(base), sealed),
+        usual_slice_bytes(protocol, topology, _channels(base), sealed),
         sealed,
     )
 
@@ -204,7 +204,7 @@ def _composed(composer: Composer, topology: Topology, root: int, rank: int) -> C
 @lru_cache(maxsize=256)
 def _composed_cost(composer: Composer, protocol: Protocol, topology: Topology, root: int) -> Cost:
     composition = _composed(composer, topology, root, root)
-    slice_bytes = _slice_bytes(protocol, topology, 1)
+    slice_bytes = usual_slice_bytes(protocol, topology, 1)
     if isinstance(composition, Relay):
         widest = max(_widest(composition.inward), topology.ranks)
         return relay_cost(composition, protocol, topology, _within_scratch(slice_bytes, widest))

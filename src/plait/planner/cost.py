@@ -13,7 +13,7 @@ from plait.compiler.verifier.progress import find_order
 from plait.language.composition import Bundle, Composition, Relay
 from plait.language.program import Algorithm
 from plait.language.schedule import Schedule, Wire
-from plait.planner.simulation import Load, local_sum, simulate
+from plait.planner.load import Load, local_sum, slice_load
 from plait.topology import Topology
 
 _EXPOSED = 0.25  # Of a core's work and a wire's, the share of the lesser that the greater leaves.
@@ -70,8 +70,8 @@ def schedule_cost(
     pairs = {(sender, receiver) for sender, receiver, _ in graph.sends}
     answers = any(map(graph.has_reply, graph.borrower)) or any((b, a) in pairs for a, b in pairs)
     return Cost(
-        simulate(graph, order, protocol, topology, 0),
-        simulate(graph, order, protocol, topology, slice_bytes, lasting),
+        slice_load(graph, order, protocol, topology, 0),
+        slice_load(graph, order, protocol, topology, slice_bytes, lasting),
         slice_bytes,
         schedule.collective.parts,
         _has_round_trips(schedule),

@@ -1,5 +1,6 @@
 """Where the ranks of a job are, and what they have to run on."""
 
+from plait.topology.links import Link
 from plait.topology.placement import Network, Topology
 from plait.topology.shapes import (
     dgx1,
@@ -14,6 +15,7 @@ from plait.topology.shapes import (
 )
 
 __all__ = [
+    "Link",
     "Network",
     "Topology",
     "dgx1",

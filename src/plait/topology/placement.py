@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from plait.topology.links import Link, Routes
+
 
 class Network(NamedTuple):
     """What joins the hosts.
@@ -28,8 +30,9 @@ class Topology:
     `nodes[r]`, if given, is rank r's NUMA node within its host. `cache_bytes` is the least cache
     that any rank's core has to itself.
 
-    A standard shape has a `name`, and `links`: the pairs (sender, receiver) that a wire joins, or
-    None for every pair. A mesh or torus also has `sides`, its ranks along each axis.
+    A machine that is described link by link also has a `name` and `links`. Their vertices are the
+    ranks and then the `switches`, given by name. `labels` names the ranks, if their source does.
+    A mesh or torus has `sides`, its ranks along each axis. `assumptions` filled the gaps.
     """
 
     hosts: tuple[int, ...]
@@ -38,8 +41,11 @@ class Topology:
     nodes: tuple[int, ...] = ()
     cache_bytes: int = 512 << 10
     name: str = ""
-    links: frozenset[tuple[int, int]] | None = field(default=None, repr=False)
+    links: tuple[Link, ...] | None = field(default=None, repr=False)
+    switches: tuple[str, ...] = field(default=(), repr=False)
+    labels: tuple[str, ...] = field(default=(), repr=False)
     sides: tuple[int, ...] = ()
+    assumptions: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def ranks(self) -> int:
@@ -61,11 +67,20 @@ class Topology:
     def shares_memory(self, a: int, b: int) -> bool:
         return self.hosts[a] == self.hosts[b]
 
+    @cached_property
+    def routes(self) -> Routes:
+        return Routes(self.ranks, self.ranks + len(self.switches), self.links or ())
+
     def has_link(self, sender: int, receiver: int) -> bool:
-        """Whether one rank can send straight to another. No rank has a link to itself."""
-        if self.links is not None:
-            return (sender, receiver) in self.links
-        return sender != receiver and 0 <= sender < self.ranks and 0 <= receiver < self.ranks
+        """Whether one rank can send to another with no third one's help, and so not to itself."""
+        if sender == receiver or not (0 <= sender < self.ranks and 0 <= receiver < self.ranks):
+            return False
+        return self.links is None or self.routes.is_direct(sender, receiver)
+
+    def vertex_name(self, vertex: int) -> str:
+        if vertex >= self.ranks:
+            return self.switches[vertex - self.ranks]
+        return self.labels[vertex] if self.labels else str(vertex)
 
     def __str__(self) -> str:
         ranks = f"{self.ranks} rank{'s' * (self.ranks != 1)}"

@@ -6,9 +6,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import combinations
 
+from plait.topology.links import Link
 from plait.topology.placement import Topology
 
 _MOST_RANKS = 4096
+_LATENCY, _BANDWIDTH = 1e-6, 25e9
 
 _Link = tuple[int, int]
 
@@ -27,7 +29,7 @@ def line(n: int) -> Topology:
 
 def full(n: int) -> Topology:
     """Each rank is linked to every other."""
-    return Topology(name=_checked_name("full", n), hosts=tuple(range(n)))
+    return _shape(_checked_name("full", n), n, combinations(range(n), 2))
 
 
 def mesh(*sides: int) -> Topology:
@@ -130,5 +132,6 @@ def _grid(sides: Sequence[int], wraps: bool) -> Iterator[_Link]:
 
 
 def _shape(name: str, ranks: int, pairs: Iterable[_Link], sides: tuple[int, ...] = ()) -> Topology:
-    links = frozenset(link for a, b in pairs for link in ((a, b), (b, a)))
+    ends = sorted({link for a, b in pairs for link in ((a, b), (b, a))})
+    links = tuple(Link(*pair, _LATENCY, _BANDWIDTH) for pair in ends)
     return Topology(tuple(range(ranks)), name=name, links=links, sides=sides)

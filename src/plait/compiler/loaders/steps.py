@@ -88,7 +88,9 @@ class Lowering:
     def run(self, program: Program, operations: list[Operation], terms: Terms) -> Schedule:
         if any(operation.channel == ANY for operation in operations):
             operations = [op if op.channel >= 0 else op.on_channel(0) for op in operations]
-        for turn, batch in enumerate(find_rounds(operations, self._cells, self._overlaid)):
+        for turn, batch in enumerate(
+            find_rounds(operations, self._cells, self._overlaid, program.is_ordered)
+        ):
             connections = [self._send(operation, 2 * turn) for operation in batch]
             for operation, connection in zip(batch, connections, strict=True):
                 self._store(operation, connection, 2 * turn + 1)

@@ -29,8 +29,6 @@ class Values:
 
 def check_values(graph: Graph, order: list[int], cells: Cells) -> Values:
     run = _Run(graph, order, cells)
-    for node in order:
-        run.step(node)
     if isinstance(collective := graph.schedule.collective, Tabulated):
         run.check_table(collective)
     else:
@@ -40,10 +38,13 @@ def check_values(graph: Graph, order: list[int], cells: Cells) -> Values:
 
 def count_finished(graph: Graph, order: list[int], cells: Cells) -> list[int]:
     """For each rank, how many chunks of its output end as the root's should."""
+    return list(map(_Run(graph, order, cells).count_finished, range(len(cells))))
+
+
+def find_contents(graph: Graph, order: list[int], cells: Cells) -> list[list[Expression]]:
+    """What each step of a right schedule moves, chunk by chunk."""
     run = _Run(graph, order, cells)
-    for node in order:
-        run.step(node)
-    return [run.count_finished(rank) for rank in range(len(cells))]
+    return [[run._table[number] for number in numbers] for numbers in run._results]
 
 
 def _ranks(mask: int) -> str:
@@ -74,8 +75,10 @@ class _Run:
         self._pieces = _Pieces(collective)
         self._wanted = cache(lambda block: sum(1 << r for r in collective.contributors(block)))
         self.values = Values([None] * len(graph.steps), set())
+        for node in order:
+            self._step(node)
 
-    def step(self, node: int) -> None:
+    def _step(self, node: int) -> None:
         graph, memory = self._graph, self._memory
         step, rank = graph.steps[node], graph.sites[node].rank
         if not step.sources:

@@ -1,6 +1,5 @@
 """What one slice of a schedule asks of cores and wires. Times are in nanoseconds."""
 
-import math
 from collections import Counter
 from collections.abc import Container
 from typing import NamedTuple
@@ -9,17 +8,11 @@ from plait.compiler.plan import Protocol
 from plait.compiler.verifier.graph import Graph
 from plait.language.places import Place
 from plait.language.schedule import Action, Back
-from plait.planner.links import SHARED_MEMORY, network_link
+from plait.planner.links import LOCAL_BYTE, SHARED_MEMORY, STEP, network_cost, slowdown
 from plait.topology import Topology
 
-_STEP = 45.0
-_LOCAL_BYTE = 0.015  # To read or write a rank's own memory.
 _BACK_BYTE = 0.01  # To write into lines just read: a reply, or the loan that follows one.
 _SWITCH = 1500.0  # For a core to change from one rank to another.
-
-# What a link loses each time its flows double. On links of 1 Gbit/s, a ring reached 95% of the
-# limit, and with the same bytes to three peers at once, two_shot reached 70% to 90%.
-_RIVALRY = 0.08
 
 
 class Load(NamedTuple):
@@ -32,11 +25,11 @@ class Load(NamedTuple):
 
 def local_sum(operands: int, length: int) -> Load:
     """One step on a rank's own memory."""
-    work = _STEP + _LOCAL_BYTE * length * (operands + 1)
+    work = STEP + LOCAL_BYTE * length * (operands + 1)
     return Load(work, work, work, 0, 0)
 
 
-def simulate(
+def slice_load(
     graph: Graph,
     order: list[int],
     protocol: Protocol,
@@ -46,7 +39,7 @@ def simulate(
 ) -> Load:
     """For chunks of this length. The steps in `lasting` do not copy what they send to the wire."""
     hosts = topology.hosts
-    near, far = SHARED_MEMORY[protocol], network_link(topology.network)
+    near, far = SHARED_MEMORY[protocol], network_cost(topology.network)
     switch = (topology.crowding > 1) * _SWITCH * topology.crowding
     free, busy, calls = ([0.0] * topology.ranks for _ in range(3))
     carried: Counter[tuple[int, bool]] = Counter()  # Messages, by host and direction.
@@ -55,11 +48,11 @@ def simulate(
     for node in order:
         step, rank = graph.steps[node], graph.sites[node].rank
         start = max([free[rank], *(end[other] for other in graph.local[node])])
-        work = _STEP
+        work = STEP
         targets = step.targets[:1] if step.action is Action.LEND else step.targets
         for position, operand in enumerate((*step.sources, *targets)):
             if isinstance(operand, Place):
-                work += _LOCAL_BYTE * length
+                work += LOCAL_BYTE * length
                 continue
             link = near if hosts[rank] == hosts[operand.peer] else far
             sends = position >= len(step.sources)
@@ -87,7 +80,7 @@ def simulate(
         busy[rank] += work
         free[rank] = end[node] = start + work
     flows = max(Counter(host for host, _ in partners).values(), default=1)
-    wire = max(carried.values(), default=0) * far.wire * length * (1 + _RIVALRY * math.log2(flows))
+    wire = max(carried.values(), default=0) * far.wire * length * slowdown(flows)
     # However little a rank has to do in a slice, it must get its core back for it.
     # Cells let a sender run twice as far ahead, so where it can, that is needed half as often.
     if graph.schedule.collective.has_root and protocol is not Protocol.simple:

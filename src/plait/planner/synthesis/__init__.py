@@ -1,0 +1,1 @@
+"""Synthesis: search for a schedule that suits a topology."""
