@@ -10,7 +10,7 @@ from plait.errors import MismatchError, PeerLostError, PlaitError, StallError, V
 if TYPE_CHECKING:
     from plait import algorithms, topology
     from plait.compiler import Verdict, compile, stages, verify
-    from plait.formats import Report, check, load, to_xml
+    from plait.formats import Report, check, load, load_topology, to_xml
     from plait.language import (
         INPUT,
         OUTPUT,
@@ -70,6 +70,7 @@ __all__ = [
     "explain",
     "init",
     "load",
+    "load_topology",
     "simulate",
     "stages",
     "status",
@@ -88,6 +89,7 @@ _HOMES = {
     "Report": "formats",
     "check": "formats",
     "load": "formats",
+    "load_topology": "formats",
     "to_xml": "formats",
     "explain": "planner",
     "Simulation": "planner.simulator",

@@ -76,6 +76,7 @@ def test_an_unknown_name_lists_the_forms(text):
         ("line:4097", "up to 4096"),
         ("full:99999999999999", "up to 4096"),
         ("torus:100000x100000", "up to 4096"),
+        ("full:1025", "limit is 1,048,576"),
         ("hypercube:0", "1 to 12 dimensions"),
         ("hypercube:99999999999999", "1 to 12 dimensions"),
     ],
@@ -86,7 +87,7 @@ def test_sizes_are_checked_first(text, reason):
 
 
 def test_the_largest_shapes():
-    assert {parse(name).ranks for name in ("full:4096", "torus:64x64", "hypercube:12")} == {4096}
+    assert {parse(name).ranks for name in ("switch:4096", "torus:64x64", "hypercube:12")} == {4096}
 
 
 def test_sides_are_integers():

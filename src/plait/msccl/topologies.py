@@ -3,7 +3,7 @@
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from numbers import Real
 
 from plait.topology import Topology as Shape
@@ -84,6 +84,9 @@ class Topology:
                     f"the links of {self.name} must be a square matrix, "
                     f"but row {dst} of {len(self.links)} has length {len(row)}"
                 )
+            # Asking each entry whether it is Real is slow. The sum shows a NaN.
+            if {*map(type, row)} <= {int, float} and min(row) >= 0 and sum(row) >= 0:
+                continue
             if wrong := [each for each in row if not (isinstance(each, Real) and each >= 0)]:
                 raise ValueError(
                     f"row {dst} of the links of {self.name} has {wrong[0]!r}, "
@@ -99,7 +102,7 @@ class Topology:
 
 
 def fully_connected(num_nodes: int) -> Topology:
-    return _from_shape(f"FullyConnected(n={num_nodes})", shapes.full(num_nodes))
+    return Topology(f"FullyConnected(n={num_nodes})", _all_pairs(num_nodes))
 
 
 def ring(num_nodes: int) -> Topology:
@@ -122,14 +125,15 @@ def torus(width: int, height: int) -> Topology:
 
 def star(num_nodes: int, non_blocking: bool = True) -> Topology:
     """Rank 0 is linked to all others. Unless `non_blocking`, those links share one's bandwidth."""
-    links = _matrix(shapes.full(num_nodes), lambda src, dst: int(0 in (src, dst)))
+    hub, *points = _all_pairs(num_nodes)
+    links = [hub, *([1] + [0] * len(points) for _ in points)]
     shared = _port([0], num_nodes, 1, "to_points", "from_points")
     return Topology(f"Star(n={num_nodes})", links, [] if non_blocking else shared)
 
 
 def hub_and_spoke(num_nodes: int) -> Topology:
     """Every rank reaches every other, through its one port on a switch."""
-    hub = _from_shape(f"HubAndSpoke(n={num_nodes})", shapes.full(num_nodes))
+    hub = Topology(f"HubAndSpoke(n={num_nodes})", _all_pairs(num_nodes))
     for rank in hub.nodes():
         hub.switches += _port([rank], num_nodes, 1, f"node_{rank}_out", f"node_{rank}_in")
     return hub
@@ -137,12 +141,11 @@ def hub_and_spoke(num_nodes: int) -> Topology:
 
 def dgx1() -> Topology:
     """Of each GPU's four neighbours, two are joined to it by two NVLinks."""
-    doubled = [{0, 1}, {1, 3}, {3, 2}, {2, 6}, {6, 7}, {7, 5}, {5, 4}, {4, 0}]
-    return Topology("DGX1", _matrix(shapes.dgx1(), lambda *pair: 1 + (set(pair) in doubled)))
+    return _from_shape("DGX1", shapes.dgx1())
 
 
 def dgx_a100() -> Topology:
-    return Topology("DGX_A100", _matrix(shapes.full(8), lambda src, dst: 12))
+    return Topology("DGX_A100", _all_pairs(8, 12))
 
 
 def amd4() -> Topology:
@@ -152,7 +155,8 @@ def amd4() -> Topology:
 def amd8() -> Topology:
     """Two sets of four GPUs, with a little more bandwidth within a set."""
     first = {0, 2, 3, 5}
-    links = _matrix(shapes.full(8), lambda src, dst: 5 + ((src in first) == (dst in first)))
+    ranks = range(8)
+    links = [[(a != b) * (5 + ((a in first) == (b in first))) for a in ranks] for b in ranks]
     return Topology("AMD8", links)
 
 
@@ -205,13 +209,16 @@ def binarize_topology(topology: Topology) -> Topology:
     return Topology(f"Binarized{topology.name}", links)
 
 
-def _matrix(shape: Shape, bandwidth: Callable[[int, int], float]) -> list[list[float]]:
-    ranks = range(shape.ranks)
-    return [[bandwidth(s, d) if shape.has_link(s, d) else 0 for s in ranks] for d in ranks]
+def _all_pairs(ranks: int, bandwidth: int = 1) -> list[list[int]]:
+    shapes.checked_name("full", ranks)
+    return [[bandwidth] * rank + [0] + [bandwidth] * (ranks - 1 - rank) for rank in range(ranks)]
 
 
 def _from_shape(name: str, shape: Shape) -> Topology:
-    return Topology(name, _matrix(shape, lambda src, dst: 1))
+    links = [[0] * shape.ranks for _ in range(shape.ranks)]
+    for link in shape.links or ():
+        links[link.target][link.source] = round(link.bandwidth / shapes.BANDWIDTH)
+    return Topology(name, links)
 
 
 def _port(

@@ -1,5 +1,8 @@
 """Where the ranks of a job are, and what they have to run on."""
 
+from plait.topology.changes import with_failed_link, with_slow_link, with_transport
+from plait.topology.clusters import cluster
+from plait.topology.grammar import parse
 from plait.topology.links import Link
 from plait.topology.placement import Network, Topology
 from plait.topology.shapes import (
@@ -9,8 +12,8 @@ from plait.topology.shapes import (
     hypercube,
     line,
     mesh,
-    parse,
     ring,
+    switch,
     torus,
 )
 
@@ -18,6 +21,7 @@ __all__ = [
     "Link",
     "Network",
     "Topology",
+    "cluster",
     "dgx1",
     "full",
     "hamiltonian_cycle",
@@ -26,5 +30,9 @@ __all__ = [
     "mesh",
     "parse",
     "ring",
+    "switch",
     "torus",
+    "with_failed_link",
+    "with_slow_link",
+    "with_transport",
 ]

@@ -1,11 +1,16 @@
 """Links between ranks and switches, and the routes that messages take over them."""
 
+import math
 from collections.abc import Sequence
 from functools import cache
 from heapq import heappop, heappush
 from typing import NamedTuple
 
 Route = tuple[int, ...]  # Positions in the list of links, in the order of travel.
+
+MOST_RANKS = 4096
+MOST_LINKS = 1 << 20  # Each direction counts. Every pair of 1,024 ranks is just within it.
+TRANSPORTS = ("shm", "tcp", "fabric")
 
 _TYPICAL_BYTES = 1 << 20  # Routes are the quickest for a message of this length.
 
@@ -22,6 +27,46 @@ class Link(NamedTuple):
     latency: float
     bandwidth: float
     transport: str = ""
+
+
+def both_ways(a: int, b: int, latency: float, bandwidth: float) -> tuple[Link, Link]:
+    return Link(a, b, latency, bandwidth), Link(b, a, latency, bandwidth)
+
+
+def check_size(name: str, ranks: int, links: int) -> None:
+    if ranks > MOST_RANKS:
+        raise ValueError(f"{name} has too many ranks: a topology may have up to {MOST_RANKS}")
+    if links > MOST_LINKS:
+        raise ValueError(
+            f"{name} has {links:,} links, counting each direction, and the limit is "
+            f"{MOST_LINKS:,}. A switch joins many ranks with few links"
+        )
+
+
+def check_speed(latency: float | None, bandwidth: float | None) -> None:
+    if latency is not None and not 0 <= latency < math.inf:
+        raise ValueError(f"a latency must be finite and at least 0 seconds, not {latency}")
+    if bandwidth is not None and not bandwidth >= 1:
+        raise ValueError(f"a bandwidth must be at least 1 byte a second, not {bandwidth}")
+
+
+def check_links(links: Sequence[Link], vertices: int) -> None:
+    check_size("this topology", 0, len(links))
+    seen = set()
+    for source, target, latency, bandwidth, transport in links:
+        try:
+            if not (0 <= source < vertices and 0 <= target < vertices):
+                raise ValueError(f"the ranks and switches are numbered 0 to {vertices - 1}")
+            if source == target:
+                raise ValueError("a link needs two different ends")
+            if (ends := source * vertices + target) in seen:
+                raise ValueError("it is listed twice. Give one link the sum of the bandwidths")
+            if transport and transport not in TRANSPORTS:
+                raise ValueError(f"a transport is shm, tcp or fabric, not {transport!r}")
+            check_speed(latency, bandwidth)
+        except ValueError as error:
+            raise ValueError(f"the link from {source} to {target}: {error}") from None
+        seen.add(ends)
 
 
 class Routes:

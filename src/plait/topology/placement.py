@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from plait.topology.links import Link, Routes
+from plait.topology.links import Link, Routes, check_links
 
 
 class Network(NamedTuple):
@@ -33,6 +33,7 @@ class Topology:
     A machine that is described link by link also has a `name` and `links`. Their vertices are the
     ranks and then the `switches`, given by name. `labels` names the ranks, if their source does.
     A mesh or torus has `sides`, its ranks along each axis. `assumptions` filled the gaps.
+    `nics` are the vertices at which a cluster joins it to a network, each with its bandwidth.
     """
 
     hosts: tuple[int, ...]
@@ -46,6 +47,15 @@ class Topology:
     labels: tuple[str, ...] = field(default=(), repr=False)
     sides: tuple[int, ...] = ()
     assumptions: tuple[str, ...] = field(default=(), repr=False)
+    nics: tuple[tuple[int, float], ...] = field(default=(), repr=False)
+
+    def __post_init__(self) -> None:
+        if self.links:
+            check_links(self.links, self.vertices)
+
+    @property
+    def vertices(self) -> int:
+        return self.ranks + len(self.switches)
 
     @property
     def ranks(self) -> int:
@@ -69,7 +79,7 @@ class Topology:
 
     @cached_property
     def routes(self) -> Routes:
-        return Routes(self.ranks, self.ranks + len(self.switches), self.links or ())
+        return Routes(self.ranks, self.vertices, self.links or ())
 
     def has_link(self, sender: int, receiver: int) -> bool:
         """Whether one rank can send to another with no third one's help, and so not to itself."""
