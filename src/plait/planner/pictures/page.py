@@ -1,0 +1,128 @@
+"""A page that needs nothing but itself. What stands still is drawn here, the rest by its script."""
+
+import base64
+import hashlib
+import html
+import json
+from collections.abc import Iterable
+from importlib.resources import files
+from string import Template
+from xml.etree.ElementTree import Element, tostring
+
+from plait.planner.pictures import words
+from plait.planner.pictures.chunks import Chunks
+from plait.planner.pictures.markup import tag, visible
+from plait.planner.pictures.moves import Move, find_frames, find_moves
+from plait.planner.pictures.network import Network
+from plait.planner.pictures.timeline import LEGEND, Timeline
+from plait.planner.simulator import Simulation
+from plait.units import bytes_text
+
+_SCRIPTS = ("traffic.js", "holdings.js", "player.js")
+_BUSIEST = 12
+
+
+def page(simulation: Simulation) -> str:
+    chunks, network = Chunks(simulation), Network(simulation)
+    moves = find_moves(simulation, chunks)
+    timeline = Timeline(simulation, moves, 1200)
+    data = {
+        "seconds": simulation.seconds,
+        "frames": find_frames(simulation),
+        "moves": [_move(simulation, move) for move in moves],
+        "holdings": _holdings(chunks, simulation.slices),
+        "axis": [timeline.left, timeline.right, timeline.size.imag],
+    }
+    stage = [network.hosts(), network.links(), tag("g", id="routes"), network.vertices()]
+    facts = [tag("div", [tag("dt", k), tag("dd", v)]) for k, v in words.facts(simulation)]
+    style, script = _source("page.css"), "\n".join(map(_source, _SCRIPTS))
+    return Template(_source("page.html")).substitute(
+        style=style,
+        style_hash=_hash(style),
+        script=script,
+        script_hash=_hash(script),
+        # Only "<" can end a script element, or change how its end is found.
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+        title=html.escape(visible(words.title(simulation))),
+        facts=_html(tag("dl", facts)),
+        stage=_drawing(
+            "stage", "Chunks on the links", [*stage, tag("g", id="chips")], network.size
+        ),
+        use=_drawing("use", "Link use", network.with_use(), network.size),
+        use_summary=html.escape(words.use_summary(simulation)),
+        busiest=_html(tag("tbody", _busiest(simulation))),
+        timeline=_drawing("timeline", "Timeline", timeline.draw(), timeline.size),
+        timeline_legend=html.escape(LEGEND),
+    )
+
+
+def _source(name: str) -> str:
+    return files(__package__).joinpath(name).read_text("utf-8")
+
+
+def _hash(text: str) -> str:
+    return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+
+
+def _html(element: Element) -> str:
+    return tostring(element, "unicode", short_empty_elements=False)
+
+
+def _drawing(name: str, description: str, parts: list[Element], size: complex) -> str:
+    view = f"0 0 {size.real:.0f} {size.imag:.0f}"
+    return _html(tag("svg", parts, id=name, viewBox=view, role="img", aria_label=description))
+
+
+def _move(simulation: Simulation, move: Move) -> dict[str, object]:
+    return {
+        "start": move.message.start,
+        "arrival": move.message.arrival,
+        "route": move.message.route,
+        "name": move.name,
+        "colour": move.colour,
+        "share": round(move.share, 4),
+        "critical": move.is_critical,
+        "tip": visible(words.move_details(simulation, move)),
+    }
+
+
+def _holdings(chunks: Chunks, slices: int) -> list[list[dict[str, object]]]:
+    """For each rank, a cell for each chunk that it ever has, with its history."""
+    histories: list[dict[str, list[object]]] = [{} for _ in chunks.inputs]
+    for gain in chunks.gains():
+        text = str(gain.load) + f", in {gain.slices} of {slices} slices" * (gain.slices < slices)
+        entry = gain.time, gain.share, gain.load.share < 1, text
+        histories[gain.rank].setdefault(gain.load.chunk.name, []).append(entry)
+    known = chunks.in_order()
+    columns = {chunk.name: column for column, chunk in enumerate(known)}
+    # In an all-to-all each rank sees few of the chunks, and a column for each would waste the room.
+    is_packed = len(known) > max(2 * max(map(len, histories)), 16)
+    rows = []
+    for history, outputs in zip(histories, chunks.outputs, strict=True):
+        wanted = {chunk.name for chunk in outputs}
+        names = sorted(history, key=lambda name: (name not in wanted, columns[name]))
+        rows.append(
+            [
+                {
+                    "column": position if is_packed else columns[name],
+                    "name": name,
+                    "colour": known[columns[name]].colour,
+                    "wanted": name in wanted,
+                    "history": history[name],
+                }
+                for position, name in enumerate(names)
+            ]
+        )
+    return rows
+
+
+def _busiest(simulation: Simulation) -> Iterable[Element]:
+    for use in sorted(simulation.links, key=lambda use: (-use.busy, -use.nbytes))[:_BUSIEST]:
+        cells = (
+            simulation.link_name(use.link),
+            words.speed(use.link.bandwidth),
+            f"{use.messages:,}",
+            bytes_text(use.nbytes),
+            f"{use.busy:.0%}",
+        )
+        yield tag("tr", [tag("td", cell) for cell in cells])
