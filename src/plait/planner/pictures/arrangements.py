@@ -36,7 +36,7 @@ def grid(vertices: Sequence[int], sides: Sequence[int]) -> Points:
         if axis > 2:
             low, high = corners(points)
             size = high - low + GAP * (1 + 1j)
-            axes.append(size.real + 22j if axis % 2 else size.imag * 1j + 26)
+            axes.append(size.real + 130j if axis % 2 else size.imag * 1j - 130)
         points = [point + k * axes[axis] for k in range(side) for point in points]
     return dict(zip(vertices, points, strict=True))
 

@@ -15,7 +15,7 @@ from plait.units import seconds_text
 
 _MARGIN, _WIDTH = 12, 696.0
 _MOST_FRAMES = 16
-_LEAST_SCALE = 0.55  # At which chunks' names can still be read.
+_USUAL_SCALE, _LEAST_SCALE = 0.6, 0.5  # Below the least, chunks' names cannot be read in print.
 _MOST_HEIGHT = 1100  # Of all frames together.
 
 
@@ -45,8 +45,8 @@ class _Sheet:
 
 
 def figure(simulation: Simulation) -> str:
-    sheet, network = _Sheet(), Network(simulation)
-    moves = find_moves(simulation, Chunks(simulation))
+    sheet, frames = _Sheet(), find_frames(simulation)
+    network, moves = Network(simulation, frames), find_moves(simulation, Chunks(simulation))
     sheet.write(words.title(simulation), 14, "bold")
     for name, fact in words.facts(simulation):
         sheet.write(f"{name}: {fact}")
@@ -56,7 +56,7 @@ def figure(simulation: Simulation) -> str:
     sheet.put("link-use", network.with_use(), (_WIDTH - network.size.real * scale) / 2, scale)
     sheet.y += network.size.imag * scale
 
-    if frames := find_frames(simulation):
+    if frames:
         _add_frames(sheet, network, moves, frames)
 
     sheet.section("Timeline", LEGEND)
@@ -81,8 +81,8 @@ def figure(simulation: Simulation) -> str:
 
 
 def _add_frames(sheet: _Sheet, network: Network, moves: list[Move], frames: list[Frame]) -> None:
-    pitch = network.size + 16 + 36j
-    columns = max(min(int(_WIDTH / (pitch.real * _LEAST_SCALE)), len(frames)), 1)
+    pitch = network.size + 4 + 30j
+    columns = max(min(int(_WIDTH / (pitch.real * _USUAL_SCALE)), len(frames)), 1)
     rows, scale = -(-len(frames) // columns), min(_WIDTH / columns / pitch.real, 1)
     if (
         len(frames) > _MOST_FRAMES
@@ -113,7 +113,8 @@ def _frame(network: Network, moves: list[Move], time: float) -> list[Element]:
     chips = []
     for move in moves:
         link, share = whereabouts(move.message, time)
-        chips.append(_chip(move, beginning(network.curves[link], share)[-1]))
+        behind, at = (beginning(network.curves[link], s)[-1] for s in (share - 0.02, share))
+        chips.append(_chip(move, at, 1j * (at - behind) / (abs(at - behind) or 1)))
     return [network.hosts(), network.links(), *arrows, network.vertices(), *chips]
 
 
@@ -125,8 +126,10 @@ def _arrow(curve: Curve, weight: float) -> Element:
     return tag("g", [line(shaft, fill="none", stroke=INK, stroke_width=weight), head])
 
 
-def _chip(move: Move, at: complex) -> Element:
+def _chip(move: Move, at: complex, right: complex) -> Element:
+    """It keeps to the `right` of its link, clear of those that come the other way."""
     size = complex(len(move.name) * 7 + 10, 18)
+    at += complex(right.real * (size.real / 2 - 2), right.imag * (size.imag / 2 - 2))
     corner, empty = at - size / 2, 1j * size.imag * (1 - move.share)
     dashes = "3 2" if move.share < 1 else None
     parts = [

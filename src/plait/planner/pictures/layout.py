@@ -45,10 +45,10 @@ def _among(vertices: Collection[int], neighbours: Neighbours) -> Neighbours:
 
 
 def _cluster(topology: Topology, neighbours: Neighbours) -> Layout:
-    """Two rows of hosts, which face the switches that they share."""
+    """Two rows of hosts, clockwise, which face the switches that they share."""
     hosts = [sorted(ranks) for ranks in topology.members]
     reaches = [distances(ranks, neighbours) for ranks in hosts]
-    shared = []
+    shared: list[int] = []
     for switch in range(topology.ranks, len(neighbours)):
         away = [reach.get(switch, math.inf) for reach in reaches]
         (hosts[away.index(min(away))] if away.count(min(away)) == 1 else shared).append(switch)
@@ -56,6 +56,9 @@ def _cluster(topology: Topology, neighbours: Neighbours) -> Layout:
         _machine(sorted(ranks), _among(host, neighbours), topology.sides, is_alone=False)
         for ranks, host in zip(topology.members, hosts, strict=True)
     ]
+    for ranks, each in zip(topology.members, drawn, strict=True):
+        if len(each) > len(ranks) and not neighbours[ranks[0]].isdisjoint(shared):
+            each.update({vertex: point.conjugate() for vertex, point in each.items()})
     spans = [corners(list(each.values())) for each in drawn]
     pitch = max((high - low).real for low, high in spans) + GAP * 1.7
     columns, points = (len(hosts) + 1) // 2, {}
@@ -63,7 +66,11 @@ def _cluster(topology: Topology, neighbours: Neighbours) -> Layout:
     for number, (each, (low, high)) in enumerate(zip(drawn, spans, strict=True)):
         row, column = divmod(number, columns)
         for vertex, point in each.items():
-            x = point.real - (low + high).real / 2 + (column - (columns - 1) / 2) * pitch
+            x = (
+                point.real
+                - (low + high).real / 2
+                + (column - (columns - 1) / 2) * (-pitch if row else pitch)
+            )
             y = point.imag - low.imag + aisle
             points[vertex] = complex(x, y if row else -y)
     step = max(GAP * 1.3, columns * pitch / (len(shared) + 1))

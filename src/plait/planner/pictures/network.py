@@ -1,6 +1,7 @@
 """The drawing of a topology, on which both formats put link use and chunks."""
 
 import math
+import re
 from xml.etree.ElementTree import Element
 
 from plait.planner.pictures.arrangements import corners
@@ -18,31 +19,41 @@ from plait.planner.pictures.markup import (
     line,
     tag,
 )
+from plait.planner.pictures.moves import Frame
 from plait.planner.pictures.words import link_details, vertex_title
 from plait.planner.simulator import Simulation
 
 _RADIUS = 15.0
 _NAME_LENGTH = 13
+_ROOMY = 620  # The diagonal to which a small drawing grows if chunks would crowd it.
 
 
 class Network:
     """It fills `size`, from the origin."""
 
-    def __init__(self, simulation: Simulation) -> None:
+    def __init__(self, simulation: Simulation, frames: list[Frame]) -> None:
         self._simulation, self._topology = simulation, simulation.topology
         placed, self._hosts = lay_out(self._topology)
         links = [use.link for use in simulation.links]
-        self._names = [clipped(name, _NAME_LENGTH) for name in self._topology.switches]
+        boxed = {vertex for host in self._hosts for vertex in host}
+        self._names = [
+            clipped(re.sub(r"^host\d+/", "", name) if vertex in boxed else name, _NAME_LENGTH)
+            for vertex, name in enumerate(self._topology.switches, self._topology.ranks)
+        ]
         self._halves = [_RADIUS * (1 + 1j)] * self._topology.ranks
         self._halves += [complex(max(len(name) * 2.9 + 6, 14), 11) for name in self._names]
         points = [placed[vertex] for vertex in range(len(placed))]
+        if any(len(frame.moves) > len(links) / 2 for frame in frames):
+            low, high = corners(points)
+            spread = max(min(_ROOMY / abs(high - low), 2), 1)
+            points = [point * spread for point in points]
         curves = trace(links, points, self._halves)
         margin = 52 + 48j if self._hosts else 20 + 20j
         edges = [p + s * margin for p in points for s in (1, -1)]
         edges += [
             p + s * (h + 4) for p, h in zip(points, self._halves, strict=True) for s in (1, -1)
         ]
-        edges += [p + s * (14 + 12j) for curve in curves for p in curve for s in (1, -1)]
+        edges += [p + s * (24 + 18j) for curve in curves for p in curve for s in (1, -1)]
         low, high = corners(edges)
         self.size = high - low
         self._points = [point - low for point in points]

@@ -23,12 +23,12 @@ _BUSIEST = 12
 
 
 def page(simulation: Simulation) -> str:
-    chunks, network = Chunks(simulation), Network(simulation)
-    moves = find_moves(simulation, chunks)
+    chunks, frames = Chunks(simulation), find_frames(simulation)
+    network, moves = Network(simulation, frames), find_moves(simulation, chunks)
     timeline = Timeline(simulation, moves, 1200)
     data = {
         "seconds": simulation.seconds,
-        "frames": find_frames(simulation),
+        "frames": frames,
         "moves": [_move(simulation, move) for move in moves],
         "holdings": _holdings(chunks, simulation.slices),
         "axis": [timeline.left, timeline.right, timeline.size.imag],
@@ -117,7 +117,8 @@ def _holdings(chunks: Chunks, slices: int) -> list[list[dict[str, object]]]:
 
 
 def _busiest(simulation: Simulation) -> Iterable[Element]:
-    for use in sorted(simulation.links, key=lambda use: (-use.busy, -use.nbytes))[:_BUSIEST]:
+    used = [use for use in simulation.links if use.messages]
+    for use in sorted(used, key=lambda use: (-use.busy, -use.nbytes))[:_BUSIEST]:
         cells = (
             simulation.link_name(use.link),
             words.speed(use.link.bandwidth),

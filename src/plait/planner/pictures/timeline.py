@@ -12,7 +12,7 @@ _MOST_TRACKS = 8  # More messages at once than this overlap.
 _TOP, _AXIS = 18.0, 24.0
 
 LEGEND = (
-    "A bar is a message, in its sender's row, from leaving to arrival. "
+    "A bar is a message, in its sender's row and named by its chunk, from leaving to arrival. "
     "The heavy line is the critical path, and a thin one under a row is work by the rank's core."
 )
 
@@ -29,12 +29,12 @@ class Timeline:
         self.left, self.right = max(map(len, self._names)) * 6.5 + 10, width - 24
         self._tracks = _tracks(moves, topology.ranks)
         self._depth = max(self._tracks, default=0) + 1
-        self._row = max(min(self._depth * 14 + 5, 480 / topology.ranks), 11.0)
+        self._row = max(min(self._depth * 13 + 6, 480 / topology.ranks), 11.0)
         self._bottom = _TOP + self._row * topology.ranks
         self.size = complex(width, self._bottom + _AXIS)
 
     def draw(self) -> list[Element]:
-        return [self._axes(), self._work(), *self._bars(), self._critical_path()]
+        return [self._axes(), self._work(), *self._bars(), self._bound(), self._critical_path()]
 
     def _x(self, time: float) -> float:
         return self.left + (self.right - self.left) * time / (self._simulation.seconds or 1)
@@ -51,6 +51,10 @@ class Timeline:
             group.append(line([complex(foot.real, _TOP), foot], stroke=FAINT, stroke_width=0.5))
             text = seconds_text(time) if time else "0"
             group.append(label(text, foot + 9j, 10, text_anchor="middle"))
+        return group
+
+    def _bound(self) -> Element:
+        group = tag("g")
         if bound := self._simulation.bound.seconds:
             x = self._x(bound)
             ends = [complex(x, 2), complex(x, self._bottom)]
@@ -84,9 +88,10 @@ class Timeline:
             corner, size = self._place(number)
             edge = min(size.real / 8, size.imag / 8, 1.0)
             bars.append(box(corner, size, fill=move.colour, stroke_width=edge, data_move=number))
-            text = f"{move.name} to {move.message.receiver}"
-            if size.imag >= 9.5 and size.real > len(text) * 5.2 + 4:
-                names.append(label(text, corner + size / 2, 9, text_anchor="middle"))
+            texts = f"{move.name} to rank {move.message.receiver}", move.name
+            fitting = [text for text in texts if size.real > len(text) * 5.2 + 4]
+            if fitting and size.imag >= 8.5:
+                names.append(label(fitting[0], corner + size / 2, 9, text_anchor="middle"))
         return [bars, names]
 
     def _critical_path(self) -> Element:
@@ -95,9 +100,11 @@ class Timeline:
         for number in (k for k, move in enumerate(self._moves) if move.is_critical):
             corner, size = self._place(number)
             points += [corner, corner + size.real]
-        if not points:
-            return tag("g")
-        return line(points, class_="critical", fill="none", stroke=INK, stroke_width=2)
+        group = tag("g", class_="path", fill="none")
+        if points:
+            group.append(line(points, class_="halo", stroke=PAPER, stroke_width=4.5))
+            group.append(line(points, class_="critical", stroke=INK, stroke_width=2.2))
+        return group
 
 
 def _tracks(moves: list[Move], ranks: int) -> list[int]:

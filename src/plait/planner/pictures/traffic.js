@@ -66,12 +66,17 @@ function traffic(moves) {
     return route;
   }
 
-  // As `whereabouts` in moves.py.
-  function whereabouts({ start, arrival, route }, time) {
+  // As in the static figure: at an even pace, and to the right of the link.
+  function whereabouts({ start, arrival, route, name }, time) {
     const progress = arrival > start ? (time - start) / (arrival - start) : 0.36;
     const hops = route.length * Math.min(progress, 0.999);
     const link = route[Math.floor(hops)];
-    return links[link].getPointAtLength(lengths[link] * (0.12 + 0.76 * (hops % 1)));
+    const along = lengths[link] * (0.12 + 0.76 * (hops % 1));
+    const [at, ahead] = [along, along + 1].map((length) => links[link].getPointAtLength(length));
+    return {
+      x: at.x - (ahead.y - at.y) * (chipWidth(name) / 2 - 2),
+      y: at.y + (ahead.x - at.x) * (CHIP_HEIGHT / 2 - 2),
+    };
   }
 
   return (time, caught) => {
