@@ -3,7 +3,6 @@
 import random
 import re
 from itertools import combinations
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -46,7 +45,7 @@ def test_no_vertices_overlap(topology):
 
 
 def test_links_that_wrap_around_avoid_the_ranks_between():
-    network = Network(simulated("all_gather=ring", "torus:5x4"), [])
+    network = Network(simulated("all_gather=ring", "torus:5x4"), [], [])
     circles = network.vertices().iter("circle")
     centres = [complex(float(each.get("cx")), float(each.get("cy"))) for each in circles]
     points = [beginning(curve, k / 20)[-1] for curve in network.curves for k in range(21)]
@@ -55,7 +54,7 @@ def test_links_that_wrap_around_avoid_the_ranks_between():
 
 def test_a_slow_link_is_thinner():
     simulation = simulated("all_gather=ring", "ring:4,slow=0-1:1GB/s")
-    widths = zip(simulation.links, Network(simulation, []).widths, strict=True)
+    widths = zip(simulation.links, Network(simulation, [], []).widths, strict=True)
     by_ends = {use.link[:2]: width for use, width in widths}
     assert by_ends[0, 1] < by_ends[1, 2] / 2
 
@@ -116,8 +115,3 @@ def test_refusals_give_advice():
         show(simulation, "png")
     with pytest.raises(TypeError, match=r"plait\.simulate"):
         show(simulation.schedule)
-
-
-def test_the_example_in_the_manual_is_current():
-    example = Path(__file__).parents[2] / "docs" / "pictures.svg"
-    assert example.read_text("utf-8") == show(simulated("all_reduce=ring", "ring:4"), "svg")

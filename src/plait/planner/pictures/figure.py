@@ -45,8 +45,8 @@ class _Sheet:
 
 
 def figure(simulation: Simulation) -> str:
-    sheet, frames = _Sheet(), find_frames(simulation)
-    network, moves = Network(simulation, frames), find_moves(simulation, Chunks(simulation))
+    moves, frames = find_moves(simulation, Chunks(simulation)), find_frames(simulation)
+    sheet, network = _Sheet(), Network(simulation, moves, frames)
     sheet.write(words.title(simulation), 14, "bold")
     for name, fact in words.facts(simulation):
         sheet.write(f"{name}: {fact}")
@@ -128,7 +128,7 @@ def _arrow(curve: Curve, weight: float) -> Element:
 
 def _chip(move: Move, at: complex, right: complex) -> Element:
     """It keeps to the `right` of its link, clear of those that come the other way."""
-    size = complex(len(move.name) * 7 + 10, 18)
+    size = move.size
     at += complex(right.real * (size.real / 2 - 2), right.imag * (size.imag / 2 - 2))
     corner, empty = at - size / 2, 1j * size.imag * (1 - move.share)
     dashes = "3 2" if move.share < 1 else None

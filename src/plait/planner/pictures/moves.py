@@ -21,6 +21,10 @@ class Move(NamedTuple):
         return ",".join(names if len(names) < 3 else [names[0], "…"])
 
     @property
+    def size(self) -> complex:
+        return complex(len(self.name) * 7 + 10, 18)
+
+    @property
     def colour(self) -> str:
         return self.loads[0].chunk.colour
 

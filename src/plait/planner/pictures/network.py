@@ -19,7 +19,7 @@ from plait.planner.pictures.markup import (
     line,
     tag,
 )
-from plait.planner.pictures.moves import Frame
+from plait.planner.pictures.moves import Frame, Move
 from plait.planner.pictures.words import link_details, vertex_title
 from plait.planner.simulator import Simulation
 
@@ -29,9 +29,9 @@ _ROOMY = 620  # The diagonal to which a small drawing grows if chunks would crow
 
 
 class Network:
-    """It fills `size`, from the origin."""
+    """It fills `size`, from the origin, and has room for the moves."""
 
-    def __init__(self, simulation: Simulation, frames: list[Frame]) -> None:
+    def __init__(self, simulation: Simulation, moves: list[Move], frames: list[Frame]) -> None:
         self._simulation, self._topology = simulation, simulation.topology
         placed, self._hosts = lay_out(self._topology)
         links = [use.link for use in simulation.links]
@@ -53,7 +53,8 @@ class Network:
         edges += [
             p + s * (h + 4) for p, h in zip(points, self._halves, strict=True) for s in (1, -1)
         ]
-        edges += [p + s * (24 + 18j) for curve in curves for p in curve for s in (1, -1)]
+        chip = max((move.size for move in moves), key=abs, default=0j) + 2 + 2j
+        edges += [p + s * chip for curve in curves for p in curve for s in (1, -1)]
         low, high = corners(edges)
         self.size = high - low
         self._points = [point - low for point in points]

@@ -24,8 +24,8 @@ _BUSIEST = 12
 
 def page(simulation: Simulation) -> str:
     chunks, frames = Chunks(simulation), find_frames(simulation)
-    network, moves = Network(simulation, frames), find_moves(simulation, chunks)
-    timeline = Timeline(simulation, moves, 1200)
+    moves = find_moves(simulation, chunks)
+    network, timeline = Network(simulation, moves, frames), Timeline(simulation, moves, 1200)
     data = {
         "seconds": simulation.seconds,
         "frames": frames,

@@ -29,7 +29,7 @@ class Timeline:
         self.left, self.right = max(map(len, self._names)) * 6.5 + 10, width - 24
         self._tracks = _tracks(moves, topology.ranks)
         self._depth = max(self._tracks, default=0) + 1
-        self._row = max(min(self._depth * 13 + 6, 480 / topology.ranks), 11.0)
+        self._row = max(min(self._depth * 13 + 6, 560 / topology.ranks), 11.0)
         self._bottom = _TOP + self._row * topology.ranks
         self.size = complex(width, self._bottom + _AXIS)
 
@@ -95,10 +95,12 @@ class Timeline:
         return [bars, names]
 
     def _critical_path(self) -> Element:
-        """It runs along the bars' upper edges, clear of their names."""
+        """It runs around the bars, clear of their names."""
         points = []
         for number in (k for k, move in enumerate(self._moves) if move.is_critical):
             corner, size = self._place(number)
+            if min(size.real, size.imag) > 7:
+                points += [corner, corner + size.real, corner + size, corner + 1j * size.imag]
             points += [corner, corner + size.real]
         group = tag("g", class_="path", fill="none")
         if points:
