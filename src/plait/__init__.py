@@ -10,7 +10,7 @@ from plait.errors import MismatchError, PeerLostError, PlaitError, StallError, V
 if TYPE_CHECKING:
     from plait import algorithms, topology
     from plait.compiler import Verdict, compile, stages, verify
-    from plait.formats import Report, check, load, load_topology, to_xml
+    from plait.formats import Report, check, load, load_topology, to_toml, to_xml
     from plait.language import (
         INPUT,
         OUTPUT,
@@ -74,6 +74,7 @@ __all__ = [
     "simulate",
     "stages",
     "status",
+    "to_toml",
     "to_xml",
     "topology",
     "verify",
@@ -90,6 +91,7 @@ _HOMES = {
     "check": "formats",
     "load": "formats",
     "load_topology": "formats",
+    "to_toml": "formats",
     "to_xml": "formats",
     "explain": "planner",
     "Simulation": "planner.simulator",

@@ -1,11 +1,11 @@
 """MSCCLang's topologies: a matrix of link bandwidths, and switches that several links share."""
 
-import re
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Real
 
+from plait.formats.topologies.smi import read_table
 from plait.topology import Topology as Shape
 from plait.topology import hamiltonian_cycle, shapes
 
@@ -163,16 +163,7 @@ def amd8() -> Topology:
 def nvlink_only(nvidia_smi_topo: str | None = None) -> Topology:
     """The NVLinks in the output of `nvidia-smi topo -m`, which is run if none is given."""
     text = _ask_nvidia_smi() if nvidia_smi_topo is None else nvidia_smi_topo
-    # Text that has been pasted often keeps its colour codes without their escape character.
-    lines = re.sub(r"\x1b?\[[0-9;]*m", "", text).splitlines()
-    rows = [words for words in map(str.split, lines) if words and _is_gpu(words[0])]
-    gpus = list(filter(_is_gpu, rows.pop(0))) if rows else []
-    if not gpus or [row[0] for row in rows] != gpus:
-        raise ValueError(
-            "this is not the output of `nvidia-smi topo -m`, "
-            "which has a heading with GPU0, GPU1 and so on, and then one row for each GPU"
-        )
-    return Topology("NVLinkOnly", [_nvlinks(row, gpus) for row in rows])
+    return Topology("NVLinkOnly", read_table(text, "nvidia_smi_topo").nvlinks())
 
 
 def distributed_fully_connected(
@@ -248,22 +239,6 @@ def _copies(kind: str, local: Topology, copies: int, remote: float) -> Topology:
         for copy in range(copies)
     ]
     return Topology(f"{kind}(local={local.name},copies={copies},bw={remote})", links, switches)
-
-
-def _is_gpu(word: str) -> bool:
-    return re.fullmatch(r"GPU[0-9]+", word) is not None
-
-
-def _nvlinks(row: list[str], gpus: list[str]) -> list[int]:
-    counts = []
-    for gpu, cell in zip(gpus, row[1:] + [""] * len(gpus), strict=False):
-        if not re.fullmatch("X" if gpu == row[0] else "NV[0-9]+|PIX|PXB|PHB|NODE|SYS|SOC", cell):
-            raise ValueError(
-                f"cannot read the output of `nvidia-smi topo -m`: "
-                f"row {row[0]} has {repr(cell) if cell else 'nothing'} under {gpu}"
-            )
-        counts.append(int(cell[2:]) if cell.startswith("NV") else 0)
-    return counts
 
 
 def _ask_nvidia_smi() -> str:

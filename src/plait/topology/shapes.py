@@ -105,7 +105,11 @@ def named(text: str, latency: float = LATENCY, bandwidth: float = BANDWIDTH) -> 
             return _SIDED[kind](*map(int, sizes.split("x")), **speed)
         if kind in _COUNTED and "x" not in sizes:
             return _COUNTED[kind](int(sizes), **speed)
-    raise ValueError(
+    raise ValueError(unknown(text))
+
+
+def unknown(text: str) -> str:
+    return (
         f"unknown topology {text[:80]!r}: write it like "
         "ring:8, line:8, full:8, switch:8, mesh:4x4, torus:8x8, hypercube:3 or dgx1"
     )

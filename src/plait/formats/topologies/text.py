@@ -1,0 +1,21 @@
+"""From a file's bytes to text, and from its names to ones that are safe to print."""
+
+import io
+import json
+from typing import BinaryIO
+
+
+def read_text(file: BinaryIO, source: str, most_bytes: int) -> str:
+    data = file.read(most_bytes + 1)
+    if len(data) > most_bytes:
+        raise ValueError(f"{source} is longer than the limit of {most_bytes >> 20} MiB")
+    encoding = json.detect_encoding(data)  # Its rules are for any text that starts in ASCII.
+    return io.TextIOWrapper(io.BytesIO(data), encoding, errors="replace").read()
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else "?" for c in text)
+
+
+def line_at(text: str, position: int) -> int:
+    return 1 + text.count("\n", 0, position)
