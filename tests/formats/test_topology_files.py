@@ -151,6 +151,7 @@ def test_files_as_people_save_them(load, text):
     logged = f"me@box:~$ cat it\nINFO <start>\n{text}2026-01-02 10:00:00 done\nme@box:~$ "
     forms = [text.encode("utf-8-sig"), text.encode("utf-16"), text.replace("\n", "\r\n"), logged]
     forms.append(f'<?xml version="1.0"?>\n<!-- <system> -->\n{text}')
+    forms += [] if text is XML else [text.replace("= ", "=\N{NO-BREAK SPACE}")]
     assert {load(form) for form in forms} == {load(text)}
 
 
@@ -179,7 +180,7 @@ BAD = [
     (XML + XML, ":25: a second <system>"),
     ('<!DOCTYPE s [<!ENTITY e "x">]>\n' + XML.replace("ib0", "&e;"), ":16: .*never expanded"),
     (XML.replace('rank="2"', 'rank="0"'), ":21: line 10 has rank 0 too"),
-    (XML.replace('count="2"', 'count="two"'), ":6: count must be a whole number"),
+    (XML.replace('count="2"', 'count="two"'), ":11: count must be a whole number"),
     (XML.replace("0000:81", "0000:11"), ":20: a second GPU"),
     ("<system><gpu/></system>", "belongs directly inside a <pci>"),
     ("<system><cpu/></system>", "no GPU"),

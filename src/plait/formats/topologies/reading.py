@@ -39,7 +39,7 @@ _Speed = tuple[float, float, str]
 
 
 def read(text: str, source: str) -> Topology:
-    text = _without_surroundings(text)
+    text = _without_surroundings(text.replace("\N{NO-BREAK SPACE}", " "))  # From web pages.
     try:
         document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:

@@ -19,7 +19,7 @@ def nvlink(sm: int) -> float:
 def xgmi(gcn: str) -> float:
     """Older files give the architecture as a number, in which 910 is gfx90a."""
     name = gcn.lower().removeprefix("gfx")
-    return 48e9 if name.startswith("94") else 36e9 if name[:3] in ("90a", "910") else 24e9
+    return 48e9 if name.startswith(("94", "95")) else 36e9 if name[:3] in ("90a", "910") else 24e9
 
 
 def between_cpus(arch: str, vendor: str, family: int, model: int) -> float:
