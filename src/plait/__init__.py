@@ -31,6 +31,7 @@ if TYPE_CHECKING:
         algorithm,
     )
     from plait.planner import explain
+    from plait.planner.pictures import show
     from plait.planner.simulator import Simulation, simulate
     from plait.runtime.communicator import Communicator, Work
     from plait.runtime.startup import init
@@ -71,6 +72,7 @@ __all__ = [
     "init",
     "load",
     "load_topology",
+    "show",
     "simulate",
     "stages",
     "status",
@@ -94,6 +96,7 @@ _HOMES = {
     "to_toml": "formats",
     "to_xml": "formats",
     "explain": "planner",
+    "show": "planner.pictures",
     "Simulation": "planner.simulator",
     "simulate": "planner.simulator",
     "Communicator": "runtime.communicator",
