@@ -36,7 +36,7 @@ def grid(vertices: Sequence[int], sides: Sequence[int]) -> Points:
         if axis > 2:
             low, high = corners(points)
             size = high - low + GAP * (1 + 1j)
-            axes.append(size.real + 130j if axis % 2 else size.imag * 1j - 130)
+            axes.append(size.real + 22j if axis % 2 else size.imag * 1j + 26)
         points = [point + k * axes[axis] for k in range(side) for point in points]
     return dict(zip(vertices, points, strict=True))
 
@@ -51,13 +51,19 @@ def distances(sources: Sequence[int], neighbours: Neighbours) -> dict[int, int]:
     return found
 
 
-def layers(base: Points, neighbours: Neighbours) -> Points:
+def layers(base: Points, neighbours: Neighbours, clearance: float = 0) -> Points:
     """The other vertices in rows above `base`, each over those that lead to it."""
     points, levels = dict(base), distances(list(base), neighbours)
-    top, last = corners(list(base.values()))[0].imag, max(levels.values()) + 1
-    for level in range(1, last + 1):
+    top = corners(list(base.values()))[0].imag - clearance
+    # Those linked within their level, as CPUs are, get a row of their own under its NICs.
+    rows = {
+        vertex: (levels.get(vertex, math.inf), levels.get(vertex) not in map(levels.get, others))
+        for vertex, others in neighbours.items()
+        if vertex not in base
+    }
+    for level, row in enumerate(sorted(set(rows.values())), 1):
         wishes = []
-        for vertex in (v for v in neighbours if levels.get(v, last) == level):
+        for vertex in (v for v in rows if rows[v] == row):
             below = [points[v].real for v in neighbours[vertex] if v in points] or [0.0]
             wishes.append((sum(below) / len(below), vertex))
         xs: list[float] = []

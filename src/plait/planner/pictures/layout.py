@@ -52,8 +52,9 @@ def _cluster(topology: Topology, neighbours: Neighbours) -> Layout:
     for switch in range(topology.ranks, len(neighbours)):
         away = [reach.get(switch, math.inf) for reach in reaches]
         (hosts[away.index(min(away))] if away.count(min(away)) == 1 else shared).append(switch)
+    is_wide = topology.ranks > _LONGEST_ROW and topology.most_per_host > 4
     drawn = [
-        _machine(sorted(ranks), _among(host, neighbours), topology.sides, is_alone=False)
+        _machine(sorted(ranks), _among(host, neighbours), topology.sides, is_wide)
         for ranks, host in zip(topology.members, hosts, strict=True)
     ]
     for ranks, each in zip(topology.members, drawn, strict=True):
@@ -79,24 +80,25 @@ def _cluster(topology: Topology, neighbours: Neighbours) -> Layout:
 
 
 def _machine(
-    ranks: Sequence[int], neighbours: Neighbours, sides: Sequence[int], is_alone: bool = True
+    ranks: Sequence[int], neighbours: Neighbours, sides: Sequence[int], likes_stars: bool = True
 ) -> Points:
     switches, direct = sorted(neighbours.keys() - ranks), _among(ranks, neighbours)
     if not switches:
         return _shape(ranks, direct, sides)
     if len(switches) <= 2 and any(direct.values()):
         return layers(_shape(ranks, direct, sides), neighbours)
-    if len(switches) == 1 and is_alone:
-        return circle(ranks, GAP * 1.5) | {switches[0]: 0j}
+    if likes_stars and len(switches) <= 2 and neighbours[switches[0]] == set(ranks):
+        return layers(circle(ranks, GAP * 1.5) | {switches[0]: 0j}, neighbours)
     if len(ranks) > _LONGEST_ROW:
         return springs(neighbours)
     # Switches that join all ranks, as NVSwitches do, go under them and leave the tree above.
     hubs = [v for v in switches if neighbours[v] == set(ranks)]
-    hubs = hubs if len(hubs) < len(switches) else []
+    hubs = hubs if len(hubs) < len(switches) else hubs[:-1]
     tree = _among([v for v in neighbours if v not in hubs], neighbours)
-    row = {rank: complex(k * GAP) for k, rank in enumerate(_by_branch(ranks, tree))}
+    row = {rank: complex(k * GAP * 1.15) for k, rank in enumerate(_by_branch(ranks, tree))}
     under = layers(row, _among([*ranks, *hubs], neighbours))
-    return {vertex: point.conjugate() for vertex, point in under.items()} | layers(row, tree)
+    above = layers(row, tree, clearance=GAP * any(direct.values()))
+    return {vertex: point.conjugate() for vertex, point in under.items()} | above
 
 
 def _by_branch(ranks: Sequence[int], tree: Neighbours) -> list[int]:

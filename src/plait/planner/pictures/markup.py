@@ -16,8 +16,9 @@ def visible(text: str) -> str:
 
 
 def clipped(text: str, length: int) -> str:
-    text = visible(text)
-    return text if len(text) <= length else text[: length - 1] + "…"
+    """In the middle, since PCI addresses differ at their ends."""
+    text, head = visible(text), length // 3
+    return text if len(text) <= length else f"{text[:head]}…{text[head + 1 - length :]}"
 
 
 def tag(name: str, content: str | Iterable[Element] = (), /, **attributes: object) -> Element:

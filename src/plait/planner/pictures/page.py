@@ -91,7 +91,8 @@ def _holdings(chunks: Chunks, slices: int) -> list[list[dict[str, object]]]:
     histories: list[dict[str, list[object]]] = [{} for _ in chunks.inputs]
     for gain in chunks.gains():
         text = str(gain.load) + f", in {gain.slices} of {slices} slices" * (gain.slices < slices)
-        entry = gain.time, gain.share, gain.load.share < 1, text
+        is_partial = gain.share < 1 and gain.load.chunk.contributors > 1
+        entry = gain.time, gain.share, is_partial, text
         histories[gain.rank].setdefault(gain.load.chunk.name, []).append(entry)
     known = chunks.in_order()
     columns = {chunk.name: column for column, chunk in enumerate(known)}

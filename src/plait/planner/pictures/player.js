@@ -52,6 +52,7 @@ function play() {
 
 function jump(to) {
   pause();
+  byId("tip").hidden = true;
   go(to);
 }
 

@@ -26,11 +26,11 @@ def facts(simulation: Simulation) -> list[tuple[str, str]]:
     shares = {name: getattr(path, name) for name in ("latency", "transfer", "queueing", "work")}
     spent = "".join(f", {seconds_text(t)} {name}" for name, t in shares.items() if t > 1e-12)
     return [
-        ("Time", seconds_text(simulation.seconds) + over),
+        ("Time", seconds_text(simulation.seconds) + over + slices),
         ("Lower bound", f"{seconds_text(bound.seconds)}, from {bound.reason}"),
         (
             "Critical path",
-            f"{len(path.messages)} of {len(simulation.messages):,} messages{slices}" + spent,
+            f"{len(path.messages)} of {len(simulation.messages):,} messages{spent}",
         ),
         *(("Assumed", assumption) for assumption in simulation.topology.assumptions),
     ]
