@@ -5,6 +5,7 @@ It need not be reachable. Switches do not add or multiply data.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
 from heapq import heappop, heappush
@@ -22,7 +23,7 @@ class Bound(NamedTuple):
 
 
 class _Cut(NamedTuple):
-    inside: frozenset[int]  # The ranks on one side.
+    inside: list[int]  # The ranks on one side.
     leaving: float  # Bytes a second.
     entering: float
 
@@ -32,22 +33,24 @@ def lower_bound(collective: Collective, topology: Topology, nbytes: float) -> Bo
     if type(collective) not in COLLECTIVES.values():
         return Bound(0.0, "nothing: a custom collective has no known bound")
     bounds = [Bound(0.0, "nothing that has to travel"), _latency_bound(collective, topology)]
-    ranks, cuts = topology.ranks, _cuts(topology)
-    for inside, leaving, entering in cuts:
-        has_root = collective.root in inside
-        for way, bandwidth, share in (
-            ("out of", leaving, _crossing(collective, len(inside), has_root)),
-            ("into", entering, _crossing(collective, ranks - len(inside), not has_root)),
-        ):
-            seconds = share * nbytes / bandwidth if share and bandwidth else 0.0
+    for partition in _partitions(topology):
+        for inside, leaving, entering in partition:
+            has_root, others = collective.root in inside, topology.ranks - len(inside)
+            for way, bandwidth, share in (
+                ("out of", leaving, _crossing(collective, len(inside), has_root)),
+                ("into", entering, _crossing(collective, others, not has_root)),
+            ):
+                seconds = share * nbytes / bandwidth if share and bandwidth else 0.0
+                if seconds > bounds[-1].seconds * (1 + 1e-9):
+                    bounds.append(Bound(seconds, f"the bandwidth {way} {name_ranks(inside)}"))
+        # As in gossip by one-way messages, every element crosses between g groups 2 (g - 1) times.
+        total = min(sum(cut.leaving for cut in partition), sum(cut.entering for cut in partition))
+        if isinstance(collective, AllReduce) and total:
+            groups = len(partition)
+            among = "all ranks" if groups == topology.ranks else f"{groups} groups of ranks"
+            seconds = 2 * (groups - 1) * nbytes / total
             if seconds > bounds[-1].seconds * (1 + 1e-9):
-                bounds.append(Bound(seconds, f"the bandwidth {way} {name_ranks(inside)}"))
-    if isinstance(collective, AllReduce) and ranks > 1:
-        # Like gossip by one-way messages, every element takes at least 2 (n - 1) of them.
-        total = min(sum(cut[way] for cut in cuts[:ranks]) for way in (1, 2))  # type: ignore[misc]
-        bounds.append(
-            Bound(2 * (ranks - 1) * nbytes / total, "the bandwidth of all ranks together")
-        )
+                bounds.append(Bound(seconds, f"the bandwidth between {among}"))
     return max(bounds, key=lambda bound: bound.seconds)
 
 
@@ -96,49 +99,55 @@ def _farthest(topology: Topology, start: int, backwards: bool) -> tuple[float, i
 
 
 @lru_cache(maxsize=16)
-def _cuts(topology: Topology) -> list[_Cut]:
-    """Those of each single rank come first."""
-    links, ranks = topology.links or (), topology.ranks
-    touching: list[list[int]] = [[] for _ in range(ranks + len(topology.switches))]
-    for number, link in enumerate(links):
-        touching[link.source].append(number)
-        touching[link.target].append(number)
-    cuts = []
-    for side in _sides(topology):
-        near = [links[number] for vertex in side for number in touching[vertex]]
-        leaving = sum(link.bandwidth for link in near if link.target not in side)
-        entering = sum(link.bandwidth for link in near if link.source not in side)
-        inside = frozenset(vertex for vertex in side if vertex < ranks)
-        if 0 < len(inside) < ranks:
-            cuts.append(_Cut(inside, leaving, entering))
-    return cuts
+def _partitions(topology: Topology) -> list[list[_Cut]]:
+    """Each has every rank in one of two or more groups."""
+    partitions = []
+    for groups in _groupings(topology):
+        ranks: dict[int, list[int]] = defaultdict(list)
+        for rank in range(topology.ranks):
+            ranks[groups[rank]].append(rank)
+        leaving: dict[int, float] = defaultdict(float)
+        entering: dict[int, float] = defaultdict(float)
+        for source, target, _, bandwidth, _ in topology.links or ():
+            if groups[source] != groups[target]:
+                leaving[groups[source]] += bandwidth
+                entering[groups[target]] += bandwidth
+        if len(ranks) > 1:
+            partitions.append([_Cut(ranks[g], leaving[g], entering[g]) for g in ranks])
+    return partitions
 
 
-def _sides(topology: Topology) -> Iterator[set[int]]:
-    """Sets of vertices that are likely to have a narrow way out."""
+def _groupings(topology: Topology) -> Iterator[list[int]]:
+    """A group for each vertex, such that little is likely to pass between them."""
     ranks, links = topology.ranks, topology.links or ()
-    yield from ({rank} for rank in range(ranks))
+    islands = list(range(ranks + len(topology.switches)))
+    yield islands
+
+    def island(vertex: int) -> int:
+        while islands[vertex] != vertex:
+            islands[vertex] = vertex = islands[islands[vertex]]
+        return vertex
 
     # Islands of fast links, for each meaning of fast.
-    islands = {vertex: {vertex} for vertex in range(ranks + len(topology.switches))}
     for _, equals in groupby(sorted(links, key=lambda k: -k.bandwidth), lambda k: k.bandwidth):
-        grown = set()
+        joined = False
         for link in equals:
-            small, large = sorted((islands[link.source], islands[link.target]), key=len)
-            if small is not large:
-                large |= small
-                islands |= dict.fromkeys(small, large)
-                grown.add(link.source)
-        yield from {id(islands[vertex]): islands[vertex] for vertex in sorted(grown)}.values()
+            one, other = island(link.source), island(link.target)
+            islands[one], joined = other, joined or one != other
+        if joined:
+            yield list(map(island, range(len(islands))))
 
-    # The halves along each axis of a grid. Runs of ranks, with the switches that serve only them.
-    for axis, length in enumerate(topology.sides):
+    # Hosts; halves along each axis; and halves that begin at the slowest link.
+    halves = [list(topology.hosts)]
+    slowest = min(links, key=lambda link: link.bandwidth, default=None)
+    starts = {0, max(slowest[:2]) if slowest else 0}
+    for axis, length in enumerate(topology.sides or (ranks,)):
         stride = math.prod(topology.sides[:axis])
-        yield {rank for rank in range(ranks) if rank // stride % length < length // 2}
-    served: dict[int, set[int]] = {}
-    for link in links:
-        if link.source < ranks <= link.target:
-            served.setdefault(link.target, set()).add(link.source)
-    hosts = [set(members) for members in topology.members if len(members) > 1]
-    for run in (set(range(ranks // 2)), *hosts):
-        yield run | {switch for switch, users in served.items() if users <= run}
+        for start in (each // stride for each in starts):
+            halves.append([(rank // stride - start) % length * 2 // length for rank in range(ranks)])
+    for groups in halves:  # A switch goes with its ranks if they are all in one group.
+        served: list[set[int]] = [set() for _ in topology.switches]
+        for link in links:
+            if link.source < ranks <= link.target:
+                served[link.target - ranks].add(groups[link.source])
+        yield groups + [each.pop() if len(each) == 1 else -1 for each in served]

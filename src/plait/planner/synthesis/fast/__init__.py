@@ -71,7 +71,7 @@ def search(
             if best:
                 break
             raise
-        cost = len(found.moves) // parts * (8 if kind is AllToAll else 1)
+        cost = len(found.moves) // parts * (40 if kind is AllToAll else 1)
         spent += cost * parts
         more = best and found.collective.parts > best.collective.parts
         if not best or found.seconds * (_CLOSE if more else 1) < best.seconds:

@@ -31,14 +31,15 @@ class Islands:
             for rank, chunks in enumerate(has):
                 self._seen[-1][island[rank]] |= chunks
 
+    def is_detour(self, way: Way) -> bool:
+        level = self._level[way.busy]
+        return level >= 0 and self._island[level][way.sender] == self._island[level][way.receiver]
+
     def news(self, way: Way, chunks: int) -> int:
         """Those that are worth sending this way."""
-        if (level := self._level[way.busy]) < 0:
+        if (level := self._level[way.busy]) < 0 or self.is_detour(way):
             return chunks
-        island = self._island[level]
-        if island[way.sender] == island[way.receiver]:
-            return chunks
-        return chunks & ~self._seen[level][island[way.receiver]]
+        return chunks & ~self._seen[level][self._island[level][way.receiver]]
 
     def send(self, way: Way, chunk: int) -> None:
         """Faster ways do not count on it until it has arrived."""

@@ -8,6 +8,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from heapq import heappop, heappush
 
 from plait.planner.synthesis.fast.islands import Islands
@@ -22,13 +23,26 @@ class _Inlet:
     receiver: int
     link: int
     ways: list[Way]
+    # It stays with one sender while it can. Connections that share a link do not keep an order
+    # among themselves when they run, so a schedule that changes partners often falls out of step.
     turn: int = 0
+
+
+def _coarse(ways: list[Way]) -> list[Way]:
+    """With times in a unit that drops slight differences, each of which would be an event."""
+    unit = max(min((way.time for way in ways), default=0) // 16, 1)
+    scaled = cache(lambda time: max(round(time / unit), 1))
+    return [
+        Way(a, b, tuple([(link, scaled(t)) for link, t in loads]), busy, scaled(time))
+        for a, b, loads, busy, time in ways
+    ]
 
 
 class Matching:
     """`origins` has the rank that starts with each chunk."""
 
     def __init__(self, ranks: int, ways: list[Way], origins: Sequence[int], seed: int) -> None:
+        ways = _coarse(ways)
         self._chunks, self._random = len(origins), random.Random(seed)
         self._has = [0] * ranks
         for chunk, rank in enumerate(origins):
@@ -39,11 +53,14 @@ class Matching:
         self._islands = Islands(ranks, ways, self._has)
         self._moves: list[Move | None] = []
 
-        inlets: dict[int, _Inlet] = {}
-        for way in sorted(ways, key=lambda way: (way.time, (way.receiver - way.sender) % ranks)):
+        # A slow way within an island is a detour. It gets its links only when no other wants them.
+        inlets: dict[tuple[int, bool], _Inlet] = {}
+        is_detour = self._islands.is_detour
+        for way in sorted(ways, key=lambda w: (is_detour(w), w.time, (w.receiver - w.sender) % ranks)):
             link = way.loads[-1][0]
-            inlets.setdefault(link, _Inlet(way.receiver, link, [])).ways.append(way)
-        self._inlets = list(inlets.values())  # The quickest first, so that they choose first.
+            inlets.setdefault((link, is_detour(way)), _Inlet(way.receiver, link, [])).ways.append(way)
+        self._inlets = list(inlets.values())  # In the order in which they choose.
+        self._is_even = len({way.time for way in ways}) < 2
         self._fed_by: list[set[int]] = [set() for _ in range(ranks)]
         self._using: dict[int, set[int]] = defaultdict(set)
         self._senders: list[list[int]] = [[] for _ in range(ranks)]
@@ -93,13 +110,15 @@ class Matching:
             has = self._has[way.sender]
             if choice := self._islands.news(way, has & lacks):
                 chunk = self._choose(choice, way)
+            elif self._is_even:
+                continue
             else:  # A chunk that a slower way is bringing may yet come sooner by this one.
                 late = [(when, k) for k, (when, _) in coming.items() if when > now + way.time and has >> k & 1]
                 if not late:
                     continue
                 chunk = max(late)[1]
                 self._moves[coming[chunk][1]] = None
-            inlet.turn = at + 1
+            inlet.turn = at
             return self._send(chunk, way, now)
 
     def _choose(self, choice: int, way: Way) -> int:

@@ -45,9 +45,8 @@ def finish_time(moves: Sequence[Move], ways: list[Way]) -> float:
     free: dict[int, int] = {}
     for chunk, sender, receiver, _ in moves:
         way, start = way_of[sender, receiver], ready.get((sender, chunk), 0)
-        for link, _busy in way.loads:
-            start = max(start, free.get(link, 0))
         for link, busy in way.loads:
+            start = max(start, free.get(link, 0))
             free[link] = start + busy
         ready[receiver, chunk] = max(start + way.time, ready.get((receiver, chunk), 0))
     return max(ready.values(), default=0) * TICK
