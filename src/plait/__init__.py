@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from plait.planner import explain
     from plait.planner.pictures import show
     from plait.planner.simulator import Simulation, simulate
+    from plait.planner.synthesis import Infeasible, OutOfTime, frontier, synthesize
     from plait.runtime.communicator import Communicator, Work
     from plait.runtime.startup import init
     from plait.runtime.status import status
@@ -50,7 +51,9 @@ __all__ = [
     "Collective",
     "Communicator",
     "Gather",
+    "Infeasible",
     "MismatchError",
+    "OutOfTime",
     "PeerLostError",
     "PlaitError",
     "Program",
@@ -69,6 +72,7 @@ __all__ = [
     "check",
     "compile",
     "explain",
+    "frontier",
     "init",
     "load",
     "load_topology",
@@ -76,6 +80,7 @@ __all__ = [
     "simulate",
     "stages",
     "status",
+    "synthesize",
     "to_toml",
     "to_xml",
     "topology",
@@ -99,6 +104,10 @@ _HOMES = {
     "show": "planner.pictures",
     "Simulation": "planner.simulator",
     "simulate": "planner.simulator",
+    "Infeasible": "planner.synthesis",
+    "OutOfTime": "planner.synthesis",
+    "frontier": "planner.synthesis",
+    "synthesize": "planner.synthesis",
     "Communicator": "runtime.communicator",
     "Work": "runtime.communicator",
     "init": "runtime.startup",

@@ -98,7 +98,7 @@ def fewest_rounds(moves, topology, steps):
 def check(solution, topology):
     point, collective, moves = solution
     assert collective.parts == point.chunks
-    plait.verify(lower(write_program("exact", collective, topology, moves), fuses=False))
+    plait.verify(lower(write_program("exact", collective, topology, moves)))
     assert fewest_rounds(moves, topology, point.steps) <= point.rounds
 
 

@@ -13,7 +13,10 @@ from plait.cli.check import check
 from plait.cli.compile import CompileCommand, compile
 from plait.cli.explain import explain
 from plait.cli.run import run
+from plait.cli.show import show
+from plait.cli.simulate import simulate
 from plait.cli.status import status
+from plait.cli.synthesize import synthesize
 from plait.cli.topo import topo
 from plait.cli.tune import tune
 
@@ -27,6 +30,9 @@ app = typer.Typer(
 app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command(cls=CompileCommand)(compile)
 app.command()(check)
+app.command()(simulate)
+app.command()(show)
+app.command()(synthesize)
 app.command()(bench)
 app.command()(explain)
 app.command()(status)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from plait.cli.exits import FAULT_FOUND, reported_errors
+from plait.cli.sources import TOPOLOGY_HELP, read_topology
 from plait.garbage import stop_collection
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ def check(
     ],
     topology: Annotated[
         str | None,
-        typer.Option(help="Allow only its links: ring:8, line:8, mesh:4x4, torus:8x8, dgx1..."),
+        typer.Option(help=f"Allow only its links: {TOPOLOGY_HELP}"),
     ] = None,
     dialect: Annotated[
         str | None,
@@ -33,11 +34,10 @@ def check(
 ) -> None:
     """Prove a schedule right, or show where it is wrong and exit with 1."""
     from plait import formats
-    from plait.topology import parse
 
     stop_collection()
     with reported_errors():
-        shape = None if topology is None else parse(topology)
+        shape = None if topology is None else read_topology(topology, file)
         report = formats.check(file, topology=shape, dialect=dialect, root=root)
         typer.echo(json.dumps(_document(report), indent=2) if as_json else str(report))
         for warning in () if as_json else report.warnings:

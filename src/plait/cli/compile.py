@@ -2,7 +2,6 @@
 
 import os
 import sys
-from contextlib import suppress
 from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,6 +10,7 @@ from typer.core import TyperCommand
 
 from plait.cli.exits import FAULT_FOUND, fail, reported_errors
 from plait.cli.sizes import parse_size
+from plait.cli.sources import TOPOLOGY_HELP, built_in, is_xml, read_topology
 from plait.garbage import stop_collection
 
 if TYPE_CHECKING:
@@ -36,18 +36,7 @@ class CompileCommand(TyperCommand):
 
 def _is_script(source: str) -> bool:
     is_path = source.endswith(".py") or os.sep in source or os.path.isfile(source)
-    return is_path and not _is_xml(source)
-
-
-def _is_xml(source: str) -> bool:
-    if source == "-" or source.lower().endswith(".xml"):
-        return True
-    if source.endswith(".py") or not os.path.isfile(source):
-        return False
-    with suppress(OSError), open(source, "rb") as file:
-        start = file.read(4096).replace(b"\0", b"")
-        return b"<algo" in start and b"import " not in start
-    return False
+    return is_path and not is_xml(source)
 
 
 def _option(*names: str, panel: str = _FILES, **facts: Any) -> Any:
@@ -74,7 +63,7 @@ def compile(
     ] = False,
     ranks: Annotated[int | None, _option(panel=_BUILT_IN, metavar="N", help="How many.")] = None,
     topology: Annotated[
-        str | None, _option(panel=_BUILT_IN, help="Instead of --ranks: ring:8, mesh:4x4, dgx1...")
+        str | None, _option(panel=_BUILT_IN, help=f"Instead of --ranks: {TOPOLOGY_HELP}")
     ] = None,
     root: Annotated[int | None, _option(help="The root's rank.")] = None,
     instances: Annotated[
@@ -98,7 +87,7 @@ def compile(
         return _compile_script(source, arguments or [], dialect, not no_limits)
     if arguments:
         fail(f"{source} is no script, so it takes options such as --ranks, not {arguments[0]!r}")
-    is_file = _is_xml(source)
+    is_file = is_xml(source)
 
     from plait.formats import load, to_xml
     from plait.formats.msccl.writing import LimitError
@@ -144,35 +133,19 @@ def _built_in(
     import plait
     from plait.compiler.verifier.links import check_program_links
     from plait.formats.msccl.parsing import MOST_RANKS
-    from plait.language.collectives import COLLECTIVES
-
-    collective, _, name = source.lower().rpartition("=")
-    shapes = plait.topology.mesh(2, 2)  # Every built-in algorithm is among those for it.
-    known = {each: plait.algorithms.names(each, shapes) for each in COLLECTIVES}
-    having = [collective] if collective else [each for each in known if name in known[each]]
-    if not having:
-        names = ", ".join(dict.fromkeys(name for names in known.values() for name in names))
-        raise ValueError(
-            f"{source!r} is neither a file nor a built-in algorithm: those are {names}"
-        )
-    if len(having) > 1 and "all_reduce" not in having:
-        raise ValueError(f"say which is meant: {', '.join(f'{each}={name}' for each in having)}")
-    algorithm = plait.algorithms.get(having[0], name)
-    if root is not None and not algorithm.collective.has_root:
-        raise ValueError(f"{having[0]} has no root")
-    root = root or 0
 
     if shape is None and ranks is None:
-        raise ValueError(f"{name} needs --ranks or --topology")
+        built_in(source, plait.topology.mesh(2, 2))
+        raise ValueError(f"{source} needs --ranks or --topology")
     if ranks is not None and not 1 <= ranks <= MOST_RANKS:
         raise ValueError(f"--ranks must be from 1 to {MOST_RANKS}, not {ranks}")
-    topology = (
-        plait.topology.parse(shape) if shape else plait.topology.Topology((0,) * (ranks or 1))
-    )
+    topology = read_topology(shape) if shape else plait.topology.Topology((0,) * (ranks or 1))
     if ranks not in (None, topology.ranks):
         raise ValueError(f"--ranks is {ranks}, but the topology is {topology}")
-    if name not in plait.algorithms.names(having[0]) and len(topology.sides) != 2:
-        raise ValueError(f"{name} needs a 2D mesh, such as --topology mesh:4x4")
+    algorithm = built_in(source, topology)
+    if root is not None and not algorithm.collective.has_root:
+        raise ValueError(f"{algorithm.collective.name} has no root")
+    root = root or 0
     if not isinstance(algorithm, plait.Algorithm):
         return plait.compile(algorithm, topology, root=root)
     program = algorithm.trace(topology, root=root)

@@ -90,6 +90,7 @@ class _Reader:
         if not terms:
             schedule = recall_loans(schedule, lambda lender, borrower: False)
         graph = Graph(schedule)
+        self.program.fuses = any(step.forwards for step in graph.steps)
         sent: dict[tuple[int, int], _Value] = {}  # By step, and chunk of it.
         for node in verify(schedule)._order:
             step, rank = graph.steps[node], graph.sites[node].rank

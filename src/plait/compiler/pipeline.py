@@ -20,22 +20,18 @@ _TIMELINE_PASSES = (
 )
 
 
-def run_passes(program: Program, fuses: bool = True) -> Iterator[tuple[str, Timeline | Schedule]]:
+def run_passes(program: Program) -> Iterator[tuple[str, Timeline | Schedule]]:
     timeline = make_messages(program)
     yield make_messages.__name__, timeline
-    for change in _TIMELINE_PASSES if fuses else ():
+    for change in _TIMELINE_PASSES if program.fuses else ():
         change(timeline)
         yield change.__name__, timeline
     find_dependencies(timeline)
     yield assign_lanes.__name__, assign_lanes(timeline)
 
 
-def lower(program: Program, fuses: bool = True) -> Schedule:
-    """The program's schedule, not yet verified.
-
-    Fusion saves a core work, but ties connections into one lane. Without it, and the loans that
-    build on it, no link ever waits for a slower one unless it needs the data.
-    """
-    *_, (_, schedule) = run_passes(program, fuses)
+def lower(program: Program) -> Schedule:
+    """The program's schedule, not yet verified."""
+    *_, (_, schedule) = run_passes(program)
     assert isinstance(schedule, Schedule)
     return schedule

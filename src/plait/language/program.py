@@ -70,6 +70,9 @@ class Program:
         self.topology = topology or Topology((0,) * collective.ranks)
         self.operations: list[Operation] = []
         self.is_ordered = False  # Each connection must carry its messages in the order written.
+        # Fusion saves a core work, but ties connections into one lane, where a link may have to
+        # wait for a slower one. Loans build on it.
+        self.fuses = True
 
     @property
     def size(self) -> int:

@@ -193,8 +193,7 @@ def _lowered(algorithm: Algorithm, ranks: int | Topology, root: int) -> Schedule
 def _for_engine(schedule: Schedule) -> Schedule:
     from plait.compiler.dataflow import program_of
 
-    program = program_of(schedule, CHANNEL_LIMIT // 2)  # Each may need another for replies.
-    return lower(program, fuses=any(step.forwards for _, step in schedule.steps()))
+    return lower(program_of(schedule, CHANNEL_LIMIT // 2))  # Each may need another for replies.
 
 
 def _ways(

@@ -67,7 +67,9 @@ def to_xml(
         else:
             program = program_of(source) if isinstance(source, Schedule) else source
             room = loader.room if limits else None
-            schedule = lower_for_loaders(program, Options(terms, room, instances))
+            schedule = lower_for_loaders(
+                program, Options(terms, room, instances, fuses=program.fuses)
+            )
         if not loader.room.fused_steps:
             schedule = unfuse(schedule)
         verify(schedule)

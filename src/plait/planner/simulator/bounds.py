@@ -144,7 +144,9 @@ def _groupings(topology: Topology) -> Iterator[list[int]]:
     for axis, length in enumerate(topology.sides or (ranks,)):
         stride = math.prod(topology.sides[:axis])
         for start in (each // stride for each in starts):
-            halves.append([(rank // stride - start) % length * 2 // length for rank in range(ranks)])
+            halves.append(
+                [(rank // stride - start) % length * 2 // length for rank in range(ranks)]
+            )
     for groups in halves:  # A switch goes with its ranks if they are all in one group.
         served: list[set[int]] = [set() for _ in topology.switches]
         for link in links:

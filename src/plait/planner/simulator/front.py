@@ -83,7 +83,9 @@ _with_links = lru_cache(maxsize=4)(with_links)
 @lru_cache(maxsize=1)  # For a sweep over sizes.
 def _prepared(source: object, topology: Topology, root: int) -> tuple[Schedule, Graph]:
     if isinstance(source, Algorithm):
-        source = lower(source.trace(topology, root=root), fuses=topology.links is None)
+        program = source.trace(topology, root=root)
+        program.fuses = topology.links is None
+        source = lower(program)
     elif isinstance(source, Composer):
         source = whole_schedule(source, topology, root)
     if not isinstance(source, Schedule):

@@ -36,7 +36,7 @@ def write_program(
 ) -> Program:
     """`moves` are in an order in which they can start, which every connection keeps."""
     program = Program(collective, name, topology)
-    program.is_ordered = True
+    program.is_ordered, program.fuses = True, False
     parts = collective.parts
     inputs, outputs = (
         [

@@ -53,13 +53,13 @@ class Matching:
         self._islands = Islands(ranks, ways, self._has)
         self._moves: list[Move | None] = []
 
-        # A slow way within an island is a detour. It gets its links only when no other wants them.
-        inlets: dict[tuple[int, bool], _Inlet] = {}
-        is_detour = self._islands.is_detour
-        for way in sorted(ways, key=lambda w: (is_detour(w), w.time, (w.receiver - w.sender) % ranks)):
+        # A slow way within an island would hold up the links of a switch that lead out of it.
+        ways = [way for way in ways if len(way.loads) == 1 or not self._islands.is_detour(way)]
+        inlets: dict[int, _Inlet] = {}
+        for way in sorted(ways, key=lambda way: (way.time, (way.receiver - way.sender) % ranks)):
             link = way.loads[-1][0]
-            inlets.setdefault((link, is_detour(way)), _Inlet(way.receiver, link, [])).ways.append(way)
-        self._inlets = list(inlets.values())  # In the order in which they choose.
+            inlets.setdefault(link, _Inlet(way.receiver, link, [])).ways.append(way)
+        self._inlets = list(inlets.values())  # The quickest first, so that they choose first.
         self._is_even = len({way.time for way in ways}) < 2
         self._fed_by: list[set[int]] = [set() for _ in range(ranks)]
         self._using: dict[int, set[int]] = defaultdict(set)
@@ -113,7 +113,11 @@ class Matching:
             elif self._is_even:
                 continue
             else:  # A chunk that a slower way is bringing may yet come sooner by this one.
-                late = [(when, k) for k, (when, _) in coming.items() if when > now + way.time and has >> k & 1]
+                late = [
+                    (when, k)
+                    for k, (when, _) in coming.items()
+                    if when > now + way.time and has >> k & 1
+                ]
                 if not late:
                     continue
                 chunk = max(late)[1]
@@ -123,7 +127,7 @@ class Matching:
 
     def _choose(self, choice: int, way: Way) -> int:
         """A rare chunk, so that the rank's other links, and its peers, still have some to take."""
-        if not (rare := choice & self._unsent):
+        if not (rare := choice & self._unsent or choice * (choice.bit_count() == 1)):
             rare = choice
             for other in self._senders[way.receiver]:
                 if other != way.sender:

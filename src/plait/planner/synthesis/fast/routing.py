@@ -24,7 +24,9 @@ def route(
     for way in ways:
         leaving[way.sender].append(way)
     shares = max(min(_SEARCH_WORK // max(len(ways) * ranks * parts, 1), ranks), 1)
-    batches = [(s, part, share) for s in range(ranks) for part in range(parts) for share in range(shares)]
+    batches = [
+        (s, part, share) for s in range(ranks) for part in range(parts) for share in range(shares)
+    ]
     random.Random(seed).shuffle(batches)
     paths: dict[int, list[Way]] = {}  # By chunk.
     loads: dict[int, int] = defaultdict(int)

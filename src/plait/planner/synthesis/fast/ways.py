@@ -26,7 +26,10 @@ def find_ways(topology: Topology, chunk_bytes: float) -> list[Way]:
     ways = []
     for sender, receiver, route in _routes(topology):
         longest = max([busy[link] for link in route])
-        loads, time = tuple([(k, busy[k]) for k in route]), longest + sum([latency[k] for k in route])
+        loads, time = (
+            tuple([(k, busy[k]) for k in route]),
+            longest + sum([latency[k] for k in route]),
+        )
         ways.append(Way(sender, receiver, loads, longest, time))
     return ways
 
