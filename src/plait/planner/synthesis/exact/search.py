@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from fractions import Fraction
+from functools import cached_property
 from itertools import count
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from plait.language.collectives import (
 )
 from plait.planner.links import with_links
 from plait.planner.synthesis.errors import Infeasible, OutOfTime
-from plait.planner.synthesis.exact.bounds import longest_distance, narrowest_cut
+from plait.planner.synthesis.exact.bounds import Cut, longest_distance, narrowest_cut
 from plait.planner.synthesis.exact.encoding import Answer, Encoding
 from plait.planner.synthesis.exact.problem import Problem, pose
 from plait.planner.synthesis.exact.solver import check_deadline, require_solver
@@ -64,7 +65,11 @@ class _Phase:
 
     def __init__(self, problem: Problem, answers: dict[tuple[int, int], Answer]) -> None:
         self.problem, self.answers = problem, answers
-        self.distance, self.cut = longest_distance(problem), narrowest_cut(problem)
+        self.distance = longest_distance(problem)
+
+    @cached_property
+    def cut(self) -> Cut:
+        return narrowest_cut(self.problem)
 
     def known(self, steps: int, chunks: int) -> Answer:
         least = max(steps, math.ceil(self.cut.ratio * chunks))
@@ -103,9 +108,15 @@ class Search:
             problem = pose(spreading(ranks, root), with_links(topology), is_turned)
             self._phases.append(_Phase(problem, answers.setdefault(problem, {})))
         self.fewest_steps = sum(phase.distance.steps for phase in self._phases)
-        self.least_ratio = Fraction(sum(phase.cut.ratio for phase in self._phases), self.shares)
         self.steps_reason = ", and then ".join(phase.distance.reason for phase in self._phases)
-        self.ratio_reason = ", and then ".join(phase.cut.reason for phase in self._phases)
+
+    @property
+    def least_ratio(self) -> Fraction:
+        return Fraction(sum(phase.cut.ratio for phase in self._phases), self.shares)
+
+    @property
+    def ratio_reason(self) -> str:
+        return ", and then ".join(phase.cut.reason for phase in self._phases)
 
     @property
     def most_intake(self) -> Fraction:
@@ -188,7 +199,7 @@ def solve(
     """
     steps, rounds, chunks = point = Point(*map(operator.index, point))
     if min(steps, rounds) < 0 or chunks < 1:
-        raise ValueError(f"steps, rounds and chunks must be positive, not {tuple(point)}")
+        raise ValueError(f"steps and rounds cannot be negative, and chunks must be positive: {point}")
     search = Search(kind, topology, root)
     if chunks % search.shares:
         raise ValueError(
@@ -203,10 +214,10 @@ def solve(
         )
     if rounds < steps:
         raise Infeasible(f"{verdict}: every step takes at least one round")
+    search.check_size(steps, chunks)
     if point.ratio < search.least_ratio:
         least = math.ceil(search.least_ratio * chunks)
         raise Infeasible(f"{verdict}: it needs {least} rounds, as {search.ratio_reason}")
-    search.check_size(steps, chunks)
     tries = enumerate(efforts(), 1)
     while not (found := search.best(steps, chunks)) or found.point.rounds > rounds:
         if search.least_rounds(steps, chunks) > rounds:

@@ -33,15 +33,15 @@ def run(model: "CpModel", effort: float, deadline: float) -> "tuple[CpSolver, Cp
 
     solver = CpSolver()
     solver.parameters.num_workers = 1  # Several would race, and the winner would vary.
+    solver.parameters.linearization_level = 2  # Most proofs need the clauses in the LP relaxation.
     solver.parameters.max_deterministic_time = effort
-    solver.parameters.random_seed = int(effort)  # A longer try does not repeat the last one.
-    solver.parameters.max_time_in_seconds = max(deadline - time.monotonic(), 0)
+    solver.parameters.random_seed = int(effort).bit_length()  # A longer try takes a new path.
     solver.parameters.catch_sigint_signal = False  # It would swallow Ctrl-C.
     # Python handles signals only on the main thread, and only between calls.
     with ThreadPoolExecutor(1) as pool:
         status = pool.submit(solver.solve, model)
         try:
-            while not status.done():
+            while not status.done() and time.monotonic() < deadline:
                 wait([status], _POLL_SECONDS)
         finally:
             while not status.done():  # A request made before the search has begun is lost.
