@@ -2,15 +2,15 @@
 
 import math
 import os
+import random
 import signal
 import subprocess
 import sys
 import threading
 import time
 from collections import Counter
-from dataclasses import replace
 from fractions import Fraction
-from itertools import permutations
+from itertools import permutations, product
 
 import pytest
 
@@ -26,11 +26,12 @@ from plait.language.collectives import (
     Collective,
     Reduce,
     ReduceScatter,
+    Scatter,
 )
 from plait.planner.synthesis.errors import Infeasible, OutOfTime
 from plait.planner.synthesis.exact import Point, frontier, solve
 from plait.planner.synthesis.moves import write_program
-from plait.topology import Link, Topology, full, line, ring, torus
+from plait.topology import Link, Topology, dgx1, full, line, ring, switch, torus, with_failed_link
 
 
 def machine(ranks, speeds, switches=0, both_ways=True):
@@ -41,14 +42,11 @@ def machine(ranks, speeds, switches=0, both_ways=True):
     return Topology(tuple(range(ranks)), name="machine", links=links, switches=names)
 
 
-DOUBLE = (0, 1), (0, 4), (1, 3), (2, 3), (2, 6), (4, 5), (5, 7), (6, 7)
-SINGLE = (0, 2), (0, 3), (1, 2), (1, 5), (3, 7), (4, 6), (4, 7), (5, 6)
-DGX1 = machine(8, dict.fromkeys(DOUBLE, 50) | dict.fromkeys(SINGLE, 25))
-SWITCH = machine(4, {(rank, 4): 10 for rank in range(4)}, switches=1)
+DGX1, SWITCH = dgx1(), switch(4)
 SHARED_NIC = machine(4, {(0, 4): 40, (1, 4): 40, (2, 5): 40, (3, 5): 40, (4, 5): 10}, switches=2)
 UNEVEN = machine(3, {(0, 1): 10, (1, 2): 15, (0, 2): 25})
 ONE_WAY = machine(3, {(0, 1): 10, (1, 2): 20, (2, 0): 30}, both_ways=False)
-BROKEN_RING = replace(ring(4), links=tuple(k for k in ring(4).links if k[:2] != (0, 1)))
+BROKEN_RING = with_failed_link(ring(4), 0, 1, one_way=True)
 
 
 def find(kind, topology, point, seconds=math.inf, root=0):
@@ -189,6 +187,51 @@ def test_every_collective_on_awkward_machines(kind, topology):
 def test_frontiers_that_can_be_worked_out_by_hand(kind, topology, expected):
     options = {"most_chunks": 3} if kind is Broadcast else {}
     assert points(sweep(kind, topology, **options)) == expected
+
+
+def test_a_shared_interface_is_crossed_once_if_there_is_a_step_to_spare():
+    assert points(sweep(AllGather, SHARED_NIC, most_chunks=3)) == [(1, 4, 1), (2, 7, 3)]
+
+
+def exhaust(collective, topology, steps):
+    """The fewest rounds, by trying every set of moves in every step."""
+
+    def chunks_of(blocks):
+        parts, ranks = range(collective.parts), range(topology.ranks)
+        return frozenset((r, (block, i)) for r in ranks for block in blocks(r) for i in parts)
+
+    start, goal = chunks_of(collective.input_blocks), chunks_of(collective.output_blocks)
+    speeds = {link[:2]: link.bandwidth for link in topology.links}
+    unit, states = min(speeds.values()), {start: 0}
+    for _ in range(steps):
+        after = {}
+        for held, before in states.items():
+            offers = {}
+            for (holder, chunk), (a, b) in product(held, speeds):
+                if holder == a and (b, chunk) not in held:
+                    offers.setdefault((b, chunk), [None]).append((a, b))
+            for choice in product(*offers.values()):
+                loads = Counter(filter(None, choice)).items()
+                rounds = max((math.ceil(n * unit / speeds[pair]) for pair, n in loads), default=1)
+                state = held | {new for new, pair in zip(offers, choice, strict=True) if pair}
+                after[state] = min(after.get(state, math.inf), before + rounds)
+        states = after
+    return min(rounds for held, rounds in states.items() if goal <= held)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    "collective", [Broadcast(4, 0, 2), Broadcast(3, 0, 4), AllGather(3), Scatter(3)], ids=repr
+)
+def test_proofs_agree_with_an_exhaustive_search(collective, seed):
+    kind, ranks, dice = type(collective), collective.ranks, random.Random(seed)
+    pairs = [(a, b) for a, b in permutations(range(ranks), 2) if b == a + 1 or dice.random() < 0.6]
+    topology = machine(ranks, {pair: dice.choice([2, 3, 5]) for pair in pairs}, both_ways=False)
+    for steps in (ranks - 1, ranks):
+        rounds = exhaust(collective, topology, steps)
+        check(find(kind, topology, (steps, rounds, collective.parts)), topology)
+        with pytest.raises(Infeasible):
+            find(kind, topology, (steps, rounds - 1, collective.parts))
 
 
 def test_a_fraction_of_a_chunk_counts_once_rounds_make_it_whole():

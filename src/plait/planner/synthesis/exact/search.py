@@ -20,7 +20,7 @@ from plait.language.collectives import (
 from plait.planner.links import with_links
 from plait.planner.synthesis.errors import Infeasible, OutOfTime
 from plait.planner.synthesis.exact.bounds import Cut, longest_distance, narrowest_cut
-from plait.planner.synthesis.exact.encoding import Answer, Encoding
+from plait.planner.synthesis.exact.encoding import Answer, ask
 from plait.planner.synthesis.exact.problem import Problem, pose
 from plait.planner.synthesis.exact.solver import check_deadline, require_solver
 from plait.planner.synthesis.moves import Move, backwards
@@ -79,10 +79,8 @@ class _Phase:
         steps, rounds, chunks = point
         old = self.known(steps, chunks)
         ample = steps + len(self.problem.demands) * chunks * self.problem.ranks  # A round a move.
-        most = int(min(rounds, old.rounds - 1, ample))
-        if old.least <= most:
-            encoding = Encoding(self.problem, steps, chunks, old.least, most, deadline)
-            new = encoding.solve(effort, minimises)
+        if undecided := range(old.least, int(min(rounds, old.rounds - 1, ample)) + 1):
+            new = ask(self.problem, steps, chunks, undecided, effort, minimises, deadline)
             best = new if new.rounds < old.rounds else old
             self.answers[steps, chunks] = best._replace(least=new.least)
 
@@ -199,7 +197,9 @@ def solve(
     """
     steps, rounds, chunks = point = Point(*map(operator.index, point))
     if min(steps, rounds) < 0 or chunks < 1:
-        raise ValueError(f"steps and rounds cannot be negative, and chunks must be positive: {point}")
+        raise ValueError(
+            f"steps and rounds cannot be negative, and chunks must be positive: {point}"
+        )
     search = Search(kind, topology, root)
     if chunks % search.shares:
         raise ValueError(
