@@ -31,7 +31,18 @@ from plait.language.collectives import (
 from plait.planner.synthesis.errors import Infeasible, OutOfTime
 from plait.planner.synthesis.exact import Point, frontier, solve
 from plait.planner.synthesis.moves import write_program
-from plait.topology import Link, Topology, dgx1, full, line, ring, switch, torus, with_failed_link
+from plait.topology import (
+    Link,
+    Topology,
+    cluster,
+    dgx1,
+    full,
+    line,
+    ring,
+    switch,
+    torus,
+    with_failed_link,
+)
 
 
 def machine(ranks, speeds, switches=0, both_ways=True):
@@ -162,8 +173,8 @@ def test_other_collectives_on_dgx1(kind, point):
 @pytest.mark.parametrize("kind", COLLECTIVES.values())
 @pytest.mark.parametrize(
     "topology",
-    [SWITCH, SHARED_NIC, UNEVEN, ONE_WAY, BROKEN_RING, line(1)],
-    ids=["switch", "shared_nic", "uneven", "one_way", "broken_ring", "alone"],
+    [SWITCH, SHARED_NIC, UNEVEN, ONE_WAY, BROKEN_RING, cluster(full(2), 2), line(1)],
+    ids=["switch", "shared_nic", "uneven", "one_way", "broken_ring", "cluster", "alone"],
 )
 def test_every_collective_on_awkward_machines(kind, topology):
     most = 2 * (topology.ranks if kind is AllReduce else 1)
@@ -225,7 +236,8 @@ def exhaust(collective, topology, steps):
 )
 def test_proofs_agree_with_an_exhaustive_search(collective, seed):
     kind, ranks, dice = type(collective), collective.ranks, random.Random(seed)
-    pairs = [(a, b) for a, b in permutations(range(ranks), 2) if b == a + 1 or dice.random() < 0.6]
+    circle = {(rank, (rank + 1) % ranks) for rank in range(ranks)}
+    pairs = [p for p in permutations(range(ranks), 2) if p in circle or dice.random() < 0.6]
     topology = machine(ranks, {pair: dice.choice([2, 3, 5]) for pair in pairs}, both_ways=False)
     for steps in (ranks - 1, ranks):
         rounds = exhaust(collective, topology, steps)
