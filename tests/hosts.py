@@ -122,6 +122,18 @@ class Cluster:
             return replace(network, holder=holder, contained=True)
         return self._plug(Place(holder, number, contained=True), 1, None)
 
+    def wire(self, one, other, rate):
+        """A link of their own between two hosts, which all traffic between them then takes."""
+        ends = f"to{other.number} type veth peer name to{one.number} netns {other.holder}"
+        one.configure(f"ip link add {ends}")
+        for near, far in ((one, other), (other, one)):
+            near.configure(f"ip link set to{far.number} up")
+        for near, far in ((one, other), (other, one)):
+            near.configure(
+                f"tc qdisc add dev to{far.number} root tbf rate {rate:.0f}bit burst 72k latency 50ms",
+                f"ip route add {far.address()} dev to{far.number} src {near.address()}",
+            )
+
     def unplugging(self, place, state="down", interface=0):
         """A function, which any process may call, that sets the switch's port for a place."""
         return partial(self.switch.configure, f"ip link set port{place.number}-{interface} {state}")

@@ -38,7 +38,7 @@ def reported_errors() -> Iterator[None]:
         fail(error, FAULT_FOUND)
     except OSError as error:
         fail(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error)
-    except (TypeError, ValueError, MemoryError, MissingEngineError) as error:
+    except (TypeError, ValueError, MemoryError, MissingEngineError, ModuleNotFoundError) as error:
         fail(error)
 
 

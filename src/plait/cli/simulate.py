@@ -102,11 +102,12 @@ def _expanded(source: str, topology: "Topology") -> list[str]:
 def _link_table(found: "Simulation") -> str:
     names = [found.link_name(use.link) for use in found.links]
     width = max(map(len, names), default=0)
-    return "\n".join(
-        f"    {name:{width}}  {use.busy:4.0%} busy  {bytes_text(use.nbytes):>10} in {use.messages:>4} "
-        f"messages  ({bandwidth_text(use.link.bandwidth)}, {seconds_text(use.link.latency)})"
-        for name, use in zip(names, found.links, strict=True)
-    )
+    rows = []
+    for name, (link, nbytes, messages, busy) in zip(names, found.links, strict=True):
+        speed = f"{bandwidth_text(link.bandwidth)}, {seconds_text(link.latency)}"
+        carried = f"{bytes_text(nbytes):>10} in {messages:>4} messages"
+        rows.append(f"    {name:{width}}  {busy:4.0%} busy  {carried}  ({speed})")
+    return "\n".join(rows)
 
 
 def _document(name: str, found: "Simulation") -> dict[str, Any]:

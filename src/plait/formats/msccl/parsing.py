@@ -1,15 +1,11 @@
 """From a file's bytes to a document. Whatever cannot be read is a ValueError with its line."""
 
-import io
-import json
 import re
 from collections.abc import Collection, Iterator
-from contextlib import suppress
-from itertools import islice
 from operator import itemgetter
 from typing import BinaryIO, NoReturn
-from xml.parsers import expat
 
+from plait.formats.markup import COMMENT, Markup, RootClosed, find_root
 from plait.formats.msccl.document import (
     BUFFERS,
     COLLECTIVES,
@@ -20,6 +16,7 @@ from plait.formats.msccl.document import (
     Row,
     ThreadBlock,
 )
+from plait.formats.text import printable, read_text
 
 # A ring all-reduce of 1,024 ranks, the most that any loader takes, is just within these.
 MOST_BYTES = 256 << 20
@@ -28,52 +25,27 @@ MOST_CHUNKS = 1 << 22  # That all steps move together, and likewise that all ran
 MOST_IN_BUFFER = 1 << 16  # Twice what MSCCL can address.
 
 _PATH = ("algo", "gpu", "tb", "step")
-_CURLY = "\u201c\u201d\u2018\u2019"
 _LETTERS = tuple(BUFFERS)
 _ROW_TEXTS = itemgetter(*Row._fields[:-1])
 
-_COMMENT = re.compile(r"<!--.*?(?:-->|\Z)", re.DOTALL)
-
-# The parser starts at the root. So it never sees log lines, nor the declaration of an entity.
-_ROOT_OR_SKIPPED = re.compile(
-    r"<!--.*?(?:-->|\Z)|<!DOCTYPE[^\[>]*(?:\[.*?(?:\]\s*>|\Z))?|(<algo)(?=\s+[\w:.-]+\s*=)",
-    re.DOTALL | re.IGNORECASE,
-)
-
-
-class _End(Exception):
-    """The root has closed. What follows may be a log again."""
-
 
 def parse(file: BinaryIO, source: str) -> Document:
-    data = file.read(MOST_BYTES + 1)
-    if len(data) > MOST_BYTES:
-        raise ValueError(f"{source} is longer than the limit of {MOST_BYTES >> 20} MiB")
-    encoding = json.detect_encoding(data)  # Its rules are for any text that starts in ASCII.
-    text = io.TextIOWrapper(io.BytesIO(data), encoding, errors="replace").read()
-    del data
-    starts = [m.start() for m in islice(filter(lambda m: m[1], _ROOT_OR_SKIPPED.finditer(text)), 2)]
-    if not starts:
+    text, encoding = read_text(file, source, MOST_BYTES)
+    if (root := find_root(text, source, "algo", followed_by=r"\s+[\w:.-]+\s*=")) is None:
         found = re.search(r"<([A-Za-z][\w:.-]{0,40})", text)
         hint = f"its first element is <{found[1]}>" if found else "it has no XML elements"
         problem = f"has no <algo> element with attributes: {hint}" if text.strip() else "is empty"
         raise ValueError(f"{source} {problem}")
-    first_line, *second = (1 + text.count("\n", 0, start) for start in starts)
-    if second:
-        raise ValueError(
-            f"{source}:{second[0]}: a second <algo> starts here, but a file holds one schedule"
-        )
-    # XML forbids "--" in a comment, but a command line is what people most often put there.
-    body = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), text[starts[0] :])
-    document = _Parser(source, first_line).run(body)
-    document.oddities += _oddities(encoding, text[: starts[0]], body)
+    markup = Markup(text, root, source, "algo")
+    document = _Parser(source, markup).run()
+    document.oddities += _oddities(encoding, text[:root], markup.body)
     return document
 
 
 def _oddities(encoding: str, before: str, text: str) -> Iterator[str]:
     if encoding != "utf-8":
         yield "a byte-order mark" if encoding == "utf-8-sig" else f"the encoding {encoding.upper()}"
-    if before := _COMMENT.sub("", before).strip():
+    if before := COMMENT.sub("", before).strip():
         yield "an XML declaration" if before.startswith("<?xml") else "text before <algo>"
     if "'" in text and re.search(r"<\w+\s+\w+\s*=\s*'", text):
         yield "single quotes"
@@ -82,44 +54,18 @@ def _oddities(encoding: str, before: str, text: str) -> Iterator[str]:
 
 
 class _Parser:
-    def __init__(self, source: str, first_line: int) -> None:
-        self._source, self._lines_before = source, first_line - 1
-        self._expat = expat.ParserCreate()
-        self._expat.StartElementHandler = self._open
-        self._expat.EndElementHandler = self._close
+    def __init__(self, source: str, markup: Markup) -> None:
+        self._source, self._markup = source, markup
         self._depth = self._chunks = 0
         self._ignored = 0  # The depth within an element that means nothing to a loader.
         self._other_case = False
         self._element = ""
         self._attributes: dict[str, str] = {}
 
-    def run(self, text: str) -> Document:
-        try:
-            with suppress(_End):
-                self._expat.Parse(text, True)
-        except expat.ExpatError as error:
-            cause = expat.errors.messages[error.code]
-            if cause == expat.errors.XML_ERROR_UNDEFINED_ENTITY:
-                cause = "an entity is used, and entities are never expanded"
-            elif cause in (
-                expat.errors.XML_ERROR_NO_ELEMENTS,
-                expat.errors.XML_ERROR_UNCLOSED_TOKEN,
-            ):
-                cause = "the file ends before </algo>, so it may have been cut short"
-            else:
-                row = text.split("\n", error.lineno)[error.lineno - 1]
-                near = row[max(error.offset - 20, 0) : error.offset + 20].strip()
-                cause = f"bad XML near {near!r}: {cause}"
-                cause += ". Quotes must be straight" * any(quote in near for quote in _CURLY)
-                cause += ". Write & as &amp;" * ("&" in near)
-            line = self._lines_before + error.lineno
-            raise ValueError(f"{self._source}:{line}: {cause}") from None
+    def run(self) -> Document:
+        self._markup.parse(self._open, self._close)
         self._document.oddities += ["words in another letter case"] * self._other_case
         return self._document
-
-    @property
-    def _line(self) -> int:
-        return self._lines_before + self._expat.CurrentLineNumber
 
     def _open(self, tag: str, attributes: dict[str, str]) -> None:
         element = self._element = tag.lower()
@@ -140,14 +86,14 @@ class _Parser:
         elif element == "tb":
             id, send, recv, chan = map(self._number, ThreadBlock._fields[:4])
             self._rows: list[Row] = []
-            block = ThreadBlock(id, send, recv, chan, self._line, self._rows)
+            block = ThreadBlock(id, send, recv, chan, self._markup.line, self._rows)
             self._document.gpus[-1].blocks.append(block)
         elif element == "gpu":
             id, inputs, outputs, scratch = map(self._number, Gpu._fields[:4])
             self._check_size("a buffer's size", max(inputs, outputs))
             if scratch > MOST_CHUNKS:
                 self._fail(f"s_chunks is {scratch:,}, and the limit is {MOST_CHUNKS:,} chunks")
-            self._document.gpus.append(Gpu(id, inputs, outputs, scratch, self._line, []))
+            self._document.gpus.append(Gpu(id, inputs, outputs, scratch, self._markup.line, []))
         else:
             self._add_root()
 
@@ -157,14 +103,14 @@ class _Parser:
             return
         self._depth -= 1
         if not self._depth:
-            raise _End
+            raise RootClosed
 
     def _add_root(self) -> None:
         optional = ("nchannels", "outofplace", "minBytes", "maxBytes", "nthreads")
         given = {name: self._number(name) for name in optional if self._find(name) is not None}
         name = self._find("name")
         self._document = document = Document(
-            name=name and "".join(c if c.isprintable() else "?" for c in name),
+            name=name and printable(name),
             proto=None if self._find("proto") is None else self._word("proto", PROTOCOLS),
             nchannels=given.get("nchannels"),
             nchunksperloop=self._number("nchunksperloop"),
@@ -176,7 +122,7 @@ class _Parser:
             maxBytes=given.get("maxBytes"),
             nthreads=given.get("nthreads"),
             source=self._source,
-            line=self._line,
+            line=self._markup.line,
         )
         if document.ngpus > MOST_RANKS:
             self._fail(f"ngpus is {document.ngpus:,}, and the limit is {MOST_RANKS:,} ranks")
@@ -200,7 +146,7 @@ class _Parser:
             number("depid"),
             number("deps"),
             number("hasdep"),
-            self._line,
+            self._markup.line,
         )
         self._chunks += max(row.cnt, 0) * (row.type != "nop")
         if self._chunks > MOST_CHUNKS:
@@ -224,7 +170,7 @@ class _Parser:
                     depid,
                     deps,
                     hasdep,
-                    self._line,
+                    self._markup.line,
                 )
         except (KeyError, ValueError):
             pass
@@ -261,4 +207,4 @@ class _Parser:
         self._fail(f"{name} must be one of {', '.join(words)}, not {text[:40]!r}{hint}")
 
     def _fail(self, problem: str) -> NoReturn:
-        raise ValueError(f"{self._source}:{self._line}: {problem}")
+        raise ValueError(f"{self._source}:{self._markup.line}: {problem}")

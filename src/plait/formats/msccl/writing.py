@@ -18,6 +18,7 @@ from plait.formats.msccl.document import (
     merges,
 )
 from plait.formats.msccl.loaders import MOST_MERGED, Loader, find_loader, refusals
+from plait.formats.text import printable
 from plait.garbage import no_collection
 from plait.language.collectives import AllToAll, Collective
 from plait.language.places import INPUT, OUTPUT, Place
@@ -208,7 +209,7 @@ def _block(
 
 def _text(document: Document) -> str:
     """In the subset of XML that the loaders read."""
-    name = "".join(c if c.isprintable() else "?" for c in str(document.name))
+    name = printable(str(document.name))
     attributes = {
         **vars(document),
         "name": escape(name).encode("ascii", "xmlcharrefreplace").decode(),

@@ -4,8 +4,8 @@ import os
 import re
 import sys
 
+from plait.formats.text import printable, read_text
 from plait.formats.topologies import nccl, reading, smi, xml
-from plait.formats.topologies.text import printable, read_text
 from plait.topology import Topology, grammar, shapes
 from plait.topology.changes import with_speed
 
@@ -35,10 +35,10 @@ def load_topology(source: str | os.PathLike[str]) -> Topology:
 def _read(path: str) -> Topology:
     source = "stdin" if path == "-" else printable(path)
     if path == "-":
-        text = read_text(sys.stdin.buffer, source, MOST_BYTES)
+        text = read_text(sys.stdin.buffer, source, MOST_BYTES)[0]
     else:
         with open(path, "rb") as file:
-            text = read_text(file, source, MOST_BYTES)
+            text = read_text(file, source, MOST_BYTES)[0]
     if reading.MARK.search(text):
         return reading.read(text, source)
     if root := xml.parse(text, source):

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple, NoReturn
 
+from plait.formats.text import printable
 from plait.formats.topologies import speeds
 from plait.formats.topologies.machines import Device, Machine
-from plait.formats.topologies.text import printable
 from plait.formats.topologies.xml import Element
 from plait.topology import Topology
 from plait.units import bandwidth_text

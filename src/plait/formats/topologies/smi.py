@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise, permutations, takewhile
 from typing import NamedTuple, NoReturn
 
+from plait.formats.text import printable
 from plait.formats.topologies import speeds
 from plait.formats.topologies.machines import Device, Machine
-from plait.formats.topologies.text import printable
 from plait.topology import Topology
 from plait.units import bandwidth_text
 

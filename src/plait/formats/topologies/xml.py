@@ -1,27 +1,11 @@
 """The elements of NCCL's topology XML, each with its line."""
 
-import re
-from contextlib import suppress
-from itertools import islice
 from typing import NamedTuple
-from xml.parsers import expat
 
-from plait.formats.topologies.text import line_at
+from plait.formats.markup import Markup, RootClosed, find_root
 
 MOST_ELEMENTS = 100_000
 MOST_DEPTH = 64
-
-# The parser starts at the root. So it never sees log lines, nor the declaration of an entity.
-_ROOT_OR_SKIPPED = re.compile(
-    r"<!--.*?(?:-->|\Z)|<!DOCTYPE[^\[>]*(?:\[.*?(?:\]\s*>|\Z))?|(<system)(?=[\s/>])",
-    re.DOTALL | re.IGNORECASE,
-)
-_CUT_SHORT = "the file ends before </system>, so it may have been cut short"
-_CAUSES = {
-    expat.errors.XML_ERROR_UNDEFINED_ENTITY: "an entity is used, and entities are never expanded",
-    expat.errors.XML_ERROR_NO_ELEMENTS: _CUT_SHORT,
-    expat.errors.XML_ERROR_UNCLOSED_TOKEN: _CUT_SHORT,
-}
 
 
 class Element(NamedTuple):
@@ -39,24 +23,16 @@ class Element(NamedTuple):
         return [child for child in self.children if child.tag in tags]
 
 
-class _End(Exception):
-    """The root has closed. What follows may be a log again."""
-
-
 def parse(text: str, source: str) -> Element | None:
     """The <system> element, if there is one."""
-    starts = [m.start() for m in islice(filter(lambda m: m[1], _ROOT_OR_SKIPPED.finditer(text)), 2)]
-    if not starts:
+    if (root := find_root(text, source, "system")) is None:
         return None
-    if len(starts) > 1:
-        line = line_at(text, starts[1])
-        raise ValueError(f"{source}:{line}: a second <system> starts here, but a file holds one")
-    before, parser = line_at(text, starts[0]) - 1, expat.ParserCreate()
+    markup = Markup(text, root, source, "system")
     path, count = [Element("", {}, 0, [])], 0
 
     def start(tag: str, attributes: dict[str, str]) -> None:
         nonlocal count
-        count, line = count + 1, before + parser.CurrentLineNumber
+        count, line = count + 1, markup.line
         if count > MOST_ELEMENTS or len(path) > MOST_DEPTH:
             limits = f"{MOST_ELEMENTS:,} elements, nested {MOST_DEPTH} deep"
             raise ValueError(f"{source}:{line}: this is past the limit of {limits}")
@@ -67,14 +43,7 @@ def parse(text: str, source: str) -> Element | None:
     def end(tag: str) -> None:
         path.pop()
         if len(path) == 1:
-            raise _End
+            raise RootClosed
 
-    parser.StartElementHandler, parser.EndElementHandler = start, end
-    try:
-        with suppress(_End):
-            parser.Parse(text[starts[0] :], True)
-    except expat.ExpatError as error:
-        cause = expat.errors.messages[error.code]
-        cause = _CAUSES.get(cause, f"bad XML at column {error.offset + 1}: {cause}")
-        raise ValueError(f"{source}:{before + error.lineno}: {cause}") from None
+    markup.parse(start, end)
     return path[0].children[0]

@@ -4,6 +4,7 @@ import math
 import operator
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from plait.compiler import verify
 from plait.compiler.pipeline import lower
@@ -16,7 +17,7 @@ from plait.planner.links import with_links
 from plait.planner.synthesis import exact, fast
 from plait.planner.synthesis.errors import Infeasible, OutOfTime
 from plait.planner.synthesis.fast.ways import find_ways, finish_time
-from plait.planner.synthesis.moves import turned, write_program
+from plait.planner.synthesis.moves import write_program
 from plait.topology import Topology
 
 USUAL_BYTES = 64 << 20
@@ -147,8 +148,15 @@ class Search:
         return write_program(name, solution.collective, self._topology, solution.moves)
 
 
+def _turned(topology: Topology) -> Topology:
+    links = tuple(
+        link._replace(source=link.target, target=link.source) for link in topology.links or ()
+    )
+    return replace(topology, links=links)
+
+
 def _check_connected(collective: Collective, topology: Topology) -> None:
-    root, ways = collective.root, [(topology, False), (turned(topology), True)]
+    root, ways = collective.root, [(topology, False), (_turned(topology), True)]
     if collective.has_root:
         ways = [ways[isinstance(collective, Reduce)]]
     for machine, inwards in ways:

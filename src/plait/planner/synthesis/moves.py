@@ -1,7 +1,6 @@
 """What a search finds: moves of chunks over links. They are written out as an ordinary program."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from plait.language.collectives import Collective
@@ -20,15 +19,8 @@ class Move(NamedTuple):
 
 
 def backwards(moves: Sequence[Move]) -> list[Move]:
-    """What spreads a chunk over `turned` links sums it towards its origin over the real ones."""
+    """What spreads a chunk against the routes sums it towards its origin along them."""
     return [Move(move.chunk, move.receiver, move.sender, adds=True) for move in reversed(moves)]
-
-
-def turned(topology: Topology) -> Topology:
-    links = tuple(
-        link._replace(source=link.target, target=link.source) for link in topology.links or ()
-    )
-    return replace(topology, links=links)
 
 
 def write_program(

@@ -6,13 +6,13 @@ from itertools import count
 from typing import NamedTuple
 
 from plait.garbage import no_collection
-from plait.language.collectives import AllGather, AllReduce, AllToAll, Broadcast, Collective, Reduce
+from plait.language.collectives import AllGather, AllReduce, AllToAll, Broadcast, Collective
 from plait.planner.simulator.bounds import lower_bound
 from plait.planner.synthesis.errors import OutOfTime
 from plait.planner.synthesis.fast.matching import Matching
 from plait.planner.synthesis.fast.routing import route
-from plait.planner.synthesis.fast.ways import find_ways, finish_time
-from plait.planner.synthesis.moves import Move, backwards, turned
+from plait.planner.synthesis.fast.ways import Way, find_ways, finish_time
+from plait.planner.synthesis.moves import Move, backwards
 from plait.topology import Topology
 
 MOST_MOVES = 1 << 22
@@ -20,7 +20,7 @@ MOST_MOVES = 1 << 22
 _CHUNKS = (1, 2, 4, 3, 6, 8, 12)  # For each rank's share.
 _ROOTED_CHUNKS = (1, 4, 16, 64, 128)  # A broadcast has only these to fill its pipeline with.
 _SEEDS = 8
-_EFFORT = 50_000  # Moves in all attempts together, unless the first alone has more.
+_EFFORT = 40_000  # Moves in all attempts together, unless the first alone has more.
 _CLOSE = 1.02  # To the bound, and likewise what more chunks must gain.
 
 
@@ -98,7 +98,7 @@ def _attempt(
     if kind is AllToAll:
         moves = route(ranks, ways, parts, seed, report)
     if kind not in (AllToAll, AllGather, Broadcast):
-        against = find_ways(turned(topology), nbytes / len(origins))
+        against = [Way(b, a, loads[::-1], busy, time) for a, b, loads, busy, time in ways]
         moves = backwards(Matching(ranks, against, origins, seed).run(report))
     if kind in (AllGather, AllReduce, Broadcast):
         moves += Matching(ranks, ways, origins, seed).run(report)

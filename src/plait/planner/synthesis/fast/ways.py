@@ -42,7 +42,7 @@ def _routes(topology: Topology) -> list[tuple[int, int, Route]]:
 
 
 def finish_time(moves: Sequence[Move], ways: list[Way]) -> float:
-    """In seconds, if each move starts as soon as its chunk and, after earlier moves, its links can."""
+    """In seconds, if each move waits only for its chunk, and for earlier moves on its links."""
     way_of = {way[:2]: way for way in ways}
     ready: dict[tuple[int, int], int] = {}
     free: dict[int, int] = {}

@@ -1,0 +1,140 @@
+"""Run schedules between namespaces with shaped links, beside what the simulator predicts.
+
+    python benchmarks/predictions.py
+    python benchmarks/predictions.py --sections slow-link --sizes 4M
+
+It needs root. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import json
+import sys
+import time
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from command import open_console, rounds, run, sizes
+from report import Figure, Result, show_figures, show_table, size_name
+
+import plait
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests import hosts, job
+
+RANKS = 4
+RATE, SLOW = 400e6, 50e6  # Bits a second. Two cores can feed all links at once at this rate.
+LINKS = f"bandwidth={RATE:.0f}bit/s,latency=20us,transport=tcp"
+
+# Each with its topology, and what runs on it.
+SECTIONS = {
+    "switch": (
+        f"switch:{RANKS},{LINKS}",
+        "all_reduce=ring all_reduce=two_shot all_reduce=recursive_doubling all_gather=ring "
+        "broadcast=binomial broadcast=chain all_to_all=direct",
+    ),
+    "ring": (
+        f"ring:{RANKS},{LINKS}",
+        "all_reduce=ring all_gather=ring all_gather=two_way_ring all_gather=synthesized",
+    ),
+    "slow-link": (
+        f"ring:{RANKS},{LINKS},slow=0-1:{SLOW:.0f}bit/s",
+        "all_gather=ring all_gather=synthesized all_reduce=ring all_reduce=synthesized",
+    ),
+}
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    add("--sizes", type=sizes, default=[4 << 20, 16 << 20], help="of the larger array")
+    add("--rounds", type=rounds, default=3)
+    add("--json", action="store_true", help="JSON on standard output, tables on standard error")
+    return parser.parse_args()
+
+
+def build(cluster: hosts.Cluster, topology: plait.topology.Topology) -> list[hosts.Place]:
+    if topology.switches:
+        return [cluster.host(rate=RATE) for _ in range(RANKS)]
+    places = [cluster.host() for _ in range(RANKS)]
+    for link in topology.links:
+        if link.source < link.target:
+            cluster.wire(places[link.source], places[link.target], 8 * link.bandwidth)
+    return places
+
+
+def schedule_of(source: str, topology: plait.topology.Topology, nbytes: int) -> plait.Schedule:
+    collective, name = source.split("=")
+    if name == "synthesized":
+        return plait.synthesize(collective, topology, nbytes)
+    return plait.compile(plait.algorithms.get(collective, name), topology)
+
+
+def time_calls(comm: plait.Communicator, cases: list, rounds: int) -> list[list[float]]:
+    """On a rank. The cases take turns, after a round that opens connections and checks results."""
+    times = [[] for _ in cases]
+    for turn in range(1 + rounds):
+        for (schedule, nbytes), found in zip(cases, times, strict=True):
+            name, length = schedule.collective.name, nbytes // 4
+            x = np.ones(length // comm.size if name == "all_gather" else length, np.float32)
+            out = np.zeros(length, np.float32)
+            comm.barrier()
+            start = time.monotonic()
+            comm.run(schedule, x, out=out)
+            found += [(start, time.monotonic())] * bool(turn)
+            assert (out == (comm.size if name == "all_reduce" else 1)).all()
+    return times
+
+
+def measure(section: str, options: argparse.Namespace) -> Result:
+    topology = plait.load_topology(SECTIONS[section][0])
+    keys = [(source, nbytes) for source in SECTIONS[section][1].split() for nbytes in options.sizes]
+    cases = [(schedule_of(source, topology, nbytes), nbytes) for source, nbytes in keys]
+    with hosts.Cluster() as cluster:
+        places = build(cluster, topology)
+        spans = np.array(
+            job.run(RANKS, time_calls, cases, options.rounds, places=places, deadline=900)
+        )
+    # By rank, case and round. All hosts share one clock.
+    samples = spans[..., 1].max(axis=0) - spans[..., 0].min(axis=0)
+    measured = dict(zip(keys, map(median, samples), strict=True))
+    rows = []
+    for (source, nbytes), (schedule, _) in zip(keys, cases, strict=True):
+        predicted, real = (
+            plait.simulate(schedule, topology, nbytes).seconds,
+            measured[source, nbytes],
+        )
+        rows.append(
+            [source, size_name(nbytes), 1e3 * real, 1e3 * predicted, 100 * (predicted / real - 1)]
+        )
+    figures = [
+        Figure(f"Worst error, {section}", max(abs(row[-1]) for row in rows), "at most", 15, "%")
+    ]
+    if section == "slow-link":
+        gains = (
+            measured[source.replace("synthesized", "ring"), nbytes] / measured[source, nbytes]
+            for source, nbytes in keys
+            if "synthesized" in source
+        )
+        figures.append(Figure("Ring / synthesised, at least", min(gains), "at least", 1))
+    columns = ["Schedule", "Size", "Measured ms", "Predicted ms", "Error %"]
+    return Result(str(topology), columns, rows, figures, {"seconds": samples.tolist()})
+
+
+def main() -> int:
+    options = parse()
+    console, results = open_console(options), {}
+    for section in options.sections:
+        result = results[section] = measure(section, options)
+        show_table(console, result.title, result.columns, result.rows)
+    show_figures(console, figures := [f for result in results.values() for f in result.figures])
+    if options.json:
+        print(json.dumps({name: result.as_json() for name, result in results.items()}))
+    return int(not all(figure.met for figure in figures))
+
+
+if __name__ == "__main__":
+    run(main)
