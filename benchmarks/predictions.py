@@ -8,19 +8,16 @@ It needs root. The exit status is 1 if a target is missed.
 
 import argparse
 import json
-import sys
 import time
-from pathlib import Path
 from statistics import median
 
 import numpy as np
 from command import open_console, rounds, run, sizes
+from layouts import Cluster, Place
 from report import Figure, Result, show_figures, show_table, size_name
 
 import plait
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests import hosts, job
+from tests import job  # `layouts` has put it on the path.
 
 RANKS = 4
 RATE, SLOW = 400e6, 50e6  # Bits a second. Two cores can feed all links at once at this rate.
@@ -51,12 +48,12 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     add("--sizes", type=sizes, default=[4 << 20, 16 << 20], help="of the larger array")
-    add("--rounds", type=rounds, default=3)
+    add("--rounds", type=rounds, default=5)
     add("--json", action="store_true", help="JSON on standard output, tables on standard error")
     return parser.parse_args()
 
 
-def build(cluster: hosts.Cluster, topology: plait.topology.Topology) -> list[hosts.Place]:
+def build(cluster: Cluster, topology: plait.topology.Topology) -> list[Place]:
     if topology.switches:
         return [cluster.host(rate=RATE) for _ in range(RANKS)]
     places = [cluster.host() for _ in range(RANKS)]
@@ -93,7 +90,7 @@ def measure(section: str, options: argparse.Namespace) -> Result:
     topology = plait.load_topology(SECTIONS[section][0])
     keys = [(source, nbytes) for source in SECTIONS[section][1].split() for nbytes in options.sizes]
     cases = [(schedule_of(source, topology, nbytes), nbytes) for source, nbytes in keys]
-    with hosts.Cluster() as cluster:
+    with Cluster() as cluster:
         places = build(cluster, topology)
         spans = np.array(
             job.run(RANKS, time_calls, cases, options.rounds, places=places, deadline=900)

@@ -125,12 +125,13 @@ class Cluster:
     def wire(self, one, other, rate):
         """A link of their own between two hosts, which all traffic between them then takes."""
         ends = f"to{other.number} type veth peer name to{one.number} netns {other.holder}"
+        bucket = f"root tbf rate {rate:.0f}bit burst 72k latency 50ms"
         one.configure(f"ip link add {ends}")
         for near, far in ((one, other), (other, one)):
             near.configure(f"ip link set to{far.number} up")
         for near, far in ((one, other), (other, one)):
             near.configure(
-                f"tc qdisc add dev to{far.number} root tbf rate {rate:.0f}bit burst 72k latency 50ms",
+                f"tc qdisc add dev to{far.number} {bucket}",
                 f"ip route add {far.address()} dev to{far.number} src {near.address()}",
             )
 

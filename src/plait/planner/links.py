@@ -39,13 +39,14 @@ LOCAL_BYTE = 0.015  # To read or write a rank's own memory.
 # What a link loses each time its flows double. On links of 1 Gbit/s, a ring reached 95% of the
 # limit, and with the same bytes to three peers at once, two_shot reached 70% to 90%.
 _RIVALRY = 0.08
+_FRAMING = 1514 / 1448  # An Ethernet frame, and the TCP payload in it.
 
 TRANSPORTS = {"shm": SHARED_MEMORY[Protocol.simple], "tcp": _TCP, "fabric": _FABRIC}
 
 
 def slowdown(flows: int) -> float:
-    """Of a network's link that carries so many pairs' messages."""
-    return 1 + _RIVALRY * math.log2(flows)
+    """A network link's time for a payload, over that at its nominal speed, with so many pairs."""
+    return _FRAMING * (1 + _RIVALRY * math.log2(flows))
 
 
 def network_cost(network: Network) -> LinkCost:

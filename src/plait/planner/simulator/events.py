@@ -69,7 +69,8 @@ class Run:
                 places = sum(isinstance(each, Place) for each in step.sources + step.targets)
                 self._work[node] += (STEP + LOCAL_BYTE * places * self._piece * step.chunks) * 1e-9
         return [
-            (slowdown(flows[number] or 1) if link.transport == "tcp" else 1) / link.bandwidth
+            (slowdown(flows[number] or 1) if link.transport in ("tcp", "fabric") else 1)
+            / link.bandwidth
             for number, link in enumerate(self._links)
         ]
 
