@@ -11,7 +11,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 NATIVE := $(shell find native -type f)
 C_SOURCES := $(shell find native tests benchmarks -name '*.h' -o -name '*.c' -o -name '*.cpp')
 
-.PHONY: demo build test quick soak chaos sanitizers sanitize fuzz lint format compare clean
+.PHONY: demo build test quick soak chaos sanitizers sanitize fuzz lint format compare claims clean
 
 demo: build  ## A checked all-reduce benchmark on two local ranks.
 	$(BIN)/plait bench all_reduce --ranks 2
@@ -61,6 +61,9 @@ format: $(VENV)/dev.stamp
 
 compare: build $(VENV)/dev.stamp  ## Measure against Gloo, three MPIs and a bare C loop.
 	$(BIN)/python benchmarks/compare.py
+
+claims: build  ## Write docs/claims.md with the simulator.
+	$(BIN)/python benchmarks/claims.py
 
 clean:
 	rm -rf $(VENV) build

@@ -71,18 +71,23 @@ def schedule_of(source: str, topology: plait.topology.Topology, nbytes: int) -> 
 
 
 def time_calls(comm: plait.Communicator, cases: list, rounds: int) -> list[list[float]]:
-    """On a rank. The cases take turns, after a round that opens connections and checks results."""
+    """On a rank. The cases take turns.
+
+    Each timed call follows one like it. BBR paces a connection at the rate that it last saw, which
+    after a case that a slow link held back is far below that of its own link.
+    """
     times = [[] for _ in cases]
-    for turn in range(1 + rounds):
+    for _ in range(rounds):
         for (schedule, nbytes), found in zip(cases, times, strict=True):
             name, length = schedule.collective.name, nbytes // 4
             x = np.ones(length // comm.size if name == "all_gather" else length, np.float32)
             out = np.zeros(length, np.float32)
+            comm.run(schedule, x, out=out)
+            assert (out == (comm.size if name == "all_reduce" else 1)).all()
             comm.barrier()
             start = time.monotonic()
             comm.run(schedule, x, out=out)
-            found += [(start, time.monotonic())] * bool(turn)
-            assert (out == (comm.size if name == "all_reduce" else 1)).all()
+            found.append((start, time.monotonic()))
     return times
 
 

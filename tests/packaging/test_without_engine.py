@@ -45,6 +45,8 @@ def output(done):
         ("run --help", "numa"),
         ("explain all_reduce --ranks 4 --bytes 1M", "Proved"),
         ("compile mesh_hierarchical --topology mesh:2x3", "</algo>"),
+        ("simulate all_gather --topology torus:3x3", "synthesized"),
+        ("show ring --topology ring:4", "</html>"),
     ],
 )
 def test_commands_that_need_no_engine(laptop, command, expected):

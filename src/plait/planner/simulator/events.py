@@ -16,7 +16,7 @@ from plait.planner.simulator.results import CriticalPath, LinkUse, Message
 from plait.topology import Topology
 from plait.topology.links import Route
 
-# A connection holds this much, or else the messages that the schedule was proved for.
+# Besides what is on the wire, a connection holds this much, or the messages that it was proved for.
 _WINDOW_BYTES = 256 << 10
 
 
@@ -84,7 +84,12 @@ class Run:
                 followers[node].append(nodes + node - site.step)
         for connection, sends in graph.sends.items():
             longest = max(self._piece * max(graph.steps[send].chunks for send in sends), 1)
-            room = max(graph.schedule.capacity, int(_WINDOW_BYTES / longest))
+            route = self._topology.routes.between(*connection[:2]) or ()
+            pace = max(self._paces[number] for number in route)
+            flying = pace and sum(self._links[number].latency for number in route) / pace
+            room = max(graph.schedule.capacity, int(_WINDOW_BYTES / longest)) + round(
+                flying / longest
+            )
             for later, receive in enumerate(graph.receives[connection], room):
                 lag, at = divmod(later, len(sends))
                 if lag < self._slices:

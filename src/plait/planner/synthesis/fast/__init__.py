@@ -57,7 +57,7 @@ def search(
             raise OutOfTime(f"the time was up with {share:.0%} of the first attempt done")
         progress(f"attempt {attempt}, {parts} chunks: {share:.0%}")
 
-    cost = 0
+    cost = 0  # Of an attempt with one chunk. Routing and switches make moves dearer.
     for seed, parts in ((seed, parts) for seed in range(_SEEDS) for parts in counts):
         # A broadcast in few chunks is far from the bound, so it gets to try more at any size.
         if best and spent + cost * parts > _EFFORT and (seed or not kind.has_root):
@@ -71,7 +71,9 @@ def search(
             if best:
                 break
             raise
-        cost = len(found.moves) // parts * (40 if kind is AllToAll else 1)
+        cost = (
+            len(found.moves) // parts * (40 if kind is AllToAll else 2 if topology.switches else 1)
+        )
         spent += cost * parts
         more = best and found.collective.parts > best.collective.parts
         if not best or found.seconds * (_CLOSE if more else 1) < best.seconds:
