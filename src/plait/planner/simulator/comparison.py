@@ -57,7 +57,7 @@ class Comparison:
     def plot(self, path: Path) -> None:
         from matplotlib.figure import Figure
 
-        figure = Figure(figsize=(7, 4.5 * len(self._times)), layout="constrained")
+        figure = Figure(figsize=(9, 4.5 * len(self._times)), layout="constrained")
         for number, (collective, rows) in enumerate(self._times.items(), 1):
             axes = figure.add_subplot(len(self._times), 1, number, xscale="log", yscale="log")
             lines = [
@@ -72,6 +72,7 @@ class Comparison:
             axes.set(xlabel="Larger array", ylabel="Seconds")
             # Matplotlib would take what stands between dollar signs for a formula.
             axes.set_title(f"{collective} on {self._topology}", parse_math=False)
-            for label in axes.legend(lines, list(rows)).get_texts():
+            legend = axes.legend(lines, list(rows), loc="upper left", bbox_to_anchor=(1, 1))
+            for label in legend.get_texts():
                 label.set_parse_math(False)
         figure.savefig(path)
