@@ -38,10 +38,15 @@ def test_from_a_topology_to_a_schedule_that_is_checked_simulated_drawn_and_run(s
 def test_all_algorithms_of_a_collective_in_a_table_and_a_plot(shell):
     (shell.folder / "a$b$.txt").write_text(SMI)
     table, said = plait(shell, "simulate all_gather --topology a$b$.txt --plot times.svg")
-    rows = [line.split("  ")[0] for line in table.splitlines()[2:]]
+    rows = [line.split("  ")[0] for line in table.splitlines()[2:-1]]
     assert rows == ["direct", "ring", "two_way_ring", "synthesized", "lower bound"]
     assert "1 GiB" in table and said.startswith("assumed: ")
     assert "a$b$.txt" in (shell.folder / "times.svg").read_text()
+
+
+def test_a_bare_name_goes_with_the_first_source(shell):
+    table, _ = plait(shell, "simulate all_gather=direct ring --topology ring:4 --bytes 1M")
+    assert "all_reduce" not in table and "\nring " in table
 
 
 def test_the_frontier_and_its_points(shell):
@@ -71,6 +76,8 @@ def test_a_schedule_beyond_the_loaders_limits_is_not_lost(shell):
         ("simulate ring --topology ring:4 --plot times.txt", 2, "cannot plot to times.txt"),
         ("simulate ring --topology ring:4 --bytes 1X", 2, "'1X' is not a size"),
         ("simulate - --topology -", 2, "only one input"),
+        ("simulate all_reduce --topology line:4,fail=1-2", 1, "is disconnected"),
+        ("show all_gather --topology ring:4", 2, "as in all_gather=direct"),
         ("show ring", 2, "needs --topology"),
         ("show ring --topology ring:4 -o ring.png", 2, "must end in .html or .svg"),
     ],

@@ -144,16 +144,29 @@ def test_it_agrees_with_the_planner_on_a_job(name, speed):
     )
 
 
+def test_the_latency_bound_looks_both_ways():
+    line = topology.with_slow_link(topology.line(3), 2, 1, latency=1e-3, one_way=True)
+    assert simulate(algorithms.get("all_gather", "direct"), line, 3).over_bound < 1.01
+
+
 def test_one_rank_and_one_host():
     ring = algorithms.get("all_reduce", "ring")
     assert simulate(ring, topology.ring(1), 8).over_bound == 1
     assert 0 < simulate(ring, topology.Topology((0, 0)), 1 << 20).seconds < math.inf
 
 
+@pytest.mark.parametrize("collective", ["all_gather", "all_to_all"])
+@pytest.mark.parametrize("ranks", [4, 8, 16])
+def test_direct_sends_through_a_switch_do_not_all_queue_for_one_receiver(collective, ranks):
+    found = simulate(algorithms.get(collective, "direct"), topology.switch(ranks), 1 << 26)
+    assert found.over_bound < 1.01
+
+
 def test_what_cannot_be_simulated():
     ring = algorithms.get("all_reduce", "ring")
+    with pytest.raises(plait.VerificationError, match="is disconnected"):
+        simulate(ring, load_topology("line:4,fail=1-2"), 8)
     for arguments, options, message in [
-        ((ring, load_topology("line:4,fail=1-2"), 8), {}, "has no way from one to the other"),
         ((plait.compile(ring, 3), topology.ring(4), 8), {}, "but the topology is ring:4"),
         ((ring, topology.ring(4), 1 << 40), {"slice_bytes": 1}, "more than the limit"),
         ((ring, topology.ring(4), -1), {}, "fewer than 0 bytes"),

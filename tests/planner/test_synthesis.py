@@ -72,6 +72,25 @@ def test_long_arrays_come_within_a_tenth_of_the_bound(collective, shape, tmp_pat
         assert simulate(form, shape, LONG).over_bound < 1.1
 
 
+@pytest.mark.parametrize(
+    ("collective", "shape", "rival"),
+    [
+        ("all_gather", "switch:16,slow=0-switch:24GB/s", "ring"),
+        ("all_reduce", "switch:8,slow=0-switch:20GB/s", "ring"),
+        ("all_to_all", "switch:4,transport=tcp", "direct"),
+    ],
+)
+def test_it_is_no_worse_than_the_textbook(collective, shape, rival):
+    shape, algorithm = load_topology(shape), plait.algorithms.get(collective, rival)
+    ours, theirs = (simulate(s, shape, 1 << 26) for s in (synthesize(collective, shape), algorithm))
+    assert ours.seconds < 1.02 * theirs.seconds
+
+
+def test_an_all_to_all_avoids_a_link_that_takes_longer_than_all_the_rest():
+    shape = load_topology("ring:8,slow=0-1:10ms")
+    assert simulate(synthesize("all_to_all", shape), shape, 1 << 26).seconds < 6e-3
+
+
 def test_a_very_slow_link_is_left_idle():
     shape = load_topology("ring:4,slow=0-1:1MB/s")
     uses = simulate(synthesize("all_gather", shape), shape, 64 << 20).links
@@ -96,8 +115,9 @@ def test_a_long_search_reports_and_heeds_its_time_limit():
     lines = []
     synthesize("all_gather", load_topology("mesh:10x10"), progress=lines.append)
     assert len(lines) > 1 and "%" in lines[-1]
-    with pytest.raises(plait.OutOfTime):
-        synthesize("all_gather", load_topology("mesh:32x32"), time_limit=0.01)
+    for collective, shape in (("all_gather", "mesh:32x32"), ("broadcast", "switch:512")):
+        with pytest.raises(plait.OutOfTime):
+            synthesize(collective, load_topology(shape), time_limit=0.01)
 
 
 @pytest.mark.parametrize(
@@ -109,6 +129,7 @@ def test_a_long_search_reports_and_heeds_its_time_limit():
         ("all_gather", "ring:4", {"root": 1}, "has no root"),
         ("broadcast", "ring:4", {"root": 4}, "root 4 is not among"),
         ("all_gather", "ring:4", {"time_limit": 0}, "must be positive"),
+        ("all_to_all", "ring:512", {}, "about 33,554,432 messages"),
         ("all_gather", "mesh:64x64", {}, "the limit is 4,194,304"),
     ],
 )

@@ -26,7 +26,7 @@ def simulate(
         typer.Argument(
             metavar="SOURCE...",
             help="An .xml schedule, a built-in algorithm such as all_gather=ring, "
-            "all_gather=synthesized, or a collective alone for all of its algorithms.",
+            "all_gather=synthesized, or a collective alone for its usual algorithms.",
         ),
     ],
     topology: Annotated[str, typer.Option(metavar="T", help=TOPOLOGY_HELP)],
@@ -61,16 +61,20 @@ def simulate(
         slice_bytes = None if slice is None else parse_size(slice)
         if plot:
             check_plot(plot)
-        comparison, documents, reports = Comparison(machine, lengths), [], []
+        comparison, documents = Comparison(machine, lengths), []
+        reports: list[str] = []
+        usual = "all_reduce"  # A bare name goes with the first source.
         with progress_line() as progress:
             for name in dict.fromkeys(named):
                 for nbytes in lengths:
                     progress(f"{name} at {bytes_text(nbytes)}")
                     if nbytes == lengths[0] or "synthesi" in name.rpartition("=")[2]:
-                        source = to_simulate(name, machine, nbytes, root)
+                        source = to_simulate(name, machine, nbytes, root, usual)
                     found = plait.simulate(
                         source, machine, nbytes, slice_bytes=slice_bytes, root=root or 0
                     )
+                    if not reports and found.schedule.collective.name != "custom":
+                        usual = found.schedule.collective.name
                     comparison.add(name, found)
                     documents += [_document(name, found)] * as_json
                     reports.append(f"{found}\n{_link_table(found)}" if links else str(found))
@@ -88,6 +92,7 @@ def _expanded(source: str, topology: "Topology") -> list[str]:
     from plait.algorithms.ordered import FOLDS
     from plait.language.collectives import COLLECTIVES
 
+    source = {name.replace("_", ""): name for name in COLLECTIVES}.get(source, source)
     if source not in COLLECTIVES:
         return [source]
     has_hosts, names = 1 < topology.most_per_host < topology.ranks, []

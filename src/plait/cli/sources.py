@@ -3,6 +3,7 @@
 import os
 import sys
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import plait
@@ -19,7 +20,7 @@ def is_xml(source: str) -> bool:
     if source == "-" or source.lower().endswith(".xml"):
         return True
     if source.endswith(".py") or not os.path.isfile(source):
-        return False
+        return Path(source).is_fifo()  # A look into a pipe would use it up.
     with suppress(OSError), open(source, "rb") as file:
         start = file.read(4096).replace(b"\0", b"")
         return b"<algo" in start and b"import " not in start
@@ -36,20 +37,27 @@ def read_topology(text: str, *sources: str) -> "Topology":
     return topology
 
 
-def built_in(source: str, topology: "Topology") -> "Algorithm | Composer":
-    """`source` is a name, or collective=name."""
+def built_in(
+    source: str, topology: "Topology", usual: str = "all_reduce"
+) -> "Algorithm | Composer":
+    """`source` is collective=name, or a name. One that several collectives have is `usual`'s."""
     from plait.language.collectives import COLLECTIVES
 
     collective, _, name = source.lower().rpartition("=")
     mesh = plait.topology.mesh(2, 2)  # Every built-in algorithm is among those for it.
     known = {each: plait.algorithms.names(each, mesh) for each in COLLECTIVES}
     having = [collective] if collective else [each for each in known if name in known[each]]
+    if meant := [each for each in known if each.replace("_", "") == name.replace("_", "")]:
+        example = f"{meant[0]}={known[meant[0]][0]}"
+        raise ValueError(f"{meant[0]} is a collective: name an algorithm too, as in {example}")
+    if usual in having:
+        having = [usual]
     if not having:
         names = ", ".join(dict.fromkeys(name for names in known.values() for name in names))
         raise ValueError(
             f"{source!r} is neither a file nor a built-in algorithm: those are {names}"
         )
-    if len(having) > 1 and "all_reduce" not in having:
+    if len(having) > 1:
         raise ValueError(f"say which is meant: {', '.join(f'{each}={name}' for each in having)}")
     algorithm = plait.algorithms.get(having[0], name)
     if name not in plait.algorithms.names(having[0]) and len(topology.sides) != 2:
@@ -58,17 +66,15 @@ def built_in(source: str, topology: "Topology") -> "Algorithm | Composer":
 
 
 def to_simulate(
-    source: str, topology: "Topology", nbytes: int, root: int | None
+    source: str, topology: "Topology", nbytes: int, root: int | None, usual: str = "all_reduce"
 ) -> "Algorithm | Composer | Schedule":
     """A file, a built-in algorithm, or collective=synthesized for the fast search's."""
     if is_xml(source):
         return plait.load(source, root=root)
     collective, _, name = source.lower().rpartition("=")
     if name in ("synthesized", "synthesised"):
-        return plait.synthesize(
-            collective or "all_reduce", topology, max(nbytes, 1), root=root or 0
-        )
-    algorithm = built_in(source, topology)
+        return plait.synthesize(collective or usual, topology, max(nbytes, 1), root=root or 0)
+    algorithm = built_in(source, topology, usual)
     if root is not None and not algorithm.collective.has_root:
         raise ValueError(f"{algorithm.collective.name} has no root")
     return algorithm

@@ -25,6 +25,7 @@ def status(
     """Show where the ranks of your running jobs are, and who is waiting for whom."""
     needs_engine()
     from plait.runtime.status import status
+    from plait.runtime.survey_text import printable
 
     with reported_errors():
         if pid is not None and not os.path.exists(f"/proc/{pid}"):
@@ -38,7 +39,7 @@ def status(
         if as_json:
             typer.echo(json.dumps(found, indent=2))
         elif found:
-            sections = ("\n".join(map(_printable, _lines(each, calls))) for each in found)
+            sections = ("\n".join(map(printable, _lines(each, calls))) for each in found)
             typer.echo("\n\n".join(sections))
         else:
             typer.echo("No job of yours has a rank on this host, or in this container.")
@@ -62,8 +63,3 @@ def _lines(communicator: Mapping[str, Any], calls: int) -> Iterator[str]:
         yield start + rank["description"]
         for call in rank["calls"][-calls:] if calls else ():
             yield " " * (len(start) + 2) + call
-
-
-def _printable(line: str) -> str:
-    """Names come from other processes, and must not steer the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)

@@ -22,7 +22,6 @@ from plait.errors import PlaitError
 from plait.runtime import shapes, sockets
 from plait.runtime.routes import Meeting, owned
 
-_CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
 _ADDRESS = struct.Struct("<Q")
 _PULLS, _DENIED, _SLOW = range(3)
 _NO_PULLING = {
@@ -83,7 +82,7 @@ class Neighbourhood:
     def _introduce(self, link: socket.socket, peer: int) -> bool:
         meeting = self._meeting
         with suppress(OSError):
-            if _credentials(link)[1] == os.geteuid():
+            if sockets.credentials(link)[1] == os.geteuid():
                 sockets.say_hello(link, meeting.key("near", peer), meeting.rank, meeting.size)
                 self._links[peer] = link
         return peer in self._links
@@ -116,7 +115,7 @@ class Neighbourhood:
             raise PlaitError(f"rank {meeting.rank} has too many open files: raise `ulimit -n`")
         route.link = link.fileno()
         route.memory, route.doorbell = descriptors
-        route.pid = _credentials(link)[0]
+        route.pid = sockets.credentials(link)[0]
         seen = _native.read_memory(route.pid, _ADDRESS.unpack(where)[0], len(sample))
         allowed = seen == meeting.key("sample", peer)
         finding = (_PULLS if _native.pulling_pays() else _SLOW) if allowed else _DENIED
@@ -205,11 +204,6 @@ def find_hosts(reached: list[dict[str, list[int]]]) -> tuple[int, ...]:
             members.append(set())
         members[hosts[-1]].add(rank)
     return tuple(hosts)
-
-
-def _credentials(link: socket.socket) -> tuple[int, ...]:
-    packed = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return _CREDENTIALS.unpack(packed)
 
 
 def _remove(path: str) -> None:

@@ -94,6 +94,11 @@ def lost(peer: int) -> PeerLostError:
     return PeerLostError(f"rank {peer} left during start-up", [peer])
 
 
+def credentials(link: socket.socket) -> tuple[int, ...]:
+    """The process, user and group at the other end of a Unix socket."""
+    return struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+
+
 def when_ready(
     peer: int, link: socket.socket, deadline: Deadline, event: int, action: Callable[[], Result]
 ) -> Result:

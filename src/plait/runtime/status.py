@@ -3,7 +3,6 @@
 import os
 import re
 import socket
-import struct
 import time
 from collections import defaultdict
 from collections.abc import Iterable
@@ -12,10 +11,9 @@ from typing import Any, NamedTuple
 
 from plait import _native
 from plait._native import Position
-from plait.runtime import positions
+from plait.runtime import positions, sockets
 from plait.runtime.desks import DESK
 
-_CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
 _LOOK, _PROBE = b".", b"?"
 _PATIENCE_SECONDS = 1.0
 _LONGEST_ANSWER = 17 << 20
@@ -92,8 +90,7 @@ class _Visitor:
         with suppress(OSError):
             call.setblocking(False)
             call.connect(desk.address)
-            theirs = call.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-            pid, user, _ = _CREDENTIALS.unpack(theirs)
+            pid, user, _ = sockets.credentials(call)
             if os.geteuid() in (0, user):
                 self.pids[desk] = pid
                 return not desk.starting and pid not in self._frozen and call.send(question) > 0

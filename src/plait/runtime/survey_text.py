@@ -29,7 +29,7 @@ def as_text(report: Mapping[str, Any]) -> str:
         sections.append(_transports(ranks))
     if report["network"]:
         sections.append([_network(report["network"])])
-    return "\n\n".join("\n".join(map(_printable, section)) for section in sections)
+    return "\n\n".join("\n".join(map(printable, section)) for section in sections)
 
 
 def _alike(ranks: list[Rank], *traits: str | Callable[[Rank], object]) -> list[list[Rank]]:
@@ -164,6 +164,6 @@ def _runs(numbers: set[int]) -> str:
     return ", ".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
 
 
-def _printable(line: str) -> str:
-    """A host's name is anyone's text, and must not steer the terminal or start a line."""
+def printable(line: str) -> str:
+    """Another's name is anyone's text, and must not steer the terminal or start a line."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)

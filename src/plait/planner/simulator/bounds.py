@@ -71,13 +71,16 @@ def _crossing(collective: Collective, senders: int, has_root: bool) -> float:
 
 
 def _latency_bound(collective: Collective, topology: Topology) -> Bound:
-    inwards = collective.name in ("reduce", "gather")
-    start, seconds, end = collective.root, *_farthest(topology, collective.root, inwards)
-    if not collective.has_root:  # The farthest rank from any is nearly always an end of the whole.
-        start, seconds, end = max(
-            (start, seconds, end), (end, *_farthest(topology, end, False)), key=lambda way: way[1]
-        )
-    start, end = (end, start) if inwards else (start, end)
+    def farthest(start: int, backwards: bool) -> tuple[float, int, int]:
+        seconds, end = _farthest(topology, start, backwards)
+        return (seconds, end, start) if backwards else (seconds, start, end)
+
+    if collective.has_root:
+        ways = [farthest(collective.root, collective.name in ("reduce", "gather"))]
+    else:  # The rank farthest from any other is nearly always an end of the longest way.
+        ways = [farthest(0, False), farthest(0, True)]
+        ways += [farthest(ways[0][2], True), farthest(ways[1][1], False)]
+    seconds, start, end = max(ways, key=lambda way: way[0])
     return Bound(seconds, f"the latency from rank {start} to rank {end}")
 
 

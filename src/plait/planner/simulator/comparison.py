@@ -25,7 +25,7 @@ class Comparison:
     """It keeps only the times, since a simulation holds every message."""
 
     def __init__(self, topology: Topology, lengths: list[int]) -> None:
-        self._topology, self._lengths = topology, lengths
+        self._topology, self._lengths, self._is_sliced = topology, lengths, False
         self._times: dict[str, dict[str, dict[int, float]]] = {}  # By collective, name and length.
 
     def add(self, name: str, simulation: Simulation) -> None:
@@ -34,6 +34,7 @@ class Comparison:
             str(collective).replace(f" on {collective.ranks} ranks", ""), {}
         )
         rows.setdefault(name.removeprefix(f"{collective.name}="), {})[nbytes] = simulation.seconds
+        self._is_sliced |= simulation.slices > 1
         rows[_BOUND] = rows.pop(_BOUND, {}) | {nbytes: simulation.bound.seconds}
 
     def __str__(self) -> str:
@@ -52,7 +53,8 @@ class Comparison:
             )
             title = f"{collective} on {self._topology}, with * for the quickest"
             tables.append("\n".join([title, *map(str.rstrip, text)]))
-        return "\n\n".join(tables)
+        note = "\nChunks travel whole. In slices, chains and trees gain most."
+        return "\n\n".join(tables) + note * (not self._is_sliced)
 
     def plot(self, path: Path) -> None:
         from matplotlib.figure import Figure

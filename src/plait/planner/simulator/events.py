@@ -3,6 +3,10 @@
 A step starts when its lane, its dependencies and its messages allow. Each link carries one message
 at a time, in the order of arrival. A message flows through switches, and through ranks that only
 route it, without stopping, so it takes the latencies of its links and the time of the slowest.
+
+A real link interleaves packets, so a message to a busy receiver does not hold up the others. Here
+the first link takes the message whose way is clear soonest. A transport's link does not: a socket
+knows nothing of the way ahead, and its slices are short anyway.
 """
 
 from collections import Counter
@@ -10,6 +14,7 @@ from heapq import heapify, heappop, heappush
 from typing import NamedTuple
 
 from plait.compiler.verifier.graph import Graph
+from plait.errors import VerificationError
 from plait.language.places import Place
 from plait.planner.links import LOCAL_BYTE, STEP, TRANSPORTS, slowdown
 from plait.planner.simulator.results import CriticalPath, LinkUse, Message
@@ -18,6 +23,7 @@ from plait.topology.links import Route
 
 # Besides what is on the wire, a connection holds this much, or the messages that it was proved for.
 _WINDOW_BYTES = 256 << 10
+_DISPATCH = 1 << 30  # As a hop: it comes after all else at the same time.
 
 
 class _Send(NamedTuple):
@@ -35,6 +41,7 @@ class Run:
         self._followers: list[list[int]] = [[] for _ in range(nodes)]  # As tasks, from slice 0.
         self._sends: list[list[_Send]] = [[] for _ in range(nodes)]
         self._work = [0.0] * nodes
+        self._waiting: dict[int, list[int]] = {}  # Messages, by the first link of a longer route.
         self._paces = self._route_messages()  # Seconds for a byte, by link.
         self._missing = self._tie_steps()
 
@@ -42,6 +49,7 @@ class Run:
         self.messages: list[Message] = []
         self._causes: list[int | Message | None] = [None] * (nodes * slices)
         self._free = [0.0] * len(self._links)
+        self._promised = [0.0] * len(self._links)  # As `_free`, with the messages on their way.
         self._run()
 
     def _route_messages(self) -> list[float]:
@@ -50,14 +58,17 @@ class Run:
         for (sender, receiver, channel), sends in graph.sends.items():
             if (route := routes.get((sender, receiver))) is None:
                 if (route := self._topology.routes.between(sender, receiver)) is None:
-                    raise ValueError(
-                        f"{graph.schedule.name} sends from rank {sender} to rank {receiver}, "
-                        f"but {self._topology} has no way from one to the other"
+                    raise VerificationError(
+                        f"{self._topology} is disconnected: no way leads from rank {sender} to "
+                        f"rank {receiver}, which {graph.schedule.name} needs",
+                        "link",
                     )
                 routes[sender, receiver] = route
                 flows.update(route)
             transports = (self._links[number].transport for number in route)
             cost = TRANSPORTS.get(next(filter(None, transports), ""))
+            if route[1:] and not cost:
+                self._waiting.setdefault(route[0], [])
             for send, receive in zip(sends, graph.receives[sender, receiver, channel], strict=True):
                 self._sends[send].append(_Send(receive, route))
                 if cost:
@@ -104,31 +115,58 @@ class Run:
 
     def _run(self) -> None:
         graph, nodes, tasks = self._graph, self._nodes, len(self.starts)
-        cores = [0.0] * self._topology.ranks
-        # Each is a time, then a task, or a message's number with its hop and the time of its tail.
+        cores: dict[int, int] = {}  # The task that each rank's core has last taken.
+        # A time, and then a task; a hop, a message and the time of its tail; or a link to dispatch.
         self._events = [(0.0, 0, task, 0.0) for task in range(nodes) if not self._missing[task]]
         heapify(self._events)
         while self._events:
             now, hop, task, tail = heappop(self._events)
+            if hop == _DISPATCH:
+                self._dispatch(task, now)
+                continue
             if hop:
                 self._cross(task, hop, now, tail)
                 continue
             slice, node = divmod(task, nodes)
             rank, first = graph.sites[node].rank, task - node
             if work := self._work[node]:
-                self.starts[task] = max(now, cores[rank])
-                now = cores[rank] = self.starts[task] + work
+                if rank in cores and self.ends[cores[rank]] > now:
+                    self.starts[task], self._causes[task] = self.ends[cores[rank]], cores[rank]
+                now, cores[rank] = self.starts[task] + work, task
             self.ends[task] = now
             for receive, route in self._sends[node]:
                 nbytes, receiver = self._piece * graph.steps[node].chunks, graph.sites[receive].rank
                 self.messages.append(
                     Message(rank, receiver, node, receive, slice, nbytes, route, now)
                 )
-                self._cross(len(self.messages) - 1, 0, now, now)
+                self._post(len(self.messages) - 1, route[0], now)
             for follower in self._followers[node]:
                 if first + follower < tasks:
                     self._release(first + follower, now, task)
         assert not any(self._missing), "the verifier has proved that every step gets to run"
+
+    def _post(self, number: int, link: int, now: float) -> None:
+        if link not in self._waiting:
+            return self._cross(number, 0, now, now)
+        if not self._waiting[link]:
+            heappush(self._events, (max(now, self._free[link]), _DISPATCH, link, 0.0))
+        self._waiting[link].append(number)
+
+    def _dispatch(self, link: int, now: float) -> None:
+        """A connection's messages have one route, and so keep their order."""
+        waiting, promised = self._waiting[link], self._promised
+        # Sums of the same times in another order differ in their last bits.
+        soon, clear = now * (1 + 1e-9), []
+        for number in waiting:
+            clear.append(max(soon, *(promised[k] for k in self.messages[number].route)))
+            if clear[-1] == soon:
+                break
+        message = self.messages[number := waiting.pop(clear.index(min(clear)))]
+        for later in message.route[1:]:
+            promised[later] = max(promised[later], now) + message.nbytes * self._paces[later]
+        self._cross(number, 0, now, now)
+        if waiting:
+            heappush(self._events, (max(now, self._free[link]), _DISPATCH, link, 0.0))
 
     def _cross(self, number: int, hop: int, head: float, tail: float) -> None:
         """The message's first byte reaches a link at `head`, and its last at `tail`."""

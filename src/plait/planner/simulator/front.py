@@ -3,6 +3,7 @@
 import math
 import operator
 from functools import lru_cache
+from typing import SupportsIndex
 
 from plait.compiler.expansion import whole_schedule
 from plait.compiler.pipeline import lower
@@ -42,6 +43,8 @@ def simulate(
     """
     if not isinstance(topology, Topology):
         raise TypeError(f"expected a topology, such as plait.topology.ring(8), not {topology!r}")
+    if not all(isinstance(each, SupportsIndex) for each in (nbytes, slice_bytes or 1)):
+        raise TypeError(f"sizes are whole numbers of bytes, not {nbytes!r} and {slice_bytes!r}")
     if operator.index(nbytes) < 0 or (slice_bytes is not None and operator.index(slice_bytes) < 1):
         raise ValueError("a call cannot have fewer than 0 bytes, nor a slice fewer than 1")
     with no_collection():
@@ -89,7 +92,7 @@ def _prepared(source: object, topology: Topology, root: int) -> tuple[Schedule, 
     elif isinstance(source, Composer):
         source = whole_schedule(source, topology, root)
     if not isinstance(source, Schedule):
-        raise TypeError(f"expected a schedule or an algorithm, not {source!r}")
+        raise TypeError(f"expected a schedule, or one of plait.algorithms.get, not {source!r}")
     if source.collective.ranks != topology.ranks:
         raise ValueError(f"{source.name} is of {source.collective}, but the topology is {topology}")
     schedule = source if source.terms else recall_loans(source, lambda lender, borrower: False)

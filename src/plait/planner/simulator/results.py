@@ -100,8 +100,10 @@ class Simulation:
             spent = ", ".join(
                 f"{seconds_text(t)} {name}" for name, t in shares.items() if t > 1e-12
             )
+            counts = (len(path.messages), "message"), (path.hops, "link")
+            messages, links = (f"{count} {noun}{'s' * (count != 1)}" for count, noun in counts)
             lines += [
-                f"  critical path  {len(path.messages)} messages over {path.hops} links: {spent}",
+                f"  critical path  {messages} over {links}: {spent}",
                 f"                 {' '.join(stops)}",
             ]
         if used:
@@ -109,6 +111,6 @@ class Simulation:
             mean = sum(use.busy for use in self.links) / len(self.links)
             lines.append(
                 f"  links          {len(used)} of {len(self.links)} used, {mean:.0%} busy on "
-                f"average, and {self.link_name(busiest.link)} {busiest.busy:.0%}"
+                f"average; the busiest, {self.link_name(busiest.link)}, {busiest.busy:.0%}"
             )
         return "\n".join(lines)

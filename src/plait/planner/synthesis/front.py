@@ -14,9 +14,10 @@ from plait.language.collectives import COLLECTIVES, AllReduce, Collective, Gathe
 from plait.language.program import Program
 from plait.language.schedule import Schedule
 from plait.planner.links import with_links
-from plait.planner.synthesis import exact, fast
+from plait.planner.synthesis import exact
 from plait.planner.synthesis.errors import Infeasible, OutOfTime
-from plait.planner.synthesis.fast.ways import find_ways, finish_time
+from plait.planner.synthesis.fast import FastSearch
+from plait.planner.synthesis.fast.ways import Ways, finish_time
 from plait.planner.synthesis.moves import write_program
 from plait.topology import Topology
 
@@ -103,14 +104,10 @@ class Search:
             raise ValueError("rounds belong to an exact search, which also needs steps")
         problem = self._kind, self._topology
         if steps is None:
-            found = fast.search(
-                *problem,
-                nbytes,
-                root=self._root,
-                chunks=chunks and chunks // shares,
-                deadline=self._deadline,
-                progress=self._progress,
-            )
+            contract = self._kind(self._topology.ranks, self._root)
+            search = FastSearch(contract, self._topology, nbytes, self._deadline, self._progress)
+            with no_collection():
+                found = search.run(chunks and chunks // shares)
             return write_program("synthesized", found.collective, self._topology, found.moves)
         point = exact.Point(steps, steps if rounds is None else rounds, chunks or shares)
         return self._written(
@@ -138,7 +135,7 @@ class Search:
         def seconds(solution: exact.Solution) -> float:
             root, collective = self._root, solution.collective
             blocks = max(len(collective.input_blocks(root)), len(collective.output_blocks(root)))
-            ways = find_ways(self._topology, nbytes / blocks / collective.parts)
+            ways = Ways(self._topology).for_chunks(nbytes / blocks / collective.parts)
             return finish_time(solution.moves, ways)
 
         return self._written(min(found.solutions, key=seconds))

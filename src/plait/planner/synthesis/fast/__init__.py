@@ -1,18 +1,21 @@
 """The fast search: greedy, for hundreds of ranks, and tried several times where that is cheap."""
 
 import time
-from collections.abc import Callable
-from itertools import count
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import product
 from typing import NamedTuple
 
-from plait.garbage import no_collection
+from plait.compiler.pipeline import lower
 from plait.language.collectives import AllGather, AllReduce, AllToAll, Broadcast, Collective
+from plait.planner.simulator import simulate
 from plait.planner.simulator.bounds import lower_bound
 from plait.planner.synthesis.errors import OutOfTime
+from plait.planner.synthesis.fast import textbook
 from plait.planner.synthesis.fast.matching import Matching
 from plait.planner.synthesis.fast.routing import route
-from plait.planner.synthesis.fast.ways import Way, find_ways, finish_time
-from plait.planner.synthesis.moves import Move, backwards
+from plait.planner.synthesis.fast.ways import Way, Ways, finish_time
+from plait.planner.synthesis.moves import Move, backwards, write_program
 from plait.topology import Topology
 
 MOST_MOVES = 1 << 22
@@ -20,8 +23,12 @@ MOST_MOVES = 1 << 22
 _CHUNKS = (1, 2, 4, 3, 6, 8, 12)  # For each rank's share.
 _ROOTED_CHUNKS = (1, 4, 16, 64, 128)  # A broadcast has only these to fill its pipeline with.
 _SEEDS = 8
-_EFFORT = 40_000  # Moves in all attempts together, unless the first alone has more.
 _CLOSE = 1.02  # To the bound, and likewise what more chunks must gain.
+
+# Effort counts in moves of a matching over plain links. Further attempts stay within about 0.4 s.
+_EFFORT = 40_000
+_ROUTED, _SWITCHED = 40, 2  # What a move costs in an all-to-all, and where there are switches.
+_MOST_SIMULATED = 5000
 
 
 class Found(NamedTuple):
@@ -30,79 +37,117 @@ class Found(NamedTuple):
     seconds: float
 
 
-def search(
-    kind: type[Collective],
-    topology: Topology,
-    nbytes: int,
-    *,
-    root: int,
-    chunks: int | None,
-    deadline: float,
-    progress: Callable[[str], None],
-) -> Found:
+class FastSearch:
     """The topology must be connected. Without a deadline, the result is always the same."""
-    ranks = topology.ranks
-    counts = (chunks,) if chunks else _ROOTED_CHUNKS if kind.has_root else _CHUNKS
-    each = max(ranks - 1, 1) * (1 if kind.has_root else ranks) * (2 if kind is AllReduce else 1)
-    if each * counts[0] > MOST_MOVES:
-        raise ValueError(
-            f"{kind(ranks, root)} with {counts[0]} chunks needs {each * counts[0]:,} messages, "
-            f"and the limit is {MOST_MOVES:,}"
-        )
-    bound = lower_bound(kind(ranks, root), topology, nbytes).seconds
-    best, spent, attempts = None, 0, count(1)
 
-    def report(share: float) -> None:
-        if time.monotonic() > deadline:
-            raise OutOfTime(f"the time was up with {share:.0%} of the first attempt done")
-        progress(f"attempt {attempt}, {parts} chunks: {share:.0%}")
+    def __init__(
+        self,
+        contract: Collective,
+        topology: Topology,
+        nbytes: int,
+        deadline: float,
+        progress: Callable[[str], None],
+    ) -> None:
+        self._kind, self._root, self._ranks = type(contract), contract.root, contract.ranks
+        self._topology, self._nbytes = topology, nbytes
+        self._deadline, self._progress = deadline, progress
+        self._doing = "finding routes"
+        self._bound = lower_bound(contract, topology, nbytes).seconds
 
-    cost = 0  # Of an attempt with one chunk. Routing and switches make moves dearer.
-    for seed, parts in ((seed, parts) for seed in range(_SEEDS) for parts in counts):
-        # A broadcast in few chunks is far from the bound, so it gets to try more at any size.
-        if best and spent + cost * parts > _EFFORT and (seed or not kind.has_root):
-            continue
-        attempt = next(attempts)
-        try:
-            with no_collection():
-                report(0)
-                found = _attempt(kind, topology, nbytes, root, parts, seed, report)
-        except OutOfTime:
-            if best:
-                break
-            raise
-        cost = (
-            len(found.moves) // parts * (40 if kind is AllToAll else 2 if topology.switches else 1)
-        )
-        spent += cost * parts
-        more = best and found.collective.parts > best.collective.parts
-        if not best or found.seconds * (_CLOSE if more else 1) < best.seconds:
-            best = found
-        if best.seconds <= bound * _CLOSE:
-            break
-    assert best
-    return best
+    def run(self, chunks: int | None) -> Found:
+        """`chunks` is for each rank's share, or for a broadcast's whole array."""
+        kind, topology = self._kind, self._topology
+        counts = (chunks,) if chunks else _ROOTED_CHUNKS if kind.has_root else _CHUNKS
+        receivers = self._ranks - 1
+        self._check_size(receivers * (1 if kind.has_root else self._ranks) * counts[0])
+        self._ways = Ways(topology, self._report)
+        if kind is AllToAll:
+            self._check_size(self._ways.hops_from(0) * self._ranks * counts[0])
+        best = self._attempt(counts[0], 0)
+        with suppress(OutOfTime):
+            weight = _ROUTED if kind is AllToAll else _SWITCHED if topology.switches else 1
+            spent = weight * len(best.moves)
+            cost = spent // counts[0]
+            for seed, parts in list(product(range(_SEEDS), counts))[1:]:
+                if best.seconds <= self._bound * _CLOSE:
+                    break
+                # A broadcast in few chunks is far from the bound, so it tries more at any size.
+                if spent + cost * parts <= _EFFORT or (kind.has_root and not seed):
+                    spent += cost * parts
+                    found = self._attempt(parts, seed)
+                    has_more = found.collective.parts > best.collective.parts
+                    if found.seconds * (_CLOSE if has_more else 1) < best.seconds:
+                        best = found
+            best = self._best_of(best, chunks)
+        return best
 
+    def _check_size(self, moves: int) -> None:
+        if (moves := moves * (2 if self._kind is AllReduce else 1)) > MOST_MOVES:
+            raise ValueError(
+                f"this {self._kind.name} on {self._topology} needs about {moves:,} messages, "
+                f"and the limit is {MOST_MOVES:,}"
+            )
 
-def _attempt(
-    kind: type[Collective],
-    topology: Topology,
-    nbytes: int,
-    root: int,
-    parts: int,
-    seed: int,
-    report: Callable[[float], None],
-) -> Found:
-    ranks = topology.ranks
-    origins = [root] * parts if kind.has_root else [k // parts for k in range(ranks * parts)]
-    ways = find_ways(topology, nbytes / len(origins))
-    moves = []
-    if kind is AllToAll:
-        moves = route(ranks, ways, parts, seed, report)
-    if kind not in (AllToAll, AllGather, Broadcast):
-        against = [Way(b, a, loads[::-1], busy, time) for a, b, loads, busy, time in ways]
-        moves = backwards(Matching(ranks, against, origins, seed).run(report))
-    if kind in (AllGather, AllReduce, Broadcast):
-        moves += Matching(ranks, ways, origins, seed).run(report)
-    collective = kind(ranks, root, len(origins) if kind is AllReduce else parts)
-    return Found(collective, moves, finish_time(moves, ways))
+    def _report(self, share: float) -> None:
+        if time.monotonic() > self._deadline:
+            raise OutOfTime(f"the time was up at {share:.0%} of {self._doing}")
+        self._progress(f"{self._doing}: {share:.0%}")
+
+    def _origins(self, parts: int) -> list[int]:
+        if self._kind.has_root:
+            return [self._root] * parts
+        return [chunk // parts for chunk in range(self._ranks * parts)]
+
+    def _attempt(self, parts: int, seed: int) -> Found:
+        kind, origins = self._kind, self._origins(parts)
+        manner = f"in {parts} chunk{'s' * (parts > 1)}" + f", try {seed + 1}" * bool(seed)
+        ways, moves = self._ways.for_chunks(self._nbytes / len(origins)), []
+        if kind is AllToAll:
+            self._doing = f"routing {manner}"
+            moves = route(self._ranks, ways, parts, seed, self._report)
+        if kind not in (AllToAll, AllGather, Broadcast):
+            self._doing = f"summing {manner}"
+            against = [Way(b, a, loads[::-1], busy, time) for a, b, loads, busy, time in ways]
+            moves = backwards(Matching(self._ranks, against, origins, seed).run(self._report))
+        if kind in (AllGather, AllReduce, Broadcast):
+            self._doing = f"spreading {manner}"
+            moves += Matching(self._ranks, ways, origins, seed).run(self._report)
+        return self._found(parts, moves, ways)
+
+    def _found(self, parts: int, moves: list[Move], ways: list[Way]) -> Found:
+        parts *= self._ranks if self._kind is AllReduce else 1
+        return Found(self._kind(self._ranks, self._root, parts), moves, finish_time(moves, ways))
+
+    def _best_of(self, greedy: Found, chunks: int | None) -> Found:
+        """The simulator judges if it can. It knows what cores cost, and how connections mingle."""
+        topology, finalists = self._topology, [greedy]
+        if not self._ways.is_plain or greedy.seconds > self._bound * _CLOSE:
+            self._doing = "comparing"
+            parts = chunks or (greedy.collective.parts if self._kind.has_root else 1)
+            finalists += self._textbook(parts)
+
+        def simulated(found: Found) -> float:
+            self._report(finalists.index(found) / len(finalists))
+            program = write_program("finalist", found.collective, topology, found.moves)
+            return simulate(lower(program), topology, self._nbytes).seconds
+
+        is_small = max(len(found.moves) for found in finalists) <= _MOST_SIMULATED
+        if finalists[1:] and is_small and not self._ways.is_plain:
+            return min(finalists, key=simulated)
+        return min(finalists, key=lambda found: found.seconds)
+
+    def _textbook(self, parts: int) -> Iterator[Found]:
+        kind, origins, has_link = self._kind, self._origins(parts), self._topology.has_link
+        if not all(has_link(rank - 1, rank) for rank in range(1, self._ranks)):
+            return
+        candidates = textbook.spreads(self._ranks, origins)
+        if kind is AllToAll:
+            candidates = iter([textbook.exchange(self._ranks)] * (parts == 1))
+        ways = self._ways.for_chunks(self._nbytes / len(origins))
+        pairs = {way[:2] for way in ways}
+        for moves in candidates:
+            self._report(0)
+            if kind not in (AllToAll, AllGather, Broadcast):
+                moves = backwards(moves) + moves * (kind is AllReduce)
+            if all(move[1:3] in pairs for move in moves):
+                yield self._found(parts, moves, ways)

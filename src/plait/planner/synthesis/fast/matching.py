@@ -4,6 +4,7 @@ Whenever a link into a rank is free, it takes a chunk that a sender has and the 
 chunks are masks.
 """
 
+import math
 import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -56,7 +57,10 @@ class Matching:
         # A slow way within an island would hold up the links of a switch that lead out of it.
         ways = [way for way in ways if len(way.loads) == 1 or not self._islands.is_detour(way)]
         inlets: dict[int, _Inlet] = {}
-        for way in sorted(ways, key=lambda way: (way.time, (way.receiver - way.sender) % ranks)):
+        # Among ways of about one speed, each rank starts with the one before it, so none collide.
+        for way in sorted(
+            ways, key=lambda w: (round(math.log2(w.time)), (w.receiver - w.sender) % ranks)
+        ):
             link = way.loads[-1][0]
             inlets.setdefault(link, _Inlet(way.receiver, link, [])).ways.append(way)
         self._inlets = list(inlets.values())  # The quickest first, so that they choose first.
@@ -77,7 +81,7 @@ class Matching:
 
     def run(self, report: Callable[[float], None]) -> list[Move]:
         """`report` gets the share that is done, and may raise to end the search."""
-        whole, reported = sum(map(int.bit_count, self._lacks)), 0
+        whole, served = sum(map(int.bit_count, self._lacks)), 0
         while self._times:
             now = heappop(self._times)
             freed, arrivals = self._events.pop(now)
@@ -93,9 +97,9 @@ class Matching:
                 inlet = self._inlets[number]
                 if self._free[inlet.link] <= now:
                     self._serve(inlet, now)
-            if len(self._moves) > reported + 4096:
-                reported = len(self._moves)
-                report(min(reported / whole, 1))
+                    if (served := served + len(inlet.ways)) > 8192:
+                        served = 0
+                        report(min(len(self._moves) / whole, 1))
         return [move for move in self._moves if move]
 
     def _serve(self, inlet: _Inlet, now: int) -> None:

@@ -36,7 +36,10 @@ def route(
             for link, busy in way.loads:
                 loads[link] += sign * busy
 
-    least = min((way.busy for way in ways), default=1)
+    # While the links are still empty, this stands in for the busiest one's load.
+    least = min(
+        (way.busy * ranks * parts / 4 + (way.time - way.busy) * ranks for way in ways), default=1
+    )
     for number, steepness in enumerate(_STEEPNESS):
         for done, (sender, part, share) in enumerate(batches):
             report((number + done / len(batches)) / len(_STEEPNESS))
@@ -44,7 +47,7 @@ def route(
             chunks.pop(sender, None)
             for chunk in chunks.values():
                 carry(paths.get(chunk, []), -1)
-            scale = steepness / max([least * ranks * parts / 4, *loads.values()])
+            scale = steepness / max([least, *loads.values()])
             tree = _cheapest(sender, leaving, loads, scale)
             for receiver, chunk in chunks.items():
                 path = paths[chunk] = []
@@ -73,7 +76,8 @@ def _cheapest(
         if cost > best[rank]:
             continue
         for way in leaving[rank]:
-            total = cost + way.time - way.busy
+            # A latency as long as the whole exchange is as bad as the busiest link.
+            total = cost + math.expm1(min(scale * (way.time - way.busy), 500)) / scale
             for link, busy in way.loads:
                 if link not in prices:  # What it adds to the sum of all links' exponentials.
                     before, after = (min(scale * n, 500) for n in (loads[link], loads[link] + busy))
