@@ -7,13 +7,12 @@ The exit status is 1 if anything grows, and 2 if a job fails.
 """
 
 import argparse
-import json
 import sys
 from itertools import product
 
 from command import open_console, run
 from jobs import Job, JobError, direct
-from report import Figure, Result, show_figures, show_table
+from report import Figure, Result, conclude
 
 WAYS = ["init", "split", "new_group"]
 
@@ -64,11 +63,7 @@ def main() -> int:
     except JobError as error:
         print(error, file=sys.stderr)
         return 2
-    show_table(console, result.title, result.columns, result.rows)
-    show_figures(console, result.figures)
-    if options.json:
-        print(json.dumps(result.as_json()))
-    return int(not all(figure.met for figure in result.figures))
+    return conclude(console, result, options.json)
 
 
 if __name__ == "__main__":

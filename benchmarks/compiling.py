@@ -7,7 +7,6 @@ The exit status is 1 if a target is missed, and 2 if a command fails.
 """
 
 import argparse
-import json
 import os
 import subprocess
 import sys
@@ -17,7 +16,7 @@ from pathlib import Path
 from statistics import median
 
 from command import open_console, run
-from report import Figure, Result, show_figures, show_table
+from report import Figure, Result, conclude
 
 SCRIPT = Path(__file__).parents[1] / "examples" / "algorithms" / "ring_all_reduce.py"
 SECONDS = {128: 2, 512: 40}
@@ -78,11 +77,7 @@ def main() -> int:
     except ChildProcessError as error:
         print(error, file=sys.stderr)
         return 2
-    show_table(console, result.title, result.columns, result.rows)
-    show_figures(console, result.figures)
-    if options.json:
-        print(json.dumps(result.as_json()))
-    return int(not all(figure.met for figure in result.figures))
+    return conclude(console, result, options.json)
 
 
 if __name__ == "__main__":

@@ -142,9 +142,7 @@ def _built_in(
     topology = read_topology(shape) if shape else plait.topology.Topology((0,) * (ranks or 1))
     if ranks not in (None, topology.ranks):
         raise ValueError(f"--ranks is {ranks}, but the topology is {topology}")
-    algorithm = built_in(source, topology)
-    if root is not None and not algorithm.collective.has_root:
-        raise ValueError(f"{algorithm.collective.name} has no root")
+    algorithm = built_in(source, topology, root)
     root = root or 0
     if not isinstance(algorithm, plait.Algorithm):
         return plait.compile(algorithm, topology, root=root)

@@ -38,7 +38,7 @@ def read_topology(text: str, *sources: str) -> "Topology":
 
 
 def built_in(
-    source: str, topology: "Topology", usual: str = "all_reduce"
+    source: str, topology: "Topology", root: int | None = None, usual: str = "all_reduce"
 ) -> "Algorithm | Composer":
     """`source` is collective=name, or a name. One that several collectives have is `usual`'s."""
     from plait.language.collectives import COLLECTIVES
@@ -62,6 +62,8 @@ def built_in(
     algorithm = plait.algorithms.get(having[0], name)
     if name not in plait.algorithms.names(having[0]) and len(topology.sides) != 2:
         raise ValueError(f"{name} needs a 2D mesh, such as --topology mesh:4x4")
+    if root is not None and not algorithm.collective.has_root:
+        raise ValueError(f"{algorithm.collective.name} has no root")
     return algorithm
 
 
@@ -74,7 +76,4 @@ def to_simulate(
     collective, _, name = source.lower().rpartition("=")
     if name in ("synthesized", "synthesised"):
         return plait.synthesize(collective or usual, topology, max(nbytes, 1), root=root or 0)
-    algorithm = built_in(source, topology, usual)
-    if root is not None and not algorithm.collective.has_root:
-        raise ValueError(f"{algorithm.collective.name} has no root")
-    return algorithm
+    return built_in(source, topology, root, usual)

@@ -12,7 +12,6 @@ from itertools import count
 from plait.compiler.recall import recall_loans
 from plait.compiler.verifier import verify
 from plait.compiler.verifier.graph import Graph
-from plait.language.cells import cells_apart, cells_in_one_array
 from plait.language.outcome import tabulate
 from plait.language.places import INPUT, OUTPUT, SCRATCH, Place
 from plait.language.program import Chunk, Program
@@ -84,8 +83,7 @@ class _Reader:
         self.values: list[_Value] = []
         self._blocks = cache(collective.blocks)
         self._memory: dict[int, _Value] = {}
-        is_apart = not terms or terms.out_of_place
-        self._cells = (cells_apart if is_apart else cells_in_one_array)(collective)
+        self._cells = schedule.cells()
 
         if not terms:
             schedule = recall_loans(schedule, lambda lender, borrower: False)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
+from plait.language.cells import Cells, cells_apart, cells_in_one_array
 from plait.language.collectives import Collective
 from plait.language.places import SCRATCH, Place, name_range
 
@@ -159,6 +160,11 @@ class Schedule:
     @property
     def capacity(self) -> int:
         return _SLOTS if self.terms and self.terms.protocol != "Simple" else CAPACITY
+
+    def cells(self) -> Cells:
+        """Apart, unless it is written for one array alone."""
+        is_apart = not self.terms or self.terms.out_of_place
+        return (cells_apart if is_apart else cells_in_one_array)(self.collective)
 
     def steps(self) -> Iterator[tuple[Site, Step]]:
         for rank, lanes in enumerate(self.lanes):

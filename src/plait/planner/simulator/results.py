@@ -8,7 +8,6 @@ from plait.compiler.verifier import verify
 from plait.compiler.verifier.expressions import Expression
 from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.values import find_contents
-from plait.language.cells import cells_apart, cells_in_one_array
 from plait.language.schedule import Schedule
 from plait.planner.simulator.bounds import Bound
 from plait.topology import Link, Topology
@@ -76,9 +75,8 @@ class Simulation:
     @cached_property
     def _contents(self) -> list[list[Expression]]:
         """For each step, the piece and the contributors of each chunk that it moves."""
-        terms, collective = self.schedule.terms, self.schedule.collective
-        cells = cells_apart if not terms or terms.out_of_place else cells_in_one_array
-        return find_contents(Graph(self.schedule), verify(self.schedule)._order, cells(collective))
+        schedule = self.schedule
+        return find_contents(Graph(schedule), verify(schedule)._order, schedule.cells())
 
     def link_name(self, link: Link) -> str:
         return " -> ".join(map(self.topology.vertex_name, link[:2]))

@@ -131,11 +131,12 @@ class Search:
 
     def best_of(self, found: exact.Frontier, nbytes: int) -> Program:
         """The point that is quickest at this length."""
+        routes = Ways(self._topology)
 
         def seconds(solution: exact.Solution) -> float:
             root, collective = self._root, solution.collective
             blocks = max(len(collective.input_blocks(root)), len(collective.output_blocks(root)))
-            ways = Ways(self._topology).for_chunks(nbytes / blocks / collective.parts)
+            ways = routes.for_chunks(nbytes / blocks / collective.parts)
             return finish_time(solution.moves, ways)
 
         return self._written(min(found.solutions, key=seconds))
