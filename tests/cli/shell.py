@@ -76,7 +76,10 @@ class Shell:
         return self.finish(self.start(*args, **options))
 
     def running(self, *variables):
-        """The processes left, or those of them with all of `variables`, each NAME=VALUE."""
+        """The processes left, or those of them with all of `variables`, each NAME=VALUE.
+
+        One that is just starting a program shows no environment, so wait for what should be there.
+        """
         marks = {f"STARTED_BY_TEST={self.env['STARTED_BY_TEST']}", *variables}
         found = []
         for path in Path("/proc").glob("[0-9]*/environ"):

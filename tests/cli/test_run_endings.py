@@ -146,7 +146,7 @@ def test_ctrl_z_stops_the_ranks_too(shell):
 @pytest.mark.parametrize("kill", [os.kill, os.killpg])
 def test_a_killed_launcher_leaves_nothing(shell, kill):
     process = start(shell, IDLE_FAMILY, process_group=0)
-    assert len(shell.running()) == 8
+    wait_until(lambda: len(shell.running()) == 8)
     kill(process.pid, signal.SIGKILL)
     wait_until(lambda: not shell.running())
 
