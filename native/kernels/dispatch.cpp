@@ -53,13 +53,15 @@ struct Table {
 std::span<const InstructionSet> instruction_sets() {
   static const InstructionSet sets[] = {
 #if defined(__x86_64__)
-      {"avx512", has_avx512(), kernels::select_avx512, kernels::copy_avx512},
-      {"avx2", has_avx2(), kernels::select_avx2, kernels::copy_avx2},
+      {"avx512", has_avx512(), kernels::select_avx512, kernels::select_avx512,
+       kernels::copy_avx512},
+      {"avx2", has_avx2(), kernels::select_avx2, kernels::select_avx2, kernels::copy_avx2},
 #endif
 #if defined(__aarch64__)
-      {"neon", true, kernels::select_baseline, kernels::copy_baseline},
+      {"neon", true, kernels::select_baseline, kernels::select_baseline, kernels::copy_baseline},
 #else
-      {"baseline", true, kernels::select_baseline, kernels::copy_baseline},
+      {"baseline", true, kernels::select_baseline, kernels::select_baseline,
+       kernels::copy_baseline},
 #endif
   };
   return sets;
@@ -75,6 +77,11 @@ Kernel find_kernel(DataType type, Operator op) {
   const auto row = static_cast<std::size_t>(type);
   const auto column = static_cast<std::size_t>(op);
   return row < kTypes && column < kOperators ? table.kernels[row][column] : nullptr;
+}
+
+const Codec* find_codec(DataType type, Precision precision) {
+  static const auto select = best_set().select_codec;
+  return select(type, precision);
 }
 
 Copier find_copier() {

@@ -41,20 +41,25 @@ inline FloatMode float_mode() { return kDefaultMode; }
 inline void set_float_mode(FloatMode) {}
 #endif
 
-[[gnu::noinline, maybe_unused]] void switch_mode_and_run(Kernel kernel, const Operands& operands) {
+template <class Arguments>
+[[gnu::noinline]] void switch_mode_and_run(void (*kernel)(const Arguments&),
+                                           const Arguments& arguments) {
   const FloatMode callers = float_mode();
   set_float_mode(kDefaultMode);
-  kernel(operands);
+  kernel(arguments);
   set_float_mode(callers);
 }
 
 // Reading MXCSR takes about 5 ns on AMD EPYC, half of a short call. A trial addition would reveal
 // rounding and flushing sooner, but not unmasked traps, and could itself spring one.
-template <Kernel Run>
-void in_default_mode(const Operands& operands) {
-  if ((float_mode() & ~kStatusFlags) == kDefaultMode) return Run(operands);
-  switch_mode_and_run(Run, operands);
+template <class Arguments, void (*Run)(const Arguments&)>
+void run_in_default_mode(const Arguments& arguments) {
+  if ((float_mode() & ~kStatusFlags) == kDefaultMode) return Run(arguments);
+  switch_mode_and_run(Run, arguments);
 }
+
+template <Kernel Run>
+constexpr Kernel in_default_mode = run_in_default_mode<Operands, Run>;
 
 // On x86-64 a long double is computed by the x87, which has a mode of its own.
 template <Kernel Run>

@@ -1,18 +1,21 @@
-// The instruction sets that the kernels are compiled for. The engine needs only reduce.h; this lets
-// tests and benchmarks reach the sets that `find_kernel` passes over.
+// The instruction sets that the kernels are compiled for. The engine does not need this; it lets
+// tests and benchmarks reach the sets that `find_kernel` and `find_codec` pass over.
 #pragma once
 
 #include <span>
 
 #include "kernels/copy.h"
+#include "kernels/narrowing.h"
 #include "kernels/reduce.h"
 
 namespace plait {
 
 struct InstructionSet {
   const char* name;
-  bool usable;                                  // On this CPU, under this operating system.
-  Kernel (*select_vector)(DataType, Operator);  // Itself compiled for the set: only if `usable`.
+  bool usable;  // On this CPU, under this operating system.
+  // These are themselves compiled for the set: only if `usable`.
+  Kernel (*select_vector)(DataType, Operator);
+  const Codec* (*select_codec)(DataType, Precision);
   Copier copy;
 };
 

@@ -1,5 +1,5 @@
-// What each translation unit of kernels exports: a function that selects a kernel, or returns null
-// for a type and operator that it does not serve, and for each instruction set a copy.
+// What each translation unit of kernels exports: a function that selects a kernel or a codec, or
+// returns null for arguments that it does not serve, and for each instruction set a copy.
 //
 // Nothing else in those units may have external linkage. The linker keeps one copy of an inline
 // function or template instance, and if it kept the AVX-512 copy, older CPUs would crash in it. So
@@ -7,6 +7,7 @@
 // library: hence plain arrays and compiler built-ins.
 #pragma once
 
+#include "kernels/narrowing.h"
 #include "kernels/reduce.h"
 
 namespace plait::kernels {
@@ -15,6 +16,10 @@ Kernel select_scalar(DataType type, Operator op);
 Kernel select_baseline(DataType type, Operator op);
 Kernel select_avx2(DataType type, Operator op);
 Kernel select_avx512(DataType type, Operator op);
+
+const Codec* select_baseline(DataType type, Precision precision);
+const Codec* select_avx2(DataType type, Precision precision);
+const Codec* select_avx512(DataType type, Precision precision);
 
 void copy_baseline(std::byte* target, const std::byte* source, std::size_t bytes);
 void copy_avx2(std::byte* target, const std::byte* source, std::size_t bytes);

@@ -16,10 +16,21 @@
 
 namespace {
 
+// Each request starts with one of these.
+enum class Kind : std::int64_t { reduction, conversion };
+
 // Followed by a gap for each buffer, the buffer numbers of the sources and of the targets, and the
 // buffers' contents. The reply is one byte, 1 if the kernel exists, and the contents afterwards.
 struct Request {
   std::int64_t type, op, divisor, odd_mode, bytes, buffers, sources, targets;
+};
+
+// Followed by a size and a gap for each buffer, the buffer numbers of the sources, whether each is
+// narrow, and the buffers' contents. An absent target is -1. The reply is the codec's three sizes
+// as bytes, zero if there is no codec, and the contents afterwards.
+struct ConversionRequest {
+  std::int64_t type, precision, divisor, odd_mode, elements, buffers, sources;
+  std::int64_t narrow_target, plain_target;
 };
 
 void require(bool condition, const char* failure) {
@@ -55,6 +66,7 @@ class Buffer {
   ~Buffer() { munmap(start_ - page_, room_ + 2 * page_); }
 
   std::byte* data() const { return data_; }
+  std::size_t size() const { return bytes_; }
 
   bool guards_intact() const {
     const auto intact = [](std::byte byte) { return byte == kGuard; };
@@ -99,13 +111,22 @@ unsigned mode() { return 0; }
 void set_mode(unsigned) {}
 #endif
 
-void call(plait::Kernel kernel, const plait::Operands& operands, bool odd_mode) {
+template <class Arguments>
+void call(void (*kernel)(const Arguments&), const Arguments& arguments, bool odd_mode) {
   const unsigned usual = mode();
   const unsigned callers = odd_mode ? usual ^ kOddMode : usual;
   set_mode(callers);
-  kernel(operands);
+  kernel(arguments);
   require(mode() == callers, "the kernel changed its caller's floating-point mode");
   set_mode(usual);
+}
+
+void send(const std::deque<Buffer>& buffers) {
+  for (const Buffer& buffer : buffers) {
+    require(buffer.guards_intact(), "the kernel wrote outside a buffer");
+    std::fwrite(buffer.data(), 1, buffer.size(), stdout);
+  }
+  std::fflush(stdout);
 }
 
 void answer(const Request& request, plait::Kernel kernel) {
@@ -129,11 +150,36 @@ void answer(const Request& request, plait::Kernel kernel) {
   }
 
   std::fputc(kernel != nullptr, stdout);
-  for (const Buffer& buffer : buffers) {
-    require(buffer.guards_intact(), "the kernel wrote outside a buffer");
-    std::fwrite(buffer.data(), 1, bytes, stdout);
+  send(buffers);
+}
+
+void answer(const ConversionRequest& request, const plait::Codec* codec) {
+  std::deque<Buffer> buffers;
+  for (std::int64_t i = 0; i < request.buffers; ++i) {
+    const auto size_and_gap = receive_numbers(2);
+    buffers.emplace_back(size_and_gap[0], size_and_gap[1]);
   }
-  std::fflush(stdout);
+  const auto pointer = [&](std::int64_t number) {
+    return number < 0 ? nullptr : buffers.at(number).data();
+  };
+  std::vector<const std::byte*> sources;
+  for (std::int64_t number : receive_numbers(request.sources)) sources.push_back(pointer(number));
+  const auto flags = receive_numbers(request.sources);
+  const std::vector<std::uint8_t> is_narrow(flags.begin(), flags.end());
+  for (const Buffer& buffer : buffers) receive(buffer.data(), buffer.size());
+
+  if (codec) {
+    call(codec->convert,
+         {sources.data(), is_narrow.data(), sources.size(), pointer(request.narrow_target),
+          pointer(request.plain_target), static_cast<std::size_t>(request.elements),
+          static_cast<std::uint32_t>(request.divisor)},
+         request.odd_mode);
+  }
+
+  const plait::Codec sizes = codec ? *codec : plait::Codec{};
+  for (int size : {sizes.plain_bytes, sizes.code_bytes, sizes.scale_bytes})
+    std::fputc(size, stdout);
+  send(buffers);
 }
 
 // What a request with one source runs.
@@ -161,7 +207,17 @@ int main(int argc, char** argv) {
   require(chosen || name == "best", "this CPU cannot run that instruction set");
   copier = chosen ? chosen->copy : plait::find_copier();
 
-  for (Request request; std::fread(&request, sizeof request, 1, stdin) == 1;) {
+  for (Kind kind; std::fread(&kind, sizeof kind, 1, stdin) == 1;) {
+    if (kind == Kind::conversion) {
+      ConversionRequest request;
+      receive(&request, sizeof request);
+      const auto select = chosen ? chosen->select_codec : plait::find_codec;
+      answer(request, select(static_cast<plait::DataType>(request.type),
+                             static_cast<plait::Precision>(request.precision)));
+      continue;
+    }
+    Request request;
+    receive(&request, sizeof request);
     const auto type = static_cast<plait::DataType>(request.type);
     const auto op = static_cast<plait::Operator>(request.op);
     const auto kernel =

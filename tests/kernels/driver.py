@@ -16,17 +16,23 @@ ROOT = HERE.parents[1]
 # A gap that puts a buffer's last byte right before an inaccessible page.
 AT_END = -1
 
+# In place of a target's buffer number.
+ABSENT = -1
 
-def _enumerators(name: str) -> list[str]:
-    header = re.sub(r"//.*", "", (ROOT / "native/kernels/reduce.h").read_text())
+REDUCTION, CONVERSION = range(2)
+
+
+def _enumerators(name: str, file: str = "reduce.h") -> list[str]:
+    header = re.sub(r"//.*", "", (ROOT / "native/kernels" / file).read_text())
     body = re.search(rf"enum class {name}\b[^{{]*{{([^}}]*)}}", header)
-    assert body, f"reduce.h has no enum {name}"
+    assert body, f"{file} has no enum {name}"
     return re.findall(r"\w+", body[1])
 
 
 # Read from the header, so that a new type or operator cannot go untested.
 TYPES = _enumerators("DataType")
 OPERATORS = _enumerators("Operator")
+PRECISIONS = _enumerators("Precision", "narrowing.h")
 
 
 def build(name: str, *options: str) -> Path:
@@ -82,15 +88,48 @@ class Driver:
         count, size = buffers.shape
         numbers = [TYPES.index(type_), OPERATORS.index(op), divisor, odd_mode, size, count]
         numbers += [len(sources), len(targets), *(gaps or [AT_END] * count), *sources, *targets]
+        reply = self._ask(
+            f"{op} of {size} bytes of {type_}", [REDUCTION, *numbers], buffers.tobytes(), 1
+        )
+        return reply[1:].reshape(buffers.shape) if reply[0] else None
+
+    def convert(
+        self,
+        type_: str,
+        precision: str,
+        elements: int,
+        buffers: Sequence[np.ndarray],
+        sources: Sequence[int],
+        is_narrow: Sequence[bool],
+        *,
+        narrow_target: int = ABSENT,
+        plain_target: int = ABSENT,
+        divisor: int = 1,
+        gaps: Sequence[int] | None = None,
+        odd_mode: bool = False,
+    ) -> tuple[list[int], list[np.ndarray]]:
+        """Run a codec; return its sizes, zero if there is none, and each buffer's bytes."""
+        sizes = [buffer.nbytes for buffer in buffers]
+        numbers = [CONVERSION, TYPES.index(type_), PRECISIONS.index(precision), divisor, odd_mode]
+        numbers += [elements, len(buffers), len(sources), narrow_target, plain_target]
+        for size, gap in zip(sizes, gaps or [AT_END] * len(sizes), strict=True):
+            numbers += [size, gap]
+        reply = self._ask(
+            f"{elements} of {type_} in {precision}",
+            [*numbers, *sources, *is_narrow],
+            b"".join(buffer.tobytes() for buffer in buffers),
+            3,
+        )
+        return reply[:3].tolist(), np.split(reply[3:], np.cumsum(sizes)[:-1])
+
+    def _ask(self, what: str, numbers: Sequence[int], contents: bytes, header: int) -> np.ndarray:
         assert self._process.stdin and self._process.stdout
-        self._process.stdin.write(np.array(numbers, np.int64).tobytes() + buffers.tobytes())
+        self._process.stdin.write(np.array(numbers, np.int64).tobytes() + contents)
         self._process.stdin.flush()
-        reply = self._process.stdout.read(1 + buffers.size)
-        if len(reply) != 1 + buffers.size:
+        reply = self._process.stdout.read(header + len(contents))
+        if len(reply) != header + len(contents):
             self.close()
             status = self._process.returncode
             self._process = self._start()  # So that one crash fails one test.
-            raise AssertionError(
-                f"{op} of {size} bytes of {type_}: the driver's status is {status}"
-            )
-        return np.frombuffer(reply, np.uint8)[1:].reshape(buffers.shape) if reply[0] else None
+            raise AssertionError(f"{what}: the driver's status is {status}")
+        return np.frombuffer(reply, np.uint8)

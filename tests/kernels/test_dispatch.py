@@ -57,10 +57,11 @@ def test_an_older_cpu_runs_the_same_build(host_build: Path, cpu: str) -> None:
 @pytest.mark.parametrize("name", ["avx2", "avx512"])
 def test_wide_code_is_reached_only_through_dispatch(host_build: Path, name: str) -> None:
     """A shared inline function or a static initialiser would run it on CPUs that lack the set."""
-    (object_file,) = host_build.glob(f"**/plait_kernels_{name}.dir/*.o")
-    symbols = output_of("nm", "--defined-only", "--demangle", object_file)
+    objects = host_build.glob(f"**/plait_kernels_{name}.dir/*.o")
+    symbols = output_of("nm", "--defined-only", "--demangle", *objects)
     exported = re.findall(r"^\w+ [A-Zu] ([^(\n]+)", symbols, re.MULTILINE)
-    assert sorted(exported) == [f"plait::kernels::{entry}_{name}" for entry in ("copy", "select")]
+    entries = ("copy", "select", "select")  # One selects kernels, and one codecs.
+    assert sorted(exported) == [f"plait::kernels::{entry}_{name}" for entry in entries]
     assert "_GLOBAL__sub_I" not in symbols
 
 
