@@ -1,8 +1,8 @@
 // Encodings: how a tile of float32 values is stored.
 //
-//   kCodeBytes, kScaleBytes      of an element and of a tile
-//   read(codes, scale)           a whole tile
-//   write(tile, codes, scale)    likewise
+//   kCodeBytes, kScaleBytes               of an element and of a tile
+//   read(codes, scale)                    a whole tile
+//   write(tile, largest, codes, scale)    likewise; only a scale needs the largest magnitude
 //
 // Unlike a format, an encoding keeps elements in order, because one sum mixes two encodings.
 //
@@ -44,11 +44,23 @@ struct OrderedBFloat16 {
     const Register pieces = BFloat16::narrow(dealt);
     return shuffle<Register, unzipped>(pieces, pieces);
   }
+
+ private:
+  // x86 shuffles cheaply only within 16 bytes. Dealing lanes that way leaves the two parts in
+  // alternate pieces of 8 bytes.
+  template <int Odd>
+  static constexpr std::size_t every_other(std::size_t lane) {
+    return lane / 4 * 4 + lane % 2 * 2 + Odd + lane % 4 / 2 * kLanes<Floats>;
+  }
+
+  static constexpr std::size_t unzipped(std::size_t piece) {
+    return piece % (kWidth / 16) * 2 + piece / (kWidth / 16);
+  }
 };
 
 // For float32 data. A lone source meets no arithmetic that would quieten a signalling NaN, whose
 // upper half may be that of an infinity.
-struct TruncatedFloat32 : OrderedBFloat16 {
+struct RoundedFloat32 : OrderedBFloat16 {
   PLAIT_INLINE static Register narrow(const Floats* values) {
     const Floats quiet[] = {as<Floats>(as<Ints>(values[0]) | (values[0] != values[0])),
                             as<Floats>(as<Ints>(values[1]) | (values[1] != values[1]))};
@@ -61,7 +73,7 @@ template <class Format>
 struct Unscaled {
   static constexpr std::size_t kCodeBytes = sizeof(float) / Format::kParts, kScaleBytes = 0;
 
-  PLAIT_INLINE static Tile read(const std::byte* codes, const std::byte* = nullptr) {
+  PLAIT_INLINE static Tile read(const std::byte* codes, const std::byte*) {
     Tile tile;
     PLAIT_UNROLL
     for (std::size_t i = 0; i < kTileVectors; ++i) {
@@ -71,7 +83,7 @@ struct Unscaled {
     return tile;
   }
 
-  PLAIT_INLINE static void write(const Tile& tile, std::byte* codes, std::byte* = nullptr) {
+  PLAIT_INLINE static void write(const Tile& tile, std::int32_t, std::byte* codes, std::byte*) {
     PLAIT_UNROLL
     for (std::size_t r = 0; r < kTileVectors / Format::kParts; ++r)
       store(codes + r * kWidth, Format::narrow(tile.parts + r * Format::kParts));
@@ -92,11 +104,11 @@ struct Fp8 {
       // Shifted into a float16, a code is worth 1/256 of its value, even if it is subnormal. The
       // top bit of the exponent starts as a copy of the sign, and must end up set just for a NaN,
       // the one code whose increment carries into it.
-      const auto shifted = as<Vector<std::uint16_t>>(load_extended(codes + i / 2 * kLanes<Shorts>))
-                           << 7;
+      const auto shifted =
+          as<Vector<std::uint16_t>>(bytes_to_shorts(codes + i / 2 * kLanes<Shorts>)) << 7;
       const auto halves = as<Register>(shifted ^ ((shifted + 0x80) & 0x4000));
-      tile.parts[i] =
-          Float16::widen(halves, i % 2) * 256.0f * factor;  // 256 * factor may overflow.
+      const Floats values = Float16::widen(halves, i % 2) * 256.0f;
+      tile.parts[i] = values * factor;  // In two steps, because 256 * factor may overflow.
     }
     return tile;
   }
@@ -148,9 +160,9 @@ struct Int8 {
     Tile tile;
     PLAIT_UNROLL
     for (std::size_t i = 0; i < kTileVectors; ++i) {
-      const Ints code = raised(as<Register>(load_extended(codes + i / 2 * kLanes<Shorts>)), i % 2);
-      const Floats fraction = __builtin_convertvector(code, Floats) * (1.0f / 127 / 65536);
-      tile.parts[i] = as<Floats>(as<Ints>(fraction) | (code == -128 * 65536)) * factor;
+      const Ints code = bytes_to_ints(codes + i * kLanes<Ints>);
+      const Floats fraction = __builtin_convertvector(code, Floats) * (1.0f / 127);
+      tile.parts[i] = as<Floats>(as<Ints>(fraction) | (code == -128)) * factor;
     }
     return tile;
   }
@@ -160,7 +172,7 @@ struct Int8 {
                                         std::byte* scale) {
     const std::int32_t rounded = (largest + 0xffff) >> 16;
     store(scale, static_cast<std::uint16_t>(rounded));
-    float bound = as<float>(larger(rounded << 16, largest == 0 ? as<std::int32_t>(1.0f) : 0));
+    float bound = rounded == 0 ? 1 : as<float>(rounded << 16);
     if (bound < 0x1p-120f) [[unlikely]] {  // 127 / bound would overflow.
       bound *= 0x1p64f;
       PLAIT_UNROLL
@@ -183,23 +195,20 @@ struct Int8 {
 // to infinity.
 template <class Codes, std::int32_t Overflow>
 struct Scaled : Codes {
-  PLAIT_INLINE static void write(const Tile& tile, std::byte* codes, std::byte* scale) {
-    const std::int32_t largest = largest_magnitude(tile);
-    if (largest > kCeiling) [[unlikely]] {
-      Tile copy;  // So that only this path needs the tile in memory.
-      PLAIT_UNROLL
-      for (std::size_t i = 0; i < kTileVectors; ++i) copy.parts[i] = tile.parts[i];
-      return write_extreme(copy, codes, scale);
-    }
+  PLAIT_INLINE static void write(const Tile& tile, std::int32_t largest, std::byte* codes,
+                                 std::byte* scale) {
+    if (largest > kCeiling) [[unlikely]]
+      return write_extreme(tile, codes, scale);
     Codes::write_finite(tile, largest, codes, scale);
   }
 
  private:
-  // The largest magnitude below `Overflow` that the codes hold exactly. No less rounds beyond it.
+  // The largest magnitude below `Overflow` that the codes hold exactly. Nothing up to it
+  // rounds beyond it, so clamping to it keeps a finite value finite.
   static constexpr std::int32_t kCeiling = (Overflow - 1) & -(1 << (23 - Codes::kMantissa));
 
-  [[gnu::noinline]] static void write_extreme(const Tile& tile, std::byte* codes,
-                                              std::byte* scale) {
+  // Rare but inline, because a call in the loop over tiles would cost it its vector constants.
+  PLAIT_INLINE static void write_extreme(const Tile& tile, std::byte* codes, std::byte* scale) {
     Tile finite;
     for (std::size_t i = 0; i < kTileVectors; ++i) {
       const Ints magnitude = magnitude_of(tile.parts[i]);

@@ -16,7 +16,7 @@ using Shorts = Vector<std::int16_t>;
 using Bytes = Vector<std::int8_t, (kWidth < 32 ? kWidth : 32)>;  // Never more than a tile.
 
 // Reads half a register of signed bytes.
-PLAIT_INLINE Shorts load_extended(const std::byte* from) {
+PLAIT_INLINE Shorts bytes_to_shorts(const std::byte* from) {
 #if defined(__AVX512F__)
   return as<Shorts>(_mm512_cvtepi8_epi16(load<__m256i>(from)));
 #elif defined(__AVX2__)
@@ -27,7 +27,41 @@ PLAIT_INLINE Shorts load_extended(const std::byte* from) {
 #elif defined(__aarch64__)
   return as<Shorts>(vmovl_s8(load<int8x8_t>(from)));
 #else
-  return __builtin_convertvector(load<Vector<std::int8_t, kWidth / 2>>(from), Shorts);
+  return __builtin_convertvector(load<Vector<std::int8_t, kWidth / 2> >(from), Shorts);
+#endif
+}
+
+// Reads a quarter of a register of signed bytes.
+PLAIT_INLINE Ints bytes_to_ints(const std::byte* from) {
+#if defined(__AVX512F__)
+  // Here and below, as in formats.h, the mask only avoids a false warning.
+  return as<Ints>(_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from)));
+#elif defined(__AVX2__)
+  return as<Ints>(_mm256_cvtepi8_epi32(__m128i{load<long long>(from), 0}));
+#elif defined(__SSE2__)
+  const __m128i bytes = _mm_cvtsi32_si128(load<int>(from));
+  const __m128i pairs = _mm_unpacklo_epi8(bytes, bytes);
+  return as<Ints>(_mm_unpacklo_epi16(pairs, pairs)) >> 24;
+#elif defined(__aarch64__)
+  return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<std::uint32_t>(from)))));
+#else
+  return __builtin_convertvector(load<Vector<std::int8_t, kWidth / 4> >(from), Ints);
+#endif
+}
+
+// The first or the second half of the 16-bit lanes, each at the top of a 32-bit lane.
+PLAIT_INLINE Words raised(Register raw, int part) {
+  const auto shorts = half(raw, part);
+#if defined(__AVX512F__)
+  return as<Words>(_mm512_maskz_cvtepu16_epi32(0xffff, as<__m256i>(shorts))) << 16;
+#elif defined(__AVX2__)
+  return as<Words>(_mm256_cvtepu16_epi32(as<__m128i>(shorts))) << 16;
+#elif defined(__SSE2__)
+  return as<Words>(_mm_unpacklo_epi16(__m128i{}, as<__m128i>(Register{shorts[0], 0})));
+#elif defined(__aarch64__)
+  return vshll_n_u16(as<uint16x4_t>(shorts), 16);
+#else
+  return __builtin_convertvector(as<Vector<std::uint16_t, kWidth / 2> >(shorts), Words) << 16;
 #endif
 }
 
@@ -37,7 +71,6 @@ constexpr std::size_t kSaturated = kLanes<Bytes> / kLanes<Ints>;
 // Clamps each lane to a signed byte.
 PLAIT_INLINE Bytes saturate(const Ints* v) {
 #if defined(__AVX512F__)
-  // As in formats.h, the mask only avoids a false warning.
   return as<Bytes>(_mm256_set_m128i(_mm512_maskz_cvtsepi32_epi8(0xffff, as<__m512i>(v[1])),
                                     _mm512_maskz_cvtsepi32_epi8(0xffff, as<__m512i>(v[0]))));
 #elif defined(__AVX2__)
@@ -62,31 +95,6 @@ PLAIT_INLINE Bytes saturate(const Ints* v) {
 #endif
 }
 
-// x86 shuffles cheaply only within 16 bytes. So a change of width takes two shuffles: one within
-// each 16 bytes, and one of 8-byte pieces, which does nothing in a register of 16 bytes.
-constexpr std::size_t zipped(std::size_t piece) { return piece / 2 + piece % 2 * (kWidth / 16); }
-
-constexpr std::size_t unzipped(std::size_t piece) {
-  return piece % (kWidth / 16) * 2 + piece / (kWidth / 16);
-}
-
-template <int Part>
-constexpr std::size_t interleaved(std::size_t lane) {
-  return lane / 8 * 8 + Part * 4 + lane % 8 / 2 + lane % 2 * kLanes<Shorts>;
-}
-
-template <int Odd>
-constexpr std::size_t every_other(std::size_t lane) {
-  return lane / 4 * 4 + lane % 2 * 2 + Odd + lane % 4 / 2 * kLanes<Floats>;
-}
-
-// The first or the second half of the 16-bit lanes, each shifted to the top of a 32-bit lane.
-PLAIT_INLINE Ints raised(Register raw, int part) {
-  const Shorts pieces = as<Shorts>(shuffle<Register, zipped>(raw, raw));
-  return as<Ints>(part == 0 ? shuffle<Shorts, interleaved<0>>(Shorts{}, pieces)
-                            : shuffle<Shorts, interleaved<1>>(Shorts{}, pieces));
-}
-
 template <class V>
 PLAIT_INLINE V larger(V a, V b) {
   return a > b ? a : b;
@@ -101,14 +109,13 @@ template <class V>
 PLAIT_INLINE std::int32_t largest_lane(V v) {
   if constexpr (sizeof(V) > 16) {
     using Half = Vector<std::int32_t, sizeof(V) / 2>;
-    return largest_lane(
-        larger(shuffle<Half, in_order>(v, v), shuffle<Half, across<kLanes<Half>>>(v, v)));
+    return largest_lane(larger(as<Half>(half(v, 0)), as<Half>(half(v, 1))));
   } else {
 #if defined(__aarch64__)
     return vmaxvq_s32(v);
 #else
-    v = larger(v, shuffle<V, across<2>>(v, v));
-    return larger(v, shuffle<V, across<1>>(v, v))[0];
+    v = larger(v, shuffle<V, across<2> >(v, v));
+    return larger(v, shuffle<V, across<1> >(v, v))[0];
 #endif
   }
 }

@@ -7,15 +7,15 @@
 namespace plait::kernels {
 namespace {
 
-// Reaches whole tiles where they lie.
+// Reaches a whole tile where it lies.
 template <class Encoding>
 struct Whole {
   PLAIT_INLINE Tile read(const std::byte* chunk) const {
     return Encoding::read(chunk + codes_at(), chunk + scale_at());
   }
 
-  PLAIT_INLINE void write(const Tile& values, std::byte* chunk) const {
-    Encoding::write(values, chunk + codes_at(), chunk + scale_at());
+  PLAIT_INLINE void write(const Tile& values, std::int32_t largest, std::byte* chunk) const {
+    Encoding::write(values, largest, chunk + codes_at(), chunk + scale_at());
   }
 
   PLAIT_INLINE std::size_t codes_at() const { return tile * kTile * Encoding::kCodeBytes; }
@@ -36,44 +36,87 @@ struct Padded : Whole<Encoding> {
     return Encoding::read(codes, chunk + this->scale_at());
   }
 
-  [[gnu::noinline]] void write(const Tile& values, std::byte* chunk) const {
+  [[gnu::noinline]] void write(const Tile& values, std::int32_t largest, std::byte* chunk) const {
     std::byte codes[kTile * Encoding::kCodeBytes];
-    Encoding::write(values, codes, chunk + this->scale_at());
+    Encoding::write(values, largest, codes, chunk + this->scale_at());
     __builtin_memcpy(chunk + this->codes_at(), codes, bytes());
   }
 
   PLAIT_INLINE std::size_t bytes() const { return this->elements % kTile * Encoding::kCodeBytes; }
 };
 
-// Every source is read before a target is written, which is what lets a target be a source.
+// Summing, quantising and widening one tile is a chain too long for a CPU to overlap with the next
+// tile's. So each is a loop of its own, over a batch of tiles that stays in the first-level cache.
+constexpr std::size_t kBatch = 16;
+
+// A tile is read from every source before it is written, which is what lets a target be a source.
 template <template <class> class Access, class Plain, class Narrow>
-PLAIT_INLINE void convert_tile(const Conversion& c, std::size_t tile) {
-  const Access<Plain> plain{tile, c.elements};
-  const Access<Narrow> narrow{tile, c.elements};
-  Tile total = c.is_narrow[0] ? narrow.read(c.sources[0]) : plain.read(c.sources[0]);
-  for (std::size_t s = 1; s < c.source_count; ++s) {
-    const Tile next = c.is_narrow[s] ? narrow.read(c.sources[s]) : plain.read(c.sources[s]);
-    PLAIT_UNROLL
-    for (std::size_t i = 0; i < kTileVectors; ++i) total.parts[i] += next.parts[i];
+struct Loops {
+  PLAIT_INLINE Access<Plain> plain(std::size_t tile) const { return {tile, c.elements}; }
+  PLAIT_INLINE Access<Narrow> narrow(std::size_t tile) const { return {tile, c.elements}; }
+
+  PLAIT_INLINE Tile read(std::size_t source, std::size_t tile) const {
+    if (c.is_narrow[source]) return narrow(tile).read(c.sources[source]);
+    return plain(tile).read(c.sources[source]);
   }
-  if (c.divisor > 1) {
-    PLAIT_UNROLL
-    for (std::size_t i = 0; i < kTileVectors; ++i) total.parts[i] /= static_cast<float>(c.divisor);
+
+  PLAIT_INLINE Tile total(std::size_t tile) const {
+    Tile sum = read(0, tile);
+    for (std::size_t s = 1; s < c.source_count; ++s) {
+      const Tile next = read(s, tile);
+      PLAIT_UNROLL
+      for (std::size_t i = 0; i < kTileVectors; ++i) sum.parts[i] += next.parts[i];
+    }
+    if (c.divisor > 1) {
+      PLAIT_UNROLL
+      for (Floats& part : sum.parts) part /= static_cast<float>(c.divisor);
+    }
+    return sum;
   }
-  if (c.narrow_target) {
-    narrow.write(total, c.narrow_target);
+
+  PLAIT_INLINE void quantise(std::size_t first, std::size_t count) const {
+    Tile totals[kBatch];
+    std::int32_t largest[kBatch];
+    for (std::size_t t = 0; t < count; ++t) {
+      const Tile sum = total(first + t);
+      PLAIT_UNROLL
+      for (std::size_t i = 0; i < kTileVectors; ++i) totals[t].parts[i] = sum.parts[i];
+      largest[t] = largest_magnitude(sum);
+    }
+    for (std::size_t t = 0; t < count; ++t)
+      narrow(first + t).write(totals[t], largest[t], c.narrow_target);
+  }
+
+  PLAIT_INLINE void run_batch(std::size_t first, std::size_t end) const {
+    if constexpr (Narrow::kScaleBytes != 0) {
+      quantise(first, end - first);
+    } else {
+      for (std::size_t tile = first; tile < end; ++tile)
+        narrow(tile).write(total(tile), 0, c.narrow_target);
+    }
     if (!c.plain_target) return;
-    total = narrow.read(c.narrow_target);
+    for (std::size_t tile = first; tile < end; ++tile)
+      plain(tile).write(narrow(tile).read(c.narrow_target), 0, c.plain_target);
   }
-  plain.write(total, c.plain_target);
-}
+
+  PLAIT_INLINE void run(std::size_t begin, std::size_t end) const {
+    if (c.narrow_target) {
+      for (std::size_t first = begin; first < end; first += kBatch)
+        run_batch(first, end - first < kBatch ? end : first + kBatch);
+    } else {
+      for (std::size_t tile = begin; tile < end; ++tile)
+        plain(tile).write(total(tile), 0, c.plain_target);
+    }
+  }
+
+  const Conversion c;  // A copy, so that stores cannot be taken to change it.
+};
 
 template <class Plain, class Narrow>
-[[gnu::noinline]] void convert(const Conversion& conversion) {
-  const Conversion c = conversion;  // A copy, so that stores cannot be taken to change it.
+[[gnu::noinline]] void convert(const Conversion& c) {
   const std::size_t tiles = c.elements / kTile;
-  for (std::size_t tile = 0; tile < tiles; ++tile) convert_tile<Whole, Plain, Narrow>(c, tile);
-  if (c.elements % kTile != 0) convert_tile<Padded, Plain, Narrow>(conversion, tiles);
+  Loops<Whole, Plain, Narrow>{c}.run(0, tiles);
+  if (c.elements % kTile != 0) Loops<Padded, Plain, Narrow>{c}.run(tiles, tiles + 1);
 }
 
 template <class Plain, class Narrow>
@@ -94,7 +137,7 @@ const Codec* PLAIT_SELECT(DataType type, Precision precision) {
   const bool halves = precision == Precision::bf16;
   switch (type) {
     case DataType::float32:
-      if (halves) return &kCodec<Unscaled<Native<float>>, Unscaled<TruncatedFloat32>>;
+      if (halves) return &kCodec<Unscaled<Native<float>>, Unscaled<RoundedFloat32>>;
       return scaled<Native<float>, 0x7f800000>(precision);
     case DataType::bfloat16:
       // With one format on both sides, the order of lanes does not matter.

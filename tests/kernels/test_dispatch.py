@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from . import cases
+from . import cases, narrow_cases
 from .driver import OPERATORS, TYPES, Driver, instruction_sets
 from .reference import KERNELS
 
@@ -21,6 +21,12 @@ def output_of(tool: str, *arguments: str | Path) -> str:
     if not shutil.which(tool):
         pytest.skip(f"{tool} is not installed")
     return subprocess.check_output([tool, *arguments], text=True)
+
+
+def check_every_codec(kernels: Driver) -> None:
+    for type_, precision in narrow_cases.CODECS:
+        sources = narrow_cases.ordinary(cases.generator(), type_, precision, 301, "pn")
+        narrow_cases.check(kernels, type_, precision, sources)
 
 
 def test_exactly_the_meaningful_kernels_exist(kernels: Driver) -> None:
@@ -42,6 +48,11 @@ def test_find_kernel_serves_the_best_set(host_build: Path) -> None:
             cases.check(best, type_, op, cases.ordinary(best, cases.generator(), type_, 3, 301))
 
 
+def test_find_codec_serves_every_codec(host_build: Path) -> None:
+    with closing(Driver(host_build / "driver", "best")) as best:
+        check_every_codec(best)
+
+
 @x86_only
 @pytest.mark.slow
 @pytest.mark.parametrize("cpu", ["qemu64", "max,-avx2", "max,-f16c"])
@@ -51,6 +62,7 @@ def test_an_older_cpu_runs_the_same_build(host_build: Path, cpu: str) -> None:
     with closing(Driver(*command, "best")) as older:
         for type_, op in KERNELS:
             cases.check(older, type_, op, cases.ordinary(older, cases.generator(), type_, 3, 301))
+        check_every_codec(older)
 
 
 @x86_only
