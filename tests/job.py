@@ -7,12 +7,15 @@ import signal
 import time
 import traceback
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import plait._native
-from plait.runtime.launcher.environment import free_port
+from plait.runtime.meeting import venue
 from tests import hosts
+from tests.cli.shell import wait_until
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["plait.runtime.startup", "ml_dtypes", "pytest"])
@@ -43,11 +46,63 @@ def hold_the_gil(seconds):
     ctypes.PyDLL(None).usleep(int(seconds * 1e6))
 
 
+def _states(pid):
+    """Of all the threads of a process, which neither stop nor end at the same moment."""
+    states = set()
+    with suppress(FileNotFoundError, ProcessLookupError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with suppress(FileNotFoundError, ProcessLookupError):
+                stat = Path(f"/proc/{pid}/task/{thread}/stat").read_text()
+                states.add(stat.rpartition(")")[2].split()[0])
+    return states
+
+
+def until_stopped(pid):
+    wait_until(lambda: _states(pid) == {"T"})
+
+
+def until_ended(pid):
+    wait_until(lambda: _states(pid) <= {"Z"})
+
+
+def until_left(comm, rank):
+    """For a rank: wait, in no call, until it has heard a peer leave, and so all that it said."""
+    wait_until(lambda: comm._positions()[rank].left)
+
+
+def until_waiting(comm, rank):
+    """For a rank: wait, in no call, until a peer's call stands still."""
+
+    def is_waiting():
+        comm._probe(True)
+        return comm._positions()[rank].waiting
+
+    wait_until(is_waiting)
+
+
+def muster(size):
+    """A barrier that does not depend on Plait, to give to `run` as an argument.
+
+    A rank that is through a collective cannot tell from that whether its peers are.
+    """
+    return _context.Barrier(size, timeout=30)
+
+
+def _once_all_are_there(ready, function, *arguments):
+    ready.wait()
+    return function(*arguments)
+
+
+def together(size, function):
+    """`function` for `run`, so that a rank's slow start does not count against a short timeout."""
+    return partial(_once_all_are_there, muster(size), function)
+
+
 @contextmanager
 def frozen(pid):
     """For a rank: hold a peer where it is while the block runs."""
     os.kill(pid, signal.SIGSTOP)
-    time.sleep(0.1)
+    until_stopped(pid)
     yield
     os.kill(pid, signal.SIGCONT)
 
@@ -73,10 +128,11 @@ def run(size, function, *arguments, env=None, init=True, deadline=60, may_die=()
     they do, and are not waited for once the others are done. `places` has a host or container
     of a `hosts.Cluster` for each rank.
     """
+    port = venue.reserve()  # One that is only found free may be taken before rank 0 listens.
     common = {
         "WORLD_SIZE": str(size),
         "MASTER_ADDR": hosts.meeting_point(places) if places else "127.0.0.1",
-        "MASTER_PORT": str(free_port()),
+        "MASTER_PORT": str(port.getsockname()[1]),
         "PLAIT_TIMEOUT": str(deadline / 2),
         "PLAIT_TUNING": "off",
     }
@@ -117,3 +173,4 @@ def run(size, function, *arguments, env=None, init=True, deadline=60, may_die=()
             process.join()
         for reader in pending:
             reader.close()
+        port.close()

@@ -16,6 +16,15 @@ DEADLINE = 60
 PLAIT = [sys.executable, "-m", "plait"]
 
 
+def plait_after(source):
+    """The command, with a time limit changed by `source` that a busy machine could pass."""
+    return [
+        sys.executable,
+        "-c",
+        f"{source}; import runpy; runpy.run_module('plait', {{}}, '__main__')",
+    ]
+
+
 def wait_until(condition, seconds=DEADLINE):
     deadline = time.monotonic() + seconds
     while not condition():

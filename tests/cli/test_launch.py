@@ -19,7 +19,7 @@ def test_launch_from_python(shell):
     outcome = launch(command, 2, env=shell.env, stdout=pieces.append, grace=30)
     assert outcome == Outcome(3, (Failure(1, 3),))
     assert sorted(pieces) == [b"[0] 0\n", b"[1] 1\n"]
-    assert os.listdir("/proc/self/fd") == before
+    assert set(os.listdir("/proc/self/fd")) <= set(before)  # The collector may close older ones.
 
 
 def test_an_error_in_a_destination_ends_the_job_and_is_raised(shell):

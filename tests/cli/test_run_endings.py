@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from .shell import DEADLINE, PLAIT, read_until, wait_until
+from .shell import DEADLINE, PLAIT, plait_after, read_until, wait_until
 
 FAMILY = """
     subprocess.Popen(["sleep", "600"])
@@ -49,12 +49,16 @@ def test_a_failure_ends_the_job(shell, ending, status, how):
 
 def test_other_ranks_have_time_to_report_but_the_first_failure_counts(shell):
     script = shell.script("""
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         link = open("link", "w" if rank == 1 else "r")
         if rank == 1:
+            print(time.monotonic(), os.getpid(), file=link, flush=True)
             os._exit(3)
-        link.read()
-        time.sleep(0.2)
-        sys.exit("lost my peer")
+        died, peer = link.read().split()
+        while os.path.exists(f"/proc/{peer}"):
+            time.sleep(0.01)
+        hurried = signal.sigtimedwait([signal.SIGTERM], 0.2) and time.monotonic() < float(died) + 1
+        sys.exit("had no grace" if hurried else "lost my peer")
     """)
     os.mkfifo(shell.folder / "link")
     result = shell.run("run", "-n", 2, script)
@@ -125,13 +129,12 @@ def test_ctrl_c_arrives_once_and_a_second_kills(shell):
         print("ready")
         time.sleep(600)
     """
-    process = start(shell, source, ranks=1, process_group=0)
+    patient = "from plait.runtime.launcher import launch; launch.__kwdefaults__['kill_after'] = 600"
+    process = start(shell, source, ranks=1, process_group=0, program=plait_after(patient))
     os.killpg(process.pid, signal.SIGINT)
     assert read_until(process.stdout, b"SIGTERM\n") == b"[0] SIGINT\n[0] SIGTERM\n"
-    began = time.monotonic()
     os.killpg(process.pid, signal.SIGINT)
     assert shell.finish(process).returncode == 130
-    assert time.monotonic() - began < 2
 
 
 def test_ctrl_z_stops_the_ranks_too(shell):
@@ -162,9 +165,13 @@ def test_a_killed_keeper_leaves_nothing(shell):
 @pytest.mark.slow
 def test_a_reader_that_never_reads_holds_up_no_ending(shell):
     script = shell.script("""
+        if rank == 0:
+            print("x" * 80_000)  # More than the reader's pipe holds.
+            open("full", "w")
         while rank == 0:
             print("x" * 10000)
-        time.sleep(0.1)
+        while not os.path.exists("full"):
+            time.sleep(0.01)
         print("failing", file=open("failing", "w"))
         sys.exit(3)
     """)

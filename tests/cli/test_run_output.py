@@ -8,7 +8,10 @@ import pytest
 
 from plait.runtime.launcher import launch
 
-from .shell import PLAIT, read_until
+from .shell import PLAIT, plait_after, read_until
+
+# A rank that is held up for a second in the middle of a line would rightly have it cut.
+HOLDING = plait_after("from plait.runtime.launcher import output; output._HOLD_OTHERWISE = 600")
 
 
 def test_each_stream_is_labelled_and_kept_apart(shell):
@@ -24,7 +27,8 @@ def test_lines_stay_whole_and_in_order(shell):
         for i in range(2000):
             print(rank, i, "x" * (i % 200), file=sys.stderr if rank == 2 else sys.stdout)
     """)
-    lines = shell.run("run", "-n", 3, script, stderr=subprocess.STDOUT).stdout.decode().splitlines()
+    result = shell.run("run", "-n", 3, script, stderr=subprocess.STDOUT, program=HOLDING)
+    lines = result.stdout.decode().splitlines()
     assert len(lines) == 6000
     for rank in range(3):
         own = [line for line in lines if line.startswith(f"[{rank}]")]
@@ -57,7 +61,9 @@ def test_labels_can_be_left_out(shell):
 
 @pytest.mark.slow
 def test_huge_lines_are_not_mixed(shell):
-    result = shell.run("run", "-n", 2, shell.script("print(str(rank) * 3_000_000)"))
+    result = shell.run(
+        "run", "-n", 2, shell.script("print(str(rank) * 3_000_000)"), program=HOLDING
+    )
     expected = [b"[%d] " % rank + b"%d" % rank * 3_000_000 for rank in range(2)]
     assert sorted(result.stdout.splitlines()) == expected
 

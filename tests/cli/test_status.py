@@ -4,6 +4,8 @@ import signal
 
 import pytest
 
+from tests import job
+
 from .shell import read_until, wait_until
 
 STUCK = """
@@ -58,6 +60,7 @@ def test_it_shows_who_waits_for_whom(shell):
 def test_it_shows_a_rank_that_cannot_answer(shell, number):
     pids = start(shell, STUCK.replace("rank == 1", "True"))
     os.kill(pids[1], number)
+    (job.until_stopped if number == signal.SIGSTOP else job.until_ended)(pids[1])
     rank = json.loads(status(shell, pids[0], "--json")[1])[0]["ranks"][1]
     assert rank["pid"] == pids[1] and "broadcast(float64[3], root 0)" in rank["description"]
     assert rank["state"] == ("silent" if number == signal.SIGSTOP else "left")

@@ -55,8 +55,9 @@ def test_the_survivors_reach_the_same_loss(victim, step, shell, loss):
 
 
 def test_a_second_rank_may_be_killed_at_any_time(shell, loss):
-    for _ in range(10):  # On a busy machine, the training may be over before the signal comes.
-        victim, delay = random.randint(1, 3), random.uniform(0, 0.04)
+    dice = random.Random(0)
+    for turn in range(10):  # On a busy machine, the training may be over before the signal comes.
+        victim, delay = dice.randint(1, 3), dice.uniform(0, 0.04) / 2**turn
         print(f"rank {victim} is killed {delay} s after step 50")
         launcher = shell.start(*TRAIN, "--kill", 0, "--at", 100)
         output = read_until(launcher.stdout, b"step 50 ")

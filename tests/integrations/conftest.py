@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from plait.runtime.launcher.environment import free_port
+from plait.runtime.meeting import venue
 from tests.cli.shell import Shell
 
 ROOT = Path(__file__).parents[2]
@@ -42,10 +42,11 @@ def python(shell):
 @pytest.fixture
 def torchrun(python):
     def run(size, *arguments, env=None):
-        place = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-        return python(
-            "-m", "torch.distributed.run", "--nproc-per-node", size, *place, *arguments, env=env
-        )
+        with venue.reserve() as port:
+            place = ["--master-addr", "127.0.0.1", "--master-port", port.getsockname()[1]]
+            return python(
+                "-m", "torch.distributed.run", "--nproc-per-node", size, *place, *arguments, env=env
+            )
 
     return run
 

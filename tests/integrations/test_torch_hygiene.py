@@ -3,7 +3,6 @@
 import os
 import signal
 import threading
-import time
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
@@ -77,15 +76,15 @@ def killed_with_loaders(rank, size):
     if rank == 1:
         loader = iter(DataLoader(range(99), num_workers=2, multiprocessing_context="fork"))
         Path("workers").write_text(" ".join(str(worker.pid) for worker in loader._workers))
-        next(loader)
+        next(loader), next(loader)  # One from each.
+        for worker in loader._workers:  # Or they would soon miss their parent, and end.
+            os.kill(worker.pid, signal.SIGSTOP)
     dist.barrier()
     if rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
-    start = time.monotonic()
     with pytest.raises(plait.PeerLostError) as caught:
         total(1)
-    # A worker looks for its parent every 5 s.
-    assert caught.value.ranks == [1] and time.monotonic() - start < 2
+    assert caught.value.ranks == [1]
     Path("noticed").touch()
 
 

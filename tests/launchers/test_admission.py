@@ -117,7 +117,7 @@ def test_rank_0_says_that_it_turned_callers_away():
     def env(rank):
         return {"PLAIT_TOKEN": str(rank), "PLAIT_TIMEOUT": "1.5"}
 
-    first, second = job.run(2, failed_start, init=False, env=env)
+    first, second = job.run(2, job.together(2, failed_start), init=False, env=env)
     assert isinstance(first, plait.StallError) and first.ranks == [1]
     assert "turned away 1 caller, 1 of them for a wrong or missing PLAIT_TOKEN" in str(first)
     assert "PLAIT_TOKEN" in str(second)

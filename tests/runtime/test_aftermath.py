@@ -128,16 +128,19 @@ def test_a_rank_without_descriptors_takes_the_blame():
     job.run(2, out_of_descriptors, env=job.TCP)
 
 
-def last_call_differs(comm):
+def last_call_differs(comm, sent):
     comm.barrier()
     with pytest.raises(plait.MismatchError, match="call 2 "):
-        comm.broadcast(np.ones(4), root=comm.rank)
-        time.sleep(0.5)
+        try:
+            comm.broadcast(np.ones(4), root=comm.rank)
+        finally:
+            sent.wait()
+        time.sleep(0.5)  # Nothing shows that a header has arrived, short of reading it.
         comm.close()
 
 
 def test_close_reports_a_mismatch_in_the_last_call(transport):
-    job.run(2, last_call_differs, env=transport)
+    job.run(2, last_call_differs, job.muster(2), env=transport)
 
 
 def chain_of_groups(comm, with_cause):
@@ -181,7 +184,7 @@ def sender_has_gone(comm, call):
     comm.barrier()
     if comm.rank == 0:
         return comm.broadcast(np.ones(4), algorithm="direct") is None
-    time.sleep(0.7)
+    job.until_left(comm, 0)
     with pytest.raises(plait.MismatchError, match=r"rank 0 +broadcast\(float64\[4\], root 0\)"):
         comm.broadcast(np.ones(8), algorithm="direct") if call == "longer" else comm.barrier()
 
@@ -197,7 +200,7 @@ def told_of_a_mismatch(comm):
     comm.barrier()
     with pytest.raises(plait.MismatchError, match="call 2 "):
         comm.broadcast(np.ones(1 + comm.rank % 2), algorithm="direct")
-        time.sleep(1)
+        job.until_left(comm, 1)  # It is the one that reports.
         comm.recv(NOTHING, 2) if comm.rank == 0 else comm.send(NOTHING, 0)
 
 

@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import threading
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -56,7 +55,10 @@ def forking_amid_calls(comm):
             child.start()
             child.join(20)
             assert child.exitcode == 0
-        with subprocess.Popen(["cat"], stdin=subprocess.PIPE, close_fds=False) as program:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+        with subprocess.Popen(["cat"], **pipes, close_fds=False) as program:
+            program.stdin.write(b".")
+            assert program.stdout.read(1)  # So its exec is over.
             assert not inherited(program.pid)
     finally:
         done.set()
@@ -69,9 +71,12 @@ def test_children_come_and_go_while_another_thread_is_in_calls(transport):
 
 
 def linger(pipe):
-    """Until the test ends."""
-    with open(pipe) as source:
-        source.read()
+    """Fork a child that lives until the test ends. Opening the pipe after that would hang."""
+    source = os.open(pipe, os.O_RDONLY)
+    if not os.fork():
+        os.read(source, 1)
+        os._exit(0)
+    return source
 
 
 @pytest.fixture
@@ -85,43 +90,40 @@ def pipe(tmp_path):
 def killed_with_children(comm, pipe):
     x = comm.all_reduce(np.ones(100_000), async_op=True).wait()
     if comm.rank == 1:
-        os.posix_spawnp("cat", ["cat", str(pipe)], os.environ)
-        if not os.fork():
-            linger(pipe)
-            os._exit(0)
+        reading = [(os.POSIX_SPAWN_DUP2, linger(pipe), 0)]
+        os.posix_spawnp("cat", ["cat"], os.environ, file_actions=reading)
     comm.barrier()
     if comm.rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
-    start = time.monotonic()
+    job.until_left(comm, 1)  # No heartbeat or timeout can stand in for that.
     with pytest.raises(plait.PeerLostError) as caught:
         comm.all_reduce(x)
-    assert caught.value.ranks == [1] and time.monotonic() - start < 2
+    assert caught.value.ranks == [1]
 
 
 def test_a_killed_rank_is_missed_at_once_although_its_children_live(transport, pipe):
     job.run(2, killed_with_children, pipe, env=transport, may_die=[1])
 
 
-def forked_in_start_up(rank):
-    plait.init().barrier()  # So that slow starts do not count against the short timeout.
+def forked_in_start_up(rank, pipe):
     connect = startup.connect
 
     def forking(*arguments):  # As another thread's data loader could.
         wiring = connect(*arguments)
-        if rank == 1 and not os.fork():
-            time.sleep(4)
-            os._exit(0)
+        if rank == 1:
+            linger(pipe)
         return wiring
 
     startup.connect = forking
-    comm = plait.init(timeout=2)
+    comm = plait.init()
     comm.barrier()
     if rank == 1:
         os._exit(1)
+    job.until_left(comm, 1)
     with pytest.raises(plait.PeerLostError):
         comm.barrier()
 
 
 @pytest.mark.parametrize("env", [job.SHM, job.TCP], ids=["shm", "tcp"])
-def test_a_child_forked_during_start_up_hides_no_death(env):
-    job.run(2, forked_in_start_up, init=False, env=env, may_die=[1])
+def test_a_child_forked_during_start_up_hides_no_death(env, pipe):
+    job.run(2, forked_in_start_up, pipe, init=False, env=env, may_die=[1])

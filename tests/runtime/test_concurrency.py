@@ -6,12 +6,14 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
 import plait
 from tests import job
+from tests.cli.shell import wait_until
 
 
 def in_issue_order(comm):
@@ -56,6 +58,7 @@ def impatient(comm):
         comm.recv(np.empty(0), 0)
     work = comm.all_reduce(np.ones(1), async_op=True)
     if comm.rank == 0:
+        job.until_waiting(comm, 1)  # Or it would be named too.
         with pytest.raises(
             plait.StallError, match="all_reduce is still waiting for rank 2"
         ) as late:
@@ -141,6 +144,13 @@ def holdings():
     return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), mapped
 
 
+def until_holdings_are(expected):
+    """A joined thread stays listed for a moment."""
+    with suppress(AssertionError):
+        wait_until(lambda: holdings() == expected, 10)
+    assert holdings() == expected
+
+
 def again_and_again(rank):
     before = holdings()
     for turn in range(6):
@@ -150,8 +160,7 @@ def again_and_again(rank):
             comm.close()
             with pytest.raises(plait.PlaitError, match="is closed"):
                 comm.barrier()
-    time.sleep(0.05)  # A joined thread stays listed for a moment.
-    assert holdings() == before
+    until_holdings_are(before)
 
 
 def test_nothing_outlives_a_communicator(transport):

@@ -10,6 +10,7 @@ import pytest
 
 import plait
 from tests import job
+from tests.cli.shell import wait_until
 
 
 def ones(*shape, dtype=np.float32):
@@ -145,10 +146,15 @@ def interrupted(comm):
         return
     signal.signal(signal.SIGINT, signal.default_int_handler)
     work = comm.barrier(async_op=True)
-    for wait in (work.wait, comm.barrier):
+
+    def interrupt(call):
+        wait_until(lambda: comm._positions()[0].issued == call)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    for call, wait in enumerate((work.wait, comm.barrier), 1):
         assert not work.done()
-        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.1, interrupt, [call]).start()
             wait()
     with pytest.raises(plait.PlaitError, match="aborted"):
         work.wait()

@@ -158,12 +158,13 @@ def test_every_host_learns_which_rank_has_died(cluster):
     assert seen == [[3], [3], [3], job.DIED, [3]]
 
 
-def cut_off(rank, switch, port):
+def cut_off(rank, switch, port, ready):
     comm = plait.init(timeout=4)
     comm.all_reduce(np.ones(MIB))
+    ready.wait()
     if rank == 1:
-        time.sleep(0.3)
         switch.configure(f"ip link set {port} nomaster")
+    ready.wait()
     with pytest.raises(plait.StallError) as caught:
         comm.all_reduce(np.ones(MIB))
     return list(caught.value.ranks)
@@ -172,7 +173,8 @@ def cut_off(rank, switch, port):
 def test_a_network_that_goes_silent_ends_in_a_stall(cluster):
     places = [cluster.host(), cluster.host()]
     port = f"port{places[1].number}-0"
-    assert job.run(2, cut_off, cluster.switch, port, init=False, places=places) == [[1], [0]]
+    named = job.run(2, cut_off, cluster.switch, port, job.muster(2), init=False, places=places)
+    assert named == [[1], [0]]
 
 
 def many_ranks(comm):

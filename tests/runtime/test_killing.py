@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 import plait
-from plait.runtime.launcher.environment import free_port
+from plait.runtime.meeting import venue
 from tests import job
 
 # The calls that make, use or give up something of the system's.
@@ -53,9 +53,15 @@ def in_mid_call(comm, number):
             comm.all_reduce(x)
 
 
+@pytest.fixture
+def port():
+    with venue.reserve() as holder:
+        yield holder.getsockname()[1]
+
+
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
-def test_the_next_job_starts_on_the_same_port_and_directory(transport, tmp_path):
-    same = {"MASTER_PORT": str(free_port()), "PLAIT_SOCKET_DIR": str(tmp_path)}
+def test_the_next_job_starts_on_the_same_port_and_directory(transport, port, tmp_path):
+    same = {"MASTER_PORT": str(port), "PLAIT_SOCKET_DIR": str(tmp_path)}
     same |= job.TRANSPORTS[transport]
     for number in (signal.SIGINT, signal.SIGKILL):
         job.run(2, in_mid_call, number, env=same, may_die=[0])

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -13,7 +14,7 @@ from plait.runtime.locality import Neighbourhood
 from plait.runtime.survivors import Survivors
 from tests import job
 
-from .test_concurrency import holdings
+from .test_concurrency import holdings, until_holdings_are
 
 QUICK = {"PLAIT_HEARTBEAT_TIMEOUT": "2"}
 
@@ -107,8 +108,7 @@ def one_by_one(rank):
         comm = comm.shrink()
         assert comm.parent_ranks == list(range(1, comm.size + 1))
     assert comm.shrink().all_reduce(3) == 3
-    time.sleep(0.05)  # A joined thread stays listed for a moment.
-    assert holdings() == before
+    until_holdings_are(before)
 
 
 def test_it_can_be_done_down_to_one_rank_and_leaves_nothing(transport):
@@ -144,14 +144,19 @@ def test_it_waits_for_a_rank_that_is_busy():
 def one_comes_back(comm, how):
     pids = comm.all_gather(os.getpid())
     if comm.rank == 1:
-        time.sleep(4) if how == "late" else os.kill(os.getpid(), signal.SIGSTOP)
+        if how == "late":
+            job.until_ended(pids[0])
+            job.until_ended(pids[2])
+        else:
+            os.kill(os.getpid(), signal.SIGSTOP)
         with pytest.raises(plait.PeerLostError, match="without rank 1, this one"):
             comm.shrink()
         return None
     with comm.shrink(timeout=2 if how == "late" else None) as rest:
         members = members_of(rest)
     # Their sockets are closed by the time that it looks, and yet it does not go on alone.
-    os.kill(pids[1], signal.SIGCONT)
+    with suppress(ProcessLookupError):  # The other has woken it, and it has ended already.
+        os.kill(pids[1], signal.SIGCONT)
     return members
 
 
@@ -205,8 +210,9 @@ def test_ranks_that_were_dropped_for_silence_count_against_later_survivors():
     job.run(5, outnumbered, env=QUICK, may_die=[0, 1, 3, 4])
 
 
-def partitioned(comm, cut):
+def partitioned(comm, ready, cut):
     comm.barrier()
+    ready.wait()
     if comm.rank == 0:
         cut()
     until_loss(comm)
@@ -224,12 +230,15 @@ def test_a_partition_leaves_one_job_or_none(cluster, sides, goes_on):
     hosts = {side: cluster.host() for side in "ab"}
     cut = cluster.unplugging(hosts["b"])
     places = [hosts[side] for side in sides]
-    results = job.run(len(sides), partitioned, cut, env=QUICK, places=places)
+    results = job.run(
+        len(sides), partitioned, job.muster(len(sides)), cut, env=QUICK, places=places
+    )
     assert results == [goes_on if rank in goes_on else None for rank in range(len(sides))]
 
 
-def after_the_partition(comm, cut, mend, forget, folder):
+def after_the_partition(comm, ready, cut, mend, forget, folder):
     comm.barrier()
+    ready.wait()
     if comm.rank == 2:
         while not (folder / "mended").exists():
             time.sleep(0.02)
@@ -255,8 +264,9 @@ def test_a_rank_that_slept_through_a_partition_does_not_take_resets_for_deaths(c
     # As the kernel does with connections that have been unanswered for a quarter of an hour.
     forget = partial(here.configure, f"ss --kill --tcp state established dst {there.address()}")
     steps = cluster.unplugging(there), cluster.unplugging(there, "up"), forget
+    places = [here, here, there]
     results = job.run(
-        3, after_the_partition, *steps, tmp_path, env=QUICK, places=[here, here, there]
+        3, after_the_partition, job.muster(3), *steps, tmp_path, env=QUICK, places=places
     )
     assert results == [[0, 1], [0, 1], None]
 

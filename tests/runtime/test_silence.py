@@ -30,8 +30,9 @@ WAITS = {
 }
 
 
-def cut_off(comm, wait, cut):
+def cut_off(comm, wait, ready, cut):
     comm.barrier()
+    ready.wait()
     if comm.rank == 0:
         time.sleep(0.1)
         cut()
@@ -45,7 +46,8 @@ def cut_off(comm, wait, cut):
 def test_each_side_of_a_cut_names_the_other(cluster, wait):
     here, there = cluster.host(), cluster.host()
     places = [here, here, there, there]
-    named = job.run(4, cut_off, wait, cluster.unplugging(there), env=QUICK, places=places)
+    cut = cluster.unplugging(there)
+    named = job.run(4, cut_off, wait, job.muster(4), cut, env=QUICK, places=places)
     assert all(named) and named[0] | named[1] <= {2, 3} and named[2] | named[3] <= {0, 1}
 
 
@@ -92,12 +94,13 @@ def frozen_for_a_while(comm):
     pids = comm.all_gather(os.getpid())
     comm.barrier()
     if comm.rank:
-        time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGSTOP)
         return comm.barrier()
-    with job.frozen(pids[1]):
-        work = comm.barrier(async_op=True)
-        time.sleep(2.5)
-        assert not work.done()
+    job.until_stopped(pids[1])
+    work = comm.barrier(async_op=True)
+    time.sleep(2.5)
+    assert not work.done()
+    os.kill(pids[1], signal.SIGCONT)
     return work.wait()
 
 
@@ -105,14 +108,16 @@ def test_a_frozen_rank_on_this_host_may_go_on():
     job.run(2, frozen_for_a_while, env=QUICK)
 
 
-def outage(comm, cut, mend):
+def outage(comm, ready, cut, mend):
     comm.barrier()
+    ready.wait()
     time.sleep(0.3)
     if comm.rank == 0:
         cut()
     time.sleep(2.5)
     if comm.rank == 0:
         mend()
+    ready.wait()
     time.sleep(1 + comm.rank)
     assert comm.all_reduce(1) == 2
 
@@ -120,12 +125,13 @@ def outage(comm, cut, mend):
 def test_an_outage_between_calls_does_no_harm(cluster):
     places = [cluster.host(), cluster.host()]
     steps = cluster.unplugging(places[1]), cluster.unplugging(places[1], "up")
-    job.run(2, outage, *steps, env=QUICK, places=places)
+    job.run(2, outage, job.muster(2), *steps, env=QUICK, places=places)
 
 
-def one_interface_cut(comm, cut):
+def one_interface_cut(comm, ready, cut):
     x = np.ones(1 << 20)
     comm.all_reduce(x, "max")
+    ready.wait()
     if comm.rank == 0:
         cut()
     with pytest.raises(plait.PeerLostError, match="is cut"):
@@ -136,9 +142,8 @@ def one_interface_cut(comm, cut):
 def test_a_cut_line_is_found_although_heartbeats_get_through(cluster):
     places = [cluster.host(interfaces=2) for _ in range(2)]
     env = QUICK | {"PLAIT_INTERFACE": "eth0,eth1", "PLAIT_CHANNELS": "2"}
-    job.run(
-        2, one_interface_cut, cluster.unplugging(places[1], interface=1), env=env, places=places
-    )
+    cut = cluster.unplugging(places[1], interface=1)
+    job.run(2, one_interface_cut, job.muster(2), cut, env=env, places=places)
 
 
 def most_have_finished(comm):
@@ -157,7 +162,7 @@ def silent_elsewhere(comm):
     if comm.rank == 1:
         os.kill(os.getpid(), signal.SIGSTOP)
     with pytest.raises(plait.PeerLostError, match="fell silent") as caught:
-        pair.barrier() if pair else time.sleep(4) or comm.recv(np.ones(1), 2)
+        pair.barrier() if pair else job.until_left(comm, 2) or comm.recv(np.ones(1), 2)
     return caught.value.ranks
 
 

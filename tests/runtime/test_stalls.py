@@ -45,11 +45,16 @@ def test_one_warning_and_then_an_error_name_the_rank_that_never_came(how, env):
         assert ("may be frozen" in late) == (how == "frozen")
 
 
-def late_but_in_time(rank):
-    comm, log = start(3)
-    for _ in range(2):
-        time.sleep(2.2 * rank)
+def late_but_in_time(rank, warned):
+    comm, log = start(4)
+    for turn in range(2):
+        if rank:
+            warned.wait()
         work = comm.barrier(async_op=True)
+        if not rank:
+            while not work.done() and len(log) == turn:
+                time.sleep(0.01)
+            warned.wait()
         while not work.done():
             time.sleep(0.01)
     comm.barrier()
@@ -57,22 +62,22 @@ def late_but_in_time(rank):
 
 
 def test_each_long_wait_has_one_warning_also_if_it_is_polled():
-    assert job.run(2, late_but_in_time, init=False) == [2, 0]
+    assert job.run(2, late_but_in_time, job.muster(2), init=False) == [2, 0]
 
 
-def deadlock(rank, how):
+def deadlock(rank, how, failed):
     comm, log = start(2)
     other = comm.split("other")
     with pytest.raises(plait.StallError) as caught:
         if how == "mail":
             comm.recv(np.ones(2), 1 - rank, tag=rank)
         (other if rank else comm).barrier()
-    time.sleep(0.5)  # Or the peer may find this one gone, before its own timeout.
+    failed.wait()  # Or the peer may find this one gone, before its own timeout.
     return str(caught.value), [record.getMessage() for record in log]
 
 
 def test_ranks_that_both_receive_are_shown_doing_so():
-    results = job.run(2, deadlock, "mail", init=False)
+    results = job.run(2, deadlock, "mail", job.muster(2), init=False)
     (warning,) = [text for _, log in results for text in log]
     for text in (warning, results[0][0]):
         assert "rank 0  waiting in recv(float64[2], from rank 1, tag 0)" in text
@@ -80,5 +85,5 @@ def test_ranks_that_both_receive_are_shown_doing_so():
 
 
 def test_a_rank_that_waits_in_another_communicator_is_shown_there():
-    (_, (warning,)), _ = job.run(2, deadlock, "groups", init=False)
+    (_, (warning,)), _ = job.run(2, deadlock, "groups", job.muster(2), init=False)
     assert 'rank 1  waiting in call 1: barrier of communicator "world/other"' in warning

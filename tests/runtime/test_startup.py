@@ -13,6 +13,7 @@ import pytest
 
 import plait
 from plait.runtime import settings
+from plait.runtime.meeting import venue
 from tests import job
 
 
@@ -110,8 +111,9 @@ def test_torchrun(tmp_path, no_launcher):
         "torch.distributed.run",
         "--nproc-per-node=2",
     ]
-    command += ["--master-addr=127.0.0.1", f"--master-port={job.free_port()}", script]
-    done = subprocess.run(command, capture_output=True, text=True)
+    with venue.reserve() as port:
+        command += ["--master-addr=127.0.0.1", f"--master-port={port.getsockname()[1]}", script]
+        done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stdout.count("sum 42")) == (0, 2), done.stderr
 
 
@@ -124,7 +126,7 @@ def failed_start(rank, absent=None, **arguments):
 
 
 def test_start_up_names_the_missing_rank():
-    errors = job.run(3, failed_start, 2, init=False, env={"PLAIT_TIMEOUT": "1.5"})
+    errors = job.run(3, job.together(3, failed_start), 2, init=False, env={"PLAIT_TIMEOUT": "1.5"})
     assert [(type(error), error.ranks) for error in errors[:2]] == [(plait.StallError, [2])] * 2
 
 

@@ -91,4 +91,5 @@ def test_a_check_ends_the_wait_and_nothing_stays_open(monkeypatch, transport, ho
         done.set()
         barrier.abort()
         peer.result()
-    assert caught.value is reason and os.listdir("/proc/self/fd") == before
+    assert caught.value is reason
+    assert set(os.listdir("/proc/self/fd")) <= set(before)  # The collector may close older ones.

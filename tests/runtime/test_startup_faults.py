@@ -15,7 +15,7 @@ import pytest
 
 import plait
 from plait.runtime import fabric, locality, network, startup
-from plait.runtime.meeting import admission, arrival, invitation, star
+from plait.runtime.meeting import admission, arrival, invitation, star, venue
 from plait.runtime.routes import Meeting
 from tests import job
 from tests.runtime import libfabric
@@ -126,7 +126,8 @@ def struck(rank, victim, where, fault, arguments):
 
 def others(victim, where, fault, env=None, size=3, **arguments):
     arguments = (victim, where, fault, arguments)
-    results = job.run(size, struck, *arguments, init=False, env=env, may_die=[victim])
+    each = job.together(size, struck)
+    results = job.run(size, each, *arguments, init=False, env=env, may_die=[victim])
     return results[:victim] + results[victim + 1 :]
 
 
@@ -152,9 +153,8 @@ def one_dies_and_one_is_late(rank, store, gone):
 
 
 def test_a_loss_is_known_while_others_are_still_to_come(store):
-    seen = job.run(
-        4, one_dies_and_one_is_late, store, job._context.Event(), init=False, may_die=[1]
-    )
+    each = job.together(4, one_dies_and_one_is_late)
+    seen = job.run(4, each, store, job._context.Event(), init=False, may_die=[1])
     assert seen[0] == seen[2] == ("PeerLostError", [1])
 
 
@@ -214,7 +214,8 @@ def test_a_missing_rank_is_named_in_one_warning_and_then_in_the_error(store):
     [(0, SHARING, job.SHM), (1, SHARING, job.SHM), (2, GREETING, job.TCP)],
 )
 def test_a_stopped_rank_is_named_and_not_its_neighbour(victim, where, env):
-    for found, warnings in others(victim, where, stop, env, size=4, timeout=2):
+    # A warning waits a second for rank 0's roll call, and is lost if the timeout comes meanwhile.
+    for found, warnings in others(victim, where, stop, env, size=4, timeout=4 if victim else 2):
         assert found == ("StallError", [victim])
         assert len(warnings) == 1 and f" s for rank {victim}," in warnings[0]
 
@@ -225,7 +226,8 @@ def impatient_and_early(rank):
 
 
 def test_the_first_timeout_ends_start_up_for_all():
-    assert job.run(3, impatient_and_early, init=False)[:2] == [("StallError", [2])] * 2
+    seen = job.run(3, job.together(3, impatient_and_early), init=False)
+    assert seen[:2] == [("StallError", [2])] * 2
 
 
 def dawdle():
@@ -290,9 +292,9 @@ class DeafStore:
 
 def interrupted(rank, store):
     signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.setitimer(signal.ITIMER_REAL, 0.3)
-    os.environ["MASTER_PORT"] = str(job.free_port())
-    with pytest.raises(KeyboardInterrupt):
+    with venue.reserve() as port, pytest.raises(KeyboardInterrupt):
+        os.environ["MASTER_PORT"] = str(port.getsockname()[1])
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
         plait.init(store=store)
 
 

@@ -13,8 +13,9 @@ import pytest
 
 import plait
 from tests import job
+from tests.cli.shell import wait_until
 
-from .test_concurrency import holdings
+from .test_concurrency import holdings, until_holdings_are
 
 ODD_NAME = 'a "b"\\\n}\n]é'
 
@@ -38,7 +39,8 @@ def tracks(path):
 def traced(rank):
     before = holdings()
     with plait.init() as comm, comm.split(ODD_NAME, -rank) as other:
-        time.sleep(0.5 * rank)
+        if rank:
+            job.until_waiting(other, 1)
         other.all_reduce(np.ones(1000, np.float32), algorithm="ring")
         works = [other.barrier(async_op=True) for _ in range(3)]
         works += [comm.recv(np.ones(2), 1 - rank, tag, async_op=True) for tag in range(3)]
@@ -47,8 +49,7 @@ def traced(rank):
             work.wait()
     with plait.init() as comm:  # The same job goes on in the same file.
         comm.broadcast(np.ones(5))
-    time.sleep(0.05)
-    assert holdings() == before
+    until_holdings_are(before)
 
 
 def test_one_file_has_every_ranks_calls_and_only_this_jobs(tmp_path):
@@ -65,16 +66,26 @@ def test_one_file_has_every_ranks_calls_and_only_this_jobs(tmp_path):
         mail = sorted(event["name"] for event in found[rank, "world: messages"])
         assert mail == ["recv"] * 3 + ["send"] * 3
         assert found[rank, "world"][-1]["name"] == "broadcast"
-    waiting, early, *_ = found["rank 0", f"world/{ODD_NAME}"]
-    late = next(e for e in found["rank 1", f"world/{ODD_NAME}"] if e["ph"] == "X")
+    waiting, early, late = (
+        next(event for event in found[rank, f"world/{ODD_NAME}"] if event["ph"] == phase)
+        for rank, phase in [("rank 0", "i"), ("rank 0", "X"), ("rank 1", "X")]
+    )
     assert (waiting["name"], waiting["args"]["for"]) == ("waiting", "0")
     assert early["ts"] < waiting["ts"] < late["ts"] < early["ts"] + early["dur"]
+
+
+def until_written(path, calls, mark=b""):
+    def is_written():
+        text = path.read_bytes()
+        return text.count(b'"ph":"X"') >= calls and mark in text and text.endswith(b"\n]\n")
+
+    wait_until(is_written)
 
 
 def killed(comm, path):
     comm.barrier()
     if comm.rank:
-        time.sleep(1)
+        until_written(path, 2, b"all_reduce")  # Both barriers, and that rank 0 waits.
         with path.open("r+b") as file:  # As if the signal came in the middle of a write.
             file.seek(-2, os.SEEK_END)
             file.write(b',{"ph":"X","pid":2,"args":{"call":"}')
@@ -92,16 +103,18 @@ def test_the_trace_of_a_killed_job_is_whole(tmp_path):
     assert last["name"] == "all_reduce" and last["args"]["failed"]
 
 
-def without_room(comm):
+def without_room(comm, path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
-    for count in (10, 2000):
-        assert [comm.all_reduce(np.ones(1))[0] for _ in range(count)] == [2] * count
-        time.sleep(0.5)
+    assert [comm.all_reduce(np.ones(1))[0] for _ in range(10)] == [2] * 10
+    until_written(path, 20)
+    assert [comm.all_reduce(np.ones(1))[0] for _ in range(2000)] == [2] * 2000
+    time.sleep(0.5)
 
 
 def test_a_full_disk_ends_the_trace_and_not_the_job(tmp_path):
-    job.run(2, without_room, env={"PLAIT_TRACE": str(tmp_path)})
-    assert len(tracks(tmp_path / "plait-trace.json")["rank 1", "world"]) >= 10
+    path = tmp_path / "plait-trace.json"
+    job.run(2, without_room, path, env={"PLAIT_TRACE": str(tmp_path)})
+    assert len(tracks(path)["rank 1", "world"]) >= 10
 
 
 @pytest.mark.parametrize("path", ["/dev/null", "/proc/none/trace.json"])
