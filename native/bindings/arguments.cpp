@@ -8,9 +8,9 @@ namespace plait {
 
 namespace {
 
-constexpr const char* kNames[] = {"x",           "out",         "op",     "root",  "counts",
-                                  "send_counts", "recv_counts", "dst",    "src",   "tag",
-                                  "async_op",    "algorithm",   "_label", "_alias"};
+constexpr const char* kNames[] = {
+    "x",   "out", "op",       "root",      "counts",    "send_counts", "recv_counts", "dst",
+    "src", "tag", "async_op", "algorithm", "precision", "indices",     "_label",      "_alias"};
 static_assert(std::size(kNames) == static_cast<unsigned>(Parameter::kCount));
 
 // The position of `text` among `names`, or their number. Literals in a program are interned, so
@@ -27,6 +27,19 @@ std::size_t position_of(PyObject* text) {
   if (position < count) return position;
   const auto equal = [&](PyObject* name) { return PyUnicode_Compare(name, text) == 0; };
   return std::ranges::find_if(interned, equal) - interned.begin();
+}
+
+template <const auto& names>
+std::size_t read_choice(nb::handle value, const char* role) {
+  const bool is_text = PyUnicode_Check(value.ptr());
+  if (is_text) {
+    const std::size_t position = position_of<names>(value.ptr());
+    if (position < std::size(names)) return position;
+  }
+  std::string choices;
+  for (const char* choice : names) choices += std::string(", '") + choice + "'";
+  raise(is_text ? PyExc_ValueError : PyExc_TypeError,
+        role + (" must be one of " + choices.substr(2)) + ", not " + shown(value));
 }
 
 // Beyond 64 bits it saturates, which every caller's range then refuses.
@@ -83,16 +96,12 @@ bool Arguments::truth(Parameter parameter) const {
 }
 
 Operator Arguments::read_op() const {
-  const nb::handle op = (*this)[Parameter::op];
-  const bool is_text = PyUnicode_Check(op.ptr());
-  if (is_text) {
-    const std::size_t position = position_of<kOperatorNames>(op.ptr());
-    if (position < std::size(kOperatorNames)) return static_cast<Operator>(position);
-  }
-  std::string choices;
-  for (const char* choice : kOperatorNames) choices += std::string(", '") + choice + "'";
-  raise(is_text ? PyExc_ValueError : PyExc_TypeError,
-        "op must be one of " + choices.substr(2) + ", not " + shown(op));
+  return static_cast<Operator>(read_choice<kOperatorNames>((*this)[Parameter::op], "op"));
+}
+
+Precision Arguments::precision() const {
+  const nb::handle value = (*this)[Parameter::precision];
+  return static_cast<Precision>(read_choice<kPrecisionNames>(value, "precision"));
 }
 
 int Arguments::rank(Parameter parameter, int ranks, int absent) const {

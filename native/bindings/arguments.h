@@ -22,6 +22,8 @@ enum class Parameter : unsigned {
   tag,
   async_op,
   algorithm,
+  precision,
+  indices,
   // Private, for a call that Python makes for the user. Ranks must agree on them.
   label,  // All that errors say of it.
   alias,  // Its name in errors, which go on to show its arguments.
@@ -48,6 +50,7 @@ class Arguments {
 
   bool async() const { return (*this)[Parameter::async_op] && truth(Parameter::async_op); }
   Operator op() const { return (*this)[Parameter::op] ? read_op() : Operator::sum; }
+  Precision precision() const;  // Only if it is given.
   int rank(Parameter, int ranks, int absent) const;
   std::uint32_t tag() const;
 

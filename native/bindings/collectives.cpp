@@ -13,17 +13,26 @@ namespace {
 
 using enum Parameter;
 
-const Signature kAllReduce{"all_reduce", {x, op}, {out, async_op, algorithm, alias}, {x}};
+const Signature kAllReduce{
+    "all_reduce", {x, op}, {out, async_op, algorithm, precision, alias}, {x}};
 const Signature kReduce{"reduce", {x, root, op}, {out, async_op, algorithm}, {x}};
 const Signature kBroadcast{"broadcast", {x, root}, {out, async_op, algorithm, label}, {}};
 const Signature kAllGather{
-    "all_gather", {x}, {out, counts, async_op, algorithm, label, alias}, {x}};
+    "all_gather", {x}, {out, counts, async_op, algorithm, precision, label, alias}, {x}};
 const Signature kGather{"gather", {x, root}, {out, counts, async_op, algorithm, label}, {x}};
 const Signature kReduceScatter{
-    "reduce_scatter", {x, op}, {out, counts, async_op, algorithm, alias}, {x}};
+    "reduce_scatter", {x, op}, {out, counts, async_op, algorithm, precision, alias}, {x}};
 const Signature kScatter{"scatter", {x, root}, {out, counts, async_op, algorithm}, {out}};
 const Signature kAllToAll{
-    "all_to_all", {x}, {out, send_counts, recv_counts, async_op, algorithm, label}, {x}};
+    "all_to_all", {x}, {out, send_counts, recv_counts, async_op, algorithm, precision, label}, {x}};
+
+Signature routed(const char* name) {
+  return {name,
+          {x, send_counts},
+          {out, recv_counts, indices, async_op, algorithm, precision},
+          {x, send_counts, out, recv_counts}};
+}
+const Signature kDynamic = routed("all_to_all_dynamic"), kCombine = routed("all_to_all_combine");
 const Signature kBarrier{"barrier", {}, {async_op, algorithm}, {}};
 const Signature kCustom{"run", {algorithm, x}, {out, op, async_op}, {algorithm}};
 
@@ -103,6 +112,10 @@ nb::object collective(nb::handle self, PyObject* const* values, std::size_t coun
   const Arguments arguments(signature, values, count, keywords);
   const bool async = arguments.async();
   if (scalars && is_scalar(arguments.or_none(x))) [[unlikely]] {
+    if (arguments[precision] && arguments.precision() != Precision::exact) {
+      raise(PyExc_TypeError,
+            "precision= is for arrays of float32, bfloat16 and float16, not scalars");
+    }
     // Python checks the value and returns the array's call, which takes a turn of its own.
     const nb::object call =
         call_python(self.attr("_scalar_call"), signature.name.text, arguments[x],
@@ -132,9 +145,11 @@ std::span<PyMethodDef> collective_methods() {
   static PyMethodDef methods[] = {
       define<collective<kAllReduce, &Invocation::all_reduce, kScalarsToo>>(
           "all_reduce",
-          "all_reduce($self, x, op='sum', *, out=None, async_op=False, algorithm=None)\n--\n\n"
+          "all_reduce($self, x, op='sum', *, out=None, async_op=False, algorithm=None, "
+          "precision=None)\n--\n\n"
           "Combine every rank's `x`, in place unless `out` is given, and return the result.\n\n"
-          "`op` is sum, prod, min, max, avg, band, bor or bxor. A scalar gives a scalar."),
+          "`op` is sum, prod, min, max, avg, band, bor or bxor. A scalar gives a scalar.\n"
+          "`precision` is that of the wire: fp8, int8, bf16 or exact."),
       define<collective<kReduce, &Invocation::reduce, kScalarsToo>>(
           "reduce",
           "reduce($self, x, root=0, op='sum', *, out=None, async_op=False, algorithm=None)\n--\n\n"
@@ -145,7 +160,8 @@ std::span<PyMethodDef> collective_methods() {
           "Give every rank the root's `x`, in place unless `out` is given, and return it."),
       define<collective<kAllGather, &Invocation::all_gather, kScalarsToo>>(
           "all_gather",
-          "all_gather($self, x, *, out=None, counts=None, async_op=False, algorithm=None)\n--\n\n"
+          "all_gather($self, x, *, out=None, counts=None, async_op=False, algorithm=None, "
+          "precision=None)\n--\n\n"
           "Return every rank's `x`, joined along axis 0.\n\n"
           "`counts` gives each rank's rows if they differ; 'auto' exchanges them first."),
       define<collective<kGather, &Invocation::gather, kScalarsToo>>(
@@ -155,7 +171,7 @@ std::span<PyMethodDef> collective_methods() {
       define<collective<kReduceScatter, &Invocation::reduce_scatter, kArraysOnly>>(
           "reduce_scatter",
           "reduce_scatter($self, x, op='sum', *, out=None, counts=None, async_op=False, "
-          "algorithm=None)\n--\n\n"
+          "algorithm=None, precision=None)\n--\n\n"
           "Combine every rank's `x`, split that along axis 0, and return this rank's share."),
       define<collective<kScatter, &Invocation::scatter, kArraysOnly>>(
           "scatter",
@@ -164,9 +180,23 @@ std::span<PyMethodDef> collective_methods() {
       define<collective<kAllToAll, &Invocation::all_to_all, kArraysOnly>>(
           "all_to_all",
           "all_to_all($self, x, *, out=None, send_counts=None, recv_counts=None, async_op=False, "
-          "algorithm=None)\n--\n\n"
+          "algorithm=None, precision=None)\n--\n\n"
           "Split `x` along axis 0, hand each rank its share, and return the shares received.\n\n"
           "Given `send_counts` alone, it exchanges the counts first."),
+      define<collective<kDynamic, &Invocation::all_to_all_dynamic, kArraysOnly>>(
+          "all_to_all_dynamic",
+          "all_to_all_dynamic($self, x, send_counts, *, out, recv_counts, indices=None, "
+          "async_op=False, algorithm=None, precision=None)\n--\n\n"
+          "Hand each rank in turn the next `send_counts[rank]` rows of `x`, or of `x[indices]`.\n\n"
+          "Rank r's rows land at the start of `out[r]`, and their number in `recv_counts[r]`.\n"
+          "The counts and indices are read only when earlier collectives have finished."),
+      define<collective<kCombine, &Invocation::all_to_all_combine, kArraysOnly>>(
+          "all_to_all_combine",
+          "all_to_all_combine($self, x, send_counts, *, out, recv_counts, indices=None, "
+          "async_op=False, algorithm=None, precision=None)\n--\n\n"
+          "Return the first `send_counts[r]` rows of `x[r]` to rank r, where they came from.\n\n"
+          "Give the two counts of `all_to_all_dynamic`, swapped, and its `indices`. Both counts\n"
+          "are read. A row of `out` that `indices` names more than once gets the sum."),
       define<collective<kBarrier, &Invocation::barrier, kArraysOnly>>(
           "barrier",
           "barrier($self, *, async_op=False, algorithm=None)\n--\n\n"

@@ -21,9 +21,20 @@ bool is_done(const Request& request) {
   return request.state.load(std::memory_order_acquire) == Request::State::done;
 }
 
+// Such a call has run to its end, and leaves the communicator in order.
+bool is_misrouted(const Request& request) {
+  return request.routing && !request.routing->culprits.empty();
+}
+
 }  // namespace
 
 nb::object Operation::outcome() {
+  if (is_misrouted(request)) [[unlikely]] {
+    const Routing& routing = *request.routing;
+    Communicator::raise_error(call_python(nb::module_::import_("plait.errors").attr("RoutingError"),
+                                          request.call.name->text + (": " + routing.fault),
+                                          routing.culprits));
+  }
   if (!result) result = nb::int_(request.peer);
   if (convert) {
     const nb::object function = convert;
@@ -58,7 +69,9 @@ int Work::traverse(PyObject* self, visitproc visit, void* arg) {
 }
 
 bool Work::succeeded() const {
-  return std::ranges::all_of(operations_, [](const auto& each) { return is_done(each->request); });
+  return std::ranges::all_of(operations_, [](const auto& each) {
+    return is_done(each->request) && !is_misrouted(each->request);
+  });
 }
 
 void Work::each_view(void (View::*action)()) {
@@ -66,6 +79,7 @@ void Work::each_view(void (View::*action)()) {
     (operation->x.*action)();
     (operation->out.*action)();
     for (std::vector<View>& list : operation->lists) std::ranges::for_each(list, action);
+    std::ranges::for_each(operation->integers, action);
   }
 }
 
@@ -125,8 +139,12 @@ void Communicator::raise_error(nb::handle error) {
 }
 
 void Communicator::open(View& view, Array& array, nb::handle object, const char* role) {
-  view.open(object, role, array);
+  open_with_shape(view, array, object, role);
   if (ignores_shapes) view.shape.flatten();
+}
+
+void Communicator::open_with_shape(View& view, Array& array, nb::handle object, const char* role) {
+  view.open(object, role, array);
   if (array.flat && heap_) array.shared = heap_->offset_of(array.data, array.bytes);
 }
 

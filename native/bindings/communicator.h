@@ -21,6 +21,7 @@ struct Operation {
   Request request;
   View x, out;
   std::vector<View> lists[2];  // Of the request's lists.
+  std::vector<View> integers;  // Of its routing.
   int named_peer = -1;         // The engine may be writing the request's own.
   nb::object result;           // Null for a receive, which gives the source.
   nb::object convert;          // If not null, applied to the result once.
@@ -72,6 +73,7 @@ class Communicator {
   void open_source(Operation&, nb::handle x);
   void open_destination(Operation&, nb::handle object, const char* role);
   void open(View&, Array&, nb::handle object, const char* role);
+  void open_with_shape(View&, Array&, nb::handle object, const char* role);
   void require_writable(const View&, const Array&, const char* role, bool has_out);
 
   // Runs operations to their end. Ctrl-C aborts the communicator: the peers are left in mid-call.

@@ -230,8 +230,30 @@ inline void Invocation::take_operator(const ElementType& type) {
       kind <= DataType::uint64 || (is_narrow && kind != DataType::bfloat16);
   if (chosen == Operator::avg && has_little_range) need_.rounding = Rounding::once;
   // Integers are exact, and the kernels' minimum and maximum order even zeros and have one NaN.
-  need_.in_rank_order = communicator_.plans.reproducible(self_) && kind > DataType::uint64 &&
-                        chosen != Operator::min && chosen != Operator::max;
+  need_.in_rank_order = communicator_.plans.settings(self_).reproducible &&
+                        kind > DataType::uint64 && chosen != Operator::min &&
+                        chosen != Operator::max;
+}
+
+// What the setting would pass over in silence, the argument refuses.
+void Invocation::take_precision(const ElementType* type) {
+  const bool is_float = type && find_codec(type->arithmetic, Precision::fp8);
+  const int op = request_.call.op;
+  const bool adds =
+      op < 0 || op == static_cast<int>(Operator::sum) || op == static_cast<int>(Operator::avg);
+  if (arguments_[precision]) {
+    if ((need_.precision = arguments_.precision()) == Precision::exact) return;
+    if (!is_float) {
+      raise(PyExc_TypeError,
+            std::string("precision= is for arrays of float32, bfloat16 and float16, not of ") +
+                type->name.text);
+    }
+    if (!adds) {
+      raise(PyExc_ValueError,
+            std::string("precision= is for op 'sum' and 'avg', not '") + kOperatorNames[op] + "'");
+    }
+  }
+  if (is_float && adds) need_.element_bytes = type->bytes;
 }
 
 inline void Invocation::take_source() {
@@ -318,9 +340,10 @@ void Invocation::lay_out(unsigned side, const Counts& rows, std::uint64_t row_by
   if (__builtin_mul_overflow(total(rows), row_bytes, &bytes)) {
     raise(PyExc_ValueError, "the counts add up to more than any array holds");
   }
-  blocks.starts[side].assign({0});
-  for (std::int64_t count : rows) {
-    blocks.starts[side].push_back(blocks.starts[side].back() + count * row_bytes);
+  blocks.extents[side].reserve(rows.size());
+  for (std::uint64_t start = 0; std::int64_t count : rows) {
+    blocks.extents[side].push_back({start, count * row_bytes});
+    start += count * row_bytes;
     blocks.longest = std::max(blocks.longest, count * row_bytes);
   }
 }
@@ -348,12 +371,18 @@ void Invocation::lay_out_shared(const Counts& rows, std::uint64_t row_bytes) {
   for (std::int64_t count : rows) request_.call.counts = mix(request_.call.counts, count + 1);
 }
 
-inline void Invocation::plan(Collective collective, const ElementType* type, const Shape& shape,
-                             bool rows_differ) {
+void Invocation::plan(Collective collective, const ElementType* type, const Shape& shape,
+                      bool rows_differ) {
   need_.collective = collective;
   need_.algorithm = arguments_[algorithm];
+  if (arguments_[precision] || communicator_.plans.settings(self_).has_precision) [[unlikely]] {
+    take_precision(type);
+  }
   const Plan& plan =
       communicator_.plans.find(self_, communicator_.engine(self_), need_, request_.blocks.longest);
+  if (plan.precision != Precision::exact) [[unlikely]] {
+    request_.codec = find_codec(type->arithmetic, plan.precision);
+  }
   Call& call = request_.call;
   if (call.op == static_cast<int>(Operator::avg) && type->arithmetic <= DataType::uint64 &&
       !plan.rounds_once) {

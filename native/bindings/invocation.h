@@ -18,6 +18,8 @@ class Invocation {
   void reduce_scatter();
   void scatter();
   void all_to_all();
+  void all_to_all_dynamic();
+  void all_to_all_combine();
   void barrier();
   void custom();
 
@@ -26,6 +28,7 @@ class Invocation {
 
   bool take_root();
   void take_operator(const ElementType&);
+  void take_precision(const ElementType*);
   void take_source();
   void take_result_of_same_shape();
   void take_result(const Shape&);
@@ -49,6 +52,9 @@ class Invocation {
   void require_blocks(unsigned side, const View& like, const Counts& rows) const;
   void reduce_scatter_list();
   void all_to_all_lists();
+
+  void route(bool combines);
+  void take_integers(Parameter, Integers&, bool is_written);
 
   const nb::handle self_;
   Communicator& communicator_;

@@ -35,7 +35,7 @@ struct Fields {
 
 Operand read_operand(nb::handle record) {
   const Fields field{record};
-  return {field("where"), field("number"), field("channel")};
+  return {field("where"), field("number"), field("channel"), field("narrow")};
 }
 
 std::vector<Operand> read_operands(nb::handle records) {
@@ -60,6 +60,7 @@ Step read_step(nb::handle record) {
     step.after.push_back({dependency("lane"), dependency("step"), dependency("lag")});
   }
   if (!record.attr("lasting").is_none()) step.lasting = read_operand(record.attr("lasting"));
+  step.narrows = field("narrows");
   return step;
 }
 
@@ -92,14 +93,16 @@ Plan read_plan(nb::handle record) {
   if (!record.attr("seal").is_none()) {
     plan.seal = std::make_unique<Plan>(read_plan(record.attr("seal")));
   }
+  plan.precision = field("precision");
   return plan;
 }
 
 }  // namespace
 
-void Plans::read_setting(nb::handle communicator) {
-  reproducible_ =
-      nb::cast<bool>(communicator.attr("_planning").attr("settings").attr("reproducible"));
+void Plans::read_settings(nb::handle communicator) {
+  const nb::object settings = communicator.attr("_planning").attr("settings");
+  settings_ = {nb::cast<bool>(settings.attr("reproducible")),
+               !settings.attr("precision").is_none()};
 }
 
 std::uint32_t Plans::number_of(nb::handle algorithm) {
@@ -118,7 +121,8 @@ const std::vector<Plans::Range>& Plans::table(nb::handle communicator, Engine& e
   const nb::object choices =
       call_python(communicator.attr("_plans"), kCollectiveNames[static_cast<int>(need.collective)],
                   need.root, static_cast<int>(need.rounding), need.private_lengths,
-                  need.algorithm ? need.algorithm : nb::handle(Py_None), need.in_rank_order);
+                  need.algorithm ? need.algorithm : nb::handle(Py_None), need.in_rank_order,
+                  need.element_bytes, static_cast<int>(need.precision));
   std::vector<Range> ranges;
   for (nb::handle choice : choices) {
     Plan& plan = plans_.emplace_back(read_plan(choice[1]));

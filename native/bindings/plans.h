@@ -34,6 +34,9 @@ struct Need {
   bool private_lengths = false;
   bool in_rank_order = false;
   nb::handle algorithm = {};
+  // Zero for a call that must be exact. Otherwise `precision` is forced, or else PLAIT_PRECISION's.
+  unsigned element_bytes = 0;
+  Precision precision = Precision::exact;
 };
 
 class Plans {
@@ -41,10 +44,11 @@ class Plans {
   // On a miss, asks `communicator._plans`.
   const Plan& find(nb::handle communicator, Engine& engine, const Need& need,
                    std::uint64_t block_bytes) {
-    const std::uint64_t key = std::uint64_t{need.algorithm ? number_of(need.algorithm) : 0} << 32 |
-                              need.root << 8 | static_cast<unsigned>(need.collective) << 4 |
-                              static_cast<unsigned>(need.rounding) << 2 | need.in_rank_order << 1 |
-                              need.private_lengths;
+    const std::uint64_t key =
+        std::uint64_t{need.algorithm ? number_of(need.algorithm) : 0} << 32 | need.root << 12 |
+        need.element_bytes / 2 << 10 | static_cast<unsigned>(need.precision) << 8 |
+        static_cast<unsigned>(need.collective) << 4 | static_cast<unsigned>(need.rounding) << 2 |
+        need.in_rank_order << 1 | need.private_lengths;
     if (key != last_key_ || !last_) [[unlikely]] {
       last_ = &table(communicator, engine, need, key);
       last_key_ = key;
@@ -54,12 +58,16 @@ class Plans {
     return *range->plan;
   }
 
-  // PLAIT_REPRODUCIBLE. Without it, floats and integers share their plans.
-  bool reproducible(nb::handle communicator) {
-    if (!reproducible_) [[unlikely]] {
-      read_setting(communicator);
+  // Without these, floats and integers share their plans.
+  struct FloatSettings {
+    bool reproducible, has_precision;
+  };
+
+  FloatSettings settings(nb::handle communicator) {
+    if (!settings_) [[unlikely]] {
+      read_settings(communicator);
     }
-    return *reproducible_;
+    return *settings_;
   }
 
  private:
@@ -68,14 +76,14 @@ class Plans {
     const Plan* plan;
   };
 
-  void read_setting(nb::handle communicator);
+  void read_settings(nb::handle communicator);
   std::uint32_t number_of(nb::handle algorithm);
   const std::vector<Range>& table(nb::handle communicator, Engine&, const Need&, std::uint64_t key);
 
   std::list<Plan> plans_;
   std::unordered_map<std::uint64_t, std::vector<Range>> tables_;
   nb::dict algorithms_;
-  std::optional<bool> reproducible_;
+  std::optional<FloatSettings> settings_;
   std::uint64_t last_key_ = 0;
   const std::vector<Range>* last_ = nullptr;
 };

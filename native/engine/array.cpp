@@ -86,19 +86,43 @@ void Array::flip(std::byte* piece, std::uint64_t offset, std::size_t length) con
   for (std::size_t i = first; i < length; i += sign_period_) piece[i] ^= std::byte{0x80};
 }
 
+void Array::pick_rows(const std::int64_t* rows, std::uint64_t row_bytes) {
+  rows_ = rows;
+  row_bytes_ = row_bytes;
+  shared = 0;
+  flat = false;
+}
+
+// Calls visit(offset in the whole array, bytes done so far, bytes) until `length` is covered.
+template <typename Visit>
+void Array::each_piece(std::uint64_t offset, std::size_t length, Visit visit) const {
+  if (!rows_) return visit(offset, 0, length);
+  const std::int64_t* row = rows_ + offset / row_bytes_;
+  for (std::size_t done = 0, within = offset % row_bytes_; done < length; ++row, within = 0) {
+    const std::size_t bytes = std::min<std::uint64_t>(row_bytes_ - within, length - done);
+    visit(*row * row_bytes_ + within, done, bytes);
+    done += bytes;
+  }
+}
+
 void Array::gather(std::uint64_t offset, std::size_t length, std::byte* target) const {
-  walk(offset, length, [&](std::byte* memory, auto stride, auto done, auto run, auto runs) {
-    copier(run)(target + done, run, memory, stride, run, runs);
+  each_piece(offset, length, [&](std::uint64_t start, std::size_t before, std::size_t bytes) {
+    std::byte* piece = target + before;
+    walk(start, bytes, [&](std::byte* memory, auto stride, auto done, auto run, auto runs) {
+      copier(run)(piece + done, run, memory, stride, run, runs);
+    });
+    flip(piece, start, bytes);
   });
-  flip(target, offset, length);
 }
 
 void Array::scatter(std::uint64_t offset, std::size_t length, const std::byte* source) const {
-  walk(offset, length, [&](std::byte* memory, auto stride, auto done, auto run, auto runs) {
-    copier(run)(memory, stride, source + done, run, run, runs);
-    for (std::size_t i = 0; sign_period_ && i < runs; ++i, memory += stride) {
-      flip(memory, offset + done + i * run, run);
-    }
+  each_piece(offset, length, [&](std::uint64_t start, std::size_t before, std::size_t bytes) {
+    walk(start, bytes, [&](std::byte* memory, auto stride, auto done, auto run, auto runs) {
+      copier(run)(memory, stride, source + before + done, run, run, runs);
+      for (std::size_t i = 0; sign_period_ && i < runs; ++i, memory += stride) {
+        flip(memory, start + done + i * run, run);
+      }
+    });
   });
 }
 

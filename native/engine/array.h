@@ -21,12 +21,16 @@ class Array {
     data = start;
     bytes = run_ = length;
     shared = axis_count_ = sign_period_ = first_sign_ = 0;
+    rows_ = nullptr;
     flat = true;
   }
 
   // For a lazily negated or conjugated array: the sign of some of its floats is the opposite of
   // what memory holds. Those are every `period` bytes, the first at byte `first`.
   void flip_signs(unsigned first, unsigned period);
+
+  // From now on, `gather` and `scatter` see these rows, in this order. They must outlast the array.
+  void pick_rows(const std::int64_t* rows, std::uint64_t row_bytes);
 
   void gather(std::uint64_t offset, std::size_t length, std::byte* target) const;
   void scatter(std::uint64_t offset, std::size_t length, const std::byte* source) const;
@@ -49,6 +53,8 @@ class Array {
 
   template <typename Copy>
   void walk(std::uint64_t offset, std::size_t length, Copy copy) const;
+  template <typename Visit>
+  void each_piece(std::uint64_t offset, std::size_t length, Visit visit) const;
   void flip(std::byte* piece, std::uint64_t offset, std::size_t length) const;
   std::pair<const std::byte*, const std::byte*> bounds() const;
 
@@ -57,6 +63,8 @@ class Array {
   std::uint64_t run_ = 0;
   unsigned axis_count_ = 0;
   unsigned first_sign_ = 0, sign_period_ = 0;
+  const std::int64_t* rows_ = nullptr;
+  std::uint64_t row_bytes_;
   Axis axes_[64];
 };
 

@@ -66,6 +66,9 @@ std::string describe(const Call& call) {
     if (call.op >= 0) text += std::string(", ") + kOperatorNames[call.op];
     if (call.root >= 0) text += ", root " + std::to_string(call.root);
     if (call.counts) text += ", counts " + short_hex(call.counts);
+    if (const int precision = static_cast<int>(call.plan->precision)) {
+      text += std::string(", ") + kPrecisionNames[precision];
+    }
     text += ")";
   }
   return text + "\t" + call.plan->name + " " + short_hex(call.digest);

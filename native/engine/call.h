@@ -41,6 +41,8 @@ const ElementType& element_type(DataType);
 inline constexpr const char* kOperatorNames[] = {"sum", "prod", "min", "max",
                                                  "avg", "band", "bor", "bxor"};
 
+inline constexpr const char* kPrecisionNames[] = {"exact", "fp8", "int8", "bf16"};
+
 struct Call {
   static constexpr int kShownAxes = 6;
 

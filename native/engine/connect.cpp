@@ -54,6 +54,7 @@ void connect(Plan& plan, Wiring& wiring) {
     for (Step& step : lane) {
       find_ends(step, wiring);
       count_stores(step);
+      step.converts = step.narrows || std::ranges::any_of(step.sources, &Operand::narrow);
     }
     mark_bursts(lane);
   }

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/narrowing.h"
 #include "transport/transport.h"
 
 namespace plait {
@@ -17,6 +18,7 @@ struct Operand {
   Where where;
   std::uint32_t index;  // A block's position in its array, a chunk's in scratch, or a peer.
   std::uint32_t channel;
+  bool narrow = false;  // Only in scratch and on wires.
   Sender* sender = nullptr;
   Receiver* receiver = nullptr;
   bool more = false;  // See Sender::post.
@@ -39,9 +41,11 @@ struct Step {
   std::vector<Dependency> after;
   // A place that holds what the step sends until the peers have received it.
   std::optional<Operand> lasting = {};
+  bool narrows = false;  // It quantises its result.
   // A reduction stores to this many of its targets, and the rest are sent from the first.
   std::uint32_t stores = 0;
   bool announces = false;  // Some of its receivers should be told what to expect.
+  bool converts = false;   // It narrows, or has a narrow operand.
 };
 
 struct Plan {
@@ -63,6 +67,7 @@ struct Plan {
   // barrier, twice. After the first, every payload has been received. After the second, no rank had
   // failed by then, and so let its caller change a payload that was still to be read.
   std::unique_ptr<Plan> seal = {};
+  Precision precision = Precision::exact;  // Of its narrow operands.
 };
 
 }  // namespace plait

@@ -10,6 +10,7 @@
 #include "engine/array.h"
 #include "engine/call.h"
 #include "engine/position.h"
+#include "engine/routing.h"
 #include "system/buffer.h"
 #include "system/clock.h"
 
@@ -35,18 +36,22 @@ inline const char* name_of(Failure::Kind kind) {
   return kNames[static_cast<int>(kind)];
 }
 
-// Where the blocks of a call's input (side 0) and output (side 1) start.
+// Where the blocks of a call's input (side 0) and output (side 1) lie.
 struct Blocks {
+  struct Extent {
+    std::uint64_t start, length;
+  };
+
   std::uint64_t start(unsigned side, unsigned block) const {
-    return uneven() ? starts[side][block] : block * longest;
+    return uneven() ? extents[side][block].start : block * longest;
   }
   std::uint64_t length(unsigned side, unsigned block) const {
-    return uneven() ? starts[side][block + 1] - starts[side][block] : longest;
+    return uneven() ? extents[side][block].length : longest;
   }
-  bool uneven() const { return !starts[0].empty(); }
+  bool uneven() const { return !extents[0].empty(); }
 
   std::uint64_t longest = 0;
-  std::vector<std::uint64_t> starts[2];  // With the end last. Empty if all blocks are equal.
+  std::vector<Extent> extents[2];  // Empty if all blocks are equal.
 };
 
 // The caller keeps it and its arrays alive until it has ended.
@@ -96,6 +101,8 @@ struct Request {
   std::vector<Array> lists[2];
   Blocks blocks;
   Kernel kernel = nullptr;
+  const Codec* codec = nullptr;      // For a plan with a precision.
+  std::unique_ptr<Routing> routing;  // If not null, it fills in `blocks` as the call goes.
   Buffer input_copy;
 
   int peer = -1;  // For a receive from any rank, negative until a message matches.

@@ -46,21 +46,28 @@ class Runner {
   // The part of a chunk that a step moves in one slice.
   struct Span {
     std::uint64_t offset;  // Within the block.
-    std::uint64_t extent;  // Of the chunk.
+    std::uint64_t extent;  // Of the block.
     std::uint32_t length;
+    std::uint32_t narrow_length = 0;  // Only for a step that converts.
   };
 
   void begin(const Plan&, const Blocks&);
   void separate_arrays();
   void separate_lists();
   Span span_of(const Step&, std::uint64_t slice) const;
-  Header header_of(const Span&) const;
+  std::uint64_t chunk_of(std::uint64_t block_bytes, std::uint64_t parts) const;
+  std::uint64_t slices_of(std::uint64_t block_bytes) const;
+  Header header_of(const Operand&, const Span&) const;
+  const Header* arrival(const Operand& source, const Span&) const;
   bool may_start(const Step&, std::uint64_t slice) const;
   bool attempt(const Step&, std::uint64_t slice);
+  bool hear(const Step&);
+  bool discard(const Step&, const Span&);
   void announce(const Step&, const Span&);
   bool move(const Step&, const Span&);
   void copy(const Step&, const Span&, bool borrows);
   void reduce(const Step&, const Span&, bool borrows);
+  void convert(const Step&, const Span&);
   void post(const Step&, const Operand& target, const Span&, const std::byte* data);
   bool lend(const Step&, const Span&);
   bool reclaim(const Step&, const Span&);
@@ -70,6 +77,7 @@ class Runner {
   std::uint64_t shared_offset(const Operand& place, const Span&) const;
   std::byte* address(const Operand& place, const Span&) const;
   const std::byte* load(const Operand& place, const Span&, unsigned spare);
+  const std::byte* load_for(Sender&, const Operand& place, const Span&);
   void store(const Operand& place, const Span&, const std::byte* data);
   std::byte* spare_room(unsigned index);
 
@@ -77,6 +85,7 @@ class Runner {
   Request* request_ = nullptr;
   const Plan* plan_ = nullptr;
   const Blocks* blocks_ = nullptr;
+  Routing* routing_ = nullptr;
   unsigned seals_left_ = 0;
   std::uint64_t slices_ = 0;
   std::uint64_t chunk_bytes_ = 0;  // Of the longest chunk.
@@ -88,6 +97,7 @@ class Runner {
   std::vector<OpenLoan> loans_;
   std::vector<const std::byte*> sources_;
   std::vector<std::byte*> targets_;
+  std::vector<std::uint8_t> is_narrow_;  // Beside `sources_`.
   Buffer scratch_, spares_;
 };
 

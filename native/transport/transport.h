@@ -35,7 +35,7 @@ enum class Form : std::uint8_t {
 struct Header {
   std::uint64_t digest;    // Of the call.
   std::uint64_t sequence;  // The call's number.
-  std::uint64_t extent;    // Bytes of the whole chunk, of which this message is a slice.
+  std::uint64_t extent;    // Bytes of the whole block, of which this message is a piece.
   std::uint32_t length;    // Bytes of this message.
   std::uint16_t epoch;
   Form form;

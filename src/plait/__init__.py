@@ -5,7 +5,14 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from plait.errors import MismatchError, PeerLostError, PlaitError, StallError, VerificationError
+from plait.errors import (
+    MismatchError,
+    PeerLostError,
+    PlaitError,
+    RoutingError,
+    StallError,
+    VerificationError,
+)
 
 if TYPE_CHECKING:
     from plait import algorithms, topology
@@ -60,6 +67,7 @@ __all__ = [
     "Reduce",
     "ReduceScatter",
     "Report",
+    "RoutingError",
     "Scatter",
     "Schedule",
     "Simulation",

@@ -78,6 +78,7 @@ class Communicator:
         out: Any = None,
         async_op: bool = False,
         algorithm: object = None,
+        precision: str | None = None,
         _alias: str | None = None,
     ) -> Any: ...
     def reduce(
@@ -108,6 +109,7 @@ class Communicator:
         counts: Any = None,
         async_op: bool = False,
         algorithm: object = None,
+        precision: str | None = None,
         _label: str | None = None,
         _alias: str | None = None,
     ) -> Any: ...
@@ -131,6 +133,7 @@ class Communicator:
         counts: Any = None,
         async_op: bool = False,
         algorithm: object = None,
+        precision: str | None = None,
         _alias: str | None = None,
     ) -> Any: ...
     def scatter(
@@ -152,7 +155,32 @@ class Communicator:
         recv_counts: Any = None,
         async_op: bool = False,
         algorithm: object = None,
+        precision: str | None = None,
         _label: str | None = None,
+    ) -> Any: ...
+    def all_to_all_dynamic(
+        self,
+        x: Any,
+        send_counts: Any,
+        *,
+        out: Any,
+        recv_counts: Any,
+        indices: Any = None,
+        async_op: bool = False,
+        algorithm: object = None,
+        precision: str | None = None,
+    ) -> Any: ...
+    def all_to_all_combine(
+        self,
+        x: Any,
+        send_counts: Any,
+        *,
+        out: Any,
+        recv_counts: Any,
+        indices: Any = None,
+        async_op: bool = False,
+        algorithm: object = None,
+        precision: str | None = None,
     ) -> Any: ...
     def barrier(self, *, async_op: bool = False, algorithm: object = None) -> Any: ...
     def send(self, x: Any, dst: int, tag: int = 0, *, async_op: bool = False) -> Any: ...

@@ -36,11 +36,18 @@ class StallError(_RankError, TimeoutError):
     """The timeout passed while this rank waited for `ranks`."""
 
 
+class RoutingError(_RankError, ValueError):
+    """The counts or indices of `ranks` were wrong when their call started.
+
+    Every rank gets this from that call, and the communicator goes on working.
+    """
+
+
 class VerificationError(PlaitError):
     """A schedule is wrong.
 
-    `fault` is the kind: "malformed", "deadlock", "race", "unwritten", "input", "result" or "link".
-    `rank`, `lane`, `step` and `chunk` say where, as far as they apply.
+    `fault` is the kind: "malformed", "deadlock", "race", "unwritten", "input", "result", "link" or
+    "precision". `rank`, `lane`, `step` and `chunk` say where, as far as they apply.
     """
 
     def __init__(

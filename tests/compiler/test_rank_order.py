@@ -10,7 +10,7 @@ from plait import INPUT, OUTPUT, SCRATCH, algorithms
 from plait.algorithms.hierarchical import COMPOSERS
 from plait.algorithms.ordered import RELAYS
 from plait.compiler.expansion import prove
-from plait.compiler.verifier.phases import REDUCTIONS
+from plait.language.collectives import REDUCTIONS
 from plait.planner.choice import Constraints, Rounding, find_candidates, table
 from plait.planner.tuning import Timings
 from plait.topology import Network, Topology

@@ -47,12 +47,14 @@ class Reader {
     if (!skip_none()) read(value.emplace(T{}));
   }
 
-  void read(Operand& operand) { (*this)(operand.where, operand.index, operand.channel); }
+  void read(Operand& operand) {
+    (*this)(operand.where, operand.index, operand.channel, operand.narrow);
+  }
   void read(Dependency& other) { (*this)(other.lane, other.step, other.lag); }
 
   void read(Step& step) {
     (*this)(step.action, step.side, step.block, step.part, step.divisor, step.loan);
-    (*this)(step.sources, step.targets, step.after, step.lasting);
+    (*this)(step.sources, step.targets, step.after, step.lasting, step.narrows);
   }
 
   void read(Plan& plan) {
@@ -62,6 +64,7 @@ class Reader {
     (*this)(plan.reduces, plan.rounds_once, plan.reads_output, plan.private_lengths);
     (*this)(plan.overlay, plan.lanes);
     if (!skip_none()) read(*(plan.seal = std::make_unique<Plan>()));
+    read(plan.precision);
     for (const std::vector<Step>& lane : plan.lanes) {
       for (const Step& step : lane) {
         const std::uint32_t operands = step.sources.size() + step.targets.size();

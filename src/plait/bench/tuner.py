@@ -19,9 +19,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from plait.bench.loop import check_memory
-from plait.compiler.verifier.phases import REDUCTIONS
 from plait.errors import PlaitError
-from plait.language.collectives import COLLECTIVES
+from plait.language.collectives import COLLECTIVES, REDUCTIONS
 from plait.planner.candidates import Candidate, Choice, Flat
 from plait.planner.choice import Constraints, Ranking, find_candidates
 from plait.planner.tuning import Timings, layout_of, read_table, table_path, update_table

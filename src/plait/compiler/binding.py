@@ -16,17 +16,19 @@ from plait.compiler.plan import (
     Dependency,
     Operand,
     Plan,
+    Precision,
     Protocol,
     Where,
 )
 from plait.compiler.verifier import verify
 from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.lasting import find_lasting
-from plait.compiler.verifier.phases import REDUCTIONS
+from plait.compiler.verifier.values import trace_values
 from plait.language import AllToAll, Collective
+from plait.language.collectives import REDUCTIONS
 from plait.language.composition import EMPTY, Bundle, Composition, Phase, Relay
 from plait.language.places import SCRATCH, Place
-from plait.language.schedule import Action, Lane, Schedule, Source, Target, Wire
+from plait.language.schedule import Action, Form, Lane, Schedule, Source, Target, Wire
 
 
 class _Proved(NamedTuple):
@@ -40,6 +42,7 @@ class _Proved(NamedTuple):
     reduces: bool
     rounds_once: bool
     in_place: bool
+    narrows: bool
     lasting: Mapping[tuple[int, int], Place] = {}  # By lane and step.
 
 
@@ -50,27 +53,32 @@ def bind(
     slice_bytes: int,
     private_lengths: bool = False,
     seal: Plan | None = None,
+    precision: Precision = Precision.exact,
 ) -> Plan:
     """With `bind_composition`, the only way to a plan, so that nothing unproved runs.
 
     `private_lengths` is for an uneven all-to-all, where a rank knows its own blocks' lengths only.
     With a `seal`, the rank's plan of a barrier, payloads that last need not be copied.
+    `precision` is that of the schedule's narrow values, if it has any.
     """
     verdict = verify(schedule)
     _check_limits(schedule, private_lengths)
     lanes, values = schedule.lanes[rank], verdict._values
     nodes = count(sum(len(lane) for own in schedule.lanes[:rank] for lane in own))
+    narrows = verdict.quantisations > 0
+    forms = trace_values(Graph(schedule), verdict._order).forms() if narrows else {}
     tasks = [
         [
-            Task(*(values.pieces[n] or (0, 0)), n in values.completes)
+            Task(*(values.pieces[n] or (0, 0)), n in values.completes, forms.get(n))
             for n in islice(nodes, len(lane))
         ]
         for lane in lanes
     ]
-    facts = values.reduces, verdict.rounds_once, verdict.in_place
+    facts = values.reduces, verdict.rounds_once, verdict.in_place, narrows
     proved = _Proved(schedule.name, str(schedule), schedule.collective, lanes, tasks, *facts)
-    if seal is None:
-        return _with_protocol(_lay_out(proved, rank, private_lengths), protocol, slice_bytes)
+    if seal is None or narrows:
+        plan = _lay_out(proved, rank, private_lengths, precision)
+        return _with_protocol(plan, protocol, slice_bytes)
     graph = Graph(schedule)
     lasting = find_lasting(graph, verdict._order)
     proved = proved._replace(
@@ -81,7 +89,7 @@ def bind(
             if graph.sites[node].rank == rank
         },
     )
-    plan = _lay_out(proved, rank, private_lengths)._replace(seal=seal)
+    plan = _lay_out(proved, rank, private_lengths, precision)._replace(seal=seal)
     return _with_protocol(plan, protocol, slice_bytes)
 
 
@@ -91,24 +99,25 @@ def bind_composition(
     protocol: Protocol,
     slice_bytes: int,
     private_lengths: bool = False,
+    precision: Precision = Precision.exact,
 ) -> Plan:
-    plan = _lay_out_composition(composition, channels, private_lengths)
+    plan = _lay_out_composition(composition, channels, private_lengths, precision)
     return _with_protocol(plan, protocol, slice_bytes)
 
 
 @lru_cache(maxsize=8)
 def _lay_out_composition(
-    composition: Composition | Relay, channels: int, private_lengths: bool
+    composition: Composition | Relay, channels: int, private_lengths: bool, precision: Precision
 ) -> Plan:
     name, collective = composition.name, composition.collective
     if private_lengths and (
         isinstance(composition, Relay) or not all(map(_goes_straight, composition.phases))
     ):
         raise _cannot_forward(name)
-    lanes, tasks, rounds_once = expand(composition)
+    lanes, tasks, rounds_once, narrows = expand(composition)
     if channels > 1:
         tasks = [
-            [Task(block, part * channels + copy, completes) for block, part, completes in lane]
+            [task._replace(part=task.part * channels + copy) for task in lane]
             for copy in range(channels)
             for lane in tasks
         ]
@@ -121,8 +130,9 @@ def _lay_out_composition(
         reduces=isinstance(collective, REDUCTIONS) and collective.ranks > 1,
         rounds_once=rounds_once,
         in_place=True,
+        narrows=narrows,
     )
-    return _lay_out(proved, composition.rank, private_lengths)
+    return _lay_out(proved, composition.rank, private_lengths, precision)
 
 
 def _with_protocol(plan: Plan, protocol: Protocol, slice_bytes: int) -> Plan:
@@ -138,18 +148,23 @@ def _digest(agreed: str) -> int:
     return int.from_bytes(blake2b(agreed.encode(), digest_size=8).digest())
 
 
-def _lay_out(proved: _Proved, rank: int, private_lengths: bool) -> Plan:
+def _lay_out(proved: _Proved, rank: int, private_lengths: bool, precision: Precision) -> Plan:
     """All of a plan but its protocol and slice length."""
     collective, lanes = proved.collective, proved.lanes
     inputs, outputs = collective.input_blocks(rank), collective.output_blocks(rank)
     scratch: dict[int, int] = {}
+    if not proved.narrows:
+        precision = Precision.exact
+    elif precision is Precision.exact:
+        raise ValueError(f"{proved.name} narrows its values, and so needs a precision")
 
     @cache
-    def operand(of: Source | Target) -> Operand:
+    def operand(of: Source | Target, narrow: bool = False) -> Operand:
         if not isinstance(of, Place):
-            return Operand(Where.WIRE if isinstance(of, Wire) else Where.BACK, of.peer, of.channel)
+            where = Where.WIRE if isinstance(of, Wire) else Where.BACK
+            return Operand(where, of.peer, of.channel, narrow)
         if of.buffer is SCRATCH:
-            return Operand(Where.SCRATCH, scratch.setdefault(of.position, len(scratch)))
+            return Operand(Where.SCRATCH, scratch.setdefault(of.position, len(scratch)), 0, narrow)
         return Operand(Where(of.buffer), of.position // collective.parts)
 
     def length_of(block: int) -> tuple[int, int]:
@@ -163,8 +178,9 @@ def _lay_out(proved: _Proved, rank: int, private_lengths: bool) -> Plan:
     bound = []
     for number, (lane, tasks) in enumerate(zip(lanes, proved.tasks, strict=True)):
         steps = []
-        for index, (step, (block, part, completes)) in enumerate(zip(lane, tasks, strict=True)):
-            at = number, index
+        for index, (step, task) in enumerate(zip(lane, tasks, strict=True)):
+            block, part, completes, form = task
+            at, form = (number, index), form or Form((False,) * len(step.sources), False)
             steps.append(
                 BoundStep(
                     step.action.value,
@@ -172,18 +188,19 @@ def _lay_out(proved: _Proved, rank: int, private_lengths: bool) -> Plan:
                     part,
                     len(contributors(block)) if completes else 1,
                     loans[lends[at]] if at in lends else 0,
-                    tuple(map(operand, step.sources)),
-                    tuple(map(operand, step.targets)),
+                    tuple(map(operand, step.sources, form.sources)),
+                    tuple(operand(target, form.result) for target in step.targets),
                     (*starmap(Dependency, step.after), *reuse.get(at, ())),
                     operand(proved.lasting[at]) if at in proved.lasting else None,
+                    step.narrows,
                 )
             )
         bound.append(tuple(steps) or (BoundStep(),))
 
     return Plan(
-        name=proved.name,
+        name=f"{proved.name} in {precision.name}" if precision else proved.name,
         rank=rank,
-        digest=_digest(f"{proved.identity} {collective.parts} {private_lengths}"),
+        digest=_digest(f"{proved.identity} {collective.parts} {private_lengths} {precision}"),
         protocol=Protocol.simple,
         parts=collective.parts,
         slice_bytes=0,
@@ -199,6 +216,7 @@ def _lay_out(proved: _Proved, rank: int, private_lengths: bool) -> Plan:
         private_lengths=private_lengths,
         overlay=collective.overlay(rank) if proved.in_place else None,
         lanes=tuple(bound),
+        precision=precision,
     )
 
 

@@ -1,7 +1,7 @@
 """Read the program back from a verified schedule, so that it can be lowered for another target.
 
 Messages stay on their connections and in their order, and so do the operands of every reduction.
- The program obeys Plait's own rules whatever the schedule's terms: it moves single chunks,
+The program obeys Plait's own rules whatever the schedule's terms: it moves single chunks,
 never writes its input, and keeps in an output chunk only data of that chunk's length.
 """
 
@@ -34,7 +34,8 @@ class _Value:
 
 def program_of(schedule: Schedule, channels: int | None = None) -> Program:
     """With `channels`, the schedule's are folded onto so many."""
-    verify(schedule)
+    if verify(schedule).quantisations:
+        raise ValueError(f"{schedule.name} narrows its values, which no program can say")
     reader = _Reader(schedule, channels or schedule.channels())
     program, ranks = reader.program, range(schedule.collective.ranks)
     outputs = [

@@ -12,18 +12,17 @@ from typing import NamedTuple
 
 from plait.compiler.dependencies import find_dependencies
 from plait.compiler.lanes import deal, freeze
-from plait.compiler.pipeline import lower
-from plait.compiler.recall import recall_loans
+from plait.compiler.narrowing import narrow_composition, narrow_phase, phase_forms, rewrite
+from plait.compiler.pipeline import phase_schedule
 from plait.compiler.timeline import Draft, Timeline
 from plait.compiler.verifier import verify
-from plait.compiler.verifier.phases import REDUCTIONS, Proof, check_phases
+from plait.compiler.verifier.phases import Proof, check_phases
 from plait.compiler.verifier.relays import check_relay
 from plait.errors import VerificationError
-from plait.language.collectives import Collective
+from plait.language.collectives import REDUCTIONS, AllToAll, Collective
 from plait.language.composition import Composer, Composition, Phase, Relay
 from plait.language.places import INPUT, OUTPUT, SCRATCH, Buffer, Place
-from plait.language.program import Algorithm
-from plait.language.schedule import Lane, Schedule, Source, Step, Wire
+from plait.language.schedule import Form, Lane, Schedule, Source, Step, Wire
 from plait.topology import Topology
 
 _Piece = tuple[int, int]  # block, part
@@ -38,23 +37,23 @@ class Task(NamedTuple):
     block: int
     part: int
     completes: bool
+    form: Form | None = None  # None where nothing is narrow.
 
 
 class Expansion(NamedTuple):
     lanes: tuple[Lane, ...]
     tasks: list[list[Task]]  # For each step of each lane.
     rounds_once: bool
+    narrows: bool  # On some rank.
 
 
-@lru_cache(maxsize=256)
-def phase_schedule(algorithm: Algorithm, ranks: int) -> Schedule:
-    """Not yet verified. It has no loans, which would have to end within each run of the phase."""
-    return recall_loans(lower(algorithm.trace(ranks)), lambda lender, borrower: False)
-
-
-def whole_schedule(composer: Composer, topology: Topology, root: int) -> Schedule:
+def whole_schedule(
+    composer: Composer, topology: Topology, root: int, narrows: bool = False
+) -> Schedule:
     """Every rank's expansion, which no rank needs in order to run its own."""
     parts = [composer.compose(topology, root, rank) for rank in range(topology.ranks)]
+    if narrows:
+        parts = [narrow_composition(each, topology) for each in parts]
     return Schedule(composer.name, parts[0].collective, tuple(expand(p).lanes for p in parts))
 
 
@@ -63,18 +62,29 @@ def prove(composition: Composition | Relay) -> Proof:
     """Both halves of the proof: of the phases' schedules, and of how they are put together."""
     if isinstance(composition, Relay):
         check_relay(composition)
-        for leg in composition.legs():
-            prove(leg)
-        return Proof(set(), rounds_once=True, in_rank_order=True)
-    completing, rounds_once, in_rank_order = check_phases(composition)
-    for algorithm, ranks in {(phase.algorithm, len(phase.group)) for phase in composition.phases}:
-        verdict = verify(phase_schedule(algorithm, ranks))
-        if not (verdict.in_place and verdict.same_bits):
-            problem = "a phase must run in place, and give all its ranks the same bits"
+        times = sum(prove(leg).quantisations for leg in composition.legs())
+        return Proof(set(), rounds_once=True, in_rank_order=not times, quantisations=times)
+    completing, rounds_once, in_rank_order, times = check_phases(composition)
+    kinds = {
+        (phase.algorithm, len(phase.group), narrowness(composition, phase, completing))
+        for phase in composition.phases
+    }
+    for algorithm, ranks, narrow in kinds:
+        verdict = verify(narrow_phase(phase_schedule(algorithm, ranks), *narrow))
+        if not (verdict.in_place and verdict.same_bits) or verdict.quantisations > sum(narrow):
+            problem = (
+                "a phase must run in place, give all its ranks the same bits, "
+                "and quantise no more than it says"
+            )
             raise VerificationError(f"{composition.name} cannot use {algorithm.name}: {problem}")
         rounds_once &= verdict.rounds_once
         in_rank_order &= verdict.in_rank_order
-    return Proof(completing, rounds_once, in_rank_order)
+    return Proof(completing, rounds_once, in_rank_order, times)
+
+
+def narrowness(composition: Composition, phase: Phase, completing: set[int]) -> tuple[bool, bool]:
+    """Whether the operands that a phase sends are narrow, and whether its results are."""
+    return phase.narrows, composition.is_narrow and (not phase.reduces or phase.stage in completing)
 
 
 @lru_cache(maxsize=16)
@@ -86,11 +96,15 @@ def expand(composition: Composition | Relay) -> Expansion:
     else:
         inputs, homes = _places(job, rank, INPUT), _places(job, rank, OUTPUT)
         tasks = _Writer(composition, inputs, homes, scratch).write_all()
+    if proof.quantisations:
+        forms = {d: t.form or Form((False,) * len(d.sources), False) for d, t in tasks.items()}
+        steps = rewrite(forms, {rank: scratch})
+        tasks = {new: tasks[old]._replace(form=form) for new, form, old in steps}
     drafts = list(tasks)
     find_dependencies(Timeline(composition.name, job, drafts))
     lanes = deal(drafts)
     dealt = [[tasks[draft] for draft in lane] for lane in lanes]
-    return Expansion(freeze(drafts, lanes), dealt, proof.rounds_once)
+    return Expansion(freeze(drafts, lanes), dealt, proof.rounds_once, proof.quantisations > 0)
 
 
 def _places(collective: Collective, rank: int, buffer: Buffer) -> dict[_Piece, Place]:
@@ -105,7 +119,9 @@ def _write_relay(relay: Relay, scratch: Iterator[Place]) -> dict[Draft, Task]:
 
     def in_job(tasks: dict[Draft, Task]) -> dict[Draft, Task]:
         """A leg's block has the length of the job's chunk that it carries."""
-        return {d: Task(*divmod(t.block % chunks, job.parts), False) for d, t in tasks.items()}
+        return {
+            d: Task(*divmod(t.block % chunks, job.parts), False, t.form) for d, t in tasks.items()
+        }
 
     writer = _Writer(inward, _places(inward.collective, rank, INPUT), {}, scratch)
     tasks, sums = in_job(writer.write_all()), {}
@@ -113,8 +129,10 @@ def _write_relay(relay: Relay, scratch: Iterator[Place]) -> dict[Draft, Task]:
         piece = divmod(own, job.parts)
         total = sums[own, 0] = homes.get(piece) or next(scratch)
         blocks = inward.collective.output_blocks(rank)
-        draft = Draft(rank, 0, [writer.latest[block, 0] for block in blocks], [total])
-        tasks[draft] = Task(*piece, True)
+        terms = [writer.latest[block, 0] for block in blocks]
+        arrived = tuple(inward.is_narrow and term.buffer is SCRATCH for term in terms)
+        form = Form(arrived, bool(relay.outward and relay.outward.is_narrow))
+        tasks[Draft(rank, 0, list(terms), [total])] = Task(*piece, True, form)
     if outward := relay.outward:
         ends = _places(outward.collective, rank, OUTPUT)
         tasks |= in_job(_Writer(outward, sums, ends, scratch, _OUTWARD_CHANNEL).write_all())
@@ -122,11 +140,11 @@ def _write_relay(relay: Relay, scratch: Iterator[Place]) -> dict[Draft, Task]:
 
 
 @lru_cache(maxsize=256)
-def _steps_of(schedule: Schedule, rank: int) -> list[tuple[Step, Task]]:
+def _steps_of(schedule: Schedule, rank: int, narrow: tuple[bool, bool]) -> list[tuple[Step, Task]]:
     verdict, steps = verify(schedule), list(schedule.steps())
-    values = verdict._values
+    values, forms = verdict._values, phase_forms(schedule, *narrow) if any(narrow) else {}
     return [
-        (steps[node][1], Task(*piece, node in values.completes))
+        (steps[node][1], Task(*piece, node in values.completes, forms.get(node)))
         for node in verdict._order
         if steps[node][0].rank == rank and (piece := values.pieces[node])
     ]
@@ -159,7 +177,9 @@ class _Writer:
     def _write(self, phase: Phase) -> None:
         schedule = phase_schedule(phase.algorithm, len(phase.group))
         contract, place = schedule.collective, phase.group.index(self._rank)
-        steps = _steps_of(schedule, place)
+        steps = _steps_of(
+            schedule, place, narrowness(self._composition, phase, self._proof.completing)
+        )
         pieces = {
             block: self._composition.pieces(phase.bundles[block])
             for block in {task.block for _, task in steps}
@@ -189,7 +209,7 @@ class _Writer:
                     yield results[piece]
 
         for start in range(0, max(map(len, pieces.values()), default=0), contract.parts):
-            for step, (block, part, last) in steps:
+            for step, (block, part, last, form) in steps:
                 if start + part >= len(pieces[block]):
                     continue
                 piece, moves = pieces[block][start + part], block not in stays
@@ -201,13 +221,16 @@ class _Writer:
                 ]
                 if targets:
                     draft = Draft(self._rank, 0, sources, list(targets))
-                    self._tasks[draft] = Task(*piece, completes and last)
+                    self._tasks[draft] = Task(*piece, completes and last, form)
                 elif any(isinstance(source, Wire) for source in sources):
                     raise VerificationError(f"{schedule.name} sends a rank its own chunk")
         self.latest |= results
 
     def _copy_what_stayed(self) -> None:
+        # What others get narrow, its owner must too.
+        job = self._composition
+        is_narrow = job.is_narrow and not isinstance(job.collective, AllToAll)
         for piece, home in self._homes.items():
             if self.latest[piece] != home:
                 draft = Draft(self._rank, 0, [self.latest[piece]], [home])
-                self._tasks[draft] = Task(*piece, False)
+                self._tasks[draft] = Task(*piece, False, Form((is_narrow,), is_narrow))

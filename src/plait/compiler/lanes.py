@@ -57,5 +57,6 @@ def freeze(drafts: list[Draft], dealt: list[list[Draft]]) -> tuple[Lane, ...]:
             if lane_of[other] != lane and index_of[other] > awaited[lane].get(lane_of[other], -1):
                 after[lane_of[other]] = awaited[lane][lane_of[other]] = index_of[other]
         waits = tuple(sorted(after.items()))
-        lanes[lane].append(Step(draft.action, tuple(draft.sources), tuple(draft.targets), waits))
+        operands = tuple(draft.sources), tuple(draft.targets)
+        lanes[lane].append(Step(draft.action, *operands, waits, narrows=draft.narrows))
     return tuple(tuple(steps) for steps in lanes)

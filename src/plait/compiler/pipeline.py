@@ -1,14 +1,16 @@
 """The passes, in order."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 from plait.compiler.dependencies import find_dependencies
 from plait.compiler.fusion import drop_dead_stores, fuse_sends, merge_sends
 from plait.compiler.lanes import assign_lanes
 from plait.compiler.lending import lend_for_reading, lend_for_replies
 from plait.compiler.messages import make_messages
+from plait.compiler.recall import recall_loans
 from plait.compiler.timeline import Timeline
-from plait.language.program import Program
+from plait.language.program import Algorithm, Program
 from plait.language.schedule import Schedule
 
 _TIMELINE_PASSES = (
@@ -35,3 +37,9 @@ def lower(program: Program) -> Schedule:
     *_, (_, schedule) = run_passes(program)
     assert isinstance(schedule, Schedule)
     return schedule
+
+
+@lru_cache(maxsize=256)
+def phase_schedule(algorithm: Algorithm, ranks: int) -> Schedule:
+    """Not yet verified. It has no loans, which would have to end within each run of the phase."""
+    return recall_loans(lower(algorithm.trace(ranks)), lambda lender, borrower: False)

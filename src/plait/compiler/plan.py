@@ -14,6 +14,13 @@ class Protocol(IntEnum):
     simple = 2
 
 
+class Precision(IntEnum):
+    exact = 0
+    fp8 = 1
+    int8 = 2
+    bf16 = 3
+
+
 class Where(IntEnum):
     INPUT = 0
     OUTPUT = 1
@@ -26,10 +33,11 @@ class Operand(NamedTuple):
     where: Where
     number: int
     channel: int = 0
+    narrow: bool = False
 
     def __str__(self) -> str:
         channel = f"/{self.channel}" if self.channel else ""
-        return f"{self.where.name.lower()} {self.number}{channel}"
+        return f"{'narrow ' * self.narrow}{self.where.name.lower()} {self.number}{channel}"
 
 
 class Dependency(NamedTuple):
@@ -52,12 +60,14 @@ class BoundStep(NamedTuple):
     targets: tuple[Operand, ...] = ()
     after: tuple[Dependency, ...] = ()
     lasting: Operand | None = None
+    narrows: bool = False
 
     def __str__(self) -> str:
         text = "wait"
         if self.sources:
             verb = ("move", "lend", "reclaim")[self.action]
             text = f"{verb} part {self.part} of {' + '.join(map(str, self.sources))}"
+        text += " narrowed" * self.narrows
         if self.targets:
             text += f" -> {', '.join(map(str, self.targets))}"
         text += f"  (lasts in {self.lasting})" if self.lasting else ""
@@ -82,6 +92,7 @@ class Plan(NamedTuple):
     overlay: tuple[int, int] | None
     lanes: tuple[tuple[BoundStep, ...], ...]
     seal: "Plan | None" = None
+    precision: Precision = Precision.exact
 
     def __str__(self) -> str:
         lines = [f"plan {self.name}: rank {self.rank}, slices of {self.slice_bytes} bytes"]

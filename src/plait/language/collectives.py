@@ -178,6 +178,8 @@ class AllToAll(Collective):
         return (block // self.ranks,)
 
 
+REDUCTIONS = (AllReduce, Reduce, ReduceScatter)
+
 COLLECTIVES: dict[str, type[Collective]] = {
     kind.name: kind
     for kind in (AllReduce, Reduce, Broadcast, AllGather, Gather, ReduceScatter, Scatter, AllToAll)

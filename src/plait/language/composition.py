@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from plait.language.collectives import AllToAll, Collective
+from plait.language.collectives import REDUCTIONS, AllToAll, Collective
 from plait.language.program import Algorithm
 from plait.topology import Topology
 
@@ -39,6 +39,11 @@ class Phase(NamedTuple):
     stage: int  # Phases of one stage do not wait for each other.
     channel: int = 0  # Added to the algorithm's, to keep its lanes apart from another phase's.
     sharing: int = 1  # How many of a host's ranks use the network in this stage.
+    narrows: bool = False  # It adds, and quantises the operands that it sends.
+
+    @property
+    def reduces(self) -> bool:
+        return issubclass(self.algorithm.collective, REDUCTIONS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +54,7 @@ class Composition:
     collective: Collective
     rank: int
     phases: tuple[Phase, ...]
+    is_narrow: bool = False  # Its finished chunks are quantised, once, and travel so.
 
     def own_phases(self) -> list[Phase]:
         return [phase for phase in self.phases if self.rank in phase.group]

@@ -1,20 +1,22 @@
 """One way to run a call: an algorithm, a protocol and a number of channels."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from plait.compiler import Verdict, verify
 from plait.compiler.binding import bind, bind_composition
 from plait.compiler.channels import split_channels
-from plait.compiler.expansion import phase_schedule, prove, whole_schedule
-from plait.compiler.plan import CELL_MESSAGE_BYTES, CHANNEL_LIMIT, Plan, Protocol
+from plait.compiler.expansion import prove, whole_schedule
+from plait.compiler.narrowing import narrow_composition
+from plait.compiler.pipeline import phase_schedule
+from plait.compiler.plan import CELL_MESSAGE_BYTES, CHANNEL_LIMIT, Plan, Precision, Protocol
 from plait.compiler.recall import recall_loans
-from plait.compiler.verifier.phases import REDUCTIONS
 from plait.language import Schedule
 from plait.language.composition import Bundle, Composer, Composition, Relay
 from plait.planner.cost import Cost, composition_cost, relay_cost, schedule_cost
+from plait.planner.narrowing import Narrowing
 from plait.topology import Topology
 
 # The most scratch that a phase may fill with chunks that it only passes on.
@@ -41,6 +43,11 @@ class Candidate(ABC):
     choice: Choice
     topology: Topology
     root: int
+    narrowing: Narrowing | None = field(default=None, kw_only=True)
+
+    @property
+    def precision(self) -> Precision:
+        return self.narrowing.precision if self.narrowing else Precision.exact
 
     def time(self, block_bytes: int) -> float:
         return self._cost.time(block_bytes, self.choice.channels)
@@ -87,7 +94,9 @@ class Flat(Candidate):
 
     @cached_property
     def _cost(self) -> Cost:
-        cost = _flat_cost(self.base, self.choice.protocol, self.topology, bool(self.seal))
+        cost = _flat_cost(
+            self.base, self.choice.protocol, self.topology, bool(self.seal), self.narrowing
+        )
         return replace(cost, fixed=_SEAL + 2 * self.seal.time(0)) if self.seal else cost
 
     @cached_property
@@ -106,7 +115,9 @@ class Flat(Candidate):
 
     def plan(self, rank: int, private_lengths: bool = False) -> Plan:
         protocol, seal = self.choice.protocol, self.seal.plan(rank) if self.seal else None
-        return bind(self.schedule, rank, protocol, self.slice_bytes, private_lengths, seal)
+        return bind(
+            self.schedule, rank, protocol, self.slice_bytes, private_lengths, seal, self.precision
+        )
 
     def within_limit(self) -> bool:
         at_most = 2 * _channels(self.base) * self.choice.channels  # Each may need one for replies.
@@ -119,32 +130,37 @@ class Composed(Candidate):
 
     @cached_property
     def _cost(self) -> Cost:
-        return _composed_cost(self.composer, self.choice.protocol, self.topology, self.root)
+        return _composed_cost(
+            self.composer, self.choice.protocol, self.topology, self.root, self.narrowing
+        )
+
+    def _of(self, rank: int) -> Composition | Relay:
+        return _composed(self.composer, self.topology, self.root, rank, bool(self.narrowing))
 
     @cached_property
     def schedule(self) -> Schedule:
-        whole = whole_schedule(self.composer, self.topology, self.root)
+        whole = whole_schedule(self.composer, self.topology, self.root, bool(self.narrowing))
         return split_channels(whole, self.choice.channels)
 
     def verdict(self) -> Verdict:
         """The root's proof. It fails unless all get the same bits, in place or not."""
-        proof = prove(_composed(self.composer, self.topology, self.root, self.root))
+        proof = prove(self._of(self.root))
         return Verdict(
             same_bits=True,
             rounds_once=proof.rounds_once,
             in_place=True,
             in_rank_order=proof.in_rank_order,
+            quantisations=proof.quantisations,
         )
 
     def in_rank_order(self) -> bool:
         return self.verdict().in_rank_order
 
     def roundings(self) -> int | None:
-        composition = _composed(self.composer, self.topology, self.root, self.root)
+        composition = self._of(self.root)
         if isinstance(composition, Relay):
             return 1
-        phases = composition.phases
-        sums = [phase for phase in phases if issubclass(phase.algorithm.collective, REDUCTIONS)]
+        sums = [phase for phase in composition.phases if phase.reduces]
         kinds = {(phase.algorithm, len(phase.group)) for phase in sums}
         if all(verify(phase_schedule(*kind)).rounds_once for kind in kinds):
             return max(len({phase.stage for phase in sums}), 1)
@@ -152,8 +168,9 @@ class Composed(Candidate):
 
     def plan(self, rank: int, private_lengths: bool = False) -> Plan:
         _, protocol, channels = self.choice
-        composition = _composed(self.composer, self.topology, self.root, rank)
-        return bind_composition(composition, channels, protocol, self.slice_bytes, private_lengths)
+        return bind_composition(
+            self._of(rank), channels, protocol, self.slice_bytes, private_lengths, self.precision
+        )
 
 
 def buffer_bytes(topology: Topology) -> int:
@@ -166,13 +183,17 @@ def buffer_bytes(topology: Topology) -> int:
 
 
 def usual_slice_bytes(
-    protocol: Protocol, topology: Topology, channels: int, sealed: bool = False
+    protocol: Protocol,
+    topology: Topology,
+    channels: int,
+    sealed: bool = False,
+    narrowing: Narrowing | None = None,
 ) -> int:
     if protocol is not Protocol.simple:
         return CELL_MESSAGE_BYTES
     longest = buffer_bytes(topology)
     if len(topology.members) > 1 and topology.network.kind == "tcp" and not sealed:
-        longest = min(longest, _COPIED_BYTES)
+        longest = min(longest, int(_COPIED_BYTES / (narrowing.wire if narrowing else 1)))
     return max(longest // channels // 4096, 1) * 4096
 
 
@@ -185,32 +206,45 @@ def _fit(schedule: Schedule, lends: bool, topology: Topology) -> Schedule:
 
 
 @lru_cache(maxsize=256)
-def _flat_cost(base: Schedule, protocol: Protocol, topology: Topology, sealed: bool) -> Cost:
+def _flat_cost(
+    base: Schedule,
+    protocol: Protocol,
+    topology: Topology,
+    sealed: bool,
+    narrowing: Narrowing | None,
+) -> Cost:
     fitted = _fit(base, protocol is Protocol.simple, topology)
-    return schedule_cost(
-        fitted,
-        protocol,
-        topology,
-        usual_slice_bytes(protocol, topology, _channels(base), sealed),
-        sealed,
-    )
+    channels = 1 if narrowing else _channels(base)  # Its replies have had channels of their own.
+    slice_bytes = usual_slice_bytes(protocol, topology, channels, sealed, narrowing)
+    return schedule_cost(fitted, protocol, topology, slice_bytes, sealed, narrowing)
 
 
 @lru_cache(maxsize=64)
-def _composed(composer: Composer, topology: Topology, root: int, rank: int) -> Composition | Relay:
-    return composer.compose(topology, root, rank)
+def _composed(
+    composer: Composer, topology: Topology, root: int, rank: int, narrows: bool
+) -> Composition | Relay:
+    composition = composer.compose(topology, root, rank)
+    return narrow_composition(composition, topology) if narrows else composition
 
 
 @lru_cache(maxsize=256)
-def _composed_cost(composer: Composer, protocol: Protocol, topology: Topology, root: int) -> Cost:
-    composition = _composed(composer, topology, root, root)
-    slice_bytes = usual_slice_bytes(protocol, topology, 1)
+def _composed_cost(
+    composer: Composer,
+    protocol: Protocol,
+    topology: Topology,
+    root: int,
+    narrowing: Narrowing | None,
+) -> Cost:
+    composition = _composed(composer, topology, root, root, bool(narrowing))
+    slice_bytes = usual_slice_bytes(protocol, topology, 1, narrowing=narrowing)
     if isinstance(composition, Relay):
         widest = max(_widest(composition.inward), topology.ranks)
-        return relay_cost(composition, protocol, topology, _within_scratch(slice_bytes, widest))
-    if composer.collective.name not in ("all_reduce", "all_gather", "broadcast"):
+        slice_bytes = _within_scratch(slice_bytes, widest)
+        return relay_cost(composition, protocol, topology, slice_bytes, narrowing)
+    # These pass chunks on from their output, unless the chunks are narrow.
+    if narrowing or composer.collective.name not in ("all_reduce", "all_gather", "broadcast"):
         slice_bytes = _within_scratch(slice_bytes, _widest(composition))
-    return composition_cost(composition, protocol, topology, slice_bytes)
+    return composition_cost(composition, protocol, topology, slice_bytes, narrowing)
 
 
 def _widest(composition: Composition) -> int:

@@ -2,20 +2,22 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import lru_cache
 
 from plait import algorithms
 from plait.algorithms.ordered import FOLDS, RELAYS
 from plait.compiler import verify
+from plait.compiler.narrowing import narrow
 from plait.compiler.pipeline import lower
 from plait.compiler.plan import CHANNEL_LIMIT, Protocol
 from plait.language import Algorithm, Schedule
 from plait.language.collectives import COLLECTIVES
 from plait.language.composition import Composer
 from plait.planner.candidates import Candidate, Choice, Composed, Flat
+from plait.planner.narrowing import REDUCING, Narrowing
 from plait.planner.tuning import Timings
 from plait.topology import Topology
 
@@ -29,6 +31,9 @@ _DIRECT = ("one_shot", "two_shot", "direct")
 
 # Narrow floats are rounded at each level of a hierarchy only where that is this much faster.
 _WORTH_ROUNDING = 2.5
+
+# Exactness is given up unasked only for this gain, which is more than the model's usual error.
+_WORTH_NARROWING = 1.3
 
 
 class Rounding(IntEnum):
@@ -49,6 +54,8 @@ class Constraints:
     rounding: int = Rounding.ANY  # Yields to `algorithm`.
     private_lengths: bool = False
     in_rank_order: bool = False  # Yields to nothing, and with it any `rounding` means once.
+    narrowing: Narrowing | None = None
+    may_be_exact: bool = False  # `narrowing` is the setting's, and so only for a gain.
 
     def __post_init__(self) -> None:
         if not isinstance(self.algorithm, str | Algorithm | Composer | Schedule | None):
@@ -74,14 +81,23 @@ def find_candidates(
     if isinstance(constraints.algorithm, Schedule):  # Its channels are part of it.
         counts = [1]
     most = {Rounding.SELDOM: math.inf, Rounding.ONCE: 1}.get(Rounding(constraints.rounding))
+    if narrowing := constraints.narrowing:
+        if constraints.in_rank_order:
+            raise ValueError(
+                f"PLAIT_REPRODUCIBLE is set, but in {narrowing.precision.name} a sum's bits "
+                "depend on its place in the array. Leave out precision="
+            )
+        most, seals = most or math.inf, False  # Partial sums would have to travel exact.
     candidates: list[Candidate] = []
     seal = _seal(topology) if seals and not constraints.private_lengths else None
     for way in _ways(collective, topology, root, constraints):
+        if narrowing and isinstance(way, Schedule):
+            way = _narrowed(way, topology)
         choices = (Choice(way.name, protocol, count) for protocol in protocols for count in counts)
         forms = [
-            Flat(choice, topology, root, way)
+            Flat(choice, topology, root, way, narrowing=narrowing)
             if isinstance(way, Schedule)
-            else Composed(choice, topology, root, way)
+            else Composed(choice, topology, root, way, narrowing=narrowing)
             for choice in choices
         ]
         if seal and isinstance(way, Schedule):
@@ -154,6 +170,39 @@ class Ranking:
         return list(best_of.values())
 
 
+def ranker(
+    collective: str,
+    topology: Topology,
+    root: int,
+    constraints: Constraints,
+    timings: Timings | None = None,
+) -> Callable[[int], list[tuple[Candidate, float | None]]]:
+    """As `Ranking.at`. Where precision is open, the best of the other kind comes second."""
+
+    def ranking(wanted: Constraints) -> Ranking:
+        candidates = find_candidates(collective, topology, root, wanted)
+        return Ranking(candidates, wanted, None if wanted.narrowing else timings)
+
+    narrowing = constraints.narrowing
+    if not (narrowing and constraints.may_be_exact):
+        return ranking(constraints).at
+    exact = ranking(replace(constraints, narrowing=None))
+    if constraints.in_rank_order or narrowing.wire >= 1 or topology.ranks == 1:
+        return exact.at
+    lossy = ranking(constraints)
+
+    def at(block_bytes: int) -> list[tuple[Candidate, float | None]]:
+        first, second = exact.at(block_bytes), lossy.at(block_bytes)
+        length = planned_length(block_bytes)  # Both by the model, since a table has one only.
+        if min(each.time(length) for each, _ in first) > _WORTH_NARROWING * second[0][0].time(
+            length
+        ):
+            first, second = second, first
+        return [first[0], second[0], *first[1:]]
+
+    return at
+
+
 @lru_cache(maxsize=256)
 def table(
     collective: str,
@@ -163,13 +212,11 @@ def table(
     timings: Timings | None = None,
 ) -> list[tuple[int, Candidate]]:
     """The best candidate for blocks up to each length. The last is for all longer ones too."""
-    ranking = Ranking(
-        find_candidates(collective, topology, root, constraints), constraints, timings
-    )
+    ranked = ranker(collective, topology, root, constraints, timings)
     rows: list[tuple[int, Candidate]] = []
     # With private lengths no rank knows what the others would choose, so length cannot count.
     for length in LENGTHS[-1:] if constraints.private_lengths else LENGTHS:
-        best, _ = ranking.at(length)[0]
+        best, _ = ranked(length)[0]
         if rows and rows[-1][1] is best:
             rows.pop()
         rows.append((length, best))
@@ -187,6 +234,9 @@ def _seal(topology: Topology) -> Candidate | None:
 @lru_cache(maxsize=256)
 def _lowered(algorithm: Algorithm, ranks: int | Topology, root: int) -> Schedule:
     return lower(algorithm.trace(ranks, root=root))
+
+
+_narrowed = lru_cache(maxsize=64)(narrow)
 
 
 @lru_cache(maxsize=16)
@@ -223,7 +273,8 @@ def _ways(
         chosen = _lowered(chosen, topology, root)
     assert isinstance(chosen, Schedule)
     check_fit(chosen, collective, ranks, root)
-    verify(chosen)
+    if verify(chosen).quantisations:
+        raise ValueError(f"{chosen.name} is already narrowed. Give the exact one, and precision=")
     yield _for_engine(chosen) if chosen.terms else chosen
 
 
@@ -240,7 +291,8 @@ def _suits(algorithm: Algorithm | Composer, topology: Topology, wanted: Constrai
         is_short = ranks <= _MOST_DIRECT or algorithm.collective.name != "reduce_scatter"
         return wanted.in_rank_order and wanted.rounding == Rounding.ANY and has_levels and is_short
     if isinstance(algorithm, Algorithm):
-        if once and name not in _DIRECT:
+        narrows_sums = wanted.narrowing and algorithm.collective.name in REDUCING
+        if (once or narrows_sums) and name not in _DIRECT:
             return False
         return ranks <= (_MOST_DIRECT if name in _DIRECT else _MOST_FLAT)
     if name == "pairwise":

@@ -5,15 +5,18 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from plait.compiler.expansion import phase_schedule
+from plait.compiler.expansion import narrowness, prove
+from plait.compiler.narrowing import narrow_phase
+from plait.compiler.pipeline import phase_schedule
 from plait.compiler.plan import Protocol
 from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.lasting import find_lasting
 from plait.compiler.verifier.progress import find_order
+from plait.compiler.verifier.values import trace_values
 from plait.language.composition import Bundle, Composition, Relay
-from plait.language.program import Algorithm
 from plait.language.schedule import Schedule, Wire
 from plait.planner.load import Load, local_sum, slice_load
+from plait.planner.narrowing import Narrowing
 from plait.topology import Topology
 
 _EXPOSED = 0.25  # Of a core's work and a wire's, the share of the lesser that the greater leaves.
@@ -64,14 +67,16 @@ def schedule_cost(
     topology: Topology,
     slice_bytes: int,
     sealed: bool = False,
+    narrowing: Narrowing | None = None,
 ) -> Cost:
     graph, order = _ordered(schedule)
     lasting = find_lasting(graph, order) if sealed else {}
+    forms = trace_values(graph, order).forms() if narrowing else {}
     pairs = {(sender, receiver) for sender, receiver, _ in graph.sends}
     answers = any(map(graph.has_reply, graph.borrower)) or any((b, a) in pairs for a, b in pairs)
     return Cost(
         slice_load(graph, order, protocol, topology, 0),
-        slice_load(graph, order, protocol, topology, slice_bytes, lasting),
+        slice_load(graph, order, protocol, topology, slice_bytes, lasting, narrowing, forms),
         slice_bytes,
         schedule.collective.parts,
         _has_round_trips(schedule),
@@ -82,19 +87,26 @@ def schedule_cost(
 
 
 def composition_cost(
-    composition: Composition, protocol: Protocol, topology: Topology, slice_bytes: int
+    composition: Composition,
+    protocol: Protocol,
+    topology: Topology,
+    slice_bytes: int,
+    narrowing: Narrowing | None,
 ) -> Cost:
     """As the composition's rank sees it. A root, or rank 0, takes part in every level."""
     active: dict[int, set[int]] = defaultdict(set)
     for phase in composition.phases:
         active[phase.stage].update(phase.group)
     kinds: Counter[tuple[int, Cost, int, int]] = Counter()
+    completing = prove(composition).completing if narrowing else set()
     for phase in composition.own_phases():
         ranks = len(phase.group)
         hosts = (0,) * ranks if topology.shares_memory(*phase.group[:2]) else tuple(range(ranks))
         # Between hosts, protocols differ only in the length of a slice.
         own = Protocol.simple if hosts[-1] else protocol
-        cost = _phase_cost(phase.algorithm, hosts, own, topology, slice_bytes)
+        exact = phase_schedule(phase.algorithm, ranks)
+        schedule = narrow_phase(exact, *narrowness(composition, phase, completing))
+        cost = _phase_cost(schedule, hosts, own, topology, slice_bytes, narrowing)
         runs = math.ceil(max(map(Bundle.chunks, phase.bundles)) / cost.parts)
         kinds[phase.stage, cost, runs, phase.sharing] += 1
 
@@ -126,8 +138,16 @@ def composition_cost(
     )
 
 
-def relay_cost(relay: Relay, protocol: Protocol, topology: Topology, slice_bytes: int) -> Cost:
-    legs = [composition_cost(leg, protocol, topology, slice_bytes) for leg in relay.legs()]
+def relay_cost(
+    relay: Relay,
+    protocol: Protocol,
+    topology: Topology,
+    slice_bytes: int,
+    narrowing: Narrowing | None,
+) -> Cost:
+    legs = [
+        composition_cost(leg, protocol, topology, slice_bytes, narrowing) for leg in relay.legs()
+    ]
 
     def total(loads: list[Load], length: int) -> Load:
         return Load(*map(sum, zip(local_sum(topology.ranks, length), *loads, strict=True)))
@@ -143,14 +163,15 @@ def relay_cost(relay: Relay, protocol: Protocol, topology: Topology, slice_bytes
 
 @lru_cache(maxsize=256)
 def _phase_cost(
-    algorithm: Algorithm,
+    schedule: Schedule,
     hosts: tuple[int, ...],
     protocol: Protocol,
     job: Topology,
     slice_bytes: int,
+    narrowing: Narrowing | None,
 ) -> Cost:
-    schedule = phase_schedule(algorithm, len(hosts))
-    return schedule_cost(schedule, protocol, replace(job, hosts=hosts, nodes=()), slice_bytes)
+    group = replace(job, hosts=hosts, nodes=())
+    return schedule_cost(schedule, protocol, group, slice_bytes, narrowing=narrowing)
 
 
 @lru_cache(maxsize=32)

@@ -6,19 +6,18 @@ from typing import NamedTuple
 
 from plait import algorithms
 from plait.compiler import Verdict, stages
-from plait.compiler.plan import Protocol
-from plait.compiler.verifier.phases import REDUCTIONS
+from plait.compiler.plan import Precision, Protocol
 from plait.language import Algorithm, Schedule
-from plait.language.collectives import COLLECTIVES
+from plait.language.collectives import COLLECTIVES, REDUCTIONS
 from plait.language.composition import Composer
 from plait.planner.candidates import Candidate
 from plait.planner.choice import (
     Constraints,
-    Ranking,
     Rounding,
-    find_candidates,
     planned_length,
+    ranker,
 )
+from plait.planner.narrowing import NARROWING, Narrowing
 from plait.planner.tuning import Timings
 from plait.topology import Topology
 
@@ -29,6 +28,7 @@ class Option(NamedTuple):
     channels: int
     seconds: float
     measured: bool = False  # By `plait tune`. If not, the time is the cost model's.
+    precision: str = "exact"
 
 
 @dataclass(frozen=True)
@@ -65,19 +65,20 @@ class Explanation:
         else:
             texts = stages(algorithm, self.topology, root=chosen.root, channels=channels)
         plans = map(chosen.plan, range(ranks))
-        return texts | {"recall_loans": str(self.schedule), "bind": "\n".join(map(str, plans))}
+        last = "narrow" if chosen.narrowing else "recall_loans"
+        return texts | {last: str(self.schedule), "bind": "\n".join(map(str, plans))}
 
     def __str__(self) -> str:
         lines = [f"{self.collective} of {self.nbytes} bytes, {self.topology}"]
         lines[0] += ", reproducible: only algorithms that add in rank order" * self.reproducible
-        for place, (algorithm, protocol, channels, seconds, measured) in enumerate(
-            self.options[:6]
-        ):
+        shows_precision = any(option.precision != "exact" for option in self.options)
+        for place, option in enumerate(self.options[:6]):
+            algorithm, protocol, channels, seconds, measured, precision = option
             lines.append(
                 f"  {'runner-up' if place else 'chosen':9}  {algorithm:21}  {protocol:6}  "
                 f"{channels} channel{'s' if channels > 1 else ' '}  {seconds * 1e6:10.2f} us"
-                + "  measured"
-                * measured
+                + f"  {precision}" * shows_precision
+                + "  measured" * measured
             )
         return "\n".join(lines)
 
@@ -93,6 +94,9 @@ def explain(
     algorithm: str | Algorithm | Composer | Schedule | None = None,
     protocol: str | None = None,
     channels: int | None = None,
+    precision: str | None = None,
+    element_bytes: int = 4,
+    may_be_exact: bool = False,
     _timings: Timings | None = None,
 ) -> Explanation:
     """Plan a call without running it.
@@ -101,6 +105,9 @@ def explain(
     of the largest array in the call. `rounds_once` avoids partial sums, as a communicator does for
     narrow floats. `algorithm`, `protocol`, `channels` and `reproducible` fix part of the choice, as
     the settings of the same names do for a job's sums of floats.
+
+    `precision` is forced, as by a call's argument, for floats of `element_bytes`. With
+    `may_be_exact` it is used only for a gain, as PLAIT_PRECISION's is.
     """
     algorithms.names(collective)
     if not isinstance(ranks, Topology):
@@ -112,20 +119,37 @@ def explain(
     if channels is not None and operator.index(channels) < 1:
         raise ValueError(f"a schedule needs at least one channel, not {channels}")
 
+    if precision not in (None, *Precision.__members__):
+        raise ValueError(f"unknown precision {precision!r}: choose from fp8, int8, bf16, exact")
+    narrowing = None
+    if wanted := Precision[precision or "exact"]:
+        if collective not in NARROWING or element_bytes not in (2, 4):
+            raise ValueError(f"a precision is for {', '.join(NARROWING)}, of 2 or 4 bytes a float")
+        narrowing = Narrowing(wanted, element_bytes)
+
     contract = COLLECTIVES[collective](ranks.ranks, root)
     root = root if contract.has_root else 0
     block = nbytes // max(len(contract.input_blocks(root)), len(contract.output_blocks(root)))
     forced = None if protocol is None else Protocol[protocol]
     rounding = Rounding.SELDOM if rounds_once else Rounding.ANY
     reproducible = reproducible and isinstance(contract, REDUCTIONS)
-    constraints = Constraints(algorithm, forced, channels, rounding, in_rank_order=reproducible)
-    candidates = find_candidates(collective, ranks, root, constraints)
-    ranked, planned = Ranking(candidates, constraints, _timings).at(block), planned_length(block)
+    constraints = Constraints(
+        algorithm, forced, channels, rounding, False, reproducible, narrowing, may_be_exact
+    )
+    ranked = ranker(collective, ranks, root, constraints, _timings)(block)
+    planned = planned_length(block)
     # Lengths are planned in ranges: the prediction is for the range's end, scaled to this length.
     best = ranked[0][0]
     scale = best.time(block) / best.time(planned) * 1e-9 if best.time(planned) else 0.0
     options = [
-        Option(name, protocol.name, count, (measured or each.time(planned)) * scale, bool(measured))
+        Option(
+            name,
+            protocol.name,
+            count,
+            (measured or each.time(planned)) * scale,
+            bool(measured),
+            each.precision.name,
+        )
         for each, measured in ranked
         for name, protocol, count in [each.choice]
     ]

@@ -1,14 +1,15 @@
 """What one slice of a schedule asks of cores and wires. Times are in nanoseconds."""
 
-from collections import Counter
-from collections.abc import Container
+from collections import Counter, defaultdict
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 from plait.compiler.plan import Protocol
 from plait.compiler.verifier.graph import Graph
-from plait.language.places import Place
-from plait.language.schedule import Action, Back
+from plait.language.places import OUTPUT, Place
+from plait.language.schedule import Action, Back, Form, Step
 from plait.planner.links import LOCAL_BYTE, SHARED_MEMORY, STEP, network_cost, slowdown
+from plait.planner.narrowing import Narrowing
 from plait.topology import Topology
 
 _BACK_BYTE = 0.01  # To write into lines just read: a reply, or the loan that follows one.
@@ -29,20 +30,29 @@ def local_sum(operands: int, length: int) -> Load:
     return Load(work, work, work, 0, 0)
 
 
+def _converting(step: Step, form: Form, narrowing: Narrowing) -> float:
+    """For a byte of the caller's."""
+    stores = any(isinstance(each, Place) and each.buffer is OUTPUT for each in step.targets)
+    widened = sum(form.sources) * (len(form.sources) > 1) + (form.result and stores)
+    return widened * narrowing.to_widen + step.narrows * narrowing.to_narrow
+
+
 def slice_load(
     graph: Graph,
     order: list[int],
     protocol: Protocol,
     topology: Topology,
-    length: int,
+    plain: int,
     lasting: Container[int] = (),
+    narrowing: Narrowing | None = None,
+    forms: Mapping[int, Form] = {},
 ) -> Load:
-    """For chunks of this length. The steps in `lasting` do not copy what they send to the wire."""
+    """For chunks of `plain` bytes. The steps in `lasting` do not copy what they send far."""
     hosts = topology.hosts
     near, far = SHARED_MEMORY[protocol], network_cost(topology.network)
     switch = (topology.crowding > 1) * _SWITCH * topology.crowding
     free, busy, calls = ([0.0] * topology.ranks for _ in range(3))
-    carried: Counter[tuple[int, bool]] = Counter()  # Messages, by host and direction.
+    carried: dict[tuple[int, bool], float] = defaultdict(float)  # Bytes, by host and direction.
     partners: set[tuple[int, int]] = set()
     end = [0.0] * len(order)
     for node in order:
@@ -50,7 +60,13 @@ def slice_load(
         start = max([free[rank], *(end[other] for other in graph.local[node])])
         work = STEP
         targets = step.targets[:1] if step.action is Action.LEND else step.targets
+        lengths: list[float] = [plain] * (len(step.sources) + len(targets))
+        if narrowing and (form := forms.get(node)):
+            work += _converting(step, form, narrowing) * plain
+            narrow = (*form.sources, *[form.result] * len(targets))
+            lengths = [plain * narrowing.wire if each else plain for each in narrow]
         for position, operand in enumerate((*step.sources, *targets)):
+            length = lengths[position]
             if isinstance(operand, Place):
                 work += LOCAL_BYTE * length
                 continue
@@ -73,14 +89,14 @@ def slice_load(
                 start = max(start, end[sender] + link.latency + link.wire * length + switch)
                 work += link.take + link.read * length
             if link is far:
-                carried[hosts[rank], sends] += 1
+                carried[hosts[rank], sends] += length
                 if sends:
                     partners.add((hosts[rank], hosts[operand.peer]))
                 calls[rank] += link.batches * (link.post if sends else link.take)
         busy[rank] += work
         free[rank] = end[node] = start + work
     flows = max(Counter(host for host, _ in partners).values(), default=1)
-    wire = max(carried.values(), default=0) * far.wire * length * slowdown(flows)
+    wire = max(carried.values(), default=0) * far.wire * slowdown(flows)
     # However little a rank has to do in a slice, it must get its core back for it.
     # Cells let a sender run twice as far ahead, so where it can, that is needed half as often.
     if graph.schedule.collective.has_root and protocol is not Protocol.simple:

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from plait.compiler import verify
-from plait.compiler.plan import Plan
+from plait.compiler.plan import Plan, Precision
 from plait.garbage import no_collection
 from plait.planner.candidates import Choice, Flat
 from plait.planner.choice import Constraints, table
+from plait.planner.narrowing import Narrowing
 from plait.planner.tuning import Timings
 from plait.runtime.settings import Settings
 from plait.topology import Topology
@@ -30,10 +31,17 @@ class Planning:
         private_lengths: bool,
         algorithm: object,
         in_rank_order: bool = False,
+        element_bytes: int = 0,
+        precision: int = Precision.exact,
     ) -> list[tuple[int, Plan]]:
-        """Each plan, with the longest block that it is for."""
+        """Each plan, with the longest block that it is for. See `Need` in bindings/plans.h."""
         constraints = self._constraints(collective, rounding, private_lengths)
         constraints = replace(constraints, in_rank_order=in_rank_order)
+        if element_bytes and (
+            wanted := precision or (self.settings.precision or {}).get(collective)
+        ):
+            narrowing = Narrowing(Precision(wanted), element_bytes)
+            constraints = replace(constraints, narrowing=narrowing, may_be_exact=not precision)
         if isinstance(algorithm, Choice):  # The tuner's, which keeps the time and not the result.
             constraints = Constraints(*algorithm, rounding, private_lengths)
         elif algorithm is not None:

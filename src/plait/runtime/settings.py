@@ -9,9 +9,10 @@ from functools import cache
 from typing import Any
 
 from plait import algorithms
-from plait.compiler.plan import Protocol
+from plait.compiler.plan import Precision, Protocol
 from plait.language import Schedule
 from plait.language.collectives import COLLECTIVES
+from plait.planner.narrowing import NARROWING, REDUCING
 
 _PREFIX = "PLAIT_"
 _MOST_CHANNELS = 16
@@ -66,6 +67,17 @@ def _algorithms(text: str) -> dict[str, str | Schedule]:
     return chosen
 
 
+def _precisions(text: str) -> dict[str, Precision] | None:
+    chosen: dict[str, Precision] = {}
+    # A collective that is named overrides a bare value, in whichever order they come.
+    for entry in sorted(text.lower().split(","), key=lambda entry: "=" in entry):
+        collective, equals, name = (part.strip() for part in entry.rpartition("="))
+        if equals and collective not in NARROWING:
+            raise ValueError
+        chosen |= dict.fromkeys([collective] if equals else REDUCING, Precision[name])
+    return {collective: each for collective, each in chosen.items() if each} or None
+
+
 def _schedule(path: str) -> Schedule:
     try:
         return _load(os.path.abspath(path), os.stat(path).st_mtime_ns)
@@ -83,11 +95,11 @@ def _load(path: str, version: int) -> Schedule:
     return load(path)
 
 
-def _algorithm_text(algorithm: str | Schedule) -> str:
+def _choice_text(choice: str | Precision | Schedule) -> str:
     """Ranks may have one schedule under different paths, or different ones under the same."""
-    if isinstance(algorithm, str):
-        return algorithm
-    return f"{algorithm.name} (checksum {zlib.crc32(str(algorithm).encode()):08x})"
+    if not isinstance(choice, Schedule):
+        return getattr(choice, "name", str(choice))
+    return f"{choice.name} (checksum {zlib.crc32(str(choice).encode()):08x})"
 
 
 def _algorithm_values() -> str:
@@ -159,6 +171,16 @@ class Settings:
         "Forces the number of channels that each message is split across.",
         agreed=True,
     )
+    precision: Mapping[str, Precision] | None = _setting(
+        None,
+        _precisions,
+        "fp8, int8, bf16 or exact, or collective=one of those, or several with commas between "
+        f"({', '.join(NARROWING)})",
+        "Allows [low precision](precision.md) on the wire, where the planner predicts a gain. "
+        "A bare value applies to all_reduce and reduce_scatter only. "
+        "A call's `precision=` overrides it.",
+        agreed=True,
+    )
     reproducible: bool = _setting(
         False,
         _one_of(_SWITCH),
@@ -226,7 +248,7 @@ class Settings:
                 if isinstance(value, bool):
                     value = int(value)
                 elif isinstance(value, Mapping):
-                    value = ",".join(f"{c}={_algorithm_text(value[c])}" for c in sorted(value))
+                    value = ",".join(f"{c}={_choice_text(value[c])}" for c in sorted(value))
                 shown[_PREFIX + setting.name.upper()] = str(getattr(value, "name", value))
         return shown
 

@@ -30,12 +30,14 @@ class Verdict:
     `in_place`: it is also right where the output overlays the input. If not, such a call first
     copies its input. For a schedule from MSCCL's formats, whether it is written to run in place.
     `in_rank_order`: each result is ((x0 + x1) + x2) + ..., which PLAIT_REPRODUCIBLE asks for.
+    `quantisations`: the most that any value goes through. More than two is an error.
     """
 
     same_bits: bool
     rounds_once: bool
     in_place: bool
     in_rank_order: bool
+    quantisations: int = 0
     _ordered_locally: bool = field(default=False, repr=False)
     _values: Values = field(default_factory=lambda: Values([], set()), repr=False)
     _order: list[int] = field(default_factory=list, repr=False)  # In which the steps can run.
@@ -51,6 +53,10 @@ class Verdict:
         lines = [f"  {claim}: {'yes' if holds else 'no'}" for claim, holds in answers.items()]
         if self._values.disagreement:
             lines[0] += f" ({self._values.disagreement})"
+        if self.quantisations:
+            lines.append(
+                f"  quantises a value: at most {('once', 'twice')[self.quantisations - 1]}"
+            )
         return "\n".join([self._proved, *lines])
 
 
@@ -97,6 +103,7 @@ def _prove(graph: Graph, order: list[int]) -> Verdict:
         rounds_once=all(each.rounds_once for each in runs),
         in_place=in_place,
         in_rank_order=all(each.in_rank_order for each in runs),
+        quantisations=values.quantisations,
         _ordered_locally=not precedence.used_messages,
         _values=values,
         _order=order,

@@ -7,22 +7,23 @@ them. So its time grows with the number of phases, and not with the number of st
 from collections.abc import Iterable
 from typing import NamedTuple, NoReturn
 
+from plait.compiler.verifier.expressions import MOST_QUANTISATIONS
 from plait.errors import VerificationError, name_ranks
-from plait.language import AllReduce, AllToAll, Reduce, ReduceScatter
+from plait.language.collectives import REDUCTIONS, AllToAll
 from plait.language.composition import EMPTY, Bundle, Composition, Phase, bits
-
-REDUCTIONS = (AllReduce, Reduce, ReduceScatter)
 
 
 class Proof(NamedTuple):
     completing: set[int]  # The stages that add the last contribution, where an average divides.
     rounds_once: bool  # As far as the phases themselves do.
     in_rank_order: bool  # Likewise.
+    quantisations: int
 
 
 class _Holding(NamedTuple):
     bundle: Bundle
     contributors: int  # A mask of ranks; zero in a collective that only moves data.
+    quantisations: int = 0
 
 
 def check_phases(composition: Composition) -> Proof:
@@ -31,9 +32,16 @@ def check_phases(composition: Composition) -> Proof:
     for phase in composition.phases:
         run.apply(phase)
     wanted = run.of_job(composition.rank, is_input=False)
-    if wanted.chunks() and (missing := run.everyone & ~run.find(composition.rank, wanted)):
+    if wanted.chunks() and (
+        missing := run.everyone & ~run.find(composition.rank, wanted).contributors
+    ):
         run.fail(f"rank {composition.rank} ends without {name_ranks(bits(missing))}")
-    return Proof(run.completing, not run.partial_stages, run.in_rank_order)
+    return Proof(
+        run.completing,
+        not run.partial_stages,
+        run.in_rank_order and not run.quantisations,
+        run.quantisations,
+    )
 
 
 class _Run:
@@ -47,9 +55,10 @@ class _Run:
         self.completing: set[int] = set()
         self.partial_stages: set[int] = set()
         self.in_rank_order = True
+        self.quantisations = int(composition.is_narrow)
 
-    def fail(self, problem: str) -> NoReturn:
-        raise VerificationError(f"{self._composition.name} is wrong: {problem}", "result")
+    def fail(self, problem: str, fault: str = "result") -> NoReturn:
+        raise VerificationError(f"{self._composition.name} is wrong: {problem}", fault)
 
     def of_job(self, rank: int, is_input: bool) -> Bundle:
         """What the job's contract gives a rank, or asks of it."""
@@ -66,7 +75,7 @@ class _Run:
         )
 
     def apply(self, phase: Phase) -> None:
-        group, reduces = phase.group, issubclass(phase.algorithm.collective, REDUCTIONS)
+        group, reduces = phase.group, phase.reduces
         if len(set(group)) < len(group):
             self.fail(f"a phase has a rank twice: {group}")
         contract = phase.algorithm.collective(len(group))
@@ -78,16 +87,24 @@ class _Run:
             return unions[blocks]
 
         needs = ((rank, union(contract.input_blocks(place))) for place, rank in enumerate(group))
-        inputs = [self.find(rank, bundle) for rank, bundle in needs if bundle.rows]
-        if not inputs:
+        held = [self.find(rank, bundle) for rank, bundle in needs if bundle.rows]
+        if not held:
             return
+        inputs, times = [each.contributors for each in held], max(h.quantisations for h in held)
+        is_narrow = self._composition.is_narrow
         if reduces:
             result = self._add_up(phase, inputs, union(contract.input_blocks(0)))
+            times += phase.narrows + (is_narrow and result == self.everyone)
+            if times > MOST_QUANTISATIONS:
+                self.fail(f"{name_ranks(group)} quantise a value for the third time", "precision")
+            self.quantisations = max(self.quantisations, times)
         elif inputs.count(result := inputs[0]) < len(inputs):
             self.fail(f"{name_ranks(group)} pass on sums of different ranks together")
+        elif phase.narrows or (is_narrow and result != self.everyone):
+            self.fail(f"{name_ranks(group)} quantise a sum that they only pass on", "precision")
         for place, rank in enumerate(group):
             if (bundle := union(contract.output_blocks(place))).rows:
-                self._hold(rank, _Holding(bundle, result))
+                self._hold(rank, _Holding(bundle, result, times))
 
     def _add_up(self, phase: Phase, inputs: list[int], bundle: Bundle) -> int:
         total = 0
@@ -109,12 +126,13 @@ class _Run:
             self.fail(f"stage {phase.stage} finishes some of its sums only")
         return total
 
-    def find(self, rank: int, bundle: Bundle) -> int:
-        """The contributors to a rank's latest version of these chunks."""
-        for (rows, columns), contributors in reversed(self._holdings(rank)):
+    def find(self, rank: int, bundle: Bundle) -> _Holding:
+        """A rank's latest version of these chunks."""
+        for holding in reversed(self._holdings(rank)):
+            rows, columns = holding.bundle
             if rows & bundle.rows and columns & bundle.columns:
                 if rows & bundle.rows == bundle.rows and columns & bundle.columns == bundle.columns:
-                    return contributors
+                    return holding
                 if self.everyone:  # Data that is only moved is the same in every version.
                     break
         self.fail(f"rank {rank} is to pass on or end with chunks that it does not hold")
@@ -128,9 +146,9 @@ class _Run:
 
     def _hold(self, rank: int, new: _Holding) -> None:
         held = self._holdings(rank)
-        (rows, columns), contributors = held[-1]
-        if contributors == new.contributors and columns == new.bundle.columns:
-            held[-1] = _Holding(Bundle(rows | new.bundle.rows, columns), contributors)
+        rows, columns = held[-1].bundle
+        if held[-1][1:] == new[1:] and columns == new.bundle.columns:
+            held[-1] = new._replace(bundle=Bundle(rows | new.bundle.rows, columns))
         else:
             held.append(new)
 

@@ -115,8 +115,9 @@ def find_race(
             if not isinstance(target, Place):
                 continue
             first = bases[target.buffer] + target.position
-            if len(step.sources) == 1 and read == [first] and step.action is Action.MOVE:
-                continue  # A copy onto itself.
+            copies = len(step.sources) == 1 and step.action is Action.MOVE and not step.narrows
+            if copies and read == [first]:
+                continue  # Onto itself.
             if chunks > 1 and any(0 < abs(other - first) < chunks for other in read):
                 return graph.error("race", node, "what it reads and writes partly overlap", target)
             for cell in range(first, first + chunks):

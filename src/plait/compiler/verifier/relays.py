@@ -2,8 +2,8 @@
 
 from typing import NoReturn
 
-from plait.compiler.verifier.phases import REDUCTIONS
 from plait.errors import VerificationError
+from plait.language.collectives import REDUCTIONS
 from plait.language.composition import Relay
 from plait.language.places import INPUT
 

@@ -1,17 +1,18 @@
 """Run a race-free schedule on symbols, and compare what each rank ends with to the contract."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import product, starmap
+from typing import NamedTuple
 
-from plait.compiler.verifier.expressions import Expression, Expressions, Piece
+from plait.compiler.verifier.expressions import MOST_QUANTISATIONS, Expression, Expressions, Piece
 from plait.compiler.verifier.graph import Graph
 from plait.errors import VerificationError, name_ranks
 from plait.language.cells import Cells
 from plait.language.collectives import Collective
 from plait.language.places import INPUT, OUTPUT, SCRATCH, Place
-from plait.language.schedule import Action
+from plait.language.schedule import Action, Form
 from plait.language.tabulated import Tabulated
 
 
@@ -22,6 +23,7 @@ class Values:
     rounds_once: bool = True
     in_rank_order: bool = True
     reduces: bool = False
+    quantisations: int = 0
     disagreement: str = ""
     is_checked: bool = True  # There is a contract to compare with.
     gaps: set[int] = field(default_factory=set)  # Ranks with output that nothing writes.
@@ -34,6 +36,29 @@ def check_values(graph: Graph, order: list[int], cells: Cells) -> Values:
     else:
         run.check_contract()
     return run.values
+
+
+class Trace(NamedTuple):
+    """The values of each step that has any, by their numbers in `table`."""
+
+    table: list[Expression]
+    operands: dict[int, list[int]]
+    results: dict[int, int]
+
+    def forms(self, is_narrow: Callable[[int], bool] | None = None) -> dict[int, Form]:
+        """As they are, or as they would be with other values narrow."""
+        test = is_narrow or (lambda number: self.table[number].is_narrow)
+        return {
+            node: Form(tuple(map(test, operands)), test(self.results[node]))
+            for node, operands in self.operands.items()
+        }
+
+
+def trace_values(graph: Graph, order: list[int]) -> Trace:
+    """For a right schedule of the engine's."""
+    operands: dict[int, list[int]] = {}
+    run = _Run(graph, order, graph.schedule.cells(), operands)
+    return Trace(run._table, operands, {node: run._results[node][0] for node in operands})
 
 
 def count_finished(graph: Graph, order: list[int], cells: Cells) -> list[int]:
@@ -64,8 +89,14 @@ class _Pieces(dict[int, tuple[list[Piece], ...]]):
 
 
 class _Run:
-    def __init__(self, graph: Graph, order: list[int], cells: Cells) -> None:
-        self._graph, self._order, self._cells = graph, order, cells
+    def __init__(
+        self,
+        graph: Graph,
+        order: list[int],
+        cells: Cells,
+        operands: dict[int, list[int]] | None = None,
+    ) -> None:
+        self._graph, self._order, self._cells, self._operands = graph, order, cells, operands
         self._collective = collective = graph.schedule.collective
         self._is_ragged = graph.schedule.terms is None  # Chunks may differ in length.
         self._table = Expressions()
@@ -98,11 +129,15 @@ class _Run:
                 operands.append(self._results[graph.borrower[lend] if step.targets else lend])
             else:
                 operands.append(self._results[graph.senders[node][position]])
+        if self._operands is not None:
+            self._operands[node] = [numbers[0] for numbers in operands]
         result = operands[0]
         if len(operands) == 2 and step.chunks == 1:  # As below, but by far the commonest.
             result = [self._reduce(node, result + operands[1])]
         elif len(operands) > 1:
             result = [self._reduce(node, list(each)) for each in zip(*operands, strict=True)]
+        if step.narrows or self.values.quantisations:
+            result = [self._convert(node, [numbers[0] for numbers in operands], result[0])]
         self._results[node] = result
         piece = self.values.pieces[node] = self._table[result[0]].piece
         if step.action is Action.LEND:
@@ -113,8 +148,29 @@ class _Run:
             if self._is_ragged and target.buffer is not SCRATCH:
                 self._check_piece(node, rank, target, piece)
             for cell, number in enumerate(result, bases[target.buffer] + target.position):
+                if target.buffer is not SCRATCH and self._table[number].is_narrow:
+                    number = self._table.add_converted(number, narrows=False)
                 memory[cell] = number
                 self._last_writer[cell] = node
+
+    def _convert(self, node: int, operands: list[int], result: int) -> int:
+        graph, table = self._graph, self._table
+        step = graph.steps[node]
+        if graph.schedule.terms or graph.borrower:
+            raise graph.error("malformed", node, "a schedule that narrows has no loans or terms")
+        if step.narrows or any(table[number].is_narrow for number in operands):
+            reread = (each for each in step.targets if each in step.sources)
+            if any(isinstance(each, Place) and each.buffer is SCRATCH for each in reread):
+                problem = "it converts a chunk of scratch in place, which may change its layout"
+                raise graph.error("malformed", node, problem)
+        if not step.narrows:
+            return result
+        result = table.add_converted(result, narrows=True)
+        if (times := table[result].quantisations) > MOST_QUANTISATIONS:
+            problem = f"it quantises {self._name(table[result].piece)} for the third time"
+            raise graph.error("precision", node, problem)
+        self.values.quantisations = max(self.values.quantisations, times)
+        return result
 
     def check_contract(self) -> None:
         first_seen: dict[Piece, tuple[int, int]] = {}

@@ -1,0 +1,209 @@
+// The half of Runner that moves and computes bytes, once a step can run. It is for runner.cpp
+// alone, so that the path of a short call is compiled as one piece.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+
+#include "engine/runner.h"
+
+namespace plait {
+
+inline bool is_place(const Operand& operand) { return operand.where <= Where::scratch; }
+
+template <typename T>
+void make_room(std::vector<T>& items, std::size_t count) {
+  if (items.size() < count) [[unlikely]] {
+    items.resize(count);
+  }
+}
+
+inline void vouch(const Step& step) {
+  for (const Operand& source : step.sources) {
+    if (source.receiver) source.receiver->vouch();
+  }
+}
+
+inline Header Runner::header_of(const Operand& wire, const Span& span) const {
+  const std::uint32_t length = wire.narrow ? span.narrow_length : span.length;
+  return {request_->call.digest, request_->sequence, span.extent, length, epoch_, {}, 0};
+}
+
+inline const Array& Runner::array_of(const Operand& place) const {
+  const bool side = place.where == Where::output;
+  if (!request_->lists[side].empty()) return request_->lists[side][place.index];
+  return side ? request_->output : request_->input;
+}
+
+inline std::uint64_t Runner::offset_of(const Operand& place, const Span& span) const {
+  const bool side = place.where == Where::output;
+  if (!request_->lists[side].empty()) return span.offset;
+  return request_->blocks.start(side, place.index) + span.offset;
+}
+
+inline std::uint64_t Runner::shared_offset(const Operand& place, const Span& span) const {
+  if (place.where == Where::scratch || !array_of(place).shared) return 0;
+  return array_of(place).shared + offset_of(place, span);
+}
+
+// Null for a place in an array that is not flat.
+inline std::byte* Runner::address(const Operand& place, const Span& span) const {
+  if (place.where == Where::scratch) return scratch_.data() + place.index * room_;
+  const Array& array = array_of(place);
+  return array.flat ? array.data + offset_of(place, span) : nullptr;
+}
+
+inline const std::byte* Runner::load(const Operand& place, const Span& span, unsigned spare) {
+  if (const std::byte* data = address(place, span)) return data;
+  std::byte* packed = spare_room(spare);
+  if (span.length) array_of(place).gather(offset_of(place, span), span.length, packed);
+  return packed;
+}
+
+// A place that must be packed is packed where the sender would copy it to.
+inline const std::byte* Runner::load_for(Sender& sender, const Operand& place, const Span& span) {
+  if (const std::byte* data = address(place, span)) return data;
+  std::byte* packed = sender.reserve(plan_->protocol, span.length);
+  if (span.length) array_of(place).gather(offset_of(place, span), span.length, packed);
+  return packed;
+}
+
+inline void Runner::store(const Operand& place, const Span& span, const std::byte* data) {
+  std::byte* target = address(place, span);
+  if (!target) {
+    array_of(place).scatter(offset_of(place, span), span.length, data);
+  } else if (target != data) {
+    (streams_ && place.where == Where::output ? stream_bytes : copy_bytes)(target, data,
+                                                                           span.length);
+  }
+}
+
+inline std::byte* Runner::spare_room(unsigned index) {
+  return spares_.at_least((plan_->widest_step + 1) * room_) + index * room_;
+}
+
+inline void Runner::copy(const Step& step, const Span& span, bool borrows) {
+  const Operand& source = step.sources[0];
+  if (step.targets.size() == 1 && is_place(step.targets[0])) {
+    std::byte* target = address(step.targets[0], span);
+    // The arrays are apart, or else both are strided alike.
+    if (target && !source.receiver && !address(source, span)) [[unlikely]] {
+      return array_of(source).gather(offset_of(source, span), span.length, target);
+    }
+    if (target && source.receiver) {
+      if (streams_ && step.targets[0].where == Where::output) {
+        source.receiver->stream_to(target, span.length);
+      } else {
+        source.receiver->copy_to(target, span.length);
+      }
+      if (borrows) vouch(step);
+      return;
+    }
+  }
+  const std::byte* data;
+  if (borrows) {
+    source.receiver->copy_to(spare_room(0), span.length);
+    vouch(step);
+    data = spare_room(0);
+  } else if (source.receiver) {
+    data = source.receiver->payload();
+  } else if (step.targets.size() == 1 && step.targets[0].sender) {
+    data = load_for(*step.targets[0].sender, source, span);
+  } else {
+    data = load(source, span, 0);
+  }
+  for (const Operand& target : step.targets) {
+    if (target.sender) {
+      post(step, target, span, data);
+    } else if (target.where == Where::back) {
+      std::memmove(target.receiver->reply(), data, span.length);
+    } else if (!(same_view_ && source.where == Where::input && target.where == Where::output)) {
+      store(target, span, data);
+    }
+  }
+}
+
+inline void Runner::reduce(const Step& step, const Span& span, bool borrows) {
+  const std::size_t source_count = step.sources.size(), target_count = step.stores;
+  for (std::size_t i = 0; i < source_count; ++i) {
+    const Operand& source = step.sources[i];
+    sources_[i] = source.receiver ? source.receiver->payload() : load(source, span, i);
+  }
+  bool stored = target_count == step.targets.size();
+  for (std::size_t i = 0; i < target_count; ++i) {
+    const Operand& target = step.targets[i];
+    if (target.sender) {
+      targets_[i] = target.sender->reserve(plan_->protocol, span.length);
+      stored = false;
+    } else if (target.where == Where::back) {
+      targets_[i] = target.receiver->reply();
+    } else if (!(targets_[i] = address(target, span))) {
+      targets_[i] = spare_room(source_count + i);
+      stored = false;
+    }
+  }
+  request_->kernel(
+      {sources_.data(), source_count, targets_.data(), target_count, span.length, step.divisor});
+  if (borrows) vouch(step);
+  if (stored) return;
+  for (std::size_t i = 0; i < step.targets.size(); ++i) {
+    const Operand& target = step.targets[i];
+    if (target.sender) {
+      post(step, target, span, targets_[i < target_count ? i : 0]);
+    } else if (is_place(target)) {
+      store(target, span, targets_[i]);
+    }
+  }
+}
+
+// The result is made once in each form that a target needs, and copied to the other targets. No
+// plan with a precision has loans.
+[[gnu::noinline]] inline void Runner::convert(const Step& step, const Span& span) {
+  const std::size_t count = step.sources.size();
+  make_room(is_narrow_, count);
+  for (std::size_t i = 0; i < count; ++i) {
+    const Operand& source = step.sources[i];
+    sources_[i] = source.receiver ? source.receiver->payload() : load(source, span, i);
+    is_narrow_[i] = source.narrow;
+  }
+  const bool passes_on = count == 1 && !step.narrows;
+  std::byte *plain = nullptr, *narrow = nullptr;
+  for (const Operand& target : step.targets) {
+    std::byte*& memory = target.narrow ? narrow : plain;
+    if (memory || (target.narrow && passes_on)) continue;
+    if (!target.sender) {
+      memory = address(target, span);
+    } else if (step.targets.size() == 1) {
+      memory = target.sender->reserve(plan_->protocol, header_of(target, span).length);
+    }
+  }
+  if (!plain && !std::ranges::all_of(step.targets, &Operand::narrow)) plain = spare_room(count);
+  if (!narrow && step.narrows) narrow = spare_room(count + 1);
+  if (plain || narrow) {
+    const Codec& codec = *request_->codec;
+    const bool averages = request_->call.op == static_cast<int>(Operator::avg);
+    codec.convert({sources_.data(), is_narrow_.data(), count, narrow, plain,
+                   span.length / codec.plain_bytes, averages ? step.divisor : 1});
+  }
+  for (const Operand& target : step.targets) {
+    const std::byte* data = !target.narrow ? plain : passes_on ? sources_[0] : narrow;
+    if (target.sender) {
+      post(step, target, span, data);
+    } else {
+      store(target, {span.offset, 0, target.narrow ? span.narrow_length : span.length}, data);
+    }
+  }
+}
+
+// Senders without memory of their own are a step's last targets, so its places are written by now.
+inline void Runner::post(const Step& step, const Operand& target, const Span& span,
+                         const std::byte* data) {
+  if (step.lasting && !target.sender->has_own_memory) [[unlikely]] {
+    if (const std::byte* place = address(*step.lasting, span)) {
+      return target.sender->post_lasting(plan_->protocol, header_of(target, span), place);
+    }
+  }
+  target.sender->post(plan_->protocol, header_of(target, span), data, target.more);
+}
+
+}  // namespace plait

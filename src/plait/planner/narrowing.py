@@ -1,0 +1,36 @@
+"""What a precision saves on the wire and costs in the cores, for elements of one length."""
+
+from typing import NamedTuple
+
+from plait.compiler.plan import Precision
+
+# The collectives that can have a precision. PLAIT_PRECISION covers the first two unless it says.
+REDUCING = ("all_reduce", "reduce_scatter")
+NARROWING = (*REDUCING, "all_gather", "all_to_all")
+
+# For an element: bytes on the wire, with its share of a tile's scale, and the nanoseconds to
+# narrow it and to widen it, as measured with AVX2 on an AMD EPYC.
+_COSTS = {
+    Precision.fp8: (1 + 1 / 32, 0.27, 0.17),
+    Precision.int8: (1 + 2 / 32, 0.19, 0.14),
+    Precision.bf16: (2.0, 0.13, 0.07),
+}
+
+
+class Narrowing(NamedTuple):
+    """Its figures are for a byte of the caller's array."""
+
+    precision: Precision
+    element_bytes: int
+
+    @property
+    def wire(self) -> float:
+        return _COSTS[self.precision][0] / self.element_bytes
+
+    @property
+    def to_narrow(self) -> float:
+        return _COSTS[self.precision][1] / self.element_bytes
+
+    @property
+    def to_widen(self) -> float:
+        return _COSTS[self.precision][2] / self.element_bytes
