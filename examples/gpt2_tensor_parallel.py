@@ -110,20 +110,27 @@ class GPT2:
         offers = self.stack_over_ranks(torch.stack([logit, index + self.first_token]))
         return int(offers[offers[:, 0].argmax(), 1])
 
+    def new_caches(self) -> Tensor:
+        """Room for every layer's keys and values."""
+        heads = len(self.weights["h.0.attn.c_proj.weight"]) // self.head_width
+        return torch.empty(self.layers, 2, 1, heads, self.context, self.head_width)
+
+    def forward(self, tokens: list[int], caches: Tensor, start: int = 0) -> Tensor:
+        """The last hidden state of each token. `caches` holds the `start` tokens before them."""
+        x = self.weights["wte.weight"][tokens] + self.weights["wpe.weight"][start:][: len(tokens)]
+        for layer, cache in enumerate(caches):
+            h = f"h.{layer}"
+            part = self.attention(f"{h}.attn", self.norm(f"{h}.ln_1", x), cache, start)
+            x += self.sum_over_ranks(part)
+            x += self.sum_over_ranks(self.mlp(f"{h}.mlp", self.norm(f"{h}.ln_2", x)))
+        return self.norm("ln_f", x)
+
     @torch.inference_mode()
     def generate(self, tokens: list[int]) -> Iterator[int]:
         """Yield the tokens that follow, until the context is full."""
-        heads = len(self.weights["h.0.attn.c_proj.weight"]) // self.head_width
-        caches = torch.empty(self.layers, 2, 1, heads, self.context, self.head_width)
-        start = 0
+        caches, start = self.new_caches(), 0
         while (end := start + len(tokens)) <= self.context:
-            x = self.weights["wte.weight"][tokens] + self.weights["wpe.weight"][start:end]
-            for layer, cache in enumerate(caches):
-                h = f"h.{layer}"
-                part = self.attention(f"{h}.attn", self.norm(f"{h}.ln_1", x), cache, start)
-                x += self.sum_over_ranks(part)
-                x += self.sum_over_ranks(self.mlp(f"{h}.mlp", self.norm(f"{h}.ln_2", x)))
-            start, tokens = end, [self.likeliest(self.norm("ln_f", x[-1]))]
+            start, tokens = end, [self.likeliest(self.forward(tokens, caches, start)[-1])]
             yield tokens[0]
 
 
