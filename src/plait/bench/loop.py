@@ -1,6 +1,7 @@
 """The measuring loop."""
 
 import itertools
+import math
 import os
 import time
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from plait.bench.lossy import Bounded, Normal
 from plait.bench.sweep import Case, Sweep
 from plait.bench.trial import Memory, Trial
 from plait.bench.values import Values
@@ -23,12 +25,15 @@ class Timing:
     """`seconds` for one call is the ranks' mean; bandwidths are in GB/s.
 
     `wrong` counts elements over all ranks and checks, and is None if nothing was checked.
+    `error`, for a case with a precision, is the relative RMS error of all ranks' results on normal
+    data. It is None where that is no number, as for an empty array.
     """
 
     seconds: float
     algbw: float
     busbw: float
     wrong: int | None
+    error: float | None = None
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class Row:
 
 def measure(comm: "Communicator", sweep: Sweep) -> Iterator[Row]:
     """Every rank must take every row, and all get the same ones."""
-    cases = sweep.cases(comm.size)
+    cases = sweep.cases(comm.size, comm._planning.settings)
     size = max(case.size for case in cases)
     check_memory(size, comm.local_size)
     empty = comm.empty if sweep.shared else np.empty
@@ -70,10 +75,13 @@ def _rows(comm: "Communicator", sweep: Sweep, cases: list[Case], memory: Memory)
 
     def run(case: Case, in_place: bool) -> Timing:
         trial = Trial(comm, sweep, case, memory, in_place)
-        trial.prepare(Values(case.dtype, case.op, comm.size, next(seeds)))
+        trial.prepare(_values(case, comm.size, next(seeds)))
+        if case.precision and in_place and (sweep.collective, case.op) == ("all_reduce", "sum"):
+            # Sums of sums would overflow, and what is not finite takes longer to narrow.
+            memory[0][: case.size] = 0
         seconds, wrong = _time(comm, sweep, trial), 0
         for seed in itertools.islice(seeds, sweep.checks):
-            values = Values(case.dtype, case.op, comm.size, seed)
+            values = _values(case, comm.size, seed)
             trial.prepare(values)
             trial.call()
             wrong += trial.count_wrong(values)
@@ -82,7 +90,8 @@ def _rows(comm: "Communicator", sweep: Sweep, cases: list[Case], memory: Memory)
         seconds = sum(times) / comm.size
         algbw = case.size / seconds / 1e9
         busbw = algbw * sweep.subject.bus_factor(comm.size)
-        return Timing(seconds, algbw, busbw, sum(wrongs) if sweep.checks else None)
+        error = _error(comm, case, trial) if case.precision else None
+        return Timing(seconds, algbw, busbw, sum(wrongs) if sweep.checks else None, error)
 
     for case in cases:
         yield Row(
@@ -90,6 +99,21 @@ def _rows(comm: "Communicator", sweep: Sweep, cases: list[Case], memory: Memory)
             run(case, in_place=False) if sweep.subject.out_of_place else None,
             run(case, in_place=True) if sweep.subject.in_place else None,
         )
+
+
+def _values(case: Case, ranks: int, seed: int) -> Values:
+    if case.precision:
+        return Bounded(case.dtype, case.op, ranks, seed, case.precision)
+    return Values(case.dtype, case.op, ranks, seed)
+
+
+def _error(comm: "Communicator", case: Case, trial: Trial) -> float | None:
+    values = Normal(case.dtype, case.op, comm.size, seed=0)
+    trial.prepare(values)
+    trial.call()
+    blocks = itertools.chain(*objects.exchange(comm, "bench", trial.squares(values)))
+    errors, exact = map(sum, zip(*blocks, strict=True))
+    return math.sqrt(errors / exact) if exact and math.isfinite(errors) else None
 
 
 def _time(comm: "Communicator", sweep: Sweep, trial: Trial) -> float:

@@ -1,49 +1,65 @@
 """Measurements as text and as JSON.
 
 The text keeps the layout of nccl-tests, with `#` before all but the rows, for scripts that read it.
+Only a precision adds to it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
 from plait.bench.loop import Row, Timing
-from plait.bench.sweep import Sweep
+from plait.bench.sweep import Case, Sweep
 
 _CASE = "{:>12} {:>12} {:>13} {:>6} {:>5}"
 _TIMING = " {:>9} {:>7} {:>7} {:>6}"
-_ROW = _CASE + 2 * _TIMING
+_ERROR = " {:>8}"
 _ABSENT = "N/A"
 
 
-def heading(sweep: Sweep, ranks: int) -> str:
+def precision_of(cases: Iterable[Case]) -> str | None:
+    """The narrow one that any of them has."""
+    return next((case.precision for case in cases if case.precision), None)
+
+
+def heading(sweep: Sweep, ranks: int, precision: str | None = None) -> str:
+    condition = "" if sweep.precision else " where it gains (PLAIT_PRECISION)"
     facts = [
         f"{sweep.collective} on {ranks} rank{'s' * (ranks != 1)}",
         *([f"algorithm {sweep.algorithm}"] if sweep.algorithm else []),
+        *([f"precision {precision}{condition}"] if precision else []),
         "shared arrays" if sweep.shared else "ordinary arrays",
         f"warm-up iterations: {sweep.warmups}",
         f"iterations: {sweep.iterations}",
         f"checks: {sweep.checks}",
     ]
-    forms = (f"{form:^{len(_TIMING.format(*4 * ['']))}}" for form in ("out-of-place", "in-place"))
+    names = ["time", "algbw", "busbw", "#wrong", *["error"] * bool(precision)]
+    units = ["(us)", "(GB/s)", "(GB/s)", "", *["(rms)"] * bool(precision)]
+    timing = _TIMING + _ERROR * bool(precision)
+    layout = _CASE + 2 * timing
+    forms = (f"{form:^{len(timing.format(*units))}}" for form in ("out-of-place", "in-place"))
     lines = [
         "  " + ", ".join(facts),
         "",
         _CASE.format(*5 * [""]) + "".join(forms),
-        _ROW.format(
-            "size", "count", "type", "redop", "root", *2 * ["time", "algbw", "busbw", "#wrong"]
-        ),
-        _ROW.format("(B)", "(elements)", "", "", "", *2 * ["(us)", "(GB/s)", "(GB/s)", ""]),
+        layout.format("size", "count", "type", "redop", "root", *2 * names),
+        layout.format("(B)", "(elements)", "", "", "", *2 * units),
     ]
     return "\n".join("#" + line[1:].rstrip() for line in lines)
 
 
-def line(row: Row) -> str:
+def line(row: Row, precision: str | None = None) -> str:
+    """`precision` is the heading's."""
     case = row.case
     root = -1 if case.root is None else case.root
-    cells = (*_cells(row.out_of_place), *_cells(row.in_place))
-    return _ROW.format(case.size, case.count, case.dtype.name, case.op or "none", root, *cells)
+    text = _CASE.format(case.size, case.count, case.dtype.name, case.op or "none", root)
+    for timing in (row.out_of_place, row.in_place):
+        text += _TIMING.format(*_cells(timing))
+        if precision:
+            error = timing and timing.error
+            text += _ERROR.format(_ABSENT if error is None else f"{error:.2e}")
+    return text
 
 
 def summary(rows: Sequence[Row]) -> str:
@@ -54,8 +70,14 @@ def summary(rows: Sequence[Row]) -> str:
 
 def document(sweep: Sweep, ranks: int, rows: Sequence[Row]) -> dict[str, Any]:
     """The whole report, for `json.dump`."""
+    precision = precision_of(row.case for row in rows)
+
+    def fields(record: Sweep | Timing, but: str) -> dict[str, Any]:
+        return {name: value for name, value in asdict(record).items() if precision or name != but}
+
     return {
-        **asdict(sweep),
+        **fields(sweep, but="precision"),
+        **({"precision": precision, "forced": bool(sweep.precision)} if precision else {}),
         "ranks": ranks,
         "results": [
             {
@@ -64,8 +86,9 @@ def document(sweep: Sweep, ranks: int, rows: Sequence[Row]) -> dict[str, Any]:
                 "dtype": row.case.dtype.name,
                 "op": row.case.op,
                 "root": row.case.root,
-                "out_of_place": row.out_of_place and asdict(row.out_of_place),
-                "in_place": row.in_place and asdict(row.in_place),
+                **({"precision": row.case.precision} if precision else {}),
+                "out_of_place": row.out_of_place and fields(row.out_of_place, but="error"),
+                "in_place": row.in_place and fields(row.in_place, but="error"),
             }
             for row in rows
         ],

@@ -10,29 +10,36 @@ import numpy as np
 
 from plait import algorithms
 from plait.bench.dtypes import DTYPES, OPERATORS, find_dtype, operators_of
+from plait.bench.precisions import check_name, exemption, refusal
 from plait.bench.subjects import SUBJECTS, SendRecv, Subject
 from plait.compiler import compile, verify
 from plait.formats import name_or_schedule
 from plait.language import Schedule
 from plait.planner.choice import check_fit
+from plait.runtime.settings import Settings
 
 
 @dataclass(frozen=True)
 class Case:
-    """One row of the report. `size` is the bytes of the larger array, `count` a block's length."""
+    """One row of the report. `size` is the bytes of the larger array, `count` a block's length.
+
+    `precision` is the narrow one that the call must or may travel in.
+    """
 
     size: int
     count: int
     dtype: np.dtype[Any]
     op: str | None
     root: int | None
+    precision: str | None = None
 
 
 @dataclass(frozen=True)
 class Sweep:
     """`dtype`, `op` and `root` may each be "all". `checks` is how many calls of a case to check.
 
-    `algorithm` is a built-in one's name or the path of a schedule file.
+    `algorithm` is a built-in one's name or the path of a schedule file. `precision` is the calls'
+    argument, and without it PLAIT_PRECISION applies.
     """
 
     collective: str
@@ -47,6 +54,7 @@ class Sweep:
     checks: int = 1
     algorithm: str | None = None
     shared: bool = False
+    precision: str | None = None
 
     def __post_init__(self) -> None:
         if self.collective not in SUBJECTS:
@@ -64,6 +72,7 @@ class Sweep:
                 raise ValueError(f"{what} must be at least {least}, not {value}")
         if self.op not in (*OPERATORS, "all"):
             raise ValueError(f"unknown operator {self.op!r}: choose from {', '.join(OPERATORS)}")
+        check_name(self.precision)
         if self.algorithm is not None:
             if self.collective == SendRecv.name:
                 raise ValueError("sendrecv has no algorithms to choose from")
@@ -79,19 +88,20 @@ class Sweep:
     def subject(self) -> Subject:
         return SUBJECTS[self.collective]
 
-    def cases(self, ranks: int) -> list[Case]:
-        """Raises ValueError where the options don't suit each other or the rank count."""
+    def cases(self, ranks: int, settings: Settings | None = None) -> list[Case]:
+        """Raises ValueError where the options don't suit each other or the job."""
         if ranks < 1:
             raise ValueError(f"a job needs at least one rank, not {ranks}")
         blocks = ranks if self.subject.block_per_rank else 1
         cases = []
-        for (dtype, op), root in itertools.product(self._elements(ranks), self._roots(ranks)):
+        elements = self._with_precisions(self._elements(ranks), settings or Settings())
+        for (dtype, op, precision), root in itertools.product(elements, self._roots(ranks)):
             if isinstance(self.forced, Schedule):
                 check_fit(self.forced, self.collective, ranks, root or 0)
             unit = blocks * dtype.itemsize
             # A size too small for one element in each block would measure an empty call.
             counts = dict.fromkeys(size and max(size // unit, 1) for size in self._sizes())
-            cases += [Case(count * unit, count, dtype, op, root) for count in counts]
+            cases += [Case(count * unit, count, dtype, op, root, precision) for count in counts]
         return cases
 
     def _sizes(self) -> Iterator[int]:
@@ -117,6 +127,22 @@ class Sweep:
                 )
             return [pair for pair in pairs if pair not in means]
         return [*pairs]
+
+    def _with_precisions(
+        self, elements: list[tuple[np.dtype[Any], str | None]], settings: Settings
+    ) -> list[tuple[np.dtype[Any], str | None, str | None]]:
+        name = self.collective
+        if self.precision in (None, "exact"):
+            allowed = None if self.precision else (settings.precision or {}).get(name)
+            return [
+                (*pair, allowed.name if allowed and not exemption(name, *pair, settings) else None)
+                for pair in elements
+            ]
+        # A sweep over "all" skips what the precision does not cover.
+        if covered := [pair for pair in elements if not refusal(name, *pair, settings)]:
+            return [(*pair, self.precision) for pair in covered]
+        nearest = next((pair for pair in elements if pair[0] == np.float32), elements[0])
+        raise ValueError(refusal(name, *nearest, settings))
 
     def _makes_partial_sums(self, ranks: int) -> bool:
         schedule = self.forced

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from plait.bench.lossy import Normal
 from plait.bench.sweep import Case, Sweep
 from plait.bench.values import Values
 from plait.language import INPUT, OUTPUT
+from plait.planner.narrowing import NARROWING
 
 if TYPE_CHECKING:
     from plait.runtime.communicator import Communicator
@@ -52,6 +54,10 @@ class Trial:
                 wrong += values.count_changed(block, self._rank, start)
         return wrong
 
+    def squares(self, values: Normal) -> list[tuple[float, float]]:
+        """For each block of the output, the sums of its squared errors and exact values."""
+        return [values.squares(*place) for place in self._output_blocks()]
+
     def _lay(self, array: NDArray[Any], start: int, blocks: int) -> NDArray[Any] | None:
         count = self._case.count
         return array[start * count : (start + blocks) * count] if blocks else None
@@ -72,6 +78,12 @@ class Trial:
         """The call, spelled out: `partial` or `**options` would add 0.1 us to one of 0.2 us."""
         method, algorithm = getattr(comm, sweep.collective), sweep.forced
         x, out, op, root = self._input, self._output, self._case.op, self._case.root
+        if (precision := sweep.precision) and sweep.collective in NARROWING:
+            if sweep.collective == "all_reduce" and self._overlay:
+                out = None
+            if op:
+                return lambda: method(x, op, out=out, algorithm=algorithm, precision=precision)
+            return lambda: method(x, out=out, algorithm=algorithm, precision=precision)
         match sweep.collective:
             case "all_reduce" if self._overlay:
                 return lambda: method(x, op, algorithm=algorithm)

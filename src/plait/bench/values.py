@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from plait.bench.dtypes import fraction_bits
 
 # A prime, so that data misplaced by some slices or chunks doesn't land on its own repetition.
-_PERIOD = 16381
+PERIOD = 16381
 
 _COMBINE: dict[str | None, np.ufunc] = {
     "prod": np.multiply,
@@ -74,9 +74,9 @@ class Values:
             active, highest = self._ranks, limit
         # A zero would hide the other factors of a product.
         lowest = int(self._op == "prod" and highest > 1)
-        pattern = np.random.default_rng((self._seed, rank)).integers(lowest, highest + 1, _PERIOD)
+        pattern = np.random.default_rng((self._seed, rank)).integers(lowest, highest + 1, PERIOD)
         if active < self._ranks:
-            pattern[(np.arange(_PERIOD) + rank) % self._ranks >= active] = self._op == "prod"
+            pattern[(np.arange(PERIOD) + rank) % self._ranks >= active] = self._op == "prod"
         return pattern
 
 
@@ -90,14 +90,14 @@ def _exact_limit(dtype: np.dtype[Any]) -> int:
 
 
 def _repeat(block: NDArray[Any], pattern: NDArray[Any]) -> None:
-    for start in range(0, len(block), _PERIOD):
-        block[start : start + _PERIOD] = pattern[: len(block) - start]
+    for start in range(0, len(block), PERIOD):
+        block[start : start + PERIOD] = pattern[: len(block) - start]
 
 
 def _count_different(block: NDArray[Any], pattern: NDArray[Any], tolerance: float) -> int:
     different = 0
-    for start in range(0, len(block), _PERIOD):
-        found, right = block[start : start + _PERIOD], pattern[: len(block) - start]
+    for start in range(0, len(block), PERIOD):
+        found, right = block[start : start + PERIOD], pattern[: len(block) - start]
         if tolerance:
             same = np.isclose(found.astype(complex), right.astype(complex), tolerance, 0)
         else:

@@ -59,6 +59,12 @@ def bench(
             metavar="NAME", help="Use this one, or this .xml file, not the planner's choice."
         ),
     ] = None,
+    precision: Annotated[
+        str | None,
+        typer.Option(
+            metavar="P", help="Send fp8, int8 or bf16, and show the error too; or stay exact."
+        ),
+    ] = None,
     shared: Annotated[bool, typer.Option("--shared", help="Use arrays from comm.empty.")] = False,
     output_file: Annotated[
         Path | None,
@@ -87,6 +93,7 @@ def bench(
             checks=check,
             algorithm=algorithm,
             shared=shared,
+            precision=precision,
         )
         if ranks is None:
             _join(sweep, output_file, as_json)
@@ -96,9 +103,11 @@ def bench(
 
 def _start(sweep: "Sweep", ranks: int, output_file: Path | None, arguments: list[str]) -> None:
     from plait.bench.loop import check_memory
+    from plait.runtime.settings import read_settings
 
     # The ranks check all this too, but each would then print the same complaint.
-    check_memory(max(case.size for case in sweep.cases(ranks)), ranks)
+    cases = sweep.cases(ranks, read_settings() if sweep.precision else None)
+    check_memory(max(case.size for case in cases), ranks)
     _check_writable(output_file)
     run_on_local_ranks(["bench", *arguments], ranks)
 
@@ -121,12 +130,13 @@ def _join(sweep: "Sweep", output_file: Path | None, as_json: bool) -> None:
         if reports:
             _check_writable(output_file)
         rows, measured = [], measure(comm, sweep)
+        precision = report.precision_of(sweep.cases(comm.size, comm._planning.settings))
         if reports and not as_json:
-            typer.echo(report.heading(sweep, comm.size))
+            typer.echo(report.heading(sweep, comm.size, precision))
         for row in measured:
             rows.append(row)
             if reports and not as_json:
-                typer.echo(report.line(row))
+                typer.echo(report.line(row, precision))
         if reports:
             document = json.dumps(report.document(sweep, comm.size, rows), indent=2)
             typer.echo(document if as_json else report.summary(rows))

@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -48,6 +49,10 @@ def explain(
         str | None,
         typer.Option(metavar="NAME", help="Consider only this algorithm, or this .xml file."),
     ] = None,
+    precision: Annotated[
+        str | None,
+        typer.Option(metavar="P", help="Force fp8, int8, bf16 or exact, as precision= does."),
+    ] = None,
     schedule: Annotated[
         bool, typer.Option("--schedule", help="Print the chosen schedule.")
     ] = False,
@@ -56,6 +61,7 @@ def explain(
 ) -> None:
     """Show what a call would run, and the runners-up."""
     from plait.bench.dtypes import find_dtype, is_narrow
+    from plait.cli.explain_precision import with_precision
     from plait.formats import name_or_schedule
     from plait.runtime import tuning
     from plait.runtime.settings import read_settings
@@ -66,7 +72,8 @@ def explain(
         if (schedule or stages) and ranks > _MOST_PRINTED:
             raise ValueError(f"a schedule is printed for up to {_MOST_PRINTED} ranks, not {ranks}")
         element = find_dtype(dtype)
-        explanation = plait.explain(
+        plan = partial(
+            plait.explain,
             collective,
             topology,
             parse_size(size),
@@ -80,11 +87,12 @@ def explain(
             channels=settings.channels,
             _timings=tuning.accept(tuning.offer(settings, ranks), topology).get(collective),
         )
+        explanation, reason = with_precision(plan, collective, element, precision, settings)
         if as_json:
-            document = _document(explanation, schedule, stages)
+            document = _document(explanation, reason, schedule, stages)
             typer.echo(json.dumps(document | {"settings": settings.agreed()}, indent=2))
         else:
-            typer.echo(_text(explanation, settings.agreed(), schedule, stages))
+            typer.echo(_text(explanation, reason, settings.agreed(), schedule, stages))
 
 
 def _topology(
@@ -117,9 +125,13 @@ def _topology(
 
 
 def _text(
-    explanation: "Explanation", settings: dict[str, str], schedule: bool, stages: bool
+    explanation: "Explanation",
+    reason: str | None,
+    settings: dict[str, str],
+    schedule: bool,
+    stages: bool,
 ) -> str:
-    sections = [str(explanation), f"Proved: {explanation.verdict}"]
+    sections = [str(explanation), *([reason] if reason else []), f"Proved: {explanation.verdict}"]
     if settings:
         sections.append("Settings: " + " ".join(f"{k}={value}" for k, value in settings.items()))
     if stages:
@@ -129,7 +141,9 @@ def _text(
     return "\n\n".join(sections)
 
 
-def _document(explanation: "Explanation", schedule: bool, stages: bool) -> dict[str, Any]:
+def _document(
+    explanation: "Explanation", reason: str | None, schedule: bool, stages: bool
+) -> dict[str, Any]:
     chosen, *others = (option._asdict() for option in explanation.options)
     verdict = explanation.verdict
     document = {
@@ -138,6 +152,8 @@ def _document(explanation: "Explanation", schedule: bool, stages: bool) -> dict[
         "ranks": explanation.topology.ranks,
         "hosts": explanation.topology.hosts,
         "reproducible": explanation.reproducible,
+        "precision": chosen["precision"] if verdict.quantisations else "exact",
+        "precision_reason": reason,
         "chosen": chosen | {"slice_bytes": explanation.slice_bytes},
         "runners_up": others,
         "verdict": {
@@ -145,6 +161,7 @@ def _document(explanation: "Explanation", schedule: bool, stages: bool) -> dict[
             "rounds_once": verdict.rounds_once,
             "in_place": verdict.in_place,
             "in_rank_order": verdict.in_rank_order,
+            "quantisations": verdict.quantisations,
         },
     }
     if schedule:
