@@ -34,6 +34,9 @@ class Direct:
     def split(self, ranks):
         return self.comm.split(ranks, "part", options())
 
+    def backend(self):
+        return self.comm
+
     def name_of(self, comm):
         return comm.get_backend_name(), comm.get_comm_name()
 
@@ -51,6 +54,9 @@ class Package:
 
     def split(self, ranks):
         return self.comm.split(ranks, "part")
+
+    def backend(self):
+        return self.comm.get_backend_impl()
 
     def name_of(self, comm):
         return comm.get_backend(), comm.get_name()
@@ -97,11 +103,55 @@ def check_operations(way, rank, size, async_op):
     comm.barrier(True).wait()
 
 
+def check_routing(way, rank, size):
+    backend, xs = way.backend(), torch.randn(size, 4, 64, generator=torch.manual_seed(0))
+    x, back = xs[rank], torch.zeros(4, 64)
+    out, received = torch.zeros(size, 2, 64), torch.zeros(size, dtype=torch.int32)
+    counts, indices = torch.full((size,), -1), torch.full((3,), 99)
+    there = {"out": out, "recv_counts": received, "indices": indices}
+    home = {"out": back, "recv_counts": counts, "indices": indices}
+
+    if rank == 0:
+        counts[:], indices[:] = torch.tensor([1, 0, 2]), torch.tensor([3, 0, 2])
+        for peer in range(1, size):  # It has made all its calls before the first can end.
+            way.comm.recv(torch.zeros(1), peer, False)
+    works = [
+        way.comm.broadcast(counts, 0, True),
+        way.comm.broadcast(indices, 0, True),
+        backend.all_to_all_dynamic(x, counts, **there, async_op=True),
+        backend.all_to_all_combine(out, received, **home, async_op=True),
+    ]
+    if rank != 0:
+        assert counts[0] == -1
+        way.comm.send(torch.zeros(1), 0, False)
+    for work in works:
+        work.wait()
+    rows = xs[:, [[3], [], [0, 2]][rank]]
+    assert received.tolist() == [rows.shape[1]] * size and out[:, : rows.shape[1]].equal(rows)
+    assert back.equal(x * torch.tensor([[1], [0], [1], [1]]))
+
+    assert backend.all_to_all_dynamic(x, counts, **there, precision="bf16") is None
+    narrow = rows.bfloat16().float()
+    narrow[rank] = rows[rank]
+    assert out[:, : rows.shape[1]].equal(narrow)
+    out[:, : rows.shape[1]] = rows
+    assert backend.all_to_all_combine(out, received, **home, precision="bf16") is None
+    assert back[3].equal(x[3].bfloat16().float() if rank else x[3])
+
+    counts[1] = 3 * (rank == 1)
+    with pytest.raises(plait.RoutingError, match="capacity") as caught:
+        backend.all_to_all_dynamic(x, counts, **there, async_op=True).wait()
+    assert caught.value.ranks == [1]
+    with pytest.raises(ValueError, match=r"needs \(3, capacity, 64\)"):
+        backend.all_to_all_dynamic(x, counts, out=out.flatten(), recv_counts=received)
+
+
 def check_all(way, rank, size):
     comm = way.comm
     assert (comm.get_rank(), comm.get_size(), way.name_of(comm)) == (rank, size, ("plait", "tp"))
     for async_op in (False, True):
         check_operations(way, rank, size, async_op)
+    check_routing(way, rank, size)
 
     part = way.split([2, 0] if rank != 1 else [])
     if rank == 1:
@@ -142,6 +192,11 @@ def under_torch_distributed_collectives_block(rank, size):
     comm = Adapter()
     comm.init(CPU, "0", options(dist.FileStore("comms", -1), persistent_store="true"))
     assert comm.broadcast(x := values(rank, 3), 0, True) is None and x.equal(values(size - 1, 3))
+    out, ones = torch.zeros(size, 1), torch.ones(size, dtype=torch.int64)
+    work = comm.all_to_all_dynamic(
+        torch.ones(size), ones, out=out, recv_counts=ones.clone(), async_op=True
+    )
+    assert work is None and out.all()
 
 
 def test_the_adapter(on_ranks):

@@ -1,6 +1,7 @@
 """The methods that Torchcomms asks of a back end. It is not imported here, so tests need none."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -122,6 +123,52 @@ class Adapter:
 
     def barrier(self, async_op: bool) -> Result:
         return self._issue(operations.barrier, async_op)
+
+    # Torchcomms has no such calls. Programs reach these through `comm.get_backend_impl()`.
+
+    def all_to_all_dynamic(
+        self,
+        x: Tensor,
+        send_counts: Tensor,
+        *,
+        out: Tensor,
+        recv_counts: Tensor,
+        indices: Tensor | None = None,
+        async_op: bool = False,
+        algorithm: object = None,
+        precision: str | None = None,
+    ) -> Result:
+        method = partial(self._comm.all_to_all_dynamic, algorithm=algorithm, precision=precision)
+        return self._route(
+            "all_to_all_dynamic", method, async_op, x, send_counts, out, recv_counts, indices
+        )
+
+    def all_to_all_combine(
+        self,
+        x: Tensor,
+        send_counts: Tensor,
+        *,
+        out: Tensor,
+        recv_counts: Tensor,
+        indices: Tensor | None = None,
+        async_op: bool = False,
+        algorithm: object = None,
+        precision: str | None = None,
+    ) -> Result:
+        method = partial(self._comm.all_to_all_combine, algorithm=algorithm, precision=precision)
+        return self._route(
+            "all_to_all_combine", method, async_op, x, send_counts, out, recv_counts, indices
+        )
+
+    def _route(
+        self, name: str, method: Callable[..., Any], async_op: bool, *tensors: Tensor | None
+    ) -> Result:
+        def call(x: Any, sent: Any, out: Any, received: Any, indices: Any, async_op: bool) -> Any:
+            return method(
+                x, sent, out=out, recv_counts=received, indices=indices, async_op=async_op
+            )
+
+        return _call(name, call, tensors, async_op and not self._serves_a_group())
 
     def _issue(self, operation: Callable[..., Any], async_op: bool, *arguments: Any) -> Result:
         async_op = async_op and not self._serves_a_group()
