@@ -15,6 +15,7 @@ import sys
 import choice
 import decoding
 import footprint
+import inference
 import network
 import pytorch
 import reproducible
@@ -42,6 +43,9 @@ SECTIONS = {
     "scale": network.scale,
     "choice": choice.choice,
     "reproducible": reproducible.cost,
+    "precision": inference.precision,
+    "precision-error": inference.errors,
+    "routing": inference.routing,
 }
 
 
