@@ -19,6 +19,8 @@ TESTS = [
     "test_layouts.py",
     "test_lists.py",
     "test_values.py",
+    "test_routing.py",
+    "test_precision.py::test_in_place_strided_shared_uneven_and_listed",
     "test_mail.py",
     "test_concurrency.py",
     "test_failures.py",
@@ -36,7 +38,7 @@ TESTS = [
     ),
 ]
 EXCEPT = [
-    "slow or same_bits or keep_their_order or 3-tcp or tensor",
+    "slow or same_bits or keep_their_order or 3-tcp or tensor or in_use_travel",
     "(fabric or mixed) and not random_calls",
     "a_wait_that_times_out",  # It gives a rank half a second to plan a call.
 ]

@@ -52,6 +52,9 @@ class Candidate(ABC):
     def time(self, block_bytes: int) -> float:
         return self._cost.time(block_bytes, self.choice.channels)
 
+    def wire_time(self, block_bytes: int) -> float:
+        return self._cost.wire_time(block_bytes)
+
     @property
     def slice_bytes(self) -> int:
         return max(self._cost.slice_bytes // self._split_slices // 4096, 1) * 4096

@@ -162,7 +162,11 @@ class Ranking:
         for each, handicap in zip(self._candidates, self._handicaps, strict=True):
             measured = self._timings.time(str(each.choice), length) if self._timings else None
             predicted = each.time(length)  # It still decides whether a measured choice is sealed.
-            score = measured is None, handicap * (measured or predicted), predicted
+            time = measured or predicted
+            # A link is often slower than its interface says, and whoever gives up bits is likely
+            # to have such a one. So the wire counts twice.
+            time += each.wire_time(length) if each.narrowing else 0
+            score = measured is None, handicap * time, predicted
             scored.append((score, each, measured))
         best_of: dict[Choice, tuple[Candidate, float | None]] = {}
         for _, each, measured in sorted(scored, key=lambda row: row[0]):

@@ -37,6 +37,9 @@ class Cost:
     interfaces: int
     fixed: float = 0.0
 
+    def wire_time(self, block_bytes: int) -> float:
+        return self.full.wire * block_bytes / self.parts / self.slice_bytes / self.interfaces
+
     def time(self, block_bytes: int, channels: int) -> float:
         chunk = math.ceil(block_bytes / self.parts)
         slices = max(1, math.ceil(chunk / self.slice_bytes))
