@@ -32,6 +32,24 @@ const InstructionSet& best_set() {
   return *std::ranges::find_if(instruction_sets(), &InstructionSet::usable);
 }
 
+#if defined(__x86_64__)
+bool has_fast_strings() {
+  constexpr unsigned kErms = 1 << 9;
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (ebx & kErms) != 0;
+}
+
+// On AMD Zen 3, `rep movsb` is 1.4 times as fast as a loop within the cache. But it is ten times
+// slower where the target lies just past the source modulo 4 KiB, as one array may from another.
+void copy_string(std::byte* target, const std::byte* source, std::size_t bytes) {
+  static const Copier loop = best_set().copy;
+  const auto gap =
+      reinterpret_cast<std::uintptr_t>(target) - reinterpret_cast<std::uintptr_t>(source);
+  if ((gap - 1) % 4096 < 63) return loop(target, source, bytes);
+  asm volatile("rep movsb" : "+D"(target), "+S"(source), "+c"(bytes) : : "memory");
+}
+#endif
+
 constexpr std::size_t kTypes = static_cast<std::size_t>(DataType::opaque) + 1;
 constexpr std::size_t kOperators = static_cast<std::size_t>(Operator::bxor) + 1;
 
@@ -85,7 +103,11 @@ const Codec* find_codec(DataType type, Precision precision) {
 }
 
 Copier find_copier() {
+#if defined(__x86_64__)
+  static const Copier copier = has_fast_strings() ? copy_string : best_set().copy;
+#else
   static const Copier copier = best_set().copy;
+#endif
   return copier;
 }
 

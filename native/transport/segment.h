@@ -56,6 +56,8 @@ struct alignas(Size) Cell {
 // for a flag.
 struct Inbox {
   alignas(128) Flag consumed;  // The receiver's only flag: it has finished with these messages.
+  // Under that flag, for each staged message: the buffer that its sender has in the place of it.
+  std::uint8_t handed_back[kSlots];
   Slot slots[kSlots];
   alignas(4096) Cell<64> ll[kSlots][Cell<64>::kPerMessage];
   alignas(4096) Cell<128> ll128[kSlots][Cell<128>::kPerMessage];

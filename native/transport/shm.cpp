@@ -1,11 +1,11 @@
 #include "transport/shm.h"
 
 #include <cerrno>
-#include <limits>
 
 #include "system/buffer.h"
 #include "transport/pull.h"
 #include "transport/stager.h"
+#include "transport/staging.h"
 
 namespace plait {
 
@@ -15,8 +15,6 @@ namespace {
 // than the system call.
 constexpr std::size_t kShareFrom = 1024;
 constexpr std::size_t kPullFrom = 64 * 1024;
-
-constexpr std::uint64_t kHeld = std::numeric_limits<std::uint64_t>::max();
 
 // Beyond this, claiming a payload's lines ahead takes longer than the wait that hides it.
 constexpr std::size_t kClaimUpTo = 2048;
@@ -45,38 +43,24 @@ void copy_short(std::byte* target, const std::byte* source, std::size_t bytes) {
   }
 }
 
-class InboxEnd {
- protected:
-  InboxEnd(const Segment& receiver, int sender, unsigned channel)
-      : mapping_(receiver.map_inbox(sender, channel)),
-        inbox_(*reinterpret_cast<Inbox*>(mapping_.data())),
-        buffer_bytes_(receiver.layout.buffer_bytes) {}
-
-  std::byte* buffer(unsigned index) const {
-    return mapping_.data() + kFirstBuffer + index * buffer_bytes_;
-  }
-
-  const Mapping mapping_;
-  Inbox& inbox_;
-  const std::size_t buffer_bytes_;
-  std::uint64_t next_ = 1;  // The number of the next message.
-  Buffer local_;
-};
-
-class ShmSender final : public Sender, InboxEnd {
+class ShmSender final : public Sender {
  public:
-  ShmSender(int rank, int peer, unsigned channel, Segment& theirs)
-      : Sender(peer, channel), InboxEnd(theirs, rank, channel), theirs_(theirs) {}
+  ShmSender(int rank, int peer, unsigned channel, const Segment& own, Segment& theirs)
+      : Sender(peer, channel),
+        staging_(rank, peer, channel, own, theirs),
+        inbox_(staging_.outward()),
+        theirs_(theirs) {}
+
+  Staging& staging() { return staging_; }
 
   bool ready(Protocol protocol) override {
-    // The receiver's flag is read only when the last reading no longer suffices: it costs a miss.
     if (has_room(protocol)) return true;
-    consumed_ = inbox_.consumed.load(std::memory_order_acquire);
+    staging_.refresh();
     return has_room(protocol);
   }
 
   std::byte* reserve(Protocol protocol, std::size_t bytes) override {
-    return protocol == Protocol::simple ? buffer(free_) : local_.at_least(bytes);
+    return protocol == Protocol::simple ? buffer() : local_.at_least(bytes);
   }
 
   void post(Protocol protocol, const Header& header, const std::byte* payload, bool) override {
@@ -105,8 +89,8 @@ class ShmSender final : public Sender, InboxEnd {
       return {message};
     }
     if (loan.wants_reply) {
-      stage(header, loan.source, kHeld);
-      return {message, buffer(free_)};
+      stage(header, loan.source, Staging::kHeld);
+      return {message, buffer()};
     }
     if (loan.lasts && theirs_.pulls && header.length >= kPullFrom) {
       slot().loan = {reinterpret_cast<std::uint64_t>(loan.source), 0};
@@ -118,27 +102,19 @@ class ShmSender final : public Sender, InboxEnd {
   }
 
   bool returned(const Ticket& ticket) override {
-    if (consumed_ < ticket.message) consumed_ = inbox_.consumed.load(std::memory_order_acquire);
-    return consumed_ >= ticket.message;
+    if (staging_.consumed() < ticket.message) staging_.refresh();
+    return staging_.consumed() >= ticket.message;
   }
 
-  void reclaim(const Ticket& ticket) override {
-    for (unsigned index = 0; index < kBuffers; ++index) {
-      if (ticket.reply == buffer(index)) busy_until_[index] = 0;
-    }
-  }
+  void reclaim(const Ticket& ticket) override { staging_.reclaim(ticket.reply); }
 
  private:
   Slot& slot() const { return inbox_.slots[next_ % kSlots]; }
+  std::byte* buffer() const { return staging_.buffer(staging_.chosen()); }
 
-  // The lowest free buffer is the one most likely to be in a cache.
   bool has_room(Protocol protocol) {
-    if (next_ - consumed_ > kSlots) return false;
-    if (protocol != Protocol::simple) return true;
-    for (free_ = 0; free_ < kBuffers; ++free_) {
-      if (busy_until_[free_] <= consumed_) return true;
-    }
-    return false;
+    return next_ - staging_.consumed() <= kSlots &&
+           (protocol != Protocol::simple || staging_.choose());
   }
 
   // The next message is likely to be like this one. Its cache misses are taken now, while this rank
@@ -152,7 +128,7 @@ class ShmSender final : public Sender, InboxEnd {
     } else if (protocol == Protocol::ll128) {
       claim(inbox_.ll128[next_ % kSlots], Cell<128>::bytes_for(length));
     } else {
-      claim(buffer(free_), length);
+      claim(buffer(), length);
     }
   }
 
@@ -168,38 +144,43 @@ class ShmSender final : public Sender, InboxEnd {
   }
 
   void stage(const Header& header, const std::byte* payload, std::uint64_t until) {
-    if (header.length && payload != buffer(free_)) {
+    if (header.length && payload != buffer()) {
       // A reply is written into the lines that were just read, so those must be in a cache.
-      if (until != kHeld && header.length >= Stager::kWorthFrom) {
-        stager_.copy(buffer(free_), payload, header.length);
+      if (until != Staging::kHeld && !staging_.chosen_was_kept() &&
+          header.length >= Stager::kWorthFrom) {
+        stager_.copy(buffer(), payload, header.length);
       } else {
-        copy_bytes(buffer(free_), payload, header.length);
+        copy_bytes(buffer(), payload, header.length);
       }
     }
-    busy_until_[free_] = until;
-    publish(header, Form::staged);
+    staging_.fill(until);
+    publish(header, Form::staged, staging_.chosen());
   }
 
-  void publish(const Header& header, Form form) {
+  void publish(const Header& header, Form form, unsigned buffer = 0) {
     Slot& slot = this->slot();
     slot.header = header;
     slot.header.form = form;
-    slot.header.buffer = free_;
+    slot.header.buffer = buffer;
     slot.flag.store(next_++, std::memory_order_release);
     theirs_.wake();
   }
 
+  Staging staging_;
+  Inbox& inbox_;
   Segment& theirs_;
-  std::uint64_t consumed_ = 0;
-  std::uint64_t busy_until_[kBuffers] = {};  // The message that is in each buffer.
-  unsigned free_ = 0;
+  std::uint64_t next_ = 1;  // The number of the next message.
+  Buffer local_;
   Stager stager_;
 };
 
-class ShmReceiver final : public Receiver, InboxEnd {
+class ShmReceiver final : public Receiver {
  public:
-  ShmReceiver(int peer, unsigned channel, Segment& own, Segment& theirs)
-      : Receiver(peer, channel), InboxEnd(own, peer, channel), theirs_(theirs) {}
+  ShmReceiver(ShmSender& back, Segment& theirs)
+      : Receiver(back.peer, back.channel),
+        staging_(back.staging()),
+        inbox_(staging_.inward()),
+        theirs_(theirs) {}
 
   const Header* peek() override {
     const Slot& slot = this->slot();
@@ -221,7 +202,7 @@ class ShmReceiver final : public Receiver, InboxEnd {
       case Form::in_header:
         return slot.payload;
       case Form::staged:
-        return buffer(slot.header.buffer);
+        return staging_.buffer(slot.header.buffer);
       case Form::shared:
         return theirs_.heap_at(slot.loan.source);
       case Form::pulled:
@@ -248,8 +229,9 @@ class ShmReceiver final : public Receiver, InboxEnd {
 
   std::byte* reply() override {
     const Slot& slot = this->slot();
+    replied_ = true;
     if (slot.header.form == Form::shared) return theirs_.heap_at(slot.loan.reply);
-    return buffer(slot.header.buffer);
+    return staging_.buffer(slot.header.buffer);
   }
 
   void vouch() const override {
@@ -257,7 +239,12 @@ class ShmReceiver final : public Receiver, InboxEnd {
   }
 
   void release() override {
-    arrived_ = false;
+    if (const Header& header = slot().header; header.form == Form::staged) {
+      // The sender claims the lines of a short message ahead, and so gains nothing by a trade.
+      const bool trades = !replied_ && header.length > kClaimUpTo;
+      inbox_.handed_back[next_ % kSlots] = trades ? staging_.trade(header.buffer) : header.buffer;
+    }
+    arrived_ = replied_ = false;
     inbox_.consumed.store(next_++, std::memory_order_release);
     theirs_.wake();
   }
@@ -283,18 +270,23 @@ class ShmReceiver final : public Receiver, InboxEnd {
     return true;
   }
 
+  Staging& staging_;
+  Inbox& inbox_;
   Segment& theirs_;
-  bool arrived_ = false;
+  std::uint64_t next_ = 1;
+  Buffer local_;
+  bool arrived_ = false, replied_ = false;
 };
 
 }  // namespace
 
-std::unique_ptr<Sender> shm_sender(int rank, int peer, unsigned channel, Segment& theirs) {
-  return std::make_unique<ShmSender>(rank, peer, channel, theirs);
+std::unique_ptr<Sender> shm_sender(int rank, int peer, unsigned channel, const Segment& own,
+                                   Segment& theirs) {
+  return std::make_unique<ShmSender>(rank, peer, channel, own, theirs);
 }
 
-std::unique_ptr<Receiver> shm_receiver(int peer, unsigned channel, Segment& own, Segment& theirs) {
-  return std::make_unique<ShmReceiver>(peer, channel, own, theirs);
+std::unique_ptr<Receiver> shm_receiver(Sender& back, Segment& theirs) {
+  return std::make_unique<ShmReceiver>(static_cast<ShmSender&>(back), theirs);
 }
 
 }  // namespace plait

@@ -25,10 +25,14 @@ Wiring::Wiring(int rank, std::vector<Route> routes, const Key& key,
 
 Sender& Wiring::sender(int peer, unsigned channel) {
   std::lock_guard lock(mutex_);
+  return open_sender(peer, channel);
+}
+
+Sender& Wiring::open_sender(int peer, unsigned channel) {
   const Route& route = routes_.at(peer);
   auto& end = senders_[{peer, channel}];
   if (!end) {
-    end = route.segment       ? shm_sender(rank, peer, channel, *route.segment)
+    end = route.segment       ? shm_sender(rank, peer, channel, own(), *route.segment)
           : route.over_fabric ? fabric_->sender(peer, channel, backlog)
                               : tcp_sender(rank, peer, channel, switchboard, pipes_, backlog);
   }
@@ -40,7 +44,7 @@ Receiver& Wiring::receiver(int peer, unsigned channel) {
   const Route& route = routes_.at(peer);
   auto& end = receivers_[{peer, channel}];
   if (!end) {
-    end = route.segment ? shm_receiver(peer, channel, own(), *route.segment)
+    end = route.segment ? shm_receiver(open_sender(peer, channel), *route.segment)
           : route.over_fabric
               ? fabric_->receiver(peer, channel)
               : tcp_receiver(rank, peer, channel, switchboard, own().layout.buffer_bytes);

@@ -48,6 +48,8 @@ class Wiring {
   Backlog backlog;
 
  private:
+  Sender& open_sender(int peer, unsigned channel);  // Under the mutex.
+
   const std::vector<Route> routes_;
   const std::shared_ptr<Fabric> fabric_;  // Null if no route needs it.
   Pipes pipes_;
