@@ -196,7 +196,8 @@ std::span<PyMethodDef> collective_methods() {
           "async_op=False, algorithm=None, precision=None)\n--\n\n"
           "Return the first `send_counts[r]` rows of `x[r]` to rank r, where they came from.\n\n"
           "Give the two counts of `all_to_all_dynamic`, swapped, and its `indices`. Both counts\n"
-          "are read. A row of `out` that `indices` names more than once gets the sum."),
+          "are read. A row of `out` that `indices` names more than once gets the sum, and one that "
+          "nothing names is left as it is."),
       define<collective<kBarrier, &Invocation::barrier, kArraysOnly>>(
           "barrier",
           "barrier($self, *, async_op=False, algorithm=None)\n--\n\n"

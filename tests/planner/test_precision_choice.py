@@ -21,7 +21,8 @@ def chosen(topology, nbytes, precision="fp8", **options):
     [
         (hosts(4), 1 << 20, {}, True),
         (hosts(40, 8), 1 << 28, {}, True),
-        (hosts(4), 64, {}, False),
+        (hosts(4, gbits=0.01), 4096, {}, False),
+        (hosts(4, gbits=0.01), 4100, {}, True),
         (hosts(1, 4), 1 << 26, {}, False),
         (hosts(1), 1 << 26, {}, False),
         (hosts(4), 1 << 26, {"precision": "bf16", "element_bytes": 2}, False),

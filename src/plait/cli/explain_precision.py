@@ -49,7 +49,9 @@ def _weighed(explanation: "Explanation", allowed: str) -> str:
         min((each.seconds for each in explanation.options if each.precision == name), default=0)
         for name in ("exact", allowed)
     )
-    gain = exact / narrow if narrow else 1.0
+    if not narrow:
+        return "The call stays exact, because PLAIT_PRECISION leaves calls this short alone."
+    gain = exact / narrow
     speed = f"predicted to be {gain:.2f} times as fast"
     if explanation.options[0].precision == allowed:
         return f"The call uses {allowed}, because PLAIT_PRECISION allows it and it is {speed}."

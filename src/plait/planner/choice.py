@@ -17,7 +17,7 @@ from plait.language import Algorithm, Schedule
 from plait.language.collectives import COLLECTIVES
 from plait.language.composition import Composer
 from plait.planner.candidates import Candidate, Choice, Composed, Flat
-from plait.planner.narrowing import REDUCING, Narrowing
+from plait.planner.narrowing import ALWAYS_EXACT_BYTES, REDUCING, Narrowing
 from plait.planner.tuning import Timings
 from plait.topology import Topology
 
@@ -193,9 +193,12 @@ def ranker(
     exact = ranking(replace(constraints, narrowing=None))
     if constraints.in_rank_order or narrowing.wire >= 1 or topology.ranks == 1:
         return exact.at
-    lossy = ranking(constraints)
+    lossy, blocks = ranking(constraints), 1 if collective == "all_reduce" else topology.ranks
+    shortest = planned_length(ALWAYS_EXACT_BYTES // blocks)
 
     def at(block_bytes: int) -> list[tuple[Candidate, float | None]]:
+        if block_bytes <= shortest:
+            return exact.at(block_bytes)
         first, second = exact.at(block_bytes), lossy.at(block_bytes)
         length = planned_length(block_bytes)  # Both by the model, since a table has one only.
         if min(each.time(length) for each, _ in first) > _WORTH_NARROWING * second[0][0].time(
