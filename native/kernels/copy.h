@@ -13,7 +13,9 @@ inline constexpr std::size_t kLongCopy = 2048;
 
 Copier find_copier();
 
-// From about this length the C library's memcpy uses `rep movsb`, also where that is very slow.
+// From about this length the C library's memcpy uses `rep movsb`. On AMD Zen 3 that measured ten
+// times slower than a loop where the target lies just past the source modulo 4 KiB, as a large
+// NumPy array does from a staging buffer.
 inline void copy_bytes(std::byte* target, const std::byte* source, std::size_t bytes) {
   if (bytes < kLongCopy) {
     std::memcpy(target, source, bytes);

@@ -33,19 +33,20 @@ const InstructionSet& best_set() {
 }
 
 #if defined(__x86_64__)
+// On Ice Lake `rep movsb` beats a loop by up to a fifth while the data is in a near cache, and loses
+// by up to a third from 128 KiB. On Zen 3 it is erratic: see copy.h.
+constexpr std::size_t kLongestString = 96 * 1024;
+
 bool has_fast_strings() {
-  constexpr unsigned kErms = 1 << 9;
+  constexpr unsigned kFsrm = 1 << 4;
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (ebx & kErms) != 0;
+  return __get_cpuid_count(0, 0, &eax, &ebx, &ecx, &edx) && ebx == signature_INTEL_ebx &&
+         __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kFsrm) != 0;
 }
 
-// On AMD Zen 3, `rep movsb` is 1.4 times as fast as a loop within the cache. But it is ten times
-// slower where the target lies just past the source modulo 4 KiB, as one array may from another.
 void copy_string(std::byte* target, const std::byte* source, std::size_t bytes) {
   static const Copier loop = best_set().copy;
-  const auto gap =
-      reinterpret_cast<std::uintptr_t>(target) - reinterpret_cast<std::uintptr_t>(source);
-  if ((gap - 1) % 4096 < 63) return loop(target, source, bytes);
+  if (bytes > kLongestString) return loop(target, source, bytes);
   asm volatile("rep movsb" : "+D"(target), "+S"(source), "+c"(bytes) : : "memory");
 }
 #endif
