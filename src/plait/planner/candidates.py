@@ -181,7 +181,9 @@ def buffer_bytes(topology: Topology) -> int:
     # With no staging and few peers, system calls count for more. This still fits a splicer's pipe.
     if topology.most_per_host == 1 and 1 < topology.ranks <= 4:
         return 956 << 10
-    share = topology.cache_bytes // max(topology.most_per_host - 1, 1)
+    # A rank touches about twenty times this much, so a larger cache must not raise it further.
+    at_once = min(topology.cache_bytes, 512 << 10)
+    share = at_once // max(topology.most_per_host - 1, 1)
     return min(max(1 << (max(share, 1).bit_length() - 1), 16 << 10), 256 << 10)
 
 
