@@ -1,6 +1,6 @@
 """Measure what low precision costs tensor-parallel GPT-2 in perplexity, and saves it in time.
 
-    python benchmarks/perplexity.py
+    python benchmarks/perplexity.py --text alice29.txt
     python benchmarks/perplexity.py --text book.txt --windows 16
 
 Two hosts of one rank, on links of 1 Gbit/s, sum each layer's output in each precision. Hosts need
@@ -18,20 +18,18 @@ from pathlib import Path
 from statistics import fmean, median
 
 from command import open_console, rounds, run
-from jobs import HERE, Job, JobError
+from jobs import Job, JobError
 from layouts import new_cluster, placed
 from network import RATE
 from report import Figure, Result, conclude
 
 MODEL = "openai-community/gpt2"
-TEXT = HERE.parents[1] / "shared" / "data" / "texts" / "alice29.txt"
 WINDOW, PROMPT = 1024, 512  # Tokens.
 PRECISIONS = ("exact", "bf16", "int8", "fp8")
 SKIPPED = "sums skipped"
-ADVICE = f"""\
+ADVICE = """\
 The usual text is Alice's Adventures in Wonderland as in the Canterbury corpus, which is also
-testdata/alice29.txt of https://github.com/google/snappy. Save it as {TEXT},
-or name it or any other text in UTF-8 with --text FILE."""
+testdata/alice29.txt of https://github.com/google/snappy. Any other in UTF-8 will do."""
 
 
 class TextError(Exception):
@@ -120,7 +118,7 @@ def parse() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--text", type=Path, default=TEXT, metavar="FILE", help="UTF-8; by default %(default)s")
+    add("--text", type=Path, required=True, metavar="FILE", help=ADVICE)
     add("--windows", type=rounds, default=8, help=f"of {WINDOW:,} tokens, from the text's start")
     add("--rounds", type=rounds, default=7, help="prefills in each precision")
     add("--json", action="store_true", help="JSON on standard output, tables on standard error")
