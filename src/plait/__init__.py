@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from plait import algorithms, topology
     from plait.compiler import Verdict, compile, stages, verify
     from plait.formats import Report, check, load, load_topology, to_toml, to_xml
+    from plait.graph import Optimized, optimize
     from plait.language import (
         INPUT,
         OUTPUT,
@@ -60,6 +61,7 @@ __all__ = [
     "Gather",
     "Infeasible",
     "MismatchError",
+    "Optimized",
     "OutOfTime",
     "PeerLostError",
     "PlaitError",
@@ -84,6 +86,7 @@ __all__ = [
     "init",
     "load",
     "load_topology",
+    "optimize",
     "show",
     "simulate",
     "stages",
@@ -108,6 +111,8 @@ _HOMES = {
     "load_topology": "formats",
     "to_toml": "formats",
     "to_xml": "formats",
+    "Optimized": "graph",
+    "optimize": "graph",
     "explain": "planner",
     "show": "planner.pictures",
     "Simulation": "planner.simulator",
@@ -133,7 +138,7 @@ def _close_at_exit() -> None:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("algorithms", "topology"):
+        if name in ("algorithms", "jax", "topology"):
             return import_module(f"plait.{name}")
         if name == "__version__":
             return import_module("importlib.metadata").version("plait")
