@@ -20,7 +20,7 @@ SLOW = ("--hosts", 2, "--gbits", 1, "--bytes", "16M")
     [
         ("fp8", ["all_reduce", *SLOW], "fp8", "allows it and it is predicted to be 3."),
         ("fp8", ["all_reduce"], "exact", "which is no gain"),
-        ("fp8", ["all_reduce", *SLOW, "--bytes", 8], "exact", "gain"),
+        ("fp8", ["all_reduce", *SLOW, "--bytes", 8], "exact", "this short"),
         ("fp8", ["all_reduce", *SLOW, "--dtype", "int32"], "exact", "not int32"),
         ("fp8", ["all_gather", *SLOW], "exact", "names no precision for all_gather"),
         ("fp8", ["broadcast", *SLOW], "exact", "not broadcast"),
