@@ -6,6 +6,7 @@
 
 #include "bindings/invocation.h"
 #include "bindings/methods.h"
+#include "bindings/prepared.h"
 
 namespace plait {
 
@@ -24,7 +25,10 @@ const Signature kReduceScatter{
     "reduce_scatter", {x, op}, {out, counts, async_op, algorithm, precision, alias}, {x}};
 const Signature kScatter{"scatter", {x, root}, {out, counts, async_op, algorithm}, {out}};
 const Signature kAllToAll{
-    "all_to_all", {x}, {out, send_counts, recv_counts, async_op, algorithm, precision, label}, {x}};
+    "all_to_all",
+    {x},
+    {out, send_counts, recv_counts, async_op, algorithm, precision, label, alias},
+    {x}};
 
 Signature routed(const char* name) {
   return {name,
@@ -139,6 +143,18 @@ nb::object collective(nb::handle self, PyObject* const* values, std::size_t coun
   return communicator.run(self, operation);
 }
 
+// Makes no call, and so takes no turn. The arrays are not touched.
+template <const Signature& signature, void (Invocation::*prepare)()>
+nb::object prepared(nb::handle self, PyObject* const* values, std::size_t count,
+                    PyObject* keywords) {
+  Communicator& communicator = Communicator::of(self);
+  const Arguments arguments(signature, values, count, keywords);
+  Operation operation;
+  (Invocation(self, communicator, arguments, operation).*prepare)();
+  return nb::cast(new Prepared(self, communicator.engine(self), operation.request),
+                  nb::rv_policy::take_ownership);
+}
+
 }  // namespace
 
 std::span<PyMethodDef> collective_methods() {
@@ -203,6 +219,11 @@ std::span<PyMethodDef> collective_methods() {
           "barrier($self, *, async_op=False, algorithm=None)\n--\n\n"
           "Return once every rank has made this call."),
       define<collective<kCustom, &Invocation::custom, kArraysOnly>>("_run_custom", nullptr),
+      define<prepared<kAllReduce, &Invocation::all_reduce>>("_prepare_all_reduce", nullptr),
+      define<prepared<kAllGather, &Invocation::all_gather>>("_prepare_all_gather", nullptr),
+      define<prepared<kReduceScatter, &Invocation::reduce_scatter>>("_prepare_reduce_scatter",
+                                                                    nullptr),
+      define<prepared<kAllToAll, &Invocation::all_to_all>>("_prepare_all_to_all", nullptr),
   };
   return methods;
 }

@@ -14,9 +14,6 @@ namespace {
 // Up to here a call is likely to end within a spin, and keeps the GIL that long.
 constexpr std::uint64_t kBriefBytes = 64 * 1024;
 
-// A signal that comes while the waiter is not asleep is noticed this late at most.
-constexpr Duration kSignalCheck = 50ms;
-
 bool is_done(const Request& request) {
   return request.state.load(std::memory_order_acquire) == Request::State::done;
 }
@@ -234,9 +231,13 @@ void Communicator::await_or_abort(nb::handle self, Request& request) {
   try {
     await(self, request, Time::max());
   } catch (nb::python_error& error) {
-    abort(self, std::string("it was interrupted by ") + kind_of(error.value()));
+    interrupt(self, error);
     throw;
   }
+}
+
+void Communicator::interrupt(nb::handle self, const nb::python_error& error) {
+  abort(self, std::string("it was interrupted by ") + kind_of(error.value()));
 }
 
 void Communicator::raise_if_failed(nb::handle self) {

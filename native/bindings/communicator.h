@@ -11,6 +11,9 @@
 
 namespace plait {
 
+// A signal that comes while the waiter is not asleep is noticed this late at most.
+inline constexpr Duration kSignalCheck = 50ms;
+
 // A request, with the Python objects that must live until it has ended.
 struct Operation {
   Operation() {}  // Leaves the large arrays within uninitialised.
@@ -87,6 +90,7 @@ class Communicator {
 
   nb::object empty(nb::handle self, std::size_t bytes);
   void abort(nb::handle self, std::string why, Request::Kind = Request::Kind::stop);
+  void interrupt(nb::handle self, const nb::python_error&);
 
   // The steps of closing. `leave` returns the work that peers still count on.
   nb::list leave(nb::handle self, bool at_exit);

@@ -8,6 +8,7 @@
 #include "bindings/fabric.h"
 #include "bindings/methods.h"
 #include "bindings/torch_options.h"
+#include "bindings/xla.h"
 #include "transport/pull.h"
 
 namespace plait {
@@ -96,6 +97,7 @@ NB_MODULE(_native, module) {
     return Layout{ranks, buffer_bytes}.heap();
   });
   define_fabric(module);
+  define_xla(module);
 
   static PyType_Slot work_slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(Work::traverse)}, {}};
   static PyType_Slot communicator_slots[] = {
@@ -136,6 +138,8 @@ NB_MODULE(_native, module) {
           .def("_leave", [](nb::pointer_and_handle<Communicator> self,
                             bool at_exit) { return self.p->leave(self.h, at_exit); })
           .def("_audit", [](nb::pointer_and_handle<Communicator> self) { self.p->audit(self.h); })
+          .def("_raise_if_failed",
+               [](nb::pointer_and_handle<Communicator> self) { self.p->raise_if_failed(self.h); })
           .def("_close", &Communicator::close)
           .def("_refuse", [](nb::pointer_and_handle<Communicator> self, const std::string& name) {
             self.p->engine(self.h).refuse(intern(name));

@@ -33,8 +33,8 @@ const InstructionSet& best_set() {
 }
 
 #if defined(__x86_64__)
-// On Ice Lake `rep movsb` beats a loop by up to a fifth while the data is in a near cache, and loses
-// by up to a third from 128 KiB. On Zen 3 it is erratic: see copy.h.
+// On Ice Lake `rep movsb` beats a loop by up to a fifth while the data is in a near cache, and
+// loses by up to a third from 128 KiB. On Zen 3 it is erratic: see copy.h.
 constexpr std::size_t kLongestString = 96 * 1024;
 
 bool has_fast_strings() {
