@@ -12,6 +12,7 @@ from plait.cli.bench import bench
 from plait.cli.check import check
 from plait.cli.compile import CompileCommand, compile
 from plait.cli.explain import explain
+from plait.cli.optimize import optimize
 from plait.cli.run import run
 from plait.cli.show import show
 from plait.cli.simulate import simulate
@@ -33,6 +34,7 @@ app.command()(check)
 app.command()(simulate)
 app.command()(show)
 app.command()(synthesize)
+app.command()(optimize)
 app.command()(bench)
 app.command()(explain)
 app.command()(status)

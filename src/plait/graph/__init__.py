@@ -44,4 +44,6 @@ def require_jax() -> None:
 def _is_one_of(value: object, *kinds: str) -> bool:
     """Without an import: nobody has a value of a class whose module is not loaded."""
     homes = (kind.rpartition(".") for kind in kinds)
-    return any(isinstance(value, getattr(sys.modules.get(home), name, ())) for home, _, name in homes)
+    return any(
+        isinstance(value, getattr(sys.modules.get(home), name, ())) for home, _, name in homes
+    )

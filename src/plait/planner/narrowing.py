@@ -8,7 +8,7 @@ from plait.compiler.plan import Precision
 REDUCING = ("all_reduce", "reduce_scatter")
 NARROWING = (*REDUCING, "all_gather", "all_to_all")
 
-# The setting leaves arrays up to this length exact, however slow the link: losses, norms and counts.
+# The setting leaves arrays up to this length exact on any link: losses, norms and counts.
 ALWAYS_EXACT_BYTES = 4096
 
 # For an element: bytes on the wire, with its share of a tile's scale, and the nanoseconds to

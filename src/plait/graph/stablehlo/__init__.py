@@ -1,0 +1,1 @@
+"""Passes over StableHLO, on jaxlib's bindings of MLIR."""

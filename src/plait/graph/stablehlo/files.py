@@ -1,0 +1,131 @@
+"""Runs the passes on StableHLO in each form that it is stored in, and gives back the same form."""
+
+import dataclasses
+import io
+import os
+import re
+from typing import Any, BinaryIO
+
+import jax.export
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+
+from plait.formats.text import read_text
+from plait.graph.findings import Finding, Optimized
+from plait.graph.stablehlo import parsing
+from plait.graph.stablehlo.devices import miscount
+from plait.graph.stablehlo.editing import body
+from plait.graph.stablehlo.passes import run_passes
+
+_MOST_BYTES = 2 << 30  # No artifact of jax.export can be longer.
+
+_BYTECODE = b"ML\xefR"
+_PRODUCER = re.compile(rb"StableHLO_v(\d+\.\d+\.\d+)\0")  # In the header of a portable artifact.
+# How MLIR's tools divide a file into modules that have nothing to do with each other.
+_DIVIDER = re.compile(r"^[ \t]*// -----[ \t]*$", re.MULTILINE)
+
+
+def read(file: BinaryIO, source: str) -> bytes:
+    data, length = bytearray(), os.fstat(file.fileno()).st_size
+    while max(length, len(data)) <= _MOST_BYTES:
+        if not (more := file.read(1 << 24)):
+            return bytes(data)
+        data += more
+    raise ValueError(f"{source} is longer than the limit of {_MOST_BYTES >> 30} GiB")
+
+
+def optimize(
+    graph: Any, devices: int | None, source: str = "the module", as_text: bool = False
+) -> Optimized[Any]:
+    if devices is not None and (not isinstance(devices, int) or devices < 1):
+        raise ValueError(f"the number of devices must be a positive integer, not {devices!r}")
+    job = _Job(source, devices, as_text)
+    result: object
+    if isinstance(graph, str):
+        result = job.text(graph)
+    elif isinstance(graph, bytes | bytearray):
+        result = type(graph)(job.file(bytes(graph)))
+    else:
+        result = job.exported(graph)
+    return Optimized(result, tuple(job.findings))
+
+
+@dataclasses.dataclass
+class _Job:
+    source: str
+    devices: int | None
+    as_text: bool
+    findings: list[Finding] = dataclasses.field(default_factory=list)
+
+    def file(self, data: bytes) -> bytes:
+        if data.startswith(_BYTECODE):
+            return self._bytecode(data)
+        if _BYTECODE in data:
+            return self._artifact(data)
+        return self.text(read_text(io.BytesIO(data), self.source, len(data))[0]).encode()
+
+    def text(self, text: str) -> str:
+        printed, lines_before = [], 0
+        for part in _DIVIDER.split(text.removeprefix("\ufeff").replace("\r\n", "\n")):
+            padded = "\n" * lines_before + part  # So that lines are those of the whole file.
+            lines_before += part.count("\n")
+            module = parsing.parse(padded, self.source)
+            if parsing.is_versioned(module):
+                module = parsing.unversioned(padded, self.source)
+            if body(module.operation) or len(module.operation.attributes):
+                printed.append(str(self._run(module)))
+        if not printed:
+            raise ValueError(f"{self.source} has no operations")
+        return "\n// -----\n\n".join(printed)
+
+    def exported(self, exported: jax.export.Exported) -> jax.export.Exported:
+        if self.devices not in (None, count := exported.nr_devices):
+            raise miscount(self.devices, count)
+        job = dataclasses.replace(self, devices=count)
+        changes: dict[str, Any] = {
+            "mlir_module_serialized": job._bytecode(exported.mlir_module_serialized)
+        }
+        if exported.has_vjp():
+            # JAX may not have traced the derivative yet, so that waits until it is wanted.
+            later = _Job(self.source, None, False)
+            changes["_get_vjp"] = lambda _: later.exported(exported.vjp())
+        return dataclasses.replace(exported, **changes)
+
+    def _artifact(self, data: bytes) -> bytes:
+        try:
+            chain = [jax.export.deserialize(bytearray(data))]
+            while chain[-1].has_vjp():
+                chain.append(chain[-1].vjp())
+        except ImportError:
+            raise
+        except Exception as error:  # JAX's reader does not check its input, and may raise anything.
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            raise ValueError(f"{self.source} cannot be read as jax.export's: {cause}") from None
+        if self.as_text:
+            return self.exported(chain[0]).mlir_module_serialized
+        done = [self.exported(each) for each in chain]
+        for order in reversed(range(len(done) - 1)):
+            link: dict[str, Any] = {"_get_vjp": lambda _, vjp=done[order + 1]: vjp}
+            done[order] = dataclasses.replace(done[order], **link)
+        return bytes(done[0].serialize(vjp_order=len(done) - 1))
+
+    def _bytecode(self, data: bytes) -> bytes:
+        module = parsing.parse(data, self.source)
+        if is_portable := parsing.is_versioned(module):
+            module = parsing.unversioned(data, self.source)
+        self._run(module)
+        if self.as_text:
+            return str(module).encode()
+        if is_portable:
+            # Whoever could read the old artifact can read the new one.
+            version = stablehlo.get_current_version()
+            if found := _PRODUCER.search(data, 0, 64):
+                version = stablehlo.get_smaller_version(version, found[1].decode())
+            return stablehlo.serialize_portable_artifact(module, version, True)
+        module.operation.write_bytecode(written := io.BytesIO())
+        return written.getvalue()
+
+    def _run(self, module: ir.Module) -> ir.Module:
+        sites = run_passes(module.operation, self.devices, unshards=True)
+        self.findings += [site.finding() for site in sites]
+        return module

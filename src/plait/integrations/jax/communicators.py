@@ -1,0 +1,52 @@
+"""One communicator for each group of JAX's processes. They meet through JAX's coordinator."""
+
+import hashlib
+from typing import Any
+
+import jax
+
+from plait.integrations.jax import internals
+from plait.runtime.communicator import Communicator
+from plait.runtime.startup import join
+
+_communicators: dict[tuple[int, ...], Communicator] = {}
+
+
+def communicator_of(members: tuple[int, ...]) -> Communicator:
+    """Its members call this together, and no other process need. Ranks are in their order."""
+    if members not in _communicators:
+        listed = ",".join(map(str, members))
+        mark = hashlib.sha256(listed.encode()).hexdigest()[:16]
+        name = "jax"
+        if members != tuple(range(jax.process_count())):
+            name += f" {listed if len(listed) <= len(mark) else mark}"
+        rank, store = members.index(jax.process_index()), _Store(mark)
+        _communicators[members] = join(rank, len(members), store, None, name, list(members))
+    return _communicators[members]
+
+
+class _Store:
+    """The keys of one group."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self._client, address = internals.coordinator()
+        self.host = address.rpartition(":")[0].removeprefix("[").removesuffix("]")
+
+    def set(self, key: str, value: bytes) -> None:
+        self._client.key_value_set_bytes(f"{self._prefix}/{key}", value, allow_overwrite=True)
+
+    def get(self, key: str) -> Any:
+        """None for a key that is not there yet."""
+        try:
+            return self._client.key_value_try_get_bytes(f"{self._prefix}/{key}")
+        except jax.errors.JaxRuntimeError as error:
+            if str(error).startswith("NOT_FOUND"):
+                return None
+            raise
+
+    def check(self, keys: list[str]) -> bool:
+        return all(self.get(key) is not None for key in keys)
+
+    def delete_key(self, key: str) -> None:
+        self._client.key_value_delete(f"{self._prefix}/{key}")
