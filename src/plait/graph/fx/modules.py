@@ -1,0 +1,67 @@
+"""The pass over a `GraphModule` and the graphs nested in it."""
+
+import copy
+from collections.abc import Collection, Mapping
+
+from torch.fx import GraphModule, Node
+from torch.nn import Module, Parameter
+
+from plait.graph.findings import Finding, Optimized
+from plait.graph.fx.groups import insert_checks, live_sizes
+from plait.graph.fx.nodes import tensor
+from plait.graph.fx.removal import Removal
+
+
+def optimize_module(module: GraphModule) -> Optimized[GraphModule]:
+    result = duplicate(module)
+    weights = dict(module.named_parameters(remove_duplicate=False))
+    reads = result.graph.find_nodes(op="get_attr")
+    findings = remove_in_place(result, {n: weights[n.target] for n in reads if n.target in weights})
+    return Optimized(result, findings)
+
+
+def duplicate(module: GraphModule) -> GraphModule:
+    """With graphs of its own. A deep copy would double the weights, and lose hooks."""
+    copies: dict[Module, Module] = {}
+
+    def visit(old: Module) -> Module:
+        if old not in copies and any(isinstance(each, GraphModule) for each in old.modules()):
+            new = copies[old] = type(old).__new__(type(old))
+            for name, value in vars(old).items():
+                vars(new)[name] = (
+                    copy.copy(value) if isinstance(value, dict | list | set) else value
+                )
+            new._modules.update(
+                {name: visit(m) for name, m in old._modules.items() if m is not None}
+            )
+            if isinstance(old, GraphModule) and isinstance(new, GraphModule):
+                graph = copy.deepcopy(old.graph)
+                # Copying renames a node called `input`, and signatures refer to nodes by name.
+                for twin, node in zip(graph.nodes, old.graph.nodes, strict=True):
+                    twin.name = node.name
+                new.graph = graph
+        return copies.get(old, old)
+
+    result = visit(module)
+    assert isinstance(result, GraphModule)
+    return result
+
+
+def remove_in_place(root: GraphModule, weights: Mapping[Node, Parameter]) -> tuple[Finding, ...]:
+    sizes, findings, groups = live_sizes(), list[Finding](), set[str]()
+    values = [*weights.values(), *map(tensor, root.graph.find_nodes(op="placeholder"))]
+    trains = any(value is not None and value.requires_grad for value in values)
+    for path, module in root.named_modules():
+        if isinstance(module, GraphModule):
+            removal = Removal(module.graph, sizes, _inputs(module, weights) if trains else ())
+            findings += removal.run(path and f"{path}.")
+            groups |= removal.groups
+            module.recompile()
+    insert_checks(root.graph, groups)
+    root.recompile()
+    return tuple(findings)
+
+
+def _inputs(module: GraphModule, weights: Collection[Node]) -> set[Node]:
+    sources = (node for node in module.graph.nodes if node.op in ("placeholder", "get_attr"))
+    return {node for node in sources if node not in weights}

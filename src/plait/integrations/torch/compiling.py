@@ -1,0 +1,57 @@
+"""`torch.compile(backend="plait")`: Inductor, without the collectives of groups of one rank."""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import GlobalStateSource
+from torch._guards import Guard, TracingContext
+from torch._inductor import config
+from torch._inductor.custom_graph_pass import get_custom_graph_passes
+from torch.fx import GraphModule
+
+from plait.graph.fx.groups import live_sizes, size_of
+from plait.graph.fx.inductor import JointPass
+
+_HOOK = "joint_custom_pre_pass"
+
+
+class _Backend:
+    __name__ = "plait"
+
+    def __call__(
+        self,
+        graph: GraphModule,
+        inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> Any:
+        inductor: Any = torch._TorchCompileInductorWrapper(mode, options, None)  # type: ignore[no-untyped-call]
+        context = TracingContext.try_get()
+        if context is None or context.guards_context.skip_install:
+            return inductor(graph, inputs)  # Nothing would notice a group that has grown.
+        removal = JointPass(live_sizes())
+        # Every group of one is guarded: autograd and tensor subclasses add collectives that this
+        # graph does not show, and on a hit in the cache the pass does not run to name them.
+        for name in removal.lone:
+            install_guard(Guard(GlobalStateSource(), partial(_group_of_one, name=name)))
+        theirs = get_custom_graph_passes(inductor.config.get(_HOOK, getattr(config, _HOOK)))
+        return inductor(graph, inputs, config_patches={_HOOK: [*theirs, removal]})
+
+    def reset(self) -> None:
+        """Called by `torch.compiler.reset`, which must free CUDA graphs as it does for Inductor."""
+        if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+            trees.reset_cudagraph_trees()
+
+
+def _group_of_one(builder: GuardBuilder, guard: Guard, name: str) -> None:
+    builder.guard_manager.root.add_lambda_guard(
+        lambda _: size_of(name) == 1, [f"process group {name!r} has one rank"], guard.user_stack
+    )
+
+
+backend = _Backend()
