@@ -146,7 +146,9 @@ inline void Runner::reduce(const Step& step, const Span& span, bool borrows) {
       {sources_.data(), source_count, targets_.data(), target_count, span.length, step.divisor});
   if (borrows) vouch(step);
   if (stored) return;
-  for (std::size_t i = 0; i < step.targets.size(); ++i) {
+  // Targets past the stores copy from the first, whose memory is gone once it is posted.
+  const bool first_waits = step.targets[0].sender && target_count < step.targets.size();
+  for (std::size_t i = first_waits; i < step.targets.size(); ++i) {
     const Operand& target = step.targets[i];
     if (target.sender) {
       post(step, target, span, targets_[i < target_count ? i : 0]);
@@ -154,6 +156,7 @@ inline void Runner::reduce(const Step& step, const Span& span, bool borrows) {
       store(target, span, targets_[i]);
     }
   }
+  if (first_waits) post(step, step.targets[0], span, targets_[0]);
 }
 
 // The result is made once in each form that a target needs, and copied to the other targets. No

@@ -95,7 +95,8 @@ class Sender : public Endpoint {
   // Whether there is room for a message. `reserve`, `post` and `lend` need it.
   virtual bool ready(Protocol) = 0;
 
-  // Memory to build the next payload in, which may save `post` a copy.
+  // Memory to build the next payload in, which may save `post` a copy. After `post` it must not
+  // even be read: the peer may keep it, and write its own next message there.
   virtual std::byte* reserve(Protocol, std::size_t bytes) = 0;
 
   // The payload is the caller's again on return. `more` says that another message is likely to

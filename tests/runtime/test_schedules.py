@@ -110,3 +110,26 @@ def python_calls(comm):
 
 def test_a_new_length_runs_no_python():
     assert job.run(2, python_calls) == [[], []]
+
+
+@plait.algorithm(plait.AllReduce, chunks=1)
+def hands_on_a_sum_that_it_does_not_keep(p):
+    own, near, far = (p.chunk(rank, INPUT, 0) for rank in p.ranks)
+    part = p.reduce([own, far], into=p.chunk(0, SCRATCH, 0))
+    held = part.copy(1, SCRATCH, 0)
+    p.reduce([held, near], into=p.chunk(1, OUTPUT, 0))
+    p.reduce([held, near], into=p.chunk(1, SCRATCH, 1)).copy(0, OUTPUT, 0)
+    p.reduce([part, near], into=p.chunk(2, OUTPUT, 0))
+
+
+def sums_sent_near_and_far(comm):
+    """The near rank writes its answer into the memory that the sum came in."""
+    base = np.arange(8192.0)
+    for turn in range(2000):
+        x, out = base + turn * comm.rank, np.empty_like(base)
+        comm.all_reduce(x, out=out, algorithm=hands_on_a_sum_that_it_does_not_keep)
+        assert np.array_equal(out, 3 * (base + turn)), turn
+
+
+def test_one_sum_goes_both_through_shared_memory_and_over_a_wire():
+    job.run(3, sums_sent_near_and_far, env=job.two_hosts)
