@@ -3,13 +3,14 @@
 import operator
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node, map_arg
 
 from plait.graph.fx import calls
-from plait.graph.fx.nodes import named_arguments, overload, traced
+from plait.graph.fx.nodes import named_arguments, traced
 
 # A composite operator may return its argument whatever its schema says, as `dropout` and `type_as`
 # do. These common ones never do.
@@ -76,22 +77,19 @@ def _candidates(node: Node) -> list[OpOverload]:
         elif node.op != "call_method" and all(getattr(h, name, None) is not target for h in homes):
             return []
         target = getattr(torch.ops.aten, name, None)
-    if not isinstance(target, OpOverloadPacket) or not target._qualified_op_name.startswith(
-        "aten:"
-    ):
-        return []
-    return _tensor_overloads(target)
+    if isinstance(target, OpOverloadPacket) and target._qualified_op_name.startswith("aten::"):
+        return _tensor_overloads(target)
+    return []
 
 
 @cache
-def _tensor_overloads(packet: OpOverloadPacket) -> list[OpOverload]:
+def _tensor_overloads(packet: Any) -> list[OpOverload]:
     """Without those that take `out=`, or that are TorchScript's for lists and numbers."""
-    overloads = (overload(getattr(packet, name)) for name in packet.overloads())
+    overloads = (getattr(packet, name) for name in packet.overloads())
     return [
         each
         for each in overloads
-        if each
-        and torch._C._dispatch_has_kernel(each.name())
+        if torch._C._dispatch_has_kernel(each.name())
         and not any(argument.is_out for argument in each._schema.arguments)
     ]
 
@@ -110,7 +108,5 @@ def _written(node: Node, operation: OpOverload) -> tuple[Node, ...]:
 def _is_fresh(operation: OpOverload) -> bool:
     if any(result.alias_info for result in operation._schema.returns):
         return False
-    composite = torch._C.DispatchKey.CompositeImplicitAutograd
-    return operation._opname in _FRESH_COMPOSITES or not operation.has_kernel_for_dispatch_key(
-        composite
-    )
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return operation._opname in _FRESH_COMPOSITES or not operation.has_kernel_for_dispatch_key(key)

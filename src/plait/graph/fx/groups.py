@@ -1,6 +1,7 @@
 """The sizes of process groups, which graphs know only by name, and the check of one at run time."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -34,7 +35,7 @@ def _require_group_of_one(name: str) -> None:
         )
 
 
-_library = torch.library.Library("plait", "FRAGMENT")
+_library: Any = torch.library.Library("plait", "FRAGMENT")  # type: ignore[no-untyped-call]
 _library.define("require_group_of_one(str name) -> ()")
 _library.impl("require_group_of_one", _require_group_of_one, "CompositeExplicitAutograd")
 torch.library.register_fake("plait::require_group_of_one", lambda name: None, lib=_library)
@@ -46,7 +47,7 @@ def insert_checks(graph: Graph, names: Iterable[str]) -> None:
     """Before all else, so that a refused call has changed no input and no buffer."""
     first = next(node for node in graph.nodes if node.op != "placeholder")
     stacks = (node.meta.get("nn_module_stack") for node in graph.nodes)
-    stack = next(filter(None, stacks), {})
+    stack: dict[str, Any] = next(filter(None, stacks), {})
     with graph.inserting_before(first):
         for name in sorted(names):
             check = graph.call_function(torch.ops.plait.require_group_of_one.default, (name,))

@@ -92,7 +92,7 @@ class _JointRemoval(Removal):
         return super().copy(call, copy, result)
 
     def writes_back(self, user: Node, operand: Node, result: Node) -> Node | None:
-        """Functionalisation has made it a `copy`, and for an input, a `copy_` of that at the end."""
+        """Functionalisation made it a `copy`, and for an input, a `copy_` of that at the end."""
         if user.target is aten.copy.default and user.args[:2] == (operand, result):
             for write in user.users:
                 if super().writes_back(write, operand, user):

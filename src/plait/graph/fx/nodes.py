@@ -49,5 +49,5 @@ def has_fresh_strides(value: torch.Tensor) -> bool:
     for length, stride in zip(reversed(value.shape), reversed(value.stride()), strict=True):
         if not statically_known_true(stride == step):
             return False
-        step = step * torch.sym_max(length, 1)
+        step = step * torch.sym_max(length, 1)  # type: ignore[no-untyped-call]
     return True
