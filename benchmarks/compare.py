@@ -16,6 +16,7 @@ import choice
 import decoding
 import footprint
 import inference
+import jax_graphs
 import network
 import pytorch
 import reproducible
@@ -46,6 +47,8 @@ SECTIONS = {
     "precision": inference.precision,
     "precision-error": inference.errors,
     "routing": inference.routing,
+    "jax-graph": jax_graphs.one_device,
+    "jax-psum": jax_graphs.psum,
 }
 
 

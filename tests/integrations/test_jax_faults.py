@@ -1,0 +1,153 @@
+"""What goes wrong in a JAX job surfaces as Plait's own error, which names the process at fault."""
+
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from jax import lax
+
+import plait
+import plait.jax
+from plait.integrations.jax import communicators
+from tests import job
+from tests.integrations import jax_jobs
+from tests.integrations.jax_jobs import local, mapped, mesh_of, spread
+
+pytestmark = pytest.mark.slow
+
+
+def connected(body=lambda x: lax.psum(lax.psum(x, "i") + 1, "i"), count=2):
+    """A call that has worked once."""
+    mesh = mesh_of()
+    call = partial(plait.jax.jit(mapped(body, mesh)), spread(np.ones(count, np.float32), mesh))
+    call()
+    return call
+
+
+def comm():
+    return communicators.communicator_of((0, 1))
+
+
+def different_programs():
+    calls = connected(count=2), connected(count=6)
+    with pytest.raises(plait.MismatchError, match="all_reduce"):
+        calls[jax.process_index()]()
+    with pytest.raises(plait.PlaitError):
+        calls[0]()
+
+
+def test_different_programs():
+    jax_jobs.run(2, different_programs)
+
+
+def different_trip_counts():
+    """The process that leaves its loop early goes on to a collective of another shape."""
+
+    def body(x):
+        x = lax.fori_loop(0, 2 + lax.axis_index("i"), lambda _, x: lax.psum(x, "i"), x)
+        return lax.all_gather(x, "i", tiled=True)
+
+    with pytest.raises(plait.MismatchError, match="all_gather"):
+        connected(body)
+
+
+def test_different_trip_counts():
+    jax_jobs.run(2, different_trip_counts)
+
+
+def killed(ready):
+    call = connected()
+    ready.wait()
+    if jax.process_index() == 1:
+        job.until_waiting(comm(), 0)
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(plait.PeerLostError) as caught:
+        call()
+    return caught.value.ranks
+
+
+def test_a_killed_process():
+    """JAX does not let the survivor exit either, so the job ends with its answer."""
+    assert jax_jobs.run(2, partial(killed, job.muster(2)), may_die=[1], exits=False)[0] == (1,)
+
+
+def absent(done):
+    call = connected()
+    comm().timeout = 1
+    if jax.process_index() == 0:
+        with pytest.raises(plait.StallError) as caught:
+            call()
+        assert caught.value.ranks == (1,)
+    done.wait()
+
+
+def test_an_absent_process():
+    jax_jobs.run(2, partial(absent, job.muster(2)))
+
+
+def interrupted(pids):
+    call = connected()
+    if jax.process_index() == 0:
+        pids.put(os.getpid())
+        with pytest.raises(KeyboardInterrupt):
+            call()
+        pids.put(None)
+        return
+    job.until_waiting(comm(), 0)
+    os.kill(pids.get(), signal.SIGINT)
+    pids.get()
+    with pytest.raises(plait.PlaitError, match="KeyboardInterrupt"):
+        call()
+
+
+def test_ctrl_c_ends_a_wait():
+    jax_jobs.run(2, partial(interrupted, job.queue()))
+
+
+def a_failing_callback():
+    fails = threading.Event()
+
+    def check(x):
+        if fails.is_set():
+            raise ValueError("bad batch")
+        return x
+
+    call = connected(lambda x: lax.psum(jax.pure_callback(check, x, x), "i"))
+    if jax.process_index() == 1:
+        fails.set()
+        with pytest.raises(Exception, match="bad batch"):
+            call()
+    else:
+        with pytest.raises(plait.MismatchError, match="a JAX program"):
+            call()
+
+
+def test_a_program_that_fails_on_one_process_leaves_none_waiting():
+    jax_jobs.run(2, a_failing_callback)
+
+
+def two_threads(refused):
+    call = connected()
+    with ThreadPoolExecutor(2) as pool:
+        if jax.process_index() == 0:
+            calls = [pool.submit(call) for _ in range(2)]
+            while not any(each.done() for each in calls):
+                time.sleep(0.01)
+            second, first = sorted(calls, key=lambda each: not each.done())
+            assert "from one thread" in str(second.exception())
+            refused.wait()
+        else:
+            refused.wait()
+            first = pool.submit(call)
+        assert local(first.result()) == [6]
+    assert local(call()) == [6]
+
+
+def test_a_second_thread_is_refused():
+    jax_jobs.run(2, partial(two_threads, job.muster(2)))
