@@ -15,10 +15,11 @@ from tests import job
 
 def run(size, *checks, devices=1, **options):
     """Call each of `checks` in turn in every process, and give each process's last result."""
-    return job.run(size, _process, size, devices, checks, init=False, **{"deadline": 180} | options)
+    all_end = not options.get("may_die")
+    return job.run(size, _process, size, devices, checks, all_end, init=False, deadline=180, **options)
 
 
-def _process(rank, size, devices, checks):
+def _process(rank, size, devices, checks, all_end):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", devices)
     if size > 1:
@@ -33,7 +34,10 @@ def _process(rank, size, devices, checks):
             cluster_detection_method="deactivate",
             coordinator_bind_address=address,
         )
-    return [check() for check in checks][-1]
+    results = [check() for check in checks]
+    if all_end:
+        jax.distributed.shutdown()  # A barrier. JAX aborts a process that outlives the first.
+    return results[-1]
 
 
 def mesh_of(order=None, **sizes):

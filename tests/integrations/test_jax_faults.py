@@ -73,17 +73,16 @@ def killed(ready):
 
 
 def test_a_killed_process():
-    """JAX does not let the survivor exit either, so the job ends with its answer."""
-    assert jax_jobs.run(2, partial(killed, job.muster(2)), may_die=[1], exits=False)[0] == (1,)
+    assert jax_jobs.run(2, partial(killed, job.muster(2)), may_die=[1])[0] == [1]
 
 
 def absent(done):
     call = connected()
-    comm().timeout = 1
+    comm()._set_timeout(1)
     if jax.process_index() == 0:
         with pytest.raises(plait.StallError) as caught:
             call()
-        assert caught.value.ranks == (1,)
+        assert caught.value.ranks == [1]
     done.wait()
 
 
@@ -91,23 +90,23 @@ def test_an_absent_process():
     jax_jobs.run(2, partial(absent, job.muster(2)))
 
 
-def interrupted(pids):
+def interrupted(done):
     call = connected()
+    first = comm().broadcast(np.array([os.getpid()]), root=0)[0]
     if jax.process_index() == 0:
-        pids.put(os.getpid())
         with pytest.raises(KeyboardInterrupt):
             call()
-        pids.put(None)
+        done.wait()
         return
     job.until_waiting(comm(), 0)
-    os.kill(pids.get(), signal.SIGINT)
-    pids.get()
+    os.kill(first, signal.SIGINT)
+    done.wait()
     with pytest.raises(plait.PlaitError, match="KeyboardInterrupt"):
         call()
 
 
 def test_ctrl_c_ends_a_wait():
-    jax_jobs.run(2, partial(interrupted, job.queue()))
+    jax_jobs.run(2, partial(interrupted, job.muster(2)))
 
 
 def a_failing_callback():
