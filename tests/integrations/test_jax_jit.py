@@ -224,7 +224,10 @@ def follows_the_current_mesh():
     """A program that was specialised for an axis of one must not serve a longer one."""
     body = partial(lax.psum, axis_name="a")
     rows = P(("a", "b"))
-    function = jax.shard_map(body, in_specs=rows, out_specs=rows, check_vma=False)
+
+    def function(x):
+        return jax.shard_map(body, in_specs=rows, out_specs=rows, check_vma=False)(x)
+
     ours, theirs = plait.jax.jit(function), jax.jit(function)
     for mesh in [
         mesh_of(a=1, b=4),
