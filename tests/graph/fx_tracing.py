@@ -45,8 +45,23 @@ def with_functional_export(function, inputs):
 
 
 def with_dynamo(function, inputs):
+    """The graph that a back end is given, but taking every input, in the function's order."""
+    captured = []
     torch.compiler.reset()
-    return torch._dynamo.export(Wrapper(function))(*inputs).graph_module
+
+    def capture(module, examples):
+        nodes = module.graph.find_nodes(op="placeholder")
+        captured.extend([module, dict(zip(map(id, examples), nodes, strict=True))])
+        return module
+
+    torch.compile(function, backend=capture, fullgraph=True, dynamic=False)(*inputs)
+    module, nodes = captured
+    for index, each in reversed(list(enumerate(inputs))):
+        node = nodes.get(id(each)) or module.graph.placeholder(f"unused_{index}")
+        if node is not (first := next(iter(module.graph.nodes))):
+            first.prepend(node)
+    module.recompile()
+    return module
 
 
 TRACERS = (with_make_fx, with_export, with_functional_export, with_dynamo)

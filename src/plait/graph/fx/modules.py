@@ -35,6 +35,7 @@ def duplicate(module: GraphModule) -> GraphModule:
                 {name: visit(m) for name, m in old._modules.items() if m is not None}
             )
             if isinstance(old, GraphModule) and isinstance(new, GraphModule):
+                type(new).__name__ = type(old).__name__  # Each has a class of its own.
                 graph = copy.deepcopy(old.graph)
                 # Copying renames a node called `input`, and signatures refer to nodes by name.
                 for twin, node in zip(graph.nodes, old.graph.nodes, strict=True):
