@@ -18,6 +18,7 @@ import footprint
 import inference
 import jax_graphs
 import network
+import one_device_torch
 import pytorch
 import reproducible
 import speed
@@ -47,6 +48,7 @@ SECTIONS = {
     "precision": inference.precision,
     "precision-error": inference.errors,
     "routing": inference.routing,
+    "torch-graph": one_device_torch.torch_graph,
     "jax-graph": jax_graphs.one_device,
     "jax-psum": jax_graphs.psum,
 }

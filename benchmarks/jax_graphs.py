@@ -47,7 +47,9 @@ def psum(options: Namespace) -> Result:
     columns = ["µs a call", *(f"{name}, {CORES[cores]}" for name, cores in jobs)]
     result = Result("lax.psum of float32, 2 processes", [*columns, "best gloo / worst plait"], [])
     for nbytes, case in cases.items():
-        ratio = min(paired(truediv, case["gloo", a], case["plait", b]) for a in CORES for b in CORES)
+        ratio = min(
+            paired(truediv, case["gloo", a], case["plait", b]) for a in CORES for b in CORES
+        )
         result.rows.append([size_name(nbytes), *(s.median for s in case.values()), ratio])
         if target := PSUM_GAINS.get(nbytes):
             title = f"lax.psum of {size_name(nbytes)} against Gloo"

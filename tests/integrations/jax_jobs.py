@@ -16,7 +16,9 @@ from tests import job
 def run(size, *checks, devices=1, **options):
     """Call each of `checks` in turn in every process, and give each process's last result."""
     all_end = not options.get("may_die")
-    return job.run(size, _process, size, devices, checks, all_end, init=False, deadline=180, **options)
+    return job.run(
+        size, _process, size, devices, checks, all_end, init=False, deadline=180, **options
+    )
 
 
 def _process(rank, size, devices, checks, all_end):
@@ -89,4 +91,5 @@ def assert_on_plait(function, *arguments):
     staying = [each for each in findings if each.outcome != "removed"]
     assert staying, findings
     assert all(each.reason.endswith("runs on Plait") for each in staying), findings
+    assert "channel_handle" not in plait.jax.jit(function).lower(*arguments).as_text()
     return findings

@@ -65,5 +65,7 @@ def test_layouts_agree():
     ]
     headers = [f"-I{NATIVE}", "-isystem", jax.ffi.include_dir()]
     command = [os.getenv("CXX", "c++"), "-std=c++20", "-fsyntax-only", *headers, "-xc++", "-"]
-    done = subprocess.run(command, input="\n".join(source), text=True, capture_output=True, timeout=60)
+    done = subprocess.run(
+        command, input="\n".join(source), text=True, capture_output=True, timeout=60
+    )
     assert done.returncode == 0, done.stderr

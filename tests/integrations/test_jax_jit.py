@@ -101,13 +101,26 @@ def retracing():
 
 def donation():
     for options in ({"donate_argnums": 1}, {"donate_argnames": "state"}):
-        f = plait.jax.jit(
-            lambda n, state, x: total(state) + n * x, static_argnums=0, **options
-        )
+        f = plait.jax.jit(lambda n, state, x: total(state) + n * x, static_argnums=0, **options)
         state, x = jnp.ones(8) + 0, jnp.asarray(X)
         np.testing.assert_array_equal(f(3, state, x), 1 + 3 * X)
         assert state.is_deleted()
         assert not x.is_deleted()
+
+
+def repeated_calls():
+    """Only the first of a kind passes through Python."""
+
+    def f(unused, key, x, *, z, a):
+        return jax.random.fold_in(key, 1), {"b": total(x) - z, "a": x * a}
+
+    ours, theirs = plait.jax.jit(f), jax.jit(f)
+    for n in range(3):
+        arguments, named = (X, jax.random.key(n), X + n), {"z": n, "a": 2 * X}
+        (key, tree), (right_key, right) = ours(*arguments, **named), theirs(*arguments, **named)
+        assert key == right_key
+        assert_same(tree, right)
+    assert ours.__call__._cache_size() == 1
 
 
 def decorators_and_methods():
@@ -190,13 +203,16 @@ def effects():
 def debugging_nans():
     f = plait.jax.jit(lambda x: jnp.log(total(x)))
     assert np.isnan(f(-X)[1])
-    with jax.debug_nans(True), pytest.raises(FloatingPointError):
-        f(-X)
+    with jax.debug_nans(True):
+        for _ in range(2):  # Before and after a call that works, which later ones take after.
+            with pytest.raises(FloatingPointError, match="encountered in log"):
+                f(-X)
+            f(X)
 
 
 def test_is_called_as_jax_jit_is():
     checks = [pytrees, static_arguments, bad_arguments, retracing, donation, decorators_and_methods]
-    jax_jobs.run(1, *checks, effects, debugging_nans)
+    jax_jobs.run(1, *checks, repeated_calls, effects, debugging_nans)
 
 
 def test_composes_with_transformations():

@@ -38,7 +38,10 @@ def every_collective(x, axis, groups=None):
             lax.all_gather(x, axis=along, tiled=True, **on),
             lax.all_gather(x, axis=along, **on),
             lax.psum_scatter(x, scatter_dimension=along, tiled=True, **on),
-            *(lax.all_to_all(x, split_axis=along, concat_axis=to, tiled=True, **on) for to in (0, 2)),
+            *(
+                lax.all_to_all(x, split_axis=along, concat_axis=to, tiled=True, **on)
+                for to in (0, 2)
+            ),
         ]
     return results
 
@@ -60,7 +63,12 @@ def permutations():
     mesh = mesh_of()
     size = mesh.size
     ring = [(each, (each + 1) % size) for each in range(size)]
-    patterns = [ring, ring[:-1], [(size - 1, 0)], [(0, 0), *ring[1:-1]][: size - 1] + [(size - 1, 1)]]
+    patterns = [
+        ring,
+        ring[:-1],
+        [(size - 1, 0)],
+        [(0, 0), *ring[1:-1], (size - 1, 1)],
+    ]
     function = mapped(lambda x: [lax.ppermute(x, "i", pairs) for pairs in patterns], mesh)
     assert_on_plait(function, distinct_blocks(mesh, 1))
 
@@ -144,6 +152,15 @@ def loops_and_branches():
     assert_on_plait(lambda x, flag: lax.cond(flag, outside, jnp.negative, x), x, True)
 
 
+def collectives_that_feed_each_other():
+    def body(x):
+        x = lax.all_gather(lax.psum(lax.pmax(x, "i"), "i"), "i", tiled=True)
+        return lax.psum(lax.fori_loop(0, 2, lambda _, x: lax.psum(x, "i"), x), "i")
+
+    once = mapped(body, mesh_of())
+    assert_on_plait(lambda x: once(once(x)), distinct_blocks(mesh_of(), 1))
+
+
 def independent_collectives():
     """All have one shape, so a wrong pairing would be silent. Each rank is slow at other ones."""
     mesh, count = mesh_of(), 8
@@ -184,9 +201,32 @@ def beside_those_of_xla():
 
 
 def pmap():
-    function = jax.pmap(lambda x: lax.psum(x, "i"), "i")
-    x = np.full((1, 3), jax.process_index() + 1)
-    np.testing.assert_array_equal(plait.jax.jit(function)(x), function(x))
+    """Each process gives and gets its own rows. Under `jax.jit` it would sum only those."""
+
+    def step(w, batch, power, *, shift):
+        loss, slope = jax.value_and_grad(lambda w: jnp.sum((batch["x"] * w) ** power))(w)
+        return {"w": w - lax.pmean(slope, "i")}, lax.psum(loss + shift, "i")
+
+    theirs = jax.pmap(step, "i", in_axes=(None, 0, None), static_broadcasted_argnums=2)
+    ours = plait.jax.jit(theirs, static_argnums=2)
+    batch = {"x": np.full((1, 3), jax.process_index() + 1, np.float32)}
+    w, shift = np.float32(2), np.zeros(1, np.float32)
+    for power, total in [(2, 60), (1, 18), (2, 60)]:
+        results = ours(w, batch, power, shift=shift)
+        assert results[1].tolist() == [total]
+        assert_same(results, theirs(w, batch, power, shift=shift))
+    findings = ours.lower(w, batch, 2, shift=shift).findings
+    assert [each.reason.endswith("runs on Plait") for each in findings] == [True, True]
+    with pytest.raises(ValueError, match="cannot take keep_unused"):
+        plait.jax.jit(theirs, keep_unused=True)(w, batch, 2, shift=shift)
+
+
+def pmap_within_a_function():
+    total = jax.pmap(lambda x: lax.psum(x, "i"), "i")
+    for function in (lambda x: total(x), jax.grad(lambda x: total(x**2).sum())):
+        x = np.full((1, 3), jax.process_index() + 1.0)
+        with pytest.warns(UserWarning, match="only the devices of this process"):
+            assert_same(plait.jax.jit(function)(x), jax.jit(function)(x))
 
 
 def compiling_alone():
@@ -205,11 +245,12 @@ def test_two_processes():
 
 
 def test_pmap():
-    jax_jobs.run(2, pmap)
+    jax_jobs.run(2, pmap, pmap_within_a_function)
 
 
 def test_every_process_keeps_one_order():
-    jax_jobs.run(2, loops_and_branches, independent_collectives, beside_those_of_xla)
+    checks = [loops_and_branches, collectives_that_feed_each_other, independent_collectives]
+    jax_jobs.run(2, *checks, beside_those_of_xla)
 
 
 def groups():

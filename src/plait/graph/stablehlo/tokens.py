@@ -6,6 +6,7 @@ other, so it also orders loops, branches and manual computations as wholes.
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from jaxlib.mlir import ir
@@ -47,38 +48,39 @@ def chain(links: Mapping[Operation, Link]) -> None:
         return
     around = {each for op in links for each in ancestors(op)}
     main = next(op for op in around if op.name == "func.func")
+
+    # An operation's hash changes with its operands, so all are looked up before the first edit.
+    def steps(owner: Operation, region: int) -> list[Link]:
+        return [
+            links.get(op) or partial(_carry, op, [steps(op, at) for at in range(len(op.regions))])
+            for op in body(owner, region)
+            if op in links or op in around
+        ]
+
     kind = ir.RankedTensorType.get([], ir.IntegerType.get_signless(8))
-    _Chain(dict(links), around).through(main, 0, Builder(body(main)[0]).zeros(kind))
+    _follow(steps(main, 0), Builder(body(main)[0]).zeros(kind))
 
 
-class _Chain:
-    def __init__(self, links: dict[Operation, Link], around: set[Operation]) -> None:
-        self._links, self._around = links, around
+def _follow(steps: list[Link], token: Value) -> Value:
+    for step in steps:
+        token = step(token)
+    return token
 
-    def through(self, owner: Operation, region: int, token: Value) -> Value:
-        # Each leaves its collection before it is erased, since a new one may get its address.
-        for op in body(owner, region):
-            if link := self._links.pop(op, None):
-                token = link(token)
-            elif op in self._around:
-                self._around.remove(op)
-                token = self._carry(op, token)
-        return token
 
-    def _carry(self, op: Operation, token: Value) -> Value:
-        is_passed = op.name in (MANUAL, _LOOP)  # Branches see the values around them.
-        for number, region in enumerate(op.regions):
-            inner = region.blocks[0].add_argument(token.type, op.location) if is_passed else token
-            if (op.name, number) != (_LOOP, 0):
-                also_return(op, number, self.through(op, number, inner))
-        attributes = unsharded_attributes(op)
-        if op.name == MANUAL:
-            attributes |= _with_replicated(op)
-        kinds = [*(result.type for result in op.results), token.type]
-        operands = [*op.operands, token] if is_passed else list(op.operands)
-        *results, token = Builder(op).make(op.name, kinds, operands, attributes, op).results
-        replace(op, results)
-        return token
+def _carry(op: Operation, regions: list[list[Link]], token: Value) -> Value:
+    is_passed = op.name in (MANUAL, _LOOP)  # Branches see the values around them.
+    for number, (region, steps) in enumerate(zip(op.regions, regions, strict=True)):
+        inner = region.blocks[0].add_argument(token.type, op.location) if is_passed else token
+        if (op.name, number) != (_LOOP, 0):
+            also_return(op, number, _follow(steps, inner))
+    attributes = unsharded_attributes(op)
+    if op.name == MANUAL:
+        attributes |= _with_replicated(op)
+    kinds = [*(result.type for result in op.results), token.type]
+    operands = [*op.operands, token] if is_passed else list(op.operands)
+    *results, token = Builder(op).make(op.name, kinds, operands, attributes, op).results
+    replace(op, results)
+    return token
 
 
 def _with_replicated(op: Operation) -> dict[str, ir.Attribute]:

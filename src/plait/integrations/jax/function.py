@@ -11,7 +11,7 @@ from typing import Any, overload
 import jax
 
 from plait.integrations.jax import internals
-from plait.integrations.jax.stages import Lowered, Traced
+from plait.integrations.jax.stages import Compiled, Lowered, Traced
 
 _MOST_PROGRAMS = 4096
 
@@ -32,6 +32,10 @@ def jit(fun: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 
 
 class Function:
+    # A slot, so that a call reaches the dispatcher with no Python between.
+    __slots__ = ("__call__", "__dict__", "__weakref__")
+    __call__: Any
+
     def __init__(self, fun: Callable[..., Any], options: dict[str, Any]) -> None:
         # An iterator would be used up by the first of its readers.
         self._options: dict[str, Any] = {
@@ -47,29 +51,49 @@ class Function:
         self._positions, self._names = _static_arguments(fun, *static.values())
         # So that `fun` is traced no more often than under `jax.jit`.
         self._traced_once: Any = jax.jit(fun, inline=True, **static)
-        self._programs: dict[Hashable, Callable[..., Any]] = {}
+        self._programs: dict[Hashable, tuple[Any, Compiled]] = {}
+        self._is_pmap = internals.is_pmap(fun)
+        self._global: dict[Callable[..., Any], Function] = {}
+        self.__call__ = internals.dispatcher(fun, self._positions, self._names, self._call)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        """The results, and the shortcut by which the dispatcher makes such a call from now on."""
         if not internals.outside_transformations() or internals.is_jit_disabled():
-            return self._leave_to_jax(args, kwargs)
+            return self._leave_to_jax(args, kwargs), None
+        if self._is_pmap and jax.process_count() > 1:
+            function, call = self._across_processes(args, kwargs)
+            return call.to_local(function(*call.arguments)), None
         given, named, static = args, kwargs, None
         if self._positions or self._names:
             given, named, static = self._split(args, kwargs)
         try:
             leaves, tree = jax.tree_util.tree_flatten((given, named))
-            key = (tree, static, internals.trace_context(), *map(_kind_of, leaves))
+            key = (tree, static, internals.context(), *map(_kind_of, leaves))
             program = self._programs.get(key)
         except TypeError:
             self._plain.trace(*args, **kwargs)  # Its error names the argument.
             raise
         if program is None:
-            program = self.lower(*args, **kwargs).compile().run
             if len(self._programs) >= _MOST_PROGRAMS:
                 self._programs.pop(next(iter(self._programs)), None)
-            self._programs[key] = program
-        return program(*given, **named)
+            traced = self.trace(*args, **kwargs)
+            program = self._programs[key] = traced.jaxpr, traced.lower().compile()
+        jaxpr, compiled = program
+        try:
+            results = compiled.run(*given, **named)
+        except internals.NotFinite as error:
+            if compiled.calls_engine:  # One process cannot run it again alone.
+                raise FloatingPointError(f"invalid value ({error.ty}) in {self._name()}") from None
+            internals.locate_not_finite(error, self._fun, args, kwargs)
+        if compiled.calls_engine:
+            return results, None
+        return results, internals.shortcut(jaxpr, compiled, leaves, results)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Traced:
+        if self._is_pmap and jax.process_count() > 1:
+            function, call = self._across_processes(args, kwargs)
+            return function.trace(*call.arguments)
+
         # JAX caches modules and executables by function, and the passes change a module in place.
         # With a function of its own, this one shares neither.
         @functools.wraps(self._fun, updated=())
@@ -80,7 +104,15 @@ class Function:
             finally:
                 _within_plait.reset(outer)
 
-        return Traced(jax.jit(unshared, **self._options).trace(*args, **kwargs))
+        traced = jax.jit(unshared, **self._options).trace(*args, **kwargs)
+        if internals.has_local_pmap(traced.jaxpr):
+            warnings.warn(
+                f"{self._name()} calls a pmap, whose collectives then join only the devices of "
+                "this process, as under jax.jit. To join all processes, write "
+                "plait.jax.jit(jax.pmap(f)) with grad inside f, or use shard_map",
+                stacklevel=4,
+            )
+        return Traced(traced)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         return self.trace(*args, **kwargs).lower()
@@ -89,7 +121,9 @@ class Function:
         return self.trace(*args, **kwargs).out_info
 
     def clear_cache(self) -> None:
+        self.__call__._clear_cache()
         self._programs.clear()
+        self._global.clear()
         self._traced_once.clear_cache()
         self._plain.clear_cache()
 
@@ -99,13 +133,29 @@ class Function:
     def __repr__(self) -> str:
         return f"<plait.jax.jit of {self._fun!r}>"
 
+    def _name(self) -> str:
+        return f"plait.jax.jit of {getattr(self, '__name__', 'a function')}"
+
+    def _across_processes(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple["Function", internals.GlobalCall]:
+        """A traced `pmap` loses the other processes, so this compiles what it would call."""
+        if others := sorted(name for name in self._options if not name.startswith("static_")):
+            raise ValueError(
+                f"{self._name()} cannot take {' or '.join(others)}: it is a pmap across "
+                "processes, which has options of its own"
+            )
+        call = internals.global_call(self._fun, args, kwargs)
+        if call.function not in self._global:
+            self._global[call.function] = Function(call.function, call.options)
+        return self._global[call.function], call
+
     def _leave_to_jax(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not _within_plait.get() and not internals.is_jit_disabled():
-            name = getattr(self, "__name__", "a function")
             warnings.warn(
-                f"plait.jax.jit of {name} is inside another transformation, so JAX compiles it "
+                f"{self._name()} is inside another transformation, so JAX compiles it "
                 "without Plait. Put plait.jax.jit outermost, as in plait.jax.jit(jax.grad(f))",
-                stacklevel=3,
+                stacklevel=4,
             )
         return self._plain(*args, **kwargs)
 

@@ -23,15 +23,17 @@ class _Stage:
 class Traced(_Stage):
     def __init__(self, stage: Any) -> None:
         super().__init__(stage)
-        self._lowered: dict[Any, Lowered] = {}
+        self._lowered: list[Lowered] = []
 
     def lower(self, **options: Any) -> "Lowered":
         lowered = self._stage.lower(**options)
         module = lowered.compiler_ir("stablehlo")
         # JAX gives the same module again for the same options, and it must be changed only once.
-        if module not in self._lowered:
-            self._lowered[module] = Lowered(lowered, internals.is_for_export(options))
-        return self._lowered[module]
+        for earlier in self._lowered:
+            if earlier.compiler_ir("stablehlo") is module:
+                return earlier
+        self._lowered.append(Lowered(lowered, internals.is_for_export(options)))
+        return self._lowered[-1]
 
 
 class Lowered(_Stage):
@@ -61,6 +63,7 @@ class Compiled(_Stage):
         self, compile: Callable[[], Any], calls: Sequence[Call], processes: Sequence[int]
     ) -> None:
         self.run: Callable[..., Any]
+        self.calls_engine = bool(calls)
         if not calls:
             super().__init__(compile())
             self.run = self._stage
