@@ -17,7 +17,7 @@ PERIOD = 1021  # A prime, so that a misplaced chunk or slice shows.
 
 def most_calls(ranks: int) -> int:
     """The longest batch that leaves room for its warm-up."""
-    return int(DOUBLINGS / math.log2(ranks) / 1.1)
+    return int(DOUBLINGS / math.log2(max(ranks, 2)) / 1.1)
 
 
 def connect(rank: int, name: str, *arguments: str) -> libraries.Library:
