@@ -151,6 +151,25 @@ ALIASING = (
 )
 
 
+def holds_a_copy_of_an_input(x, y):
+    return [total(x) * total(y)]
+
+
+def holds_the_operand_of_an_output(x, y):
+    a = x - y * 2
+    return [total(torch.relu(x + y)), total(a), a * a]
+
+
+def holds_a_copy_of_an_output(x, y):
+    a = x + y
+    b = total(a)
+    return [a, b @ b]
+
+
+# Autograd holds one side of a collective, and the caller has the other.
+HOLDING = (holds_a_copy_of_an_input, holds_the_operand_of_an_output, holds_a_copy_of_an_output)
+
+
 def chain(x, y):
     for _ in range(3):
         x = total(torch.relu(total(x @ y)) + 1)

@@ -100,6 +100,18 @@ def observe(function, inputs):
     return seen
 
 
+def overwriting(function):
+    """Between forward and backward, writes to all that the caller has."""
+
+    def run(*inputs):
+        outputs = function(*inputs)
+        for each in (*inputs, *outputs):
+            each.detach().sub_(9)
+        return outputs
+
+    return run
+
+
 def assert_alike(found, expected, context=""):
     assert found.keys() == expected.keys(), context
     for key in expected:
@@ -152,3 +164,17 @@ def logged():
     finally:
         log.removeHandler(handler)
     lines += [record.getMessage() for record in handler.buffer]
+
+
+def compiled_without_collectives(function, make_inputs, around=lambda function: function):
+    """Check the back end against eager PyTorch, and return its report."""
+    torch.compiler.reset()
+    compiled = around(torch.compile(function, backend="plait", fullgraph=True, dynamic=False))
+    with logged() as report:
+        observe(compiled, make_inputs())
+    with profiled() as ran:
+        found = observe(compiled, make_inputs())
+    context = "\n".join([function.__name__, *report])
+    assert_alike(found, observe(around(function), make_inputs()), context)
+    assert report and not ran, f"{ran}\n{context}"
+    return report

@@ -1,7 +1,5 @@
 """`plait.optimize` on the graphs of each of PyTorch's tracers, in a job of one rank."""
 
-import io
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -21,6 +19,7 @@ from tests.graph.fx_tracing import (
     observe,
     ops,
     optimized,
+    overwriting,
     profiled,
     runnable,
     total,
@@ -44,7 +43,7 @@ def every_functional_collective_goes():
 
 @check
 def in_place_collectives_go():
-    for tracer in TRACERS:
+    for tracer in (with_make_fx, with_export, with_dynamo):  # PyTorch cannot functionalise them.
         without_collectives(tracer, cases.in_place_forms, cases.plain)
 
 
@@ -107,14 +106,13 @@ def nothing_is_copied_where_nobody_could_tell():
 
 
 @check
-def an_input_may_be_overwritten_before_backward():
+def the_caller_may_overwrite_before_backward_what_it_could_before():
     for tracer in TRACERS:
-        graph = tracer(lambda x, y: [total(x) * total(y)], cases.leaves())
-        x, y = cases.leaves()
-        (product,) = runnable(plait.optimize(graph).graph)(x, y)
-        y.detach().zero_()
-        product.sum().backward()
-        assert torch.equal(x.grad, cases.floats()[1])
+        for function in cases.HOLDING:
+            # Nothing stops a graph that was traced without gradients from being trained.
+            graph = runnable(plait.optimize(tracer(function, cases.floats())).graph)
+            found, expected = (observe(overwriting(f), cases.leaves()) for f in (graph, function))
+            assert_alike(found, expected, function.__name__)
 
 
 @check
@@ -176,9 +174,10 @@ def a_model_keeps_its_weights_buffers_and_modules():
         result = plait.optimize(program).graph
         assert not communication(result)
         assert result.state_dict["0.weight"] is program.state_dict["0.weight"]
-        torch.export.save(result, file := io.BytesIO())
+        torch.export.save(result, "layers.pt2")
         for make in (torch.export.ExportedProgram.module, torch.export.unflatten):
-            module, expected = make(torch.export.load(file)), torch.nn.Sequential(Layer(), Layer())
+            module = make(torch.export.load("layers.pt2"))
+            expected = torch.nn.Sequential(Layer(), Layer())
             for _ in range(2):
                 assert torch.equal(module(x), expected(x))
             assert torch.equal(module.state_dict()["1.seen"], expected[1].seen)
