@@ -151,7 +151,9 @@ def test_a_huge_count_is_not_spelled_out():
 def test_a_permutation_without_pairs_yields_zeros(element):
     text = single("collective_permute", "dense<> : tensor<0x2xi64>", takes=f"tensor<2x{element}>")
     zero = r"(false|0|0\.0+e\+00|\(0\.0+e\+00,0\.0+e\+00\))"
-    assert re.search(rf"(%\w+) = stablehlo.constant dense<{zero}> .*\s+return \1", check_removed(text))
+    assert re.search(
+        rf"(%\w+) = stablehlo.constant dense<{zero}> .*\s+return \1", check_removed(text)
+    )
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,9 @@ KEPT = {
     "no slice at all": sliced(part=(6, 2)),
     "the other kind of id": sliced(counts="replica"),
     "groups of two sizes": sliced(rows=[[0, 1], [2]], part=(3, 2)),
-    "an order that the groups cannot state": sliced(looked_up(4, 0, 2), rows=[[0]], ids={"channel": 1}),
+    "an order that the groups cannot state": sliced(
+        looked_up(4, 0, 2), rows=[[0]], ids={"channel": 1}
+    ),
     "an order that matters": sliced(operator="subtract"),
     "another slice": sliced(after=second_slice("%zero")),
     "a step that moves elements": sliced(
