@@ -1,5 +1,6 @@
 """Asks StableHLO's reference interpreter, which shares no code with XLA or with Plait."""
 
+import os
 import re
 
 import numpy as np
@@ -7,16 +8,21 @@ import numpy as np
 from .stablehlo_process import apart
 from .stablehlo_text import constant
 
+# It has a thread for each core, and a process keeps its thread until it ends. So processes that
+# wait for each other must be neighbours, and no more than this many, or it aborts.
+MOST_JOINED = len(os.sched_getaffinity(0))
+
 
 def interpret(*programs):
-    """For each (text, grid): what its function `f` gives on each device, for that one's `given`."""
+    """For each (text, grid): what its function `f` gives on each device, for `inputs_of`."""
     return apart("stablehlo_interpreter", "_interpret_all", programs)
 
 
-def given(device, shape=(6,)):
-    """Small enough for any type, never zero, and different everywhere."""
-    size = int(np.prod(shape))
-    return (1 + device * size + np.arange(size)).reshape(shape)
+def inputs_of(text, grid):
+    """For each device. Small enough for any integer type, never zero, and different everywhere."""
+    *shape, element = re.search(r"@f\(%\w+: tensor<(\w+)>", text)[1].split("x")
+    shape = (grid[0] * grid[1], *map(int, shape))
+    return np.arange(1, 1 + np.prod(shape), dtype=element.replace("i", "int")).reshape(shape)
 
 
 def _interpret_all(programs):
@@ -37,11 +43,10 @@ def _interpret_all(programs):
 
 def _with_main(text, grid):
     takes, gives = re.search(r"@f\(%\w+: (\S+)\) -> (\S+)", text).groups()
-    *shape, element = takes.removeprefix("tensor<").removesuffix(">").split("x")
+    element = takes.removesuffix(">").rpartition("x")[2]
     replicas, partitions = grid
     devices = range(replicas * partitions)
-    number = float if "f" in element else int
-    inputs = [given(device, [*map(int, shape)]).astype(number) for device in devices]
+    inputs = inputs_of(text, grid)
 
     def each(form):
         return ", ".join(form.format(device) for device in devices)

@@ -125,6 +125,8 @@ def test_a_stated_count_must_fit_the_module(text, devices, found):
         'mhlo.sharding = "{devices=[1,2]0,1 last_tile_dim_replicate}"',
         'mhlo.sharding = "{maximal device=1}"',
         'sdy.sharding = #sdy.sharding_per_value<[<mesh<["a"=2]>, [{"a"}]>]>',
+        "sdy.sharding = #sdy.sharding_per_value<[<mesh<[], device_ids=[1]>, []>]>",
+        r'mhlo.frontend_attributes = {xla.sdy.meshes = "{m = #sdy.mesh<[\22a\22=1, \22b\22=2]>}"}',
     ],
 )
 def test_shardings_show_that_there_are_several_devices(hint):
@@ -147,10 +149,10 @@ def test_a_huge_count_is_not_spelled_out():
     check_kept(single("collective_permute", [[0, 0]]), "gets zeros", devices=10**15)
 
 
-@pytest.mark.parametrize("element", ["i1", "ui8", "i32", "bf16", "f8E4M3FN", "complex<f32>"])
+@pytest.mark.parametrize("element", ["i1", "ui8", "i32", "bf16", "f8E4M3FN"])
 def test_a_permutation_without_pairs_yields_zeros(element):
     text = single("collective_permute", "dense<> : tensor<0x2xi64>", takes=f"tensor<2x{element}>")
-    zero = r"(false|0|0\.0+e\+00|\(0\.0+e\+00,0\.0+e\+00\))"
+    zero = r"(false|0|0\.0+e\+00)"
     assert re.search(
         rf"(%\w+) = stablehlo.constant dense<{zero}> .*\s+return \1", check_removed(text)
     )
@@ -236,7 +238,7 @@ def test_groups_along_axes_of_a_mesh(mesh):
 
 
 def test_groups_on_an_unknown_mesh_or_axis_are_kept():
-    check_kept(along("one", mesh="@elsewhere"), "cannot be resolved")
+    check_kept(along("one", mesh="@f"), "cannot be resolved")
     check_kept(along("other"), "cannot be resolved")
 
 
@@ -305,6 +307,22 @@ def test_one_device_loses_its_shardings_and_its_ids():
     assert '@mine(%arg0, %c) {mhlo.frontend_attributes = {other = "y"}}' in graph
     unknown = plait.optimize(module(body, beside=mesh)).graph
     assert all(word in unknown for word in ("@Sharding", "sdy.mesh", "partition_id", "{manual}"))
+
+
+@pytest.mark.parametrize("dialect", ["stablehlo", "sdy"])
+def test_complex_numbers(dialect):
+    kind, value = "tensor<2xcomplex<f32>>", "dense<(1.000000e+00,2.000000e+00)>"
+    body = f"""
+        %c = {dialect}.constant {value} : {kind}
+        %z = {collective("collective_permute", "dense<> : tensor<0x2xi64>", takes=kind)}
+        %y = stablehlo.add %c, %z : {kind}"""
+    graph = check_removed(module(body, ONE, kind))
+    assert f"stablehlo.constant {value} : {kind}" in graph
+    assert re.search(rf"(%\w+) = \S+ dense<0\.0+e\+00> .*\s.*convert \1 .* -> {kind}", graph)
+
+
+def test_quantised_types_are_read():
+    check_forwarded(single("all_gather", [[0]], ONE, takes="tensor<2x!quant.uniform<i8:f32, 0.5>>"))
 
 
 def test_each_module_within_another_has_its_own_count():

@@ -1,11 +1,14 @@
 """An all-reduce of which each device keeps its own slice, and programs that nearly are that."""
 
+import math
+
 import pytest
 
 import plait
 
-from .stablehlo_interpreter import interpret
+from .stablehlo_interpreter import MOST_JOINED, interpret
 from .stablehlo_text import collective, collectives_in, constant, module, outcomes
+from .stablehlo_xla import execute
 
 WHOLE, INDEX = "tensor<6x2xi32>", "tensor<i32>"
 OWN = f"%start = stablehlo.multiply %id, %length : {INDEX}"
@@ -74,7 +77,7 @@ REWRITTEN = {
     "groups out of order": sliced(rows=[[2, 0, 1]]),
     "slices out of order": sliced(looked_up(4, 0, 2)),
     "clamped starts": sliced(looked_up(-5, 2, 99)),
-    "starts of a narrow type": sliced(looked_up(0, 2, 4, element="ui4")),
+    "starts of a narrow type": sliced(looked_up(0, 2, 4, element="ui8")),
     "a called function": sliced(
         f"%start = func.call @twice(%id) : ({INDEX}) -> {INDEX}",
         beside=f"func.func private @twice(%n: {INDEX}) -> {INDEX} "
@@ -134,6 +137,8 @@ KEPT = {
             %start = stablehlo.divide %wrapped, %half : {INDEX}"""
     ),
     "a start beyond 63 bits": sliced(looked_up(0, 2, 0, element="ui64").replace("0]", f"{2**63}]")),
+    "starts of four bits": sliced(looked_up(0, 2, 4, element="ui4")),
+    "a huge count": sliced(grid=(3, 2**30), ids={}, counts="replica"),
     "a division by zero": sliced(f"%start = stablehlo.divide %two, %id : {INDEX}"),
     "an unknown count": sliced(grid=None),
 }
@@ -146,12 +151,23 @@ def test_it_becomes_a_reduce_scatter(name):
     assert collectives_in(result.graph) == {"reduce_scatter": 1}
 
 
-def test_the_interpreter_gets_the_same_from_each_rewritten_program():
-    after = [(plait.optimize(text).graph, grid) for text, grid in REWRITTEN.values()]
-    values = interpret(*REWRITTEN.values(), *after)
-    old, new = values[: len(after)], values[len(after) :]
-    assert dict(zip(REWRITTEN, new, strict=True)) == dict(zip(REWRITTEN, old, strict=True))
-    assert new[0] == [[[39, 42], [45, 48]], [[51, 54], [57, 60]], [[63, 66], [69, 72]]]
+def check_same(run, programs):
+    after = [(plait.optimize(text).graph, grid) for text, grid in programs.values()]
+    values = run(*programs.values(), *after)
+    halves = values[: len(after)], values[len(after) :]
+    old, new = (dict(zip(programs, half, strict=True)) for half in halves)
+    assert new == old
+    assert new["columns"] == [[[n] for n in range(first, 37, 4)] for first in (14, 16)]
+
+
+def test_xla_gets_the_same_from_each_rewritten_program():
+    check_same(execute, REWRITTEN)
+
+
+@pytest.mark.skipif(MOST_JOINED < 2, reason="the interpreter needs a core for each device")
+def test_the_interpreter_gets_the_same_from_those_that_it_has_the_cores_for():
+    fitting = {name: each for name, each in REWRITTEN.items() if math.prod(each[1]) <= MOST_JOINED}
+    check_same(interpret, fitting)
 
 
 @pytest.mark.parametrize("name", KEPT)

@@ -1,6 +1,8 @@
 """How many devices a module is for. What nobody has said is unknown, and never one."""
 
 import math
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jaxlib.mlir import ir
@@ -15,6 +17,14 @@ from plait.graph.stablehlo.groups import (
     mesh_axes,
     mesh_groups,
 )
+
+_MOST_LISTED = 1 << 20  # More devices than any machine has. A wrong count must not fill the memory.
+
+# Shardings are read as text, since GSPMD's are strings and Shardy's travel in strings too.
+_HOLDS_SHARDINGS = re.compile(r"sharding|^(arg_attrs|res_attrs|mesh|mhlo\.frontend_attributes)$")
+_TILES = re.compile(r"\bdevices=\[([\d,]+)\]")
+_AXES = re.compile(r"mesh<\[([^\]]*)\]")
+_ONE_DEVICE = re.compile(r"(?:\bmaximal device=|mesh<\[\], device_ids=\[)(\d+)")
 
 
 @dataclass(frozen=True)
@@ -31,7 +41,7 @@ class Devices:
     def rows(self, op: Operation) -> Rows | None:
         """The groups or pairs of `op`, in numbers of devices. None where that is not certain."""
         rows, ids, replicas, width = listed_rows(op), ids_of(op), self.replicas, self.partitions
-        if not rows or not replicas or not width:
+        if not rows or not replicas or not width or replicas * width > _MOST_LISTED:
             return None
         if not all(0 <= each < (self.count(ids) or 0) for row in rows for each in row):
             return None
@@ -51,13 +61,16 @@ def devices_of(module: Operation, stated: int | None) -> Devices:
     """Raises if the module contradicts `stated`."""
     replicas, partitions = (_declared(module, name) for name in ("replicas", "partitions"))
     total = replicas * partitions if replicas and partitions else None
-    least = max(_least(module), replicas or 1, partitions or 1)
+    least = max(replicas or 1, partitions or 1, *_implied(module))
     if stated is None:
         # A module that contradicts itself is not believed.
         return Devices() if total and total < least else Devices(total, replicas, partitions)
-    if total not in (None, stated) or stated < least or stated % (replicas or partitions or 1):
-        found = total or (f"at least {least}" if stated < least else f"a multiple of {least}")
-        raise miscount(stated, found)
+    if total not in (None, stated):
+        raise miscount(stated, total)
+    if stated < least:
+        raise miscount(stated, f"at least {least}")
+    if stated % (factor := replicas or partitions or 1):
+        raise miscount(stated, f"a multiple of {factor}")
     if stated == 1:
         return Devices(1, 1, 1)
     if replicas:
@@ -76,16 +89,28 @@ def _declared(module: Operation, name: str) -> int | None:
     return None
 
 
-def _least(module: Operation) -> int:
-    """The devices that the module's own meshes and collectives imply."""
-    least = 1
-    for op in within(module, "sdy.mesh", *COLLECTIVES):
-        if next(each for each in ancestors(op) if each.name == module.name) != module:
+def _implied(module: Operation) -> Iterator[int]:
+    """Numbers of devices that the module's own meshes, shardings and collectives need."""
+    foreign = {op for inner in within(module, module.name) for op in (inner, *within(inner))}
+    for op in (module, *within(module)):
+        if op in foreign:
             continue
+        for name in op.attributes:
+            if _HOLDS_SHARDINGS.search(name):
+                yield from _sharded_over(str(op.attributes[name]))
         if op.name == "sdy.mesh":
-            least = max(least, math.prod((mesh_axes(op, op) or {}).values()))
-        elif rows := listed_rows(op):
-            least = max(least, 1 + max(map(max, rows)))
-        elif sizes := mesh_groups(op):
-            least = max(least, sizes[1])
-    return least
+            yield math.prod((mesh_axes(op, op) or {}).values())
+        elif op.name in COLLECTIVES:
+            if rows := listed_rows(op):
+                yield 1 + max(map(max, rows))
+            elif sizes := mesh_groups(op):
+                yield sizes[1]
+
+
+def _sharded_over(text: str) -> Iterator[int]:
+    for tiles in _TILES.findall(text):
+        yield math.prod(map(int, re.findall(r"\d+", tiles)))
+    for axes in _AXES.findall(text):
+        yield math.prod(map(int, re.findall(r"=(\d+)(?:,|$)", axes)))
+    for device in _ONE_DEVICE.findall(text):
+        yield 1 + int(device)

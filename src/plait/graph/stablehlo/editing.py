@@ -1,6 +1,7 @@
 """Reading and changing MLIR operations.
 
 An erased operation's wrapper dangles, so passes collect first and never touch what they erase.
+The bindings raise at the value of a complex constant, so attributes are read only by name.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -102,10 +103,18 @@ class Builder:
 
     def zeros(self, kind: Any) -> Value:
         element = kind.element_type
-        zero = "0" if isinstance(element, ir.IntegerType) else "0.0"
         if isinstance(element, ir.ComplexType):
-            zero = "(0.0, 0.0)"
+            real = ir.RankedTensorType.get(kind.shape, element.element_type)
+            return self.convert(self.zeros(real), kind)
+        zero = "0" if isinstance(element, ir.IntegerType) else "0.0"
         return self.value("constant", kind, value=ir.Attribute.parse(f"dense<{zero}> : {kind}"))
+
+    def constant_like(self, op: Operation) -> Value:
+        """From the constant of another dialect, by way of text."""
+        text = str(op.get_asm(print_generic_op_form=True, use_local_scope=True))
+        twin = Operation.parse(text.replace(op.name, "stablehlo.constant", 1)).operation
+        ir.InsertionPoint(self._anchor).insert(twin)
+        return twin.result
 
     def convert(self, value: Value, kind: ir.Type) -> Value:
         return value if value.type == kind else self.value("convert", kind, value)

@@ -5,6 +5,7 @@ collective count depends on its kind, its channel and `use_global_device_ids`.
 """
 
 import math
+from collections.abc import Iterable
 from contextlib import suppress
 from enum import Enum
 from typing import Any
@@ -51,15 +52,21 @@ def listed_rows(op: Operation) -> Rows | None:
     return [row for row in rows if row]
 
 
+def count_named(ids: Iterable[int]) -> int | None:
+    """How many ids there are, if they are all those from zero up, and each comes once."""
+    ordered = sorted(ids)
+    return len(ordered) if ordered == list(range(len(ordered))) else None
+
+
 def array_of(table: Any) -> np.ndarray[Any, Any]:
-    """Element by element, since a splat holds only one and booleans have no buffer."""
-    return np.array(list(table), np.int64).reshape(table.type.shape)
+    """Element by element, since a splat holds only one. They are Python's integers."""
+    return np.array(list(table), object).reshape(table.type.shape)
 
 
 def mesh_groups(op: Operation) -> tuple[int, int] | None:
     """For groups along axes of a mesh: the size of each, and of the mesh. None if unclear."""
     given = attribute(op, "replica_groups")
-    if not stablehlo.ReplicaGroupMeshAxesAttr.isinstance(given):
+    if given is None or not stablehlo.ReplicaGroupMeshAxesAttr.isinstance(given):
         return None
     groups: Any = stablehlo.ReplicaGroupMeshAxesAttr(given)
     if (sizes := mesh_axes(groups.mesh, op)) is None:

@@ -23,7 +23,7 @@ from plait.graph.stablehlo.groups import array_of
 # Its first axis is the device. Elements are Python's integers, which cannot overflow.
 Table = np.ndarray[Any, Any]
 
-_MOST_ELEMENTS = 1 << 16
+_MOST_ELEMENTS = 1 << 24  # Of one table. Enough for a list with an entry for each of 4096 devices.
 _MOST_DEPTH = 100
 
 
@@ -84,7 +84,7 @@ class _Evaluation:
             if op is None or not is_static(value) or self._depth > _MOST_DEPTH:
                 raise _UnknownError
             low, high = _bounds(value.type.element_type)
-            if math.prod(shape_of(value)) > _MOST_ELEMENTS:
+            if len(self._devices) * math.prod(shape_of(value)) > _MOST_ELEMENTS:
                 raise _UnknownError
             self._depth += 1
             table = np.asarray(self._compute(op, value)) + np.zeros((), object)
@@ -132,7 +132,8 @@ class _Evaluation:
 
 
 def _bounds(element: Any) -> tuple[int, int]:
-    if not isinstance(element, ir.IntegerType):
+    # MLIR's bindings cannot read constants of other widths.
+    if not isinstance(element, ir.IntegerType) or element.width not in (1, 8, 16, 32, 64):
         raise _UnknownError
     if element.is_unsigned or element.width == 1:
         return 0, 2**element.width - 1

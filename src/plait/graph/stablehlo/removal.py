@@ -1,5 +1,6 @@
 """Replaces a collective that joins no two processes with what the specification says it yields."""
 
+from itertools import chain
 from typing import Any, Literal
 
 from jaxlib.mlir import ir
@@ -12,6 +13,7 @@ from plait.graph.stablehlo.groups import (
     COLLECTIVES,
     PERMUTE,
     Ids,
+    count_named,
     ids_of,
     listed_rows,
     mesh_groups,
@@ -66,7 +68,7 @@ def _rule_on_pairs(op: Operation, devices: Devices) -> Ruling:
         return "zeros", "it has no pairs, so every device gets zeros"
     if pairs is None or any(pair != pair[:1] * 2 for pair in pairs):
         return None, "it sends from one device to another"
-    if doubt := _leaves_out([source for source, _ in pairs], op, devices):
+    if doubt := _leaves_out(count_named(source for source, _ in pairs), op, devices):
         return None, doubt
     return "operand", "each device sends to itself"
 
@@ -75,39 +77,41 @@ def _rule_on_groups(op: Operation, devices: Devices) -> Ruling:
     ids, rows = ids_of(op), listed_rows(op)
     count = devices.count(ids)
     if rows:
-        size, members = max(map(len, rows)), [each for row in rows for each in row]
+        size, named = max(map(len, rows)), count_named(chain(*rows))
     elif rows is None:
         if not (sizes := mesh_groups(op)):
             return None, "its groups are in a form, or on a mesh, that cannot be resolved"
-        size, members = sizes[0], list(range(sizes[1]))
+        size, named = sizes
     elif op.name == BROADCAST:
         return None, "it has no groups, which means everyone to XLA and no one to the specification"
     elif count:
-        size, members = count, list(range(count))  # No groups stand for one of everyone.
+        size = named = count  # No groups stand for one of everyone.
     else:
         return None, _unknown("it joins everyone")
 
     if ids is Ids.WHOLE_REPLICAS:
         # Groups name every replica, so they give the partitions where only the total is known.
-        partitions = devices.partitions or (devices.total or 0) // len(members)
-        if size == 1 and (not partitions or (devices.total or 0) % len(members)):
+        partitions = devices.partitions
+        if not partitions and named and devices.total and devices.total % named == 0:
+            partitions = devices.total // named
+        if size == 1 and not partitions:
             return None, _unknown("it joins all partitions")
         size *= partitions or 1
     if size > 1:
         return None, f"it joins {size} devices"
     if op.name == BROADCAST:
-        doubt = _leaves_out(members, op, devices)
+        doubt = _leaves_out(named, op, devices)
         return (None, doubt) if doubt else _ALONE
     # The specification has these groups name everyone, so they may stand in for an unknown count.
-    if sorted(members) != list(range(count or len(members))):
+    if not named or count not in (None, named):
         return None, "its groups do not name each device once, as they must"
     return _ALONE
 
 
-def _leaves_out(members: list[int], op: Operation, devices: Devices) -> str | None:
+def _leaves_out(named: int | None, op: Operation, devices: Devices) -> str | None:
     """For the two collectives that give zeros to whoever they do not name."""
     count = devices.count(ids_of(op))
-    if sorted(members) == list(range(count or devices.total or 0)):
+    if named and named == (count or devices.total):
         return None
     doubt = "a device that it does not name gets zeros"
     return doubt if count else _unknown(doubt)

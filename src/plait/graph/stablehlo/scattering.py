@@ -24,7 +24,7 @@ from plait.graph.stablehlo.editing import (
     unsharded_attributes,
     users,
 )
-from plait.graph.stablehlo.groups import ALL_REDUCE, REDUCE_SCATTER, Ids, Rows, ids_of
+from plait.graph.stablehlo.groups import ALL_REDUCE, REDUCE_SCATTER, Ids, Rows, count_named, ids_of
 from plait.graph.stablehlo.indices import on_each_device
 from plait.graph.stablehlo.reductions import operator_of
 from plait.graph.stablehlo.sites import Site
@@ -112,7 +112,7 @@ def _keeps_places(op: Operation, operand: Value) -> bool:
 def _cut(op: Operation, rows: Rows, devices: Devices) -> _Cut | None:
     """None unless the members of each group take one part each of the same axis."""
     assert devices.replicas and devices.partitions
-    if not is_static(op.result) or sorted(chain(*rows)) != list(range(devices.total or 0)):
+    if not is_static(op.result) or count_named(chain(*rows)) != devices.total:
         return None
     whole, part = shape_of(op.operands[0]), shape_of(op.result)
     axes = [axis for axis in range(len(whole)) if whole[axis] != part[axis]]

@@ -53,7 +53,7 @@ def _drop_operation(op: Operation) -> None:
     elif name == "sdy.sharding_group":
         op.erase()
     elif name == "sdy.constant":
-        replace(op, [build.value("constant", op.result.type, value=attribute(op, "value"))])
+        replace(op, [build.constant_like(op)])
     elif name in ("stablehlo.partition_id", "stablehlo.replica_id"):
         replace(op, [build.zeros(op.result.type)])
 
@@ -63,7 +63,8 @@ def _types(*lists: Any) -> list[ir.Type]:
 
 
 def _drop_attributes(op: Operation) -> None:
-    old = dict(op.attributes.items())
+    holders = (_HINTS, "arg_attrs", "res_attrs")
+    old = {name: attribute(op, name) for name in op.attributes if name in holders or _shards(name)}
     new = _without_sharding(old)
     for name in ("arg_attrs", "res_attrs"):
         if isinstance(each := old.get(name), ir.ArrayAttr) and op.name == "func.func":
@@ -75,16 +76,16 @@ def _drop_attributes(op: Operation) -> None:
             op.attributes[name] = new[name]
 
 
+def _shards(name: str) -> bool:
+    return name in SHARDINGS or name.startswith(("sdy.", "xla.sdy."))
+
+
 def _cleaned(entries: Any) -> ir.DictAttr:
     return ir.DictAttr.get(_without_sharding({entry.name: entry.attr for entry in entries}))
 
 
 def _without_sharding(attributes: dict[str, Any]) -> dict[str, Any]:
-    kept = {
-        name: value
-        for name, value in attributes.items()
-        if name not in SHARDINGS and not name.startswith(("sdy.", "xla.sdy."))
-    }
+    kept = {name: value for name, value in attributes.items() if not _shards(name)}
     if isinstance(kept.get(_HINTS), ir.DictAttr):
         kept[_HINTS] = _cleaned(kept[_HINTS])
         if not len(kept[_HINTS]):
