@@ -299,7 +299,8 @@ def test_one_device_loses_its_shardings_and_its_ids():
         %c = sdy.sharding_constraint %b <@m, [{{"a"}}]> : {T}
         %id = stablehlo.partition_id : tensor<ui32>
         %y = stablehlo.custom_call @mine(%c, %id) {{mhlo.sharding = "{{manual}}",
-            mhlo.frontend_attributes = {{xla.sdy.x = "", other = "y"}}}} : ({T}, tensor<ui32>) -> {T}
+            mhlo.frontend_attributes = {{xla.sdy.x = "", other = "y"}}}}
+            : ({T}, tensor<ui32>) -> {T}
     """
     mesh = 'sdy.mesh @m = <["a"=1]>'
     graph = plait.optimize(module(body, ONE, beside=mesh)).graph

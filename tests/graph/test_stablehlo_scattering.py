@@ -1,6 +1,7 @@
 """An all-reduce of which each device keeps its own slice, and programs that nearly are that."""
 
 import math
+import re
 
 import pytest
 
@@ -76,6 +77,12 @@ REWRITTEN = {
     "widening": sliced(takes="tensor<6x2xi8>"),
     "groups out of order": sliced(rows=[[2, 0, 1]]),
     "slices out of order": sliced(looked_up(4, 0, 2)),
+    "starts by exclusive or": sliced(
+        f"""%other = stablehlo.xor %id, %one : {INDEX}
+            %start = stablehlo.multiply %other, %length : {INDEX}""",
+        part=(3, 2),
+        **PAIR,
+    ),
     "clamped starts": sliced(looked_up(-5, 2, 99)),
     "starts of a narrow type": sliced(looked_up(0, 2, 4, element="ui8")),
     "a called function": sliced(
@@ -175,3 +182,24 @@ def test_a_near_miss_stays_an_all_reduce(name):
     result = plait.optimize(KEPT[name][0])
     assert outcomes(result) == ["kept"]
     assert collectives_in(result.graph) == {"all_reduce": 1}
+
+
+@pytest.mark.parametrize(
+    ("starts", "split", "outcome"), [([4, 0, 2], "", "rewritten"), ([4, 0, 2] * 3, '"a"', "kept")]
+)
+def test_a_table_from_outside_a_manual_computation_counts_if_it_is_whole(starts, split, outcome):
+    start = looked_up(0, 0, 0).replace(f"%all = {constant([0, 0, 0])}", "")
+    inner = re.search(r"(?s)%raw.*(?=return %y)", sliced(start)[0])[0]
+    inner = re.sub(r"%([xy])\b", r"%local_\1", inner)
+    table, whole = f"tensor<{len(starts)}xi32>", "tensor<18x2xi32>"
+    body = f"""
+        %table = {constant(starts)}
+        %y = sdy.manual_computation(%table, %x)
+            in_shardings=[<@m, [{{{split}}}]>, <@m, [{{"a"}}, {{}}]>]
+            out_shardings=[<@m, [{{"a"}}, {{}}]>] manual_axes={{"a"}}
+            (%all: tensor<3xi32>, %local_x: {WHOLE}) {{
+            {inner}
+            sdy.return %local_y : tensor<2x2xi32>
+        }} : ({table}, {whole}) -> {WHOLE}"""
+    text = module(body, (1, 3), whole, WHOLE, 'sdy.mesh @m = <["a"=3]>')
+    assert outcomes(plait.optimize(text)) == [outcome]

@@ -49,6 +49,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "maximum": np.maximum,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
     "select": lambda which, a, b: np.where(which != 0, a, b),
     "convert": lambda x: x,
@@ -80,7 +81,7 @@ class _Evaluation:
 
     def of(self, value: Value) -> Table:
         if value not in self._known:
-            op = producer(value)
+            op = producer(value) or _hoisted_constant(value)
             if op is None or not is_static(value) or self._depth > _MOST_DEPTH:
                 raise _UnknownError
             low, high = _bounds(value.type.element_type)
@@ -129,6 +130,18 @@ class _Evaluation:
             zip(callee.regions[0].blocks[0].arguments, operands, strict=True)
         )
         return _Evaluation(*self._grid, known, self._depth).of(body(callee)[-1].operands[result])
+
+
+def _hoisted_constant(argument: Value) -> Operation | None:
+    """JAX passes a table into `shard_map` from outside. One that keeps its type is not split."""
+    place: Any = ir.BlockArgument(argument)
+    wrapper = place.owner.owner.operation
+    if wrapper.name != "sdy.manual_computation":
+        return None
+    given = wrapper.operands[place.arg_number]
+    op = producer(given)
+    is_constant = op is not None and op.name in ("stablehlo.constant", "sdy.constant")
+    return op if is_constant and given.type == argument.type else None
 
 
 def _bounds(element: Any) -> tuple[int, int]:
