@@ -32,6 +32,7 @@ def _interpret_all(programs):
     from plait.graph.stablehlo.parsing import new_context
 
     context = new_context()
+    context.enable_multithreading(True)  # Its threads make types, which takes the context's locks.
     stablehlo.register_interpreter_dialect(context)
     with context, ir.Location.unknown():
         modules = (ir.Module.parse(_with_main(*program)) for program in programs)
