@@ -1,11 +1,15 @@
 """An all-reduce of which each device keeps its own slice, and programs that nearly are that."""
 
+import math
+import re
+
 import pytest
 
 import plait
 
-from .stablehlo_interpreter import interpret
+from .stablehlo_interpreter import MOST_JOINED, interpret
 from .stablehlo_text import collective, collectives_in, constant, module, outcomes
+from .stablehlo_xla import execute
 
 WHOLE, INDEX = "tensor<6x2xi32>", "tensor<i32>"
 OWN = f"%start = stablehlo.multiply %id, %length : {INDEX}"
@@ -73,8 +77,14 @@ REWRITTEN = {
     "widening": sliced(takes="tensor<6x2xi8>"),
     "groups out of order": sliced(rows=[[2, 0, 1]]),
     "slices out of order": sliced(looked_up(4, 0, 2)),
+    "starts by exclusive or": sliced(
+        f"""%other = stablehlo.xor %id, %one : {INDEX}
+            %start = stablehlo.multiply %other, %length : {INDEX}""",
+        part=(3, 2),
+        **PAIR,
+    ),
     "clamped starts": sliced(looked_up(-5, 2, 99)),
-    "starts of a narrow type": sliced(looked_up(0, 2, 4, element="ui4")),
+    "starts of a narrow type": sliced(looked_up(0, 2, 4, element="ui8")),
     "a called function": sliced(
         f"%start = func.call @twice(%id) : ({INDEX}) -> {INDEX}",
         beside=f"func.func private @twice(%n: {INDEX}) -> {INDEX} "
@@ -111,7 +121,9 @@ KEPT = {
     "no slice at all": sliced(part=(6, 2)),
     "the other kind of id": sliced(counts="replica"),
     "groups of two sizes": sliced(rows=[[0, 1], [2]], part=(3, 2)),
-    "an order that the groups cannot state": sliced(looked_up(4, 0, 2), rows=[[0]], ids={"channel": 1}),
+    "an order that the groups cannot state": sliced(
+        looked_up(4, 0, 2), rows=[[0]], ids={"channel": 1}
+    ),
     "an order that matters": sliced(operator="subtract"),
     "another slice": sliced(after=second_slice("%zero")),
     "a step that moves elements": sliced(
@@ -132,6 +144,8 @@ KEPT = {
             %start = stablehlo.divide %wrapped, %half : {INDEX}"""
     ),
     "a start beyond 63 bits": sliced(looked_up(0, 2, 0, element="ui64").replace("0]", f"{2**63}]")),
+    "starts of four bits": sliced(looked_up(0, 2, 4, element="ui4")),
+    "a huge count": sliced(grid=(3, 2**30), ids={}, counts="replica"),
     "a division by zero": sliced(f"%start = stablehlo.divide %two, %id : {INDEX}"),
     "an unknown count": sliced(grid=None),
 }
@@ -144,12 +158,23 @@ def test_it_becomes_a_reduce_scatter(name):
     assert collectives_in(result.graph) == {"reduce_scatter": 1}
 
 
-def test_the_interpreter_gets_the_same_from_each_rewritten_program():
-    after = [(plait.optimize(text).graph, grid) for text, grid in REWRITTEN.values()]
-    values = interpret(*REWRITTEN.values(), *after)
-    old, new = values[: len(after)], values[len(after) :]
-    assert dict(zip(REWRITTEN, new, strict=True)) == dict(zip(REWRITTEN, old, strict=True))
-    assert new[0] == [[[39, 42], [45, 48]], [[51, 54], [57, 60]], [[63, 66], [69, 72]]]
+def check_same(run, programs):
+    after = [(plait.optimize(text).graph, grid) for text, grid in programs.values()]
+    values = run(*programs.values(), *after)
+    halves = values[: len(after)], values[len(after) :]
+    old, new = (dict(zip(programs, half, strict=True)) for half in halves)
+    assert new == old
+    assert new["columns"] == [[[n] for n in range(first, 37, 4)] for first in (14, 16)]
+
+
+def test_xla_gets_the_same_from_each_rewritten_program():
+    check_same(execute, REWRITTEN)
+
+
+@pytest.mark.skipif(MOST_JOINED < 2, reason="the interpreter needs a core for each device")
+def test_the_interpreter_gets_the_same_from_those_that_it_has_the_cores_for():
+    fitting = {name: each for name, each in REWRITTEN.items() if math.prod(each[1]) <= MOST_JOINED}
+    check_same(interpret, fitting)
 
 
 @pytest.mark.parametrize("name", KEPT)
@@ -157,3 +182,24 @@ def test_a_near_miss_stays_an_all_reduce(name):
     result = plait.optimize(KEPT[name][0])
     assert outcomes(result) == ["kept"]
     assert collectives_in(result.graph) == {"all_reduce": 1}
+
+
+@pytest.mark.parametrize(
+    ("starts", "split", "outcome"), [([4, 0, 2], "", "rewritten"), ([4, 0, 2] * 3, '"a"', "kept")]
+)
+def test_a_table_from_outside_a_manual_computation_counts_if_it_is_whole(starts, split, outcome):
+    start = looked_up(0, 0, 0).replace(f"%all = {constant([0, 0, 0])}", "")
+    inner = re.search(r"(?s)%raw.*(?=return %y)", sliced(start)[0])[0]
+    inner = re.sub(r"%([xy])\b", r"%local_\1", inner)
+    table, whole = f"tensor<{len(starts)}xi32>", "tensor<18x2xi32>"
+    body = f"""
+        %table = {constant(starts)}
+        %y = sdy.manual_computation(%table, %x)
+            in_shardings=[<@m, [{{{split}}}]>, <@m, [{{"a"}}, {{}}]>]
+            out_shardings=[<@m, [{{"a"}}, {{}}]>] manual_axes={{"a"}}
+            (%all: tensor<3xi32>, %local_x: {WHOLE}) {{
+            {inner}
+            sdy.return %local_y : tensor<2x2xi32>
+        }} : ({table}, {whole}) -> {WHOLE}"""
+    text = module(body, (1, 3), whole, WHOLE, 'sdy.mesh @m = <["a"=3]>')
+    assert outcomes(plait.optimize(text)) == [outcome]

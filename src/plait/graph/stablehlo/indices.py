@@ -23,7 +23,7 @@ from plait.graph.stablehlo.groups import array_of
 # Its first axis is the device. Elements are Python's integers, which cannot overflow.
 Table = np.ndarray[Any, Any]
 
-_MOST_ELEMENTS = 1 << 16
+_MOST_ELEMENTS = 1 << 24  # Of one table. Enough for a list with an entry for each of 4096 devices.
 _MOST_DEPTH = 100
 
 
@@ -49,6 +49,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "maximum": np.maximum,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
     "select": lambda which, a, b: np.where(which != 0, a, b),
     "convert": lambda x: x,
@@ -80,11 +81,11 @@ class _Evaluation:
 
     def of(self, value: Value) -> Table:
         if value not in self._known:
-            op = producer(value)
+            op = producer(value) or _hoisted_constant(value)
             if op is None or not is_static(value) or self._depth > _MOST_DEPTH:
                 raise _UnknownError
             low, high = _bounds(value.type.element_type)
-            if math.prod(shape_of(value)) > _MOST_ELEMENTS:
+            if len(self._devices) * math.prod(shape_of(value)) > _MOST_ELEMENTS:
                 raise _UnknownError
             self._depth += 1
             table = np.asarray(self._compute(op, value)) + np.zeros((), object)
@@ -131,8 +132,21 @@ class _Evaluation:
         return _Evaluation(*self._grid, known, self._depth).of(body(callee)[-1].operands[result])
 
 
+def _hoisted_constant(argument: Value) -> Operation | None:
+    """JAX passes a table into `shard_map` from outside. One that keeps its type is not split."""
+    place: Any = ir.BlockArgument(argument)
+    wrapper = place.owner.owner.operation
+    if wrapper.name != "sdy.manual_computation":
+        return None
+    given = wrapper.operands[place.arg_number]
+    op = producer(given)
+    is_constant = op is not None and op.name in ("stablehlo.constant", "sdy.constant")
+    return op if is_constant and given.type == argument.type else None
+
+
 def _bounds(element: Any) -> tuple[int, int]:
-    if not isinstance(element, ir.IntegerType):
+    # MLIR's bindings cannot read constants of other widths.
+    if not isinstance(element, ir.IntegerType) or element.width not in (1, 8, 16, 32, 64):
         raise _UnknownError
     if element.is_unsigned or element.width == 1:
         return 0, 2**element.width - 1
