@@ -57,7 +57,9 @@ def random_programs_mix_both_groups():
     lone, outcomes = own_group(), set()
     for seed in range(15):
         function, _ = generate(seed, lone=lone, groups=("0", lone))
-        outcomes |= {each.outcome for each in optimized(with_make_fx, function, own_inputs).findings}
+        outcomes |= {
+            each.outcome for each in optimized(with_make_fx, function, own_inputs).findings
+        }
     assert outcomes == {"removed", "kept"}
 
 
