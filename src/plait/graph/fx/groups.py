@@ -1,6 +1,7 @@
 """The sizes of process groups, which graphs know only by name, and the check of one at run time."""
 
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -23,6 +24,15 @@ def size_of(name: str) -> int | None:
 def live_sizes() -> dict[str, int]:
     names = c10d._world.pg_names.values() if dist.is_available() else ()
     return {name: size for name in names if (size := size_of(name))}
+
+
+def stays_group_of_one(name: str) -> Callable[[object], bool]:
+    """A guard for every call of a compiled graph, where `size_of` would cost a few microseconds.
+
+    A group never changes size, and keeps its name for as long as PyTorch lists it.
+    """
+    group = weakref.ref(c10d._resolve_process_group(c10d.GroupName(name)))
+    return lambda _: group() in c10d._world.pg_names or size_of(name) == 1
 
 
 def _require_group_of_one(name: str) -> None:

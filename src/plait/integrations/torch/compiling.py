@@ -13,7 +13,7 @@ from torch._inductor import config
 from torch._inductor.custom_graph_pass import get_custom_graph_passes
 from torch.fx import GraphModule
 
-from plait.graph.fx.groups import live_sizes, size_of
+from plait.graph.fx.groups import live_sizes, stays_group_of_one
 from plait.graph.fx.inductor import JointPass
 
 _HOOK = "joint_custom_pre_pass"
@@ -50,7 +50,7 @@ class _Backend:
 
 def _group_of_one(builder: GuardBuilder, guard: Guard, name: str) -> None:
     builder.guard_manager.root.add_lambda_guard(
-        lambda _: size_of(name) == 1, [f"process group {name!r} has one rank"], guard.user_stack
+        stays_group_of_one(name), [f"process group {name!r} has one rank"], guard.user_stack
     )
 
 
