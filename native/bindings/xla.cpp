@@ -8,6 +8,7 @@
 
 #include "bindings/prepared.h"
 #include "bindings/xla_ffi.h"
+#include "system/pages.h"
 
 namespace plait {
 
@@ -97,6 +98,7 @@ xla::Future* await_elsewhere(const xla::Api& api, const Prepared& prepared,
 xla::Error* run(xla::CallFrame& frame, const Entry& entry) {
   const Prepared& prepared = entry.prepared;
   std::byte *input = frame.operands.items[0]->data, *output = frame.results.items[0]->data;
+  fault_in(output, entry.result_bytes);  // XLA allocates results afresh for every call.
   std::fill(output + prepared.output_bytes, output + entry.result_bytes, std::byte{});
   *frame.results.items[1]->data = std::byte{};
   if (!entry.gives_way.load(std::memory_order_relaxed)) {
