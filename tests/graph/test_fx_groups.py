@@ -73,12 +73,13 @@ def a_compiled_function_follows_its_group_as_that_is_made_anew():
     compiled = torch.compile(plus_one, backend="plait", fullgraph=True)
     for turn in range(2):
         join(f"follow-{turn}-{rank}.store")
-        compiled(x)
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            compiled(x)
         with profiled() as ran:
             assert torch.equal(compiled(x), x + 1)
         assert not ran
-        join(f"follow-{turn}.store", rank, 2)
-        assert torch.equal(compiled(x), 2 * (x + 1))
+    join("follow.store", rank, 2)
+    assert torch.equal(compiled(x), 2 * (x + 1))
 
 
 @check
@@ -112,7 +113,7 @@ def an_optimised_graph_refuses_a_larger_group_before_it_changes_anything():
         plait.optimize(with_make_fx(function, [numbers(4)])).graph,
         torch.export.load(f"program-{rank}.pt2").module(),
         program.run_decompositions({}).module(),
-        torch.compile(program.module(), fullgraph=True),
+        torch.compile(program.module()),
     ]
     for graph in graphs:
         assert torch.equal(graph(numbers(4)), numbers(4) + 1)

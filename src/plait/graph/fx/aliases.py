@@ -77,6 +77,9 @@ class Aliases:
         memory = self._memory[value]
         return memory.writes | self._outside_writes if memory.outside else memory.writes
 
+    def is_returned(self, value: Node) -> bool:
+        return self._memory[value].returned
+
     def can_share(self, operand: Node, result: Node, call: Node) -> bool:
         """Whether no one could tell if `result`, which `call` copies from `operand`, were it."""
         old, new = self._memory[operand], self._memory[result]

@@ -34,7 +34,8 @@ class JointPass(CustomGraphPass):
 
     def __call__(self, graph: Graph) -> None:
         if any(map(calls.find, graph.nodes)):
-            for finding in _JointRemoval(graph, self.sizes, _volatile(graph)).run():
+            trains = any(map(_is_tangent, graph.find_nodes(op="placeholder")))
+            for finding in _JointRemoval(graph, self.sizes, _inputs(graph), trains).run():
                 log.info("%s", finding)
 
     def uuid(self) -> tuple[str, tuple[str, ...]]:
@@ -48,14 +49,15 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
-def _volatile(graph: Graph) -> list[Node]:
-    """The forward inputs, weights apart, of a graph that has a backward half."""
-    inputs = graph.find_nodes(op="placeholder")
-    primals = [node for node in inputs if not node.name.startswith("tangents")]
+def _is_tangent(placeholder: Node) -> bool:
+    return placeholder.name.startswith("tangents")
+
+
+def _inputs(graph: Graph) -> list[Node]:
+    """Of the forward half, weights apart."""
+    primals = [node for node in graph.find_nodes(op="placeholder") if not _is_tangent(node)]
     context = TracingContext.try_get()
     weights = context.fw_metadata.static_input_indices if context and context.fw_metadata else ()
-    if len(primals) == len(inputs):
-        return []
     return [node for index, node in enumerate(primals) if index not in weights]
 
 
@@ -71,6 +73,10 @@ class _JointRemoval(Removal):
                 if alike and surely_equal(old.shape, new.shape):  # type: ignore[union-attr]
                     return Effects(shares=(source,))
         return effects_of(node)
+
+    def may_be_held(self, operand: Node) -> bool:
+        """The backward half is in the graph, so what it holds has a user there."""
+        return len(operand.users) > 1
 
     def share(self, call: Call, operand: Node, result: Node) -> Node | None:
         old, new = tensor(operand), tensor(result)

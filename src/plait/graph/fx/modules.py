@@ -51,10 +51,11 @@ def duplicate(module: GraphModule) -> GraphModule:
 def remove_in_place(root: GraphModule, weights: Mapping[Node, Parameter]) -> tuple[Finding, ...]:
     sizes, findings, groups = live_sizes(), list[Finding](), set[str]()
     values = [*weights.values(), *map(tensor, root.graph.find_nodes(op="placeholder"))]
-    trains = any(value is not None and value.requires_grad for value in values)
+    # A graph that was traced without gradients can still be trained.
+    trains = any(v is not None and (v.is_floating_point() or v.is_complex()) for v in values)
     for path, module in root.named_modules():
         if isinstance(module, GraphModule):
-            removal = Removal(module.graph, sizes, _inputs(module, weights) if trains else ())
+            removal = Removal(module.graph, sizes, _inputs(module, weights), trains)
             findings += removal.run(path and f"{path}.")
             groups |= removal.groups
             module.recompile()

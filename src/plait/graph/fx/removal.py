@@ -18,12 +18,18 @@ aten = torch.ops.aten
 
 
 class Removal:
-    """For a graph that runs as it stands. `groups` collects the names that it comes to rely on."""
+    """For a graph that runs as it stands. `groups` collects the names that it comes to rely on.
 
-    def __init__(self, graph: Graph, sizes: Mapping[str, int], volatile: Collection[Node]) -> None:
-        self.graph, self.sizes = graph, sizes
+    If it `trains`, autograd holds values until backward, and the caller may meanwhile overwrite
+    the outputs and the `inputs`, which exclude the weights.
+    """
+
+    def __init__(
+        self, graph: Graph, sizes: Mapping[str, int], inputs: Collection[Node], trains: bool
+    ) -> None:
+        self.graph, self.sizes, self.trains = graph, sizes, trains
         self.groups: set[str] = set()
-        self.aliases = Aliases(graph, volatile, self.effects)
+        self.aliases = Aliases(graph, inputs if trains else (), self.effects)
 
     def run(self, prefix: str = "") -> list[Finding]:
         findings = []
@@ -42,6 +48,10 @@ class Removal:
 
     def effects(self, node: Node) -> Effects:
         return effects_of(node)
+
+    def may_be_held(self, operand: Node) -> bool:
+        """By autograd, which for some operators holds the result, as it does for `relu`."""
+        return True
 
     def share(self, call: Call, operand: Node, result: Node) -> Node | None:
         """A stand-in that costs no copy, unless the operand is laid out unlike the result."""
@@ -93,7 +103,10 @@ class Removal:
         self._drop_writes_back(call, operand, result)
         if not result.users:
             return False
+        returned = self.aliases.is_returned
+        exposed = returned(operand) or (returned(result) and self.may_be_held(operand))
         shareable = self.aliases.can_share(operand, result, call.node)
+        shareable &= not (self.trains and exposed)
         if shareable and (shared := self.share(call, operand, result)):
             self._stand_in(shared, result, operand)
             return False
