@@ -112,6 +112,11 @@ def overwriting(function):
     return run
 
 
+def overwriting_copies(function):
+    """The yardstick for `overwriting`, as eager PyTorch forbids writes to the result of a wait."""
+    return overwriting(lambda *inputs: [each.clone() for each in function(*inputs)])
+
+
 def assert_alike(found, expected, context=""):
     assert found.keys() == expected.keys(), context
     for key in expected:
@@ -166,15 +171,18 @@ def logged():
     lines += [record.getMessage() for record in handler.buffer]
 
 
-def compiled_without_collectives(function, make_inputs, around=lambda function: function):
+def compiled_without_collectives(function, make_inputs, overwrites=False):
     """Check the back end against eager PyTorch, and return its report."""
     torch.compiler.reset()
-    compiled = around(torch.compile(function, backend="plait", fullgraph=True, dynamic=False))
+    compiled = torch.compile(function, backend="plait", fullgraph=True, dynamic=False)
+    eager = function
+    if overwrites:
+        compiled, eager = overwriting(compiled), overwriting_copies(function)
     with logged() as report:
         observe(compiled, make_inputs())
     with profiled() as ran:
         found = observe(compiled, make_inputs())
     context = "\n".join([function.__name__, *report])
-    assert_alike(found, observe(around(function), make_inputs()), context)
+    assert_alike(found, observe(eager, make_inputs()), context)
     assert report and not ran, f"{ran}\n{context}"
     return report

@@ -10,7 +10,6 @@ from tests.graph.fx_tracing import (
     compiled_without_collectives,
     logged,
     numbers,
-    overwriting,
     profiled,
     total,
 )
@@ -55,7 +54,7 @@ def aliasing_and_strides_stay_the_same_transposed():
 @check
 def the_caller_may_overwrite_before_backward_what_it_could_before():
     for function in cases.HOLDING:
-        compiled_without_collectives(function, cases.leaves, around=overwriting)
+        compiled_without_collectives(function, cases.leaves, overwrites=True)
 
 
 @check

@@ -20,6 +20,7 @@ from tests.graph.fx_tracing import (
     ops,
     optimized,
     overwriting,
+    overwriting_copies,
     profiled,
     runnable,
     total,
@@ -111,7 +112,8 @@ def the_caller_may_overwrite_before_backward_what_it_could_before():
         for function in cases.HOLDING:
             # Nothing stops a graph that was traced without gradients from being trained.
             graph = runnable(plait.optimize(tracer(function, cases.floats())).graph)
-            found, expected = (observe(overwriting(f), cases.leaves()) for f in (graph, function))
+            pair = overwriting(graph), overwriting_copies(function)
+            found, expected = (observe(each, cases.leaves()) for each in pair)
             assert_alike(found, expected, function.__name__)
 
 

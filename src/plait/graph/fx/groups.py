@@ -31,7 +31,7 @@ def stays_group_of_one(name: str) -> Callable[[object], bool]:
 
     A group never changes size, and keeps its name for as long as PyTorch lists it.
     """
-    group = weakref.ref(c10d._resolve_process_group(c10d.GroupName(name)))
+    group = weakref.ref(torch._C._distributed_c10d._resolve_process_group(c10d.GroupName(name)))
     return lambda _: group() in c10d._world.pg_names or size_of(name) == 1
 
 
