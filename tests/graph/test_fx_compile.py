@@ -1,5 +1,6 @@
 """`torch.compile(backend="plait")` against eager PyTorch, in a job of one rank."""
 
+import pytest
 import torch
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -65,7 +66,24 @@ def both_branches_of_a_cond_lose_their_collectives():
 @check
 def nothing_is_copied_where_nobody_could_tell():
     report = compiled_without_collectives(cases.chain, cases.leaves)
-    assert len(report) == 12 and sum("copy" in line for line in report) == 0, report
+    # The one copy is of the output, and fuses with the addition before it.
+    assert len(report) == 12 and sum("copy" in line for line in report) == 1, report
+
+
+@check
+def an_output_stays_apart_from_an_input_that_inductor_finds_it_equal_to():
+    def function(x, y):
+        return [total(torch.zeros_like(x) + x), total(y * torch.ones_like(y))]
+
+    for inputs in (cases.floats, cases.leaves):
+        compiled_without_collectives(function, inputs)
+
+
+@check
+def a_mode_without_the_pass_says_so():
+    with pytest.warns(UserWarning, match="use_joint_graph_passes is off"):
+        result = torch.compile(lambda x: total(x @ x), backend="plait", mode="lite")(numbers(4, 4))
+    assert torch.equal(result, numbers(4, 4) @ numbers(4, 4))
 
 
 @check

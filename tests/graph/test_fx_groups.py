@@ -101,6 +101,16 @@ def the_cache_on_disk_tells_a_group_of_one_from_a_larger_one():
 
 
 @check
+def a_function_compiled_ahead_of_time_keeps_its_collectives():
+    rank, x = dist.get_rank(), numbers(4, 4)
+    join(f"ahead-{rank}.store")
+    with pytest.warns(UserWarning, match="without guards"):
+        ahead = torch.compile(plus_one, backend="plait", fullgraph=True).aot_compile(((x,), {}))
+    join("ahead.store", rank, 2)
+    assert torch.equal(ahead(x), 2 * (x + 1))
+
+
+@check
 def an_optimised_graph_refuses_a_larger_group_before_it_changes_anything():
     def function(x):
         return total(x.add_(1))

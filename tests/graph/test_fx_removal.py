@@ -186,6 +186,20 @@ def a_model_keeps_its_weights_buffers_and_modules():
 
 
 @check
+def only_a_frozen_weight_stands_for_its_own_copy():
+    class Gathers(Layer):
+        def forward(self, input):
+            return input @ total(self.weight)
+
+    model, x = Gathers(), cases.leaves()[0]
+    (expected,) = torch.autograd.grad(model(x).sum(), x)
+    y = plait.optimize(torch.export.export(model, (x,))).graph.module()(x)
+    model.weight.data.mul_(7)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], expected)
+    assert copies(plait.optimize(torch.export.export(model.requires_grad_(False), (x,)))) == 0
+
+
+@check
 def the_module_of_a_program_can_be_optimised_and_again():
     x, expected = cases.floats()[0], Layer()
     once = plait.optimize(torch.export.export(Layer(), (x,)).module())

@@ -10,7 +10,6 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from torch._guards import TracingContext
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.fx_passes.post_grad import noop_registry
 from torch.fx import Graph, Node
@@ -24,6 +23,10 @@ from plait.graph.fx.removal import Removal
 aten = torch.ops.aten
 log = logging.getLogger("plait.graph")
 
+# Inductor may later find that any other node is a no-op, as `x + zeros` is, and put its argument
+# in its place. A copy fuses with most of those, but would not with these.
+_PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.convolution.default)
+
 
 class JointPass(CustomGraphPass):
     """Sees only the sizes that it is given, so that `uuid` covers all that its result rests on."""
@@ -34,8 +37,10 @@ class JointPass(CustomGraphPass):
 
     def __call__(self, graph: Graph) -> None:
         if any(map(calls.find, graph.nodes)):
-            trains = any(map(_is_tangent, graph.find_nodes(op="placeholder")))
-            for finding in _JointRemoval(graph, self.sizes, _inputs(graph), trains).run():
+            sources = graph.find_nodes(op="placeholder")
+            inputs = {node for node in sources if not node.name.startswith("tangents")}
+            trains = len(inputs) < len(sources)
+            for finding in _JointRemoval(graph, self.sizes, inputs, trains).run():
                 log.info("%s", finding)
 
     def uuid(self) -> tuple[str, tuple[str, ...]]:
@@ -47,18 +52,6 @@ class JointPass(CustomGraphPass):
 def _source_digest() -> str:
     files = sorted(Path(__file__).parent.glob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
-
-
-def _is_tangent(placeholder: Node) -> bool:
-    return placeholder.name.startswith("tangents")
-
-
-def _inputs(graph: Graph) -> list[Node]:
-    """Of the forward half, weights apart."""
-    primals = [node for node in graph.find_nodes(op="placeholder") if not _is_tangent(node)]
-    context = TracingContext.try_get()
-    weights = context.fw_metadata.static_input_indices if context and context.fw_metadata else ()
-    return [node for index, node in enumerate(primals) if index not in weights]
 
 
 class _JointRemoval(Removal):
@@ -81,6 +74,8 @@ class _JointRemoval(Removal):
     def share(self, call: Call, operand: Node, result: Node) -> Node | None:
         old, new = tensor(operand), tensor(result)
         if old is None or new is None or old.is_conj() or old.is_neg():
+            return None
+        if self.aliases.is_returned(result) and operand.target not in _PRODUCTS:
             return None
         return operand if surely_equal(old.stride(), new.stride()) else None
 

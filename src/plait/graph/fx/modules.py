@@ -1,7 +1,7 @@
 """The pass over a `GraphModule` and the graphs nested in it."""
 
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from torch.fx import GraphModule, Node
 from torch.nn import Module, Parameter
@@ -64,6 +64,6 @@ def remove_in_place(root: GraphModule, weights: Mapping[Node, Parameter]) -> tup
     return tuple(findings)
 
 
-def _inputs(module: GraphModule, weights: Collection[Node]) -> set[Node]:
+def _inputs(module: GraphModule, weights: Mapping[Node, Parameter]) -> set[Node]:
     sources = (node for node in module.graph.nodes if node.op in ("placeholder", "get_attr"))
-    return {node for node in sources if node not in weights}
+    return {node for node in sources if node not in weights or weights[node].requires_grad}

@@ -21,7 +21,7 @@ class Removal:
     """For a graph that runs as it stands. `groups` collects the names that it comes to rely on.
 
     If it `trains`, autograd holds values until backward, and the caller may meanwhile overwrite
-    the outputs and the `inputs`, which exclude the weights.
+    the outputs and the `inputs`, which exclude frozen weights.
     """
 
     def __init__(

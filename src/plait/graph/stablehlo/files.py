@@ -20,6 +20,7 @@ from plait.graph.stablehlo.passes import run_passes
 _MOST_BYTES = 2 << 30  # No artifact of jax.export can be longer.
 
 _BYTECODE = b"ML\xefR"
+_ZIP = b"PK\x03\x04"
 _PRODUCER = re.compile(rb"StableHLO_v(\d+\.\d+\.\d+)\0")  # In the header of a portable artifact.
 # How MLIR's tools divide a file into modules that have nothing to do with each other.
 _DIVIDER = re.compile(r"^[ \t]*// -----[ \t]*$", re.MULTILINE)
@@ -60,6 +61,11 @@ class _Job:
     def file(self, data: bytes) -> bytes:
         if data.startswith(_BYTECODE):
             return self._bytecode(data)
+        if data.startswith(_ZIP):
+            raise ValueError(
+                f"{self.source} is a ZIP archive, not StableHLO. If it is a program of PyTorch's, "
+                "load it and call plait.optimize in the job that has its process groups."
+            )
         if _BYTECODE in data:
             return self._artifact(data)
         return self.text(read_text(io.BytesIO(data), self.source, len(data))[0]).encode()

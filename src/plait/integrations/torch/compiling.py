@@ -1,6 +1,7 @@
 """`torch.compile(backend="plait")`: Inductor, without the collectives of groups of one rank."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -31,10 +32,11 @@ class _Backend:
         options: dict[str, Any] | None = None,
     ) -> Any:
         inductor: Any = torch._TorchCompileInductorWrapper(mode, options, None)  # type: ignore[no-untyped-call]
-        context = TracingContext.try_get()
-        if context is None or context.guards_context.skip_install:
-            return inductor(graph, inputs)  # Nothing would notice a group that has grown.
         removal = JointPass(live_sizes())
+        if obstacle := _obstacle(inductor.config):
+            if removal.lone:
+                warnings.warn(f"Plait removes no collectives here: {obstacle}", stacklevel=2)
+            return inductor(graph, inputs)
         # Every group of one is guarded: autograd and tensor subclasses add collectives that this
         # graph does not show, and on a hit in the cache the pass does not run to name them.
         for name in removal.lone:
@@ -46,6 +48,22 @@ class _Backend:
         """Called by `torch.compiler.reset`, which must free CUDA graphs as it does for Inductor."""
         if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
             trees.reset_cudagraph_trees()
+
+
+def _obstacle(options: dict[str, Any]) -> str | None:
+    context = TracingContext.try_get()
+    # `aot_compile` calls a back end under a new context, whose guards nobody reads.
+    if (
+        not context
+        or context.guards_context.skip_install
+        or not context.guards_context.dynamo_guards
+    ):
+        return (
+            "the graph is compiled without guards, so nothing would notice a group that has grown"
+        )
+    if not options.get("use_joint_graph_passes", config.use_joint_graph_passes):
+        return "Inductor's use_joint_graph_passes is off"
+    return None
 
 
 def _group_of_one(builder: GuardBuilder, guard: Guard, name: str) -> None:
