@@ -116,6 +116,25 @@ def test_an_export_for_two_devices_keeps_what_it_has(optimize, artifacts):
 
 
 @pytest.mark.slow
+def test_an_export_may_have_classes_that_only_its_maker_knows(optimize, shell):
+    artifact = apart("stablehlo_exports", "make_with_a_class")
+    assert optimize(artifact, "in", "-o", "out")[1].endswith("\n1 removed\n")
+    written = (shell.folder / "out").read_bytes()
+    assert apart("stablehlo_exports", "call_with_a_class", written) == ({}, [0, 1, 4, 9])
+    assert not optimize(artifact[:-40], "in", status=2)[0]
+
+
+@pytest.mark.slow
+def test_a_module_may_outgrow_its_place_in_an_export(artifacts):
+    found, expected = apart("stablehlo_exports", "lengthen", artifacts[1])
+    assert found == expected
+
+
+def test_a_program_of_pytorchs_is_told_where_to_go(optimize):
+    assert "call plait.optimize" in optimize(b"PK\x03\x04\0\0", "in", status=2)[1]
+
+
+@pytest.mark.slow
 def test_a_truncated_export_is_refused(optimize, artifacts):
     text, message = optimize(artifacts[1][:-200], "in", status=2)
     assert not text and re.fullmatch(r"plait: in\b.*\n", message)

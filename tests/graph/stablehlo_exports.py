@@ -1,9 +1,13 @@
 """Makes and calls artifacts of `jax.export`. Only for a process of its own."""
 
+from typing import NamedTuple
+
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
+
+from plait.graph.stablehlo.artifacts import Artifact
 
 from .stablehlo_text import collectives_in
 
@@ -22,6 +26,36 @@ def _export(count):
 
     whole = jax.ShapeDtypeStruct((4,), "float32", sharding=jax.NamedSharding(mesh, P("a")))
     return jax.export.export(jax.jit(squares))(whole)
+
+
+class State(NamedTuple):
+    weights: object
+
+
+def _register():
+    jax.export.register_namedtuple_serialization(State, serialized_name="tests.State")
+
+
+def make_with_a_class():
+    _register()
+    function = jax.jit(lambda state: State(_export(1).call(state.weights)))
+    return bytes(jax.export.export(function)(State(np.ones(4, "float32"))).serialize())
+
+
+def call_with_a_class(artifact):
+    _register()
+    export = jax.export.deserialize(bytearray(artifact))
+    result = export.call(State(np.arange(4, dtype="float32")))
+    return collectives_in(export.mlir_module()), result.weights.tolist()
+
+
+def lengthen(artifact):
+    """The modules as JAX reads them, after the first has outgrown its place."""
+    changed = Artifact(artifact, "")
+    changed.replace(0, longer := changed.exports[0][0] + b"more")
+    export = jax.export.deserialize(changed.data)
+    found = [each.mlir_module_serialized for each in (export, export.vjp())]
+    return found, [longer, changed.exports[1][0]]
 
 
 def call(artifact):

@@ -61,6 +61,30 @@ def test_different_trip_counts():
     jax_jobs.run(2, different_trip_counts)
 
 
+def only_a_reference(closes_over):
+    """With no result to wait for, the call must still last as long as its program."""
+    mesh = mesh_of()
+
+    def step(ref):
+        ref[...] = mapped(lambda x: lax.psum(jax.numpy.tanh(x @ x), "i"), mesh)(ref[...])
+
+    def call_on(ref):
+        if closes_over:
+            return plait.jax.jit(lambda: step(ref))
+        return partial(plait.jax.jit(step), ref)
+
+    refs = [jax.new_ref(spread(np.ones((2 * n, n), np.float32), mesh) + 0) for n in (200, 300)]
+    calls = list(map(call_on, refs))
+    assert [call() for call in calls] == [None, None]
+    with pytest.raises(plait.MismatchError, match="all_reduce"):
+        calls[jax.process_index()]()
+
+
+@pytest.mark.parametrize("closes_over", [False, True])
+def test_a_program_that_only_writes_a_reference(closes_over):
+    jax_jobs.run(2, partial(only_a_reference, closes_over))
+
+
 def killed(ready):
     call = connected()
     ready.wait()

@@ -119,6 +119,15 @@ def gradients():
     assert_on_plait(jax.value_and_grad(function, (0, 1)), w, x)
 
 
+def gradients_of_integers():
+    mesh = mesh_of()
+    total = mapped(lambda w, n: lax.psum(w * n, "i"), mesh)
+    pair = [spread(np.array([3, 4], dtype), mesh) for dtype in (np.float32, np.int32)]
+    slopes = plait.jax.jit(jax.grad(lambda pair: total(*pair).sum(), allow_int=True))(pair)
+    assert local(slopes[0]) == [6 + 2 * jax.process_index()]
+    assert slopes[1].dtype == jax.dtypes.float0
+
+
 def an_all_reduce_that_is_sliced():
     mesh = mesh_of()
 
@@ -215,6 +224,7 @@ def pmap():
         results = ours(w, batch, power, shift=shift)
         assert results[1].tolist() == [total]
         assert_same(results, theirs(w, batch, power, shift=shift))
+    assert ours.eval_shape(w, batch, 2, shift=shift)[1].shape == (1,)
     findings = ours.lower(w, batch, 2, shift=shift).findings
     assert [each.reason.endswith("runs on Plait") for each in findings] == [True, True]
     with pytest.raises(ValueError, match="cannot take keep_unused"):
@@ -241,7 +251,7 @@ def compiling_alone():
 
 def test_two_processes():
     checks = [collectives, permutations, types, sizes, gradients, an_all_reduce_that_is_sliced]
-    jax_jobs.run(2, *checks, compiling_alone)
+    jax_jobs.run(2, *checks, gradients_of_integers, compiling_alone)
 
 
 def test_pmap():

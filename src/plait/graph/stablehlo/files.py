@@ -85,12 +85,8 @@ class _Job:
         return "\n// -----\n\n".join(printed)
 
     def exported(self, exported: jax.export.Exported) -> jax.export.Exported:
-        if self.devices not in (None, count := exported.nr_devices):
-            raise miscount(self.devices, count)
-        job = dataclasses.replace(self, devices=count)
-        changes: dict[str, Any] = {
-            "mlir_module_serialized": job._bytecode(exported.mlir_module_serialized)
-        }
+        module = self._module_for(exported.mlir_module_serialized, exported.nr_devices)
+        changes: dict[str, Any] = {"mlir_module_serialized": module}
         if exported.has_vjp():
             # JAX may not have traced the derivative yet, so that waits until it is wanted.
             later = _Job(self.source, None, False)
@@ -98,22 +94,20 @@ class _Job:
         return dataclasses.replace(exported, **changes)
 
     def _artifact(self, data: bytes) -> bytes:
-        try:
-            chain = [jax.export.deserialize(bytearray(data))]
-            while chain[-1].has_vjp():
-                chain.append(chain[-1].vjp())
-        except ImportError:
-            raise
-        except Exception as error:  # JAX's reader does not check its input, and may raise anything.
-            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
-            raise ValueError(f"{self.source} cannot be read as jax.export's: {cause}") from None
+        # Only here, since it needs FlatBuffers, which JAX itself does not install.
+        from plait.graph.stablehlo.artifacts import Artifact
+
+        artifact = Artifact(data, self.source)
         if self.as_text:
-            return self.exported(chain[0]).mlir_module_serialized
-        done = [self.exported(each) for each in chain]
-        for order in reversed(range(len(done) - 1)):
-            link: dict[str, Any] = {"_get_vjp": lambda _, vjp=done[order + 1]: vjp}
-            done[order] = dataclasses.replace(done[order], **link)
-        return bytes(done[0].serialize(vjp_order=len(done) - 1))
+            return self._module_for(*artifact.exports[0])
+        for order, export in enumerate(artifact.exports):
+            artifact.replace(order, self._module_for(*export))
+        return bytes(artifact.data)
+
+    def _module_for(self, module: bytes, devices: int) -> bytes:
+        if self.devices not in (None, devices):
+            raise miscount(self.devices, devices)
+        return dataclasses.replace(self, devices=devices)._bytecode(module)
 
     def _bytecode(self, data: bytes) -> bytes:
         module = parsing.parse(data, self.source)

@@ -114,7 +114,7 @@ def _leaves_out(named: int | None, op: Operation, devices: Devices) -> str | Non
     if named and named == (count or devices.total):
         return None
     doubt = "a device that it does not name gets zeros"
-    return doubt if count else _unknown(doubt)
+    return doubt if count or devices.total else _unknown(doubt)
 
 
 def _unknown(doubt: str) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from plait.errors import PlaitError
 from plait.integrations.jax import internals
 from plait.runtime.communicator import Communicator
 from plait.runtime.startup import join
@@ -21,7 +22,14 @@ def communicator_of(members: tuple[int, ...]) -> Communicator:
         if members != tuple(range(jax.process_count())):
             name += f" {listed if len(listed) <= len(mark) else mark}"
         rank, store = members.index(jax.process_index()), _Store(mark)
-        _communicators[members] = join(rank, len(members), store, None, name, list(members))
+        try:
+            _communicators[members] = join(rank, len(members), store, None, name, list(members))
+        except PlaitError as error:
+            error.add_note(
+                f"The ranks are JAX's processes {listed}, in that order. In place of init, each "
+                "must call the same function of plait.jax.jit."
+            )
+            raise
     return _communicators[members]
 
 

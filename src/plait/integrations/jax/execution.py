@@ -15,6 +15,7 @@ import numpy as np
 from plait import _native
 from plait.errors import PlaitError
 from plait.graph.stablehlo.custom_calls import TARGET, Call
+from plait.integrations.jax import internals
 from plait.integrations.jax.communicators import communicator_of
 from plait.runtime.arrays import numpy_dtype
 from plait.runtime.communicator import Communicator
@@ -55,10 +56,12 @@ class Execution:
     def _run(self, communicators: list[Communicator], args: Any, kwargs: Any) -> Any:
         try:
             results = self._compiled(*args, **kwargs)
-            leaves = jax.tree_util.tree_leaves(results)
-            for leaf in leaves:
-                leaf.block_until_ready()
-            if not leaves:
+            # A gradient with respect to integers is no array of JAX's.
+            arrays = [each for each in jax.tree.leaves(results) if isinstance(each, jax.Array)]
+            arrays = arrays or internals.contents_of_refs(self._compiled, (args, kwargs))
+            for array in arrays:
+                array.block_until_ready()
+            if not arrays:
                 jax.effects_barrier()  # type: ignore[no-untyped-call]
         except BaseException as error:
             raise _settle(communicators, error) from error.__cause__

@@ -118,6 +118,8 @@ class Function:
         return self.trace(*args, **kwargs).lower()
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_pmap:  # Its results are this process's rows, where a trace has all.
+            return self._plain.eval_shape(*args, **kwargs)
         return self.trace(*args, **kwargs).out_info
 
     def clear_cache(self) -> None:
@@ -179,7 +181,7 @@ def _kind_of(leaf: Any) -> Hashable:
     is_placed = getattr(leaf, "committed", None)
     if is_placed is None:
         is_placed = hasattr(leaf, "sharding")
-    return jax.typeof(leaf), leaf.sharding if is_placed else None
+    return jax.typeof(leaf), (leaf.sharding, internals.layout_of(leaf)) if is_placed else None
 
 
 def _is_many(value: object) -> bool:

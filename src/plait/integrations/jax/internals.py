@@ -59,6 +59,21 @@ def shortcut(jaxpr: Any, compiled: Any, arguments: Sequence[Any], results: Any) 
     )
 
 
+def layout_of(leaf: Any) -> Hashable:
+    """What `leaf.format` has of it, for a sixth of the cost."""
+    return getattr(leaf, "_pjrt_layout", None)
+
+
+def contents_of_refs(compiled: Any, arguments: Any) -> list[Any]:
+    """The arrays in the references that a program takes or closes over."""
+    mutation = compiled._params.executable._mut
+    if mutation is None:
+        return []
+    refs = [*tree_util.tree_leaves(arguments), *mutation.in_mut]
+    parts = tree_util.tree_leaves([ref._refs for ref in refs if isinstance(ref, core.Ref)])
+    return [part._buf for part in parts]
+
+
 class GlobalCall(NamedTuple):
     """A call of a `pmap` as one on arrays that span the processes."""
 

@@ -1,0 +1,65 @@
+"""Replaces the modules in a serialised `jax.export.Exported`, and leaves every other byte.
+
+JAX can rebuild one only where the classes in its signature are registered, and a command line has
+none of them.
+"""
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax.export
+from jax._src.export.serialization_generated import Exported
+
+# A FlatBuffers vector is a length and then its items. A field holds the distance on to that length.
+_WORD = struct.Struct("<I")
+_MODULE_FIELD = 30  # Where a table's list of fields has `mlir_module_serialized`.
+
+
+class Artifact:
+    """`exports` are the function and then its derivatives, each as its module and device count."""
+
+    def __init__(self, data: bytes, source: str) -> None:
+        self.data = bytearray(data)
+        self.exports: list[tuple[bytes, int]] = []
+        self._fields: list[int] = []
+        with _reading(source):
+            _check(self.data)
+            table: Any = Exported.GetRootAs(data)  # type: ignore[no-untyped-call]
+            while table is not None:
+                module = table.MlirModuleSerializedAsNumpy().tobytes()
+                self.exports.append((module, table.NrDevices() or table.NrDevicesShort()))
+                self._fields.append(table._tab.Pos + table._tab.Offset(_MODULE_FIELD))
+                table = table.Vjp()
+
+    def replace(self, order: int, module: bytes) -> None:
+        field, room = self._fields[order], len(self.exports[order][0])
+        start = field + _WORD.unpack_from(self.data, field)[0]
+        self.data[start : start + _WORD.size + room] = bytes(_WORD.size + room)
+        if len(module) > room:
+            self.data += bytes(-len(self.data) % _WORD.size)
+            start = len(self.data)
+            _WORD.pack_into(self.data, field, start - field)
+        self.data[start : start + _WORD.size + len(module)] = _WORD.pack(len(module)) + module
+
+
+def _check(data: bytearray) -> None:
+    try:
+        exported = jax.export.deserialize(data)
+        while exported.has_vjp():
+            exported = exported.vjp()
+    except ValueError as error:
+        if "unregistered type" not in str(error):
+            raise
+
+
+@contextmanager
+def _reading(source: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError:
+        raise
+    except Exception as error:  # JAX's reader does not check its input, and may raise anything.
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+        raise ValueError(f"{source} cannot be read as jax.export's: {cause}") from None
