@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental.layout import Format, Layout
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -210,9 +211,16 @@ def debugging_nans():
             f(X)
 
 
+def layouts():
+    f, x = plait.jax.jit(lambda x: x[0] + 1), X.reshape(2, 4)
+    place = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    for order in [(0, 1), (1, 0)] * 2:
+        assert f(jax.device_put(x, Format(Layout(order), place))).tolist() == [1, 2, 3, 4]
+
+
 def test_is_called_as_jax_jit_is():
     checks = [pytrees, static_arguments, bad_arguments, retracing, donation, decorators_and_methods]
-    jax_jobs.run(1, *checks, repeated_calls, effects, debugging_nans)
+    jax_jobs.run(1, *checks, repeated_calls, effects, debugging_nans, layouts)
 
 
 def test_composes_with_transformations():
