@@ -106,5 +106,5 @@ def test_init_refuses(no_launcher, arguments, error, text):
 
 
 def test_native_methods_have_signatures(alone):
-    signature = "(x, op='sum', *, out=None, async_op=False, algorithm=None)"
+    signature = "(x, op='sum', *, out=None, async_op=False, algorithm=None, precision=None)"
     assert str(inspect.signature(alone.all_reduce)) == signature
