@@ -18,8 +18,8 @@ demo: build  ## A checked all-reduce benchmark on two local ranks.
 
 build: $(VENV)/plait.stamp  ## Install the package in place. Only a change to C++ needs this again.
 
-# These start no jobs, so they use the time that the others spend waiting.
-SOLITARY := $(addprefix tests/,compiler formats msccl planner pictures kernels topology fuzz packaging)
+# These depend on no timing, so they use the time that the others spend waiting.
+SOLITARY := $(addprefix tests/,compiler formats msccl planner pictures kernels topology fuzz packaging graph)
 
 test: build $(VENV)/dev.stamp  ## All tests.
 	mkdir -p build
