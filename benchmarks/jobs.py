@@ -84,7 +84,8 @@ class Job:
     ) -> None:
         address = f"{self.folder.name}/socket"
         arguments = ["-m", "ranks", address, ",".join(map(str, two_cores())), *program]
-        path = [str(HERE), str(HERE.parent / "examples"), os.environ.get("PYTHONPATH", "")]
+        folders = [HERE, HERE.parent, HERE.parent / "examples"]
+        path = [*map(str, folders), os.environ.get("PYTHONPATH", "")]
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(filter(None, path)),
             "OMP_NUM_THREADS": "1",

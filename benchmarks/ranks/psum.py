@@ -2,17 +2,16 @@
 
 import os
 import sys
-from functools import partial
 
 import jax
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from jaxlib import _jax
 
 import plait.jax
 from ranks.jax_calls import timed
+from tests import jax_loopback
 
 
 class Rank:
@@ -23,19 +22,8 @@ class Rank:
             allowed = {int(core) for core in sys.argv[2].split(",")}
             for thread in os.listdir("/proc/self/task"):
                 os.sched_setaffinity(int(thread), allowed)
-        # JAX has no setting that keeps Gloo on loopback.
-        _jax.make_gloo_tcp_collectives = partial(
-            _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
-        )
         jax.config.update("jax_platforms", "cpu")
-        address = f"127.0.0.1:{os.environ['MASTER_PORT']}"
-        jax.distributed.initialize(
-            address,
-            size,
-            rank,
-            cluster_detection_method="deactivate",
-            coordinator_bind_address=address,
-        )
+        jax_loopback.initialize(rank, size, os.environ["MASTER_PORT"])
         mesh = Mesh(np.array(jax.devices()), ("i",))
         self.sharding = NamedSharding(mesh, P("i"))
         psum = jax.shard_map(lambda x: lax.psum(x, "i"), mesh=mesh, in_specs=P("i"), out_specs=P())

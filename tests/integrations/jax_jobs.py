@@ -1,16 +1,14 @@
 """Jobs of JAX processes. JAX's back end, with its threads, never starts in the tests' process."""
 
 import os
-from functools import partial
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from jaxlib import _jax
 
 import plait.jax
-from tests import job
+from tests import jax_loopback, job
 
 
 def run(size, *checks, devices=1, **options):
@@ -25,17 +23,7 @@ def _process(rank, size, devices, checks, all_end):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", devices)
     if size > 1:
-        # JAX has no setting that keeps Gloo on loopback.
-        make = _jax.make_gloo_tcp_collectives
-        _jax.make_gloo_tcp_collectives = partial(make, hostname="127.0.0.1")
-        address = f"127.0.0.1:{os.environ.pop('MASTER_PORT')}"
-        jax.distributed.initialize(
-            address,
-            size,
-            rank,
-            cluster_detection_method="deactivate",
-            coordinator_bind_address=address,
-        )
+        jax_loopback.initialize(rank, size, os.environ.pop("MASTER_PORT"))
     results = [check() for check in checks]
     if all_end:
         jax.distributed.shutdown()  # A barrier. JAX aborts a process that outlives the first.

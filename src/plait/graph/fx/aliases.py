@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch.fx import Graph, Node
 
-from plait.graph.fx.effects import Effects, effects_of
+from plait.graph.fx.effects import Effects
 
 _MODE_SWITCHES = ("_set_grad_enabled", "_enter_inference_mode")
 
@@ -22,14 +22,18 @@ class _Memory:
 
 
 class Aliases:
-    """`volatile` are the inputs that the caller may write while autograd still holds them."""
+    """If the graph `trains`, autograd holds values until backward. The caller may meanwhile
+    overwrite the outputs, and the inputs that are `volatile`.
+    """
 
     def __init__(
         self,
         graph: Graph,
-        volatile: Collection[Node] = (),
-        effects: Callable[[Node], Effects] = effects_of,
+        volatile: Collection[Node],
+        trains: bool,
+        effects: Callable[[Node], Effects],
     ) -> None:
+        self._trains = trains
         self._position = {node: index for index, node in enumerate(graph.nodes)}
         self._memory = {node: _Memory(values=[node]) for node in graph.nodes}
         self._whole: set[Node] = set()
@@ -80,11 +84,16 @@ class Aliases:
     def is_returned(self, value: Node) -> bool:
         return self._memory[value].returned
 
-    def can_share(self, operand: Node, result: Node, call: Node) -> bool:
-        """Whether no one could tell if `result`, which `call` copies from `operand`, were it."""
+    def can_share(self, operand: Node, result: Node, call: Node, may_be_held: bool) -> bool:
+        """Whether no one could tell if `result`, which `call` copies from `operand`, were it.
+
+        `may_be_held` says that autograd may hold the operand for something other than `call`.
+        """
         old, new = self._memory[operand], self._memory[result]
         writes = self._writes(operand) | self._writes(result)
-        if self._switches_modes or old.volatile or max(writes, default=-1) > self._position[call]:
+        if self._switches_modes or max(writes, default=-1) > self._position[call]:
+            return False
+        if self._trains and (old.volatile or old.returned or (new.returned and may_be_held)):
             return False
         return not new.returned or (operand in self._whole and not old.returned and not old.outside)
 

@@ -55,7 +55,7 @@ def remove_in_place(root: GraphModule, weights: Mapping[Node, Parameter]) -> tup
     trains = any(v is not None and (v.is_floating_point() or v.is_complex()) for v in values)
     for path, module in root.named_modules():
         if isinstance(module, GraphModule):
-            removal = Removal(module.graph, sizes, _inputs(module, weights), trains)
+            removal = Removal(module.graph, sizes, _volatile(module, weights), trains)
             findings += removal.run(path and f"{path}.")
             groups |= removal.groups
             module.recompile()
@@ -64,6 +64,7 @@ def remove_in_place(root: GraphModule, weights: Mapping[Node, Parameter]) -> tup
     return tuple(findings)
 
 
-def _inputs(module: GraphModule, weights: Mapping[Node, Parameter]) -> set[Node]:
+def _volatile(module: GraphModule, weights: Mapping[Node, Parameter]) -> set[Node]:
+    """All that comes from outside, but for frozen weights."""
     sources = (node for node in module.graph.nodes if node.op in ("placeholder", "get_attr"))
     return {node for node in sources if node not in weights or weights[node].requires_grad}

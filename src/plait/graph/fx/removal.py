@@ -18,18 +18,14 @@ aten = torch.ops.aten
 
 
 class Removal:
-    """For a graph that runs as it stands. `groups` collects the names that it comes to rely on.
-
-    If it `trains`, autograd holds values until backward, and the caller may meanwhile overwrite
-    the outputs and the `inputs`, which exclude frozen weights.
-    """
+    """For a graph that runs as it stands. `groups` collects the names that it comes to rely on."""
 
     def __init__(
-        self, graph: Graph, sizes: Mapping[str, int], inputs: Collection[Node], trains: bool
+        self, graph: Graph, sizes: Mapping[str, int], volatile: Collection[Node], trains: bool
     ) -> None:
-        self.graph, self.sizes, self.trains = graph, sizes, trains
+        self.graph, self.sizes = graph, sizes
         self.groups: set[str] = set()
-        self.aliases = Aliases(graph, inputs if trains else (), self.effects)
+        self.aliases = Aliases(graph, volatile, trains, self.effects)
 
     def run(self, prefix: str = "") -> list[Finding]:
         findings = []
@@ -103,10 +99,7 @@ class Removal:
         self._drop_writes_back(call, operand, result)
         if not result.users:
             return False
-        returned = self.aliases.is_returned
-        exposed = returned(operand) or (returned(result) and self.may_be_held(operand))
-        shareable = self.aliases.can_share(operand, result, call.node)
-        shareable &= not (self.trains and exposed)
+        shareable = self.aliases.can_share(operand, result, call.node, self.may_be_held(operand))
         if shareable and (shared := self.share(call, operand, result)):
             self._stand_in(shared, result, operand)
             return False

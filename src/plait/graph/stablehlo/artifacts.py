@@ -5,8 +5,6 @@ none of them.
 """
 
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import jax.export
@@ -24,7 +22,7 @@ class Artifact:
         self.data = bytearray(data)
         self.exports: list[tuple[bytes, int]] = []
         self._fields: list[int] = []
-        with _reading(source):
+        try:
             _check(self.data)
             table: Any = Exported.GetRootAs(data)  # type: ignore[no-untyped-call]
             while table is not None:
@@ -32,6 +30,11 @@ class Artifact:
                 self.exports.append((module, table.NrDevices() or table.NrDevicesShort()))
                 self._fields.append(table._tab.Pos + table._tab.Offset(_MODULE_FIELD))
                 table = table.Vjp()
+        except ImportError:
+            raise
+        except Exception as error:  # JAX's reader does not check its input, and may raise anything.
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            raise ValueError(f"{source} cannot be read as jax.export's: {cause}") from None
 
     def replace(self, order: int, module: bytes) -> None:
         field, room = self._fields[order], len(self.exports[order][0])
@@ -52,14 +55,3 @@ def _check(data: bytearray) -> None:
     except ValueError as error:
         if "unregistered type" not in str(error):
             raise
-
-
-@contextmanager
-def _reading(source: str) -> Iterator[None]:
-    try:
-        yield
-    except ImportError:
-        raise
-    except Exception as error:  # JAX's reader does not check its input, and may raise anything.
-        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
-        raise ValueError(f"{source} cannot be read as jax.export's: {cause}") from None

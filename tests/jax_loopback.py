@@ -1,0 +1,15 @@
+"""Starts JAX's distributed runtime for a job on this machine, with all its traffic on loopback."""
+
+from functools import partial
+
+import jax
+from jaxlib import _jax
+
+
+def initialize(rank, size, port):
+    # JAX has no setting that keeps Gloo on loopback.
+    _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address, size, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
