@@ -17,7 +17,7 @@ def topo(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not text.")] = False,
 ) -> None:
-    """Show the hosts, containers, cores and interfaces, and the transport between ranks."""
+    """Show the hosts, containers, cores, interfaces and GPUs, and the transport between ranks."""
     needs_engine()
     from plait.runtime.survey import as_text, survey
 

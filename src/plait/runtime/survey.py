@@ -7,7 +7,7 @@ from typing import Any
 from plait.runtime import objects
 from plait.runtime.communicator import Communicator
 from plait.runtime.survey_text import as_text
-from plait.topology import discovery
+from plait.topology import discovery, gpus
 
 __all__ = ["as_text", "survey"]
 
@@ -24,6 +24,8 @@ def survey(comm: Communicator) -> dict[str, Any]:
         for (transport, reasons), ranks in peers.items()
     ]
     own = {"rank": comm.rank, "host": topology.hosts[comm.rank], **discovery.describe()}
+    if found := gpus.describe():
+        own["gpus"] = found
     ranks = objects.exchange(comm, "survey", own | {"in_use": comm._addresses, "routes": routes})
 
     network = topology.network._asdict() | {"loopback": topology.network.speed == math.inf}

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
+from plait.units import bandwidth_text
+
 Rank = Mapping[str, Any]
 Peers = dict[int, frozenset[int]]  # For each rank, those that it reaches in one way.
 
@@ -25,6 +27,7 @@ def as_text(report: Mapping[str, Any]) -> str:
     sections: list[Iterable[str]] = [[report["summary"]]] if len(ranks) > 1 else []
     sections += map(_place, sorted(places, key=lambda group: group[0]["host"]))
     sections += map(_hardware, _alike(ranks, _model, "numa_nodes"))
+    sections += map(_gpus, _alike([rank for rank in ranks if "gpus" in rank], "gpus"))
     if len(ranks) > 1:
         sections.append(_transports(ranks))
     if report["network"]:
@@ -85,6 +88,23 @@ def _hardware(ranks: list[Rank]) -> Iterator[str]:
     for node in ranks[0]["numa_nodes"]:
         cores = _named("core", node["cores"]) if node["cores"] else "no cores"
         yield _field(f"NUMA node {node['node']}", cores)
+
+
+def _gpus(ranks: list[Rank]) -> Iterator[str]:
+    hosts = _named("host", {rank["host"] for rank in ranks})
+    for found in ranks[0]["gpus"]:
+        yield f"GPUs of {hosts}: {found['summary']}"
+        for gpu in found["devices"]:
+            yield _field(gpu["name"], f"{gpu['model'] or 'model unknown'}, {gpu['bus']}")
+        ends: dict[str, dict[float, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for link in found["links"]:
+            first, second = link["between"]
+            ends[first][link["speed"]].append(second)
+        for first, others in ends.items():
+            each = (f"{' '.join(others[bits])} at {bandwidth_text(bits / 8)}" for bits in others)
+            yield _field("link", f"{first} to {', '.join(each)}")
+        for sentence in found["assumptions"]:
+            yield _field("assumed", sentence)
 
 
 def _transports(ranks: list[Rank]) -> Iterator[str]:

@@ -6,10 +6,9 @@ from itertools import pairwise
 from typing import NamedTuple, NoReturn
 
 from plait.formats.text import printable
-from plait.formats.topologies import speeds
-from plait.formats.topologies.machines import Device, Machine
 from plait.formats.topologies.xml import Element
-from plait.topology import Topology
+from plait.topology import Topology, speeds
+from plait.topology.machines import Device, Machine
 from plait.units import bandwidth_text
 
 # The starts of PCI class codes. AMD's MI300 is a "processing accelerator".

@@ -1,14 +1,13 @@
 """The table that `nvidia-smi topo -m` prints, and the machine that it suggests."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise, permutations, takewhile
 from typing import NamedTuple, NoReturn
 
 from plait.formats.text import printable
-from plait.formats.topologies import speeds
-from plait.formats.topologies.machines import Device, Machine
-from plait.topology import Topology
+from plait.topology import Topology, speeds
+from plait.topology.machines import Device, Machine, groups, pci_trees
+from plait.topology.speeds import USUAL_PCIE
 from plait.units import bandwidth_text
 
 MOST_DEVICES = 1024
@@ -18,7 +17,6 @@ _COLOUR = re.compile(r"(?:\x1b|\^\[|\\e|\\033|\\x1b|[\u241b\u2190\ufffd])?\[[0-9
 _GPU = re.compile("GPU[0-9]+")
 _CELL = re.compile("NV[1-9][0-9]{0,2}|PIX|PXB|PHB|NODE|SYS|SOC")
 _MOST_NVLINKS = 18  # That one GPU has, up to Blackwell.
-_PCIE = 16 * speeds.PCIE_LANE[16]
 
 
 class Table(NamedTuple):
@@ -29,6 +27,12 @@ class Table(NamedTuple):
     def nvlinks(self) -> list[list[int]]:
         gpus = len(self.cells)
         return [[int(c[2:]) if c[:2] == "NV" else 0 for c in row[:gpus]] for row in self.cells]
+
+    def pci_path(self, a: int, b: int) -> str:
+        cell = self.cells[a][b] if a < len(self.cells) else ""
+        if cell.startswith("NV") and b < len(self.cells):  # It hides the way over PCIe.
+            return "NODE" if self.affinities[a] == self.affinities[b] else "SYS"
+        return cell
 
 
 def has_table(text: str) -> bool:
@@ -77,15 +81,17 @@ def read(text: str, source: str) -> Topology:
     table, machine = read_table(text, source), Machine()
     count = len(table.cells)
     devices = [
-        Device("gpu", name, _PCIE) if at < count else Device("nic", name, _PCIE, port=_PCIE)
+        Device("gpu", name, USUAL_PCIE)
+        if at < count
+        else Device("nic", name, USUAL_PCIE, port=USUAL_PCIE)
         for at, name in enumerate(table.names)
     ]
     _add_nvlinks(machine, table.nvlinks(), devices)
     machine.assume(
         "The table gives no speeds, so each PCIe link, and each NIC, carries "
-        f"{bandwidth_text(_PCIE)}: 16 lanes of PCIe 4.0."
+        f"{bandwidth_text(USUAL_PCIE)}: 16 lanes of PCIe 4.0."
     )
-    machine.hosts.append(_pci_trees(table, devices))
+    machine.hosts.append(pci_trees(devices, table.pci_path))
     if len(machine.hosts[0]) > 1:
         rate = bandwidth_text(speeds.AMD_SOCKETS)
         machine.assume(f"Each pair of NUMA nodes has a link of {rate}.")
@@ -105,20 +111,9 @@ def _headings(lines: list[tuple[int, list[str]]]) -> list[int]:
     ]
 
 
-def _groups(members: Sequence[int], joined: Callable[[int, int], bool]) -> Iterator[list[int]]:
-    left = list(members)
-    while left:
-        group = [left.pop(0)]
-        for member in group:
-            near = {other for other in left if joined(min(member, other), max(member, other))}
-            group += near
-            left = [other for other in left if other not in near]
-        yield sorted(group)
-
-
 def _add_nvlinks(machine: Machine, counts: list[list[int]], gpus: list[Device]) -> None:
     rate = speeds.USUAL_NVLINK
-    for group in _groups(range(len(counts)), lambda a, b: counts[a][b] > 0):
+    for group in groups(range(len(counts)), lambda a, b: counts[a][b] > 0):
         if not (found := {counts[a][b] for a, b in permutations(group, 2)}):
             continue
         machine.assume(
@@ -139,28 +134,3 @@ def _add_nvlinks(machine: Machine, counts: list[list[int]], gpus: list[Device]) 
         for a, b in permutations(group, 2):
             if counts[a][b]:
                 machine.link(gpus[a], gpus[b], counts[a][b] * rate)
-
-
-def _pci_trees(table: Table, devices: list[Device]) -> list[Device]:
-    """Devices are below one switch (PIX), one tree of switches (PXB) or one CPU."""
-
-    def cell(a: int, b: int) -> str:
-        return table.cells[a][b] if a < len(table.cells) else ""
-
-    def share_cpu(a: int, b: int) -> bool:
-        if cell(a, b).startswith("NV") and b < len(table.cells):  # It hides the way over PCIe.
-            return table.affinities[a] == table.affinities[b]
-        return cell(a, b) in ("PIX", "PXB", "PHB", "NODE")
-
-    def below(members: list[int], levels: tuple[str, ...]) -> list[Device]:
-        if not levels:
-            return [devices[member] for member in members]
-        return [
-            Device("bridge", f"{levels[-1]}{group[0]}", _PCIE, below(group, levels[:-1]))
-            for group in _groups(members, lambda a, b: cell(a, b) in levels)
-        ]
-
-    return [
-        Device("cpu", f"CPU{node}", speeds.AMD_SOCKETS, below(group, ("PIX", "PXB")))
-        for node, group in enumerate(_groups(range(len(devices)), share_cpu))
-    ]

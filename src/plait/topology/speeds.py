@@ -4,9 +4,15 @@ They are in bytes a second each way, and below the data sheets' because they all
 """
 
 PCIE_LANE = {2.5: 0.1875e9, 5: 0.375e9, 8: 0.75e9, 16: 1.5e9, 32: 3e9, 64: 6e9}  # By GT/s.
+USUAL_PCIE = 16 * PCIE_LANE[16]
 AMD_SOCKETS = 16e9
 USUAL_NVLINK = 20e9
 USUAL_PORT = 10e9 / 8
+
+
+def pcie(generation: int, lanes: int) -> float:
+    """0 for a generation that is not known."""
+    return lanes * dict(enumerate(PCIE_LANE.values(), 1)).get(generation, 0.0)
 
 
 def nvlink(sm: int) -> float:

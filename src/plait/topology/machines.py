@@ -1,13 +1,14 @@
 """From a tree of PCI devices, and the faster links beside it, to a topology."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import permutations
 from typing import Literal
 
-from plait.topology import Link, Topology
-from plait.topology.links import check_size
+from plait.topology import speeds
+from plait.topology.links import Link, check_size
+from plait.topology.placement import Topology
 from plait.topology.shapes import LATENCY
 from plait.units import seconds_text
 
@@ -94,6 +95,43 @@ class Machine:
             inward, outward = sum(n.bandwidth for n in nics), sum(n.port for n in nics)
             kept.append(Device("nic", name, inward, port=outward))
         parent.children = kept
+
+
+def groups(members: Sequence[int], joined: Callable[[int, int], bool]) -> Iterator[list[int]]:
+    left = list(members)
+    while left:
+        group = [left.pop(0)]
+        for member in group:
+            near = {other for other in left if joined(min(member, other), max(member, other))}
+            group += near
+            left = [other for other in left if other not in near]
+        yield sorted(group)
+
+
+def pci_trees(devices: Sequence[Device], path: Callable[[int, int], str]) -> list[Device]:
+    """The CPUs above `devices`, given what `nvidia-smi` calls the path from one to a later one.
+
+    Devices are below one switch (PIX), one tree of switches (PXB) or one CPU (PHB, NODE).
+    """
+
+    def below(members: list[int], levels: tuple[str, ...]) -> list[Device]:
+        if not levels:
+            return [devices[member] for member in members]
+        return [
+            Device(
+                "bridge",
+                f"{levels[-1]}{group[0]}",
+                max(devices[member].bandwidth for member in group),
+                below(group, levels[:-1]),
+            )
+            for group in groups(members, lambda a, b: path(a, b) in levels)
+        ]
+
+    nodes = groups(range(len(devices)), lambda a, b: path(a, b) in ("PIX", "PXB", "PHB", "NODE"))
+    return [
+        Device("cpu", f"CPU{node}", speeds.AMD_SOCKETS, below(group, ("PIX", "PXB")))
+        for node, group in enumerate(nodes)
+    ]
 
 
 def _distinct(devices: Sequence[Device]) -> tuple[str, ...]:
