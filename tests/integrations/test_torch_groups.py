@@ -65,11 +65,18 @@ def mixed_strings_are_refused(rank, size):
         "cpu:plait,cuda:nccl",
         "cuda:gloo,cpu:plait",
         "cpu:gloo,cuda:plait",
-        "cuda:plait",
+        "cpu:plait,xpu:plait",
     ):
-        with pytest.raises(ValueError, match=f'serves only the CPU.*"{asked}"'):
+        with pytest.raises(ValueError, match=f'(cannot share a group|and not).*"{asked}"'):
             dist.new_group([0, 1], backend=asked)
     assert total(1, dist.new_group()) == size
+
+
+def groups_may_name_a_gpu(rank, size):
+    for asked in ("cuda:plait", "cpu:plait,cuda:plait"):
+        assert total(1, dist.new_group(backend=asked)) == size
+    group = dist.new_group(device_id=torch.device("cuda", 0))
+    assert total(1, group) == size and group._device_types == [torch.device("cpu")]
 
 
 def test_groups(on_ranks):
@@ -79,6 +86,7 @@ def test_groups(on_ranks):
         destroying_releases_descriptors,
         starting_again,
         mixed_strings_are_refused,
+        groups_may_name_a_gpu,
         a_group_that_only_its_members_make,
     )
 

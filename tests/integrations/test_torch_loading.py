@@ -8,6 +8,7 @@ def test_import_of_torch_registers_the_back_end_and_loads_no_more(python):
 import sys, torch
 assert "plait" in torch.distributed.Backend.backend_list
 assert torch.distributed.get_default_backend_for_device("cpu") == "gloo"
+assert torch.distributed.get_default_backend_for_device("cuda") == "nccl"
 print(*sorted(name for name in sys.modules if name.startswith("plait")))
 """
     loaded = python("-c", source).stdout.decode().split()

@@ -208,8 +208,8 @@ def test_the_adapter(on_ranks):
 
 
 def test_start_ups_that_cannot_work_are_refused(monkeypatch):
-    with pytest.raises(ValueError, match="only the CPU"):
-        Adapter().init(torch.device("cuda"), "tp", options())
+    with pytest.raises(ValueError, match="and not xpu"):
+        Adapter().init(torch.device("xpu"), "tp", options())
     monkeypatch.delenv("WORLD_SIZE", raising=False)
     with pytest.raises(ValueError, match="set RANK and WORLD_SIZE"):
         Adapter().init(CPU, "tp", options(dist.HashStore()))

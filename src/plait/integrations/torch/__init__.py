@@ -12,16 +12,21 @@ if TYPE_CHECKING:
 
 NAME = "plait"
 
+DEVICE_TYPES = ("cpu", "cuda")  # PyTorch calls ROCm's GPUs "cuda" too.
+
 
 def register() -> None:
     """Make `init_process_group("plait")` work. It never raises, as that would fail the import."""
     try:
+        import torch
         import torch.distributed as dist
 
         from plait.integrations.torch.selection import review_requests
 
         if dist.is_available():
-            dist.Backend.register_backend(NAME, _create_group, extended_api=True, devices=["cpu"])
+            # Asking whether there is a GPU would start its driver, which forks cannot then use.
+            devices = list(DEVICE_TYPES) if torch._C._has_cuda else ["cpu"]
+            dist.Backend.register_backend(NAME, _create_group, extended_api=True, devices=devices)
             review_requests(dist.distributed_c10d)
     except Exception as error:
         # Not `warnings.warn`, which a filter can turn into an exception.

@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch.distributed.constants import default_pg_timeout
 
 from plait import PlaitError
-from plait.integrations.torch import NAME, threads
+from plait.integrations.torch import DEVICE_TYPES, NAME, threads
+from plait.integrations.torch.gpus import uses_gpu
 from plait.integrations.torch.options import seconds
 from plait.integrations.torch.untraced import untraced
 from plait.runtime.settings import read_settings
@@ -53,14 +54,20 @@ class BaseGroup(dist.ProcessGroup):
 
     supports_coalescing = supports_splitting = supports_time_estimate = False
 
+    # `bound_device_id` stays None: with one, a device mesh would insist on `split_group`.
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return False
+
     def _get_backend(self, device: torch.device) -> Self:  # type: ignore[override]
-        if device.type != "cpu":
-            raise RuntimeError(f'The "{NAME}" back end serves only the CPU, and not {device}')
+        if device.type not in DEVICE_TYPES:
+            raise RuntimeError(f'The "{NAME}" back end serves "cpu" and "cuda", and not {device}')
         return self
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu")]
+        """PyTorch warns about a group with two, which a program without a GPU should be spared."""
+        return [torch.device(kind) for kind in (DEVICE_TYPES if uses_gpu() else ["cpu"])]
 
     def get_group_store(self) -> Any:
         return self._store

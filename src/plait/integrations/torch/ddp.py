@@ -57,8 +57,10 @@ def note_future(
         if (getattr(hook, "__module__", ""), getattr(hook, "__name__", "")) not in _PLAIN_HOOKS:
             hook_callbacks.setdefault(threading.get_ident(), []).append(settled)
         wait = outlast  # A hook in Python may handle a failure itself.
-    elif not caller or caller.f_code.co_name != "_engine_run_backward":
-        return  # Only DDP's hook in C++ has no frame between the backward pass and here.
+    elif caller and caller.f_code.co_name != "_engine_run_backward":
+        # Only DDP's hook in C++ has no frame between the backward pass and here. On the thread
+        # that autograd keeps for a GPU, it has no frame above it at all.
+        return
     _before_ddp_waits(wait)
 
 

@@ -16,7 +16,7 @@ from torch._C._distributed_c10d import (
     _resolve_process_group,
 )
 
-from plait.integrations.torch import ddp
+from plait.integrations.torch import DEVICE_TYPES, ddp
 from plait.integrations.torch.group import PlaitGroup
 from plait.integrations.torch.untraced import untraced
 
@@ -26,7 +26,9 @@ def install() -> object:
     """Returns the library, whose kernels last only as long as it does."""
     library = torch.library.Library("_c10d_functional", "IMPL")  # type: ignore[no-untyped-call]
     for kernel in (all_gather_into_tensor_out, batch_p2p_ops):
-        library.impl(kernel.__name__, _for_plait_groups(kernel), "CPU")  # type: ignore[no-untyped-call]
+        if hasattr(torch.ops._c10d_functional, kernel.__name__):
+            for key in map(str.upper, DEVICE_TYPES):
+                library.impl(kernel.__name__, _for_plait_groups(kernel), key)  # type: ignore[no-untyped-call]
     c10d = dist.distributed_c10d
     dist.monitored_barrier = c10d.monitored_barrier = _admit_plait(c10d.monitored_barrier)
     ddp.install()

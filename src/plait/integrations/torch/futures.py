@@ -4,13 +4,14 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import torch
 
 from plait.integrations.torch import ddp, quotes, threads
+from plait.integrations.torch.gpus import on_gpus
 from plait.integrations.torch.operations import Handle
 
 Future = torch.futures.Future[Any]
@@ -42,18 +43,33 @@ class Watcher:
         ended()
 
 
-def make_future(
-    handle: Handle, result: Callable[[], object], watcher: Watcher, number: int | None
-) -> Future:
-    """`result` raises the call's error. The caller must be `get_future`, for its caller counts."""
+def future_on_stream(stream: torch.cuda.Stream, tensors: list[Any]) -> Future:
+    """Complete at once, as NCCL's are. It records an event, for which its users' streams wait."""
+    future: Future = torch.futures.Future(devices=[stream.device])
+    with torch.cuda.stream(stream):
+        future.set_result(tensors)
+    return future
+
+
+def make_future(handle: Handle, tensors: list[Any], watcher: Watcher, number: int | None) -> Future:
+    """For a call that the host carries out. The caller must be `get_future`, whose own counts."""
+
+    def result() -> list[Any]:
+        handle.wait()
+        return tensors
+
+    # With devices, a future orders the streams of its callbacks with those of their successors.
+    devices: list[Any] = list({x.device for x in on_gpus(tensors)})
     # `set_exception` leaves the C++ future holding the error as its value, on which DDP crashes.
     # Only a callback that raises fails a future for both languages.
-    gate: Future = torch.futures.Future()
+    gate: Future = torch.futures.Future(devices=devices)
     future = gate.then(lambda _: quotes.remembering(result))
     settled = threading.Event()
 
     def settle() -> None:
-        gate.set_result(None)
+        # Callbacks inherit this thread's device, and a new thread starts on the first.
+        with torch.cuda.device(devices[0]) if devices else nullcontext():
+            gate.set_result(None)
         settled.set()
 
     if number is not None:

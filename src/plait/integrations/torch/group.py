@@ -21,6 +21,7 @@ from plait.integrations.torch import observers, operations, sparse
 from plait.integrations.torch.base import BaseGroup
 from plait.integrations.torch.ddp import await_hook_callbacks, hook_callbacks
 from plait.integrations.torch.futures import Watcher
+from plait.integrations.torch.gpus import capturing, on_gpus
 from plait.integrations.torch.observers import jit_tracing, profiling
 from plait.integrations.torch.operations import Handle, Several, Tensors, coalesced
 from plait.integrations.torch.options import (
@@ -185,7 +186,9 @@ class PlaitGroup(BaseGroup):
 
     def _end_coalescing(self, device: object) -> Work:
         batch, self._batch = self._batch or (), None
-        return Work(Several([work.handle for work in batch]), [], self._watcher)
+        # A future makes streams wait only on the devices of the tensors that it holds.
+        results = on_gpus([work.tensors for work in batch])
+        return Work(Several([work.handle for work in batch]), results, self._watcher)
 
     def _issue(
         self,
@@ -238,7 +241,8 @@ class PlaitGroup(BaseGroup):
         work = Work(handle, results, self._watcher, number)
         if (batch := self._batch) is not None:
             # After an exception, PyTorch never ends the batch, which must not hoard tensors.
-            while batch and batch[0].is_completed() and batch[0].is_success():
+            # Polling a GPU would break the capture of a graph.
+            while batch and not capturing() and batch[0].is_completed() and batch[0].is_success():
                 batch.popleft()
             batch.append(work)
         return work

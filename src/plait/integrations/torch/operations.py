@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from plait import Communicator
+from plait.integrations.torch.gpus import stream_of
 from plait.integrations.torch.pages import populate
 from plait.runtime.objects import checking
 
@@ -31,6 +32,12 @@ class Several:
 
     def __init__(self, handles: Sequence[Handle]) -> None:
         self._handles = handles
+
+    @property
+    def stream(self) -> torch.cuda.Stream | None:
+        """Only if it stands for all of the calls."""
+        streams = {stream_of(handle) for handle in self._handles}
+        return streams.pop() if len(streams) == 1 else None
 
     def done(self) -> bool:
         return all(handle.done() for handle in self._handles)
@@ -49,10 +56,15 @@ class ScaledSum(NamedTuple):
     def scale(self, x: Tensor) -> Tensor:
         if not (x.is_floating_point() or x.is_complex()):
             raise TypeError(f"PREMUL_SUM is not defined for tensors of type {x.dtype}")
-        # PyTorch has no arithmetic on floats of one byte.
-        wide = x.detach().float() if x.element_size() == 1 else x.detach()
-        factor = self.factor.item() if isinstance(self.factor, Tensor) else self.factor
-        return torch.mul(wide, factor).to(x.dtype)
+        factor = self.factor
+        widens = x.element_size() == 1  # PyTorch has no arithmetic on floats of one byte.
+        if isinstance(factor, Tensor):
+            if factor.is_cpu or x.is_cpu:
+                factor = factor.item()
+            else:  # Reading it would make the host wait for the GPU.
+                factor = factor.detach().reshape(()).to(x.device)
+                widens = x.element_size() < 4  # Unlike a number, it would be rounded to x's type.
+        return torch.mul(x.detach().float() if widens else x.detach(), factor).to(x.dtype)
 
 
 Operator = str | ScaledSum

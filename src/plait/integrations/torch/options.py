@@ -22,9 +22,10 @@ _OPERATORS = {
 
 def _peeking_works() -> bool:
     sample: Any = c10d.AllreduceOptions()
+    scaled = c10d._make_nccl_premul_sum(2.0)
     for op in c10d.ReduceOp.RedOpType.__members__.values():
         for sample.asyncOp in (False, True):
-            sample.reduceOp = op(2.0) if op.name == "PREMUL_SUM" else op
+            sample.reduceOp = scaled if op.name == "PREMUL_SUM" else op
             if peek_options(sample) != op.value + 256 * sample.asyncOp:
                 return False
     return True
@@ -54,7 +55,8 @@ def read_options(rest: tuple[Any, ...], named: dict[str, Any], fields: tuple[str
 
 def read_operator(opts: Any) -> Operator:
     op = opts.reduceOp
-    return _OPERATORS.get(hash(op)) or ScaledSum(op.factor)
+    # Its state ends with the factor, which older versions of PyTorch show in no other way.
+    return _OPERATORS.get(hash(op)) or ScaledSum(op.__getstate__()[1])
 
 
 def seconds(timeout: timedelta | None) -> float | None:

@@ -10,7 +10,7 @@ import os
 import sys
 from typing import Any
 
-from plait.integrations.torch import NAME
+from plait.integrations.torch import DEVICE_TYPES, NAME
 
 _announced: set[str] = set()
 
@@ -41,12 +41,14 @@ def _choose(c10d: Any, asked: str, request: dict[str, Any]) -> str:
     by_device = c10d.BackendConfig(asked).get_device_backend_map()
     if NAME in by_device.values():
         # PyTorch would let a back end that is written in Python take the others' devices too.
-        if by_device != {"cpu": NAME}:
+        if set(by_device.values()) != {NAME}:
             raise ValueError(
-                f'The "{NAME}" back end serves only the CPU, and cannot share a group with another '
-                f'back end as "{asked}" asks. Give each its own group: for example, start with '
+                f'The "{NAME}" back end cannot share a group with another back end, as "{asked}" '
+                f'asks. Use "{NAME}" alone, or give each its own group: for example, start with '
                 f'"nccl", and pass new_group(backend="{NAME}") to the calls on CPU tensors.'
             )
+        if not by_device.keys() <= set(DEVICE_TYPES):
+            raise ValueError(f'The "{NAME}" back end serves "cpu" and "cuda", and not "{asked}"')
     elif replaces and by_device.get("cpu") == "gloo":
         if set(by_device.values()) == {"gloo"}:
             _announce("PLAIT_REPLACE_GLOO is set, so Plait serves the requests for Gloo", request)

@@ -2,7 +2,8 @@
 
 A collective on the numbers of entries gives the call its place in the order, and checks that ranks
 agree on it. The entries travel as messages, since their lengths are not known until that has
-ended, and by then the caller may have issued other collectives.
+ended, and by then the caller may have issued other collectives. For the same reason, the entries
+of a GPU's tensor go through the host.
 """
 
 import math
@@ -32,6 +33,7 @@ class SparseSum:
         with checking(comm, "all_reduce"):
             own = _entries(x, op)
         self._comm, self._x, self._average = comm, x, op == "avg"
+        self._stream = torch.cuda.current_stream(x.device) if x.is_cuda else None
         self._tag = FIRST_OWN_TAG + next(numbers) % FIRST_OWN_TAG
         self._own = (own._indices(), own._values())
         what = f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"
@@ -71,15 +73,24 @@ class SparseSum:
                 total = self._add(*self._receive(counts), counts)
                 for send in self._sends:  # They may be reading the tensor's own entries.
                     send.wait()
-                self._x.copy_(total)
-                # PyTorch passes a complex tensor as a real view, which shares no new entries.
-                base = self._x._base
-                if base is not None and base.is_complex() and not self._x.is_complex():
-                    base.copy_(torch.view_as_complex(total))
+                if self._stream is None:
+                    self._store(total)
+                else:
+                    # The allocator ties the new entries to a stream, which must be the caller's.
+                    with torch.cuda.stream(self._stream):
+                        self._store(total.to(self._x.device))
+                    self._stream.synchronize()
         except Exception as error:
             self._error = error
         self._ended.set()
         self._comm._unfinished.discard(self)
+
+    def _store(self, total: Tensor) -> None:
+        self._x.copy_(total)
+        # PyTorch passes a complex tensor as a real view, which shares no new entries.
+        base = self._x._base
+        if base is not None and base.is_complex() and not self._x.is_complex():
+            base.copy_(torch.view_as_complex(total))
 
     def _receive(self, counts: list[int]) -> tuple[Tensor, Tensor]:
         own_indices, own_values = self._own
@@ -150,10 +161,8 @@ def _may_hide_complex(x: Tensor) -> bool:
 
 
 def _entries(x: Tensor, op: Operator) -> Tensor:
-    if not x.is_cpu:
-        raise TypeError(
-            f"x is on the device '{x.device}', but Plait serves only arrays in the CPU's memory"
-        )
+    if not (x.is_cpu or x.is_cuda):
+        raise TypeError(f"x is on the device '{x.device}', but Plait serves only 'cpu' and 'cuda'")
     if _may_hide_complex(x):
         raise TypeError(
             "in inference mode, the sum of a complex sparse tensor cannot be handed back, and x "
@@ -161,7 +170,7 @@ def _entries(x: Tensor, op: Operator) -> Tensor:
             "real, x.clone()"
         )
     if isinstance(op, ScaledSum):
-        return op.scale(x.detach().coalesce())
+        return op.scale(x.detach().cpu().coalesce())
     if op != "sum" and not (op == "avg" and x.is_floating_point()):
         raise TypeError(f"op {op!r} is not defined for sparse tensors of type {x.dtype}")
-    return x.detach().coalesce()
+    return x.detach().cpu().coalesce()

@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import _allow_inflight_collective_as_graph_input, _register_work
 
 from plait.integrations.torch import observers
-from plait.integrations.torch.futures import Future, Watcher, make_future
+from plait.integrations.torch.futures import Future, Watcher, future_on_stream, make_future
+from plait.integrations.torch.gpus import stream_of
 from plait.integrations.torch.operations import Handle, Several
 from plait.integrations.torch.options import seconds
 from plait.integrations.torch.untraced import untraced
@@ -27,7 +28,7 @@ class Work(dist.Work):
     ) -> None:
         super().__init__()
         self.handle = handle
-        self._tensors = tensors
+        self.tensors = tensors
         self._watcher = watcher
         self._number = number
         if _allow_inflight_collective_as_graph_input():  # Compiled code may wait in our place.
@@ -62,11 +63,14 @@ class Work(dist.Work):
 
     def result(self) -> list[Any]:
         self.handle.wait()
-        return self._tensors
+        return self.tensors
 
     def get_future(self) -> Future:
         if self._future is None:
-            self._future = make_future(self.handle, self.result, self._watcher, self._number)
+            if (stream := stream_of(self.handle)) is not None:
+                self._future = future_on_stream(stream, self.tensors)
+            else:
+                self._future = make_future(self.handle, self.tensors, self._watcher, self._number)
         return self._future
 
     def _source_rank(self) -> int:

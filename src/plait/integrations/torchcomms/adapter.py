@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.distributed_c10d import _world
 
 from plait import Communicator
-from plait.integrations.torch import NAME, observers, operations
+from plait.integrations.torch import DEVICE_TYPES, NAME, observers, operations
 from plait.integrations.torch.operations import Handle, Tensors
 from plait.integrations.torch.untraced import untraced
 from plait.runtime.objects import checking
@@ -26,8 +26,8 @@ class Adapter:
     _blocks: bool
 
     def init(self, device: torch.device, name: str, options: Any) -> None:
-        if device.type != "cpu":
-            raise ValueError(f'The "{NAME}" back end serves only the CPU, and not {device}')
+        if device.type not in DEVICE_TYPES:
+            raise ValueError(f'The "{NAME}" back end serves "cpu" and "cuda", and not {device}')
         rank, size = launchers_place(("TORCHCOMM_RANK", "TORCHCOMM_SIZE"))
         if size is None and options.store is not None:
             raise ValueError(
