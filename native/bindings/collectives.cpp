@@ -4,6 +4,7 @@
 #include <list>
 #include <optional>
 
+#include "bindings/gpu.h"
 #include "bindings/invocation.h"
 #include "bindings/methods.h"
 #include "bindings/prepared.h"
@@ -15,15 +16,15 @@ namespace {
 using enum Parameter;
 
 const Signature kAllReduce{
-    "all_reduce", {x, op}, {out, async_op, algorithm, precision, alias}, {x}};
-const Signature kReduce{"reduce", {x, root, op}, {out, async_op, algorithm}, {x}};
+    "all_reduce", {x, op}, {out, async_op, algorithm, precision, label, alias}, {x}};
+const Signature kReduce{"reduce", {x, root, op}, {out, async_op, algorithm, label}, {x}};
 const Signature kBroadcast{"broadcast", {x, root}, {out, async_op, algorithm, label}, {}};
 const Signature kAllGather{
     "all_gather", {x}, {out, counts, async_op, algorithm, precision, label, alias}, {x}};
 const Signature kGather{"gather", {x, root}, {out, counts, async_op, algorithm, label}, {x}};
 const Signature kReduceScatter{
-    "reduce_scatter", {x, op}, {out, counts, async_op, algorithm, precision, alias}, {x}};
-const Signature kScatter{"scatter", {x, root}, {out, counts, async_op, algorithm}, {out}};
+    "reduce_scatter", {x, op}, {out, counts, async_op, algorithm, precision, label, alias}, {x}};
+const Signature kScatter{"scatter", {x, root}, {out, counts, async_op, algorithm, label}, {out}};
 const Signature kAllToAll{
     "all_to_all",
     {x},
@@ -38,7 +39,7 @@ Signature routed(const char* name) {
 }
 const Signature kDynamic = routed("all_to_all_dynamic"), kCombine = routed("all_to_all_combine");
 const Signature kBarrier{"barrier", {}, {async_op, algorithm}, {}};
-const Signature kCustom{"run", {algorithm, x}, {out, op, async_op}, {algorithm}};
+const Signature kCustom{"run", {algorithm, x}, {out, op, async_op, label}, {algorithm}};
 
 // A collective that never reaches the engine still uses up its number.
 class Turn {
@@ -48,6 +49,11 @@ class Turn {
     if (!taken_) engine_.refuse(name_);
   }
   void take() { taken_ = true; }
+
+  [[gnu::noinline]] nb::object take_on_gpu(nb::handle self, Operation& operation, const Need& need,
+                                           bool async) {
+    return call_on_gpu(self, operation, need, async, taken_);
+  }
 
  private:
   Engine& engine_;
@@ -131,14 +137,21 @@ nb::object collective(nb::handle self, PyObject* const* values, std::size_t coun
   }
   if (async) {
     std::vector<std::unique_ptr<Operation>> operations;
-    (Invocation(self, communicator, arguments, *operations.emplace_back(new Operation)).*prepare)();
+    Operation& operation = *operations.emplace_back(new Operation);
+    Invocation invocation(self, communicator, arguments, operation);
+    (invocation.*prepare)();
+    if (operation.on_gpu) return turn.take_on_gpu(self, operation, invocation.need(), true);
     nb::object work = communicator.start(self, std::move(operations));
     turn.take();
     return work;
   }
   const Occupancy occupancy(self, signature.name);
   Operation operation;
-  (Invocation(self, communicator, arguments, operation).*prepare)();
+  Invocation invocation(self, communicator, arguments, operation);
+  (invocation.*prepare)();
+  if (operation.on_gpu) [[unlikely]] {
+    return turn.take_on_gpu(self, operation, invocation.need(), false);
+  }
   turn.take();
   return communicator.run(self, operation);
 }

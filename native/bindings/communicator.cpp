@@ -127,7 +127,12 @@ Communicator::Communicator(std::unique_ptr<Wiring> wiring, std::vector<Descripto
                                        std::move(trace))) {}
 
 Communicator::~Communicator() {
-  if (depth_ != fork_depth) (void)engine_.release();
+  if (depth_ != fork_depth) {
+    (void)engine_.release();
+    (void)watcher_.release();
+  } else if (watcher_) {
+    engine_->close();
+  }
 }
 
 void Communicator::raise_error(nb::handle error) {
@@ -142,7 +147,15 @@ void Communicator::open(View& view, Array& array, nb::handle object, const char*
 
 void Communicator::open_with_shape(View& view, Array& array, nb::handle object, const char* role) {
   view.open(object, role, array);
+  place(view);
   if (array.flat && heap_) array.shared = heap_->offset_of(array.data, array.bytes);
+}
+
+void Communicator::place(View& view) {
+  if (interprets && view.is_tensor) [[unlikely]] {
+    view.gpu = 0;
+  }
+  has_met_gpu |= view.gpu >= 0;
 }
 
 void Communicator::open_source(Operation& operation, nb::handle x) {
@@ -299,6 +312,12 @@ nb::object Communicator::empty(nb::handle self, std::size_t bytes) {
   return array;
 }
 
+void Communicator::watch(nb::handle self, nb::object memory, Board& board) {
+  raise_if_failed(self);
+  watcher_ = std::make_unique<BoardWatcher>(engine(self), board);
+  board_memory_ = std::move(memory);
+}
+
 void Communicator::abort(nb::handle self, std::string why, Request::Kind kind) {
   Engine& engine = this->engine(self);
   failure_known_ = true;
@@ -355,6 +374,7 @@ void Communicator::close() {
   if (depth_ != fork_depth) return;
   failure_known_ = true;
   without_gil([&] { engine_->close(); });
+  watcher_.reset();
   heap_.reset();
   while (!pending_.empty()) forget(*nb::inst_ptr<Work>(pending_.front()));
 }

@@ -6,6 +6,7 @@
 
 #include "bindings/plans.h"
 #include "bindings/view.h"
+#include "engine/board.h"
 #include "engine/engine.h"
 #include "transport/heap.h"
 
@@ -25,9 +26,10 @@ struct Operation {
   View x, out;
   std::vector<View> lists[2];  // Of the request's lists.
   std::vector<View> integers;  // Of its routing.
-  int named_peer = -1;         // The engine may be writing the request's own.
-  nb::object result;           // Null for a receive, which gives the source.
-  nb::object convert;          // If not null, applied to the result once.
+  bool on_gpu = false;
+  int named_peer = -1;  // The engine may be writing the request's own.
+  nb::object result;    // Null for a receive, which gives the source.
+  nb::object convert;   // If not null, applied to the result once.
 };
 
 class Communicator;
@@ -77,6 +79,7 @@ class Communicator {
   void open_destination(Operation&, nb::handle object, const char* role);
   void open(View&, Array&, nb::handle object, const char* role);
   void open_with_shape(View&, Array&, nb::handle object, const char* role);
+  void place(View&);
   void require_writable(const View&, const Array&, const char* role, bool has_out);
 
   // Runs operations to their end. Ctrl-C aborts the communicator: the peers are left in mid-call.
@@ -89,6 +92,7 @@ class Communicator {
   void forget(Work&);
 
   nb::object empty(nb::handle self, std::size_t bytes);
+  void watch(nb::handle self, nb::object memory, Board&);
   void abort(nb::handle self, std::string why, Request::Kind = Request::Kind::stop);
   void interrupt(nb::handle self, const nb::python_error&);
 
@@ -106,6 +110,8 @@ class Communicator {
 
   const int rank, size;
   bool ignores_shapes = false;  // Every array counts as flat, and its rows are its elements.
+  bool interprets = false;      // PyTorch's tensors stand for a GPU's.
+  bool has_met_gpu = false;     // Until then no call need ask where its arrays are.
   Plans plans;  // The engine points into these, so it is declared after them and ends first.
 
  private:
@@ -116,6 +122,8 @@ class Communicator {
   const unsigned depth_ = fork_depth;
   std::shared_ptr<Heap> heap_;
   std::unique_ptr<Engine> engine_;
+  nb::object board_memory_;
+  std::unique_ptr<BoardWatcher> watcher_;
   // Work that may be running. It keeps its arrays alive, whatever becomes of the user's handle.
   std::list<nb::object> pending_;
   std::size_t sweep_at_ = 16;

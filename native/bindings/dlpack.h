@@ -1,4 +1,4 @@
-// The memory layout of DLPack 1, as far as a consumer on the CPU needs it.
+// The memory layout of DLPack 1, as far as a consumer needs it.
 #pragma once
 
 #include <cstdint>
@@ -6,7 +6,8 @@
 namespace plait::dlpack {
 
 inline constexpr std::uint32_t kMajorVersion = 1;
-inline constexpr std::int32_t kCpu = 1, kPinnedForCuda = 3, kPinnedForRocm = 11;
+inline constexpr std::int32_t kCpu = 1, kCuda = 2, kPinnedForCuda = 3, kRocm = 10,
+                              kPinnedForRocm = 11;
 inline constexpr std::uint64_t kReadOnly = 1, kCopied = 2;
 
 enum Code : std::uint8_t {

@@ -4,6 +4,8 @@
 
 #include <numeric>
 
+#include "bindings/gpu.h"
+
 namespace plait {
 
 namespace {
@@ -280,7 +282,7 @@ void Invocation::take_result(const Shape& shape) {
   } else {
     const Counts axes(shape.axes().begin(), shape.axes().end());
     const nb::object made =
-        call_python(self_.attr("_allocate"), x_.object, axes, x_.type->name.text);
+        call_python(self_.attr("_allocate"), x_.object, axes, x_.type->name.text, x_.gpu);
     communicator_.open_destination(operation_, made[0], "out");
     require_fit(out_, "out", *x_.type, shape);
     if (!made[1].is_none()) operation_.convert = made[1];
@@ -378,14 +380,20 @@ void Invocation::plan(Collective collective, const ElementType* type, const Shap
   if (arguments_[precision] || communicator_.plans.settings(self_).has_precision) [[unlikely]] {
     take_precision(type);
   }
-  const Plan& plan =
-      communicator_.plans.find(self_, communicator_.engine(self_), need_, request_.blocks.longest);
+  if (communicator_.has_met_gpu) [[unlikely]] {
+    if (!type) call_python(self_.attr("synchronize"));  // A barrier ends all earlier calls.
+    operation_.on_gpu = is_on_gpu(operation_);
+  }
+  const Plan& plan = operation_.on_gpu
+                         ? gpu_plan(need_.precision)
+                         : communicator_.plans.find(self_, communicator_.engine(self_), need_,
+                                                    request_.blocks.longest);
   if (plan.precision != Precision::exact) [[unlikely]] {
     request_.codec = find_codec(type->arithmetic, plan.precision);
   }
   Call& call = request_.call;
   if (call.op == static_cast<int>(Operator::avg) && type->arithmetic <= DataType::uint64 &&
-      !plan.rounds_once) {
+      !plan.rounds_once && !operation_.on_gpu) {
     raise(PyExc_ValueError,
           "an average of integers needs an algorithm that adds all inputs in one "
           "step, such as two_shot, and " +

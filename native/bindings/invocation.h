@@ -23,6 +23,8 @@ class Invocation {
   void barrier();
   void custom();
 
+  const Need& need() const { return need_; }
+
  private:
   using Counts = std::vector<std::int64_t>;
 

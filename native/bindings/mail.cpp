@@ -37,6 +37,22 @@ void prepare_recv(Communicator& communicator, const Arguments& arguments, Operat
   prepare_receive(communicator, arguments, operation, x);
 }
 
+bool is_on_gpu(const Operation& send, const Operation& receive) {
+  return send.x.gpu >= 0 || receive.out.gpu >= 0;
+}
+
+// It comes back as the same call on the host's memory. The two operations may be one.
+nb::object through_host(nb::handle self, const Arguments& arguments, const Operation& send,
+                        const Operation& receive) {
+  const auto array = [](const View& view) -> nb::object {
+    if (!view.object) return nb::none();
+    return nb::make_tuple(view.object, view.type->name.text, view.gpu);
+  };
+  return call_python(self.attr("_gpu").attr("mail"), array(send.x), arguments.or_none(dst),
+                     array(receive.out), arguments.or_none(src), arguments.tag(),
+                     arguments.async());
+}
+
 template <const Signature& signature, auto prepare>
 nb::object one_way(nb::handle self, PyObject* const* values, std::size_t count,
                    PyObject* keywords) {
@@ -45,11 +61,14 @@ nb::object one_way(nb::handle self, PyObject* const* values, std::size_t count,
   const Arguments arguments(signature, values, count, keywords);
   if (arguments.async()) {
     std::vector<std::unique_ptr<Operation>> operations;
-    prepare(communicator, arguments, *operations.emplace_back(new Operation));
+    Operation& operation = *operations.emplace_back(new Operation);
+    prepare(communicator, arguments, operation);
+    if (is_on_gpu(operation, operation)) return through_host(self, arguments, operation, operation);
     return communicator.start(self, std::move(operations));
   }
   Operation operation;
   prepare(communicator, arguments, operation);
+  if (is_on_gpu(operation, operation)) return through_host(self, arguments, operation, operation);
   return communicator.run(self, operation);
 }
 
@@ -58,6 +77,7 @@ void prepare_both(Communicator& communicator, const Arguments& arguments, Operat
   prepare_send(communicator, arguments, send);
   prepare_receive(communicator, arguments, receive, out);
   receive.result = receive.out.object;
+  if (is_on_gpu(send, receive)) return;
   if (send.request.input.overlaps(receive.request.output)) send.request.copy_input();
 }
 
@@ -68,13 +88,15 @@ nb::object sendrecv(nb::handle self, PyObject* const* values, std::size_t count,
   const Arguments arguments(kSendRecv, values, count, keywords);
   if (arguments.async()) {
     std::vector<std::unique_ptr<Operation>> operations;
-    operations.emplace_back(new Operation);
-    operations.emplace_back(new Operation);
-    prepare_both(communicator, arguments, *operations[0], *operations[1]);
+    Operation& send = *operations.emplace_back(new Operation);
+    Operation& receive = *operations.emplace_back(new Operation);
+    prepare_both(communicator, arguments, send, receive);
+    if (is_on_gpu(send, receive)) return through_host(self, arguments, send, receive);
     return communicator.start(self, std::move(operations));
   }
   Operation send, receive;
   prepare_both(communicator, arguments, send, receive);
+  if (is_on_gpu(send, receive)) return through_host(self, arguments, send, receive);
   return communicator.run(self, send, receive);
 }
 

@@ -6,6 +6,7 @@
 
 #include "bindings/control.h"
 #include "bindings/fabric.h"
+#include "bindings/gpu.h"
 #include "bindings/methods.h"
 #include "bindings/torch_options.h"
 #include "bindings/xla.h"
@@ -145,6 +146,7 @@ NB_MODULE(_native, module) {
             self.p->engine(self.h).refuse(intern(name));
           });
   define_control(module, type);
+  define_gpu(module, type);
   for (const auto methods : {collective_methods(), mail_methods()}) {
     for (PyMethodDef& method : methods) {
       auto* raw = reinterpret_cast<PyTypeObject*>(type.ptr());

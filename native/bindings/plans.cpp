@@ -99,6 +99,12 @@ Plan read_plan(nb::handle record) {
 
 }  // namespace
 
+nb::tuple arguments_of(const Need& need, nb::handle algorithm) {
+  return nb::make_tuple(kCollectiveNames[static_cast<int>(need.collective)], need.root,
+                        static_cast<int>(need.rounding), need.private_lengths, algorithm,
+                        need.in_rank_order, need.element_bytes, static_cast<int>(need.precision));
+}
+
 void Plans::read_settings(nb::handle communicator) {
   const nb::object settings = communicator.attr("_planning").attr("settings");
   settings_ = {nb::cast<bool>(settings.attr("reproducible")),
@@ -118,11 +124,9 @@ std::uint32_t Plans::number_of(nb::handle algorithm) {
 const std::vector<Plans::Range>& Plans::table(nb::handle communicator, Engine& engine,
                                               const Need& need, std::uint64_t key) {
   if (const auto found = tables_.find(key); found != tables_.end()) return found->second;
-  const nb::object choices =
-      call_python(communicator.attr("_plans"), kCollectiveNames[static_cast<int>(need.collective)],
-                  need.root, static_cast<int>(need.rounding), need.private_lengths,
-                  need.algorithm ? need.algorithm : nb::handle(Py_None), need.in_rank_order,
-                  need.element_bytes, static_cast<int>(need.precision));
+  const nb::tuple arguments =
+      arguments_of(need, need.algorithm ? need.algorithm : nb::handle(Py_None));
+  const nb::object choices = apply_python(communicator.attr("_plans"), arguments);
   std::vector<Range> ranges;
   for (nb::handle choice : choices) {
     Plan& plan = plans_.emplace_back(read_plan(choice[1]));

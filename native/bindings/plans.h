@@ -39,6 +39,9 @@ struct Need {
   Precision precision = Precision::exact;
 };
 
+// For `Planning.constraints` in plait/runtime/planning.py.
+nb::tuple arguments_of(const Need&, nb::handle algorithm);
+
 class Plans {
  public:
   // On a miss, asks `communicator._plans`.

@@ -46,12 +46,15 @@ void parked_at_shutdown(Body body) {
   parking.armed = false;
 }
 
-template <typename... Arguments>
-nb::object call_python(nb::handle function, const Arguments&... arguments) {
-  const nb::tuple packed = nb::make_tuple(arguments...);
+inline nb::object apply_python(nb::handle function, const nb::tuple& packed) {
   PyObject* result;
   parked_at_shutdown([&] { result = PyObject_Call(function.ptr(), packed.ptr(), nullptr); });
   return checked(result);
+}
+
+template <typename... Arguments>
+nb::object call_python(nb::handle function, const Arguments&... arguments) {
+  return apply_python(function, nb::make_tuple(arguments...));
 }
 
 // `body` must not throw.

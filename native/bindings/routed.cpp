@@ -59,6 +59,7 @@ void Invocation::take_integers(Parameter parameter, Integers& integers, bool is_
   }
   View& view = operation_.integers.emplace_back();
   view.open(given, role, integers.array);
+  communicator_.place(view);
   const ElementType& type = *(integers.type = view.type);
   if (type.arithmetic < DataType::int8 || type.arithmetic > DataType::uint64) {
     raise(PyExc_TypeError, role + std::string(" must hold integers, not ") + type.name.text);
@@ -71,6 +72,9 @@ void Invocation::take_integers(Parameter parameter, Integers& integers, bool is_
   }
   if (!is_written) return;
   communicator_.require_writable(view, integers.array, role, false);
+  if (x_.gpu >= 0 && view.gpu < 0) {
+    raise(PyExc_TypeError, role + std::string(" is written by the GPU, and so must be on it"));
+  }
   const std::uint64_t capacity = request_.routing->capacity;
   if (capacity >> (8 * type.bytes - (type.arithmetic <= DataType::int64) - 1) >> 1) {
     raise(PyExc_ValueError, role + std::string(" has type ") + type.name.text +

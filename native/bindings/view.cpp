@@ -153,20 +153,23 @@ void open_numpy(View& view, PyObject* object, const char* role, Array& array) {
                PyArray_STRIDES(source));
 }
 
-// Names the device of an array that says it has one, unless that is the CPU.
+// Names the device of an array that says it has one, unless Plait serves that.
 void refuse_device(nb::handle object, const char* role) {
   const nb::object device = nb::getattr(object, "device", nb::none());
   const std::string name = device.is_none() ? "cpu" : nb::str(device).c_str();
-  if (strcasestr(name.c_str(), "cpu")) return;
+  if (strcasestr(name.c_str(), "cpu") || name.starts_with("cuda")) return;
   raise(PyExc_TypeError, role + (" is on the device '" + name) +
-                             "', but Plait serves only arrays in the CPU's memory");
+                             "', but Plait serves only the CPU and NVIDIA's and AMD's GPUs");
 }
 
 void open_tensor(View& view, const dlpack::Tensor& tensor, const char* role, Array& array) {
   using namespace dlpack;
-  if (tensor.device != kCpu && tensor.device != kPinnedForCuda && tensor.device != kPinnedForRocm) {
+  if (tensor.device == kCuda || tensor.device == kRocm) {
+    view.gpu = tensor.device_number;
+  } else if (tensor.device != kCpu && tensor.device != kPinnedForCuda &&
+             tensor.device != kPinnedForRocm) {
     refuse_device(view.object, role);
-    raise(PyExc_TypeError, role + std::string(" is not in the CPU's memory"));
+    raise(PyExc_TypeError, role + std::string(" is in neither the CPU's memory nor a GPU's"));
   }
   if (tensor.axes > Shape::kMostAxes) {
     raise(PyExc_ValueError, role + std::string(" has more than 64 axes"));
@@ -225,8 +228,8 @@ Library library_of(nb::handle object) {
   refuse_device(object, role);
   std::string reason = nb::str(cause.value()).c_str();
   reason = reason.substr(0, reason.find('\n'));
-  raise(PyExc_TypeError, role + (" is a " + kind_of(object)) +
-                             " that is not a dense array in the CPU's memory: " + reason);
+  raise(PyExc_TypeError,
+        role + (" is a " + kind_of(object)) + " that is not a dense array in memory: " + reason);
 }
 
 void resolve_signs(const View& view, const char* role, Array& array) {

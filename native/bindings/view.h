@@ -16,6 +16,8 @@ struct View {
   void assign(const View& other) {
     object = other.object;
     type = other.type;
+    gpu = other.gpu;
+    is_tensor = other.is_tensor;
     shape.assign(other.shape.axes());
   }
 
@@ -27,6 +29,7 @@ struct View {
   nb::object keeper;  // Whatever else keeps the memory alive.
   const ElementType* type = nullptr;
   bool writable = false, hides_fields = false, is_tensor = false;
+  int gpu = -1;  // The number of the GPU that has the memory. The engine must not touch that.
   Shape shape;
 };
 

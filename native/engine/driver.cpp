@@ -46,6 +46,11 @@ inline void Driver::guarded(Body body) {
 
 void Driver::start(Request& request) {
   moved_ = true;
+  if (request.stuck) [[unlikely]] {
+    stuck_ = &request;
+    if (request.stuck->disagreement) watchdog_.suspect(*request.stuck->disagreement);
+    return;
+  }
   if (request.kind == Request::Kind::collective) {
     waiting_.push(request);
     if (!running_) guarded([&] { start_next(); });
@@ -117,6 +122,9 @@ bool Driver::pass(bool all_mail) {
     if (!wiring_->backlog.empty()) moved = wiring_->flush();
     if (all_mail || !mailbox_.requests().empty()) moved |= mailbox_.advance(all_mail);
     if (running_ && !watchdog_.halted()) moved |= advance_collective();
+    if (stuck_ && !watchdog_.halted()) [[unlikely]] {
+      moved |= follow_kernel();
+    }
   });
   moved_ |= moved;
   return moved;
@@ -132,6 +140,21 @@ inline bool Driver::advance_collective() {
   host_.finish(*std::exchange(running_, nullptr));
   start_next();
   return true;
+}
+
+// A failure stops all of a rank's kernels, whichever call it is about.
+bool Driver::follow_kernel() {
+  if (stuck_->stuck->has_moved()) {
+    host_.finish(*std::exchange(stuck_, nullptr));
+    return true;
+  }
+  if (control_.has_failure()) adopt_peer_failure();
+  return false;
+}
+
+// The earlier of the two collectives that may be waiting.
+Request* Driver::awaited() const {
+  return stuck_ && (!running_ || stuck_->sequence < running_->sequence) ? stuck_ : running_;
 }
 
 bool Driver::spinning(const Patience& patience, Time now) {
@@ -193,7 +216,11 @@ void Driver::survey() {
   watchdog_.refresh();
   guarded([&] {
     blockers_.clear();
-    if (running_) runner_.find_blockers(blockers_);
+    if (stuck_ && awaited() == stuck_) {
+      blockers_ = stuck_->stuck->blockers;
+    } else if (running_) {
+      runner_.find_blockers(blockers_);
+    }
     for (Sender* sender : wiring_->backlog) {
       if (sender->channel != kMailChannel) blockers_.push_back(sender);
     }
@@ -205,7 +232,7 @@ void Driver::survey() {
 Standstill Driver::standstill(bool mail_is_drained) {
   const auto receivers =
       std::span(mail_receivers_).first(mail_is_drained ? mail_receivers_.size() : 0);
-  return {running_, mailbox_.requests(), blockers_, receivers, mailbox_.deserters(running_)};
+  return {awaited(), mailbox_.requests(), blockers_, receivers, mailbox_.deserters(running_)};
 }
 
 std::vector<int> Driver::laggards() {
@@ -230,6 +257,7 @@ void Driver::fail(Failure failure) {
 std::vector<Request*> Driver::abandon() {
   std::vector<Request*> requests = mailbox_.abandon();
   if (running_) requests.push_back(std::exchange(running_, nullptr));
+  if (stuck_) requests.push_back(std::exchange(stuck_, nullptr));
   if (audit_) requests.push_back(std::exchange(audit_, nullptr));
   while (Request* request = waiting_.pop()) requests.push_back(request);
   return requests;

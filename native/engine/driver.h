@@ -5,6 +5,7 @@
 
 #include <optional>
 
+#include "engine/board.h"
 #include "engine/mailbox.h"
 #include "engine/runner.h"
 #include "engine/watchdog.h"
@@ -48,7 +49,7 @@ class Driver {
   // After a failure: the requests that will never finish.
   std::vector<Request*> abandon();
 
-  bool idle() const { return !running_ && !audit_ && mailbox_.requests().empty(); }
+  bool idle() const { return !running_ && !stuck_ && !audit_ && mailbox_.requests().empty(); }
   const std::optional<Failure>& failure() const { return failure_; }
   Wiring& wiring() const { return *wiring_; }
   Control& control() { return control_; }  // For any thread.
@@ -61,6 +62,8 @@ class Driver {
   void guarded(Body);
   void start_next();
   bool advance_collective();
+  bool follow_kernel();
+  Request* awaited() const;
   void survey();
   Standstill standstill(bool mail_is_drained);
   void audit(Request&);
@@ -79,6 +82,7 @@ class Driver {
   Mailbox mailbox_;
   Queue waiting_;  // Collectives, which run one at a time in the order of issue.
   Request* running_ = nullptr;
+  Request* stuck_ = nullptr;  // A GPU's collective, which runs beside those.
   Request* audit_ = nullptr;  // It has found something, and waits for the verdict.
   std::uint64_t unfinished_from_;
   std::optional<Failure> failure_;

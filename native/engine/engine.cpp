@@ -14,6 +14,9 @@ constexpr Patience kInBackground{0us, 20us};
 
 constexpr std::size_t kHistory = 64;  // Calls that `plait status` can show.
 
+// A GPU may be this many calls behind its host, whose driver then makes a launch wait.
+constexpr std::size_t kQueuedKernels = 4096;
+
 // Passes between two looks at the clock, which costs more than a pass that finds nothing.
 constexpr unsigned kPassesPerLook = 32;
 
@@ -49,6 +52,9 @@ inline bool Engine::issue(Request& request) {
   if (trace_) [[unlikely]] {
     request.issued_at = Clock::now();
   }
+  if (request.stuck) [[unlikely]] {
+    return true;
+  }
   if (request.kind == Request::Kind::collective) [[likely]] {
     shown_issued_.store(request.sequence = journal_.add(request.call), std::memory_order_relaxed);
   } else if (request.kind <= Request::Kind::receive) {
@@ -65,13 +71,29 @@ void Engine::enqueue(Request& request) {
   if (driving_) ring(driver_->wiring().own().doorbell);
 }
 
-void Engine::refuse(const Name& name) {
-  std::lock_guard lock(mutex_);
-  if (failure_) return;
-  const std::uint64_t sequence = journal_.add({.digest = name.digest, .name = &name, .shape = {}});
+std::uint64_t Engine::pass_over(const Call& call) {
+  if (failure_) return journal_.issued();
+  const std::uint64_t sequence = journal_.add(call);
   shown_issued_.store(sequence, std::memory_order_relaxed);
   std::uint64_t before = sequence - 1;
   journal_.finished.compare_exchange_strong(before, sequence, std::memory_order_relaxed);
+  return sequence;
+}
+
+void Engine::refuse(const Name& name) {
+  std::lock_guard lock(mutex_);
+  pass_over({.digest = name.digest, .name = &name, .shape = {}});
+}
+
+std::uint64_t Engine::note(const Call& call) {
+  std::lock_guard lock(mutex_);
+  journal_.keep(kQueuedKernels);
+  return pass_over(call);
+}
+
+std::uint64_t Engine::issued() {
+  std::lock_guard lock(mutex_);
+  return journal_.issued();
 }
 
 void Engine::set_timeout(Duration timeout) {
@@ -229,7 +251,7 @@ void Engine::finish(Request& request) {
     trace_->add_end(request, true);
   }
   if (request.in_background) --in_background_;
-  if (request.kind == Request::Kind::collective) {
+  if (request.kind == Request::Kind::collective && !request.stuck) {
     journal_.finished.store(request.sequence, std::memory_order_relaxed);
   }
   if (&request == goal_)

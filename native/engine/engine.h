@@ -39,6 +39,10 @@ class Engine final : Driver::Host {
   // Uses up the number of a collective that will not run.
   void refuse(const Name&);
 
+  // Returns the number of a collective that a GPU will run.
+  std::uint64_t note(const Call&);
+  std::uint64_t issued();
+
   // For the requests that are issued from now on.
   void set_timeout(Duration);
 
@@ -71,6 +75,7 @@ class Engine final : Driver::Host {
   // These need the mutex.
   bool issue(Request&);
   void enqueue(Request&);
+  std::uint64_t pass_over(const Call&);
   void step_down();
   void settle();
 

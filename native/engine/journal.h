@@ -39,6 +39,10 @@ class Journal {
     return issued_;
   }
 
+  void keep(std::size_t calls) {
+    while (calls_.size() < calls) grow();
+  }
+
   void add_mail(const Request& request) {
     (mail_[mailed_++ % mail_.size()] = mail_of(request)).after = issued_;
   }

@@ -16,6 +16,8 @@
 
 namespace plait {
 
+class StuckKernel;
+
 // Why a communicator stopped. plait/runtime/diagnostics.py turns it into an error.
 struct Failure {
   enum class Kind : std::uint8_t { mismatch, lost, silent, stall, aborted, broken, closed };
@@ -104,6 +106,8 @@ struct Request {
   const Codec* codec = nullptr;      // For a plan with a precision.
   std::unique_ptr<Routing> routing;  // If not null, it fills in `blocks` as the call goes.
   Buffer input_copy;
+  // For a collective that a GPU runs, and that has its number already. It ends when that moves.
+  const StuckKernel* stuck = nullptr;
 
   int peer = -1;  // For a receive from any rank, negative until a message matches.
   std::uint32_t tag = 0;

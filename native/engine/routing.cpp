@@ -15,11 +15,6 @@ using std::to_string;
 
 static_assert(std::endian::native == std::endian::little);
 
-// What a peer is told of each flaw.
-constexpr const char* kFlawTexts[] = {"a negative count", "a count over the capacity",
-                                      "counts that add up to too many rows", "a bad index",
-                                      "two different counts for itself"};
-
 bool has_repeats(const std::vector<std::int64_t>& rows, std::uint64_t bound) {
   std::vector<bool> seen(bound);
   for (std::int64_t row : rows) {

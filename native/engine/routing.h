@@ -16,6 +16,11 @@ namespace plait {
 
 struct Request;
 
+// What a peer is told of each flaw.
+inline constexpr const char* kFlawTexts[] = {"a negative count", "a count over the capacity",
+                                             "counts that add up to too many rows", "a bad index",
+                                             "two different counts for itself"};
+
 // A caller's array of any integer type.
 struct Integers {
   Integers() {}

@@ -11,7 +11,32 @@ def segment_bytes(ranks: int, buffer_bytes: int, /) -> int: ...
 def serve_xla(number: int, call: Prepared, result_bytes: int, gives_way: bool, /) -> None: ...
 def xla_handler() -> object: ...
 
+ROUTING_FLAWS: list[str]
+
 class Prepared: ...
+
+class GpuCall:
+    name: str
+    text: str  # As errors show the call.
+    digest: int
+    device: int
+    async_op: bool
+    # The arguments of `Planning.constraints`.
+    need: tuple[str, int, int, bool, Any, bool, int, int]
+    algorithm: Any
+    op: str  # Empty if it has none.
+    type: str
+    element_bytes: int
+    longest: int  # The bytes of the longest block.
+    lengths: list[list[int]]  # Those of each side's blocks. Empty if all are alike.
+    x: Any  # An array, a list of them, or None.
+    out: Any
+    result: Any
+    convert: Any  # If not None, what makes the caller's kind of array of `result`.
+    routing: Any  # None, or the two counts and the indices.
+    # The address and bytes of the input and of the output, if both are contiguous tensors.
+    spans: tuple[int, int, int, int] | None
+    def issue(self, plan_digest: int, /) -> int: ...
 
 class FabricOffer:
     provider: str
@@ -52,6 +77,7 @@ class Work:
 
 class Communicator:
     _ignores_shapes: bool
+    _interprets: bool
     def __init__(
         self,
         rank: int,
@@ -83,6 +109,7 @@ class Communicator:
         async_op: bool = False,
         algorithm: object = None,
         precision: str | None = None,
+        _label: str | None = None,
         _alias: str | None = None,
     ) -> Any: ...
     def reduce(
@@ -205,6 +232,8 @@ class Communicator:
         self, algorithm: object, x: Any, *, out: Any, op: str, async_op: bool
     ) -> Any: ...
     def _prepare_all_to_all(self, x: Any, **options: Any) -> Prepared: ...
+    def _watch(self, board: object, address: int, /) -> None: ...
+    def _claim_warning(self) -> bool: ...
     def _empty(self, count: int, /) -> Any: ...
     def _set_timeout(self, seconds: float, /) -> None: ...
     def _abort(self, why: str, /) -> None: ...

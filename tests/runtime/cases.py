@@ -58,6 +58,10 @@ def reduced(inputs, op):
 class Placed:
     """An array in one of several layouts, in memory whose other bytes must stay as they are."""
 
+    types = TYPES
+    longest = (0, 40, 600, 9000, 70_000, 700_000)
+    read = staticmethod(np.asarray)
+
     def __init__(self, comm, rng, shape, dtype):
         dtype = np.dtype(dtype)
         layout = rng.choice(["flat", "flat", "shared", "shared", "column", "reversed", "fortran"])
@@ -73,22 +77,25 @@ class Placed:
             flat = flat[::-1]
         self.array = flat.reshape(shape, order="F" if layout == "fortran" else "C")
 
+    def fill(self, contents):
+        self.array[...] = contents
+
     def check_surroundings(self):
         self.array[..., None].view(np.uint8)[...] = GUARD
         assert (self.raw == GUARD).all(), "bytes outside the array changed"
 
 
-def rows_of(rng, row_bytes):
-    longest = int(
-        rng.choice([0, 40, 600, 9000, 70_000, 700_000], p=[0.05, 0.2, 0.25, 0.2, 0.2, 0.1])
-    )
+def rows_of(rng, row_bytes, lengths):
+    longest = int(rng.choice(lengths, p=[0.05, 0.2, 0.25, 0.2, 0.2, 0.1]))
     return int(rng.integers(0, longest // row_bytes, endpoint=True))
 
 
-def check_call(comm, seed, collective, algorithm, root=None, exact_integer_average=False):
+def check_call(
+    comm, seed, collective, algorithm, root=None, exact_integer_average=False, kind=Placed
+):
     size, rank = comm.size, comm.rank
     rng, own = np.random.default_rng(seed), np.random.default_rng([seed, rank])
-    dtype = TYPES[rng.integers(len(TYPES))]
+    dtype = kind.types[rng.integers(len(kind.types))]
     op = str(rng.choice(operators(dtype)))
     if op == "avg" and dtype in INTEGERS and not exact_integer_average:
         op = "sum"
@@ -99,7 +106,7 @@ def check_call(comm, seed, collective, algorithm, root=None, exact_integer_avera
     if collective == "all_to_all":
         uneven &= algorithm in (None, "direct", "pairwise")
         row_bytes *= size
-    counts = np.full((size, size), rows_of(rng, row_bytes))  # From rank to rank.
+    counts = np.full((size, size), rows_of(rng, row_bytes, kind.longest))  # From rank to rank.
     if uneven:
         counts = rng.integers(0, counts + 1) * (rng.random((size, size)) < 0.8)
     shares = counts[0].tolist()
@@ -125,11 +132,11 @@ def check_call(comm, seed, collective, algorithm, root=None, exact_integer_avera
     inputs = [values(rng, (length, *row), dtype, op) for length in lengths]
     expected = expectation(collective, inputs, rank, root, op, counts)
 
-    x = Placed(comm, own, inputs[rank].shape, dtype)
-    x.array[...] = inputs[rank]
+    x = kind(comm, own, inputs[rank].shape, dtype)
+    x.fill(inputs[rank])
     placed = [x]
     if expected is not None and (collective == "scatter" or own.random() < 0.5):
-        placed.append(Placed(comm, own, expected.shape, dtype))
+        placed.append(kind(comm, own, expected.shape, dtype))
         options["out"] = placed[1].array
     in_place = collective in ("all_reduce", "reduce", "broadcast") and "out" not in options
     source = None if collective == "scatter" and rank != root else x.array
@@ -143,9 +150,11 @@ def check_call(comm, seed, collective, algorithm, root=None, exact_integer_avera
     if expected is None:
         assert result is None, context
     else:
-        assert result.dtype == expected.dtype and np.array_equal(result, expected), context
+        found = kind.read(result)
+        assert found.dtype == expected.dtype and np.array_equal(found, expected), context
         assert result is options.get("out", x.array if in_place else result), context
-    assert result is x.array or np.array_equal(x.array, inputs[rank]), f"{context}: input changed"
+    is_kept = result is x.array or np.array_equal(kind.read(x.array), inputs[rank])
+    assert is_kept, f"{context}: input changed"
     for each in placed:
         each.check_surroundings()
 

@@ -33,7 +33,7 @@ _DIRECT = ("one_shot", "two_shot", "direct")
 _WORTH_ROUNDING = 2.5
 
 # Exactness is given up unasked only for this gain, which is more than the model's usual error.
-_WORTH_NARROWING = 1.3
+WORTH_NARROWING = 1.3
 
 
 class Rounding(IntEnum):
@@ -201,7 +201,7 @@ def ranker(
             return exact.at(block_bytes)
         first, second = exact.at(block_bytes), lossy.at(block_bytes)
         length = planned_length(block_bytes)  # Both by the model, since a table has one only.
-        if min(each.time(length) for each, _ in first) > _WORTH_NARROWING * second[0][0].time(
+        if min(each.time(length) for each, _ in first) > WORTH_NARROWING * second[0][0].time(
             length
         ):
             first, second = second, first

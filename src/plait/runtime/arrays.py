@@ -21,12 +21,17 @@ def numpy_dtype(dtype: Any) -> np.dtype[Any]:
 
 
 def allocate_like(
-    x: Any, shape: list[int], type_name: str
+    x: Any, shape: list[int], type_name: str, gpu: int
 ) -> tuple[object, Callable[[Any], object] | None]:
     """An array to write to and, for a kind that cannot be written, what makes the result of it."""
-    torch = sys.modules.get("torch")
-    if torch and isinstance(x, torch.Tensor):
-        return torch.empty(shape, dtype=x.dtype, device="cpu"), None
+    if (loaded := sys.modules.get("torch")) and isinstance(x, loaded.Tensor):
+        return loaded.empty(shape, dtype=x.dtype, device=x.device), None
+    if gpu >= 0:
+        import torch
+
+        namespace = getattr(x, "__array_namespace__", None)
+        tensor = torch.empty(shape, dtype=getattr(torch, type_name), device=f"cuda:{gpu}")
+        return tensor, namespace().from_dlpack if namespace else None
     if isinstance(x, bytes | bytearray):
         return bytearray(shape[0]), bytes if isinstance(x, bytes) else None
     if isinstance(x, array.array):

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Iterable
 from datetime import timedelta
-from typing import Any, Self, SupportsIndex
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +37,9 @@ from plait.runtime.forebears import Forebears, is_kept
 from plait.runtime.planning import Planning
 from plait.runtime.settings import Settings
 from plait.runtime.timeouts import as_seconds
+
+if TYPE_CHECKING:
+    from plait.runtime.gpus.executor import Executor
 
 __all__ = ["Communicator", "Work"]
 
@@ -95,6 +100,7 @@ class Communicator(_native.Communicator):
         self._transports = [(route.transport, route.passed_over) for route in wiring.routes]
         self._planning = Planning(name, rank, wiring.topology, settings, wiring.timings)
         self._plans = self._planning.plans
+        self._interprets = settings.gpu == "interpreter"
         tuned = f", tuned for {', '.join(wiring.timings)}" if wiring.timings else ""
         self._planning.log(f"{wiring.topology}{tuned}")
         lifetime.close_at_exit(self)
@@ -197,6 +203,12 @@ class Communicator(_native.Communicator):
             raise MemoryError(f"this machine has no room for an array of {nbytes} bytes") from None
         return np.ndarray(axes, dtype, memory)
 
+    def synchronize(self) -> None:
+        """Wait until the calls on a GPU's arrays have ended, and raise if any has failed."""
+        if "_gpu" in vars(self):
+            self._gpu.drain(self)
+            self._gpu.raise_failures()
+
     def abort(self) -> None:
         """End every pending and later call with an error, here and on the peers."""
         self._abort("it called abort()")
@@ -217,9 +229,16 @@ class Communicator(_native.Communicator):
     def __repr__(self) -> str:
         return f'<communicator "{self._name}": rank {self.rank} of {self._planning.topology}>'
 
+    def __del__(self) -> None:
+        if "_gpu" in vars(self) and not sys.is_finalizing():  # Kernels may still use its memory.
+            self._gpu.drain(self)
+            self._close()
+
     def _close(self) -> None:
         if not is_kept(self):
             super()._close()
+            if "_gpu" in vars(self):
+                self._gpu.release()
             self._forebears.release()
 
     def _derive(self, name: str, members: list[int], wiring: handshake.Wiring) -> Communicator:
@@ -237,6 +256,16 @@ class Communicator(_native.Communicator):
 
     _allocate = staticmethod(arrays.allocate_like)
     _scalar_call = scalars.scalar_call
+
+    @cached_property
+    def _gpu(self) -> Executor:
+        try:
+            from plait.runtime.gpus.executor import Executor
+        except ImportError as error:
+            raise TypeError(
+                f"arrays on a GPU need PyTorch: `pip install 'plait[gpu]'`. {error}"
+            ) from None
+        return Executor(self)
 
     def _exchange_counts(self, counts: list[int]) -> Any:
         return self.all_to_all(np.array(counts, np.int64), _label="an exchange of counts")

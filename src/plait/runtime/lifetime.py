@@ -32,11 +32,15 @@ def close(comm: _native.Communicator, at_exit: bool = False) -> None:
     try:
         for unfinished in list(getattr(comm, "_unfinished", ())):
             unfinished.wait()
+        if gpu := vars(comm).get("_gpu"):
+            gpu.drain(comm)
         for work in comm._leave(at_exit):
             if at_exit:
                 _explain_if_slow(work, comm.rank)
             work.wait()
         comm._audit()
+        if gpu:
+            gpu.raise_flaws()
     finally:
         comm._close()
 

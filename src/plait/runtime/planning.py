@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from plait.compiler import verify
 from plait.compiler.plan import Plan, Precision
@@ -23,7 +24,7 @@ class Planning:
     settings: Settings
     tuning: Mapping[str, Timings] = field(default_factory=dict)
 
-    def plans(
+    def constraints(
         self,
         collective: str,
         root: int,
@@ -33,9 +34,9 @@ class Planning:
         in_rank_order: bool = False,
         element_bytes: int = 0,
         precision: int = Precision.exact,
-    ) -> list[tuple[int, Plan]]:
-        """Each plan, with the longest block that it is for. See `Need` in bindings/plans.h."""
-        constraints = self._constraints(collective, rounding, private_lengths)
+    ) -> Constraints:
+        """The arguments are a `Need` of bindings/plans.h."""
+        constraints = self._fixed(collective, rounding, private_lengths)
         constraints = replace(constraints, in_rank_order=in_rank_order)
         if element_bytes and (
             wanted := precision or (self.settings.precision or {}).get(collective)
@@ -46,7 +47,12 @@ class Planning:
             constraints = Constraints(*algorithm, rounding, private_lengths)
         elif algorithm is not None:
             constraints = replace(constraints, algorithm=algorithm)
-        timings = self.tuning.get(collective)
+        return constraints
+
+    def plans(self, collective: str, root: int, *need: Any) -> list[tuple[int, Plan]]:
+        """Each plan, with the longest block that it is for."""
+        constraints = self.constraints(collective, root, *need)
+        private_lengths, timings = constraints.private_lengths, self.tuning.get(collective)
         with no_collection():
             rows = table(collective, self.topology, root, constraints, timings)
             plans = [(length, best.plan(self.rank, private_lengths)) for length, best in rows]
@@ -63,7 +69,7 @@ class Planning:
             )
         return plans
 
-    def _constraints(self, collective: str, rounding: int, private_lengths: bool) -> Constraints:
+    def _fixed(self, collective: str, rounding: int, private_lengths: bool) -> Constraints:
         """What the settings fix."""
         settings = self.settings
         name = (settings.algorithm or {}).get(collective)

@@ -154,7 +154,7 @@ class Settings:
         None,
         _one_of(Protocol.__members__),
         "ll, ll128 or simple",
-        "Forces the protocol of collectives in shared memory.",
+        "Forces the protocol of collectives in shared memory. On a GPU, `ll128` means `ll`.",
         agreed=True,
     )
     transport: str | None = _setting(
@@ -187,6 +187,15 @@ class Settings:
         "0 or 1",
         "Reduces floats in the order of ranks, so that a result's bits depend on the values and "
         "the rank count alone. [Algorithms](algorithms.md#reproducible-sums) has the cost.",
+        agreed=True,
+    )
+    gpu: str | None = _setting(
+        None,
+        _one_of({name: name for name in ("host", "interpreter")}),
+        "host or interpreter",
+        "With `host`, [a GPU's arrays](gpu.md) always go through the host, with no warning. "
+        "With `interpreter`, PyTorch's CPU tensors stand for a GPU's, and the kernels run in "
+        "Triton's interpreter, which is for tests.",
         agreed=True,
     )
     interface: tuple[str, ...] = _setting(

@@ -1,0 +1,164 @@
+#include "bindings/gpu.h"
+
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+namespace plait {
+
+namespace {
+
+// _native.pyi says what the fields mean.
+struct GpuCall {
+  std::uint64_t issue(std::uint64_t plan_digest) {
+    Communicator& owner = Communicator::of(communicator);
+    owner.raise_if_failed(communicator);
+    Call record = call;
+    record.digest = mix(call.digest, plan_digest);
+    numbered = true;
+    return owner.engine(communicator).note(record);
+  }
+
+  nb::object communicator;
+  Call call;
+  Need need;
+  Blocks blocks;
+  nb::object algorithm, x, out, result, convert, routing, spans;
+  const ElementType* type;
+  int device;
+  bool async, numbered = false;
+};
+
+std::string place_of(const View& view) {
+  return view.gpu < 0 ? "in the CPU's memory" : "on GPU " + std::to_string(view.gpu);
+}
+
+template <typename Visit>
+void each_array(const Operation& operation, Visit visit) {
+  for (const View* view : {&operation.x, &operation.out}) {
+    if (view->type) visit(*view);
+  }
+  for (const std::vector<View>& list : operation.lists) std::ranges::for_each(list, visit);
+}
+
+nb::object side_of(const Operation& operation, unsigned side) {
+  if (!operation.lists[side].empty()) {
+    nb::list arrays;
+    for (const View& view : operation.lists[side]) arrays.append(view.object);
+    return arrays;
+  }
+  const View& view = side ? operation.out : operation.x;
+  return view.object ? view.object : nb::none();
+}
+
+nb::object spans_of(const Operation& operation) {
+  const Array &input = operation.request.input, &output = operation.request.output;
+  bool plain = input.flat && output.flat;
+  each_array(operation, [&](const View& view) { plain &= view.is_tensor; });
+  if (!plain || !operation.lists[0].empty() || !operation.lists[1].empty()) return nb::none();
+  return nb::make_tuple(reinterpret_cast<std::uintptr_t>(input.data), input.bytes,
+                        reinterpret_cast<std::uintptr_t>(output.data), output.bytes);
+}
+
+nb::object routing_of(const Operation& operation) {
+  if (!operation.request.routing) return nb::none();
+  const std::vector<View>& integers = operation.integers;
+  return nb::make_tuple(integers[0].object, integers[1].object,
+                        integers.size() > 2 ? integers[2].object : nb::none());
+}
+
+}  // namespace
+
+bool is_on_gpu(const Operation& operation) {
+  const View* first = nullptr;
+  const auto compare = [&](const View& view) {
+    if (!first) first = &view;
+    if (view.gpu == first->gpu) return;
+    raise(PyExc_TypeError, "the arrays of a call must be in one place, but one is " +
+                               place_of(*first) + " and another " + place_of(view));
+  };
+  each_array(operation, compare);
+  // Counts and indices may also be copied to the GPU.
+  for (const View& view : operation.integers) {
+    if (view.gpu >= 0) compare(view);
+  }
+  return first && first->gpu >= 0;
+}
+
+nb::object call_on_gpu(nb::handle self, Operation& operation, const Need& need, bool async,
+                       bool& numbered) {
+  const View* any = nullptr;
+  each_array(operation, [&](const View& view) { any = &view; });
+  auto* call = new GpuCall{nb::borrow(self),
+                           operation.request.call,
+                           need,
+                           std::move(operation.request.blocks),
+                           need.algorithm ? nb::borrow(need.algorithm) : nb::none(),
+                           side_of(operation, 0),
+                           side_of(operation, 1),
+                           operation.result,
+                           operation.convert ? operation.convert : nb::none(),
+                           routing_of(operation),
+                           spans_of(operation),
+                           any->type,
+                           any->gpu,
+                           async};
+  const nb::object handle = nb::cast(call, nb::rv_policy::take_ownership);
+  try {
+    const nb::object result = call_python(self.attr("_gpu").attr("submit"), handle);
+    numbered = call->numbered;
+    return result;
+  } catch (...) {
+    numbered = call->numbered;
+    throw;
+  }
+}
+
+void define_gpu(nb::module_& module, nb::class_<Communicator>& type) {
+  module.attr("ROUTING_FLAWS") = std::vector<std::string>(kFlawTexts, std::end(kFlawTexts));
+  using Self = const GpuCall&;
+  nb::class_<GpuCall>(module, "GpuCall")
+      .def("issue", &GpuCall::issue)
+      .def_ro("algorithm", &GpuCall::algorithm)
+      .def_ro("x", &GpuCall::x)
+      .def_ro("out", &GpuCall::out)
+      .def_ro("result", &GpuCall::result)
+      .def_ro("convert", &GpuCall::convert)
+      .def_ro("routing", &GpuCall::routing)
+      .def_ro("spans", &GpuCall::spans)
+      .def_ro("device", &GpuCall::device)
+      .def_ro("async_op", &GpuCall::async)
+      .def_prop_ro("digest", [](Self self) { return self.call.digest; })
+      .def_prop_ro("name", [](Self self) { return self.call.name->text; })
+      .def_prop_ro("text",
+                   [](Self self) {
+                     const std::string text = describe(self.call);
+                     return text.substr(0, text.find('\t'));
+                   })
+      .def_prop_ro("op",
+                   [](Self self) { return self.call.op < 0 ? "" : kOperatorNames[self.call.op]; })
+      .def_prop_ro("type", [](Self self) { return self.type->name.text; })
+      .def_prop_ro("element_bytes", [](Self self) { return self.type->bytes; })
+      .def_prop_ro("need", [](Self self) { return arguments_of(self.need, self.algorithm); })
+      .def_prop_ro("longest", [](Self self) { return self.blocks.longest; })
+      .def_prop_ro("lengths", [](Self self) {
+        std::vector<std::vector<std::uint64_t>> lengths(self.blocks.uneven() ? 2 : 0);
+        for (std::size_t side = 0; side < lengths.size(); ++side) {
+          for (const auto& extent : self.blocks.extents[side]) {
+            lengths[side].push_back(extent.length);
+          }
+        }
+        return lengths;
+      });
+  type.def_rw("_interprets", &Communicator::interprets)
+      .def(
+          "_watch",
+          [](nb::pointer_and_handle<Communicator> self, nb::object memory, std::uintptr_t address) {
+            self.p->watch(self.h, std::move(memory), *reinterpret_cast<Board*>(address));
+          })
+      .def("_claim_warning", [](nb::pointer_and_handle<Communicator> self) {
+        return self.p->engine(self.h).claim_warning();
+      });
+}
+
+}  // namespace plait

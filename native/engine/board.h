@@ -1,0 +1,87 @@
+// The board: host memory on which a GPU's thread blocks say what they wait for, and are told to
+// stop. plait/gpu/layout.py has the same layout.
+//
+// A kernel judges nothing. It waits until its message comes or the board says stop, and a thread
+// here puts any wait that stands still before the watchdog, as a collective of the engine's is.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <condition_variable>
+#include <list>
+#include <mutex>
+#include <thread>
+
+#include "engine/runner.h"
+
+namespace plait {
+
+class Engine;
+
+struct Board {
+  static constexpr std::size_t kBlocks = 32;
+
+  struct Report {
+    // Zero, or from the top: 32 bits of the call's number, 16 of the message's, one for having
+    // found another call's message in its place, and 15 for the peer plus one.
+    std::atomic<std::uint64_t> wait;
+    std::atomic<std::uint64_t> looks;  // It grows for as long as the block keeps looking.
+  };
+
+  using Waits = std::array<std::uint64_t, kBlocks>;
+  Waits waits() const;
+
+  std::atomic<std::uint64_t> stop;
+  std::uint64_t padding[15];
+  Report reports[kBlocks];
+};
+
+// What stands in a call's record for the plan of a kernel, or of a way through the host.
+const Plan& gpu_plan(Precision);
+
+// The waits of a kernel that has stood still.
+class StuckKernel {
+ public:
+  StuckKernel(const Board&, const Board::Waits&, std::uint64_t issued);
+
+  bool has_moved() const { return board_.waits() != waits_; }
+
+  std::uint64_t sequence = 0;
+  std::vector<Endpoint*> blockers;
+  std::optional<Disagreement> disagreement;
+
+ private:
+  class Blocker final : public Endpoint {
+   public:
+    Blocker(int peer, const Board::Report& report) : Endpoint(peer, 0), report_(report) {}
+    bool in_transit() const override;
+
+   private:
+    const Board::Report& report_;
+    mutable std::optional<std::uint64_t> looks_at_departure_;
+  };
+
+  const Board& board_;
+  const Board::Waits waits_;
+  std::list<Blocker> ends_;
+};
+
+// The engine must be closed first, and the board must outlast this.
+class BoardWatcher {
+ public:
+  BoardWatcher(Engine&, Board&);
+  ~BoardWatcher();
+
+ private:
+  void watch();
+  void await(const Board::Waits&);
+
+  Engine& engine_;
+  Board& board_;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  bool ending_ = false;
+  std::thread thread_;
+};
+
+}  // namespace plait

@@ -1,0 +1,146 @@
+"""A GPU of NVIDIA's or AMD's, through PyTorch, which calls both "cuda"."""
+
+import uuid
+from functools import cached_property
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from plait.gpu import layout
+from plait.gpu.device import Device, Launcher, PeerMemory
+
+
+class Gpu(Device):
+    def __init__(self, number: int) -> None:
+        self.torch_device, self._number = torch.device("cuda", number), number
+        self.vendor = "amd" if torch.version.hip else "nvidia"
+        facts: Any = torch.cuda.get_device_properties(number)
+        self.bus = f"{facts.pci_domain_id:04x}:{facts.pci_bus_id:02x}:{facts.pci_device_id:02x}.0"
+        self.identity = str(facts.uuid)
+        # As Inductor does. `torch.cuda.current_stream` takes microseconds.
+        self._raw_stream = torch._C._cuda_getCurrentRawStream
+
+    def allocate(self, nbytes: int) -> PeerMemory:
+        return _SharedBuffer(self.torch_device, nbytes)
+
+    def reaches(self, identity: str) -> bool:
+        for other in range(torch.cuda.device_count()):
+            if str(torch.cuda.get_device_properties(other).uuid) == identity:
+                return other == self._number or torch.cuda.can_device_access_peer(
+                    self._number, other
+                )
+        return True  # It is hidden from this process, so only mapping its memory will tell.
+
+    def host_memory(self, nbytes: int) -> torch.Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def load(self, function: Any, **constants: object) -> Launcher:
+        import triton
+
+        from plait.gpu.compiling import compile_for
+
+        with torch.cuda.device(self._number):
+            kernel = compile_for(
+                function, triton.runtime.driver.active.get_current_target(), **constants
+            )
+            run = kernel.run  # This loads it.
+        # What `kernel[grid]` passes, less the hooks of Triton's profiler.
+        fixed = kernel.function, kernel.packed_metadata, None, None, None
+        number, raw_stream, current = self._number, self._raw_stream, torch._C._cuda_getDevice
+        trailing = tuple(constants.values())
+
+        def launch(columns: int, rows: int, *arguments: int) -> None:
+            if current() == number:
+                run(columns, rows, 1, raw_stream(number), *fixed, *arguments, *trailing)
+            else:
+                with torch.cuda.device(number):
+                    launch(columns, rows, *arguments)
+
+        _loaded.append(kernel)
+        return launch
+
+    def current_stream(self) -> Any:
+        return torch.cuda.current_stream(self._number)
+
+    def new_stream(self) -> Any:
+        return torch.cuda.Stream(self._number, priority=-1)  # type: ignore[no-untyped-call]
+
+    def stream_number(self) -> int:
+        return self._raw_stream(self._number)
+
+    def is_capturing(self) -> bool:
+        with torch.cuda.device(self._number):
+            return torch.cuda.is_current_stream_capturing()
+
+
+# Triton unloads a kernel that is dropped, which a captured graph may still launch.
+_loaded: list[Any] = []
+
+
+# A buffer outlasts its communicator until no peer's kernel can write to it any more.
+_orphans: list[tuple[torch.Tensor, int]] = []
+
+_offered: WeakValueDictionary[str, torch.Tensor] = WeakValueDictionary()
+
+
+class _SharedBuffer:
+    """PyTorch's own count of importers is not used: it complains when an owner exits first."""
+
+    def __init__(self, device: torch.device, nbytes: int) -> None:
+        _free_orphans()
+        self.own = torch.zeros(nbytes, dtype=torch.uint8, device=device)
+        torch.cuda.current_stream(device).synchronize()
+        self._name, self._offers = uuid.uuid4().hex, 0
+        self._mapped: list[tuple[torch.Tensor, int]] = []
+        _offered[self._name] = self.own
+
+    @cached_property
+    def _handle(self) -> tuple[str, int, int]:
+        storage: Any = self.own.untyped_storage()
+        _, handle, nbytes, offset, counter, position, _, _ = storage._share_cuda_()
+        storage._release_ipc_counter_cuda(counter, position)
+        return handle.hex(), nbytes, offset
+
+    def offer(self) -> Any:
+        offer = self._name, self._offers, *self._handle
+        self._offers += 1
+        return offer
+
+    def accept(self, offer: Any) -> int:
+        name, number, handle, nbytes, offset = offer
+        # A process cannot open its own handle, so ranks that are threads take the buffer itself.
+        if (buffer := _offered.get(name)) is None:
+            # It is opened on this rank's device and not the owner's, which turns on peer access.
+            where = self.own.device.index, bytes.fromhex(handle), nbytes, offset
+            storage = torch.UntypedStorage._new_shared_cuda(*where, b"/plait-none", 0, b"", False)
+            buffer = self.own.new_empty(0).set_(storage)
+        elif buffer.device != self.own.device:
+            raise RuntimeError("ranks on different GPUs need a process each")
+        self._mapped.append((buffer, number))
+        return buffer.data_ptr()
+
+    def close(self) -> None:
+        torch.cuda.synchronize(self.own.device)
+        for buffer, number in self._mapped:
+            buffer[layout.RELEASED + number].fill_(1)
+        torch.cuda.current_stream(self.own.device).synchronize()
+        self._mapped.clear()
+        _orphans.append((self.own, self._offers))
+        self.own = self.own.new_empty(0)
+        _free_orphans()
+
+
+def _free_orphans() -> None:
+    _orphans[:] = [
+        (buffer, offers)
+        for buffer, offers in _orphans
+        if not buffer[layout.RELEASED :][:offers].cpu().all()
+    ]
+
+
+def forget_buffers() -> None:
+    """At exit. The driver keeps memory for as long as another process has it mapped."""
+    if _orphans:
+        _orphans.clear()
+        torch.cuda.ipc_collect()  # type: ignore[no-untyped-call]

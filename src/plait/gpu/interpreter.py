@@ -1,0 +1,127 @@
+"""Triton's interpreter as a device: the same kernels on the CPU, in the host's shared memory.
+
+Triton's own launch runs one block after another, and ours wait for each other's peers. So each
+lane has a thread, which takes its channels in turn.
+"""
+
+import mmap
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.language import core  # noqa: F401  (Triton patches the languages that it finds here.)
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from plait.gpu.device import Device, Launcher, PeerMemory
+from plait.gpu.steps import wires
+
+_PAUSE_SECONDS = 0.002  # Between two spins, so that the peers get the cores.
+
+_launching = threading.Lock()  # A launch patches `triton.language` for the whole process.
+
+
+class Interpreter(Device):
+    torch_device = torch.device("cpu")
+    vendor = bus = identity = ""
+
+    def allocate(self, nbytes: int) -> PeerMemory:
+        return _SharedFile(nbytes)
+
+    def reaches(self, identity: str) -> bool:
+        return True
+
+    def host_memory(self, nbytes: int) -> torch.Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+
+    def load(self, function: Any, **constants: object) -> Launcher:
+        return partial(_launch, function, constants)
+
+    def current_stream(self) -> None:
+        return None
+
+    def new_stream(self) -> None:
+        return None
+
+
+class _SharedFile:
+    def __init__(self, nbytes: int) -> None:
+        self._file = os.fdopen(os.memfd_create("plait-peer-memory"), "r+b")
+        self._file.truncate(nbytes)
+        self.own = self._map(self._file.fileno())
+        self._mapped: list[torch.Tensor] = []
+
+    @staticmethod
+    def _map(descriptor: int) -> torch.Tensor:
+        return torch.frombuffer(mmap.mmap(descriptor, 0), dtype=torch.uint8)
+
+    def offer(self) -> Any:
+        return os.getpid(), self._file.fileno(), os.fstat(self._file.fileno()).st_ino
+
+    def accept(self, offer: Any) -> int:
+        pid, descriptor, inode = map(int, offer)
+        path = f"/proc/{pid}/fd/{descriptor}"
+        if os.stat(path).st_ino != inode:
+            raise OSError(f"process {pid} is another one in this namespace")
+        with open(path, "r+b") as file:
+            self._mapped.append(self._map(file.fileno()))
+        return self._mapped[-1].data_ptr()
+
+    def close(self) -> None:
+        self._file.close()
+        self._mapped.clear()
+        self.own = self.own.new_empty(0)
+
+
+class _BlockOfThread(threading.local):
+    place = (0, 0, 0)
+
+    def __getitem__(self, axis: int) -> int:
+        return self.place[axis]
+
+
+@cache
+def _rewritten(function: Any) -> Any:
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
+def _call(function: Any, *arguments: object, **named: object) -> Any:
+    if function is wires.persevere:
+        time.sleep(_PAUSE_SECONDS)
+    plain = (each.value if isinstance(each, tl.constexpr) else each for each in arguments)
+    return _rewritten(function.fn)(*plain, **named)
+
+
+def _launch(function: Any, constants: Any, columns: int, rows: int, *numbers: int) -> None:
+    builder, block = interpreter.interpreter_builder, _BlockOfThread()
+
+    def run_row(row: int) -> None:
+        with np.errstate(all="ignore"):
+            for column in range(columns):
+                block.place = column, row, 0
+                _call(function, *map(_scalar, numbers), **constants)
+
+    with _launching:
+        # TRITON_INTERPRET would do as much for all kernels, and only if set before any import.
+        patches, refusal = interpreter._patch_lang(_launch), JITFunction.__call__
+        JITFunction.__call__ = _call
+        try:
+            builder.set_grid_dim(columns, rows, 1)
+            builder.grid_idx = block
+            with ThreadPoolExecutor(max(rows - 1, 1)) as pool:
+                others = pool.map(run_row, range(1, rows))
+                run_row(0)
+                list(others)
+        finally:
+            JITFunction.__call__ = refusal
+            patches.restore()
+
+
+def _scalar(number: int) -> Any:
+    return tl.tensor(interpreter.TensorHandle(np.array([number], np.int64), tl.int64), tl.int64)

@@ -1,0 +1,65 @@
+"""Where things lie in a rank's peer memory and on its board. Sizes and offsets are in bytes.
+
+A rank has an *inbox* for each peer, connection and protocol. It holds the slots that the peer
+writes, and what this rank knows of the same connection's other direction.
+"""
+
+from plait.compiler.plan import Protocol
+
+MOST_RANKS = 16
+
+# Thread blocks wait for those of their peers, so all must be resident at once, beside other work.
+# native/engine/board.h has the same.
+MOST_BLOCKS = 32
+
+THREADS = 512
+CONNECTIONS = 64  # From one rank to another.
+LINE = 128  # Words with different writers are this far apart.
+
+# An inbox starts with these. The peer writes the first: how many messages it has finished with.
+FREED = 0
+SENT, KNOWN_FREED, RECEIVED = LINE, LINE + 8, LINE + 16
+FIRST_SLOT = 2 * LINE
+
+# A slot is a line for the flag, and then the payload. That of `ll` is twice as long as its slice.
+SLICE_BYTES = {Protocol.ll: 8 << 10, Protocol.simple: 128 << 10}
+SLOT_BYTES = {
+    Protocol.ll: LINE + 2 * SLICE_BYTES[Protocol.ll],
+    Protocol.simple: LINE + SLICE_BYTES[Protocol.simple],
+}
+# At least the schedules' CAPACITY. With more, a sender seldom has to look at `FREED`.
+SLOTS = {Protocol.ll: 8, Protocol.simple: 2}
+
+INBOX_AT = {
+    Protocol.ll: 0,
+    Protocol.simple: FIRST_SLOT + SLOTS[Protocol.ll] * SLOT_BYTES[Protocol.ll],
+}
+INBOXES_BYTES = sum(FIRST_SLOT + SLOTS[each] * SLOT_BYTES[each] for each in SLOTS)
+
+# `ll` has 32 bits for a message's number. Once in so many messages a sender fills whole slots, so
+# that no cell is old enough for its number to come round again.
+WIPE_EVERY = 1 << 30
+
+# A routed call's table of 64-bit words: its starts, lengths and counts for each peer, and flaws.
+STARTS = (0, 8 * MOST_RANKS)
+LENGTHS = (16 * MOST_RANKS, 24 * MOST_RANKS)
+COUNTS = 32 * MOST_RANKS
+OWN_FLAW, ANY_FLAW, ROWS, ROW_BYTES, TO_HEAR = range(40 * MOST_RANKS, 40 * MOST_RANKS + 40, 8)
+
+RELEASED = 2048  # A byte for each peer, which sets it when it is done with this memory.
+SCRATCH_AT, SCRATCH_BYTES = 4096, 8 << 20
+FIRST_INBOX = SCRATCH_AT + SCRATCH_BYTES
+
+# The board. After what the engine reads, it has each rank's latest flaw in a routed call.
+STOP, REPORTS, REPORT_BYTES = 0, LINE, 16
+FLAWS = REPORTS + MOST_BLOCKS * REPORT_BYTES
+BOARD_BYTES = FLAWS + 8 * MOST_RANKS
+
+
+def memory_bytes(ranks: int) -> int:
+    return FIRST_INBOX + (ranks - 1) * CONNECTIONS * INBOXES_BYTES
+
+
+def first_inbox(owner: int, peer: int, protocol: Protocol) -> int:
+    """Those of the peer's further connections follow, `INBOXES_BYTES` apart."""
+    return FIRST_INBOX + (peer - (peer > owner)) * CONNECTIONS * INBOXES_BYTES + INBOX_AT[protocol]
