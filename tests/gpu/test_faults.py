@@ -1,0 +1,118 @@
+"""A kernel's wait ends as the engine's does, and its result cannot be taken for a sum."""
+
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+
+import plait
+from tests import job
+from tests.gpu import ranks
+from tests.gpu.ranks import array, tensor
+
+pytestmark = pytest.mark.slow
+
+
+def ones(count, dtype=np.float32):
+    return tensor(np.ones(count, dtype))
+
+
+def warm(comm):
+    comm.all_reduce(ones(8))
+    comm.barrier()
+
+
+def failure(comm, call):
+    try:
+        call()
+        comm.synchronize()
+    except plait.PlaitError as error:
+        return type(error).__name__, getattr(error, "ranks", None), str(error)
+
+
+def disagree(comm, how):
+    warm(comm)
+    x, odd = ones(8), comm.rank == 2
+    if how == "refused" and odd:
+        with pytest.raises(ValueError, match="no algorithm"):
+            comm.all_reduce(x, algorithm="nonesuch")
+    call = {
+        "length": lambda: comm.all_reduce(x[: 8 - odd]),
+        "connection": lambda: comm.broadcast(x, root=(comm.rank + 1) % 3),
+        "cpu": lambda: comm.all_reduce(np.ones(8, np.float32) if odd else x),
+        "refused": lambda: comm.all_reduce(x),
+    }[how]
+    found = failure(comm, call)
+    assert odd or np.isnan(array(x)).all()
+    with pytest.raises(plait.MismatchError):
+        comm.all_reduce(x)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("how", "words"),
+    [
+        ("length", "rank 2     all_reduce(float32[7], sum)"),
+        ("connection", "rank 2  broadcast(float32[8], root 0)"),
+        ("cpu", "ranks 0-1  all_reduce(float32[8], sum) by a GPU"),
+        ("refused", "ranks disagree"),
+    ],
+)
+def test_mismatch(how, words):
+    for kind, _, text in ranks.run(3, disagree, how):
+        assert kind == "MismatchError" and words in text, text
+
+
+def desert(comm, how, gone):
+    warm(comm)
+    if comm.rank == 1:
+        time.sleep(0.3)
+        if how == "killed":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if how == "aborts":
+            comm.abort()
+        gone.wait()
+        return None
+    if how == "late":
+        comm._set_timeout(1.0)
+    x = ones(8)
+    with pytest.warns(match="rank 1") if how == "late" and ranks.ON_GPU else np.errstate():
+        found = failure(comm, lambda: comm.all_reduce(x))
+    assert np.isnan(array(x)).all()
+    if how != "killed":
+        gone.wait()
+    else:
+        assert array(comm.shrink().all_reduce(ones(1))) == 1
+    return found
+
+
+@pytest.mark.parametrize(
+    ("how", "kind", "words"),
+    [
+        ("killed", "PeerLostError", "rank 1 left while call"),
+        ("aborts", "PeerLostError", "it called abort()"),
+        ("late", "StallError", "waited 1 s for rank 1"),
+    ],
+)
+def test_a_peer_that_never_comes(how, kind, words):
+    found = ranks.run(2, desert, how, job.muster(2), may_die=[1] * (how == "killed"))[0]
+    assert found[:2] == (kind, [1]) and words in found[2], found
+
+
+def slow_peer(comm):
+    warm(comm)
+    for late in (0, 1):
+        time.sleep(0.4 * (comm.rank == late))
+        assert (array(comm.all_reduce(ones(8))) == 2).all()
+    # The root is gone before the other has begun.
+    time.sleep(0.4 * comm.rank)
+    assert (array(comm.broadcast(ones(8) * (1 - comm.rank))) == 1).all()
+    with pytest.raises(TypeError, match="one is on GPU . and another in the CPU's memory"):
+        comm.all_reduce(ones(8), out=np.ones(8, np.float32))
+    comm.close()
+
+
+def test_a_slow_peer_is_no_fault():
+    ranks.run(2, slow_peer)
