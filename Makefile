@@ -11,7 +11,8 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 NATIVE := $(shell find native -type f)
 C_SOURCES := $(shell find native tests benchmarks -name '*.h' -o -name '*.c' -o -name '*.cpp')
 
-.PHONY: demo build test quick soak chaos sanitizers sanitize fuzz lint format compare claims clean
+.DELETE_ON_ERROR:
+.PHONY: demo build test test-gpu quick soak chaos sanitizers sanitize fuzz lint format compare claims clean
 
 demo: build  ## A checked all-reduce benchmark on two local ranks.
 	$(BIN)/plait bench all_reduce --ranks 2
@@ -20,6 +21,7 @@ build: $(VENV)/plait.stamp  ## Install the package in place. Only a change to C+
 
 # These depend on no timing, so they use the time that the others spend waiting.
 SOLITARY := $(addprefix tests/,compiler formats msccl planner pictures kernels topology fuzz packaging graph)
+SOLITARY += $(patsubst %,tests/gpu/test_%.py,choice compiled conformance routing values)
 
 test: build $(VENV)/dev.stamp  ## All tests.
 	mkdir -p build
@@ -27,11 +29,19 @@ test: build $(VENV)/dev.stamp  ## All tests.
 	$(BIN)/pytest $(addprefix --ignore=,$(SOLITARY)); status=$$?; \
 	wait $$! || status=1; cat build/solitary.log; exit $$status
 
+# The pinned PyTorch may be a build for the CPU, so this has an environment of its own.
+GPU_PYTHON ?= build/gpu-venv/bin/python
+
+test-gpu: $(filter build/%,$(GPU_PYTHON))  ## The GPU tests on hardware, then the benchmark beside NCCL.
+	$(GPU_PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch finds no GPU" or 0)'
+	TEST_ON_GPU=1 $(GPU_PYTHON) -m pytest tests/gpu --ignore tests/gpu/test_compiled.py
+	$(GPU_PYTHON) benchmarks/gpu.py
+
 quick: build $(VENV)/dev.stamp  ## The tests for the edit loop.
 	$(BIN)/pytest -q -x -m 'not slow'
 
 soak: build $(VENV)/dev.stamp  ## The property tests, with thirty times the cases.
-	$(BIN)/pytest -q --soak 30 --timeout 0 tests/*/test_random_*.py
+	$(BIN)/pytest -q --soak 30 --timeout 0 tests/*/test_random_*.py tests/gpu/test_co*.py
 
 chaos: build $(VENV)/dev.stamp  ## 1,000 jobs, each struck by random faults.
 	$(BIN)/python -m tests.chaos --rounds 1000
@@ -67,6 +77,10 @@ claims: build  ## Write docs/claims.md with the simulator.
 
 clean:
 	rm -rf $(VENV) build
+
+build/gpu-venv/bin/python: pyproject.toml CMakeLists.txt $(NATIVE)
+	$(PYTHON) -m venv --clear --copies build/gpu-venv
+	REQUIRE_PLAIT_ENGINE=1 $@ -m pip install --quiet pytest pytest-timeout --editable '.[gpu]'
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

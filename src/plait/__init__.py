@@ -15,7 +15,7 @@ from plait.errors import (
 )
 
 if TYPE_CHECKING:
-    from plait import algorithms, topology
+    from plait import algorithms, gpu, topology
     from plait.compiler import Verdict, compile, stages, verify
     from plait.formats import Report, check, load, load_topology, to_toml, to_xml
     from plait.graph import Optimized, optimize
@@ -83,6 +83,7 @@ __all__ = [
     "compile",
     "explain",
     "frontier",
+    "gpu",
     "init",
     "load",
     "load_topology",
@@ -138,7 +139,7 @@ def _close_at_exit() -> None:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("algorithms", "jax", "topology"):
+        if name in ("algorithms", "gpu", "jax", "topology"):
             return import_module(f"plait.{name}")
         if name == "__version__":
             return import_module("importlib.metadata").version("plait")

@@ -109,7 +109,7 @@ def slow_peer(comm):
     # The root is gone before the other has begun.
     time.sleep(0.4 * comm.rank)
     assert (array(comm.broadcast(ones(8) * (1 - comm.rank))) == 1).all()
-    with pytest.raises(TypeError, match="one is on GPU . and another in the CPU's memory"):
+    with pytest.raises(TypeError, match=r"one is on GPU \d and another in the CPU's memory"):
         comm.all_reduce(ones(8), out=np.ones(8, np.float32))
     comm.close()
 

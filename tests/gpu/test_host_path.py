@@ -37,7 +37,7 @@ def everything(comm):
     lossy = array(comm.all_gather(tensor(x), precision="fp8"))
     assert np.array_equal(lossy, comm.all_gather(x, precision="fp8"))
 
-    # A later call sees the result of one that nobody has waited for, and so does a barrier's caller.
+    # A later call sees the result of one that nobody has waited for, as does a barrier's caller.
     comm.all_reduce(y := tensor(np.ones(3000, np.int32)), async_op=True)
     comm.all_reduce(y, async_op=True)
     comm.barrier()

@@ -1,4 +1,4 @@
-"""Kernels give the engine's bits: in every type, operator and precision, and for users' schedules."""
+"""Kernels give the engine's bits, in every type, operator and precision, for any schedule."""
 
 import subprocess
 import sys

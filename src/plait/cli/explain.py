@@ -2,16 +2,19 @@
 
 import json
 import math
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
 import plait
 from plait.cli.exits import reported_errors
 from plait.cli.sizes import parse_size
+from plait.cli.sources import TOPOLOGY_HELP, read_topology
 
 if TYPE_CHECKING:
+    from plait.gpu.explanation import GpuExplanation
     from plait.planner import Explanation
     from plait.topology import Topology
 
@@ -53,6 +56,19 @@ def explain(
         str | None,
         typer.Option(metavar="P", help="Force fp8, int8, bf16 or exact, as precision= does."),
     ] = None,
+    gpu: Annotated[
+        bool, typer.Option("--gpu", help="Plan for a GPU on each rank, and print the kernel.")
+    ] = False,
+    links: Annotated[
+        str | None,
+        typer.Option(
+            "--topology",
+            metavar="T",
+            help=f"With --gpu, what joins them: {TOPOLOGY_HELP}",
+            show_default="an NVSwitch",
+        ),
+    ] = None,
+    rank: Annotated[int, typer.Option(help="With --gpu, whose kernel to print.")] = 0,
     schedule: Annotated[
         bool, typer.Option("--schedule", help="Print the chosen schedule.")
     ] = False,
@@ -72,10 +88,21 @@ def explain(
         if (schedule or stages) and ranks > _MOST_PRINTED:
             raise ValueError(f"a schedule is printed for up to {_MOST_PRINTED} ranks, not {ranks}")
         element = find_dtype(dtype)
+        if gpu and (hosts or cores or gbits or stages):
+            raise ValueError("--hosts, --cores, --gbits and --stages do not go with --gpu")
+        if not gpu and (links or rank):
+            raise ValueError("--topology and --rank are for --gpu")
+        machine = read_topology(links) if links else None
+        if machine and machine.ranks != ranks:
+            raise ValueError(f"--ranks is {ranks}, but the topology is {machine}")
+        timings = tuning.accept(tuning.offer(settings, ranks), topology).get(collective)
+        planner: Callable[..., Any] = (
+            partial(plait.gpu.explain, collective, machine or ranks, dtype=element.name)
+            if gpu
+            else partial(plait.explain, collective, topology, _timings=timings)
+        )
         plan = partial(
-            plait.explain,
-            collective,
-            topology,
+            planner,
             parse_size(size),
             root=root,
             rounds_once=is_narrow(element),
@@ -85,14 +112,16 @@ def explain(
             else (settings.algorithm or {}).get(collective),
             protocol=None if settings.protocol is None else settings.protocol.name,
             channels=settings.channels,
-            _timings=tuning.accept(tuning.offer(settings, ranks), topology).get(collective),
         )
         explanation, reason = with_precision(plan, collective, element, precision, settings)
+        kernel = cast("GpuExplanation", explanation).kernel(rank) if gpu else None
         if as_json:
             document = _document(explanation, reason, schedule, stages)
+            document |= {"kernel": kernel} if kernel else {}
             typer.echo(json.dumps(document | {"settings": settings.agreed()}, indent=2))
         else:
             typer.echo(_text(explanation, reason, settings.agreed(), schedule, stages))
+            typer.echo(f"\n== kernel ==\n{kernel}" if kernel else "", nl=False)
 
 
 def _topology(

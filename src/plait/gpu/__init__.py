@@ -2,3 +2,7 @@
 
 Choosing a plan and writing its kernel need neither Triton nor PyTorch. Running it needs both.
 """
+
+from plait.gpu.explanation import explain
+
+__all__ = ["explain"]

@@ -51,7 +51,7 @@ class Lengths(Enum):
 
 
 class Form(NamedTuple):
-    """All that a kernel's text depends on. Only a plan that computes has `arithmetic`."""
+    """All that a kernel's text depends on."""
 
     plan: Plan
     ranks: int
@@ -86,7 +86,7 @@ class _Writer:
             "from plait.gpu.steps import arithmetic, ll, memory, narrow, places, routing, wires"
         )
         self._put("", f"LL = tl.constexpr({self._ll})", f"SLICE = tl.constexpr({plan.slice_bytes})")
-        if arithmetic := self._form.arithmetic:
+        if (arithmetic := self._form.arithmetic) and (plan.reduces or plan.precision):
             self._put(f"TYPE = tl.constexpr(tl.{arithmetic.type})")
             self._put(f"OP = tl.constexpr({arithmetic.op!r})")
         if plan.precision:
@@ -178,8 +178,8 @@ class _Writer:
         senders, receivers = _wires(step.targets), _wires(step.sources)
         for w in receivers if self._routed else ():
             with self._within("if turn == 0"):
-                heard = f"routing.hear(ok, call, table, link_{w}, received_{w} + 1, {length})"
-                self._put(f"ok, {length} = {heard}")
+                hearing = f"routing.hear(ok, call, table, link_{w}, received_{w} + 1, {length})"
+                self._put(f"ok, {length} = {hearing}")
         self._put(f"at, n = places.span(cut, {length}, {step.part}, turn)")
         # A rank knows the lengths of its own blocks only, so slices that are empty are left out.
         with self._within("if (turn == 0) | (n > 0)" if self._plan.private_lengths else None):
@@ -192,21 +192,22 @@ class _Writer:
     def _move_cells(
         self, step: BoundStep, length: str, senders: list[str], receivers: list[str]
     ) -> None:
-        terms, heard = [], 0
+        terms: list[str] = []
+        owns = 0
         for number, source in enumerate(step.sources):
             if source.where is Where.WIRE:
-                terms.append(f"messages_{len(receivers)}[{heard}]")
-                heard += 1
+                terms.append(f"heard[{len(terms) - owns}]")
             else:
+                owns += 1
                 terms.append(f"own_{number}")
                 self._put(f"own_{number} = {self._load(source, '', 'll.WORDS')}")
         if receivers:
             links = _tuple([f"link_{w}" for w in receivers])
             numbers = _tuple([f"received_{w}" for w in receivers])
             arguments = f"ok, call, {links}, {numbers}, {length}, n"
-            self._put(f"ok, messages_{len(receivers)} = ll.receive({arguments})")
+            self._put(f"ok, heard = ll.receive({arguments})")
         with self._within("if ok"):
-            words, _ = self._compute(step, terms, "")
+            words, _ = self._compute(step, terms)
             for w in senders:
                 self._put(f"ll.send(call, link_{w}, sent_{w}, {length}, {words}, n)")
             for target in step.targets:
@@ -232,7 +233,7 @@ class _Writer:
                 terms = [f"source_{number}" for number in range(len(step.sources))]
                 for term, source in zip(terms, step.sources, strict=True):
                     self._put(f"{term} = {self._load(source, 'k', str(count))}")
-                words, vector = self._compute(step, terms, "k")
+                words, vector = self._compute(step, terms)
                 for target in step.targets:
                     self._put(self._store(target, vector if target.narrow else words, "k"))
             for w in senders if self._routed else ():
@@ -241,7 +242,7 @@ class _Writer:
             self._put(*(f"wires.post(call, link_{w}, sent_{w}, {in_flag})" for w in senders))
             self._put(*(f"wires.free(link_{w}, received_{w}, LL)" for w in receivers))
 
-    def _compute(self, step: BoundStep, terms: list[str], k: str) -> tuple[str, str]:
+    def _compute(self, step: BoundStep, terms: list[str]) -> tuple[str, str]:
         """The names of the result as words, and as a narrow vector."""
         first, needs_words = step.sources[0], not all(each.narrow for each in step.targets)
         if len(terms) == 1 and not step.narrows and not (first.narrow and needs_words):

@@ -69,18 +69,28 @@ class Explanation:
         return texts | {last: str(self.schedule), "bind": "\n".join(map(str, plans))}
 
     def __str__(self) -> str:
-        lines = [f"{self.collective} of {self.nbytes} bytes, {self.topology}"]
-        lines[0] += ", reproducible: only algorithms that add in rank order" * self.reproducible
-        shows_precision = any(option.precision != "exact" for option in self.options)
-        for place, option in enumerate(self.options[:6]):
-            algorithm, protocol, channels, seconds, measured, precision = option
-            lines.append(
-                f"  {'runner-up' if place else 'chosen':9}  {algorithm:21}  {protocol:6}  "
-                f"{channels} channel{'s' if channels > 1 else ' '}  {seconds * 1e6:10.2f} us"
-                + f"  {precision}" * shows_precision
-                + "  measured" * measured
-            )
-        return "\n".join(lines)
+        return options_text(
+            self.collective, self.nbytes, self.topology, self.options, self.reproducible
+        )
+
+
+def options_text(
+    collective: str, nbytes: int, topology: Topology, options: list[Option], reproducible: bool
+) -> str:
+    lines = [f"{collective} of {nbytes} bytes, {topology}"]
+    lines[0] += ", reproducible: only algorithms that add in rank order" * reproducible
+    shows_precision = any(option.precision != "exact" for option in options)
+    names = max(21, *(len(option.algorithm) for option in options[:6]))
+    width = max(len(str(option.channels)) for option in options[:6])
+    for place, option in enumerate(options[:6]):
+        algorithm, protocol, channels, seconds, measured, precision = option
+        lines.append(
+            f"  {'runner-up' if place else 'chosen':9}  {algorithm:{names}}  {protocol:6}  "
+            f"{channels:{width}} channel{'s' if channels > 1 else ' '}  {seconds * 1e6:10.2f} us"
+            + f"  {precision}" * shows_precision
+            + "  measured" * measured
+        )
+    return "\n".join(lines)
 
 
 def explain(
@@ -109,6 +119,45 @@ def explain(
     `precision` is forced, as by a call's argument, for floats of `element_bytes`. With
     `may_be_exact` it is used only for a gain, as PLAIT_PRECISION's is.
     """
+    options = root, rounds_once, reproducible, algorithm, protocol, channels, precision
+    call = read_call(collective, ranks, nbytes, *options, element_bytes, may_be_exact)
+    ranks, root, block, constraints = call
+    ranked = ranker(collective, ranks, root, constraints, _timings)(block)
+    planned = planned_length(block)
+    # Lengths are planned in ranges: the prediction is for the range's end, scaled to this length.
+    best = ranked[0][0]
+    scale = best.time(block) / best.time(planned) * 1e-9 if best.time(planned) else 0.0
+    rows = [
+        Option(
+            name,
+            protocol.name,
+            count,
+            (measured or each.time(planned)) * scale,
+            bool(measured),
+            each.precision.name,
+        )
+        for each, measured in ranked
+        for name, protocol, count in [each.choice]
+    ]
+    own = algorithm if not isinstance(algorithm, str) else None
+    return Explanation(collective, nbytes, ranks, rows, constraints.in_rank_order, best, own)
+
+
+def read_call(
+    collective: str,
+    ranks: int | Topology,
+    nbytes: int,
+    root: int = 0,
+    rounds_once: bool = False,
+    reproducible: bool = False,
+    algorithm: str | Algorithm | Composer | Schedule | None = None,
+    protocol: str | None = None,
+    channels: int | None = None,
+    precision: str | None = None,
+    element_bytes: int = 4,
+    may_be_exact: bool = False,
+) -> tuple[Topology, int, int, Constraints]:
+    """From `explain`'s arguments: the topology, the root, a block's bytes and what is fixed."""
     algorithms.names(collective)
     if not isinstance(ranks, Topology):
         ranks = Topology((0,) * COLLECTIVES[collective](ranks).ranks)
@@ -136,22 +185,4 @@ def explain(
     constraints = Constraints(
         algorithm, forced, channels, rounding, False, reproducible, narrowing, may_be_exact
     )
-    ranked = ranker(collective, ranks, root, constraints, _timings)(block)
-    planned = planned_length(block)
-    # Lengths are planned in ranges: the prediction is for the range's end, scaled to this length.
-    best = ranked[0][0]
-    scale = best.time(block) / best.time(planned) * 1e-9 if best.time(planned) else 0.0
-    options = [
-        Option(
-            name,
-            protocol.name,
-            count,
-            (measured or each.time(planned)) * scale,
-            bool(measured),
-            each.precision.name,
-        )
-        for each, measured in ranked
-        for name, protocol, count in [each.choice]
-    ]
-    own = algorithm if not isinstance(algorithm, str) else None
-    return Explanation(collective, nbytes, ranks, options, reproducible, best, own)
+    return ranks, root, block, constraints

@@ -56,7 +56,7 @@ def round_to(value: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def unpack(words: tl.tensor, TYPE: tl.constexpr) -> tl.tuple:
     BITS: tl.constexpr = (TYPE.primitive_bitwidth + 7) // 8 * 8
-    values = ()
+    values: tl.tuple = ()
     for shift in tl.static_range(0, 64, BITS):
         values += (widen(words >> shift, TYPE),)
     return values
@@ -94,7 +94,7 @@ def _combine(a: tl.tensor, b: tl.tensor, OP: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def fold(total: tl.tuple, values: tl.tuple, OP: tl.constexpr) -> tl.tuple:
-    result = ()
+    result: tl.tuple = ()
     for k in tl.static_range(len(total)):
         result += (_combine(total[k], values[k], OP),)
     return result
@@ -102,7 +102,7 @@ def fold(total: tl.tuple, values: tl.tuple, OP: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def divide(total: tl.tuple, DIVISOR: tl.constexpr) -> tl.tuple:
-    result = ()
+    result: tl.tuple = ()
     for k in tl.static_range(len(total)):
         divisor = tl.full(total[k].shape, DIVISOR, total[k].dtype)
         if total[k].dtype == tl.float64:

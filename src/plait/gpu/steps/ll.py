@@ -42,7 +42,7 @@ def _look(
     """Each message's words, and who is to blame if some are not there yet."""
     offsets = tl.arange(0, WORDS) * 8
     culprits = tl.zeros((WORDS,), tl.int32)
-    messages = ()
+    messages: tl.tuple = ()
     for k in tl.static_range(len(links)):
         slot = wires.slot(links[k][0], numbers[k], True)
         expected = wires.flag(call, numbers[k], length)

@@ -80,7 +80,7 @@ def widen(vector: tl.tuple, TYPE: tl.constexpr, PRECISION: tl.constexpr) -> tl.t
     if PRECISION == "bf16":
         return as_float(vector[0] << 16), as_float(vector[0] >> 16 << 16)
     else:
-        values = ()
+        values: tl.tuple = ()
         for k in tl.static_range(8 // TYPE.itemsize):
             values += (_decode(vector[0] << 24 - 8 * k >> 24, vector[1], PRECISION),)
         return values
@@ -125,7 +125,7 @@ def _quantise_tiles(values: tl.tuple, TYPE: tl.constexpr, PRECISION: tl.constexp
     )
     CEILING: tl.constexpr = OVERFLOW - 1 & -(1 << (20 if PRECISION == "fp8" else 16))
     LOST: tl.constexpr = 0x7F if PRECISION == "fp8" else 0x80
-    finite = ()
+    finite: tl.tuple = ()
     largest = tl.zeros(values[0].shape, tl.int32)
     for k in tl.static_range(len(values)):
         magnitude = as_bits(values[k]) & 0x7FFFFFFF

@@ -58,7 +58,7 @@ class Kernels:
             self._plans[way] = way.plan(self.rank)
         plan, channels = self._plans[way], way.channels(longest)
         if not (plan.reduces or plan.precision):
-            arithmetic = None
+            arithmetic = None  # One kernel moves all types.
         key = plan.digest, arithmetic, lengths
         if key not in self._launchers:
             form = Form(plan, len(self.memories), way.wire_channels, arithmetic, lengths)

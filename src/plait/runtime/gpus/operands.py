@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from plait._native import GpuCall
 from plait.language import Collective
@@ -11,7 +12,7 @@ from plait.language.collectives import COLLECTIVES
 
 
 def as_tensor(array: Any) -> Tensor:
-    return array.detach() if isinstance(array, Tensor) else torch.from_dlpack(array)
+    return array.detach() if isinstance(array, Tensor) else from_dlpack(array)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -70,7 +71,7 @@ class Operands:
 
     def unpack(self) -> None:
         if self._unpacks:
-            pieces = self.output.split([each.nbytes for each in self._unpacks])
+            pieces = self.output.split_with_sizes([each.nbytes for each in self._unpacks])
             for tensor, piece in zip(self._unpacks, pieces, strict=True):
                 fill(tensor, piece)
 

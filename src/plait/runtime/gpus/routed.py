@@ -73,7 +73,7 @@ def _integers(given: Any, device: torch.device) -> torch.Tensor:
 
 def _as_rows(data: torch.Tensor, rows: int) -> torch.Tensor:
     """In the widest elements that fit, which PyTorch copies fastest."""
-    bits = data.data_ptr() | data.storage_offset() | len(data) // rows
+    bits = data.data_ptr() | int(data.storage_offset()) | len(data) // rows
     widest = next(
         each for each in (torch.int64, torch.int16, torch.uint8) if not bits % each.itemsize
     )

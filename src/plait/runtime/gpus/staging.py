@@ -122,7 +122,7 @@ def stage_collective(
         counts = [[min(max(n - first, 0), room) // dtype.itemsize for n in row] for row in table]
         arrays = [each.numpy().view(dtype) for each in (x, out)]
         present = [array if own else None for array, own in zip(arrays, blocks, strict=True)]
-        staged.add(event, partial(_start, comm, call, *present, counts), results)
+        staged.add(event, partial(_start, comm, call, present[0], present[1], counts), results)
     return staged
 
 
@@ -235,7 +235,8 @@ def stage_mail(
     """`letter` and `box` are each an array, its type's name and its GPU, or else None."""
     mirrors = Mirrors(device)
     x, out = (
-        side and (mirrors.of(*side[:2], side is letter, side is box) if side[2] >= 0 else side[0])
+        side
+        and (mirrors.of(side[0], side[1], side is letter, side is box) if side[2] >= 0 else side[0])
         for side in (letter, box)
     )
     if letter and box:
