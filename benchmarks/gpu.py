@@ -13,6 +13,8 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -134,7 +136,9 @@ def join(rank, ranks, path):
     torch.cuda.set_device(rank if torch.cuda.device_count() >= ranks else 0)
     torch.cuda.set_stream(torch.cuda.Stream())
     comm = plait.init(rank=rank, size=ranks, store=dist.FileStore(path, -1), timeout=60)
-    comm.all_gather(torch.empty(0, device="cuda"))  # It maps the peers' memory.
+    # A first call maps the peers' memory. This one has no kernel, which would have to be loaded.
+    warnings.filterwarnings("ignore", ".*no kernel has the avg of int64")
+    comm.all_reduce(torch.tensor([1], device="cuda"), "avg")
     return comm
 
 
@@ -164,6 +168,15 @@ def rank_main(rank, ranks, path, options):
     comm.close()
 
 
+def or_exit(main, *arguments):
+    """A rank that is a thread would leave the others waiting."""
+    try:
+        main(*arguments)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+
+
 def run_job(main, ranks, *arguments):
     with tempfile.TemporaryDirectory() as folder:
         jobs = [(rank, ranks, f"{folder}/store", *arguments) for rank in range(ranks)]
@@ -172,7 +185,7 @@ def run_job(main, ranks, *arguments):
                 pool.starmap(main, jobs, chunksize=1)
         else:
             with ThreadPoolExecutor(ranks) as pool:
-                list(pool.map(lambda job: main(*job), jobs))
+                list(pool.map(lambda job: or_exit(main, *job), jobs))
 
 
 def main():
@@ -188,6 +201,7 @@ def main():
     if not (gpus := torch.cuda.device_count()):
         sys.exit("PyTorch finds no GPU")
     counts = options.ranks or ([gpus] if gpus > 1 else [2, 4])
+    os.environ.setdefault("NCCL_GRAPH_MIXING_SUPPORT", "0")  # It makes NCCL's graphs slower.
     if max(counts) > gpus:
         # Each stream needs a queue of its own, and all ranks' blocks must be resident together.
         os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
