@@ -122,7 +122,7 @@ def measure(comm, calls, out, expected, rounds):
 def host_seconds(comm):
     """What enqueuing a short all-reduce costs the caller."""
     x = in_turn(comm, lambda: torch.zeros(16, device="cuda"))
-    in_turn(comm, lambda: capture(lambda: comm.all_reduce(x)))
+    in_turn(comm, lambda: capture(lambda: comm.all_reduce(x)).reset())  # It loads the kernel.
     with _taking_turns:
         start = time.perf_counter()
         for _ in range(100):

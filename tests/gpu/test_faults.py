@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import plait
+from plait.gpu import layout
 from tests import job
 from tests.gpu import ranks
 from tests.gpu.ranks import array, tensor
@@ -35,6 +36,8 @@ def failure(comm, call):
 def disagree(comm, how):
     warm(comm)
     x, odd = ones(8), comm.rank == 2
+    for root in range(3 * (how == "connection")):  # So that no rank is late for compiling.
+        comm.broadcast(x, root)
     if how == "refused" and odd:
         with pytest.raises(ValueError, match="no algorithm"):
             comm.all_reduce(x, algorithm="nonesuch")
@@ -99,6 +102,24 @@ def desert(comm, how, gone):
 def test_a_peer_that_never_comes(how, kind, words):
     found = ranks.run(2, desert, how, job.muster(2), may_die=[1] * (how == "killed"))[0]
     assert found[:2] == (kind, [1]) and words in found[2], found
+
+
+def queued_behind(comm):
+    warm(comm)
+    comm.broadcast(x := ones(8))
+    comm.barrier()
+    kernels, launch = comm._gpu._kernels, list(comm._gpu._launches.values())[-1]
+    assert failure(comm, lambda: comm.all_reduce(ones(8 + comm.rank)))[0] == "MismatchError"
+    # As a GPU would run what was enqueued before the host knew. The root has nothing to wait for.
+    sent = layout.first_inbox(comm.rank, 1 - comm.rank, launch.plan.protocol) + layout.SENT
+    before = array(kernels.memory.own[sent : sent + 8]).tobytes()
+    kernels.run(launch, 0, x.data_ptr(), x.data_ptr(), 32, 32)
+    assert array(kernels.memory.own[sent : sent + 8]).tobytes() == before
+    assert np.isnan(array(x)).all() if comm.rank else (array(x) == 1).all()
+
+
+def test_nothing_is_sent_after_a_failure():
+    ranks.run(2, queued_behind)
 
 
 def slow_peer(comm):

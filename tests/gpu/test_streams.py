@@ -17,6 +17,7 @@ LONG = 600_000_000  # Cycles: about a third of a second.
 
 def streams(comm):
     x = comm.all_reduce(torch.zeros(1000, device="cuda")).fill_(0)
+    assert not (x + x == 5).all()  # Loading these kernels waits for the GPU.
     for first, second in [(torch.cuda.Stream(), torch.cuda.Stream()) for _ in range(2)]:
         y = torch.ones(1000, device="cuda")
         torch.cuda.synchronize()

@@ -87,6 +87,7 @@ _offered: WeakValueDictionary[str, torch.Tensor] = WeakValueDictionary()
 class _SharedBuffer:
     """PyTorch's own count of importers is not used: it complains when an owner exits first."""
 
+    @torch.inference_mode(False)  # Or else it could be written only in that mode.
     def __init__(self, device: torch.device, nbytes: int) -> None:
         _free_orphans()
         self.own = torch.zeros(nbytes, dtype=torch.uint8, device=device)
@@ -107,6 +108,7 @@ class _SharedBuffer:
         self._offers += 1
         return offer
 
+    @torch.inference_mode(False)
     def accept(self, offer: Any) -> int:
         name, number, handle, nbytes, offset = offer
         # A process cannot open its own handle, so ranks that are threads take the buffer itself.

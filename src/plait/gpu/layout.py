@@ -46,6 +46,7 @@ LENGTHS = (16 * MOST_RANKS, 24 * MOST_RANKS)
 COUNTS = 32 * MOST_RANKS
 OWN_FLAW, ANY_FLAW, ROWS, ROW_BYTES, TO_HEAR = range(40 * MOST_RANKS, 40 * MOST_RANKS + 40, 8)
 
+FAILED = 1024  # Set by the first kernel that is stopped.
 RELEASED = 2048  # A byte for each peer, which sets it when it is done with this memory.
 SCRATCH_AT, SCRATCH_BYTES = 4096, 8 << 20
 FIRST_INBOX = SCRATCH_AT + SCRATCH_BYTES

@@ -130,7 +130,6 @@ class _Writer:
             "channel, channels, lane = tl.program_id(0), tl.num_programs(0), tl.program_id(1)",
             "call = wires.begin(stamp, board, lane * channels + channel)",
             f"cut = channel, channels, {plan.parts}, {chunk_unit(plan)}, SLICE",
-            "ok = channel >= 0",
         )
         if plan.scratch_chunks:
             start = f"{own} + {layout.SCRATCH_AT}"
@@ -148,7 +147,7 @@ class _Writer:
         senders = list(dict.fromkeys(w for _, step in steps for w in _wires(step.targets)))
         receivers = list(dict.fromkeys(w for _, step in steps for w in _wires(step.sources)))
         self._open(senders, receivers, [step for _, step in steps])
-        self._put("turn = channel * 0")
+        self._put(f"ok, turn = wires.is_sound(rank_{self._plan.rank}), channel * 0")
         with self._within("while ok & (turn < turns)"):
             for index, step in steps:
                 self._put(f"# {number}.{index}  {step}")
@@ -304,7 +303,8 @@ class _Writer:
                     block, length = self._block(target), self._length(step.side, step.block)
                     line = f"places.spoil({block}, cut, {length}, {step.part}, turns)"
                     spoilt[line] = f"if {block} != {self._block(source)}" if copies else None
-        with self._within("if not ok" if spoilt else None):
+        with self._within("if not ok"):
+            self._put(f"wires.fail(rank_{self._plan.rank})")
             for line, condition in spoilt.items():
                 with self._within(condition):
                     self._put(line)

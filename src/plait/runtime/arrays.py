@@ -29,9 +29,10 @@ def allocate_like(
     if gpu >= 0:
         import torch
 
-        namespace = getattr(x, "__array_namespace__", None)
+        library = sys.modules.get(type(x).__module__.partition(".")[0])
+        library = x.__array_namespace__() if hasattr(x, "__array_namespace__") else library
         tensor = torch.empty(shape, dtype=getattr(torch, type_name), device=f"cuda:{gpu}")
-        return tensor, namespace().from_dlpack if namespace else None
+        return tensor, getattr(library, "from_dlpack", None)
     if isinstance(x, bytes | bytearray):
         return bytearray(shape[0]), bytes if isinstance(x, bytes) else None
     if isinstance(x, array.array):

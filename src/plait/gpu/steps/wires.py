@@ -26,7 +26,7 @@ _FIRST_SLOT, _INBOXES = tl.constexpr(layout.FIRST_SLOT), tl.constexpr(layout.INB
 _FREED, _KNOWN_FREED = tl.constexpr(layout.FREED), tl.constexpr(layout.KNOWN_FREED)
 _SENT, _RECEIVED = tl.constexpr(layout.SENT), tl.constexpr(layout.RECEIVED)
 _STOP, _REPORTS = tl.constexpr(layout.STOP), tl.constexpr(layout.REPORTS)
-_REPORT_BYTES = tl.constexpr(layout.REPORT_BYTES)
+_REPORT_BYTES, _FAILED = tl.constexpr(layout.REPORT_BYTES), tl.constexpr(layout.FAILED)
 
 # The board is across PCIe. So many spins take about half a millisecond.
 _SPINS_PER_LOOK = tl.constexpr(1024)
@@ -35,6 +35,17 @@ _SPINS_PER_LOOK = tl.constexpr(1024)
 @triton.jit
 def begin(stamp: tl.tensor, board: tl.tensor, block: tl.tensor) -> tl.tuple:
     return stamp, board, board + _REPORTS + block * _REPORT_BYTES
+
+
+@triton.jit
+def is_sound(own: tl.tensor) -> tl.tensor:
+    """Kernels that are queued behind one that has failed must not pass its results on."""
+    return memory.peek(own + _FAILED) == 0
+
+
+@triton.jit
+def fail(own: tl.tensor) -> None:
+    memory.signal(own + _FAILED, own | 1, False)
 
 
 @triton.jit
