@@ -11,6 +11,7 @@ benchmarks/README.md describes the method.
 import argparse
 import json
 import sys
+from functools import partial
 
 import choice
 import decoding
@@ -30,8 +31,10 @@ from report import show_figures, show_table
 
 SECTIONS = {
     "all-reduce": speed.all_reduce,
+    "others": speed.others,
     "small": speed.small,
-    "oversubscribed": speed.oversubscribed,
+    "oversubscribed": partial(speed.oversubscribed, ranks=4),
+    "oversubscribed-8": partial(speed.oversubscribed, ranks=8),
     "torch": pytorch.collectives,
     "torch-small": pytorch.overhead,
     "gpt2": decoding.gpt2,

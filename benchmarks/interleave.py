@@ -65,15 +65,15 @@ def paired(combine: Callable[[float, float], float], a: Series, b: Series) -> fl
     return statistics.median(map(combine, a.rounds, b.rounds))
 
 
-def start(name: str, ranks: int) -> Job:
+def start(name: str, ranks: int, program: str = "all_reduce") -> Job:
     if name in MPI:
         launcher = peers.launcher(name, ranks, oversubscribed=ranks > 2)
-        return Job(name, ranks, ["all_reduce", "mpi"], [launcher])
+        return Job(name, ranks, [program, "mpi"], [launcher])
     if name in BARE:
         with tempfile.TemporaryDirectory() as folder, open(os.memfd_create(name), "rb") as memory:
-            program = ["all_reduce", name, str(bare.build(Path(folder))), str(memory.fileno())]
-            return Job(name, ranks, program, inherit=[memory.fileno()])
-    return Job(name, ranks, ["all_reduce", name])
+            words = [program, name, str(bare.build(Path(folder))), str(memory.fileno())]
+            return Job(name, ranks, words, inherit=[memory.fileno()])
+    return Job(name, ranks, [program, name])
 
 
 def forms(name: str, nbytes: int) -> list[str]:

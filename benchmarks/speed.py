@@ -1,16 +1,29 @@
-"""The sections that time all-reduce: against MPI, against the bare loop, and short of cores."""
+"""The sections that time calls in shared memory, against MPI and the bare loop."""
 
 from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import ExitStack
 from operator import sub, truediv
 from statistics import geometric_mean
 
-from interleave import BARE, CONTENDERS, PLAIT, Series, measure, paired
+from interleave import BARE, CONTENDERS, PLAIT, Series, measure, paired, start, take_turns
 from jobs import JobError
 from peers import MPI, YIELDING_MPI
 from report import Figure, Result, size_name
 
 KIB, MIB = 1 << 10, 1 << 20
 SIZES = [8, KIB, 16 * KIB, 256 * KIB, 4 * MIB, 64 * MIB]
+
+OTHERS = [
+    "reduce_scatter",
+    "reduce",
+    "all_gather",
+    "all_to_all",
+    "broadcast",
+    "gather",
+    "scatter",
+    "send",
+]
 
 Timings = dict[int, dict[str, Series]]
 
@@ -48,17 +61,46 @@ def caveat(timings: Timings, rivals: list[str] = MPI) -> str:
     return "" if whole else " (chosen sizes or peers)"
 
 
+def is_at_limit(ours: Series, bare: Series) -> bool:
+    return paired(lambda time, limit: time - 1.15 * limit, ours, bare) <= 0.2
+
+
+def judged(
+    name: str, ratios: dict[int, float], mean: float, worst: float, at_limit: Sequence[int] = ()
+) -> list[Figure]:
+    """A size at which the bare loop is hardly faster cannot be the worst."""
+    if not ratios:
+        return []
+    figures = [
+        Figure(f"{name}, geometric mean", geometric_mean(ratios.values()), "at least", mean, "x")
+    ]
+    if open_sizes := [nbytes for nbytes in ratios if nbytes not in at_limit]:
+        nbytes = min(open_sizes, key=ratios.__getitem__)
+        figures.append(
+            Figure(
+                f"{name}, worst size ({size_name(nbytes)})", ratios[nbytes], "at least", worst, "x"
+            )
+        )
+    return figures
+
+
 def all_reduce(options: Namespace) -> Result:
     names = chosen(options, [name for name in CONTENDERS if name != "plait-dist"])
     timings = measure(names, 2, options.sizes or SIZES, options.rounds or 21)
     result = tabulate("Float32 all-reduce in place, 2 ranks", timings)
-    if ratios := against_mpi(result, timings, "plait"):
-        name = f"NumPy arrays against the best MPI, geometric mean{caveat(timings)}"
-        result.figures.append(Figure(name, geometric_mean(ratios.values()), "at least", 1.7, "x"))
-    for nbytes, ratio in against_mpi(result, timings, "plait-shared").items():
-        if nbytes >= 256 * KIB:
-            name = f"comm.empty arrays against the best MPI, {size_name(nbytes)}{caveat(timings)}"
-            result.figures.append(Figure(name, ratio, "at least", 3, "x"))
+    for name, bare, mean, worst in [
+        ("plait", "bare", 2.5, 1.2),
+        ("plait-shared", "bare-shared", 4, 2),
+    ]:
+        ratios = against_mpi(result, timings, name)
+        at_limit = [
+            n
+            for n, at in timings.items()
+            if {name, bare} <= at.keys() and is_at_limit(at[name], at[bare])
+        ]
+        result.figures += judged(
+            f"{name} against the best MPI{caveat(timings)}", ratios, mean, worst, at_limit
+        )
     for name in BARE:
         against_mpi(result, timings, name)
     return result
@@ -80,13 +122,33 @@ def small(options: Namespace) -> Result:
     return result
 
 
-def oversubscribed(options: Namespace) -> Result:
+def others(options: Namespace) -> Result:
+    names, sizes = chosen(options, [*MPI, "plait"], [*MPI, "plait"]), options.sizes or SIZES
+    forms = options.collectives or OTHERS
+    with ExitStack() as stack:
+        jobs = [stack.enter_context(start(name, 2, "every")) for name in names]
+        timings = {
+            form: {n: {job.name: Series(job, n, form) for job in jobs} for n in sizes}
+            for form in forms
+        }
+        groups = [list(at.values()) for by_size in timings.values() for at in by_size.values()]
+        take_turns(groups, options.rounds or 9)
+    result = Result("Float32, 2 ranks", ["µs a call", *map(size_name, sizes)], [])
+    for form, by_size in timings.items():
+        part = tabulate(form, by_size)
+        ratios = against_mpi(part, by_size, "plait")
+        result.rows += [[f"{form}: {name}", *cells] for name, *cells in part.rows]
+        result.samples[form] = part.samples
+        targets = (2.5, 1.2) if "reduce" in form else (1.5, 1.0)
+        result.figures += judged(f"{form} against the best MPI{caveat(by_size)}", ratios, *targets)
+    return result
+
+
+def oversubscribed(options: Namespace, ranks: int) -> Result:
     # The bare loop is for two ranks, and never yields.
     names = chosen(options, ["gloo", *YIELDING_MPI, "plait"], ["gloo", *YIELDING_MPI, *PLAIT])
-    timings = measure(names, 4, options.sizes or SIZES, options.rounds or 11)
-    result = tabulate("Float32 all-reduce in place, 4 ranks on 2 cores", timings)
-    note = caveat(timings, YIELDING_MPI)
-    for nbytes, ratio in against_mpi(result, timings, "plait").items():
-        name = f"4 ranks on 2 cores against the best MPI, {size_name(nbytes)}{note}"
-        result.figures.append(Figure(name, ratio, "at least", 1, "x"))
+    timings = measure(names, ranks, options.sizes or SIZES, options.rounds or 11)
+    result = tabulate(f"Float32 all-reduce in place, {ranks} ranks on 2 cores", timings)
+    name = f"{ranks} ranks on 2 cores against the best MPI{caveat(timings, YIELDING_MPI)}"
+    result.figures += judged(name, against_mpi(result, timings, "plait"), 1.5, 1.0)
     return result

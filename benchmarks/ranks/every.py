@@ -15,8 +15,17 @@ IN_PLACE = ("all_reduce", "reduce", "broadcast")  # The only form that `torch.di
 Call = Callable[[], object]
 
 
+def there_and_back(rank: int, send: Callable, receive: Callable, x: object, out: object) -> Call:
+    """The form "send", between two ranks."""
+    if rank == ROOT:
+        return lambda: (send(x, 1), receive(out, 1))
+    return lambda: (receive(out, ROOT), send(x, ROOT))
+
+
 class Plait(libraries.Plait):
     def call(self, collective: str, x: np.ndarray, out: np.ndarray, algorithm: str) -> Call:
+        if collective == "send":
+            return there_and_back(self.comm.rank, self.comm.send, self.comm.recv, x, out)
         method, by = getattr(self.comm, collective), algorithm or None
         if collective in IN_PLACE:
             return (lambda: method(x, algorithm=by)) if by else lambda: method(x)
@@ -29,6 +38,8 @@ class Mpi(libraries.Mpi):
     def call(self, collective: str, x: np.ndarray, out: np.ndarray, _: str) -> Call:
         world = self.mpi.COMM_WORLD
         here, source, target = self.mpi.IN_PLACE, [x, self.mpi.FLOAT], [out, self.mpi.FLOAT]
+        if collective == "send":
+            return there_and_back(world.rank, world.Send, world.Recv, source, target)
         method, first, second = {
             "all_reduce": (world.Allreduce, here, source),
             "reduce": (world.Reduce, *((here, source) if world.rank == ROOT else (source, None))),
@@ -145,6 +156,8 @@ class Rank:
     def _expected(self, collective: str, block: int) -> np.ndarray:
         """The first period of each of the result's equal parts."""
         periods = self.periods
+        if collective == "send":
+            return periods[[1 - self.rank]]
         if collective in ("reduce_scatter", "scatter", "all_to_all"):
             periods = np.roll(periods, -self.rank * block, axis=1)
         if "reduce" in collective:

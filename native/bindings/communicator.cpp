@@ -254,7 +254,9 @@ void Communicator::interrupt(nb::handle self, const nb::python_error& error) {
 }
 
 void Communicator::raise_if_failed(nb::handle self) {
-  const Failure* failure = engine(self).failure();
+  Engine& engine = this->engine(self);
+  if (watcher_ && watcher_->has_refusal()) watcher_->report_refusal();
+  const Failure* failure = engine.failure();
   if (!failure) return;
   failure_known_ = true;
   raise_failure(self, *failure);
@@ -314,7 +316,7 @@ nb::object Communicator::empty(nb::handle self, std::size_t bytes) {
 
 void Communicator::watch(nb::handle self, nb::object memory, Board& board) {
   raise_if_failed(self);
-  watcher_ = std::make_unique<BoardWatcher>(engine(self), board);
+  watcher_ = std::make_unique<BoardWatcher>(engine(self), board, rank);
   board_memory_ = std::move(memory);
 }
 

@@ -112,6 +112,7 @@ class Communicator {
   bool ignores_shapes = false;  // Every array counts as flat, and its rows are its elements.
   bool interprets = false;      // PyTorch's tensors stand for a GPU's.
   bool has_met_gpu = false;     // Until then no call need ask where its arrays are.
+  std::uint64_t gpu_calls = 0;  // A digest of all so far.
   Plans plans;  // The engine points into these, so it is declared after them and ends first.
 
  private:

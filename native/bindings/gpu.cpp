@@ -16,6 +16,7 @@ struct GpuCall {
     Call record = call;
     record.digest = mix(call.digest, plan_digest);
     numbered = true;
+    owner.gpu_calls = mix(owner.gpu_calls, record.digest);
     return owner.engine(communicator).note(record);
   }
 

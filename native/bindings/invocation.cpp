@@ -181,7 +181,14 @@ void Invocation::all_to_all_lists() {
   plan(Collective::all_to_all, own.type, own.shape, true);
 }
 
-void Invocation::barrier() { plan(Collective::all_reduce, nullptr, x_.shape); }
+// Kernels that only send check nothing, and leave their messages where the engine does not look.
+void Invocation::barrier() {
+  if (communicator_.has_met_gpu) [[unlikely]] {
+    if (!arguments_.async()) call_python(self_.attr("_await_gpu"));
+    request_.call.follows_gpu = (request_.call.counts = communicator_.gpu_calls);
+  }
+  plan(Collective::all_reduce, nullptr, x_.shape);
+}
 
 void Invocation::custom() {
   need_.collective = Collective::custom;
@@ -381,7 +388,6 @@ void Invocation::plan(Collective collective, const ElementType* type, const Shap
     take_precision(type);
   }
   if (communicator_.has_met_gpu) [[unlikely]] {
-    if (!type) call_python(self_.attr("synchronize"));  // A barrier ends all earlier calls.
     operation_.on_gpu = is_on_gpu(operation_);
   }
   const Plan& plan = operation_.on_gpu

@@ -180,6 +180,9 @@ void open_tensor(View& view, const dlpack::Tensor& tensor, const char* role, Arr
   const std::int64_t element = view.type->bytes;
   for (std::int64_t axis = tensor.axes, packed = element; axis--; packed *= tensor.shape[axis]) {
     strides[axis] = tensor.strides ? tensor.strides[axis] * element : packed;
+    if (view.gpu >= 0 && strides[axis] < 0) [[unlikely]] {
+      raise(PyExc_ValueError, role + std::string(" is on a GPU, and so cannot run backwards"));
+    }
   }
   array.assign(static_cast<std::byte*>(tensor.data) + tensor.byte_offset, element,
                view.shape.axes(), strides);

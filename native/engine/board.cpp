@@ -62,8 +62,11 @@ bool StuckKernel::Blocker::in_transit() const {
   return looks < *looks_at_departure_ + 3;
 }
 
-BoardWatcher::BoardWatcher(Engine& engine, Board& board)
-    : engine_(engine), board_(board), thread_(start_thread("plait-board", [this] { watch(); })) {}
+BoardWatcher::BoardWatcher(Engine& engine, Board& board, int rank)
+    : engine_(engine),
+      board_(board),
+      rank_(rank),
+      thread_(start_thread("plait-board", [this] { watch(); })) {}
 
 BoardWatcher::~BoardWatcher() {
   {
@@ -74,8 +77,17 @@ BoardWatcher::~BoardWatcher() {
   thread_.join();
 }
 
+// A block also refuses after a failure, but then the engine has stopped already.
+void BoardWatcher::report_refusal() {
+  engine_.abort({.kind = Failure::Kind::broken,
+                 .ranks = {rank_},
+                 .detail = "two of its calls ran on the GPU at once. A graph's replay must be in "
+                           "stream order with the communicator's other calls"});
+}
+
 void BoardWatcher::watch() {
   for (Board::Waits before{}; !engine_.failure();) {
+    if (has_refusal()) report_refusal();
     const Board::Waits waits = board_.waits();
     if (waits == std::exchange(before, waits) && waits != Board::Waits{}) {
       await(waits);

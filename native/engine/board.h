@@ -32,7 +32,8 @@ struct Board {
   Waits waits() const;
 
   std::atomic<std::uint64_t> stop;
-  std::uint64_t padding[15];
+  std::atomic<std::uint64_t> refused;  // Set by a block that found another call's running.
+  std::uint64_t padding[14];
   Report reports[kBlocks];
 };
 
@@ -69,8 +70,12 @@ class StuckKernel {
 // The engine must be closed first, and the board must outlast this.
 class BoardWatcher {
  public:
-  BoardWatcher(Engine&, Board&);
+  BoardWatcher(Engine&, Board&, int rank);
   ~BoardWatcher();
+
+  // Any thread may ask, and fail the engine for it.
+  bool has_refusal() const { return board_.refused.load(std::memory_order_relaxed); }
+  void report_refusal();
 
  private:
   void watch();
@@ -78,6 +83,7 @@ class BoardWatcher {
 
   Engine& engine_;
   Board& board_;
+  const int rank_;
   std::mutex mutex_;
   std::condition_variable wake_;
   bool ending_ = false;

@@ -71,6 +71,7 @@ std::string describe(const Call& call) {
     }
     text += ")";
   }
+  if (call.follows_gpu) text += ", after the calls on a GPU " + short_hex(call.counts);
   return text + "\t" + call.plan->name + " " + short_hex(call.digest);
 }
 

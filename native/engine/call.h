@@ -54,6 +54,7 @@ struct Call {
   int root = -1;
   std::int8_t op = -1;
   std::uint8_t axes = 0;
+  bool follows_gpu = false;        // For a barrier: `counts` is a digest of the GPU's calls so far.
   std::int64_t shape[kShownAxes];  // Negative for a number of rows that differs between ranks.
 };
 

@@ -75,8 +75,11 @@ std::uint64_t Engine::pass_over(const Call& call) {
   if (failure_) return journal_.issued();
   const std::uint64_t sequence = journal_.add(call);
   shown_issued_.store(sequence, std::memory_order_relaxed);
-  std::uint64_t before = sequence - 1;
-  journal_.finished.compare_exchange_strong(before, sequence, std::memory_order_relaxed);
+  if (std::exchange(passed_to_, sequence) != sequence - 1) passed_after_ = sequence - 1;
+  // The driver has then finished all that it was given, and stores nothing meanwhile.
+  if (journal_.finished.load(std::memory_order_relaxed) >= passed_after_) {
+    journal_.finished.store(sequence, std::memory_order_relaxed);
+  }
   return sequence;
 }
 

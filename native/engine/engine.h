@@ -107,6 +107,7 @@ class Engine final : Driver::Host {
   std::optional<Failure> failure_;
   std::vector<int> laggards_;
   Journal journal_;
+  std::uint64_t passed_after_ = 0, passed_to_ = 0;  // The latest run of calls that were not its.
   std::thread background_;
 };
 

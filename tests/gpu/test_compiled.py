@@ -36,6 +36,7 @@ PTX = {
     "S": r"%tid\.x.*st\.relaxed\.sys",  # A flag, a credit or a report.
     "C": r"st\.relaxed\.sys",  # A cell of ll.
     "A": r"ld\.global\.sys\.acquire|ld\.acquire\.sys",
+    "R": r"(atom|red)\.global\.sys\.",  # The count of running blocks.
     "V": r"ld\.volatile\.global",
     "d": r"(ld|st)\.global",
     "?": r"\b(atom|red|fence|membar)\.|\.(cta|gpu)\b.*global|\.(acquire|release|relaxed)",
@@ -48,6 +49,7 @@ GCN = {
     "A": r"global_atomic_add_x2 .* sc0 sc1|global_load_dwordx2 v\[\d+:\d+\], v\d+, s.* sc0 sc1",
     "C": r"_store_dwordx2 .* sc0 sc1",
     "V": r"_load_dwordx2 .* sc0 sc1",
+    "R": r"global_atomic_add_x2 .* sc1",
     "?": r"_atomic_|buffer_wbl2|buffer_inv",
     "d": r"(global|buffer|flat)_(load|store)",
 }

@@ -81,8 +81,7 @@ def desert(comm, how, gone):
     if how == "late":
         comm._set_timeout(1.0)
     x = ones(8)
-    with pytest.warns(match="rank 1") if how == "late" and ranks.ON_GPU else np.errstate():
-        found = failure(comm, lambda: comm.all_reduce(x))
+    found = failure(comm, lambda: comm.all_reduce(x))
     assert np.isnan(array(x)).all()
     if how != "killed":
         gone.wait()
@@ -120,6 +119,35 @@ def queued_behind(comm):
 
 def test_nothing_is_sent_after_a_failure():
     ranks.run(2, queued_behind)
+
+
+def only_send(comm, ending, ready):
+    warm(comm)
+    comm.broadcast(ones(8), root=comm.rank)
+    comm.synchronize()
+    ready.wait()
+    with pytest.raises(plait.MismatchError, match="GPU"):
+        getattr(comm, ending)()
+
+
+@pytest.mark.parametrize("ending", ["barrier", "close"])
+def test_ranks_that_only_send_find_out_later(ending):
+    ranks.run(2, only_send, ending, job.muster(2))
+
+
+def collide(comm):
+    warm(comm)
+    if comm.rank == 0:  # As if one block of another call were running.
+        comm._gpu._kernels.memory.own[layout.RUNNING :][:8] = tensor(
+            np.array([0x4201]).view(np.uint8)
+        )
+    x = ones(8)
+    found = failure(comm, lambda: comm.all_reduce(x))
+    assert np.isnan(array(x)).all() and "two of its calls ran on the GPU at once" in found[2]
+
+
+def test_two_calls_at_once_are_refused():
+    ranks.run(2, collide)
 
 
 def slow_peer(comm):

@@ -42,6 +42,18 @@ def everything(comm):
     comm.all_reduce(y, async_op=True)
     comm.barrier()
     assert (array(y) == comm.size**2).all()
+    # But a call on another part of the same array does not wait for it.
+    halves = tensor(np.full((2, 4), comm.rank))
+    if comm.rank == 1:
+        comm.recv(halves[1], 0, async_op=True)
+        comm.recv(np.empty(1), 0, tag=1)
+    work = comm.all_reduce(halves[0], async_op=True)
+    if comm.rank == 0:
+        comm.send(halves[1], 1)
+        comm.send(np.empty(1), 1, tag=1)
+    work.wait()
+    comm.barrier()
+    assert array(halves)[:, 0].tolist() == [3, 2 * (comm.rank == 2)]
     with pytest.raises(plait.MismatchError, match=r"all_reduce\(int8\[6291456\], sum\) on a GPU"):
         comm.all_reduce(tensor(np.ones((5 + (comm.rank > 0)) << 20, np.int8)))
 

@@ -1,6 +1,8 @@
 """The all-to-alls whose counts are on the device, against the engine's results."""
 
 import warnings
+from contextlib import nullcontext
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -29,7 +31,8 @@ def round_trip(comm, convert, x, counts, indices, capacity, **options):
 
 
 def routes(comm):
-    warnings.filterwarnings("ignore", ".*through the host") if comm.local_size < comm.size else None
+    if comm.local_size < comm.size:
+        warnings.filterwarnings("ignore", ".*through the host")
     rng = np.random.default_rng(comm.rank)
     for dtype, width, capacity, indexed, precision in [
         (np.float32, 5, 4, False, None),
@@ -78,12 +81,25 @@ def flaws(comm):
         assert not array(out)[1 - comm.rank :].any()
     assert array(comm.all_reduce(tensor([1]))) == 2
 
+    # A rank that does not ask is told by its next routed call, which is made all the same.
+    route = partial(comm.all_to_all_dynamic, x, out=out, recv_counts=heard)
+    route(np.array([1, 1 - 2 * comm.rank])[::-1])
+    comm.barrier()
+    if comm.rank == 0:
+        with pytest.raises(plait.RoutingError):
+            comm.synchronize()
+    with pytest.raises(plait.RoutingError) if comm.rank else nullcontext():
+        route([2, 2])
+    comm.synchronize()
+    assert array(heard).tolist() == [2, 2]
+
     with pytest.raises(TypeError, match="recv_counts is written by the GPU"):
         comm.all_to_all_dynamic(x, [1, 1], out=out, recv_counts=np.zeros(2, int))
     with pytest.raises(plait.MismatchError, match="counts that fit"):
         comm.all_to_all_combine(out, [1, 1], out=x, recv_counts=[1, 2 - comm.rank])
         comm.synchronize()
         comm.barrier()
+    assert comm.rank or np.isnan(array(x)[1:3]).all()
 
 
 def test_flaws_reach_every_rank():

@@ -95,6 +95,8 @@ def cupy_arrays(comm):
     with cupy.cuda.Device(torch.cuda.current_device()):
         x = cupy.arange(6, dtype=cupy.float32)
         assert comm.all_reduce(x) is x and x.tolist() == [0, 2, 4, 6, 8, 10]
+        with pytest.raises(ValueError, match="cannot run backwards"):
+            comm.all_reduce(x[::-1])
         gathered = comm.all_gather(x[::2])
         assert isinstance(gathered, cupy.ndarray) and gathered.tolist() == [0, 4, 8] * 2
 

@@ -46,13 +46,13 @@ LENGTHS = (16 * MOST_RANKS, 24 * MOST_RANKS)
 COUNTS = 32 * MOST_RANKS
 OWN_FLAW, ANY_FLAW, ROWS, ROW_BYTES, TO_HEAR = range(40 * MOST_RANKS, 40 * MOST_RANKS + 40, 8)
 
-FAILED = 1024  # Set by the first kernel that is stopped.
+RUNNING = 1024  # Which call's blocks are running, and whether any has ever failed.
 RELEASED = 2048  # A byte for each peer, which sets it when it is done with this memory.
 SCRATCH_AT, SCRATCH_BYTES = 4096, 8 << 20
 FIRST_INBOX = SCRATCH_AT + SCRATCH_BYTES
 
 # The board. After what the engine reads, it has each rank's latest flaw in a routed call.
-STOP, REPORTS, REPORT_BYTES = 0, LINE, 16
+STOP, REFUSED, REPORTS, REPORT_BYTES = 0, 8, LINE, 16
 FLAWS = REPORTS + MOST_BLOCKS * REPORT_BYTES
 BOARD_BYTES = FLAWS + 8 * MOST_RANKS
 

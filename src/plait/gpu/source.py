@@ -147,15 +147,16 @@ class _Writer:
         senders = list(dict.fromkeys(w for _, step in steps for w in _wires(step.targets)))
         receivers = list(dict.fromkeys(w for _, step in steps for w in _wires(step.sources)))
         self._open(senders, receivers, [step for _, step in steps])
-        self._put(f"ok, turn = wires.is_sound(rank_{self._plan.rank}), channel * 0")
+        self._put(f"ok, turn = wires.enter(call, rank_{self._plan.rank}), channel * 0")
         with self._within("while ok & (turn < turns)"):
             for index, step in steps:
                 self._put(f"# {number}.{index}  {step}")
                 self._step(step)
             self._put("turn += 1")
-        self._put("tl.debug_barrier()  # Every thread has read the counters.")
-        self._put(*(f"wires.close_sender(link_{w}, sent_{w}, freed_{w})" for w in senders))
-        self._put(*(f"wires.close_receiver(link_{w}, received_{w})" for w in receivers))
+        with self._within("if ok" if senders or receivers else None):
+            self._put(*(f"wires.close_sender(link_{w}, sent_{w}, freed_{w})" for w in senders))
+            self._put(*(f"wires.close_receiver(link_{w}, received_{w})" for w in receivers))
+        self._put(f"wires.leave(ok, call, rank_{self._plan.rank})")
         self._spoil([step for _, step in steps])
 
     def _open(self, senders: list[str], receivers: list[str], steps: list[BoundStep]) -> None:
@@ -295,16 +296,18 @@ class _Writer:
     def _spoil(self, steps: list[BoundStep]) -> None:
         """In place, a chunk that is only copied from the input is that input, and stays."""
         spoilt: dict[str, str | None] = {}
-        for step in steps if not self._routed else ():
+        for step in steps:
             source, *others = step.sources
             copies = source.where is Where.INPUT and not others
             for target in step.targets:
                 if target.where is Where.OUTPUT:
                     block, length = self._block(target), self._length(step.side, step.block)
+                    if self._routed:
+                        spoilt["routing.spoil_counts(table)"] = None
+                        length = f"routing.kept(table, {length})"
                     line = f"places.spoil({block}, cut, {length}, {step.part}, turns)"
                     spoilt[line] = f"if {block} != {self._block(source)}" if copies else None
-        with self._within("if not ok"):
-            self._put(f"wires.fail(rank_{self._plan.rank})")
+        with self._within("if not ok" if spoilt else None):
             for line, condition in spoilt.items():
                 with self._within(condition):
                     self._put(line)

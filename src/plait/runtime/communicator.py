@@ -206,8 +206,8 @@ class Communicator(_native.Communicator):
     def synchronize(self) -> None:
         """Wait until the calls on a GPU's arrays have ended, and raise if any has failed."""
         if "_gpu" in vars(self):
-            self._gpu.drain(self)
-            self._gpu.raise_failures()
+            self._await_gpu()
+            self._gpu.raise_flaws()
 
     def abort(self) -> None:
         """End every pending and later call with an error, here and on the peers."""
@@ -230,9 +230,8 @@ class Communicator(_native.Communicator):
         return f'<communicator "{self._name}": rank {self.rank} of {self._planning.topology}>'
 
     def __del__(self) -> None:
-        if "_gpu" in vars(self) and not sys.is_finalizing():  # Kernels may still use its memory.
-            self._gpu.drain(self)
-            self._close()
+        if "_gpu" in vars(self) and not sys.is_finalizing():
+            self._gpu.collect(self)
 
     def _close(self) -> None:
         if not is_kept(self):
@@ -266,6 +265,11 @@ class Communicator(_native.Communicator):
                 f"arrays on a GPU need PyTorch: `pip install 'plait[gpu]'`. {error}"
             ) from None
         return Executor(self)
+
+    def _await_gpu(self) -> None:
+        if "_gpu" in vars(self):
+            self._gpu.drain(self)
+            self._raise_if_failed()
 
     def _exchange_counts(self, counts: list[int]) -> Any:
         return self.all_to_all(np.array(counts, np.int64), _label="an exchange of counts")

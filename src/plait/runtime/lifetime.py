@@ -40,7 +40,7 @@ def close(comm: _native.Communicator, at_exit: bool = False) -> None:
             work.wait()
         comm._audit()
         if gpu:
-            gpu.raise_flaws()
+            gpu.audit(comm)
     finally:
         comm._close()
 

@@ -26,3 +26,10 @@ def warn_of_wait(what: str, detail: str = "") -> None:
 
     message = f"plait: {what}, and goes on waiting until the timeout\n{detail}"
     logging.getLogger("plait").warning("%s", message.rstrip())
+
+
+def patience(timeout: float | timedelta | None) -> float:
+    """The seconds of one `wait`, which may be none at all, or without a timeout for ever."""
+    if timeout is None:
+        return float("inf")
+    return 0.0 if timeout in (0, timedelta(0)) else as_seconds(timeout)

@@ -116,13 +116,18 @@ def hear(
             length = stated
             count = tl.where(entry(table, _OWN_FLAW) == 0, length // entry(table, _ROW_BYTES), 0)
             tl.store(memory.word_at(table + _COUNTS) + link[2], count)
-    return ok, length
+    return ok, tl.where(ok, length, expected)
 
 
 @triton.jit
 def kept(table: tl.tensor, n: tl.tensor) -> tl.tensor:
     """A rank whose own routing is wrong takes its peers' messages, but writes none of them."""
     return tl.where(entry(table, _OWN_FLAW) == 0, n, 0)
+
+
+@triton.jit
+def spoil_counts(table: tl.tensor) -> None:
+    tl.store(memory.word_at(table + _COUNTS) + tl.arange(0, _RANKS), -1)
 
 
 @triton.jit

@@ -26,7 +26,8 @@ _FIRST_SLOT, _INBOXES = tl.constexpr(layout.FIRST_SLOT), tl.constexpr(layout.INB
 _FREED, _KNOWN_FREED = tl.constexpr(layout.FREED), tl.constexpr(layout.KNOWN_FREED)
 _SENT, _RECEIVED = tl.constexpr(layout.SENT), tl.constexpr(layout.RECEIVED)
 _STOP, _REPORTS = tl.constexpr(layout.STOP), tl.constexpr(layout.REPORTS)
-_REPORT_BYTES, _FAILED = tl.constexpr(layout.REPORT_BYTES), tl.constexpr(layout.FAILED)
+_REPORT_BYTES, _REFUSED = tl.constexpr(layout.REPORT_BYTES), tl.constexpr(layout.REFUSED)
+_RUNNING = tl.constexpr(layout.RUNNING)
 
 # The board is across PCIe. So many spins take about half a millisecond.
 _SPINS_PER_LOOK = tl.constexpr(1024)
@@ -38,14 +39,25 @@ def begin(stamp: tl.tensor, board: tl.tensor, block: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def is_sound(own: tl.tensor) -> tl.tensor:
-    """Kernels that are queued behind one that has failed must not pass its results on."""
-    return memory.peek(own + _FAILED) == 0
+def enter(call: tl.tuple, own: tl.tensor) -> tl.tensor:
+    """Whether this block may run: no other call's block is running, and none has failed.
+
+    Two calls at once would share slots, and one behind a failed call would pass its results on.
+    Each running block has added its call's token, whose lowest byte counts them.
+    """
+    token = call[0] << 8 | 1
+    before = tl.atomic_add(memory.word_at(own + _RUNNING), token, sem="acquire", scope="sys")
+    ok = before == (before & 0xFF) * token
+    if not ok:
+        memory.signal(call[1] + _REFUSED, token, False)
+    return ok
 
 
 @triton.jit
-def fail(own: tl.tensor) -> None:
-    memory.signal(own + _FAILED, own | 1, False)
+def leave(ok: tl.tensor, call: tl.tuple, own: tl.tensor) -> None:
+    """A failure leaves a remainder that no count explains."""
+    change = tl.where(ok, 0, 1 << 8) - (call[0] << 8 | 1)
+    tl.atomic_add(memory.word_at(own + _RUNNING), change, sem="relaxed", scope="sys")
 
 
 @triton.jit
@@ -109,7 +121,8 @@ def persevere(call: tl.tuple, number: tl.tensor, culprit: tl.tensor, spins: tl.t
     """Whether to spin once more. A long wait shows on the board."""
     ok = spins > 0
     if (spins % _SPINS_PER_LOOK == 0) | (memory.backend() == "interpreter"):
-        memory.signal(call[2] + 8, spins, False)
+        looks = spins if memory.backend() == "interpreter" else spins // _SPINS_PER_LOOK
+        memory.signal(call[2] + 8, looks, False)
         memory.signal(call[2], call[0] >> 32 << 32 | (number & 0xFFFF) << 16 | culprit, False)
         ok = memory.peek(call[1] + _STOP) == 0
     return ok

@@ -141,9 +141,12 @@ def all_to_all_single(
 
 def barrier(comm: Communicator, async_op: bool) -> Any:
     """Once it has ended, so has every earlier call, a sparse one included."""
-    if not comm._unfinished:
+    on_gpu = comm._gpu.unfinished(comm) if async_op and "_gpu" in vars(comm) else []
+    if not (comm._unfinished or on_gpu):
         return comm.barrier(async_op=async_op)
-    handle = Several([*comm._unfinished.copy(), comm.barrier(async_op=True)])
+    if not async_op:
+        comm._await_gpu()
+    handle = Several([*comm._unfinished.copy(), *on_gpu, comm.barrier(async_op=True)])
     return handle if async_op else handle.wait()
 
 

@@ -4,24 +4,22 @@ import os
 import warnings
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
-from datetime import timedelta
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from plait._native import GpuCall
-from plait.errors import PlaitError
+from plait.errors import MismatchError, PlaitError, name_ranks
 from plait.gpu.choice import Unsuitable, ranked_ways
 from plait.gpu.device import Device
 from plait.gpu.source import Lengths, find_arithmetic
 from plait.runtime import lifetime
-from plait.runtime.gpus import staging
+from plait.runtime.gpus.handles import Enqueued, Reached
+from plait.runtime.gpus.host_path import HostPath
 from plait.runtime.gpus.kernels import Kernels, Launch, stamp_of
-from plait.runtime.gpus.operands import Operands, arrays_of, as_tensor, listed, overlap
+from plait.runtime.gpus.operands import Operands, arrays_of, listed, overlap
 from plait.runtime.gpus.startup import start_kernels
-from plait.runtime.gpus.streams import Streams, await_events
+from plait.runtime.gpus.streams import Streams
 
 if TYPE_CHECKING:
     from plait.runtime.communicator import Communicator
@@ -29,33 +27,8 @@ if TYPE_CHECKING:
 _MOST_REMEMBERED = 4096  # Kinds and lengths of calls.
 
 
-class Enqueued:
-    """The handle of a call whose kernels are on `stream`."""
-
-    def __init__(self, comm: "Communicator", call: GpuCall, stream: Any, result: Any) -> None:
-        self._comm, self._name, self._result = comm, call.name, result
-        self.stream = stream
-        self._events = [] if stream is None else [stream.record_event()]
-
-    def done(self) -> bool:
-        return all(event.query() for event in self._events)
-
-    def wait(self, timeout: float | timedelta | None = None) -> Any:
-        """Make the current stream wait. Only with a `timeout` does the host wait too."""
-        if timeout is None:
-            for event in self._events:
-                torch.cuda.current_stream(self.stream.device).wait_event(event)
-            self._comm._raise_if_failed()
-            return self._result
-        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-
-        def give_up(waited: float) -> None:
-            if waited >= seconds:
-                raise self._comm._impatience(self._name, seconds, [])
-
-        await_events(self._events, give_up)
-        self._comm._gpu.raise_failures()
-        return self._result
+# Communicators that were collected during a capture, which closing them would have spoilt.
+_unclosed: list["Communicator"] = []
 
 
 class Executor:
@@ -66,18 +39,18 @@ class Executor:
         self._number = -1  # Of the GPU, from the first call on.
         self._device: Device
         self._streams: Streams
+        self._host: HostPath
         self._kernels: Kernels | None = None
         self._obstacle: str | None = None  # Why there are none, once that is known.
         self._launches: dict[object, Launch | None] = {}
-        self._staged: list[tuple[staging.Staged, set[int]]] = []  # With the storages in use.
         self._is_released = False
         self._warned: set[str] = set()
 
     def submit(self, call: GpuCall) -> Any:
         if call.device != self._number:
             self._adopt(call.device)
-        if self._staged:
-            self._finish_staged(arrays_of(call))
+        if self._host.pending:
+            self._host.finish_writes_to(arrays_of(call))
         longest, lengths = call.longest, call.lengths
         key = call.digest, longest, not lengths, call.need
         try:
@@ -100,46 +73,62 @@ class Executor:
             if number != self._number:
                 self._adopt(number)
         self._warn("send and recv have no kernels", 3)
-        self._finish_staged([array for array, _, _ in sides])
-        self._enter_host_path()
-        arguments = self._uploads, letter, dst, box, src, tag
-        staged = staging.stage_mail(self._strongly(), self._device, *arguments)
-        return staged if async_op else self._wait_or_abort(staged)
+        arrays = [array for array, _, _ in sides]
+        return self._host.mail(self._strongly(), async_op, arrays, letter, dst, box, src, tag)
+
+    def unfinished(self, comm: "Communicator") -> list[Any]:
+        """Handles for all calls so far. `comm` is given, as a finaliser has no weak reference."""
+        if not self._is_live():
+            return []
+        staged = [each for each, _ in self._host.pending]
+        return [*staged, Reached(comm, "a call on the GPU", self._streams.ends())]
 
     def drain(self, comm: "Communicator") -> None:
-        """Wait until every call has ended, well or badly. A finaliser has no weak reference."""
-        if self._number < 0 or self._is_released or os.getpid() != self._pid:
-            return
-        while self._staged:
-            with suppress(PlaitError):
-                self._staged[0][0].wait()
-            del self._staged[0]
-
-        def warn(_: float) -> None:
-            if comm._claim_warning():
-                comm._warn()
-
-        await_events(self._streams.ends(), warn)
-
-    def raise_failures(self) -> None:
-        self._comm._raise_if_failed()
-        self.raise_flaws()
+        """Wait until every call has ended, well or badly."""
+        if self._is_live():
+            self._host.drain()
+            self.unfinished(comm)[-1].wait()
 
     def raise_flaws(self) -> None:
-        if self._kernels:
-            from plait.runtime.gpus.routed import raise_flaws
+        if self._kernels and (error := self._kernels.take_flaws()):
+            raise error
 
-            raise_flaws(self._kernels)
+    def audit(self, comm: "Communicator") -> None:
+        """A rank that only had to send has checked nothing, and has no later call that would."""
+        if not (self._is_live() and self._kernels):
+            return
+        senders, positions = self._kernels.unread(), comm._positions()
+        issued = positions[comm.rank].issued
+        if ranks := [peer for peer in senders if positions[peer].issued <= issued]:
+            raise MismatchError(
+                f'ranks disagree on a call of communicator "{comm._name}": {name_ranks(ranks)} '
+                f"sent rank {comm.rank}'s GPU what none of its calls took\n"
+                "Every rank must make the same call.",
+                [comm.rank, *ranks],
+            )
+        self.raise_flaws()
+
+    def collect(self, comm: "Communicator") -> None:
+        """The communicator has been dropped, and kernels may still use its memory."""
+        if self._is_live() and self._device.is_capturing():
+            _unclosed.append(comm)
+        else:
+            self.drain(comm)
+            comm._close()
 
     def release(self) -> None:
-        """The engine has been closed."""
-        kernels, self._kernels, self._obstacle = self._kernels, None, ""
-        self._is_released = True
-        self._launches.clear()
-        self._staged.clear()
-        if kernels and os.getpid() == self._pid:
-            kernels.stop()
-            kernels.memory.close()
+        """The engine has been closed. A forked child may not even let go of the mappings."""
+        if self._is_live():
+            kernels, self._kernels, self._obstacle = self._kernels, None, ""
+            self._is_released = True
+            self._launches.clear()
+            self._host.pending.clear()
+            if kernels:
+                kernels.stop()
+                kernels.memory.close()
+
+    def _is_live(self) -> bool:
+        return self._number >= 0 and not self._is_released and os.getpid() == self._pid
 
     def _adopt(self, number: int) -> None:
         if self._number >= 0:
@@ -158,6 +147,9 @@ class Executor:
             if hardware.forget_buffers not in lifetime.after_closing_all:
                 lifetime.after_closing_all.append(hardware.forget_buffers)
         self._streams, self._number = Streams(self._device), number
+        self._host = HostPath(self._device, self._streams)
+        while _unclosed and not self._device.is_capturing():
+            (dropped := _unclosed.pop())._gpu.collect(dropped)
 
     def _prepare(self, call: GpuCall, key: object) -> Launch | None:
         """None for a call that needs no kernel, or can have none."""
@@ -246,27 +238,30 @@ class Executor:
         is_foreign = not all(
             isinstance(each, torch.Tensor) for each in listed(call.x) + listed(call.out)
         )
+        runs_aside = call.async_op and not is_foreign
+        # Ranks see a flaw at different times, so the call that raises it must be made all the same.
+        flaws = self._kernels.take_flaws() if call.routing and self._kernels else None
         if not launch and not self._only_copies(call):
-            staged = self._stage(call)
-            if call.async_op and not is_foreign:
-                storages = {as_tensor(each).untyped_storage().data_ptr() for each in arrays}
-                self._staged.append((staged, storages))
-                return staged
-            self._wait_or_abort(staged)
-        elif call.async_op and not is_foreign:
+            handle: Any = self._host.collective(comm, call, waits=not runs_aside)
+        elif runs_aside:
             with self._streams.aside(arrays) as stream:
                 self._enqueue(call, launch)
-            return Enqueued(comm, call, stream, call.result)
+            handle = Enqueued(comm, call.name, stream, call.result)
         else:
             self._enqueue(call, launch)
             if is_foreign:
                 comm.synchronize()
+        if flaws:
+            self._streams.follow()
+            raise flaws
+        if runs_aside:
+            return handle
         result = call.convert(call.result) if call.convert else call.result
-        return Enqueued(comm, call, None, result) if call.async_op else result
+        return Enqueued(comm, call.name, None, result) if call.async_op else result
 
     def _enqueue(self, call: GpuCall, launch: Launch | None) -> None:
         self._streams.follow()
-        operands = self._operands(call)
+        operands = Operands(call, self._comm.rank, self._comm.size, self._device.torch_device)
         spans, longest, lengths = operands.spans(), call.longest, call.lengths
         if not launch:
             call.issue(0)
@@ -284,47 +279,3 @@ class Executor:
                 operands.separate()
             self._launch(launch, call, operands.input.data_ptr(), spans[2], longest, lengths)
         operands.unpack()
-
-    def _operands(self, call: GpuCall) -> Operands:
-        return Operands(call, self._comm.rank, self._comm.size, self._device.torch_device)
-
-    @cached_property
-    def _uploads(self) -> Any:
-        return self._device.new_stream()
-
-    def _enter_host_path(self) -> None:
-        if self._device.is_capturing():
-            raise PlaitError(
-                "this call goes through the host, and so cannot be captured in a graph"
-            )
-        self._streams.follow()
-
-    def _stage(self, call: GpuCall) -> staging.Staged:
-        self._enter_host_path()
-        comm = self._strongly()
-        if call.routing:
-            staged = staging.stage_routed(comm, self._device, self._uploads, call)
-        else:
-            operands = self._operands(call)
-            if call.out is not None:  # In place, a piece is read before it is written.
-                operands.separate()
-            staged = staging.stage_collective(comm, self._device, self._uploads, call, operands)
-        call.issue(0)
-        return staged
-
-    def _wait_or_abort(self, staged: staging.Staged) -> Any:
-        try:
-            return staged.wait()
-        except Exception:
-            raise
-        except BaseException as error:  # As in any blocking call, the peers are left in mid-call.
-            self._comm._abort(f"it was interrupted by {type(error).__name__}")
-            raise
-
-    def _finish_staged(self, arrays: list[Any]) -> None:
-        """A call sees the results of earlier ones, as on a stream."""
-        wanted = {as_tensor(each).untyped_storage().data_ptr() for each in arrays}
-        for staged, storages in self._staged:
-            if storages & wanted:
-                staged.wait()
-        self._staged = [entry for entry in self._staged if not entry[0].done()]

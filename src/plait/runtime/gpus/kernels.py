@@ -1,12 +1,15 @@
 """Launches a communicator's kernels, on the memory that its ranks have mapped."""
 
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from plait._native import ROUTING_FLAWS
 from plait.compiler.plan import Plan
+from plait.errors import RoutingError
 from plait.gpu import layout
 from plait.gpu.choice import Way
 from plait.gpu.device import Device, Launcher, PeerMemory, define
@@ -83,6 +86,35 @@ class Kernels:
         if key not in self._launchers:
             self._launchers[key] = self.device.load(function, **constants)
         return self._launchers[key]
+
+    def take_flaws(self) -> RoutingError | None:
+        """Those of the routed calls that have run since the last look."""
+        words = self.board[layout.FLAWS // 8 :]
+        if not words.any():
+            return None
+        found = {rank: word for rank, word in enumerate(words.tolist()) if word}
+        words[list(found)] = 0
+        rank, word = min(found.items())
+        flaw = ROUTING_FLAWS[(word & 0xFF) - 1]
+        return RoutingError(
+            f"in call {word >> 32}, rank {rank} had {flaw}, and sent no rows", found
+        )
+
+    def unread(self) -> list[int]:
+        """The peers that have sent a message which no kernel has taken, once all have ended."""
+        if self.board[layout.STOP // 8]:
+            return []
+        words, found = self.memory.own.view(torch.int64), set()
+        for peer, protocol in product(range(len(self.memories)), layout.SLOTS):
+            if peer != self.rank:
+                inbox = layout.first_inbox(self.rank, peer, protocol)
+                number = int(words[(inbox + layout.RECEIVED) // 8]) + 1
+                slot = number % layout.SLOTS[protocol] * layout.SLOT_BYTES[protocol]
+                flag = int(words[(inbox + layout.FIRST_SLOT + slot) // 8])
+                found |= (
+                    {peer} if flag and (flag >> 32) % (1 << 32) == number % (1 << 32) else set()
+                )
+        return sorted(found)
 
     def stop(self) -> None:
         """End every wait, now and later."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
@@ -36,8 +37,19 @@ def listed(arrays: Any) -> list[Any]:
     return [] if arrays is None else arrays if isinstance(arrays, list) else [arrays]
 
 
+def may_be_on_gpu(integers: Any) -> bool:
+    return hasattr(integers, "__dlpack__") and not isinstance(integers, np.ndarray)
+
+
+def extent(array: Any) -> tuple[int, int]:
+    """Its first address, and the bytes from there to its last."""
+    tensor = as_tensor(array)
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), (last + 1) * tensor.element_size() if tensor.numel() else 0
+
+
 def arrays_of(call: GpuCall) -> list[Any]:
-    others = [each for each in call.routing or () if hasattr(each, "__dlpack__")]
+    others = [each for each in call.routing or () if may_be_on_gpu(each)]
     return [*listed(call.x), *listed(call.out), *others]
 
 

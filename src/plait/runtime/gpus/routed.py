@@ -1,21 +1,20 @@
-"""The launches of an all-to-all whose counts are on the GPU, and the flaws that they report."""
+"""The launches of an all-to-all whose counts are on the GPU."""
 
 from typing import Any
 
+import numpy as np
 import torch
 import triton.language as tl
 
-from plait._native import ROUTING_FLAWS, GpuCall
-from plait.errors import RoutingError
+from plait._native import GpuCall
 from plait.gpu import layout
 from plait.gpu.source import find_arithmetic
 from plait.gpu.steps import routing
 from plait.runtime.gpus.kernels import Kernels, Launch, stamp_of
-from plait.runtime.gpus.operands import Operands, as_tensor
+from plait.runtime.gpus.operands import Operands, as_tensor, may_be_on_gpu
 
 
 def run_routed(kernels: Kernels, launch: Launch, call: GpuCall, operands: Operands) -> None:
-    raise_flaws(kernels)
     combines, ranks = call.name == "all_to_all_combine", len(kernels.memories)
     capacity = (call.x if combines else call.out).shape[1]
     packed = operands.output if combines else operands.input
@@ -54,20 +53,10 @@ def run_routed(kernels: Kernels, launch: Launch, call: GpuCall, operands: Operan
         as_tensor(given_received).copy_(heard.view(torch.int64))
 
 
-def raise_flaws(kernels: Kernels) -> None:
-    """Those of the routed calls that have run since the last look."""
-    words = kernels.board[layout.FLAWS // 8 :]
-    if not words.any():
-        return
-    found = {rank: word for rank, word in enumerate(words.tolist()) if word}
-    words[list(found)] = 0
-    rank, word = min(found.items())
-    flaw = ROUTING_FLAWS[(word & 0xFF) - 1]
-    raise RoutingError(f"in call {word >> 32}, rank {rank} had {flaw}, and sent no rows", found)
-
-
 def _integers(given: Any, device: torch.device) -> torch.Tensor:
-    tensor = as_tensor(given) if hasattr(given, "__dlpack__") else torch.tensor(list(given))
+    tensor = (
+        as_tensor(given) if may_be_on_gpu(given) else torch.from_numpy(np.array(given, np.int64))
+    )
     return tensor.to(device, torch.int64).contiguous()
 
 

@@ -1,4 +1,4 @@
-"""The host path: a GPU's arrays go through pinned buffers and the engine.
+"""One call on the host path: a GPU's arrays go through pinned buffers and the engine.
 
 A long call goes in pieces, so that the copies each way overlap the engine's work on others.
 """
@@ -22,8 +22,17 @@ from plait.errors import PlaitError
 from plait.gpu.device import Device
 from plait.planner.narrowing import NARROWING
 from plait.runtime.arrays import numpy_dtype
-from plait.runtime.gpus.operands import Operands, as_bytes, as_tensor, contract_of, fill, is_plain
+from plait.runtime.gpus.operands import (
+    Operands,
+    as_bytes,
+    as_tensor,
+    contract_of,
+    fill,
+    is_plain,
+    may_be_on_gpu,
+)
 from plait.runtime.gpus.streams import using
+from plait.runtime.timeouts import patience
 
 if TYPE_CHECKING:
     from plait.runtime.communicator import Communicator
@@ -67,10 +76,9 @@ class Staged:
         return True
 
     def wait(self, timeout: float | timedelta | None = None) -> Any:
-        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-        start = time.monotonic()
+        end = time.monotonic() + patience(timeout)
         while pieces := self._pieces.copy():
-            pieces[0][0].wait(seconds and max(seconds - (time.monotonic() - start), 0))
+            pieces[0][0].wait(None if timeout is None else max(end - time.monotonic(), 0))
             self._upload(pieces[0])
         with self._lock:
             if not self._outcome:
@@ -203,7 +211,7 @@ def stage_routed(comm: "Communicator", device: Device, uploads: Any, call: GpuCa
     mirrors, dispatches = Mirrors(device), call.name == "all_to_all_dynamic"
 
     def integers(array: Any, writes: bool = False) -> Any:
-        if not hasattr(array, "__dlpack__") or isinstance(array, np.ndarray):
+        if not may_be_on_gpu(array):
             return array
         return mirrors.of(array, str(array.dtype).removeprefix("torch."), True, writes)
 
