@@ -13,7 +13,7 @@ from plait import _native
 from plait.errors import PlaitError, name_ranks
 from plait.planner.candidates import buffer_bytes
 from plait.planner.tuning import Timings
-from plait.runtime import fabric, locality, network, shapes, tuning
+from plait.runtime import fabric, locality, memfd, network, shapes, tuning
 from plait.runtime.diagnostics import disagreement
 from plait.runtime.rendezvous import Rendezvous
 from plait.runtime.routes import Meeting, Route, owned
@@ -74,7 +74,7 @@ def connect(
 ) -> Wiring:
     """The descriptors in the result are open until `stack` closes. One rank needs no rendezvous."""
     routes = [Route() for _ in range(size)]
-    routes[rank].memory = owned(os.memfd_create("plait"), stack)
+    routes[rank].memory = owned(memfd.create("plait"), stack)
     routes[rank].doorbell = owned(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), stack)
     if rendezvous is not None:
         return _shake_hands(Meeting(rendezvous, rank, routes, settings, deadline, stack))

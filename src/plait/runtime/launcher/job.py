@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
+from plait.runtime import memfd
 from plait.runtime.launcher import keeper, placement, signals
 from plait.runtime.launcher.environment import job_environment, rank_environment
 from plait.runtime.launcher.output import Destination, Stream, open_sinks, relay
@@ -209,7 +210,7 @@ class _Job:
 
 
 def _start_keeper(orders: keeper.Orders, passed: Sequence[int]) -> "subprocess.Popen[bytes]":
-    with open(os.memfd_create("plait-orders"), "w+b") as file:
+    with open(memfd.create("plait-orders"), "w+b") as file:
         marshal.dump({**orders}, file)
         file.seek(0)
         return subprocess.Popen(
