@@ -36,6 +36,7 @@ def test_from_a_topology_to_a_schedule_that_is_checked_simulated_drawn_and_run(s
 
 
 def test_all_algorithms_of_a_collective_in_a_table_and_a_plot(shell):
+    pytest.importorskip("matplotlib")
     (shell.folder / "a$b$.txt").write_text(SMI)
     table, said = plait(shell, "simulate all_gather --topology a$b$.txt --plot times.svg")
     rows = [line.split("  ")[0] for line in table.splitlines()[2:-1]]
@@ -50,6 +51,7 @@ def test_a_bare_name_goes_with_the_first_source(shell):
 
 
 def test_the_frontier_and_its_points(shell):
+    pytest.importorskip("ortools")
     found = json.loads(plait(shell, "synthesize all_gather --topology ring:4 --frontier --json")[0])
     assert (
         found["complete"] and found["points"][-1]["rounds"] / found["points"][-1]["chunks"] == 1.5
@@ -83,6 +85,8 @@ def test_a_schedule_beyond_the_loaders_limits_is_not_lost(shell):
     ],
 )
 def test_a_request_that_cannot_be_met(shell, command, status, message):
+    if "--steps" in command:
+        pytest.importorskip("ortools")
     printed, said = plait(shell, command, status)
     assert printed == "" and message in said
 

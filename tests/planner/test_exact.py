@@ -44,6 +44,8 @@ from plait.topology import (
     with_failed_link,
 )
 
+pytest.importorskip("ortools")
+
 
 def machine(ranks, speeds, switches=0, both_ways=True):
     if both_ways:

@@ -92,4 +92,5 @@ def tensors(comm):
 
 
 def test_pytorch_tensors():
+    pytest.importorskip("torch")
     job.run(2, tensors)

@@ -1,6 +1,7 @@
 """Synthesised schedules on the engine."""
 
 import numpy as np
+import pytest
 
 import plait
 from tests import job
@@ -19,6 +20,7 @@ def every_collective(comm):
 
 
 def test_they_give_numpys_result():
+    pytest.importorskip("ortools")
     job.run(4, every_collective, env=job.two_hosts)
 
 
