@@ -12,7 +12,7 @@ NATIVE := $(shell find native -type f)
 C_SOURCES := $(shell find native tests benchmarks -name '*.h' -o -name '*.c' -o -name '*.cpp')
 
 .DELETE_ON_ERROR:
-.PHONY: demo build test test-gpu quick soak chaos sanitizers sanitize fuzz lint format compare claims clean
+.PHONY: demo build test test-gpu test-install test-core quick soak chaos sanitizers sanitize fuzz lint format compare claims clean
 
 demo: build  ## A checked all-reduce benchmark on two local ranks.
 	$(BIN)/plait bench all_reduce --ranks 2
@@ -36,6 +36,20 @@ test-gpu: $(filter build/%,$(GPU_PYTHON))  ## The GPU tests on hardware, then th
 	$(GPU_PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch finds no GPU" or 0)'
 	TEST_ON_GPU=1 $(GPU_PYTHON) -m pytest tests/gpu --ignore tests/gpu/test_compiled.py
 	$(GPU_PYTHON) benchmarks/gpu.py
+
+INSTALLS ?= wheel source_distribution git_url
+
+test-install: build $(VENV)/dev.stamp  ## Install in each way into a clean environment, and use it.
+	$(BIN)/pytest --durations 0 $(INSTALLS:%=tests/packaging/installs.py::test_%)
+
+CORE := $(addprefix tests/,runtime compiler cli planner)
+
+test-core:  ## The core's quick tests on PYTHON, in a clean environment without PyTorch or JAX.
+	$(PYTHON) -m venv --clear build/core-venv
+	REQUIRE_PLAIT_ENGINE=1 build/core-venv/bin/pip install --quiet --disable-pip-version-check \
+		pytest pytest-timeout .
+	PATH="$(CURDIR)/build/core-venv/bin:$$PATH" \
+	build/core-venv/bin/pytest -q -m 'not slow' --ignore tests/cli/test_optimize.py $(CORE)
 
 quick: build $(VENV)/dev.stamp  ## The tests for the edit loop.
 	$(BIN)/pytest -q -x -m 'not slow'
