@@ -5,7 +5,6 @@ So all contenders' jobs stay alive, a round gives each one burst at a size, and 
 compared within a round before any median is taken.
 """
 
-import os
 import random
 import statistics
 import tempfile
@@ -19,6 +18,8 @@ from jobs import Job
 from peers import MPI
 from ranks import bare
 from ranks.all_reduce import most_calls
+
+from plait import memfd
 
 PLAIT = ["plait", "plait-shared", "plait-tensor", "plait-dist"]
 BARE = ["bare", "bare-shared"]
@@ -70,7 +71,7 @@ def start(name: str, ranks: int, program: str = "all_reduce") -> Job:
         launcher = peers.launcher(name, ranks, oversubscribed=ranks > 2)
         return Job(name, ranks, [program, "mpi"], [launcher])
     if name in BARE:
-        with tempfile.TemporaryDirectory() as folder, open(os.memfd_create(name), "rb") as memory:
+        with tempfile.TemporaryDirectory() as folder, open(memfd.create(name), "rb") as memory:
             words = [program, name, str(bare.build(Path(folder))), str(memory.fileno())]
             return Job(name, ranks, words, inherit=[memory.fileno()])
     return Job(name, ranks, [program, name])

@@ -6,7 +6,7 @@ import os
 import pytest
 
 import plait
-from plait.runtime import memfd
+from plait import memfd
 from tests import job
 
 

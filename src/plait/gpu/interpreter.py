@@ -19,6 +19,7 @@ from triton.language import core  # noqa: F401  (Triton patches the languages th
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+from plait import memfd
 from plait.gpu.device import Device, Launcher, PeerMemory
 from plait.gpu.steps import wires
 
@@ -52,7 +53,7 @@ class Interpreter(Device):
 
 class _SharedFile:
     def __init__(self, nbytes: int) -> None:
-        self._file = os.fdopen(os.memfd_create("plait-peer-memory"), "r+b")
+        self._file = os.fdopen(memfd.create("plait-peer-memory"), "r+b")
         self._file.truncate(nbytes)
         self.own = self._map(self._file.fileno())
         self._mapped: list[torch.Tensor] = []

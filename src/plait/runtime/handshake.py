@@ -9,11 +9,11 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
-from plait import _native
+from plait import _native, memfd
 from plait.errors import PlaitError, name_ranks
 from plait.planner.candidates import buffer_bytes
 from plait.planner.tuning import Timings
-from plait.runtime import fabric, locality, memfd, network, shapes, tuning
+from plait.runtime import fabric, locality, network, shapes, tuning
 from plait.runtime.diagnostics import disagreement
 from plait.runtime.rendezvous import Rendezvous
 from plait.runtime.routes import Meeting, Route, owned

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
-from plait.runtime import memfd
+from plait import memfd
 from plait.runtime.launcher import keeper, placement, signals
 from plait.runtime.launcher.environment import job_environment, rank_environment
 from plait.runtime.launcher.output import Destination, Stream, open_sinks, relay
