@@ -12,7 +12,7 @@ NATIVE := $(shell find native -type f)
 C_SOURCES := $(shell find native tests benchmarks -name '*.h' -o -name '*.c' -o -name '*.cpp')
 
 .DELETE_ON_ERROR:
-.PHONY: demo build test test-gpu test-install test-core quick soak chaos sanitizers sanitize fuzz lint format compare claims clean
+.PHONY: demo build test test-gpu test-install test-core quick soak chaos sanitizers sanitize fuzz lint format compare bench claims clean
 
 demo: build  ## A checked all-reduce benchmark on two local ranks.
 	$(BIN)/plait bench all_reduce --ranks 2
@@ -85,6 +85,9 @@ format: $(VENV)/dev.stamp
 
 compare: build $(VENV)/dev.stamp  ## Measure against Gloo, three MPIs and a bare C loop.
 	$(BIN)/python benchmarks/compare.py
+
+bench: build $(VENV)/dev.stamp  ## Measure again, and rewrite the marked tables of docs/performance.md.
+	$(BIN)/python benchmarks/page.py
 
 claims: build  ## Write docs/claims.md with the simulator.
 	$(BIN)/python benchmarks/claims.py

@@ -42,6 +42,8 @@ SECTIONS = {
     "fsdp2": training.fsdp2,
     "memory": footprint.memory,
     "large": footprint.large,
+    "growth": footprint.growth,
+    "idle": footprint.idle,
     "startup": footprint.startup,
     "tcp": network.tcp,
     "shaped": network.shaped,

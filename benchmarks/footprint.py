@@ -1,11 +1,11 @@
-"""The sections on Plait alone: its memory, a very large call, and its start-up."""
+"""The sections on Plait alone: its memory, very large calls, its rest and its start-up."""
 
 import time
 from argparse import Namespace
 from itertools import pairwise
 from statistics import median
 
-from jobs import Job
+from jobs import Job, JobError
 from report import Figure, Result, size_name
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
@@ -37,6 +37,44 @@ def large(options: Namespace) -> Result:
         ["Rank", "Seconds", "Wrong elements"],
         [[rank, answer["seconds"], answer["wrong"]] for rank, answer in enumerate(answers)],
         [Figure("Wrong elements in an all-reduce of 3 GiB", wrong, "at most", 0)],
+    )
+
+
+def growth(options: Namespace) -> Result:
+    sizes = options.sizes or [64 * MIB, 128 * MIB, 256 * MIB, 512 * MIB, GIB]
+    if any(nbytes % (4 * MIB) for nbytes in sizes):
+        raise JobError("this section's sizes are multiples of 4 MiB")
+    with Job("plait", 2, ["large"]) as job:
+        rounds = [[job.ask("all_reduce", n) for n in sizes] for _ in range(options.rounds or 5)]
+    if any(rank["wrong"] for turn in rounds for ranks in turn for rank in ranks):
+        raise JobError("Plait gave a wrong sum")
+    seconds = [[max(rank["seconds"] for rank in ranks) for ranks in turn] for turn in rounds]
+    times = list(map(median, zip(*seconds, strict=True)))
+    rates = [nbytes / time / 1e9 for nbytes, time in zip(sizes, times, strict=True)]
+    return Result(
+        "Float32 all-reduce of freshly written arrays, 2 ranks",
+        ["", *map(size_name, sizes)],
+        [["ms", *(time * 1e3 for time in times)], ["GB/s", *rates]],
+        [
+            Figure(
+                "The slowest size's time for a byte over the first's",
+                rates[0] / min(rates),
+                "at most",
+                1.15,
+                "x",
+            )
+        ],
+    )
+
+
+def idle(options: Namespace) -> Result:
+    with Job("plait", 2, ["large"]) as job:
+        shares = [100 * share for share in job.ask("rest", 5)]
+    return Result(
+        "A communicator that makes no call for 5 s",
+        ["Rank", "Millionths of a core"],
+        [[rank, share * 1e4] for rank, share in enumerate(shares)],
+        [Figure("An idle communicator's share of a core", max(shares), "under", 0.1, "%")],
     )
 
 

@@ -66,14 +66,19 @@ def paired(combine: Callable[[float, float], float], a: Series, b: Series) -> fl
     return statistics.median(map(combine, a.rounds, b.rounds))
 
 
+def with_bare_loop(name: str, ranks: int, program: list[str]) -> Job:
+    """The program's last two arguments are the loop's library and its memory."""
+    with tempfile.TemporaryDirectory() as folder, open(memfd.create(name), "rb") as memory:
+        loop = [str(bare.build(Path(folder))), str(memory.fileno())]
+        return Job(name, ranks, program + loop, inherit=[memory.fileno()])
+
+
 def start(name: str, ranks: int, program: str = "all_reduce") -> Job:
     if name in MPI:
         launcher = peers.launcher(name, ranks, oversubscribed=ranks > 2)
         return Job(name, ranks, [program, "mpi"], [launcher])
     if name in BARE:
-        with tempfile.TemporaryDirectory() as folder, open(memfd.create(name), "rb") as memory:
-            words = [program, name, str(bare.build(Path(folder))), str(memory.fileno())]
-            return Job(name, ranks, words, inherit=[memory.fileno()])
+        return with_bare_loop(name, ranks, [program, name])
     return Job(name, ranks, [program, name])
 
 

@@ -1,10 +1,12 @@
-"""The picture of placements.py: a row for each collective, and a panel in it for each size."""
+"""The pictures of placements.py and of the README."""
 
 from pathlib import Path
 from statistics import median
 
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
+from peers import MPI
 from report import size_name
 
 # Okabe and Ito's colours, which readers who are colour-blind can tell apart.
@@ -14,7 +16,7 @@ Samples = dict[str, dict[str, dict[str, dict[int, list[float]]]]]
 
 
 def draw(samples: Samples, title: str, path: Path) -> None:
-    """`samples` holds every round by collective, library, placement and size."""
+    """`samples` holds every round by collective (a row), library, placement and size (a panel)."""
     some_library = next(iter(next(iter(samples.values())).values()))
     placements, sizes = list(some_library), list(next(iter(some_library.values())))
     inches = (2.2 + 2.6 * max(len(sizes), 2), 1.2 + 1.5 * len(samples))
@@ -44,3 +46,30 @@ def draw(samples: Samples, title: str, path: Path) -> None:
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
+
+
+def draw_all_reduce(samples: dict[str, dict[int, list[float]]], path: Path) -> None:
+    """`samples` holds every round by contender and size."""
+    figure = Figure(figsize=(7, 3.2), layout="constrained")
+    axes, sizes = figure.subplots(), list(samples["plait"])
+    lines = {
+        "Gloo": (["gloo"], *STYLES["Gloo"]),
+        "Best of Open MPI, MPICH and Intel MPI": (
+            [n for n in MPI if n in samples],
+            *STYLES["Open MPI"],
+        ),
+        "Plait": (["plait"], *STYLES["Plait"]),
+        "Plait, with arrays from comm.empty": (["plait-shared"], "#56B4E9", "D"),
+    }
+    for label, (names, colour, marker) in lines.items():
+        times = [min(median(samples[name][nbytes]) for name in names) for nbytes in sizes]
+        axes.loglog(sizes, times, f"{marker}-", c=colour, ms=4, label=label)
+    axes.set_xticks(sizes, map(size_name, sizes))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+    axes.set(title="Float32 all-reduce from Python, two ranks on one machine", ylabel="µs a call")
+    axes.minorticks_off()
+    axes.grid(color="0.92")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="lower right", fontsize=8, frameon=False)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "plait"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})

@@ -1,15 +1,19 @@
-"""The example's model, timed token by token, with its collectives and without."""
+"""The example's model, timed token by token, with its collectives, bare barriers or neither."""
 
 import copy
 import time
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from gpt2_tensor_parallel import GPT2, PROMPT, load_tokenizer
 
+from ranks.bare import Bare
+
 
 class Rank:
-    def __init__(self, rank: int, size: int, backend: str, model: str) -> None:
+    def __init__(self, rank: int, size: int, backend: str, model: str, *loop: str) -> None:
+        """`loop` is the bare loop's library and memory."""
         torch.set_num_threads(1)
         dist.init_process_group(backend)
         self.prompt = load_tokenizer(model).encode(PROMPT).ids
@@ -18,6 +22,18 @@ class Rank:
         skipped.sum_over_ranks = lambda x: x
         skipped.stack_over_ranks = lambda x: x[None]
         self.models = {"whole": whole, "skipped": skipped}
+        if loop:
+            barrier = Bare(rank, *loop)
+            spin = partial(barrier.code.bare_barrier, barrier.shared.ctypes.data, rank)
+            self.models["barriers"], self.barrier = copy.copy(whole), barrier
+            self.models["barriers"].sum_over_ranks = lambda x: (spin(), x)[1]
+
+    def prefill(self, count: int) -> float:
+        model, tokens = self.models["whole"], (self.prompt * count)[:count]
+        dist.barrier()
+        start = time.perf_counter()
+        next(model.generate(tokens))
+        return time.perf_counter() - start
 
     def decode(self, variants: list[str], count: int) -> dict[str, dict[str, list]]:
         """Decode with each variant, taking turns at every token so that all see one machine."""

@@ -1,4 +1,4 @@
-"""One all-reduce too long for 32-bit sizes, with every element checked."""
+"""All-reduces too long for any cache or for 32-bit sizes, with every element checked; and rest."""
 
 import time
 
@@ -27,6 +27,13 @@ class Rank:
         factor = size * (size + 1) // 2
         wrong = sum(int((block != (ramp + i) * factor).sum()) for i, block in enumerate(blocks))
         return {"seconds": seconds, "wrong": wrong}
+
+    def rest(self, seconds: float) -> float:
+        """The share of a core that this process uses meanwhile, with its progress thread started."""
+        self.comm.barrier(async_op=True).wait()
+        start = time.process_time()
+        time.sleep(seconds)
+        return (time.process_time() - start) / seconds
 
     def close(self) -> None:
         self.comm.close()

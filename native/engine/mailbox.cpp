@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/copy.h"
+
 namespace plait {
 
 namespace {
@@ -34,7 +36,13 @@ void fill(Request& request, const std::byte* payload, std::size_t length) {
   if (length > request.output.bytes - request.transferred) {
     throw std::runtime_error("rank " + std::to_string(request.peer) + " sent more than it said");
   }
-  request.output.scatter(request.transferred, length, payload);
+  const Array& output = request.output;
+  if (!output.flat) {
+    output.scatter(request.transferred, length, payload);
+  } else if (length) {
+    const auto copy = output.bytes >= kStreamFrom ? stream_bytes : copy_bytes;
+    copy(output.data + request.transferred, payload, length);
+  }
   request.transferred += length;
   ++request.moves;
 }

@@ -9,9 +9,6 @@ namespace plait {
 
 namespace {
 
-// An output this long has left the cache by the time that its caller reads it.
-constexpr std::uint64_t kStreamFrom = 16 << 20;
-
 const Blocks kEmpty;
 
 }  // namespace
