@@ -29,7 +29,7 @@ class Rank:
         return {"seconds": seconds, "wrong": wrong}
 
     def rest(self, seconds: float) -> float:
-        """The share of a core that this process uses meanwhile, with its progress thread started."""
+        """The share of a core that this process uses meanwhile, its progress thread included."""
         self.comm.barrier(async_op=True).wait()
         start = time.process_time()
         time.sleep(seconds)

@@ -15,8 +15,8 @@ from plait.topology import Topology
 _BACK_BYTE = 0.01  # To write into lines just read: a reply, or the loan that follows one.
 _SWITCH = 1500.0  # For a core to change from one rank to another.
 
-# Where no rank both sends and receives, senders run ahead, and fill buffers whose lines their
-# receivers have long been done with.
+# A rank that only sends, and to one peer, runs ahead. It fills buffers whose lines that peer has
+# long been done with.
 _ONE_WAY_BYTE = 0.035
 
 
@@ -54,8 +54,10 @@ def slice_load(
     """For chunks of `plain` bytes. The steps in `lasting` do not copy what they send far."""
     hosts = topology.hosts
     near, far = SHARED_MEMORY[protocol], network_cost(topology.network)
-    senders = {sender for sender, _, _ in graph.sends}
-    if protocol is Protocol.simple and not any(to in senders for _, to, _ in graph.sends):
+    pairs = {(sender, receiver) for sender, receiver, _ in graph.sends}
+    senders = {sender for sender, _ in pairs}
+    runs_ahead = len(senders) == len(pairs) and not any(to in senders for _, to in pairs)
+    if protocol is Protocol.simple and runs_ahead:
         near = near._replace(write=_ONE_WAY_BYTE)
     switch = (topology.crowding > 1) * _SWITCH * topology.crowding
     free, busy, calls = ([0.0] * topology.ranks for _ in range(3))
