@@ -14,10 +14,11 @@ from typing import NamedTuple
 
 from interleave import Series, paired, take_turns
 from jobs import Job, Launcher, direct
-from report import Figure, Result, size_name
+from report import Figure, Result
 from speed import KIB, MIB
 
 from plait import algorithms
+from plait.cli.sizes import size_name
 
 SIZES = [8, 128, KIB, 8 * KIB, 64 * KIB, 512 * KIB, 4 * MIB, 16 * MIB]
 COLLECTIVES = ["all_reduce", "all_gather", "broadcast"]

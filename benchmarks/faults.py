@@ -21,7 +21,9 @@ from statistics import median
 from command import machine, open_console, rounds, run
 from jobs import Job, JobError, Launcher, direct
 from layouts import new_cluster, placed
-from report import Figure, Result, show_figures, show_table, size_name
+from report import Figure, Result, show_figures, show_table
+
+from plait.cli.sizes import size_name
 
 SMALL, LARGE = 8, 16 << 20
 ROUNDS, SILENT_ROUNDS = 5, 3

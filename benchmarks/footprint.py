@@ -6,7 +6,9 @@ from itertools import pairwise
 from statistics import median
 
 from jobs import Job, JobError
-from report import Figure, Result, size_name
+from report import Figure, Result
+
+from plait.cli.sizes import size_name
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 

@@ -22,8 +22,7 @@ import torch
 import torch.distributed as dist
 
 import plait
-from plait.cli.sizes import parse_size
-from plait.units import bytes_text
+from plait.cli.sizes import parse_size, size_name
 
 CALLS = 40  # In a graph.
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
@@ -163,7 +162,7 @@ def rank_main(rank, ranks, path, options):
             calls["NCCL"]()  # It connects on first use, with all ranks at once.
             ours, theirs = measure(comm, calls, out, expected, options.rounds).values()
             cells = f"{ours * 1e6:.1f} | {theirs * 1e6:.1f} | {1 - ours / theirs:.0%}"
-            say(f"| {bytes_text(nbytes)} | {cells} |", flush=True)
+            say(f"| {size_name(nbytes)} | {cells} |", flush=True)
     comm.barrier()
     comm.close()
 

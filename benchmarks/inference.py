@@ -10,8 +10,10 @@ from interleave import Series, paired, take_turns
 from jobs import Job, direct
 from layouts import new_cluster, placed
 from network import RATE
-from report import Figure, Result, size_name
+from report import Figure, Result
 from speed import MIB, chosen
+
+from plait.cli.sizes import size_name
 
 NARROW = ("bf16", "int8", "fp8")
 GAINS = {"float32": 3.3, "bfloat16": 1.7}

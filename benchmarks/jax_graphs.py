@@ -6,8 +6,10 @@ from operator import truediv
 
 from interleave import Series, paired, take_turns
 from jobs import Job
-from report import Figure, Result, size_name
+from report import Figure, Result
 from speed import MIB
+
+from plait.cli.sizes import size_name
 
 PSUM_GAINS = {4096: 5, MIB: 5, 16 * MIB: 3}
 CORES = {"own": "a core each", "both": "both cores"}

@@ -8,9 +8,10 @@ import peers
 from interleave import Series, measure, paired
 from jobs import Job, Launcher, direct
 from layouts import new_cluster, placed
-from report import Figure, Result, size_name
+from report import Figure, Result
 from speed import KIB, MIB, chosen
 
+from plait.cli.sizes import size_name
 from plait.language.collectives import COLLECTIVES
 
 TCP_SIZES = [*(8 * 4**power for power in range(12)), 64 * MIB]

@@ -5,7 +5,9 @@ from operator import truediv
 
 from interleave import Series, paired, take_turns
 from jobs import Job
-from report import Figure, Result, size_name
+from report import Figure, Result
+
+from plait.cli.sizes import size_name
 
 SIZES = [16 << 10, 1 << 20]
 STEPS = ("inference", "training")

@@ -21,10 +21,11 @@ from interleave import Series, paired, take_turns
 from jobs import HERE, Job, JobError
 from layouts import new_cluster
 from plot import draw
-from report import Figure, Result, show_figures, show_table, size_name
+from report import Figure, Result, show_figures, show_table
 from sites import BARE, SHARING, Site, make_sites, start
 from speed import KIB, MIB
 
+from plait.cli.sizes import size_name
 from plait.language.collectives import COLLECTIVES
 
 LIBRARIES = {"plait": "Plait", "openmpi": "Open MPI", "gloo": "Gloo"}

@@ -7,7 +7,8 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 from peers import MPI
-from report import size_name
+
+from plait.cli.sizes import size_name
 
 # Okabe and Ito's colours, which readers who are colour-blind can tell apart.
 STYLES = {"Plait": ("#0072B2", "o"), "Open MPI": ("#E69F00", "s"), "Gloo": ("#009E73", "^")}
@@ -70,6 +71,6 @@ def draw_all_reduce(samples: dict[str, dict[int, list[float]]], path: Path) -> N
     axes.minorticks_off()
     axes.grid(color="0.92")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", fontsize=8, frameon=False)
+    axes.legend(loc="center left", fontsize=8, frameon=False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "plait"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})

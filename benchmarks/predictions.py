@@ -14,9 +14,10 @@ from statistics import median
 import numpy as np
 from command import open_console, rounds, run, sizes
 from layouts import Cluster, Place
-from report import Figure, Result, show_figures, show_table, size_name
+from report import Figure, Result, show_figures, show_table
 
 import plait
+from plait.cli.sizes import size_name
 from tests import job  # `layouts` has put it on the path.
 
 RANKS = 4

@@ -7,8 +7,10 @@ from statistics import geometric_mean, median
 
 from interleave import Series, measure, paired, take_turns
 from jobs import Job
-from report import Figure, Result, size_name
+from report import Figure, Result
 from speed import KIB, SIZES, tabulate
+
+from plait.cli.sizes import size_name
 
 FORMS = [
     *("all_gather", "all_gather_single", "reduce_scatter", "reduce_scatter_single"),

@@ -10,7 +10,6 @@ from rich.console import Console
 from rich.table import Table
 
 RELATIONS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
-UNITS = {"GiB": 1 << 30, "MiB": 1 << 20, "KiB": 1 << 10, "B": 1}
 
 
 @dataclass(frozen=True)
@@ -38,10 +37,6 @@ class Result:
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self) | {"figures": [asdict(f) | {"met": f.met} for f in self.figures]}
-
-
-def size_name(nbytes: int) -> str:
-    return next(f"{nbytes // scale} {unit}" for unit, scale in UNITS.items() if nbytes % scale == 0)
 
 
 def cell(value: object) -> str:

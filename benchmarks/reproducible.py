@@ -9,8 +9,10 @@ from interleave import Series, paired, take_turns
 from jobs import Job, direct
 from layouts import Place, new_cluster, placed
 from network import RATE
-from report import Result, size_name
+from report import Result
 from speed import KIB, MIB
+
+from plait.cli.sizes import size_name
 
 SIZES = [64, 16 * KIB, 512 * KIB, 4 * MIB]
 TYPES = ["float32", "bfloat16"]

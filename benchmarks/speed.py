@@ -9,7 +9,9 @@ from statistics import geometric_mean
 from interleave import BARE, CONTENDERS, PLAIT, Series, measure, paired, start, take_turns
 from jobs import JobError
 from peers import MPI, YIELDING_MPI
-from report import Figure, Result, size_name
+from report import Figure, Result
+
+from plait.cli.sizes import size_name
 
 KIB, MIB = 1 << 10, 1 << 20
 SIZES = [8, KIB, 16 * KIB, 256 * KIB, 4 * MIB, 64 * MIB]

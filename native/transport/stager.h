@@ -10,6 +10,7 @@
 
 #include "kernels/copy.h"
 #include "system/clock.h"
+#include "transport/segment.h"
 
 namespace plait {
 
@@ -29,14 +30,18 @@ class Stager {
     (streams ? stream_bytes : copy_bytes)(buffer, source, bytes);
     if (!in_trial) return;
     const Time end = Clock::now();
-    best_[streams] = std::min(best_[streams], static_cast<double>((end - start).count()) / bytes);
+    if (copies_ % kSamples >= kUnsettled) {
+      best_[streams] = std::min(best_[streams], static_cast<double>((end - start).count()) / bytes);
+    }
     if (++copies_ < 2 * kSamples) return;
     streams_ = best_[1] * kReadersShare < best_[0];
     next_trial_ = end + kBetweenTrials;
   }
 
  private:
-  static constexpr unsigned kSamples = 3;
+  // The first copy into each buffer finds its lines wherever the other way, or the caller's own
+  // work, has left them. Counting those chose the slower way, which cost up to half of the speed.
+  static constexpr unsigned kUnsettled = kBuffers, kSamples = kUnsettled + 3;
   static constexpr Duration kBetweenTrials = 25ms;
   static constexpr double kReadersShare = 1.4;  // What is streamed, the reader must fetch too.
 
