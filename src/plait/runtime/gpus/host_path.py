@@ -24,7 +24,8 @@ class HostPath:
         self._mail: list[Staged] = []
 
     def collective(self, comm: "Communicator", call: GpuCall, waits: bool) -> Staged:
-        self._enter()
+        self._refuse_capture()
+        self._streams.follow()
         if call.routing:
             staged = staging.stage_routed(comm, self._device, self._uploads, call)
         else:
@@ -41,8 +42,9 @@ class HostPath:
         return staged
 
     def mail(self, comm: "Communicator", async_op: bool, arrays: list[Any], *parties: Any) -> Any:
+        """It does not follow the kernels, whose peers may be waiting for this message."""
         self.finish_writes_to(arrays)
-        self._enter()
+        self._refuse_capture()
         staged = staging.stage_mail(comm, self._device, self._uploads, *parties)
         if not async_op:
             return _wait_or_abort(comm, staged)
@@ -69,10 +71,9 @@ class HostPath:
     def _uploads(self) -> Any:
         return self._device.new_stream()
 
-    def _enter(self) -> None:
+    def _refuse_capture(self) -> None:
         if self._device.is_capturing():
             raise PlaitError("this call goes through the host, so it cannot be captured in a graph")
-        self._streams.follow()
 
 
 def _wait_or_abort(comm: "Communicator", staged: Staged) -> Any:
