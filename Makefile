@@ -98,6 +98,7 @@ clean:
 build/gpu-venv/bin/python: pyproject.toml CMakeLists.txt $(NATIVE)
 	$(PYTHON) -m venv --clear --copies build/gpu-venv
 	REQUIRE_PLAIT_ENGINE=1 $@ -m pip install --quiet pytest pytest-timeout --editable '.[gpu]'
+	$@ -m pip install --quiet --no-deps 'nvidia-nccl-cu13>=2.30'  # It lets ranks share a GPU.
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -15,7 +15,7 @@ import threading
 import time
 import traceback
 import warnings
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -45,6 +45,10 @@ class Nccl:
         self.version = (
             f"{version.value // 10000}.{version.value // 100 % 100}.{version.value % 100}"
         )
+        if torch.cuda.device_count() < comm.size and version.value < 23000:
+            raise RuntimeError(
+                f"ranks that share a GPU need NCCL 2.30, not {self.version}: see --nccl"
+            )
         if comm.rank == 0:
             self._call("GetUniqueId", ctypes.byref(name))
         comm.broadcast(np.frombuffer(name, np.uint8))
@@ -112,7 +116,7 @@ def measure(comm, calls, out, expected, rounds):
         in_turn(comm, lambda: out.fill_(torch.nan))
         replay_seconds(comm, graph)
         if not in_turn(comm, lambda: torch.equal(out, expected)):
-            raise SystemExit(f"{name} gave a wrong result")
+            raise RuntimeError(f"{name} gave a wrong result")
     times = [[replay_seconds(comm, graph) for graph in graphs.values()] for _ in range(rounds)]
     in_turn(comm, graphs.clear)
     return dict(zip(calls, map(statistics.median, zip(*times, strict=True)), strict=True))
@@ -168,7 +172,7 @@ def rank_main(rank, ranks, path, options):
 
 
 def or_exit(main, *arguments):
-    """A rank that is a thread would leave the others waiting."""
+    """A rank that only raised would leave the others waiting in NCCL."""
     try:
         main(*arguments)
     except BaseException:
@@ -180,11 +184,11 @@ def run_job(main, ranks, *arguments):
     with tempfile.TemporaryDirectory() as folder:
         jobs = [(rank, ranks, f"{folder}/store", *arguments) for rank in range(ranks)]
         if torch.cuda.device_count() >= ranks:
-            with multiprocessing.get_context("spawn").Pool(ranks) as pool:
-                pool.starmap(main, jobs, chunksize=1)
+            pool = ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn"))
         else:
-            with ThreadPoolExecutor(ranks) as pool:
-                list(pool.map(lambda job: or_exit(main, *job), jobs))
+            pool = ThreadPoolExecutor(ranks)
+        with pool:
+            list(pool.map(or_exit, [main] * ranks, *zip(*jobs, strict=True)))
 
 
 def main():

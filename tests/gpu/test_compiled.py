@@ -5,6 +5,7 @@ The interpreter has no warps and no caches, so only this can show a missing barr
 
 import re
 
+import numpy as np
 import pytest
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
@@ -14,11 +15,12 @@ from plait.gpu import layout
 from plait.gpu.choice import ranked_ways
 from plait.gpu.compiling import compile_for
 from plait.gpu.device import define
-from plait.gpu.source import Form, Lengths, kernel_source
+from plait.gpu.source import Form, Lengths, find_arithmetic, kernel_source
 from plait.gpu.steps import routing
 from plait.planner.choice import Constraints
 from plait.topology import Topology
 from tests.gpu.test_conformance import EVERY
+from tests.runtime import cases
 
 pytestmark = pytest.mark.slow
 
@@ -88,12 +90,15 @@ def faults(source, target):
     return found
 
 
-def source_of(collective, name, protocol, ranks=2, **options):
-    """That of the rank with the most to do."""
+def sources_of(collective, name, protocol, ranks=2, **options):
+    """One rank's for each sequence of steps. The others differ only in their numbers."""
     found = plait.gpu.explain(
         collective, ranks, 1 << 16, algorithm=name, protocol=protocol, **options
     )
-    return max(map(found.kernel, range(ranks)), key=len)
+    kernels = map(found.kernel, range(ranks))
+    return list(
+        {tuple(re.findall(r"\b(?:wires|ll)\.\w+", each)): each for each in kernels}.values()
+    )
 
 
 def text_of(source):
@@ -105,7 +110,12 @@ def text_of(source):
 def test_every_algorithm(protocol, target, soak):
     # Several algorithms have the same steps on so few ranks.
     counts = [2] if soak == 1 else [3, 4]
-    sources = {text_of(source_of(*each, protocol, n)): each for each in EVERY for n in counts}
+    sources = {
+        text_of(source): each
+        for each in EVERY
+        for n in counts
+        for source in sources_of(*each, protocol, n)
+    }
     for source, which in sources.items():
         assert not faults(source, target), which
 
@@ -121,7 +131,38 @@ def test_every_algorithm(protocol, target, soak):
     ids=lambda options: options["dtype"],
 )
 def test_types_and_precisions(options, target):
-    assert not faults(source_of("all_reduce", "two_shot", "simple", **options), target)
+    assert not faults(sources_of("all_reduce", "two_shot", "simple", **options)[0], target)
+
+
+@every_target
+def test_eight_ranks(target):
+    assert not faults(
+        sources_of("all_reduce", "two_shot", "simple", 8, dtype="bfloat16")[0], target
+    )
+
+
+@every_target
+def test_all_arithmetic(target):
+    names = [np.dtype(dtype).name for dtype in cases.TYPES]
+    pairs = [
+        (name, op)
+        for name, dtype in zip(names, cases.TYPES, strict=True)
+        for op in cases.operators(dtype)
+    ]
+    lines = [
+        "import triton, triton.language as tl",
+        "from plait.gpu.steps import arithmetic, places",
+        "@triton.jit",
+        "def kernel(x):",
+        "    a, b = places.load_padded(x, 4096, 512), places.load_padded(x + 4096, 4096, 512)",
+    ]
+    for kind, op, averages in sorted({find_arithmetic(*pair) for pair in pairs} - {None}):
+        total = f"arithmetic.unpack(a, tl.{kind}), arithmetic.unpack(b, tl.{kind}), {op!r}"
+        total = f"arithmetic.fold({total})"
+        total = f"arithmetic.divide({total}, 3)" if averages else total
+        words = f"arithmetic.pack({total}, tl.{kind})"
+        lines.append(f"    places.store_padded(x + {4096 * len(lines)}, {words}, 4096)")
+    assert len(lines) > 80 and letters("\n".join(lines) + "\n", target).count("d") > 75
 
 
 @every_target
@@ -155,7 +196,7 @@ def test_counts_and_routing(target):
 )
 def test_the_checks_notice(target, old, new, fault):
     alone = 'tl.inline_asm_elementwise(memory._FENCE, "=r,~{memory}", [], tl.int32, False, 1)'
-    source = source_of("broadcast", "direct", "simple").replace(
+    source = sources_of("broadcast", "direct", "simple")[0].replace(
         old, new.replace("FENCE_ALONE", alone)
     )
     assert any(fault in each for each in faults(source, target))

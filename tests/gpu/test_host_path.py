@@ -28,6 +28,7 @@ def warnings_of(comm, function):
 def everything(comm):
     from plait.runtime.gpus import staging
 
+    assert array(comm.sendrecv(own := tensor([7]), comm.rank, own)) == 7
     staging.PIECE_BYTES = 1 << 20 if ranks.ON_GPU else 4096
     for seed, collective in enumerate([*COLLECTIVES] * 12):
         check_call(comm, seed, collective, None, kind=ranks.Placed)

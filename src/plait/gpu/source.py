@@ -146,8 +146,8 @@ class _Writer:
                 raise ValueError(f"a kernel runs no loans, and no lane waits for another: {step}")
         senders = list(dict.fromkeys(w for _, step in steps for w in _wires(step.targets)))
         receivers = list(dict.fromkeys(w for _, step in steps for w in _wires(step.sources)))
-        self._open(senders, receivers, [step for _, step in steps])
         self._put(f"ok, turn = wires.enter(call, rank_{self._plan.rank}), channel * 0")
+        self._open(senders, receivers, [step for _, step in steps])
         with self._within("while ok & (turn < turns)"):
             for index, step in steps:
                 self._put(f"# {number}.{index}  {step}")

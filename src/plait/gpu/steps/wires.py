@@ -55,9 +55,10 @@ def enter(call: tl.tuple, own: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def leave(ok: tl.tensor, call: tl.tuple, own: tl.tensor) -> None:
-    """A failure leaves a remainder that no count explains."""
+    """It releases the counters. A failure leaves a remainder that no count explains."""
     change = tl.where(ok, 0, 1 << 8) - (call[0] << 8 | 1)
-    tl.atomic_add(memory.word_at(own + _RUNNING), change, sem="relaxed", scope="sys")
+    tl.debug_barrier()
+    tl.atomic_add(memory.word_at(own + _RUNNING), change, sem="release", scope="sys")
 
 
 @triton.jit

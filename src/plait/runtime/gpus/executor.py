@@ -18,7 +18,7 @@ from plait.runtime.gpus.handles import Enqueued, Reached
 from plait.runtime.gpus.host_path import HostPath
 from plait.runtime.gpus.kernels import Kernels, Launch, stamp_of
 from plait.runtime.gpus.operands import Operands, arrays_of, listed, overlap
-from plait.runtime.gpus.startup import start_kernels
+from plait.runtime.gpus.startup import plain_obstacle, start_kernels
 from plait.runtime.gpus.streams import Streams
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class Executor:
         self._streams: Streams
         self._host: HostPath
         self._kernels: Kernels | None = None
-        self._obstacle: str | None = None  # Why there are none, once that is known.
+        self._obstacle = plain_obstacle(comm)  # Why there are none, once that is known.
         self._launches: dict[object, Launch | None] = {}
         self._is_released = False
         self._warned: set[str] = set()
@@ -182,8 +182,6 @@ class Executor:
         return launch
 
     def _started(self) -> Kernels:
-        if self._comm._planning.settings.gpu == "host":
-            self._obstacle = ""
         if not self._kernels and self._obstacle is None:
             if self._device.is_capturing():
                 raise PlaitError(
@@ -201,11 +199,7 @@ class Executor:
     def _warn(self, obstacle: str, depth: int) -> None:
         """Once for each, and only once at all where there are no kernels."""
         obstacle = obstacle if self._obstacle is None else self._obstacle
-        if (
-            obstacle
-            and obstacle not in self._warned
-            and self._comm._planning.settings.gpu != "host"
-        ):
+        if obstacle and obstacle not in self._warned:
             self._warned.add(obstacle)
             warnings.warn(
                 f'communicator "{self._comm._name}" copies GPU arrays through the host, which is '

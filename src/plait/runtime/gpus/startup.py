@@ -30,12 +30,19 @@ _LABEL = "the first call on a GPU"
 _SELF_TEST_SECONDS = 20.0
 
 
+def plain_obstacle(comm: "Communicator") -> str | None:
+    """What rules kernels out before any rank has tried. It is empty if the user has."""
+    if comm._planning.settings.gpu == "host":
+        return ""
+    if comm.local_size < comm.size:
+        return "its ranks do not all share one host's memory"
+    if comm.size > layout.MOST_RANKS:
+        return f"kernels serve up to {layout.MOST_RANKS} ranks"
+    return None
+
+
 def start_kernels(comm: "Communicator", device: Device) -> Kernels:
     """Raises Unsuitable on all ranks or on none."""
-    if comm.local_size < comm.size:
-        raise Unsuitable("its ranks do not all share one host's memory")
-    if comm.size > layout.MOST_RANKS:
-        raise Unsuitable(f"kernels serve up to {layout.MOST_RANKS} ranks")
     memory: Any = None
 
     def offer() -> Any:
