@@ -86,8 +86,8 @@ format: $(VENV)/dev.stamp
 compare: build $(VENV)/dev.stamp  ## Measure against Gloo, three MPIs and a bare C loop.
 	$(BIN)/python benchmarks/compare.py
 
-bench: build $(VENV)/dev.stamp  ## Measure again, and rewrite the marked tables of docs/performance.md.
-	$(BIN)/python benchmarks/page.py
+bench: build $(VENV)/dev.stamp  ## Measure again, and rewrite the tables of docs/performance.md.
+	$(BIN)/python benchmarks/page.py $(SECTIONS)
 
 claims: build  ## Write docs/claims.md with the simulator.
 	$(BIN)/python benchmarks/claims.py

@@ -1,4 +1,4 @@
-"""What the two commands share: their options, their output and how they end."""
+"""The parts of a benchmark's command: its options, its output and how it ends."""
 
 import argparse
 import platform
@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Callable
 from importlib import metadata
+from pathlib import Path
 
 import peers
 from jobs import two_cores
@@ -35,7 +36,7 @@ def rounds(text: str) -> int:
 
 def collectives(text: str) -> list[str]:
     names = list(dict.fromkeys(text.split(",")))
-    if unknown := [name for name in names if name not in COLLECTIVES]:
+    if unknown := [name for name in names if name not in (*COLLECTIVES, "send")]:
         raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(COLLECTIVES)}")
     return names
 
@@ -55,10 +56,18 @@ def open_console(options: argparse.Namespace) -> Console:
     return console
 
 
+def hardware() -> str:
+    """A virtual machine's processor does not name its generation, but its family does."""
+    facts = Path("/proc/cpuinfo").read_text()
+    family = re.search(r"cpu family\s*: (\d+)", facts)
+    vectors = "AVX-512" if "avx512f" in facts else "AVX2" if "avx2" in facts else None
+    return ", ".join(filter(None, [processor(), family and f"family {family[1]}", vectors]))
+
+
 def machine() -> dict[str, object]:
     packages = [p for p in metadata.distributions() if p.name in ("plait", "numpy", "torch")]
     return {
-        "processor": processor(),
+        "processor": hardware(),
         "cores": two_cores(),
         "python": platform.python_version(),
         **{package.name: package.version for package in packages},

@@ -12,18 +12,28 @@ import argparse
 import json
 import sys
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 
 import choice
+import churn
+import compiling
 import decoding
+import faults
 import footprint
 import inference
 import jax_graphs
 import network
 import one_device_torch
+import perplexity
+import placements
+import predictions
 import pytorch
 import reproducible
 import speed
+import synthesis
 import training
+import variety
 from command import add_common_options, machine, open_console, run
 from interleave import CONTENDERS
 from jobs import JobError
@@ -32,6 +42,10 @@ from report import show_figures, show_table
 SECTIONS = {
     "all-reduce": speed.all_reduce,
     "others": speed.others,
+    "between": variety.between,
+    "fresh": variety.fresh,
+    "bfloat16": variety.bfloat16,
+    "deepspeed": variety.deepspeed,
     "small": speed.small,
     "oversubscribed": partial(speed.oversubscribed, ranks=4),
     "oversubscribed-8": partial(speed.oversubscribed, ranks=8),
@@ -56,7 +70,23 @@ SECTIONS = {
     "torch-graph": one_device_torch.torch_graph,
     "jax-graph": jax_graphs.one_device,
     "jax-psum": jax_graphs.psum,
+    "perplexity": perplexity.perplexity,
+    "placements": placements.placements,
+    "faults": faults.faults,
+    "churn": churn.churn,
+    "predictions": predictions.predictions,
+    "compiling": compiling.compiling,
+    "synthesis": synthesis.synthesis,  # Last, since a child's peak memory starts at its parent's.
 }
+
+
+def lacking(section: str, text: Path | None) -> str | None:
+    """What a section needs that only the user can provide."""
+    if section == "perplexity" and not text:
+        return "it needs --text"
+    if section == "deepspeed" and not find_spec("deepspeed"):
+        return "DeepSpeed is not installed"
+    return None
 
 
 def parse() -> argparse.Namespace:
@@ -67,6 +97,7 @@ def parse() -> argparse.Namespace:
     add("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}; all by default")
     add("--contenders", type=lambda text: text.split(","), help=f"of {','.join(CONTENDERS)}")
     add("--model", help="in place of a section's own: a name on the Hub, or a local folder")
+    add("--text", type=Path, metavar="FILE", help=f"for perplexity. {perplexity.ADVICE}")
     add(
         "--allocator",
         choices=["keeping", "default"],
@@ -87,20 +118,27 @@ def main() -> int:
     results, failures = {}, {}
     for name in options.sections or SECTIONS:
         try:
-            result = results[name] = SECTIONS[name](options)
+            if reason := lacking(name, options.text):
+                if options.sections:
+                    raise JobError(reason)
+                print(f"{name} is left out: {reason}", file=sys.stderr)
+                continue
+            found = SECTIONS[name](options)
         except JobError as error:
             failures[name] = str(error)
             print(f"{name}: {error}", file=sys.stderr)
         else:
-            show_table(console, result.title, result.columns, result.rows)
+            results[name] = found if isinstance(found, list) else [found]
+            for result in results[name]:
+                show_table(console, result.title, result.columns, result.rows)
 
-    figures = [figure for result in results.values() for figure in result.figures]
+    figures = [figure for found in results.values() for each in found for figure in each.figures]
     if figures:
         show_figures(console, figures)
     about = machine() if results else {}
     console.print(", ".join(f"{key} {value}" for key, value in about.items()), highlight=False)
     if options.json:
-        sections = {name: result.as_json() for name, result in results.items()}
+        sections = {name: [each.as_json() for each in found] for name, found in results.items()}
         print(json.dumps({"machine": about, "sections": sections, "failures": failures}))
     return 2 if failures else int(not all(figure.met for figure in figures))
 

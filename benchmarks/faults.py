@@ -1,27 +1,20 @@
-"""Measure how soon a fault is reported, and how long `shrink` takes.
-
-    python benchmarks/faults.py
-    python benchmarks/faults.py --sections kill shrink --rounds 20
+"""The section on how soon a fault is reported, and how long `shrink` takes.
 
 Each time runs from the event to the last survivor's exception or return, and each target applies
-to the worst of all trials. Hosts need the privilege to make namespaces. Run nothing else
-meanwhile. The exit status is 1 if a target is missed, and 2 if a job fails.
+to the worst of all trials.
 """
 
-import argparse
-import json
 import random
-import sys
 import time
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import product
 from statistics import median
 
-from command import machine, open_console, rounds, run
-from jobs import Job, JobError, Launcher, direct
+from jobs import Job, Launcher, direct
 from layouts import new_cluster, placed
-from report import Figure, Result, show_figures, show_table
+from report import Figure, Result
 
 from plait.cli.sizes import size_name
 
@@ -139,38 +132,5 @@ def shrink(count: int | None) -> Result:
     return summarise("Going on without rank 0", "Step", samples, {"shrink": 1.0, "reduce": 1.0})
 
 
-SECTIONS = {section.__name__: section for section in (mismatch, kill, silence, shrink)}
-
-
-def parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    add = parser.add_argument
-    add("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
-    add("--rounds", type=rounds, help=f"trials of a case: {ROUNDS}, or {SILENT_ROUNDS} of silence")
-    add("--json", action="store_true", help="JSON on standard output, tables on standard error")
-    return parser.parse_args()
-
-
-def main() -> int:
-    options = parse()
-    console, results = open_console(options), {}
-    try:
-        for name in options.sections:
-            result = results[name] = SECTIONS[name](options.rounds)
-            show_table(console, result.title, result.columns, result.rows)
-    except JobError as error:
-        print(error, file=sys.stderr)
-        return 2
-    show_figures(console, figures := [f for result in results.values() for f in result.figures])
-    about = machine()
-    console.print(", ".join(f"{key} {value}" for key, value in about.items()), highlight=False)
-    if options.json:
-        sections = {name: result.as_json() for name, result in results.items()}
-        print(json.dumps({"machine": about, "sections": sections}))
-    return int(not all(figure.met for figure in figures))
-
-
-if __name__ == "__main__":
-    run(main)
+def faults(options: Namespace) -> list[Result]:
+    return [part(options.rounds) for part in (mismatch, kill, silence, shrink)]

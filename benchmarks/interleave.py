@@ -73,13 +73,13 @@ def with_bare_loop(name: str, ranks: int, program: list[str]) -> Job:
         return Job(name, ranks, program + loop, inherit=[memory.fileno()])
 
 
-def start(name: str, ranks: int, program: str = "all_reduce") -> Job:
+def start(name: str, ranks: int, program: str = "all_reduce", *more: str) -> Job:
     if name in MPI:
         launcher = peers.launcher(name, ranks, oversubscribed=ranks > 2)
-        return Job(name, ranks, [program, "mpi"], [launcher])
+        return Job(name, ranks, [program, "mpi", *more], [launcher])
     if name in BARE:
         return with_bare_loop(name, ranks, [program, name])
-    return Job(name, ranks, [program, name])
+    return Job(name, ranks, [program, name, *more])
 
 
 def forms(name: str, nbytes: int) -> list[str]:

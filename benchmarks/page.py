@@ -1,57 +1,102 @@
-"""Measure again, and rewrite the marked tables of docs/performance.md and the README's plot.
+"""Measure again, and rewrite the tables of docs/performance.md and the README's plot.
 
-    python benchmarks/page.py               # every marked table
+    python benchmarks/page.py                   # every table, in about an hour
     python benchmarks/page.py gpt2 idle
+    python benchmarks/page.py --text alice29.txt
 
-A table stands between `<!-- SECTION -->` and `<!-- end -->`, where SECTION is one of compare.py's.
+Tables stand between `<!-- ARGUMENTS -->` and `<!-- end -->`, where ARGUMENTS are for compare.py.
 """
 
+import argparse
+import json
 import re
+import subprocess
 import sys
-from argparse import Namespace
+from pathlib import Path
+from typing import Any
 
-from command import machine, run
-from compare import SECTIONS
+from command import run
+from compare import lacking
 from jobs import HERE
-from plot import draw_all_reduce
-from report import Result, cell
+from report import cell
 
 PAGE, PLOT = HERE.parent / "docs/performance.md", HERE.parent / "docs/speed.svg"
-MARKED = re.compile(r"<!-- ([\w-]+) -->\n.*?<!-- end -->", re.DOTALL)
+MARKED = re.compile(r"<!-- ([\w -]+) -->\n.*?<!-- end -->", re.DOTALL)
 
-# Rows that the terminal shows and the page does not.
-DETAIL = re.compile(r".*: (intel-mpi|mpich|openmpi|fastest form)|best MPI / bare")
+# Of the tables that are too long for the page, the rows that it shows, with tabs between cells.
+SHOWN = {
+    "all-reduce": r"(?!bare: |best MPI / bare)",
+    "others": r".*plait",
+    "bfloat16": r".*plait",
+    "torch": r".*Gloo / Plait",
+    "placements": r"all_reduce\t.*\t(Plait|Open MPI)\t",
+    "reproducible": r".*\t(16 KiB|4 MiB)\t",
+    "synthesis": r"(?!(mesh|torus):(2x2|3x3|5x5|3x7|4x4x4)\t)",
+    **dict.fromkeys(["choice", "churn", "faults", "idle", "large", "memory", "scale"], "$^"),
+}
 
 
-def markdown(name: str, result: Result) -> str:
-    rows = [row for row in result.rows if not DETAIL.match(str(row[0]))]
-    table = [result.columns, ["---", *["---:"] * (len(result.columns) - 1)], *rows]
-    lines = [f"{result.title}, on an {machine()['processor']} (`compare.py {name}`):", ""]
-    lines += [f"| {' | '.join(map(cell, row))} |" for row in table]
-    lines += ["", "| Figure | Measured | Target |", "| --- | ---: | --- |"]
-    for figure in result.figures:
-        verdict = "" if figure.met else ", **missed**"
-        target = f"{figure.relation} {figure.target:g} {figure.unit}".strip()
-        lines.append(
-            f"| {figure.name} | {f'{figure.value:.3g} {figure.unit}'.strip()} | {target}{verdict} |"
-        )
-    return "\n".join([f"<!-- {name} -->", *lines, "<!-- end -->"])
+def table(columns: list[str], rows: list[list[Any]]) -> list[str]:
+    cells = [columns, ["---", *["---:"] * (len(columns) - 1)], *rows]
+    return ["", *(f"| {' | '.join(map(cell, row))} |" for row in cells)] if rows else []
+
+
+def figure_row(name: str, value: float, relation: str, target: float, unit: str, met: bool) -> list:
+    measured = f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+    goal = f"{relation} {target:.3g} {unit}" if target < 1000 else f"{relation} {target:,} {unit}"
+    return [name, f"{measured} {unit}".strip(), goal.strip() + ", **missed**" * (not met)]
+
+
+def markdown(arguments: str, processor: str, results: list[dict[str, Any]]) -> str:
+    shown = re.compile(SHOWN.get(arguments.split()[0], ""))
+    lines = [f"<!-- {arguments} -->", f"`compare.py {arguments}` ({processor})"]
+    for result in results:
+        if rows := [row for row in result["rows"] if shown.match("\t".join(map(cell, row)))]:
+            lines += ["", f"{result['title']}:", *table(result["columns"], rows)]
+    figures = [figure_row(**figure) for result in results for figure in result["figures"]]
+    return "\n".join([*lines, *table(["Figure", "Measured", "Target"], figures), "<!-- end -->"])
+
+
+def remake(arguments: str, text: Path | None) -> bool:
+    """In a process of its own, so that no section inherits another's memory."""
+    command = [sys.executable, HERE / "compare.py", *arguments.split(), "--json"]
+    done = subprocess.run([*command, *["--text", text] * bool(text)], stdout=subprocess.PIPE)
+    if done.returncode > 1 or not done.stdout:
+        return False
+    report = json.loads(done.stdout)
+    (results,) = report["sections"].values()
+    new = markdown(arguments, report["machine"]["processor"], results)
+    PAGE.write_text(
+        MARKED.sub(lambda old: new if old[1] == arguments else old[0], PAGE.read_text())
+    )
+    if arguments == "all-reduce":
+        from plot import draw_all_reduce
+
+        draw_all_reduce(results[0]["samples"], PLOT)
+    return True
 
 
 def main() -> int:
-    marked = MARKED.findall(PAGE.read_text())
-    if unknown := set(sys.argv[1:]) - set(marked):
-        sys.exit(f"the page has no table {min(unknown)!r}; choose from {', '.join(marked)}")
-    usual = dict.fromkeys(("rounds", "sizes", "collectives", "contenders", "model"))
-    for name in sys.argv[1:] or marked:
-        result = SECTIONS[name](Namespace(**usual, allocator="keeping"))
-        print(text := markdown(name, result), flush=True)
-        page = PAGE.read_text()
-        (old,) = (match[0] for match in MARKED.finditer(page) if match[1] == name)
-        PAGE.write_text(page.replace(old, text))
-        if name == "all-reduce":
-            draw_all_reduce(result.samples, PLOT)
-    return 0
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help="all by default")
+    parser.add_argument("--text", type=Path, metavar="FILE", help="for perplexity")
+    options = parser.parse_args()
+    marked = {arguments: arguments.split()[0] for arguments in MARKED.findall(PAGE.read_text())}
+    if unknown := set(options.sections) - set(marked.values()):
+        parser.error(f"no table of {min(unknown)!r}; choose from {', '.join(marked.values())}")
+    failed = []
+    for arguments, section in marked.items():
+        if options.sections and section not in options.sections:
+            continue
+        if reason := lacking(section, options.text):
+            print(f"The table of {section} stays as it is: {reason}", file=sys.stderr)
+        elif not remake(arguments, options.text):
+            failed.append(arguments)
+    if failed:
+        print(f"These failed, and stay as they are: {', '.join(failed)}", file=sys.stderr)
+    return 2 if failed else 0
 
 
 if __name__ == "__main__":

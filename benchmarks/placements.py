@@ -1,55 +1,30 @@
-"""Measure every collective on bare metal, in containers and on separate hosts, and plot it.
+"""The section on every collective on bare metal, in containers and on separate hosts."""
 
-    python benchmarks/placements.py
-    python benchmarks/placements.py --collectives all_reduce --sizes 1K,1M --contenders plait,gloo
-
-It needs the privilege to make namespaces. Run nothing else meanwhile. The exit status is 1 if a
-target is missed, and 2 if a contender fails. benchmarks/README.md describes the method.
-"""
-
-import argparse
-import json
 import sys
+from argparse import Namespace
 from contextlib import ExitStack
 from itertools import product
 from operator import truediv
-from pathlib import Path
 from statistics import geometric_mean
 
-from command import add_common_options, machine, open_console, run
+from command import hardware
 from interleave import Series, paired, take_turns
-from jobs import HERE, Job, JobError
+from jobs import HERE, Job
 from layouts import new_cluster
-from plot import draw
-from report import Figure, Result, show_figures, show_table
+from report import Figure, Result
 from sites import BARE, SHARING, Site, make_sites, start
-from speed import KIB, MIB
+from speed import KIB, MIB, chosen
 
 from plait.cli.sizes import size_name
 from plait.language.collectives import COLLECTIVES
 
 LIBRARIES = {"plait": "Plait", "openmpi": "Open MPI", "gloo": "Gloo"}
 SIZES = [8, 16 * KIB, 256 * KIB, 4 * MIB]
+PLOT = HERE.parent / "build/placements.png"
 ROUNDS = 5
 CLOSER = 7  # A difference of 10% takes this many times the rounds to see.
 
 Case = tuple[str, int]  # A collective and a size.
-
-
-def parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    add_common_options(parser)
-    add = parser.add_argument
-    add("--contenders", type=lambda text: text.split(","), help=f"of {','.join(LIBRARIES)}")
-    add(
-        "--plot", type=Path, default=HERE.parent / "build/placements.png", help="the picture's file"
-    )
-    options = parser.parse_args()
-    if unknown := set(options.contenders or []) - set(LIBRARIES):
-        parser.error(f"unknown name {min(unknown)!r}; choose from {', '.join(LIBRARIES)}")
-    return options
 
 
 def race(jobs: list[Job], cases: list[Case], rounds: int) -> dict[Case, list[Series]]:
@@ -107,37 +82,17 @@ def containers(sites: dict[str, Site], cases: list[Case], rounds: int, note: str
     return result
 
 
-def main() -> int:
-    options = parse()
-    console = open_console(options)
+def placements(options: Namespace) -> list[Result]:
+    from plot import draw  # No other section needs Matplotlib.
+
     cases = list(product(options.collectives or COLLECTIVES, options.sizes or SIZES))
-    libraries = [name for name in LIBRARIES if name in (options.contenders or LIBRARIES)]
+    libraries, rounds = chosen(options, [*LIBRARIES], [*LIBRARIES]), options.rounds or ROUNDS
     note = " (chosen sizes or collectives)" if options.sizes or options.collectives else ""
-    rounds, results = options.rounds or ROUNDS, {}
-    try:
-        with new_cluster() as cluster, ExitStack() as stack:
-            sites = make_sites(cluster, stack)
-            results["placements"] = survey(sites, libraries, cases, rounds)
-            if "plait" in libraries:
-                results["containers"] = containers(sites, cases, CLOSER * rounds, note)
-    except JobError as error:
-        print(error, file=sys.stderr)
-        return 2
-
-    for result in results.values():
-        show_table(console, result.title, result.columns, result.rows)
-    if figures := [figure for result in results.values() for figure in result.figures]:
-        show_figures(console, figures)
-    about = machine()
-    console.print(", ".join(f"{key} {value}" for key, value in about.items()), highlight=False)
-    if options.json:
-        sections = {name: result.as_json() for name, result in results.items()}
-        print(json.dumps({"machine": about, "sections": sections}))
-    title = f"Float32 collectives on 2 ranks, {about['processor']}"
-    draw(results["placements"].samples, title, options.plot)
-    print(f"The plot is in {options.plot}", file=sys.stderr)
-    return int(not all(figure.met for figure in figures))
-
-
-if __name__ == "__main__":
-    run(main)
+    with new_cluster() as cluster, ExitStack() as stack:
+        sites = make_sites(cluster, stack)
+        results = [survey(sites, libraries, cases, rounds)]
+        if "plait" in libraries:
+            results.append(containers(sites, cases, CLOSER * rounds, note))
+    draw(results[0].samples, f"Float32 collectives on 2 ranks, {hardware()}", PLOT)
+    print(f"The plot is in {PLOT}", file=sys.stderr)
+    return results

@@ -1,4 +1,4 @@
-"""The pictures of placements.py and of the README."""
+"""The pictures of the placements and of the README."""
 
 from pathlib import Path
 from statistics import median
@@ -49,10 +49,10 @@ def draw(samples: Samples, title: str, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def draw_all_reduce(samples: dict[str, dict[int, list[float]]], path: Path) -> None:
-    """`samples` holds every round by contender and size."""
+def draw_all_reduce(samples: dict[str, dict[str, list[float]]], path: Path) -> None:
+    """`samples` holds every round by contender and size, as JSON has them."""
     figure = Figure(figsize=(7, 3.2), layout="constrained")
-    axes, sizes = figure.subplots(), list(samples["plait"])
+    axes, sizes = figure.subplots(), list(map(int, samples["plait"]))
     lines = {
         "Gloo": (["gloo"], *STYLES["Gloo"]),
         "Best of Open MPI, MPICH and Intel MPI": (
@@ -63,7 +63,7 @@ def draw_all_reduce(samples: dict[str, dict[int, list[float]]], path: Path) -> N
         "Plait, with arrays from comm.empty": (["plait-shared"], "#56B4E9", "D"),
     }
     for label, (names, colour, marker) in lines.items():
-        times = [min(median(samples[name][nbytes]) for name in names) for nbytes in sizes]
+        times = [min(median(samples[name][str(nbytes)]) for name in names) for nbytes in sizes]
         axes.loglog(sizes, times, f"{marker}-", c=colour, ms=4, label=label)
     axes.set_xticks(sizes, map(size_name, sizes))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))

@@ -1,20 +1,12 @@
-"""Run schedules between namespaces with shaped links, beside what the simulator predicts.
+"""The section that runs schedules on shaped links, beside what the simulator predicts."""
 
-    python benchmarks/predictions.py
-    python benchmarks/predictions.py --sections slow-link --sizes 4M
-
-It needs root. The exit status is 1 if a target is missed.
-"""
-
-import argparse
-import json
 import time
+from argparse import Namespace
 from statistics import median
 
 import numpy as np
-from command import open_console, rounds, run, sizes
 from layouts import Cluster, Place
-from report import Figure, Result, show_figures, show_table
+from report import Figure, Result
 
 import plait
 from plait.cli.sizes import size_name
@@ -25,7 +17,7 @@ RATE, SLOW = 400e6, 50e6  # Bits a second. Two cores can feed all links at once 
 LINKS = f"bandwidth={RATE:.0f}bit/s,latency=20us,transport=tcp"
 
 # Each with its topology, and what runs on it.
-SECTIONS = {
+NETWORKS = {
     "switch": (
         f"switch:{RANKS},{LINKS}",
         "all_reduce=ring all_reduce=two_shot all_reduce=recursive_doubling all_gather=ring "
@@ -40,18 +32,6 @@ SECTIONS = {
         "all_gather=ring all_gather=synthesized all_reduce=ring all_reduce=synthesized",
     ),
 }
-
-
-def parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    add = parser.add_argument
-    add("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
-    add("--sizes", type=sizes, default=[4 << 20, 16 << 20], help="of the larger array")
-    add("--rounds", type=rounds, default=5)
-    add("--json", action="store_true", help="JSON on standard output, tables on standard error")
-    return parser.parse_args()
 
 
 def build(cluster: Cluster, topology: plait.topology.Topology) -> list[Place]:
@@ -92,15 +72,13 @@ def time_calls(comm: plait.Communicator, cases: list, rounds: int) -> list[list[
     return times
 
 
-def measure(section: str, options: argparse.Namespace) -> Result:
-    topology = plait.load_topology(SECTIONS[section][0])
-    keys = [(source, nbytes) for source in SECTIONS[section][1].split() for nbytes in options.sizes]
+def measure(network: str, sizes: list[int], rounds: int) -> Result:
+    topology = plait.load_topology(NETWORKS[network][0])
+    keys = [(source, nbytes) for source in NETWORKS[network][1].split() for nbytes in sizes]
     cases = [(schedule_of(source, topology, nbytes), nbytes) for source, nbytes in keys]
     with Cluster() as cluster:
         places = build(cluster, topology)
-        spans = np.array(
-            job.run(RANKS, time_calls, cases, options.rounds, places=places, deadline=900)
-        )
+        spans = np.array(job.run(RANKS, time_calls, cases, rounds, places=places, deadline=900))
     # By rank, case and round. All hosts share one clock.
     samples = spans[..., 1].max(axis=0) - spans[..., 0].min(axis=0)
     measured = dict(zip(keys, map(median, samples), strict=True))
@@ -114,9 +92,9 @@ def measure(section: str, options: argparse.Namespace) -> Result:
             [source, size_name(nbytes), 1e3 * real, 1e3 * predicted, 100 * (predicted / real - 1)]
         )
     figures = [
-        Figure(f"Worst error, {section}", max(abs(row[-1]) for row in rows), "at most", 15, "%")
+        Figure(f"Worst error, {network}", max(abs(row[-1]) for row in rows), "at most", 15, "%")
     ]
-    if section == "slow-link":
+    if network == "slow-link":
         gains = (
             measured[source.replace("synthesized", "ring"), nbytes] / measured[source, nbytes]
             for source, nbytes in keys
@@ -124,20 +102,10 @@ def measure(section: str, options: argparse.Namespace) -> Result:
         )
         figures.append(Figure("Ring / synthesised, at least", min(gains), "at least", 1))
     columns = ["Schedule", "Size", "Measured ms", "Predicted ms", "Error %"]
-    return Result(str(topology), columns, rows, figures, {"seconds": samples.tolist()})
+    title = NETWORKS[network][0].replace(f",{LINKS}", "")
+    return Result(f"On `{title}`", columns, rows, figures, {"seconds": samples.tolist()})
 
 
-def main() -> int:
-    options = parse()
-    console, results = open_console(options), {}
-    for section in options.sections:
-        result = results[section] = measure(section, options)
-        show_table(console, result.title, result.columns, result.rows)
-    show_figures(console, figures := [f for result in results.values() for f in result.figures])
-    if options.json:
-        print(json.dumps({name: result.as_json() for name, result in results.items()}))
-    return int(not all(figure.met for figure in figures))
-
-
-if __name__ == "__main__":
-    run(main)
+def predictions(options: Namespace) -> list[Result]:
+    sizes = options.sizes or [4 << 20, 16 << 20]
+    return [measure(network, sizes, options.rounds or 5) for network in NETWORKS]

@@ -36,7 +36,7 @@ def collectives(options: Namespace) -> Result:
             result.rows.append([f"{form}, {name}", *(each.median for each in series), None])
             result.samples[f"{form}, {name}"] = {each.nbytes: each.rounds for each in series}
         mean, target = geometric_mean(ratios), 40 if form == "all_reduce" else 12
-        result.rows.append(["  Gloo / Plait", *ratios, mean])
+        result.rows.append([f"{form}, Gloo / Plait", *ratios, mean])
         result.figures += [
             Figure(f"{form} against Gloo, geometric mean{note}", mean, "at least", target, "x"),
             Figure(f"{form} against Gloo, worst size{note}", min(ratios), "at least", 3, "x"),

@@ -1,6 +1,5 @@
 """What a section found, as tables for people and as JSON."""
 
-import json
 import operator
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -66,12 +65,3 @@ def show_figures(console: Console, figures: list[Figure]) -> None:
         for figure in figures
     ]
     show_table(console, "Targets", ["Figure", "Measured", "Target", ""], rows)
-
-
-def conclude(console: Console, result: Result, as_json: bool) -> int:
-    """Show a command's one result, and give its exit status."""
-    show_table(console, result.title, result.columns, result.rows)
-    show_figures(console, result.figures)
-    if as_json:
-        print(json.dumps(result.as_json()))
-    return int(not all(figure.met for figure in result.figures))

@@ -124,17 +124,25 @@ def small(options: Namespace) -> Result:
     return result
 
 
-def others(options: Namespace) -> Result:
-    names, sizes = chosen(options, [*MPI, "plait"], [*MPI, "plait"]), options.sizes or SIZES
-    forms = options.collectives or OTHERS
+def time_forms(
+    options: Namespace, forms: list[str], sizes: list[int], *more: str
+) -> dict[str, Timings]:
+    """Of Plait and the MPIs. `more` is for the ranks' program."""
+    names = chosen(options, [*MPI, "plait"], [*MPI, "plait"])
     with ExitStack() as stack:
-        jobs = [stack.enter_context(start(name, 2, "every")) for name in names]
+        jobs = [stack.enter_context(start(name, 2, "every", *more)) for name in names]
         timings = {
             form: {n: {job.name: Series(job, n, form) for job in jobs} for n in sizes}
-            for form in forms
+            for form in options.collectives or forms
         }
         groups = [list(at.values()) for by_size in timings.values() for at in by_size.values()]
         take_turns(groups, options.rounds or 9)
+    return timings
+
+
+def others(options: Namespace) -> Result:
+    sizes = options.sizes or SIZES
+    timings = time_forms(options, OTHERS, sizes)
     result = Result("Float32, 2 ranks", ["µs a call", *map(size_name, sizes)], [])
     for form, by_size in timings.items():
         part = tabulate(form, by_size)

@@ -1,17 +1,10 @@
-"""Time the fast and the exact search for all-gathers, and compare results with the lower bound.
+"""The section on the fast and the exact search for all-gathers, and on the lower bound."""
 
-    python benchmarks/synthesis.py
-
-The exit status is 1 if a target is missed.
-"""
-
-import argparse
-import json
 import math
 import time
+from argparse import Namespace
 
-from command import open_console, run
-from report import Figure, Result, show_figures, show_table
+from report import Figure, Result
 
 import plait
 from plait.compiler.pipeline import lower
@@ -45,8 +38,8 @@ def fast() -> Result:
         rows.append([shape, topology.ranks, program.collective.parts, seconds, 100 * (ratio - 1)])
     grids = [row for row in rows if row[0].startswith(("mesh", "torus"))]
     figures = [
-        Figure("Slowest for 128 ranks", max(r[3] for r in rows if r[1] == 128), "under", 1, " s"),
-        Figure("A 32x32 mesh", rows[-1][3], "under", 60, " s"),
+        Figure("Slowest for 128 ranks", max(r[3] for r in rows if r[1] == 128), "under", 1, "s"),
+        Figure("A 32x32 mesh", rows[-1][3], "under", 60, "s"),
         Figure("Meshes and tori over the bound", max(r[4] for r in grids), "at most", 10, "%"),
     ]
     columns = ["Topology", "Ranks", "Chunks", "Seconds", "% over the bound"]
@@ -71,27 +64,12 @@ def exact() -> Result:
     rows.append(["frontier", found, found == FRONTIER, time.perf_counter() - start])
     figures = [
         Figure("Results unlike SCCL's", sum(not row[2] for row in rows), "at most", 0),
-        Figure(str(POINTS[-1]), rows[len(POINTS) - 1][3], "under", 56, " s"),
+        Figure(str(POINTS[-1]), rows[len(POINTS) - 1][3], "under", 56, "s"),
     ]
     return Result(
         "The exact search, on a DGX-1", ["Request", "Found", "As SCCL", "Seconds"], rows, figures
     )
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--json", action="store_true", help="JSON on standard output")
-    options = parser.parse_args()
-    console, results = open_console(options), [exact(), fast()]
-    for result in results:
-        show_table(console, result.title, result.columns, result.rows)
-    show_figures(console, figures := [figure for result in results for figure in result.figures])
-    if options.json:
-        print(json.dumps([result.as_json() for result in results]))
-    return int(not all(figure.met for figure in figures))
-
-
-if __name__ == "__main__":
-    run(main)
+def synthesis(options: Namespace) -> list[Result]:
+    return [exact(), fast()]

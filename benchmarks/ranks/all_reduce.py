@@ -1,4 +1,4 @@
-"""Timed and checked batches of in-place float32 all-reduces."""
+"""Timed and checked batches of in-place all-reduces, of float32 unless the form is "bfloat16"."""
 
 import math
 import time
@@ -10,6 +10,7 @@ from ranks import bare, libraries
 # Every call in place multiplies the values by the rank count. They start as small integers times
 # SMALLEST and are reset before they have doubled DOUBLINGS times, so they are never denormal or
 # infinite. With a power of two for the rank count, the end result is exact and counts the calls.
+# The sum of two ranks' integers also fits bfloat16.
 SMALLEST = 2.0**-120
 DOUBLINGS = 220
 PERIOD = 1021  # A prime, so that a misplaced chunk or slice shows.
@@ -28,6 +29,7 @@ def connect(rank: int, name: str, *arguments: str) -> libraries.Library:
         "plait-shared": libraries.PlaitShared,
         "plait-tensor": libraries.PlaitTensor,
         "plait-dist": lambda: libraries.TorchDistributed("plait"),
+        "deepspeed": libraries.DeepSpeed,
         "idle": libraries.Idle,
         "bare": lambda: bare.Bare(rank, *arguments),
         "bare-shared": lambda: bare.BareShared(rank, *arguments),
@@ -39,7 +41,7 @@ class Rank:
         self.size = size
         self.library = connect(rank, *library)
         self.arrays: dict[int, np.ndarray] = {}
-        inputs = [np.arange(1, PERIOD + 1) * (peer + 1) % 509 + 1.0 for peer in range(size)]
+        inputs = [np.arange(1, PERIOD + 1) * (peer + 1) % 127 + 1.0 for peer in range(size)]
         self.input, self.sum = inputs[rank] * SMALLEST, sum(inputs) * SMALLEST
 
     def burst(self, nbytes: int, form: str, calls: int, batches: int) -> list[tuple[int, int]]:
@@ -47,14 +49,18 @@ class Rank:
         if nbytes not in self.arrays:
             self.arrays[nbytes] = self.library.empty(nbytes // 4)
         x = self.arrays[nbytes]
+        if form == "bfloat16":
+            import ml_dtypes  # An MPI's environment lacks it.
+
+            x = x.view(ml_dtypes.bfloat16)
         rows, rest = (
             x[: x.size - x.size % PERIOD].reshape(-1, PERIOD),
             x[x.size - x.size % PERIOD :],
         )
         run, barrier, clock = self.library.loop(x, form), self.library.barrier, time.monotonic_ns
         warm_up = max(1, calls // 10)
-        first = self.input.astype(np.float32)
-        last = (self.sum * float(self.size) ** (warm_up + calls - 1)).astype(np.float32)
+        first = self.input.astype(x.dtype)
+        last = (self.sum * float(self.size) ** (warm_up + calls - 1)).astype(x.dtype)
         if isinstance(self.library, libraries.Idle):
             last = first
 

@@ -22,6 +22,11 @@ def there_and_back(rank: int, send: Callable, receive: Callable, x: object, out:
     return lambda: (receive(out, ROOT), send(x, ROOT))
 
 
+def after_writing(x: np.ndarray, source: np.ndarray, call: Call) -> Call:
+    """By arithmetic, as a program would: a long `memcpy` goes round the cache."""
+    return lambda: (np.positive(source, x), call())
+
+
 class Plait(libraries.Plait):
     def call(self, collective: str, x: np.ndarray, out: np.ndarray, algorithm: str) -> Call:
         if collective == "send":
@@ -74,10 +79,13 @@ class Gloo(libraries.TorchDistributed):
 
 
 class Rank:
-    """A form is a collective's name, and for Plait perhaps a space and an algorithm's."""
+    """A form is a collective's name, and for Plait perhaps a space and an algorithm's.
 
-    def __init__(self, rank: int, size: int, library: str) -> None:
-        self.rank, self.size = rank, size
+    With `fresh`, a call first writes its input.
+    """
+
+    def __init__(self, rank: int, size: int, library: str, fresh: str = "") -> None:
+        self.rank, self.size, self.fresh = rank, size, fresh
         self.library = {"plait": Plait, "mpi": Mpi, "gloo": lambda: Gloo("gloo")}[library]()
         self.arrays: dict[int, list[np.ndarray]] = {}
         # One period of each rank's input. Sums are exact, and stay finite through a batch.
@@ -146,12 +154,14 @@ class Rank:
                 for piece in _pieces(part)
             )
 
+        call = self.library.call(collective, x, out, algorithm)
+        if self.fresh:
+            reset()
+            has_input = collective not in ("broadcast", "scatter") or self.rank == ROOT
+            source = x[: x.size * has_input].copy()
+            call = after_writing(x[: source.size], source, call)
         idle = collective in ("reduce", "gather") and self.rank != ROOT
-        return (
-            self.library.call(collective, x, out, algorithm),
-            reset,
-            (lambda: 0) if idle else check,
-        )
+        return call, reset, (lambda: 0) if idle else check
 
     def _expected(self, collective: str, block: int) -> np.ndarray:
         """The first period of each of the result's equal parts."""

@@ -1,12 +1,20 @@
 """Each library behind the few methods that the timing loop needs."""
 
+import os
 from collections.abc import Callable
 from itertools import repeat
+from pathlib import Path
 
 import numpy as np
 
 PAGE = 4096
 MALLOC_OFFSET = 16  # Where glibc puts a large array within its first page.
+
+
+def as_tensor(x: np.ndarray) -> object:
+    import torch
+
+    return torch.from_numpy(x.view(np.uint8)).view(getattr(torch, x.dtype.name))
 
 
 class Library:
@@ -99,9 +107,28 @@ class PlaitShared(Plait):
 
 class PlaitTensor(Plait):
     def bind(self, x: np.ndarray) -> tuple:
+        return self.comm.all_reduce, as_tensor(x)
+
+
+class DeepSpeed(TorchDistributed):
+    """Its operator for shared memory, without the Python that `deepspeed.comm` puts round it."""
+
+    def __init__(self) -> None:
+        os.environ |= {"DS_ACCELERATOR": "cpu", "LOCAL_SIZE": os.environ["WORLD_SIZE"]}
+        import deepspeed
         import torch
 
-        return self.comm.all_reduce, torch.from_numpy(x)
+        self.torch = torch
+        deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+
+    def bind(self, x: np.ndarray) -> tuple:
+        return self.torch.ops.deepspeed.inference_all_reduce_.default._op, as_tensor(x)
+
+    def close(self) -> None:
+        super().close()
+        # It leaves its segment behind.
+        names = (os.getuid(), *map(os.environ.get, ("MASTER_ADDR", "MASTER_PORT", "RANK")))
+        Path("/dev/shm/deepspeed_allreduce_buffer_{}_{}_{}_{}".format(*names)).unlink(True)
 
 
 class Idle(TorchDistributed):
