@@ -32,16 +32,31 @@ bool wants(const Request& request, int sender, const Header& header) {
   return (request.peer < 0 || request.peer == sender) && request.tag == tag_of(header);
 }
 
-void fill(Request& request, const std::byte* payload, std::size_t length) {
-  if (length > request.output.bytes - request.transferred) {
-    throw std::runtime_error("rank " + std::to_string(request.peer) + " sent more than it said");
-  }
+void fill_whole(Request& request, const std::byte* payload) {
   const Array& output = request.output;
   if (!output.flat) {
-    output.scatter(request.transferred, length, payload);
-  } else if (length) {
-    const auto copy = output.bytes >= kStreamFrom ? stream_bytes : copy_bytes;
-    copy(output.data + request.transferred, payload, length);
+    output.scatter(0, output.bytes, payload);
+  } else if (output.bytes) {
+    copy_bytes(output.data, payload, output.bytes);
+  }
+}
+
+void fill_slice(Request& request, Receiver& in, std::size_t length) {
+  const Array& output = request.output;
+  if (length > output.bytes - request.transferred) {
+    throw std::runtime_error("rank " + std::to_string(request.peer) + " sent more than it said");
+  }
+  try {
+    if (!output.flat) {
+      output.scatter(request.transferred, length, in.payload());
+    } else if (output.bytes >= kStreamFrom) {
+      in.stream_to(output.data + request.transferred, length);
+    } else if (length) {
+      in.copy_to(output.data + request.transferred, length);
+    }
+    in.vouch();
+  } catch (const VoidLoan&) {
+    return;  // The receive can then never be full, and waits for the news of its sender.
   }
   request.transferred += length;
   ++request.moves;
@@ -131,7 +146,7 @@ bool Mailbox::take_in(int rank) {
       break;
     case Kind::data: {
       Request& receive = look_up(peer.filling, *header);
-      fill(receive, in.payload(), header->length);
+      fill_slice(receive, in, header->length);
       if (receive.transferred == receive.output.bytes) {
         peer.filling.erase(header->sequence);
         finish(receive);
@@ -181,7 +196,7 @@ void Mailbox::match(Request& receive, int sender, const Header& letter, const st
     ++receive.moves;
     return;
   }
-  fill(receive, payload, letter.length);
+  fill_whole(receive, payload);
   if ((peer.owed += letter.length + kPostage) >= kCredit / 4) {
     peer.replies.push_back(header(Kind::credit, 0, std::exchange(peer.owed, 0)));
     send_out(sender);  // After this receive, nothing may bring the engine back to this peer.
@@ -245,7 +260,8 @@ bool Mailbox::send_out(int rank) {
     }
     if (!peer.cleared.empty() && peer.out->ready(Protocol::simple)) {
       Request& send = *peer.cleared.front();
-      post(peer, envelope(Kind::data, send), send);
+      post(peer, envelope(Kind::data, send), send,
+           rank != wiring_.rank && wiring_.shares_memory(rank));
       // Long messages take turns, a slice each.
       peer.cleared.pop_front();
       if (send.transferred < send.input.bytes) peer.cleared.push_back(&send);
@@ -260,10 +276,15 @@ bool Mailbox::send_out(int rank) {
     }
     moved = true;
   }
+  for (; !peer.lent.empty() && peer.out->returned(peer.lent.front()->loan); moved = true) {
+    Request& send = *peer.lent.front();
+    peer.lent.pop_front();
+    finish(send);
+  }
   return moved;
 }
 
-void Mailbox::post(Peer& peer, Header header, Request& send) {
+void Mailbox::post(Peer& peer, Header header, Request& send, bool lends) {
   const Array& input = send.input;
   header.length = std::min<std::uint64_t>(slice_bytes_, input.bytes - send.transferred);
   const std::byte* payload = input.data + send.transferred;
@@ -271,9 +292,17 @@ void Mailbox::post(Peer& peer, Header header, Request& send) {
     input.gather(send.transferred, header.length, packed_.at_least(header.length));
     payload = packed_.data();
   }
-  peer.out->post(Protocol::simple, header, payload);
+  if (lends && input.flat) {
+    const std::uint64_t shared = input.shared ? input.shared + send.transferred : 0;
+    // A short last slice is staged, and the loan before it is then the one to wait for.
+    const Ticket ticket = peer.out->lend(header, {payload, true, false, shared, 0});
+    if (ticket.message) send.loan = ticket;
+  } else {
+    peer.out->post(Protocol::simple, header, payload);
+  }
   ++send.moves;
-  if ((send.transferred += header.length) == input.bytes) peer.flushing.push_back(&send);
+  if ((send.transferred += header.length) < input.bytes) return;
+  send.loan.message ? peer.lent.push_back(&send) : peer.flushing.push_back(&send);
 }
 
 void Mailbox::finish(Request& request) {
@@ -283,7 +312,7 @@ void Mailbox::finish(Request& request) {
 }
 
 std::vector<Request*> Mailbox::abandon() {
-  const std::list<Request*> requests = std::exchange(requests_, {});
+  const std::deque<Request*> requests = std::exchange(requests_, {});
   return {requests.begin(), requests.end()};
 }
 
@@ -296,7 +325,9 @@ void Mailbox::find_blockers(std::vector<Endpoint*>& blockers) const {
   for (std::size_t rank = 0; rank < peers_.size(); ++rank) {
     const Peer& peer = peers_[rank];
     if (peer.requests == unwanted[rank]) continue;
-    if (peer.unsent.empty() && peer.cleared.empty() && peer.flushing.empty()) {
+    if (!peer.lent.empty()) {
+      if (!peer.out->returned(peer.lent.front()->loan)) blockers.push_back(peer.out);
+    } else if (peer.unsent.empty() && peer.cleared.empty() && peer.flushing.empty()) {
       if (peer.in && !peer.in->peek()) blockers.push_back(peer.in);
     } else if (peer.out && !(peer.out->ready(Protocol::simple) && peer.out->flushed())) {
       blockers.push_back(peer.out);

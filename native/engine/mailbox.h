@@ -2,7 +2,8 @@
 //
 // A short message goes at once while its sender has credit. Any other is announced, and its data
 // follows when a receive has cleared it. So a receiver can always empty the connection into bounded
-// memory, and a message that nobody wants yet holds up no other.
+// memory, and a message that nobody wants yet holds up no other. In shared memory that data is
+// lent, so that the receiver copies it straight from the sender's array where it can.
 #pragma once
 
 #include <deque>
@@ -34,7 +35,7 @@ class Mailbox {
   // Serves the peers that requests name, or all of them. Returns whether anything moved.
   bool advance(bool all_peers);
 
-  const std::list<Request*>& requests() const { return requests_; }
+  const std::deque<Request*>& requests() const { return requests_; }
 
   // This rank will only finish what it has begun, up to collective `issued`. Peers that wait for
   // more are told so, or two ranks might wait for each other while one of them tries to exit.
@@ -71,11 +72,12 @@ class Mailbox {
     std::deque<Header> replies;
     bool owes_farewell = false, has_refused = false;
     std::optional<std::uint64_t> last_collective;  // From its farewell.
-    // A send is in one of these four, in this order.
+    // A send is in one of these, in this order. It ends in either of the last two.
     std::deque<Request*> unsent;
     std::map<std::uint64_t, Request*> announced;
     std::deque<Request*> cleared;
     std::vector<Request*> flushing;
+    std::deque<Request*> lent;
     std::map<std::uint64_t, Request*> filling;  // Receives that have cleared a message.
   };
 
@@ -87,7 +89,7 @@ class Mailbox {
   void match(Request&, int sender, const Header&, const std::byte* payload);
   void refuse(int sender, const Header&);
   bool send_out(int rank);
-  void post(Peer&, Header, Request&);
+  void post(Peer&, Header, Request&, bool lends = false);
   void finish(Request&);
 
   Wiring& wiring_;
@@ -95,7 +97,7 @@ class Mailbox {
   const Finish finish_;
   const std::size_t slice_bytes_;
   std::vector<Peer> peers_;
-  std::list<Request*> requests_, unmatched_;
+  std::deque<Request*> requests_, unmatched_;
   std::list<Letter> letters_;
   std::size_t from_anyone_ = 0;
   std::uint64_t sends_ = 0;

@@ -112,6 +112,7 @@ struct Request {
   int peer = -1;  // For a receive from any rank, negative until a message matches.
   std::uint32_t tag = 0;
   std::uint64_t transferred = 0;
+  Ticket loan;  // The latest slice of a send that was lent.
 
   const Failure* reason = nullptr;  // For a stop or a revoke.
 

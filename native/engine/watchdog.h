@@ -1,7 +1,7 @@
 // Decides when a wait will never end, and whose fault that is.
 #pragma once
 
-#include <list>
+#include <deque>
 #include <optional>
 #include <span>
 
@@ -13,7 +13,7 @@ namespace plait {
 // What the engine is waiting on, found after the latest `refresh`.
 struct Standstill {
   Request* collective;  // Or null.
-  const std::list<Request*>& mail;
+  const std::deque<Request*>& mail;
   std::span<Endpoint* const> blockers;
   std::span<Endpoint* const> mail_receivers;  // Left out unless all have just been found empty.
   std::vector<int> deserters;
