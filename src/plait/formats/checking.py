@@ -10,6 +10,7 @@ from plait.formats.msccl.document import Document
 from plait.formats.msccl.loaders import LOADERS, find_loader, hazards, refusals
 from plait.formats.msccl.reading import read_document, verified
 from plait.language.schedule import Schedule
+from plait.text import counted
 from plait.topology import Topology
 
 
@@ -38,7 +39,7 @@ class Report:
         takers = [LOADERS[name].title for name, problems in self.refusals.items() if not problems]
         steps = sum(len(lane) for own in schedule.lanes for lane in own)
         return (
-            f"{schedule.name} is right: {schedule.collective}, {steps} step{'s' * (steps != 1)}\n"
+            f"{schedule.name} is right: {schedule.collective}, {counted(steps, 'step')}\n"
             f"{self.verdict}\n  within the limits of: {', '.join(takers) or 'no loader'}"
         )
 

@@ -1,4 +1,4 @@
-"""From a file's bytes to text, and from its names to ones that are safe to print."""
+"""From a file's bytes to text, whatever its encoding."""
 
 import io
 import json
@@ -12,10 +12,6 @@ def read_text(file: BinaryIO, source: str, most_bytes: int) -> tuple[str, str]:
         raise ValueError(f"{source} is longer than the limit of {most_bytes >> 20} MiB")
     encoding = json.detect_encoding(data)  # Its rules are for any text that starts in ASCII.
     return io.TextIOWrapper(io.BytesIO(data), encoding, errors="replace").read(), encoding
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else "?" for c in text)
 
 
 def line_at(text: str, position: int) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from plait.language.places import INPUT, OUTPUT, Buffer, Place
+from plait.text import counted
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Collective:
     def __str__(self) -> str:
         name = self.name if "name" in vars(type(self)) else type(self).__name__
         root = f" with root {self.root}" if self.has_root else ""
-        return f"{name} on {self.ranks} rank{'s' * (self.ranks != 1)}{root}"
+        return f"{name} on {counted(self.ranks, 'rank')}{root}"
 
 
 class AllReduce(Collective):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from plait.language.collectives import REDUCTIONS, AllToAll, Collective
 from plait.language.program import Algorithm
+from plait.text import counted
 from plait.topology import Topology
 
 
@@ -71,8 +72,8 @@ class Composition:
         for algorithm, group, bundles, *_ in self.phases:
             chunks = sum(map(Bundle.chunks, bundles))
             lines.append(
-                f"  {algorithm.name} {algorithm.collective.name} of {chunks} "
-                f"chunk{'s' * (chunks != 1)} on ranks {', '.join(map(str, group))}"
+                f"  {algorithm.name} {algorithm.collective.name} of {counted(chunks, 'chunk')} "
+                f"on ranks {', '.join(map(str, group))}"
             )
         return "\n".join(lines)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from plait.language.collectives import Collective
 from plait.language.places import SCRATCH, Buffer, Place, name_range
+from plait.text import counted
 from plait.topology import Topology
 
 ANY = -1  # A channel or a lane that the compiler may choose.
@@ -98,7 +99,7 @@ class Program:
         if buffer is not SCRATCH and index >= (count := self.collective.chunks(rank, buffer)):
             raise ValueError(
                 f"rank {rank} has no {Place(buffer, index)}: in {self.collective}, "
-                f"{self.name} gives that buffer {count} chunk{'s' * (count != 1)}"
+                f"{self.name} gives that buffer {counted(count, 'chunk')}"
             )
         return Chunk(self, rank, Place(buffer, index))
 

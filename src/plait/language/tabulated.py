@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from plait.language.collectives import Collective
+from plait.text import counted
 
 Spot = tuple[int, int]  # rank, position
 
@@ -33,4 +34,4 @@ class Tabulated(Collective):
 
     def __str__(self) -> str:
         name = "a custom collective" if self.label == "custom" else self.label
-        return f"{name} on {self.ranks} rank{'s' * (self.ranks != 1)}"
+        return f"{name} on {counted(self.ranks, 'rank')}"

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from plait.text import counted
 from plait.topology.links import Link, Routes, check_links
 
 
@@ -93,7 +94,7 @@ class Topology:
         return self.labels[vertex] if self.labels else str(vertex)
 
     def __str__(self) -> str:
-        ranks = f"{self.ranks} rank{'s' * (self.ranks != 1)}"
+        ranks = counted(self.ranks, "rank")
         if self.name:
             return f"{self.name} ({ranks})"
         hosts = len(self.members)

@@ -16,7 +16,8 @@ from plait.formats.msccl.document import (
     Row,
     ThreadBlock,
 )
-from plait.formats.text import printable, read_text
+from plait.formats.text import read_text
+from plait.text import printable
 
 # A ring all-reduce of 1,024 ranks, the most that any loader takes, is just within these.
 MOST_BYTES = 256 << 20

@@ -18,6 +18,7 @@ from plait.language.collectives import Collective
 from plait.language.places import INPUT, OUTPUT, SCRATCH, Buffer, Place, name_range
 from plait.language.schedule import Action, Lane, Schedule, Step, Terms, Wire
 from plait.language.tabulated import Tabulated
+from plait.text import is_schedule_path
 
 _Element = TypeVar("_Element", Gpu, ThreadBlock)
 
@@ -33,7 +34,7 @@ def load(path: str | os.PathLike[str], *, root: int | None = None) -> Schedule:
 
 def name_or_schedule(text: str) -> str | Schedule:
     """What a command's `--algorithm` stands for."""
-    return load(text) if text.lower().endswith(".xml") or os.sep in text else text
+    return load(text) if is_schedule_path(text) else text
 
 
 def read_document(path: str | os.PathLike[str]) -> Document:

@@ -18,13 +18,13 @@ from plait.formats.msccl.document import (
     merges,
 )
 from plait.formats.msccl.loaders import MOST_MERGED, Loader, find_loader, refusals
-from plait.formats.text import printable
 from plait.garbage import no_collection
 from plait.language.collectives import AllToAll, Collective
 from plait.language.places import INPUT, OUTPUT, Place
 from plait.language.program import Program
 from plait.language.schedule import Lane, Schedule, Terms, Wire, scratch_chunks
 from plait.language.tabulated import Tabulated
+from plait.text import printable
 
 _TYPES: dict[tuple[bool, ...], str] = {kind: name for name, kind in KINDS.items()}
 _NO_END = 1 << 40  # Bytes. Only RCCL is known to take 0 for that.

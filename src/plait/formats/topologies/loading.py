@@ -4,8 +4,9 @@ import os
 import re
 import sys
 
-from plait.formats.text import printable, read_text
+from plait.formats.text import read_text
 from plait.formats.topologies import nccl, reading, smi, xml
+from plait.text import printable
 from plait.topology import Topology, grammar, shapes
 from plait.topology.changes import with_speed
 

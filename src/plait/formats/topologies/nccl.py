@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple, NoReturn
 
-from plait.formats.text import printable
 from plait.formats.topologies.xml import Element
+from plait.text import printable
 from plait.topology import Topology, speeds
 from plait.topology.machines import Device, Machine
 from plait.units import bandwidth_text

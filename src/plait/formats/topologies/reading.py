@@ -10,7 +10,8 @@ from functools import cache
 from itertools import islice
 from typing import Any, TypeVar
 
-from plait.formats.text import line_at, printable
+from plait.formats.text import line_at
+from plait.text import printable
 from plait.topology import Link, Network, Topology, shapes
 from plait.topology.links import TRANSPORTS, check_size, check_speed
 from plait.units import parse_bandwidth, parse_seconds

@@ -4,7 +4,7 @@ import re
 from itertools import pairwise, permutations, takewhile
 from typing import NamedTuple, NoReturn
 
-from plait.formats.text import printable
+from plait.text import printable
 from plait.topology import Topology, speeds
 from plait.topology.machines import Device, Machine, groups, pci_trees
 from plait.topology.speeds import USUAL_PCIE

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cache
 
-from plait.formats.text import printable
 from plait.formats.topologies.reading import FIRST_LINE, PLACEMENT
+from plait.text import printable
 from plait.topology import Link, Topology
 from plait.units import exact_bandwidth, exact_seconds
 

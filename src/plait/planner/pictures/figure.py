@@ -6,11 +6,12 @@ from xml.etree.ElementTree import Element, tostring
 from plait.planner.pictures import words
 from plait.planner.pictures.chunks import Chunks
 from plait.planner.pictures.curves import Curve, beginning
-from plait.planner.pictures.markup import INK, PAPER, box, label, line, tag, visible
+from plait.planner.pictures.markup import INK, PAPER, box, label, line, tag
 from plait.planner.pictures.moves import Frame, Move, find_frames, find_moves, whereabouts
 from plait.planner.pictures.network import Network
 from plait.planner.pictures.timeline import LEGEND, Timeline
 from plait.planner.simulator import Simulation
+from plait.text import visible
 from plait.units import seconds_text
 
 _MARGIN, _WIDTH = 12, 696.0

@@ -3,16 +3,13 @@
 from collections.abc import Iterable
 from xml.etree.ElementTree import Element
 
+from plait.text import visible
+
 # For print. The page's style sheet overrides them by class.
 INK, FAINT, PAPER, WASH, BUSY = "#1a1a1a", "#b4b9c0", "#ffffff", "#f0f2f5", "#0060a0"
 
 # Okabe and Ito's colours for colour-blind readers, lightened to carry black text.
 PALETTE = ("#7cc4ee", "#f0b541", "#4fc4a0", "#f3ea6a", "#dda0c2", "#ee8f55", "#8f9fe0", "#c4c4c4")
-
-
-def visible(text: str) -> str:
-    """XML cannot hold most control characters, and others would reorder the text around them."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def clipped(text: str, length: int) -> str:

@@ -11,11 +11,12 @@ from xml.etree.ElementTree import Element, tostring
 
 from plait.planner.pictures import words
 from plait.planner.pictures.chunks import Chunks
-from plait.planner.pictures.markup import tag, visible
+from plait.planner.pictures.markup import tag
 from plait.planner.pictures.moves import Move, find_frames, find_moves
 from plait.planner.pictures.network import Network
 from plait.planner.pictures.timeline import LEGEND, Timeline
 from plait.planner.simulator import Simulation
+from plait.text import visible
 from plait.units import bytes_text
 
 _SCRIPTS = ("traffic.js", "holdings.js", "player.js")

@@ -10,6 +10,7 @@ from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.values import find_contents
 from plait.language.schedule import Schedule
 from plait.planner.simulator.bounds import Bound
+from plait.text import counted
 from plait.topology import Link, Topology
 from plait.topology.links import Route
 from plait.units import bytes_text, seconds_text
@@ -98,8 +99,7 @@ class Simulation:
             spent = ", ".join(
                 f"{seconds_text(t)} {name}" for name, t in shares.items() if t > 1e-12
             )
-            counts = (len(path.messages), "message"), (path.hops, "link")
-            messages, links = (f"{count} {noun}{'s' * (count != 1)}" for count, noun in counts)
+            messages, links = counted(len(path.messages), "message"), counted(path.hops, "link")
             lines += [
                 f"  critical path  {messages} over {links}: {spent}",
                 f"                 {' '.join(stops)}",

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import combinations, permutations
 from typing import Any, Protocol
 
+from plait.text import counted
 from plait.topology import speeds
 from plait.topology.gpus import amd, nvidia
 from plait.topology.gpus.facts import Assume, Gpu, address
@@ -145,4 +146,4 @@ def _name(vendor: str, gpus: dict[str, Gpu]) -> str:
 
     kinds = {kind(a, b) for a, b in combinations(gpus, 2)}
     joined = " and ".join(sorted(kinds, key=lambda each: (each == "PCIe", each)))
-    return f"{len(gpus)} GPU{'s' * (len(gpus) != 1)}" + f" on {joined}" * bool(kinds)
+    return counted(len(gpus), "GPU") + f" on {joined}" * bool(kinds)

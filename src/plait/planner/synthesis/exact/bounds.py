@@ -8,6 +8,7 @@ from typing import NamedTuple
 from plait.errors import name_ranks
 from plait.planner.synthesis.errors import Infeasible
 from plait.planner.synthesis.exact.problem import UNIT, Problem
+from plait.text import counted
 
 _RANKS_FOR_ALL_CUTS = 10
 
@@ -31,7 +32,7 @@ def longest_distance(problem: Problem) -> Distance:
     start, end = (end, start) if problem.is_turned else (start, end)
     if hops >= problem.ranks:
         raise Infeasible(f"proved impossible: no links lead from rank {start} to rank {end}")
-    return Distance(int(hops), f"rank {end} is {hops} hop{'s' * (hops != 1)} from rank {start}")
+    return Distance(int(hops), f"rank {end} is {counted(int(hops), 'hop')} from rank {start}")
 
 
 def narrowest_cut(problem: Problem) -> Cut:
@@ -43,7 +44,7 @@ def narrowest_cut(problem: Problem) -> Cut:
             way = "leave" if is_small != problem.is_turned else "enter"
             best = Cut(
                 blocks / bandwidth,
-                f"{blocks} block{'s' * (blocks != 1)} must {way} "
+                f"{counted(blocks, 'block')} must {way} "
                 f"{name_ranks(side if is_small else ranks - side)} over links that carry "
                 f"{float(bandwidth):g} chunk{'s' * (bandwidth != 1)} a round",
             )

@@ -24,6 +24,7 @@ from plait.planner.synthesis.exact.encoding import Answer, ask
 from plait.planner.synthesis.exact.problem import Problem, pose
 from plait.planner.synthesis.exact.solver import check_deadline, require_solver
 from plait.planner.synthesis.moves import Move, backwards
+from plait.text import counted
 from plait.topology import Topology
 
 MOST_RANKS = 32
@@ -50,8 +51,7 @@ class Point(NamedTuple):
         return Fraction(self.rounds, self.chunks)
 
     def __str__(self) -> str:
-        nouns = zip(self, ("step", "round", "chunk"), strict=True)
-        return ", ".join(f"{number} {noun}{'s' * (number != 1)}" for number, noun in nouns)
+        return ", ".join(map(counted, self, ("step", "round", "chunk")))
 
 
 class Solution(NamedTuple):

@@ -16,6 +16,7 @@ from plait.planner.synthesis.fast.matching import Matching
 from plait.planner.synthesis.fast.routing import route
 from plait.planner.synthesis.fast.ways import Way, Ways, finish_time
 from plait.planner.synthesis.moves import Move, backwards, write_program
+from plait.text import counted
 from plait.topology import Topology
 
 MOST_MOVES = 1 << 22
@@ -100,7 +101,7 @@ class FastSearch:
 
     def _attempt(self, parts: int, seed: int) -> Found:
         kind, origins = self._kind, self._origins(parts)
-        manner = f"in {parts} chunk{'s' * (parts > 1)}" + f", try {seed + 1}" * bool(seed)
+        manner = f"in {counted(parts, 'chunk')}" + f", try {seed + 1}" * bool(seed)
         ways, moves = self._ways.for_chunks(self._nbytes / len(origins)), []
         if kind is AllToAll:
             self._doing = f"routing {manner}"

@@ -1,0 +1,23 @@
+"""Text for people to read, and text that they have typed. Any layer may import this cheaply."""
+
+import os
+
+
+def counted(count: int, noun: str) -> str:
+    """As in "1 rank" or "3 ranks"."""
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def printable(text: str) -> str:
+    """For a name that is kept, and so must not grow: each control character becomes "?"."""
+    return "".join(c if c.isprintable() else "?" for c in text)
+
+
+def visible(text: str) -> str:
+    """With control characters escaped. They would steer a terminal, and XML cannot hold most."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def is_schedule_path(text: str) -> bool:
+    """Whether a word that stands for an algorithm means a file, and not a built-in one's name."""
+    return text.lower().endswith(".xml") or os.sep in text
