@@ -12,7 +12,8 @@ from weakref import WeakKeyDictionary
 from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.progress import find_order
 from plait.compiler.verifier.races import Precedence, find_race
-from plait.compiler.verifier.values import Values, check_values
+from plait.compiler.verifier.results import check_results
+from plait.compiler.verifier.values import Values
 from plait.errors import VerificationError
 from plait.garbage import no_collection
 from plait.language.cells import Cells, cells_apart, cells_in_one_array, cells_overlaid
@@ -81,7 +82,7 @@ def _prove(graph: Graph, order: list[int]) -> Verdict:
     def run(cells: Cells) -> Values:
         if race := find_race(graph, order, precedence, cells, keeps_input=False):
             raise race
-        return check_values(graph, order, cells)
+        return check_results(graph, order, cells)
 
     runs = []
     if not terms or terms.out_of_place:

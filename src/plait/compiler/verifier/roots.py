@@ -6,7 +6,7 @@ from dataclasses import replace
 from plait.compiler.verifier import verify
 from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.progress import find_order
-from plait.compiler.verifier.values import count_finished
+from plait.compiler.verifier.results import count_finished
 from plait.errors import VerificationError
 from plait.language.cells import cells_apart, cells_in_one_array
 from plait.language.collectives import Broadcast, Scatter

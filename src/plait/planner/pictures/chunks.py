@@ -6,6 +6,7 @@ from typing import NamedTuple
 from plait.compiler.verifier.expressions import Expression, Piece
 from plait.errors import name_ranks
 from plait.language.collectives import AllToAll
+from plait.language.composition import bits
 from plait.language.places import INPUT, OUTPUT, Buffer
 from plait.language.tabulated import Tabulated
 from plait.planner.pictures.markup import PALETTE
@@ -29,7 +30,7 @@ class Load(NamedTuple):
         return self.ranks.bit_count() / self.chunk.contributors
 
     def __str__(self) -> str:
-        ranks = name_ranks(r for r in range(self.ranks.bit_length()) if self.ranks >> r & 1)
+        ranks = name_ranks(bits(self.ranks))
         if self.share < 1:
             return f"partial sum of {ranks} ({self.ranks.bit_count()} of {self.chunk.contributors})"
         return f"sum of {ranks}" if self.chunk.contributors > 1 else f"from {ranks}"
