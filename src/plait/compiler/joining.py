@@ -7,6 +7,7 @@ from plait.compiler.verifier import verify
 from plait.language.cells import cells_overlaid
 from plait.language.places import Place
 from plait.language.schedule import Lane, Schedule, Step
+from plait.partition import Partition
 
 
 def join_lanes(schedule: Schedule, most: int) -> Schedule:
@@ -40,9 +41,9 @@ def _groups(schedule: Schedule, rank: int, most: int) -> list[int]:
                 if isinstance(place, Place):
                     users[cell := cells[place.buffer] + place.position].add(number)
                     written |= {cell} if place in step.targets else set()
-    groups = list(range(len(lanes)))
-    for tie in ties + [users[cell] for cell in written]:
-        if len(members := {groups[number] for number in tie}) > 1:
-            groups = [min(members) if group in members else group for group in groups]
-    distinct = sorted(set(groups))
-    return [distinct.index(group) % most for group in groups]
+    tied = Partition[int]()
+    for first, *others in ties + [users[cell] for cell in written]:
+        for other in others:
+            tied.join(first, other)
+    groups: dict[int, int] = {}
+    return [groups.setdefault(tied.leader(lane), len(groups)) % most for lane in range(len(lanes))]

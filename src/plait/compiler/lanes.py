@@ -2,6 +2,7 @@
 
 from plait.compiler.timeline import Draft, Timeline
 from plait.language.schedule import Connection, Lane, Schedule, Step
+from plait.partition import Partition
 
 
 def assign_lanes(timeline: Timeline) -> Schedule:
@@ -14,25 +15,18 @@ def assign_lanes(timeline: Timeline) -> Schedule:
 
 def deal(drafts: list[Draft]) -> list[list[Draft]]:
     """One rank's lanes. Steps that share a connection share a lane, which keeps them in order."""
-    leaders: dict[Connection, Connection] = {}
-
-    def leader(end: Connection) -> Connection:
-        while leaders.setdefault(end, end) != end:
-            leaders[end] = leaders[leaders[end]]
-            end = leaders[end]
-        return end
-
+    tied = Partition[Connection]()
     for draft in drafts:
         ends = list(draft.ends())
         for end in ends[1:]:
-            leaders[leader(end)] = leader(ends[0])
+            tied.join(ends[0], end)
 
     # Lanes that start with a send come first, so that peers have work while this rank has its own.
     numbers: dict[Connection | None, int] = {}
     lanes: dict[Draft, int] = {}
     for draft in drafts:
         if first := next(draft.ends(), None):
-            lanes[draft] = numbers.setdefault(leader(first), len(numbers))
+            lanes[draft] = numbers.setdefault(tied.leader(first), len(numbers))
         elif draft.after:
             lanes[draft] = lanes[draft.after[0]]
         else:

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from plait.errors import VerificationError
 from plait.language.cells import Cells
 from plait.language.program import ANY, Operation
+from plait.partition import Partition
 
 End = tuple[int, int, int, bool]  # rank, peer, channel, whether the rank sends
 _Lane = tuple[int, int]  # rank, and the program's number for it
@@ -85,23 +86,17 @@ def place_lanes(name: str, operations: list[Operation]) -> tuple[list[Operation]
     Lanes that exchange messages must share their channel. Where the program names none for them,
     they get the first on which their connections are free.
     """
-    leaders: dict[_Lane, _Lane] = {}
-
-    def leader(lane: _Lane) -> _Lane:
-        while leaders.setdefault(lane, lane) != lane:
-            leaders[lane] = lane = leaders[leaders[lane]]
-        return lane
-
     named = {
         number: lanes
         for number, op in enumerate(operations)
         if (op.send_lane != ANY or op.receive_lane != ANY) and (lanes := _named_ends(op))
     }
+    tied = Partition[_Lane]()
     for ends in named.values():
-        leaders[leader(ends[0][0])] = leader(ends[-1][0])
+        tied.join(ends[0][0], ends[-1][0])
     groups: dict[_Lane, list[int]] = defaultdict(list)
     for number, ends in named.items():
-        groups[leader(ends[0][0])].append(number)
+        groups[tied.leader(ends[0][0])].append(number)
 
     placed, claims = list(operations), _Claims(name)
     # Those that are bound to a channel choose first.

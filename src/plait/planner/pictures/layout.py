@@ -30,8 +30,7 @@ class Layout(NamedTuple):
 
 
 def lay_out(topology: Topology) -> Layout:
-    vertices = range(topology.ranks + len(topology.switches))
-    neighbours: Neighbours = {vertex: set() for vertex in vertices}
+    neighbours: Neighbours = {vertex: set() for vertex in range(topology.vertices)}
     for link in topology.links or ():
         neighbours[link.source].add(link.target)
         neighbours[link.target].add(link.source)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from plait.errors import name_ranks
 from plait.language.collectives import COLLECTIVES, AllReduce, Collective
+from plait.partition import Partition
 from plait.topology import Topology
 
 
@@ -123,22 +124,16 @@ def _partitions(topology: Topology) -> list[list[_Cut]]:
 def _groupings(topology: Topology) -> Iterator[list[int]]:
     """A group for each vertex, such that little is likely to pass between them."""
     ranks, links = topology.ranks, topology.links or ()
-    islands = list(range(ranks + len(topology.switches)))
-    yield islands
-
-    def island(vertex: int) -> int:
-        while islands[vertex] != vertex:
-            islands[vertex] = vertex = islands[islands[vertex]]
-        return vertex
+    vertices, islands = range(topology.vertices), Partition[int]()
+    yield list(vertices)
 
     # Islands of fast links, for each meaning of fast.
     for _, equals in groupby(sorted(links, key=lambda k: -k.bandwidth), lambda k: k.bandwidth):
         joined = False
         for link in equals:
-            one, other = island(link.source), island(link.target)
-            islands[one], joined = other, joined or one != other
+            joined |= islands.join(link.source, link.target)
         if joined:
-            yield list(map(island, range(len(islands))))
+            yield list(map(islands.leader, vertices))
 
     # Hosts; halves along each axis; and halves that begin at the slowest link.
     halves = [list(topology.hosts)]
