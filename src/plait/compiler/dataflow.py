@@ -87,7 +87,7 @@ class _Reader:
         self._cells = schedule.cells()
 
         if not terms:
-            schedule = recall_loans(schedule, lambda lender, borrower: False)
+            schedule = recall_loans(schedule)
         graph = Graph(schedule)
         self.program.fuses = any(step.forwards for step in graph.steps)
         sent: dict[tuple[int, int], _Value] = {}  # By step, and chunk of it.

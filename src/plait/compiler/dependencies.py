@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 
-from plait.compiler.lending import real_writes
 from plait.compiler.timeline import Draft, Timeline
 from plait.language.places import Place
 
@@ -24,7 +23,7 @@ def _order_conflicts(timeline: Timeline, aliases: dict[int, dict[Place, Place]])
     for draft in timeline.drafts:
         rank, same = draft.rank, aliases[draft.rank]
         read = [(rank, same.get(place, place)) for place in draft.reads()]
-        written = [(rank, same.get(place, place)) for place in real_writes(draft, same)]
+        written = [(rank, same.get(place, place)) for place in draft.real_writes(same)]
         draft.after += [writer[chunk] for chunk in (*read, *written) if chunk in writer]
         for chunk in written:
             draft.after += readers.pop(chunk, ())

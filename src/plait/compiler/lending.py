@@ -19,7 +19,7 @@ class _Uses:
         for draft in timeline.drafts:
             for place in draft.reads():
                 self.readers(draft.rank, place).append(draft)
-            for place in real_writes(draft, self._aliases[draft.rank]):
+            for place in draft.real_writes(self._aliases[draft.rank]):
                 self.writers(draft.rank, place).append(draft)
 
     def readers(self, rank: int, place: Place) -> list[Draft]:
@@ -27,14 +27,6 @@ class _Uses:
 
     def writers(self, rank: int, place: Place) -> list[Draft]:
         return self._writers[rank, self._aliases[rank].get(place, place)]
-
-
-def real_writes(draft: Draft, aliases: dict[Place, Place]) -> list[Place]:
-    """The draft's writes, less a copy that an in-place call would make from a chunk to itself."""
-    source = draft.sources[0]
-    copies = draft.action is Action.MOVE and len(draft.sources) == 1 and isinstance(source, Place)
-    itself = aliases.get(source) if copies and isinstance(source, Place) else None
-    return [place for place in draft.writes() if place != itself]
 
 
 def lend_for_replies(timeline: Timeline) -> None:

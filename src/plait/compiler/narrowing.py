@@ -34,7 +34,7 @@ def is_slow(topology: Topology, one: int, other: int) -> bool:
 
 def narrow(schedule: Schedule, topology: Topology) -> Schedule:
     """Not yet verified. It has no loans, since nothing narrow lies in a caller's array."""
-    flow = _Flow(recall_loans(schedule, lambda lender, borrower: False))
+    flow = _Flow(recall_loans(schedule))
     crossing = flow.sent(lambda one, other: is_slow(topology, one, other))
     chosen: set[int] = set()
     lossy: set[int] = set()

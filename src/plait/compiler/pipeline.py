@@ -42,4 +42,4 @@ def lower(program: Program) -> Schedule:
 @lru_cache(maxsize=256)
 def phase_schedule(algorithm: Algorithm, ranks: int) -> Schedule:
     """Not yet verified. It has no loans, which would have to end within each run of the phase."""
-    return recall_loans(lower(algorithm.trace(ranks)), lambda lender, borrower: False)
+    return recall_loans(lower(algorithm.trace(ranks)))

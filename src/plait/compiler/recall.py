@@ -6,8 +6,13 @@ from dataclasses import replace
 from plait.language.schedule import Action, Back, Lane, Schedule, Step, Wire
 
 
-def recall_loans(schedule: Schedule, may_lend: Callable[[int, int], bool]) -> Schedule:
-    """A lend becomes a send, and its reply a message on a channel that only replies use."""
+def recall_loans(
+    schedule: Schedule, may_lend: Callable[[int, int], bool] = lambda lender, borrower: False
+) -> Schedule:
+    """A lend becomes a send, and its reply a message on a channel that only replies use.
+
+    The loans that `may_lend` allows stay, and by default none does.
+    """
     replies = schedule.channels()
 
     def recalled(rank: int, step: Step) -> Step:

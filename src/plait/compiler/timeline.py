@@ -36,6 +36,13 @@ class Draft:
     def writes(self) -> list[Place]:
         return [target for target in self.targets if isinstance(target, Place)]
 
+    def real_writes(self, aliases: dict[Place, Place]) -> list[Place]:
+        """Its writes, less a copy that an in-place call would make from a chunk to itself."""
+        source = self.sources[0]
+        copies = self.action is Action.MOVE and len(self.sources) == 1
+        itself = aliases.get(source) if copies and isinstance(source, Place) else None
+        return [place for place in self.writes() if place != itself]
+
     def is_plain_send(self) -> bool:
         return self._moves(Place, Wire)
 

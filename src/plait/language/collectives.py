@@ -179,6 +179,11 @@ class AllToAll(Collective):
         return (block // self.ranks,)
 
 
+def most_blocks(collective: Collective) -> int:
+    """How many blocks the root's larger buffer has. A call's length is stated for that buffer."""
+    return max(len(collective.blocks(collective.root, buffer)) for buffer in (INPUT, OUTPUT))
+
+
 REDUCTIONS = (AllReduce, Reduce, ReduceScatter)
 
 COLLECTIVES: dict[str, type[Collective]] = {

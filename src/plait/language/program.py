@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from plait.language.collectives import Collective
+from plait.language.collectives import Collective, most_blocks
 from plait.language.places import SCRATCH, Buffer, Place, name_range
 from plait.text import counted
 from plait.topology import Topology
@@ -133,7 +133,7 @@ class Algorithm:
     def parts(self, ranks: int, root: int = 0) -> int:
         """How many chunks it cuts a block into."""
         collective = self.collective(ranks, root)
-        blocks = max(len(collective.input_blocks(root)), len(collective.output_blocks(root)), 1)
+        blocks = max(most_blocks(collective), 1)
         chunks = self.chunks(collective.ranks) if callable(self.chunks) else self.chunks
         if chunks < 1 or chunks % blocks:
             raise ValueError(

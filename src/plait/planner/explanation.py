@@ -8,15 +8,10 @@ from plait import algorithms
 from plait.compiler import Verdict, stages
 from plait.compiler.plan import Precision, Protocol
 from plait.language import Algorithm, Schedule
-from plait.language.collectives import COLLECTIVES, REDUCTIONS
+from plait.language.collectives import COLLECTIVES, REDUCTIONS, most_blocks
 from plait.language.composition import Composer
 from plait.planner.candidates import Candidate
-from plait.planner.choice import (
-    Constraints,
-    Rounding,
-    planned_length,
-    ranker,
-)
+from plait.planner.choice import Constraints, Rounding, planned_length, ranker
 from plait.planner.narrowing import NARROWING, Narrowing
 from plait.planner.tuning import Timings
 from plait.topology import Topology
@@ -158,7 +153,7 @@ def read_call(
     may_be_exact: bool = False,
 ) -> tuple[Topology, int, int, Constraints]:
     """From `explain`'s arguments: the topology, the root, a block's bytes and what is fixed."""
-    algorithms.names(collective)
+    algorithms.names(collective)  # Refuses an unknown one.
     if not isinstance(ranks, Topology):
         ranks = Topology((0,) * COLLECTIVES[collective](ranks).ranks)
     if operator.index(nbytes) < 0:
@@ -178,11 +173,17 @@ def read_call(
 
     contract = COLLECTIVES[collective](ranks.ranks, root)
     root = root if contract.has_root else 0
-    block = nbytes // max(len(contract.input_blocks(root)), len(contract.output_blocks(root)))
+    block = nbytes // most_blocks(contract)
     forced = None if protocol is None else Protocol[protocol]
     rounding = Rounding.SELDOM if rounds_once else Rounding.ANY
     reproducible = reproducible and isinstance(contract, REDUCTIONS)
     constraints = Constraints(
-        algorithm, forced, channels, rounding, False, reproducible, narrowing, may_be_exact
+        algorithm,
+        forced,
+        channels,
+        rounding,
+        in_rank_order=reproducible,
+        narrowing=narrowing,
+        may_be_exact=may_be_exact,
     )
     return ranks, root, block, constraints

@@ -14,8 +14,8 @@ from plait.errors import VerificationError
 from plait.formats.msccl.document import BUFFERS, COLLECTIVES, KINDS, Document, Gpu, ThreadBlock
 from plait.formats.msccl.parsing import parse
 from plait.garbage import no_collection
-from plait.language.collectives import Collective
-from plait.language.places import INPUT, OUTPUT, SCRATCH, Buffer, Place, name_range
+from plait.language.collectives import Collective, most_blocks
+from plait.language.places import SCRATCH, Buffer, Place, name_range
 from plait.language.schedule import Action, Lane, Schedule, Step, Terms, Wire
 from plait.language.tabulated import Tabulated
 from plait.text import is_schedule_path
@@ -93,7 +93,7 @@ class _Reader:
         document = self._document
         ranks, chunks = document.ngpus, document.nchunksperloop
         if kind := COLLECTIVES[document.coll]:
-            blocks = max(kind(ranks).chunks(0, buffer) for buffer in (INPUT, OUTPUT))
+            blocks = most_blocks(kind(ranks))
             if chunks % blocks:
                 problem = f"{document.coll} needs nchunksperloop to be a multiple of {blocks}"
                 self._fail(document.line, problem)

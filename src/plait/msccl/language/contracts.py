@@ -4,8 +4,9 @@ from collections import Counter
 
 from plait import language
 from plait.formats.msccl.document import COLLECTIVES
+from plait.language.collectives import most_blocks
 from plait.language.outcome import tabulate
-from plait.language.places import INPUT, OUTPUT, SCRATCH
+from plait.language.places import SCRATCH
 from plait.language.program import Program
 from plait.language.tabulated import Tabulated
 from plait.msccl.language.collectives import Collective
@@ -39,7 +40,7 @@ def find_contract(
     kind = COLLECTIVES[label]
     if kind is None:
         return tabulate(program, table, one_array)
-    blocks = max(kind(ranks).chunks(0, buffer) for buffer in (INPUT, OUTPUT))
+    blocks = most_blocks(kind(ranks))
     root = getattr(collective, "root", None) if kind.has_root else 0
     if root is None and kind in (language.Broadcast, language.Scatter):
         root = next((operation.sources[-1].rank for operation in program.operations), 0)

@@ -95,7 +95,7 @@ def _prepared(source: object, topology: Topology, root: int) -> tuple[Schedule, 
         raise TypeError(f"expected a schedule, or one of plait.algorithms.get, not {source!r}")
     if source.collective.ranks != topology.ranks:
         raise ValueError(f"{source.name} is of {source.collective}, but the topology is {topology}")
-    schedule = source if source.terms else recall_loans(source, lambda lender, borrower: False)
+    schedule = source if source.terms else recall_loans(source)
     if verify(schedule).quantisations:
         raise ValueError(f"{source.name} narrows its values, and only exact ones are simulated")
     return schedule, Graph(schedule)

@@ -10,7 +10,15 @@ from plait.compiler import verify
 from plait.compiler.pipeline import lower
 from plait.errors import name_ranks
 from plait.garbage import no_collection
-from plait.language.collectives import COLLECTIVES, AllReduce, Collective, Gather, Reduce, Scatter
+from plait.language.collectives import (
+    COLLECTIVES,
+    AllReduce,
+    Collective,
+    Gather,
+    Reduce,
+    Scatter,
+    most_blocks,
+)
 from plait.language.program import Program
 from plait.language.schedule import Schedule
 from plait.planner.links import with_links
@@ -134,9 +142,8 @@ class Search:
         routes = Ways(self._topology)
 
         def seconds(solution: exact.Solution) -> float:
-            root, collective = self._root, solution.collective
-            blocks = max(len(collective.input_blocks(root)), len(collective.output_blocks(root)))
-            ways = routes.for_chunks(nbytes / blocks / collective.parts)
+            collective = solution.collective
+            ways = routes.for_chunks(nbytes / most_blocks(collective) / collective.parts)
             return finish_time(solution.moves, ways)
 
         return self._written(min(found.solutions, key=seconds))
