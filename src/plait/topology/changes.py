@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from plait.topology.links import TRANSPORTS, Link, check_speed
+from plait.topology.links import Link, check_speed, check_transport
 from plait.topology.placement import Topology
 from plait.units import exact_bandwidth, exact_seconds
 
@@ -54,8 +54,7 @@ def with_speed(
 
 def with_transport(topology: Topology, transport: str) -> Topology:
     """With one of Plait's transports on each link that has none yet."""
-    if transport not in TRANSPORTS:
-        raise ValueError(f"a transport is shm, tcp or fabric, not {transport[:40]!r}")
+    check_transport(transport)
     old = links_of(topology)
     if old and all(link.transport for link in old):
         raise ValueError(f"every link of {topology} already has a transport")

@@ -50,6 +50,11 @@ def check_speed(latency: float | None, bandwidth: float | None) -> None:
         raise ValueError(f"a bandwidth must be at least 1 byte a second, not {bandwidth}")
 
 
+def check_transport(transport: object) -> None:
+    if transport not in TRANSPORTS:
+        raise ValueError(f"a transport is shm, tcp or fabric, not {transport!r:.60}")
+
+
 def check_links(links: Sequence[Link], vertices: int) -> None:
     check_size("this topology", 0, len(links))
     seen = set()
@@ -61,8 +66,8 @@ def check_links(links: Sequence[Link], vertices: int) -> None:
                 raise ValueError("a link needs two different ends")
             if (ends := source * vertices + target) in seen:
                 raise ValueError("it is listed twice. Give one link the sum of the bandwidths")
-            if transport and transport not in TRANSPORTS:
-                raise ValueError(f"a transport is shm, tcp or fabric, not {transport!r}")
+            if transport:
+                check_transport(transport)
             check_speed(latency, bandwidth)
         except ValueError as error:
             raise ValueError(f"the link from {source} to {target}: {error}") from None

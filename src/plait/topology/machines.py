@@ -10,7 +10,7 @@ from plait.topology import speeds
 from plait.topology.links import Link, check_size
 from plait.topology.placement import Topology
 from plait.topology.shapes import LATENCY
-from plait.units import seconds_text
+from plait.units import bandwidth_text, seconds_text
 
 
 @dataclass(eq=False)
@@ -37,6 +37,13 @@ class Machine:
         """Add to the links beside the tree. One that ends at no GPU also leads back."""
         for ends in [(source, target), (target, source)][: 1 + (target.kind != "gpu")]:
             self._fast[ends] = self._fast.get(ends, 0.0) + bandwidth
+
+    def add_host(self, devices: Sequence[Device], path: Callable[[int, int], str]) -> None:
+        """`path` gives what `nvidia-smi` calls the path from one of `devices` to a later one."""
+        self.hosts.append(cpus := _pci_trees(devices, path))
+        if len(cpus) > 1:
+            rate = bandwidth_text(speeds.AMD_SOCKETS)
+            self.assume(f"Each pair of NUMA nodes has a link of {rate}.")
 
     def topology(self, name: str, gpus: Sequence[Device]) -> Topology:
         """The ranks are `gpus`, in order."""
@@ -108,8 +115,8 @@ def groups(members: Sequence[int], joined: Callable[[int, int], bool]) -> Iterat
         yield sorted(group)
 
 
-def pci_trees(devices: Sequence[Device], path: Callable[[int, int], str]) -> list[Device]:
-    """The CPUs above `devices`, given what `nvidia-smi` calls the path from one to a later one.
+def _pci_trees(devices: Sequence[Device], path: Callable[[int, int], str]) -> list[Device]:
+    """The CPUs above `devices`.
 
     Devices are below one switch (PIX), one tree of switches (PXB) or one CPU (PHB, NODE).
     """

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from plait.formats.text import line_at
 from plait.text import printable
 from plait.topology import Link, Network, Topology, shapes
-from plait.topology.links import TRANSPORTS, check_size, check_speed
+from plait.topology.links import check_size, check_speed, check_transport
 from plait.units import parse_bandwidth, parse_seconds
 
 VERSION = 1
@@ -141,8 +141,8 @@ class _Reader:
             latency = self._seconds(str(entry["latency"]))
         if "bandwidth" in entry:
             bandwidth = self._bandwidth(str(entry["bandwidth"]))
-        if (transport := entry.get("transport", transport)) not in ("", *TRANSPORTS):
-            raise ValueError(f"a transport is shm, tcp or fabric, not {transport!r:.60}")
+        if (transport := entry.get("transport", transport)) != "":
+            check_transport(transport)
         check_speed(latency, bandwidth)
         return latency, bandwidth, transport
 

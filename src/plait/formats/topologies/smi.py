@@ -6,7 +6,7 @@ from typing import NamedTuple, NoReturn
 
 from plait.text import printable
 from plait.topology import Topology, speeds
-from plait.topology.machines import Device, Machine, groups, pci_trees
+from plait.topology.machines import Device, Machine, groups
 from plait.topology.speeds import USUAL_PCIE
 from plait.units import bandwidth_text
 
@@ -91,10 +91,7 @@ def read(text: str, source: str) -> Topology:
         "The table gives no speeds, so each PCIe link, and each NIC, carries "
         f"{bandwidth_text(USUAL_PCIE)}: 16 lanes of PCIe 4.0."
     )
-    machine.hosts.append(pci_trees(devices, table.pci_path))
-    if len(machine.hosts[0]) > 1:
-        rate = bandwidth_text(speeds.AMD_SOCKETS)
-        machine.assume(f"Each pair of NUMA nodes has a link of {rate}.")
+    machine.add_host(devices, table.pci_path)
     return machine.topology(source, devices[:count])
 
 

@@ -23,8 +23,7 @@ def facts(simulation: Simulation) -> list[tuple[str, str]]:
     bound, path = simulation.bound, simulation.critical_path
     over = f", {simulation.over_bound:.2f} times the bound" if bound.seconds else ""
     slices = f", in {simulation.slices} slices" * (simulation.slices > 1)
-    shares = {name: getattr(path, name) for name in ("latency", "transfer", "queueing", "work")}
-    spent = "".join(f", {seconds_text(t)} {name}" for name, t in shares.items() if t > 1e-12)
+    spent = "".join(f", {share}" for share in path.shares())
     return [
         ("Time", seconds_text(simulation.seconds) + over + slices),
         ("Lower bound", f"{seconds_text(bound.seconds)}, from {bound.reason}"),

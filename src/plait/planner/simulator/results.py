@@ -49,6 +49,11 @@ class CriticalPath(NamedTuple):
     queueing: float  # For links that others were using.
     work: float  # By ranks' cores.
 
+    def shares(self) -> list[str]:
+        """Those of its four times that are not zero, as in "2 us latency"."""
+        times = zip(self._fields[2:], self[2:], strict=True)
+        return [f"{seconds_text(time)} {name}" for name, time in times if time > 1e-12]
+
 
 @dataclass(frozen=True, eq=False)
 class Simulation:
@@ -84,7 +89,6 @@ class Simulation:
 
     def __str__(self) -> str:
         path, used = self.critical_path, [use for use in self.links if use.messages]
-        shares = {name: getattr(path, name) for name in CriticalPath._fields[2:]}
         lines = [
             f"{self.schedule.name} {self.schedule.collective.name} of {bytes_text(self.nbytes)} "
             f"on {self.topology}" + f", in {self.slices} slices" * (self.slices > 1),
@@ -96,12 +100,9 @@ class Simulation:
         if path.messages:
             stops = [f"{message.sender}>{message.receiver}" for message in path.messages]
             stops[8:-1] = ["..."] * (len(stops) > 9)
-            spent = ", ".join(
-                f"{seconds_text(t)} {name}" for name, t in shares.items() if t > 1e-12
-            )
             messages, links = counted(len(path.messages), "message"), counted(path.hops, "link")
             lines += [
-                f"  critical path  {messages} over {links}: {spent}",
+                f"  critical path  {messages} over {links}: {', '.join(path.shares())}",
                 f"                 {' '.join(stops)}",
             ]
         if used:

@@ -8,7 +8,7 @@ from plait.text import counted
 from plait.topology import speeds
 from plait.topology.gpus import amd, nvidia
 from plait.topology.gpus.facts import Assume, Gpu, address
-from plait.topology.machines import Device, Machine, pci_trees
+from plait.topology.machines import Device, Machine
 from plait.topology.placement import Topology
 from plait.units import bandwidth_text
 
@@ -132,10 +132,7 @@ def _add_pcie(
         known = gpus[a].paths.get(b, "NODE")
         return known if known == "SYS" or (a, b) == (buses[first], buses[second]) else "NODE"
 
-    machine.hosts.append(cpus := pci_trees(ranks, path))
-    if len(cpus) > 1:
-        rate = bandwidth_text(speeds.AMD_SOCKETS)
-        machine.assume(f"Each pair of NUMA nodes has a link of {rate}.")
+    machine.add_host(ranks, path)
 
 
 def _name(vendor: str, gpus: dict[str, Gpu]) -> str:

@@ -13,7 +13,7 @@ class Gpu:
     """Bandwidths are in bytes a second each way, and 0 if there is no such link or no answer.
 
     `switched` is that of all its links to NVSwitches, and `peers` that of its direct links to each
-    other GPU. `paths` has the way to each over PCIe, as `pci_trees` takes it. Keys are addresses.
+    other GPU. `paths` has the way to each over PCIe, as `nvidia-smi` names it. Keys are addresses.
     """
 
     model: str = ""
