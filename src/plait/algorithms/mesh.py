@@ -1,7 +1,7 @@
 """Algorithms for a 2D mesh. They also run on a torus, whose wrap-around links they leave idle."""
 
 from plait.algorithms.ring import (
-    Route,
+    Path,
     inputs,
     one_way,
     pass_along,
@@ -28,8 +28,8 @@ def _sides(p: Program) -> tuple[int, int]:
     return width, height
 
 
-def _to_both_ends(line: range, rank: int) -> list[Route]:
-    """The shorter route comes first, since its sum arrives first."""
+def _to_both_ends(line: range, rank: int) -> list[Path]:
+    """The shorter path comes first, since its sum arrives first."""
     at = line.index(rank)
     return sorted([line[:at][::-1], line[at + 1 :]], key=len)
 

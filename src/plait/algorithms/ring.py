@@ -17,16 +17,16 @@ from plait.language import (
 )
 
 # The ranks on a way out from some rank, the nearest first and without that rank itself.
-Route = Sequence[int]
+Path = Sequence[int]
 
 
-def one_way(cycle: Sequence[int], rank: int) -> list[Route]:
+def one_way(cycle: Sequence[int], rank: int) -> list[Path]:
     at = cycle.index(rank)
     return [[*cycle[at + 1 :], *cycle[:at]]]
 
 
-def two_ways(cycle: Sequence[int], rank: int) -> list[Route]:
-    """Each other rank is on the side where it is nearer. The shorter route comes first."""
+def two_ways(cycle: Sequence[int], rank: int) -> list[Path]:
+    """Each other rank is on the side where it is nearer. The shorter path comes first."""
     [others], half = one_way(cycle, rank), len(cycle) // 2
     return [others[half:][::-1], others[:half]]
 
@@ -35,34 +35,32 @@ def inputs(p: Program, index: int) -> dict[int, Chunk]:
     return {rank: p.chunk(rank, INPUT, index) for rank in p.ranks}
 
 
-def sum_along(
-    routes: Iterable[Route], parts: Mapping[int, Chunk], index: int, into: Chunk
-) -> Chunk:
-    """Carry a sum in from the far end of each route, with every rank adding its part."""
+def sum_along(paths: Iterable[Path], parts: Mapping[int, Chunk], index: int, into: Chunk) -> Chunk:
+    """Carry a sum in from the far end of each path, with every rank adding its part."""
     p, total = into.program, parts[into.rank]
-    for route in filter(None, routes):
-        carried = parts[route[-1]]
-        for rank in reversed(route[:-1]):
+    for path in filter(None, paths):
+        carried = parts[path[-1]]
+        for rank in reversed(path[:-1]):
             carried = p.reduce([carried, parts[rank]], into=p.chunk(rank, SCRATCH, index))
         total = p.reduce([carried, total], into=into)
     return total if total == into else p.reduce([total], into=into)
 
 
-def pass_along(routes: Iterable[Route], chunk: Chunk, index: int) -> None:
-    """Carry a chunk out along each route, with every rank keeping it as output `index`."""
-    for route in routes:
+def pass_along(paths: Iterable[Path], chunk: Chunk, index: int) -> None:
+    """Carry a chunk out along each path, with every rank keeping it as output `index`."""
+    for path in paths:
         carried = chunk
-        for rank in route:
+        for rank in path:
             carried = carried.copy(rank, OUTPUT, index)
 
 
-def share_input(p: Program, owner: int, routes: Iterable[Route]) -> None:
+def share_input(p: Program, owner: int, paths: Iterable[Path]) -> None:
     """One rank's part in an all-gather."""
-    pass_along(routes, p.chunk(owner, INPUT, 0).copy(owner, OUTPUT, owner), owner)
+    pass_along(paths, p.chunk(owner, INPUT, 0).copy(owner, OUTPUT, owner), owner)
 
 
 def _sum_around(p: Program, index: int, into: Chunk) -> Chunk:
-    # A sum travels towards the start of its route, so this one goes up the ranks.
+    # A sum travels towards the start of its path, so this one goes up the ranks.
     return sum_along(one_way(p.ranks[::-1], into.rank), inputs(p, index), index, into)
 
 
@@ -78,9 +76,9 @@ def ring(p: Program) -> None:
 def two_way_ring(p: Program) -> None:
     """Each share is summed towards its owner from both sides, and handed out to both sides."""
     for owner in p.ranks:
-        routes = two_ways(p.ranks, owner)
-        total = sum_along(routes, inputs(p, owner), owner, p.chunk(owner, OUTPUT, owner))
-        pass_along(routes, total, owner)
+        paths = two_ways(p.ranks, owner)
+        total = sum_along(paths, inputs(p, owner), owner, p.chunk(owner, OUTPUT, owner))
+        pass_along(paths, total, owner)
 
 
 @algorithm(ReduceScatter, name="ring")

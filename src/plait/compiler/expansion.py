@@ -176,16 +176,16 @@ class _Writer:
 
     def _write(self, phase: Phase) -> None:
         schedule = phase_schedule(phase.algorithm, len(phase.group))
-        contract, place = schedule.collective, phase.group.index(self._rank)
+        contract, member = schedule.collective, phase.group.index(self._rank)
         steps = _steps_of(
-            schedule, place, narrowness(self._composition, phase, self._proof.completing)
+            schedule, member, narrowness(self._composition, phase, self._proof.completing)
         )
         pieces = {
             block: self._composition.pieces(phase.bundles[block])
             for block in {task.block for _, task in steps}
         }
         # A chunk that this rank has and only passes on stays where it is.
-        stays = () if isinstance(contract, REDUCTIONS) else contract.input_blocks(place)
+        stays = () if isinstance(contract, REDUCTIONS) else contract.input_blocks(member)
         completes = phase.stage in self._proof.completing
         channel = self._first_channel + phase.channel
         fixed: dict[object, Source] = {}

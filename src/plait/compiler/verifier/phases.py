@@ -86,7 +86,7 @@ class _Run:
                 unions[blocks] = self._union(phase.bundles[block] for block in blocks)
             return unions[blocks]
 
-        needs = ((rank, union(contract.input_blocks(place))) for place, rank in enumerate(group))
+        needs = ((rank, union(contract.input_blocks(member))) for member, rank in enumerate(group))
         held = [self.find(rank, bundle) for rank, bundle in needs if bundle.rows]
         if not held:
             return
@@ -102,8 +102,8 @@ class _Run:
             self.fail(f"{name_ranks(group)} pass on sums of different ranks together")
         elif phase.narrows or (is_narrow and result != self.everyone):
             self.fail(f"{name_ranks(group)} quantise a sum that they only pass on", "precision")
-        for place, rank in enumerate(group):
-            if (bundle := union(contract.output_blocks(place))).rows:
+        for member, rank in enumerate(group):
+            if (bundle := union(contract.output_blocks(member))).rows:
                 self._hold(rank, _Holding(bundle, result, times))
 
     def _add_up(self, phase: Phase, inputs: list[int], bundle: Bundle) -> int:

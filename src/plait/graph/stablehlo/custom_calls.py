@@ -73,7 +73,7 @@ class Call(NamedTuple):
 def call_engine(module: Operation, sites: Sequence[Site], processes: Sequence[int]) -> list[Call]:
     """For a flattened module, with the process of each device. Gives the calls in their order."""
     calls: list[Call] = []
-    links: dict[Operation, tokens.Link] = {}
+    rewrites: dict[Operation, tokens.Rewrite] = {}
     with module.context, module.location:
         devices = devices_of(module, None)
         for site in sites:
@@ -84,9 +84,9 @@ def call_engine(module: Operation, sites: Sequence[Site], processes: Sequence[in
                 continue
             rows = tuple(tuple(processes[each] for each in row) for row in devices.rows(op) or ())
             call = Call(op.name.partition(".")[2], rows, operator_of(op) if op.regions else None)
-            links[op] = partial(_replace, op, call, calls)
+            rewrites[op] = partial(_replace, op, call, calls)
             site.op, site.reason = None, f"{site.reason}, and runs on Plait"
-        tokens.chain(links)
+        tokens.chain(rewrites)
         module.verify()
     return list(dict.fromkeys(calls))
 

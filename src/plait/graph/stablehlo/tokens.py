@@ -28,7 +28,7 @@ MANUAL, _LOOP = "sdy.manual_computation", "stablehlo.while"
 _CARRIERS = {MANUAL, _LOOP, "stablehlo.case", "stablehlo.if"}
 
 # Replaces an operation by some that take a token, and gives the next token.
-Link = Callable[[Value], Value]
+Rewrite = Callable[[Value], Value]
 
 
 def obstacle(op: Operation) -> str | None:
@@ -42,32 +42,33 @@ def obstacle(op: Operation) -> str | None:
     return None
 
 
-def chain(links: Mapping[Operation, Link]) -> None:
+def chain(rewrites: Mapping[Operation, Rewrite]) -> None:
     """For operations with no obstacle, of which none is in the condition of a loop."""
-    if not links:
+    if not rewrites:
         return
-    around = {each for op in links for each in ancestors(op)}
+    around = {each for op in rewrites for each in ancestors(op)}
     main = next(op for op in around if op.name == "func.func")
 
     # An operation's hash changes with its operands, so all are looked up before the first edit.
-    def steps(owner: Operation, region: int) -> list[Link]:
+    def steps(owner: Operation, region: int) -> list[Rewrite]:
         return [
-            links.get(op) or partial(_carry, op, [steps(op, at) for at in range(len(op.regions))])
+            rewrites.get(op)
+            or partial(_carry, op, [steps(op, at) for at in range(len(op.regions))])
             for op in body(owner, region)
-            if op in links or op in around
+            if op in rewrites or op in around
         ]
 
     kind = ir.RankedTensorType.get([], ir.IntegerType.get_signless(8))
     _follow(steps(main, 0), Builder(body(main)[0]).zeros(kind))
 
 
-def _follow(steps: list[Link], token: Value) -> Value:
+def _follow(steps: list[Rewrite], token: Value) -> Value:
     for step in steps:
         token = step(token)
     return token
 
 
-def _carry(op: Operation, regions: list[list[Link]], token: Value) -> Value:
+def _carry(op: Operation, regions: list[list[Rewrite]], token: Value) -> Value:
     is_passed = op.name in (MANUAL, _LOOP)  # Branches see the values around them.
     for number, (region, steps) in enumerate(zip(op.regions, regions, strict=True)):
         inner = region.blocks[0].add_argument(token.type, op.location) if is_passed else token

@@ -14,9 +14,8 @@ class Buffer(Enum):
     output = "o"
     scratch = "s"
 
-    __hash__ = (
-        object.__hash__
-    )  # Enum's own is written in Python, and every operation needs several.
+    # Enum's own is written in Python, and every operation needs several.
+    __hash__ = object.__hash__
 
     def __str__(self) -> str:
         return self.value

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack, redirect_stdout, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 
 from plait.compiler import verify
@@ -47,7 +47,7 @@ class Output:
     write: Callable[[str], None] = print
     report: Callable[[VerificationError], None] = _print_error
     # Each program's latest `Check()`. None where nobody will ask.
-    checks: dict[MSCCLProgram, bool] | None = field(default=None)
+    checks: dict[MSCCLProgram, bool] | None = None
 
 
 OUTPUT: ContextVar[Output] = ContextVar("output")

@@ -36,7 +36,7 @@ class Run:
 
     def __init__(self, graph: Graph, topology: Topology, chunk_bytes: float, slices: int) -> None:
         self._graph, self._topology, self._slices = graph, topology, slices
-        self._links, self._piece = topology.links or (), chunk_bytes / slices
+        self._links, self._slice_bytes = topology.links or (), chunk_bytes / slices
         nodes = self._nodes = len(graph.steps)
         self._followers: list[list[int]] = [[] for _ in range(nodes)]  # As tasks, from slice 0.
         self._sends: list[list[_Send]] = [[] for _ in range(nodes)]
@@ -72,13 +72,15 @@ class Run:
             for send, receive in zip(sends, graph.receives[sender, receiver, channel], strict=True):
                 self._sends[send].append(_Send(receive, route))
                 if cost:
-                    nbytes = self._piece * graph.steps[send].chunks
+                    nbytes = self._slice_bytes * graph.steps[send].chunks
                     self._work[send] += (cost.post + cost.write * nbytes) * 1e-9
                     self._work[receive] += (cost.take + cost.read * nbytes) * 1e-9
         if any(link.transport for link in self._links):
             for node, step in enumerate(graph.steps):
                 places = sum(isinstance(each, Place) for each in step.sources + step.targets)
-                self._work[node] += (STEP + LOCAL_BYTE * places * self._piece * step.chunks) * 1e-9
+                self._work[node] += (
+                    STEP + LOCAL_BYTE * places * self._slice_bytes * step.chunks
+                ) * 1e-9
         return [
             (slowdown(flows[number] or 1) if link.transport in ("tcp", "fabric") else 1)
             / link.bandwidth
@@ -94,7 +96,7 @@ class Run:
             if self._slices > 1 and (node + 1 == nodes or graph.sites[node + 1].step == 0):
                 followers[node].append(nodes + node - site.step)
         for connection, sends in graph.sends.items():
-            longest = max(self._piece * max(graph.steps[send].chunks for send in sends), 1)
+            longest = max(self._slice_bytes * max(graph.steps[send].chunks for send in sends), 1)
             route = self._topology.routes.between(*connection[:2]) or ()
             pace = max(self._paces[number] for number in route)
             flying = pace and sum(self._links[number].latency for number in route) / pace
@@ -135,7 +137,10 @@ class Run:
                 now, cores[rank] = self.starts[task] + work, task
             self.ends[task] = now
             for receive, route in self._sends[node]:
-                nbytes, receiver = self._piece * graph.steps[node].chunks, graph.sites[receive].rank
+                nbytes, receiver = (
+                    self._slice_bytes * graph.steps[node].chunks,
+                    graph.sites[receive].rank,
+                )
                 self.messages.append(
                     Message(rank, receiver, node, receive, slice, nbytes, route, now)
                 )

@@ -69,7 +69,7 @@ def _bandwidth_out_of(problem: Problem, side: frozenset[int]) -> Fraction:
         return vertex if vertex >= problem.ranks else int(vertex not in side)
 
     flow = SimpleMaxFlow()
-    for source, target, bandwidth, _ in problem.wires:
+    for source, target, bandwidth, _ in problem.links:
         if node(source) != node(target):
             capacity = bandwidth.numerator * UNIT // bandwidth.denominator
             flow.add_arc_with_capacity(node(source), node(target), capacity)

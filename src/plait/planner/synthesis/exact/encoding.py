@@ -77,11 +77,11 @@ class _Model:
         """The least rounds not ruled out, and the solver if it holds a solution."""
         from ortools.sat.python import cp_model
 
-        for wire in self.problem.wires:
+        for link in self.problem.links:
             check_deadline(self._deadline)
-            chunks, rounds = wire.bandwidth.as_integer_ratio()
+            chunks, rounds = link.bandwidth.as_integer_ratio()
             for step, length in enumerate(self._lengths):
-                load = sum(sent for pair in sorted(wire.pairs) for sent in self._loads[pair, step])
+                load = sum(sent for pair in sorted(link.pairs) for sent in self._loads[pair, step])
                 self.rules.add(rounds * load <= chunks * length)
         if minimises:
             self.rules.minimize(self.rounds)

@@ -23,8 +23,8 @@ class Demand(NamedTuple):
     targets: frozenset[int]
 
 
-class Wire(NamedTuple):
-    """A link between vertices, with the pairs of ranks whose messages it carries."""
+class Link(NamedTuple):
+    """One of the topology's, with the pairs of ranks whose messages it carries."""
 
     source: int
     target: int
@@ -36,12 +36,12 @@ class Wire(NamedTuple):
 class Problem:
     ranks: int
     demands: tuple[Demand, ...]
-    wires: tuple[Wire, ...]
+    links: tuple[Link, ...]
     is_turned: bool = field(compare=False)  # Data really flows from targets to origins.
 
     @cached_property
     def pairs(self) -> list[Pair]:
-        return sorted({pair for wire in self.wires for pair in wire.pairs})
+        return sorted({pair for link in self.links for pair in link.pairs})
 
     @cached_property
     def hops(self) -> list[list[float]]:
@@ -71,22 +71,22 @@ def pose(collective: Collective, topology: Topology, is_turned: bool) -> Problem
             wanting = frozenset(rank for rank in ranks if block in collective.output_blocks(rank))
             if targets := wanting - {origin}:
                 demands.append(Demand(block, origin, targets))
-    return Problem(topology.ranks, tuple(demands), _wires(topology, is_turned), is_turned)
+    return Problem(topology.ranks, tuple(demands), _links(topology, is_turned), is_turned)
 
 
-def _wires(topology: Topology, is_turned: bool) -> tuple[Wire, ...]:
+def _links(topology: Topology, is_turned: bool) -> tuple[Link, ...]:
     # The real routes are turned, because a turned topology may break ties between routes otherwise.
     users: dict[int, set[Pair]] = {}
     for a, b in permutations(range(topology.ranks), 2):
         if topology.has_link(a, b):
             for number in topology.routes.between(a, b) or ():
                 users.setdefault(number, set()).add((b, a) if is_turned else (a, b))
-    links = topology.links or ()
-    slowest = min((links[number].bandwidth for number in users), default=math.inf)
-    wires = []
+    real = topology.links or ()
+    slowest = min((real[number].bandwidth for number in users), default=math.inf)
+    links = []
     for number, pairs in users.items():
-        source, target, _, bandwidth, _ = links[number]
+        source, target, _, bandwidth, _ = real[number]
         units = min(bandwidth / slowest, _WIDEST) if bandwidth > slowest else 1
         ends = (target, source) if is_turned else (source, target)
-        wires.append(Wire(*ends, Fraction(round(units * UNIT), UNIT), frozenset(pairs)))
-    return tuple(sorted(wires, key=lambda wire: wire[:3]))
+        links.append(Link(*ends, Fraction(round(units * UNIT), UNIT), frozenset(pairs)))
+    return tuple(sorted(links, key=lambda link: link[:3]))

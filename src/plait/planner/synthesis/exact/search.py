@@ -121,7 +121,7 @@ class Search:
         """The most chunks that any rank can receive in a round."""
         problem = self._phases[-1].problem
         return max(
-            sum((wire.bandwidth for wire in problem.wires if wire.target == rank), Fraction(0))
+            sum((link.bandwidth for link in problem.links if link.target == rank), Fraction(0))
             for rank in range(problem.ranks)
         )
 
