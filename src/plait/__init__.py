@@ -139,7 +139,7 @@ def _close_at_exit() -> None:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("algorithms", "gpu", "jax", "topology"):
+        if name in ("algorithms", "gpu", "jax", "msccl", "topology"):
             return import_module(f"plait.{name}")
         if name == "__version__":
             return import_module("importlib.metadata").version("plait")
