@@ -173,3 +173,12 @@ def test_what_cannot_be_simulated():
     ]:
         with pytest.raises(ValueError, match=message):
             simulate(*arguments, **options)
+
+
+def test_arguments_of_the_wrong_kind_are_named():
+    with pytest.raises(TypeError, match="expected a schedule"):
+        plait.simulate([], plait.topology.ring(2), 8)
+    with pytest.raises(TypeError, match="expected a topology"):
+        plait.algorithms.names("all_reduce", 4)
+    with pytest.raises(TypeError, match="expected a topology"):
+        plait.check("ring.xml", topology="ring:4")

@@ -5,6 +5,7 @@ from plait.language import Algorithm
 from plait.language.collectives import COLLECTIVES
 from plait.language.composition import Composer
 from plait.topology import Topology
+from plait.topology.placement import check_topology
 
 __all__ = ["get", "names"]
 
@@ -49,6 +50,8 @@ def names(collective: str, topology: Topology | None = None) -> list[str]:
 
     They are those for any rank count, and then those that need the shape of `topology`.
     """
+    if topology is not None:
+        check_topology(topology)
     return list(_family(collective, mesh.algorithms_for(topology) if topology else ()))
 
 

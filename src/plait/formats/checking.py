@@ -12,6 +12,7 @@ from plait.formats.msccl.reading import read_document, verified
 from plait.language.schedule import Schedule
 from plait.text import counted
 from plait.topology import Topology
+from plait.topology.placement import check_topology
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ def check(
     loader of `dialect`, or else those that the file is written for. A file that cannot be read
     raises ValueError or OSError.
     """
+    if topology is not None:
+        check_topology(topology)
     wanted = dialect and find_loader(dialect)
     document = read_document(path)
     try:

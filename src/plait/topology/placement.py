@@ -106,3 +106,8 @@ class Topology:
             where = f"on {hosts} hosts"
         crowded = f", {self.crowding:.3g} to a core" if self.crowding > 1 else ""
         return f"{ranks} {where}{crowded}"
+
+
+def check_topology(topology: object) -> None:
+    if not isinstance(topology, Topology):
+        raise TypeError(f"expected a topology, such as plait.topology.ring(8), not {topology!r}")

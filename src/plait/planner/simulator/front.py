@@ -22,6 +22,7 @@ from plait.planner.simulator.bounds import lower_bound
 from plait.planner.simulator.events import Run
 from plait.planner.simulator.results import Simulation
 from plait.topology import Topology
+from plait.topology.placement import check_topology
 
 _MOST_TASKS = 1 << 22  # Steps times slices. So many take about a minute and 2 GiB.
 _USUAL_TASKS = 1 << 18
@@ -41,8 +42,9 @@ def simulate(
     `slice_bytes` of a chunk, which pipelines it. By default chunks travel whole, unless the links
     are of Plait's transports, and then in the engine's slices. `root` is for an algorithm.
     """
-    if not isinstance(topology, Topology):
-        raise TypeError(f"expected a topology, such as plait.topology.ring(8), not {topology!r}")
+    if not isinstance(source, Schedule | Algorithm | Composer):
+        raise TypeError(f"expected a schedule, or one of plait.algorithms.get, not {source!r}")
+    check_topology(topology)
     if not all(isinstance(each, SupportsIndex) for each in (nbytes, slice_bytes or 1)):
         raise TypeError(f"sizes are whole numbers of bytes, not {nbytes!r} and {slice_bytes!r}")
     if operator.index(nbytes) < 0 or (slice_bytes is not None and operator.index(slice_bytes) < 1):
@@ -84,15 +86,15 @@ _with_links = lru_cache(maxsize=4)(with_links)
 
 
 @lru_cache(maxsize=1)  # For a sweep over sizes.
-def _prepared(source: object, topology: Topology, root: int) -> tuple[Schedule, Graph]:
+def _prepared(
+    source: Schedule | Algorithm | Composer, topology: Topology, root: int
+) -> tuple[Schedule, Graph]:
     if isinstance(source, Algorithm):
         program = source.trace(topology, root=root)
         program.fuses = topology.links is None
         source = lower(program)
     elif isinstance(source, Composer):
         source = whole_schedule(source, topology, root)
-    if not isinstance(source, Schedule):
-        raise TypeError(f"expected a schedule, or one of plait.algorithms.get, not {source!r}")
     if source.collective.ranks != topology.ranks:
         raise ValueError(f"{source.name} is of {source.collective}, but the topology is {topology}")
     schedule = source if source.terms else recall_loans(source)

@@ -28,6 +28,7 @@ from plait.planner.synthesis.fast import FastSearch
 from plait.planner.synthesis.fast.ways import Ways, finish_time
 from plait.planner.synthesis.moves import write_program
 from plait.topology import Topology
+from plait.topology.placement import check_topology
 
 USUAL_BYTES = 64 << 20
 
@@ -85,10 +86,7 @@ class Search:
         kinds = {name: k for name, k in COLLECTIVES.items() if k not in (Gather, Scatter)}
         if collective not in kinds:
             raise ValueError(f"cannot synthesise {collective!r}: choose from {', '.join(kinds)}")
-        if not isinstance(topology, Topology):
-            raise TypeError(
-                f"expected a topology, such as plait.topology.ring(8), not {topology!r}"
-            )
+        check_topology(topology)
         if not time_limit > 0:
             raise ValueError(f"the time limit must be positive, not {time_limit}")
         self._deadline, self._progress = time.monotonic() + time_limit, progress or (lambda _: None)
