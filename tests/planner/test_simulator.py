@@ -8,6 +8,7 @@ import pytest
 import plait
 from plait import INPUT, OUTPUT, algorithms, load_topology, simulate, topology
 from plait.language.collectives import COLLECTIVES
+from plait.planner.simulator.comparison import Comparison
 from tests.compiler.programs import random_algorithm
 from tests.formats import files
 
@@ -182,3 +183,10 @@ def test_arguments_of_the_wrong_kind_are_named():
         plait.algorithms.names("all_reduce", 4)
     with pytest.raises(TypeError, match="expected a topology"):
         plait.check("ring.xml", topology="ring:4")
+
+
+def test_a_comparison_of_one_rank_counts_it_once():
+    alone = plait.topology.ring(1)
+    comparison = Comparison(alone, [8])
+    comparison.add("ring", plait.simulate(plait.algorithms.get("all_reduce", "ring"), alone, 8))
+    assert str(comparison).startswith("all_reduce on ring:1 (1 rank),")

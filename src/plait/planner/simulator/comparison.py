@@ -4,6 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from plait.planner.simulator.results import Simulation
+from plait.text import counted
 from plait.topology import Topology
 from plait.units import bytes_text, seconds_text
 
@@ -31,7 +32,7 @@ class Comparison:
     def add(self, name: str, simulation: Simulation) -> None:
         collective, nbytes = simulation.schedule.collective, simulation.nbytes
         rows = self._times.setdefault(
-            str(collective).replace(f" on {collective.ranks} ranks", ""), {}
+            str(collective).replace(f" on {counted(collective.ranks, 'rank')}", ""), {}
         )
         rows.setdefault(name.removeprefix(f"{collective.name}="), {})[nbytes] = simulation.seconds
         self._is_sliced |= simulation.slices > 1
