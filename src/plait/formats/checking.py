@@ -10,7 +10,9 @@ from plait.formats.msccl.document import Document
 from plait.formats.msccl.loaders import LOADERS, find_loader, hazards, refusals
 from plait.formats.msccl.reading import read_document, verified
 from plait.language.schedule import Schedule
+from plait.text import counted
 from plait.topology import Topology
+from plait.topology.placement import check_topology
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Report:
         takers = [LOADERS[name].title for name, problems in self.refusals.items() if not problems]
         steps = sum(len(lane) for own in schedule.lanes for lane in own)
         return (
-            f"{schedule.name} is right: {schedule.collective}, {steps} step{'s' * (steps != 1)}\n"
+            f"{schedule.name} is right: {schedule.collective}, {counted(steps, 'step')}\n"
             f"{self.verdict}\n  within the limits of: {', '.join(takers) or 'no loader'}"
         )
 
@@ -56,6 +58,8 @@ def check(
     loader of `dialect`, or else those that the file is written for. A file that cannot be read
     raises ValueError or OSError.
     """
+    if topology is not None:
+        check_topology(topology)
     wanted = dialect and find_loader(dialect)
     document = read_document(path)
     try:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from plait.language.places import INPUT, OUTPUT, Buffer, Place
+from plait.text import counted
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Collective:
     def __str__(self) -> str:
         name = self.name if "name" in vars(type(self)) else type(self).__name__
         root = f" with root {self.root}" if self.has_root else ""
-        return f"{name} on {self.ranks} rank{'s' * (self.ranks != 1)}{root}"
+        return f"{name} on {counted(self.ranks, 'rank')}{root}"
 
 
 class AllReduce(Collective):
@@ -176,6 +177,11 @@ class AllToAll(Collective):
 
     def contributors(self, block: int) -> Sequence[int]:
         return (block // self.ranks,)
+
+
+def most_blocks(collective: Collective) -> int:
+    """How many blocks the root's larger buffer has. A call's length is stated for that buffer."""
+    return max(len(collective.blocks(collective.root, buffer)) for buffer in (INPUT, OUTPUT))
 
 
 REDUCTIONS = (AllReduce, Reduce, ReduceScatter)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from plait.text import counted
 from plait.topology.links import Link, Routes, check_links
 
 
@@ -93,7 +94,7 @@ class Topology:
         return self.labels[vertex] if self.labels else str(vertex)
 
     def __str__(self) -> str:
-        ranks = f"{self.ranks} rank{'s' * (self.ranks != 1)}"
+        ranks = counted(self.ranks, "rank")
         if self.name:
             return f"{self.name} ({ranks})"
         hosts = len(self.members)
@@ -105,3 +106,8 @@ class Topology:
             where = f"on {hosts} hosts"
         crowded = f", {self.crowding:.3g} to a core" if self.crowding > 1 else ""
         return f"{ranks} {where}{crowded}"
+
+
+def check_topology(topology: object) -> None:
+    if not isinstance(topology, Topology):
+        raise TypeError(f"expected a topology, such as plait.topology.ring(8), not {topology!r}")

@@ -10,7 +10,15 @@ from plait.compiler import verify
 from plait.compiler.pipeline import lower
 from plait.errors import name_ranks
 from plait.garbage import no_collection
-from plait.language.collectives import COLLECTIVES, AllReduce, Collective, Gather, Reduce, Scatter
+from plait.language.collectives import (
+    COLLECTIVES,
+    AllReduce,
+    Collective,
+    Gather,
+    Reduce,
+    Scatter,
+    most_blocks,
+)
 from plait.language.program import Program
 from plait.language.schedule import Schedule
 from plait.planner.links import with_links
@@ -20,6 +28,7 @@ from plait.planner.synthesis.fast import FastSearch
 from plait.planner.synthesis.fast.ways import Ways, finish_time
 from plait.planner.synthesis.moves import write_program
 from plait.topology import Topology
+from plait.topology.placement import check_topology
 
 USUAL_BYTES = 64 << 20
 
@@ -77,10 +86,7 @@ class Search:
         kinds = {name: k for name, k in COLLECTIVES.items() if k not in (Gather, Scatter)}
         if collective not in kinds:
             raise ValueError(f"cannot synthesise {collective!r}: choose from {', '.join(kinds)}")
-        if not isinstance(topology, Topology):
-            raise TypeError(
-                f"expected a topology, such as plait.topology.ring(8), not {topology!r}"
-            )
+        check_topology(topology)
         if not time_limit > 0:
             raise ValueError(f"the time limit must be positive, not {time_limit}")
         self._deadline, self._progress = time.monotonic() + time_limit, progress or (lambda _: None)
@@ -134,9 +140,8 @@ class Search:
         routes = Ways(self._topology)
 
         def seconds(solution: exact.Solution) -> float:
-            root, collective = self._root, solution.collective
-            blocks = max(len(collective.input_blocks(root)), len(collective.output_blocks(root)))
-            ways = routes.for_chunks(nbytes / blocks / collective.parts)
+            collective = solution.collective
+            ways = routes.for_chunks(nbytes / most_blocks(collective) / collective.parts)
             return finish_time(solution.moves, ways)
 
         return self._written(min(found.solutions, key=seconds))

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from itertools import combinations, permutations
 from typing import Any, Protocol
 
+from plait.text import counted
 from plait.topology import speeds
 from plait.topology.gpus import amd, nvidia
 from plait.topology.gpus.facts import Assume, Gpu, address
-from plait.topology.machines import Device, Machine, pci_trees
+from plait.topology.machines import Device, Machine
 from plait.topology.placement import Topology
 from plait.units import bandwidth_text
 
@@ -131,10 +132,7 @@ def _add_pcie(
         known = gpus[a].paths.get(b, "NODE")
         return known if known == "SYS" or (a, b) == (buses[first], buses[second]) else "NODE"
 
-    machine.hosts.append(cpus := pci_trees(ranks, path))
-    if len(cpus) > 1:
-        rate = bandwidth_text(speeds.AMD_SOCKETS)
-        machine.assume(f"Each pair of NUMA nodes has a link of {rate}.")
+    machine.add_host(ranks, path)
 
 
 def _name(vendor: str, gpus: dict[str, Gpu]) -> str:
@@ -145,4 +143,4 @@ def _name(vendor: str, gpus: dict[str, Gpu]) -> str:
 
     kinds = {kind(a, b) for a, b in combinations(gpus, 2)}
     joined = " and ".join(sorted(kinds, key=lambda each: (each == "PCIe", each)))
-    return f"{len(gpus)} GPU{'s' * (len(gpus) != 1)}" + f" on {joined}" * bool(kinds)
+    return counted(len(gpus), "GPU") + f" on {joined}" * bool(kinds)
