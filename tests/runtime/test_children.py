@@ -13,16 +13,23 @@ import pytest
 
 import plait
 from plait.runtime import startup
+from plait.runtime.meeting import star
 from tests import job
+from tests.runtime.test_startup import FolderStore
+from tests.runtime.test_startup_faults import before
 
 
-def inherited(pid):
-    """Without libfabric's sockets, which only it knows of, and on which no verdict rests."""
+def open_files(pid):
     names = []
     for path in Path(f"/proc/{pid}/fd").iterdir():
         with suppress(OSError):
             names.append(os.readlink(path))
-    names += Path(f"/proc/{pid}/maps").read_text().splitlines()
+    return names
+
+
+def inherited(pid):
+    """Without libfabric's sockets, which only it knows of, and on which no verdict rests."""
+    names = open_files(pid) + Path(f"/proc/{pid}/maps").read_text().splitlines()
     return [name for name in names if "memfd:plait" in name or "eventfd" in name]
 
 
@@ -127,3 +134,23 @@ def forked_in_start_up(rank, pipe):
 @pytest.mark.parametrize("env", [job.SHM, job.TCP], ids=["shm", "tcp"])
 def test_a_child_forked_during_start_up_hides_no_death(env, pipe):
     job.run(2, forked_in_start_up, pipe, init=False, env=env, may_die=[1])
+
+
+def forked_while_ranks_meet(rank, store):
+    """How many of start-up's sockets a child has."""
+    earlier, counts = set(open_files("self")), []
+
+    def fork():
+        if not (child := os.fork()):
+            os._exit(sum("socket:" in name for name in set(open_files("self")) - earlier))
+        counts.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+    before(*((startup, "connect") if rank else (star.Hub, "add")), fork)
+    plait.init(store=store).barrier()
+    return counts
+
+
+@pytest.mark.parametrize("has_store", [False, True])
+def test_a_child_keeps_neither_rank_0s_port_nor_the_way_to_it(has_store, tmp_path):
+    store = FolderStore(tmp_path) if has_store else None
+    assert job.run(2, forked_while_ranks_meet, store, init=False) == [[0], [0]]

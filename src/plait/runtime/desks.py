@@ -5,7 +5,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from plait.runtime.routes import Holdings
+from plait.runtime.holdings import Holdings
 from plait.runtime.sockets import mac
 
 # The number is the version of what is said there.

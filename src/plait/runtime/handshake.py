@@ -15,8 +15,9 @@ from plait.planner.candidates import buffer_bytes
 from plait.planner.tuning import Timings
 from plait.runtime import fabric, locality, network, shapes, tuning
 from plait.runtime.diagnostics import disagreement
+from plait.runtime.holdings import owned
 from plait.runtime.rendezvous import Rendezvous
-from plait.runtime.routes import Meeting, Route, owned
+from plait.runtime.routes import Meeting, Route
 from plait.runtime.settings import Settings
 from plait.runtime.sockets import Deadline
 from plait.topology import Network, Topology, discovery

@@ -20,7 +20,8 @@ import numpy as np
 from plait import _native
 from plait.errors import PlaitError
 from plait.runtime import shapes, sockets
-from plait.runtime.routes import Meeting, owned
+from plait.runtime.holdings import owned
+from plait.runtime.routes import Meeting
 
 _ADDRESS = struct.Struct("<Q")
 _PULLS, _DENIED, _SLOW = range(3)

@@ -1,18 +1,13 @@
 """What the parts of a handshake work on, and what it hands to the engine."""
 
-import os
-import socket
 from _blake2 import blake2b  # hashlib has the same, but loads megabytes of OpenSSL.
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakSet
 
 from plait.runtime.rendezvous import Rendezvous
 from plait.runtime.settings import Settings
 from plait.runtime.sockets import Deadline
-
-_held_sockets: WeakSet[socket.socket] = WeakSet()
 
 
 @dataclass
@@ -50,26 +45,3 @@ class Meeting:
         """Known only to the job, and new for each start-up, since a rank's name is random."""
         subject = f"{purpose} {self.cards[rank]['name']}".encode()
         return blake2b(subject, key=self.rendezvous.secret, digest_size=16).digest()
-
-
-class Holdings(ExitStack):
-    """What a start-up keeps open. A child that another thread forks meanwhile lets go of the
-    sockets, or its copies would hide this rank's death for as long as it lives."""
-
-    def enter_context(self, thing: Any) -> Any:
-        if isinstance(thing, socket.socket):
-            _held_sockets.add(thing)
-        return super().enter_context(thing)
-
-
-def _close_inherited() -> None:
-    for inherited in list(_held_sockets):
-        inherited.close()
-
-
-os.register_at_fork(after_in_child=_close_inherited)
-
-
-def owned(descriptor: int, stack: ExitStack) -> int:
-    stack.callback(os.close, descriptor)
-    return descriptor

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from plait.errors import PeerLostError, PlaitError
 from plait.runtime import handshake
-from plait.runtime.routes import Holdings
+from plait.runtime.holdings import Holdings
 from plait.runtime.sockets import Deadline
 from plait.runtime.survivors import Survivors, View, ViewChanged, turn_away
 

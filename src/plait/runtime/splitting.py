@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from plait.errors import PeerLostError, PlaitError
 from plait.runtime import handshake, objects
-from plait.runtime.routes import Holdings
+from plait.runtime.holdings import Holdings
 from plait.runtime.sockets import Deadline
 
 if TYPE_CHECKING:

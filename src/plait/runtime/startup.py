@@ -11,10 +11,10 @@ from plait.errors import PeerLostError, PlaitError
 from plait.runtime import desks, tracing
 from plait.runtime.communicator import Communicator
 from plait.runtime.handshake import connect
+from plait.runtime.holdings import Holdings
 from plait.runtime.meeting import ray
 from plait.runtime.meeting.launchers import launchers_place, meet
 from plait.runtime.meeting.store import Store
-from plait.runtime.routes import Holdings
 from plait.runtime.settings import read_settings
 from plait.runtime.sockets import Deadline, lacks_descriptors
 from plait.runtime.timeouts import as_seconds

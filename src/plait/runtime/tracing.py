@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from plait.errors import PlaitError
-from plait.runtime.routes import owned
+from plait.runtime.holdings import owned
 
 DEFAULT_NAME = "plait-trace.json"
 

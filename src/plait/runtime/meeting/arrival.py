@@ -11,6 +11,7 @@ from functools import partial
 from plait.errors import MismatchError, PeerLostError, PlaitError
 from plait.runtime import sockets
 from plait.runtime.gate import Gate
+from plait.runtime.holdings import Holdings
 from plait.runtime.meeting import addresses, admission
 from plait.runtime.meeting.admission import Doorkeeper, Membership
 from plait.runtime.meeting.star import Hub, Spoke, Star
@@ -43,9 +44,9 @@ def meet_at(
             star = Spoke(rank, size, connection, deadline, silence)
         else:
             star = hub = Hub(size, deadline, silence)
-            with venue.listen() as listener:
-                seed = admit_all(hub, [listener], membership, stack)
-    except PlaitError:
+            with Holdings() as doors:
+                seed = admit_all(hub, [doors.enter_context(venue.listen())], membership, stack)
+    except PlaitError:  # A StallError is an OSError too.
         raise
     except (OSError, UnicodeError) as error:
         raise PlaitError(f"rank {rank} cannot use {venue.description}: {error}") from None
@@ -173,7 +174,7 @@ class Caller:
             detail, seconds = self._detail("no answer"), self._deadline.nap()
             return self._deadline.wait(0, connection, event, detail, seconds)
 
-        with ExitStack() as attempt:
+        with Holdings() as attempt:
             try:
                 connection = attempt.enter_context(socket.socket(family))
                 if error := sockets.dial(connection, door, self._deadline.seconds, wait):

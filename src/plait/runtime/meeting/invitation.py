@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from plait.errors import MismatchError, PeerLostError, PlaitError, StallError, name_ranks
 from plait.runtime import locality, shapes, sockets
+from plait.runtime.holdings import Holdings
 from plait.runtime.meeting import addresses, arrival, venue, verdicts
 from plait.runtime.meeting.addresses import LOOPBACK
 from plait.runtime.meeting.admission import Membership
@@ -87,7 +88,7 @@ class _Reception:
         self._outside = outside
         self._invitation = _Invitation(os.urandom(16).hex(), os.urandom(16).hex(), _network())
         self._listeners: list[socket.socket] = []
-        self._doors = ExitStack()
+        self._doors = Holdings()
         self._answered: set[str] = set()
         self._port: socket.socket | None = None
         self._wanted_outward, self._open_outward = threading.Event(), threading.Event()
