@@ -17,13 +17,14 @@ from unittest.mock import patch
 from plait import PlaitError
 from plait.planner.candidates import buffer_bytes
 from plait.runtime import fabric, handshake, network, sockets
+from plait.runtime.deadline import Deadline
 from plait.runtime.meeting import addresses, admission, invitation, mpirun, pmi, slurm
 from plait.runtime.meeting.admission import Doorkeeper, Membership
 from plait.runtime.meeting.channel import encode
 from plait.runtime.meeting.star import Hub, Spoke
 from plait.runtime.meeting.store import Errand
+from plait.runtime.proofs import mac
 from plait.runtime.settings import read_settings
-from plait.runtime.sockets import Deadline
 from plait.topology.interfaces import Interface
 
 MEMBER = Membership("token")
@@ -280,7 +281,7 @@ _VERDICT = ["PeerLostError", "gone", [1]]
 _TO_HUB = [["value", 1], ["here", None], ["who", None], ["verdict", _VERDICT]]
 _TO_SPOKE = [["values", [0, 1]], ["roll", None], ["absent", [1]], ["verdict", _VERDICT]]
 _KNOCK = MEMBER.label + bytes(16)
-_PROOFS = [sockets.mac(bytes(32), b"plait member", b"%d" % rank).hex() for rank in range(3)]
+_PROOFS = [mac(bytes(32), b"plait member", b"%d" % rank).hex() for rank in range(3)]
 
 # Each with inputs that are as good as can be had without the job's secret.
 TARGETS = {

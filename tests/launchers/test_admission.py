@@ -13,12 +13,12 @@ import pytest
 
 import plait
 from plait.runtime import sockets
+from plait.runtime.deadline import Deadline
 from plait.runtime.launcher.environment import free_port, job_environment
 from plait.runtime.meeting import admission
 from plait.runtime.meeting.admission import Membership
 from plait.runtime.meeting.arrival import meet_at
 from plait.runtime.meeting.venue import Venue
-from plait.runtime.sockets import Deadline
 from tests import job
 from tests.launchers.programs import wait_for
 from tests.runtime.test_startup import FolderStore, failed_start

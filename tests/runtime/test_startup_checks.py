@@ -10,8 +10,8 @@ import pytest
 
 import plait
 from plait.runtime import handshake, locality, network, sockets
+from plait.runtime.deadline import Deadline
 from plait.runtime.settings import read_settings
-from plait.runtime.sockets import Deadline
 
 
 class Table:

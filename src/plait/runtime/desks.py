@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from plait.runtime.holdings import Holdings
-from plait.runtime.sockets import mac
+from plait.runtime.proofs import mac
 
 # The number is the version of what is said there.
 _PREFIX = "plait-status-1"

@@ -11,7 +11,7 @@ from typing import Any
 
 from plait import _native
 from plait.errors import PlaitError, name_ranks
-from plait.runtime import shapes, sockets
+from plait.runtime import shapes
 from plait.runtime.routes import Meeting
 from plait.topology import Network, Topology
 
@@ -151,7 +151,7 @@ class _Trial:
         shapes.check(reports, lambda missed: shapes.are_ranks(missed, self.meeting.size))
         for rank, missed in enumerate(reports):
             if missed and "error" in self.offers[rank]:
-                raise sockets.malformed(rank)
+                raise shapes.malformed(rank)
             for peer in missed:
                 provider = self.offers[rank]["provider"]
                 why = f"rank {peer} did not get through to rank {rank} over {provider}"

@@ -1,6 +1,7 @@
 """Accepts callers and hears many at once, so that strangers can hold up or exhaust nothing."""
 
 import errno
+import resource
 import selectors
 import socket
 import time
@@ -132,8 +133,6 @@ class Gate(Generic[Finding]):
 
 def allow_descriptors(count: int) -> None:
     """The soft limit is often 1,024."""
-    import resource  # Windows has none, and `plait explain` imports this module.
-
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft < (wanted := min(count, hard)):
         with suppress(ValueError, OSError):

@@ -14,12 +14,12 @@ from plait.errors import PlaitError, name_ranks
 from plait.planner.candidates import buffer_bytes
 from plait.planner.tuning import Timings
 from plait.runtime import fabric, locality, network, shapes, tuning
+from plait.runtime.deadline import Deadline
 from plait.runtime.diagnostics import disagreement
 from plait.runtime.holdings import owned
 from plait.runtime.rendezvous import Rendezvous
 from plait.runtime.routes import Meeting, Route
 from plait.runtime.settings import Settings
-from plait.runtime.sockets import Deadline
 from plait.topology import Network, Topology, discovery
 
 # Every start-up makes this many, and those of the network and the fabric if it needs them.

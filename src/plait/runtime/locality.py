@@ -101,7 +101,7 @@ class Neighbourhood:
 
     def share_memory(self, peer: int) -> None:
         if peer not in self._links:  # It says that it called a socket that this rank has not got.
-            raise sockets.malformed(peer)
+            raise shapes.malformed(peer)
         meeting, link = self._meeting, self._links[peer]
         own, route = meeting.routes[meeting.rank], meeting.routes[peer]
         assert own.memory is not None and own.doorbell is not None
@@ -111,9 +111,9 @@ class Neighbourhood:
         when_ready(POLLOUT, partial(socket.send_fds, link, [where], [own.memory, own.doorbell]))
         where, descriptors = when_ready(POLLIN, partial(self._receive, link, _ADDRESS.size))
         if len(where) < _ADDRESS.size:
-            raise sockets.malformed(peer)
+            raise shapes.malformed(peer)
         if len(descriptors) < 2:
-            raise PlaitError(f"rank {meeting.rank} has too many open files: raise `ulimit -n`")
+            raise sockets.out_of_descriptors(meeting.rank)
         route.link = link.fileno()
         route.memory, route.doorbell = descriptors
         route.pid = sockets.credentials(link)[0]
@@ -123,7 +123,7 @@ class Neighbourhood:
         when_ready(POLLOUT, partial(link.send, bytes([finding])))
         (answer,), _ = when_ready(POLLIN, partial(self._receive, link, 1))
         if answer != _PULLS and answer not in _NO_PULLING:
-            raise sockets.malformed(peer)
+            raise shapes.malformed(peer)
         route.pulls = answer == _PULLS
         route.transport = "pull" if route.pulls else "shm"
         route.passed_over = {} if route.pulls else {"pull": _NO_PULLING[answer]}
@@ -190,7 +190,7 @@ def check_reached(answers: list[Any]) -> None:
                 peers = list(chain(*reached.values()))
                 if len(peers) == len(set(peers)):
                     continue
-        raise sockets.malformed(rank)
+        raise shapes.malformed(rank)
 
 
 def find_hosts(reached: list[dict[str, list[int]]]) -> tuple[int, ...]:

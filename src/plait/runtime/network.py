@@ -75,7 +75,7 @@ def join_far(
             case [str(text), ranks] if shapes.are_ranks(ranks, meeting.size):
                 raise PeerLostError(text, ranks)
         if found is not None:
-            raise sockets.malformed(rank)
+            raise shapes.malformed(rank)
     key, callers = meeting.key("far", meeting.rank), first - set(links)
     links |= sockets.greet(for_links, key, meeting.size, callers, meeting.deadline, meeting.stack)
     for peer, link in links.items():

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
+from plait.runtime.deadline import Deadline
 from plait.runtime.rendezvous import Rendezvous
 from plait.runtime.settings import Settings
-from plait.runtime.sockets import Deadline
 
 
 @dataclass

@@ -5,16 +5,26 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeGuard
 
-from plait.runtime import sockets
+from plait.errors import MismatchError
+
+LONGEST_VALUE = 4 << 20  # Bytes of JSON from one rank in one exchange.
 
 Test = Callable[[Any], object]
+
+
+def malformed(peer: int) -> MismatchError:
+    return MismatchError(
+        f"rank {peer} sent a malformed or oversized message during start-up. "
+        "Every rank must have the same version of Plait",
+        [peer],
+    )
 
 
 def check(values: Sequence[object], test: Test) -> None:
     """`values` has one from each rank."""
     for rank, value in enumerate(values):
         if not test(value):
-            raise sockets.malformed(rank)
+            raise malformed(rank)
 
 
 def record(fields: Mapping[str, Test]) -> Test:

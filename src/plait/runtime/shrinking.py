@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from plait.errors import PeerLostError, PlaitError
 from plait.runtime import handshake
+from plait.runtime.deadline import Deadline
 from plait.runtime.holdings import Holdings
-from plait.runtime.sockets import Deadline
 from plait.runtime.survivors import Survivors, View, ViewChanged, turn_away
 
 if TYPE_CHECKING:

@@ -6,88 +6,18 @@ import select
 import socket
 import struct
 import time
-from _blake2 import blake2b
-from _operator import _compare_digest
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
-from plait.errors import MismatchError, PeerLostError, StallError, name_ranks
+from plait.errors import PeerLostError, PlaitError
+from plait.runtime.deadline import TICK, Deadline
 from plait.runtime.gate import Gate, Interview
-from plait.runtime.timeouts import warn_of_wait, warning_delay
-
-LONGEST_VALUE = 4 << 20  # Bytes of JSON from one rank in one exchange.
-TICK = 0.01  # Seconds between a wait's looks at its deadline.
+from plait.runtime.proofs import mac, same
 
 Result = TypeVar("Result")
 
 _HELLO = struct.Struct("<II16s")  # The caller's rank, the job's size, and their MAC.
-_LENGTH = struct.Struct("<I")
-_NAP_SECONDS = 0.5  # Ctrl-C is no later than this, even if the signal goes to another thread.
-_LONGEST_WAIT = 1e6  # Seconds: about the most that the system's waits accept.
-
-
-class Deadline:
-    def __init__(
-        self, seconds: float, check: Callable[[], None] = lambda: None, warns_as: int | None = None
-    ) -> None:
-        """`check` raises if there is no longer any point in waiting.
-
-        Given a rank in `warns_as`, a wait that is overdue logs one warning.
-        """
-        self.seconds = seconds
-        self.check = check
-        # Who holds up the whole start-up, if that is known. The rank awaited may be waiting too.
-        self.find_absent: Callable[[], Collection[int]] = list
-        self._warns_as = warns_as
-        self._start = time.monotonic()
-        self._end = self._start + seconds
-        self._warning_time = self._start + warning_delay(seconds)
-
-    def left(self) -> float:
-        """Never zero, which a socket takes to mean that it must not wait."""
-        return min(max(self._end - time.monotonic(), 1e-3), _LONGEST_WAIT)
-
-    def passed(self) -> bool:
-        return time.monotonic() >= self._end
-
-    def is_overdue(self) -> bool:
-        return time.monotonic() >= self._warning_time
-
-    def nap(self) -> float:
-        """In place of a tick, for a wait that has no other news to look out for."""
-        warning = self._warning_time - time.monotonic()
-        return min(self.left(), warning if warning > 0 else _NAP_SECONDS, _NAP_SECONDS)
-
-    def attend(self, awaited: Collection[int], detail: str = "") -> None:
-        """Every wait calls this each tick, and lets through whatever it raises."""
-        self.check()
-        if self.passed():
-            raise self.error(self.find_absent() or awaited, detail)
-        if self._warns_as is not None and self.is_overdue():
-            rank, self._warns_as = self._warns_as, None
-            who, waited = self.find_absent() or awaited, time.monotonic() - self._start
-            warn_of_wait(
-                f"start-up on rank {rank} has waited {waited:.1f} s for {name_ranks(who)}{detail}"
-            )
-
-    def wait(
-        self, peer: int, link: socket.socket, event: int, detail: str = "", seconds: float = TICK
-    ) -> bool:
-        """Whether `link` has become ready in that time."""
-        poller = select.poll()
-        poller.register(link, event)
-        if poller.poll(1000 * seconds):
-            return True
-        self.attend([peer], detail)
-        return False
-
-    def error(self, ranks: Collection[int], detail: str = "") -> StallError:
-        return StallError(
-            f"start-up waited {self.seconds:g} s for {name_ranks(ranks)}{detail}. "
-            "Every rank must call init, with the same size and rendezvous",
-            ranks,
-        )
 
 
 def lost(peer: int) -> PeerLostError:
@@ -160,12 +90,8 @@ def lacks_descriptors(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
 
 
-def malformed(peer: int) -> MismatchError:
-    return MismatchError(
-        f"rank {peer} sent a malformed or oversized message during start-up. "
-        "Every rank must have the same version of Plait",
-        [peer],
-    )
+def out_of_descriptors(rank: int) -> PlaitError:
+    return PlaitError(f"rank {rank} has too many open files: raise `ulimit -n`")
 
 
 def listen(host: str, port: int = 0) -> socket.socket:
@@ -177,17 +103,6 @@ def no_delay(connection: socket.socket) -> socket.socket:
     if connection.family != socket.AF_UNIX:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return connection
-
-
-def mac(key: bytes, purpose: bytes, *parts: bytes) -> bytes:
-    """32 bytes that only a holder of `key` can compute. `purpose` has at most 16 bytes."""
-    message = b"".join(_LENGTH.pack(len(part)) + part for part in parts)
-    return blake2b(message, digest_size=32, key=key, person=purpose).digest()
-
-
-def same(one: bytes, other: bytes) -> bool:
-    """Takes a time that does not depend on where they differ."""
-    return _compare_digest(one, other)
 
 
 def _hello(key: bytes, rank: int, size: int) -> bytes:

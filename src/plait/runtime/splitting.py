@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from plait.errors import PeerLostError, PlaitError
 from plait.runtime import handshake, objects
+from plait.runtime.deadline import Deadline
 from plait.runtime.holdings import Holdings
-from plait.runtime.sockets import Deadline
 
 if TYPE_CHECKING:
     from plait.runtime.communicator import Communicator

@@ -10,13 +10,14 @@ from functools import partial
 from plait.errors import PeerLostError, PlaitError
 from plait.runtime import desks, tracing
 from plait.runtime.communicator import Communicator
+from plait.runtime.deadline import Deadline
 from plait.runtime.handshake import connect
 from plait.runtime.holdings import Holdings
 from plait.runtime.meeting import ray
 from plait.runtime.meeting.launchers import launchers_place, meet
 from plait.runtime.meeting.store import Store
 from plait.runtime.settings import read_settings
-from plait.runtime.sockets import Deadline, lacks_descriptors
+from plait.runtime.sockets import lacks_descriptors, out_of_descriptors
 from plait.runtime.timeouts import as_seconds
 
 __all__ = ["init", "join", "launchers_place"]
@@ -94,7 +95,7 @@ def _explaining(rank: int) -> Iterator[None]:
     except OSError as error:
         if not lacks_descriptors(error):
             raise
-        raise PlaitError(f"rank {rank} has too many open files: raise `ulimit -n`") from None
+        raise out_of_descriptors(rank) from None
 
 
 def _place(rank: int | None, size: int | None) -> tuple[int, int]:

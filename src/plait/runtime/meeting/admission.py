@@ -16,7 +16,8 @@ from collections.abc import Callable, Container
 
 from plait.errors import PlaitError
 from plait.runtime.gate import Interview
-from plait.runtime.sockets import mac, no_delay, receive_exactly, same
+from plait.runtime.proofs import mac, same
+from plait.runtime.sockets import no_delay, receive_exactly
 
 SEED_BYTES = 32
 

@@ -9,14 +9,14 @@ from contextlib import ExitStack
 from functools import partial
 
 from plait.errors import MismatchError, PeerLostError, PlaitError
-from plait.runtime import sockets
+from plait.runtime import shapes, sockets
+from plait.runtime.deadline import TICK, Deadline
 from plait.runtime.gate import Gate
 from plait.runtime.holdings import Holdings
 from plait.runtime.meeting import addresses, admission
 from plait.runtime.meeting.admission import Doorkeeper, Membership
 from plait.runtime.meeting.star import Hub, Spoke, Star
 from plait.runtime.meeting.venue import Venue
-from plait.runtime.sockets import TICK, Deadline
 
 # A host and a port, or the name of a Unix socket.
 Door = tuple[str, int] | str
@@ -55,7 +55,7 @@ def meet_at(
     with star.sharing_failures():
         if rank:
             if not addresses.is_address(host := star.exchange(None)[0]):
-                raise sockets.malformed(0)
+                raise shapes.malformed(0)
             star.host = host if addresses.is_loopback(caller.host) else caller.host
         else:
             used = [addresses.plain(each.connection.getsockname()[0]) for each in hub.channels]

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from plait.errors import PeerLostError
-from plait.runtime import sockets
+from plait.runtime import shapes, sockets
 
 _LENGTH = struct.Struct("<I")
 _READ_BYTES = 1 << 16
@@ -83,7 +83,7 @@ class Channel:
                 if isinstance(message := json.loads(self._received[_LENGTH.size : end]), list):
                     del self._received[:end]
                     return message
-        raise sockets.malformed(self.peer)
+        raise shapes.malformed(self.peer)
 
 
 def with_news(channels: Iterable[Channel], seconds: float) -> list[Channel]:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from plait.errors import MismatchError, PeerLostError, PlaitError, StallError, name_ranks
 from plait.runtime import locality, shapes, sockets
+from plait.runtime.deadline import TICK, Deadline
 from plait.runtime.holdings import Holdings
 from plait.runtime.meeting import addresses, arrival, venue, verdicts
 from plait.runtime.meeting.addresses import LOOPBACK
@@ -26,8 +27,8 @@ from plait.runtime.meeting.arrival import Caller, Door
 from plait.runtime.meeting.star import Hub, Spoke, Star
 from plait.runtime.meeting.store import Errand, Store, can_check
 from plait.runtime.meeting.verdicts import Verdict
+from plait.runtime.proofs import mac
 from plait.runtime.settings import Settings
-from plait.runtime.sockets import TICK, Deadline
 from plait.topology import interfaces
 
 # For a call to a store that has no reason to block.
@@ -217,7 +218,7 @@ def _fetch(rank: int, network: str, use: int | None, errand: Errand[Any]) -> _In
             if use is not None:
                 errand.set(f"ticket/{name}/{rank}", network)
             return _Invitation(name, seed, theirs, port, offered)
-    raise sockets.malformed(0)
+    raise shapes.malformed(0)
 
 
 def _last_word(store: Store, rank: int, invitation: _Invitation) -> Verdict | None:
@@ -237,7 +238,7 @@ def _last_word(store: Store, rank: int, invitation: _Invitation) -> Verdict | No
 def _introduce(star: Star, host: str) -> str:
     """Checks that all have one secret, and returns the host to use in place of loopback."""
     ranks = range(star.size)
-    proofs = [sockets.mac(star.secret, b"plait member", b"%d" % rank).hex() for rank in ranks]
+    proofs = [mac(star.secret, b"plait member", b"%d" % rank).hex() for rank in ranks]
     cards = star.exchange([proofs[star.rank], host])
     shapes.check(cards, lambda card: isinstance(card, list) and len(card) == 2)
     if others := [rank for rank in ranks if cards[rank][0] != proofs[rank]]:
@@ -260,7 +261,7 @@ def _count_use(store: Store, rank: int) -> int:
 def _network() -> str:
     """With its addresses, since machines restored from one snapshot have the same identity."""
     facts = [addresses.network(), *sorted(each.address for each in interfaces.find_all())]
-    return sockets.mac(b"", b"plait network", *map(os.fsencode, facts))[:8].hex()
+    return mac(b"", b"plait network", *map(os.fsencode, facts))[:8].hex()
 
 
 def _resolve(host: str) -> list[str]:

@@ -7,6 +7,7 @@ from datetime import timedelta
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from plait.runtime.deadline import Deadline
 from plait.runtime.meeting import ray, venue
 from plait.runtime.meeting.admission import Membership
 from plait.runtime.meeting.arrival import meet_at
@@ -14,7 +15,6 @@ from plait.runtime.meeting.star import Star
 from plait.runtime.meeting.store import Errand, Store, failure, host_of
 from plait.runtime.meeting.venue import Venue
 from plait.runtime.settings import Settings
-from plait.runtime.sockets import Deadline
 
 
 class _Launcher(NamedTuple):

@@ -8,13 +8,14 @@ from functools import partial
 from typing import NamedTuple
 
 from plait.errors import PlaitError, StallError
-from plait.runtime import sockets
+from plait.runtime import shapes
+from plait.runtime.deadline import Deadline
 from plait.runtime.meeting import addresses, pmi, pmix, venue
 from plait.runtime.meeting.addresses import LOOPBACK
 from plait.runtime.meeting.admission import Membership
 from plait.runtime.meeting.venue import EVERYWHERE, Venue
+from plait.runtime.proofs import mac
 from plait.runtime.settings import Settings
-from plait.runtime.sockets import Deadline
 
 _Share = Callable[[str, Deadline], AbstractContextManager[Callable[[int], str]]]
 _LOCAL = "OMPI_COMM_WORLD_LOCAL_SIZE"
@@ -71,7 +72,7 @@ def _once(
 
 
 def _network() -> str:
-    return sockets.mac(b"", b"plait network", addresses.network().encode())[:8].hex()
+    return mac(b"", b"plait network", addresses.network().encode())[:8].hex()
 
 
 def _invite(share: _Share, size: int, settings: Settings, deadline: Deadline) -> _Invitation:
@@ -95,7 +96,7 @@ def _hear(share: _Share, deadline: Deadline) -> _Invitation:
         ):
             hosts = [LOOPBACK] if network == _network() else addresses.choose(offered)
         case _:
-            raise sockets.malformed(0)
+            raise shapes.malformed(0)
     if not hosts:
         raise PlaitError(
             f"it has no route to an address of rank 0 ({', '.join(offered) or 'none'})"

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from plait.errors import PlaitError
+from plait.runtime.deadline import TICK, Deadline
 from plait.runtime.meeting import ancestors
-from plait.runtime.sockets import TICK, Deadline
 
 _LONGEST_LINE = 1 << 16
 _FAREWELL_SECONDS = 5.0

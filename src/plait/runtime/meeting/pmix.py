@@ -14,8 +14,8 @@ from contextlib import contextmanager, suppress
 from itertools import chain
 
 from plait.errors import PlaitError
+from plait.runtime.deadline import Deadline
 from plait.runtime.meeting import ancestors, pmix_client
-from plait.runtime.sockets import Deadline
 
 _NAMES = ("libpmix.", "libpmix-")
 _FAREWELL_SECONDS = 10.0

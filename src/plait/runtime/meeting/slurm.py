@@ -13,12 +13,13 @@ from functools import cache
 from itertools import product
 
 from plait.errors import PlaitError
+from plait.runtime.deadline import Deadline
 from plait.runtime.meeting import addresses, ancestors, venue
 from plait.runtime.meeting.addresses import LOOPBACK
 from plait.runtime.meeting.admission import Membership
 from plait.runtime.meeting.venue import EVERYWHERE, Venue
+from plait.runtime.proofs import same
 from plait.runtime.settings import Settings
-from plait.runtime.sockets import Deadline, same
 
 _LOCAL = "SLURM_STEP_TASKS_PER_NODE"
 _MOST_NODES = 1 << 18  # More than any cluster has.

@@ -17,11 +17,12 @@ from socket import socket
 from typing import Any
 
 from plait.errors import MismatchError, PeerLostError, StallError
-from plait.runtime import shapes, sockets
+from plait.runtime import shapes
+from plait.runtime.deadline import TICK, Deadline
 from plait.runtime.meeting import verdicts
 from plait.runtime.meeting.channel import Channel, encode, with_news
 from plait.runtime.meeting.verdicts import Verdict
-from plait.runtime.sockets import LONGEST_VALUE, TICK, Deadline
+from plait.runtime.shapes import LONGEST_VALUE
 
 # How long a rank has to answer a roll call. One that fails to is named, but never counts as lost.
 _ROLL_SECONDS = 1.0
@@ -165,7 +166,7 @@ class Hub(Star):
             case ["verdict", body]:
                 self._reports.setdefault(channel.peer, verdicts.read(body, channel.peer))
             case _:
-                raise sockets.malformed(channel.peer)
+                raise shapes.malformed(channel.peer)
 
     def _tell_all(self, frame: bytes) -> None:
         for channel in self.channels:
@@ -246,4 +247,4 @@ class Spoke(Star):
             case ["verdict", body]:
                 self.verdict = verdicts.read(body, 0)
             case _:
-                raise sockets.malformed(0)
+                raise shapes.malformed(0)

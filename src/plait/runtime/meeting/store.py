@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Any, Generic, Protocol, TypeVar
 
 from plait.errors import PlaitError
-from plait.runtime import sockets
-from plait.runtime.sockets import TICK, Deadline
+from plait.runtime import shapes
+from plait.runtime.deadline import TICK, Deadline
 
 Result = TypeVar("Result")
 
@@ -75,10 +75,10 @@ class Errand(Generic[Result]):
     def get(self, key: str, author: int) -> Any:
         while (text := self._call("get", f"plait/{key}")) is None:
             self.rest()
-        if isinstance(text, bytes | bytearray | str) and len(text) <= sockets.LONGEST_VALUE:
+        if isinstance(text, bytes | bytearray | str) and len(text) <= shapes.LONGEST_VALUE:
             with suppress(ValueError, RecursionError):
                 return json.loads(text)
-        raise sockets.malformed(author)
+        raise shapes.malformed(author)
 
     def delete(self, key: str) -> None:
         if hasattr(self._store, "delete_key"):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from plait.runtime import sockets
 from plait.runtime.meeting import addresses, ancestors
 from plait.runtime.meeting.addresses import LOOPBACK
+from plait.runtime.proofs import mac
 
 EVERYWHERE = ""
 
@@ -65,7 +66,7 @@ def named(host: str, port: int, rank: int, local: str | None) -> Venue:
 
 def ports_for(job: str) -> list[int]:
     """Ports that all ranks can work out from the job's name. One is nearly sure to be free."""
-    digests = (sockets.mac(b"", b"plait port", job.encode(), bytes([n])) for n in range(3))
+    digests = (mac(b"", b"plait port", job.encode(), bytes([n])) for n in range(3))
     return [_DERIVED_PORTS[int.from_bytes(digest) % len(_DERIVED_PORTS)] for digest in digests]
 
 

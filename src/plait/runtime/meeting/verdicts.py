@@ -1,7 +1,7 @@
 """Why a start-up has failed, in the form that passes from rank to rank."""
 
 from plait.errors import MismatchError, PeerLostError, StallError
-from plait.runtime import shapes, sockets
+from plait.runtime import shapes
 
 Verdict = MismatchError | PeerLostError | StallError
 
@@ -25,4 +25,4 @@ def read(body: object, author: int) -> Verdict:
         # A rank with a wrong idea of the size may have a number beyond it.
         case [str(kind), str(text), ranks] if kind in _KINDS and shapes.are_ranks(ranks, 1 << 32):
             return _KINDS[kind](text, ranks)
-    return sockets.malformed(author)
+    return shapes.malformed(author)
