@@ -32,6 +32,7 @@ from plait.runtime import (
     stalls,
     tracing,
 )
+from plait.runtime.calls import checking
 from plait.runtime.desks import desk_name
 from plait.runtime.forebears import Forebears, is_kept
 from plait.runtime.planning import Planning
@@ -135,7 +136,7 @@ class Communicator(_native.Communicator):
         async_op: bool = False,
     ) -> Any:
         """Run a schedule. One of a built-in collective behaves as that collective's method."""
-        with objects.checking(self, "run"):
+        with checking(self, "run"):
             if not isinstance(schedule, Schedule):
                 raise TypeError(f"expected a schedule from plait.compile or load, not {schedule!r}")
             if isinstance(schedule.collective, Tabulated):
@@ -159,7 +160,7 @@ class Communicator(_native.Communicator):
 
         Every rank calls this together. One that gives None gets None.
         """
-        with objects.checking(self, "split"):
+        with checking(self, "split"):
             if not isinstance(color, str | None):
                 color = _integer("color", int(color) if isinstance(color, np.bool_) else color)
             key = _integer("key", key)
@@ -246,7 +247,7 @@ class Communicator(_native.Communicator):
         return Communicator(rank, wiring, self._planning.settings, name, epoch, members, job_ranks)
 
     def _check_root(self, name: str, root: int) -> int:
-        with objects.checking(self, name):
+        with checking(self, name):
             if not 0 <= _integer("root", root) < self.size:
                 raise ValueError(f"root {root} is not among ranks 0 to {self.size - 1}")
         return operator.index(root)

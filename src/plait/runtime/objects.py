@@ -4,26 +4,17 @@ from __future__ import annotations
 
 import json
 import pickle
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from plait.runtime.calls import checking, then
+
 if TYPE_CHECKING:  # `plait explain` imports this module, and needs no engine.
     from plait import _native
-
-
-@contextmanager
-def checking(comm: _native.Communicator, name: str) -> Iterator[None]:
-    """A collective that is refused in here uses up its number, as one that the engine refuses."""
-    try:
-        yield
-    except BaseException:
-        comm._refuse(name)
-        raise
 
 
 def _pickled(comm: _native.Communicator, name: str, value: object) -> bytes:
@@ -32,19 +23,6 @@ def _pickled(comm: _native.Communicator, name: str, value: object) -> bytes:
             return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise TypeError(f"{name} cannot pickle its argument: {error}") from error
-
-
-def then(call: Callable[..., Any], convert: Callable[[Any], object], async_op: bool) -> Any:
-    """Make a native call, and convert its result unless that is None."""
-
-    def finish(result: object) -> object:
-        return None if result is None else convert(result)
-
-    if not async_op:
-        return finish(call())
-    work = call(async_op=True)
-    work._then(finish)
-    return work
 
 
 def broadcast(

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from plait.planner.choice import Rounding
-from plait.runtime.objects import then
+from plait.runtime.calls import then
 
 if TYPE_CHECKING:
     from plait.runtime.communicator import Communicator

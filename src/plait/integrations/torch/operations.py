@@ -17,7 +17,7 @@ from torch import Tensor
 from plait import Communicator
 from plait.integrations.torch.gpus import stream_of
 from plait.integrations.torch.pages import populate
-from plait.runtime.objects import checking
+from plait.runtime.calls import checking
 
 Tensors = Sequence[Tensor]
 

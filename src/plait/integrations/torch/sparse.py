@@ -18,7 +18,7 @@ from torch import Tensor
 from plait import Communicator
 from plait.integrations.torch.futures import Watcher
 from plait.integrations.torch.operations import Operator, ScaledSum
-from plait.runtime.objects import checking
+from plait.runtime.calls import checking
 
 # The first of the communicator's tags that PyTorch's, which are signed, do not reach.
 FIRST_OWN_TAG = 1 << 31

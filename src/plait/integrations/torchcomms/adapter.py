@@ -12,7 +12,7 @@ from plait import Communicator
 from plait.integrations.torch import DEVICE_TYPES, NAME, observers, operations
 from plait.integrations.torch.operations import Handle, Tensors
 from plait.integrations.torch.untraced import untraced
-from plait.runtime.objects import checking
+from plait.runtime.calls import checking
 from plait.runtime.startup import join, launchers_place
 
 # Torchcomms takes None for a call that has finished.
