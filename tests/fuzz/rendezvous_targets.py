@@ -20,9 +20,9 @@ from plait.runtime import fabric, handshake, network, sockets
 from plait.runtime.deadline import Deadline
 from plait.runtime.meeting import addresses, admission, invitation, mpirun, pmi, slurm
 from plait.runtime.meeting.admission import Doorkeeper, Membership
-from plait.runtime.meeting.channel import encode
 from plait.runtime.meeting.star import Hub, Spoke
 from plait.runtime.meeting.store import Errand
+from plait.runtime.meeting.tether import encode
 from plait.runtime.proofs import mac
 from plait.runtime.settings import read_settings
 from plait.topology.interfaces import Interface

@@ -187,7 +187,7 @@ def test_a_members_malformed_message_is_an_error(threads, stack, kind):
 def test_a_malformed_answer_is_an_error(threads, stack, kind):
     port = free_port()
     second = threads.submit(lambda: star(port, 1, 2, stack).exchange(1))
-    star(port, 0, 2, stack).channels[0].connection.sendall((MALFORMED | MISSHAPEN)[kind])
+    star(port, 0, 2, stack).tethers[0].connection.sendall((MALFORMED | MISSHAPEN)[kind])
     with pytest.raises(plait.MismatchError, match="rank 0 sent a malformed"):
         second.result()
 

@@ -17,7 +17,7 @@ from plait.planner.narrowing import ALWAYS_EXACT_BYTES, Narrowing
 from plait.topology import Topology
 
 # A kernel has every step written out, and one of this many takes about a minute to compile.
-MOST_STEPS = 128
+_MOST_STEPS = 128
 
 _MOST_LANES = 8
 _LEAST_SLICE = 4096
@@ -167,7 +167,7 @@ def _ways(collective: str, topology: Topology, root: int, wanted: Constraints) -
     ways = []
     for candidate in find_candidates(collective, topology, root, plain, seals=False):
         together, apart = _joined(candidate.schedule, 1), _joined(candidate.schedule, _MOST_LANES)
-        if max(len(lane) for own in together.lanes for lane in own or [()]) > MOST_STEPS:
+        if max(len(lane) for own in together.lanes for lane in own or [()]) > _MOST_STEPS:
             continue
         narrowing = wanted.narrowing if together.narrows else None
         ways += [
@@ -177,6 +177,6 @@ def _ways(collective: str, topology: Topology, root: int, wanted: Constraints) -
         ]
     if not (ways := [way for way in ways if way.most_channels]):
         raise Unsuitable(
-            f"a kernel runs up to {MOST_STEPS} steps on up to {layout.CONNECTIONS} channels"
+            f"a kernel runs up to {_MOST_STEPS} steps on up to {layout.CONNECTIONS} channels"
         )
     return ways

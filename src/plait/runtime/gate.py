@@ -12,10 +12,10 @@ from typing import Generic, Self, TypeVar
 
 from plait.errors import PlaitError
 
-Finding = TypeVar("Finding")
+Identity = TypeVar("Identity")
 
-# Yields how many bytes it needs next, and returns what it has found out, or None for a stranger.
-Interview = Generator[int, bytes, Finding | None]
+# Yields how many bytes it needs next, and returns who the caller is, or None for a stranger.
+Interview = Generator[int, bytes, Identity | None]
 
 _ROOM_FOR_STRANGERS = 128
 # When the room is full, a caller loses its place after this long. Until then others wait in the
@@ -24,24 +24,24 @@ _PATIENCE_SECONDS = 0.5
 
 
 @dataclass
-class _Caller(Generic[Finding]):
-    interview: Interview[Finding]
+class _Caller(Generic[Identity]):
+    interview: Interview[Identity]
     needs: int
     since: float = field(default_factory=time.monotonic)
     heard: bytes = b""
 
 
-class Gate(Generic[Finding]):
+class Gate(Generic[Identity]):
     def __init__(
         self,
         listeners: Sequence[socket.socket],
         members: int,
-        interview: Callable[[socket.socket], Interview[Finding]],
+        interview: Callable[[socket.socket], Interview[Identity]],
     ) -> None:
         self._listeners = listeners
         self._interview = interview
         self._room = members + _ROOM_FOR_STRANGERS
-        self._callers: dict[socket.socket, _Caller[Finding]] = {}  # The oldest first.
+        self._callers: dict[socket.socket, _Caller[Identity]] = {}  # The oldest first.
         self._selector = selectors.PollSelector()
         self._dropped = 0
         allow_descriptors(4 * self._room)  # A rank goes on to hold several for each peer.
@@ -58,7 +58,7 @@ class Gate(Generic[Finding]):
     def strangers(self) -> int:
         return self._dropped + len(self._callers)
 
-    def admit(self, seconds: float) -> tuple[Finding, socket.socket] | None:
+    def admit(self, seconds: float) -> tuple[Identity, socket.socket] | None:
         """Wait for news, and return a caller if that has got one through its interview."""
         until_room = self._until_room()
         listeners = [] if until_room else list(self._listeners)
@@ -68,8 +68,8 @@ class Gate(Generic[Finding]):
         for listener in listeners:
             self._selector.unregister(listener)
         for connection in [each for each in self._callers if each.fileno() in ready]:
-            if (finding := self._hear(connection)) is not None:
-                return finding, connection
+            if (identity := self._hear(connection)) is not None:
+                return identity, connection
         for listener in listeners:
             if listener.fileno() in ready:
                 self._accept(listener)
@@ -101,7 +101,7 @@ class Gate(Generic[Finding]):
         self._callers[connection] = _Caller(interview, next(interview))
         self._selector.register(connection, selectors.EVENT_READ)
 
-    def _hear(self, connection: socket.socket) -> Finding | None:
+    def _hear(self, connection: socket.socket) -> Identity | None:
         caller = self._callers[connection]
         try:
             if not (more := connection.recv(caller.needs - len(caller.heard))):
@@ -110,13 +110,13 @@ class Gate(Generic[Finding]):
             if len(caller.heard) == caller.needs:
                 caller.needs, caller.heard = caller.interview.send(caller.heard), b""
         except StopIteration as end:
-            finding: Finding | None = end.value
-            if finding is None:
+            identity: Identity | None = end.value
+            if identity is None:
                 self._drop(connection)
             else:
                 self._forget(connection)
                 connection.setblocking(True)
-            return finding
+            return identity
         except (OSError, EOFError):
             self._drop(connection)
         return None

@@ -119,8 +119,8 @@ class Neighbourhood:
         route.pid = sockets.credentials(link)[0]
         seen = _native.read_memory(route.pid, _ADDRESS.unpack(where)[0], len(sample))
         allowed = seen == meeting.key("sample", peer)
-        finding = (_PULLS if _native.pulling_pays() else _SLOW) if allowed else _DENIED
-        when_ready(POLLOUT, partial(link.send, bytes([finding])))
+        ability = (_PULLS if _native.pulling_pays() else _SLOW) if allowed else _DENIED
+        when_ready(POLLOUT, partial(link.send, bytes([ability])))
         (answer,), _ = when_ready(POLLIN, partial(self._receive, link, 1))
         if answer != _PULLS and answer not in _NO_PULLING:
             raise shapes.malformed(peer)

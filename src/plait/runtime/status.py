@@ -41,7 +41,7 @@ def status(pid: int | None = None) -> list[dict[str, Any]]:
     With `pid`, only the communicators of that process and of those that it has started.
     """
     visitor = _Visitor(pid)
-    found = (_survey(desks, visitor) for desks in _find_desks())
+    found = (_report(desks, visitor) for desks in _find_desks())
     return sorted(filter(None, found), key=_order)
 
 
@@ -107,7 +107,7 @@ def _read(call: socket.socket, end: float) -> bytes:
     return bytes(answer)
 
 
-def _survey(desks: list[_Desk], visitor: _Visitor) -> dict[str, Any] | None:
+def _report(desks: list[_Desk], visitor: _Visitor) -> dict[str, Any] | None:
     answers = visitor.ask(desks, _LOOK)
     pids = {desk.rank: visitor.pids[desk] for desk in desks if desk in visitor.pids}
     if not pids or not any(_descends(pid, visitor.wanted) for pid in pids.values()):

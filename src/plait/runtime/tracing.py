@@ -13,7 +13,7 @@ from typing import NamedTuple
 from plait.errors import PlaitError
 from plait.runtime.holdings import owned
 
-DEFAULT_NAME = "plait-trace.json"
+_DEFAULT_NAME = "plait-trace.json"
 
 # Whoever traces holds a shared lock on the first of these bytes, and a writer locks the second.
 _PRESENT, _WRITING = 0, 1
@@ -39,7 +39,7 @@ def opened(setting: str) -> Iterator[TraceFile | None]:
         return
     path = _joined.get(setting) or os.path.abspath(setting)
     if setting not in _joined and (os.path.isdir(path) or setting.endswith(os.sep)):
-        path = os.path.join(path, DEFAULT_NAME)
+        path = os.path.join(path, _DEFAULT_NAME)
     with ExitStack() as stack:
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)

@@ -20,7 +20,7 @@ _TO_HEAR = tl.constexpr(layout.TO_HEAR)
 
 _FLAW_SHIFT = tl.constexpr(56)  # A flaw stands in the top byte of a stated length.
 _INDICES_AT_ONCE = tl.constexpr(4096)
-ROW_WORDS = tl.constexpr(layout.THREADS)
+_ROW_WORDS = tl.constexpr(layout.THREADS)
 
 
 @triton.jit
@@ -162,14 +162,14 @@ def add_rows(
     row, row_bytes = entry(targets + 8 * first, 0), entry(table, _ROW_BYTES)
     leads = tl.load(memory.word_at(targets) + first - 1, first > 0, -1) != row
     if leads & (entry(origins + 8 * first, 0) < rows) & (entry(table, _ANY_FLAW) == 0):
-        for at in range(0, row_bytes, 8 * ROW_WORDS):
-            n = tl.minimum(row_bytes - at, 8 * ROW_WORDS).to(tl.int32)
+        for at in range(0, row_bytes, 8 * _ROW_WORDS):
+            n = tl.minimum(row_bytes - at, 8 * _ROW_WORDS).to(tl.int32)
             source = returned + entry(origins + 8 * first, 0) * row_bytes + at
-            words = places.load(source, n, ROW_WORDS)
+            words = places.load(source, n, _ROW_WORDS)
             total, k = arithmetic.unpack(words, TYPE), first + 1
             while _continues(targets, origins, k, count, row, rows):
                 source = returned + entry(origins + 8 * k, 0) * row_bytes + at
-                term = arithmetic.unpack(places.load(source, n, ROW_WORDS), TYPE)
+                term = arithmetic.unpack(places.load(source, n, _ROW_WORDS), TYPE)
                 total = arithmetic.fold(total, term, OP)
                 k += 1
             words = tl.where(k == first + 1, words, arithmetic.pack(total, TYPE))

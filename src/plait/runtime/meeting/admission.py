@@ -19,8 +19,7 @@ from plait.runtime.gate import Interview
 from plait.runtime.proofs import mac, same
 from plait.runtime.sockets import no_delay, receive_exactly
 
-SEED_BYTES = 32
-
+_SEED_BYTES = 32
 _NONCE_BYTES = 16
 _PLACE = struct.Struct("<II")
 _LENGTH = struct.Struct("<H")
@@ -55,7 +54,7 @@ class Doorkeeper:
     """Rank 0's side."""
 
     def __init__(self, membership: Membership) -> None:
-        self.seed = os.urandom(SEED_BYTES)
+        self.seed = os.urandom(_SEED_BYTES)
         self.refused = 0
         self.only: Container[int] | None = None  # If given, other ranks get no answer.
         self._membership = membership
@@ -110,7 +109,7 @@ def enter(
     if not length:
         raise PlaitError(f"rank {rank} was turned away at {where}. {membership.remedy}")
     frame = receive_exactly(connection, length, wait) if length <= _LONGEST_FRAME else b""
-    seed, proof = frame[:SEED_BYTES], frame[SEED_BYTES:]
+    seed, proof = frame[:_SEED_BYTES], frame[_SEED_BYTES:]
     if not membership.believes(b"keeper" + nonces + place + seed, proof):
         raise PlaitError(
             f"the listener at {where} cannot prove to rank {rank} that it is this job's rank 0. "

@@ -58,7 +58,7 @@ def meet_at(
                 raise shapes.malformed(0)
             star.host = host if addresses.is_loopback(caller.host) else caller.host
         else:
-            used = [addresses.plain(each.connection.getsockname()[0]) for each in hub.channels]
+            used = [addresses.plain(each.connection.getsockname()[0]) for each in hub.tethers]
             star.host = star.exchange(addresses.first_outside(used) or used[0])[0]
     return star
 

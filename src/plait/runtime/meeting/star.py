@@ -20,7 +20,7 @@ from plait.errors import MismatchError, PeerLostError, StallError
 from plait.runtime import shapes
 from plait.runtime.deadline import TICK, Deadline
 from plait.runtime.meeting import verdicts
-from plait.runtime.meeting.channel import Channel, encode, with_news
+from plait.runtime.meeting.tether import Tether, encode, with_news
 from plait.runtime.meeting.verdicts import Verdict
 from plait.runtime.shapes import LONGEST_VALUE
 
@@ -68,17 +68,17 @@ class Hub(Star):
     def __init__(self, size: int, deadline: Deadline, silence: float) -> None:
         super().__init__(0, size, deadline, silence)
         self.missing = set(range(1, size))
-        self.channels: list[Channel] = []
+        self.tethers: list[Tether] = []
         self._values: dict[int, object] = {}
         self._reports: dict[int, Verdict] = {}
-        self._askers: set[Channel] = set()
+        self._askers: set[Tether] = set()
         self._called: dict[int, float] = {}  # When, for those that have not answered the roll.
         deadline.check, deadline.find_absent = self._check, self._find_absent
 
     def add(self, rank: int, size: int, connection: socket) -> None:
-        self.channels.append(channel := Channel(rank, connection, LONGEST_VALUE, self._silence))
+        self.tethers.append(tether := Tether(rank, connection, LONGEST_VALUE, self._silence))
         if self.verdict:
-            channel.send(encode("verdict", verdicts.spell(self.verdict)))
+            tether.send(encode("verdict", verdicts.spell(self.verdict)))
         elif size != self.size:
             problem = f"rank {rank} has a world size of {size}, and others of {self.size}"
             self.settle(MismatchError(problem, [rank]))
@@ -97,7 +97,7 @@ class Hub(Star):
             raise self.verdict
         values = [self._values.pop(rank) for rank in range(self.size)]
         self._tell_all(encode("values", values))
-        while slow := [channel.peer for channel in self.channels if not channel.is_flushed]:
+        while slow := [tether.peer for tether in self.tethers if not tether.is_flushed]:
             self.deadline.attend(slow)
             self._listen(TICK)
         return values
@@ -117,10 +117,10 @@ class Hub(Star):
             raise self.verdict
 
     def _find_absent(self) -> list[int]:
-        for channel in self.channels:
-            if channel.peer not in self._called:
-                self._called[channel.peer] = time.monotonic()
-                channel.send(encode("roll"))
+        for tether in self.tethers:
+            if tether.peer not in self._called:
+                self._called[tether.peer] = time.monotonic()
+                tether.send(encode("roll"))
         while self._called and time.monotonic() < max(self._called.values()) + _ROLL_SECONDS:
             self._listen(TICK)
             if self.verdict:
@@ -138,15 +138,15 @@ class Hub(Star):
     def _listen(self, seconds: float) -> None:
         if self.verdict:
             return
-        for channel in with_news(self.channels, seconds):
-            channel.flush()
+        for tether in with_news(self.tethers, seconds):
+            tether.flush()
             try:
-                while (message := channel.receive()) is not None:
-                    self._hear(channel, message)
+                while (message := tether.receive()) is not None:
+                    self._hear(tether, message)
             except MismatchError as error:
-                self._reports.setdefault(channel.peer, error)
-            if channel.loss:
-                self._reports.setdefault(channel.peer, channel.loss)
+                self._reports.setdefault(tether.peer, error)
+            if tether.loss:
+                self._reports.setdefault(tether.peer, tether.loss)
         if self._reports:
             self.verdict = min(self._reports.values(), key=self._is_hearsay)
             self._tell_all(encode("verdict", verdicts.spell(self.verdict)))
@@ -155,22 +155,22 @@ class Hub(Star):
         """Whether it blames a rank that has itself blamed another."""
         return any(rank not in self._reports.get(rank, report).ranks for rank in report.ranks)
 
-    def _hear(self, channel: Channel, message: list[object]) -> None:
+    def _hear(self, tether: Tether, message: list[object]) -> None:
         match message:
-            case ["value", value] if channel.peer not in self._values:
-                self._values[channel.peer] = value
+            case ["value", value] if tether.peer not in self._values:
+                self._values[tether.peer] = value
             case ["who", None]:
-                self._askers.add(channel)
+                self._askers.add(tether)
             case ["here", None]:
-                self._called.pop(channel.peer, None)
+                self._called.pop(tether.peer, None)
             case ["verdict", body]:
-                self._reports.setdefault(channel.peer, verdicts.read(body, channel.peer))
+                self._reports.setdefault(tether.peer, verdicts.read(body, tether.peer))
             case _:
-                raise shapes.malformed(channel.peer)
+                raise shapes.malformed(tether.peer)
 
     def _tell_all(self, frame: bytes) -> None:
-        for channel in self.channels:
-            channel.send(frame)
+        for tether in self.tethers:
+            tether.send(frame)
 
 
 class Spoke(Star):
@@ -180,14 +180,14 @@ class Spoke(Star):
         self, rank: int, size: int, connection: socket, deadline: Deadline, silence: float
     ) -> None:
         super().__init__(rank, size, deadline, silence)
-        self._channel = Channel(0, connection, LONGEST_VALUE * size, silence)
+        self._tether = Tether(0, connection, LONGEST_VALUE * size, silence)
         self._answer: list[Any] = []
         self._absent: list[int] = []
         self._asked: float | None = None  # When, until rank 0 has answered.
         deadline.check, deadline.find_absent = self._check, self._find_absent
 
     def exchange(self, value: object) -> list[Any]:
-        self._channel.send(encode("value", value))
+        self._tether.send(encode("value", value))
         try:
             while not self._answer:
                 self.deadline.attend([0])
@@ -201,7 +201,7 @@ class Spoke(Star):
     def settle(self, error: BaseException) -> Verdict:
         report = verdicts.of(error, self.rank)
         if not self.verdict:
-            self._channel.send(encode("verdict", verdicts.spell(report)))
+            self._tether.send(encode("verdict", verdicts.spell(report)))
         end = (self._asked or time.monotonic()) + _GRACE_SECONDS
         while not self.verdict and isinstance(error, Exception) and time.monotonic() < end:
             self._listen(max(end - time.monotonic(), 0))
@@ -217,7 +217,7 @@ class Spoke(Star):
     def _find_absent(self) -> list[int]:
         if self._asked is None:
             self._asked = time.monotonic()
-            self._channel.send(encode("who"))
+            self._tether.send(encode("who"))
         while self._asked and not self._answer:
             if (left := self._asked + _GRACE_SECONDS - time.monotonic()) < 0:
                 return [0]
@@ -226,22 +226,22 @@ class Spoke(Star):
         return self._absent
 
     def _listen(self, seconds: float) -> None:
-        if self.verdict or not with_news([self._channel], seconds):
+        if self.verdict or not with_news([self._tether], seconds):
             return
-        self._channel.flush()
+        self._tether.flush()
         try:
-            while not self.verdict and (message := self._channel.receive()) is not None:
+            while not self.verdict and (message := self._tether.receive()) is not None:
                 self._hear(message)
         except MismatchError as error:
             self.verdict = error
-        self.verdict = self.verdict or self._channel.loss
+        self.verdict = self.verdict or self._tether.loss
 
     def _hear(self, message: list[object]) -> None:
         match message:
             case ["values", list(values)] if len(values) == self.size and not self._answer:
                 self._answer = values
             case ["roll", None]:
-                self._channel.send(encode("here"))
+                self._tether.send(encode("here"))
             case ["absent", ranks] if shapes.are_ranks(ranks, self.size):
                 self._absent, self._asked = ranks, None
             case ["verdict", body]:

@@ -23,7 +23,7 @@ def encode(kind: str, body: object = None) -> bytes:
     return _LENGTH.pack(len(text)) + text
 
 
-class Channel:
+class Tether:
     def __init__(self, peer: int, connection: socket.socket, longest: int, silence: float) -> None:
         """The peer is lost if its host answers nothing for `silence` seconds."""
         self.peer = peer
@@ -86,12 +86,12 @@ class Channel:
         raise shapes.malformed(self.peer)
 
 
-def with_news(channels: Iterable[Channel], seconds: float) -> list[Channel]:
+def with_news(tethers: Iterable[Tether], seconds: float) -> list[Tether]:
     """Those that can be read from, or can take more of what they have yet to send."""
     poller, by_descriptor = select.poll(), {}
-    for channel in channels:
-        by_descriptor[descriptor := channel.connection.fileno()] = channel
-        poller.register(descriptor, select.POLLIN | select.POLLOUT * (not channel.is_flushed))
+    for tether in tethers:
+        by_descriptor[descriptor := tether.connection.fileno()] = tether
+        poller.register(descriptor, select.POLLIN | select.POLLOUT * (not tether.is_flushed))
     return [by_descriptor[descriptor] for descriptor, _ in poller.poll(1000 * seconds)]
 
 
