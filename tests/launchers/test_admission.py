@@ -247,6 +247,13 @@ def test_plait_run_makes_a_token_unless_it_has_one():
     assert job_environment({"PLAIT_TOKEN": TOKEN}, 2, 1)["PLAIT_TOKEN"] == TOKEN
 
 
+def test_plait_run_takes_a_port_that_the_kernel_does_not_hand_out(monkeypatch):
+    assert (port := free_port()) in sockets.QUIET_PORTS
+    monkeypatch.setattr("plait.runtime.launcher.environment.QUIET_PORTS", [port])
+    with sockets.listen("127.0.0.1", port):
+        assert free_port() not in (0, port)
+
+
 def many_ranks(process, size):
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard if process else 1024, hard))

@@ -15,6 +15,9 @@ from plait.runtime.deadline import TICK, Deadline
 from plait.runtime.gate import Gate, Interview
 from plait.runtime.proofs import mac, same
 
+# Below those that Linux gives to outgoing connections, and those of Kubernetes' services.
+QUIET_PORTS = range(20000, 29000)
+
 Result = TypeVar("Result")
 
 _HELLO = struct.Struct("<II16s")  # The caller's rank, the job's size, and their MAC.

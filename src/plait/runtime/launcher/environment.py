@@ -3,8 +3,12 @@
 import os
 import socket
 from collections.abc import Mapping
+from contextlib import suppress
+
+from plait.runtime.sockets import QUIET_PORTS
 
 _ADDRESS = "127.0.0.1"
+_PORTS_TRIED = 16
 
 
 def job_environment(base: Mapping[str, str], ranks: int, threads: int) -> dict[str, str]:
@@ -33,6 +37,15 @@ def rank_environment(rank: int) -> dict[str, str]:
 
 
 def free_port() -> int:
+    """One that the kernel will not hand to another socket before rank 0 has started and bound it.
+
+    Holding it meanwhile would fail a program that binds it without SO_REUSEADDR.
+    """
     with socket.socket() as probe:
+        for _ in range(_PORTS_TRIED):
+            with suppress(OSError):
+                port = QUIET_PORTS[int.from_bytes(os.urandom(4)) % len(QUIET_PORTS)]
+                probe.bind((_ADDRESS, port))
+                return port
         probe.bind((_ADDRESS, 0))
         return int(probe.getsockname()[1])

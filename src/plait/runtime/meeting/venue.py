@@ -9,12 +9,11 @@ from plait.runtime import sockets
 from plait.runtime.meeting import addresses, ancestors
 from plait.runtime.meeting.addresses import LOOPBACK
 from plait.runtime.proofs import mac
+from plait.runtime.sockets import QUIET_PORTS
 
 EVERYWHERE = ""
 
 _LOOPBACK_NAMES = ("localhost", "localhost4", "localhost6", "ip6-localhost", "ip6-loopback")
-# Below those that Linux gives to outgoing connections, and those of Kubernetes' services.
-_DERIVED_PORTS = range(20000, 29000)
 
 
 class Venue(NamedTuple):
@@ -67,7 +66,7 @@ def named(host: str, port: int, rank: int, local: str | None) -> Venue:
 def ports_for(job: str) -> list[int]:
     """Ports that all ranks can work out from the job's name. One is nearly sure to be free."""
     digests = (mac(b"", b"plait port", job.encode(), bytes([n])) for n in range(3))
-    return [_DERIVED_PORTS[int.from_bytes(digest) % len(_DERIVED_PORTS)] for digest in digests]
+    return [QUIET_PORTS[int.from_bytes(digest) % len(QUIET_PORTS)] for digest in digests]
 
 
 def reserve() -> socket.socket:
