@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from unittest.mock import patch
 
 import ml_dtypes
 import numpy as np
@@ -76,6 +77,13 @@ def without_kernels(comm):
         assert (array(comm.all_reduce(small)) == 3).all()
         assert (array(comm.all_gather(small)) == 3).all()
         assert array(comm.all_reduce(tensor([3 + 2 * comm.rank]), "avg")) == 4
+
+    # The peers of a pending kernel may be waiting for a message, so only collectives follow it.
+    with patch.object(comm._gpu._streams, "follow") as follow:
+        comm.sendrecv(box, peer, box)
+        assert not follow.called
+        comm.all_reduce(small)
+        assert follow.called
 
 
 def test_calls_that_have_no_kernel():
