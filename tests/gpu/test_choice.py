@@ -51,6 +51,12 @@ def test_the_choice_follows_length_and_links():
     assert chosen(switch(4, bandwidth=12e9), 4096, **allowed).precision == "exact"
 
 
+@pytest.mark.parametrize("call", [{"dtype": "int32"}, {"dtype": "float64"}, {"op": "max"}])
+def test_a_precision_is_refused_as_by_a_communicator(call):
+    with pytest.raises(ValueError, match="a precision is for"):
+        chosen(2, 4096, precision="fp8", **call)
+
+
 @pytest.mark.parametrize("collective", COLLECTIVES)
 def test_all_blocks_are_resident_together(collective):
     for option in plait.gpu.explain(collective, 16, 1 << 30).options:

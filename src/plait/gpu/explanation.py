@@ -81,10 +81,13 @@ def explain(
         options = {"rounds_once": True, "element_bytes": 2} | options
     machine = replace(ranks, hosts=(0,) * ranks.ranks)
     _, root, block, constraints = read_call(collective, machine, nbytes, **options)
+    reduces = issubclass(COLLECTIVES[collective], REDUCTIONS)
+    if constraints.narrowing and dtype not in ("float32", "bfloat16", "float16"):
+        raise ValueError(f"a precision is for float32, bfloat16 and float16, not {dtype}")
+    if constraints.narrowing and reduces and op not in ("sum", "avg"):
+        raise ValueError(f"a precision is for sum and avg, not {op}")
     arithmetic = find_arithmetic(dtype, op)
-    if not arithmetic and (
-        constraints.narrowing or issubclass(COLLECTIVES[collective], REDUCTIONS)
-    ):
+    if reduces and not arithmetic:
         raise Unsuitable(f"no kernel has the {op} of {dtype}")
     ways = [way for way, _ in ranked_ways(collective, machine, root, constraints, block)]
     rows = [
