@@ -95,11 +95,11 @@ def _interfaces(meeting: Meeting, one_network: bool) -> list[Interface]:
     try:
         towards = sockets.address_towards(meeting.rendezvous.host)
     except OSError:  # A store need not be on the network.
-        towards = "127.0.0.1"
+        towards = addresses.LOOPBACK
     chosen = interfaces.choose(meeting.settings.interface, towards)
     if one_network:
         inner = [each for each in chosen if addresses.is_loopback(each.address)]
-        return inner or [Interface("lo", "::1" if towards == "::1" else "127.0.0.1", None)]
+        return inner or [Interface("lo", "::1" if towards == "::1" else addresses.LOOPBACK, None)]
     if any(addresses.is_loopback(each.address) for each in chosen):
         raise ValueError("PLAIT_INTERFACE names loopback, which not all ranks share")
     if chosen or not addresses.is_loopback(towards):

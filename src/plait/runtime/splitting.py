@@ -22,10 +22,8 @@ def split(parent: Communicator, color: int | str | None, key: int) -> Communicat
         through.finish(None)
         return None
     rank, settings = members.index(parent.rank), parent._planning.settings
-    rendezvous, deadline = (
-        through if members[1:] else None,
-        Deadline(settings.timeout, through.check),
-    )
+    rendezvous = through if members[1:] else None
+    deadline = Deadline(settings.timeout, through.check)
     try:
         with Holdings() as stack:
             wiring = handshake.connect(rendezvous, rank, len(members), settings, deadline, stack)

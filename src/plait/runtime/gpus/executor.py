@@ -41,7 +41,7 @@ class Executor:
         self._streams: Streams
         self._host: HostPath
         self._kernels: Kernels | None = None
-        self._obstacle = plain_obstacle(comm)  # Why there are none, once that is known.
+        self._obstacle = plain_obstacle(comm)  # Why there are none. Empty if it needs no warning.
         self._launches: dict[object, Launch | None] = {}
         self._is_released = False
         self._warned: set[str] = set()

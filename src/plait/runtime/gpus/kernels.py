@@ -111,9 +111,8 @@ class Kernels:
                 number = int(words[(inbox + layout.RECEIVED) // 8]) + 1
                 slot = number % layout.SLOTS[protocol] * layout.SLOT_BYTES[protocol]
                 flag = int(words[(inbox + layout.FIRST_SLOT + slot) // 8])
-                found |= (
-                    {peer} if flag and (flag >> 32) % (1 << 32) == number % (1 << 32) else set()
-                )
+                if flag and (flag >> 32) % (1 << 32) == number % (1 << 32):
+                    found.add(peer)
         return sorted(found)
 
     def stop(self) -> None:

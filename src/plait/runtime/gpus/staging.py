@@ -45,8 +45,6 @@ Copies = list[tuple[Tensor, Tensor]]  # Each on the GPU, and on the host.
 class Staged:
     """The handle of a call through the host. Whoever waits or polls copies its results back."""
 
-    stream = None
-
     def __init__(self, device: Device, uploads: Any, finish: Callable[[Any], Any]) -> None:
         self._uploads, self._finish = uploads, finish
         self._issuer = device.current_stream()

@@ -31,7 +31,7 @@ _SELF_TEST_SECONDS = 20.0
 
 
 def plain_obstacle(comm: "Communicator") -> str | None:
-    """What rules kernels out before any rank has tried. It is empty if the user has."""
+    """What rules kernels out before any rank has tried. It is empty if PLAIT_GPU does."""
     if comm._planning.settings.gpu == "host":
         return ""
     if comm.local_size < comm.size:

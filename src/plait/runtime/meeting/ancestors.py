@@ -17,9 +17,7 @@ def shares_launchers_network(variable: str) -> bool:
         for process in _ancestors():
             if f"\0{variable}=".encode() not in b"\0" + (process / "environ").read_bytes():
                 return os.readlink(process / "ns/net") == os.readlink(_SELF / "ns/net")
-    except (
-        OSError
-    ):  # Another user's, such as Slurm's daemon, so it is not in this rank's container.
+    except OSError:  # Another user's, such as Slurm's daemon, so not in this rank's container.
         return True
     return False
 

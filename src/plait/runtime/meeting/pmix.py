@@ -49,7 +49,7 @@ def share(library: str, text: str, deadline: Deadline) -> Iterator[Callable[[int
                 return found
 
             yield read
-    except PlaitError:
+    except PlaitError:  # A StallError is an OSError too.
         raise
     except OSError as error:
         raise PlaitError(str(error)) from None
