@@ -248,7 +248,8 @@ def test_plait_run_makes_a_token_unless_it_has_one():
 
 
 def test_plait_run_takes_a_port_that_the_kernel_does_not_hand_out(monkeypatch):
-    assert (port := free_port()) in sockets.QUIET_PORTS
+    port = free_port()
+    assert port in sockets.QUIET_PORTS
     monkeypatch.setattr("plait.runtime.launcher.environment.QUIET_PORTS", [port])
     with sockets.listen("127.0.0.1", port):
         assert free_port() not in (0, port)
