@@ -13,12 +13,12 @@ import pytest
 
 import plait
 from plait.runtime import sockets
+from plait.runtime.deadline import Deadline
 from plait.runtime.launcher.environment import free_port, job_environment
 from plait.runtime.meeting import admission
 from plait.runtime.meeting.admission import Membership
 from plait.runtime.meeting.arrival import meet_at
 from plait.runtime.meeting.venue import Venue
-from plait.runtime.sockets import Deadline
 from tests import job
 from tests.launchers.programs import wait_for
 from tests.runtime.test_startup import FolderStore, failed_start
@@ -187,7 +187,7 @@ def test_a_members_malformed_message_is_an_error(threads, stack, kind):
 def test_a_malformed_answer_is_an_error(threads, stack, kind):
     port = free_port()
     second = threads.submit(lambda: star(port, 1, 2, stack).exchange(1))
-    star(port, 0, 2, stack).channels[0].connection.sendall((MALFORMED | MISSHAPEN)[kind])
+    star(port, 0, 2, stack).tethers[0].connection.sendall((MALFORMED | MISSHAPEN)[kind])
     with pytest.raises(plait.MismatchError, match="rank 0 sent a malformed"):
         second.result()
 
@@ -245,6 +245,14 @@ def test_plait_run_makes_a_token_unless_it_has_one():
     made = {job_environment(base, 2, 1)["PLAIT_TOKEN"] for base in ({}, {"PLAIT_TOKEN": " "})}
     assert len(made) == 2 and min(map(len, made)) >= 32
     assert job_environment({"PLAIT_TOKEN": TOKEN}, 2, 1)["PLAIT_TOKEN"] == TOKEN
+
+
+def test_plait_run_takes_a_port_that_the_kernel_does_not_hand_out(monkeypatch):
+    port = free_port()
+    assert port in sockets.QUIET_PORTS
+    monkeypatch.setattr("plait.runtime.launcher.environment.QUIET_PORTS", [port])
+    with sockets.listen("127.0.0.1", port):
+        assert free_port() not in (0, port)
 
 
 def many_ranks(process, size):

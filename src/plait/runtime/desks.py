@@ -5,8 +5,8 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from plait.runtime.routes import Holdings
-from plait.runtime.sockets import mac
+from plait.runtime.holdings import Holdings
+from plait.runtime.proofs import mac
 
 # The number is the version of what is said there.
 _PREFIX = "plait-status-1"

@@ -9,13 +9,14 @@ from contextlib import ExitStack
 from functools import partial
 
 from plait.errors import MismatchError, PeerLostError, PlaitError
-from plait.runtime import sockets
+from plait.runtime import shapes, sockets
+from plait.runtime.deadline import TICK, Deadline
 from plait.runtime.gate import Gate
+from plait.runtime.holdings import Holdings
 from plait.runtime.meeting import addresses, admission
 from plait.runtime.meeting.admission import Doorkeeper, Membership
 from plait.runtime.meeting.star import Hub, Spoke, Star
 from plait.runtime.meeting.venue import Venue
-from plait.runtime.sockets import TICK, Deadline
 
 # A host and a port, or the name of a Unix socket.
 Door = tuple[str, int] | str
@@ -43,9 +44,9 @@ def meet_at(
             star = Spoke(rank, size, connection, deadline, silence)
         else:
             star = hub = Hub(size, deadline, silence)
-            with venue.listen() as listener:
-                seed = admit_all(hub, [listener], membership, stack)
-    except PlaitError:
+            with Holdings() as doors:
+                seed = admit_all(hub, [doors.enter_context(venue.listen())], membership, stack)
+    except PlaitError:  # A StallError is an OSError too.
         raise
     except (OSError, UnicodeError) as error:
         raise PlaitError(f"rank {rank} cannot use {venue.description}: {error}") from None
@@ -54,10 +55,10 @@ def meet_at(
     with star.sharing_failures():
         if rank:
             if not addresses.is_address(host := star.exchange(None)[0]):
-                raise sockets.malformed(0)
+                raise shapes.malformed(0)
             star.host = host if addresses.is_loopback(caller.host) else caller.host
         else:
-            used = [addresses.plain(each.connection.getsockname()[0]) for each in hub.channels]
+            used = [addresses.plain(each.connection.getsockname()[0]) for each in hub.tethers]
             star.host = star.exchange(addresses.first_outside(used) or used[0])[0]
     return star
 
@@ -173,7 +174,7 @@ class Caller:
             detail, seconds = self._detail("no answer"), self._deadline.nap()
             return self._deadline.wait(0, connection, event, detail, seconds)
 
-        with ExitStack() as attempt:
+        with Holdings() as attempt:
             try:
                 connection = attempt.enter_context(socket.socket(family))
                 if error := sockets.dial(connection, door, self._deadline.seconds, wait):

@@ -14,8 +14,8 @@ from contextlib import contextmanager, suppress
 from itertools import chain
 
 from plait.errors import PlaitError
+from plait.runtime.deadline import Deadline
 from plait.runtime.meeting import ancestors, pmix_client
-from plait.runtime.sockets import Deadline
 
 _NAMES = ("libpmix.", "libpmix-")
 _FAREWELL_SECONDS = 10.0
@@ -49,7 +49,7 @@ def share(library: str, text: str, deadline: Deadline) -> Iterator[Callable[[int
                 return found
 
             yield read
-    except PlaitError:
+    except PlaitError:  # A StallError is an OSError too.
         raise
     except OSError as error:
         raise PlaitError(str(error)) from None
