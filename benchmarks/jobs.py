@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from plait.runtime.launcher.environment import free_port
+
 HERE = Path(__file__).resolve().parent
 PATIENCE = 600.0  # Seconds for one answer; the first may include downloading a model.
 GRACE = 5.0  # Seconds for a job to end by itself.
@@ -45,9 +47,7 @@ def two_cores() -> list[int]:
 
 def direct(size: int, settings: Mapping[str, str] | None = None) -> list[Launcher]:
     """One for each rank, with the variables that torchrun sets and then `settings`."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     common |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(size))
     own = [dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)) for rank in range(size)]
     return [Launcher([sys.executable], {**common, **each, **(settings or {})}) for each in own]

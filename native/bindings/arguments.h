@@ -1,7 +1,6 @@
 // Reads the arguments of a communicator's method straight from the interpreter's stack.
 #pragma once
 
-#include <initializer_list>
 #include <vector>
 
 #include "bindings/python.h"

@@ -1,4 +1,5 @@
-// A collective on a GPU's arrays is checked like any other, and then handed to plait.gpu.
+// A collective on a GPU's arrays is checked like any other, and then handed to
+// plait.runtime.gpus.
 #pragma once
 
 #include "bindings/communicator.h"

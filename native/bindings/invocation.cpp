@@ -207,7 +207,7 @@ void Invocation::custom() {
   const int blocks = std::max(from_input ? any.input_blocks : any.output_blocks, 1u);
   const Shape block = known.shape.with_rows(even_rows(known.shape, blocks));
   request_.blocks.longest = block.rows() * row_bytes(known);
-  arguments_.op();
+  arguments_.op();  // It refuses a wrong name even where nothing is reduced.
   if (any.reduces) take_operator(*known.type);
   if (!from_input) {
     operation_.result = out_.object;
@@ -406,11 +406,20 @@ void Invocation::plan(Collective collective, const ElementType* type, const Shap
               plan.name + " does not");
   }
 
-  const nb::handle text = arguments_[arguments_[label] ? label : alias];
-  call.name = text ? &intern(nb::str(text).c_str()) : &arguments_.name;
-  call.type = arguments_[label] ? nullptr : type;
+  call.name = &arguments_.name;
+  call.type = type;
   call.plan = &plan;
-  std::uint64_t digest = mix(call.name->digest + plan.digest, type ? type->name.digest : 0);
+  std::uint64_t digest = call.name->digest;
+  if (const nb::handle given = arguments_[arguments_[label] ? label : alias]) {
+    // A label that is not kept is not shown, but ranks must still agree on it.
+    const std::string text = nb::str(given).c_str();
+    digest = digest_of(text);
+    if (const Name* name = intern_if_room(text)) {
+      call.name = name;
+      if (arguments_[label]) call.type = nullptr;
+    }
+  }
+  digest = mix(digest + plan.digest, type ? type->name.digest : 0);
   digest = mix(digest + call.counts, call.root * 256 + call.op);
   const auto add_axis = [&](std::int64_t length) {
     if (call.axes < Call::kShownAxes) call.shape[call.axes] = length;

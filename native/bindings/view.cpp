@@ -204,7 +204,8 @@ Library examine(nb::handle type) {
   library.awaited = nb::hasattr(type, "trigger_wait");
   for (nb::handle base : type.attr("__mro__")) {
     const std::string module = nb::str(base.attr("__module__")).c_str();
-    library.immutable |= module.starts_with("jax") || module.starts_with("tensorflow");
+    const std::string package = module.substr(0, module.find('.'));
+    library.immutable |= package == "jax" || package == "jaxlib" || package == "tensorflow";
     if (module != "torch" || !nb::hasattr(base, "is_neg")) continue;
     const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
     if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) continue;
@@ -359,8 +360,18 @@ bool is_scalar(nb::handle object) {
   return false;
 }
 
+namespace {
+
+auto& names = *new std::map<std::string, std::optional<Name>>;
+
+}  // namespace
+
+const Name* intern_if_room(const std::string& text) {
+  constexpr std::size_t kMostNames = 4096;
+  return names.size() < kMostNames || names.contains(text) ? &intern(text) : nullptr;
+}
+
 const Name& intern(const std::string& text) {
-  static auto& names = *new std::map<std::string, std::optional<Name>>;
   auto& [key, name] = *names.try_emplace(text).first;
   if (!name) name.emplace(key.c_str());
   return *name;

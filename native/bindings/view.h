@@ -38,4 +38,7 @@ bool is_scalar(nb::handle);
 // The one Name with this text.
 const Name& intern(const std::string& text);
 
+// For a text of which a program can make ever more. Null once there are many.
+const Name* intern_if_room(const std::string& text);
+
 }  // namespace plait

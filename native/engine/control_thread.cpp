@@ -1,7 +1,5 @@
 #include "engine/control_thread.h"
 
-#include <sys/eventfd.h>
-
 #include "engine/control.h"
 
 namespace plait {
@@ -17,8 +15,7 @@ ControlThread& ControlThread::get() {
 void ControlThread::add(Control& control) {
   std::scoped_lock lock(membership_, mutex);
   if (controls_.empty()) {
-    doorbell_ = Descriptor(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC));
-    if (!doorbell_) throw_errno("make an eventfd");
+    doorbell_ = make_doorbell();
     thread_ = start_thread("plait-control", [this] { run(); });
   }
   controls_.push_back(&control);

@@ -200,7 +200,7 @@ bool Driver::sleep(Time until) {
     for (const Endpoint* end : mail_receivers_) end->watch(fds_);
     for (const Endpoint* end : wiring_->backlog) end->watch(fds_);
     const Duration span = std::clamp(std::min(until, watchdog_.next_alarm()) - now, {}, longest);
-    const timespec limit{span / 1s, (span % 1s) / 1ns};
+    const timespec limit = to_timespec(span);
     if (const int ready = ppoll(fds_.data(), fds_.size(), &limit, nullptr)) {
       interrupted = ready < 0 && errno == EINTR;
       if (fds_[0].revents) clear(doorbell);

@@ -83,9 +83,10 @@ Failure Watchdog::blame(std::vector<int> departed, std::uint64_t subject) const 
   }
   for (int peer : departed) {
     const PeerNews& news = news_.peers[peer];
-    if (!news.excuse || is_silent(peer)) {
+    if (!news.excuse || is_silent(peer) ||
+        (news.has_left() && news.left >= news.excused + kExcuseLasts)) {
       loss.ranks.push_back(peer);
-    } else if (!news.has_left() || news.left < news.excused + kExcuseLasts) {
+    } else {
       // A rank that has answered since had left only the other communicator.
       std::ranges::copy_if(news.excuse->ranks, std::back_inserter(loss.ranks), [&](int rank) {
         return news_.peers[rank].has_left() || news_.peers[rank].answered < news.excused;

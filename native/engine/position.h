@@ -9,8 +9,6 @@
 
 namespace plait {
 
-inline double to_seconds(Duration span) { return std::chrono::duration<double>(span).count(); }
-
 struct Position {
   // What the rank says of itself. A pid of zero: it has said nothing yet.
   std::uint32_t pid = 0;

@@ -20,7 +20,7 @@ constexpr Duration kEvery = 100ms;
 constexpr Duration kLastPatience = 2s;
 
 // Calls beyond these, which the writer has yet to take, are only counted.
-constexpr std::size_t kMostEvents = 1 << 18;
+constexpr std::size_t kMostEvents = 1 << 18, kMostUnwrittenBytes = 256 << 10;
 
 constexpr unsigned kTracks = 256;  // Any more messages in flight share the last.
 
@@ -127,7 +127,7 @@ void Trace::run() try {
     std::unique_lock lock(mutex_);
     last = wake_.wait_for(lock, kEvery, [&] { return stopping_; });
     // While the file is locked, events stay where their number is bounded.
-    if (last || text_.size() < kMostEvents) events.swap(events_);
+    if (last || text_.size() < kMostUnwrittenBytes) events.swap(events_);
     const std::uint64_t dropped = std::exchange(dropped_, 0);
     lock.unlock();
     for (const Event& event : events) spell(event);

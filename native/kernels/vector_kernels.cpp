@@ -1,5 +1,5 @@
 // Pairs each type and operator with a format and a vector operator. This file is compiled once for
-// each instruction set, with PLAIT_SELECT naming the one function that it exports.
+// each instruction set, with PLAIT_SELECT and PLAIT_COPY naming the two functions that it exports.
 #include <type_traits>
 
 #include "kernels/float_mode.h"

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <ctime>
 
 namespace plait {
 
@@ -15,5 +16,9 @@ inline Duration from_seconds(double seconds) {
   const std::chrono::duration<double> span(seconds < kCentury ? seconds : kCentury);
   return std::chrono::duration_cast<Duration>(span);
 }
+
+inline double to_seconds(Duration span) { return std::chrono::duration<double>(span).count(); }
+
+inline timespec to_timespec(Duration span) { return {span / 1s, (span % 1s) / 1ns}; }
 
 }  // namespace plait

@@ -92,6 +92,12 @@ std::thread start_thread(const char* name, std::function<void()> body) {
   return thread;
 }
 
+Descriptor make_doorbell() {
+  Descriptor doorbell(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC));
+  if (!doorbell) throw_errno("make an eventfd");
+  return doorbell;
+}
+
 void ring(const Descriptor& doorbell) { eventfd_write(doorbell.get(), 1); }
 
 void clear(const Descriptor& doorbell) {

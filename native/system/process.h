@@ -59,6 +59,7 @@ class Mapping {
 std::thread start_thread(const char* name, std::function<void()> body);
 
 // An eventfd, rung to end a `poll` and cleared by the thread that polled.
+Descriptor make_doorbell();
 void ring(const Descriptor& doorbell);
 void clear(const Descriptor& doorbell);
 

@@ -1,6 +1,5 @@
 #include "transport/fabric.h"
 
-#include <sys/eventfd.h>
 #include <sys/timerfd.h>
 
 #include <algorithm>
@@ -16,8 +15,6 @@ constexpr Duration kTick = 2ms;
 constexpr Duration kShortestNap = 50us, kLongestNap = 10ms;
 
 constexpr Duration kForEver = Duration::max();
-
-timespec to_timespec(Duration span) { return {span / 1s, (span % 1s) / 1ns}; }
 
 }  // namespace
 
@@ -38,9 +35,9 @@ Fabric::Fabric(std::unique_ptr<FabricPort> port, int rank, int ranks, const Key&
                std::size_t longest_message)
     : longest_message_(longest_message),
       alarm_(timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC)),
-      bell_(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)),
+      bell_(make_doorbell()),
       flow_(std::move(port), rank, ranks, key) {
-  if (!alarm_ || !bell_) throw_errno("make descriptors for libfabric's thread");
+  if (!alarm_) throw_errno("make a timer for libfabric's thread");
   attendant_ = start_thread("plait-fabric", [this] { attend(); });
 }
 

@@ -6,7 +6,7 @@
 
 namespace plait {
 
-// Neither end is ever `opened`: nothing marks the end of what a departed peer sent. All of it had
+// Neither end `tracks_transit`: nothing marks the end of what a departed peer sent. All of it had
 // reached this host before the peer left, and the watchdog allows time for the provider to pass it
 // on.
 

@@ -3,7 +3,6 @@
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <sys/eventfd.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -75,8 +74,7 @@ Switchboard::Switchboard(int rank, const Key& key, std::vector<Address> addresse
                          std::vector<Descriptor> listeners)
     : rank_(rank), key_(key), addresses_(std::move(addresses)), listeners_(std::move(listeners)) {
   if (listeners_.empty()) return;
-  doorbell_ = Descriptor(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC));
-  if (!doorbell_) throw_errno("make an eventfd");
+  doorbell_ = make_doorbell();
   for (std::size_t index = 0; index < listeners_.size(); ++index) {
     set_option(listeners_[index], IPPROTO_TCP, TCP_DEFER_ACCEPT, kSilentSeconds);
     stop_pacing(listeners_[index], addresses_[rank].at(index));

@@ -1,17 +1,12 @@
 """The errors that Plait raises. A bad argument is a plain TypeError or ValueError instead."""
 
 from collections.abc import Iterable
-from itertools import groupby
+
+from plait.text import numbered
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """As in "rank 3" or "ranks 0-2, 5"."""
-    ordered = sorted(set(ranks))
-    spans = []
-    for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
-        first, *rest = (rank for _, rank in run)
-        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
-    return f"rank{'s' * (len(ordered) > 1)} {', '.join(spans)}" if ordered else "its peers"
+    return numbered("rank", given) if (given := set(ranks)) else "its peers"
 
 
 class PlaitError(RuntimeError):

@@ -1,11 +1,28 @@
 """Text for people to read, and text that they have typed. Any layer may import this cheaply."""
 
 import os
+from collections.abc import Iterable
+from itertools import groupby
 
 
 def counted(count: int, noun: str) -> str:
     """As in "1 rank" or "3 ranks"."""
     return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def runs(numbers: set[int]) -> str:
+    """As in "0-2, 5"."""
+    spans = []
+    for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]):
+        first, *rest = (number for _, number in run)
+        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return ", ".join(spans)
+
+
+def numbered(noun: str, numbers: Iterable[int]) -> str:
+    """As in "rank 3" or "ranks 0-2, 5"."""
+    distinct = set(numbers)
+    return f"{noun}{'s' * (len(distinct) != 1)} {runs(distinct)}"
 
 
 def printable(text: str) -> str:

@@ -115,3 +115,8 @@ def test_the_quota_is_the_tightest_above_the_process(tmp_path, membership, files
 def test_a_protocol_that_would_need_too_many_channels_is_passed_over():
     options = plait.explain("all_reduce", 2, 8, algorithm="two_shot", channels=40).options
     assert [option.protocol for option in options] == ["simple"]
+
+
+@pytest.mark.parametrize("shape", ["ring:32", "full:2,hosts=2"])
+def test_a_phase_is_costed_without_the_links_of_the_whole_job(shape):
+    assert "chosen" in str(plait.explain("all_reduce", plait.load_topology(shape), 1 << 20))

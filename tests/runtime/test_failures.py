@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -189,6 +190,22 @@ def lender_gives_up(rank, shared):
 @pytest.mark.parametrize("shared", [False, True])
 def test_an_array_that_changes_after_its_lender_gave_up_is_no_result(shared):
     job.run(2, lender_gives_up, shared, init=False)
+
+
+def ever_new_labels(comm):
+    """Labels hold shapes, so a program can make any number of them."""
+    x, resident = ones(1), []
+    for number in range(30_000):
+        comm.all_reduce(x, "max", _label=f"{number:>1000}")
+        if number % 10_000 == 9999:
+            resident.append(int(Path("/proc/self/statm").read_text().split()[1]))
+    assert (resident[-1] - resident[0]) * os.sysconf("SC_PAGESIZE") < 4 << 20
+    with pytest.raises(plait.MismatchError):
+        comm.all_reduce(x, _label=f"rank {comm.rank}'s own")
+
+
+def test_labels_are_compared_but_not_kept_for_ever():
+    job.run(2, ever_new_labels)
 
 
 def idle(comm):

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from plait.language.collectives import OPERATORS
 from plait.runtime.arrays import numpy_dtype
-
-OPERATORS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")
 
 _ML_DTYPES = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "bfloat16")
 DTYPES = (

@@ -11,6 +11,7 @@ from typing import Any
 
 from plait.bench.loop import Row, Timing
 from plait.bench.sweep import Case, Sweep
+from plait.text import counted
 
 _CASE = "{:>12} {:>12} {:>13} {:>6} {:>5}"
 _TIMING = " {:>9} {:>7} {:>7} {:>6}"
@@ -26,7 +27,7 @@ def precision_of(cases: Iterable[Case]) -> str | None:
 def heading(sweep: Sweep, ranks: int, precision: str | None = None) -> str:
     condition = "" if sweep.precision else " where it gains (PLAIT_PRECISION)"
     facts = [
-        f"{sweep.collective} on {ranks} rank{'s' * (ranks != 1)}",
+        f"{sweep.collective} on {counted(ranks, 'rank')}",
         *([f"algorithm {sweep.algorithm}"] if sweep.algorithm else []),
         *([f"precision {precision}{condition}"] if precision else []),
         "shared arrays" if sweep.shared else "ordinary arrays",

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from plait import algorithms
-from plait.bench.dtypes import DTYPES, OPERATORS, find_dtype, operators_of
+from plait.bench.dtypes import DTYPES, find_dtype, operators_of
 from plait.bench.precisions import check_name, exemption, refusal
 from plait.bench.subjects import SUBJECTS, SendRecv, Subject
 from plait.compiler import compile, verify
 from plait.formats import name_or_schedule
 from plait.language import Schedule
+from plait.language.collectives import OPERATORS
 from plait.planner.choice import check_fit
 from plait.runtime.settings import Settings
 

@@ -25,7 +25,7 @@ def status(
     """Show where the ranks of your running jobs are, and who is waiting for whom."""
     needs_engine()
     from plait.runtime.status import status
-    from plait.runtime.survey_text import printable
+    from plait.text import visible
 
     with reported_errors():
         if pid is not None and not os.path.exists(f"/proc/{pid}"):
@@ -39,7 +39,7 @@ def status(
         if as_json:
             typer.echo(json.dumps(found, indent=2))
         elif found:
-            sections = ("\n".join(map(printable, _lines(each, calls))) for each in found)
+            sections = ("\n".join(map(visible, _lines(each, calls))) for each in found)
             typer.echo("\n\n".join(sections))
         else:
             typer.echo("No job of yours has a rank on this host, or in this container.")

@@ -8,13 +8,11 @@ from plait.gpu import layout
 from plait.gpu.choice import Unsuitable, Way, ranked_ways
 from plait.gpu.source import Arithmetic, Form, Lengths, find_arithmetic, kernel_source
 from plait.language import Schedule
-from plait.language.collectives import COLLECTIVES, REDUCTIONS
+from plait.language.collectives import COLLECTIVES, OPERATORS, REDUCTIONS
 from plait.planner.explanation import Option, options_text, read_call
 from plait.topology import Topology, switch
 
 _NVSWITCH = 360e9  # Bytes a second that an H100 sends through one.
-
-_OPERATORS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")
 
 
 @dataclass(frozen=True)
@@ -75,8 +73,8 @@ def explain(
         ranks = replace(ranks, name=f"{count} GPU{'s on NVSwitch' * (count > 1)}")
     if ranks.ranks > layout.MOST_RANKS:
         raise Unsuitable(f"kernels serve up to {layout.MOST_RANKS} ranks, not {ranks.ranks}")
-    if op not in _OPERATORS:
-        raise ValueError(f"unknown op {op!r}: choose from {', '.join(_OPERATORS)}")
+    if op not in OPERATORS:
+        raise ValueError(f"unknown op {op!r}: choose from {', '.join(OPERATORS)}")
     if dtype in ("float16", "bfloat16"):
         options = {"rounds_once": True, "element_bytes": 2} | options
     machine = replace(ranks, hosts=(0,) * ranks.ranks)

@@ -8,6 +8,8 @@ from typing import ClassVar
 from plait.language.places import INPUT, OUTPUT, Buffer, Place
 from plait.text import counted
 
+OPERATORS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")
+
 
 @dataclass(frozen=True)
 class Collective:

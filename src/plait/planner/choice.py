@@ -19,6 +19,7 @@ from plait.language.composition import Composer
 from plait.planner.candidates import Candidate, Choice, Composed, Flat
 from plait.planner.narrowing import ALWAYS_EXACT_BYTES, REDUCING, Narrowing
 from plait.planner.tuning import Timings
+from plait.text import counted, is_schedule_path
 from plait.topology import Topology
 
 # A length is planned as the next of these, so that few plans serve all lengths.
@@ -267,7 +268,7 @@ def _ways(
                     else algorithm
                 )
         return
-    if isinstance(chosen, str) and chosen.lower().endswith(".xml"):
+    if isinstance(chosen, str) and is_schedule_path(chosen):
         raise ValueError(f"algorithm= takes a name or a schedule: pass plait.load({chosen!r})")
     if isinstance(chosen, str):
         chosen = algorithms.get(collective, chosen)
@@ -313,7 +314,7 @@ def _suits(algorithm: Algorithm | Composer, topology: Topology, wanted: Constrai
 
 def check_fit(schedule: Schedule, collective: str, ranks: int, root: int) -> None:
     actual = schedule.collective
-    call = f"on {ranks} rank{'s' * (ranks != 1)}"
+    call = f"on {counted(ranks, 'rank')}"
     fits = actual.ranks == ranks
     if collective != "custom":
         kind = COLLECTIVES[collective]

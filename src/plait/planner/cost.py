@@ -173,7 +173,7 @@ def _phase_cost(
     slice_bytes: int,
     narrowing: Narrowing | None,
 ) -> Cost:
-    group = replace(job, hosts=hosts, nodes=())
+    group = replace(job, hosts=hosts, nodes=(), links=None, switches=())
     return schedule_cost(schedule, protocol, group, slice_bytes, narrowing=narrowing)
 
 

@@ -13,6 +13,7 @@ from plait.compiler.plan import Precision, Protocol
 from plait.language import Schedule
 from plait.language.collectives import COLLECTIVES
 from plait.planner.narrowing import NARROWING, REDUCING
+from plait.text import is_schedule_path
 
 _PREFIX = "PLAIT_"
 _MOST_CHANNELS = 16
@@ -52,7 +53,7 @@ def _algorithms(text: str) -> dict[str, str | Schedule]:
         collective = collective.lower()
         if collective not in COLLECTIVES:
             collective, name = "", entry.strip()
-        if name.lower().endswith(".xml"):
+        if is_schedule_path(name):
             schedule = _schedule(name)
             if schedule.collective.name not in ([collective] if collective else COLLECTIVES):
                 wanted = collective or "a built-in collective"

@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import groupby
 from typing import Any
 
+from plait.text import counted, numbered, runs, visible
 from plait.units import bandwidth_text
 
 Rank = Mapping[str, Any]
@@ -32,7 +32,7 @@ def as_text(report: Mapping[str, Any]) -> str:
         sections.append(_transports(ranks))
     if report["network"]:
         sections.append([_network(report["network"])])
-    return "\n\n".join("\n".join(map(printable, section)) for section in sections)
+    return "\n\n".join("\n".join(map(visible, section)) for section in sections)
 
 
 def _alike(ranks: list[Rank], *traits: str | Callable[[Rank], object]) -> list[list[Rank]]:
@@ -53,16 +53,16 @@ def _model(rank: Rank) -> list[str]:
 
 def _place(ranks: list[Rank]) -> Iterator[str]:
     first = ranks[0]
-    hosts = _named("Host", {rank["host"] for rank in ranks})
-    yield f"{hosts}: {_named('rank', {rank['rank'] for rank in ranks})}"
+    hosts = numbered("Host", {rank["host"] for rank in ranks})
+    yield f"{hosts}: {numbered('rank', {rank['rank'] for rank in ranks})}"
     yield _field("name", first["host_name"])
     if container := first["container"]:
         yield _field("container", f"{container['kind']}, {container['identity']}")
 
     cores = {core for rank in ranks for core in rank["cores"]}
-    facts = [_runs(cores)]
+    facts = [runs(cores)]
     if nodes := {node["node"] for node in first["numa_nodes"] if cores.intersection(node["cores"])}:
-        facts.append(f"on {_named('NUMA node', nodes)}")
+        facts.append(f"on {numbered('NUMA node', nodes)}")
     if (counts := {len(rank["cores"]) for rank in ranks}) != {len(cores)}:
         facts.append(f"{' to '.join(map(str, sorted({min(counts), max(counts)})))} for each rank")
     if first["quota"]:
@@ -83,15 +83,15 @@ def _place(ranks: list[Rank]) -> Iterator[str]:
 
 
 def _hardware(ranks: list[Rank]) -> Iterator[str]:
-    yield f"Hardware of {_named('host', {rank['host'] for rank in ranks})}"
+    yield f"Hardware of {numbered('host', {rank['host'] for rank in ranks})}"
     yield from map(_field, ("processor", "caches"), _model(ranks[0]))
     for node in ranks[0]["numa_nodes"]:
-        cores = _named("core", node["cores"]) if node["cores"] else "no cores"
+        cores = numbered("core", node["cores"]) if node["cores"] else "no cores"
         yield _field(f"NUMA node {node['node']}", cores)
 
 
 def _gpus(ranks: list[Rank]) -> Iterator[str]:
-    hosts = _named("host", {rank["host"] for rank in ranks})
+    hosts = numbered("host", {rank["host"] for rank in ranks})
     for found in ranks[0]["gpus"]:
         yield f"GPUs of {hosts}: {found['summary']}"
         for gpu in found["devices"]:
@@ -144,7 +144,7 @@ def _pairs(peers: Peers, hosts: list[int]) -> list[str]:
         blocks[circle if len(members) > 1 else circle - members] |= members
     lines = []
     for targets, sources in blocks.items():
-        names = _named("rank", sources), _named("rank", targets)
+        names = numbered("rank", sources), numbered("rank", targets)
         if sources == targets:
             lines.append(f"among {names[0]}")
         elif blocks.get(frozenset(sources)) != set(targets):
@@ -159,7 +159,7 @@ def _network(network: Mapping[str, Any]) -> str:
         return "Network: loopback"
     count, speed = network["interfaces"], _speed(network["speed"])
     virtual = ", all within one machine" * network["virtual"]
-    return f"Network: {count} interface{'s' * (count != 1)} a host, {speed}{virtual}"
+    return f"Network: {counted(count, 'interface')} a host, {speed}{virtual}"
 
 
 def _speed(bits: float | None) -> str:
@@ -170,20 +170,3 @@ def _speed(bits: float | None) -> str:
 
 def _field(name: str, value: str) -> str:
     return f"  {name:<13} {value}"
-
-
-def _named(noun: str, numbers: Iterable[int]) -> str:
-    distinct = set(numbers)
-    return f"{noun}{'s' * (len(distinct) != 1)} {_runs(distinct)}"
-
-
-def _runs(numbers: set[int]) -> str:
-    """As in "0-3, 8"."""
-    runs = groupby(enumerate(sorted(numbers)), lambda item: item[1] - item[0])
-    spans = ([number for _, number in run] for _, run in runs)
-    return ", ".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
-
-
-def printable(line: str) -> str:
-    """Another's name is anyone's text, and must not steer the terminal or start a line."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)

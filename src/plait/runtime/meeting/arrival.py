@@ -17,6 +17,7 @@ from plait.runtime.meeting import addresses, admission
 from plait.runtime.meeting.admission import Doorkeeper, Membership
 from plait.runtime.meeting.star import Hub, Spoke, Star
 from plait.runtime.meeting.venue import Venue
+from plait.text import counted
 
 # A host and a port, or the name of a Unix socket.
 Door = tuple[str, int] | str
@@ -201,4 +202,4 @@ def _turned_away(strangers: int, refused: int, membership: Membership) -> str:
     if not strangers:
         return ""
     why = f", {refused} of them for a wrong or missing {membership.credentials}" if refused else ""
-    return f", and turned away {strangers} caller{'s' * (strangers > 1)}{why}"
+    return f", and turned away {counted(strangers, 'caller')}{why}"
