@@ -146,6 +146,7 @@ def test_a_killed_rank_is_named(shell):
         (["reduce", "-b", "lots"], "not a size"),
         (["reduce", "-r", 2], "root 2 is not among ranks 0 to 1"),
         (["reduce", "-e", "1024T"], "lower the last size"),
+        (["all_gather", "--algorithm", "mesh_ring"], "plait compile mesh_ring --topology"),
         (["reduce", "-J", "missing/out.json"], "cannot be written"),
     ],
 )

@@ -79,6 +79,7 @@ def test_settings_apply_as_in_a_job(monkeypatch):
         (["reduce", "--bytes", "lots"], "not a size"),
         (["reduce", "--ranks", 0], "at least one rank"),
         (["reduce", "--root", 4], "root 4 is not among"),
+        (["all_gather", "--algorithm", "mesh_ring"], "plait compile mesh_ring --topology"),
         (["reduce", "--hosts", 5], "--hosts must be from 1"),
         (["reduce", "--cores", 0], "at least one core"),
         (["reduce", "--dtype", "real"], "unknown type"),

@@ -82,6 +82,8 @@ def test_ranks_inherit_no_descriptor_and_no_blocked_signal(shell):
         (["-n", 2, "--bind", "socket", "job.py"], "numa"),
         (["-n", 2], "SCRIPT"),
         (["job.py"], "--ranks"),
+        (["job.py", "-n", 2], "put -n before job.py"),
+        (["-n", 2, sys.executable, "job.py"], f"leave out {sys.executable}"),
     ],
 )
 def test_a_wrong_call(shell, args, message):

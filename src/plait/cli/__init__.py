@@ -11,9 +11,10 @@ import typer
 from plait.cli.bench import bench
 from plait.cli.check import check
 from plait.cli.compile import CompileCommand, compile
+from plait.cli.exits import plain_warnings
 from plait.cli.explain import explain
 from plait.cli.optimize import optimize
-from plait.cli.run import run
+from plait.cli.run import RunCommand, run
 from plait.cli.show import show
 from plait.cli.simulate import simulate
 from plait.cli.status import status
@@ -27,8 +28,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-# Options end at SCRIPT: the rest belongs to it, even `--help`.
-app.command(context_settings={"allow_interspersed_args": False})(run)
+app.command(cls=RunCommand)(run)
 app.command(cls=CompileCommand)(compile)
 app.command()(check)
 app.command()(simulate)
@@ -61,4 +61,5 @@ def _options(
 
 
 def main() -> None:
+    plain_warnings()
     app(prog_name="plait")

@@ -11,6 +11,7 @@ import plait
 from plait.cli.exits import FAULT_FOUND, fail, needs_engine, reported_errors
 from plait.cli.ranks import run_on_local_ranks
 from plait.cli.sizes import parse_size
+from plait.cli.sources import check_algorithm
 
 if TYPE_CHECKING:
     from plait.bench import Sweep
@@ -77,6 +78,7 @@ def bench(
     from plait.bench import Sweep
 
     with reported_errors():
+        check_algorithm(collective, algorithm)
         # A default gives way to the other end of the range, so that `-b 1G` needs no `-e`.
         first = Sweep.min_bytes if minbytes is None else parse_size(minbytes)
         last = max(Sweep.max_bytes, first) if maxbytes is None else parse_size(maxbytes)
@@ -103,10 +105,17 @@ def bench(
 
 def _start(sweep: "Sweep", ranks: int, output_file: Path | None, arguments: list[str]) -> None:
     from plait.bench.loop import check_memory
+    from plait.language import Schedule
+    from plait.planner.choice import check_fit
     from plait.runtime.settings import read_settings
 
     # The ranks check all this too, but each would then print the same complaint.
-    cases = sweep.cases(ranks, read_settings() if sweep.precision else None)
+    settings = read_settings()
+    cases = sweep.cases(ranks, settings if sweep.precision else None)
+    forced = (settings.algorithm or {}).get(sweep.collective)
+    if sweep.algorithm is None and isinstance(forced, Schedule):
+        for root in {case.root or 0 for case in cases}:
+            check_fit(forced, sweep.collective, ranks, root)
     check_memory(max(case.size for case in cases), ranks)
     _check_writable(output_file)
     run_on_local_ranks(["bench", *arguments], ranks)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from plait.cli.exits import FAULT_FOUND, reported_errors
-from plait.cli.sources import TOPOLOGY_HELP, read_topology
+from plait.cli.sources import TOPOLOGY_HELP, read_topology, refuse_script
 from plait.garbage import stop_collection
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ def check(
 
     stop_collection()
     with reported_errors():
+        refuse_script(file)
         shape = None if topology is None else read_topology(topology, file)
         report = formats.check(file, topology=shape, dialect=dialect, root=root)
         typer.echo(json.dumps(_document(report), indent=2) if as_json else str(report))

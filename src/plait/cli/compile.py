@@ -55,7 +55,7 @@ def compile(
     ],
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[ARGS]...", help="The script's own. Plait's go before a script."),
+        typer.Argument(metavar="ARGS", help="The script's own. Plait's go before a script."),
     ] = None,
     dialect: Annotated[str, typer.Option(help="The loader: msccl, azure or rccl.")] = "msccl",
     no_limits: Annotated[

@@ -3,10 +3,12 @@
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import typer
 
@@ -40,6 +42,21 @@ def reported_errors() -> Iterator[None]:
         fail(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error)
     except (TypeError, ValueError, MemoryError, MissingEngineError, ModuleNotFoundError) as error:
         fail(error)
+
+
+def plain_warnings() -> None:
+    """Each of Plait's own warnings as one line, once. A user's script keeps Python's form."""
+    usual, package, shown = warnings.showwarning, Path(__file__).parents[1], set[str]()
+
+    def show(message: Warning | str, category: type[Warning], filename: str, *rest: Any) -> None:
+        if category is not UserWarning or not Path(filename).is_relative_to(package):
+            usual(message, category, filename, *rest)
+        elif str(message) not in shown:
+            shown.add(str(message))
+            with suppress(OSError):
+                os.write(2, os.fsencode(f"warning: {message}\n"))
+
+    warnings.showwarning = show  # type: ignore[assignment]
 
 
 def needs_engine() -> None:

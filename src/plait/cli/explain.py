@@ -11,7 +11,7 @@ import typer
 import plait
 from plait.cli.exits import reported_errors
 from plait.cli.sizes import parse_size
-from plait.cli.sources import TOPOLOGY_HELP, read_topology
+from plait.cli.sources import TOPOLOGY_HELP, check_algorithm, read_topology
 
 if TYPE_CHECKING:
     from plait.gpu.explanation import GpuExplanation
@@ -83,6 +83,7 @@ def explain(
     from plait.runtime.settings import read_settings
 
     with reported_errors():
+        check_algorithm(collective, algorithm)
         settings = read_settings()
         topology = _topology(ranks, hosts, cores, gbits, settings.transport)
         if (schedule or stages) and ranks > _MOST_PRINTED:

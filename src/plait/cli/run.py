@@ -1,15 +1,32 @@
 """`plait run`: start a Python program as several local ranks."""
 
 import os
+import re
+import shutil
 import sys
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from plait.cli.exits import exit_on_signals, fail, needs_engine, reported_errors
 from plait.runtime.pinning import Binding
+
+
+class RunCommand(TyperCommand):
+    """Options end at SCRIPT: the rest belongs to it, even `--help`."""
+
+    allow_interspersed_args = False
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given, *_ = self.make_parser(ctx).parse_args(list(args))
+        rest = given.get("args")
+        late = isinstance(rest, list | tuple) and {"-n", "--ranks"} & {*rest}
+        if late and not isinstance(given.get("ranks"), str):
+            fail(f"put {min(late)} before {given['script']}: what follows a script is its own")
+        return super().parse_args(ctx, args)
 
 
 def run(
@@ -48,6 +65,8 @@ def run(
 
 
 def _script_arguments(script: str) -> list[str]:
+    if re.fullmatch(r"python[\d.]*", os.path.basename(script)) and shutil.which(script):
+        raise ValueError(f"leave out {script}: the script runs on the Python that Plait is in")
     if not os.path.exists(script):
         hint = "; to run the module of that name, add -m" if _is_module(script) else ""
         raise ValueError(f"there is no script {script}{hint}")

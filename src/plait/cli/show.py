@@ -9,7 +9,7 @@ import typer
 import plait
 from plait.cli.exits import reported_errors
 from plait.cli.sizes import parse_size
-from plait.cli.sources import TOPOLOGY_HELP, is_xml, read_topology, to_simulate
+from plait.cli.sources import TOPOLOGY_HELP, is_xml, read_topology, refuse_script, to_simulate
 
 
 def show(
@@ -46,6 +46,7 @@ def show(
 ) -> None:
     """Draw the chunks moving over a topology, with a timeline for each rank."""
     with reported_errors():
+        refuse_script(source)
         suffix = output.suffix.lower() if output else ".html"
         if suffix not in (".html", ".htm", ".svg"):
             raise ValueError(f"{output} must end in .html or .svg")

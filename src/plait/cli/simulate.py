@@ -24,9 +24,10 @@ def simulate(
     sources: Annotated[
         list[str],
         typer.Argument(
-            metavar="SOURCE...",
+            metavar="SOURCE",
             help="An .xml schedule, a built-in algorithm such as all_gather=ring, "
-            "all_gather=synthesized, or a collective alone for its usual algorithms.",
+            "all_gather=synthesized, or a collective alone for its usual algorithms. "
+            "Give several to compare them.",
         ),
     ],
     topology: Annotated[str, typer.Option(metavar="T", help=TOPOLOGY_HELP)],

@@ -27,6 +27,29 @@ def is_xml(source: str) -> bool:
     return False
 
 
+def refuse_script(source: str | None) -> None:
+    """For commands that take a schedule, and would look for a built-in algorithm of that name."""
+    if source and source.endswith(".py"):
+        file = Path(source).with_suffix(".xml").name
+        raise ValueError(
+            f"{source} is a script, not a schedule: make one with plait compile {source} > {file}"
+        )
+
+
+def check_algorithm(collective: str, name: str | None) -> None:
+    """`--algorithm` of a command that plans for a job, which has no shape."""
+    from plait.language.collectives import COLLECTIVES
+
+    refuse_script(name)
+    if name and collective in COLLECTIVES:
+        on_mesh = plait.algorithms.names(collective, plait.topology.mesh(2, 2))
+        if name in on_mesh and name not in plait.algorithms.names(collective):
+            raise ValueError(
+                f"{name} needs a 2D mesh, so give a file, as from "
+                f"plait compile {name} --topology mesh:2x2 > {name}.xml"
+            )
+
+
 def read_topology(text: str, *sources: str) -> "Topology":
     """Says on standard error what was assumed. `sources` are the command's other inputs."""
     if [text.partition(",")[0], *sources].count("-") > 1:
@@ -54,8 +77,9 @@ def built_in(
         having = [usual]
     if not having:
         names = ", ".join(dict.fromkeys(name for names in known.values() for name in names))
+        file = "a schedule file" if os.path.isfile(source) else "a file"
         raise ValueError(
-            f"{source!r} is neither a file nor a built-in algorithm: those are {names}"
+            f"{source!r} is neither {file} nor a built-in algorithm: those are {names}"
         )
     if len(having) > 1:
         raise ValueError(f"say which is meant: {', '.join(f'{each}={name}' for each in having)}")
@@ -71,6 +95,7 @@ def to_simulate(
     source: str, topology: "Topology", nbytes: int, root: int | None, usual: str = "all_reduce"
 ) -> "Algorithm | Composer | Schedule":
     """A file, a built-in algorithm, or collective=synthesized for the fast search's."""
+    refuse_script(source)
     if is_xml(source):
         return plait.load(source, root=root)
     collective, _, name = source.lower().rpartition("=")

@@ -28,7 +28,7 @@ _LINE_SECONDS = 2.0  # Between two bars, where one cannot be drawn over the othe
 def tune(
     collectives: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[COLLECTIVE]...", help="Which to tune.", show_default="all"),
+        typer.Argument(metavar="COLLECTIVE", help="Which to tune.", show_default="all"),
     ] = None,
     ranks: Annotated[
         int | None,
