@@ -51,6 +51,8 @@ def main():
     options = parser.parse_args()
 
     comm = plait.init()
+    if options.kill is not None and options.kill not in range(comm.size):
+        parser.error(f"--kill must be a rank from 0 to {comm.size - 1}")
     is_doomed = comm.rank == options.kill  # Ranks get new numbers when the communicator shrinks.
     x, y = make_data()
     step, weights = 0, np.zeros(FEATURES)

@@ -86,3 +86,9 @@ def one_is_ahead(comm):
 
 def test_all_follow_a_rank_on_which_the_failed_call_returned():
     assert job.run(4, one_is_ahead, may_die=[0])[1:] == [(3, 8, [1, 1])] * 3
+
+
+def test_a_rank_to_kill_must_exist(shell):
+    result = shell.run("run", "-n", 1, EXAMPLE, "--kill", 1)
+    assert result.returncode == 2
+    assert b"--kill must be a rank from 0 to 0" in result.stderr
