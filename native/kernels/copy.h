@@ -13,6 +13,9 @@ inline constexpr std::size_t kLongCopy = 2048;
 
 Copier find_copier();
 
+// Whether that copier overwrites lines without first fetching them from the cache that has them.
+bool copies_without_fetching();
+
 // From about this length the C library's memcpy uses `rep movsb`. On AMD Zen 3 that measured ten
 // times slower than a loop where the target lies just past the source modulo 4 KiB, as a large
 // NumPy array does from a staging buffer.

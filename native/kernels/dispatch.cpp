@@ -45,9 +45,12 @@ bool has_fast_strings() {
 }
 
 void copy_string(std::byte* target, const std::byte* source, std::size_t bytes) {
-  static const Copier loop = best_set().copy;
-  if (bytes > kLongestString) return loop(target, source, bytes);
   asm volatile("rep movsb" : "+D"(target), "+S"(source), "+c"(bytes) : : "memory");
+}
+
+void copy_string_if_short(std::byte* target, const std::byte* source, std::size_t bytes) {
+  static const Copier loop = best_set().copy;
+  (bytes > kLongestString ? loop : copy_string)(target, source, bytes);
 }
 #endif
 
@@ -103,9 +106,27 @@ const Codec* find_codec(DataType type, Precision precision) {
   return select(type, precision);
 }
 
+// From Zen 5 on, `rep movsb` does so at any length and alignment. It fills a staging buffer twice
+// as fast as a loop between cores that share a cache, and four times as fast between others.
+bool copies_without_fetching() {
+#if defined(__x86_64__)
+  static const bool does = [] {
+    constexpr unsigned kZen5 = 0x1a;
+    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+    return __get_cpuid_count(0, 0, &eax, &ebx, &ecx, &edx) && ebx == signature_AMD_ebx &&
+           __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (eax >> 8 & 0xf) + (eax >> 20 & 0xff) >= kZen5;
+  }();
+  return does;
+#else
+  return false;
+#endif
+}
+
 Copier find_copier() {
 #if defined(__x86_64__)
-  static const Copier copier = has_fast_strings() ? copy_string : best_set().copy;
+  static const Copier copier = copies_without_fetching() ? copy_string
+                               : has_fast_strings()      ? copy_string_if_short
+                                                         : best_set().copy;
 #else
   static const Copier copier = best_set().copy;
 #endif

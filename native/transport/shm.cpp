@@ -147,7 +147,7 @@ class ShmSender final : public Sender {
     if (header.length && payload != buffer()) {
       // A reply is written into the lines that were just read, so those must be in a cache.
       if (until != Staging::kHeld && !staging_.chosen_was_kept() &&
-          header.length >= Stager::kWorthFrom) {
+          header.length >= Stager::kWorthFrom && !copies_without_fetching()) {
         stager_.copy(buffer(), payload, header.length);
       } else {
         copy_bytes(buffer(), payload, header.length);
