@@ -8,9 +8,12 @@ namespace plait {
 
 namespace {
 
-constexpr std::uint64_t kEagerBytes = 16 * 1024;  // No staging buffer is smaller.
+constexpr std::uint64_t kEagerBytes = 64 * 1024;  // Unless a slice is shorter.
 constexpr std::uint64_t kCredit = 256 * 1024;     // For each peer.
 constexpr std::uint64_t kPostage = 128;           // What keeping a letter costs beyond its payload.
+
+// A staged message is cut into about so many slices, so that both ranks copy at the same time.
+constexpr std::uint64_t kStagedSlices = 8, kShortestSlice = 32 * 1024;
 
 // In place of a call's digest, a header has 3 bits of kind, 32 of tag and 29 of element type.
 constexpr std::uint64_t kTypeMask = (1 << 29) - 1;
@@ -250,9 +253,10 @@ bool Mailbox::send_out(int rank) {
     for (; !peer.unsent.empty() && peer.out->ready(Protocol::simple); moved = true) {
       Request& send = *peer.unsent.front();
       peer.unsent.pop_front();
-      if (send.input.bytes <= kEagerBytes && send.input.bytes + kPostage <= peer.credit) {
+      if (send.input.bytes <= std::min(kEagerBytes, slice_bytes_) &&
+          send.input.bytes + kPostage <= peer.credit) {
         peer.credit -= send.input.bytes + kPostage;
-        post(peer, envelope(Kind::eager, send), send);
+        post(peer, envelope(Kind::eager, send), send, send.input.bytes);
       } else {
         peer.out->post(Protocol::simple, envelope(Kind::announce, send), nullptr);
         peer.announced.emplace(send.sequence, &send);
@@ -260,8 +264,7 @@ bool Mailbox::send_out(int rank) {
     }
     if (!peer.cleared.empty() && peer.out->ready(Protocol::simple)) {
       Request& send = *peer.cleared.front();
-      post(peer, envelope(Kind::data, send), send,
-           rank != wiring_.rank && wiring_.shares_memory(rank));
+      post_slice(rank, send);
       // Long messages take turns, a slice each.
       peer.cleared.pop_front();
       if (send.transferred < send.input.bytes) peer.cleared.push_back(&send);
@@ -284,15 +287,26 @@ bool Mailbox::send_out(int rank) {
   return moved;
 }
 
-void Mailbox::post(Peer& peer, Header header, Request& send, bool lends) {
+void Mailbox::post_slice(int rank, Request& send) {
+  Peer& peer = peers_[rank];
   const Array& input = send.input;
-  header.length = std::min<std::uint64_t>(slice_bytes_, input.bytes - send.transferred);
+  const bool lends = input.flat && rank != wiring_.rank && peer.out->lends_in_place(input.shared);
+  std::uint64_t length = std::min(slice_bytes_, input.bytes - send.transferred);
+  if (!lends && wiring_.shares_memory(rank)) {
+    length = std::min(length, std::max(input.bytes / kStagedSlices & -4096, kShortestSlice));
+  }
+  post(peer, envelope(Kind::data, send), send, length, lends);
+}
+
+void Mailbox::post(Peer& peer, Header header, Request& send, std::uint32_t length, bool lends) {
+  const Array& input = send.input;
+  header.length = length;
   const std::byte* payload = input.data + send.transferred;
   if (!input.flat) {
-    input.gather(send.transferred, header.length, packed_.at_least(header.length));
+    input.gather(send.transferred, length, packed_.at_least(length));
     payload = packed_.data();
   }
-  if (lends && input.flat) {
+  if (lends) {
     const std::uint64_t shared = input.shared ? input.shared + send.transferred : 0;
     // A short last slice is staged, and the loan before it is then the one to wait for.
     const Ticket ticket = peer.out->lend(header, {payload, true, false, shared, 0});
@@ -301,7 +315,7 @@ void Mailbox::post(Peer& peer, Header header, Request& send, bool lends) {
     peer.out->post(Protocol::simple, header, payload);
   }
   ++send.moves;
-  if ((send.transferred += header.length) < input.bytes) return;
+  if ((send.transferred += length) < input.bytes) return;
   send.loan.message ? peer.lent.push_back(&send) : peer.flushing.push_back(&send);
 }
 

@@ -80,6 +80,8 @@ class ShmSender final : public Sender {
     prepare_next(protocol, length);
   }
 
+  bool lends_in_place(bool shared) const override { return shared || theirs_.pulls; }
+
   Ticket lend(const Header& header, const Loan& loan) override {
     const std::uint64_t message = next_;
     if (loan.shared_source && (loan.shared_reply || !loan.wants_reply) &&

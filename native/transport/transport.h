@@ -112,6 +112,9 @@ class Sender : public Endpoint {
   virtual bool flush() { return false; }
   virtual bool flushed() const { return true; }
 
+  // Whether the peer would read a long loan where it lies, in a shared array or in any other.
+  virtual bool lends_in_place(bool /*shared*/) const { return false; }
+
   // Plans have loans only between peers that share memory.
   virtual Ticket lend(const Header&, const Loan&) { throw std::logic_error("a loan over a wire"); }
   virtual bool returned(const Ticket&) { return true; }

@@ -8,7 +8,7 @@ import pytest
 import plait
 from tests import job
 
-LENGTHS = (0, 1, 2048, 2049, 300_000)
+LENGTHS = (0, 1, 2049, 8192, 8193, 300_000)
 
 
 def around_the_ring(comm):
