@@ -39,12 +39,26 @@ constexpr std::size_t kBlockRegisters = 4 / Format::kParts;
 template <class Format>
 constexpr std::size_t kBlockBytes = kBlockRegisters<Format> * kWidth;
 
+// A processor's own prefetching stops at each page, and is too timid for lines that another core
+// holds. This takes a tenth off a long all-reduce on Zen 5. What lies past the end may be a peer's.
+template <class Format>
+PLAIT_INLINE void prefetch_sources(const Operands& operands, std::size_t at, std::size_t end) {
+  constexpr std::size_t kAhead = 4096;
+  if (at + kAhead >= end) return;
+  for (std::size_t s = 0; s < operands.source_count; ++s) {
+    PLAIT_UNROLL
+    for (std::size_t line = 0; line < kBlockBytes<Format>; line += 64)
+      __builtin_prefetch(operands.sources[s] + at + kAhead + line);
+  }
+}
+
 // Reduces every whole block. `operands` is a copy, so that stores cannot be taken to change it.
 template <class Format, class Op>
 PLAIT_INLINE void reduce_blocks(const Operands operands) {
   constexpr std::size_t kRegisters = kBlockRegisters<Format>;
   const std::size_t end = operands.bytes - operands.bytes % kBlockBytes<Format>;
   for (std::size_t at = 0; at < end; at += kBlockBytes<Format>) {
+    prefetch_sources<Format>(operands, at, end);
     Total<Format, Op> totals[kRegisters];
     const std::byte* first = operands.sources[0] + at;
     PLAIT_UNROLL

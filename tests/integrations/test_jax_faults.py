@@ -115,6 +115,7 @@ def test_an_absent_process():
 
 
 def interrupted(done):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     call = connected()
     first = comm().broadcast(np.array([os.getpid()]), root=0)[0]
     if jax.process_index() == 0:
