@@ -32,7 +32,7 @@ SHOWN = {
     "placements": r"all_reduce\t.*\t(Plait|Open MPI)\t",
     "reproducible": r".*\t(16 KiB|4 MiB)\t",
     "synthesis": r"(?!(mesh|torus):(2x2|3x3|5x5|3x7|4x4x4)\t)",
-    **dict.fromkeys(["choice", "churn", "faults", "idle", "large", "memory", "scale"], "$^"),
+    **dict.fromkeys(["choice", "churn", "faults", "idle", "memory", "scale"], "$^"),
 }
 
 

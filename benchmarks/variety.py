@@ -14,8 +14,8 @@ from plait.cli.sizes import size_name
 
 FORMS = ["all_reduce", *OTHERS]
 
-# About midway between the usual sizes. Each rank's share is an odd number of elements.
-BETWEEN = [88, 4_088, 60_008, 1_000_008, 15_000_008]
+# Each rank's share is an odd number of elements.
+BETWEEN = [88, 4_088, 60_008, 120_008, 1_000_008, 15_000_008]
 
 
 def gains(title: str, timings: dict[str, Timings]) -> Result:

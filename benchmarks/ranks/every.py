@@ -158,7 +158,8 @@ class Rank:
         if self.fresh:
             reset()
             has_input = collective not in ("broadcast", "scatter") or self.rank == ROOT
-            source = x[: x.size * has_input].copy()
+            source = self.library.empty(x.size * has_input)
+            source[:] = x[: source.size]
             call = after_writing(x[: source.size], source, call)
         idle = collective in ("reduce", "gather") and self.rank != ROOT
         return call, reset, (lambda: 0) if idle else check

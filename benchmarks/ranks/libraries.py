@@ -118,8 +118,11 @@ class DeepSpeed(TorchDistributed):
         import deepspeed
         import torch
 
+        import plait
+
         self.torch = torch
         deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+        self.barrier = plait.init().barrier  # Ranks leave Gloo's far apart.
 
     def bind(self, x: np.ndarray) -> tuple:
         return self.torch.ops.deepspeed.inference_all_reduce_.default._op, as_tensor(x)

@@ -414,7 +414,7 @@ void Invocation::plan(Collective collective, const ElementType* type, const Shap
     // A label that is not kept is not shown, but ranks must still agree on it.
     const std::string text = nb::str(given).c_str();
     digest = digest_of(text);
-    if (const Name* name = intern_if_room(text)) {
+    if (const Name* name = arguments_[label] ? intern_if_room(text) : &intern(text)) {
       call.name = name;
       if (arguments_[label]) call.type = nullptr;
     }

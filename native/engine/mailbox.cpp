@@ -150,11 +150,11 @@ bool Mailbox::take_in(int rank) {
     case Kind::data: {
       Request& receive = look_up(peer.filling, *header);
       fill_slice(receive, in, header->length);
-      if (receive.transferred == receive.output.bytes) {
-        peer.filling.erase(header->sequence);
-        finish(receive);
-      }
-      break;
+      if (receive.transferred < receive.output.bytes) break;
+      peer.filling.erase(header->sequence);
+      in.release();  // First, since the sender may wait for it and the caller may exit at once.
+      finish(receive);
+      return true;
     }
     default: {
       if (kind_of(*header) != Kind::announce &&

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <map>
 
 namespace plait {
 
@@ -164,10 +165,15 @@ std::optional<Failure> Watchdog::conclude(const Standstill& state, Time now) {
   const bool stall = verdict.kind == Failure::Kind::stall;
   verdict.calls.resize(size());
   bool complete = true;
+  std::map<std::uint64_t, std::string> texts;  // A rank may not have kept a call's label.
   for (int peer = 0; peer < size(); ++peer) {
     const Record* record = record_of(peer);
     const PeerNews& news = news_.peers[peer];
-    if (record) verdict.calls[peer] = record->call;
+    if (record && !record->call.empty()) {
+      verdict.calls[peer] = texts.try_emplace(record->digest, record->call).first->second;
+    } else if (record) {
+      verdict.calls[peer].clear();
+    }
     complete &= news.has_left() || (record && (stall || peer == rank_ || !record->call.empty()));
   }
   if (!complete && !due(inquiry_->deadline, now)) {

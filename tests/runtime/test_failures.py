@@ -208,6 +208,20 @@ def test_labels_are_compared_but_not_kept_for_ever():
     job.run(2, ever_new_labels)
 
 
+def one_has_kept_the_label(comm):
+    if comm.rank == 1:
+        with plait.init(rank=0, size=1) as alone:
+            for number in range(5000):
+                alone.all_reduce(ones(1), _label=str(number))
+    with pytest.raises(plait.MismatchError) as caught:
+        comm.all_reduce(ones(1), _label="another" if comm.rank == 2 else "a call")
+    assert caught.value.ranks == [2]
+
+
+def test_a_rank_that_has_not_kept_a_label_is_not_blamed():
+    job.run(3, one_has_kept_the_label)
+
+
 def idle(comm):
     comm.barrier()
     time.sleep(comm.rank)

@@ -35,7 +35,7 @@ def test_a_send_ends_only_when_its_array_is_free(shared):
     job.run(2, lend_and_overwrite, shared, init=False)
 
 
-def sender_gives_up(rank, shared):
+def sender_gives_up(rank, shared, dies):
     """Rank 2 sees to it that the message is lent while its receiver is frozen."""
     job.pull_regardless()
     comm, nothing = plait.init(), np.empty(0)
@@ -46,13 +46,15 @@ def sender_gives_up(rank, shared):
         comm.send(x, 1, async_op=True)
         comm.sendrecv(nothing, 2, nothing, 2)
         time.sleep(0.05)
+        if dies:
+            os._exit(1)
         comm.abort()
         x.fill(2)
         os.kill(receiver, signal.SIGCONT)
         job.until_ended(receiver)
     elif rank == 1:
         comm.recv(nothing, 2)
-        with pytest.raises(plait.PeerLostError, match="rank 0 aborted"):
+        with pytest.raises(plait.PeerLostError, match="rank 0" if dies else "rank 0 aborted"):
             work = comm.recv(x, 0, async_op=True)
             time.sleep(0.05)
             comm.send(nothing, 2)
@@ -64,9 +66,16 @@ def sender_gives_up(rank, shared):
             os.kill(receiver, signal.SIGSTOP)
             job.until_stopped(receiver)
         comm.send(nothing, 0)
+        if dies:
+            job.until_ended(sender)
+            os.kill(receiver, signal.SIGCONT)
         job.until_ended(receiver)
 
 
 @both_kinds
 def test_an_array_that_changes_after_its_sender_gave_up_is_not_received(shared):
-    job.run(3, sender_gives_up, shared, init=False)
+    job.run(3, sender_gives_up, shared, False, init=False)
+
+
+def test_a_loan_from_a_dead_senders_private_memory_is_a_loss():
+    job.run(3, sender_gives_up, False, True, init=False, may_die=[0])

@@ -22,6 +22,7 @@ TESTS = [
     "test_routing.py",
     "test_precision.py::test_in_place_strided_shared_uneven_and_listed",
     "test_mail.py",
+    "test_lent_mail.py",
     "test_concurrency.py",
     "test_failures.py",
     "test_aftermath.py",
@@ -41,6 +42,7 @@ EXCEPT = [
     "slow or same_bits or keep_their_order or 3-tcp or tensor or in_use_travel",
     "(fabric or mixed) and not random_calls",
     "a_wait_that_times_out",  # It gives a rank half a second to plan a call.
+    "not_kept_for_ever",  # The sanitizer holds on to what is freed.
 ]
 
 
