@@ -21,13 +21,20 @@ build: $(VENV)/plait.stamp  ## Install the package in place. Only a change to C+
 
 # These depend on no timing, so they use the time that the others spend waiting.
 SOLITARY := $(addprefix tests/,compiler formats msccl planner pictures kernels topology fuzz packaging graph)
-SOLITARY += $(patsubst %,tests/gpu/test_%.py,choice compiled conformance routing values)
+SOLITARY += $(patsubst %,tests/gpu/test_%.py,choice conformance routing values)
+# These have no job's deadline either, so they can wait until a core is idle.
+PATIENT := tests/gpu/test_compiled.py
+ASIDE := $(BIN)/pytest -p no:cacheprovider
 
+# The tests start thousands of processes, which PYTHONDONTWRITEBYTECODE would have compile it all.
 test: build $(VENV)/dev.stamp  ## All tests.
 	mkdir -p build
-	nice -n 5 $(BIN)/pytest -p no:cacheprovider $(SOLITARY) > build/solitary.log 2>&1 & \
-	$(BIN)/pytest $(addprefix --ignore=,$(SOLITARY)); status=$$?; \
-	wait $$! || status=1; cat build/solitary.log; exit $$status
+	$(BIN)/python -m compileall -q src tests
+	nice -n 19 $(ASIDE) --timeout 1800 $(PATIENT) > build/patient.log 2>&1 & patient=$$!; \
+	nice -n 5 $(ASIDE) $(SOLITARY) > build/solitary.log 2>&1 & \
+	$(BIN)/pytest $(addprefix --ignore=,$(SOLITARY) $(PATIENT)); status=$$?; \
+	wait $$! || status=1; wait $$patient || status=1; \
+	cat build/solitary.log build/patient.log; exit $$status
 
 # The pinned PyTorch may be a build for the CPU, so this has an environment of its own.
 GPU_PYTHON ?= build/gpu-venv/bin/python
@@ -54,8 +61,9 @@ test-core:  ## The core's quick tests on PYTHON, in a clean environment without 
 quick: build $(VENV)/dev.stamp  ## The tests for the edit loop.
 	$(BIN)/pytest -q -x -m 'not slow'
 
-soak: build $(VENV)/dev.stamp  ## The property tests, with thirty times the cases.
-	$(BIN)/pytest -q --soak 30 --timeout 0 tests/*/test_random_*.py tests/gpu/test_co*.py
+soak: build $(VENV)/dev.stamp  ## The property tests with thirty times the cases, and the longest tests.
+	$(BIN)/pytest -q --soak 30 --timeout 0 tests/*/test_random_*.py tests/gpu/test_co*.py \
+		tests/integrations/test_finetune_example.py
 
 chaos: build $(VENV)/dev.stamp  ## 1,000 jobs, each struck by random faults.
 	$(BIN)/python -m tests.chaos --rounds 1000

@@ -134,6 +134,7 @@ def test_types_and_precisions(options, target):
     assert not faults(sources_of("all_reduce", "two_shot", "simple", **options)[0], target)
 
 
+@pytest.mark.soak
 @every_target
 def test_eight_ranks(target):
     assert not faults(

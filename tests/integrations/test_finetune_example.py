@@ -37,6 +37,7 @@ def test_random_weights(python, torchrun, tmp_path):
         assert spread["losses"] == pytest.approx(alone, rel=1e-3)
 
 
+@pytest.mark.soak
 def test_real_weights(torchrun):
     try:
         hf_hub_download("distilbert/distilgpt2", "model.safetensors")

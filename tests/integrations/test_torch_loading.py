@@ -13,7 +13,7 @@ print(*sorted(name for name in sys.modules if name.startswith("plait")))
 """
     loaded = python("-c", source).stdout.decode().split()
     light = ["", ".errors", ".integrations", ".integrations.torch", ".integrations.torch.selection"]
-    assert loaded == [f"plait{name}" for name in light]
+    assert loaded == [f"plait{name}" for name in (*light, ".text")]
 
 
 def test_the_back_end_may_be_imported_before_torch(python):

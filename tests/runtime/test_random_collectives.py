@@ -34,10 +34,16 @@ def every_algorithm(comm, label, rounds):
                 check_call(comm, seed, collective, name, exact_integer_average=exact)
 
 
-@pytest.mark.parametrize("label", SETTINGS)
-@pytest.mark.parametrize(
-    "size", [1, 2, 3, *(pytest.param(size, marks=pytest.mark.slow) for size in range(4, 9))]
-)
+def jobs():
+    """From five ranks on, each count has every other setting, and the rest only in a soak."""
+    for size in range(1, 9):
+        for number, label in enumerate(SETTINGS):
+            marks = [pytest.mark.slow] * (size > 3)
+            marks += [pytest.mark.soak] * (size > 4 and (size + number) % 2)
+            yield pytest.param(size, label, marks=marks)
+
+
+@pytest.mark.parametrize(("size", "label"), list(jobs()))
 def test_random_calls_with_every_algorithm_forced(size, label, soak):
     if label == "fabric":
         libfabric.require()
