@@ -26,6 +26,7 @@ from plait.gpu.steps import wires
 _PAUSE_SECONDS = 0.002  # Between two spins, so that the peers get the cores.
 
 _launching = threading.Lock()  # A launch patches `triton.language` for the whole process.
+_parsing = threading.Lock()  # Some releases of Python fail if two threads are in `ast.parse`.
 
 
 class Interpreter(Device):
@@ -89,7 +90,8 @@ class _BlockOfThread(threading.local):
 
 @cache
 def _rewritten(function: Any) -> Any:
-    return interpreter.InterpretedFunction(function).rewrite()
+    with _parsing:
+        return interpreter.InterpretedFunction(function).rewrite()
 
 
 def _call(function: Any, *arguments: object, **named: object) -> Any:
