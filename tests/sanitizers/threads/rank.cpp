@@ -16,6 +16,8 @@ Copier find_copier() {
   };
 }
 
+bool copies_without_fetching() { return false; }
+
 }  // namespace plait
 
 namespace plait::testing {
