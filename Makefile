@@ -24,13 +24,13 @@ SOLITARY := $(addprefix tests/,compiler formats msccl planner pictures kernels t
 SOLITARY += $(patsubst %,tests/gpu/test_%.py,choice conformance routing values)
 # These have no job's deadline either, so they can wait until a core is idle.
 PATIENT := tests/gpu/test_compiled.py
-ASIDE := $(BIN)/pytest -p no:cacheprovider
+ASIDE := $(BIN)/pytest -p no:cacheprovider --timeout 1200
 
 # The tests start thousands of processes, which PYTHONDONTWRITEBYTECODE would have compile it all.
 test: build $(VENV)/dev.stamp  ## All tests.
 	mkdir -p build
 	$(BIN)/python -m compileall -q src tests
-	nice -n 19 $(ASIDE) --timeout 1800 $(PATIENT) > build/patient.log 2>&1 & patient=$$!; \
+	nice -n 12 $(ASIDE) $(PATIENT) > build/patient.log 2>&1 & patient=$$!; \
 	nice -n 5 $(ASIDE) $(SOLITARY) > build/solitary.log 2>&1 & \
 	$(BIN)/pytest $(addprefix --ignore=,$(SOLITARY) $(PATIENT)); status=$$?; \
 	wait $$! || status=1; wait $$patient || status=1; \

@@ -8,9 +8,11 @@ import time
 import traceback
 import warnings
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest import mock
 
 import plait._native
 from plait.runtime.meeting import venue
@@ -18,7 +20,6 @@ from tests import hosts
 from tests.cli.shell import wait_until
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["plait.runtime.startup", "ml_dtypes", "pytest"])
 
 LAUNCHERS = ("PLAIT_", "MASTER_", "TORCHELASTIC_", "OMPI_", "PMI", "SLURM_", "RANK", "WORLD_SIZE")
 DIED = "died"
@@ -121,12 +122,37 @@ def _rank_main(place, environment, function, arguments, init, results):
         results.send((False, traceback.format_exc()))
 
 
-def run(size, function, *arguments, env=None, init=True, deadline=60, may_die=(), places=None):
+@cache
+def _server(preload):
+    """`multiprocessing` has only one, and most ranks must not have PyTorch or JAX."""
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload(["plait.runtime.startup", "ml_dtypes", "pytest", *preload])
+    return server
+
+
+def _start(process, preload):
+    connect = _server(preload).connect_to_new_process
+    with mock.patch.object(forkserver, "connect_to_new_process", connect):
+        process.start()
+
+
+def run(
+    size,
+    function,
+    *arguments,
+    env=None,
+    init=True,
+    deadline=60,
+    may_die=(),
+    places=None,
+    preload=(),
+):
     """Each rank's `function(comm, *arguments)`, or without `init`, `function(rank, *arguments)`.
 
     `env` is more variables, or a function from the rank to them. Ranks in `may_die` give DIED if
     they do, and are not waited for once the others are done. `places` has a host or container
-    of a `hosts.Cluster` for each rank.
+    of a `hosts.Cluster` for each rank. The modules in `preload` are imported once for all jobs, and
+    so before `env` is set.
     """
     port = venue.reserve()  # One that is only found free may be taken before rank 0 listens.
     common = {
@@ -146,7 +172,7 @@ def run(size, function, *arguments, env=None, init=True, deadline=60, may_die=()
             with writer:
                 launch = (places and places[rank], own, function, arguments, init, writer)
                 processes.append(_context.Process(target=_rank_main, args=launch))
-                processes[-1].start()
+                _start(processes[-1], preload)
         failures = []
         while set(pending.values()) - set(may_die):
             ready = wait(pending, max(end - time.monotonic(), 0))

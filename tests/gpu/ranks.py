@@ -12,6 +12,7 @@ from tests import job
 from tests.runtime import cases
 
 ON_GPU = os.environ.get("TEST_ON_GPU") == "1"
+PRELOAD = ("torch", "triton")
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="`make test-gpu` runs it")
 
 
@@ -25,10 +26,11 @@ def device(rank):
 
 def _environment(more, rank):
     mode = {} if ON_GPU else {"PLAIT_GPU": "interpreter"}
-    return mode | {"OMP_NUM_THREADS": "1"} | (more(rank) if callable(more) else more or {})
+    return mode | (more(rank) if callable(more) else more or {})
 
 
 def _on_device(function, first, *arguments):
+    torch.set_num_threads(1)
     device(int(os.environ["RANK"]))
     return function(first, *arguments)
 
@@ -36,7 +38,7 @@ def _on_device(function, first, *arguments):
 def run(size, function, *arguments, env=None, deadline=280, **options):
     main = partial(_on_device, function)
     env = partial(_environment, env)
-    return job.run(size, main, *arguments, env=env, deadline=deadline, **options)
+    return job.run(size, main, *arguments, env=env, deadline=deadline, preload=PRELOAD, **options)
 
 
 def tensor(array):

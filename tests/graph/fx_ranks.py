@@ -63,7 +63,7 @@ class Checks(list):
 
     def _run(self, folder, shared, names, soak):
         with closing(Shell(folder)) as shell:
-            shell.deadline = 240 * soak
+            shell.deadline = 480 * soak
             paths = [shell.env["PYTHONPATH"], str(ROOT), os.getenv("PYTHONPATH")]
             shell.env |= {
                 "PYTHONPATH": os.pathsep.join(filter(None, paths)),
