@@ -42,6 +42,7 @@ void fill_whole(Request& request, const std::byte* payload) {
   } else if (output.bytes) {
     copy_bytes(output.data, payload, output.bytes);
   }
+  request.transferred = output.bytes;
 }
 
 void fill_slice(Request& request, Receiver& in, std::size_t length) {
