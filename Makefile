@@ -22,15 +22,16 @@ build: $(VENV)/plait.stamp  ## Install the package in place. Only a change to C+
 # These depend on no timing, so they use the time that the others spend waiting.
 SOLITARY := $(addprefix tests/,compiler formats msccl planner pictures kernels topology fuzz packaging graph)
 SOLITARY += $(patsubst %,tests/gpu/test_%.py,choice conformance routing values)
-# These have no job's deadline either, so they can wait until a core is idle.
+# These mostly compile and import, and have long deadlines, so they give way to all others.
 PATIENT := tests/gpu/test_compiled.py
+PATIENT += $(patsubst %,tests/integrations/test_%.py,finetune_example gpt2_example hugging_face torch_compile)
 ASIDE := $(BIN)/pytest -p no:cacheprovider --timeout 1200
 
 # The tests start thousands of processes, which PYTHONDONTWRITEBYTECODE would have compile it all.
 test: build $(VENV)/dev.stamp  ## All tests.
 	mkdir -p build
 	$(BIN)/python -m compileall -q src tests
-	nice -n 12 $(ASIDE) $(PATIENT) > build/patient.log 2>&1 & patient=$$!; \
+	nice -n 8 $(ASIDE) $(PATIENT) > build/patient.log 2>&1 & patient=$$!; \
 	nice -n 5 $(ASIDE) $(SOLITARY) > build/solitary.log 2>&1 & \
 	$(BIN)/pytest $(addprefix --ignore=,$(SOLITARY) $(PATIENT)); status=$$?; \
 	wait $$! || status=1; wait $$patient || status=1; \
@@ -95,7 +96,7 @@ compare: build $(VENV)/dev.stamp  ## Measure against Gloo, three MPIs and a bare
 	$(BIN)/python benchmarks/compare.py
 
 bench: build $(VENV)/dev.stamp  ## Measure again, and rewrite the tables of docs/performance.md.
-	$(BIN)/python benchmarks/page.py $(SECTIONS)
+	$(BIN)/python benchmarks/page.py $(SECTIONS) $(if $(TEXT),--text "$(TEXT)")
 
 claims: build  ## Write docs/claims.md with the simulator.
 	$(BIN)/python benchmarks/claims.py

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture
 def shell(tmp_path):
     with closing(Shell(tmp_path)) as shell:
-        shell.deadline = 120
+        shell.deadline = 280
         paths = [shell.env["PYTHONPATH"], str(ROOT), os.getenv("PYTHONPATH")]
         shell.env |= {
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
