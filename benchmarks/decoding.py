@@ -7,7 +7,7 @@ from operator import truediv
 from statistics import fmean, median
 
 from interleave import with_bare_loop
-from jobs import Job
+from jobs import Job, JobError
 from report import Figure, Result
 
 TOKENS, PREFILL = 24, 512
@@ -36,10 +36,14 @@ def gpt2(options: Namespace) -> Result:
 
         for job, variants in turns:
             job.ask("decode", list(variants), 3)  # Every library's first calls are slow.
+        ((_, expected),) = turns[0][0].ask("prefill", PREFILL)
         for _ in range(options.rounds or 9):
             for job, variants in turns:
                 if "whole" in variants:
-                    prefills[job.name].append(max(job.ask("prefill", PREFILL)) * 1e3)
+                    seconds, found = zip(*job.ask("prefill", PREFILL), strict=True)
+                    if set(found) != {expected}:
+                        raise JobError(f"{job.name}: the prefill gave {found}, not {expected}")
+                    prefills[job.name].append(max(seconds) * 1e3)
                 answers = job.ask("decode", list(variants), TOKENS)
                 for variant, name in variants.items():
                     ranks = [answer[variant] for answer in answers]

@@ -59,8 +59,8 @@ def growth(options: Namespace) -> Result:
         [["ms", *(time * 1e3 for time in times)], ["GB/s", *rates]],
         [
             Figure(
-                "The slowest size's time for a byte over the first's",
-                rates[0] / min(rates),
+                "The slowest size's time for a byte over the fastest's",
+                max(rates) / min(rates),
                 "at most",
                 1.15,
                 "x",

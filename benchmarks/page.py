@@ -47,9 +47,9 @@ def figure_row(name: str, value: float, relation: str, target: float, unit: str,
     return [name, f"{measured} {unit}".strip(), goal.strip() + ", **missed**" * (not met)]
 
 
-def markdown(arguments: str, processor: str, results: list[dict[str, Any]]) -> str:
+def markdown(arguments: str, more: str, processor: str, results: list[dict[str, Any]]) -> str:
     shown = re.compile(SHOWN.get(arguments.split()[0], ""))
-    lines = [f"<!-- {arguments} -->", f"`compare.py {arguments}` ({processor})"]
+    lines = [f"<!-- {arguments} -->", f"`compare.py {arguments}{more}` ({processor})"]
     for result in results:
         if rows := [row for row in result["rows"] if shown.match("\t".join(map(cell, row)))]:
             lines += ["", f"{result['title']}:", *table(result["columns"], rows)]
@@ -65,7 +65,8 @@ def remake(arguments: str, text: Path | None) -> bool:
         return False
     report = json.loads(done.stdout)
     (results,) = report["sections"].values()
-    new = markdown(arguments, report["machine"]["processor"], results)
+    more = f" --text {text.name}" if arguments == "perplexity" else ""
+    new = markdown(arguments, more, report["machine"]["processor"], results)
     PAGE.write_text(
         MARKED.sub(lambda old: new if old[1] == arguments else old[0], PAGE.read_text())
     )

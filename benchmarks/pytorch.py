@@ -28,7 +28,7 @@ def collectives(options: Namespace) -> Result:
         take_turns([pairs[form][at] for at in range(len(sizes)) for form in FORMS], rounds)
 
     title = "Float32 collectives through torch.distributed, 2 ranks"
-    result = Result(title, ["µs a call", *map(size_name, sizes), "Geometric mean"], [])
+    result = Result(title, ["µs a call, or ratio", *map(size_name, sizes), "Geometric mean"], [])
     note = "" if sizes == SIZES else " (chosen sizes)"
     for form, by_size in pairs.items():
         ratios = [paired(truediv, *pair) for pair in by_size]

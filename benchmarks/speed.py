@@ -78,11 +78,8 @@ def judged(
     ]
     if open_sizes := [nbytes for nbytes in ratios if nbytes not in at_limit]:
         nbytes = min(open_sizes, key=ratios.__getitem__)
-        figures.append(
-            Figure(
-                f"{name}, worst size ({size_name(nbytes)})", ratios[nbytes], "at least", worst, "x"
-            )
-        )
+        name = f"{name}, worst size ({size_name(nbytes)})"
+        figures.append(Figure(name, ratios[nbytes], "at least", worst, "x"))
     return figures
 
 
@@ -90,16 +87,17 @@ def all_reduce(options: Namespace) -> Result:
     names = chosen(options, [name for name in CONTENDERS if name != "plait-dist"])
     timings = measure(names, 2, options.sizes or SIZES, options.rounds or 21)
     result = tabulate("Float32 all-reduce in place, 2 ranks", timings)
-    for name, bare, mean, worst in [
-        ("plait", "bare", 2.5, 1.2),
-        ("plait-shared", "bare-shared", 4, 2),
-    ]:
+    # The ordinary loop works on shared arrays too, and is the faster one for short ones.
+    for name, loops, mean, worst in [("plait", ["bare"], 2.5, 1.2), ("plait-shared", BARE, 4, 2)]:
         ratios = against_mpi(result, timings, name)
         at_limit = [
             n
             for n, at in timings.items()
-            if {name, bare} <= at.keys() and is_at_limit(at[name], at[bare])
+            if {name, *loops} <= at.keys() and all(is_at_limit(at[name], at[b]) for b in loops)
         ]
+        if name in names and set(loops) <= set(names):
+            marks = ("yes" if nbytes in at_limit else "no" for nbytes in timings)
+            result.rows.append([f"{name} is at the limit", *marks])
         result.figures += judged(
             f"{name} against the best MPI{caveat(timings)}", ratios, mean, worst, at_limit
         )

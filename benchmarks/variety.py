@@ -14,8 +14,8 @@ from plait.cli.sizes import size_name
 
 FORMS = ["all_reduce", *OTHERS]
 
-# Each rank's share is an odd number of elements.
-BETWEEN = [88, 4_088, 60_008, 120_008, 1_000_008, 15_000_008]
+# An odd number of elements. So is each rank's share, in the collectives that have shares.
+BETWEEN = [92, 4_092, 60_012, 120_012, 1_000_012, 15_000_012]
 
 
 def gains(title: str, timings: dict[str, Timings]) -> Result:
@@ -52,7 +52,7 @@ def time_types(options: Namespace, entrants: dict[str, tuple[str, str]]) -> Timi
 
 
 def bfloat16(options: Namespace) -> Result:
-    """No MPI can add bfloat16, so theirs is float32."""
+    """The MPI standard has no bfloat16, so theirs is float32."""
     entrants = {name: (name, "float32") for name in MPI}
     entrants |= {name: (name, "bfloat16") for name in ("plait", "plait-shared")}
     timings = time_types(options, entrants)

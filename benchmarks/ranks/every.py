@@ -133,7 +133,7 @@ class Rank:
     def _prepare(self, nbytes: int, form: str) -> tuple[Call, Call, Callable[[], int]]:
         collective, _, algorithm = form.partition(" ")
         block = max(1, nbytes // 4 // self.size)
-        count = block * self.size
+        count = max(1, nbytes // 4) if collective in (*IN_PLACE, "send") else block * self.size
         if count not in self.arrays:
             self.arrays[count] = [self.library.empty(count) for _ in range(2)]
         x, out = self.arrays[count]

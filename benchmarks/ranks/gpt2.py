@@ -28,12 +28,13 @@ class Rank:
             self.models["barriers"], self.barrier = copy.copy(whole), barrier
             self.models["barriers"].sum_over_ranks = lambda x: (spin(), x)[1]
 
-    def prefill(self, count: int) -> float:
+    def prefill(self, count: int) -> tuple[float, int]:
+        """The seconds, and the token that follows."""
         model, tokens = self.models["whole"], (self.prompt * count)[:count]
         dist.barrier()
         start = time.perf_counter()
-        next(model.generate(tokens))
-        return time.perf_counter() - start
+        token = next(model.generate(tokens))
+        return time.perf_counter() - start, token
 
     def decode(self, variants: list[str], count: int) -> dict[str, dict[str, list]]:
         """Decode with each variant, taking turns at every token so that all see one machine."""
