@@ -34,7 +34,7 @@ import speed
 import synthesis
 import training
 import variety
-from command import add_common_options, machine, open_console, run
+from command import add_common_options, hardware, machine, open_console, run
 from interleave import CONTENDERS
 from jobs import JobError
 from report import show_figures, show_table
@@ -86,6 +86,8 @@ def lacking(section: str, text: Path | None) -> str | None:
         return "it needs --text"
     if section == "deepspeed" and not find_spec("deepspeed"):
         return "DeepSpeed is not installed"
+    if section == "deepspeed" and hardware().endswith("AVX2"):
+        return "DeepSpeed's operator crashes without AVX-512"
     return None
 
 

@@ -23,7 +23,7 @@ class Figure:
 
     @property
     def met(self) -> bool:
-        return RELATIONS[self.relation](self.value, self.target)
+        return bool(RELATIONS[self.relation](self.value, self.target))  # JSON refuses NumPy's.
 
 
 @dataclass
