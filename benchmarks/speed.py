@@ -90,12 +90,11 @@ def all_reduce(options: Namespace) -> Result:
     # The ordinary loop works on shared arrays too, and is the faster one for short ones.
     for name, loops, mean, worst in [("plait", ["bare"], 2.5, 1.2), ("plait-shared", BARE, 4, 2)]:
         ratios = against_mpi(result, timings, name)
-        at_limit = [
-            n
-            for n, at in timings.items()
-            if {name, *loops} <= at.keys() and all(is_at_limit(at[name], at[b]) for b in loops)
-        ]
-        if name in names and set(loops) <= set(names):
+        at_limit = []
+        if {name, *loops} <= set(names):
+            at_limit = [
+                n for n, at in timings.items() if all(is_at_limit(at[name], at[b]) for b in loops)
+            ]
             marks = ("yes" if nbytes in at_limit else "no" for nbytes in timings)
             result.rows.append([f"{name} is at the limit", *marks])
         result.figures += judged(

@@ -14,8 +14,10 @@ from tests import jax_loopback, job
 def run(size, *checks, devices=1, **options):
     """Call each of `checks` in turn in every process, and give each process's last result."""
     all_end = not options.get("may_die")
-    options |= {"init": False, "deadline": 180, "preload": ("plait.jax",)}
-    return job.run(size, _process, size, devices, checks, all_end, **options)
+    arguments = size, devices, checks, all_end
+    return job.run(
+        size, _process, *arguments, init=False, deadline=180, preload=("plait.jax",), **options
+    )
 
 
 def _process(rank, size, devices, checks, all_end):
