@@ -40,9 +40,10 @@ Route read_route(nb::handle record, const Layout& layout) {
 }
 
 void construct(Communicator* self, int rank, nb::list records, nb::bytes secret, nb::list listening,
-               nb::handle fabric, std::size_t buffer_bytes, double timeout, bool crowded,
-               std::uint16_t epoch, std::uint64_t first_sequence, double heartbeat_timeout,
-               std::string name, std::string desk, nb::handle trace_file, int job_rank) {
+               nb::handle fabric, std::size_t buffer_bytes, std::size_t stream_from, double timeout,
+               bool crowded, std::uint16_t epoch, std::uint64_t first_sequence,
+               double heartbeat_timeout, std::string name, std::string desk, nb::handle trace_file,
+               int job_rank) {
   const Layout layout{static_cast<int>(records.size()), buffer_bytes};
   std::vector<Route> routes;
   std::vector<Descriptor> links, listeners;
@@ -59,12 +60,13 @@ void construct(Communicator* self, int rank, nb::list records, nb::bytes secret,
                                                   nb::cast<std::int64_t>(trace_file.attr("origin")),
                                                   job_rank, name});
   }
-  new (self) Communicator(std::make_unique<Wiring>(rank, std::move(routes), key,
-                                                   std::move(listeners), share_fabric(fabric)),
-                          std::move(links),
-                          {from_seconds(timeout), crowded, epoch, first_sequence,
-                           from_seconds(heartbeat_timeout), std::move(name), std::move(desk)},
-                          std::move(trace));
+  new (self)
+      Communicator(std::make_unique<Wiring>(rank, std::move(routes), key, std::move(listeners),
+                                            share_fabric(fabric)),
+                   std::move(links),
+                   {from_seconds(timeout), crowded, epoch, first_sequence,
+                    from_seconds(heartbeat_timeout), std::move(name), std::move(desk), stream_from},
+                   std::move(trace));
 }
 
 nb::object read_memory(pid_t pid, std::uint64_t address, std::size_t bytes) {
@@ -118,9 +120,9 @@ NB_MODULE(_native, module) {
       nb::class_<Communicator>(module, "Communicator", nb::type_slots(communicator_slots))
           .def("__init__", construct, nb::arg("rank"), nb::arg("routes"), nb::arg("key"),
                nb::arg("listeners"), nb::arg("fabric").none(), nb::arg("buffer_bytes"),
-               nb::arg("timeout"), nb::arg("crowded"), nb::arg("epoch"), nb::arg("first_sequence"),
-               nb::arg("heartbeat_timeout"), nb::arg("name"), nb::arg("desk"),
-               nb::arg("trace").none(), nb::arg("job_rank"))
+               nb::arg("stream_from"), nb::arg("timeout"), nb::arg("crowded"), nb::arg("epoch"),
+               nb::arg("first_sequence"), nb::arg("heartbeat_timeout"), nb::arg("name"),
+               nb::arg("desk"), nb::arg("trace").none(), nb::arg("job_rank"))
           .def_ro("rank", &Communicator::rank)
           .def_ro("size", &Communicator::size)
           .def_rw("_ignores_shapes", &Communicator::ignores_shapes)

@@ -23,8 +23,8 @@ Driver::Driver(Host& host, std::unique_ptr<Wiring> wiring, std::vector<Descripto
       wiring_(std::move(wiring)),
       control_(*wiring_, std::move(links), host, settings),
       watchdog_(control_, host, *wiring_),
-      runner_(settings.epoch),
-      mailbox_(*wiring_, settings.epoch, [&host](Request& request) { host.finish(request); }),
+      runner_(settings),
+      mailbox_(*wiring_, settings, [&host](Request& request) { host.finish(request); }),
       unfinished_from_(settings.first_sequence) {}
 
 template <typename Body>

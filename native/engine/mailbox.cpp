@@ -45,7 +45,7 @@ void fill_whole(Request& request, const std::byte* payload) {
   request.transferred = output.bytes;
 }
 
-void fill_slice(Request& request, Receiver& in, std::size_t length) {
+void fill_slice(Request& request, Receiver& in, std::size_t length, std::size_t stream_from) {
   const Array& output = request.output;
   if (length > output.bytes - request.transferred) {
     throw std::runtime_error("rank " + std::to_string(request.peer) + " sent more than it said");
@@ -53,7 +53,7 @@ void fill_slice(Request& request, Receiver& in, std::size_t length) {
   try {
     if (!output.flat) {
       output.scatter(request.transferred, length, in.payload());
-    } else if (output.bytes >= kStreamFrom) {
+    } else if (output.bytes >= stream_from) {
       in.stream_to(output.data + request.transferred, length);
     } else if (length) {
       in.copy_to(output.data + request.transferred, length);
@@ -74,9 +74,10 @@ Request& look_up(std::map<std::uint64_t, Request*>& requests, const Header& head
 
 }  // namespace
 
-Mailbox::Mailbox(Wiring& wiring, std::uint16_t epoch, Finish finish)
+Mailbox::Mailbox(Wiring& wiring, const Settings& settings, Finish finish)
     : wiring_(wiring),
-      epoch_(epoch),
+      epoch_(settings.epoch),
+      stream_from_(settings.stream_from),
       finish_(std::move(finish)),
       slice_bytes_(wiring.own().layout.buffer_bytes),
       peers_(wiring.size()) {
@@ -150,7 +151,7 @@ bool Mailbox::take_in(int rank) {
       break;
     case Kind::data: {
       Request& receive = look_up(peer.filling, *header);
-      fill_slice(receive, in, header->length);
+      fill_slice(receive, in, header->length, stream_from_);
       if (receive.transferred < receive.output.bytes) break;
       peer.filling.erase(header->sequence);
       in.release();  // First, since the sender may wait for it and the caller may exit at once.

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "engine/request.h"
+#include "engine/settings.h"
 #include "transport/wiring.h"
 
 namespace plait {
@@ -28,7 +29,7 @@ class Mailbox {
  public:
   using Finish = std::function<void(Request&)>;
 
-  Mailbox(Wiring&, std::uint16_t epoch, Finish finish);
+  Mailbox(Wiring&, const Settings&, Finish finish);
 
   void start(Request&);
 
@@ -95,6 +96,7 @@ class Mailbox {
 
   Wiring& wiring_;
   const std::uint16_t epoch_;
+  const std::size_t stream_from_;
   const Finish finish_;
   const std::uint64_t slice_bytes_;
   std::vector<Peer> peers_;

@@ -23,7 +23,7 @@ void Runner::start(Request& request) {
     streams_ = same_view_ = false;
     return;
   }
-  streams_ = request.output.bytes >= kStreamFrom && !plan_->reads_output && !plan_->reduces;
+  streams_ = request.output.bytes >= stream_from_ && !plan_->reads_output && !plan_->reduces;
   separate_arrays();
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/request.h"
+#include "engine/settings.h"
 
 namespace plait {
 
@@ -16,7 +17,8 @@ struct Disagreement {
 
 class Runner {
  public:
-  explicit Runner(std::uint16_t epoch) : epoch_(epoch) {}
+  explicit Runner(const Settings& settings)
+      : epoch_(settings.epoch), stream_from_(settings.stream_from) {}
 
   void start(Request&);
 
@@ -82,6 +84,7 @@ class Runner {
   std::byte* spare_room(unsigned index);
 
   const std::uint16_t epoch_;
+  const std::size_t stream_from_;
   Request* request_ = nullptr;
   const Plan* plan_ = nullptr;
   const Blocks* blocks_ = nullptr;

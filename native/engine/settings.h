@@ -1,6 +1,7 @@
 // What a communicator's engine is told when it starts.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <string>
 
@@ -18,6 +19,7 @@ struct Settings {
   Duration heartbeat_timeout = kHeartbeatTimeout;
   std::string name = {};
   std::string desk = {};  // The abstract socket at which `plait status` may ask, if any.
+  std::size_t stream_from = SIZE_MAX;  // An output this long is written round the cache.
 };
 
 }  // namespace plait

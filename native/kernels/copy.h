@@ -27,9 +27,6 @@ inline void copy_bytes(std::byte* target, const std::byte* source, std::size_t b
   }
 }
 
-// An output this long has left the cache by the time that its caller reads it.
-inline constexpr std::size_t kStreamFrom = 16 << 20;
-
 // A copy that goes round the cache, and so need not read the target's lines first.
 void stream_bytes(std::byte* target, const std::byte* source, std::size_t bytes);
 

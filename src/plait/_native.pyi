@@ -86,6 +86,7 @@ class Communicator:
         listeners: list[int],
         fabric: Fabric | None,
         buffer_bytes: int,
+        stream_from: int,
         timeout: float,
         crowded: bool,
         epoch: int,

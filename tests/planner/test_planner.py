@@ -5,6 +5,7 @@ import pytest
 
 import plait
 from plait.language.collectives import COLLECTIVES
+from plait.planner.candidates import stream_from
 from plait.planner.choice import Constraints, table
 from plait.topology import Network, Topology, discovery
 
@@ -120,3 +121,8 @@ def test_a_protocol_that_would_need_too_many_channels_is_passed_over():
 @pytest.mark.parametrize("shape", ["ring:32", "full:2,hosts=2"])
 def test_a_phase_is_costed_without_the_links_of_the_whole_job(shape):
     assert "chosen" in str(plait.explain("all_reduce", plait.load_topology(shape), 1 << 20))
+
+
+def test_outputs_are_streamed_from_a_quarter_of_the_shared_cache():
+    caches = [None, 1 << 20, 32 << 20, 384 << 20]
+    assert [stream_from(cache) >> 20 for cache in caches] == [16, 4, 8, 16]

@@ -37,7 +37,8 @@ def test_caches_are_those_for_data(tmp_path, monkeypatch):
     monkeypatch.setattr(discovery, "allowed_cores", lambda: [2, 3])
     expected = [(1, 48 << 10, [2]), (2, 2 << 20, [2]), (3, 32 << 20, [0, 1, 2])]
     assert discovery.caches(tmp_path) == expected
-    assert discovery.private_cache_bytes(tmp_path) == 2 << 20
+    assert discovery.cache_bytes(2, tmp_path) == 2 << 20
+    assert discovery.cache_bytes(3, tmp_path) == 32 << 20
 
 
 @pytest.mark.parametrize("text", [None, "", "unknown", b"\xff\xfe", "-1"])
@@ -45,7 +46,7 @@ def test_missing_and_odd_files_give_defaults(tmp_path, monkeypatch, text):
     if text is not None:
         write(tmp_path, dict.fromkeys([*cache(2, 2, "", "", ""), "cpu/online", "file"], text))
     monkeypatch.setattr(discovery, "allowed_cores", lambda: [2])
-    assert discovery.private_cache_bytes(tmp_path) is None
+    assert discovery.cache_bytes(2, tmp_path) is None
     assert list(discovery.numa_nodes(tmp_path)) == [0]
     assert discovery.processor(tmp_path / "file") == os.uname().machine
     assert discovery.core_quota(tmp_path, tmp_path / "file") == float("inf")

@@ -20,7 +20,7 @@ from plait.errors import MismatchError, PeerLostError, PlaitError, StallError, n
 from plait.language import AllReduce, Reduce, ReduceScatter, Schedule
 from plait.language.collectives import COLLECTIVES
 from plait.language.tabulated import Tabulated
-from plait.planner.candidates import buffer_bytes
+from plait.planner.candidates import buffer_bytes, stream_from
 from plait.runtime import (
     arrays,
     diagnostics,
@@ -38,6 +38,7 @@ from plait.runtime.forebears import Forebears, is_kept
 from plait.runtime.planning import Planning
 from plait.runtime.settings import Settings
 from plait.runtime.timeouts import as_seconds
+from plait.topology import discovery
 
 if TYPE_CHECKING:
     from plait.runtime.gpus.executor import Executor
@@ -74,6 +75,7 @@ class Communicator(_native.Communicator):
                 list(wiring.listeners),
                 wiring.fabric,
                 buffer_bytes(wiring.topology),
+                stream_from(discovery.cache_bytes(level=3)),
                 settings.timeout,
                 wiring.topology.crowding > 1,
                 epoch,

@@ -173,7 +173,7 @@ def _card(name: str, settings: Settings) -> dict[str, object]:
         "cores": f"{sum(1 << core for core in discovery.allowed_cores()):x}",
         "quota": discovery.core_quota(),
         "node": discovery.numa_node(),
-        "cache": discovery.private_cache_bytes(),
+        "cache": discovery.cache_bytes(level=2),
         "no_rdma": fabric.obstacle(),
         "crowding": _crowding_seen,
         "agreed": {"wire version": str(_WIRE_VERSION)} | settings.agreed(),

@@ -90,9 +90,8 @@ def caches(system: Path = _SYSTEM) -> list[Cache]:
     return sorted(found)
 
 
-def private_cache_bytes(system: Path = _SYSTEM) -> int | None:
-    """The size of a core's second-level cache."""
-    return next((cache.bytes for cache in caches(system) if cache.level == 2), None)
+def cache_bytes(level: int, system: Path = _SYSTEM) -> int | None:
+    return next((cache.bytes for cache in caches(system) if cache.level == level), None)
 
 
 def processor(cpuinfo: Path = Path("/proc/cpuinfo")) -> str:
