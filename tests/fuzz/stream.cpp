@@ -63,7 +63,8 @@ void alter(std::string& bytes, Input& input) {
 struct Party {
   Party(World& world, int rank)
       : wiring(make_wiring(world.script, world.sites, rank)),
-        mailbox(*wiring, 0, [](Request& request) { request.state = Request::State::done; }) {}
+        mailbox(*wiring, Settings{},
+                [](Request& request) { request.state = Request::State::done; }) {}
 
   const Line& line(unsigned number) { return wiring->switchboard.line(1 - wiring->rank, number); }
   bool busy() const { return collective && !runner.finished(); }
@@ -93,7 +94,7 @@ struct Party {
   }
 
   const std::unique_ptr<Wiring> wiring;
-  Runner runner{0};
+  Runner runner{Settings{}};
   Mailbox mailbox;
   std::optional<Collective> collective;
   std::deque<Message> messages;

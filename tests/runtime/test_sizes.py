@@ -140,13 +140,6 @@ def test_shared_memory_has_no_name_to_leak_and_no_file_system_to_fill():
     assert job.run(2, named_segments) == [[], []]
 
 
-def swap(comm, x, out):
-    sending = comm.send(x, 1 - comm.rank, async_op=True)
-    comm.recv(out, 1 - comm.rank)
-    sending.wait()
-    return out
-
-
 def long_copies(comm):
     """16 MiB is streamed on any machine, in whole cache lines between a ragged head and tail."""
     count, me = (8 << 20) + 333, comm.rank
@@ -156,7 +149,7 @@ def long_copies(comm):
             (lambda out: comm.broadcast(inputs[me], 1, out=out), inputs[1]),
             (lambda out: comm.all_gather(inputs[me, :count], out=out), inputs[:, :count]),
             (lambda out: comm.all_to_all(inputs[me], out=out), np.hsplit(inputs, 2)[me]),
-            (lambda out: swap(comm, inputs[me], out), inputs[1 - me]),
+            (lambda out: comm.sendrecv(inputs[me], 1 - me, out, 1 - me), inputs[1 - me]),
         ]:
             room = np.zeros(2 * count + 128, np.uint8)
             assert np.array_equal(call(room[start : start + 2 * count]), expected.ravel())
