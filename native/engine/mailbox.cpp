@@ -8,12 +8,16 @@ namespace plait {
 
 namespace {
 
-constexpr std::uint64_t kEagerBytes = 64 * 1024;  // Unless a slice is shorter.
+constexpr std::uint64_t kEagerBytes = 64 * 1024;  // Unless a buffer is shorter.
 constexpr std::uint64_t kCredit = 256 * 1024;     // For each peer.
 constexpr std::uint64_t kPostage = 128;           // What keeping a letter costs beyond its payload.
 
 // A staged message is cut into about so many slices, so that both ranks copy at the same time.
 constexpr std::uint64_t kStagedSlices = 8, kShortestSlice = 32 * 1024;
+
+std::uint64_t staged_slice_bytes(const Request& send) {
+  return std::max(send.input.bytes / kStagedSlices & -4096, kShortestSlice);
+}
 
 // In place of a call's digest, a header has 3 bits of kind, 32 of tag and 29 of element type.
 constexpr std::uint64_t kTypeMask = (1 << 29) - 1;
@@ -66,6 +70,12 @@ void fill_slice(Request& request, Receiver& in, std::size_t length, std::size_t 
   ++request.moves;
 }
 
+// Requests mostly end in order, and `erase` takes many times as long as `pop_front`.
+void remove(std::deque<Request*>& requests, std::deque<Request*>::iterator which) {
+  if (which == requests.begin()) return requests.pop_front();
+  requests.erase(which);
+}
+
 Request& look_up(std::map<std::uint64_t, Request*>& requests, const Header& header) {
   const auto found = requests.find(header.sequence);
   if (found == requests.end()) throw std::runtime_error("a peer spoke of an unknown message");
@@ -79,7 +89,7 @@ Mailbox::Mailbox(Wiring& wiring, const Settings& settings, Finish finish)
       epoch_(settings.epoch),
       stream_from_(settings.stream_from),
       finish_(std::move(finish)),
-      slice_bytes_(wiring.own().layout.buffer_bytes),
+      buffer_bytes_(wiring.own().layout.buffer_bytes),
       peers_(wiring.size()) {
   for (Peer& peer : peers_) peer.credit = kCredit;
 }
@@ -171,7 +181,7 @@ bool Mailbox::take_in(int rank) {
         if (last_collective_) refuse(rank, *header);
       } else {
         match(**receive, rank, *header, payload);
-        unmatched_.erase(receive);
+        remove(unmatched_, receive);
       }
     }
   }
@@ -255,7 +265,7 @@ bool Mailbox::send_out(int rank) {
     for (; !peer.unsent.empty() && peer.out->ready(Protocol::simple); moved = true) {
       Request& send = *peer.unsent.front();
       peer.unsent.pop_front();
-      if (send.input.bytes <= std::min(kEagerBytes, slice_bytes_) &&
+      if (send.input.bytes <= std::min(kEagerBytes, buffer_bytes_) &&
           send.input.bytes + kPostage <= peer.credit) {
         peer.credit -= send.input.bytes + kPostage;
         post(peer, envelope(Kind::eager, send), send, send.input.bytes);
@@ -266,8 +276,8 @@ bool Mailbox::send_out(int rank) {
     }
     if (!peer.cleared.empty() && peer.out->ready(Protocol::simple)) {
       Request& send = *peer.cleared.front();
-      post_slice(rank, send);
-      // Long messages take turns, a slice each.
+      post_data(rank, send);
+      // Long messages take turns, a buffer each.
       peer.cleared.pop_front();
       if (send.transferred < send.input.bytes) peer.cleared.push_back(&send);
       moved = true;
@@ -289,13 +299,15 @@ bool Mailbox::send_out(int rank) {
   return moved;
 }
 
-void Mailbox::post_slice(int rank, Request& send) {
+void Mailbox::post_data(int rank, Request& send) {
   Peer& peer = peers_[rank];
   const Array& input = send.input;
   const bool lends = input.flat && rank != wiring_.rank && peer.out->lends_in_place(input.shared);
-  std::uint64_t length = std::min(slice_bytes_, input.bytes - send.transferred);
-  if (!lends && wiring_.shares_memory(rank)) {
-    length = std::min(length, std::max(input.bytes / kStagedSlices & -4096, kShortestSlice));
+  std::uint64_t length = std::min(buffer_bytes_, input.bytes - send.transferred);
+  // Several slices share a buffer, unless this rank has work to do between them: packing the next,
+  // or reading one of the peer's, whose lines it can then write while they are in its cache.
+  if (!lends && wiring_.shares_memory(rank) && !(input.flat && peer.filling.empty())) {
+    length = std::min(length, staged_slice_bytes(send));
   }
   post(peer, envelope(Kind::data, send), send, length, lends);
 }
@@ -313,6 +325,8 @@ void Mailbox::post(Peer& peer, Header header, Request& send, std::uint32_t lengt
     // A short last slice is staged, and the loan before it is then the one to wait for.
     const Ticket ticket = peer.out->lend(header, {payload, true, false, shared, 0});
     if (ticket.message) send.loan = ticket;
+  } else if (kind_of(header) == Kind::data) {
+    peer.out->post_sliced(header, payload, staged_slice_bytes(send));
   } else {
     peer.out->post(Protocol::simple, header, payload);
   }
@@ -323,7 +337,7 @@ void Mailbox::post(Peer& peer, Header header, Request& send, std::uint32_t lengt
 
 void Mailbox::finish(Request& request) {
   --peers_[request.peer].requests;
-  requests_.erase(std::ranges::find(requests_, &request));
+  remove(requests_, std::ranges::find(requests_, &request));
   finish_(request);
 }
 

@@ -90,7 +90,7 @@ class Mailbox {
   void match(Request&, int sender, const Header&, const std::byte* payload);
   void refuse(int sender, const Header&);
   bool send_out(int rank);
-  void post_slice(int rank, Request&);
+  void post_data(int rank, Request&);
   void post(Peer&, Header, Request&, std::uint32_t length, bool lends = false);
   void finish(Request&);
 
@@ -98,7 +98,7 @@ class Mailbox {
   const std::uint16_t epoch_;
   const std::size_t stream_from_;
   const Finish finish_;
-  const std::uint64_t slice_bytes_;
+  const std::uint64_t buffer_bytes_;
   std::vector<Peer> peers_;
   std::deque<Request*> requests_, unmatched_;
   std::list<Letter> letters_;

@@ -19,7 +19,7 @@ namespace plait {
 inline constexpr std::uint64_t kPage = 64 * 1024;
 
 inline constexpr unsigned kSlots = 8;    // Messages that an inbox holds.
-inline constexpr unsigned kBuffers = 4;  // Of those, how many may be staged.
+inline constexpr unsigned kBuffers = 4;  // For those that are staged.
 
 // Every flag has one writer, and holds the number of a message on its connection. Numbers start at
 // one and have 64 bits, so a stale flag never looks fresh. The writer stores a flag with release
@@ -36,6 +36,10 @@ struct alignas(128) Slot {
     struct {
       std::uint64_t source, reply;
     } loan;
+    struct {
+      std::uint32_t offset;
+      bool is_last;  // Of the messages in its buffer.
+    } staged;
   };
 };
 
@@ -56,7 +60,7 @@ struct alignas(Size) Cell {
 // for a flag.
 struct Inbox {
   alignas(128) Flag consumed;  // The receiver's only flag: it has finished with these messages.
-  // Under that flag, for each staged message: the buffer that its sender has in the place of it.
+  // Under that flag, for the last message in each buffer: the one that its sender has instead.
   std::uint8_t handed_back[kSlots];
   Slot slots[kSlots];
   alignas(4096) Cell<64> ll[kSlots][Cell<64>::kPerMessage];

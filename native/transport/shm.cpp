@@ -75,9 +75,19 @@ class ShmSender final : public Sender {
       pack(inbox_.ll128[next_ % kSlots], payload, length);
       publish(header, Form::ll128);
     } else {
-      stage(header, payload, next_);
+      stage(header, payload, false);
     }
     prepare_next(protocol, length);
+  }
+
+  // The receiver copies one slice out while this rank copies the next in. They share one buffer, so
+  // that the receiver can keep all of their lines for its own next message.
+  void post_sliced(const Header& header, const std::byte* payload,
+                   std::size_t slice_bytes) override {
+    const std::size_t slices = header.length / slice_bytes;
+    if (slices < 2) return post(Protocol::simple, header, payload, false);
+    if (slices > free_slots()) staging_.refresh();
+    stage(header, payload, false, std::min(slices, free_slots()));
   }
 
   bool lends_in_place(bool shared) const override { return shared || theirs_.pulls; }
@@ -91,7 +101,7 @@ class ShmSender final : public Sender {
       return {message};
     }
     if (loan.wants_reply) {
-      stage(header, loan.source, Staging::kHeld);
+      stage(header, loan.source, true);
       return {message, buffer()};
     }
     if (loan.lasts && theirs_.pulls && header.length >= kPullFrom) {
@@ -114,9 +124,10 @@ class ShmSender final : public Sender {
   Slot& slot() const { return inbox_.slots[next_ % kSlots]; }
   std::byte* buffer() const { return staging_.buffer(staging_.chosen()); }
 
+  std::size_t free_slots() const { return kSlots - (next_ - 1 - staging_.consumed()); }
+
   bool has_room(Protocol protocol) {
-    return next_ - staging_.consumed() <= kSlots &&
-           (protocol != Protocol::simple || staging_.choose());
+    return free_slots() && (protocol != Protocol::simple || staging_.choose());
   }
 
   // The next message is likely to be like this one. Its cache misses are taken now, while this rank
@@ -145,18 +156,26 @@ class ShmSender final : public Sender {
     cell->flag.store(message, std::memory_order_release);
   }
 
-  void stage(const Header& header, const std::byte* payload, std::uint64_t until) {
-    if (header.length && payload != buffer()) {
-      // A reply is written into the lines that were just read, so those must be in a cache.
-      if (until != Staging::kHeld && !staging_.chosen_was_kept() &&
-          header.length >= Stager::kWorthFrom && !copies_without_fetching()) {
-        stager_.copy(buffer(), payload, header.length);
-      } else {
-        copy_bytes(buffer(), payload, header.length);
+  void stage(const Header& header, const std::byte* payload, bool wants_reply,
+             std::size_t slices = 1) {
+    std::byte* const buffer = this->buffer();
+    // A reply is written into the lines that were just read, so those must be in a cache.
+    const bool may_stream = header.length >= Stager::kWorthFrom && payload != buffer &&
+                            !wants_reply && !staging_.chosen_was_kept() &&
+                            !copies_without_fetching();
+    staging_.fill(wants_reply ? Staging::kHeld : next_ + slices - 1);
+    const auto fill = [&](Copier copy) {
+      Header slice = header;
+      for (std::uint32_t offset = 0; slices; offset += slice.length) {
+        slice.length = header.length - offset;
+        if (--slices) slice.length = slice.length / (slices + 1) & -64;
+        if (slice.length && payload != buffer)
+          copy(buffer + offset, payload + offset, slice.length);
+        slot().staged = {offset, slices == 0};
+        publish(slice, Form::staged, staging_.chosen());
       }
-    }
-    staging_.fill(until);
-    publish(header, Form::staged, staging_.chosen());
+    };
+    may_stream ? stager_.run(header.length, fill) : fill(copy_bytes);
   }
 
   void publish(const Header& header, Form form, unsigned buffer = 0) {
@@ -204,7 +223,7 @@ class ShmReceiver final : public Receiver {
       case Form::in_header:
         return slot.payload;
       case Form::staged:
-        return staging_.buffer(slot.header.buffer);
+        return staging_.buffer(slot.header.buffer) + slot.staged.offset;
       case Form::shared:
         return theirs_.heap_at(slot.loan.source);
       case Form::pulled:
@@ -241,7 +260,8 @@ class ShmReceiver final : public Receiver {
   }
 
   void release() override {
-    if (const Header& header = slot().header; header.form == Form::staged) {
+    const Header& header = slot().header;
+    if (header.form == Form::staged && slot().staged.is_last) {
       // The sender claims the lines of a short message ahead, and so gains nothing by a trade.
       const bool trades = !replied_ && header.length > kClaimUpTo;
       inbox_.handed_back[next_ % kSlots] = trades ? staging_.trade(header.buffer) : header.buffer;

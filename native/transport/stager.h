@@ -18,7 +18,9 @@ class Stager {
  public:
   static constexpr std::size_t kWorthFrom = 64 * 1024;
 
-  void copy(std::byte* buffer, const std::byte* source, std::size_t bytes) {
+  // `fill` writes `bytes` to one buffer with the copier that it is given.
+  template <typename Fill>
+  void run(std::size_t bytes, Fill fill) {
     const Time start = Clock::now();
     if (start >= next_trial_ && copies_ == 2 * kSamples) {
       copies_ = 0;
@@ -27,7 +29,7 @@ class Stager {
     // A trial takes some copies the usual way, and then some the other.
     const bool in_trial = copies_ < 2 * kSamples;
     const bool streams = streams_ != (in_trial && copies_ >= kSamples);
-    (streams ? stream_bytes : copy_bytes)(buffer, source, bytes);
+    fill(streams ? stream_bytes : copy_bytes);
     if (!in_trial) return;
     const Time end = Clock::now();
     if (copies_ % kSamples >= kUnsettled) {

@@ -108,6 +108,13 @@ class Sender : public Endpoint {
     post(protocol, header, payload);
   }
 
+  // The same with `simple`, for a payload that may arrive as several messages of about
+  // `slice_bytes` or more. Each has this header, but for its length.
+  virtual void post_sliced(const Header& header, const std::byte* payload,
+                           std::size_t /*slice_bytes*/) {
+    post(Protocol::simple, header, payload);
+  }
+
   // Only for a sender that has put itself in the backlog. Returns whether any bytes left.
   virtual bool flush() { return false; }
   virtual bool flushed() const { return true; }

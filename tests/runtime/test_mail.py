@@ -25,6 +25,31 @@ def test_sendrecv(size, transport):
     job.run(size, around_the_ring, env=transport)
 
 
+def there_and_back(comm):
+    """Lengths in bytes, around those at which a buffer takes another slice or is full."""
+    for length in (65_537, 98_303, 98_304, 262_143, 262_144, 262_145, 400_001, 1_048_577):
+        # Short letters ahead leave fewer places for the slices. Each turn trades a buffer.
+        for ahead in (0, 3, 7, 0):
+            x = np.random.default_rng([length, ahead]).integers(256, size=length, dtype=np.uint8)
+            for sender in (0, 1):
+                out = np.zeros_like(x)
+                if comm.rank == sender:
+                    work = comm.send(x ^ sender, 1 - sender, async_op=True)
+                    for i in range(ahead):
+                        comm.send(x[i : i + 3000], 1 - sender, tag=1)
+                    work.wait()
+                    continue
+                comm.recv(out, sender)
+                assert np.array_equal(out, x ^ sender)
+                for i in range(ahead):
+                    comm.recv(out[:3000], sender, tag=1)
+                    assert np.array_equal(out[:3000], x[i : i + 3000])
+
+
+def test_slices_that_share_a_buffer_arrive_whole(transport):
+    job.run(2, there_and_back, env=transport)
+
+
 def tags_in_any_order(comm):
     if comm.rank == 0:
         sends = [comm.send(np.full(n, tag), 2, tag, async_op=True) for tag, n in enumerate(LENGTHS)]
