@@ -89,7 +89,12 @@ bool Runner::advance() {
       moved = true;
       if (++at.step < lane.size()) continue;
       at.step = 0;
-      if (++at.slice == slices_) --unfinished_;
+      if (++at.slice == slices_) {
+        --unfinished_;
+      } else if (lane[0].action == Action::lend) {
+        // Or the borrower would stand idle while this rank works on its other lanes.
+        at.step = attempt(lane[0], at.slice);
+      }
       break;
     }
   }

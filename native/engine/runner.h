@@ -22,7 +22,8 @@ class Runner {
 
   void start(Request&);
 
-  // Gives each lane one turn, of at most one slice. Returns whether any step ran.
+  // Gives each lane one turn, of at most one slice and the next one's loan. Returns whether any
+  // step ran.
   bool advance();
 
   bool finished() const { return unfinished_ == 0; }
