@@ -40,11 +40,12 @@ template <class Format>
 constexpr std::size_t kBlockBytes = kBlockRegisters<Format> * kWidth;
 
 // A processor's own prefetching stops at each page, and is too timid for lines that another core
-// holds. This takes a tenth off a long all-reduce on Zen 5. What lies past the end may be a peer's.
+// holds. This takes a tenth off a long all-reduce with AVX-512 on Zen 5, but adds a few percent
+// with the narrower registers of Zen 3. What lies past the end may be a peer's.
 template <class Format>
 PLAIT_INLINE void prefetch_sources(const Operands& operands, std::size_t at, std::size_t end) {
   constexpr std::size_t kAhead = 4096;
-  if (at + kAhead >= end) return;
+  if (kWidth < 64 || at + kAhead >= end) return;
   for (std::size_t s = 0; s < operands.source_count; ++s) {
     PLAIT_UNROLL
     for (std::size_t line = 0; line < kBlockBytes<Format>; line += 64)
