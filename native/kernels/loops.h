@@ -41,11 +41,13 @@ constexpr std::size_t kBlockBytes = kBlockRegisters<Format> * kWidth;
 
 // A processor's own prefetching stops at each page, and is too timid for lines that another core
 // holds. This takes a tenth off a long all-reduce with AVX-512 on Zen 5, but adds a few percent
-// with the narrower registers of Zen 3. What lies past the end may be a peer's.
+// with the narrower registers of Zen 3.
+constexpr bool kPrefetches = kWidth == 64;
+
 template <class Format>
 PLAIT_INLINE void prefetch_sources(const Operands& operands, std::size_t at, std::size_t end) {
   constexpr std::size_t kAhead = 4096;
-  if (kWidth < 64 || at + kAhead >= end) return;
+  if (!kPrefetches || at + kAhead >= end) return;  // What lies past the end may be a peer's.
   for (std::size_t s = 0; s < operands.source_count; ++s) {
     PLAIT_UNROLL
     for (std::size_t line = 0; line < kBlockBytes<Format>; line += 64)
@@ -53,35 +55,39 @@ PLAIT_INLINE void prefetch_sources(const Operands& operands, std::size_t at, std
   }
 }
 
-// Reduces every whole block. `operands` is a copy, so that stores cannot be taken to change it.
 template <class Format, class Op>
-PLAIT_INLINE void reduce_blocks(const Operands operands) {
+PLAIT_INLINE void reduce_block(const Operands& operands, std::size_t at) {
   constexpr std::size_t kRegisters = kBlockRegisters<Format>;
+  Total<Format, Op> totals[kRegisters];
+  const std::byte* first = operands.sources[0] + at;
+  PLAIT_UNROLL
+  for (std::size_t r = 0; r < kRegisters; ++r) totals[r].start(load<Register>(first + r * kWidth));
+
+  for (std::size_t s = 1; s < operands.source_count; ++s) {
+    const std::byte* source = operands.sources[s] + at;
+    PLAIT_UNROLL
+    for (std::size_t r = 0; r < kRegisters; ++r) totals[r].add(load<Register>(source + r * kWidth));
+  }
+
+  Register results[kRegisters];
+  PLAIT_UNROLL
+  for (std::size_t r = 0; r < kRegisters; ++r) results[r] = totals[r].finish(operands.divisor);
+
+  for (std::size_t t = 0; t < operands.target_count; ++t) {
+    std::byte* target = operands.targets[t] + at;
+    PLAIT_UNROLL
+    for (std::size_t r = 0; r < kRegisters; ++r) store(target + r * kWidth, results[r]);
+  }
+}
+
+// Reduces every whole block from `at` on. `operands` is a copy, so that stores cannot be taken to
+// change it.
+template <class Format, class Op>
+PLAIT_INLINE void reduce_blocks(const Operands operands, std::size_t at = 0) {
   const std::size_t end = operands.bytes - operands.bytes % kBlockBytes<Format>;
-  for (std::size_t at = 0; at < end; at += kBlockBytes<Format>) {
+  for (; at < end; at += kBlockBytes<Format>) {
     prefetch_sources<Format>(operands, at, end);
-    Total<Format, Op> totals[kRegisters];
-    const std::byte* first = operands.sources[0] + at;
-    PLAIT_UNROLL
-    for (std::size_t r = 0; r < kRegisters; ++r)
-      totals[r].start(load<Register>(first + r * kWidth));
-
-    for (std::size_t s = 1; s < operands.source_count; ++s) {
-      const std::byte* source = operands.sources[s] + at;
-      PLAIT_UNROLL
-      for (std::size_t r = 0; r < kRegisters; ++r)
-        totals[r].add(load<Register>(source + r * kWidth));
-    }
-
-    Register results[kRegisters];
-    PLAIT_UNROLL
-    for (std::size_t r = 0; r < kRegisters; ++r) results[r] = totals[r].finish(operands.divisor);
-
-    for (std::size_t t = 0; t < operands.target_count; ++t) {
-      std::byte* target = operands.targets[t] + at;
-      PLAIT_UNROLL
-      for (std::size_t r = 0; r < kRegisters; ++r) store(target + r * kWidth, results[r]);
-    }
+    reduce_block<Format, Op>(operands, at);
   }
 }
 

@@ -72,7 +72,17 @@ template <class Format, class Op, std::size_t Targets>
   static_assert(kBlockBytes<Format> <= kShortBytes);
   const std::byte* const sources[] = {operands.sources[0], operands.sources[1]};
   std::byte* const targets[] = {operands.targets[0], operands.targets[Targets - 1]};
-  reduce_blocks<Format, Op>({sources, 2, targets, Targets, operands.bytes, operands.divisor});
+  const Operands pair{sources, 2, targets, Targets, operands.bytes, operands.divisor};
+  std::size_t half = 0;
+  // Two runs at once keep more misses in flight than one. With two targets that gained nothing.
+  if (!kPrefetches && Targets == 1 && pair.bytes >= 64 * 1024) {
+    half = pair.bytes / (2 * kBlockBytes<Format>)*kBlockBytes<Format>;
+    for (std::size_t at = 0; at < half; at += kBlockBytes<Format>) {
+      reduce_block<Format, Op>(pair, at);
+      reduce_block<Format, Op>(pair, at + half);
+    }
+  }
+  reduce_blocks<Format, Op>(pair, 2 * half);
   const std::size_t rest = operands.bytes % kBlockBytes<Format>;
   if (rest != 0) reduce_short_pair<Format, Op>(operands, operands.bytes - rest);
 }

@@ -54,6 +54,15 @@ def test_pairs_in_place_at_every_length(kernels: Driver, type_: str) -> None:
             check(kernels, type_, "sum", buffers, [0, 1], targets, gaps=[0, AT_END, 16])
 
 
+@pytest.mark.parametrize("type_", ["bfloat16", "float16", "float32", "float64"])
+def test_long_pairs_in_place(kernels: Driver, type_: str) -> None:
+    """They are summed in two runs, which must meet each other and the rest exactly."""
+    rng = generator(type_)
+    for nbytes in range(65536 - 72, 65536 + BLOCK, 72):
+        buffers = cases.ordinary(kernels, rng, type_, 2, nbytes // element_size(type_))
+        check(kernels, type_, "sum", buffers, [0, 1], [0], gaps=[0, AT_END])
+
+
 @pytest.mark.parametrize(("type_", "op"), KERNELS)
 def test_aliasing_at_any_alignment(kernels: Driver, type_: str, op: str) -> None:
     rng = generator(type_, op)
