@@ -112,9 +112,16 @@ inline void Runner::copy(const Step& step, const Span& span, bool borrows) {
   } else {
     data = load(source, span, 0);
   }
+  // Peers can read their messages while this rank stores. Beside streamed stores that was slower.
+  const auto goes_first = [&](const Operand& target) {
+    return target.sender && target.sender->has_own_memory && !streams_;
+  };
+  for (const Operand& target : step.targets) {
+    if (goes_first(target)) post(step, target, span, data);
+  }
   for (const Operand& target : step.targets) {
     if (target.sender) {
-      post(step, target, span, data);
+      if (!goes_first(target)) post(step, target, span, data);
     } else if (target.where == Where::back) {
       std::memmove(target.receiver->reply(), data, span.length);
     } else if (!(same_view_ && source.where == Where::input && target.where == Where::output)) {
