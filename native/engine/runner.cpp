@@ -91,8 +91,9 @@ bool Runner::advance() {
       at.step = 0;
       if (++at.slice == slices_) {
         --unfinished_;
-      } else if (lane[0].action == Action::lend) {
-        // Or the borrower would stand idle while this rank works on its other lanes.
+      } else if (lane[0].action == Action::lend && loans_[lane[0].loan].ticket.message) {
+        // Or the borrower would stand idle while this rank works on its other lanes. A loan that
+        // ended at once is not hurried: the next is better staged in a buffer that was just read.
         at.step = attempt(lane[0], at.slice);
       }
       break;

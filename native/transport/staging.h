@@ -59,7 +59,7 @@ class Staging {
   // The chosen buffer is the peer's until it has consumed `message`, or for kHeld until `reclaim`.
   void fill(std::uint64_t message) {
     *next_ = {message, next_->number, false};
-    has_sent_ |= message != kHeld;
+    if (message != kHeld && trades_due_ < kMostTradesDue) ++trades_due_;
   }
 
   void reclaim(const std::byte* reply) {
@@ -71,18 +71,21 @@ class Staging {
   // For a buffer of the peer's that has been read. Returns the one to hand back. Where data flows
   // one way only, trading would just spread it over more memory.
   unsigned trade(unsigned number) {
-    if (!has_sent_) return number;
+    if (!trades_due_) return number;
     Owned* spare = find_spare();
     if (!spare) {
       refresh();
       if (!(spare = find_spare())) return number;
     }
-    has_sent_ = false;
+    --trades_due_;
     spare->is_kept = true;
     return std::exchange(spare->number, number);
   }
 
  private:
+  // A rank that exchanges slices may be one ahead of its peer, and so send two in a row.
+  static constexpr unsigned kMostTradesDue = 2;
+
   struct Owned {
     std::uint64_t message = 0;  // That is in it. Zero if it is free.
     unsigned number;
@@ -102,7 +105,7 @@ class Staging {
   Owned owned_[kBuffers];
   Owned* next_ = owned_;
   std::uint64_t consumed_ = 0;
-  bool has_sent_ = false;  // Since the last trade.
+  unsigned trades_due_ = 0;  // One for each buffer that has been sent.
 };
 
 }  // namespace plait
