@@ -94,6 +94,7 @@ bool Runner::advance() {
       } else if (lane[0].action == Action::lend && loans_[lane[0].loan].ticket.message) {
         // Or the borrower would stand idle while this rank works on its other lanes. A loan that
         // ended at once is not hurried: the next is better staged in a buffer that was just read.
+        // The verifier has made sure that a reclaim follows, so there is a second step.
         at.step = attempt(lane[0], at.slice);
       }
       break;

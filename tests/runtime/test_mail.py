@@ -25,8 +25,10 @@ def test_sendrecv(size, transport):
     job.run(size, around_the_ring, env=transport)
 
 
-def there_and_back(comm):
+def there_and_back(_):
     """Lengths in bytes, around those at which a buffer takes another slice or is full."""
+    plait._native.pulling_pays = lambda: False  # Or they would be lent where that is faster.
+    comm = plait.init()
     for length in (65_537, 98_303, 98_304, 262_143, 262_144, 262_145, 400_001, 1_048_577):
         # Short letters ahead leave fewer places for the slices. Each turn trades a buffer.
         for ahead in (0, 3, 7, 0):
@@ -44,10 +46,11 @@ def there_and_back(comm):
                 for i in range(ahead):
                     comm.recv(out[:3000], sender, tag=1)
                     assert np.array_equal(out[:3000], x[i : i + 3000])
+    comm.close()
 
 
 def test_slices_that_share_a_buffer_arrive_whole(transport):
-    job.run(2, there_and_back, env=transport)
+    job.run(2, there_and_back, env=transport, init=False)
 
 
 def tags_in_any_order(comm):

@@ -25,7 +25,8 @@ from plait.topology import Network, Topology, discovery
 # Every start-up makes this many, and those of the network and the fabric if it needs them.
 _EXCHANGES = 2
 
-_WIRE_VERSION = 3
+# Raised by any change to what ranks send each other or lay out in shared memory.
+_WIRE_VERSION = 4
 
 _has_agreed = shapes.record(
     {"agreed": lambda value: isinstance(value, dict) and all(map(shapes.is_text, value.values()))}
