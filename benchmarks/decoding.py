@@ -36,14 +36,14 @@ def gpt2(options: Namespace) -> Result:
 
         for job, variants in turns:
             job.ask("decode", list(variants), 3)  # Every library's first calls are slow.
-        ((_, expected),) = turns[0][0].ask("prefill", PREFILL)
-        for _ in range(options.rounds or 9):
+        ((_, expected),) = turns[0][0].ask("prefill", "whole", PREFILL)
+        for _ in range(options.rounds or 21):
             for job, variants in turns:
-                if "whole" in variants:
-                    seconds, found = zip(*job.ask("prefill", PREFILL), strict=True)
-                    if set(found) != {expected}:
+                for variant in [key for key in variants if key != "skipped"]:
+                    seconds, found = zip(*job.ask("prefill", variant, PREFILL), strict=True)
+                    if variant == "whole" and set(found) != {expected}:
                         raise JobError(f"{job.name}: the prefill gave {found}, not {expected}")
-                    prefills[job.name].append(max(seconds) * 1e3)
+                    prefills[variants[variant]].append(max(seconds) * 1e3)
                 answers = job.ask("decode", list(variants), TOKENS)
                 for variant, name in variants.items():
                     ranks = [answer[variant] for answer in answers]

@@ -28,9 +28,9 @@ class Rank:
             self.models["barriers"], self.barrier = copy.copy(whole), barrier
             self.models["barriers"].sum_over_ranks = lambda x: (spin(), x)[1]
 
-    def prefill(self, count: int) -> tuple[float, int]:
+    def prefill(self, variant: str, count: int) -> tuple[float, int]:
         """The seconds, and the token that follows."""
-        model, tokens = self.models["whole"], (self.prompt * count)[:count]
+        model, tokens = self.models[variant], (self.prompt * count)[:count]
         dist.barrier()
         start = time.perf_counter()
         token = next(model.generate(tokens))
