@@ -82,6 +82,11 @@ def test_without_ranks_it_joins_the_launchers_job(shell):
     assert (result.returncode, json.loads(result.stdout)["ranks"]) == (0, 2)
 
 
+def test_iterations_mistaken_for_ranks_get_a_hint(shell):
+    result = shell.run("bench", "all_reduce", "-n", 2, "-e", 8)
+    assert result.returncode == 0 and b"--ranks N" in result.stderr
+
+
 def test_alone_and_unchecked(shell):
     report = measured(shell, "reduce", "-e", 4, "-d", "half", "-c", 0)
     assert (report["ranks"], report["wrong"]) == (1, None)

@@ -189,3 +189,8 @@ def test_the_manuals_example(shell):
     (shell.folder / "example.py").write_text(re.search(r"(?s)```python\n(.*?)```", page)[1])
     done = shell.run("example.py", program=PLAIT[:1], env={"JAX_PLATFORMS": "cpu"})
     assert done.stdout.decode().endswith(f"{REMOVED}\n1 removed\n[0. 1. 2. 3.]\n"), done.stderr
+
+
+def test_a_name_is_not_taken_for_a_module():
+    with pytest.raises(ValueError, match="looks like a file's name"):
+        plait.optimize("models/step.mlir")

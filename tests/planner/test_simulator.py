@@ -183,6 +183,8 @@ def test_arguments_of_the_wrong_kind_are_named():
         plait.algorithms.names("all_reduce", 4)
     with pytest.raises(TypeError, match="expected a topology"):
         plait.check("ring.xml", topology="ring:4")
+    with pytest.raises(TypeError, match="nbytes must be a whole number of bytes, not '1M'"):
+        plait.explain("all_reduce", 4, "1M")
 
 
 def test_a_comparison_of_one_rank_counts_it_once():

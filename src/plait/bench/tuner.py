@@ -90,7 +90,9 @@ def check_request(collectives: list[str], ranks: int, max_bytes: int) -> None:
         if name not in COLLECTIVES:
             raise ValueError(f"unknown collective {name!r}: choose from {', '.join(COLLECTIVES)}")
     if ranks < 2:
-        raise ValueError("one rank has nothing to tune: give --ranks, or run it under a launcher")
+        raise ValueError(
+            "one rank has nothing to tune: give --ranks 2 or more, or run it under a launcher"
+        )
     if max_bytes < 16 * ranks:
         raise ValueError(
             f"{ranks} ranks need arrays of at least {16 * ranks} bytes, not {max_bytes}"

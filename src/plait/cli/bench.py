@@ -47,9 +47,14 @@ def bench(
         int, typer.Option("-w", "--warmup_iters", help="Untimed calls before them.")
     ] = 5,
     datatype: Annotated[
-        str, typer.Option("-d", "--datatype", "--dtype", help="The element type, or all.")
+        str,
+        typer.Option(
+            "-d", "--datatype", "--dtype", help="An element type, such as bfloat16, or all."
+        ),
     ] = "float32",
-    op: Annotated[str, typer.Option("-o", "--op", help="The operator, or all.")] = "sum",
+    op: Annotated[
+        str, typer.Option("-o", "--op", help="sum, prod, min, max, avg, band, bor, bxor or all.")
+    ] = "sum",
     root: Annotated[str, typer.Option("-r", "--root", help="The root's rank, or all.")] = "0",
     check: Annotated[
         int, typer.Option("-c", "--check", help="Checked calls of each size; 0 for none.")
@@ -138,6 +143,8 @@ def _join(sweep: "Sweep", output_file: Path | None, as_json: bool) -> None:
         reports = comm.rank == 0
         if reports:
             _check_writable(output_file)
+        if comm.size == 1 and not as_json:
+            typer.echo("plait: one rank has nobody to send to: --ranks N starts more", err=True)
         rows, measured = [], measure(comm, sweep)
         precision = report.precision_of(sweep.cases(comm.size, comm._planning.settings))
         if reports and not as_json:

@@ -1,5 +1,6 @@
 """Passes over the graphs of frameworks. They need no engine, and load a framework only on use."""
 
+import re
 import sys
 from importlib.util import find_spec
 from typing import Any
@@ -24,6 +25,11 @@ def optimize(graph: Graph, *, devices: int | None = None) -> Optimized[Graph]:
 
         result = fx.optimize(graph)
     elif isinstance(graph, str | bytes | bytearray) or _is_one_of(graph, "jax.export.Exported"):
+        if isinstance(graph, str) and re.fullmatch(r"[^\s{(]+\.\w+", graph):
+            raise ValueError(
+                f"{graph!r} looks like a file's name, but a string is taken as StableHLO itself. "
+                "Pass the file's bytes"
+            )
         require_jax()
         from plait.graph.stablehlo import files
 

@@ -156,7 +156,9 @@ def read_call(
     algorithms.names(collective)  # Refuses an unknown one.
     if not isinstance(ranks, Topology):
         ranks = Topology((0,) * COLLECTIVES[collective](ranks).ranks)
-    if operator.index(nbytes) < 0:
+    if not hasattr(nbytes, "__index__"):
+        raise TypeError(f"nbytes must be a whole number of bytes, not {nbytes!r}")
+    if nbytes < 0:
         raise ValueError(f"an array cannot have {nbytes} bytes")
     if protocol is not None and protocol not in Protocol.__members__:
         raise ValueError(f"unknown protocol {protocol!r}: choose from ll, ll128, simple")

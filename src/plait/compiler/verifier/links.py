@@ -21,7 +21,8 @@ def check_program_links(program: Program) -> None:
 def check_links(schedule: Schedule, topology: Topology) -> None:
     if topology.ranks != schedule.collective.ranks:
         raise VerificationError(
-            f"{schedule.name} is of {schedule.collective}, but the topology is {topology}",
+            f"{schedule.name} is a schedule of {schedule.collective}, "
+            f"but the topology is {topology}",
             "link",
         )
     if topology.links is None:

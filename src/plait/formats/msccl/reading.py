@@ -52,7 +52,9 @@ def verified(document: Document, root: int | None = None) -> Schedule:
         return verify_with_any_root(schedule)
     if root is not None:
         if not schedule.collective.has_root:
-            raise ValueError(f"{document.source} is of {schedule.collective}, which has no root")
+            raise ValueError(
+                f"{document.source} is a schedule of {schedule.collective}, which has no root"
+            )
         schedule = replace(schedule, collective=replace(schedule.collective, root=root))
     verify(schedule)
     return schedule

@@ -96,7 +96,9 @@ def _prepared(
     elif isinstance(source, Composer):
         source = whole_schedule(source, topology, root)
     if source.collective.ranks != topology.ranks:
-        raise ValueError(f"{source.name} is of {source.collective}, but the topology is {topology}")
+        raise ValueError(
+            f"{source.name} is a schedule of {source.collective}, but the topology is {topology}"
+        )
     schedule = source if source.terms else recall_loans(source)
     if verify(schedule).quantisations:
         raise ValueError(f"{source.name} narrows its values, and only exact ones are simulated")
