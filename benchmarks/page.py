@@ -26,6 +26,7 @@ MARKED = re.compile(r"<!-- ([\w -]+) -->\n.*?<!-- end -->", re.DOTALL)
 # Of the tables that are too long for the page, the rows that it shows, with tabs between cells.
 SHOWN = {
     "all-reduce": r"(?!bare: |best MPI / bare)",
+    "small": r"(?!bare: )",
     "others": r".*plait",
     "bfloat16": r".*plait",
     "torch": r".*Gloo / Plait",
