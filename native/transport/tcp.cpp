@@ -173,6 +173,7 @@ class TcpReceiver final : public Receiver {
       : Receiver(peer, channel),
         switchboard_(switchboard),
         line_(switchboard.line(peer, number)),
+        back_(switchboard.line(peer, way_back(number))),
         longest_(longest_message) {
     has_own_memory = false;
   }
@@ -183,9 +184,10 @@ class TcpReceiver final : public Receiver {
   }
 
   const Header* peek() override {
-    if (line_.state() != Line::State::open) [[unlikely]] {
+    // The sender writes nothing until the way back is open too.
+    if (line_.state() != Line::State::open || back_.state() != Line::State::open) [[unlikely]] {
       switchboard_.check();
-      return nullptr;
+      if (line_.state() != Line::State::open) return nullptr;
     }
     if (!has_header_) {
       if (!fill(sizeof header_, target_ ? 0 : expected_.length)) return nullptr;
@@ -264,7 +266,7 @@ class TcpReceiver final : public Receiver {
   }
 
   Switchboard& switchboard_;
-  const Line& line_;
+  const Line &line_, &back_;
   const std::size_t longest_;
   Header header_, expected_{};
   bool has_header_ = false, broken_ = false;

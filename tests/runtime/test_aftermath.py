@@ -111,21 +111,26 @@ def test_a_waiter_that_gives_up_leaves_the_other_its_timeout(no_launcher):
         other.join()
 
 
-def out_of_descriptors(comm):
+def out_of_descriptors(comm, spare):
     comm.barrier()
     if comm.rank == 0:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (16, 16))
+        time.sleep(0.2)  # Where both ranks dialled, one socket is yet to be closed.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        taken = []
         with pytest.raises(OSError):
             while True:
-                os.dup(0)
+                taken.append(os.dup(0))
+        for descriptor in taken[:spare]:
+            os.close(descriptor)
     comm.barrier()
     with pytest.raises(plait.PlaitError, match=r"rank 0 failed.*Too many open files"):
         comm.send(NOTHING, 0) if comm.rank else comm.recv(NOTHING, 1)
         comm.barrier()
 
 
-def test_a_rank_without_descriptors_takes_the_blame():
-    job.run(2, out_of_descriptors, env=job.TCP)
+@pytest.mark.parametrize("spare", [0, 1])  # Mail needs two lines.
+def test_a_rank_without_descriptors_takes_the_blame(spare):
+    job.run(2, out_of_descriptors, spare, env=job.TCP)
 
 
 def last_call_differs(comm, sent):
