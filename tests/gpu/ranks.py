@@ -30,6 +30,10 @@ def _environment(more, rank):
 
 
 def _on_device(function, first, *arguments):
+    from plait.runtime.gpus import startup
+
+    if not ON_GPU:  # Beside other tests, the interpreter may get a small share of a core.
+        startup._SELF_TEST_SECONDS = 200.0
     torch.set_num_threads(1)
     device(int(os.environ["RANK"]))
     return function(first, *arguments)

@@ -99,7 +99,8 @@ def sabotaged(comm, how):
     from plait.gpu.device import Device
     from plait.runtime.gpus import kernels, startup
 
-    startup._SELF_TEST_SECONDS = 2.0 if how == "silence" else 20.0
+    if how == "silence":
+        startup._SELF_TEST_SECONDS = 2.0
     write = kernels.kernel_source
     if comm.rank == 1 and how == "wrong sum":
         kernels.kernel_source = lambda form: write(form).replace("'sum'", "'max'")
