@@ -17,6 +17,11 @@ from plait.language import (
 )
 
 
+def _from_root(p: Program) -> list[int]:
+    """The ranks in rotation. The compiler rotates only where several send to one."""
+    return [*p.ranks[p.root :], *p.ranks[: p.root]]
+
+
 @algorithm(AllReduce, chunks=1)
 def one_shot(p: Program) -> None:
     """Each rank sums everyone's whole input."""
@@ -55,7 +60,7 @@ def two_shot_reduce(p: Program) -> None:
 @algorithm(Broadcast, chunks=1, name="direct")
 def direct_broadcast(p: Program) -> None:
     """The root hands its input to every rank."""
-    for rank in p.ranks:
+    for rank in _from_root(p):
         p.chunk(p.root, INPUT, 0).copy(rank, OUTPUT, 0)
 
 
@@ -85,7 +90,7 @@ def direct_reduce_scatter(p: Program) -> None:
 @algorithm(Scatter, name="direct")
 def direct_scatter(p: Program) -> None:
     """The root hands each rank its share."""
-    for owner in p.ranks:
+    for owner in _from_root(p):
         p.chunk(p.root, INPUT, owner).copy(owner, OUTPUT, 0)
 
 

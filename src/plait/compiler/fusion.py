@@ -15,7 +15,7 @@ def fuse_sends(timeline: Timeline) -> None:
         for place in draft.writes():
             writers[draft.rank, place] = draft
 
-    fused = set()
+    fused: dict[Draft, Draft] = {}
     for messages in timeline.connections().values():
         for k, message in enumerate(messages):
             producer = producers.get(message.sender)
@@ -27,9 +27,11 @@ def fuse_sends(timeline: Timeline) -> None:
                 continue
             if k >= CAPACITY and messages[k - CAPACITY].receiver.tick >= producer.tick:
                 continue
-            producer.targets.append(message.to_receiver)
-            fused.add(message.sender)
+            fused[message.sender] = producer
             message.sender = producer
+    for draft in timeline.drafts:  # A step posts to its targets in order, so they keep the sends'.
+        if draft in fused:
+            fused[draft].targets += draft.targets
     timeline.drafts = [draft for draft in timeline.drafts if draft not in fused]
 
 
