@@ -1,7 +1,8 @@
 """Triton's interpreter as a device: the same kernels on the CPU, in the host's shared memory.
 
 Triton's own launch runs one block after another, and ours wait for each other's peers. So each
-lane has a thread, which takes its channels in turn.
+lane has a thread, which takes its channels in turn. Launches from several threads run at once, as
+those on several streams do.
 """
 
 import mmap
@@ -25,13 +26,13 @@ from plait.gpu.steps import wires
 
 _PAUSE_SECONDS = 0.002  # Between two spins, so that the peers get the cores.
 
-_launching = threading.Lock()  # A launch patches `triton.language` for the whole process.
 _parsing = threading.Lock()  # Some releases of Python fail if two threads are in `ast.parse`.
 
 
 class Interpreter(Device):
     torch_device = torch.device("cpu")
     vendor = bus = identity = ""
+    multiprocessors = 132  # An H100's, so that the planner chooses as it would there.
 
     def allocate(self, nbytes: int) -> PeerMemory:
         return _SharedFile(nbytes)
@@ -81,11 +82,43 @@ class _SharedFile:
         self.own = self.own.new_empty(0)
 
 
-class _BlockOfThread(threading.local):
-    place = (0, 0, 0)
+class _AxesOfThread(threading.local):
+    axes = (0, 0, 0)
 
     def __getitem__(self, axis: int) -> int:
-        return self.place[axis]
+        return self.axes[axis]
+
+
+_grid, _block = _AxesOfThread(), _AxesOfThread()
+
+
+class _Interpreting:
+    """Patches `triton.language` for the whole process, for as long as any launch is running.
+
+    TRITON_INTERPRET would do as much for all kernels, and only if set before any import.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._launches = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._launches:
+                self._patches = interpreter._patch_lang(_launch)
+                self._refusal, JITFunction.__call__ = JITFunction.__call__, _call
+                builder = interpreter.interpreter_builder
+                builder.grid_dim, builder.grid_idx = _grid, _block
+            self._launches += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._launches -= 1
+            if not self._launches:
+                JITFunction.__call__ = self._refusal
+                self._patches.restore()
+
+
+_interpreting = _Interpreting()
 
 
 @cache
@@ -102,28 +135,17 @@ def _call(function: Any, *arguments: object, **named: object) -> Any:
 
 
 def _launch(function: Any, constants: Any, columns: int, rows: int, *numbers: int) -> None:
-    builder, block = interpreter.interpreter_builder, _BlockOfThread()
-
     def run_row(row: int) -> None:
+        _grid.axes = columns, rows, 1
         with np.errstate(all="ignore"):
             for column in range(columns):
-                block.place = column, row, 0
+                _block.axes = column, row, 0
                 _call(function, *map(_scalar, numbers), **constants)
 
-    with _launching:
-        # TRITON_INTERPRET would do as much for all kernels, and only if set before any import.
-        patches, refusal = interpreter._patch_lang(_launch), JITFunction.__call__
-        JITFunction.__call__ = _call
-        try:
-            builder.set_grid_dim(columns, rows, 1)
-            builder.grid_idx = block
-            with ThreadPoolExecutor(max(rows - 1, 1)) as pool:
-                others = pool.map(run_row, range(1, rows))
-                run_row(0)
-                list(others)
-        finally:
-            JITFunction.__call__ = refusal
-            patches.restore()
+    with _interpreting, ThreadPoolExecutor(max(rows - 1, 1)) as pool:
+        others = pool.map(run_row, range(1, rows))
+        run_row(0)
+        list(others)
 
 
 def _scalar(number: int) -> Any:
