@@ -1,6 +1,7 @@
 """The launches of an all-to-all whose counts are on the GPU."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,16 +15,49 @@ from plait.runtime.gpus.kernels import Kernels, Launch, stamp_of
 from plait.runtime.gpus.operands import Operands, as_tensor, may_be_on_gpu
 
 
+class Routing(NamedTuple):
+    """A routed call's arguments. Counts and indices are contiguous int64 on the device."""
+
+    combines: bool
+    type: str
+    capacity: int
+    row_bytes: int
+    sent: torch.Tensor
+    received: torch.Tensor  # A dispatch writes it, in whatever stride and integer type.
+    indices: torch.Tensor | None
+
+
 def run_routed(kernels: Kernels, launch: Launch, call: GpuCall, operands: Operands) -> None:
-    combines, ranks = call.name == "all_to_all_combine", len(kernels.memories)
-    capacity = (call.x if combines else call.out).shape[1]
-    packed = operands.output if combines else operands.input
-    row_bytes = call.element_bytes * torch.Size(call.x.shape[1 + combines :]).numel()
+    combines, device = call.name == "all_to_all_combine", operands.input.device
+    sent, received, indices = call.routing
+    arguments = Routing(
+        combines,
+        call.type,
+        (call.x if combines else call.out).shape[1],
+        call.element_bytes * torch.Size(call.x.shape[1 + combines :]).numel(),
+        _integers(sent, device),
+        _integers(received, device) if combines else as_tensor(received),
+        None if indices is None else _integers(indices, device),
+    )
+
+    def issue() -> int:
+        return stamp_of(call.issue(launch.digest), call.digest + launch.digest)
+
+    launch_routed(kernels, launch, arguments, operands.input, operands.output, issue)
+
+
+def launch_routed(
+    kernels: Kernels,
+    launch: Launch,
+    call: Routing,
+    source: torch.Tensor,
+    target: torch.Tensor,
+    issue: Callable[[], int],
+) -> None:
+    """On arrays of bytes. `issue` gives the stamp, once the kernels are loaded."""
+    combines, indices, row_bytes = call.combines, call.indices, call.row_bytes
+    packed, ranks = target if combines else source, len(kernels.memories)
     rows, table = len(packed) // row_bytes, kernels.memory.own.data_ptr()
-    given_sent, given_received, given_indices = call.routing
-    sent = _integers(given_sent, packed.device)
-    received = _integers(given_received, packed.device) if combines else sent
-    indices = None if given_indices is None else _integers(given_indices, packed.device)
     is_indexed = indices is not None and len(indices) > 0
     prepare, add_rows = kernels.helper(routing.prepare), None
     if combines and is_indexed:
@@ -33,24 +67,23 @@ def run_routed(kernels: Kernels, launch: Launch, call: GpuCall, operands: Operan
             routing.add_rows, TYPE=getattr(tl, arithmetic.type), OP=arithmetic.op
         )
 
-    source, target = operands.input, operands.output
     if indices is not None and is_indexed:
         if combines:
             target = packed.new_empty(len(indices) * row_bytes)
         elif rows:  # An index that is out of range is a flaw, and then no row is sent.
             source = _as_rows(packed, rows).index_select(0, indices.clamp(0, rows - 1))
-    stamp = stamp_of(call.issue(launch.digest), call.digest + launch.digest)
-    counts = sent.data_ptr(), received.data_ptr(), 0 if indices is None else indices.data_ptr()
-    sizes = rows if indices is None else len(indices), rows, capacity, row_bytes
+    stamp, received = issue(), call.received if combines else call.sent
+    counts = call.sent.data_ptr(), received.data_ptr(), 0 if indices is None else indices.data_ptr()
+    sizes = rows if indices is None else len(indices), rows, call.capacity, row_bytes
     prepare(1, 1, stamp, table, kernels.places[0], kernels.rank, ranks, combines, *counts, *sizes)
-    kernels.run(launch, stamp, source.data_ptr(), target.data_ptr(), call.longest)
+    kernels.run(launch, stamp, source.data_ptr(), target.data_ptr(), call.capacity * row_bytes)
     if add_rows and indices is not None:
         targets, origins = indices.sort(stable=True)
         arrays = (each.data_ptr() for each in (target, packed, targets, origins))
         add_rows(len(indices), 1, table, *arrays, len(indices))
     if not combines:
         heard = kernels.memory.own[layout.COUNTS : layout.COUNTS + 8 * ranks]
-        as_tensor(given_received).copy_(heard.view(torch.int64))
+        call.received.copy_(heard.view(torch.int64))
 
 
 def _integers(given: Any, device: torch.device) -> torch.Tensor:
