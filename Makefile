@@ -6,13 +6,14 @@ CLANG ?= $(or $(shell command -v clang++-19),clang++)
 FUZZ_SECONDS ?= 600
 VENV := .venv
 BIN := $(VENV)/bin
+CALLERS_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 NATIVE := $(shell find native -type f)
-C_SOURCES := $(shell find native tests benchmarks -name '*.h' -o -name '*.c' -o -name '*.cpp')
+C_SOURCES := $(shell find native tests benchmarks -name '*.h' -o -name '*.c' -o -name '*.cpp' -o -name '*.cu')
 
 .DELETE_ON_ERROR:
-.PHONY: demo build test test-gpu test-install test-core quick soak chaos sanitizers sanitize fuzz lint format compare bench claims clean
+.PHONY: demo build test test-gpu test-cores test-install test-core quick soak chaos sanitizers sanitize fuzz lint format compare bench claims clean
 
 demo: build  ## A checked all-reduce benchmark on two local ranks.
 	$(BIN)/plait bench all_reduce --ranks 2
@@ -20,7 +21,7 @@ demo: build  ## A checked all-reduce benchmark on two local ranks.
 build: $(VENV)/plait.stamp  ## Install the package in place. Only a change to C++ needs this again.
 
 # These depend on no timing, so they use the time that the others spend waiting.
-SOLITARY := $(addprefix tests/,compiler formats msccl planner pictures kernels topology fuzz packaging graph)
+SOLITARY := $(addprefix tests/,compiler formats msccl planner pictures kernels topology fuzz packaging graph hardware)
 SOLITARY += $(patsubst %,tests/gpu/test_%.py,choice conformance routing values)
 # These mostly compile and import, and have long deadlines, so they give way to all others.
 PATIENT := tests/gpu/test_compiled.py
@@ -37,13 +38,18 @@ test: build $(VENV)/dev.stamp  ## All tests.
 	wait $$! || status=1; wait $$patient || status=1; \
 	cat build/solitary.log build/patient.log; exit $$status
 
-# The pinned PyTorch may be a build for the CPU, so this has an environment of its own.
-GPU_PYTHON ?= build/gpu-venv/bin/python
+# These two need no network. They build with what GPU_PYTHON has, and so must not find .venv's.
+GPU_PYTHON ?= python3
+HARDWARE = $(GPU_PYTHON) -m tests.hardware --results "$(or $(RESULTS),build/$@)" \
+	--limits $(LIMITS) --options="$(OPTIONS)"
 
-test-gpu: $(filter build/%,$(GPU_PYTHON))  ## The GPU tests on hardware, then the benchmark beside NCCL.
-	$(GPU_PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch finds no GPU" or 0)'
-	TEST_ON_GPU=1 $(GPU_PYTHON) -m pytest tests/gpu --ignore tests/gpu/test_compiled.py
-	$(GPU_PYTHON) benchmarks/gpu.py
+test-gpu test-cores: PATH := $(CALLERS_PATH)
+
+test-gpu:  ## Values, speed and separate processes on this machine's GPU, within nine minutes.
+	$(HARDWARE) $(if $(STAGES),--stages $(STAGES)) $(if $(REHEARSE),--rehearse)
+
+test-cores:  ## The CPU engine with a core for each rank, beside Gloo and MPI.
+	$(HARDWARE) --stages cores
 
 INSTALLS ?= wheel source_distribution git_url
 
@@ -103,11 +109,6 @@ claims: build  ## Write docs/claims.md with the simulator.
 
 clean:
 	rm -rf $(VENV) build
-
-build/gpu-venv/bin/python: pyproject.toml CMakeLists.txt $(NATIVE)
-	$(PYTHON) -m venv --clear --copies build/gpu-venv
-	REQUIRE_PLAIT_ENGINE=1 $@ -m pip install --quiet pytest pytest-timeout --editable '.[gpu]'
-	$@ -m pip install --quiet --no-deps 'nvidia-nccl-cu13>=2.30'  # It lets ranks share a GPU.
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import plait
+from plait.gpu import layout
 from tests.gpu import ranks
 from tests.gpu.ranks import array, tensor
 
@@ -19,7 +20,7 @@ def streams(comm):
     x = comm.all_reduce(torch.zeros(1000, device="cuda")).fill_(0)
     assert not (x + x == 5).all()  # Loading these kernels waits for the GPU.
     for first, second in [(torch.cuda.Stream(), torch.cuda.Stream()) for _ in range(2)]:
-        y = torch.ones(1000, device="cuda")
+        y, total = torch.ones(2, 1000, device="cuda")  # Allocating later might make the host wait.
         torch.cuda.synchronize()
         with torch.cuda.stream(first):
             torch.cuda._sleep(LONG * (1 + comm.rank))
@@ -30,7 +31,7 @@ def streams(comm):
             assert not work.done()
             with pytest.raises(plait.StallError):
                 work.wait(0.01)
-            total = work.wait() + x
+            torch.add(work.wait(), x, out=total)
             assert not second.query(), "the host has waited"
             assert (total == 5).all()
 
@@ -128,7 +129,7 @@ def churn(comm):
         gc.collect()
         comm.barrier()
         used.append(torch.cuda.memory_allocated())
-    assert max(used) < 80 << 20, used  # Two buffers.
+    assert max(used) < 2.5 * layout.memory_bytes(2), used  # A peer may still hold the one before.
 
 
 def test_a_communicator_gives_its_memory_back():

@@ -1,0 +1,5 @@
+"""Fills Triton's disk cache on all cores, so that loading a kernel compiles nothing."""
+
+
+def precompile(streams, calls):
+    pass

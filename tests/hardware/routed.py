@@ -1,0 +1,70 @@
+"""A dispatch and a combine whose counts and indices are on the device."""
+
+import torch
+
+from plait.runtime.gpus.routed import Routing, launch_routed
+from tests.hardware.arrays import Guarded
+
+ROW_ELEMENTS = 515
+
+
+class RoundTrip:
+    """Rows go to random ranks, some more than once, and on return are added up in their places."""
+
+    def __init__(self, draw, case):
+        self._case, self._dtype = case, getattr(torch, case.dtype)
+        ranks, self._capacity = range(case.ranks), case.elements // ROW_ELEMENTS
+        rows = 4 * self._capacity
+        counts = draw.integers(0, self._capacity, case.ranks**2).view(case.ranks, -1)
+        counts[0, 1], counts[1, 0] = self._capacity, 0
+        self._sent = [counts[rank].clone() for rank in ranks]
+        self._indices = [draw.integers(0, rows - 1, int(own.sum())) for own in counts]
+        tokens = [draw.normal(rows * ROW_ELEMENTS, self._dtype).view(rows, -1) for _ in ranks]
+        pieces = [tokens[k][self._indices[k]].split(counts[k].tolist()) for k in ranks]
+        self._guarded = []
+        for rank, x in enumerate(tokens):
+            blank = draw.normal(case.ranks * case.elements, self._dtype)
+            inbox = blank.view(case.ranks, self._capacity, -1).clone()
+            for peer in ranks:
+                inbox[peer, : len(pieces[peer][rank])] = pieces[peer][rank]
+            heard = counts[:, rank].clone(memory_format=torch.contiguous_format)
+            stale = draw.normal(x.numel(), self._dtype).view_as(x)
+            contents = {
+                "rows": (x, x),
+                "inbox": (blank, inbox),
+                "counts": (~heard, heard),
+                "result": (stale, _added_up(x, self._indices[rank], stale)),
+            }
+            self._guarded.append(
+                [Guarded(draw, f"rank {rank}'s {name}", *both) for name, both in contents.items()]
+            )
+
+    def faults(self):
+        return [fault for own in self._guarded for each in own for fault in each.faults()]
+
+    def step(self, group, way):
+        """It allocates, and uses PyTorch's kernels, so it must be captured."""
+        case = self._case
+        (launches, there), (_, back) = group.prepare(case, way), group.prepare(case, way)
+        shape = case.dtype, self._capacity, ROW_ELEMENTS * case.itemsize
+
+        def step(rank):
+            rows, inbox, heard, result = (each.data for each in self._guarded[rank])
+            sent, heard, indices = self._sent[rank], heard.view(torch.int64), self._indices[rank]
+            own = group.kernels[rank], launches[rank]
+            dispatch = Routing(False, *shape, sent, heard, indices)
+            launch_routed(*own, dispatch, rows, inbox, lambda: there)
+            launch_routed(
+                *own, Routing(True, *shape, heard, sent, indices), inbox, result, lambda: back
+            )
+
+        return step
+
+
+def _added_up(x, indices, unchanged):
+    """Each row is added to itself as often as it was sent, in float32."""
+    times = torch.bincount(indices, minlength=len(x))[:, None]
+    total = x.float()
+    for copy in range(1, int(times.max())):
+        total = torch.where(times > copy, total + x.float(), total)
+    return torch.where(times > 0, total.to(x.dtype), unchanged)
