@@ -9,6 +9,7 @@
 #include "bindings/dlpack.h"
 #include "bindings/torch_signs.h"
 #include "bindings/torch_storage.h"
+#include "bindings/torch_tensor.h"
 
 namespace plait {
 
@@ -194,7 +195,8 @@ void open_tensor(View& view, const dlpack::Tensor& tensor, const char* role, Arr
 
 // What is known of a type other than NumPy's.
 struct Library {
-  const dlpack::Exchange* torch = nullptr;
+  bool torch = false;
+  const dlpack::Exchange* exchange = nullptr;  // PyTorch's, from 2.10.
   bool immutable = false;
   bool awaited = false;  // The result of a functional collective, which wraps the real tensor.
 };
@@ -207,12 +209,13 @@ Library examine(nb::handle type) {
     const std::string package = module.substr(0, module.find('.'));
     library.immutable |= package == "jax" || package == "jaxlib" || package == "tensorflow";
     if (module != "torch" || !nb::hasattr(base, "is_neg")) continue;
+    library.torch = true;
     const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
     if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) continue;
     auto* api = static_cast<const dlpack::Exchange*>(
         PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
     while (api && api->major != dlpack::kMajorVersion) api = api->older;
-    if (api && api->describe) library.torch = api;
+    if (api && api->describe) library.exchange = api;
   }
   return library;
 }
@@ -234,6 +237,28 @@ Library library_of(nb::handle object) {
   reason = reason.substr(0, reason.find('\n'));
   raise(PyExc_TypeError,
         role + (" is a " + kind_of(object)) + " that is not a dense array in memory: " + reason);
+}
+
+// A wrapper subclass has no memory, yet a slice of one has an address: its offset from null. Real
+// memory seldom lies as low as that, so few calls pay for the question.
+void open_torch_tensor(View& view, dlpack::Tensor tensor, const char* role, Array& array) {
+  constexpr std::uintptr_t kMaxOffset = std::uintptr_t{1} << 38;
+  const auto address = reinterpret_cast<std::uintptr_t>(tensor.data);
+  if (address && address < kMaxOffset) [[unlikely]] {
+    const auto offset = nb::cast<std::uintptr_t>(call_python(view.object.attr("storage_offset")));
+    if (address == offset * tensor.bits * tensor.lanes / 8) tensor.data = nullptr;
+  }
+  open_tensor(view, tensor, role, array);
+}
+
+[[gnu::noinline]] void open_older_tensor(View& view, const char* role, Array& array) {
+  std::optional<TensorDescription> description;
+  try {
+    description.emplace(view.object);
+  } catch (nb::python_error& error) {
+    refuse(error, view.object, role);
+  }
+  open_torch_tensor(view, description->tensor(), role, array);
 }
 
 void resolve_signs(const View& view, const char* role, Array& array) {
@@ -319,13 +344,17 @@ void View::open(nb::handle source, const char* role, Array& array) {
   const Library library = library_of(source);
   if (library.torch) {
     if (library.awaited) return open(call_python(source.attr("trigger_wait")), role, array);
-    dlpack::Tensor tensor;
-    if (library.torch->describe(source.ptr(), &tensor) != 0) {
-      nb::python_error error;
-      refuse(error, source, role);
-    }
     writable = is_tensor = true;
-    open_tensor(*this, tensor, role, array);
+    if (library.exchange) [[likely]] {
+      dlpack::Tensor tensor;
+      if (library.exchange->describe(source.ptr(), &tensor) != 0) {
+        nb::python_error error;
+        refuse(error, source, role);
+      }
+      open_torch_tensor(*this, tensor, role, array);
+    } else {
+      open_older_tensor(*this, role, array);
+    }
     return resolve_signs(*this, role, array);
   }
   if (!open_buffer(*this, role, array)) {
