@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.integrations import spellings
 from tests.integrations.tensors import both_ways, everyone, values
 
 
@@ -75,16 +76,16 @@ def all_gather(rank, size, call):
 @both_ways
 def all_gather_single(rank, size, call):
     for out in (torch.zeros(size * 2, 3), torch.zeros(size, 2, 3), torch.zeros(3, size * 2).T):
-        call(dist.all_gather_single, out, values(rank, 2, 3))
+        call(spellings.all_gather_single, out, values(rank, 2, 3))
         assert out.flatten().equal(everyone(size, 2, 3).flatten())
 
     out = torch.zeros(size)
-    call(dist.all_gather_single, out, values(rank))
+    call(spellings.all_gather_single, out, values(rank))
     assert out.equal(everyone(size))
 
     out = torch.zeros(size, 5)
     out[rank] = values(rank, 5)
-    call(dist.all_gather_single, out, out[rank])
+    call(spellings.all_gather_single, out, out[rank])
     assert out.equal(everyone(size, 5))
 
 
@@ -93,11 +94,11 @@ def reduce_scatter_single(rank, size, call):
     inputs = everyone(size, size, 2, 3)
     for x in (inputs[rank], inputs[rank].flatten(0, 1)):
         for out in (torch.zeros(2, 3), torch.zeros(3, 2).T):
-            call(dist.reduce_scatter_single, out, x, dist.ReduceOp.MAX)
+            call(spellings.reduce_scatter_single, out, x, dist.ReduceOp.MAX)
             assert out.equal(inputs.amax(0)[rank])
 
     x = inputs[rank].clone()
-    call(dist.reduce_scatter_single, x[rank], x)
+    call(spellings.reduce_scatter_single, x[rank], x)
     assert x[rank].equal(inputs.sum(0)[rank])
 
 
@@ -171,10 +172,10 @@ def scaled_sums(rank, size, call):
     for dtype in (torch.float32, torch.bfloat16):
         expected = (everyone(size, size, 3) * factors).sum(0).to(dtype)
         for factor in (factors[rank].item(), factors[rank, 0]):
-            op = dist.ReduceOp.PREMUL_SUM(factor)
+            op = spellings.premul_sum(factor)
             x = values(rank, size, 3, dtype=dtype)
             out = x.new_zeros(3)
-            call(dist.reduce_scatter_single, out, x, op)
+            call(spellings.reduce_scatter_single, out, x, op)
             assert out.equal(expected[rank])
             call(dist.reduce_scatter, out.zero_(), list(x), op)
             assert out.equal(expected[rank])
@@ -194,7 +195,7 @@ def sparse(rank, size, call):
         (torch.int64, dist.ReduceOp.SUM, 1),
         (torch.bfloat16, dist.ReduceOp.SUM, 1),
         (torch.float32, dist.ReduceOp.AVG, 1 / size),
-        (torch.float32, dist.ReduceOp.PREMUL_SUM(0.5), 0.5),
+        (torch.float32, spellings.premul_sum(0.5), 0.5),
     ]:
         for sparse_axes in (1, 2):
             x = dense(rank, dtype).to_sparse(sparse_axes)
@@ -219,9 +220,9 @@ def coalesced(rank, size):
             sums = [values(rank, *shape) for shape in shapes]
             gathered = [torch.zeros(size, *shape) for shape in shapes]
             shares = [torch.zeros(shape) for shape in shapes]
-            batch(dist.all_gather_single, gathered, sums)
+            batch(spellings.all_gather_single, gathered, sums)
             batch(dist.all_reduce, sums)
-            batch(dist.reduce_scatter_single, shares, gathered)
+            batch(spellings.reduce_scatter_single, shares, gathered)
             for shape, x, joined, share in zip(shapes, sums, gathered, shares, strict=True):
                 assert joined.equal(everyone(size, *shape)) and x.equal(joined.sum(0))
                 assert share.equal(values(rank, *shape) * size)
@@ -238,7 +239,7 @@ def fresh_outputs(rank, size):
     """Long enough to have their pages made beforehand, which must lose nothing that is there."""
     out = torch.empty(size, 10_000_000)
     out[rank, :5] = values(rank, 5)
-    dist.all_gather_single(out, out[rank])
+    spellings.all_gather_single(out, out[rank])
     assert out[:, :5].equal(everyone(size, 5))
 
 

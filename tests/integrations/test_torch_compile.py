@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed import _functional_collectives as functional
 from torch.nn.parallel import DistributedDataParallel
 
+from tests.integrations.spellings import gathered, reduce_scattered
 from tests.integrations.tensors import everyone, values
 from tests.integrations.test_torch_sharding import mesh_of, split
 from tests.integrations.training import assert_trained, make_model, train
@@ -22,8 +23,8 @@ def collectives(x):
     return [
         in_place,
         functional.all_reduce(x + 1, "avg", world) * 2,
-        functional.all_gather_single(x, 0, world) + 1,
-        functional.reduce_scatter_single(x, "max", 0, world) + 1,
+        gathered(x, 0, world) + 1,
+        reduce_scattered(x, "max", 0, world) + 1,
         functional.all_to_all_single(x, None, None, world) + 1,
         functional.broadcast(x, 1, world) + 1,
         *(y + 1 for y in functional.all_reduce_coalesced([x, x[0] * 3], "sum", world)),
@@ -48,6 +49,8 @@ def operators_that_bypass_python(rank, size):
         operators.all_gather_into_tensor_out(x, size, group.group_name, out=out)
         assert operators.wait_tensor(out).equal(everyone(size, 300_000).flatten())
 
+        if not hasattr(operators, "batch_p2p_ops"):
+            continue
         peers, out = [1 - rank] * 2, torch.zeros(300_000)
         pending = operators.batch_p2p_ops(
             ["isend", "irecv"], peers, [0, 0], [x, out], group.group_name

@@ -15,6 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import plait
+from tests.integrations import spellings
 from tests.integrations.test_torchcomms import Direct
 
 SIZE, ODD = 3, 2
@@ -51,12 +52,12 @@ FORMS = {
     "reduce": (lambda c, **k: dist.reduce(c.x, c.root, c.op, **k), (*DATA, "op", "root")),
     "broadcast": (lambda c, **k: dist.broadcast(c.x, c.root, **k), (*DATA, "root")),
     "all_gather": (lambda c, **k: dist.all_gather(c.parts, c.x, **k), DATA),
-    "all_gather_single": (lambda c, **k: dist.all_gather_single(c.joined, c.x, **k), DATA),
+    "all_gather_single": (lambda c, **k: spellings.all_gather_single(c.joined, c.x, **k), DATA),
     "gather": (lambda c, **k: dist.gather(c.x, c.roots, c.root, **k), (*DATA, "root")),
     "scatter": (lambda c, **k: dist.scatter(c.x, c.roots, c.root, **k), (*DATA, "root")),
     "reduce_scatter": (lambda c, **k: dist.reduce_scatter(c.x, c.parts, c.op, **k), (*DATA, "op")),
     "reduce_scatter_single": (
-        lambda c, **k: dist.reduce_scatter_single(c.x, c.joined, c.op, **k),
+        lambda c, **k: spellings.reduce_scatter_single(c.x, c.joined, c.op, **k),
         (*DATA, "op"),
     ),
     "all_to_all": (lambda c, **k: dist.all_to_all(c.parts, [c.x] * SIZE, **k), DATA),

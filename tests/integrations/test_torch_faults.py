@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import plait
 from tests.cli.shell import wait_until
+from tests.integrations import spellings
 from tests.integrations.tensors import both_ways, everyone, total, values
 
 
@@ -52,7 +53,7 @@ def unusual_types(rank, size, call):
     integers = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
     for dtype in (*integers, torch.float8_e4m3fn, torch.float8_e5m2):
         x, out = values(rank, 5, dtype=dtype), torch.zeros(size, 5, dtype=dtype)
-        call(dist.all_gather_single, out, x)
+        call(spellings.all_gather_single, out, x)
         assert out.float().equal(everyone(size, 5))
         call(dist.all_to_all_single, out, out.clone())
         assert out.float().equal(values(rank, 5).expand(size, 5))
@@ -70,7 +71,7 @@ def the_same_bits_everywhere(rank, size):
     x = torch.tensor([1e8, 1, -1e8]).roll(rank)
     dist.all_reduce(x)
     sums = torch.zeros(size, 3)
-    dist.all_gather_single(sums, x)
+    spellings.all_gather_single(sums, x)
     assert sums.view(torch.int32).equal(x.view(torch.int32).expand(size, 3))
 
 
@@ -158,7 +159,7 @@ def disagreements(rank, size):
 def bad_arguments(rank, size):
     x, pair, group = torch.ones(2), [torch.ones(2), torch.ones(2)], dist.group.WORLD
     for cause, call in [
-        ("not defined", lambda: dist.all_reduce(x.int(), dist.ReduceOp.PREMUL_SUM(2.0))),
+        ("not defined", lambda: dist.all_reduce(x.int(), spellings.premul_sum(2.0))),
         ("not defined", lambda: dist.all_reduce(x, dist.ReduceOp.BAND)),
         ("not defined", lambda: dist.all_reduce(x.to_sparse(), dist.ReduceOp.MAX)),
         ("not a dense array", lambda: dist.broadcast(x.to_sparse(), 0)),
@@ -170,9 +171,9 @@ def bad_arguments(rank, size):
         ("list of 1", lambda: dist.all_gather(pair[:1], x)),
         ("share memory", lambda: dist.all_gather([pair[0]] * 2, x)),
         ("3 elements", lambda: dist.all_gather([torch.ones(3), torch.ones(3)], x)),
-        ("5 elements", lambda: dist.all_gather_single(torch.ones(5), x)),
-        ("type int32", lambda: dist.all_gather_single(torch.ones(4, dtype=torch.int32), x)),
-        ("3 elements", lambda: dist.reduce_scatter_single(x, torch.ones(6))),
+        ("5 elements", lambda: spellings.all_gather_single(torch.ones(5), x)),
+        ("type int32", lambda: spellings.all_gather_single(torch.ones(4, dtype=torch.int32), x)),
+        ("3 elements", lambda: spellings.reduce_scatter_single(x, torch.ones(6))),
         ("3 rows", lambda: dist.all_to_all_single(torch.ones(3, 2), torch.ones(3, 2))),
         ("one tensor", lambda: group.allreduce(pair)),
         ("tag", lambda: dist.isend(x, 1 - rank, tag=-1)),

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import plait
+from tests.integrations import spellings
 from tests.integrations.tensors import total
 
 
@@ -21,7 +22,9 @@ def subgroups(rank, size):
         ([0, 1], "gloo"),
         ([0, 1], "cpu:gloo"),
     ):
-        group = dist.new_group(members, backend=backend, group_desc="some", sort_ranks=False)
+        order = {"sort_ranks": False} if spellings.KEEPS_ORDER_OF_RANKS else {}
+        group = dist.new_group(members, backend=backend, group_desc="some", **order)
+        members = members if order else sorted(members)
         if rank in members:
             assert group.name() == (backend or "plait").removeprefix("cpu:")
             assert (group.rank(), group.group_desc) == (members.index(rank), "some")
@@ -122,8 +125,8 @@ def stalls_name_the_missing(rank, size):
     for limit, call in [
         (timedelta(seconds=2), lambda group: total(1, group)),
         (None, shortened),
-        (None, lambda group: dist.barrier(group, timeout=brief)),
-        (None, lambda group: dist.barrier(group, async_op=True, timeout=brief).wait()),
+        (None, lambda group: spellings.barrier(group, timeout=brief)),
+        (None, lambda group: spellings.barrier(group, async_op=True, timeout=brief).wait()),
         (None, lambda group: dist.monitored_barrier(group, brief)),
     ]:
         dist.barrier()
@@ -139,7 +142,7 @@ def a_call_may_outwait_its_group(rank, size):
     group = dist.new_group()
     group.set_timeout(timedelta(seconds=0.1))
     time.sleep(rank * 0.5)
-    dist.barrier(group, timeout=timedelta(seconds=60))
+    spellings.barrier(group, timeout=timedelta(seconds=60))
     if rank == 0:
         with pytest.raises(plait.StallError, match=r"waited 0\.1 s"):
             dist.barrier(group)

@@ -12,7 +12,7 @@ assert torch.distributed.get_default_backend_for_device("cuda") == "nccl"
 print(*sorted(name for name in sys.modules if name.startswith("plait")))
 """
     loaded = python("-c", source).stdout.decode().split()
-    light = ["", ".errors", ".integrations", ".integrations.torch", ".integrations.torch.selection"]
+    light = ["", ".errors", ".integrations", ".integrations.torch", ".integrations.torch._compat"]
     assert loaded == [f"plait{name}" for name in (*light, ".text")]
 
 
@@ -32,12 +32,14 @@ warnings.simplefilter("error")
 del torch.distributed.Backend.register_backend
 register()
 """
-    assert b"PyTorch refused the 'plait' back end" in python("-c", source).stderr
+    done = python("-c", source, env={"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
+    assert b"PyTorch refused the 'plait' back end" in done.stderr
 
 
 REQUESTS = """
-import os, torch, torch.distributed as dist
+import os
 os.environ["PLAIT_REPLACE_GLOO"] = {setting!r}
+import torch, torch.distributed as dist
 dist.init_process_group({first!r})
 groups = [dist.group.WORLD, *(dist.new_group(backend=b) for b in (None, "gloo", "cpu:gloo"))]
 for group in groups:
@@ -58,6 +60,34 @@ def test_requests_for_gloo(shell, setting, first, served_by):
     assert done.stdout.decode().count(" ".join([served_by] * 5)) == 2, done.stderr.decode()
     said = done.stderr.decode().splitlines()
     assert ["PLAIT_REPLACE_GLOO" in line for line in said] == [True] * int(setting)
+
+
+def test_a_program_that_sets_the_variable_late_registers_again(python):
+    source = """
+import os, torch.distributed as dist
+from plait.integrations.torch import register
+os.environ["PLAIT_REPLACE_GLOO"] = "1"
+register()
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+assert dist.get_backend() == "plait"
+"""
+    python("-c", source)
+
+
+def test_a_mixed_string_is_refused_when_it_is_the_first_to_name_plait(python):
+    source = """
+import os, pytest, torch.distributed as dist
+
+for asked in ("cpu:plait,cuda:nccl", "cpu:gloo,cuda:plait", "CUDA:gloo,CPU:Plait", "xpu:plait"):
+    if os.fork() == 0:
+        place = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        with pytest.raises(ValueError, match=f'(cannot share a group|and not).*"{asked.lower()}"'):
+            dist.init_process_group(asked, **place)
+        dist.init_process_group("cpu:plait", **place)
+        os._exit(0)
+    assert os.wait()[1] == 0
+"""
+    python("-c", source)
 
 
 def test_a_bad_value_of_the_setting_is_an_error(shell):

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import plait
 from tests.cli.shell import wait_until
+from tests.integrations import spellings
 from tests.integrations.tensors import everyone, total, values
 
 LONG = 1_000_003
@@ -28,7 +29,7 @@ def calls(rank, size):
         (dist.all_reduce(thin, async_op=True), thin, both.sum(0)[:50]),
         (dist.broadcast(y, 1, async_op=True), y, both[1]),
         (dist.all_gather(list(joined), mine, async_op=True), joined, both),
-        (dist.all_gather_single(stacked, mine, async_op=True), stacked, both),
+        (spellings.all_gather_single(stacked, mine, async_op=True), stacked, both),
         (dist.reduce_scatter(z, [mine, mine], async_op=True), z, both.sum(0)),
         (dist.all_to_all(list(swapped), [mine, mine], async_op=True), swapped, both),
         (dist.isend(mine, 0) if rank else dist.irecv(received), received, both[1]),
@@ -161,7 +162,7 @@ def the_profiler_sees_calls(rank, size):
     x = torch.ones(3, 4)
     with torch.profiler.profile(record_shapes=True) as profile:
         dist.all_reduce(x)
-        dist.all_gather_single(torch.ones(size, 12), x, async_op=True).wait()
+        spellings.all_gather_single(torch.ones(size, 12), x, async_op=True).wait()
         dist.send(x, 0) if rank else dist.recv(x, 1)
     events = [(e.name, e.input_shapes) for e in profile.events() if e.name.startswith("plait:")]
     assert events == [
@@ -181,7 +182,7 @@ def comm_debug_mode_counts_as_for_gloo(rank, size):
     for group in (dist.group.WORLD, dist.new_group(backend="gloo")):
         with CommDebugMode() as mode:
             total(1, group)
-            dist.all_gather_single(torch.ones(size), torch.ones(1), group)
+            spellings.all_gather_single(torch.ones(size), torch.ones(1), group)
             functional.all_reduce(torch.ones(1), "sum", group).wait()
         counts.append(dict(mode.get_comm_counts()))
     assert counts[0] == counts[1] and sum(counts[0].values()) == 3

@@ -1,5 +1,12 @@
 """`torch.compile(backend="plait")`: Inductor, without the collectives of groups of one rank."""
 
+# The version is checked before the imports that an older PyTorch would fail.
+# ruff: noqa: E402
+
+from plait.integrations.torch import _compat
+
+_compat.require(_compat.MIN_FOR_COMPILE, 'torch.compile(backend="plait")')
+
 import sys
 import warnings
 from collections.abc import Sequence

@@ -6,11 +6,9 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
-from plait.integrations.torch import NAME
+from plait.integrations.torch import NAME, _compat
 from plait.integrations.torch.quotes import unquoting
 from plait.integrations.torch.untraced import untraced
 
@@ -36,13 +34,10 @@ _this = _Thread()
 
 
 def install() -> None:
-    for owner, name, wrap in [
-        (dist, "_register_comm_hook", _mark_hooks),
-        (torch._C._distributed_c10d.Reducer, "_set_forward_pass_work_handle", _pass_work_from_cpp),
-        (torch._C._distributed_c10d.Reducer, "_delay_all_reduce", _with_own_errors),
-        (DistributedDataParallel, "_register_builtin_comm_hook", _compress_in_python),
-    ]:
-        setattr(owner, name, wrap(getattr(owner, name)))
+    _compat.wrap("ddp_register_hook", _mark_hooks)
+    _compat.wrap("ddp_keep_work", _pass_work_from_cpp)
+    _compat.wrap("ddp_first_static_reduction", _with_own_errors)
+    _compat.wrap("ddp_register_builtin_hook", _compress_in_python)
 
 
 def note_future(
@@ -57,7 +52,7 @@ def note_future(
         if (getattr(hook, "__module__", ""), getattr(hook, "__name__", "")) not in _PLAIN_HOOKS:
             hook_callbacks.setdefault(threading.get_ident(), []).append(settled)
         wait = outlast  # A hook in Python may handle a failure itself.
-    elif caller and caller.f_code.co_name != "_engine_run_backward":
+    elif caller and not _compat.starts_backward(caller):
         # Only DDP's hook in C++ has no frame between the backward pass and here. On the thread
         # that autograd keeps for a GPU, it has no frame above it at all.
         return
@@ -66,8 +61,7 @@ def note_future(
 
 def _before_ddp_waits(wait: Callable[[], None]) -> None:
     """Its own wait is deaf to Ctrl-C, and knows no error but RuntimeError."""
-    if torch._C._current_graph_task_id() >= 0:
-        torch.autograd.Variable._execution_engine.queue_callback(wait)
+    _compat.after_backward(wait)
 
 
 def await_hook_callbacks() -> None:
@@ -86,7 +80,7 @@ def _mark_hooks(register: Callable[..., None]) -> Callable[..., None]:
                 future = hook(*arguments)
             finally:
                 _this.hook = outer
-            if _this.futures != before and isinstance(future, torch._C.Future):
+            if _this.futures != before and isinstance(future, _compat.NativeFuture):
                 _before_ddp_waits(functools.partial(unquoting, future.wait))
             return future
 
@@ -97,12 +91,11 @@ def _mark_hooks(register: Callable[..., None]) -> Callable[..., None]:
 
 def _pass_work_from_cpp(keep: Callable[..., None]) -> Callable[..., None]:
     """With uneven inputs, DDP keeps only the C++ half of a work, whose own `wait` never returns."""
-    from_future = torch._C._distributed_c10d._create_work_from_future  # type: ignore[attr-defined]
 
     @untraced
     def passing(reducer: object, work: dist.Work, *rest: Any) -> None:
         ours = type(work).__module__.startswith("plait.")
-        keep(reducer, from_future(work.get_future()) if ours else work, *rest)
+        keep(reducer, _compat.work_from_future(work.get_future()) if ours else work, *rest)
 
     return passing
 

@@ -10,19 +10,22 @@ from itertools import count, zip_longest
 from typing import Any
 
 from torch import Tensor, strided
-from torch._C._distributed_c10d import AllreduceOptions, ReduceOp
-from torch.autograd import profiler
 from torch.autograd.graph import increment_version
+from torch.distributed import ReduceOp
 from torch.nn import Parameter
-from torch.utils import _python_dispatch
 
 from plait._native import peek_options
 from plait.integrations.torch import observers, operations, sparse
+from plait.integrations.torch._compat import (
+    AllreduceOptions,
+    count_dispatch_modes,
+    jit_tracing,
+    profiling,
+)
 from plait.integrations.torch.base import BaseGroup
 from plait.integrations.torch.ddp import await_hook_callbacks, hook_callbacks
 from plait.integrations.torch.futures import Watcher
 from plait.integrations.torch.gpus import capturing, on_gpus
-from plait.integrations.torch.observers import jit_tracing, profiling
 from plait.integrations.torch.operations import Handle, Several, Tensors, coalesced
 from plait.integrations.torch.options import (
     BLOCKING_OPERATORS,
@@ -54,7 +57,7 @@ class PlaitGroup(BaseGroup):
             and (name := BLOCKING_OPERATORS.get(peek_options(opts)))
             and len(tensors) == 1
             and not (tensors[0].is_sparse or hook_callbacks or jit_tracing())
-            and not (profiler._is_profiler_enabled or _python_dispatch._is_in_torch_dispatch_mode)
+            and not (profiling() or count_dispatch_modes())
         ):
             self._all_reduce(tensors[0], name)
             return FINISHED

@@ -6,14 +6,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._C._autograd import _record_function_with_args_enter, _record_function_with_args_exit
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from plait.integrations.torch import NAME
+from plait.integrations.torch import NAME, _compat
+from plait.integrations.torch._compat import count_dispatch_modes, jit_tracing
 
-profiling = torch._C._autograd._profiler_enabled
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-jit_tracing = torch._C._is_tracing
+profiling = _compat.profiling
 
 # The dispatcher's operator for each call that CommDebugMode counts.
 _OPERATORS = {
@@ -39,28 +36,27 @@ _OPERATORS = {
 @contextmanager
 def event(name: str, arguments: Any = ()) -> Iterator[None]:
     """An event for the profiler, which shows the shapes of the tensors among `arguments`."""
-    record = _record_function_with_args_enter(f"{NAME}:{name}", *tensors_in(arguments))
+    record = _compat.enter_profiler_event(f"{NAME}:{name}", *tensors_in(arguments))
     try:
         yield
     finally:
-        _record_function_with_args_exit(record)
+        _compat.exit_profiler_event(record)
 
 
 def admit(name: str) -> bool:
     """Counts the call, and says whether its tensors are real. No tracer could record it."""
-    if not (_dispatch_modes() or jit_tracing()):
+    if not (count_dispatch_modes() or jit_tracing()):
         return True
-    keys = torch._C._TorchDispatchModeKey
-    if jit_tracing() or torch._C._get_dispatch_mode(keys.PROXY):
+    if jit_tracing() or _compat.in_dispatch_mode("PROXY"):
         raise NotImplementedError(
             f'A trace would leave out {name} on the "{NAME}" back end. Use torch.compile, or the '
             "functional collectives"
         )
     debug = sys.modules.get("torch.distributed.tensor.debug")
-    for mode in _get_current_dispatch_mode_stack():
+    for mode in _compat.dispatch_modes():
         if debug and isinstance(mode, debug.CommDebugMode) and name in _OPERATORS:
             mode.comm_counts[getattr(torch.ops.c10d, _OPERATORS[name])] += 1
-    return not torch._C._get_dispatch_mode(keys.FAKE)
+    return not _compat.in_dispatch_mode("FAKE")
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:

@@ -4,26 +4,29 @@ from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
 
-from torch._C import _distributed_c10d as c10d
+from torch.distributed import ReduceOp
 
 from plait._native import peek_options
+from plait.integrations.torch import _compat
 from plait.integrations.torch.operations import Operator, ScaledSum, operator_name
 
-_OPTIONS = {kind for name, kind in vars(c10d).items() if name.endswith("Options")}
+_OPTIONS = _compat.option_types()
 _ZERO = timedelta(0)
 
 # By number, which is the hash of a ReduceOp. Going through its `op` takes three times as long.
 _OPERATORS = {
     op.value: operator_name(name)
-    for name, op in c10d.ReduceOp.RedOpType.__members__.items()
+    for name, op in ReduceOp.RedOpType.__members__.items()
     if name != "PREMUL_SUM"
 }
 
 
 def _peeking_works() -> bool:
-    sample: Any = c10d.AllreduceOptions()
-    scaled = c10d._make_nccl_premul_sum(2.0)
-    for op in c10d.ReduceOp.RedOpType.__members__.values():
+    if not _compat.options_layout_is_known():
+        return False
+    sample = _compat.AllreduceOptions()
+    scaled = _compat.make_premul_sum(2.0)
+    for op in ReduceOp.RedOpType.__members__.values():
         for sample.asyncOp in (False, True):
             sample.reduceOp = scaled if op.name == "PREMUL_SUM" else op
             if peek_options(sample) != op.value + 256 * sample.asyncOp:
@@ -47,7 +50,7 @@ def read_options(rest: tuple[Any, ...], named: dict[str, Any], fields: tuple[str
     given = dict(zip(fields, rest, strict=False)) | named
     return SimpleNamespace(
         rootRank=given.get("root", 0),
-        reduceOp=given.get("op", c10d.ReduceOp.SUM),
+        reduceOp=given.get("op", ReduceOp.SUM),
         timeout=given.get("timeout"),
         asyncOp=True,
     )

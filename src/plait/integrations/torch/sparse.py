@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from plait import Communicator
+from plait.integrations.torch import _compat
 from plait.integrations.torch.futures import Watcher
 from plait.integrations.torch.operations import Operator, ScaledSum
 from plait.runtime.calls import checking
@@ -35,11 +36,11 @@ class SparseSum:
         self._comm, self._x, self._average = comm, x, op == "avg"
         self._stream = torch.cuda.current_stream(x.device) if x.is_cuda else None
         self._tag = FIRST_OWN_TAG + next(numbers) % FIRST_OWN_TAG
-        self._own = (own._indices(), own._values())
+        self._own = (own.indices(), own.values())
         what = f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"
         how = f"{x.sparse_dim()} sparse axes, {'avg' if self._average else 'sum'}"
         self._counts = comm.all_gather(
-            np.array([own._nnz()]), async_op=True, _label=f"all_reduce({what}, {how})"
+            np.array([len(own.values())]), async_op=True, _label=f"all_reduce({what}, {how})"
         )
         self._sends = [
             comm.send(part, peer, self._tag, async_op=True)
@@ -88,7 +89,7 @@ class SparseSum:
     def _store(self, total: Tensor) -> None:
         self._x.copy_(total)
         # PyTorch passes a complex tensor as a real view, which shares no new entries.
-        base = self._x._base
+        base = _compat.base_of(self._x)
         if base is not None and base.is_complex() and not self._x.is_complex():
             base.copy_(torch.view_as_complex(total))
 
@@ -156,8 +157,7 @@ def _may_hide_complex(x: Tensor) -> bool:
     """An inference tensor does not know its base, but that would share its values."""
     if not (x.is_inference() and x.is_floating_point() and x.dense_dim() and x.shape[-1] == 2):
         return False
-    storage = x._values().untyped_storage()
-    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)  # x and `storage` make two.
+    return _compat.shares_values(x)
 
 
 def _entries(x: Tensor, op: Operator) -> Tensor:

@@ -6,9 +6,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import _allow_inflight_collective_as_graph_input, _register_work
 
 from plait.integrations.torch import observers
+from plait.integrations.torch._compat import (
+    allows_inflight_inputs,
+    functional_operators,
+    register_work,
+)
 from plait.integrations.torch.futures import Future, Watcher, future_on_stream, make_future
 from plait.integrations.torch.gpus import stream_of
 from plait.integrations.torch.operations import Handle, Several
@@ -31,10 +35,10 @@ class Work(dist.Work):
         self.tensors = tensors
         self._watcher = watcher
         self._number = number
-        if _allow_inflight_collective_as_graph_input():  # Compiled code may wait in our place.
+        if allows_inflight_inputs():  # Compiled code may wait in our place.
             self._registered = list(observers.tensors_in(tensors))
             for tensor in self._registered:
-                _register_work(tensor, self)
+                register_work(tensor, self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if observers.profiling():
@@ -44,7 +48,7 @@ class Work(dist.Work):
             self.handle.wait(seconds(timeout))
         registered, self._registered = self._registered, ()
         for tensor in registered:  # Only this takes a work out of the registry.
-            torch.ops._c10d_functional.wait_tensor(tensor)
+            functional_operators.wait_tensor(tensor)
         return True
 
     def is_completed(self) -> bool:

@@ -1,5 +1,7 @@
 """The Torchcomms back end named "plait"."""
 
+from plait.integrations.torch import NAME, _compat
 from plait.runtime.engine import require_engine
 
+_compat.require(_compat.MIN_FOR_BACKEND, f'The "{NAME}" back end')
 require_engine()

@@ -6,10 +6,9 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.distributed.distributed_c10d import _world
 
 from plait import Communicator
-from plait.integrations.torch import DEVICE_TYPES, NAME, observers, operations
+from plait.integrations.torch import DEVICE_TYPES, NAME, _compat, observers, operations
 from plait.integrations.torch.operations import Handle, Tensors
 from plait.integrations.torch.untraced import untraced
 from plait.runtime.calls import checking
@@ -177,11 +176,9 @@ class Adapter:
     def _serves_a_group(self) -> bool:
         """Under a process group, Torchcomms completes a collective's future only when its work is
         waited for, which DDP never does, and frees the work without the GIL. So they block."""
-        for group in () if self._blocks else list(_world.pg_map):
-            for device in group._device_types:
-                wrapper: Any = group._get_backend(device)
-                if hasattr(wrapper, "get_comm") and wrapper.get_comm().get_backend_impl() is self:
-                    self._blocks = True
+        for wrapper in () if self._blocks else _compat.live_backends():
+            if hasattr(wrapper, "get_comm") and wrapper.get_comm().get_backend_impl() is self:
+                self._blocks = True
         return self._blocks
 
     def _operator(self, op: Any) -> str:
