@@ -44,7 +44,7 @@ class Cost:
         chunk = math.ceil(block_bytes / self.parts)
         slices = max(1, math.ceil(chunk / self.slice_bytes))
         filled, empty = chunk / slices / self.slice_bytes, self.empty
-        span, core, mean, wire, _ = (
+        span, core, mean, wire, _, incast = (
             e + (f - e) * filled for e, f in zip(empty, self.full, strict=True)
         )
         # The other ranks on a core hold this one up, and each further channel repeats every step
@@ -61,6 +61,8 @@ class Cost:
         # A lane that waits for an answer starts its next slice only then. Meanwhile the lanes of
         # other channels can use the core and the wire.
         waiting = (first - busiest) / channels**2 if self.round_trips else 0.0
+        # After the first slice every link has a queue to work on, whatever the order of sends.
+        first += incast / min(channels, self.interfaces)
         return self.fixed + first + (slices - 1) * (busiest + waiting)
 
 
@@ -116,17 +118,18 @@ def composition_cost(
     def total(is_full: bool) -> Load:
         stages: dict[int, list[Load]] = defaultdict(list)
         for (stage, cost, runs, sharing), phases in kinds.items():
-            span, core, mean, wire, calls = cost.full if is_full else cost.empty
+            span, core, mean, wire, calls, incast = cost.full if is_full else cost.empty
             later = core if is_full or cost.round_trips else core - calls
             span += (runs - 1) * (span if cost.round_trips else later)
             work = core + (runs - 1) * later
             mean *= work / core * len(active[stage]) / topology.ranks
-            stages[stage] += [Load(span, work, mean, runs * wire * sharing, 0)] * phases
+            load = Load(span, work, mean, runs * wire * sharing, 0, incast * sharing)
+            stages[stage] += [load] * phases
         sums = []
         for loads in stages.values():
-            _, core, mean, wire, _ = map(sum, zip(*loads, strict=True))
+            _, core, mean, wire, _, incast = map(sum, zip(*loads, strict=True))
             span = max(core + max(load.span - load.core for load in loads), wire)
-            sums.append(Load(span, core, mean, wire, 0))
+            sums.append(Load(span, core, mean, wire, 0, incast))
         return Load(*map(sum, zip(Load(0, 0, 0, 0, 0), *sums, strict=True)))
 
     return Cost(

@@ -26,6 +26,17 @@ class Load(NamedTuple):
     mean: float  # The same on average.
     wire: float  # The most that any host's interface has to carry, one way.
     calls: float  # The part of `core` that a batch of short messages pays only once.
+    incast: float = 0.0  # What `wire` grows by because senders take one inbound link together.
+
+
+class _Message(NamedTuple):
+    """One between hosts."""
+
+    node: int
+    rank: int
+    source: int
+    target: int
+    length: float
 
 
 def local_sum(operands: int, length: int) -> Load:
@@ -39,6 +50,44 @@ def _converting(step: Step, form: Form, narrowing: Narrowing) -> float:
     stores = any(isinstance(each, Place) and each.buffer is OUTPUT for each in step.targets)
     widened = sum(form.sources) * (len(form.sources) > 1) + (form.result and stores)
     return widened * narrowing.to_widen + step.narrows * narrowing.to_narrow
+
+
+def _waves(graph: Graph, order: list[int], hosts: tuple[int, ...]) -> list[int]:
+    """For each step, the longest chain of messages between hosts that it has to wait for."""
+    waves = [0] * len(order)
+    for node in order:
+        host, wave = hosts[graph.sites[node].rank], 0
+        for other in graph.local[node]:
+            wave = max(wave, waves[other])
+        for sender in graph.senders.get(node, {}).values():
+            wave = max(wave, waves[sender] + (hosts[graph.sites[sender].rank] != host))
+        waves[node] = wave
+    return waves
+
+
+def _incast(messages: list[_Message]) -> float:
+    """How much longer one wave of messages takes than its busiest link needs for them, in bytes.
+
+    A host's link sends its ranks' messages in turn, each rank's in the engine's order, and a link
+    receives one at a time. If all start with the same host, the last host's link stands idle, and
+    then has all its messages at once.
+    """
+    turns: Counter[int] = Counter()
+    queue = []
+    for message in sorted(messages, key=lambda message: message.node):
+        queue.append((turns[message.rank], message))
+        turns[message.rank] += 1
+    sent: dict[int, float] = defaultdict(float)
+    departures = []
+    for _, (_, _, source, target, length) in sorted(queue):
+        departures.append((sent[source], target, length))
+        sent[source] += length
+    received: dict[int, float] = defaultdict(float)
+    free: dict[int, float] = defaultdict(float)
+    for start, target, length in sorted(departures):
+        received[target] += length
+        free[target] = max(free[target], start) + length
+    return max(free.values()) - max(*sent.values(), *received.values())
 
 
 def slice_load(
@@ -63,6 +112,9 @@ def slice_load(
     free, busy, calls = ([0.0] * topology.ranks for _ in range(3))
     carried: dict[tuple[int, bool], float] = defaultdict(float)  # Bytes, by host and direction.
     partners: set[tuple[int, int]] = set()
+    by_wave: dict[int, list[_Message]] = defaultdict(list)
+    # With two hosts a link has one sender.
+    waves = _waves(graph, order, hosts) if plain and len(topology.members) > 2 else None
     end = [0.0] * len(order)
     for node in order:
         step, rank = graph.steps[node], graph.sites[node].rank
@@ -100,14 +152,18 @@ def slice_load(
             if link is far:
                 carried[hosts[rank], sends] += length
                 if sends:
-                    partners.add((hosts[rank], hosts[operand.peer]))
+                    partners.add(pair := (hosts[rank], hosts[operand.peer]))
+                    if waves:
+                        by_wave[waves[node]].append(_Message(node, rank, *pair, length))
                 calls[rank] += link.batches * (link.post if sends else link.take)
         busy[rank] += work
         free[rank] = end[node] = start + work
     flows = max(Counter(host for host, _ in partners).values(), default=1)
     wire = max(carried.values(), default=0) * far.wire * slowdown(flows)
+    incast = sum(map(_incast, by_wave.values())) * far.wire
     # However little a rank has to do in a slice, it must get its core back for it.
     # Cells let a sender run twice as far ahead, so where it can, that is needed half as often.
     if graph.schedule.collective.has_root and protocol is not Protocol.simple:
         switch /= 2
-    return Load(max(free), max(busy) + switch, sum(busy) / len(busy), wire, max(calls) + switch)
+    mean = sum(busy) / len(busy)
+    return Load(max(free), max(busy) + switch, mean, wire, max(calls) + switch, incast)
