@@ -76,7 +76,7 @@ def machine() -> dict[str, object]:
 
 
 def run(main: Callable[[], int]) -> None:
-    # Unwinding ends the jobs, which are in sessions of their own and would miss the signal.
+    # Unwinding ends the jobs, which are in process groups of their own and would miss the signal.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         sys.exit(main())

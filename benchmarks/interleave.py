@@ -54,9 +54,9 @@ class Series:
         )
         return nanoseconds / 1e3 / (self.calls * self.batches)
 
-    def calibrate(self) -> None:
+    def calibrate(self, tries: int = 3) -> None:
         """Size the bursts. These also pay for first use: plans, connections and page faults."""
-        for _ in range(3):
+        for _ in range(tries):
             wanted = int(BURST / self.burst())
             self.calls = max(FEWEST_CALLS, min(wanted, most_calls(len(self.job.links))))
             self.batches = max(1, min(wanted // self.calls, MOST_BATCHES))

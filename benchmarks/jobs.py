@@ -34,15 +34,19 @@ class Launcher:
     environment: dict[str, str]
 
 
-def two_cores() -> list[int]:
-    """The first two processors allowed to us that are not threads of one core."""
+def separate_cores() -> list[int]:
+    """The processors allowed to us, less those that are further threads of a core."""
     cores: dict[str, int] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
         siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         cores.setdefault(siblings.read_text() if siblings.exists() else str(cpu), cpu)
-    if len(cores) < 2:
+    return list(cores.values())
+
+
+def two_cores() -> list[int]:
+    if len(cores := separate_cores()) < 2:
         raise JobError("the comparison needs two cores")
-    return list(cores.values())[:2]
+    return cores[:2]
 
 
 def direct(size: int, settings: Mapping[str, str] | None = None) -> list[Launcher]:
@@ -54,7 +58,10 @@ def direct(size: int, settings: Mapping[str, str] | None = None) -> list[Launche
 
 
 class Job:
-    """`size` ranks of a program in ranks/, dealt in turn to the same two cores as every job's."""
+    """`size` ranks of a program in ranks/, dealt in turn to `cores`: by default, the same two.
+
+    It has `patience` seconds to start, and as long for each answer.
+    """
 
     def __init__(
         self,
@@ -63,8 +70,11 @@ class Job:
         program: Sequence[str],
         launchers: Sequence[Launcher] = (),
         inherit: Sequence[int] = (),
+        cores: Sequence[int] = (),
+        patience: float = PATIENCE,
     ) -> None:
-        self.name = name
+        self.name, self.cores, self.patience = name, cores or two_cores(), patience
+        self._asked = time.monotonic()
         self.processes: list[subprocess.Popen[bytes]] = []
         self.links: dict[int, socket.socket] = {}
         self.folder = tempfile.TemporaryDirectory(prefix="plait-compare-")
@@ -83,7 +93,7 @@ class Job:
         inherit: Sequence[int],
     ) -> None:
         address = f"{self.folder.name}/socket"
-        arguments = ["-m", "ranks", address, ",".join(map(str, two_cores())), *program]
+        arguments = ["-m", "ranks", address, ",".join(map(str, self.cores)), *program]
         folders = [HERE, HERE.parent, HERE.parent / "examples"]
         path = [*map(str, folders), os.environ.get("PYTHONPATH", "")]
         environment = os.environ | {
@@ -104,7 +114,9 @@ class Job:
                     stdout=log,
                     stderr=log,
                     pass_fds=inherit,
-                    start_new_session=True,
+                    # Not a session: the scheduler may treat each as a unit, and a rank that yields
+                    # would then not let another on its core run.
+                    process_group=0,
                 )
                 self.processes.append(process)
             while len(self.links) < size:
@@ -115,6 +127,7 @@ class Job:
     def ask(self, method: str, *arguments: object) -> list[Any]:
         """Call a method of every rank's program, and return the answers by rank."""
         request = json.dumps([method, arguments]).encode() + b"\n"
+        self._asked = time.monotonic()
         try:
             for link in self.links.values():
                 link.sendall(request)
@@ -132,13 +145,12 @@ class Job:
         return json.loads(line)
 
     def _await(self, link: socket.socket) -> None:
-        deadline = time.monotonic() + PATIENCE
         # Waking more often would disturb the ranks, which have every core.
         while not select.select([link], [], [], 1.0)[0]:
             if any(process.poll() is not None for process in self.processes):
                 raise self._failure("ended early")
-            if time.monotonic() > deadline:
-                raise self._failure(f"gave no answer in {PATIENCE:.0f} s")
+            if time.monotonic() > self._asked + self.patience:
+                raise self._failure(f"gave no answer in {self.patience:.0f} s")
 
     def _failure(self, what: str) -> JobError:
         time.sleep(0.5)  # A rank's socket closes before its traceback is written.

@@ -66,13 +66,16 @@ class Gloo(libraries.TorchDistributed):
             list(tensor.chunk(dist.get_world_size())) if dist.get_rank() == ROOT else None
             for tensor in (source, target)
         )
+        # Older versions of PyTorch have only the second names.
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
         return {
             "all_reduce": lambda: dist.all_reduce(source),
             "reduce": lambda: dist.reduce(source, ROOT),
             "broadcast": lambda: dist.broadcast(source, ROOT),
-            "all_gather": lambda: dist.all_gather_single(target, source),
+            "all_gather": lambda: gather(target, source),
             "gather": lambda: dist.gather(source, targets, ROOT),
-            "reduce_scatter": lambda: dist.reduce_scatter_single(target, source),
+            "reduce_scatter": lambda: scatter(target, source),
             "scatter": lambda: dist.scatter(target, sources, ROOT),
             "all_to_all": lambda: dist.all_to_all_single(target, source),
         }[collective]
