@@ -67,9 +67,10 @@ def test_a_program_that_sets_the_variable_late_registers_again(python):
 import os, torch.distributed as dist
 from plait.integrations.torch import register
 os.environ["PLAIT_REPLACE_GLOO"] = "1"
+dist.init_process_group("plait", store=dist.HashStore(), rank=0, world_size=1)
+assert dist.new_group(backend="gloo").name() == "gloo"
 register()
-dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-assert dist.get_backend() == "plait"
+assert dist.new_group(backend="gloo").name() == "plait"
 """
     python("-c", source)
 

@@ -58,6 +58,7 @@ with refused("torch.compile"):
 start("gloo")
 dist.barrier()
 os.environ["PLAIT_REPLACE_GLOO"] = "1"
+register()
 with refused("PLAIT_REPLACE_GLOO"):
     dist.new_group(backend="gloo")
 """

@@ -40,7 +40,9 @@ def register() -> None:
             _compat.defer_plugin(NAME, _review_requests)
         # A bad value counts as set, so that the first group reports it.
         if os.environ.get("PLAIT_REPLACE_GLOO", "").strip().lower() not in _OFF:
-            _review_requests()
+            from plait.integrations.torch.selection import heed_replace_gloo
+
+            heed_replace_gloo()
     except Exception as error:
         # Not `warnings.warn`, which a filter can turn into an exception.
         logging.getLogger(__name__).warning("PyTorch refused the %r back end: %r", NAME, error)

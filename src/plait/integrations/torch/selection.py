@@ -14,11 +14,23 @@ from typing import Any
 from plait.integrations.torch import DEVICE_TYPES, NAME, _compat
 
 _announced: set[str] = set()
+_heeds_setting = False
 
 
 @functools.cache
 def review_requests() -> None:
     _compat.wrap("make_group", _with_review)
+
+
+def heed_replace_gloo() -> None:
+    """Apply PLAIT_REPLACE_GLOO from now on.
+
+    `review_requests` alone does not: only a group's members may have called it, and all ranks must
+    choose alike.
+    """
+    global _heeds_setting
+    _heeds_setting = True
+    review_requests()
 
 
 def refuse_mixed(asked: str) -> None:
@@ -67,7 +79,7 @@ def _choose(asked: str, request: dict[str, Any]) -> str:
 
 
 def _replaces_gloo() -> bool:
-    if not os.environ.get("PLAIT_REPLACE_GLOO"):
+    if not (_heeds_setting and os.environ.get("PLAIT_REPLACE_GLOO")):
         return False
     from plait.runtime.settings import read_settings
 
