@@ -8,6 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from plait.integrations.torch import _compat
+
 OVER_TCP = {"PLAIT_TRANSPORT": "tcp", "PLAIT_TUNING": "off"}
 SUM, AVG = dist.ReduceOp.SUM, dist.ReduceOp.AVG
 
@@ -48,7 +50,10 @@ def dense(rank, size):
 
 def sparse(rank, size):
     """Also where a rank has no entry, where all have -0.0, and where the sum is NaN."""
-    types = [torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.complex64]
+    types = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+    has_complex = _compat.version() >= (2, 11)  # Before, `dist.all_reduce` itself fails on them.
+    if has_complex:
+        types.append(torch.complex64)
     for dtype, op, row in product(types, [SUM, AVG], [(), (3,)]):
         x = random(rank, 5000, *row, dtype=dtype)
         x[::5], x[::7] = -0.0, math.inf * (-1) ** rank
@@ -59,6 +64,8 @@ def sparse(rank, size):
         dist.all_reduce(total, op)
         dist.all_reduce(expected, op)
         assert same(total.values(), expected[total.indices()[0]]), (dtype, op, row)
+    if not has_complex:
+        return
     with torch.inference_mode():
         x = torch.sparse_coo_tensor([[rank]], [1 + 2j], [size], check_invariants=True)
         with pytest.raises(TypeError, match="inference mode"):
