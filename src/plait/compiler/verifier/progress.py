@@ -11,7 +11,12 @@ def find_order(graph: Graph) -> list[int]:
 
     What a step waits for never depends on timing, so if one order finishes, all do.
     """
-    waits = [list(before) for before in graph.local]
+    return order_steps(graph, remote_waits(graph))
+
+
+def remote_waits(graph: Graph) -> list[list[int]]:
+    """For each step, those that it waits for because of a message, a loan or a full connection."""
+    waits: list[list[int]] = [[] for _ in graph.steps]
     for send, receive in graph.messages():
         waits[receive].append(send)
     for lend, reclaim in graph.reclaim.items():
@@ -23,7 +28,12 @@ def find_order(graph: Graph) -> list[int]:
             # A reply lies in the same room until it is taken.
             if earlier in graph.reclaim and graph.has_reply(earlier):
                 waits[send].append(graph.reclaim[earlier])
+    return waits
 
+
+def order_steps(graph: Graph, remote: list[list[int]]) -> list[int]:
+    """An order in which each step follows its `remote` waits, its lane and its dependencies."""
+    waits = [local + others for local, others in zip(graph.local, remote, strict=True)]
     missing = [len(before) for before in waits]
     followers: list[list[int]] = [[] for _ in waits]
     for node, before in enumerate(waits):
