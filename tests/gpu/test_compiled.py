@@ -1,203 +1,167 @@
-"""The kernels compile for both vendors, and their code has the ordering that the protocols need.
+"""Every kernel compiles quickly and small, with the widths and the ordering that it must have."""
 
-The interpreter has no warps and no caches, so only this can show a missing barrier or scope.
-"""
-
-import re
+import os
+import subprocess
+from itertools import product
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+import triton
 import triton.language as tl
-from triton.backends.compiler import GPUTarget
 
 import plait
-from plait.gpu import layout
+from plait.compiler.plan import Precision, Protocol
 from plait.gpu.choice import ranked_ways
-from plait.gpu.compiling import compile_for
-from plait.gpu.device import define
-from plait.gpu.source import Form, Lengths, find_arithmetic, kernel_source
-from plait.gpu.steps import routing
-from plait.planner.choice import Constraints
-from plait.topology import Topology
-from tests.gpu.test_conformance import EVERY
+from plait.gpu.compiling import TARGETS, compile_for, compile_variant, report
+from plait.gpu.steps import memory, routing
+from plait.gpu.variants import (
+    USUAL_TYPES,
+    Lengths,
+    Variant,
+    find_arithmetic,
+    variant_of,
+    variants_for,
+)
+from plait.language.collectives import COLLECTIVES
+from plait.planner.choice import LENGTHS, Constraints
+from plait.planner.narrowing import NARROWING, Narrowing
+from tests.gpu.machine_code import gcn_faults, ptx_faults, wide_loops
 from tests.runtime import cases
 
 pytestmark = pytest.mark.slow
 
-TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
-}
-every_target = pytest.mark.parametrize("target", TARGETS)
-
-# One letter for each instruction that matters, in the order of the text.
-PTX = {
-    "B": r"bar\.sync",
-    "F": r"fence\.acq_rel\.sys",
-    "S": r"%tid\.x.*st\.relaxed\.sys",  # A flag, a credit or a report.
-    "C": r"st\.relaxed\.sys",  # A cell of ll.
-    "A": r"ld\.global\.sys\.acquire|ld\.acquire\.sys",
-    "R": r"(atom|red)\.global\.sys\.",  # The count of running blocks.
-    "V": r"ld\.volatile\.global",
-    "d": r"(ld|st)\.global",
-    "?": r"\b(atom|red|fence|membar)\.|\.(cta|gpu)\b.*global|\.(acquire|release|relaxed)",
-}
-GCN = {
-    "B": r"s_barrier",
-    "F": r"buffer_wbl2 sc0 sc1",
-    "I": r"buffer_inv sc0 sc1",
-    "S": r"global_atomic_swap_x2 .* sc1",
-    "A": r"global_atomic_add_x2 .* sc0 sc1|global_load_dwordx2 v\[\d+:\d+\], v\d+, s.* sc0 sc1",
-    "C": r"_store_dwordx2 .* sc0 sc1",
-    "V": r"_load_dwordx2 .* sc0 sc1",
-    "R": r"global_atomic_add_x2 .* sc1",
-    "?": r"_atomic_|buffer_wbl2|buffer_inv",
-    "d": r"(global|buffer|flat)_(load|store)",
-}
+ARITHMETIC = {
+    find_arithmetic(np.dtype(dtype).name, op)
+    for dtype in cases.TYPES
+    for op in cases.operators(dtype)
+} - {None}
+PRECISIONS = [
+    (find_arithmetic(name, "sum"), precision)
+    for name, precision in product(USUAL_TYPES, Precision)
+    if precision is not Precision.bf16 or name == "float32"
+]
+CALLS = [*product(ARITHMETIC, [Precision.exact]), *PRECISIONS]
+EVERY = sorted({variant for call in CALLS for variant in variants_for(*call)})
+SAMPLE = [
+    Variant(Protocol.ll, "bfloat16"),
+    Variant(Protocol.simple, "bfloat16"),
+    Variant(Protocol.simple, "float16", precision=Precision.fp8, routed=True),
+]
 
 
-def letters(source, target):
-    kernel = compile_for(define(source), TARGETS[target])
-    is_amd = target == "gfx942"
-    assert kernel.asm["hsaco" if is_amd else "cubin"]
-    table, found = GCN if is_amd else PTX, []
-    for line in kernel.asm["amdgcn" if is_amd else "ptx"].splitlines():
-        found += [letter for letter, pattern in table.items() if re.search(pattern, line)][:1]
-    return "".join(found)
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path):
+    """A planted fault must not stay on disk under the real kernel's name."""
+    with triton.knobs.cache.scope():
+        triton.knobs.cache.dir = str(tmp_path)
+        yield
 
 
-def faults(source, target):
-    code, found = letters(source, target), []
-    posts, fences = source.count("wires.post("), source.count("memory.fence()")
-    if "?" in code:
-        found.append("an atomic or a fence with less than the system's scope")
-    if "wires.await_" in source and "A" not in code:
-        found.append("no acquiring load")
-    if "ll.receive(" in source and "V" not in code:
-        found.append("cells are read from a cache")
-    if "ll.send(" in source and "C" not in code:
-        found.append("cells are written to a cache")
-    if target == "gfx942":
-        if re.search("A(?!I)", code):
-            found.append("a load that does not acquire")
-        if len(re.findall("FS", code)) < posts:
-            found.append("a flag that does not release")
-    elif code.count("FS") < fences or (posts and not fences):
-        found.append("a flag that does not release")
-    if re.search("d[^B]*F", code):
-        found.append("no barrier between data and flag")
-    return found
+def machine_code(variant, folder):
+    (binary := folder / "kernel.cubin").write_bytes(compile_variant(variant, "sm_90").asm["cubin"])
+    tool = triton.knobs.nvidia.cuobjdump.path
+    path = {"PATH": str(Path(tool).parent)}  # Where it finds nvdisasm.
+    return subprocess.check_output([tool, "-sass", binary], env=path, text=True, timeout=120)
 
 
-def sources_of(collective, name, protocol, ranks=2, **options):
-    """One rank's for each sequence of steps. The others differ only in their numbers."""
-    found = plait.gpu.explain(
-        collective, ranks, 1 << 16, algorithm=name, protocol=protocol, **options
-    )
-    kernels = map(found.kernel, range(ranks))
-    return list(
-        {tuple(re.findall(r"\b(?:wires|ll)\.\w+", each)): each for each in kernels}.values()
-    )
+def timed_report(variant):
+    """With the processor's seconds, ptxas' included, since other tests share the cores."""
+    before = sum(os.times()[:4])
+    return report(variant, "sm_90"), sum(os.times()[:4]) - before
 
 
-def text_of(source):
-    return re.sub("#.*", "", source)
-
-
-@every_target
-@pytest.mark.parametrize("protocol", ["ll", "simple"])
-def test_every_algorithm(protocol, target, soak):
-    # Several algorithms have the same steps on so few ranks.
-    counts = [2] if soak == 1 else [3, 4]
-    sources = {
-        text_of(source): each
-        for each in EVERY
-        for n in counts
-        for source in sources_of(*each, protocol, n)
+@pytest.mark.parametrize("ranks", range(2, 9))
+def test_the_planner_chooses_no_other_kernels(ranks):
+    topology = plait.gpu.explain("all_reduce", ranks, 0).topology
+    chosen = set()
+    for collective in COLLECTIVES:
+        narrowings = [None, *[Narrowing(Precision.fp8, 2)] * (collective in NARROWING)]
+        for narrowing, length in product(narrowings, LENGTHS[::6]):
+            wanted = Constraints(narrowing=narrowing)
+            chosen.add(ranked_ways(collective, topology, 0, wanted, length)[0][0])
+    arithmetic = find_arithmetic("bfloat16", "avg")
+    variants = {
+        variant_of(way.plan(rank), arithmetic, Lengths.EVEN)
+        for way, rank in product(chosen, range(ranks))
     }
-    for source, which in sources.items():
-        assert not faults(source, target), which
+    assert len(chosen) >= 12 and variants <= set(EVERY) and len(variants) <= 5
 
 
-@every_target
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"dtype": "bfloat16", "precision": "fp8"},
-        {"dtype": "float16", "precision": "int8", "op": "avg"},
-        {"dtype": "float64", "op": "min"},
-    ],
-    ids=lambda options: options["dtype"],
-)
-def test_types_and_precisions(options, target):
-    assert not faults(sources_of("all_reduce", "two_shot", "simple", **options)[0], target)
+@pytest.mark.parametrize("variant", EVERY, ids=str)
+def test_for_an_h100(variant, tmp_path):
+    compiled, seconds = timed_report(variant)
+    for _ in range(2):  # The first in a process also starts the compiler up.
+        seconds = seconds if seconds < 3 else timed_report(variant)[1]
+    assert seconds < 3
+    assert compiled.registers <= 64 and compiled.stack_bytes == 0
+    assert not ptx_faults(variant, compiled.code)
+    # `simple` has one loop for copies and one for sums. Narrow values are fewer bits to a thread.
+    has_two = variant.protocol is Protocol.simple and not (variant.precision or variant.routed)
+    assert wide_loops(machine_code(variant, tmp_path)) >= 1 + has_two
 
 
-@pytest.mark.soak
-@every_target
-def test_eight_ranks(target):
-    assert not faults(
-        sources_of("all_reduce", "two_shot", "simple", 8, dtype="bfloat16")[0], target
-    )
+def faults(variant, target):
+    check = gcn_faults if target == "gfx942" else ptx_faults
+    return check(variant, report(variant, target).code)
 
 
-@every_target
-def test_all_arithmetic(target):
-    names = [np.dtype(dtype).name for dtype in cases.TYPES]
-    pairs = [
-        (name, op)
-        for name, dtype in zip(names, cases.TYPES, strict=True)
-        for op in cases.operators(dtype)
-    ]
-    lines = [
-        "import triton, triton.language as tl",
-        "from plait.gpu.steps import arithmetic, places",
-        "@triton.jit",
-        "def kernel(x):",
-        "    a, b = places.load_padded(x, 4096, 512), places.load_padded(x + 4096, 4096, 512)",
-    ]
-    for kind, op, averages in sorted({find_arithmetic(*pair) for pair in pairs} - {None}):
-        total = f"arithmetic.unpack(a, tl.{kind}), arithmetic.unpack(b, tl.{kind}), {op!r}"
-        total = f"arithmetic.fold({total})"
-        total = f"arithmetic.divide({total}, 3)" if averages else total
-        words = f"arithmetic.pack({total}, tl.{kind})"
-        lines.append(f"    places.store_padded(x + {4096 * len(lines)}, {words}, 4096)")
-    assert len(lines) > 80 and letters("\n".join(lines) + "\n", target).count("d") > 75
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+def test_for_other_gpus(target, soak):
+    for variant in SAMPLE if soak == 1 else EVERY:
+        assert not faults(variant, target), variant
 
 
-@every_target
-def test_counts_and_routing(target):
-    (way, _), *_ = ranked_ways(
-        "all_to_all", Topology((0, 0)), 0, Constraints(private_lengths=True), 0
-    )
-    for lengths in Lengths.COUNTED, Lengths.ROUTED:
-        source = kernel_source(Form(way.plan(0), 2, way.wire_channels, None, lengths))
-        assert not faults(source, target)
-    assert way.lanes * way.channels(0) <= layout.MOST_BLOCKS
-    compile_for(routing.prepare, TARGETS[target])
-    compile_for(routing.add_rows, TARGETS[target], TYPE=tl.bfloat16, OP="sum")
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_kernels_round_a_routed_call(target):
+    prepare = compile_for(routing.prepare, TARGETS[target])
+    add_rows = compile_for(routing.add_rows, TARGETS[target], TYPE=tl.bfloat16, OP="sum")
+    assert prepare.kernel and add_rows.kernel
+
+
+@triton.jit
+def nothing():
+    pass
+
+
+@triton.jit
+def barrier_alone():
+    tl.debug_barrier()
+
+
+@triton.jit
+def release_within_the_gpu(address, word, mask):
+    tl.atomic_xchg(memory.word_at(address), word, mask, sem="release", scope="cta")
+
+
+@triton.jit
+def load_in_halves(address, mask):
+    return memory.load(address, mask, 8), memory.load(address + 1024, mask, 8)
 
 
 @pytest.mark.parametrize(
-    ("target", "old", "new", "fault"),
+    ("target", "name", "planted", "fault"),
     [
-        ("sm_90", "memory.fence()", "tl.debug_barrier()", "a flag that does not release"),
-        ("sm_90", "memory.fence()", "FENCE_ALONE", "no barrier between data and flag"),
-        *(
-            (
-                target,
-                "memory.fence()",
-                'tl.atomic_add(memory.word_at(board), 1, scope="gpu")',
-                "less than",
-            )
-            for target in ("sm_90", "gfx942")
+        ("sm_90", "release", memory.signal, "a flag that does not release"),
+        ("sm_90", "release", release_within_the_gpu, "an atomic or a fence of an unexpected scope"),
+        ("sm_90", "acquire", memory.read, "a flag that is not acquired"),
+        ("sm_90", "barrier", nothing, "no barrier between data and flag"),
+        ("gfx942", "release", memory.signal, "a flag that does not release"),
+        (
+            "gfx942",
+            "barrier",
+            barrier_alone,
+            "a wave passes the barrier before its stores have ended",
         ),
     ],
+    ids=lambda each: getattr(each, "__name__", each),
 )
-def test_the_checks_notice(target, old, new, fault):
-    alone = 'tl.inline_asm_elementwise(memory._FENCE, "=r,~{memory}", [], tl.int32, False, 1)'
-    source = sources_of("broadcast", "direct", "simple")[0].replace(
-        old, new.replace("FENCE_ALONE", alone)
-    )
-    assert any(fault in each for each in faults(source, target))
+def test_the_checks_of_ordering_notice(target, name, planted, fault):
+    with mock.patch.object(memory, name, planted):
+        assert fault in faults(Variant(Protocol.simple), target)
+
+
+def test_the_check_of_widths_notices(tmp_path):
+    with mock.patch.object(memory, "load_unit", load_in_halves):
+        assert wide_loops(machine_code(Variant(Protocol.simple), tmp_path)) == 0

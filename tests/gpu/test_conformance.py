@@ -20,12 +20,12 @@ def check_all(comm, first_seed, repeats):
     for seed, (collective, name) in enumerate(EVERY * repeats, first_seed):
         check_call(comm, seed, collective, name, kind=ranks.Placed)
     comm.synchronize()
-    return len(comm._gpu._kernels._launchers)
+    return len(comm._gpu._kernels._tables)
 
 
 @pytest.mark.parametrize("protocol", ["ll", "simple"])
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_every_algorithm(size, protocol, soak):
     seed = 10_000 * size + 5000 * (protocol == "ll")
-    kernels = ranks.run(size, check_all, seed, soak, env={"PLAIT_PROTOCOL": protocol})
-    assert min(kernels) > len(EVERY) * 0.9
+    plans = ranks.run(size, check_all, seed, soak, env={"PLAIT_PROTOCOL": protocol})
+    assert min(plans) > len(EVERY) * 0.9

@@ -101,11 +101,11 @@ def sabotaged(comm, how):
 
     if how == "silence":
         startup._SELF_TEST_SECONDS = 2.0
-    write = kernels.kernel_source
+    choose = kernels.variant_of
     if comm.rank == 1 and how == "wrong sum":
-        kernels.kernel_source = lambda form: write(form).replace("'sum'", "'max'")
+        kernels.variant_of = lambda *call: choose(*call)._replace(op="max")
     elif comm.rank == 1 and how == "silence":
-        kernels.kernel_source = lambda form: write(form).replace("wires.post(", "# ")
+        kernels.Kernels.run = lambda *_: None
     elif comm.rank == 1 and how == "no Triton":
         require = Device.require_compiler
         Device.require_compiler = lambda self: (sys.modules.update(triton=None), require(self))

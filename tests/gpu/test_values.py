@@ -152,7 +152,7 @@ def set_counters(comm, number):
     words = comm._gpu._kernels.memory.own[
         layout.first_inbox(comm.rank, 1 - comm.rank, Protocol.ll) :
     ]
-    for offset in layout.FREED, layout.SENT, layout.KNOWN_FREED, layout.RECEIVED:
+    for offset in layout.FREED, layout.SENT, layout.RECEIVED:
         words[offset : offset + 8] = tensor(np.array([number]).view(np.uint8))
     comm.barrier()
 
@@ -162,19 +162,19 @@ def numbers_come_round(comm):
         x = comm.all_reduce(tensor(np.full(count, value, np.int32)), algorithm="one_shot")
         assert (array(x) == 2 * value).all()
 
-    slots, period = layout.SLOTS[Protocol.ll], layout.WIPE_EVERY
+    slots, half = layout.SLOTS[Protocol.ll], layout.SLICE_BYTES[Protocol.ll]
     add(1, 0)
-    set_counters(comm, 0)
+    set_counters(comm, 1000)
     for _ in range(slots):
         add(2048, 1)
-    set_counters(comm, period // 2 - 1)
-    for _ in range(slots + 1):
-        add(1, 2)
-    # No cell may be left with a number that is about to be used again.
+    # However short, a slot's messages rewrite its other cells one by one, in both its halves.
     first = layout.first_inbox(comm.rank, 1 - comm.rank, Protocol.ll) + layout.FIRST_SLOT
-    inbox = array(comm._gpu._kernels.memory.own[first:][: slots * layout.SLOT_BYTES[Protocol.ll]])
-    cells = inbox.reshape(slots, -1)[:, layout.LINE :].view(np.uint64)
-    assert (cells >> 32 >= period // 2).all()
+    for cell in 0, 1, 2, half // 8 - 1, half // 8, half // 8 + 2, half // 4 - 1:
+        number = (1 << 30) + cell * slots
+        set_counters(comm, number - 1)
+        add(1, 2)
+        slot = array(comm._gpu._kernels.memory.own[first:][: layout.SLOT_BYTES[Protocol.ll]])
+        assert slot[layout.LINE :].view(np.uint64)[cell] >> 32 == number
     for last in (1 << 31) - 2, (1 << 32) - 2:
         set_counters(comm, last)
         for value in range(3, 7):

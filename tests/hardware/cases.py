@@ -9,7 +9,7 @@ import plait
 from plait.compiler.plan import Precision
 from plait.gpu import layout
 from plait.gpu.choice import ranked_ways
-from plait.gpu.source import Lengths, find_arithmetic
+from plait.gpu.variants import Lengths, find_arithmetic
 from plait.language.collectives import COLLECTIVES, REDUCTIONS
 from plait.planner.choice import Constraints, Rounding
 from plait.planner.narrowing import Narrowing

@@ -57,7 +57,7 @@ def explain(
         typer.Option(metavar="P", help="Force fp8, int8, bf16 or exact, as precision= does."),
     ] = None,
     gpu: Annotated[
-        bool, typer.Option("--gpu", help="Plan for a GPU on each rank, and print the kernel.")
+        bool, typer.Option("--gpu", help="Plan for a GPU on each rank, and print a rank's batches.")
     ] = False,
     links: Annotated[
         str | None,
@@ -68,7 +68,14 @@ def explain(
             show_default="an NVSwitch",
         ),
     ] = None,
-    rank: Annotated[int, typer.Option(help="With --gpu, whose kernel to print.")] = 0,
+    rank: Annotated[int, typer.Option(help="With --gpu, whose batches to print.")] = 0,
+    target: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ARCH",
+            help="With --gpu, compile the kernel for sm_80, sm_90 or gfx942, and print its code.",
+        ),
+    ] = None,
     schedule: Annotated[
         bool, typer.Option("--schedule", help="Print the chosen schedule.")
     ] = False,
@@ -91,8 +98,8 @@ def explain(
         element = find_dtype(dtype)
         if gpu and (hosts or cores or gbits or stages):
             raise ValueError("--hosts, --cores, --gbits and --stages do not go with --gpu")
-        if not gpu and (links or rank):
-            raise ValueError("--topology and --rank are for --gpu")
+        if not gpu and (links or rank or target is not None):
+            raise ValueError("--topology, --rank and --target are for --gpu")
         machine = read_topology(links) if links else None
         if machine and machine.ranks != ranks:
             raise ValueError(f"--ranks is {ranks}, but the topology is {machine}")
@@ -116,13 +123,16 @@ def explain(
         )
         explanation, reason = with_precision(plan, collective, element, precision, settings)
         kernel = cast("GpuExplanation", explanation).kernel(rank) if gpu else None
+        compiled = None if target is None else cast("GpuExplanation", explanation).compile(target)
         if as_json:
             document = _document(explanation, reason, schedule, stages)
             document |= {"kernel": kernel} if kernel else {}
+            document |= {"compiled": compiled._asdict()} if compiled else {}
             typer.echo(json.dumps(document | {"settings": settings.agreed()}, indent=2))
         else:
             typer.echo(_text(explanation, reason, settings.agreed(), schedule, stages))
             typer.echo(f"\n== kernel ==\n{kernel}" if kernel else "", nl=False)
+            typer.echo(f"\n== compiled ==\n{compiled}" if compiled else "", nl=False)
 
 
 def _topology(

@@ -1,17 +1,15 @@
 """What running kernels takes. There are two of these: a GPU, and Triton's interpreter."""
 
-import linecache
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import lru_cache
-from itertools import count
 from typing import Any, Protocol
 
 import torch
 
-_numbers = count()
+from plait.gpu.requirements import require_triton
 
-# Launches a grid of two axes on the current stream, with arguments that are 64-bit integers.
+# Launches a grid of two axes on the current stream, with arguments that are 64-bit integers or
+# tuples of them.
 Launcher = Callable[..., None]
 
 
@@ -35,12 +33,11 @@ class Device(ABC):
     vendor: str
     bus: str  # Its PCI address.
     identity: str  # The same in all processes that use it.
+    multiprocessors: int  # Each has room for a block of any kernel that can be loaded.
+    unrolling = 1  # Multiplies the accesses in a round of a kernel's loops.
 
     def require_compiler(self) -> None:
-        try:
-            import triton  # noqa: F401
-        except ImportError:
-            raise RuntimeError("Triton is missing: `pip install 'plait[gpu]'`") from None
+        require_triton()
 
     @abstractmethod
     def allocate(self, nbytes: int) -> PeerMemory: ...
@@ -55,7 +52,7 @@ class Device(ABC):
 
     @abstractmethod
     def load(self, function: Any, **constants: object) -> Launcher:
-        """For a function of `triton.jit`."""
+        """For a function of `triton.jit`. The first time, it may wait for all the GPU's kernels."""
 
     @abstractmethod
     def current_stream(self) -> Any:
@@ -70,13 +67,3 @@ class Device(ABC):
 
     def is_capturing(self) -> bool:
         return False
-
-
-@lru_cache(maxsize=256)
-def define(source: str) -> Any:
-    """The `kernel` of a module's text. Triton reads a function's source through `linecache`."""
-    name = f"<plait kernel {next(_numbers)}>"
-    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
-    module: dict[str, Any] = {"__name__": "plait_kernel"}
-    exec(compile(source, name, "exec"), module)
-    return module["kernel"]

@@ -1,16 +1,30 @@
-"""What a call on GPUs would run, down to the kernel's source."""
+"""What a call on GPUs would run, down to a rank's batches and the kernel's code."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from plait.compiler import Verdict, verify
+from plait.compiler.plan import Precision
 from plait.gpu import layout
 from plait.gpu.choice import Unsuitable, Way, ranked_ways
-from plait.gpu.source import Arithmetic, Form, Lengths, find_arithmetic, kernel_source
+from plait.gpu.requirements import require_triton
+from plait.gpu.table import batches_of
+from plait.gpu.variants import (
+    Arithmetic,
+    Lengths,
+    Variant,
+    check_arithmetic,
+    find_arithmetic,
+    variant_of,
+)
 from plait.language import Schedule
 from plait.language.collectives import COLLECTIVES, OPERATORS, REDUCTIONS
 from plait.planner.explanation import Option, options_text, read_call
+from plait.text import counted
 from plait.topology import Topology, switch
+
+if TYPE_CHECKING:
+    from plait.gpu.compiling import Compiled
 
 _NVSWITCH = 360e9  # Bytes a second that an H100 sends through one.
 
@@ -40,13 +54,30 @@ class GpuExplanation:
         return self._chosen.slice_bytes
 
     def kernel(self, rank: int = 0) -> str:
-        """The source that this rank would compile."""
+        """Which kernel the call gets, and the batches of steps that this rank gives it."""
         if not 0 <= rank < self.topology.ranks:
             raise ValueError(f"rank {rank} is not among ranks 0 to {self.topology.ranks - 1}")
-        plan, channels = self._chosen.plan(rank), self._chosen.wire_channels
-        return kernel_source(
-            Form(plan, self.topology.ranks, channels, self._arithmetic, Lengths.EVEN)
-        )
+        plan = self._chosen.plan(rank)
+        lines = [
+            f"kernel: {self._variant}",
+            f"plan {plan.name}: rank {rank} of {self.topology.ranks}",
+        ]
+        for lane, batches in enumerate(batches_of(plan, self._chosen.batches[rank])):
+            for index, batch in enumerate(batches):
+                lines.append(f"lane {lane}, batch {index}: {counted(len(batch), 'step')}")
+                lines += [f"  {step}" for step in batch]
+        return "\n".join(lines) + "\n"
+
+    def compile(self, target: str) -> "Compiled":
+        """The kernel for "sm_80", "sm_90" or "gfx942". It needs Triton, but no GPU."""
+        require_triton()
+        from plait.gpu.compiling import report
+
+        return report(self._variant, target)
+
+    @property
+    def _variant(self) -> Variant:
+        return variant_of(self._chosen.plan(0), self._arithmetic, Lengths.EVEN)
 
     def __str__(self) -> str:
         return options_text(
@@ -73,17 +104,14 @@ def explain(
         ranks = replace(ranks, name=f"{count} GPU{'s on NVSwitch' * (count > 1)}")
     if ranks.ranks > layout.MOST_RANKS:
         raise Unsuitable(f"kernels serve up to {layout.MOST_RANKS} ranks, not {ranks.ranks}")
-    if op not in OPERATORS:
-        raise ValueError(f"unknown op {op!r}: choose from {', '.join(OPERATORS)}")
     if dtype in ("float16", "bfloat16"):
         options = {"rounds_once": True, "element_bytes": 2} | options
     machine = replace(ranks, hosts=(0,) * ranks.ranks)
     _, root, block, constraints = read_call(collective, machine, nbytes, **options)
     reduces = issubclass(COLLECTIVES[collective], REDUCTIONS)
-    if constraints.narrowing and dtype not in ("float32", "bfloat16", "float16"):
-        raise ValueError(f"a precision is for float32, bfloat16 and float16, not {dtype}")
-    if constraints.narrowing and reduces and op not in ("sum", "avg"):
-        raise ValueError(f"a precision is for sum and avg, not {op}")
+    precision = constraints.narrowing.precision if constraints.narrowing else Precision.exact
+    op = op if reduces or op not in OPERATORS else "sum"
+    check_arithmetic(dtype, op, precision)
     arithmetic = find_arithmetic(dtype, op)
     if reduces and not arithmetic:
         raise Unsuitable(f"no kernel has the {op} of {dtype}")

@@ -1,7 +1,7 @@
 """A GPU of NVIDIA's or AMD's, through PyTorch, which calls both "cuda"."""
 
 import uuid
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -17,7 +17,7 @@ class Gpu(Device):
         self.vendor = "amd" if torch.version.hip else "nvidia"
         facts: Any = torch.cuda.get_device_properties(number)
         self.bus = f"{facts.pci_domain_id:04x}:{facts.pci_bus_id:02x}:{facts.pci_device_id:02x}.0"
-        self.identity = str(facts.uuid)
+        self.identity, self.multiprocessors = str(facts.uuid), facts.multi_processor_count
         # As Inductor does. `torch.cuda.current_stream` takes microseconds.
         self._raw_stream = torch._C._cuda_getCurrentRawStream
 
@@ -36,16 +36,9 @@ class Gpu(Device):
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def load(self, function: Any, **constants: object) -> Launcher:
-        import triton
-
-        from plait.gpu.compiling import compile_for
-
-        with torch.cuda.device(self._number):
-            kernel = compile_for(
-                function, triton.runtime.driver.active.get_current_target(), **constants
-            )
-            run = kernel.run  # This loads it.
+        kernel = _load(self._number, function, **constants)
         # What `kernel[grid]` passes, less the hooks of Triton's profiler.
+        run = kernel.run
         fixed = kernel.function, kernel.packed_metadata, None, None, None
         number, raw_stream, current = self._number, self._raw_stream, torch._C._cuda_getDevice
         trailing = tuple(constants.values())
@@ -57,7 +50,6 @@ class Gpu(Device):
                 with torch.cuda.device(number):
                     launch(columns, rows, *arguments)
 
-        _loaded.append(kernel)
         return launch
 
     def current_stream(self) -> Any:
@@ -74,8 +66,18 @@ class Gpu(Device):
             return torch.cuda.is_current_stream_capturing()
 
 
-# Triton unloads a kernel that is dropped, which a captured graph may still launch.
-_loaded: list[Any] = []
+@cache
+def _load(number: int, function: Any, **constants: object) -> Any:
+    """Once for a process. Triton unloads a kernel that is dropped, which a graph may still use."""
+    import triton
+
+    from plait.gpu.compiling import compile_for
+
+    with torch.cuda.device(number):
+        target = triton.runtime.driver.active.get_current_target()
+        kernel = compile_for(function, target, **constants)
+        kernel[1, 1, 1]  # This loads it, and raises if a multiprocessor has no room for a block.
+    return kernel
 
 
 # A buffer outlasts its communicator until no peer's kernel can write to it any more.

@@ -10,6 +10,7 @@ import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -22,7 +23,7 @@ from triton.runtime.jit import JITFunction
 
 from plait import memfd
 from plait.gpu.device import Device, Launcher, PeerMemory
-from plait.gpu.steps import wires
+from plait.gpu.steps import waits
 
 _PAUSE_SECONDS = 0.002  # Between two spins, so that the peers get the cores.
 
@@ -33,6 +34,7 @@ class Interpreter(Device):
     torch_device = torch.device("cpu")
     vendor = bus = identity = ""
     multiprocessors = 132  # An H100's, so that the planner chooses as it would there.
+    unrolling = 4  # Its time goes on operations, whatever their length.
 
     def allocate(self, nbytes: int) -> PeerMemory:
         return _SharedFile(nbytes)
@@ -108,6 +110,9 @@ class _Interpreting:
                 self._refusal, JITFunction.__call__ = JITFunction.__call__, _call
                 builder = interpreter.interpreter_builder
                 builder.grid_dim, builder.grid_idx = _grid, _block
+                # It takes a third of the time, and sums here are meant to wrap.
+                self._options = builder.options
+                builder.options = replace(builder.options, sanitize_overflow=False)
             self._launches += 1
 
     def __exit__(self, *_: object) -> None:
@@ -115,6 +120,7 @@ class _Interpreting:
             self._launches -= 1
             if not self._launches:
                 JITFunction.__call__ = self._refusal
+                interpreter.interpreter_builder.options = self._options
                 self._patches.restore()
 
 
@@ -128,13 +134,21 @@ def _rewritten(function: Any) -> Any:
 
 
 def _call(function: Any, *arguments: object, **named: object) -> Any:
-    if function is wires.persevere:
+    if function is waits.spin:
         time.sleep(_PAUSE_SECONDS)
-    plain = (each.value if isinstance(each, tl.constexpr) else each for each in arguments)
-    return _rewritten(function.fn)(*plain, **named)
+    return _rewritten(function.fn)(*map(_plain, arguments), **named)
 
 
-def _launch(function: Any, constants: Any, columns: int, rows: int, *numbers: int) -> None:
+def _plain(argument: Any) -> Any:
+    if isinstance(argument, tl.constexpr):
+        return argument.value
+    # The interpreter makes integers of a condition that it broadcasts, and then refuses the mask.
+    if isinstance(argument, tl.tensor) and argument.dtype is tl.int1:
+        argument.handle = interpreter.TensorHandle(argument.handle.data.astype(bool), tl.int1)
+    return argument
+
+
+def _launch(function: Any, constants: Any, columns: int, rows: int, *numbers: Any) -> None:
     def run_row(row: int) -> None:
         _grid.axes = columns, rows, 1
         with np.errstate(all="ignore"):
@@ -148,5 +162,7 @@ def _launch(function: Any, constants: Any, columns: int, rows: int, *numbers: in
         list(others)
 
 
-def _scalar(number: int) -> Any:
+def _scalar(number: int | tuple[int, ...]) -> Any:
+    if isinstance(number, tuple):
+        return tuple(map(_scalar, number))
     return tl.tensor(interpreter.TensorHandle(np.array([number], np.int64), tl.int64), tl.int64)

@@ -12,13 +12,19 @@ MOST_RANKS = 16
 # native/engine/board.h has the same.
 MOST_BLOCKS = 32
 
-THREADS = 512
+# A thread block is rows of 32 threads, each a warp on NVIDIA's GPUs. A row works on one step of a
+# batch, and has a column for each of that step's operands. Every row executes every instruction,
+# so `ll`, whose time goes on instructions and not on bytes, has fewer.
+ROWS = {Protocol.ll: 8, Protocol.simple: 16}
+COLUMNS = 32
+ROW_ACCESS_BYTES = 16 * COLUMNS
+
 CONNECTIONS = 64  # From one rank to another.
 LINE = 128  # Words with different writers are this far apart.
 
 # An inbox starts with these. The peer writes the first: how many messages it has finished with.
 FREED = 0
-SENT, KNOWN_FREED, RECEIVED = LINE, LINE + 8, LINE + 16
+SENT, RECEIVED = LINE, LINE + 8
 FIRST_SLOT = 2 * LINE
 
 # A slot is a line for the flag, and then the payload. That of `ll` is twice as long as its slice.
@@ -27,7 +33,7 @@ SLOT_BYTES = {
     Protocol.ll: LINE + 2 * SLICE_BYTES[Protocol.ll],
     Protocol.simple: LINE + SLICE_BYTES[Protocol.simple],
 }
-# At least the schedules' CAPACITY. With more, a sender seldom has to look at `FREED`.
+# At least the schedules' CAPACITY. With more, a sender seldom has to wait for `FREED`.
 SLOTS = {Protocol.ll: 8, Protocol.simple: 2}
 
 INBOX_AT = {
@@ -36,17 +42,14 @@ INBOX_AT = {
 }
 INBOXES_BYTES = sum(FIRST_SLOT + SLOTS[each] * SLOT_BYTES[each] for each in SLOTS)
 
-# `ll` has 32 bits for a message's number. Once in so many messages a sender fills whole slots, so
-# that no cell is old enough for its number to come round again.
-WIPE_EVERY = 1 << 30
-
 # A routed call's table of 64-bit words: its starts, lengths and counts for each peer, and flaws.
 STARTS = (0, 8 * MOST_RANKS)
 LENGTHS = (16 * MOST_RANKS, 24 * MOST_RANKS)
 COUNTS = 32 * MOST_RANKS
-OWN_FLAW, ANY_FLAW, ROWS, ROW_BYTES, TO_HEAR = range(40 * MOST_RANKS, 40 * MOST_RANKS + 40, 8)
+OWN_FLAW, ANY_FLAW, TOTAL_ROWS, ROW_BYTES, TO_HEAR = range(40 * MOST_RANKS, 40 * MOST_RANKS + 40, 8)
 
 RUNNING = 1024  # Which call's blocks are running, and whether any has ever failed.
+PEERS = 1536  # A word for each peer: how far its inboxes for this rank are from this rank's for it.
 RELEASED = 2048  # A byte for each peer, which sets it when it is done with this memory.
 SCRATCH_AT, SCRATCH_BYTES = 4096, 8 << 20
 FIRST_INBOX = SCRATCH_AT + SCRATCH_BYTES
@@ -64,3 +67,12 @@ def memory_bytes(ranks: int) -> int:
 def first_inbox(owner: int, peer: int, protocol: Protocol) -> int:
     """Those of the peer's further connections follow, `INBOXES_BYTES` apart."""
     return FIRST_INBOX + (peer - (peer > owner)) * CONNECTIONS * INBOXES_BYTES + INBOX_AT[protocol]
+
+
+def peer_distances(rank: int, memories: list[int]) -> list[int]:
+    """The words at `PEERS`, from the address of each rank's memory."""
+    return [
+        (memory + first_inbox(peer, rank, Protocol.ll))
+        - (memories[rank] + first_inbox(rank, peer, Protocol.ll))
+        for peer, memory in enumerate(memories)
+    ]

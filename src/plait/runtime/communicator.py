@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from plait import _native
 from plait._native import Work
 from plait.compiler import verify
+from plait.compiler.plan import Precision
 from plait.errors import MismatchError, PeerLostError, PlaitError, StallError, name_ranks
 from plait.language import AllReduce, Reduce, ReduceScatter, Schedule
 from plait.language.collectives import COLLECTIVES
@@ -211,6 +212,24 @@ class Communicator(_native.Communicator):
         if "_gpu" in vars(self):
             self._await_gpu()
             self._gpu.raise_flaws()
+
+    def compile_kernels(
+        self, dtype: Any = "float32", op: str = "sum", *, precision: str | None = None
+    ) -> None:
+        """Compile and load the GPU kernels of all calls with this type, operator and precision.
+
+        Every rank calls this together, on its current GPU. It does a first call's set-up too, which
+        loads those for sums and averages of float32, bfloat16 and float16, and for copies.
+        """
+        from plait.gpu.variants import check_arithmetic
+
+        with checking(self, "compile_kernels"):
+            if precision not in (None, *Precision.__members__):
+                names = ", ".join(Precision.__members__)
+                raise ValueError(f"unknown precision {precision!r}: choose from {names}")
+            call = arrays.numpy_dtype(dtype).name, op, Precision[precision or "exact"]
+            check_arithmetic(*call)
+        self._gpu.compile_kernels(*call)
 
     def abort(self) -> None:
         """End every pending and later call with an error, here and on the peers."""

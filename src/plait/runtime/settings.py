@@ -192,9 +192,10 @@ class Settings:
     )
     gpu: str | None = _setting(
         None,
-        _one_of({name: name for name in ("host", "interpreter")}),
-        "host or interpreter",
+        _one_of({name: name for name in ("host", "kernels", "interpreter")}),
+        "host, kernels or interpreter",
         "With `host`, [a GPU's arrays](gpu.md) always go through the host, with no warning. "
+        "With `kernels`, AMD's GPUs run kernels too, as NVIDIA's do by default. "
         "With `interpreter`, PyTorch's CPU tensors stand for a GPU's, and the kernels run in "
         "Triton's interpreter, which is for tests.",
         agreed=True,

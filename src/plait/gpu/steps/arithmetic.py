@@ -1,6 +1,6 @@
 """Reductions, with the bits of the engine's kernels. `tl.int1` stands for booleans of one byte.
 
-Words are unpacked into *values*: a vector for each of a word's elements, floats in 32 bits or more.
+Units are unpacked into *values*: a vector for each of a unit's elements, floats in 32 bits or more.
 """
 
 import triton
@@ -54,21 +54,29 @@ def round_to(value: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def unpack(words: tl.tensor, TYPE: tl.constexpr) -> tl.tuple:
+def unpack(unit: tl.tuple, TYPE: tl.constexpr) -> tl.tuple:
     BITS: tl.constexpr = (TYPE.primitive_bitwidth + 7) // 8 * 8
     values: tl.tuple = ()
-    for shift in tl.static_range(0, 64, BITS):
-        values += (widen(words >> shift, TYPE),)
+    for shift in tl.static_range(0, 128, BITS):
+        values += (widen(unit[shift // 64] >> shift % 64, TYPE),)
     return values
 
 
 @triton.jit
-def pack(values: tl.tuple, TYPE: tl.constexpr) -> tl.tensor:
-    BITS: tl.constexpr = 64 // len(values)
-    words = round_to(values[len(values) - 1], TYPE)
-    for k in tl.static_range(len(values) - 2, -1, -1):
-        words = words << BITS | round_to(values[k], TYPE) & (1 << BITS) - 1
-    return words
+def pack_word(
+    values: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, TYPE: tl.constexpr
+) -> tl.tensor:
+    BITS: tl.constexpr = 64 // COUNT
+    word = round_to(values[FIRST + COUNT - 1], TYPE)
+    for k in tl.static_range(FIRST + COUNT - 2, FIRST - 1, -1):
+        word = word << BITS | round_to(values[k], TYPE) & (1 << BITS) - 1
+    return word
+
+
+@triton.jit
+def pack(values: tl.tuple, TYPE: tl.constexpr) -> tl.tuple:
+    HALF: tl.constexpr = len(values) // 2
+    return pack_word(values, 0, HALF, TYPE), pack_word(values, HALF, HALF, TYPE)
 
 
 @triton.jit
@@ -93,18 +101,19 @@ def _combine(a: tl.tensor, b: tl.tensor, OP: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def fold(total: tl.tuple, values: tl.tuple, OP: tl.constexpr) -> tl.tuple:
+def fold(total: tl.tuple, values: tl.tuple, is_first: tl.tensor, OP: tl.constexpr) -> tl.tuple:
+    """With `is_first`, there is no total yet."""
     result: tl.tuple = ()
     for k in tl.static_range(len(total)):
-        result += (_combine(total[k], values[k], OP),)
+        result += (tl.where(is_first, values[k], _combine(total[k], values[k], OP)),)
     return result
 
 
 @triton.jit
-def divide(total: tl.tuple, DIVISOR: tl.constexpr) -> tl.tuple:
+def divide(total: tl.tuple, count: tl.tensor) -> tl.tuple:
+    divisor = tl.zeros(total[0].shape, total[0].dtype) + count.to(total[0].dtype)
     result: tl.tuple = ()
     for k in tl.static_range(len(total)):
-        divisor = tl.full(total[k].shape, DIVISOR, total[k].dtype)
         if total[k].dtype == tl.float64:
             result += (total[k] / divisor,)
         else:  # `/` would be approximate.

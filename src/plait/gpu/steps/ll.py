@@ -1,7 +1,7 @@
 """The `ll` protocol. A cell is 8 bytes, half data and half the number of its message.
 
-Cells are written and read whole, so a short message needs no fence. A slot has the cells of the
-words' lower halves, and then those of their upper halves.
+Cells are written and read whole, so a message needs no fence. A slot has the cells of the words'
+lower halves, and then those of their upper halves.
 """
 
 import triton
@@ -9,70 +9,52 @@ import triton.language as tl
 
 from plait.compiler.plan import Protocol
 from plait.gpu import layout
-from plait.gpu.steps import memory, wires
+from plait.gpu.steps import memory, places, wires
 
-WORDS = tl.constexpr(layout.SLICE_BYTES[Protocol.ll] // 8)
-
-_SLOTS = tl.constexpr(layout.SLOTS[Protocol.ll])
-_WIPE_EVERY = tl.constexpr(layout.WIPE_EVERY)
+_HALF = tl.constexpr(layout.SLICE_BYTES[Protocol.ll])
 
 
 @triton.jit
-def send(
-    call: tl.tuple,
-    link: tl.tuple,
-    number: tl.tensor,
-    length: tl.tensor,
-    words: tl.tensor,
-    n: tl.tensor,
-) -> None:
-    slot, offsets = wires.slot(link[1], number, True), tl.arange(0, WORDS) * 8
-    # In mid-period, so that every cell has had a number before they come round to zero.
-    wipes = (number + _WIPE_EVERY // 2) % _WIPE_EVERY < _SLOTS
-    cells, mask = slot + wires.LINE + offsets, offsets < tl.where(wipes, 8 * WORDS, n)
-    memory.write_cells(cells, number << 32 | words & 0xFFFFFFFF, mask)
-    memory.write_cells(cells + 8 * WORDS, number << 32 | words >> 32 & 0xFFFFFFFF, mask)
-    memory.signal(slot, wires.flag(call, number, length), False)
+def announce(ends: wires.Ends, mask: tl.tensor, flags: tl.tensor, n: tl.tensor) -> None:
+    """Send the flags, which may come before the cells.
+
+    A cell has 32 bits for its number. Each message also rewrites one of its slot's unused cells,
+    a different one each time, so that none is old enough for its number to come round again.
+    """
+    memory.signal(ends.slot, flags, mask)
+    offset = ends.number.to(tl.uint32) // wires.LL_SLOTS * 8 % (2 * _HALF)
+    is_unused = (offset % _HALF).to(tl.int32) & -16 >= n
+    memory.signal(ends.slot + wires.LINE + offset, ends.number << 32, mask & is_unused)
 
 
 @triton.jit
-def _look(
-    call: tl.tuple, links: tl.tuple, numbers: tl.tuple, length: tl.tensor, n: tl.tensor
-) -> tl.tuple:
-    """Each message's words, and who is to blame if some are not there yet."""
-    offsets = tl.arange(0, WORDS) * 8
-    culprits = tl.zeros((WORDS,), tl.int32)
-    messages: tl.tuple = ()
-    for k in tl.static_range(len(links)):
-        slot = wires.slot(links[k][0], numbers[k], True)
-        expected = wires.flag(call, numbers[k], length)
-        found = memory.read_cells(slot + offsets, offsets == 0)
-        lower = memory.read_cells(slot + wires.LINE + offsets, offsets < n)
-        upper = memory.read_cells(slot + wires.LINE + 8 * WORDS + offsets, offsets < n)
-        stale = ((lower ^ expected) | (upper ^ expected)) >> 32 != 0
-        late = (offsets < n) & stale | (offsets == 0) & (found != expected)
-        foreign = (offsets == 0) & wires.is_foreign(found, expected)
-        culprit = links[k][2] + 1 + foreign.to(tl.int32) * wires.FOREIGN
-        culprits = tl.maximum(culprits, tl.where(late, culprit, 0))
-        messages += (upper << 32 | lower & 0xFFFFFFFF,)
-    return messages, tl.max(culprits)
+def send(address: tl.tensor, number: tl.tensor, unit: tl.tuple, mask: tl.tensor) -> None:
+    tag = number.to(tl.int64) << 32
+    for half in tl.static_range(2):
+        cells = tag | unit[0] >> 32 * half & 0xFFFFFFFF, tag | unit[1] >> 32 * half & 0xFFFFFFFF
+        memory.signal_unit(address + half * _HALF, cells, mask)
 
 
 @triton.jit
-def receive(
-    ok: tl.tensor,
-    call: tl.tuple,
-    links: tl.tuple,
-    numbers: tl.tuple,
-    length: tl.tensor,
-    n: tl.tensor,
-) -> tl.tuple:
-    """All of a step's messages are polled together, so many take no longer than one."""
-    messages, culprit = _look(call, links, numbers, length, n)
-    spins = numbers[0] * 0
-    while ok & (culprit != 0):
-        spins += 1
-        ok = wires.persevere(call, numbers[0], culprit, spins)
-        messages, culprit = _look(call, links, numbers, length, n)
-    wires.end_wait(call, spins)
-    return ok, messages
+def load(address: tl.tensor, is_wire: tl.tensor, left: tl.tensor, WIDE: tl.constexpr) -> tl.tuple:
+    """The cells of a unit. If the source is this rank's own memory, the first two are the unit."""
+    is_awaited = is_wire & (left > 0)
+    if WIDE:
+        lower = memory.read_unit(address, left > 0)
+    else:
+        cells = memory.read_unit(address, is_awaited)
+        own = places.load(address, tl.where(is_wire, 0, left), False)
+        lower = cells[0] | own[0], cells[1] | own[1]
+    return lower, memory.read_unit(address + _HALF, is_awaited)
+
+
+@triton.jit
+def decode(cells: tl.tuple, number: tl.tensor, is_wire: tl.tensor) -> tl.tuple:
+    """The unit, and whether it is that of another message."""
+    lower, upper = cells
+    unit: tl.tuple = ()
+    differs = tl.zeros(lower[0].shape, tl.int32)
+    for k in tl.static_range(2):
+        unit += (tl.where(is_wire, upper[k] << 32 | lower[k] & 0xFFFFFFFF, lower[k]),)
+        differs |= (lower[k] >> 32).to(tl.int32) ^ number | (upper[k] >> 32).to(tl.int32) ^ number
+    return unit, differs != 0

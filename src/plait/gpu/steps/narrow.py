@@ -1,66 +1,55 @@
 """Low precision, in the encodings of native/kernels/encodings.h and with their bits.
 
-A narrow vector is its codes, those of a word in one integer, and the scale of each word's tile.
+A narrow vector is its codes, those of a unit in one word, and the scale of each unit's tile.
 In memory the codes come first, and the scales start half a slice further on.
 """
 
 import triton
 import triton.language as tl
 
-from plait.gpu.steps.arithmetic import as_bits, as_float, round_to
+from plait.gpu.steps import batches, memory
+from plait.gpu.steps.arithmetic import as_bits, as_float, pack_word
 
 _ANCHOR = tl.constexpr(float(3 << 22))  # Floats near it are 1 apart, so adding it rounds.
 
 
 @triton.jit
-def _addresses(
-    start: tl.tensor,
-    k: tl.tensor,
-    WORDS: tl.constexpr,
-    TYPE: tl.constexpr,
-    PRECISION: tl.constexpr,
-    SLICE: tl.constexpr,
-) -> tl.tuple:
-    CODES: tl.constexpr = tl.uint16 if tl.float32 == TYPE and PRECISION != "bf16" else tl.uint32
-    SCALE: tl.constexpr = tl.uint8 if PRECISION == "fp8" else tl.uint16
-    index = k // 8 + tl.arange(0, WORDS)
-    scales = (start + SLICE // 2).to(tl.pointer_type(SCALE)) + index // (4 * TYPE.itemsize)
-    return start.to(tl.pointer_type(CODES)) + index, scales, index
-
-
-@triton.jit
 def load(
     start: tl.tensor,
-    k: tl.tensor,
-    n: tl.tensor,
-    WORDS: tl.constexpr,
+    offset: tl.tensor,
+    mask: tl.tensor,
+    slice_bytes: tl.tensor,
     TYPE: tl.constexpr,
     PRECISION: tl.constexpr,
-    SLICE: tl.constexpr,
 ) -> tl.tuple:
-    """What stands for the bytes from `k` on, of a slice that has `n` when it is widened."""
-    codes_at, scales_at, index = _addresses(start, k, WORDS, TYPE, PRECISION, SLICE)
-    codes = tl.load(codes_at, index * 8 < n, 0).to(tl.int32)
+    """What stands for the unit at `offset` in a slice."""
+    CODES: tl.constexpr = 8 if PRECISION == "bf16" else 16 // TYPE.itemsize
+    SCALE: tl.constexpr = 1 if PRECISION == "fp8" else 2
+    codes = memory.load(start + (offset >> 4) * CODES, mask, CODES)
     if PRECISION == "bf16":
-        return codes, codes
+        return codes, offset
     else:
-        return codes, tl.load(scales_at, index * 8 < n, 0).to(tl.int32)
+        scale_at = start + (slice_bytes // 2 + offset // (32 * TYPE.itemsize) * SCALE)
+        return codes, memory.load(scale_at, mask, SCALE).to(tl.int32)
 
 
 @triton.jit
 def store(
     start: tl.tensor,
+    offset: tl.tensor,
     vector: tl.tuple,
-    k: tl.tensor,
-    n: tl.tensor,
+    mask: tl.tensor,
+    slice_bytes: tl.tensor,
     TYPE: tl.constexpr,
     PRECISION: tl.constexpr,
-    SLICE: tl.constexpr,
 ) -> None:
-    codes_at, scales_at, index = _addresses(start, k, vector[0].shape[0], TYPE, PRECISION, SLICE)
-    tl.store(codes_at, vector[0], index * 8 < n)
+    CODES: tl.constexpr = 8 if PRECISION == "bf16" else 16 // TYPE.itemsize
+    SCALE: tl.constexpr = 1 if PRECISION == "fp8" else 2
+    memory.store(start + (offset >> 4) * CODES, vector[0], mask, CODES)
     if PRECISION != "bf16":
-        tl.store(scales_at, vector[1], (index * 8 < n) & (index % (4 * TYPE.itemsize) == 0))
+        scale_at = start + (slice_bytes // 2 + offset // (32 * TYPE.itemsize) * SCALE)
+        is_first = offset & 32 * TYPE.itemsize - 1 == 0
+        memory.store(scale_at, vector[1].to(tl.int64), mask & is_first, SCALE)
 
 
 @triton.jit
@@ -77,20 +66,14 @@ def _decode(code: tl.tensor, scale: tl.tensor, PRECISION: tl.constexpr) -> tl.te
 
 @triton.jit
 def widen(vector: tl.tuple, TYPE: tl.constexpr, PRECISION: tl.constexpr) -> tl.tuple:
-    if PRECISION == "bf16":
-        return as_float(vector[0] << 16), as_float(vector[0] >> 16 << 16)
-    else:
-        values: tl.tuple = ()
-        for k in tl.static_range(8 // TYPE.itemsize):
-            values += (_decode(vector[0] << 24 - 8 * k >> 24, vector[1], PRECISION),)
-        return values
-
-
-@triton.jit
-def _largest_of_tile(magnitudes: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    WORDS: tl.constexpr = magnitudes.shape[0]
-    largest = tl.max(tl.reshape(magnitudes, (WORDS // TILE, TILE)), 1)
-    return tl.reshape(tl.broadcast_to(largest[:, None], (WORDS // TILE, TILE)), (WORDS,))
+    values: tl.tuple = ()
+    for k in tl.static_range(16 // TYPE.itemsize):
+        if PRECISION == "bf16":
+            values += (as_float(vector[0] >> 16 * k << 16),)
+        else:
+            code = (vector[0] >> 8 * k).to(tl.int8).to(tl.int32)
+            values += (_decode(code, vector[1], PRECISION),)
+    return values
 
 
 @triton.jit
@@ -110,9 +93,7 @@ def _encode(value: tl.tensor, scale: tl.tensor, PRECISION: tl.constexpr) -> tl.t
 @triton.jit
 def quantise(values: tl.tuple, TYPE: tl.constexpr, PRECISION: tl.constexpr) -> tl.tuple:
     if PRECISION == "bf16":
-        lower, upper = round_to(values[0], tl.bfloat16), round_to(values[1], tl.bfloat16)
-        codes = (upper << 16 | lower & 0xFFFF).to(tl.int32)
-        return codes, codes
+        return pack_word(values, 0, 4, tl.bfloat16), tl.zeros(values[0].shape, tl.int32)
     else:
         return _quantise_tiles(values, TYPE, PRECISION)
 
@@ -132,13 +113,13 @@ def _quantise_tiles(values: tl.tuple, TYPE: tl.constexpr, PRECISION: tl.constexp
         kept = tl.where(magnitude < OVERFLOW, tl.minimum(magnitude, CEILING), 0)
         finite += (as_float(as_bits(values[k]) ^ magnitude | kept),)
         largest = tl.maximum(largest, kept)
-    largest = _largest_of_tile(largest, 4 * TYPE.itemsize)
+    largest = batches.largest(largest, 2 * TYPE.itemsize)
     if PRECISION == "fp8":
         scale = tl.maximum((largest + 0x1FFFFF >> 23) - 8, 1)
     else:
         scale = largest + 0xFFFF >> 16
-    codes = tl.zeros(largest.shape, tl.int32)
+    codes = tl.zeros(largest.shape, tl.int64)
     for k in tl.static_range(len(values)):
         is_lost = as_bits(values[k]) & 0x7FFFFFFF >= OVERFLOW
-        codes |= tl.where(is_lost, LOST, _encode(finite[k], scale, PRECISION)) << 8 * k
+        codes |= tl.where(is_lost, LOST, _encode(finite[k], scale, PRECISION)).to(tl.int64) << 8 * k
     return codes, scale

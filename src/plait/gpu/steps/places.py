@@ -1,7 +1,7 @@
-"""Which bytes of a chunk a block moves in a turn, and loading and storing them as words.
+"""Which bytes of a chunk a block moves in a turn, and loading and storing them as units.
 
-A `cut` is a block's channel, the number of channels, the schedule's parts, the multiple that a
-chunk's length is rounded up to, and the longest slice. Bytes past a slice's end load as zero.
+`left` is how many bytes the slice has from
+a unit's address on.
 """
 
 import triton
@@ -11,81 +11,83 @@ from plait.gpu.steps import memory
 
 
 @triton.jit
-def span(cut: tl.tuple, length: tl.tensor, PART: tl.constexpr, turn: tl.tensor) -> tl.tuple:
-    """The offset in its block and the length of a slice. Chunks are the same as the engine's."""
-    channel, channels, parts, unit, longest = cut
-    chunk = tl.cdiv(tl.cdiv(length, parts), unit) * unit
-    start = tl.minimum(length, PART * chunk)
-    extent = tl.minimum(chunk, length - start)
-    # Slices are whole lines, and so whole tiles.
-    room = tl.cdiv(tl.minimum(chunk, channels * longest).to(tl.int32), channels * 128) * 128
-    done = tl.minimum(extent, (turn * channels + channel).to(tl.int64) * room)
-    return start + done, tl.minimum(extent - done, room).to(tl.int32)
+def cut(
+    length: tl.tensor, parts: tl.tensor, unit: tl.tensor, channels: tl.tensor, longest: tl.tensor
+) -> tl.tuple:
+    """The lengths of a block's chunks and slices, as `Launch.cut` finds them on the host."""
+    chunk = (length + parts - 1) // parts + (unit - 1) & -unit
+    lines = tl.minimum(chunk, channels * longest).to(tl.int32) + 127 >> 7
+    return chunk, (lines + channels - 1) // channels << 7
 
 
 @triton.jit
-def load_padded(address: tl.tensor, n: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
-    """From a slot or scratch, which are aligned and have room for the whole last word."""
-    index = tl.arange(0, WORDS)
-    return tl.load(memory.word_at(address) + index, index * 8 < n, 0)
+def span(
+    length: tl.tensor, chunk: tl.tensor, room: tl.tensor, part: tl.tensor, index: tl.tensor
+) -> tl.tuple:
+    """The offset in its block and the length of a part's slice, which has up to `room` bytes."""
+    done = index.to(tl.int64) * room
+    at = part * chunk + done
+    return at, tl.maximum(tl.minimum(tl.minimum(chunk - done, length - at), room), 0).to(tl.int32)
 
 
 @triton.jit
-def store_padded(address: tl.tensor, words: tl.tensor, n: tl.tensor) -> None:
-    index = tl.arange(0, words.shape[0])
-    tl.store(memory.word_at(address) + index, words, index * 8 < n)
+def _straddle(lower: tl.tensor, upper: tl.tensor, skew: tl.tensor) -> tl.tensor:
+    """The word that starts `skew` bytes into `lower`. No shift may be by 64."""
+    return (lower.to(tl.uint64) >> (8 * skew).to(tl.uint64)).to(
+        tl.int64
+    ) | upper << 1 << 63 - 8 * skew
 
 
 @triton.jit
-def _load_pieces(
-    address: tl.tensor, n: tl.tensor, WORDS: tl.constexpr, PIECE: tl.constexpr
-) -> tl.tensor:
-    words, offsets = tl.zeros((WORDS,), tl.int64), tl.arange(0, WORDS) * 8
-    for first in tl.range(0, 8, PIECE.itemsize, loop_unroll_factor=2):
-        pieces = (address + first + offsets).to(tl.pointer_type(PIECE))
-        words |= tl.load(pieces, first + offsets < n, 0).to(tl.int64) << 8 * first
-    return words
+def _load_anywhere(address: tl.tensor, left: tl.tensor) -> tl.tuple:
+    """From the aligned words that hold it. One with no byte of the array is not read."""
+    skew, first = address.to(tl.int32) & 7, address & -8
+    reach = tl.where(left > 0, skew + tl.minimum(left, 16), 0)
+    a, b = memory.load(first, reach > 0, 8), memory.load(first + 8, reach > 8, 8)
+    return _straddle(a, b, skew), _straddle(b, memory.load(first + 16, reach > 16, 8), skew)
 
 
 @triton.jit
-def _store_pieces(address: tl.tensor, words: tl.tensor, n: tl.tensor, PIECE: tl.constexpr) -> None:
-    offsets = tl.arange(0, words.shape[0]) * 8
-    for first in tl.range(0, 8, PIECE.itemsize, loop_unroll_factor=2):
-        pieces = (address + first + offsets).to(tl.pointer_type(PIECE))
-        tl.store(pieces, (words >> 8 * first).to(PIECE), first + offsets < n)
+def trim(unit: tl.tuple, left: tl.tensor) -> tl.tuple:
+    """With zeros past the end, where a load may have given anything."""
+    trimmed: tl.tuple = ()
+    for k in tl.static_range(2):
+        bits = (8 * tl.maximum(left - 8 * k, 0)).to(tl.int64)
+        trimmed += (tl.where(bits < 64, unit[k] & (1 << (bits & 63)) - 1, unit[k]),)
+    return trimmed
 
 
 @triton.jit
-def load(address: tl.tensor, n: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
-    """From the caller's array, which may start and end anywhere."""
-    misfit = address.to(tl.int32) | tl.minimum(n, 8 * WORDS)
-    if misfit & 7 == 0:
-        words = load_padded(address, n, WORDS)
-    elif misfit & 3 == 0:
-        words = _load_pieces(address, n, WORDS, tl.uint32)
-    else:
-        words = _load_pieces(address, n, WORDS, tl.uint8)
-    return words
-
-
-@triton.jit
-def store(address: tl.tensor, words: tl.tensor, n: tl.tensor) -> None:
-    misfit = address.to(tl.int32) | tl.minimum(n, 8 * words.shape[0])
-    if misfit & 7 == 0:
-        store_padded(address, words, n)
-    elif misfit & 3 == 0:
-        _store_pieces(address, words, n, tl.uint32)
-    else:
-        _store_pieces(address, words, n, tl.uint8)
-
-
-@triton.jit
-def spoil(
-    block: tl.tensor, cut: tl.tuple, length: tl.tensor, PART: tl.constexpr, turns: tl.tensor
+def _store_pieces(
+    address: tl.tensor, unit: tl.tuple, count: tl.tensor, BYTES: tl.constexpr
 ) -> None:
-    """Set every bit of a failed call's result, so that what runs after it meets NaNs."""
-    offsets = tl.arange(0, 4096)
-    for turn in range(turns):
-        at, n = span(cut, length, PART, turn + turns * 0)
-        for k in range(0, n, 4096):
-            tl.store((block + at + k + offsets).to(tl.pointer_type(tl.int8)), -1, k + offsets < n)
+    # A GPU runs these masked off sooner than it could ask. The interpreter is the other way round.
+    if memory.backend() != "interpreter" or tl.max(count) > 0:
+        for k in tl.static_range(0, 16, BYTES):
+            memory.store(address + k, unit[k // 8] >> 8 * (k % 8), k < count, BYTES)
+
+
+@triton.jit
+def _store_anywhere(address: tl.tensor, unit: tl.tuple, left: tl.tensor) -> None:
+    """In the widest pieces that its address and the array's end allow."""
+    count = tl.minimum(left, 16)
+    misfit = address.to(tl.int32) | count | 8
+    for power in tl.static_range(4):
+        _store_pieces(address, unit, tl.where(misfit & -misfit == 1 << power, count, 0), 1 << power)
+
+
+@triton.jit
+def load(address: tl.tensor, left: tl.tensor, WIDE: tl.constexpr) -> tl.tuple:
+    """With `WIDE`, the address and `left` are multiples of 16."""
+    if WIDE:
+        return memory.load_unit(address, left > 0)
+    else:
+        return _load_anywhere(address, left)
+
+
+@triton.jit
+def store(address: tl.tensor, unit: tl.tuple, left: tl.tensor, WIDE: tl.constexpr) -> None:
+    if WIDE:
+        memory.store_unit(address, unit, left > 0)
+    else:
+        _store_anywhere(address, unit, left)

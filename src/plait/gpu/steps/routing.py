@@ -8,19 +8,19 @@ import triton
 import triton.language as tl
 
 from plait.gpu import layout
-from plait.gpu.steps import arithmetic, memory, places, wires
+from plait.gpu.steps import arithmetic, batches, memory, places, wires
 
 _RANKS = tl.constexpr(layout.MOST_RANKS)
 _STARTS_0, _STARTS_1 = map(tl.constexpr, layout.STARTS)
 _LENGTHS_0, _LENGTHS_1 = map(tl.constexpr, layout.LENGTHS)
 _COUNTS, _FLAWS = tl.constexpr(layout.COUNTS), tl.constexpr(layout.FLAWS)
 _OWN_FLAW, _ANY_FLAW = tl.constexpr(layout.OWN_FLAW), tl.constexpr(layout.ANY_FLAW)
-_ROWS, _ROW_BYTES = tl.constexpr(layout.ROWS), tl.constexpr(layout.ROW_BYTES)
+_ROWS, _ROW_BYTES = tl.constexpr(layout.TOTAL_ROWS), tl.constexpr(layout.ROW_BYTES)
 _TO_HEAR = tl.constexpr(layout.TO_HEAR)
 
 _FLAW_SHIFT = tl.constexpr(56)  # A flaw stands in the top byte of a stated length.
 _INDICES_AT_ONCE = tl.constexpr(4096)
-_ROW_WORDS = tl.constexpr(layout.THREADS)
+_ROW_UNITS = tl.constexpr(512)
 
 
 @triton.jit
@@ -81,42 +81,48 @@ def prepare(
     tl.store(memory.word_at(table + _ROW_BYTES), row_bytes)
     tl.store(memory.word_at(table + _TO_HEAR), ~is_combine | (flaw != 0))
     if flaw != 0:
-        memory.signal(board + _FLAWS + 8 * rank, stamp >> 32 << 32 | flaw, False)
+        memory.signal_once(board + _FLAWS + 8 * rank, stamp >> 32 << 32 | flaw)
 
 
 @triton.jit
-def state(table: tl.tensor, link: tl.tuple, number: tl.tensor, length: tl.tensor) -> None:
+def extents(table: tl.tensor, which: tl.tensor, block: tl.tensor) -> tl.tuple:
+    """Lengths and starts. The input's blocks are numbered first, and then the output's."""
+    everywhere = which >= 0
+    lengths = memory.load(table + _LENGTHS_0 + 8 * which, everywhere, 8)
+    return lengths, memory.load(table + _STARTS_0 + 8 * block, everywhere, 8)
+
+
+@triton.jit
+def state(table: tl.tensor, ends: wires.Ends, mask: tl.tensor, length: tl.tensor) -> None:
     """Beside the flag, and like the payload before the fence."""
     stated = length | entry(table, _OWN_FLAW) << _FLAW_SHIFT
-    tl.store(memory.word_at(wires.slot(link[1], number, False) + 8), stated)
+    memory.store(ends.slot + 8, stated, mask & ends.outgoing, 8)
 
 
 @triton.jit
 def hear(
-    ok: tl.tensor,
-    call: tl.tuple,
-    table: tl.tensor,
-    link: tl.tuple,
-    number: tl.tensor,
-    expected: tl.tensor,
+    call: tl.tuple, progress: tl.tuple, table: tl.tensor, operands: tl.tensor, ends: wires.Ends
 ) -> tl.tuple:
-    """The length of a peer's block, from its first message on this channel."""
-    length = expected * 0
-    ok = wires.await_message(ok, call, link, number, length)
-    if ok:
-        stated = entry(wires.slot(link[0], number, False), 8)
-        flaw = stated >> _FLAW_SHIFT
-        if flaw != 0:
-            memory.signal(call[1] + _FLAWS + 8 * link[2], call[0] >> 32 << 32 | flaw, False)
-            tl.store(memory.word_at(table + _ANY_FLAW), flaw)
-        elif (entry(table, _TO_HEAR) == 0) & (stated != expected):
-            # No flag has this length, so it is a message of another call.
-            ok = wires.await_message(ok, call, link, number, length + 1)
-        else:
-            length = stated
-            count = tl.where(entry(table, _OWN_FLAW) == 0, length // entry(table, _ROW_BYTES), 0)
-            tl.store(memory.word_at(table + _COUNTS) + link[2], count)
-    return ok, tl.where(ok, length, expected)
+    """Enter the lengths of the peers' blocks, from their first messages on this channel.
+
+    Every channel hears and writes the same. It also returns which messages are of another call,
+    since they have not the length that this one knows them to have.
+    """
+    hears = ends.leads & ends.incoming
+    ok = wires.wait(call, progress, ends, hears, wires.flag(call, ends.number, call[0] * 0), False)
+    hears &= ok
+    length_at = table + _LENGTHS_0 + 8 * batches.field(operands, batches.LENGTH)
+    stated, expected = memory.load(ends.slot + 8, hears, 8), memory.load(length_at, hears, 8)
+    flaw = stated >> _FLAW_SHIFT
+    memory.signal(call[1] + _FLAWS + 8 * ends.peer, call[0] >> 32 << 32 | flaw, flaw != 0)
+    memory.store(table + _ANY_FLAW + flaw * 0, flaw, flaw != 0, 8)
+    is_foreign = (flaw == 0) & (entry(table, _TO_HEAR) == 0) & (stated != expected)
+    hears &= ~is_foreign
+    memory.store(length_at, tl.where(flaw == 0, stated, 0), hears, 8)
+    count = kept(table, stated) // entry(table, _ROW_BYTES)
+    memory.store(table + _COUNTS + 8 * ends.peer, count, hears & (flaw == 0), 8)
+    memory.barrier()
+    return ok, is_foreign
 
 
 @triton.jit
@@ -126,8 +132,8 @@ def kept(table: tl.tensor, n: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def spoil_counts(table: tl.tensor) -> None:
-    tl.store(memory.word_at(table + _COUNTS) + tl.arange(0, _RANKS), -1)
+def spoil_counts(table: tl.tensor, ok: tl.tensor) -> None:
+    tl.store(memory.word_at(table + _COUNTS) + tl.arange(0, _RANKS), -1, ~ok)
 
 
 @triton.jit
@@ -162,15 +168,18 @@ def add_rows(
     row, row_bytes = entry(targets + 8 * first, 0), entry(table, _ROW_BYTES)
     leads = tl.load(memory.word_at(targets) + first - 1, first > 0, -1) != row
     if leads & (entry(origins + 8 * first, 0) < rows) & (entry(table, _ANY_FLAW) == 0):
-        for at in range(0, row_bytes, 8 * _ROW_WORDS):
-            n = tl.minimum(row_bytes - at, 8 * _ROW_WORDS).to(tl.int32)
-            source = returned + entry(origins + 8 * first, 0) * row_bytes + at
-            words = places.load(source, n, _ROW_WORDS)
-            total, k = arithmetic.unpack(words, TYPE), first + 1
+        for done in range(0, row_bytes, 16 * _ROW_UNITS):
+            at = done + 16 * tl.arange(0, _ROW_UNITS)
+            left = tl.minimum(row_bytes - at, 16).to(tl.int32)
+            unit = places.load(
+                returned + entry(origins + 8 * first, 0) * row_bytes + at, left, False
+            )
+            total, k = arithmetic.unpack(unit, TYPE), first + 1
             while _continues(targets, origins, k, count, row, rows):
                 source = returned + entry(origins + 8 * k, 0) * row_bytes + at
-                term = arithmetic.unpack(places.load(source, n, _ROW_WORDS), TYPE)
-                total = arithmetic.fold(total, term, OP)
+                term = arithmetic.unpack(places.load(source, left, False), TYPE)
+                total = arithmetic.fold(total, term, False, OP)
                 k += 1
-            words = tl.where(k == first + 1, words, arithmetic.pack(total, TYPE))
-            places.store(out + row * row_bytes + at, words, n)
+            if k > first + 1:
+                unit = arithmetic.pack(total, TYPE)
+            places.store(out + row * row_bytes + at, unit, left, False)

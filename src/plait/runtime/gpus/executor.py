@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from plait._native import GpuCall
+from plait.compiler.plan import Precision
 from plait.errors import MismatchError, PlaitError, name_ranks
 from plait.gpu.choice import Unsuitable, ranked_ways
 from plait.gpu.device import Device
-from plait.gpu.source import Lengths, find_arithmetic
+from plait.gpu.variants import Lengths, find_arithmetic
 from plait.runtime import lifetime
 from plait.runtime.gpus.handles import Enqueued, Reached
 from plait.runtime.gpus.host_path import HostPath
 from plait.runtime.gpus.kernels import Kernels, Launch, stamp_of
 from plait.runtime.gpus.operands import Operands, arrays_of, listed, overlap
-from plait.runtime.gpus.startup import plain_obstacle, start_kernels
+from plait.runtime.gpus.startup import load_together, plain_obstacle, start_kernels
 from plait.runtime.gpus.streams import Streams
 
 if TYPE_CHECKING:
@@ -75,6 +76,18 @@ class Executor:
         self._warn("send and recv have no kernels", 3)
         arrays = [array for array, _, _ in sides]
         return self._host.mail(self._strongly(), async_op, arrays, letter, dst, box, src, tag)
+
+    def compile_kernels(self, type_name: str, op: str, precision: Precision) -> None:
+        self._comm._raise_if_failed()
+        if self._number < 0:
+            self._adopt(0 if self._comm._interprets else torch.cuda.current_device())
+        try:
+            kernels, arithmetic = self._started(), find_arithmetic(type_name, op)
+            if not arithmetic:
+                raise Unsuitable(f"no kernel has the {op} of {type_name}")
+            load_together(self._strongly(), kernels, [(arithmetic, precision)])
+        except Unsuitable as obstacle:
+            self._warn(str(obstacle), 4)
 
     def unfinished(self, comm: "Communicator") -> list[Any]:
         """Handles for all calls so far. `comm` is given, as a finaliser has no weak reference."""
@@ -174,8 +187,10 @@ class Executor:
         arithmetic = find_arithmetic(call.type, call.op or "sum")
         if computes and not arithmetic:
             raise Unsuitable(f"no kernel has the {call.op or 'sum'} of {call.type}")
-        (way, _), *_ = ranked_ways(name, kernels.topology, root, constraints, call.longest)
+        wanted = root, constraints, call.longest, kernels.blocks
+        (way, _), *_ = ranked_ways(name, kernels.topology, *wanted)
         form = Lengths.ROUTED if call.routing else Lengths.COUNTED if call.lengths else Lengths.EVEN
+        self._streams.follow()
         launch = kernels.prepare(way, call.longest, arithmetic, form)
         grid = f"{launch.channels} channel(s) of {launch.lanes} lane(s)"
         self._comm._planning.log(f"{call.text} on a GPU: {launch.plan.name} on {grid}")

@@ -11,10 +11,14 @@ from plait._native import ROUTING_FLAWS
 from plait.compiler.plan import Plan
 from plait.errors import RoutingError
 from plait.gpu import layout
-from plait.gpu.choice import Way
-from plait.gpu.device import Device, Launcher, PeerMemory, define
-from plait.gpu.source import Arithmetic, Form, Lengths, chunk_unit, kernel_source
+from plait.gpu.choice import Unsuitable, Way
+from plait.gpu.device import Device, Launcher, PeerMemory
+from plait.gpu.table import step_table
+from plait.gpu.variants import Arithmetic, Lengths, Variant, chunk_unit, variant_of
+from plait.runtime.gpus.tables import TableStore
 from plait.topology import Topology
+
+_NO_COUNTS = (0,) * layout.COLUMNS
 
 
 class Launch(NamedTuple):
@@ -25,16 +29,24 @@ class Launch(NamedTuple):
     digest: int
     channels: int
     lanes: int
-    turn_bytes: int  # Of a chunk.
-    unit: int
+    lengths: Lengths
+    table: int  # The step table's address.
+    arguments: tuple[int, ...]  # Those of the kernel that follow the lengths.
 
-    def turns(self, longest: int) -> int:
-        chunk = -(-longest // (self.plan.parts * self.unit)) * self.unit
-        return -(-chunk // self.turn_bytes) or 1
+    def cut(self, longest: int) -> tuple[int, int, int]:
+        """The turns for a block of this length, and the bytes of its chunks and of their slices.
+
+        Chunks are the same as the engine's. Slices are whole lines, and so whole tiles.
+        """
+        plan, channels = self.plan, self.channels
+        unit = chunk_unit(plan.precision)
+        chunk = -(-longest // (plan.parts * unit)) * unit
+        room = min(-(-chunk // (channels * layout.LINE)) * layout.LINE, plan.slice_bytes)
+        return -(-chunk // (channels * plan.slice_bytes)) or 1, chunk, room
 
 
 def stamp_of(sequence: int, digest: int) -> int:
-    """As a signed integer. plait/gpu/steps/wires.py says what it is for."""
+    """As a signed integer. plait/gpu/steps/waits.py says what it is for."""
     stamp = (sequence & 0xFFFFFFFF) << 32 | (digest + sequence * 0x9E3779B1) & 0xFFFFFFFF
     return stamp - (stamp >> 63 << 64)
 
@@ -46,38 +58,65 @@ class Kernels:
     topology: Topology
     memory: PeerMemory
     memories: list[int]  # The address of each rank's.
+    blocks: int = layout.MOST_BLOCKS  # The most that every rank's GPU has resident at once.
 
     def __post_init__(self) -> None:
         self.board_memory: torch.Tensor = self.device.host_memory(layout.BOARD_BYTES).zero_()
         self.board = self.board_memory.numpy().view(np.uint64)
         self.places = self.board_memory.data_ptr(), *self.memories
+        distances = torch.tensor(layout.peer_distances(self.rank, self.memories), device="cpu")
+        self.memory.own[layout.PEERS :][: distances.nbytes].copy_(distances.view(torch.uint8))
+        self._store = TableStore(self.device)
         self._plans: dict[Way, Plan] = {}
+        self._tables: dict[tuple[int, bool], tuple[int, int, int]] = {}
         self._launchers: dict[object, Launcher] = {}
+
+    def load(self, variant: Variant) -> Launcher:
+        from plait.gpu.compiling import constants_of
+        from plait.gpu.steps.kernel import run_plan
+
+        return self.helper(run_plan, **constants_of(variant, self.device.unrolling))
 
     def prepare(
         self, way: Way, longest: int, arithmetic: Arithmetic | None, lengths: Lengths
     ) -> Launch:
+        """It may enqueue a copy on the current stream, which the launch must follow."""
         if way not in self._plans:
             self._plans[way] = way.plan(self.rank)
         plan, channels = self._plans[way], way.channels(longest)
-        if not (plan.reduces or plan.precision):
-            arithmetic = None  # One kernel moves all types.
-        key = plan.digest, arithmetic, lengths
-        if key not in self._launchers:
-            form = Form(plan, len(self.memories), way.wire_channels, arithmetic, lengths)
-            self._launchers[key] = self.device.load(define(kernel_source(form)))
-        lanes, turn_bytes = max(len(plan.lanes), 1), channels * plan.slice_bytes
-        digest = (plan.digest + channels) % (1 << 64)
-        return Launch(
-            self._launchers[key], plan, digest, channels, lanes, turn_bytes, chunk_unit(plan)
+        if way.lanes * channels > self.blocks:
+            raise Unsuitable(f"only {self.blocks} of a kernel's thread blocks can run at once")
+        launcher = self.load(variant_of(plan, arithmetic, lengths))
+        key = plan.digest, bool(arithmetic and arithmetic.averages)
+        if key not in self._tables:
+            table = step_table(plan, way.batches[self.rank], averages=key[1])
+            self._tables[key] = self._store.add(table), table.lane_bytes, table.width
+        address = self._tables[key][0]
+        if address in self._store.pending and not self.device.is_capturing():
+            self._store.upload(address)
+        arguments = (
+            *(self.memories[self.rank], self.places[0], *self._tables[key]),
+            *(plan.parts, plan.slice_bytes, chunk_unit(plan.precision)),
+            *(plan.scratch_chunks * plan.slice_bytes, way.wire_channels, int(plan.private_lengths)),
         )
+        digest, lanes = (plan.digest + channels) % (1 << 64), max(len(plan.lanes), 1)
+        return Launch(launcher, plan, digest, channels, lanes, lengths, address, arguments)
 
     def run(
         self, launch: Launch, stamp: int, source: int, target: int, longest: int, *lengths: int
     ) -> None:
-        turns = launch.turns(longest)
+        """With counts, `lengths` are the blocks'. Private ones are the input's and the output's."""
+        if launch.table in self._store.pending:
+            self._store.upload(launch.table)
+        turns, chunk, room = launch.cut(longest)
+        counts = _NO_COUNTS
+        if launch.lengths is Lengths.COUNTED:
+            ranks, longest = len(self.memories), -1
+            padding = _NO_COUNTS[: layout.MOST_RANKS - ranks]
+            counts = lengths[:ranks] + padding + lengths[-ranks:] + padding
+        shape = turns, longest, chunk, room, counts
         launch.launcher(
-            launch.channels, launch.lanes, stamp, source, target, turns, *self.places, *lengths
+            launch.channels, launch.lanes, stamp, source, target, *shape, *launch.arguments
         )
 
     def helper(self, function: Any, **constants: object) -> Launcher:

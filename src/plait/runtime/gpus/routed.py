@@ -9,8 +9,9 @@ import triton.language as tl
 
 from plait._native import GpuCall
 from plait.gpu import layout
-from plait.gpu.source import find_arithmetic
+from plait.gpu.device import Launcher
 from plait.gpu.steps import routing
+from plait.gpu.variants import find_arithmetic
 from plait.runtime.gpus.kernels import Kernels, Launch, stamp_of
 from plait.runtime.gpus.operands import Operands, as_tensor, may_be_on_gpu
 
@@ -46,6 +47,15 @@ def run_routed(kernels: Kernels, launch: Launch, call: GpuCall, operands: Operan
     launch_routed(kernels, launch, arguments, operands.input, operands.output, issue)
 
 
+def load_helpers(kernels: Kernels, summed: str | None) -> tuple[Launcher, Launcher | None]:
+    """The kernel that runs before the plan's, and the one that adds rows of a type after it."""
+    prepare = kernels.helper(routing.prepare)
+    if not (arithmetic := summed and find_arithmetic(summed, "sum")):
+        return prepare, None
+    kind = getattr(tl, arithmetic.type)
+    return prepare, kernels.helper(routing.add_rows, TYPE=kind, OP=arithmetic.op)
+
+
 def launch_routed(
     kernels: Kernels,
     launch: Launch,
@@ -59,13 +69,7 @@ def launch_routed(
     packed, ranks = target if combines else source, len(kernels.memories)
     rows, table = len(packed) // row_bytes, kernels.memory.own.data_ptr()
     is_indexed = indices is not None and len(indices) > 0
-    prepare, add_rows = kernels.helper(routing.prepare), None
-    if combines and is_indexed:
-        arithmetic = find_arithmetic(call.type, "sum")
-        assert arithmetic
-        add_rows = kernels.helper(
-            routing.add_rows, TYPE=getattr(tl, arithmetic.type), OP=arithmetic.op
-        )
+    prepare, add_rows = load_helpers(kernels, call.type if combines and is_indexed else None)
 
     if indices is not None and is_indexed:
         if combines:

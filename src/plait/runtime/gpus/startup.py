@@ -1,22 +1,25 @@
-"""A communicator's first call on a GPU: map the peers' memory, find the links, try the kernels.
+"""A communicator's first call on a GPU: map the peers' memory, and load and try the kernels.
 
 Every rank takes the same steps, and learns of any rank's trouble before the next.
 """
 
 import threading
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from plait.compiler.plan import Protocol
+from plait.compiler.plan import Precision, Protocol
 from plait.errors import name_ranks
 from plait.gpu import layout
 from plait.gpu.choice import Unsuitable, ranked_ways
 from plait.gpu.device import Device
-from plait.gpu.source import Lengths, find_arithmetic
+from plait.gpu.variants import USUAL_TYPES, Arithmetic, Lengths, find_arithmetic, variants_for
 from plait.planner.choice import Constraints
 from plait.runtime import objects
 from plait.runtime.gpus.kernels import Kernels, stamp_of
@@ -45,12 +48,20 @@ def start_kernels(comm: "Communicator", device: Device) -> Kernels:
     """Raises Unsuitable on all ranks or on none."""
     memory: Any = None
 
+    def check() -> None:
+        if device.vendor == "amd" and comm._planning.settings.gpu != "kernels":
+            raise RuntimeError(
+                "on AMD's GPUs a running kernel need not see a peer's stores to cached memory. "
+                "PLAIT_GPU=host ends this warning, and PLAIT_GPU=kernels takes the risk"
+            )
+        device.require_compiler()
+
     def offer() -> Any:
         nonlocal memory
-        device.require_compiler()
         memory = device.allocate(layout.memory_bytes(comm.size))
         offers = [peer != comm.rank and memory.offer() for peer in range(comm.size)]
-        return {"identity": device.identity, "bus": device.bus, "offers": offers}
+        facts = {"identity": device.identity, "multiprocessors": device.multiprocessors}
+        return facts | {"bus": device.bus, "offers": offers}
 
     def accept() -> Any:
         for peer, card in enumerate(cards):
@@ -65,12 +76,16 @@ def start_kernels(comm: "Communicator", device: Device) -> Kernels:
 
     try:
         memories: list[int] = []
+        _together(comm, "cannot run kernels", check)
         cards = _together(comm, "cannot share its GPU's memory", offer)
         name, switches, links = _together(comm, "cannot map its peers' memory", accept)[0]
         topology = Topology((0,) * comm.size, name=name, switches=tuple(switches))
         if links is not None:
             topology = replace(topology, links=tuple(Link(*link) for link in links))
-        kernels = Kernels(device, comm.rank, topology, memory, memories)
+        kernels = Kernels(device, comm.rank, topology, memory, memories, _resident_blocks(cards))
+        precisions = {Precision.exact, *(comm._planning.settings.precision or {}).values()}
+        sums = [Arithmetic(name, "sum", False) for name in USUAL_TYPES]
+        load_together(comm, kernels, list(product(sums, sorted(precisions))))
         _self_test(comm, kernels)
     except BaseException:
         if memory:
@@ -79,6 +94,38 @@ def start_kernels(comm: "Communicator", device: Device) -> Kernels:
     comm._watch(kernels.board_memory, kernels.board_memory.data_ptr())
     comm._planning.log(f"kernels run on {topology}")
     return kernels
+
+
+def load_together(
+    comm: "Communicator", kernels: Kernels, calls: list[tuple[Arithmetic, Precision]]
+) -> None:
+    """Load all kernels that such calls may get, and return once every rank has.
+
+    Loading waits for the GPU's running kernels, and those may be waiting for a peer. Ranks first
+    compile a share each, and then find the others' in Triton's cache on disk.
+    """
+    from plait.runtime.gpus.routed import load_helpers
+
+    variants = dict.fromkeys(each for call in calls for each in variants_for(*call))
+    loads: list[Callable[[], object]] = [partial(kernels.load, each) for each in variants]
+    types = {each.type for each, _ in calls if each.op == "sum"}
+    loads += [partial(load_helpers, kernels, name) for name in sorted(types)]
+
+    def load(share: list[Callable[[], object]]) -> None:
+        for each in share:
+            each()
+
+    for share in loads[comm.rank :: comm.size], loads:
+        _together(comm, "cannot compile a kernel", partial(load, share))
+
+
+def _resident_blocks(cards: list[Any]) -> int:
+    """A multiprocessor for each, of those that a rank has to itself if ranks share a GPU."""
+    sharing = Counter(card["identity"] for card in cards)
+    room = min(card["multiprocessors"] // sharing[card["identity"]] for card in cards)
+    if not room:
+        raise Unsuitable("more ranks share a GPU than it has multiprocessors")
+    return min(room, layout.MOST_BLOCKS)
 
 
 def _together(comm: "Communicator", trouble: str, step: Callable[[], Any]) -> list[Any]:
@@ -116,7 +163,8 @@ def _self_test(comm: "Communicator", kernels: Kernels) -> None:
     def prepare() -> None:
         for protocol, x, _ in trials:
             wanted = Constraints("one_shot", Protocol(protocol), channels=2)
-            (way, _), *_ = ranked_ways("all_reduce", kernels.topology, 0, wanted, x.nbytes)
+            call = wanted, x.nbytes, kernels.blocks
+            (way, _), *_ = ranked_ways("all_reduce", kernels.topology, 0, *call)
             launch = kernels.prepare(way, x.nbytes, find_arithmetic("float32", "sum"), Lengths.EVEN)
             ready.append((launch, torch.from_numpy(x).to(device.torch_device)))
 
@@ -142,5 +190,5 @@ def _self_test(comm: "Communicator", kernels: Kernels) -> None:
             if wrong := np.count_nonzero(x.cpu().numpy() != expected):
                 raise RuntimeError(f"{wrong} sums differ from the host's in {protocol.name}")
 
-    _together(comm, "cannot compile a kernel", prepare)
+    _together(comm, "cannot prepare the kernels' self-test", prepare)
     _together(comm, "failed the kernels' self-test", run)

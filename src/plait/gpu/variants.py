@@ -1,0 +1,126 @@
+"""What a kernel is compiled for. The algorithm, the rank and the lengths are only its data."""
+
+from enum import Enum
+from typing import NamedTuple
+
+from plait.compiler.plan import Plan, Precision, Protocol
+from plait.gpu import layout
+from plait.language.collectives import OPERATORS
+
+_TYPES = {
+    **{name: name for name in ("float16", "bfloat16", "float32", "float64")},
+    **{f"{kind}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+    "bool": "int1",
+    "complex32": "float16",
+    "complex64": "float32",
+    "complex128": "float64",
+}
+_BYTES, _HALVES = ("int1", "int8", "uint8"), ("int16", "uint16", "float16", "bfloat16")
+USUAL_TYPES = ("float32", "bfloat16", "float16")
+_BITWISE = ("band", "bor", "bxor")
+_ON_BOOLEANS = {"sum": "bor", "max": "bor", "prod": "band", "min": "band"}
+
+
+class Arithmetic(NamedTuple):
+    """In the words of plait.gpu.steps.arithmetic."""
+
+    type: str
+    op: str
+    averages: bool
+
+
+def find_arithmetic(type_name: str, op: str) -> Arithmetic | None:
+    """For an operator that the type has. None if only the host can compute it."""
+    kind = _TYPES.get(type_name)
+    if not kind or (op == "avg" and "int" in kind) or (op == "prod" and "complex" in type_name):
+        return None
+    if type_name == "bool":
+        op = _ON_BOOLEANS.get(op, op)
+    elif op in _BITWISE:
+        kind = "int64"
+    elif op in ("sum", "prod"):  # They wrap, so the sign makes no difference.
+        kind = kind.removeprefix("u")
+    return Arithmetic(kind, "sum" if op == "avg" else op, op == "avg")
+
+
+def check_arithmetic(type_name: str, op: str, precision: Precision) -> None:
+    """Refuse what a communicator's calls would, for those who name a kernel without a call."""
+    if op not in OPERATORS:
+        raise ValueError(f"unknown op {op!r}: choose from {', '.join(OPERATORS)}")
+    is_complex, is_float = "complex" in type_name, "float" in type_name
+    if (
+        (op in _BITWISE and (is_complex or is_float))
+        or (op in ("min", "max") and is_complex)
+        or (op == "avg" and type_name == "bool")
+    ):
+        raise ValueError(f"there is no {op} of {type_name}")
+    if precision and type_name not in USUAL_TYPES:
+        raise ValueError(f"a precision is for float32, bfloat16 and float16, not {type_name}")
+    if precision and op not in ("sum", "avg"):
+        raise ValueError(f"a precision is for sum and avg, not {op}")
+
+
+class Lengths(Enum):
+    """How a kernel learns the lengths of the blocks."""
+
+    EVEN = 0  # One argument.
+    COUNTED = 1  # An argument for each rank, or with private lengths for each rank and side.
+    ROUTED = 2  # From the routing table and the peers.
+
+
+class Loop(NamedTuple):
+    """How many loads a thread has in flight: of each source, and from how many sources."""
+
+    accesses: int
+    sources: int
+
+
+class Variant(NamedTuple):
+    """The defaults are the kernel that also serves all calls without arithmetic, of any type."""
+
+    protocol: Protocol
+    type: str = "float32"
+    op: str = "sum"
+    precision: Precision = Precision.exact
+    routed: bool = False
+
+    @property
+    def copying(self) -> Loop:
+        """`ll` copies in its other loop, since less code is fetched sooner."""
+        return self.computing if self.protocol is Protocol.ll else Loop(4, 1)
+
+    @property
+    def computing(self) -> Loop:
+        """As many as fit in 64 registers beside the sum, in which values of few bits take many."""
+        if self.precision:
+            return Loop(1, 1)
+        is_long = self.type in _BYTES or (self.type in _HALVES and self.op != "sum")
+        return Loop(1, 2 if self.protocol is Protocol.ll or is_long else 4)
+
+    def __str__(self) -> str:
+        words = [self.protocol.name, f"{self.op} of {self.type}"]
+        if self.precision:
+            words.append(self.precision.name)
+        if self.routed:
+            words.append("routed")
+        return ", ".join(words)
+
+
+def variant_of(plan: Plan, arithmetic: Arithmetic | None, lengths: Lengths) -> Variant:
+    variant = Variant(plan.protocol, precision=plan.precision, routed=lengths is Lengths.ROUTED)
+    if arithmetic and (plan.reduces or plan.precision):
+        return variant._replace(type=arithmetic.type, op=arithmetic.op)
+    return variant
+
+
+def variants_for(arithmetic: Arithmetic, precision: Precision) -> list[Variant]:
+    """Every kernel that a call with this arithmetic and precision may get, at any length."""
+    protocols = [Protocol.simple] if precision else list(layout.SLOTS)
+    variants = [Variant(each, arithmetic.type, arithmetic.op, precision) for each in protocols]
+    routed = variants[0] if precision else Variant(Protocol.simple)
+    return [*variants, routed._replace(routed=True)]
+
+
+def chunk_unit(precision: Precision) -> int:
+    """As in the engine, so that a schedule gives the same bits on both."""
+    return 64 if precision is Precision.exact else 128
