@@ -89,7 +89,7 @@ def ways_of(case, multiprocessors):
         narrowing=case.precision and Narrowing(Precision[case.precision], case.itemsize),
     )
     place = case.collective, topology(case.ranks), case.root
-    return ranked_ways(*place, constraints, case.longest)
+    return ranked_ways(*place, constraints, case.longest, block_budget(multiprocessors, case.ranks))
 
 
 def way_of(case, multiprocessors):

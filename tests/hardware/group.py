@@ -2,7 +2,6 @@
 
 import threading
 from contextlib import contextmanager
-from functools import cache
 from itertools import count
 
 from plait.gpu import layout
@@ -14,23 +13,17 @@ class Stalled(Exception):
     """The timer has stopped the kernels. The group is of no more use."""
 
 
-@cache
-def _sharing_kernels(device):
-    """Every rank of every group would load the same kernels again."""
-    device.load = cache(device.load)
-    return device
-
-
 class Group:
     """`misdirect` changes a rank's list of the ranks' addresses, to plant a fault."""
 
     def __init__(self, streams, ranks, misdirect=lambda rank, addresses: addresses):
         self.streams, self.ranks, self.timeout = streams, ranks, streams.timeout
-        device, topology = _sharing_kernels(streams.device), cases.topology(ranks)
+        device, topology = streams.device, cases.topology(ranks)
+        blocks = cases.block_budget(streams.multiprocessors, ranks)
         memories = [device.allocate(layout.memory_bytes(ranks)) for _ in range(ranks)]
         addresses = [memory.own.data_ptr() for memory in memories]
         self.kernels = [
-            Kernels(device, rank, topology, memory, misdirect(rank, addresses))
+            Kernels(device, rank, topology, memory, misdirect(rank, addresses), blocks)
             for rank, memory in enumerate(memories)
         ]
         self._sequence = count(1)

@@ -2,7 +2,7 @@
 
 import torch
 
-from plait.runtime.gpus.routed import Routing, launch_routed
+from plait.runtime.gpus.routed import Routing, launch_routed, load_helpers
 from tests.hardware.arrays import Guarded
 
 ROW_ELEMENTS = 515
@@ -47,6 +47,8 @@ class RoundTrip:
         case = self._case
         (launches, there), (_, back) = group.prepare(case, way), group.prepare(case, way)
         shape = case.dtype, self._capacity, ROW_ELEMENTS * case.itemsize
+        for kernels in group.kernels:
+            load_helpers(kernels, case.dtype)
 
         def step(rank):
             rows, inbox, heard, result = (each.data for each in self._guarded[rank])
