@@ -3,7 +3,6 @@
 import argparse
 import os
 import shlex
-import signal
 import sys
 from pathlib import Path
 
@@ -78,9 +77,6 @@ def main():
         "PYTHONFAULTHANDLER": "1",
         "TEST_ON_GPU": str(int(on_gpu)),
     }
-    # A stage has a session of its own, so only this process can end it.
-    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
     os.chdir(ROOT)
     sys.exit(run_stages(stages, results, environment))
 

@@ -1,5 +1,7 @@
 """A dispatch and a combine whose counts and indices are on the device."""
 
+from functools import partial
+
 import torch
 
 from plait.runtime.gpus.routed import Routing, launch_routed, load_helpers
@@ -42,25 +44,27 @@ class RoundTrip:
     def faults(self):
         return [fault for own in self._guarded for each in own for fault in each.faults()]
 
-    def step(self, group, way):
-        """It allocates, and uses PyTorch's kernels, so it must be captured."""
-        case = self._case
-        (launches, there), (_, back) = group.prepare(case, way), group.prepare(case, way)
-        shape = case.dtype, self._capacity, ROW_ELEMENTS * case.itemsize
+    def steps(self, group, way):
+        """The dispatch and the combine. Each needs a graph of its own.
+
+        They allocate and use PyTorch's kernels. They also end in copies, which streams may put in
+        one queue, and so no kernel that a peer waits for can be behind those.
+        """
         for kernels in group.kernels:
-            load_helpers(kernels, case.dtype)
+            load_helpers(kernels, self._case.dtype)
+        return [
+            partial(self._launch, group, combines, *group.prepare(self._case, way))
+            for combines in (False, True)
+        ]
 
-        def step(rank):
-            rows, inbox, heard, result = (each.data for each in self._guarded[rank])
-            sent, heard, indices = self._sent[rank], heard.view(torch.int64), self._indices[rank]
-            own = group.kernels[rank], launches[rank]
-            dispatch = Routing(False, *shape, sent, heard, indices)
-            launch_routed(*own, dispatch, rows, inbox, lambda: there)
-            launch_routed(
-                *own, Routing(True, *shape, heard, sent, indices), inbox, result, lambda: back
-            )
-
-        return step
+    def _launch(self, group, combines, launches, stamp, rank):
+        rows, inbox, heard, result = (each.data for each in self._guarded[rank])
+        sent, heard = self._sent[rank], heard.view(torch.int64)
+        counts = (heard, sent) if combines else (sent, heard)
+        arrays = (inbox, result) if combines else (rows, inbox)
+        shape = self._case.dtype, self._capacity, ROW_ELEMENTS * self._case.itemsize
+        routing = Routing(combines, *shape, *counts, self._indices[rank])
+        launch_routed(group.kernels[rank], launches[rank], routing, *arrays, lambda: stamp)
 
 
 def _added_up(x, indices, unchanged):

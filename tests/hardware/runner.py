@@ -35,21 +35,26 @@ class Outcome(NamedTuple):
 
 def run_stages(stages, results: Path, environment) -> int:
     """The exit status. `results` gets a log for each stage, and the table as far as it is known."""
+    # A stage has a session of its own, so only this process can end it. A handler that raised
+    # could lose one that is just starting.
+    signals = []
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+        signal.signal(number, lambda number, _: signals.append(number))
     results.mkdir(parents=True, exist_ok=True)
     outcomes = [Outcome(stage.name, "not run") for stage in stages]
     summary = results / "summary.txt"
     summary.write_text(_table(outcomes))
     for number, stage in enumerate(stages):
         print(f"\n=== {stage.name}: at most {stage.limit:g} s", flush=True)
-        outcomes[number] = _run(stage, results / f"{stage.name}.log", environment)
+        outcomes[number] = _run(stage, results / f"{stage.name}.log", environment, signals)
         summary.write_text(_table(outcomes))
-        if stage.is_prerequisite and outcomes[number].is_bad:
+        if signals or (stage.is_prerequisite and outcomes[number].is_bad):
             break
     print(f"\n{_table(outcomes)}The logs are in {results}.", flush=True)
-    return int(any(outcome.is_bad for outcome in outcomes))
+    return 128 + signals[0] if signals else int(any(outcome.is_bad for outcome in outcomes))
 
 
-def _run(stage, log, environment):
+def _run(stage, log, environment, signals):
     start = time.monotonic()
     # A file and not a pipe, which a stray child could hold open.
     with log.open("wb") as writer, log.open("rb") as reader:
@@ -62,7 +67,7 @@ def _run(stage, log, environment):
             start_new_session=True,
         )
         try:
-            in_time = _follow(process, reader, start + stage.limit)
+            in_time = _follow(process, reader, start + stage.limit, signals)
             lines = log.read_text(errors="replace").strip().splitlines()
             if not in_time:
                 os.killpg(process.pid, signal.SIGTERM)
@@ -73,16 +78,18 @@ def _run(stage, log, environment):
                 process.wait(GRACE)
     status = {0: "passed", SKIPPED: "skipped"}.get(process.returncode, "FAILED")
     seconds, last_line = time.monotonic() - start, lines[-1].strip("= ") if lines else ""
-    return Outcome(stage.name, status if in_time else "TIMED OUT", seconds, last_line)
+    if not in_time:
+        status = "STOPPED" if signals else "TIMED OUT"
+    return Outcome(stage.name, status, seconds, last_line)
 
 
-def _follow(process, log, deadline):
+def _follow(process, log, deadline, signals=()):
     """Echo the log until the process ends. It is not reaped, so its group keeps its number."""
     while True:
         has_ended = os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         sys.stdout.buffer.write(log.read())
         sys.stdout.buffer.flush()
-        if has_ended or time.monotonic() > deadline:
+        if has_ended or signals or time.monotonic() > deadline:
             return bool(has_ended)
         time.sleep(0.05)
 

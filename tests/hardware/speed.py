@@ -115,7 +115,7 @@ class Report:
         print(_ROW.format(*cells, choice.contender.name, faster).rstrip())
 
     def summary(self):
-        parts = [f"{len(self._regrets)} sizes timed"]
+        parts = [f"rows: {len(self._regrets)}"]
         if self._ratios:
             parts.append(f"{min(self._ratios):.2f} to {max(self._ratios):.2f} times the baseline")
         if self._regrets:
@@ -156,6 +156,7 @@ def _options(is_gpu):
     parser.add_argument("--sizes", type=parse_size, nargs="+", default=SIZES, help="larger array")
     parser.add_argument("--calls", type=int, default=32, help="in a graph")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--no-baseline", action="store_true")
     if not is_gpu:
         parser.set_defaults(ranks=[2], collectives=names[:1], sizes=[1024], calls=1, rounds=1)
     return parser.parse_args()
@@ -169,6 +170,8 @@ def _compile(streams, options):
         for case in cases
         for _, way in contenders.ways_to_time(case, streams.multiprocessors)
     ]
+    if options.no_baseline:
+        return precompile(streams, ways)
     if streams.is_gpu and not baseline.find_nvcc():
         print("There is no baseline, since nvcc is neither on PATH nor in CUDA_HOME.")
         return precompile(streams, ways)

@@ -1,12 +1,11 @@
 """A stage that fails or hangs costs no more than its limit, and leaves its log and no process."""
 
-import os
 import signal
 import sys
 
 import pytest
 
-from tests.cli.shell import read_until, wait_until
+from tests.cli.shell import wait_until
 from tests.hardware.__main__ import DEFAULT, LIMITS
 from tests.hardware.conftest import ROOT
 from tests.hardware.runner import GRACE
@@ -61,13 +60,8 @@ def test_nothing_runs_after_a_failed_build(python):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_the_stage_too(python, number):
-    arguments = "--installed", "--rehearse", "--results", "results", "--stages", "values"
-    process = python.start("-m", "tests.hardware", *arguments)
-    read_until(process.stdout, b"=== values")
-    wait_until(lambda: len(python.running()) > 1)
-    os.kill(process.pid, number)
-    assert process.wait(python.deadline) == 128 + number
-    assert not python.running()
+    process = start(python, ("a", 60, f"kill -{number:d} $PPID; sleep 600"), ("b", 60, "true"))
+    assert finish(python, process) == (128 + number, {"a": "STOPPED", "b": "not run"})
 
 
 def test_the_limits_add_up_to_nine_minutes():

@@ -41,12 +41,15 @@ class Checker:
             self.close()
             self._group = self._groups.enter_context(Group(self._streams, cases[0].ranks))
         group, calls = self._group, [self._make(case) for case in cases]
-        steps = [step for _, _, step in calls]
+        steps = [step for _, _, own in calls for step in own]
         if delays:
             steps = [self._delayed(step, is_first=not k) for k, step in enumerate(steps)]
         self.calls += len(calls)
         try:
-            if in_graph or any(case.routed for case in cases):
+            if any(case.routed for case in cases):
+                for step in steps:
+                    group.replay(group.capture([step]))
+            elif in_graph:
                 group.replay(group.capture(steps))
             else:
                 group.run(steps)
@@ -66,10 +69,10 @@ class Checker:
         name, verdict = f"{case} ({describe_way(way, case.longest)})", verify(way.schedule)
         if case.routed:
             trip = RoundTrip(self.draw, case)
-            return name, trip, trip.step(self._group, way)
+            return name, trip, trip.steps(self._group, way)
         case = case._replace(in_place=case.in_place and verdict.in_place)
         arrays = Arrays(self.draw, case, verdict.in_rank_order and verdict.rounds_once)
-        return name, arrays, self._group.step(case, way, arrays)
+        return name, arrays, [self._group.step(case, way, arrays)]
 
     def _delayed(self, step, is_first):
         """A long first delay lets the host get ahead, so that the GPU alone sets the pace."""
