@@ -67,7 +67,7 @@ def make_environment(python, folder, *requirements):
 def interpreter_for(target):
     if not re.fullmatch(r"\d+(\.\d+)+", target):
         return os.path.abspath(target) if os.sep in target else target
-    # Triton's interpreter fails with a newer NumPy before Triton 3.8.
+    # The interpreter of Triton 3.6 fails with a newer NumPy.
     return make_environment(sys.executable, HOME / target, f"torch=={target}", "numpy<2.4", *NEEDED)
 
 
