@@ -69,7 +69,7 @@ def gcn_faults(variant, assembly):
         # Only a credit, which goes past the caches, is stored between there and the flags.
         after = (letters(assembly[wait:], GCN) for wait in waits)
         checks["no wait between data and flag"] = not any(
-            re.match("[^sB]*F", each) for each in after
+            re.match("[^s]*F", each) for each in after
         )
     return [fault for fault, is_found in checks.items() if is_found]
 
