@@ -1,0 +1,66 @@
+"""Step tables, and how they reach the device."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+
+import plait
+from plait.gpu import layout, table
+from plait.gpu.interpreter import Interpreter
+from plait.runtime.gpus.tables import TableStore
+
+
+def test_a_fraction_divides_any_slice_exactly():
+    most = max(layout.SLICE_BYTES.values()) // layout.ROW_ACCESS_BYTES
+    for accesses, shares in product(range(most), range(1, max(layout.ROWS.values()) + 1)):
+        assert accesses * -(-table.WHOLE // shares) // table.WHOLE == accesses // shares
+
+
+def test_the_largest_job_fits_the_fields():
+    assert layout.memory_bytes(layout.MOST_RANKS) // layout.LINE < 1 << table.NUMBER.bits
+    assert layout.memory_bytes(layout.MOST_RANKS) < 1 << 31  # Kernels add offsets in 32 bits.
+    with pytest.raises(ValueError, match="does not fit"):
+        table.PEER.of(layout.MOST_RANKS)
+
+
+def test_rows_go_where_the_work_is():
+    assert table.share_rows([2] * 7, 16) == [3, 3, 2, 2, 2, 2, 2]
+    assert table.share_rows([8, 2], 16) == [13, 3]
+
+
+class Capturing(Interpreter):
+    captures = False
+
+    def is_capturing(self):
+        return self.captures
+
+
+def words(count, value):
+    return table.StepTable(np.full((1, 1, count), value, np.uint64), 1)
+
+
+def contents(store, address):
+    return set(store.pending[address][1].numpy().view(np.uint64).tolist())
+
+
+def test_a_captured_upload_is_made_again_outside_the_graph():
+    store = TableStore(device := Capturing())
+    device.captures = True
+    store.upload(address := store.add(words(5, 7)))
+    assert contents(store, address) == {7}
+    device.captures = False
+    store.upload(address)
+    assert not store.pending
+
+
+def test_tables_stay_where_they_are_and_leave_room_for_a_capture():
+    store = TableStore(device := Capturing())
+    addresses = [store.add(words(40_000, value)) for value in range(9)]
+    device.captures = True
+    addresses.append(store.add(words(60_000, 9)))
+    for address in addresses:
+        store.upload(address)
+    assert [contents(store, address) for address in addresses] == [{k} for k in range(10)]
+    with pytest.raises(plait.PlaitError, match="once before the capture"):
+        store.add(words(200_000, 0))
