@@ -8,6 +8,8 @@ import pytest
 
 import plait
 from plait import INPUT, OUTPUT, SCRATCH
+from plait.language.places import Place
+from plait.language.schedule import Action, Step, Wire
 from tests import job
 
 
@@ -133,3 +135,26 @@ def sums_sent_near_and_far(comm):
 
 def test_one_sum_goes_both_through_shared_memory_and_over_a_wire():
     job.run(3, sums_sent_near_and_far, env=job.two_hosts)
+
+
+def sum_for_nothing(comm):
+    def move(sources, target):
+        return Step(Action.MOVE, sources, (target,))
+
+    def lane(rank):
+        own, peer = Place(INPUT, rank), Wire(1 - rank, 0)
+        return (
+            move((Place(INPUT, 1 - rank),), peer),
+            move((own, own), Place(SCRATCH, 0)),
+            move((own,), Place(OUTPUT, rank)),
+            move((peer,), Place(OUTPUT, 1 - rank)),
+        )
+
+    schedule = plait.Schedule("dead_sum", plait.AllToAll(2), ((lane(0),), (lane(1),)))
+    with pytest.raises(ValueError, match="dead_sum reduces chunks, but all_to_all has no operator"):
+        comm.all_to_all(np.ones(326, np.float32), algorithm=schedule)
+    assert comm.all_to_all(np.full(2, comm.rank)).tolist() == [0, 1]
+
+
+def test_a_sum_in_a_collective_without_an_operator_is_refused():
+    job.run(2, sum_for_nothing)

@@ -25,7 +25,7 @@ from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.lasting import find_lasting
 from plait.compiler.verifier.values import trace_values
 from plait.language import AllToAll, Collective
-from plait.language.collectives import REDUCTIONS
+from plait.language.collectives import COLLECTIVES, REDUCTIONS
 from plait.language.composition import EMPTY, Bundle, Composition, Phase, Relay
 from plait.language.places import SCRATCH, Place
 from plait.language.schedule import Action, Form, Lane, Schedule, Source, Target, Wire
@@ -227,9 +227,15 @@ def _check_limits(schedule: Schedule, private_lengths: bool) -> None:
             f"{schedule.name} needs {schedule.channels()} channels with those for replies, "
             f"but the limit is {CHANNEL_LIMIT}"
         )
+    verdict, collective = verify(schedule), schedule.collective
+    is_built_in, ranks = type(collective) in COLLECTIVES.values(), collective.ranks
+    if verdict._values.reduces and is_built_in and not isinstance(collective, REDUCTIONS):
+        raise ValueError(
+            f"{schedule.name} reduces chunks, but {collective.name} has no operator to do it with. "
+            "Remove that step, whose result nothing uses"
+        )
     if not private_lengths:
         return
-    verdict, ranks = verify(schedule), schedule.collective.ranks
     forwards = any(
         piece and site.rank not in divmod(piece.block, ranks)
         for (site, _), piece in zip(schedule.steps(), verdict._values.pieces, strict=True)
