@@ -1,11 +1,13 @@
 """What holds on every PyTorch, even one that is too old for the back end."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed._functional_collectives as functional
 
+import plait
 from plait.integrations.torch import _compat
 from tests import job
 
@@ -75,6 +77,15 @@ def test_compiling_names_the_version_that_it_needs():
     assert "inductor" in torch.compiler.list_backends()
     with pytest.raises(ImportError, match=r"needs PyTorch 2\.13 or later"):
         torch.compile(torch.sin, backend="plait")
+
+
+def test_the_graph_pass_names_the_version_that_it_needs():
+    graph, old = torch.fx.symbolic_trace(torch.nn.Identity()), type(torch.__version__)("2.12.1+cpu")
+    with (
+        mock.patch.object(torch, "__version__", old),
+        pytest.raises(ImportError, match=r"2\.13 or"),
+    ):
+        plait.optimize(graph)
 
 
 @pytest.mark.skipif(_compat.version() < _compat.MIN_FOR_BACKEND, reason="it is too old")

@@ -21,6 +21,11 @@ def optimize(graph: Graph, *, devices: int | None = None) -> Optimized[Graph]:
     if _is_one_of(graph, "torch.export.ExportedProgram", "torch.fx.GraphModule"):
         if devices is not None:
             raise TypeError("devices= is for StableHLO: PyTorch's graphs name their process groups")
+        if (version := sys.modules["torch"].__version__) < "2.13.dev0":  # It compares as a version.
+            raise ImportError(
+                f"plait.optimize needs PyTorch 2.13 or later for its graphs, and this is {version}",
+                name="torch",
+            )
         from plait.graph import fx
 
         result = fx.optimize(graph)
