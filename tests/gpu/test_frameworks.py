@@ -87,6 +87,7 @@ class Rank:
 
 def run_checks(rank, path, checks):
     warnings.simplefilter("default")  # Some of these calls go through the host, and say so.
+    warnings.filterwarnings("error", r".*because rank \d")  # But not because start-up has failed.
     me = Rank(rank, path)
     me.start("first")
     for check in checks:

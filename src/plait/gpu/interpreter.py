@@ -107,6 +107,8 @@ class _Interpreting:
         with self._lock:
             if not self._launches:
                 self._patches = interpreter._patch_lang(_launch)
+                # Triton 3.6's own fails from NumPy 2.4 on.
+                self._patches.set_attr(tl.tensor, "__index__", lambda x: x.handle.data.item())
                 self._refusal, JITFunction.__call__ = JITFunction.__call__, _call
                 builder = interpreter.interpreter_builder
                 builder.grid_dim, builder.grid_idx = _grid, _block
