@@ -14,7 +14,7 @@ import triton.language as tl
 import plait
 from plait.compiler.plan import Precision, Protocol
 from plait.gpu.choice import ranked_ways
-from plait.gpu.compiling import TARGETS, compile_for, compile_variant, report
+from plait.gpu.compiling import TARGETS, compile_for, compile_variant, find_target, report
 from plait.gpu.steps import memory, routing
 from plait.gpu.variants import (
     USUAL_TYPES,
@@ -115,8 +115,8 @@ def test_for_other_gpus(target, soak):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_kernels_round_a_routed_call(target):
-    prepare = compile_for(routing.prepare, TARGETS[target])
-    add_rows = compile_for(routing.add_rows, TARGETS[target], TYPE=tl.bfloat16, OP="sum")
+    prepare = compile_for(routing.prepare, find_target(target))
+    add_rows = compile_for(routing.add_rows, find_target(target), TYPE=tl.bfloat16, OP="sum")
     assert prepare.kernel and add_rows.kernel
 
 

@@ -19,6 +19,7 @@ from plait.planner.narrowing import ALWAYS_EXACT_BYTES, Narrowing
 from plait.topology import Topology
 
 _MOST_LANES = 8
+_MOST_SCRATCH = layout.SCRATCH_BYTES // layout.SLICE_BYTES[Protocol.ll]  # Chunks, on all channels.
 _LEAST_SLICE = 4096
 
 
@@ -57,7 +58,7 @@ class Way:
         return min(
             self.blocks // self.lanes,
             layout.CONNECTIONS // self.wire_channels,
-            layout.SCRATCH_BYTES // (self._scratch * layout.SLICE_BYTES[Protocol.ll]),
+            _MOST_SCRATCH // self._scratch,
         )
 
     @cached_property
@@ -180,8 +181,9 @@ def _ways(
         ]
     if not (ways := [way for way in ways if way.most_channels]):
         raise Unsuitable(
-            f"a kernel runs steps of up to {layout.COLUMNS} operands on up to "
-            f"{layout.CONNECTIONS} channels, and up to {table.MOST_PARTS} chunks of a block"
+            f"a kernel runs steps of up to {layout.COLUMNS} operands, on up to "
+            f"{layout.CONNECTIONS} channels, {table.MOST_PARTS} chunks of a block and "
+            f"{_MOST_SCRATCH} of scratch"
         )
     return ways
 

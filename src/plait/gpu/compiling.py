@@ -21,11 +21,7 @@ _MAX_REGISTERS = (
 )
 
 
-TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
-}
+TARGETS = ("sm_80", "sm_90", "gfx942")  # Those whose code the tests examine.
 
 
 class Compiled(NamedTuple):
@@ -42,6 +38,12 @@ class Compiled(NamedTuple):
         return f"{self.target}: {figures}, compiled in {self.seconds:.1f} s\n\n{self.code}"
 
 
+def find_target(name: str) -> GPUTarget:
+    if name.startswith("sm_"):
+        return GPUTarget("cuda", int(name.removeprefix("sm_")), 32)
+    return GPUTarget("hip", name, 64)
+
+
 def constants_of(variant: Variant, unrolling: int = 1) -> dict[str, object]:
     """For `run_plan`, in the order of its parameters."""
     return {
@@ -53,7 +55,6 @@ def constants_of(variant: Variant, unrolling: int = 1) -> dict[str, object]:
         "ROWS": layout.ROWS[variant.protocol],
         "COPY_ACCESSES": variant.copying.accesses * unrolling,
         "ACCESSES": variant.computing.accesses * unrolling,
-        "REST_ACCESSES": unrolling,
         "AT_ONCE": variant.computing.sources,
     }
 
@@ -73,18 +74,19 @@ def compile_for(function: Any, target: GPUTarget, **constants: Any) -> Any:
     }
     if target.backend == "cuda":
         options["maxnreg"] = _MAX_REGISTERS
+
     return triton.compile(ASTSource(function, signature, constants), target, options)
 
 
 def compile_variant(variant: Variant, target: str) -> Any:
     """Triton keeps the result on disk, where any process that loads this kernel finds it."""
-    if target not in TARGETS:
-        raise ValueError(f"unknown target {target!r}: choose from {', '.join(TARGETS)}")
-    return compile_for(run_plan, TARGETS[target], **constants_of(variant))
+    return compile_for(run_plan, find_target(target), **constants_of(variant))
 
 
 def report(variant: Variant, target: str) -> Compiled:
     """It compiles afresh, so that the time is that of a first use."""
+    if target not in TARGETS:
+        raise ValueError(f"unknown target {target!r}: choose from {', '.join(TARGETS)}")
     with triton.knobs.compilation.scope():
         triton.knobs.compilation.always_compile = True
         start = time.perf_counter()

@@ -15,7 +15,7 @@ _TYPES = {
     "complex64": "float32",
     "complex128": "float64",
 }
-_BYTES, _HALVES = ("int1", "int8", "uint8"), ("int16", "uint16", "float16", "bfloat16")
+_BYTES, _HALVES = ("int8", "uint8"), ("int16", "uint16", "float16", "bfloat16")
 USUAL_TYPES = ("float32", "bfloat16", "float16")
 _BITWISE = ("band", "bor", "bxor")
 _ON_BOOLEANS = {"sum": "bor", "max": "bor", "prod": "band", "min": "band"}
@@ -91,11 +91,11 @@ class Variant(NamedTuple):
 
     @property
     def computing(self) -> Loop:
-        """As many as fit in 64 registers beside the sum, in which values of few bits take many."""
-        if self.precision:
+        """As many as fit in 64 registers. Each element has one, so short types leave fewer."""
+        if self.precision or (self.protocol is Protocol.ll and self.type in _BYTES):
             return Loop(1, 1)
-        is_long = self.type in _BYTES or (self.type in _HALVES and self.op != "sum")
-        return Loop(1, 2 if self.protocol is Protocol.ll or is_long else 4)
+        is_crowded = self.type in _BYTES or (self.type in _HALVES and self.op != "sum")
+        return Loop(1, 2 if self.protocol is Protocol.ll or is_crowded else 4)
 
     def __str__(self) -> str:
         words = [self.protocol.name, f"{self.op} of {self.type}"]
@@ -121,6 +121,6 @@ def variants_for(arithmetic: Arithmetic, precision: Precision) -> list[Variant]:
     return [*variants, routed._replace(routed=True)]
 
 
-def chunk_unit(precision: Precision) -> int:
-    """As in the engine, so that a schedule gives the same bits on both."""
+def chunk_multiple(precision: Precision) -> int:
+    """Of a chunk's bytes. It is the engine's, so that a schedule gives the same bits on both."""
     return 64 if precision is Precision.exact else 128

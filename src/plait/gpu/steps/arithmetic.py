@@ -8,6 +8,8 @@ import triton.language as tl
 
 from plait.gpu.steps import memory
 
+_ONES, _LOW_SEVEN = tl.constexpr(0x0101010101010101), tl.constexpr(0x7F7F7F7F7F7F7F7F)
+
 
 @triton.jit
 def as_float(bits: tl.tensor) -> tl.tensor:
@@ -24,7 +26,7 @@ def as_bits(value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def widen(bits: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """The element in the lowest bits."""
+    """The element in the lowest bits. Eight booleans stay in their word, each as 0 or 1."""
     if tl.float64 == TYPE:
         return bits.to(tl.float64, bitcast=True)
     elif tl.float32 == TYPE:
@@ -34,7 +36,7 @@ def widen(bits: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     elif tl.float16 == TYPE:
         return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     elif tl.int1 == TYPE:
-        return (bits & 0xFF != 0).to(tl.int8)
+        return ((bits & _LOW_SEVEN) + _LOW_SEVEN | bits) >> 7 & _ONES
     else:
         return bits.to(TYPE)
 
@@ -55,7 +57,7 @@ def round_to(value: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def unpack(unit: tl.tuple, TYPE: tl.constexpr) -> tl.tuple:
-    BITS: tl.constexpr = (TYPE.primitive_bitwidth + 7) // 8 * 8
+    BITS: tl.constexpr = 64 if tl.int1 == TYPE else TYPE.primitive_bitwidth
     values: tl.tuple = ()
     for shift in tl.static_range(0, 128, BITS):
         values += (widen(unit[shift // 64] >> shift % 64, TYPE),)

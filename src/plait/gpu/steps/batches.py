@@ -56,7 +56,16 @@ def pick(values: tl.tensor, column: tl.tensor) -> tl.tensor:
 @triton.jit
 def largest(values: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
     """For each thread, the largest value in its group of neighbouring columns."""
-    for bit in tl.static_range(5):
-        if 1 << bit < GROUP:
-            values = tl.maximum(values, pick(values, columns() ^ 1 << bit))
-    return values
+    GROUPS: tl.constexpr = values.numel // GROUP
+    found = tl.max(tl.reshape(values, (GROUPS, GROUP)), 1)
+    return tl.reshape(tl.broadcast_to(found[:, None], (GROUPS, GROUP)), values.shape)
+
+
+@triton.jit
+def largest_of_block(values: tl.tensor) -> tl.tensor:
+    """Every thread waits for all others here, so it is a barrier too.
+
+    With `tl.max` alone, Triton 3.6 holds a register from one time to the next, and spills it.
+    """
+    rows = tl.reshape(tl.max(values, 2), (values.shape[1],))
+    return tl.max(tl.gather(rows, tl.arange(0, COLUMNS) % values.shape[1], 0))

@@ -86,7 +86,7 @@ def run_plan(
     width: tl.tensor,
     parts: tl.tensor,
     slice_bytes: tl.tensor,
-    unit: tl.tensor,
+    chunk_multiple: tl.tensor,
     scratch_bytes: tl.tensor,
     wire_channels: tl.tensor,
     private_lengths: tl.tensor,
@@ -98,15 +98,12 @@ def run_plan(
     ROWS: tl.constexpr,
     COPY_ACCESSES: tl.constexpr,
     ACCESSES: tl.constexpr,
-    REST_ACCESSES: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
     """`scratch_bytes` and `wire_channels` are what one channel needs.
 
-    `Lengths` says what the lengths are, and `moves.sweep` takes the last four constants.
+    `Lengths` says what the lengths are, and the last three constants are from `Variant`'s loops.
     """
-    # A routed call computes nothing, unless it has a precision.
-    SUMS: tl.constexpr = None if ROUTED and PRECISION == "exact" else TYPE
     channel, channels, lane = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
     width, slice_bytes = width.to(tl.int32), slice_bytes.to(tl.int32)
     first = table + lane * lane_bytes
@@ -117,7 +114,9 @@ def run_plan(
     if not ROUTED and length < 0:
         by_column = _as_columns(counts, ROWS)
     arrays = Arrays(input, output, own, channel * scratch_bytes.to(tl.int32))
-    lengths = Lengths(length, chunk, room, by_column, (parts, unit, channels, slice_bytes))
+    lengths = Lengths(
+        length, chunk, room, by_column, (parts, chunk_multiple, channels, slice_bytes)
+    )
     connections = channel * wire_channels.to(tl.int32) * _INBOXES
     index, turn = channel * 0, channel * 0
     while turn < turns:
@@ -151,15 +150,27 @@ def run_plan(
         begin, end = moves.share(operands, n)
         middle, longest, longest_rest = moves.wide_part(addresses, begin, end)
         if ok:
-            wide = call, progress, move, begin, middle, longest
-            if LL or (SUMS is not None and batches.field(header, batches.COMPUTES) != 0):
-                ok = moves.sweep(ok, *wide, True, ACCESSES, AT_ONCE, LL, SUMS, OP, PRECISION)
+            wide, rest = (move, begin, middle, longest), (move, middle, end, longest_rest)
+            computes = batches.field(header, batches.COMPUTES) != 0
+            if PRECISION != "exact":
+                if computes | (longest_rest > 0):
+                    whole = move, begin, end, longest + longest_rest
+                    moves.convert(*whole, longest_rest == 0, ACCESSES, TYPE, PRECISION)
+                else:
+                    moves.copy(*wide, True, COPY_ACCESSES)
+            elif ROUTED:  # An all-to-all computes nothing.
+                moves.copy(*wide, True, COPY_ACCESSES)
+                moves.copy(*rest, False, ACCESSES)
             else:
-                ok = moves.sweep(ok, *wide, True, COPY_ACCESSES, 1, LL, None, OP, PRECISION)
-            rest = call, progress, move, middle, end, longest_rest
-            ok = moves.sweep(ok, *rest, False, REST_ACCESSES, 1, LL, SUMS, OP, PRECISION)
+                if LL or computes:
+                    ok = moves.reduce(
+                        ok, call, progress, *wide, True, ACCESSES, AT_ONCE, LL, TYPE, OP
+                    )
+                else:
+                    moves.copy(*wide, True, COPY_ACCESSES)
+                ok = moves.reduce(ok, call, progress, *rest, False, ACCESSES, 1, LL, TYPE, OP)
         elif not was_ok:
-            moves.spoil(move, operands, begin, end, longest)
+            moves.spoil(move, operands, begin, end, longest + longest_rest)
 
         # A block that has just failed begins again, to spoil all that it had to write.
         is_last, restarts = batches.field(header, batches.LAST) != 0, was_ok & ~ok

@@ -1,6 +1,6 @@
 """The loops that move a batch's data: each row reduces its sources and stores to its targets.
 
-A loop is *wide* if it accesses whole units, which needs a row's addresses to be aligned. What is
+A loop is *wide* if it accesses whole units, which needs a batch's addresses to be aligned. What is
 left goes through one that takes any address and length.
 """
 
@@ -36,15 +36,17 @@ def share(operands: tl.tensor, n: tl.tensor) -> tl.tuple:
 @triton.jit
 def wide_part(addresses: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tl.tuple:
     """Where the wide part of each row ends, and bounds on any row's bytes in it and after it."""
-    skews = addresses.to(tl.int32) & 15
-    worst = tl.max(tl.where(skews != 0, _MISALIGNED, tl.where(end & 15 != 0, _RAGGED, end - begin)))
-    middle, longest, rest = end, worst, 0
+    is_misaligned, is_ragged = addresses.to(tl.int32) & 15 != 0, end & 15 != 0
+    worst = batches.largest_of_block(
+        tl.where(is_misaligned, _MISALIGNED, tl.where(is_ragged, _RAGGED, end - begin))
+    )
+    middle, longest, rest = end, worst, worst * 0
     if worst >= _RAGGED:
-        # The loops meet at the edge of a tile.
-        middle = tl.where(end & 15 == 0, end, end & -_ACCESS)
-        middle = tl.where(batches.largest(skews, batches.COLUMNS) == 0, middle, begin)
-        longest = tl.max(end - begin)
-        rest = tl.where(worst == _MISALIGNED, longest, _ACCESS)
+        longest = batches.largest_of_block(end - begin)
+        if worst == _MISALIGNED:  # The other rows would only wait for that one.
+            middle, longest, rest = begin, rest, longest
+        else:  # The loops meet at the edge of a tile.
+            middle, rest = tl.where(is_ragged, end & -_ACCESS, end), rest + _ACCESS
     return middle, longest, rest
 
 
@@ -62,15 +64,15 @@ def _load(
     column: tl.tensor,
     window: Window,
     left: tl.tensor,
-    WIDE: tl.constexpr,
+    is_wide: tl.tensor,
     LL: tl.constexpr,
 ) -> tl.tuple:
     """Start loading a source. Nothing waits for that before `_receive`."""
     address = batches.pick(move.addresses, column) + window.start + window.strides
     if LL:
-        return ll.load(address, batches.pick(move.peers, column) != 0, left, WIDE)
+        return ll.load(address, batches.pick(move.peers, column) != 0, left, is_wide)
     else:
-        return places.load(address, left, WIDE)
+        return places.load(address, left, is_wide)
 
 
 @triton.jit
@@ -92,7 +94,7 @@ def _store(
     column: tl.tensor,
     window: Window,
     unit: tl.tuple,
-    WIDE: tl.constexpr,
+    is_wide: tl.tensor,
     LL: tl.constexpr,
 ) -> None:
     """A row whose step has fewer targets than the batch's others has address zero for the rest."""
@@ -102,7 +104,7 @@ def _store(
         is_wire = batches.pick(move.peers, column) != 0
         ll.send(address, batches.pick(move.numbers, column), unit, is_wire & (left > 0))
         left = tl.where(is_wire, 0, left)
-    places.store(address, unit, left, WIDE)
+    places.store(address, unit, left, is_wide)
 
 
 @triton.jit
@@ -123,7 +125,7 @@ def _finish(header: tl.tensor, total: tl.tuple, TYPE: tl.constexpr, OP: tl.const
 def _reduce(
     move: Move,
     window: Window,
-    WIDE: tl.constexpr,
+    is_wide: tl.tensor,
     AT_ONCE: tl.constexpr,
     LL: tl.constexpr,
     TYPE: tl.constexpr,
@@ -139,7 +141,7 @@ def _reduce(
         loaded: tl.tuple = ()
         for k in tl.static_range(AT_ONCE):
             left = window.left if k == 0 else tl.where(first + k < sources, window.left, 0)
-            loaded += (_load(move, first + k, window, left, WIDE, LL),)
+            loaded += (_load(move, first + k, window, left, is_wide, LL),)
         for k in tl.static_range(AT_ONCE):
             if k == 0 or first + k < sources:
                 unit, missing = _receive(move, first + k, window, loaded[k], LL)
@@ -153,22 +155,24 @@ def _reduce(
 def _convert(
     move: Move,
     window: Window,
-    WIDE: tl.constexpr,
+    is_wide: tl.tensor,
     TYPE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """A whole step with a precision, any of whose operands may be narrow."""
     header, offset, mask = move.header, window.start + window.strides.to(tl.int32), window.left > 0
-    sources, unit = batches.field(header, batches.SOURCES), _no_unit(window)
-    total = arithmetic.unpack(unit, TYPE)
+    sources, total = (
+        batches.field(header, batches.SOURCES),
+        arithmetic.unpack(_no_unit(window), TYPE),
+    )
     for column in range(sources):
         if batches.is_narrow(header, column):
             start = batches.pick(move.addresses, column)
             source = narrow.load(start, offset, mask, move.slice_bytes, TYPE, PRECISION)
             values = narrow.widen(source, TYPE, PRECISION)
         else:
-            unit = _load(move, column, window, window.left, WIDE, False)
-            if not WIDE:  # What follows the array must not count for a tile's scale.
+            unit = _load(move, column, window, window.left, is_wide, False)
+            if not is_wide:  # What follows the array must not count for a tile's scale.
                 unit = places.trim(unit, window.left)
             values = arithmetic.unpack(unit, TYPE)
         total = arithmetic.fold(total, values, column == 0, "sum")
@@ -179,35 +183,50 @@ def _convert(
     else:  # A narrow value is passed on as it came. Loading it again saves registers.
         start, forwards = batches.pick(move.addresses, 0), batches.is_narrow(header, sources * 0)
         vector = narrow.load(start, offset, mask & forwards, move.slice_bytes, TYPE, PRECISION)
-    if WIDE or batches.field(header, batches.COMPUTES) != 0:
-        unit = arithmetic.pack(total, TYPE)
-    for column in range(sources, sources + batches.field(header, batches.TARGETS)):
+    result = arithmetic.pack(total, TYPE)
+    for column in range(sources, _targets(move)[1]):
         if batches.is_narrow(header, column):
             start = batches.pick(move.addresses, column)
             present = mask & (start != 0)
             narrow.store(start, offset, vector, present, move.slice_bytes, TYPE, PRECISION)
         else:
-            _store(move, column, window, unit, WIDE, False)
+            _store(move, column, window, result, is_wide, False)
 
 
 @triton.jit
-def _gather(
+def _window(start: tl.tensor, end: tl.tensor, ACCESSES: tl.constexpr) -> Window:
+    strides = tl.arange(0, ACCESSES)[:, None, None] * _ACCESS
+    start += 16 * batches.columns()
+    return Window(start, strides.to(tl.int64), end - start - strides)
+
+
+@triton.jit
+def _targets(move: Move) -> tl.tuple:
+    """The columns of the targets, as the bounds of a range."""
+    sources = batches.field(move.header, batches.SOURCES)
+    return sources, sources + batches.field(move.header, batches.TARGETS)
+
+
+@triton.jit
+def copy(
     move: Move,
-    window: Window,
-    WIDE: tl.constexpr,
-    AT_ONCE: tl.constexpr,
-    LL: tl.constexpr,
-    TYPE: tl.constexpr,
-    OP: tl.constexpr,
-) -> tl.tuple:
-    if TYPE is None:
-        return _receive(move, 0, window, _load(move, 0, window, window.left, WIDE, LL), LL)
-    else:
-        return _reduce(move, window, WIDE, AT_ONCE, LL, TYPE, OP)
+    begin: tl.tensor,
+    end: tl.tensor,
+    longest: tl.tensor,
+    is_wide: tl.tensor,
+    ACCESSES: tl.constexpr,
+) -> None:
+    """Each row's bytes from `begin` to `end`, of which none has more than `longest`."""
+    first, last = _targets(move)
+    for done in range(0, longest, ACCESSES * _ACCESS):
+        window = _window(begin + done, end, ACCESSES)
+        unit = _load(move, 0, window, window.left, is_wide, False)
+        for column in range(first, last):
+            _store(move, column, window, unit, is_wide, False)
 
 
 @triton.jit
-def sweep(
+def reduce(
     ok: tl.tensor,
     call: tl.tuple,
     progress: tl.tuple,
@@ -215,38 +234,47 @@ def sweep(
     begin: tl.tensor,
     end: tl.tensor,
     longest: tl.tensor,
-    WIDE: tl.constexpr,
+    is_wide: tl.tensor,
     ACCESSES: tl.constexpr,
     AT_ONCE: tl.constexpr,
     LL: tl.constexpr,
     TYPE: tl.constexpr,
     OP: tl.constexpr,
-    PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """Each row's bytes from `begin` to `end`. Without a `TYPE`, the steps only copy."""
-    strides = tl.arange(0, ACCESSES)[:, None, None] * _ACCESS
-    sources = batches.field(move.header, batches.SOURCES)
-    operands = sources + batches.field(move.header, batches.TARGETS)
+    """As `copy`, from any number of sources. In `ll` it waits for their cells."""
+    first, last = _targets(move)
     for done in range(0, longest, ACCESSES * _ACCESS):
-        start = begin + done + 16 * batches.columns()
-        window = Window(start, strides.to(tl.int64), end - start - strides)
-        if TYPE is not None and PRECISION != "exact":
-            _convert(move, window, WIDE, TYPE, PRECISION)
+        window = _window(begin + done, end, ACCESSES)
+        if LL:
+            unit, spins, is_late = _no_unit(window), progress[0] * 0, ok
+            while ok & is_late:
+                unit, late = _reduce(move, window, is_wide, AT_ONCE, LL, TYPE, OP)
+                culprit = batches.largest_of_block(tl.max(late, 0, keep_dims=True))
+                is_late = culprit != 0
+                if is_late:
+                    ok, spins = waits.spin(call, progress, culprit, spins)
+            waits.end_wait(call, spins)
         else:
-            if LL:
-                unit, spins, is_late = _no_unit(window), progress[0] * 0, ok
-                while ok & is_late:
-                    unit, late = _gather(move, window, WIDE, AT_ONCE, LL, TYPE, OP)
-                    culprit = tl.max(late)
-                    is_late = culprit != 0
-                    if is_late:
-                        ok, spins = waits.spin(call, progress, culprit, spins)
-                waits.end_wait(call, spins)
-            else:
-                unit, _ = _gather(move, window, WIDE, AT_ONCE, LL, TYPE, OP)
-            for column in range(sources, tl.where(ok, operands, 0) if LL else operands):
-                _store(move, column, window, unit, WIDE, LL)
+            unit, _ = _reduce(move, window, is_wide, AT_ONCE, LL, TYPE, OP)
+        for column in range(first, tl.where(ok, last, 0) if LL else last):
+            _store(move, column, window, unit, is_wide, LL)
     return ok
+
+
+@triton.jit
+def convert(
+    move: Move,
+    begin: tl.tensor,
+    end: tl.tensor,
+    longest: tl.tensor,
+    is_wide: tl.tensor,
+    ACCESSES: tl.constexpr,
+    TYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """As `reduce`, with a precision. Its code is long, so `is_wide` is better no constant."""
+    for done in range(0, longest, ACCESSES * _ACCESS):
+        _convert(move, _window(begin + done, end, ACCESSES), is_wide, TYPE, PRECISION)
 
 
 @triton.jit
@@ -261,7 +289,7 @@ def spoil(
     sources, kinds = batches.field(header, batches.SOURCES), batches.field(operands, batches.KIND)
     kept = batches.pick(tl.where((kinds == batches.INPUT) & (sources == 1), addresses, 0), 0)
     offsets = begin + batches.columns()
-    for column in range(sources, sources + batches.field(header, batches.TARGETS)):
+    for column in range(sources, _targets(move)[1]):
         address = batches.pick(tl.where(kinds == batches.OUTPUT, addresses, 0), column)
         limit = tl.where((address != 0) & (address != kept), end, 0)
         for done in range(0, longest, batches.COLUMNS):

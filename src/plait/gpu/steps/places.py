@@ -1,7 +1,6 @@
 """Which bytes of a chunk a block moves in a turn, and loading and storing them as units.
 
-`left` is how many bytes the slice has from
-a unit's address on.
+`left` is how many bytes the slice has from a unit's address on.
 """
 
 import triton
@@ -12,10 +11,14 @@ from plait.gpu.steps import memory
 
 @triton.jit
 def cut(
-    length: tl.tensor, parts: tl.tensor, unit: tl.tensor, channels: tl.tensor, longest: tl.tensor
+    length: tl.tensor,
+    parts: tl.tensor,
+    multiple: tl.tensor,
+    channels: tl.tensor,
+    longest: tl.tensor,
 ) -> tl.tuple:
     """The lengths of a block's chunks and slices, as `Launch.cut` finds them on the host."""
-    chunk = (length + parts - 1) // parts + (unit - 1) & -unit
+    chunk = (length + parts - 1) // parts + (multiple - 1) & -multiple
     lines = tl.minimum(chunk, channels * longest).to(tl.int32) + 127 >> 7
     return chunk, (lines + channels - 1) // channels << 7
 
@@ -33,9 +36,8 @@ def span(
 @triton.jit
 def _straddle(lower: tl.tensor, upper: tl.tensor, skew: tl.tensor) -> tl.tensor:
     """The word that starts `skew` bytes into `lower`. No shift may be by 64."""
-    return (lower.to(tl.uint64) >> (8 * skew).to(tl.uint64)).to(
-        tl.int64
-    ) | upper << 1 << 63 - 8 * skew
+    low = lower.to(tl.uint64) >> (8 * skew).to(tl.uint64)
+    return low.to(tl.int64) | upper << 1 << 63 - 8 * skew
 
 
 @triton.jit
@@ -77,17 +79,18 @@ def _store_anywhere(address: tl.tensor, unit: tl.tuple, left: tl.tensor) -> None
 
 
 @triton.jit
-def load(address: tl.tensor, left: tl.tensor, WIDE: tl.constexpr) -> tl.tuple:
-    """With `WIDE`, the address and `left` are multiples of 16."""
-    if WIDE:
-        return memory.load_unit(address, left > 0)
+def load(address: tl.tensor, left: tl.tensor, is_wide: tl.tensor) -> tl.tuple:
+    """With `is_wide`, which may be a constant, the address and `left` are multiples of 16."""
+    if is_wide:  # noqa: SIM108  (Triton's conditional expressions take no tuples.)
+        unit = memory.load_unit(address, left > 0)
     else:
-        return _load_anywhere(address, left)
+        unit = _load_anywhere(address, left)
+    return unit
 
 
 @triton.jit
-def store(address: tl.tensor, unit: tl.tuple, left: tl.tensor, WIDE: tl.constexpr) -> None:
-    if WIDE:
+def store(address: tl.tensor, unit: tl.tuple, left: tl.tensor, is_wide: tl.tensor) -> None:
+    if is_wide:
         memory.store_unit(address, unit, left > 0)
     else:
         _store_anywhere(address, unit, left)

@@ -88,7 +88,7 @@ def prepare(
 def extents(table: tl.tensor, which: tl.tensor, block: tl.tensor) -> tl.tuple:
     """Lengths and starts. The input's blocks are numbered first, and then the output's."""
     everywhere = which >= 0
-    lengths = memory.load(table + _LENGTHS_0 + 8 * which, everywhere, 8)
+    lengths = memory.read(table + _LENGTHS_0 + 8 * which, everywhere)
     return lengths, memory.load(table + _STARTS_0 + 8 * block, everywhere, 8)
 
 
@@ -105,22 +105,22 @@ def hear(
 ) -> tl.tuple:
     """Enter the lengths of the peers' blocks, from their first messages on this channel.
 
-    Every channel hears and writes the same. It also returns which messages are of another call,
-    since they have not the length that this one knows them to have.
+    Every channel hears and writes the same, in no order. It also returns which messages are of
+    another call, since they have not the length that this one knows them to have.
     """
     hears = ends.leads & ends.incoming
     ok = wires.wait(call, progress, ends, hears, wires.flag(call, ends.number, call[0] * 0), False)
     hears &= ok
     length_at = table + _LENGTHS_0 + 8 * batches.field(operands, batches.LENGTH)
-    stated, expected = memory.load(ends.slot + 8, hears, 8), memory.load(length_at, hears, 8)
+    stated, expected = memory.load(ends.slot + 8, hears, 8), memory.read(length_at, hears)
     flaw = stated >> _FLAW_SHIFT
     memory.signal(call[1] + _FLAWS + 8 * ends.peer, call[0] >> 32 << 32 | flaw, flaw != 0)
-    memory.store(table + _ANY_FLAW + flaw * 0, flaw, flaw != 0, 8)
+    memory.signal(table + _ANY_FLAW + flaw * 0, flaw, flaw != 0)
     is_foreign = (flaw == 0) & (entry(table, _TO_HEAR) == 0) & (stated != expected)
     hears &= ~is_foreign
-    memory.store(length_at, tl.where(flaw == 0, stated, 0), hears, 8)
+    memory.signal(length_at, tl.where(flaw == 0, stated, 0), hears)
     count = kept(table, stated) // entry(table, _ROW_BYTES)
-    memory.store(table + _COUNTS + 8 * ends.peer, count, hears & (flaw == 0), 8)
+    memory.signal(table + _COUNTS + 8 * ends.peer, count, hears & (flaw == 0))
     memory.barrier()
     return ok, is_foreign
 

@@ -92,7 +92,9 @@ def wait(
         is_full = ends.number - found > (LL_SLOTS if LL else _SLOTS)
         late &= tl.where(ends.incoming, found != flags, is_full)
         foreign = ends.incoming & (found >> 32 == flags >> 32)
-        culprit = tl.max(tl.where(late, ends.peer + 1 + tl.where(foreign, waits.FOREIGN, 0), 0))
+        culprit = batches.largest_of_block(
+            tl.where(late, ends.peer + 1 + tl.where(foreign, waits.FOREIGN, 0), 0)
+        )
         is_late = culprit != 0
         if is_late:
             ok, spins = waits.spin(call, progress, culprit, spins)

@@ -14,7 +14,7 @@ from plait.gpu import layout
 from plait.gpu.choice import Unsuitable, Way
 from plait.gpu.device import Device, Launcher, PeerMemory
 from plait.gpu.table import step_table
-from plait.gpu.variants import Arithmetic, Lengths, Variant, chunk_unit, variant_of
+from plait.gpu.variants import Arithmetic, Lengths, Variant, chunk_multiple, variant_of
 from plait.runtime.gpus.tables import TableStore
 from plait.topology import Topology
 
@@ -39,8 +39,8 @@ class Launch(NamedTuple):
         Chunks are the same as the engine's. Slices are whole lines, and so whole tiles.
         """
         plan, channels = self.plan, self.channels
-        unit = chunk_unit(plan.precision)
-        chunk = -(-longest // (plan.parts * unit)) * unit
+        multiple = chunk_multiple(plan.precision)
+        chunk = -(-longest // (plan.parts * multiple)) * multiple
         room = min(-(-chunk // (channels * layout.LINE)) * layout.LINE, plan.slice_bytes)
         return -(-chunk // (channels * plan.slice_bytes)) or 1, chunk, room
 
@@ -96,7 +96,7 @@ class Kernels:
             self._store.upload(address)
         arguments = (
             *(self.memories[self.rank], self.places[0], *self._tables[key]),
-            *(plan.parts, plan.slice_bytes, chunk_unit(plan.precision)),
+            *(plan.parts, plan.slice_bytes, chunk_multiple(plan.precision)),
             *(plan.scratch_chunks * plan.slice_bytes, way.wire_channels, int(plan.private_lengths)),
         )
         digest, lanes = (plan.digest + channels) % (1 << 64), max(len(plan.lanes), 1)
