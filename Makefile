@@ -13,7 +13,7 @@ NATIVE := $(shell find native -type f)
 C_SOURCES := $(shell find native tests benchmarks -name '*.h' -o -name '*.c' -o -name '*.cpp' -o -name '*.cu')
 
 .DELETE_ON_ERROR:
-.PHONY: demo build test test-gpu test-cores test-install test-core quick soak chaos sanitizers sanitize fuzz lint format compare bench claims clean
+.PHONY: demo build test test-gpu test-cores test-torch test-install test-core quick soak chaos sanitizers sanitize fuzz lint format compare bench claims clean
 
 demo: build  ## A checked all-reduce benchmark on two local ranks.
 	$(BIN)/plait bench all_reduce --ranks 2
@@ -22,7 +22,7 @@ build: $(VENV)/plait.stamp  ## Install the package in place. Only a change to C+
 
 # These depend on no timing, so they use the time that the others spend waiting.
 SOLITARY := $(addprefix tests/,compiler formats msccl planner pictures kernels topology fuzz packaging graph hardware)
-SOLITARY += $(patsubst %,tests/gpu/test_%.py,choice conformance routing values)
+SOLITARY += $(patsubst %,tests/gpu/test_%.py,choice conformance loading routing tables values)
 # These mostly compile and import, and have long deadlines, so they give way to all others.
 PATIENT := tests/gpu/test_compiled.py
 PATIENT += $(patsubst %,tests/integrations/test_%.py,finetune_example gpt2_example hugging_face torch_compile)
@@ -50,6 +50,11 @@ test-gpu:  ## Values, speed and separate processes on this machine's GPU, within
 
 test-cores:  ## The CPU engine with a core for each rank, beside Gloo and MPI.
 	$(HARDWARE) --stages cores
+
+TORCH ?= 2.8.0 2.10.0 2.11.0 2.12.1 2.14.1
+
+test-torch:  ## The tests that depend on PyTorch, on each version or interpreter in TORCH.
+	$(PYTHON) tests/integrations/torch_matrix.py $(TORCH)
 
 INSTALLS ?= wheel source_distribution git_url
 
