@@ -5,8 +5,9 @@ import functools
 import numpy as np
 import pytest
 
-from plait.bench.dtypes import DTYPES, find_dtype, operators_of
+from plait.bench.dtypes import DTYPES, find_dtype
 from plait.bench.values import Values
+from plait.language.collectives import operators_of
 
 COMBINE = {
     "sum": np.add,
@@ -30,7 +31,7 @@ def inputs(values, dtype, ranks, count):
 @pytest.mark.parametrize("ranks", [1, 3, 19])
 @pytest.mark.parametrize("dtype", [find_dtype(name) for name in DTYPES], ids=str)
 def test_any_order_of_reduction_is_right_even_if_every_step_rounds(dtype, ranks):
-    for op in operators_of(dtype):
+    for op in operators_of(dtype.name):
         values = Values(dtype, op, ranks, seed=1)
         arrays = inputs(values, dtype, ranks, 500)
         for order in (arrays, arrays[::-1]):

@@ -30,18 +30,15 @@ from plait.planner.narrowing import NARROWING, Narrowing
 from tests.gpu.machine_code import gcn_faults, ptx_faults, wide_loops
 from tests.runtime import cases
 
-pytestmark = pytest.mark.slow
+# Triton only warns of a shift that is out of range.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning")]
 
 ARITHMETIC = {
     find_arithmetic(np.dtype(dtype).name, op)
     for dtype in cases.TYPES
     for op in cases.operators(dtype)
 } - {None}
-PRECISIONS = [
-    (find_arithmetic(name, "sum"), precision)
-    for name, precision in product(USUAL_TYPES, Precision)
-    if precision is not Precision.bf16 or name == "float32"
-]
+PRECISIONS = product([find_arithmetic(name, "sum") for name in USUAL_TYPES], Precision)
 CALLS = [*product(ARITHMETIC, [Precision.exact]), *PRECISIONS]
 EVERY = sorted({variant for call in CALLS for variant in variants_for(*call)})
 SAMPLE = [

@@ -1,4 +1,4 @@
-"""Element types by name, and the operators that reduce each.
+"""Element types by name.
 
 Importing ml_dtypes can take longer than a whole benchmark, so only its own types load it.
 """
@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from plait.language.collectives import OPERATORS
 from plait.runtime.arrays import numpy_dtype
 
 _ML_DTYPES = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "bfloat16")
@@ -44,13 +43,3 @@ def fraction_bits(dtype: np.dtype[Any]) -> int:
 def is_narrow(dtype: np.dtype[Any]) -> bool:
     """Whether it is a float that reductions widen."""
     return dtype.name in (*_ML_DTYPES, "float16")
-
-
-def operators_of(dtype: np.dtype[Any]) -> tuple[str, ...]:
-    if dtype.kind in "iu":
-        return OPERATORS
-    if dtype.kind == "b":
-        return tuple(op for op in OPERATORS if op != "avg")
-    if dtype.kind == "c":
-        return ("sum", "prod", "avg")
-    return ("sum", "prod", "min", "max", "avg")

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from plait import algorithms
-from plait.bench.dtypes import DTYPES, find_dtype, operators_of
+from plait.bench.dtypes import DTYPES, find_dtype
 from plait.bench.precisions import check_name, exemption, refusal
 from plait.bench.subjects import SUBJECTS, SendRecv, Subject
 from plait.compiler import compile, verify
 from plait.formats import name_or_schedule
 from plait.language import Schedule
-from plait.language.collectives import OPERATORS
+from plait.language.collectives import OPERATORS, operators_of
 from plait.planner.choice import check_fit
 from plait.runtime.settings import Settings
 
@@ -115,9 +115,9 @@ class Sweep:
         dtypes = [find_dtype(name) for name in (DTYPES if self.dtype == "all" else [self.dtype])]
         if not self.subject.reduces:
             return [(dtype, None) for dtype in dtypes]
-        pairs = [(t, op) for t in dtypes for op in operators_of(t) if self.op in (op, "all")]
+        pairs = [(t, op) for t in dtypes for op in operators_of(t.name) if self.op in (op, "all")]
         if not pairs:
-            names = ", ".join(operators_of(dtypes[0]))
+            names = ", ".join(operators_of(dtypes[0].name))
             raise ValueError(f"{dtypes[0]} has no operator {self.op}: choose from {names}")
         # The communicator refuses these, and one refusal would end a sweep over "all".
         means = [(dtype, op) for dtype, op in pairs if op == "avg" and dtype.kind in "iu"]

@@ -87,6 +87,8 @@ def report(variant: Variant, target: str) -> Compiled:
     """It compiles afresh, so that the time is that of a first use."""
     if target not in TARGETS:
         raise ValueError(f"unknown target {target!r}: choose from {', '.join(TARGETS)}")
+    if triton.knobs.runtime.interpret:
+        raise ValueError("TRITON_INTERPRET is set, with which Triton compiles nothing")
     with triton.knobs.compilation.scope():
         triton.knobs.compilation.always_compile = True
         start = time.perf_counter()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from plait.compiler.plan import Plan, Precision, Protocol
 from plait.gpu import layout
-from plait.language.collectives import OPERATORS
+from plait.language.collectives import OPERATORS, operators_of
 
 _TYPES = {
     **{name: name for name in ("float16", "bfloat16", "float32", "float64")},
@@ -47,12 +47,7 @@ def check_arithmetic(type_name: str, op: str, precision: Precision) -> None:
     """Refuse what a communicator's calls would, for those who name a kernel without a call."""
     if op not in OPERATORS:
         raise ValueError(f"unknown op {op!r}: choose from {', '.join(OPERATORS)}")
-    is_complex, is_float = "complex" in type_name, "float" in type_name
-    if (
-        (op in _BITWISE and (is_complex or is_float))
-        or (op in ("min", "max") and is_complex)
-        or (op == "avg" and type_name == "bool")
-    ):
+    if op not in operators_of(type_name):
         raise ValueError(f"there is no {op} of {type_name}")
     if precision and type_name not in USUAL_TYPES:
         raise ValueError(f"a precision is for float32, bfloat16 and float16, not {type_name}")
@@ -115,6 +110,8 @@ def variant_of(plan: Plan, arithmetic: Arithmetic | None, lengths: Lengths) -> V
 
 def variants_for(arithmetic: Arithmetic, precision: Precision) -> list[Variant]:
     """Every kernel that a call with this arithmetic and precision may get, at any length."""
+    if precision is Precision.bf16 and arithmetic.type != "float32":  # It would save nothing.
+        precision = Precision.exact
     protocols = [Protocol.simple] if precision else list(layout.SLOTS)
     variants = [Variant(each, arithmetic.type, arithmetic.op, precision) for each in protocols]
     routed = variants[0] if precision else Variant(Protocol.simple)

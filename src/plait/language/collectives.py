@@ -11,6 +11,15 @@ from plait.text import counted
 OPERATORS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")
 
 
+def operators_of(type_name: str) -> tuple[str, ...]:
+    """Those that can reduce an element type, which has NumPy's or ml_dtypes' name."""
+    if "complex" in type_name:
+        return ("sum", "prod", "avg")
+    if "float" in type_name:
+        return ("sum", "prod", "min", "max", "avg")
+    return tuple(op for op in OPERATORS if op != "avg" or type_name != "bool")
+
+
 @dataclass(frozen=True)
 class Collective:
     """A contract for a number of ranks. Subclass it for a collective of your own.
