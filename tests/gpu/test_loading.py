@@ -1,12 +1,15 @@
 """Kernels are loaded before any can spin, and launched only where all their blocks are resident."""
 
 import sys
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
+import plait
 from tests.gpu import ranks
 from tests.gpu.ranks import array, tensor
 from tests.gpu.test_host_path import warnings_of
@@ -77,6 +80,8 @@ def ahead(comm):
     ]:
         with pytest.raises(ValueError, match=words):
             comm.compile_kernels(*arguments, **options)
+    with pytest.raises(TypeError, match="no arrays of type object"):
+        comm.compile_kernels(object)
     comm.compile_kernels(torch.int64, "max")
     comm.compile_kernels("bfloat16", precision="fp8")
     with no_loading():
@@ -92,6 +97,64 @@ def ahead(comm):
 def test_other_kernels_can_be_compiled_ahead():
     for ((text, file),) in ranks.run(2, ahead, env={"PLAIT_CHANNELS": "1"}):
         assert "no kernel has the avg of int64" in text and file == __file__
+
+
+def disagree(comm):
+    with pytest.raises(plait.MismatchError, match=r"rank 1 +compile_kernels\(int32, max\)"):
+        comm.compile_kernels(torch.int32, "max" if comm.rank else "sum")
+
+
+def test_ranks_must_ask_for_the_same_kernels():
+    ranks.run(2, disagree)
+
+
+def without_a_gpu(comm, is_needed):
+    with mock.patch.object(torch.cuda, "is_available", return_value=False):
+        refusal = pytest.raises(plait.PlaitError, match="needs a GPU")
+        with refusal if is_needed else nullcontext():
+            comm.compile_kernels()
+
+
+@pytest.mark.parametrize("setting", ["", "host"])
+def test_compiling_needs_a_gpu_unless_there_are_to_be_no_kernels(setting):
+    ranks.run(1, without_a_gpu, not setting, env={"PLAIT_GPU": setting})
+
+
+def through_pytorch(rank):
+    dist.init_process_group("plait", store=dist.HashStore(), rank=0, world_size=1)
+    with mock.patch.object(device_class(), "load") as load:
+        dist.group.WORLD.compile_kernels(torch.int32, "max")
+    assert {call.kwargs.get("OP") for call in load.call_args_list} >= {"sum", "max"}
+    dist.destroy_process_group()
+
+
+def test_a_process_group_compiles_ahead():
+    ranks.run(1, through_pytorch, init=False)
+
+
+def lengths_in_turn(comm):
+    comm.compile_kernels()
+    streams, followers = comm._gpu._streams, []
+    aside, is_aside = streams.aside, []
+
+    @contextmanager
+    def noting(arrays):
+        with aside(arrays) as stream:
+            is_aside.append(True)
+            yield stream
+            is_aside.clear()
+
+    with (
+        mock.patch.object(streams, "aside", noting),
+        mock.patch.object(streams, "follow", lambda: followers.append(bool(is_aside))),
+    ):
+        for count in 8, 9:
+            comm.all_reduce(ones(count, torch.float32), async_op=True, algorithm="one_shot").wait()
+    assert followers == [True, True]
+
+
+def test_a_new_kind_of_asynchronous_call_does_not_hold_up_the_callers_stream():
+    ranks.run(1, lengths_in_turn)
 
 
 def on_a_small_gpu(comm):

@@ -227,7 +227,9 @@ class Communicator(_native.Communicator):
             if precision not in (None, *Precision.__members__):
                 names = ", ".join(Precision.__members__)
                 raise ValueError(f"unknown precision {precision!r}: choose from {names}")
-            call = arrays.numpy_dtype(dtype).name, op, Precision[precision or "exact"]
+            if (element := arrays.numpy_dtype(dtype)).kind in "OSUMm" or element.fields:
+                raise TypeError(f"a GPU has no arrays of type {element}")
+            call = element.name, op, Precision[precision or "exact"]
             check_arithmetic(*call)
         self._gpu.compile_kernels(*call)
 

@@ -38,6 +38,12 @@ class BaseGroup(dist.ProcessGroup):
         self._timeout = seconds(timeout) or float("inf")
         self._comm._set_timeout(self._timeout)
 
+    def compile_kernels(
+        self, dtype: Any = "float32", op: str = "sum", *, precision: str | None = None
+    ) -> None:
+        """As `Communicator.compile_kernels`. It is Plait's own, and no method of PyTorch's."""
+        self._comm.compile_kernels(dtype, op, precision=precision)
+
     def shutdown(self) -> None:
         try:
             self._comm.close()

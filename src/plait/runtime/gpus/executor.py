@@ -14,7 +14,7 @@ from plait.errors import MismatchError, PlaitError, name_ranks
 from plait.gpu.choice import Unsuitable, ranked_ways
 from plait.gpu.device import Device
 from plait.gpu.variants import Lengths, find_arithmetic
-from plait.runtime import lifetime
+from plait.runtime import lifetime, objects
 from plait.runtime.gpus.handles import Enqueued, Reached
 from plait.runtime.gpus.host_path import HostPath
 from plait.runtime.gpus.kernels import Kernels, Launch, stamp_of
@@ -78,14 +78,21 @@ class Executor:
         return self._host.mail(self._strongly(), async_op, arrays, letter, dst, box, src, tag)
 
     def compile_kernels(self, type_name: str, op: str, precision: Precision) -> None:
-        self._comm._raise_if_failed()
+        comm = self._strongly()
+        in_precision = f", {precision.name}" if precision else ""
+        label = f"compile_kernels({type_name}, {op}{in_precision})"
+        objects.exchange(comm, label, None)  # Ranks that disagree find out here.
+        if self._obstacle == "":
+            return
         if self._number < 0:
-            self._adopt(0 if self._comm._interprets else torch.cuda.current_device())
+            if not (comm._interprets or torch.cuda.is_available()):
+                raise PlaitError(f"{label} needs a GPU, and PyTorch {torch.__version__} finds none")
+            self._adopt(0 if comm._interprets else torch.cuda.current_device())
         try:
             kernels, arithmetic = self._started(), find_arithmetic(type_name, op)
             if not arithmetic:
                 raise Unsuitable(f"no kernel has the {op} of {type_name}")
-            load_together(self._strongly(), kernels, [(arithmetic, precision)])
+            load_together(comm, kernels, [(arithmetic, precision)], label)
         except Unsuitable as obstacle:
             self._warn(str(obstacle), 4)
 
@@ -190,7 +197,6 @@ class Executor:
         wanted = root, constraints, call.longest, kernels.blocks
         (way, _), *_ = ranked_ways(name, kernels.topology, *wanted)
         form = Lengths.ROUTED if call.routing else Lengths.COUNTED if call.lengths else Lengths.EVEN
-        self._streams.follow()
         launch = kernels.prepare(way, call.longest, arithmetic, form)
         grid = f"{launch.channels} channel(s) of {launch.lanes} lane(s)"
         self._comm._planning.log(f"{call.text} on a GPU: {launch.plan.name} on {grid}")

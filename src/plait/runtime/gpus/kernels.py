@@ -63,7 +63,7 @@ class Kernels:
     def __post_init__(self) -> None:
         self.board_memory: torch.Tensor = self.device.host_memory(layout.BOARD_BYTES).zero_()
         self.board = self.board_memory.numpy().view(np.uint64)
-        self.places = self.board_memory.data_ptr(), *self.memories
+        self.board_address = self.board_memory.data_ptr()
         distances = torch.tensor(layout.peer_distances(self.rank, self.memories), device="cpu")
         self.memory.own[layout.PEERS :][: distances.nbytes].copy_(distances.view(torch.uint8))
         self._store = TableStore(self.device)
@@ -80,7 +80,6 @@ class Kernels:
     def prepare(
         self, way: Way, longest: int, arithmetic: Arithmetic | None, lengths: Lengths
     ) -> Launch:
-        """It may enqueue a copy on the current stream, which the launch must follow."""
         if way not in self._plans:
             self._plans[way] = way.plan(self.rank)
         plan, channels = self._plans[way], way.channels(longest)
@@ -92,22 +91,24 @@ class Kernels:
             table = step_table(plan, way.batches[self.rank], averages=key[1])
             self._tables[key] = self._store.add(table), table.lane_bytes, table.width
         address = self._tables[key][0]
-        if address in self._store.pending and not self.device.is_capturing():
-            self._store.upload(address)
         arguments = (
-            *(self.memories[self.rank], self.places[0], *self._tables[key]),
+            *(self.memories[self.rank], self.board_address, *self._tables[key]),
             *(plan.parts, plan.slice_bytes, chunk_multiple(plan.precision)),
             *(plan.scratch_chunks * plan.slice_bytes, way.wire_channels, int(plan.private_lengths)),
         )
         digest, lanes = (plan.digest + channels) % (1 << 64), max(len(plan.lanes), 1)
         return Launch(launcher, plan, digest, channels, lanes, lengths, address, arguments)
 
+    def upload(self, launch: Launch) -> None:
+        """Enqueue the copy of its step table, unless that is on the GPU already."""
+        if launch.table in self._store.pending:
+            self._store.upload(launch.table)
+
     def run(
         self, launch: Launch, stamp: int, source: int, target: int, longest: int, *lengths: int
     ) -> None:
         """With counts, `lengths` are the blocks'. Private ones are the input's and the output's."""
-        if launch.table in self._store.pending:
-            self._store.upload(launch.table)
+        self.upload(launch)
         turns, chunk, room = launch.cut(longest)
         counts = _NO_COUNTS
         if launch.lengths is Lengths.COUNTED:

@@ -79,7 +79,9 @@ def launch_routed(
     stamp, received = issue(), call.received if combines else call.sent
     counts = call.sent.data_ptr(), received.data_ptr(), 0 if indices is None else indices.data_ptr()
     sizes = rows if indices is None else len(indices), rows, call.capacity, row_bytes
-    prepare(1, 1, stamp, table, kernels.places[0], kernels.rank, ranks, combines, *counts, *sizes)
+    prepare(
+        1, 1, stamp, table, kernels.board_address, kernels.rank, ranks, combines, *counts, *sizes
+    )
     kernels.run(launch, stamp, source.data_ptr(), target.data_ptr(), call.capacity * row_bytes)
     if add_rows and indices is not None:
         targets, origins = indices.sort(stable=True)

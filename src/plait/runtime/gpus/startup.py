@@ -82,7 +82,13 @@ def start_kernels(comm: "Communicator", device: Device) -> Kernels:
         topology = Topology((0,) * comm.size, name=name, switches=tuple(switches))
         if links is not None:
             topology = replace(topology, links=tuple(Link(*link) for link in links))
-        kernels = Kernels(device, comm.rank, topology, memory, memories, _resident_blocks(cards))
+        blocks, made = _resident_blocks(cards), []
+
+        def make() -> None:
+            made.append(Kernels(device, comm.rank, topology, memory, memories, blocks))
+
+        _together(comm, "cannot allocate memory for its kernels", make)
+        (kernels,) = made
         precisions = {Precision.exact, *(comm._planning.settings.precision or {}).values()}
         sums = [Arithmetic(name, "sum", False) for name in USUAL_TYPES]
         load_together(comm, kernels, list(product(sums, sorted(precisions))))
@@ -97,7 +103,10 @@ def start_kernels(comm: "Communicator", device: Device) -> Kernels:
 
 
 def load_together(
-    comm: "Communicator", kernels: Kernels, calls: list[tuple[Arithmetic, Precision]]
+    comm: "Communicator",
+    kernels: Kernels,
+    calls: list[tuple[Arithmetic, Precision]],
+    label: str = _LABEL,
 ) -> None:
     """Load all kernels that such calls may get, and return once every rank has.
 
@@ -116,7 +125,7 @@ def load_together(
             each()
 
     for share in loads[comm.rank :: comm.size], loads:
-        _together(comm, "cannot compile a kernel", partial(load, share))
+        _together(comm, "cannot compile a kernel", partial(load, share), label)
 
 
 def _resident_blocks(cards: list[Any]) -> int:
@@ -128,13 +137,15 @@ def _resident_blocks(cards: list[Any]) -> int:
     return min(room, layout.MOST_BLOCKS)
 
 
-def _together(comm: "Communicator", trouble: str, step: Callable[[], Any]) -> list[Any]:
+def _together(
+    comm: "Communicator", trouble: str, step: Callable[[], Any], label: str = _LABEL
+) -> list[Any]:
     """Every rank's result."""
     try:
         outcome = [step(), None]
     except Exception as error:
         outcome = [None, str(error).strip().partition("\n")[0] or type(error).__name__]
-    outcomes = objects.exchange(comm, _LABEL, outcome)
+    outcomes = objects.exchange(comm, label, outcome)
     if failed := [rank for rank, (_, why) in enumerate(outcomes) if why]:
         others = f" (as for {name_ranks(failed[1:])})" if failed[1:] else ""
         raise Unsuitable(f"rank {failed[0]} {trouble}: {outcomes[failed[0]][1]}{others}")
