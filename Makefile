@@ -46,7 +46,7 @@ HARDWARE = $(GPU_PYTHON) -m tests.hardware --results "$(or $(RESULTS),build/$@)"
 test-gpu test-cores: PATH := $(CALLERS_PATH)
 
 test-gpu:  ## Values, speed and separate processes on this machine's GPU, within nine minutes.
-	$(HARDWARE) $(if $(STAGES),--stages $(STAGES)) $(if $(REHEARSE),--rehearse)
+	$(HARDWARE) $(if $(STAGES),--stages $(STAGES)) $(if $(filter 1,$(REHEARSE)),--rehearse)
 
 test-cores:  ## The CPU engine with a core for each rank, beside Gloo and MPI.
 	$(HARDWARE) --stages cores

@@ -78,7 +78,10 @@ def main():
         "TEST_ON_GPU": str(int(on_gpu)),
     }
     os.chdir(ROOT)
-    sys.exit(run_stages(stages, results, environment))
+    title = (
+        "A rehearsal in Triton's interpreter: nothing ran on a GPU.\n" if options.rehearse else ""
+    )
+    sys.exit(run_stages(stages, results, environment, title))
 
 
 if __name__ == "__main__":

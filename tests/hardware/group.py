@@ -42,6 +42,8 @@ class Group:
             kernels.prepare(way, case.longest, case.arithmetic, case.lengths)
             for kernels in self.kernels
         ]
+        for kernels, launch in zip(self.kernels, launches, strict=True):
+            kernels.upload(launch)  # Or else a graph would have the copy, and time it.
         return launches, stamp_of(next(self._sequence), launches[0].digest)
 
     def step(self, case, way, arrays, prepared=None):

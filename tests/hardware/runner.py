@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
         return self.status not in ("passed", "skipped")
 
 
-def run_stages(stages, results: Path, environment) -> int:
+def run_stages(stages, results: Path, environment, title="") -> int:
     """The exit status. `results` gets a log for each stage, and the table as far as it is known."""
     # A stage has a session of its own, so only this process can end it. A handler that raised
     # could lose one that is just starting.
@@ -43,14 +43,14 @@ def run_stages(stages, results: Path, environment) -> int:
     results.mkdir(parents=True, exist_ok=True)
     outcomes = [Outcome(stage.name, "not run") for stage in stages]
     summary = results / "summary.txt"
-    summary.write_text(_table(outcomes))
+    summary.write_text(title + _table(outcomes))
     for number, stage in enumerate(stages):
         print(f"\n=== {stage.name}: at most {stage.limit:g} s", flush=True)
         outcomes[number] = _run(stage, results / f"{stage.name}.log", environment, signals)
-        summary.write_text(_table(outcomes))
+        summary.write_text(title + _table(outcomes))
         if signals or (stage.is_prerequisite and outcomes[number].is_bad):
             break
-    print(f"\n{_table(outcomes)}The logs are in {results}.", flush=True)
+    print(f"\n{title}{_table(outcomes)}The logs are in {results}.", flush=True)
     return 128 + signals[0] if signals else int(any(outcome.is_bad for outcome in outcomes))
 
 

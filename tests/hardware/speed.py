@@ -24,6 +24,7 @@ from tests.hardware.streams import MAX_RANKS, describe, open_streams, require_de
 
 SIZES = [1 << power for power in range(10, 29, 2)]
 GRAPH_BYTES = 256 << 20  # A graph of long calls has only as many as make up this.
+MAX_FAULTS = 6  # In a table. A stall takes as long as the timer.
 
 COLUMNS = ["collective", "ranks", "bytes", "kind", "name", "median_us", "min_us", "max_us", "GB/s"]
 COLUMNS += ["predicted_us", "predicted_without_links_us"]
@@ -55,6 +56,10 @@ def calls_in_graph(nbytes, most):
 class Wrong(Exception):
     """A time would mean nothing."""
 
+    def __init__(self, contender, why):
+        super().__init__(f"{contender.kind} {contender.name}: {why}")
+        self.contender = contender
+
 
 def _measure(group, entrants, calls, rounds):
     """Every call has its own arrays, and a replay starts with none of them in the L2 cache."""
@@ -66,10 +71,10 @@ def _measure(group, entrants, calls, rounds):
         try:
             group.replay(graphs[-1])
         except Stalled as stall:
-            raise Wrong(f"{each.kind} {each.name}: {stall}") from None
+            raise Wrong(each, stall) from None
         for arrays in calls if each.kind != "floor" else ():
             if faults := arrays.faults():
-                raise Wrong(f"{each.kind} {each.name}: {faults[0]}")
+                raise Wrong(each, faults[0])
     ballast = torch.ones(streams.cache_bytes, dtype=torch.int32, device=streams.device.torch_device)
     timings = [Timing(each, []) for each in entrants]
     for _, (timing, graph) in product(range(rounds), zip(timings, graphs, strict=True)):
@@ -124,27 +129,41 @@ class Report:
 
 
 def _table(streams, library, report, collective, ranks, options):
+    """The number of faults. After one, new ranks go on without that contender, or that size."""
     budget = block_budget(streams.multiprocessors, ranks)
     draw = Draw(streams.device.torch_device, ranks)
     report.heading(collective, ranks, budget)
     has_baseline = library and collective == "all_reduce" and ranks in baseline.RANKS
-    with Group(streams, ranks) as group:
-        kernels = baseline.KERNELS if has_baseline else []
-        baselines = [baseline.Baseline(library, group, kernel, budget) for kernel in kernels]
+    kernels = baseline.KERNELS if has_baseline else []
+    sizes, dropped, faults = list(options.sizes), set(), 0
 
-        def row(nbytes):
-            case = case_of(collective, ranks, nbytes)
-            calls = [Arrays(draw, case) for _ in range(calls_in_graph(nbytes, options.calls))]
-            divides = nbytes % (ranks * baseline.VECTOR_BYTES) == 0
-            entrants = [
-                *contenders.plait_contenders(group, case, calls),
-                *contenders.baseline_contenders(baselines if divides else [], case, calls),
-                *contenders.floors(group, calls),
-            ]
-            report.add(case, nbytes, _measure(group, entrants, calls, options.rounds))
+    def row(group, baselines, nbytes):
+        case = case_of(collective, ranks, nbytes)
+        calls = [Arrays(draw, case) for _ in range(calls_in_graph(nbytes, options.calls))]
+        divides = nbytes % (ranks * baseline.VECTOR_BYTES) == 0
+        entrants = [
+            *contenders.plait_contenders(group, case, calls),
+            *contenders.baseline_contenders(baselines if divides else [], case, calls),
+            *contenders.floors(group, calls),
+        ]
+        entrants = [each for each in entrants if each[:2] not in dropped]
+        report.add(case, nbytes, _measure(group, entrants, calls, options.rounds))
 
-        for nbytes in options.sizes:
-            row(nbytes)
+    while sizes and faults < MAX_FAULTS:
+        with Group(streams, ranks) as group:
+            baselines = [baseline.Baseline(library, group, kernel, budget) for kernel in kernels]
+            try:
+                while sizes:
+                    row(group, baselines, sizes[0])
+                    del sizes[0]
+            except (Wrong, Stalled) as error:
+                print(f"WRONG at {size_name(sizes[0])}: {error}")
+                faults += 1
+                if isinstance(error, Wrong) and error.contender.kind not in ("choice", "floor"):
+                    dropped.add(error.contender[:2])
+                else:
+                    del sizes[0]
+    return faults
 
 
 def _options(is_gpu):
@@ -187,16 +206,15 @@ def main():
     options, failures = _options(streams.is_gpu), 0
     print(describe(streams))
     print("NCCL is left to the stage nccl, since it needs a GPU for each rank.")
-    library = _compile(streams, options)
+    try:
+        library = _compile(streams, options)
+    except baseline.Unavailable as error:
+        library, failures = print(f"WRONG: there is no baseline, since {error}"), 1
     with open(options.csv, "w", newline="") as file:
         report = Report(file)
         for collective, ranks in product(options.collectives, options.ranks):
-            try:
-                _table(streams, library, report, collective, ranks, options)
-            except (Wrong, Stalled) as error:
-                print(f"WRONG at the next size: {error}")
-                failures += 1
-    print(f"\n{report.summary()}" + (f"; {failures} tables cut short" if failures else ""))
+            failures += _table(streams, library, report, collective, ranks, options)
+    print(f"\n{report.summary()}" + (f"; {failures} faults" if failures else ""))
     sys.exit(int(failures > 0))
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.hardware import speed, values
 from tests.hardware.__main__ import DEFAULT
-from tests.hardware.cases import Case
+from tests.hardware.cases import Case, way_of
 from tests.hardware.group import Group
 from tests.hardware.streams import ThreadStreams
 
@@ -23,7 +23,7 @@ def test_all_stages(python):
     assert process.returncode == 0, output
     results = python.folder / "results"
     summary = (results / "summary.txt").read_text()
-    assert summary.count(" passed  ") == len(DEFAULT), summary
+    assert "rehearsal" in summary and summary.count(" passed  ") == len(DEFAULT), summary
     assert "0 wrong; 3 of 3 planted faults noticed" in summary
     assert len(list(results.iterdir())) < 8  # With the build's log, there are at most eight.
     with (results / "speed.csv").open() as file:
@@ -70,3 +70,21 @@ def test_a_wrong_result_fails_the_stage(stage, monkeypatch, capsys, tmp_path):
     with pytest.raises(SystemExit, match="1"):
         stage.main()
     assert "WRONG" in capsys.readouterr().out
+
+
+def test_speed_goes_on_without_a_wrong_baseline(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["stage", "--csv=speed.csv"])
+    monkeypatch.setattr(speed, "require_device", lambda: None)
+    monkeypatch.setattr(speed, "precompile", lambda *_: None)
+    monkeypatch.setattr(speed.contenders, "ways_to_time", only_the_choice)
+    monkeypatch.setattr(speed.baseline, "KERNELS", speed.baseline.KERNELS[:1])
+    monkeypatch.setattr(speed.baseline.Baseline, "step", lambda *_: lambda rank: None)
+    with pytest.raises(SystemExit, match="1"):
+        speed.main()
+    output = capsys.readouterr().out
+    assert "WRONG at 1 KiB: baseline" in output and "rows: 1;" in output
+
+
+def only_the_choice(case, multiprocessors):
+    return [("choice", way_of(case, multiprocessors))]

@@ -60,6 +60,9 @@ class Checker:
             if self._stalls == MAX_STALLS:
                 sys.exit(f"gave up after {self._stalls} stalls in {self.calls:,} calls")
             return self.close()
+        except BaseException:  # An error of CUDA's, which names no kernel.
+            print("\nFAILED in one of these calls:", *(name for name, _, _ in calls), sep="\n    ")
+            raise
         for name, arrays, _ in calls:
             if faults := arrays.faults():
                 self._report(name, faults)
@@ -91,15 +94,16 @@ class Checker:
     def _report(self, name, faults):
         self.wrong += 1
         if self.wrong <= MAX_SHOWN:
-            print(f"WRONG: {name}", *faults[:3], sep="\n    ")
+            print(f"\nWRONG: {name}", *faults[:3], sep="\n    ")
 
     def section(self, title, batches):
         """`batches` are arguments for `check`."""
         start, calls, wrong = time.monotonic(), self.calls, self.wrong
+        print(f"{title}: ", end="", flush=True)  # It shows where a hang was.
         for cases, options in batches:
             self.check(cases, **options)
         counts = f"{self.calls - calls:,} calls, {self.wrong - wrong} wrong"
-        print(f"{title}: {counts} ({time.monotonic() - start:.1f} s)")
+        print(f"{counts} ({time.monotonic() - start:.1f} s)")
 
 
 def _options(is_gpu):

@@ -5,6 +5,7 @@ import hashlib
 import os
 import shutil
 import subprocess
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,6 +47,10 @@ class _Call(ctypes.Structure):
     )
 
 
+class Unavailable(Exception):
+    """Plait's own times are still worth having."""
+
+
 def find_nvcc():
     home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
     return shutil.which("nvcc") or shutil.which(f"{home}/bin/nvcc")
@@ -63,15 +68,20 @@ def compile_library(target):
     if not library.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         partial = library.with_suffix(f".{os.getpid()}")
-        subprocess.run([*command, "-o", partial], check=True, timeout=280)
+        if subprocess.run([*command, "-o", partial], timeout=280).returncode:
+            raise Unavailable("it did not compile")
         partial.rename(library)
     return library
 
 
 def open_library(path):
+    """With all its kernels loaded."""
     library = ctypes.CDLL(str(path))
     library.baseline_buffer_bytes.restype = ctypes.c_int64
     library.baseline_load.restype = library.baseline_launch.restype = ctypes.c_char_p
+    for ranks, kernel in product(RANKS, KERNELS):
+        if error := library.baseline_load(ranks, int(kernel.ll), int(kernel.two_shot)):
+            raise Unavailable(f"it did not load: {error.decode()}")
     return library
 
 
@@ -87,7 +97,6 @@ class Baseline:
         self._library, self._group, self.kernel, self._budget = library, group, kernel, budget
         self._which = group.ranks, int(kernel.ll), int(kernel.two_shot)
         self._slice = kernel.slice_bytes // VECTOR_BYTES
-        _check(library.baseline_load(*self._which))
         nbytes = library.baseline_buffer_bytes(*self._which[:2], budget, self._slice)
         device = group.streams.device.torch_device
         self._buffers = torch.zeros(group.ranks, nbytes, dtype=torch.uint8, device=device)
