@@ -58,20 +58,33 @@ def gcn_faults(variant, assembly):
     code, is_ll = letters(assembly, GCN), variant.protocol is Protocol.ll
     # The compiler's own waits are for loads, and come and go with its choice of registers.
     own_wait = r";;#ASMSTART\s+s_waitcnt vmcnt\(0\)\s+;;#ASMEND(?:(?!_store|_atomic).)*?s_barrier"
-    waits = [found.end() for found in re.finditer(own_wait, assembly, re.DOTALL)]
+    waits = re.search(own_wait, assembly, re.DOTALL)
     checks = {
         "a wave passes the barrier before its stores have ended": not waits,
         "cells go through a cache": is_ll and not ("V" in code and "C" in code),
         "a flag that does not release": not is_ll and not re.search("FW*S", code),
         "a flag that is not acquired": not is_ll and "I" not in code,
+        "no wait between data and flag": not is_ll and _store_reaches_fence(assembly),
     }
-    if waits and not is_ll:
-        # Only a credit, which goes past the caches, is stored between there and the flags.
-        after = (letters(assembly[wait:], GCN) for wait in waits)
-        checks["no wait between data and flag"] = not any(
-            re.match("[^s]*F", each) for each in after
-        )
     return [fault for fault, is_found in checks.items() if is_found]
+
+
+def _store_reaches_fence(assembly):
+    """Without the kernel's own wait, on any path. Blocks stand in any order."""
+    lines = [line.strip() for line in assembly.splitlines()]
+    labels = {line.partition(":")[0]: at for at, line in enumerate(lines) if line[:4] == ".LBB"}
+    pending, seen = [at for at, line in enumerate(lines) if letters(line, GCN) == "s"], set()
+    while pending:
+        if (at := pending.pop()) in seen or lines[at].startswith((";;#ASMSTART", "s_endpgm")):
+            continue
+        seen.add(at)
+        if letters(lines[at], GCN) == "F":
+            return True
+        if branch := re.match(r"s_c?branch\w* (\.LBB\w+)", lines[at]):
+            pending.append(labels[branch[1]])
+        if not lines[at].startswith("s_branch"):
+            pending.append(at + 1)
+    return False
 
 
 def wide_loops(sass):

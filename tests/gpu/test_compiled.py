@@ -145,6 +145,7 @@ def load_in_halves(address, mask):
         ("sm_90", "acquire", memory.read, "a flag that is not acquired"),
         ("sm_90", "barrier", nothing, "no barrier between data and flag"),
         ("gfx942", "release", memory.signal, "a flag that does not release"),
+        ("gfx942", "barrier", barrier_alone, "no wait between data and flag"),
         (
             "gfx942",
             "barrier",

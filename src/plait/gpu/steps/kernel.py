@@ -155,7 +155,7 @@ def run_plan(
             if PRECISION != "exact":
                 if computes | (longest_rest > 0):
                     whole = move, begin, end, longest + longest_rest
-                    moves.convert(*whole, longest_rest == 0, ACCESSES, TYPE, PRECISION)
+                    moves.convert(*whole, longest_rest == 0, ACCESSES, TYPE, PRECISION, not ROUTED)
                 else:
                     moves.copy(*wide, True, COPY_ACCESSES)
             elif ROUTED:  # An all-to-all computes nothing.

@@ -158,13 +158,15 @@ def _convert(
     is_wide: tl.tensor,
     TYPE: tl.constexpr,
     PRECISION: tl.constexpr,
+    ADDS: tl.constexpr,
 ) -> None:
-    """A whole step with a precision, any of whose operands may be narrow."""
+    """A whole step with a precision, any of whose operands may be narrow.
+
+    Unless it `ADDS`, it has one source, and needs no registers for a sum.
+    """
     header, offset, mask = move.header, window.start + window.strides.to(tl.int32), window.left > 0
-    sources, total = (
-        batches.field(header, batches.SOURCES),
-        arithmetic.unpack(_no_unit(window), TYPE),
-    )
+    sources = batches.field(header, batches.SOURCES) if ADDS else tl.full((), 1, tl.int32)
+    total = arithmetic.unpack(_no_unit(window), TYPE)
     for column in range(sources):
         if batches.is_narrow(header, column):
             start = batches.pick(move.addresses, column)
@@ -176,7 +178,8 @@ def _convert(
                 unit = places.trim(unit, window.left)
             values = arithmetic.unpack(unit, TYPE)
         total = arithmetic.fold(total, values, column == 0, "sum")
-    total = _finish(header, total, TYPE, "sum")
+    if ADDS:
+        total = _finish(header, total, TYPE, "sum")
     if batches.field(header, batches.NARROWS) != 0:
         vector = narrow.quantise(total, TYPE, PRECISION)
         total = narrow.widen(vector, TYPE, PRECISION)
@@ -271,10 +274,11 @@ def convert(
     ACCESSES: tl.constexpr,
     TYPE: tl.constexpr,
     PRECISION: tl.constexpr,
+    ADDS: tl.constexpr,
 ) -> None:
     """As `reduce`, with a precision. Its code is long, so `is_wide` is better no constant."""
     for done in range(0, longest, ACCESSES * _ACCESS):
-        _convert(move, _window(begin + done, end, ACCESSES), is_wide, TYPE, PRECISION)
+        _convert(move, _window(begin + done, end, ACCESSES), is_wide, TYPE, PRECISION, ADDS)
 
 
 @triton.jit
