@@ -1,3 +1,6 @@
+import os
+from unittest import mock
+
 import pytest
 
 from tests import hosts
@@ -17,9 +20,25 @@ def _is_for_soak(item):
     return item.get_closest_marker("soak") is not None
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_configuration(tmp_path_factory):
+    """Jobs on several hosts make a key, which must not be the user's."""
+    with mock.patch.dict(os.environ, XDG_CONFIG_HOME=str(tmp_path_factory.mktemp("config"))):
+        yield
+
+
 @pytest.fixture
 def soak(request):
     return request.config.getoption("--soak")
+
+
+@pytest.fixture(params=["star", "store", "store-without-check"])
+def store(request, tmp_path):
+    """Each way for ranks to meet: None is at MASTER_ADDR."""
+    from tests.runtime.test_startup import CheckedStore, FolderStore  # It needs the engine.
+
+    kinds = {"store": CheckedStore, "store-without-check": FolderStore}
+    return kinds[request.param](tmp_path) if request.param in kinds else None
 
 
 @pytest.fixture

@@ -18,16 +18,17 @@ from plait import PlaitError
 from plait.planner.candidates import buffer_bytes
 from plait.runtime import fabric, handshake, network, sockets
 from plait.runtime.deadline import Deadline
-from plait.runtime.meeting import addresses, admission, invitation, mpirun, pmi, slurm
-from plait.runtime.meeting.admission import Doorkeeper, Membership
+from plait.runtime.meeting import addresses, admission, arrival, invitation, mpirun, pmi, slurm
+from plait.runtime.meeting.admission import Authenticator, Member
+from plait.runtime.meeting.credentials import Credentials
 from plait.runtime.meeting.star import Hub, Spoke
 from plait.runtime.meeting.store import Errand
-from plait.runtime.meeting.tether import encode
-from plait.runtime.proofs import mac
+from plait.runtime.meeting.tether import Frame, Tether, encode
 from plait.runtime.settings import read_settings
 from plait.topology.interfaces import Interface
 
-MEMBER = Membership("token")
+MEMBER = Member(1, 2, Credentials(read_settings({"PLAIT_TOKEN": "token"})), {"job": "a"})
+LABEL, KEY = admission.label_of(""), bytes(32)
 SETTINGS = read_settings({"PLAIT_TUNING": "off"})
 NO_THREAD = SimpleNamespace(start=list, join=lambda _: None, is_alive=bool)
 NAME = "0123456789abcdef" * 2
@@ -53,15 +54,14 @@ def interview(conversation, data):
         return end.value
 
 
-def doorkeeper(data):
+def authenticator(data):
     with holding(b"") as connection:
-        assert interview(Doorkeeper(MEMBER).interview(connection), data) is None
+        assert interview(Authenticator(MEMBER, [LABEL], NAME).interview(connection), data) is None
 
 
 def caller(data):
     with holding(data) as connection, suppress(EOFError, PlaitError):
-        nonces = admission.knock(connection, MEMBER, list)
-        admission.enter(connection, MEMBER, nonces, 1, 2, list)
+        admission.enter(connection, MEMBER, admission.knock(connection, LABEL, list), list)
         raise AssertionError("an impostor passed for rank 0")
 
 
@@ -98,18 +98,29 @@ def converse(star):
 def hub(data):
     with holding(data) as connection:
         star = Hub(2, Deadline(5), 5)
-        star.add(1, 2, connection)
+        star.add(1, 2, connection, KEY)
         converse(star)
 
 
 def spoke(data):
     with holding(data) as connection:
-        converse(Spoke(1, 2, connection, Deadline(5), 5))
+        converse(Spoke(1, 2, connection, KEY, Deadline(5), 5))
+
+
+def sent_to(peer, frames):
+    """The bytes of a member's frames."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        tether = Tether(peer, ours, KEY, 0, 5)
+        for frame in frames:
+            tether.send(frame)
+        ours.shutdown(socket.SHUT_WR)
+        return theirs.recv(1 << 20, socket.MSG_WAITALL)
 
 
 def framed(target, data):
-    """Each line is a message, so that mutations need not keep lengths right."""
-    target(b"".join(struct.pack("<I", len(line)) + line for line in data.split(b"\n")))
+    """Each line is a member's message, so that mutations need not keep lengths and MACs right."""
+    target(sent_to(int(target is spoke), map(Frame.of, data.split(b"\n"))))
 
 
 class Parrot:
@@ -152,14 +163,18 @@ def usable(address):
 
 def store_values(data):
     store = Parrot(data)
-    with suppress(PlaitError):
-        found = Inline(store, 1, partial(invitation._fetch, 1, "here", None)).result(None, "")
-        found.membership(), list(map(usable, found.offered))
-    with patch.object(invitation, "Errand", Inline):
-        invitation._last_word(store, 1, invitation._Invitation(NAME, NAME, "here"))
     with patch.object(invitation, "_network", lambda: "here"):
-        reception = invitation._Reception(Hub(2, Deadline(5), 5), store, SETTINGS, None)
-    Inline(store, 0, reception._answer_tickets).check()
+        guest = invitation._Guest(store, MEMBER, SETTINGS, Deadline(5))
+        with suppress(PlaitError):
+            found, _ = Inline(store, 1, guest._fetch).result(None, "")
+            found.label(), list(map(usable, found.offered))
+        reception = invitation._Reception(Hub(2, Deadline(5), 5), store, MEMBER, SETTINGS, None)
+    guest._invitation = reception._invitation
+    with patch.object(invitation, "Errand", Inline):
+        guest._last_word()
+    with patch.object(reception, "_open_port") as open_port:
+        Inline(store, 0, reception._answer_tickets).check()
+    assert not open_port.called, "a ticket passed without the token"
 
 
 class Script:
@@ -182,7 +197,7 @@ class Script:
 
 def introductions(data):
     with suppress(PlaitError):
-        usable(invitation._introduce(Script(data), "127.0.0.1"))
+        usable(arrival.agree_on_host(Script(data), None))
 
 
 class Endpoint:
@@ -242,7 +257,7 @@ def launchers_value(data):
 
     with patch.object(addresses, "choose", lambda offered: offered), suppress(PlaitError):
         found = mpirun._hear(share, Deadline(5))
-        Membership("", found.secret), list(map(usable, found.venue.hosts))
+        admission.label_of(found.secret), list(map(usable, found.venue.hosts))
 
 
 def node_list(data):
@@ -280,23 +295,26 @@ def script(no_rdma=None, reached=()):
 _VERDICT = ["PeerLostError", "gone", [1]]
 _TO_HUB = [["value", 1], ["here", None], ["who", None], ["verdict", _VERDICT]]
 _TO_SPOKE = [["values", [0, 1]], ["roll", None], ["absent", [1]], ["verdict", _VERDICT]]
-_KNOCK = MEMBER.label + bytes(16)
-_PROOFS = [mac(bytes(32), b"plait member", b"%d" % rank).hex() for rank in range(3)]
+_KNOCK = LABEL + bytes(16)
+_CLAIM, _GREETING = lines([1, 2, "token", "00" * 32]), lines([NAME, NAME, {"job": "a"}])
+_STORED = [[NAME, "a", False, 5, ["::1%lo"]], [NAME, ["token", "00"]], _VERDICT]
+
+
+def _short_frames(*bodies):
+    return b"".join(struct.pack("<H", len(body)) + body for body in bodies)
+
 
 # Each with inputs that are as good as can be had without the job's secret.
 TARGETS = {
-    "doorkeeper": (doorkeeper, [_KNOCK + struct.pack("<HII", 40, 1, 2) + bytes(32)]),
-    "caller": (caller, [_KNOCK + struct.pack("<H", 64) + bytes(64)]),
+    "authenticator": (authenticator, [_KNOCK + _short_frames(_CLAIM, _CLAIM)]),
+    "caller": (caller, [LABEL + _short_frames(_GREETING, bytes(64))]),
     "hello": (hello, [struct.pack("<II16s", 1, 3, b"")]),
-    "hub's frames": (hub, [b"".join(encode(*message) for message in _TO_HUB)]),
-    "spoke's frames": (spoke, [b"".join(encode(*message) for message in _TO_SPOKE)]),
+    "hub's frames": (hub, [sent_to(0, (encode(*message) for message in _TO_HUB))]),
+    "spoke's frames": (spoke, [sent_to(1, (encode(*message) for message in _TO_SPOKE))]),
     "hub": (partial(framed, hub), [lines(*_TO_HUB), lines(_TO_HUB[0])]),
     "spoke": (partial(framed, spoke), [lines(*_TO_SPOKE)]),
-    "store": (
-        store_values,
-        [lines(value) for value in ([NAME, NAME, "a", 5, ["::1%lo"]], [NAME, "here"], _VERDICT)],
-    ),
-    "introductions": (introductions, [lines([[proof, "10.0.0.1"] for proof in _PROOFS])]),
+    "store": (store_values, list(map(lines, _STORED))),
+    "introductions": (introductions, [lines([None, "127.0.0.1", "10.0.0.1"])]),
     "handshake": (
         cards_and_offers,
         [script(), script("no device"), script(reached=[0])],

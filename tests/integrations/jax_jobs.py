@@ -24,7 +24,9 @@ def _process(rank, size, devices, checks, all_end):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", devices)
     if size > 1:
-        jax_loopback.initialize(rank, size, os.environ.pop("MASTER_PORT"))
+        jax_loopback.initialize(
+            rank, size, os.environ.pop("MASTER_PORT"), os.environ["MASTER_ADDR"]
+        )
     results = [check() for check in checks]
     if all_end:
         jax.distributed.shutdown()  # A barrier. JAX aborts a process that outlives the first.

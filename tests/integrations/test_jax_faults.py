@@ -14,7 +14,7 @@ from jax import lax
 
 import plait
 import plait.jax
-from plait.integrations.jax import communicators
+from plait.integrations.jax import communicators, internals
 from tests import job
 from tests.integrations import jax_jobs
 from tests.integrations.jax_jobs import local, mapped, mesh_of, spread
@@ -44,6 +44,22 @@ def different_programs():
 
 def test_different_programs():
     jax_jobs.run(2, different_programs)
+
+
+def with_no_secret_and_then_a_token():
+    with pytest.raises(plait.MismatchError, match="export PLAIT_TOKEN="):
+        connected()
+    os.environ["PLAIT_TOKEN"] = "ours"
+    internals.coordinator()[0].wait_at_barrier("refused", 60_000)
+    return local(connected()())[0].tolist()
+
+
+def test_hosts_need_a_secret_in_common(cluster, tmp_path):
+    def env(rank):
+        return {"XDG_CONFIG_HOME": str(tmp_path / str(rank))}
+
+    places = [cluster.host(), cluster.host()]
+    assert jax_jobs.run(2, with_no_secret_and_then_a_token, places=places, env=env) == [[6]] * 2
 
 
 def different_trip_counts():

@@ -49,6 +49,8 @@ for step in sys.argv[1:]:
         assert comm.rank or bound[0][1] == int(os.environ["MASTER_PORT"]), bound
     elif step == "vanish":
         time.sleep(0 if first_rank() else 100)
+    elif step.startswith("late"):
+        time.sleep(1.5 * (step == ("late0" if first_rank() else "late1")))
     elif step == "no-libpmix":
         from plait.runtime.meeting import pmix
 

@@ -34,4 +34,25 @@ assert (
     plait.init(rank=0, size=2).all_gather_object("driver") == ray.get(again) == ["driver", "actor"]
 )
 
+
+@ray.remote(num_cpus=0)
+def task(rank, name):
+    return plait.init(rank=rank, size=2, store=name).all_reduce(1)
+
+
+def is_refused(call):
+    try:
+        ray.get(call)
+    except (ValueError, plait.MismatchError) as error:
+        return "Give each group a name" in str(error)
+    return False
+
+
+assert ray.get([task.remote(rank, "tasks") for rank in range(2)]) == [2, 2]
+assert is_refused(task.remote(0, None))
+
+# With actors for two groups, these might be rank 0 of the one and rank 1 of the other.
+more = [Member.remote() for _ in range(2)]
+assert all(map(is_refused, [loose[0].meet.remote(0, "a"), more[1].meet.remote(1, "b")]))
+
 print("all groups met")

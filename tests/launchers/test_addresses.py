@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import time
 
 import pytest
 
@@ -95,6 +96,20 @@ def test_a_store_without_an_address_is_not_misled_by_docker0(cluster, tmp_path):
     )
     bound = job.run(3, listening, tmp_path, init=False, places=[a, b, a])
     assert bound == [{EVERYWHERE, a.address()}, {b.address()}, {a.address()}]
+
+
+def named_late(rank, table, entry):
+    if rank:
+        time.sleep(0.5)
+        table.write_text(entry)
+    return plait.init().all_reduce(1)
+
+
+def test_rank_0_waits_for_its_own_name(cluster, tmp_path):
+    (table := tmp_path / "hosts").touch()
+    places = [cluster.container(mounts={"/etc/hosts": table}) for _ in range(2)]
+    arguments = (job.together(2, named_late), table, f"{places[0].address()} pod-0\n")
+    assert job.run(2, *arguments, init=False, places=places, env={"MASTER_ADDR": "pod-0"}) == [2, 2]
 
 
 @pytest.mark.parametrize("address", ["10.77.0.99", "a..b"])

@@ -3,7 +3,7 @@
 import os
 import resource
 import socket
-import struct
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,16 +15,18 @@ import plait
 from plait.runtime import sockets
 from plait.runtime.deadline import Deadline
 from plait.runtime.launcher.environment import free_port, job_environment
-from plait.runtime.meeting import admission
-from plait.runtime.meeting.admission import Membership
-from plait.runtime.meeting.arrival import meet_at
+from plait.runtime.meeting import admission, arrival
+from plait.runtime.meeting import caller as calling
+from plait.runtime.meeting.credentials import Credentials
+from plait.runtime.meeting.tether import Frame, Tether
 from plait.runtime.meeting.venue import Venue
+from plait.runtime.settings import Settings
 from tests import job
 from tests.launchers.programs import wait_for
-from tests.runtime.test_startup import FolderStore, failed_start
+from tests.runtime.test_startup import FolderStore
 
 TOKEN = "a token that must never travel"
-MEMBER = Membership(TOKEN)
+LABEL = admission.label_of("")
 
 
 @pytest.fixture
@@ -39,9 +41,22 @@ def threads():
         yield pool
 
 
+@pytest.fixture
+def over_tcp(monkeypatch):
+    """As if the ranks were on two hosts."""
+    monkeypatch.setattr(calling, "unix_doors", lambda *_: [])
+
+
+def member(rank, size, token=TOKEN):
+    return admission.Member(rank, size, Credentials(Settings(token=token)), {})
+
+
 def star(port, rank, size, stack, token=TOKEN, seconds=20):
-    venue = Venue(["127.0.0.1"], [port], "the test's port")
-    return meet_at(venue, Membership(token), rank, size, Deadline(seconds), 60, stack)
+    venue, settings = (
+        Venue(["127.0.0.1"], [port], "the test's port"),
+        Settings(heartbeat_timeout=60),
+    )
+    return arrival.meet_at(venue, member(rank, size, token), settings, Deadline(seconds), stack)
 
 
 def dial(port, stack):
@@ -59,14 +74,15 @@ def until_closed(caller):
     return heard
 
 
-def overheard_start_up(threads):
+def overheard_start_up(threads, alter=lambda data: data):
     """What rank 1 and rank 0 each send, and the secret that they end with."""
     port, said = free_port(), [b"", b""]
 
     def relay(index, source, target):
-        while more := source.recv(4096):
-            said[index] += more
-            target.sendall(more)
+        with suppress(OSError):
+            while more := source.recv(4096):
+                said[index] += more
+                target.sendall(alter(more))
 
     with ExitStack() as wires, socket.create_server(("127.0.0.1", 0)) as tap:
         with ExitStack() as stack:
@@ -80,27 +96,28 @@ def overheard_start_up(threads):
     return *said, secret
 
 
-def test_neither_token_nor_secret_travels_and_secrets_are_fresh(threads):
+def test_neither_token_nor_secret_travels_and_secrets_are_fresh(threads, over_tcp):
     *said, secret = overheard_start_up(threads)
     assert len(secret) == 32 and secret != overheard_start_up(threads)[2]
     for text in (TOKEN.encode(), secret, secret.hex().encode()):
         assert text not in b"".join(said)
 
 
-def test_replayed_bytes_let_no_caller_in(threads, stack):
+def test_replayed_bytes_let_no_caller_in(threads, stack, over_tcp):
     recording, port = overheard_start_up(threads)[0], free_port()
     first = threads.submit(star, port, 0, 2, stack)
-    (caller := dial(port, stack)).sendall(recording)
-    assert until_closed(caller)[32:] == b"\0\0"  # The challenge, and a refusal.
+    (stranger := dial(port, stack)).sendall(recording)
+    stranger.shutdown(socket.SHUT_WR)
+    assert until_closed(stranger).endswith(b"{}]\0\0")  # The greeting, and a refusal.
     assert star(port, 1, 2, stack).secret == first.result().secret
 
 
-def test_replayed_bytes_make_no_rank_0(threads, stack):
+def test_replayed_bytes_make_no_rank_0(threads, stack, over_tcp):
     recording = overheard_start_up(threads)[1]
     with socket.create_server(("127.0.0.1", 0)) as impostor:
         caller = threads.submit(star, impostor.getsockname()[1], 1, 2, stack)
         stack.enter_context(impostor.accept()[0]).sendall(recording)
-        with pytest.raises(plait.PlaitError, match=r"cannot prove.*PLAIT_TOKEN"):
+        with pytest.raises(plait.PlaitError, match="cannot prove to rank 1"):
             caller.result()
 
 
@@ -108,26 +125,16 @@ def test_replayed_bytes_make_no_rank_0(threads, stack):
 def test_a_wrong_token_is_named_and_takes_nobodys_place(threads, stack, token):
     port = free_port()
     first = threads.submit(star, port, 0, 2, stack)
-    with pytest.raises(plait.PlaitError, match=r"rank 1 was turned away.*PLAIT_TOKEN"):
-        star(port, 1, 7, stack, token)
+    with pytest.raises(plait.MismatchError, match=r"no secret in common with rank 1.*\n.*TOKEN="):
+        star(port, 1, 2, stack, token)
     assert star(port, 1, 2, stack).secret == first.result().secret
-
-
-def test_rank_0_says_that_it_turned_callers_away():
-    def env(rank):
-        return {"PLAIT_TOKEN": str(rank), "PLAIT_TIMEOUT": "1.5"}
-
-    first, second = job.run(2, job.together(2, failed_start), init=False, env=env)
-    assert isinstance(first, plait.StallError) and first.ranks == [1]
-    assert "turned away 1 caller, 1 of them for a wrong or missing PLAIT_TOKEN" in str(first)
-    assert "PLAIT_TOKEN" in str(second)
 
 
 def amid_strangers(rank, descriptors):
     if not rank:
         resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))
-    oversized = MEMBER.label + bytes(16) + b"\xff" * 4096
-    greetings = [b""] * 6 + [b"GET / HTTP/1.1\r\n\r\n", os.urandom(5000), MEMBER.label, oversized]
+    oversized = LABEL + bytes(16) + b"\xff" * 4096
+    greetings = [b""] * 6 + [b"GET / HTTP/1.1\r\n\r\n", os.urandom(5000), LABEL, oversized]
     with ExitStack() as stack:
         for greeting in greetings * (descriptors // 6) * rank:
             dial(int(os.environ["MASTER_PORT"]), stack).sendall(greeting)
@@ -148,7 +155,7 @@ def test_silent_strangers_hold_a_bounded_number_of_descriptors(threads, stack):
 
 
 def test_another_program_on_the_port_is_named(stack, threads, monkeypatch):
-    monkeypatch.setattr("plait.runtime.meeting.arrival._MOST_HANG_UPS", 2)
+    monkeypatch.setattr(calling, "_MOST_HANG_UPS", 2)
     with socket.create_server(("127.0.0.1", 0)) as other:
         caller = threads.submit(star, other.getsockname()[1], 1, 2, stack)
         for _ in range(3):
@@ -157,18 +164,23 @@ def test_another_program_on_the_port_is_named(stack, threads, monkeypatch):
             caller.result()
 
 
-def framed(body):
-    return struct.pack("<I", len(body)) + body
+@pytest.mark.parametrize("word", [b'"value"', b'"values"'])
+def test_a_relay_can_alter_no_message(threads, over_tcp, word):
+    def alter(data):
+        return data.replace(b"127.0.0.1", b"127.0.0.2") if word in data else data
+
+    with pytest.raises(plait.MismatchError, match="was altered on its way"):
+        overheard_start_up(threads, alter)
 
 
 MALFORMED = {
-    "oversized": b"\xff" * 8,
-    "not-json": framed(b"\x80\x04K\x01."),
-    "too-deep": framed(b"[" * 100_000),
+    "oversized": Frame(b"\xff" * 8, b""),
+    "not-json": Frame.of(b"\x80\x04K\x01."),
+    "too-deep": Frame.of(b"[" * 100_000),
 }
 MISSHAPEN = {
-    "short": framed(b'["values", [1]]'),
-    "no-verdict": framed(b'["verdict", ["KeyError", "", []]]'),
+    "short": Frame.of(b'["values", [1]]'),
+    "no-verdict": Frame.of(b'["verdict", ["KeyError", "", []]]'),
 }
 
 
@@ -176,9 +188,9 @@ MISSHAPEN = {
 def test_a_members_malformed_message_is_an_error(threads, stack, kind):
     port = free_port()
     first = threads.submit(lambda: star(port, 0, 2, stack).exchange(0))
-    caller = dial(port, stack)
-    admission.enter(caller, MEMBER, admission.knock(caller, MEMBER, list), 1, 2, list)
-    caller.sendall(MALFORMED[kind])
+    line = dial(port, stack)
+    key, _ = admission.enter(line, member(1, 2), admission.knock(line, LABEL, list), list)
+    Tether(0, line, key, 0, 60).send(MALFORMED[kind])
     with pytest.raises(plait.MismatchError, match="rank 1 sent a malformed"):
         first.result()
 
@@ -187,7 +199,7 @@ def test_a_members_malformed_message_is_an_error(threads, stack, kind):
 def test_a_malformed_answer_is_an_error(threads, stack, kind):
     port = free_port()
     second = threads.submit(lambda: star(port, 1, 2, stack).exchange(1))
-    star(port, 0, 2, stack).tethers[0].connection.sendall((MALFORMED | MISSHAPEN)[kind])
+    star(port, 0, 2, stack).tethers[0].send((MALFORMED | MISSHAPEN)[kind])
     with pytest.raises(plait.MismatchError, match="rank 0 sent a malformed"):
         second.result()
 
@@ -225,15 +237,6 @@ def test_a_store_never_holds_the_token(tmp_path):
     assert stored and TOKEN.encode() not in stored and TOKEN.encode().hex().encode() not in stored
 
 
-@pytest.mark.parametrize("odd", [0, 2])
-def test_tokens_that_differ_in_a_store_are_named(tmp_path, odd):
-    def env(rank):
-        return {"PLAIT_TOKEN": TOKEN * (rank != odd)}
-
-    for error in job.run(3, through_a_folder, tmp_path, init=False, env=env):
-        assert "PLAIT_TOKEN" in str(error) and error.ranks == [odd]
-
-
 @pytest.mark.parametrize("text", [b"\x80", b"{}", b'["a", "b", "c", [1]]'])
 def test_a_malformed_invitation_in_a_store_is_an_error(tmp_path, text):
     (store := FolderStore(tmp_path)).set("plait/invitation/1", text)
@@ -264,6 +267,8 @@ def many_ranks(process, size):
         with ExitStack() as stack:
             right.append(star(port, rank, size, stack, seconds=50).exchange(rank) == [*range(size)])
 
+    sys.setswitchinterval(1)  # Or a thousand threads would all keep asking for the GIL.
+    calling.unix_doors = lambda *_: []  # So many ranks are on many hosts.
     time.sleep(0.5 * process)
     ranks = [threading.Thread(target=meet, args=[r]) for r in (range(1, size) if process else [0])]
     for step in (threading.Thread.start, threading.Thread.join):

@@ -46,6 +46,10 @@ def test_groups_stay_apart(drive):
     assert "all groups met" in drive(Path(__file__).with_name("ray_groups.py"))
 
 
+def test_nodes_need_the_clusters_token_or_another_secret(drive):
+    assert "closed without a secret" in drive(Path(__file__).with_name("ray_secrets.py"))
+
+
 @pytest.mark.skipif(
     not all(map(find_spec, ["pyarrow", "pandas", "pydantic"])),
     reason="this takes a minute, and needs `pip install ray[train] pydantic`",

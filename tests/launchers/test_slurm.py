@@ -112,13 +112,13 @@ def test_mpi_can_start_after_plait(site):
 
 _INTRUDER = """
 import os, plait
-from plait.runtime.meeting import slurm
-plait.init(rank=0, size=1), slurm._munge()
+from plait.runtime.meeting import munge, slurm
+plait.init(rank=0, size=1), munge.seal(b"")
 if os.environ["SLURM_PROCID"] == "1":
     import encodings.idna  # That user may be unable to read it.
     os.seteuid(65534)
 try:
-    plait.init(timeout=3)
+    plait.init(timeout=2)
 except plait.PlaitError as error:
     os.write(1, f"{error}\\n".encode())
 """
@@ -128,8 +128,33 @@ except plait.PlaitError as error:
 def test_another_user_who_knows_the_step_is_turned_away(site):
     command = ["srun", "-n2", "-w", "node01", sys.executable, "-c", _INTRUDER]
     said = site.programs.run(site.head, *command)
-    assert "rank 1 was turned away" in said
-    assert "1 of them for a wrong or missing PLAIT_TOKEN or MUNGE credential" in said
+    assert "no secret in common with rank 1" in said and "turned away 1 caller" in said
+
+
+@pytest.mark.slow
+def test_munge_joins_nodes_that_have_no_key(site):
+    step = srun(site, "-n2 -w node01,node02", "init", XDG_CONFIG_HOME="/run/config")
+    assert step.finish().count("done 2/1") == 2
+    site.programs.run(site.head, "test", "!", "-e", "/run/config")
+
+
+@pytest.mark.slow
+def test_the_rank_is_slurms_if_only_the_size_is_exported(site):
+    assert srun(site, "-n2 -w node02", "init", WORLD_SIZE="2").finish().count("done 2/2") == 2
+
+
+@pytest.mark.slow
+def test_variables_that_would_make_each_task_a_world_of_one_are_named(site):
+    said = srun(site, "-n2 -w node02", "init", RANK="0", WORLD_SIZE="1").finish(succeeds=False)
+    assert "RANK=0 and WORLD_SIZE=1, but also SLURM_PROCID=" in said and "done" not in said
+
+
+@pytest.mark.slow
+def test_two_jobs_with_one_port_stay_apart(site):
+    """Rank 0 of the one and rank 1 of the other come first."""
+    where = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+    jobs = [srun(site, "-n2 -w node02", f"late{n} init", JOB=str(n), **where) for n in (1, 0)]
+    assert [each.finish().count("done 2/2") for each in jobs] == [2, 2]
 
 
 @pytest.mark.parametrize(

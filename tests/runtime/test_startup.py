@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -71,6 +72,11 @@ class FolderStore:
         while not (path := self.folder / key.replace("/", " ")).exists():
             time.sleep(0.005)
         return path.read_bytes()
+
+
+class CheckedStore(FolderStore):
+    def check(self, keys):
+        return all((self.folder / key.replace("/", " ")).exists() for key in keys)
 
 
 def through_a_store(rank, folder):
@@ -162,6 +168,72 @@ def test_a_rank_under_mpirun_is_no_world_of_one(no_launcher, monkeypatch):
     monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
     with pytest.raises(ValueError, match="2 ranks need a place to meet"):
         plait.init()
+
+
+@pytest.mark.parametrize("name", ["PMI_RANK", "PALS_RANKID", "ALPS_APP_PE"])
+def test_a_rank_of_a_launcher_that_hides_the_size_is_no_world_of_one(
+    no_launcher, monkeypatch, name
+):
+    monkeypatch.setenv(name, "0")
+    with pytest.raises(ValueError, match=f"{name} shows that a launcher"):
+        plait.init()
+    plait.init(rank=0, size=1).close()
+
+
+_SLURM = "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2"
+_MPI = "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE"
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "found"),
+    [
+        ("RANK=3 WORLD_SIZE=4", f"{_MPI}=2", "(0, 2)"),
+        (_SLURM, "RANK=5 WORLD_SIZE=8", "(5, 8)"),
+        (_SLURM, "RANK=0 WORLD_SIZE=1 ROLE_RANK=0", "(0, 1)"),
+        (_SLURM, f"{_MPI}=1", "(0, 1)"),
+        (_SLURM, "WORLD_SIZE=8", "(None, 8)"),
+        (_SLURM, "RANK=0 WORLD_SIZE=1", "but also SLURM_PROCID=1"),
+        ("RANK=3 WORLD_SIZE=4", f"{_MPI}=1", "but also RANK=3"),
+        ("RANK=0 WORLD_SIZE=1", "MV2_COMM_WORLD_RANK=1 MV2_COMM_WORLD_SIZE=2", "(1, 2)"),
+    ],
+)
+def test_the_inner_launcher_counts_unless_it_is_in_doubt(no_launcher, outer, inner, found):
+    code = "from plait.runtime.meeting.environment import launchers_place as p; print(p())"
+    command = ["env", *outer.split(), "sh", "-c", f'{inner} "$@" 2>&1; true', "sh"]
+    said = subprocess.check_output([*command, sys.executable, "-c", code], text=True, timeout=60)
+    assert found in said.splitlines()[-1]
+
+
+def through_a_subclass(rank, folder):
+    import torch.distributed as dist
+
+    files, counts = FolderStore(folder), Counter()
+
+    class Least(dist.Store):
+        def set(self, key, value):
+            files.set(key, value if isinstance(value, bytes) else value.encode())
+
+        def get(self, key):
+            return files.get(key)
+
+        def add(self, key, amount):
+            counts[key] += amount
+            return counts[key]
+
+        def wait(self, keys, timeout=None):
+            list(map(files.get, keys))
+
+    store = Least()
+    assert plait.init(store=store).all_reduce(1) == 2
+    for _ in range(2):
+        dist.init_process_group("plait", store=store, rank=rank, world_size=2)
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+@pytest.mark.slow
+def test_a_subclass_of_pytorchs_store_needs_no_check(tmp_path):
+    job.run(2, through_a_subclass, tmp_path, init=False, preload=("torch",))
 
 
 @pytest.mark.parametrize(

@@ -19,18 +19,7 @@ from plait.runtime.meeting import admission, arrival, invitation, star, venue
 from plait.runtime.routes import Meeting
 from tests import job
 from tests.runtime import libfabric
-from tests.runtime.test_startup import FolderStore
-
-
-class CheckedStore(FolderStore):
-    def check(self, keys):
-        return all((self.folder / key.replace("/", " ")).exists() for key in keys)
-
-
-@pytest.fixture(params=["star", "store", "store-without-check"])
-def store(request, tmp_path):
-    kinds = {"store": CheckedStore, "store-without-check": FolderStore}
-    return kinds[request.param](tmp_path) if request.param in kinds else None
+from tests.runtime.test_startup import CheckedStore, FolderStore
 
 
 def outcome(**arguments):

@@ -1,10 +1,10 @@
 """Bind one rank's lanes to a protocol and a slice length. No step moves, and none is fused."""
 
-from _blake2 import blake2b  # hashlib has the same, but loads megabytes of OpenSSL.
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, lru_cache
+from hashlib import blake2b
 from itertools import count, islice, starmap
 from typing import NamedTuple
 

@@ -96,6 +96,7 @@ class Communicator(_native.Communicator):
         self._name = name
         self._epoch = epoch
         self._host, self._secret = wiring.host, wiring.secret
+        self._seals = objects.Seals(wiring.key if len(set(wiring.topology.hosts)) > 1 else None)
         self._exchanges = wiring.exchanges
         self._addresses = [host for host, _ in wiring.routes[rank].ports]
         self._ports = {peer: to.ports[0] for peer, to in enumerate(wiring.routes) if to.ports}

@@ -5,6 +5,7 @@ import resource
 import selectors
 import socket
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -43,6 +44,7 @@ class Gate(Generic[Identity]):
         self._room = members + _ROOM_FOR_STRANGERS
         self._callers: dict[socket.socket, _Caller[Identity]] = {}  # The oldest first.
         self._selector = selectors.PollSelector()
+        self._ready: deque[socket.socket] = deque()
         self._dropped = 0
         allow_descriptors(4 * self._room)  # A rank goes on to hold several for each peer.
 
@@ -60,6 +62,16 @@ class Gate(Generic[Identity]):
 
     def admit(self, seconds: float) -> tuple[Identity, socket.socket] | None:
         """Wait for news, and return a caller if that has got one through its interview."""
+        if not self._ready:
+            self._poll(seconds)
+        while self._ready:
+            connection = self._ready.popleft()
+            if connection in self._callers and (identity := self._hear(connection)) is not None:
+                return identity, connection
+        return None
+
+    def _poll(self, seconds: float) -> None:
+        """A poll takes long in a large job, so each must find work for many."""
         until_room = self._until_room()
         listeners = [] if until_room else list(self._listeners)
         for listener in listeners:
@@ -67,23 +79,24 @@ class Gate(Generic[Identity]):
         ready = {key.fd for key, _ in self._selector.select(min(seconds, until_room or seconds))}
         for listener in listeners:
             self._selector.unregister(listener)
-        for connection in [each for each in self._callers if each.fileno() in ready]:
-            if (identity := self._hear(connection)) is not None:
-                return identity, connection
+        self._ready.extend(each for each in self._callers if each.fileno() in ready)
         for listener in listeners:
-            if listener.fileno() in ready:
-                self._accept(listener)
-                break
-        return None
+            # A full room gives up one place at a time, and only once all in it have been heard.
+            may_accept = not (self._is_full() and (self._ready or self._until_room()))
+            while may_accept and listener.fileno() in ready and self._accept(listener):
+                may_accept = not self._is_full()
+
+    def _is_full(self) -> bool:
+        return len(self._callers) >= self._room
 
     def _until_room(self) -> float:
-        if len(self._callers) < self._room:
+        if not self._is_full():
             return 0
         oldest = next(iter(self._callers.values()))
         return max(oldest.since + _PATIENCE_SECONDS - time.monotonic(), 0)
 
-    def _accept(self, listener: socket.socket) -> None:
-        if len(self._callers) >= self._room:
+    def _accept(self, listener: socket.socket) -> bool:
+        if self._is_full():
             self._drop(next(iter(self._callers)))
         listener.setblocking(False)
         try:
@@ -95,11 +108,12 @@ class Gate(Generic[Identity]):
                         "start-up has too many open files: raise `ulimit -n`"
                     ) from None
                 self._room = len(self._callers)
-            return
+            return False
         connection.setblocking(False)
         interview = self._interview(connection)
         self._callers[connection] = _Caller(interview, next(interview))
         self._selector.register(connection, selectors.EVENT_READ)
+        return True
 
     def _hear(self, connection: socket.socket) -> Identity | None:
         caller = self._callers[connection]

@@ -26,7 +26,7 @@ from plait.topology import Network, Topology, discovery
 _EXCHANGES = 2
 
 # Raised by any change to what ranks send each other or lay out in shared memory.
-_WIRE_VERSION = 4
+_WIRE_VERSION = 5
 
 _has_agreed = shapes.record(
     {"agreed": lambda value: isinstance(value, dict) and all(map(shapes.is_text, value.values()))}

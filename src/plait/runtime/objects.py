@@ -2,22 +2,63 @@
 
 from __future__ import annotations
 
+import hmac
 import json
 import pickle
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any
+from itertools import accumulate, count, pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from plait.errors import MismatchError
 from plait.runtime.calls import checking, then
+from plait.runtime.proofs import MAC_BYTES, mac
 
 if TYPE_CHECKING:  # `plait explain` imports this module, and needs no engine.
-    from plait import _native
+    from plait.runtime.communicator import Communicator
 
 
-def _pickled(comm: _native.Communicator, name: str, value: object) -> bytes:
+class Seals:
+    """MACs on what a communicator decodes, so that only what a member has sent is ever unpickled.
+
+    Each holds for one sender and call. Shared memory needs none, as no stranger can write there.
+    """
+
+    def __init__(self, key: bytes | None) -> None:
+        self._key = key
+        self._calls = count()
+
+    def for_call(self) -> _Seal:
+        """Every rank calls this for each collective, before anything that may fail on one alone."""
+        return _Seal(self._key, next(self._calls))
+
+
+class _Seal(NamedTuple):
+    key: bytes | None
+    call: int
+
+    def add(self, rank: int, data: bytes) -> bytes:
+        return data + self._mac(self.key, rank, data) if self.key else data
+
+    def remove(self, rank: int, sealed: Any) -> memoryview:
+        view = memoryview(sealed)
+        if not self.key:
+            return view
+        data, code = view[:-MAC_BYTES], view[-MAC_BYTES:]
+        if not hmac.compare_digest(code, self._mac(self.key, rank, data)):
+            raise MismatchError(
+                f"an object from rank {rank} was altered on its way, and has not been loaded",
+                [rank],
+            )
+        return data
+
+    def _mac(self, key: bytes, rank: int, data: bytes | memoryview) -> bytes:
+        return mac(key, b"object", b"%d %d" % (self.call, rank), data)
+
+
+def _pickled(comm: Communicator, name: str, value: object) -> bytes:
     with checking(comm, name):
         try:
             return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
@@ -25,20 +66,32 @@ def _pickled(comm: _native.Communicator, name: str, value: object) -> bytes:
             raise TypeError(f"{name} cannot pickle its argument: {error}") from error
 
 
+def _open(comm: Communicator, seal: _Seal, rank: int, sealed: Any) -> memoryview:
+    try:
+        return seal.remove(rank, sealed)
+    except MismatchError as error:
+        comm._abort(str(error))  # Its connections can no longer be trusted.
+        raise
+
+
 def broadcast(
-    comm: _native.Communicator, value: object, root: int, async_op: bool, algorithm: object
+    comm: Communicator, value: object, root: int, async_op: bool, algorithm: object
 ) -> Any:
-    data = _pickled(comm, "broadcast_object", value) if comm.rank == root else b""
+    seal, is_root = comm._seals.for_call(), comm.rank == root
+    data = seal.add(root, _pickled(comm, "broadcast_object", value)) if is_root else b""
     call = partial(
         comm.broadcast, root=root, algorithm=algorithm, _label=f"broadcast_object(root {root})"
     )
     length = call(np.array([len(data)]))[0]
-    unpack = pickle.loads if comm.rank != root else lambda _: value
+
+    def unpack(sealed: Any) -> object:
+        return value if is_root else pickle.loads(_open(comm, seal, root, sealed))
+
     return then(partial(call, bytearray(data or length)), unpack, async_op)
 
 
 def gather(
-    comm: _native.Communicator,
+    comm: Communicator,
     name: str,
     value: object,
     root: int | None = None,
@@ -46,24 +99,26 @@ def gather(
     algorithm: object = None,
 ) -> Any:
     """To the root, or without one to all."""
-    return _gather(comm, name, _pickled(comm, name, value), pickle.loads, root, async_op, algorithm)
+    encode = partial(_pickled, comm, name, value)
+    return _gather(comm, name, encode, pickle.loads, root, async_op, algorithm)
 
 
-def exchange(comm: _native.Communicator, name: str, value: object) -> Any:
+def exchange(comm: Communicator, name: str, value: object) -> Any:
     """Every rank's value, for Plait's own needs. It goes as JSON, so that nothing is unpickled."""
-    return _gather(comm, name, json.dumps(value).encode(), lambda data: json.loads(bytes(data)))
+    return _gather(comm, name, json.dumps(value).encode, lambda data: json.loads(bytes(data)))
 
 
 def _gather(
-    comm: _native.Communicator,
+    comm: Communicator,
     name: str,
-    encoded: bytes,
-    decode: Callable[[Any], object],
+    encode: Callable[[], bytes],
+    decode: Callable[[memoryview], object],
     root: int | None = None,
     async_op: bool = False,
     algorithm: object = None,
 ) -> Any:
-    data = np.frombuffer(encoded, np.uint8)
+    seal = comm._seals.for_call()
+    data = np.frombuffer(seal.add(comm.rank, encode()), np.uint8)
     label = name if root is None else f"{name}(root {root})"
     lengths = comm.all_gather(np.array([data.size]), _label=label).tolist()
     method: Callable[..., Any] = (
@@ -71,7 +126,9 @@ def _gather(
     )
 
     def unpack(joined: Any) -> list[Any]:
-        return [decode(joined[a:b]) for a, b in pairwise(accumulate(lengths, initial=0))]
+        spans = enumerate(pairwise(accumulate(lengths, initial=0)))
+        opened = [_open(comm, seal, rank, joined[start:end]) for rank, (start, end) in spans]
+        return [decode(each) for each in opened]
 
     call = partial(method, data, counts=lengths, algorithm=algorithm, _label=label)
     return then(call, unpack, async_op)

@@ -1,18 +1,17 @@
-"""Keyed digests. hashlib and hmac have the same, but load megabytes of OpenSSL."""
+"""Message authentication codes, which also derive one key from another."""
 
+import hmac
 import struct
-from _blake2 import blake2b
-from _operator import _compare_digest
 
-_LENGTH = struct.Struct("<I")
+MAC_BYTES = 32
 
-
-def mac(key: bytes, purpose: bytes, *parts: bytes) -> bytes:
-    """32 bytes that only a holder of `key` can compute. `purpose` has at most 16 bytes."""
-    message = b"".join(_LENGTH.pack(len(part)) + part for part in parts)
-    return blake2b(message, digest_size=32, key=key, person=purpose).digest()
+_LENGTH = struct.Struct("<Q")
 
 
-def same(one: bytes, other: bytes) -> bool:
-    """Takes a time that does not depend on where they differ."""
-    return _compare_digest(one, other)
+def mac(key: bytes, purpose: bytes, *parts: bytes | memoryview) -> bytes:
+    """HMAC-SHA-256. Lengths go in too, so that no two lists of parts make one message."""
+    code = hmac.new(key, digestmod="sha256")
+    for part in (purpose, *parts):
+        code.update(_LENGTH.pack(len(part)))
+        code.update(part)
+    return code.digest()

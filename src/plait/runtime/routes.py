@@ -1,11 +1,11 @@
 """What the parts of a handshake work on, and what it hands to the engine."""
 
-from _blake2 import blake2b  # hashlib has the same, but loads megabytes of OpenSSL.
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 from plait.runtime.deadline import Deadline
+from plait.runtime.proofs import mac
 from plait.runtime.rendezvous import Rendezvous
 from plait.runtime.settings import Settings
 
@@ -43,5 +43,4 @@ class Meeting:
 
     def key(self, purpose: str, rank: int) -> bytes:
         """Known only to the job, and new for each start-up, since a rank's name is random."""
-        subject = f"{purpose} {self.cards[rank]['name']}".encode()
-        return blake2b(subject, key=self.rendezvous.secret, digest_size=16).digest()
+        return mac(self.rendezvous.secret, purpose.encode(), self.cards[rank]["name"].encode())[:16]

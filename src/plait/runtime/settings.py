@@ -220,8 +220,22 @@ class Settings:
         "",
         str,
         "any text",
-        "The job's secret, which a rank must know to join. It is never sent.",
+        "The job's [secret](security.md), which every rank must then have. It is never sent.",
         secret=True,
+    )
+    trust_network: bool = _setting(
+        False,
+        _one_of(_SWITCH),
+        "0 or 1",
+        "Lets hosts that share no secret form a job, if all ranks have it. Anyone who can reach "
+        "them can then join, read the data and run code in the ranks.",
+    )
+    job_id: str = _setting(
+        "",
+        str,
+        "any text",
+        "Names the job in place of [the launcher's job and step](launchers.md#jobs-stay-apart), "
+        "for ranks that come from several. Only ranks with the same value meet.",
     )
     tuning: str = _setting(
         "",

@@ -1,6 +1,7 @@
 """Sockets for start-up, every wait on which ends at one deadline."""
 
 import errno
+import hmac
 import os
 import select
 import socket
@@ -13,7 +14,7 @@ from typing import Any, TypeVar
 from plait.errors import PeerLostError, PlaitError
 from plait.runtime.deadline import TICK, Deadline
 from plait.runtime.gate import Gate, Interview
-from plait.runtime.proofs import mac, same
+from plait.runtime.proofs import mac
 
 # Below those that Linux gives to outgoing connections, and those of Kubernetes' services.
 QUIET_PORTS = range(20000, 29000)
@@ -131,7 +132,8 @@ def greet(
     def interview(_: socket.socket) -> Interview[int]:
         hello = yield _HELLO.size
         rank: int = _HELLO.unpack(hello)[0]
-        return rank if rank in missing and same(hello, _hello(key, rank, size)) else None
+        is_right = hmac.compare_digest(hello, _hello(key, rank, size))
+        return rank if is_right and rank in missing else None
 
     with Gate([listener], len(missing), interview) as gate:
         while missing:

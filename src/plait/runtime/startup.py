@@ -14,7 +14,8 @@ from plait.runtime.deadline import Deadline
 from plait.runtime.handshake import connect
 from plait.runtime.holdings import Holdings
 from plait.runtime.meeting import ray
-from plait.runtime.meeting.launchers import launchers_place, meet
+from plait.runtime.meeting.environment import launchers_place
+from plait.runtime.meeting.launchers import meet
 from plait.runtime.meeting.store import Store
 from plait.runtime.settings import read_settings
 from plait.runtime.sockets import lacks_descriptors, out_of_descriptors

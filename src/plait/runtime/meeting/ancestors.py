@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 _SELF = Path("/proc/self")
@@ -20,6 +21,23 @@ def shares_launchers_network(variable: str) -> bool:
     except OSError:  # Another user's, such as Slurm's daemon, so not in this rank's container.
         return True
     return False
+
+
+def inherited_through(*variables: str) -> int:
+    """How many processes, from this one up, were started with its values of these variables.
+
+    Zero means that the program has set them. The fewer, the nearer is the launcher that has.
+    """
+    entries = {
+        os.fsencode(f"{name}={os.environ[name]}") for name in variables if name in os.environ
+    }
+    depth = 0
+    with suppress(OSError):  # Another user's process, such as Slurm's daemon.
+        for process in chain([_SELF], _ancestors()):
+            if not entries <= set((process / "environ").read_bytes().split(b"\0")):
+                break
+            depth += 1
+    return depth
 
 
 def libraries(*prefixes: str, above: bool = False) -> Iterator[str]:

@@ -1,31 +1,39 @@
 """Ranks that have a store learn from it where rank 0 listens, and then form a star.
 
-A store cannot tell a dead rank from a late one, and a connection can. So the store carries only a
-ticket from each rank, which says what network it is on, and rank 0's invitation.
+A store cannot tell a dead rank from a late one, and a connection can. So the store carries only
+tickets from the ranks, and rank 0's answers, which are invitations.
+
+Anyone may be able to read and write the store, so it holds no secret, and nothing in it is trusted.
+An invitation's digest is the label under which a caller proves itself, so an altered one admits
+nobody. Rank 0 listens on Unix sockets alone until a ticket has proved that a member needs a port.
 
 A store may outlive its ranks, as torchrun's does, and some of them may have died before they wrote
 to it, so ranks cannot count start-ups. Instead a ticket is random, and rank 0 answers each. That
-needs `check`; with a store that has none, each process counts.
+needs `check`. With a store that has none, start-ups are counted, and tickets go under fresh keys.
 """
 
+import json
 import os
 import socket
 import threading
+import time
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
-from plait.errors import MismatchError, PeerLostError, PlaitError, StallError, name_ranks
-from plait.runtime import locality, shapes, sockets
+from plait.errors import MismatchError, PeerLostError, PlaitError, StallError
+from plait.runtime import shapes, sockets
 from plait.runtime.deadline import TICK, Deadline
 from plait.runtime.holdings import Holdings
 from plait.runtime.meeting import addresses, arrival, venue, verdicts
 from plait.runtime.meeting.addresses import LOOPBACK
-from plait.runtime.meeting.admission import Membership
-from plait.runtime.meeting.arrival import Caller, Door
+from plait.runtime.meeting.admission import Authenticator, Member, label_of
+from plait.runtime.meeting.caller import Caller, OtherJobError, unix_doors
+from plait.runtime.meeting.credentials import METHODS
 from plait.runtime.meeting.star import Hub, Spoke, Star
-from plait.runtime.meeting.store import Errand, Store, can_check
+from plait.runtime.meeting.store import Errand, Store
 from plait.runtime.meeting.verdicts import Verdict
 from plait.runtime.proofs import mac
 from plait.runtime.settings import Settings
@@ -33,33 +41,34 @@ from plait.topology import interfaces
 
 # For a call to a store that has no reason to block.
 _CALL_SECONDS = 1.0
+# A stranger, or a rank of another job, may have overwritten a ticket that is unanswered this long.
+_REPOST_SECONDS = 1.0
 
 _STALE = (
-    "Or the store holds an earlier start-up: one without `check` must be new to the job, and then "
-    "be the same object in every init"
+    "Or the store holds an earlier start-up: one without `check` must be new to the job, and "
+    "unless it has `add`, be the same object in every init"
 )
-
-# By store and rank. Holding on to the store keeps its id from being reused.
-_uses: dict[tuple[int, int], tuple[Store, int]] = {}
 
 
 class _Invitation(NamedTuple):
     name: str  # Of this start-up, and of rank 0's Unix socket.
-    seed: str
     network: str
+    is_confined: bool
     port: int = 0
     offered: Collection[str] = ()
 
-    def membership(self) -> Membership:
-        """Without the token, so that ranks whose tokens differ can all be told so."""
-        return Membership("", self.seed)
+    def label(self) -> bytes:
+        return label_of(json.dumps(self))
+
+    def request(self, rank: int) -> bytes:
+        """What a rank proves in order to be given a port."""
+        return f"port for rank {rank} of {self.name}".encode()
 
 
 def meet_through(
     store: Store,
     host: str,
-    rank: int,
-    size: int,
+    member: Member,
     settings: Settings,
     deadline: Deadline,
     stack: ExitStack,
@@ -67,94 +76,133 @@ def meet_through(
     """`host` is one that every rank reaches, if any is known."""
     known = _resolve(host)
     outside = addresses.first_outside(known)
-    if rank:
-        star, invitation, found = _follow(store, rank, size, settings, deadline, stack)
+    star: Star
+    if member.rank:
+        star, found = _Guest(store, member, settings, deadline).join(stack)
         outside = outside or found
     else:
-        star = hub = Hub(size, deadline, settings.heartbeat_timeout)
-        invitation = _Reception(hub, store, settings, outside).run(stack)
-    star.secret = Membership(settings.token).secret(invitation.seed.encode())
+        star = hub = Hub(member.size, deadline, settings.heartbeat_timeout)
+        _Reception(hub, store, member, settings, outside).run(stack)
     with star.sharing_failures():
-        star.host = _introduce(star, outside or (known[0] if known else LOOPBACK))
+        star.host = arrival.agree_on_host(star, outside or (known[0] if known else LOOPBACK))
     return star
 
 
 class _Reception:
-    """Rank 0's side. Only an abstract socket listens, unless a rank is on another network."""
+    """Rank 0's side. Its errands answer tickets while its own thread admits callers."""
 
-    def __init__(self, hub: Hub, store: Store, settings: Settings, outside: str | None) -> None:
+    def __init__(
+        self, hub: Hub, store: Store, member: Member, settings: Settings, outside: str | None
+    ) -> None:
         self._hub = hub
         self._store = store
+        self._member = member
         self._settings = settings
         self._outside = outside
-        self._invitation = _Invitation(os.urandom(16).hex(), os.urandom(16).hex(), _network())
+        self._invitation = _Invitation(os.urandom(16).hex(), _network(), member.is_confined)
+        self._labels = {self._invitation.label()}
+        self._authenticator = Authenticator(member, self._labels, self._invitation.name)
         self._listeners: list[socket.socket] = []
         self._doors = Holdings()
         self._answered: set[str] = set()
-        self._port: socket.socket | None = None
-        self._wanted_outward, self._open_outward = threading.Event(), threading.Event()
+        self._errands: list[Errand[None]] = []
+        self._unread: list[int] = []  # Without `check`: ranks whose tickets no errand has taken on.
+        self._lock = threading.Lock()  # For the port, the doors and `_unread`.
+        self._has_closed = False
 
-    def run(self, stack: ExitStack) -> _Invitation:
-        hub, invitation = self._hub, self._invitation
+    def run(self, stack: ExitStack) -> None:
+        hub, name = self._hub, self._invitation.name
         with self._doors:
-            self._listeners.append(locality.listen(f"\0plait-{invitation.name}", self._doors))
-            if can_check(self._store):
-                errand = Errand(self._store, 0, self._answer_tickets)
-            else:
-                self._reserve_port()
-                errand = Errand(self._store, 0, partial(self._post, _count_use(self._store, 0)))
+            self._listeners += arrival.listen_near(name, self._settings, self._doors)
+            self._errands.append(Errand(self._store, 0, self._answer_tickets))
             try:
-                look_out = partial(self._look_out, errand)
-                arrival.admit_all(hub, self._listeners, invitation.membership(), stack, look_out)
+                arrival.admit_all(hub, self._listeners, self._authenticator, stack, self._look_out)
             except BaseException:
-                errand.dismiss(TICK)
+                self._dismiss(TICK)
                 if hub.verdict and hub.missing:  # For those that come to a closed door.
-                    entry = (f"verdict/{invitation.name}", verdicts.spell(hub.verdict))
+                    entry = (f"verdict/{name}", verdicts.spell(hub.verdict))
                     Errand(self._store, 0, lambda last: last.set(*entry)).ends_within(_CALL_SECONDS)
                 raise
-            errand.dismiss(_CALL_SECONDS)
+            self._dismiss(_CALL_SECONDS)
         if self._answered:
             tidying = Errand(self._store, 0, self._tidy)
             tidying.ends_within(_CALL_SECONDS)
             tidying.dismiss(0)
-        return invitation
 
-    def _look_out(self, errand: Errand[None]) -> None:
-        errand.check()
+    def _dismiss(self, seconds: float) -> None:
+        with self._lock:
+            self._has_closed = True
+        for errand in self._errands:
+            errand.dismiss(0)
+        self._errands[0].dismiss(seconds)
+
+    def _look_out(self) -> None:
+        for errand in self._errands:
+            errand.check()
         # Without `check`, a missing rank's ticket hides those after it, who should hear of it too.
-        in_doubt = not can_check(self._store) and self._hub.deadline.is_overdue()
-        if (in_doubt or self._wanted_outward.is_set()) and not self._open_outward.is_set():
-            self._listeners.append(port := self._reserve_port())
-            port.listen(socket.SOMAXCONN)
-            if folder := self._settings.socket_dir:
-                name = f"plait-{self._invitation.name}"
-                self._listeners.append(locality.listen_in(folder, name, 0, self._doors))
-            self._open_outward.set()
+        while self._hub.deadline.is_overdue() and (rank := self._next_unread()):
+            if rank in self._hub.missing:
+                self._errands.append(Errand(self._store, 0, partial(self._answer_in_turn, rank)))
 
-    def _reserve_port(self) -> socket.socket:
-        if not self._port:
-            self._port = self._doors.enter_context(venue.reserve())
-            towards = [sockets.address_towards(self._outside)] if self._outside else []
-            offered = addresses.offer(self._settings.interface or towards)
-            port = self._port.getsockname()[1]
-            self._invitation = self._invitation._replace(port=port, offered=offered)
-        return self._port
+    def _next_unread(self) -> int | None:
+        with self._lock:
+            return self._unread.pop() if self._unread else None
 
     def _answer_tickets(self, errand: Errand[None]) -> None:
+        if not errand.can_check():
+            errand.set(f"invitation/{errand.count_use()}", self._invitation)
+            self._unread = list(reversed(range(1, self._hub.size)))
+            while rank := self._next_unread():
+                self._answer_in_turn(rank, errand)
+            return
         while True:
-            for rank in sorted(self._hub.missing):
+            for rank in sorted(self._hub.missing.copy()):
                 ticket = None
                 with suppress(MismatchError):  # It may be left over from anything.
                     ticket = errand.has(key := f"ticket/{rank}") and errand.get(key, rank)
                 match ticket:
                     # The ticket of a rank that has come meanwhile may be for its next start-up.
-                    case [nonce, network] if shapes.is_name(nonce) and rank in self._hub.missing:
-                        if network != self._invitation.network and not self._open_outward.is_set():
-                            self._wanted_outward.set()
-                        elif nonce not in self._answered:
-                            errand.set(f"answer/{nonce}", self._invitation)
-                            self._answered.add(nonce)
+                    case [nonce, proof] if (
+                        shapes.is_name(nonce)
+                        and nonce not in self._answered
+                        and rank in self._hub.missing
+                    ):
+                        self._answered.add(nonce)
+                        errand.set(f"answer/{nonce}", self._answer(rank, proof))
             errand.rest()
+
+    def _answer_in_turn(self, rank: int, errand: Errand[None]) -> None:
+        for turn in range(len(METHODS)):
+            key = f"{self._invitation.name}/{rank}/{turn}"
+            if not (proof := errand.get(f"ticket/{key}", rank)):  # It needs no port.
+                return
+            errand.set(f"answer/{key}", answer := self._answer(rank, proof))
+            if answer.port:
+                return
+
+    def _answer(self, rank: int, proof: object) -> _Invitation:
+        match proof:
+            case [str(method), str(text)] if not (
+                self._member.is_confined or self._invitation.port
+            ):
+                request = self._invitation.request(rank)
+                if self._member.credentials.verify(request, method, text) is None:
+                    self._authenticator.note_refusal(rank)
+                else:
+                    self._open_port()
+        return self._invitation
+
+    def _open_port(self) -> None:
+        towards = [sockets.address_towards(self._outside)] if self._outside else []
+        offered = addresses.offer(self._settings.interface or towards)
+        with self._lock:
+            if not (self._has_closed or self._invitation.port):
+                listener = self._doors.enter_context(venue.reserve())
+                listener.listen(socket.SOMAXCONN)
+                opened = self._invitation._replace(port=listener.getsockname()[1], offered=offered)
+                self._labels.add(opened.label())
+                self._listeners.append(listener)
+                self._invitation = opened
 
     def _tidy(self, errand: Errand[None]) -> None:
         """No rank writes its next ticket until rank 0 has let it finish this start-up."""
@@ -163,105 +211,128 @@ class _Reception:
         for nonce in list(self._answered):
             errand.delete(f"answer/{nonce}")
 
-    def _post(self, use: int, errand: Errand[None]) -> None:
-        invitation = self._invitation
-        errand.set(f"invitation/{use}", invitation)
-        for rank in range(1, self._hub.size):
-            if errand.get(f"ticket/{invitation.name}/{rank}", rank) != invitation.network:
-                self._wanted_outward.set()
-                return
 
+class _Guest:
+    """Any other rank's side."""
 
-def _follow(
-    store: Store, rank: int, size: int, settings: Settings, deadline: Deadline, stack: ExitStack
-) -> tuple[Star, _Invitation, str | None]:
-    """Also returns an address of rank 0's, if that is on another network."""
-    network = _network()
-    fetch = partial(_fetch, rank, network, None if can_check(store) else _count_use(store, rank))
-    invitation = Errand(store, rank, fetch).result(deadline, " to answer through the store")
-    far = invitation.network != network
-    hosts = addresses.choose(list(invitation.offered)) if far else []
-    doors: list[Door] = [f"\0plait-{invitation.name}"]
-    if far and settings.socket_dir:
-        with suppress(OSError):
-            doors.append(
-                f"{locality.open_folder(settings.socket_dir, stack)}/plait-{invitation.name}"
+    def __init__(
+        self, store: Store, member: Member, settings: Settings, deadline: Deadline
+    ) -> None:
+        self._store = store
+        self._member = member
+        self._settings = settings
+        self._deadline = deadline
+        self._can_check = True
+        self._invitation: _Invitation | None = None
+
+    def join(self, stack: ExitStack) -> tuple[Spoke, str | None]:
+        """Also returns an address of rank 0's, if that is on another network."""
+        try:
+            errand = Errand(self._store, self._member.rank, self._fetch)
+            invitation, is_near = errand.result(self._deadline, " to answer through the store")
+            hosts = [] if is_near else addresses.choose(list(invitation.offered))
+            where = f"port {invitation.port} of {' or '.join(invitation.offered) or 'no address'}"
+            caller = Caller(
+                self._member,
+                invitation.label(),
+                self._settings,
+                self._deadline,
+                "its socket" if is_near else where,
             )
-    doors += [(host, invitation.port) for host in hosts]
-    where = f"port {invitation.port} of {' or '.join(invitation.offered) or 'no address'}"
-    caller = Caller(invitation.membership(), rank, size, deadline, where if far else "its socket")
-    try:
-        connection, _ = caller.call(lambda: doors, stack, is_open=can_check(store) or not far)
-    except (PeerLostError, StallError) as error:
-        if not can_check(store):
-            error.args = (f"{error}. {_STALE}",)
-        raise _last_word(store, rank, invitation) or error from None
-    except OSError as error:
-        raise PlaitError(f"rank {rank} cannot call rank 0: {error}") from None
-    star = Spoke(rank, size, connection, deadline, settings.heartbeat_timeout)
-    return star, invitation, addresses.first_outside([caller.host, *hosts])
+            with Holdings() as folders:
+                doors = unix_doors(invitation.name, self._settings, folders)
+                doors += [(host, invitation.port) for host in hosts]
+                spoke = caller.call(lambda: doors, stack, is_open=True)
+        except (PeerLostError, StallError) as error:
+            if not self._can_check:
+                error.args = (f"{error}. {_STALE}",)
+            raise self._last_word() or error from None
+        except OtherJobError as error:
+            raise PlaitError(f"rank {self._member.rank} cannot use this store: {error}") from None
+        except OSError as error:
+            if sockets.lacks_descriptors(error):
+                raise
+            raise PlaitError(f"rank {self._member.rank} cannot call rank 0: {error}") from None
+        return spoke, addresses.first_outside([caller.host, *hosts])
+
+    def _fetch(self, errand: Errand[Any]) -> tuple[_Invitation, bool]:
+        """An invitation that this rank can follow, and whether that leads to a Unix socket."""
+        rank, credentials = self._member.rank, self._member.credentials
+        self._can_check = errand.can_check()
+        if self._can_check:
+            first = self._ask(errand, None)
+        else:
+            first = _read_invitation(errand.get(f"invitation/{errand.count_use()}", 0))
+        self._invitation = first
+        keys = (f"{first.name}/{rank}/{turn}" for turn in count())
+        if (is_near := self._is_near(first)) or first.port:
+            if not self._can_check:
+                errand.set(f"ticket/{next(keys)}", [])
+            return first, is_near
+        if first.is_confined:
+            raise PlaitError(
+                f"rank {rank} is not on the host where the launcher of rank 0 has put all ranks. "
+                "Give containers one network or one PLAIT_SOCKET_DIR, or unset a LOCAL_WORLD_SIZE "
+                "that is wrong"
+            )
+        for proof in credentials.prove(first.request(rank)):
+            if self._can_check:
+                answer = self._ask(errand, [proof.method, proof.text])
+            else:
+                errand.set(f"ticket/{(key := next(keys))}", [proof.method, proof.text])
+                answer = _read_invitation(errand.get(f"answer/{key}", 0))
+            if answer.port:
+                return answer, False
+        raise credentials.refusal([rank])
+
+    def _ask(self, errand: Errand[Any], proof: list[str] | None) -> _Invitation:
+        nonce = os.urandom(16).hex()
+        while True:
+            errand.set(f"ticket/{self._member.rank}", [nonce, proof])
+            end = time.monotonic() + _REPOST_SECONDS
+            while time.monotonic() < end:
+                if errand.has(f"answer/{nonce}"):
+                    return _read_invitation(errand.get(f"answer/{nonce}", 0))
+                errand.rest()
+            if self._invitation and errand.has(f"verdict/{self._invitation.name}"):
+                raise sockets.lost(0)
+
+    def _is_near(self, invitation: _Invitation) -> bool:
+        folder = self._settings.socket_dir
+        is_in_folder = bool(folder) and os.path.exists(f"{folder}/plait-{invitation.name}")
+        return is_in_folder or invitation.network == _network()
+
+    def _last_word(self) -> Verdict | None:
+        """Why rank 0 has given up, unless it has died."""
+        if not self._invitation:
+            return None
+        key = f"verdict/{self._invitation.name}"
+
+        def read(errand: Errand[Any]) -> Verdict | None:
+            if self._can_check and not errand.has(key):
+                return None
+            return verdicts.read(errand.get(key, 0), 0)
+
+        with suppress(PlaitError):
+            return Errand(self._store, self._member.rank, read).result(Deadline(_CALL_SECONDS), "")
+        return None
 
 
-def _fetch(rank: int, network: str, use: int | None, errand: Errand[Any]) -> _Invitation:
-    key = f"invitation/{use}"
-    if use is None:
-        errand.set(f"ticket/{rank}", [nonce := os.urandom(16).hex(), network])
-        while not errand.has(key := f"answer/{nonce}"):
-            errand.rest()
-    match errand.get(key, 0):
-        case [name, seed, str(theirs), port, list(offered)] if (
+def _read_invitation(value: object) -> _Invitation:
+    match value:
+        case [str(name), str(network), bool(is_confined), int(port), list(offered)] if (
             shapes.is_name(name)
-            and shapes.is_name(seed)
             and shapes.is_port(port)
             and all(map(addresses.is_address, offered))
         ):
-            if use is not None:
-                errand.set(f"ticket/{name}/{rank}", network)
-            return _Invitation(name, seed, theirs, port, offered)
+            return _Invitation(name, network, is_confined, port, offered)
     raise shapes.malformed(0)
-
-
-def _last_word(store: Store, rank: int, invitation: _Invitation) -> Verdict | None:
-    """Why rank 0 has given up, unless it has died."""
-
-    def read(errand: Errand[Any]) -> Verdict | None:
-        key = f"verdict/{invitation.name}"
-        if can_check(store) and not errand.has(key):
-            return None
-        return verdicts.read(errand.get(key, 0), 0)
-
-    with suppress(PlaitError):
-        return Errand(store, rank, read).result(Deadline(_CALL_SECONDS), "")
-    return None
-
-
-def _introduce(star: Star, host: str) -> str:
-    """Checks that all have one secret, and returns the host to use in place of loopback."""
-    ranks = range(star.size)
-    proofs = [mac(star.secret, b"plait member", b"%d" % rank).hex() for rank in ranks]
-    cards = star.exchange([proofs[star.rank], host])
-    shapes.check(cards, lambda card: isinstance(card, list) and len(card) == 2)
-    if others := [rank for rank in ranks if cards[rank][0] != proofs[rank]]:
-        alike = [rank for rank in ranks if cards[rank][0] == proofs[rank]]
-        fewer = min(others, alike, key=len)
-        raise MismatchError(
-            f"the PLAIT_TOKEN of rank {star.rank} differs from that of {name_ranks(others)}. "
-            "Every rank must have the same, or none",
-            others + alike if len(others) == len(alike) else fewer,
-        )
-    return addresses.first_outside([host, *(card[1] for card in cards)]) or host
-
-
-def _count_use(store: Store, rank: int) -> int:
-    count = _uses.get((id(store), rank), (store, 0))[1] + 1
-    _uses[id(store), rank] = (store, count)
-    return count
 
 
 def _network() -> str:
     """With its addresses, since machines restored from one snapshot have the same identity."""
     facts = [addresses.network(), *sorted(each.address for each in interfaces.find_all())]
-    return mac(b"", b"plait network", *map(os.fsencode, facts))[:8].hex()
+    return mac(b"", b"network", *map(os.fsencode, facts))[:8].hex()
 
 
 def _resolve(host: str) -> list[str]:

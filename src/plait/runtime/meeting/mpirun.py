@@ -10,9 +10,8 @@ from typing import NamedTuple
 from plait.errors import PlaitError, StallError
 from plait.runtime import shapes
 from plait.runtime.deadline import Deadline
-from plait.runtime.meeting import addresses, pmi, pmix, venue
+from plait.runtime.meeting import addresses, environment, pmi, pmix, venue
 from plait.runtime.meeting.addresses import LOOPBACK
-from plait.runtime.meeting.admission import Membership
 from plait.runtime.meeting.venue import EVERYWHERE, Venue
 from plait.runtime.proofs import mac
 from plait.runtime.settings import Settings
@@ -31,28 +30,24 @@ class _Invitation(NamedTuple):
 _outcome: _Invitation | PlaitError | None = None
 
 
-def through_pmi(
-    rank: int, size: int, settings: Settings, deadline: Deadline
-) -> tuple[Venue, Membership]:
+def through_pmi(rank: int, size: int, settings: Settings, deadline: Deadline) -> tuple[Venue, str]:
     return _once(partial(pmi.share, rank), rank, size, settings, deadline)
 
 
-def through_pmix(
-    rank: int, size: int, settings: Settings, deadline: Deadline
-) -> tuple[Venue, Membership]:
+def through_pmix(rank: int, size: int, settings: Settings, deadline: Deadline) -> tuple[Venue, str]:
     if library := pmix.find_library():
         return _once(partial(pmix.share, library), rank, size, settings, deadline)
     # Open MPI 4 may have PMIx built in, out of reach. It does give each job a random key.
-    key = os.environ.get("OMPI_MCA_orte_precondition_transports")  # noqa: SIM112
+    key = environment.launchers_secret()
     if not key or os.environ.get(_LOCAL) != str(size):
         raise ValueError(f"{size} ranks need a place to meet, and libpmix is missing. {_REMEDY}")
-    where = Venue([LOOPBACK], venue.ports_for(key), "this host's loopback")
-    return where, Membership(settings.token, key)
+    where = Venue([LOOPBACK], venue.ports_for(key), "this host's loopback", name=key)
+    return where, key
 
 
 def _once(
     share: _Share, rank: int, size: int, settings: Settings, deadline: Deadline
-) -> tuple[Venue, Membership]:
+) -> tuple[Venue, str]:
     global _outcome
     if _outcome is None:
         _outcome = PlaitError(
@@ -68,7 +63,7 @@ def _once(
             _outcome = PlaitError(f"rank {rank} cannot find its peers: {error}. {_REMEDY}")
     if isinstance(_outcome, PlaitError):
         raise _outcome
-    return _outcome.venue, Membership(settings.token, _outcome.secret)
+    return _outcome.venue._replace(name=_outcome.secret), _outcome.secret
 
 
 def _network() -> str:

@@ -1,4 +1,4 @@
-"""The store of Open MPI's mpirun: PMIx, through the launcher's own library.
+"""The store of Open MPI's mpirun and of prterun: PMIx, through the launcher's own library.
 
 MPI must still be able to start afterwards, and its versions differ. Open MPI 4 cannot once this
 rank has been a client and left. Open MPI 5 cannot if this very process has ever been a client.
@@ -10,7 +10,8 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache
 from itertools import chain
 
 from plait.errors import PlaitError
@@ -31,13 +32,25 @@ def find_library() -> str | None:
     return None
 
 
+@cache
+def job_size() -> int:
+    try:
+        if not (library := find_library()):
+            raise OSError("libpmix is missing")
+        with _client(library, "") as look_up:
+            return int(look_up(pmix_client.SIZE))
+    except OSError as error:
+        raise ValueError(
+            f"PMIX_RANK shows that a launcher has started this process, but it cannot be asked "
+            f"among how many ({error}): set RANK and WORLD_SIZE, or pass rank= and size="
+        ) from None
+
+
 @contextmanager
 def share(library: str, text: str, deadline: Deadline) -> Iterator[Callable[[int], str]]:
     """Post `text`, and give the means to wait for any rank's. A late one's is empty."""
-    in_use = any(ctypes.CDLL(path).PMIx_Initialized() for path in ancestors.libraries(*_NAMES))
-    apart = "OMPI_VERSION" in os.environ and not in_use  # Only version 5 and later set it.
     try:
-        with (_in_child if apart else _in_process)(library, text) as look_up:
+        with _client(library, text) as look_up:
 
             def read(rank: int) -> str:
                 pause = 0.002
@@ -53,6 +66,12 @@ def share(library: str, text: str, deadline: Deadline) -> Iterator[Callable[[int
         raise
     except OSError as error:
         raise PlaitError(str(error)) from None
+
+
+def _client(library: str, text: str) -> AbstractContextManager[Callable[[int], str]]:
+    in_use = any(ctypes.CDLL(path).PMIx_Initialized() for path in ancestors.libraries(*_NAMES))
+    is_version_4 = "OMPI_COMM_WORLD_SIZE" in os.environ and "OMPI_VERSION" not in os.environ
+    return (_in_process if in_use or is_version_4 else _in_child)(library, text)
 
 
 @contextmanager

@@ -7,7 +7,10 @@ with what that rank has published. It imports nothing of Plait, so that it start
 import ctypes
 import sys
 
+SIZE = -1  # In place of a rank, it asks how many there are.
+
 _STRING = 3
+_WILDCARD = (1 << 32) - 2  # The rank that stands for the whole job.
 _NOT_FOUND = -46
 _ONE = ctypes.c_size_t(1)
 _NO_INFO = (None, ctypes.c_size_t(0))
@@ -25,6 +28,16 @@ class _Value(ctypes.Structure):
     )
 
 
+class _Number(ctypes.Structure):
+    """A value that holds 32 bits. The union that holds them is aligned for a pointer."""
+
+    _fields_ = (
+        ("type", ctypes.c_uint16),
+        ("union", ctypes.c_void_p * 0),
+        ("number", ctypes.c_uint32),
+    )
+
+
 class _Info(ctypes.Structure):
     _fields_ = (("key", ctypes.c_char * 512), ("flags", ctypes.c_uint32), ("value", _Value))
 
@@ -39,11 +52,18 @@ class Client:
         self._library.PMIx_Error_string.restype = ctypes.c_char_p
         self._own = _Process()
         self._call("PMIx_Init", ctypes.byref(self._own), *_NO_INFO)
-        entry = _Info(self._key(self._own.rank), 0, _Value(_STRING, text.encode()))
-        self._call("PMIx_Publish", ctypes.byref(entry), _ONE)
+        if text:
+            entry = _Info(self._key(self._own.rank), 0, _Value(_STRING, text.encode()))
+            self._call("PMIx_Publish", ctypes.byref(entry), _ONE)
 
     def look_up(self, rank: int) -> str:
         """Empty until that rank has published."""
+        if rank == SIZE:
+            job, size = _Process(self._own.job, _WILDCARD), ctypes.POINTER(_Number)()
+            self._call(
+                "PMIx_Get", ctypes.byref(job), b"pmix.job.size", *_NO_INFO, ctypes.byref(size)
+            )
+            return str(size.contents.number)
         found = _Published(key=self._key(rank))
         self._call("PMIx_Lookup", ctypes.byref(found), _ONE, *_NO_INFO, allowed=_NOT_FOUND)
         text = found.value.string if found.value.type == _STRING else None

@@ -1,11 +1,18 @@
 """Ray's table of keys and values as a store. Ray is used only if the program has started it."""
 
+import os
 import sys
 from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
+from plait.errors import MismatchError
+from plait.runtime import shapes
+from plait.runtime.rendezvous import Rendezvous
+
 _NAMESPACE = "plait"
+_REMEDY = 'Give each group a name, as in plait.init(rank=rank, size=size, store="weights")'
 
 
 def context() -> Any:
@@ -28,11 +35,57 @@ def train_place() -> tuple[int, int] | None:
     return None
 
 
+def token() -> str:
+    """The cluster's, if it has one. These are the places where Ray itself looks."""
+    with suppress(OSError, ValueError, RuntimeError):
+        file = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
+        return (os.environ.get("RAY_AUTH_TOKEN") or file.read_text()).strip()
+    return ""
+
+
+def refuse_if_ambiguous(rendezvous: Rendezvous, rank: int, size: int) -> None:
+    """For ranks that have met without a name, and so may each belong to a different group.
+
+    They are taken for one group unless there are enough actors like them to make a second.
+    """
+    actors = rendezvous.exchange(context().get_actor_id())
+    shapes.check(actors, shapes.optional(shapes.is_text))
+    count = rendezvous.exchange(None if rank else _count_alike(set(actors)))[0]
+    if not shapes.whole(0, 1 << 32)(count):
+        raise shapes.malformed(0)
+    if count + actors.count(None) >= 2 * size:  # A rank that is no actor is the driver.
+        raise MismatchError(
+            f"Ray has {count} actors of the classes of these {size} ranks, so ranks of different "
+            f"groups may have been mixed up. {_REMEDY}",
+            range(size),
+        )
+
+
+def _count_alike(members: set[str | None]) -> int:
+    """The job's live actors that have a member's class and placement group.
+
+    Ray's public listing needs its dashboard, which a cluster may not have.
+    """
+    table = import_module("ray._private.state").state._connect_and_get_accessor()
+    record = import_module("ray.core.generated.gcs_pb2").ActorTableData
+    job = sys.modules["ray"].JobID.from_hex(context().get_job_id())
+    actors = [record.FromString(each) for each in table.get_actor_table(job, None)]
+    kinds = {
+        each.actor_id.hex(): (each.class_name, each.placement_group_id)
+        for each in actors
+        if each.state != record.DEAD
+    }
+    theirs = {kinds[member] for member in kinds.keys() & members}
+    return sum(kind in theirs for kind in kinds.values())
+
+
 class RayStore:
     """For the ranks of one job that give one name, or else have one placement group or none."""
 
     def __init__(self, name: str | None, size: int) -> None:
         found = context()
+        if name is None and in_worker() and not found.get_actor_id():
+            raise ValueError(f"Ray's tasks cannot tell their group from another. {_REMEDY}")
         self._table = import_module("ray.experimental.internal_kv")
         group = found.get_placement_group_id() if name is None else repr(name)
         self._prefix = f"{found.get_job_id()}/{group}/{size}/"
@@ -44,6 +97,10 @@ class RayStore:
 
     def get(self, key: str) -> Any:
         return self._table._internal_kv_get(self._prefix + key, namespace=_NAMESPACE)
+
+    def delete_key(self, key: str) -> None:
+        self._table._internal_kv_del(self._prefix + key, namespace=_NAMESPACE)
+        self._present.discard(key)
 
     def check(self, keys: list[str]) -> bool:
         for key in keys:

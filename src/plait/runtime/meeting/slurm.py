@@ -1,32 +1,23 @@
-"""Under srun, ranks meet on the step's first node, at a port that follows from the step's number.
+"""Under srun, ranks meet on the step's first node, at a port that follows from its number."""
 
-srun gives out no secret, so MUNGE, by which Slurm itself knows its users, vouches for them.
-"""
-
-import ctypes
 import math
 import os
 import re
 import socket
 from contextlib import suppress
-from functools import cache
 from itertools import product
 
-from plait.errors import PlaitError
 from plait.runtime.deadline import Deadline
 from plait.runtime.meeting import addresses, ancestors, venue
 from plait.runtime.meeting.addresses import LOOPBACK
-from plait.runtime.meeting.admission import Membership
 from plait.runtime.meeting.venue import EVERYWHERE, Venue
-from plait.runtime.proofs import same
-from plait.runtime.settings import Settings
 
 _LOCAL = "SLURM_STEP_TASKS_PER_NODE"
 _MOST_NODES = 1 << 18  # More than any cluster has.
 _STEP = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID")
 
 
-def meet(rank: int, size: int, settings: Settings, deadline: Deadline) -> tuple[Venue, Membership]:
+def find_venue(rank: int, size: int, deadline: Deadline) -> Venue:
     step = " ".join(os.environ.get(variable, "") for variable in _STEP)
     nodes = expand(os.environ["SLURM_STEP_NODELIST"])
     if os.environ.get("SLURM_DISTRIBUTION") != "arbitrary":  # Any other puts rank 0 first.
@@ -39,9 +30,8 @@ def meet(rank: int, size: int, settings: Settings, deadline: Deadline) -> tuple[
     else:
         hosts = [LOOPBACK] * (os.environ.get("SLURMD_NODENAME") in nodes)
         hosts += (_reachable_as(node, deadline) for node in nodes)
-    where = Venue(hosts, ports, f"port {' or '.join(map(str, ports))} of {' or '.join(nodes)}")
-    vouched = not settings.token and _munge()
-    return where, (_SameUser if vouched else Membership)(settings.token, step)
+    description = f"port {' or '.join(map(str, ports))} of {' or '.join(nodes)}"
+    return Venue(hosts, ports, description, name=step)
 
 
 def expand(nodes: str) -> list[str]:
@@ -89,43 +79,3 @@ def _reachable_as(node: str, deadline: Deadline) -> str:
         if found := re.search(r"\bNodeAddr=(\S+)", shown.stdout):
             return found[1]
     return node
-
-
-@cache
-def _munge() -> ctypes.CDLL | None:
-    """Its library, if its daemon answers."""
-    with suppress(OSError, PlaitError):
-        _seal(library := ctypes.CDLL("libmunge.so.2"), b"plait")
-        return library
-    return None
-
-
-def _seal(library: ctypes.CDLL, payload: bytes) -> bytes:
-    credential = ctypes.c_char_p()
-    if status := library.munge_encode(ctypes.byref(credential), None, payload, len(payload)):
-        raise PlaitError(f"MUNGE failed with error {status}: set PLAIT_TOKEN to do without it")
-    sealed = credential.value or b""
-    ctypes.CDLL(None).free(credential)
-    return sealed
-
-
-class _SameUser(Membership):
-    """A proof counts only inside a credential that MUNGE has made for this user."""
-
-    credentials = "PLAIT_TOKEN or MUNGE credential"
-    remedy = "Every rank must have the same PLAIT_TOKEN, or else none, and reach MUNGE as one user"
-
-    def prove(self, statement: bytes) -> bytes:
-        library = _munge()
-        assert library is not None
-        return _seal(library, super().prove(statement))
-
-    def believes(self, statement: bytes, proof: bytes) -> bool:
-        library = _munge()
-        assert library is not None
-        payload, length, user = ctypes.c_void_p(), ctypes.c_int(), ctypes.c_uint32()
-        results = map(ctypes.byref, (payload, length, user))
-        status = library.munge_decode(proof, None, *results, None)
-        inner = ctypes.string_at(payload, length.value) if payload else b""
-        ctypes.CDLL(None).free(payload)
-        return not status and user.value == os.geteuid() and same(inner, super().prove(statement))

@@ -20,7 +20,7 @@ from plait.errors import MismatchError, PeerLostError, StallError
 from plait.runtime import shapes
 from plait.runtime.deadline import TICK, Deadline
 from plait.runtime.meeting import verdicts
-from plait.runtime.meeting.tether import Tether, encode, with_news
+from plait.runtime.meeting.tether import Frame, Tether, encode, with_news
 from plait.runtime.meeting.verdicts import Verdict
 from plait.runtime.shapes import LONGEST_VALUE
 
@@ -75,8 +75,8 @@ class Hub(Star):
         self._called: dict[int, float] = {}  # When, for those that have not answered the roll.
         deadline.check, deadline.find_absent = self._check, self._find_absent
 
-    def add(self, rank: int, size: int, connection: socket) -> None:
-        self.tethers.append(tether := Tether(rank, connection, LONGEST_VALUE, self._silence))
+    def add(self, rank: int, size: int, connection: socket, key: bytes) -> None:
+        self.tethers.append(tether := Tether(rank, connection, key, LONGEST_VALUE, self._silence))
         if self.verdict:
             tether.send(encode("verdict", verdicts.spell(self.verdict)))
         elif size != self.size:
@@ -168,7 +168,7 @@ class Hub(Star):
             case _:
                 raise shapes.malformed(tether.peer)
 
-    def _tell_all(self, frame: bytes) -> None:
+    def _tell_all(self, frame: Frame) -> None:
         for tether in self.tethers:
             tether.send(frame)
 
@@ -177,10 +177,16 @@ class Spoke(Star):
     """Any other rank."""
 
     def __init__(
-        self, rank: int, size: int, connection: socket, deadline: Deadline, silence: float
+        self,
+        rank: int,
+        size: int,
+        connection: socket,
+        key: bytes,
+        deadline: Deadline,
+        silence: float,
     ) -> None:
         super().__init__(rank, size, deadline, silence)
-        self._tether = Tether(0, connection, LONGEST_VALUE * size, silence)
+        self._tether = Tether(0, connection, key, LONGEST_VALUE * size, silence)
         self._answer: list[Any] = []
         self._absent: list[int] = []
         self._asked: float | None = None  # When, until rank 0 has answered.

@@ -12,10 +12,16 @@ from plait.runtime.deadline import TICK, Deadline
 
 Result = TypeVar("Result")
 
+_FIRST_PAUSE = 0.0002
+
 
 class Store(Protocol):
     def set(self, key: str, value: Any, /) -> object: ...
     def get(self, key: str, /) -> Any: ...
+
+
+# By store and rank. Holding on to the store keeps its id from being reused.
+_uses: dict[tuple[int, int], tuple[object, int]] = {}
 
 
 class _DismissedError(Exception):
@@ -35,7 +41,7 @@ class Errand(Generic[Result]):
         self._store = store
         self._rank = rank
         self._dismissed = threading.Event()
-        self._pause = 0.0002
+        self._pause = _FIRST_PAUSE
         self._outcome: list[Result] = []
         self._error: Exception | None = None
         self._thread = threading.Thread(None, self._run, "plait-store", [work], daemon=True)
@@ -68,6 +74,17 @@ class Errand(Generic[Result]):
 
     def set(self, key: str, value: object) -> None:
         self._call("set", f"plait/{key}", json.dumps(value).encode())
+        self._pause = _FIRST_PAUSE  # An answer is likely soon.
+
+    def can_check(self) -> bool:
+        return self._attempt("check", ["plait/"]) is not None
+
+    def count_use(self) -> int:
+        """This rank's start-ups through the store so far, this one included."""
+        if (count := self._attempt("add", f"plait/uses/{self._rank}", 1)) is None:
+            count = _uses.get((id(self._store), self._rank), (None, 0))[1] + 1
+            _uses[id(self._store), self._rank] = (self._store, count)
+        return int(count)
 
     def has(self, key: str) -> bool:
         return bool(self._call("check", [f"plait/{key}"]))
@@ -81,13 +98,25 @@ class Errand(Generic[Result]):
         raise shapes.malformed(author)
 
     def delete(self, key: str) -> None:
-        if hasattr(self._store, "delete_key"):
-            self._call("delete_key", f"plait/{key}")
+        self._attempt("delete_key", f"plait/{key}")
 
     def rest(self) -> None:
         if self._dismissed.wait(self._pause):
             raise _DismissedError
         self._pause = min(self._pause * 1.3, 0.05)
+
+    def _attempt(self, method: str, *arguments: object) -> Any:
+        """None if the store lacks the method. A subclass of PyTorch's says so only when called."""
+        if getattr(self._store, method, None) is None:
+            return None
+        try:
+            return self._call(method, *arguments)
+        except PlaitError as error:
+            said = str(error.__cause__).lower()
+            is_absent = "pure virtual" in said or "not implemented" in said
+            if is_absent or isinstance(error.__cause__, NotImplementedError):
+                return None
+            raise
 
     def _call(self, method: str, *arguments: object) -> Any:
         if self._dismissed.is_set():
@@ -106,10 +135,6 @@ class Errand(Generic[Result]):
             pass
         except Exception as error:
             self._error = error
-
-
-def can_check(store: Store) -> bool:
-    return getattr(store, "check", None) is not None
 
 
 def failure(rank: int, error: Exception) -> PlaitError:

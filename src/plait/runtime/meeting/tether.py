@@ -1,5 +1,10 @@
-"""A connection between rank 0 and another rank, on which neither ever blocks."""
+"""A connection between rank 0 and another rank, on which neither ever blocks.
 
+A frame is a length, JSON, and a MAC over its direction, its number and the JSON's digest.
+"""
+
+import hashlib
+import hmac
 import json
 import math
 import select
@@ -8,27 +13,43 @@ import struct
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
-from plait.errors import PeerLostError
+from plait.errors import MismatchError, PeerLostError
 from plait.runtime import shapes, sockets
+from plait.runtime.proofs import MAC_BYTES, mac
 
 _LENGTH = struct.Struct("<I")
 _READ_BYTES = 1 << 16
 _LONGEST_MILLISECONDS = (1 << 31) - 1
 
 
-def encode(kind: str, body: object = None) -> bytes:
-    text = json.dumps([kind, body]).encode()
-    return _LENGTH.pack(len(text)) + text
+class Frame(NamedTuple):
+    """With its digest, so that rank 0 reads a long frame once, and not once for each rank."""
+
+    data: bytes
+    digest: bytes
+
+    @classmethod
+    def of(cls, text: bytes) -> "Frame":
+        return cls(_LENGTH.pack(len(text)) + text, hashlib.sha256(text).digest())
+
+
+def encode(kind: str, body: object = None) -> Frame:
+    return Frame.of(json.dumps([kind, body]).encode())
 
 
 class Tether:
-    def __init__(self, peer: int, connection: socket.socket, longest: int, silence: float) -> None:
+    def __init__(
+        self, peer: int, connection: socket.socket, key: bytes, longest: int, silence: float
+    ) -> None:
         """The peer is lost if its host answers nothing for `silence` seconds."""
         self.peer = peer
         self.connection = connection
         self.loss: PeerLostError | None = None
+        self._key = key
+        self._sent, self._heard = count(), count()
         self._longest = longest
         self._received = bytearray()
         self._unsent: deque[memoryview] = deque()
@@ -41,8 +62,10 @@ class Tether:
     def is_flushed(self) -> bool:
         return not self._unsent
 
-    def send(self, frame: bytes) -> None:
-        self._unsent.append(memoryview(frame))
+    def send(self, frame: Frame) -> None:
+        code = self._mac(not self.peer, next(self._sent), frame.digest)
+        parts = [frame.data + code] if len(frame.data) < _READ_BYTES else [frame.data, code]
+        self._unsent.extend(map(memoryview, parts))
         self.flush()
 
     def flush(self) -> None:
@@ -76,14 +99,25 @@ class Tether:
         if len(self._received) < _LENGTH.size:
             return None
         end = _LENGTH.size + _LENGTH.unpack_from(self._received)[0]
-        if end <= _LENGTH.size + self._longest:
-            if len(self._received) < end:
-                return None
-            with suppress(ValueError, RecursionError):
-                if isinstance(message := json.loads(self._received[_LENGTH.size : end]), list):
-                    del self._received[:end]
-                    return message
+        if end > _LENGTH.size + self._longest:
+            raise shapes.malformed(self.peer)
+        if len(self._received) < end + MAC_BYTES:
+            return None
+        text, code = self._received[_LENGTH.size : end], self._received[end : end + MAC_BYTES]
+        right = self._mac(bool(self.peer), next(self._heard), hashlib.sha256(text).digest())
+        if not hmac.compare_digest(code, right):
+            raise MismatchError(
+                f"a message from rank {self.peer} was altered on its way during start-up",
+                [self.peer],
+            )
+        with suppress(ValueError, RecursionError):
+            if isinstance(message := json.loads(text), list):
+                del self._received[: end + MAC_BYTES]
+                return message
         raise shapes.malformed(self.peer)
+
+    def _mac(self, is_to_rank_0: bool, number: int, digest: bytes) -> bytes:
+        return mac(self._key, b"frame", b"%d %d" % (is_to_rank_0, number), digest)
 
 
 def with_news(tethers: Iterable[Tether], seconds: float) -> list[Tether]:

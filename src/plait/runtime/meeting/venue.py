@@ -2,11 +2,14 @@
 
 import errno
 import socket
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from plait.errors import PlaitError
 from plait.runtime import sockets
-from plait.runtime.meeting import addresses, ancestors
+from plait.runtime.deadline import Deadline
+from plait.runtime.meeting import addresses
 from plait.runtime.meeting.addresses import LOOPBACK
 from plait.runtime.proofs import mac
 from plait.runtime.sockets import QUIET_PORTS
@@ -23,6 +26,7 @@ class Venue(NamedTuple):
     ports: Sequence[int]
     description: str
     advice: str = ""
+    name: str = ""  # Tells this job from others that may have taken one of the ports.
 
     def listen(self) -> socket.socket:
         for port in self.ports[:-1]:
@@ -38,7 +42,9 @@ class Venue(NamedTuple):
         return [(address, port) for port in self.ports for address in found]
 
 
-def named(host: str, port: int, rank: int, local: str | None) -> Venue:
+def named(
+    host: str, port: int, rank: int, local: str | None, is_confined: bool, deadline: Deadline
+) -> Venue:
     """The user's. `local` is the launcher's variable that puts all ranks on one host, if any."""
     description = f"MASTER_ADDR={host} and MASTER_PORT={port}"
     if ":" in host and not addresses.is_address(host):
@@ -46,16 +52,20 @@ def named(host: str, port: int, rank: int, local: str | None) -> Venue:
     if addresses.is_loopback(host) or host.lower().partition(".")[0] in _LOOPBACK_NAMES:
         return Venue([host], [port], description)
     try:
-        found = _known_yet(host)
+        while not (found := _known_yet(host)) and not (rank or is_confined):
+            deadline.attend([], f" at {description} (that name does not resolve)")
+            time.sleep(0.1)
+    except PlaitError:  # A StallError is an OSError too.
+        raise
     except (OSError, UnicodeError):  # The same failure comes again, where it is reported.
         return Venue([host], [port], description)
     own = [address for address in found if addresses.is_own(address)]
-    if rank and local and not own:
+    if rank and local and found and not own:
         advice = f". {local} says that all ranks share a host: unset it if they share no loopback"
         return Venue([host], [port], description, advice)
     if rank:
         return Venue([LOOPBACK, host] if local else [host], [port], description)
-    if local and own and ancestors.shares_launchers_network(local):
+    if is_confined and (own or not found):
         return Venue([LOOPBACK], [port], description)
     if addresses.is_address(host) or (len(found) == 1 and addresses.first_outside(own)):
         return Venue([host], [port], description)
