@@ -17,12 +17,34 @@ def numbers(element):
     return {k: int(v) if v.lstrip("-").isdigit() else v for k, v in element.attrib.items()}
 
 
+def multiplier(algo):
+    """What the loaders multiply a call's count by."""
+    by_ranks = ("allgather", "reducescatter", "reduce_scatter", "alltoall")
+    return algo["ngpus"] if algo["coll"] in by_ranks else 1
+
+
+def is_picked(text, count):
+    """Whether the file's loader picks it for a call with that count of bytes, in its own mode."""
+    algo = numbers(ElementTree.fromstring(text))
+    nbytes, least, most = count * multiplier(algo), algo["minBytes"], algo["maxBytes"]
+    if "outofplace" in algo:
+        fits = least <= nbytes and (not most or nbytes <= most)
+    else:
+        require(least <= most, "MSCCL refuses the window")
+        fits = least <= nbytes < most
+    return fits and nbytes % algo["nchunksperloop"] == 0
+
+
 class Machine:
     def __init__(self, text, in_place, root=0):
         tree = ElementTree.fromstring(text)
         self.algo, self.in_place, self.root = numbers(tree), in_place, root
-        self.ranks, self.whole = self.algo["ngpus"], self.algo["nchunksperloop"]
-        self.coll, self.share = self.algo["coll"], self.whole // self.ranks
+        self.coll, self.ranks = self.algo["coll"], self.algo["ngpus"]
+        # A chunk is count * multiplier / nchunksperloop, and a call's count is one rank's block.
+        counts_all = self.coll in JOINS | SPLITS | {"alltoall"}
+        blocks = self.ranks if counts_all else 1
+        self.whole = self.algo["nchunksperloop"] * blocks // multiplier(self.algo)
+        self.share = self.whole // self.ranks
         self.gpus = {int(gpu.get("id")): numbers(gpu) for gpu in tree}
         self.blocks = {
             (int(gpu.get("id")), int(tb.get("id"))): (numbers(tb), [numbers(step) for step in tb])

@@ -191,6 +191,7 @@ WARNED = {
     ),
     "merge": (padded(COPY, *[step("re", "i0", "s0")] * 17), "only for up to 16"),
     "blocking": (exchange(3), "may then block for ever"),
+    "scratch": (there_and_back(scratch=1, maxBytes=1 << 40), "it would allocate 1 TiB"),
     "bounds": (there_and_back(sizes=(0, 1)), "beyond the sizes"),
 }
 
@@ -248,6 +249,7 @@ def test_published_and_faulty_files_get_their_known_verdicts():
     known = public.verdicts()
     reports = {path: plait.check(path) for path in known}
     assert {path: report.is_right for path, report in reports.items()} == known
+    assert {path: report.is_safe for path, report in reports.items()} == known
     assert len(known) > 20
     warned = {path.name: "".join(report.warnings) for path, report in reports.items()}
     assert "cnt is 71" in warned["count-over-limit.xml"] and not warned["two-ranks.xml"]

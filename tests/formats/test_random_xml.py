@@ -39,7 +39,7 @@ def test_what_is_written_is_right_and_comes_back_the_same(soak, saved):
         text, dialect, root = random_text(rng)
         assert fault_of(text, rng, root) is None, seed
         report = plait.check(saved(text), dialect=dialect)
-        assert report.is_right and report.refusals[dialect] == [], seed
+        assert report.is_safe and report.refusals[dialect] == [], seed
         assert plait.to_xml(report.schedule, dialect) == text, seed
         assert interpreter.fault_of(_for_engine(report.schedule), rng) is None, seed
         found = report.schedule.collective.root

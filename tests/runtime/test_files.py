@@ -1,6 +1,7 @@
 """Schedules from MSCCL-IR XML, on the engine."""
 
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -93,6 +94,12 @@ def test_every_collective_comes_back_from_a_file(tmp_path):
         for dialect, in_place in (("azure", True), ("rccl", False))
     ]
     job.run(3, run_files, save(tmp_path, texts), LENGTHS)
+
+
+def test_released_files_of_rooted_collectives_run():
+    paths = sorted((Path(files.__file__).parent / "released").glob("*.xml"))
+    assert len(paths) == 4
+    job.run(3, run_files, paths, (1, 1000))
 
 
 @public.needs_data

@@ -24,15 +24,16 @@ def check(
     dialect: Annotated[
         str | None,
         typer.Option(
-            help="Warn about this loader: msccl, azure or rccl.", show_default="the file's"
+            help="Check it for this loader: msccl, azure or rccl.", show_default="the file's"
         ),
     ] = None,
     root: Annotated[
-        int | None, typer.Option(help="The root's rank.", show_default="the one that is right")
+        int | None,
+        typer.Option(help="The root of every call.", show_default="the one that is right"),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Prove a schedule right, or show where it is wrong and exit with 1."""
+    """Prove a schedule right, or exit with 1 if it is wrong or unsafe under a loader."""
     from plait import formats
 
     stop_collection()
@@ -42,8 +43,9 @@ def check(
         report = formats.check(file, topology=shape, dialect=dialect, root=root)
         typer.echo(json.dumps(_document(report), indent=2) if as_json else str(report))
         for warning in () if as_json else report.warnings:
-            typer.echo(f"warning: {warning}", err=True)
-    if not report.is_right:
+            kind = "hazard" if warning in report.hazards else "warning"
+            typer.echo(f"{kind}: {warning}", err=True)
+    if not report.is_safe:
         raise typer.Exit(FAULT_FOUND)
 
 
@@ -51,16 +53,24 @@ def _document(report: "Report") -> dict[str, object]:
     if not report.schedule:
         where = {name: getattr(report.error, name) for name in ("rank", "lane", "step", "chunk")}
         fault = report.error and report.error.fault
-        return {"right": False, "fault": fault, **where, "message": str(report.error)}
+        return {
+            "right": False,
+            "safe": False,
+            "fault": fault,
+            **where,
+            "message": str(report.error),
+        }
     collective = report.schedule.collective
     claims = ("same_bits", "rounds_once", "in_rank_order", "in_place")
     return {
         "right": True,
+        "safe": report.is_safe,
         "name": report.schedule.name,
         "collective": collective.name,
         "ranks": collective.ranks,
         "root": collective.root if collective.has_root else None,
         **{claim: getattr(report.verdict, claim) for claim in claims},
         "warnings": report.warnings,
+        "hazards": report.hazards,
         "refusals": report.refusals,
     }

@@ -113,6 +113,17 @@ def compile(
         except LimitError as error:
             fail(f"{error}. --no-limits writes it all the same", FAULT_FOUND)
         print(text, flush=True)
+        if found.collective.has_root and found.collective.ranks > 1:
+            _note_root(found.collective.root, is_picked=(least, most) != (None, None))
+
+
+def _note_root(root: int, is_picked: bool) -> None:
+    outcome = (
+        f"every call within these sizes must have root {root}"
+        if is_picked
+        else f"none will pick this file. If every call has root {root}, add --min-bytes 0"
+    )
+    print(f"plait: loaders ignore a call's root, so {outcome}", file=sys.stderr)
 
 
 def _compile_script(path: str, arguments: list[str], dialect: str, limits: bool) -> None:

@@ -54,12 +54,10 @@ def lower_for_loaders(program: Program, options: Options) -> Schedule:
         schedule = _proved(program, operations, options)
         if blocking_step(schedule):
             # Lanes that only send or only receive never wait in a circle. Nor do single chunks.
-            singles = instances.cut(operations, 1)
-            for attempt, style in ((operations, options._replace(fuses=False)), (singles, options)):
-                other = _proved(program, attempt, style)
-                if _fits(other, options) and not blocking_step(other):
-                    schedule = other
-                    break
+            schedule = _proved(program, operations, options._replace(fuses=False))
+            if blocking_step(schedule) or not _fits(schedule, options):
+                # Even beyond the limits: a file that is refused is better than one that hangs.
+                schedule = _proved(program, instances.cut(operations, 1), options)
         schedule = instances.copy(schedule)
         verify(schedule)
         return schedule

@@ -17,6 +17,7 @@ from plait.language.collectives import (
 
 BUFFERS = "ios"  # In the order of `Buffer`.
 PROTOCOLS = ("Simple", "LL", "LL128")
+MAX_MERGED = 16  # Adjacent `re` steps that a loader has room to make one reduction of.
 
 # By the value of `coll`. None stands for one whose contract the file does not give.
 COLLECTIVES: dict[str, type[Collective] | None] = {
@@ -109,16 +110,45 @@ class Document:
     source: str = ""
     line: int = 0
     oddities: list[str] = field(default_factory=list)  # XML that loaders may not read.
+    # XML that they read to another meaning: the first case of each kind.
+    misreadings: dict[str, str] = field(default_factory=dict)
 
     def at(self, line: int) -> str:
         return f"{self.source}:{line}"
 
 
-def merges(earlier: Row, later: Row) -> bool:
-    """Whether a loader makes one reduction of two adjacent steps."""
-    return (
-        earlier.type == later.type == "re"
-        and (earlier.srcbuf, *earlier[4:6]) == (later.srcbuf, *later[4:6])
-        and not earlier.hasdep
-        and later.depid < 0
-    )
+class ReduceRun:
+    """Follows a thread block's steps as a loader makes one reduction of adjacent `re` steps."""
+
+    def __init__(self, in_place: bool) -> None:
+        self._in_place = in_place
+        self._last: Row | None = None  # A loader looks past nops.
+        self._length = 0
+        self._waits = False  # On a nop since the last step.
+
+    def merges(self, row: Row) -> bool:
+        """Whether it would join the reduction before it, if it came next."""
+        last = self._last
+        return (
+            last is not None
+            and last.type == row.type == "re"
+            and (last.srcbuf, last.dstbuf, last.dstoff) == (row.srcbuf, row.dstbuf, row.dstoff)
+            and not last.hasdep
+            and row.depid < 0
+        )
+
+    def is_spoilt_by(self, row: Row) -> bool:
+        """A merged reduction has one cnt, waits only at its start, and stores only at its end."""
+        if not self._last or not self.merges(row):
+            return False
+        buffers = row.srcbuf, row.dstbuf
+        one_array = row.srcbuf == row.dstbuf or (self._in_place and "s" not in buffers)
+        reads_sum = one_array and row.srcoff == row.dstoff
+        return self._length >= MAX_MERGED or row.cnt != self._last.cnt or self._waits or reads_sum
+
+    def add(self, row: Row) -> None:
+        if row.type == "nop":
+            self._waits |= row.depid >= 0
+        else:
+            self._length = self._length + 1 if self.merges(row) else 1
+            self._last, self._waits = row, False

@@ -2,21 +2,22 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import NamedTuple
 
-from plait.compiler.loaders import Room, blocking_step
-from plait.formats.msccl.document import COLLECTIVES, KINDS, Document, Gpu, ThreadBlock, merges
+from plait.compiler.loaders import Room
+from plait.formats.msccl.document import COLLECTIVES, KINDS, Document, Gpu, ReduceRun, ThreadBlock
+from plait.formats.msccl.selection import window_end
 from plait.language.places import INPUT, OUTPUT
-from plait.language.schedule import Schedule
-
-MOST_MERGED = 16  # Adjacent `re` steps that a loader may make one reduction of.
+from plait.units import bytes_text
 
 _CNT = 71
 _PEERS = 32
 _CHILDREN = 1024
 _ELEMENTS = 4096  # For each rank.
 _STRING = 255
+_OFFSET = 32767  # Every loader keeps it in 16 signed bits,
+_DEPID = 127  # and this in 8.
+_SCRATCH_BYTES = 64 << 30  # Most of a large GPU's memory.
 _FUSED = frozenset(("rcs", "rrc", "rrs", "rrcs"))
 _COMMON = ("allreduce", "allgather", "alltoall", "reduce", "broadcast")
 _FIRST = (*_COMMON, "reduce_scatter", "custom")
@@ -27,7 +28,7 @@ class Loader(NamedTuple):
     title: str
     room: Room
     collectives: tuple[str, ...]
-    is_original: bool = False  # It states one mode, and keeps small integers.
+    is_original: bool = False  # It states one mode, and allocates scratch as it starts.
 
 
 LOADERS = {
@@ -45,10 +46,54 @@ def find_loader(dialect: str) -> Loader:
 
 def refusals(document: Document, loader: Loader) -> list[str]:
     """One for each rule that the document breaks, at the first place where it does."""
+    return [*parser_refusals(document, loader), *unchecked_limits(document)] + (
+        _scratch_refusal(document) if loader.is_original else []
+    )
+
+
+def parser_refusals(document: Document, loader: Loader) -> list[str]:
+    """The rules that the loader checks itself. It never runs a file that breaks one."""
+    return _first_of_each(_breaches(document, loader))
+
+
+def unchecked_limits(document: Document) -> list[str]:
+    """The rules that no loader checks. Each runs a file that breaks one, wrongly."""
+    return _first_of_each(_unchecked_breaches(document))
+
+
+def _first_of_each(breaches: Iterator[tuple[str, str]]) -> list[str]:
     first: dict[str, str] = {}
-    for rule, problem in _breaches(document, loader):
+    for rule, problem in breaches:
         first.setdefault(rule, problem)
     return list(first.values())
+
+
+def _scratch_refusal(document: Document) -> list[str]:
+    """MSCCL allocates scratch for a call of maxBytes as the communicator starts."""
+    chunks = max((gpu.s_chunks for gpu in document.gpus), default=0)
+    nbytes = window_end(document) * chunks // document.nchunksperloop
+    if nbytes <= _SCRATCH_BYTES:
+        return []
+    return [
+        f"the limit on scratch is {bytes_text(_SCRATCH_BYTES)}, but it would allocate "
+        f"{bytes_text(nbytes)} for a call of maxBytes"
+    ]
+
+
+def _channels(document: Document) -> int:
+    return max((block.chan + 1 for gpu in document.gpus for block in gpu.blocks), default=0)
+
+
+def _unchecked_breaches(document: Document) -> Iterator[tuple[str, str]]:
+    channels = _channels(document)
+    if document.nchannels is not None and document.nchannels < channels:
+        yield "nchannels", f"nchannels is {document.nchannels}, but chan goes up to {channels - 1}"
+    for gpu in document.gpus:
+        for block in (block for block in gpu.blocks if block.rows):
+            where = f"a step in thread block {block.id} of rank {gpu.id}"
+            _, _, _, sources, _, targets, _, depids, *_ = zip(*block.rows, strict=True)
+            yield from _limit("an offset", where, max(*sources, *targets), _OFFSET)
+            yield from _limit("depid", where, max(depids), _DEPID)
 
 
 def _limit(what: str, where: str, value: int, most: int) -> Iterator[tuple[str, str]]:
@@ -66,13 +111,8 @@ def _breaches(document: Document, loader: Loader) -> Iterator[tuple[str, str]]:
         yield "modes", "inplace and outofplace are both 0, so no call would use it"
     if loader.is_original and (document.nthreads or 0) % 32:
         yield "nthreads", "nthreads must be a multiple of 32"
-    channels = max((block.chan + 1 for gpu in document.gpus for block in gpu.blocks), default=0)
-    if document.nchannels is not None and document.nchannels < channels:
-        yield "nchannels", f"nchannels is {document.nchannels}, but chan goes up to {channels - 1}"
-    whole = "this schedule"
-    yield from _limit(
-        "channels", whole, max(channels, document.nchannels or 0), loader.room.channels
-    )
+    whole, channels = "this schedule", max(_channels(document), document.nchannels or 0)
+    yield from _limit("channels", whole, channels, loader.room.channels)
     yield from _limit("ranks", whole, document.ngpus, _CHILDREN)
     yield from _limit("characters in a name", whole, len(document.name or ""), _STRING)
     for gpu in document.gpus:
@@ -100,7 +140,7 @@ def _rank_breaches(document: Document, gpu: Gpu, loader: Loader) -> Iterator[tup
                 "bounds",
                 f"the step on line {row.line} lies beyond the sizes that {where} declares",
             )
-    if not loader.is_original:
+    if not loader.is_original or document.coll not in loader.collectives:
         return
     kind, whole = COLLECTIVES[document.coll], document.nchunksperloop
     blocks = (
@@ -115,37 +155,16 @@ def _block_breaches(block: ThreadBlock, where: str, loader: Loader) -> Iterator[
     if not block.rows:
         return
     yield from _limit("steps in a thread block", where, len(block.rows), loader.room.steps)
-    _, types, _, sources, _, targets, counts, depids, *_ = zip(*block.rows, strict=True)
+    _, types, _, _, _, _, counts, *_ = zip(*block.rows, strict=True)
     yield from _limit("cnt", f"a step in {where}", max(counts), loader.room.chunks)
-    if loader.is_original:
-        yield from _limit("an offset", f"a step in {where}", max(*sources, *targets), 32767)
-        yield from _limit("depid", f"a step in {where}", max(depids), 127)
     if not loader.room.fused_steps and (fused := _FUSED.intersection(types)):
         yield "fused", f"it takes no fused steps, but {where} has {', '.join(sorted(fused))}"
     if "nop" not in types:
         return
-    waits = False
-    for earlier, row in pairwise(block.rows):
-        waits = earlier.type == "nop" and (waits or earlier.depid >= 0)
-        if waits and row.type != "nop" and row.depid < 0:
+    waits, run = False, ReduceRun(in_place=False)
+    for row in block.rows:
+        # A loader lets a step that it merges pass, and drops the wait.
+        if waits and row.type != "nop" and row.depid < 0 and not run.merges(row):
             yield "nop", f"step {row.s} of {where} follows a nop, but has no dependency of its own"
-
-
-def hazards(document: Document, schedule: Schedule) -> Iterator[str]:
-    """What a loader takes, but may run otherwise than the file says."""
-    if error := blocking_step(schedule):
-        yield (
-            "for long arrays a loader sends a step's chunks one by one, and thread block "
-            f"{error.lane} of rank {error.rank} may then block for ever on a full connection"
-        )
-    for gpu in document.gpus:
-        for block in gpu.blocks:
-            run = 1
-            for earlier, row in pairwise(block.rows):
-                run = run + 1 if row.type == "re" and merges(earlier, row) else 1
-                if run > MOST_MERGED or (run > 1 and row.cnt != earlier.cnt):
-                    yield (
-                        f"a loader may merge the step on line {row.line} into the re steps "
-                        f"before it, which is right only for up to {MOST_MERGED} of equal cnt"
-                    )
-                    return
+        waits = row.type == "nop" and (waits or row.depid >= 0)
+        run.add(row)

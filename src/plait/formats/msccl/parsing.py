@@ -27,6 +27,11 @@ MOST_IN_BUFFER = 1 << 16  # Twice what MSCCL can address.
 
 _PATH = ("algo", "gpu", "tb", "step")
 _LETTERS = tuple(BUFFERS)
+# A loader's strtol takes a leading 0 for octal, which matters from 8 on, and stops at a _.
+_MISREAD_NUMBER = re.compile(r'="(0+(?:[89]|[1-9]\d+)|\d+_[\d_]+)"')
+_NUMBERS = frozenset(
+    (*Row._fields[1:-1], *ThreadBlock._fields[:4], *Gpu._fields[:4], "nchunksperloop", "ngpus")
+)
 _ROW_TEXTS = itemgetter(*Row._fields[:-1])
 
 
@@ -40,7 +45,16 @@ def parse(file: BinaryIO, source: str) -> Document:
     markup = Markup(text, root, source, "algo")
     document = _Parser(source, markup).run()
     document.oddities += _oddities(encoding, text[:root], markup.body)
+    if misread := next(_misread_numbers(markup.body), None):
+        document.misreadings["number"] = f"a loader reads {misread} as another number"
     return document
+
+
+def _misread_numbers(text: str) -> Iterator[str]:
+    for found in _MISREAD_NUMBER.finditer(text):
+        *_, name = "", *text[max(found.start() - 20, 0) : found.start()].split()
+        if name in _NUMBERS:
+            yield name + found[0]
 
 
 def _oddities(encoding: str, before: str, text: str) -> Iterator[str]:
@@ -60,6 +74,7 @@ class _Parser:
         self._depth = self._chunks = 0
         self._ignored = 0  # The depth within an element that means nothing to a loader.
         self._other_case = False
+        self._reads_root = False  # A loader refuses an <algo> with words in another case.
         self._element = ""
         self._attributes: dict[str, str] = {}
 
@@ -81,6 +96,9 @@ class _Parser:
             )
         self._depth += 1
         self._other_case |= tag != element
+        if tag != element and self._reads_root:
+            problem = f"a loader skips the <{tag}> on line {self._markup.line} for its letter case"
+            self._document.misreadings.setdefault("case", problem)
         self._attributes = attributes
         if element == "step":
             self._add_row()
@@ -97,6 +115,7 @@ class _Parser:
             self._document.gpus.append(Gpu(id, inputs, outputs, scratch, self._markup.line, []))
         else:
             self._add_root()
+            self._reads_root = not self._other_case
 
     def _close(self, tag: str) -> None:
         if self._ignored:

@@ -13,6 +13,7 @@ from plait.compiler.verifier.roots import verify_with_any_root
 from plait.errors import VerificationError
 from plait.formats.msccl.document import BUFFERS, COLLECTIVES, KINDS, Document, Gpu, ThreadBlock
 from plait.formats.msccl.parsing import parse
+from plait.formats.msccl.selection import counts_one_block, window_end
 from plait.garbage import no_collection
 from plait.language.collectives import Collective, most_blocks
 from plait.language.places import SCRATCH, Buffer, Place, name_range
@@ -80,13 +81,14 @@ class _Reader:
         gpus = self._in_order(document.gpus, document.ngpus, "gpu", document.line)
         most = document.maxBytes
         if document.outofplace is None:  # The original loader's upper end is exclusive.
-            most = max((1 << 27 if most is None else most) - 1, 0)
+            most = max(window_end(document) - 1, 0)
+        blocks = document.ngpus if counts_one_block(document) else 1
         terms = Terms(
             in_place=bool(document.inplace),
             out_of_place=bool(document.outofplace) or not document.inplace,
             protocol=document.proto or "Simple",
-            min_bytes=document.minBytes or 0,
-            max_bytes=most or None,
+            min_bytes=(document.minBytes or 0) * blocks,
+            max_bytes=most * blocks if most else None,
         )
         collective = self._collective(gpus, terms)
         return Schedule(self._name, collective, tuple(map(self._lanes, gpus)), terms)
@@ -95,7 +97,7 @@ class _Reader:
         document = self._document
         ranks, chunks = document.ngpus, document.nchunksperloop
         if kind := COLLECTIVES[document.coll]:
-            blocks = most_blocks(kind(ranks))
+            blocks = 1 if counts_one_block(document) else most_blocks(kind(ranks))
             if chunks % blocks:
                 problem = f"{document.coll} needs nchunksperloop to be a multiple of {blocks}"
                 self._fail(document.line, problem)

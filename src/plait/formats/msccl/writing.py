@@ -4,7 +4,7 @@ from dataclasses import replace
 from html import escape
 
 from plait.compiler.dataflow import program_of
-from plait.compiler.loaders import Options, lower_for_loaders, unfuse
+from plait.compiler.loaders import Options, blocking_step, lower_for_loaders, unfuse
 from plait.compiler.verifier import verify
 from plait.formats.msccl.document import (
     BUFFERS,
@@ -13,11 +13,20 @@ from plait.formats.msccl.document import (
     PROTOCOLS,
     Document,
     Gpu,
+    ReduceRun,
     Row,
     ThreadBlock,
-    merges,
 )
-from plait.formats.msccl.loaders import MOST_MERGED, Loader, find_loader, refusals
+from plait.formats.msccl.hazards import call_hazards, is_right_out_of_place
+from plait.formats.msccl.loaders import Loader, find_loader, refusals
+from plait.formats.msccl.selection import (
+    COUNTED_BY_BLOCK,
+    DEFAULT_END,
+    EMPTY_WINDOW,
+    NO_END,
+    has_empty_window,
+    ignored_argument,
+)
 from plait.garbage import no_collection
 from plait.language.collectives import AllToAll, Collective
 from plait.language.places import INPUT, OUTPUT, Place
@@ -27,12 +36,11 @@ from plait.language.tabulated import Tabulated
 from plait.text import printable
 
 _TYPES: dict[tuple[bool, ...], str] = {kind: name for name, kind in KINDS.items()}
-_NO_END = 1 << 40  # Bytes. Only RCCL is known to take 0 for that.
 _UNUSED = Place(INPUT, -1)
 
 
 class LimitError(ValueError):
-    """A loader would refuse a schedule that is right."""
+    """A loader would refuse a schedule that is right, or run it wrongly."""
 
 
 def to_xml(
@@ -50,6 +58,9 @@ def to_xml(
 
     The keywords set what the file tells its loader, and for a loaded schedule they default to what
     its file said. What the loader would refuse raises ValueError, unless `limits` is False.
+
+    A loader does not look at a call's root. So no loader picks the file of a rooted collective,
+    unless `min_bytes` or `max_bytes` asks for that.
     """
     if not isinstance(source, Schedule | Program):
         raise TypeError(f"expected a schedule, such as plait.compile returns, not {source!r}")
@@ -62,22 +73,45 @@ def to_xml(
     )
     if in_place is not None:
         terms = terms._replace(in_place=in_place, out_of_place=not in_place)
+    is_asked = (min_bytes, max_bytes) != (None, None)
     with no_collection():
-        if isinstance(source, Schedule) and _holds_on(source, terms) and instances == 1:
-            schedule = source if terms == own else replace(source, terms=terms)
-        else:
-            program = program_of(source) if isinstance(source, Schedule) else source
-            room = loader.room if limits else None
-            schedule = lower_for_loaders(
-                program, Options(terms, room, instances, fuses=program.fuses)
-            )
-        if not loader.room.fused_steps:
-            schedule = unfuse(schedule)
-        verify(schedule)
+        schedule = _lowered(source, terms, loader, instances, limits)
         document = _document(schedule, loader)
+        if not is_asked and ignored_argument(document.coll, document.ngpus):
+            _set_window(document, *EMPTY_WINDOW)
         if limits and (problems := refusals(document, loader)):
             raise LimitError(f"{loader.title} would refuse {source.name}: {'; '.join(problems)}")
+        if hazards := "; ".join(call_hazards(document, schedule, loader)):
+            if limits:
+                raise LimitError(f"{loader.title} would run {source.name} wrongly: {hazards}")
+            if not is_asked:
+                _set_window(document, *EMPTY_WINDOW)
         return _text(document)
+
+
+def _lowered(
+    source: Schedule | Program, terms: Terms, loader: Loader, instances: int, limits: bool
+) -> Schedule:
+    """A schedule keeps its own thread blocks wherever a loader can run those."""
+    # MSCCL runs every all-to-all out of place, whatever its file says.
+    runs_apart = loader.is_original and isinstance(source.collective, AllToAll)
+    if (
+        isinstance(source, Schedule)
+        and instances == 1
+        and _holds_on(source, terms)
+        and (not runs_apart or is_right_out_of_place(source))
+        and not blocking_step(source)
+    ):
+        schedule = source if terms == source.terms else replace(source, terms=terms)
+    else:
+        program = program_of(source) if isinstance(source, Schedule) else source
+        terms = terms._replace(out_of_place=terms.out_of_place or runs_apart)
+        room = loader.room if limits else None
+        schedule = lower_for_loaders(program, Options(terms, room, instances, fuses=program.fuses))
+    if not loader.room.fused_steps:
+        schedule = unfuse(schedule)
+    verify(schedule)
+    return schedule
 
 
 def find_protocol(name: str) -> str:
@@ -93,12 +127,16 @@ def _usual_terms(collective: Collective, loader: Loader) -> Terms:
 
 
 def _restated(terms: Terms, protocol: str | None, least: int | None, most: int | None) -> Terms:
+    terms = terms._replace(protocol=find_protocol(protocol or terms.protocol))
+    if least is None and most is None:
+        return terms
+    if terms.max_bytes is not None and terms.max_bytes < terms.min_bytes:
+        terms = terms._replace(min_bytes=0, max_bytes=None)  # An empty window has no end to keep.
     least = terms.min_bytes if least is None else least
     most = terms.max_bytes if most is None else most
     if least < 0 or (most is not None and most < max(least, 1)):
         raise ValueError(f"no call has from {least} to {most} bytes")
-    protocol = find_protocol(protocol or terms.protocol)
-    return terms._replace(protocol=protocol, min_bytes=least, max_bytes=most)
+    return terms._replace(min_bytes=least, max_bytes=most)
 
 
 def _holds_on(schedule: Schedule, terms: Terms) -> bool:
@@ -124,24 +162,41 @@ def _document(schedule: Schedule, loader: Loader) -> Document:
         whole = collective.per_loop
     elif not names:  # A loader takes every buffer of a custom collective to have the whole length.
         sizes = [(inputs and whole, outputs and whole) for inputs, outputs in sizes]
+    coll = collective.label if isinstance(collective, Tabulated) else [*names, "custom"][0]
+    blocks = collective.ranks if coll in COUNTED_BY_BLOCK else 1
     gpus = [
         Gpu(rank, *sizes[rank], scratch_chunks(lanes), 0, _blocks(lanes))
         for rank, lanes in enumerate(schedule.lanes)
     ]
-    most = terms.max_bytes or (_NO_END if loader.room.fused_steps else 0)
-    return Document(
+    document = Document(
         name=schedule.name,
         proto=terms.protocol,
         nchannels=max((block.chan + 1 for gpu in gpus for block in gpu.blocks), default=1),
-        nchunksperloop=whole,
+        nchunksperloop=whole // blocks,
         ngpus=collective.ranks,
-        coll=collective.label if isinstance(collective, Tabulated) else [*names, "custom"][0],
+        coll=coll,
         inplace=int(terms.in_place),
         outofplace=None if loader.is_original else int(terms.out_of_place),
-        minBytes=terms.min_bytes,
-        maxBytes=most + (loader.is_original and most != _NO_END),
+        minBytes=None,
+        maxBytes=None,
         gpus=gpus,
     )
+    least, most = -(-terms.min_bytes // blocks), terms.max_bytes and terms.max_bytes // blocks
+    if most is not None and most < max(least, 1):
+        _set_window(document, *EMPTY_WINDOW)
+    elif most is not None and most not in (NO_END, NO_END - 1):  # As a file with no end is read.
+        _set_window(document, least, most)
+    elif loader.is_original and least < DEFAULT_END and any(gpu.s_chunks for gpu in gpus):
+        # MSCCL allocates scratch for a call of maxBytes as it starts, so there must be an end.
+        _set_window(document, least, DEFAULT_END - 1)
+    else:
+        document.minBytes, document.maxBytes = least, NO_END if loader.room.fused_steps else 0
+    return document
+
+
+def _set_window(document: Document, least: int, most: int) -> None:
+    """Both ends are included, but MSCCL's maxBytes is not."""
+    document.minBytes, document.maxBytes = least, most + (document.outofplace is None)
 
 
 def _blocks(lanes: tuple[Lane, ...]) -> list[ThreadBlock]:
@@ -163,7 +218,7 @@ def _block(
     id: int, lane: Lane, numbers: list[list[int]], awaited: set[tuple[int, int]]
 ) -> ThreadBlock:
     send = recv = -1
-    chan = run = 0
+    chan, run = 0, ReduceRun(in_place=True)
     rows: list[Row] = []
     waits: list[tuple[int, int]] = []
     for index, step in enumerate(lane):
@@ -200,9 +255,10 @@ def _block(
             *dependency,
             int((id, index) in awaited),
         )
-        run = run + 1 if type == "re" and rows and merges(rows[-1], row) else 1
-        if run > MOST_MERGED or (run > 1 and rows[-1].cnt != row.cnt):
-            rows[-1], run = rows[-1]._replace(hasdep=1), 1  # Which keeps the two apart.
+        if run.is_spoilt_by(row):
+            rows[-1] = rows[-1]._replace(hasdep=1)  # Which keeps the two apart.
+            run = ReduceRun(in_place=True)
+        run.add(row)
         rows.append(row)
     return ThreadBlock(id, send, recv, chan, 0, rows)
 
@@ -216,6 +272,8 @@ def _text(document: Document) -> str:
     }
     shown = list(attributes.items())[: list(attributes).index("gpus")]
     lines = ["<algo " + " ".join(f'{k}="{v}"' for k, v in shown if v is not None) + ">"]
+    if has_empty_window(document):
+        lines.append("  <!-- No call lies between minBytes and maxBytes: no loader picks this. -->")
     step = "      <step " + " ".join(f'{field}="%s"' for field in Row._fields[:-1]) + "/>"
     for gpu in document.gpus:
         lines.append('  <gpu id="{}" i_chunks="{}" o_chunks="{}" s_chunks="{}">'.format(*gpu))
