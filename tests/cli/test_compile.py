@@ -105,6 +105,7 @@ def test_a_script_may_save_its_xml_itself(shell, script):
             21,
             "is for rank 1's",
         ),
+        (('    print("tracing")', "    Check()"), 14, "no step writes"),
         (("True), 1,", "True), 40,"), 20, "the limit on channels is 32"),
     ],
 )
@@ -169,6 +170,20 @@ def test_check_reports_in_text_and_json(shell):
     assert right["right"] and right["same_bits"] and len(right["warnings"]) == 1
     wrong = json.loads(output(shell.run("check", "wrong.xml", "--json"), 1))
     assert [wrong[key] for key in ("right", "fault", "rank", "step")] == [False, "deadlock", 0, 2]
+
+
+def test_check_exits_with_1_for_a_hazard(shell):
+    (shell.folder / "blocks.xml").write_text(files.exchange(3))
+    done = shell.run("check", "blocks.xml")
+    assert "unsafe" in output(done, 1) and done.stderr.startswith(b"hazard: for long arrays")
+    found = json.loads(output(shell.run("check", "blocks.xml", "--json"), 1))
+    assert found["right"] and not found["safe"] and len(found["hazards"]) == 1
+
+
+def test_compile_says_that_no_loader_picks_a_rooted_file(shell):
+    done = shell.run("compile", "broadcast=direct", "--ranks", 3, "--root", 1)
+    assert 'minBytes="2" maxBytes="2"' in output(done)
+    assert b"If every call has root 1, add --min-bytes 0" in done.stderr
 
 
 def test_bench_and_explain_take_a_file(shell):

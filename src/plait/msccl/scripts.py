@@ -28,8 +28,8 @@ def compile_script(
 ) -> str:
     """What the script's calls of `XML()` give, or if it makes none, what it prints.
 
-    In the first case, its prints go to standard error. Nothing is returned of a program that has
-    failed its `Check()`, in whichever order the script makes the two calls.
+    In the first case, its prints go to standard error. If any `Check()` fails, ScriptError gives
+    the first one's reason, whatever the script does before or afterwards.
     """
     find_loader(dialect)
     with open(path, "rb"):  # So that this error is not taken for one of the script's own.
@@ -45,7 +45,7 @@ def compile_script(
         else:  # The script has redirected it, to save the XML itself.
             print(document)
 
-    output = Output(dialect, limits, write, errors.append, checks={})
+    output = Output(dialect, limits, write, errors.append)
     try:
         with _as_main(path, arguments, output), redirect_stdout(printed), no_collection():
             try:
@@ -54,11 +54,13 @@ def compile_script(
                 if ending.code and not errors:
                     raise
             except Exception as error:
+                if not errors:
+                    raise ScriptError(_explain(error)) from None
                 # `assert Check()` fails for the reason that `Check()` has found.
-                is_echo = errors and isinstance(error, AssertionError)
-                raise ScriptError(_explain(errors[-1] if is_echo else error)) from None
-        if output.checks and not all(output.checks.values()):
-            raise ScriptError(_explain(errors[-1]))
+                if not isinstance(error, AssertionError | VerificationError):
+                    raise ScriptError(f"{_explain(errors[0])}\n{_explain(error)}") from None
+        if errors:
+            raise ScriptError(_explain(errors[0]))
         is_result = not documents
     finally:
         text = raw.getvalue().decode(errors="replace")

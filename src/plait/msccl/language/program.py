@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack, redirect_stdout, suppress
+from contextlib import ExitStack, redirect_stdout
 from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum
@@ -46,8 +46,6 @@ class Output:
     limits: bool = True
     write: Callable[[str], None] = print
     report: Callable[[VerificationError], None] = _print_error
-    # Each program's latest `Check()`. None where nobody will ask.
-    checks: dict[MSCCLProgram, bool] | None = None
 
 
 OUTPUT: ContextVar[Output] = ContextVar("output")
@@ -119,8 +117,6 @@ class MSCCLProgram:
             is_right = False
         if is_right and (disagreement := verify(self.lower())._values.disagreement):
             print(f"{origin()}: warning: in {self.name}, {disagreement}", file=sys.stderr)
-        if (checks := _output().checks) is not None:
-            checks[self] = is_right
         return is_right
 
     def lower(self, dialect: str | None = None, *, limits: bool | None = None) -> Schedule:
@@ -144,13 +140,25 @@ class MSCCLProgram:
             raise result.with_traceback(None)
         return result
 
-    def generate_xml(self, dialect: str | None = None, *, limits: bool | None = None) -> str:
-        schedule, error = self.lower(dialect, limits=limits), None
-        with suppress(Exception):  # A check that the script never calls need not work.
+    def generate_xml(
+        self,
+        dialect: str | None = None,
+        *,
+        limits: bool | None = None,
+        min_bytes: int | None = None,
+        max_bytes: int | None = None,
+    ) -> str:
+        schedule = self.lower(dialect, limits=limits)
+        try:
             error = self._own_fault()
+        except AssertionError:  # That is how many a check fails.
+            raise
+        except Exception:  # A check that the script never calls need not work.
+            error = None
         if error:
             raise error
-        return to_xml(schedule, dialect or _output().dialect, limits=_limits(limits))
+        dialect, limits = dialect or _output().dialect, _limits(limits)
+        return to_xml(schedule, dialect, min_bytes=min_bytes, max_bytes=max_bytes, limits=limits)
 
     def _own_fault(self) -> VerificationError | None:
         """What a custom collective's `check` finds."""
@@ -197,9 +205,16 @@ def Check() -> bool:
     return _current().check()
 
 
-def XML(dialect: str | None = None, *, limits: bool | None = None) -> None:
+def XML(
+    dialect: str | None = None,
+    *,
+    limits: bool | None = None,
+    min_bytes: int | None = None,
+    max_bytes: int | None = None,
+) -> None:
     """Print the verified schedule, by default in the dialect "msccl" and within its limits."""
-    _output().write(_current().generate_xml(dialect, limits=limits))
+    text = _current().generate_xml(dialect, limits=limits, min_bytes=min_bytes, max_bytes=max_bytes)
+    _output().write(text)
 
 
 def Print() -> None:
