@@ -62,7 +62,7 @@ void Fabric::meet(int peer, const std::string& name) {
 void Fabric::greet(int peer) {
   std::lock_guard lock(mutex_);
   take_over();
-  flow_.acknowledge(flow_.duplex(peer, kMailChannel));
+  flow_.greet(peer);
 }
 
 bool Fabric::has_heard(int peer) {

@@ -23,7 +23,7 @@ class Fabric {
   static std::shared_ptr<Fabric> open(const Offer&, int rank, int ranks, const Key&,
                                       std::size_t longest_message);
 
-  // For start-up. A greeting shows the peer that this rank can reach it.
+  // For start-up. A greeting shows the peer that this rank can reach it with a whole packet.
   std::string name();
   void meet(int peer, const std::string& name);
   void greet(int peer);

@@ -29,6 +29,12 @@ void Flow::meet(int peer, const std::string& name) {
   peers_.at(peer).address = port_->resolve(name);
 }
 
+// It is as long as a packet can be. A provider sends long ones by another protocol than short ones,
+// and a network with the wrong MTU drops only those.
+void Flow::greet(int peer) {
+  enqueue(peer, kGreetingChannel, port_->take(), port_->packet_bytes());
+}
+
 void Flow::forget(int rank) {
   Peer& peer = peers_.at(rank);
   peer.gone = true;
@@ -45,23 +51,25 @@ void Flow::send(Duplex& duplex, Packet& packet, const Header& header) {
 
 void Flow::release(Duplex& duplex) {
   port_->give_back(*std::exchange(duplex.arrived[duplex.released++ % kWindow], nullptr));
-  if (duplex.released - duplex.told >= kWindow / 2) acknowledge(duplex);
+  if (duplex.released - duplex.told >= kWindow / 2) dispatch(duplex, port_->take(), kBareLength);
 }
 
-void Flow::acknowledge(Duplex& duplex) { dispatch(duplex, port_->take(), kBareLength); }
-
 void Flow::dispatch(Duplex& duplex, Packet& packet, std::size_t length) {
-  Peer& peer = peers_.at(duplex.peer);
+  envelope_of(packet).released = duplex.told = duplex.released;
+  enqueue(duplex.peer, duplex.channel, packet, length);
+}
+
+void Flow::enqueue(int rank, unsigned channel, Packet& packet, std::size_t length) {
+  Peer& peer = peers_.at(rank);
   Envelope& envelope = envelope_of(packet);
   envelope.proof = peer.proof_to;
   envelope.rank = rank_;
-  envelope.channel = duplex.channel;
-  envelope.released = duplex.told = duplex.released;
+  envelope.channel = channel;
   packet.length = length;
-  packet.peer = duplex.peer;
-  packet.channel = duplex.channel;
+  packet.peer = rank;
+  packet.channel = channel;
   peer.waiting.push_back(&packet);
-  if (peer.waiting.size() == 1 && !drain(peer)) held_up_.push_back(duplex.peer);
+  if (peer.waiting.size() == 1 && !drain(peer)) held_up_.push_back(rank);
 }
 
 // Returns whether nothing is left waiting.
@@ -94,7 +102,7 @@ bool Flow::progress() {
 void Flow::sent(Packet& packet, bool failed) {
   if (failed) {
     peers_[packet.peer].broken = true;
-  } else if (packet.length > kBareLength) {
+  } else if (packet.length > kBareLength && packet.channel != kGreetingChannel) {
     --duplex(packet.peer, packet.channel).travelling;
   }
   port_->give_back(packet);
@@ -104,12 +112,15 @@ void Flow::sent(Packet& packet, bool failed) {
 bool Flow::admit(Packet& packet) {
   const Envelope& envelope = envelope_of(packet);
   if (packet.length < kBareLength || envelope.rank >= peers_.size() ||
-      envelope.proof != peers_[envelope.rank].proof_from || envelope.channel > kMailChannel) {
+      envelope.proof != peers_[envelope.rank].proof_from || envelope.channel > kGreetingChannel) {
     return false;
   }
   Peer& peer = peers_[envelope.rank];
+  if (envelope.channel == kGreetingChannel) {
+    peer.heard |= packet.length == port_->packet_bytes();
+    return false;
+  }
   Duplex& from = duplex(envelope.rank, envelope.channel);
-  peer.heard = true;
   // A count outside this range has been overtaken by a later one.
   if (envelope.released - from.acknowledged <= from.sent - from.acknowledged) {
     from.acknowledged = envelope.released;

@@ -18,6 +18,9 @@ namespace plait {
 // five messages, where the verifier needs two. A power of two, since the counts wrap round.
 inline constexpr std::uint32_t kWindow = 8;
 
+// A packet on this channel is a greeting, and belongs to no connection.
+inline constexpr unsigned kGreetingChannel = kMailChannel + 1;
+
 // The start of a packet. One that ends before `header` carries only `released`.
 struct Envelope {
   std::uint64_t proof;  // That a member sent it, and to this rank.
@@ -53,7 +56,7 @@ class Flow {
   struct Peer {
     std::uint64_t address = 0;
     std::uint64_t proof_to = 0, proof_from = 0;
-    bool heard = false;
+    bool heard = false;   // Its greeting has come, and in full.
     bool broken = false;  // A send has failed, or it has sent nonsense.
     bool gone = false;
     std::deque<Packet*> waiting;  // For the provider to accept them, as while it connects.
@@ -66,12 +69,12 @@ class Flow {
   Duplex& duplex(int peer, unsigned channel);
 
   void meet(int peer, const std::string& name);
+  void greet(int peer);
   void forget(int peer);
 
   // The packet holds the payload, and the duplex has room.
   void send(Duplex&, Packet&, const Header&);
   void release(Duplex&);
-  void acknowledge(Duplex&);
 
   // Returns whether anything has changed.
   bool progress();
@@ -81,6 +84,7 @@ class Flow {
 
  private:
   void dispatch(Duplex&, Packet&, std::size_t length);
+  void enqueue(int peer, unsigned channel, Packet&, std::size_t length);
   bool drain(Peer&);
   void sent(Packet&, bool failed);
   bool admit(Packet&);

@@ -122,6 +122,8 @@ std::vector<Offer> find_offers(std::size_t packet_bytes) {
 
   std::vector<Offer> offers;
   for (const fi_info* info = first; info; info = info->next) {
+    // The hint is not enough: in libfabric 2.1 to 2.5, `efa-direct` answers it with its MTU.
+    if (info->ep_attr->max_msg_size < packet_bytes) continue;
     const fi_link_attr* link = info->nic ? info->nic->link_attr : nullptr;
     const char* device = info->domain_attr->name;
     offers.push_back({info->fabric_attr->prov_name, device ? device : "", host_of(*info),

@@ -105,6 +105,8 @@ class LibfabricPort final : public FabricPort {
     return address;
   }
 
+  std::size_t packet_bytes() const override { return packet_bytes_; }
+
   Packet& take() override {
     if (spare_.empty()) return add_slot();
     Packet* packet = spare_.back();

@@ -20,7 +20,8 @@ struct Offer {
   std::shared_ptr<fi_info> info;
 };
 
-// In libfabric's order of preference. The first call loads it, and throws if that cannot be done.
+// Those that can carry such a packet, in libfabric's order of preference. The first call loads it,
+// and throws if that cannot be done.
 std::vector<Offer> find_offers(std::size_t packet_bytes);
 
 // A registered buffer, and the one operation that may be using it.
@@ -51,6 +52,8 @@ class FabricPort {
 
   virtual std::string name() const = 0;
   virtual std::uint64_t resolve(const std::string& name) = 0;
+
+  virtual std::size_t packet_bytes() const = 0;
 
   // Packets are made on first use, and kept for the next.
   virtual Packet& take() = 0;

@@ -18,6 +18,7 @@ class Port final : public FabricPort {
   std::string name() const override { return {}; }
   std::uint64_t resolve(const std::string&) override { return 0; }
   Sleep prepare_sleep() override { return Sleep::briefly; }
+  std::size_t packet_bytes() const override { return kPacketBytes; }
   int descriptor() const override { return -1; }
 
   Packet& take() override {
@@ -54,6 +55,7 @@ void deliver(Input& input, Port& port, const Flow& flow) {
     packet.length = input.piece().copy(reinterpret_cast<char*>(packet.data), kPacketBytes);
   } else {
     envelope = {0, input.below(kRanks), input.below(2), input.below(32), input.below(32), {}};
+    if (!input.below(8)) envelope.channel = kGreetingChannel;
     packet.length = sizeof envelope + (envelope.header.length = input.below(256));
   }
   if (input.below(4) && envelope.rank < kRanks)
@@ -79,8 +81,10 @@ void fuzz_packets(Input& input, World&) {
       check(envelope.number == duplex.released, "messages come in order");
       check(sizeof envelope + envelope.header.length == packet->length, "a payload is all there");
       flow.release(duplex);
-    } else if (choice < 14) {
+    } else if (choice < 13) {
       if (duplex.has_room()) flow.send(duplex, port.take(), {});
+    } else if (choice == 13) {
+      flow.greet(duplex.peer);
     } else if (choice == 14) {
       port.verdict = static_cast<FabricPort::Verdict>(input.below(3));
     } else {
