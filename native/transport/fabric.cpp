@@ -14,6 +14,10 @@ constexpr Duration kTick = 2ms;
 // Without a descriptor to wait on, a sleep lasts an eighth of the quiet before it, within these.
 constexpr Duration kShortestNap = 50us, kLongestNap = 10ms;
 
+// Stalls are counted this often. A much longer gap means that this process was suspended, perhaps
+// with its whole job, and only a part of it counts against a peer.
+constexpr Duration kStallCheck = 100ms, kLongestGap = 3 * kStallCheck;
+
 constexpr Duration kForEver = Duration::max();
 
 }  // namespace
@@ -86,7 +90,15 @@ void Fabric::take_over() {
 
 void Fabric::drive() {
   take_over();
+  progress();
+}
+
+void Fabric::progress() {
   if (flow_.progress()) publish();
+  if (!flow_.has_outstanding()) return;
+  const Time now = Clock::now();
+  if (now - stalls_counted_ < kStallCheck) return;
+  flow_.count_stalls(std::min(now - std::exchange(stalls_counted_, now), kLongestGap));
 }
 
 // Progress for one end also brings what others wait for, which the driver may have looked at
@@ -109,7 +121,9 @@ void Fabric::watch(std::vector<pollfd>& fds) {
 Duration Fabric::longest_sleep() {
   const FabricPort::Sleep sleep = flow_.port().prepare_sleep();
   if (sleep == FabricPort::Sleep::not_yet) return {};
-  if (sleep == FabricPort::Sleep::on_descriptor && !flow_.retrying()) return kForEver;
+  if (sleep == FabricPort::Sleep::on_descriptor && !flow_.retrying()) {
+    return flow_.has_outstanding() ? kStallCheck : kForEver;
+  }
   const Time now = Clock::now();
   if (std::exchange(stirred_, false)) quiet_since_ = now;
   return std::clamp((now - quiet_since_) / 8, kShortestNap, kLongestNap);
@@ -132,7 +146,7 @@ void Fabric::attend() {
       std::lock_guard lock(mutex_);
       if (stopping_) return;
       try {
-        if (on_duty && flow_.progress()) publish();
+        if (on_duty) progress();
         if (on_duty) sleep = longest_sleep();
         attended_ = on_duty;
       } catch (const std::exception&) {

@@ -49,6 +49,7 @@ class Fabric {
   void watch(std::vector<pollfd>&);
 
   void attend();
+  void progress();
   void publish();
   Duration longest_sleep();
   void set_alarm(Duration);
@@ -67,6 +68,7 @@ class Fabric {
   bool stirred_ = true;    // Something has happened since `quiet_since_`.
   bool stopping_ = false;
   Time quiet_since_;
+  Time stalls_counted_;
   std::exception_ptr trouble_;  // What the attendant has caught.
   std::thread attendant_;
 };

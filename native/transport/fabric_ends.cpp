@@ -61,6 +61,11 @@ class FabricSender final : public Sender {
     return fabric_.flow_.peer(peer).broken;
   }
 
+  bool is_cut(Duration span) const override {
+    std::lock_guard lock(fabric_.mutex_);
+    return fabric_.flow_.is_cut(peer, span);
+  }
+
  private:
   Fabric& fabric_;
   Duplex& duplex_;
@@ -99,6 +104,12 @@ class FabricReceiver final : public Receiver {
   bool broken() const override {
     std::lock_guard lock(fabric_.mutex_);
     return fabric_.flow_.peer(peer).broken;
+  }
+
+  // The sender may be waiting for word of this end's releases.
+  bool is_cut(Duration span) const override {
+    std::lock_guard lock(fabric_.mutex_);
+    return fabric_.flow_.is_cut(peer, span);
   }
 
  private:

@@ -8,6 +8,10 @@ namespace {
 
 constexpr std::size_t kBareLength = offsetof(Envelope, header);
 
+// A peer accepts connections one at a time, and every rank of the job may be ahead in its queue.
+// This is an estimate for making a queue pair and posting its receives, with a wide margin.
+constexpr Duration kAcceptTime = 20ms;
+
 }  // namespace
 
 Flow::Flow(std::unique_ptr<FabricPort> port, int rank, int ranks, const Key& key)
@@ -40,6 +44,8 @@ void Flow::forget(int rank) {
   peer.gone = true;
   drain(peer);
   std::erase(held_up_, rank);
+  in_flight_ -= std::exchange(peer.in_flight, 0);  // They may never complete.
+  peer.end_stall();
 }
 
 void Flow::send(Duplex& duplex, Packet& packet, const Header& header) {
@@ -68,6 +74,7 @@ void Flow::enqueue(int rank, unsigned channel, Packet& packet, std::size_t lengt
   packet.length = length;
   packet.peer = rank;
   packet.channel = channel;
+  if (!peer.has_outstanding()) peer.end_stall();
   peer.waiting.push_back(&packet);
   if (peer.waiting.size() == 1 && !drain(peer)) held_up_.push_back(rank);
 }
@@ -79,7 +86,12 @@ bool Flow::drain(Peer& peer) {
     const FabricPort::Verdict verdict =
         peer.gone || peer.broken ? FabricPort::Verdict::refused : port_->send(packet, peer.address);
     if (verdict == FabricPort::Verdict::busy) return false;
-    if (verdict == FabricPort::Verdict::refused) sent(packet, true);
+    if (verdict == FabricPort::Verdict::refused) {
+      sent(packet, true);
+    } else {
+      if (peer.in_flight++ == 0) peer.end_stall();
+      ++in_flight_;
+    }
   }
   return true;
 }
@@ -88,6 +100,10 @@ bool Flow::progress() {
   const std::span<const Completion> completions = port_->progress();
   for (const auto& [packet, was_sent, failed] : completions) {
     if (was_sent) {
+      Peer& peer = peers_[packet->peer];
+      if (!peer.gone) --peer.in_flight, --in_flight_;
+      peer.connected |= !failed;
+      peer.end_stall();
       sent(*packet, failed);
     } else if (!admit(*packet)) {
       port_->give_back(*packet);
@@ -95,6 +111,23 @@ bool Flow::progress() {
   }
   const std::size_t freed = std::erase_if(held_up_, [&](int rank) { return drain(peers_[rank]); });
   return freed || !completions.empty();
+}
+
+void Flow::count_stalls(Duration elapsed) {
+  for (Peer& peer : peers_) {
+    if (std::exchange(peer.progressed, false)) continue;
+    // Sends to other peers may fill the provider's queue. Then a refusal says nothing of this one.
+    if (peer.in_flight || (!peer.waiting.empty() && !in_flight_)) peer.stalled += elapsed;
+  }
+}
+
+// Providers need not report this: rxm answers FI_EAGAIN for as long as it cannot connect, and drops
+// a long send without a completion if its connection ends. A peer that is merely busy is not cut,
+// since its attendant takes packets whatever its program does.
+bool Flow::is_cut(int rank, Duration span) const {
+  const Peer& peer = peers_.at(rank);
+  const Duration allowance = peer.connected ? 0ms : kAcceptTime * std::ssize(peers_);
+  return peer.stalled > span + allowance;
 }
 
 // A message that failed stays counted as travelling, so that its call cannot end as if all were

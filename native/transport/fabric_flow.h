@@ -60,6 +60,13 @@ class Flow {
     bool broken = false;  // A send has failed, or it has sent nonsense.
     bool gone = false;
     std::deque<Packet*> waiting;  // For the provider to accept them, as while it connects.
+    std::size_t in_flight = 0;    // Packets that the provider has accepted and not completed.
+    bool connected = false;       // A packet has reached it.
+    Duration stalled{};           // For how long packets for it have made no progress.
+    bool progressed = false;      // Since the last call of `count_stalls`.
+
+    bool has_outstanding() const { return in_flight || !waiting.empty(); }
+    void end_stall() { stalled = {}, progressed = true; }
   };
 
   Flow(std::unique_ptr<FabricPort> port, int rank, int ranks, const Key&);
@@ -82,6 +89,15 @@ class Flow {
   // Whether something needs another try, which no descriptor will announce.
   bool retrying() const { return !held_up_.empty(); }
 
+  // Whether any packet has yet to reach a peer that is still there.
+  bool has_outstanding() const { return in_flight_ || retrying(); }
+
+  // To be called now and then while packets are outstanding, with the time since the last call.
+  void count_stalls(Duration elapsed);
+
+  // Whether no packet has got through to the peer for so long, though some have been trying.
+  bool is_cut(int peer, Duration) const;
+
  private:
   void dispatch(Duplex&, Packet&, std::size_t length);
   void enqueue(int peer, unsigned channel, Packet&, std::size_t length);
@@ -92,7 +108,8 @@ class Flow {
   const std::unique_ptr<FabricPort> port_;
   const int rank_;
   std::vector<Peer> peers_;
-  std::vector<int> held_up_;  // The peers with waiting packets.
+  std::vector<int> held_up_;   // The peers with waiting packets.
+  std::size_t in_flight_ = 0;  // The sum over all peers.
   std::map<std::pair<int, unsigned>, Duplex> duplexes_;
 };
 

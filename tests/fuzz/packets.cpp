@@ -91,6 +91,9 @@ void fuzz_packets(Input& input, World&) {
       flow.forget(duplex.peer);
     }
     flow.progress();
+    flow.count_stalls(1s);
+    check(flow.has_outstanding() == flow.retrying(), "every completion is counted");
+    check(flow.retrying() || !flow.is_cut(duplex.peer, 0s), "a peer that has all is not cut");
     check(duplex.sent - duplex.acknowledged <= kWindow,
           "nothing is acknowledged before it is sent");
   }
