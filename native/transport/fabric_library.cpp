@@ -77,7 +77,7 @@ std::shared_ptr<fi_info> needs(std::size_t packet_bytes) {
   hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
   // EFA claims automatic progress without having it, so Plait relies on it nowhere.
   hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
-  // The last two concern remote access only, which Plait never grants.
+  // The last two concern remote access only, which Plait never asks for.
   hints->domain_attr->mr_mode =
       FI_MR_LOCAL | FI_MR_ENDPOINT | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_VIRT_ADDR;
   return hints;

@@ -107,21 +107,16 @@ class LibfabricPort final : public FabricPort {
 
   std::size_t packet_bytes() const override { return packet_bytes_; }
 
-  Packet& take() override {
-    if (spare_.empty()) return add_slot();
-    Packet* packet = spare_.back();
-    spare_.pop_back();
-    return *packet;
-  }
+  Packet& take() override { return take_spare(true); }
 
-  void give_back(Packet& packet) override { spare_.push_back(&packet); }
+  void give_back(Packet& packet) override { spare_[packet.for_sending].push_back(&packet); }
 
   Verdict send(Packet& packet, std::uint64_t address) override {
     if (sends_ == most_sends_) return Verdict::busy;
     const ssize_t result =
         fi_send(endpoint_.get(), packet.data, packet.length, packet.descriptor, address, &packet);
     if (result) return result == -FI_EAGAIN ? Verdict::busy : Verdict::refused;
-    packet.use = Packet::Use::send;
+    packet.posted = true;
     ++sends_;
     return Verdict::accepted;
   }
@@ -171,29 +166,38 @@ class LibfabricPort final : public FabricPort {
     }
   }
 
+  Packet& take_spare(bool for_sending) {
+    std::vector<Packet*>& spare = spare_[for_sending];
+    if (spare.empty()) return add_slot(for_sending);
+    Packet* packet = spare.back();
+    spare.pop_back();
+    return *packet;
+  }
+
   // Whole pages that no child inherits: after a copy on write, the device would fill the wrong
   // ones.
-  Packet& add_slot() {
+  Packet& add_slot(bool for_sending) {
     void* pages =
         mmap(nullptr, packet_bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (pages == MAP_FAILED) throw_errno("map a buffer for libfabric");
     Slot slot{{}, {static_cast<std::byte*>(pages), Unmap{packet_bytes_}}, {}};
     slot.packet.data = slot.pages.get();
+    slot.packet.for_sending = for_sending;
     madvise(pages, packet_bytes_, MADV_DONTFORK);
     if (info_->domain_attr->mr_mode & FI_MR_LOCAL) {
-      slot.region = enrol(pages);
+      // rxm and EFA add remote read to FI_SEND, so what a rank has received is kept apart.
+      slot.region = enrol(pages, for_sending ? FI_SEND : FI_RECV);
       slot.packet.descriptor = fi_mr_desc(slot.region.get());
     }
     return slots_.emplace_back(std::move(slot)).packet;
   }
 
-  Owned<fid_mr> enrol(void* pages) {
+  Owned<fid_mr> enrol(void* pages, std::uint64_t access) {
     const int mode = info_->domain_attr->mr_mode;
     if (mode & FI_MR_ALLOCATED) std::fill_n(static_cast<char*>(pages), packet_bytes_, 0);
     const std::uint64_t key = slots_.size() + 1;  // Unique, where the provider does not choose it.
     Owned<fid_mr> region = make<fid_mr>("register memory (see `ulimit -l`)", [&](auto place) {
-      return fi_mr_reg(domain_.get(), pages, packet_bytes_, FI_SEND | FI_RECV, 0, key, 0, place,
-                       nullptr);
+      return fi_mr_reg(domain_.get(), pages, packet_bytes_, access, 0, key, 0, place, nullptr);
     });
     if (mode & FI_MR_ENDPOINT) {
       check_fabric(fi_mr_bind(region.get(), &endpoint_->fid, 0), "bind registered memory");
@@ -204,12 +208,12 @@ class LibfabricPort final : public FabricPort {
 
   void post_receives() {
     for (; receives_ < most_receives_; ++receives_) {
-      Packet& packet = take();
+      Packet& packet = take_spare(false);
       const ssize_t result = fi_recv(endpoint_.get(), packet.data, packet_bytes_, packet.descriptor,
                                      FI_ADDR_UNSPEC, &packet);
       if (result == -FI_EAGAIN) return give_back(packet);
       check_fabric(result, "post a receive");
-      packet.use = Packet::Use::receive;
+      packet.posted = true;
     }
   }
 
@@ -227,11 +231,11 @@ class LibfabricPort final : public FabricPort {
   }
 
   void complete(Packet& packet, std::size_t length, bool failed) {
-    const Packet::Use use = std::exchange(packet.use, Packet::Use::none);
-    if (use == Packet::Use::send) {
+    if (!std::exchange(packet.posted, false)) return;
+    if (packet.for_sending) {
       --sends_;
       completions_.push_back({&packet, true, failed});
-    } else if (use == Packet::Use::receive) {
+    } else {
       --receives_;
       // It was too long, and so a stranger's, or else its sender learns of the failure too.
       if (failed) return give_back(packet);
@@ -252,7 +256,8 @@ class LibfabricPort final : public FabricPort {
 
   int descriptor_ = -1;  // The provider's, which closes it.
   std::size_t sends_ = 0, receives_ = 0;
-  std::vector<Packet*> spare_;  // The last is the likeliest to be in the cache.
+  std::vector<Packet*>
+      spare_[2];  // By `for_sending`. The last is the likeliest to be in the cache.
   std::vector<Completion> completions_;
 };
 

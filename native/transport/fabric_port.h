@@ -30,8 +30,9 @@ struct Packet {
   std::byte* data = nullptr;
   void* descriptor = nullptr;
   std::size_t length = 0;
-  enum class Use : std::uint8_t { none, send, receive } use = Use::none;
-  int peer = 0;  // These two say whom a send belongs to.
+  bool for_sending = false;  // Or else for receiving. It is registered for only one of the two.
+  bool posted = false;       // The provider has it.
+  int peer = 0;              // These two say whom a send belongs to.
   unsigned channel = 0;
 };
 
@@ -55,7 +56,7 @@ class FabricPort {
 
   virtual std::size_t packet_bytes() const = 0;
 
-  // Packets are made on first use, and kept for the next.
+  // `take` gives a packet for sending. Packets are made on first use, and kept for the next.
   virtual Packet& take() = 0;
   virtual void give_back(Packet&) = 0;
 
