@@ -1,12 +1,14 @@
 """Finds the pairs of ranks that libfabric can join, and why it cannot join the others."""
 
 import os
+import re
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from plait import _native
@@ -18,10 +20,19 @@ from plait.topology import Network, Topology
 # A start-up makes this many exchanges here, or none.
 EXCHANGES = 2
 
-_DEVICES = "/sys/class/infiniband"
+_DEVICE_CLASSES = Path("/sys/class")
 
-# For InfiniBand, RoCE and iWARP, and for EFA. Those that run on sockets are slower than plain TCP.
-_RDMA_PROVIDERS = ("verbs;ofi_rxm", "efa")
+_VERBS = "verbs;ofi_rxm"
+
+# For Slingshot, for EFA, and for InfiniBand, RoCE and iWARP. A machine with one of the first two
+# was built round it, so they come first. Providers that run on sockets are slower than plain TCP.
+_RDMA_PROVIDERS = ("cxi", "efa", _VERBS)
+
+# From this version on, Linux gives a child its own copy of every page that a device has pinned.
+_FORK_SAFE_KERNEL = (5, 12)
+
+# The number of peers for which rxm sizes its completion queue, unless it is told otherwise.
+_USUAL_UNIVERSE = 1024
 
 # A working fabric connects in milliseconds. One without a route may never report an error.
 _GREETING_SECONDS = 10.0
@@ -43,12 +54,16 @@ def _is_offer(offer: object) -> object:
     return shapes.is_error(offer) if failed else _is_endpoint(offer)
 
 
+def _devices(kind: str) -> list[Path]:
+    try:
+        return list((_DEVICE_CLASSES / kind).iterdir())
+    except OSError:
+        return []
+
+
 @cache
 def has_device() -> bool:
-    try:
-        return bool(os.listdir(_DEVICES))
-    except OSError:
-        return False
+    return bool(_devices("infiniband") or _devices("cxi"))
 
 
 def obstacle() -> str | None:
@@ -104,22 +119,49 @@ def _with_ranks(reasons: list[str | None]) -> dict[str, str]:
     return {why: f"{name_ranks(ranks[why])} cannot use it: {why}" for why in ranks}
 
 
+def _configure_providers(ranks: int) -> None:
+    """Replace the defaults that are unsafe. libfabric reads them once, as its providers start."""
+    defaults = {}
+    # EFA aborts in a fork unless it has this, or does not need it. With huge pages as well, it
+    # aborts as it starts.
+    if os.environ.get("FI_EFA_USE_HUGE_PAGE", "").lower() not in ("1", "on", "true", "yes"):
+        defaults["FI_EFA_FORK_SAFE"] = "1"
+        # Without these, verbs and cxi go on with pages that a fork has left to the child.
+        if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < _FORK_SAFE_KERNEL:
+            defaults |= {"RDMAV_FORK_SAFE": "1", "CXI_FORK_SAFE": "1", "CXI_FORK_SAFE_HP": "1"}
+    # With its registration cache, verbs opens every region to remote reads, writes and atomics,
+    # whatever was asked for. Plait registers a buffer once, and loses nothing. But cxi needs the
+    # cache, and EFA's devices, which are listed with those of verbs, have no such fault.
+    drivers = {(device / "device/driver").resolve().name for device in _devices("infiniband")}
+    if drivers - {"efa"} and not _devices("cxi"):
+        defaults["FI_MR_CACHE_MAX_COUNT"] = "0"
+    if ranks > _USUAL_UNIVERSE:  # Or the queue may overrun, which ends connections.
+        defaults["FI_UNIVERSE_SIZE"] = str(ranks)
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+
+
 def _choose(meeting: Meeting, one_machine: bool, longest_message: int) -> _native.FabricOffer:
     forced = meeting.settings.transport == "fabric"
     if not forced and (why := meeting.cards[meeting.rank]["no_rdma"]):
         raise RuntimeError(why)
     own = meeting.routes[meeting.rank].ports[0][0]
-    if not has_device():
-        # The tcp provider of libfabric 1.17 crashes if a connection ends halfway through a remote
-        # read, and drops sound connections if told to write instead. No packet is this long.
-        os.environ.setdefault("FI_OFI_RXM_EAGER_LIMIT", str(2 << 20))
+    _configure_providers(meeting.size)
     offers = _native.fabric_offers(longest_message)
     # A provider that runs on sockets may listen only where TCP does.
     on_sockets = [offer for offer in offers if forced and offer.host == own]
     rdma = [offer for offer in offers if offer.provider in _RDMA_PROVIDERS]
-    rdma.sort(key=lambda offer: (offer.host != own, -offer.speed))
+    if not forced and _devices("cxi"):  # The registration cache is on, so verbs is not safe.
+        rdma = [offer for offer in rdma if offer.provider != _VERBS]
+    rdma.sort(
+        key=lambda each: (_RDMA_PROVIDERS.index(each.provider), each.host != own, -each.speed)
+    )
     others = [offer for offer in offers if forced and not offer.host]
     for offer in (*on_sockets, *rdma, *others) if one_machine else (*rdma, *on_sockets, *others):
+        if offer.provider == "tcp;ofi_rxm":
+            # In libfabric 1.17 it crashes if a connection ends halfway through a remote read, and
+            # drops sound connections if told to write instead. No packet is this long.
+            os.environ.setdefault("FI_OFI_RXM_EAGER_LIMIT", str(2 << 20))
         return offer
     wanted = f"provider for {own}" if forced else "RDMA provider"
     named = os.environ.get("FI_PROVIDER")
