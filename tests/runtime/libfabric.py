@@ -45,4 +45,6 @@ def build_strict(folder):
 
 def load_strict(path):
     """For a rank before `init`. Plait then finds a library of the right name already loaded."""
-    return ctypes.CDLL(path)
+    library = ctypes.CDLL(path)
+    library.opened_fabric.restype = ctypes.c_char_p
+    return library

@@ -2,9 +2,12 @@
 // lets a provider be: memory must be registered, bound and enabled, contexts are written to, there
 // is no wait object, sends are refused now and then, and they leave late and out of order.
 //
+// It can also offer the real provider under other names, and have those providers' faults.
+//
 // It serves one endpoint, and aborts at the first call that breaks a rule.
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
 
@@ -13,6 +16,8 @@
 #include <cstdlib>
 #include <cstring>
 #include <map>
+#include <string>
+#include <utility>
 #include <vector>
 
 namespace {
@@ -22,6 +27,7 @@ constexpr int kModes = FI_MR_LOCAL | FI_MR_ENDPOINT | FI_MR_ALLOCATED;
 struct Region {
   const char* start;
   std::size_t bytes;
+  std::uint64_t access;
   bool bound = false, enabled = false;
 };
 
@@ -33,11 +39,24 @@ struct Send {
   void* context;
 };
 
+struct Role {
+  std::string provider, fabric;
+  std::size_t max_msg_size;
+  bool has_ip;
+};
+
+std::vector<Role> roles;
+fi_info* actor;  // The real offer behind them.
+Role opened;
+bool efa_fork_safe, mr_cache;  // Like libfabric, it reads its settings once.
+
 std::map<void*, Region> regions;  // By descriptor.
 std::vector<Send> held;
 fid_ep* endpoint;
 std::atomic<int> send_result, region_count;
-unsigned sends;
+std::atomic<std::size_t> longest_delivered = SIZE_MAX, queue_length = SIZE_MAX;
+std::atomic<int> max_regions = INT32_MAX;
+unsigned sends, lost_sends;
 
 void require(bool kept, const char* rule) {
   if (kept) return;
@@ -64,9 +83,11 @@ Table& patch(Table*& table) {
 
 Region& region_of(fid* region) { return regions.at(fi_mr_desc(reinterpret_cast<fid_mr*>(region))); }
 
-void check_operation(const void* data, std::size_t bytes, void* descriptor, void* context) {
+void check_operation(const void* data, std::size_t bytes, void* descriptor, void* context,
+                     std::uint64_t access) {
   const auto found = regions.find(descriptor);
   require(found != regions.end() && found->second.enabled, "the descriptor is not an enabled one");
+  require(found->second.access & access, "the region is not registered for this operation");
   const auto* start = static_cast<const char*>(data);
   require(
       start >= found->second.start && start + bytes <= found->second.start + found->second.bytes,
@@ -76,16 +97,21 @@ void check_operation(const void* data, std::size_t bytes, void* descriptor, void
 
 ssize_t send(fid_ep*, const void* data, std::size_t bytes, void* descriptor, fi_addr_t address,
              void* context) {
-  check_operation(data, bytes, descriptor, context);
+  check_operation(data, bytes, descriptor, context, FI_SEND);
   if (send_result) return send_result;
-  if (++sends % 5 == 0) return -FI_EAGAIN;
-  held.push_back({data, bytes, descriptor, address, context});
+  if (opened.max_msg_size && bytes > opened.max_msg_size) return -FI_EMSGSIZE;
+  if (++sends % 5 == 0 || lost_sends >= queue_length) return -FI_EAGAIN;
+  if (bytes > longest_delivered) {
+    ++lost_sends;
+  } else {
+    held.push_back({data, bytes, descriptor, address, context});
+  }
   return 0;
 }
 
 ssize_t receive(fid_ep* self, void* data, std::size_t bytes, void* descriptor, fi_addr_t address,
                 void* context) {
-  check_operation(data, bytes, descriptor, context);
+  check_operation(data, bytes, descriptor, context, FI_RECV);
   return original<fi_ops_msg>.recv(self, data, bytes, descriptor, address, context);
 }
 
@@ -106,6 +132,7 @@ int open_queue(fid_domain* domain, fi_cq_attr* attributes, fid_cq** queue, void*
 }
 
 int open_endpoint(fid_domain* domain, fi_info* info, fid_ep** place, void* context) {
+  if (opened.max_msg_size) info = actor;
   const int result = original<fi_ops_domain>.endpoint(domain, info, place, context);
   if (result) return result;
   endpoint = *place;
@@ -118,11 +145,14 @@ int open_endpoint(fid_domain* domain, fi_info* info, fid_ep** place, void* conte
 int register_memory(fid* domain, const void* data, std::size_t bytes, std::uint64_t access,
                     std::uint64_t offset, std::uint64_t key, std::uint64_t flags, fid_mr** region,
                     void* context) {
-  require(access == (FI_SEND | FI_RECV), "the memory is open to more than sends and receives");
+  // rxm and EFA add FI_REMOTE_READ to FI_SEND, and the cache of verbs adds everything to anything.
+  require(access == FI_SEND || access == FI_RECV, "the memory is open to more than it needs");
+  require(opened.provider != "verbs;ofi_rxm" || !mr_cache, "the memory is open to remote writes");
+  if (region_count >= max_regions) return -FI_ENOMEM;
   const int result =
       original<fi_ops_mr>.reg(domain, data, bytes, access, offset, key, flags, region, context);
   if (result) return result;
-  regions[fi_mr_desc(*region)] = {static_cast<const char*>(data), bytes};
+  regions[fi_mr_desc(*region)] = {static_cast<const char*>(data), bytes, access};
   ++region_count;
   fi_ops& table = patch((*region)->fid.ops);
   table.bind = [](fid* self, fid* other, std::uint64_t) {
@@ -141,6 +171,10 @@ int register_memory(fid* domain, const void* data, std::size_t bytes, std::uint6
 }
 
 int open_domain(fid_fabric* fabric, fi_info* info, fid_domain** domain, void* context) {
+  if (opened.max_msg_size) info = actor;
+  if (opened.provider == "efa" && !efa_fork_safe) {
+    pthread_atfork([] { require(false, "a fork without FI_EFA_FORK_SAFE"); }, nullptr, nullptr);
+  }
   const int result = original<fi_ops_fabric>.domain(fabric, info, domain, context);
   if (result) return result;
   fi_ops_domain& table = patch((*domain)->ops);
@@ -150,6 +184,33 @@ int open_domain(fid_fabric* fabric, fi_info* info, fid_domain** domain, void* co
   return 0;
 }
 
+void read_settings() {
+  const auto is = [](const char* name, const std::string& value) {
+    return std::getenv(name) && std::getenv(name) == value;
+  };
+  efa_fork_safe = is("FI_EFA_FORK_SAFE", "1");
+  mr_cache = !is("FI_MR_CACHE_MAX_COUNT", "0");
+  require(!efa_fork_safe || !is("FI_EFA_USE_HUGE_PAGE", "1"), "huge pages with FI_EFA_FORK_SAFE");
+}
+
+// Puts an offer for each role before the real ones. Like `efa-direct`, they ignore the hints.
+void offer_roles(fi_info** first) {
+  const auto copy_of = real<decltype(fi_dupinfo)>("fi_dupinfo");
+  for (fi_info* info = *first; info && !actor; info = info->next) {
+    if (info->addr_format == FI_SOCKADDR_IN && info->domain_attr->name == std::string("lo")) {
+      actor = copy_of(info);
+    }
+  }
+  for (auto role = roles.rbegin(); role != roles.rend(); ++role) {
+    fi_info* info = copy_of(actor);
+    std::free(std::exchange(info->fabric_attr->prov_name, strdup(role->provider.c_str())));
+    std::free(std::exchange(info->fabric_attr->name, strdup(role->fabric.c_str())));
+    info->ep_attr->max_msg_size = role->max_msg_size;
+    if (!role->has_ip) info->addr_format = FI_FORMAT_UNSPEC;
+    info->next = std::exchange(*first, info);
+  }
+}
+
 }  // namespace
 
 extern "C" {
@@ -157,6 +218,19 @@ extern "C" {
 // For the tests: from now on, every send finds no route yet, or fails.
 void stall_sends() { send_result = -FI_EAGAIN; }
 void fail_sends() { send_result = -FI_EHOSTUNREACH; }
+void resume_sends() { send_result = 0; }
+
+// Longer sends are accepted, and never complete. They stay in the queue that all peers share.
+void lose_sends_over(int bytes) { longest_delivered = bytes; }
+void limit_queue(int length) { queue_length = length; }
+
+void limit_regions(int count) { max_regions = count; }
+
+void play(const char* provider, const char* fabric, int max_msg_size, int has_ip) {
+  roles.push_back({provider, fabric, static_cast<std::size_t>(max_msg_size), has_ip != 0});
+}
+
+const char* opened_fabric() { return opened.fabric.c_str(); }
 int open_regions() { return region_count; }
 
 std::uint32_t fi_version() { return real<decltype(fi_version)>("fi_version")(); }
@@ -168,16 +242,22 @@ int fi_getinfo(std::uint32_t version, const char* node, const char* service, std
                const fi_info* hints, fi_info** first) {
   require((hints->domain_attr->mr_mode & kModes) == kModes && hints->mode & FI_CONTEXT2,
           "the hints lack a mode");
+  if (!actor) read_settings();
   const int result =
       real<decltype(fi_getinfo)>("fi_getinfo")(version, node, service, flags, hints, first);
   for (fi_info* info = result ? nullptr : *first; info; info = info->next) {
     info->domain_attr->mr_mode |= kModes;
     info->mode |= FI_CONTEXT2;
   }
+  if (!result) offer_roles(first);
   return result;
 }
 
 int fi_fabric(fi_fabric_attr* attributes, fid_fabric** fabric, void* context) {
+  for (const Role& role : roles) {
+    if (role.fabric == attributes->name) opened = role;
+  }
+  if (opened.max_msg_size) attributes = actor->fabric_attr;
   const int result = real<decltype(fi_fabric)>("fi_fabric")(attributes, fabric, context);
   if (!result) patch((*fabric)->ops).domain = open_domain;
   return result;

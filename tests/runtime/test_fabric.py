@@ -4,8 +4,10 @@ import os
 import signal
 import socket
 import struct
+import subprocess
 import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,6 +22,13 @@ from . import libfabric
 from .cases import check_call
 
 PROVIDER = {"FI_PROVIDER": "tcp"}
+QUICK = job.FABRIC | {"PLAIT_HEARTBEAT_TIMEOUT": "1.5"}
+
+# Offers for the strict library to make: provider, fabric, `max_msg_size`, and whether it has an IP.
+EFA_DIRECT = (b"efa", b"efa-direct", 8928, False)
+EFA = (b"efa", b"efa", 1 << 30, False)
+CXI = (b"cxi", b"cxi", 1 << 30, False)
+VERBS = (b"verbs;ofi_rxm", b"verbs", 1 << 30, True)
 
 
 @pytest.fixture
@@ -118,6 +127,85 @@ def test_a_pair_whose_greeting_never_comes_falls_back(strict):
     assert first[2][1].startswith("rank 2 did not get through to rank 0 over tcp")
 
 
+def without_long_packets(rank, strict):
+    pretend()
+    fabric._GREETING_SECONDS = 0.5
+    libfabric.load_strict(strict).lose_sends_over(8928)
+    return routes(plait.init())[1 - rank]
+
+
+def test_a_fabric_that_carries_only_short_packets_falls_back(strict):
+    for name, why in job.run(2, without_long_packets, strict, init=False, env=on_hosts(0, 1)):
+        assert name == "tcp" and "did not get through" in why
+
+
+def sysfs(folder, drivers):
+    """A /sys/class with one device for each driver."""
+    for driver in drivers:
+        device = folder / ("cxi" if driver == "cxi" else "infiniband") / f"{driver}0/device"
+        device.mkdir(parents=True)
+        (device / "driver").symlink_to(folder / "drivers" / driver)
+    return folder
+
+
+def with_devices(rank, strict, classes, offers):
+    library = libfabric.load_strict(strict)
+    for offer in offers:
+        library.play(*offer)
+    fabric._DEVICE_CLASSES = classes
+    discovery.machine_id = lambda: str(rank)
+    comm = plait.init()
+    if not (child := os.fork()):
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    return routes(comm)[1 - rank][0], library.opened_fabric().decode()
+
+
+@pytest.mark.parametrize(
+    ("drivers", "offers", "settings", "expected"),
+    [
+        (["efa"], [EFA_DIRECT, EFA], {}, ("fabric", "efa")),
+        (["efa"], [EFA_DIRECT], {}, ("tcp", "")),
+        (["cxi"], [CXI], {}, ("fabric", "cxi")),
+        (["cxi", "mlx5_core"], [VERBS, CXI], job.FABRIC, ("fabric", "cxi")),
+        (["cxi", "mlx5_core"], [VERBS], {}, ("tcp", "")),
+        (["mlx5_core"], [VERBS], {}, ("fabric", "verbs")),
+    ],
+)
+def test_each_kind_of_device_gets_a_provider_that_is_safe_and_survives_a_fork(
+    strict, tmp_path, drivers, offers, settings, expected
+):
+    def env(rank):
+        return on_hosts(0, 1)(rank) | settings
+
+    arguments = strict, sysfs(tmp_path, drivers), offers
+    assert job.run(2, with_devices, *arguments, init=False, env=env) == [expected] * 2
+
+
+EFA_FORK = {"FI_EFA_FORK_SAFE": "1"}
+OTHER_FORKS = {"RDMAV_FORK_SAFE": "1", "CXI_FORK_SAFE": "1", "CXI_FORK_SAFE_HP": "1"}
+
+
+@pytest.mark.parametrize(
+    ("driver", "kernel", "ranks", "given", "added"),
+    [
+        ("efa", "5.12.0", 1024, {}, EFA_FORK),
+        ("efa", "5.4.0-1103-aws", 2, {"FI_EFA_USE_HUGE_PAGE": "On"}, {}),
+        ("cxi", "4.18.0-553.el8_10.x86_64", 2, {}, EFA_FORK | OTHER_FORKS),
+        ("cxi", "6.1.0", 1025, {}, EFA_FORK | {"FI_UNIVERSE_SIZE": "1025"}),
+        ("mlx5_core", "6.1.0", 2, {"FI_EFA_FORK_SAFE": "0", "FI_MR_CACHE_MAX_COUNT": "9"}, {}),
+    ],
+)
+def test_providers_get_only_the_settings_that_they_need_and_lack(
+    monkeypatch, tmp_path, driver, kernel, ranks, given, added
+):
+    system = SimpleNamespace(environ=dict(given), uname=lambda: SimpleNamespace(release=kernel))
+    monkeypatch.setattr(fabric, "os", system)
+    monkeypatch.setattr(fabric, "_DEVICE_CLASSES", sysfs(tmp_path, [driver]))
+    fabric._configure_providers(ranks)
+    assert system.environ == given | added
+
+
 def cut_off(rank, strict):
     pretend()
     fabric._GREETING_SECONDS = 0.3
@@ -187,6 +275,94 @@ def failing(rank, strict):
 
 def test_a_send_that_fails_between_live_ranks_ends_the_call_on_both(strict):
     job.run(2, failing, strict, init=False, env=job.FABRIC)
+
+
+def refused_connection(rank):
+    """Rank 0 has a wrong port for rank 1. No greeting finds that out."""
+    greet = fabric._Trial._greet
+
+    def misdirected(trial, far):
+        if rank == 0:
+            name = trial.offers[1]["name"]
+            trial.offers[1]["name"] = f"{name[:4]}{deaf.getsockname()[1]:04x}{name[8:]}"
+        return greet(trial, far)
+
+    fabric._Trial._greet, fabric._Trial._partners = misdirected, lambda _: set()
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        comm = plait.init()
+        # rxm answers FI_EAGAIN for ever. The tcp provider of later versions reports an error.
+        with pytest.raises(plait.PeerLostError, match=r"with rank 0 (is cut|failed)") as caught:
+            comm.broadcast(np.ones(4))
+    return caught.value.ranks
+
+
+def test_a_connection_that_cannot_be_made_is_a_loss_on_both_ranks(installed):
+    assert job.run(2, refused_connection, init=False, env=QUICK) == [[1], [1]]
+
+
+def never_completing(rank, strict):
+    library = libfabric.load_strict(strict)
+    comm = plait.init()
+    comm.barrier()
+    with pytest.raises(plait.PeerLostError, match="its connection with rank 0 is cut") as caught:
+        if rank == 0:
+            library.lose_sends_over(1000)
+            library.limit_queue(1)
+            pending = comm.send(np.ones(200), 2, async_op=True)
+            time.sleep(0.2)
+            comm.send(np.ones(200), 1)
+            pending.wait()
+        else:
+            comm.recv(np.ones(200), 0)
+    return caught.value.ranks
+
+
+def test_a_send_that_never_completes_is_a_loss_of_its_peer_and_not_of_those_behind_it(strict):
+    assert job.run(3, never_completing, strict, init=False, env=QUICK) == [[2]] * 3
+
+
+def late(comm):
+    comm.barrier()
+    job.hold_the_gil(3 * comm.rank)
+    return comm.broadcast(np.arange(3_000_000) * (comm.rank == 0))[-1]
+
+
+def test_a_peer_that_is_slow_to_receive_is_not_lost(installed):
+    assert job.run(2, late, env=QUICK) == [2_999_999] * 2
+
+
+def suspended(rank, strict):
+    library = libfabric.load_strict(strict)
+    comm = plait.init()
+    pids = " ".join(map(str, comm.all_gather(os.getpid())))
+    if rank:
+        return comm.broadcast(np.zeros(1))[0]
+    library.stall_sends()
+    pending = comm.broadcast(np.ones(1), async_op=True)
+    script = f"sleep 0.3; kill -STOP {pids}; sleep 2.6; kill -CONT {pids}; sleep 0.3"
+    subprocess.run(["sh", "-c", script], check=True, timeout=20)
+    library.resume_sends()
+    return pending.wait()[0]
+
+
+def test_a_job_that_is_suspended_while_it_connects_goes_on(strict):
+    assert job.run(2, suspended, strict, init=False, env=QUICK) == [1, 1]
+
+
+def out_of_locked_memory(rank, strict):
+    library = libfabric.load_strict(strict)
+    comm = plait.init()
+    comm.barrier()
+    if rank == 1:
+        library.limit_regions(library.open_regions())
+        time.sleep(0.3)  # So it is `plait-fabric` that needs more.
+    with pytest.raises(plait.PlaitError, match=r"rank 1 failed.*`ulimit -l`"):
+        comm.broadcast(np.ones(3_000_000))
+
+
+def test_a_rank_that_can_register_no_more_ends_the_call_on_both(strict):
+    job.run(2, out_of_locked_memory, strict, init=False, env=job.FABRIC)
 
 
 def root_vanishes(comm, folder):
