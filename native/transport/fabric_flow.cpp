@@ -103,7 +103,6 @@ bool Flow::progress() {
       Peer& peer = peers_[packet->peer];
       if (!peer.gone) --peer.in_flight, --in_flight_;
       peer.connected |= !failed;
-      peer.end_stall();
       sent(*packet, failed);
     } else if (!admit(*packet)) {
       port_->give_back(*packet);
@@ -133,6 +132,7 @@ bool Flow::is_cut(int rank, Duration span) const {
 // A message that failed stays counted as travelling, so that its call cannot end as if all were
 // well.
 void Flow::sent(Packet& packet, bool failed) {
+  peers_[packet.peer].end_stall();
   if (failed) {
     peers_[packet.peer].broken = true;
   } else if (packet.length > kBareLength && packet.channel != kGreetingChannel) {

@@ -92,8 +92,9 @@ void fuzz_packets(Input& input, World&) {
     }
     flow.progress();
     flow.count_stalls(1s);
-    check(flow.has_outstanding() == flow.retrying(), "every completion is counted");
-    check(flow.retrying() || !flow.is_cut(duplex.peer, 0s), "a peer that has all is not cut");
+    const bool outstanding = flow.retrying() || !port.coming.empty();
+    check(flow.has_outstanding() == outstanding, "every completion is counted");
+    check(outstanding || !flow.is_cut(duplex.peer, 0s), "a peer that has all is not cut");
     check(duplex.sent - duplex.acknowledged <= kWindow,
           "nothing is acknowledged before it is sent");
   }
