@@ -1,5 +1,6 @@
 """Which measured times a job plans with. Rank 0 reads its table for all, so that they agree."""
 
+import os
 import warnings
 from typing import Any
 
@@ -20,10 +21,11 @@ is_offer = shapes.either(
 def offer(settings: Settings, ranks: int) -> dict[str, Any]:
     """The entries that may turn out to fit a job of this size. A table is never worth a job."""
     path, entries = table_path(settings.tuning), []
-    try:
-        entries = read_table(path) if path else []
-    except (OSError, ValueError) as error:
-        if settings.tuning or not isinstance(error, FileNotFoundError | NotADirectoryError):
+    # Most users have no table, and a home that cannot be searched gives no sign of one.
+    if path and (settings.tuning or os.path.exists(path)):
+        try:
+            entries = read_table(path)
+        except (OSError, ValueError) as error:
             cause = f"{path}: {error.strerror}" if isinstance(error, OSError) else error
             warnings.warn_explicit(f"{cause}. Plait goes on untuned", UserWarning, "plait", 0)
     entries = [entry for entry in entries if entry["layout"].get("ranks") == ranks][-_MOST:]
