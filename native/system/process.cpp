@@ -4,11 +4,14 @@
 #include <signal.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <mutex>
 #include <system_error>
 #include <vector>
+
+#include "system/limits.h"
 
 namespace plait {
 
@@ -29,6 +32,16 @@ void enter_child() {
 
 [[maybe_unused]] const int fork_handlers =
     pthread_atfork([] { open_mutex.lock(); }, [] { open_mutex.unlock(); }, enter_child);
+
+std::byte* map(std::size_t bytes, int flags, int fd, std::uint64_t offset) {
+  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, fd, offset);
+  if (address != MAP_FAILED) return static_cast<std::byte*>(address);
+  if (errno != ENOMEM || address_space_limit() == kUnlimited) throw_errno("map shared memory");
+  throw LimitError(ENOMEM, "cannot map " + std::to_string(bytes >> 10) +
+                               " KiB of shared memory within the " +
+                               std::to_string(address_space_limit() >> 10) +
+                               " KiB of address space that are allowed: raise `ulimit -v`");
+}
 
 }  // namespace
 
@@ -58,12 +71,22 @@ void Descriptor::reset() {
   fd_ = -1;
 }
 
+std::uint64_t Descriptor::file_size() const {
+  struct stat status;
+  if (fstat(fd_, &status) != 0) throw_errno("find the size of a file");
+  return status.st_size;
+}
+
 Mapping::Mapping(const Descriptor& file, std::uint64_t offset, std::size_t bytes, bool inherited)
-    : size_(bytes) {
-  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), offset);
-  if (address == MAP_FAILED) throw_errno("map shared memory");
-  data_ = static_cast<std::byte*>(address);
-  if (!inherited && madvise(address, bytes, MADV_DONTFORK) == 0) only_at_depth_ = fork_depth;
+    : data_(map(bytes, MAP_SHARED, file.get(), offset)), size_(bytes) {
+  if (!inherited) stop_inheriting();
+}
+
+Mapping::Mapping(std::size_t bytes)
+    : data_(map(bytes, MAP_SHARED | MAP_ANONYMOUS, -1, 0)), size_(bytes) {}
+
+void Mapping::stop_inheriting() {
+  if (madvise(data_, size_, MADV_DONTFORK) == 0) only_at_depth_ = fork_depth;
 }
 
 Mapping& Mapping::operator=(Mapping&& other) noexcept {

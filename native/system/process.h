@@ -30,6 +30,7 @@ class Descriptor {
   int get() const { return fd_; }
   explicit operator bool() const { return fd_ >= 0; }
   void reset();
+  std::uint64_t file_size() const;
 
  private:
   int fd_ = -1;
@@ -42,12 +43,16 @@ class Mapping {
  public:
   Mapping() = default;
   Mapping(const Descriptor& file, std::uint64_t offset, std::size_t bytes, bool inherited = false);
+  // Of a new file that has no descriptor, and no limit on its size. It is inherited.
+  explicit Mapping(std::size_t bytes);
   Mapping(Mapping&& other) noexcept { *this = std::move(other); }
   Mapping& operator=(Mapping&& other) noexcept;
   ~Mapping();
 
   std::byte* data() const { return data_; }
   std::size_t size() const { return size_; }
+
+  void stop_inheriting();
 
  private:
   std::byte* data_ = nullptr;
