@@ -96,8 +96,8 @@ NB_MODULE(_native, module) {
   module.def("peek_options", peek_options);
   module.def("pulling_pays", pulling_pays);
   module.def("read_memory", read_memory);
-  module.def("segment_bytes", [](int ranks, std::size_t buffer_bytes) {
-    return Layout{ranks, buffer_bytes}.heap();
+  module.def("segment_bytes", [](int ranks, std::size_t buffer_bytes, std::uint64_t inboxes) {
+    return Layout{ranks, buffer_bytes}.inbox(inboxes);
   });
   define_fabric(module);
   define_xla(module);

@@ -120,7 +120,10 @@ bool Driver::pass(bool all_mail) {
   bool moved = false;
   guarded([&] {
     if (!wiring_->backlog.empty()) moved = wiring_->flush();
-    if (all_mail || !mailbox_.requests().empty()) moved |= mailbox_.advance(all_mail);
+    if (all_mail || !mailbox_.requests().empty()) {
+      moved |= wiring_->restage();  // A collective gets here once it stands still.
+      moved |= mailbox_.advance(all_mail);
+    }
     if (running_ && !watchdog_.halted()) moved |= advance_collective();
     if (stuck_ && !watchdog_.halted()) [[unlikely]] {
       moved |= follow_kernel();

@@ -1,6 +1,7 @@
 #include "engine/engine.h"
 
 #include "engine/connect.h"
+#include "system/limits.h"
 
 namespace plait {
 
@@ -38,9 +39,12 @@ Engine::Engine(std::unique_ptr<Wiring> wiring, std::vector<Descriptor> links,
 
 Engine::~Engine() { close(); }
 
-void Engine::connect(Plan& plan) {
+void Engine::connect(Plan& plan) try {
   std::lock_guard lock(mutex_);
   if (!failure_) plait::connect(plan, driver_->wiring());  // Or else it will never run.
+} catch (const LimitError& error) {
+  // The peers are in the call, or will be, and must learn why this rank is not.
+  abort({.kind = Failure::Kind::broken, .ranks = {rank_}, .detail = error.what()});
 }
 
 inline bool Engine::issue(Request& request) {

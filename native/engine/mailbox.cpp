@@ -139,7 +139,7 @@ Receiver& Mailbox::incoming(int rank) {
   return *in;
 }
 
-bool Mailbox::take_in(int rank) {
+bool Mailbox::take_in(int rank) try {
   Peer& peer = peers_[rank];
   Receiver& in = incoming(rank);
   const Header* header = in.peek();
@@ -187,6 +187,8 @@ bool Mailbox::take_in(int rank) {
   }
   in.release();
   return true;
+} catch (const LoanDeclined&) {
+  return false;  // The slice comes again, staged.
 }
 
 void Mailbox::match(Request& receive, int sender, const Header& letter, const std::byte* payload) {

@@ -239,7 +239,7 @@ void Runner::announce(const Step& step, const Span& span) {
   }
 }
 
-inline bool Runner::move(const Step& step, const Span& span) {
+inline bool Runner::move(const Step& step, const Span& span) try {
   if (step.announces) [[unlikely]] {
     announce(step, span);
   }
@@ -270,6 +270,8 @@ inline bool Runner::move(const Step& step, const Span& span) {
     if (source.receiver) source.receiver->release();
   }
   return true;
+} catch (const LoanDeclined&) {
+  return false;  // A step reads all its sources before it sends or releases anything.
 }
 
 bool Runner::lend(const Step& step, const Span& span) {
@@ -277,12 +279,15 @@ bool Runner::lend(const Step& step, const Span& span) {
   if (!sender.ready(plan_->protocol)) return false;
   const Operand& source = step.sources[0];
   const bool wants_reply = step.targets.size() == 2;
-  const Loan loan{load_for(sender, source, span), address(source, span) != nullptr, wants_reply,
+  const Loan loan{load_for(sender, source, span),
+                  address(source, span) != nullptr,
+                  wants_reply,
                   shared_offset(source, span),
-                  wants_reply ? shared_offset(step.targets[1], span) : 0};
+                  wants_reply ? shared_offset(step.targets[1], span) : 0,
+                  wants_reply ? address(step.targets[1], span) : nullptr};
   auto& [ticket, exposed] = loans_[step.loan];
   ticket = sender.lend(header_of(step.targets[0], span), loan);
-  if (wants_reply && !ticket.reply) exposed = {address(step.targets[1], span), span.length};
+  if (wants_reply && !ticket.reply) exposed = {loan.reply, span.length};
   return true;
 }
 

@@ -9,6 +9,10 @@
 #include <cstring>
 #include <new>
 #include <stdexcept>
+#include <system_error>
+
+#include "system/children.h"
+#include "system/limits.h"
 
 namespace plait {
 
@@ -25,10 +29,7 @@ void make_private(std::byte* data, std::size_t bytes) {
 }
 
 Heap::Heap(const Segment& own, int rank)
-    : memory_(own.memory),
-      start_(own.layout.heap()),
-      stagger_(stagger(rank)),
-      file_bytes_(start_) {}
+    : memory_(own.memory), layout_(own.layout), stagger_(stagger(rank)) {}
 
 std::byte* Heap::allocate(std::size_t bytes) {
   // The kernel would grant any size, and kill the process once it came to use the pages.
@@ -38,35 +39,63 @@ std::byte* Heap::allocate(std::size_t bytes) {
   }
   const std::shared_ptr<Descriptor> memory = memory_.lock();
   if (!memory) throw std::runtime_error("the communicator is closed");
-  const std::uint64_t size =
-      (stagger_ + std::max<std::size_t>(bytes, 1) + kPage - 1) / kPage * kPage;
-  std::uint64_t offset = start_;
-  for (const auto& [start, end] : taken_) {
-    if (start - offset >= size) break;
-    offset = end;
+  release_due();
+  try {
+    SharedArray array = map(*memory, whole_pages(stagger_ + std::max<std::size_t>(bytes, 1)));
+    std::byte* data = array.mapping->data();
+    arrays_.emplace(data, std::move(array));
+    return data + stagger_;
+  } catch (const std::system_error& error) {
+    if (error.code() == std::errc::not_enough_memory) throw std::bad_alloc();
+    throw;
   }
-  if (offset + size > file_bytes_) {
-    if (ftruncate(memory->get(), offset + size) != 0) throw_errno("grow shared memory");
-    file_bytes_ = offset + size;
+}
+
+Heap::SharedArray Heap::map(const Descriptor& memory, std::uint64_t size) {
+  const std::uint64_t offset = make_room(memory, size);
+  if (!offset) return {0, std::make_shared<Mapping>(size)};
+  const std::uint64_t first_fork = track_forks();
+  try {
+    auto mapping = std::make_shared<Mapping>(memory, start_ + offset, size, /*inherited=*/true);
+    taken_.emplace(offset, Extent{offset + size, mapping});
+    return {offset, std::move(mapping), first_fork};
+  } catch (...) {
+    release_after_children(first_fork, [] {});
+    throw;
   }
-  Mapping mapping(*memory, offset, size, /*inherited=*/true);
-  std::byte* data = mapping.data();
-  arrays_.emplace(data, SharedArray{offset, std::move(mapping)});
-  taken_.emplace(offset, offset + size);
-  return data + stagger_;
+}
+
+// Returns the first offset with so much room, or zero if the file cannot grow to hold it.
+std::uint64_t Heap::make_room(const Descriptor& memory, std::uint64_t size) {
+  std::uint64_t offset = kPage;  // Zero means no offset.
+  for (auto next = taken_.begin(); next != taken_.end() && next->first - offset < size;) {
+    if (next->second.mapping.expired()) {
+      next = taken_.erase(next);
+    } else {
+      offset = next++->second.end;
+    }
+  }
+  if (!start_ && !(start_ = place_heap(layout_, memory, offset + size))) return 0;
+  const std::uint64_t end = start_ + offset + size;
+  if (end <= memory.file_size()) return offset;
+  return end <= file_size_limit() && ftruncate(memory.get(), end) == 0 ? offset : 0;
 }
 
 void Heap::free(std::byte* data) {
-  const auto array = arrays_.extract(data - stagger_);
-  const auto& [offset, mapping] = array.mapped();
-  taken_.erase(offset);
-  // Peers keep their windows, so only a hole gives the pages back. They are not a child's to give.
-  if (depth_ != fork_depth) return;
-  if (const std::shared_ptr<Descriptor> memory = memory_.lock()) {
-    fallocate(memory->get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, mapping.size());
-  } else {
-    madvise(mapping.data(), mapping.size(), MADV_REMOVE);  // Stops at pages made private.
-  }
+  SharedArray array = std::move(arrays_.extract(data - stagger_).mapped());
+  // The kernel counts the users of an array outside the heap. The others are not a child's to free.
+  if (!array.offset || depth_ != fork_depth) return;
+  array.mapping->stop_inheriting();
+  // Peers keep their windows, so only a hole gives the pages back.
+  auto punch_hole = [file = memory_, at = start_ + array.offset,
+                     mapping = std::move(array.mapping)] {
+    if (const std::shared_ptr<Descriptor> memory = file.lock()) {
+      fallocate(memory->get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, at, mapping->size());
+    } else {
+      madvise(mapping->data(), mapping->size(), MADV_REMOVE);  // Stops at pages made private.
+    }
+  };
+  release_after_children(array.first_fork, std::move(punch_hole));
 }
 
 std::uint64_t Heap::find(const std::byte* data, std::size_t bytes) const {
@@ -74,7 +103,7 @@ std::uint64_t Heap::find(const std::byte* data, std::size_t bytes) const {
   if (next == arrays_.begin()) return 0;
   const auto& [base, array] = *--next;
   const std::size_t skipped = data - base;
-  return skipped + bytes <= array.mapping.size() ? array.offset + skipped : 0;
+  return array.offset && skipped + bytes <= array.mapping->size() ? array.offset + skipped : 0;
 }
 
 }  // namespace plait

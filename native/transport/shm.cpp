@@ -1,6 +1,7 @@
 #include "transport/shm.h"
 
 #include <cerrno>
+#include <span>
 
 #include "system/buffer.h"
 #include "transport/pull.h"
@@ -90,12 +91,15 @@ class ShmSender final : public Sender {
     stage(header, payload, false, std::min(slices, free_slots()));
   }
 
-  bool lends_in_place(bool shared) const override { return shared || theirs_.pulls; }
+  bool lends_in_place(bool shared) const override {
+    return (shared && theirs_.maps_heap) || theirs_.pulls;
+  }
 
   Ticket lend(const Header& header, const Loan& loan) override {
     const std::uint64_t message = next_;
     if (loan.shared_source && (loan.shared_reply || !loan.wants_reply) &&
-        header.length >= kShareFrom) {
+        header.length >= kShareFrom && theirs_.maps_heap) {
+      lent_[message % kSlots] = {loan.source, loan.reply};
       slot().loan = {loan.shared_source, loan.shared_reply};
       publish(header, Form::shared);
       return {message};
@@ -105,6 +109,7 @@ class ShmSender final : public Sender {
       return {message, buffer()};
     }
     if (loan.lasts && theirs_.pulls && header.length >= kPullFrom) {
+      lent_[message % kSlots] = {loan.source, nullptr};
       slot().loan = {reinterpret_cast<std::uint64_t>(loan.source), 0};
       publish(header, Form::pulled);
       return {message};
@@ -115,12 +120,43 @@ class ShmSender final : public Sender {
 
   bool returned(const Ticket& ticket) override {
     if (staging_.consumed() < ticket.message) staging_.refresh();
+    collect_reply();
     return staging_.consumed() >= ticket.message;
   }
 
   void reclaim(const Ticket& ticket) override { staging_.reclaim(ticket.reply); }
 
+  // A declined loan has not been consumed, so its slot and its source are as they were.
+  bool restage() override {
+    const std::uint64_t message = inbox_.declined.load(std::memory_order_acquire);
+    if (message == restaged_) return false;
+    staging_.refresh();
+    collect_reply();  // The peer has consumed the one before, so this empties the spare buffer.
+    const Header& header = inbox_.slots[message % kSlots].header;
+    const Lent& lent = lent_[message % kSlots];
+    (header.form == Form::pulled ? theirs_.pulls : theirs_.maps_heap) = false;
+    copy_bytes(staging_.spare_buffer(inbox_), lent.source, header.length);
+    if (lent.reply) awaited_reply_ = {lent.reply, header.length};
+    inbox_.restaged.store(restaged_ = message, std::memory_order_release);
+    theirs_.wake();
+    return true;
+  }
+
  private:
+  struct Lent {
+    const std::byte* source;
+    std::byte* reply;
+  };
+
+  // Moves the reply to a restaged loan to where the borrower would have written it.
+  void collect_reply() {
+    if (awaited_reply_.empty() || staging_.consumed() < restaged_) [[likely]] {
+      return;
+    }
+    copy_bytes(awaited_reply_.data(), staging_.spare_buffer(inbox_), awaited_reply_.size());
+    awaited_reply_ = {};
+  }
+
   Slot& slot() const { return inbox_.slots[next_ % kSlots]; }
   std::byte* buffer() const { return staging_.buffer(staging_.chosen()); }
 
@@ -193,6 +229,9 @@ class ShmSender final : public Sender {
   std::uint64_t next_ = 1;  // The number of the next message.
   Buffer local_;
   Stager stager_;
+  std::uint64_t restaged_ = 0;  // The latest loan that was.
+  std::span<std::byte> awaited_reply_;
+  Lent lent_[kSlots];  // Beside the slots, for those that hold a loan.
 };
 
 class ShmReceiver final : public Receiver {
@@ -213,6 +252,7 @@ class ShmReceiver final : public Receiver {
     if (header.form == Form::ll128 && !unpack(inbox_.ll128[next_ % kSlots], header.length)) {
       return nullptr;
     }
+    if (header.form >= Form::shared && !borrow(slot)) return nullptr;
     arrived_ = true;
     return &header;
   }
@@ -225,8 +265,9 @@ class ShmReceiver final : public Receiver {
       case Form::staged:
         return staging_.buffer(slot.header.buffer) + slot.staged.offset;
       case Form::shared:
-        return theirs_.heap_at(slot.loan.source);
+        return source_;
       case Form::pulled:
+        if (source_) return source_;
         copy_to(local_.at_least(slot.header.length), slot.header.length);
         [[fallthrough]];
       default:
@@ -235,23 +276,25 @@ class ShmReceiver final : public Receiver {
   }
 
   void copy_to(std::byte* target, std::size_t bytes) override {
-    if (slot().header.form != Form::pulled) {
+    if (!must_pull()) {
       copy_bytes(target, payload(), bytes);
     } else if (!pull(theirs_.pid, target, slot().loan.source, bytes)) {
       if (errno == ESRCH || lender_aborted()) throw VoidLoan{peer};
-      throw_errno("read the array of rank " + std::to_string(peer));
+      // Either process may have changed its user, its seccomp filter or whether it is dumpable, and
+      // some memory cannot be pinned.
+      decline();
+      throw LoanDeclined{};
     }
   }
 
   void stream_to(std::byte* target, std::size_t bytes) override {
-    slot().header.form == Form::pulled ? copy_to(target, bytes)
-                                       : Receiver::stream_to(target, bytes);
+    must_pull() ? copy_to(target, bytes) : Receiver::stream_to(target, bytes);
   }
 
   std::byte* reply() override {
     const Slot& slot = this->slot();
     replied_ = true;
-    if (slot.header.form == Form::shared) return theirs_.heap_at(slot.loan.reply);
+    if (slot.header.form == Form::shared) return reply_;
     return staging_.buffer(slot.header.buffer);
   }
 
@@ -273,6 +316,34 @@ class ShmReceiver final : public Receiver {
 
  private:
   const Slot& slot() const { return inbox_.slots[next_ % kSlots]; }
+
+  bool must_pull() const { return slot().header.form == Form::pulled && !source_; }
+
+  // Finds where a loan and its reply lie. Returns false while it waits for the lender to stage it.
+  bool borrow(const Slot& slot) {
+    if (declined_ == next_) [[unlikely]] {
+      source_ = reply_ = staging_.spare_buffer(inbox_);
+      return inbox_.restaged.load(std::memory_order_acquire) == next_;
+    }
+    if (slot.header.form == Form::pulled) {
+      source_ = nullptr;
+      return true;
+    }
+    source_ = theirs_.heap_at(slot.loan.source);
+    reply_ = slot.loan.reply ? theirs_.heap_at(slot.loan.reply) : source_;
+    if (source_ && reply_) [[likely]] {
+      return true;
+    }
+    decline();
+    return false;
+  }
+
+  [[gnu::cold]] void decline() {
+    arrived_ = false;
+    inbox_.declined.store(declined_ = next_, std::memory_order_release);
+    theirs_.status().declines.fetch_add(1, std::memory_order_release);
+    theirs_.wake();
+  }
 
   // A lender raises the flag before its caller can touch the array. The fence keeps this rank's
   // reads of the array ahead of its read of the flag.
@@ -298,6 +369,8 @@ class ShmReceiver final : public Receiver {
   std::uint64_t next_ = 1;
   Buffer local_;
   bool arrived_ = false, replied_ = false;
+  std::byte *source_ = nullptr, *reply_ = nullptr;  // Of a loan. Null for one that is to be pulled.
+  std::uint64_t declined_ = 0;                      // The latest loan that was.
 };
 
 }  // namespace

@@ -16,8 +16,8 @@ class Staging {
   static constexpr std::uint64_t kHeld = std::numeric_limits<std::uint64_t>::max();
 
   Staging(int rank, int peer, unsigned channel, const Segment& own, const Segment& theirs)
-      : outward_(theirs.map_inbox(rank, channel)),
-        inward_(own.map_inbox(peer, channel)),
+      : outward_(theirs.map_inbox(peer, rank, channel)),
+        inward_(own.map_inbox(rank, peer, channel)),
         buffer_bytes_(own.layout.buffer_bytes) {
     const unsigned first = rank < peer ? 0 : kBuffers;
     halves_[first / kBuffers] = outward_.data() + kFirstBuffer;
@@ -30,6 +30,11 @@ class Staging {
 
   std::byte* buffer(unsigned number) const {
     return halves_[number / kBuffers % 2] + number % kBuffers * buffer_bytes_;
+  }
+
+  // For a declined loan, since all the others may hold messages that wait behind it.
+  std::byte* spare_buffer(Inbox& inbox) const {
+    return reinterpret_cast<std::byte*>(&inbox) + kFirstBuffer + kBuffers * buffer_bytes_;
   }
 
   // The last message that the peer is known to have finished with.

@@ -81,6 +81,7 @@ struct Loan {
   bool wants_reply;
   std::uint64_t shared_source;  // Offsets in the heap, or zero.
   std::uint64_t shared_reply;
+  std::byte* reply = nullptr;  // The address that `shared_reply` has in this process.
 };
 
 struct Ticket {
@@ -126,6 +127,9 @@ class Sender : public Endpoint {
   virtual Ticket lend(const Header&, const Loan&) { throw std::logic_error("a loan over a wire"); }
   virtual bool returned(const Ticket&) { return true; }
   virtual void reclaim(const Ticket&) {}
+
+  // Stages the loan that the peer has declined, if there is one. Returns whether there was.
+  virtual bool restage() { return false; }
 };
 
 // The senders that hold bytes which they have yet to pass on.
@@ -135,6 +139,11 @@ using Backlog = std::vector<Sender*>;
 struct VoidLoan {
   int peer;
 };
+
+// Thrown where a loan turns out to be beyond this process's reach, by the receiver's methods that
+// read a payload. The message has then not arrived after all, and `peek` finds it again once its
+// sender has staged it. So nothing that cannot be repeated may come before the last such read.
+struct LoanDeclined {};
 
 class Receiver : public Endpoint {
  public:

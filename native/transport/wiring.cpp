@@ -21,7 +21,8 @@ Wiring::Wiring(int rank, std::vector<Route> routes, const Key& key,
     : rank(rank),
       switchboard(rank, key, addresses(routes), std::move(listeners)),
       routes_(std::move(routes)),
-      fabric_(std::move(fabric)) {}
+      fabric_(std::move(fabric)),
+      declines_(own().status().declines) {}
 
 Sender& Wiring::sender(int peer, unsigned channel) {
   std::lock_guard lock(mutex_);
@@ -59,6 +60,16 @@ std::optional<std::uint64_t> Wiring::issued_by(int peer) const {
 
 void Wiring::note_departure(int peer) {
   if (routes_[peer].over_fabric) fabric_->forget(peer);
+}
+
+bool Wiring::restage_all() {
+  declines_seen_ = declines_.load(std::memory_order_acquire);
+  std::lock_guard lock(mutex_);
+  bool moved = false;
+  for (const auto& [connection, sender] : senders_) {
+    if (sender) moved |= sender->restage();  // Null if it could not be opened.
+  }
+  return moved;
 }
 
 bool Wiring::flush() {

@@ -33,6 +33,11 @@ class Wiring {
   // Passes on what senders hold. Returns whether any bytes left.
   bool flush();
 
+  // Stages the loans that peers have declined. Returns whether there were any.
+  bool restage() {
+    return declines_.load(std::memory_order_relaxed) != declines_seen_ && restage_all();
+  }
+
   // For the control thread: that peer will take no more messages.
   void note_departure(int peer);
 
@@ -49,9 +54,12 @@ class Wiring {
 
  private:
   Sender& open_sender(int peer, unsigned channel);  // Under the mutex.
+  bool restage_all();
 
   const std::vector<Route> routes_;
   const std::shared_ptr<Fabric> fabric_;  // Null if no route needs it.
+  const std::atomic<std::uint64_t>& declines_;
+  std::uint64_t declines_seen_ = 0;
   Pipes pipes_;
   std::mutex mutex_;
   std::map<std::pair<int, unsigned>, std::unique_ptr<Sender>> senders_;

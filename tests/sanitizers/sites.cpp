@@ -26,10 +26,10 @@ Site make_site(std::size_t bytes) {
 
 }  // namespace
 
-std::vector<Site> make_sites(const Script& script, std::size_t heap_bytes) {
+std::vector<Site> make_sites(const Script& script) {
   const Layout layout{script.size(), script.buffer_bytes};
   std::vector<Site> sites(script.size());
-  for (Site& site : sites) site = make_site(layout.heap() + heap_bytes);
+  for (Site& site : sites) site = make_site(layout.inbox(layout.max_inboxes()));
   return sites;
 }
 

@@ -18,8 +18,7 @@ struct Site {
   bool pulls = false;
 };
 
-// Beyond its inboxes, each segment has room for `heap_bytes`.
-std::vector<Site> make_sites(const Script&, std::size_t heap_bytes = 0);
+std::vector<Site> make_sites(const Script&);
 
 std::unique_ptr<Wiring> make_wiring(const Script&, const std::vector<Site>&, int rank);
 

@@ -19,6 +19,7 @@ from plait.runtime.diagnostics import disagreement
 from plait.runtime.holdings import owned
 from plait.runtime.rendezvous import Rendezvous
 from plait.runtime.routes import Meeting, Route
+from plait.runtime.segment import size_segment
 from plait.runtime.settings import Settings
 from plait.topology import Network, Topology, discovery
 
@@ -81,7 +82,7 @@ def connect(
     if rendezvous is not None:
         return _shake_hands(Meeting(rendezvous, rank, routes, settings, deadline, stack))
     topology = Topology((0,), _crowding_seen)
-    _size_segment(routes[rank], topology)
+    _size_segment(routes[rank], rank, topology)
     return Wiring(routes, topology, [0])
 
 
@@ -139,7 +140,7 @@ def _shake_hands(meeting: Meeting) -> Wiring:
     elif far:
         endpoint, between = fabric.join(meeting, topology, buffer_bytes(topology))
         topology, exchanges = replace(topology, network=between), exchanges + fabric.EXCHANGES
-    _size_segment(routes[rank], topology)
+    _size_segment(routes[rank], rank, topology)
     for peer in neighbours:  # Every rank goes in rising order, so no two wait for different thirds.
         if peer != rank and topology.shares_memory(rank, peer):
             near.share_memory(peer)
@@ -158,9 +159,9 @@ def _shake_hands(meeting: Meeting) -> Wiring:
     )
 
 
-def _size_segment(own: Route, topology: Topology) -> None:
+def _size_segment(own: Route, rank: int, topology: Topology) -> None:
     assert own.memory is not None
-    os.ftruncate(own.memory, _native.segment_bytes(topology.ranks, buffer_bytes(topology)))
+    size_segment(own.memory, rank, topology)
 
 
 def _card(name: str, settings: Settings) -> dict[str, object]:

@@ -16,8 +16,6 @@ using namespace plait::testing;
 
 namespace {
 
-constexpr std::size_t kHeapBytes = 64 << 20;
-
 // Within a host and between neighbours, so that the others must be dialled.
 std::vector<std::vector<int>> make_links(const Script& script) {
   std::vector links(script.size(), std::vector(script.size(), -1));
@@ -39,7 +37,7 @@ int main(int count, char** arguments) {
   check(count > 4, "there are enough arguments");
   const Script script = read_script(arguments[1]);
   check(count == 4 + script.size(), "there is a library for each rank");
-  std::vector<Site> sites = make_sites(script, kHeapBytes);
+  std::vector<Site> sites = make_sites(script);
   for (int rank = 0; rank < script.size(); rank += 2) sites[rank].pulls = true;
   map_once(script, sites);
   weaken(arguments[3]);

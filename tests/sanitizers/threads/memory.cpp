@@ -40,8 +40,8 @@ std::optional<std::size_t> offset_in_segment(const volatile void* address) {
 
 bool is_weakened(const volatile void* flag) {
   const std::optional<std::size_t> offset = weak_to ? offset_in_segment(flag) : std::nullopt;
-  if (!offset || *offset < layout.inbox(0, 0)) return false;
-  const std::size_t within = (*offset - layout.inbox(0, 0)) % layout.inbox_bytes();
+  if (!offset || *offset < layout.inbox(0)) return false;
+  const std::size_t within = (*offset - layout.inbox(0)) % layout.inbox_bytes();
   return weak_from <= within && within < weak_to;
 }
 
