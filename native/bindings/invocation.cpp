@@ -230,18 +230,19 @@ inline void Invocation::take_operator(const ElementType& type) {
     raise(PyExc_TypeError, std::string("op '") + kOperatorNames[request_.call.op] +
                                "' is not defined for arrays of type " + type.name.text);
   }
-  // A partial sum of narrow floats would be rounded. It may also overflow where an average does
-  // not.
+  // The kernels' minimum and maximum round nothing, order even zeros, and have one NaN.
+  if (chosen == Operator::min || chosen == Operator::max) return;
+  // A partial result is stored in the array's type, where it may overflow though the whole does
+  // not. bfloat16 has the range of float32, and is only rounded. Sums of integers wrap back.
   const bool is_narrow =
       (kind >= DataType::float8_e4m3fn && kind <= DataType::float16) || kind == DataType::complex32;
-  if (is_narrow) need_.rounding = Rounding::seldom;
-  const bool has_little_range =
-      kind <= DataType::uint64 || (is_narrow && kind != DataType::bfloat16);
-  if (chosen == Operator::avg && has_little_range) need_.rounding = Rounding::once;
-  // Integers are exact, and the kernels' minimum and maximum order even zeros and have one NaN.
-  need_.in_rank_order = communicator_.plans.settings(self_).reproducible &&
-                        kind > DataType::uint64 && chosen != Operator::min &&
-                        chosen != Operator::max;
+  const bool is_integer = kind <= DataType::uint64;
+  if (kind == DataType::bfloat16) {
+    need_.rounding = Rounding::seldom;
+  } else if (is_narrow || (is_integer && chosen == Operator::avg)) {
+    need_.rounding = Rounding::once;
+  }
+  need_.in_rank_order = communicator_.plans.settings(self_).reproducible && !is_integer;
 }
 
 // What the setting would pass over in silence, the argument refuses.

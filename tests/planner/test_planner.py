@@ -4,9 +4,11 @@ import sys
 import pytest
 
 import plait
+from plait.compiler.plan import Protocol
 from plait.language.collectives import COLLECTIVES
 from plait.planner.candidates import stream_from
-from plait.planner.choice import Constraints, table
+from plait.planner.choice import Constraints, Rounding, find_candidates, table
+from plait.planner.tuning import Timings
 from plait.topology import Network, Topology, discovery
 
 
@@ -49,6 +51,25 @@ def test_narrow_floats_are_rounded_at_each_level_only_for_a_large_gain():
     assert plait.explain(
         "all_reduce", Topology((0, 0, 1, 1)), 8, rounds_once=True
     ).verdict.rounds_once
+
+
+@pytest.mark.parametrize("collective", ["all_reduce", "reduce", "reduce_scatter"])
+@pytest.mark.parametrize(("hosts", "each"), [(2, 4), (1, 18), (17, 2)])
+def test_types_of_little_range_get_no_partial_sums(collective, hosts, each):
+    topology = Topology(tuple(rank // each for rank in range(hosts * each)))
+    wanted = Constraints(protocol=Protocol.simple, channels=1, rounding=Rounding.ONCE)
+    found = find_candidates(collective, topology, 0, wanted)
+    assert found and all(candidate.verdict().rounds_once for candidate in found)
+
+
+def test_a_relay_saves_float16_bytes_between_hosts_whatever_a_table_has():
+    topology = Topology((0,) * 4 + (1,) * 4, network=Network(speed=1e9))
+    times = {"hierarchical simple 1": [1, 1], "two_shot simple 1": [9, 9e9]}
+    for timings in (None, Timings([16, 1 << 30], times)):
+        options = {"ranks": topology, "nbytes": 64 << 20, "_timings": timings}
+        assert chosen("all_reduce", dtype="float16", **options).algorithm.startswith("relay")
+        for call in ({"dtype": "bfloat16"}, {"dtype": "float16", "op": "max"}):
+            assert chosen("all_reduce", **call, **options).algorithm.startswith("hierarchical")
 
 
 @pytest.mark.parametrize("collective", COLLECTIVES)

@@ -2,7 +2,7 @@
 
 A fold passes the running sum from each rank to the next, so a link carries the array only once each
 way, but a narrow float is rounded at every rank. A relay moves the inputs unchanged, by one of the
-hierarchies, and adds them in one step.
+hierarchies, and adds them in one step. So it also serves types whose partial sums could overflow.
 """
 
 from plait.algorithms import hierarchical

@@ -105,9 +105,10 @@ def explain(
     if ranks.ranks > layout.MOST_RANKS:
         raise Unsuitable(f"kernels serve up to {layout.MOST_RANKS} ranks, not {ranks.ranks}")
     if dtype in ("float16", "bfloat16"):
-        options = {"rounds_once": True, "element_bytes": 2} | options
+        options = {"element_bytes": 2} | options
     machine = replace(ranks, hosts=(0,) * ranks.ranks)
-    _, root, block, constraints = read_call(collective, machine, nbytes, **options)
+    call = read_call(collective, machine, nbytes, dtype=dtype, op=op, **options)
+    _, root, block, constraints = call
     reduces = issubclass(COLLECTIVES[collective], REDUCTIONS)
     precision = constraints.narrowing.precision if constraints.narrowing else Precision.exact
     op = op if reduces or op not in OPERATORS else "sum"

@@ -30,7 +30,7 @@ _MOST_FLAT = 16
 _MOST_DIRECT = 32
 _DIRECT = ("one_shot", "two_shot", "direct")
 
-# Narrow floats are rounded at each level of a hierarchy only where that is this much faster.
+# bfloat16 is rounded at each level of a hierarchy only where that is this much faster.
 _WORTH_ROUNDING = 2.5
 
 # Exactness is given up unasked only for this gain, which is more than the model's usual error.
@@ -41,8 +41,18 @@ class Rounding(IntEnum):
     """What a call asks of partial sums. native/bindings/plans.h has the same."""
 
     ANY = 0
-    SELDOM = 1  # Narrow floats: once, or else once for each level.
-    ONCE = 2  # An average whose partial sums could overflow.
+    SELDOM = 1  # bfloat16, which has float32's range: once, or else once for each level.
+    ONCE = 2  # No partial sums, because they could overflow where the result does not.
+
+    @classmethod
+    def of(cls, type_name: str, op: str) -> "Rounding":
+        """For those who plan a reduction without a call, as `take_operator` does for a call."""
+        if op in ("min", "max"):
+            return cls.ANY
+        if type_name == "bfloat16":
+            return cls.SELDOM
+        is_narrow = type_name in ("float16", "complex32") or type_name.startswith("float8")
+        return cls.ONCE if is_narrow or (op == "avg" and "int" in type_name) else cls.ANY
 
 
 @dataclass(frozen=True)
@@ -147,9 +157,13 @@ class Ranking:
         self._candidates = candidates
         # A name in a table is a built-in algorithm's, which a user's may share.
         self._timings = timings if isinstance(constraints.algorithm, str | None) else None
-        # A table made without the setting lacks some of these, which would then always lose.
-        choices = {str(each.choice) for each in candidates}
-        if timings and constraints.in_rank_order and not choices <= timings.times.keys():
+        # A table made without PLAIT_REPRODUCIBLE lacks folds and relays, which would always lose.
+        needed = {
+            str(each.choice)
+            for each in candidates
+            if constraints.in_rank_order or (isinstance(each, Composed) and each.composer in RELAYS)
+        }
+        if timings and not needed <= timings.times.keys():
             self._timings = None
         careful = constraints.rounding == Rounding.SELDOM
         self._handicaps = [
@@ -294,7 +308,7 @@ def _suits(algorithm: Algorithm | Composer, topology: Topology, wanted: Constrai
     if name == "two_way_ring":  # It gains only where each neighbour has a wire of its own.
         return False
     if algorithm in RELAYS:
-        return has_levels if wanted.in_rank_order else once and ranks > _MOST_DIRECT
+        return has_levels and (wanted.in_rank_order or once)
     if algorithm in FOLDS:  # With one chunk, a fold has only a few steps for each rank.
         is_short = ranks <= _MOST_DIRECT or algorithm.collective.name != "reduce_scatter"
         return wanted.in_rank_order and wanted.rounding == Rounding.ANY and has_levels and is_short

@@ -8,7 +8,7 @@ from plait import algorithms
 from plait.compiler import Verdict, stages
 from plait.compiler.plan import Precision, Protocol
 from plait.language import Algorithm, Schedule
-from plait.language.collectives import COLLECTIVES, REDUCTIONS, most_blocks
+from plait.language.collectives import COLLECTIVES, OPERATORS, REDUCTIONS, most_blocks
 from plait.language.composition import Composer
 from plait.planner.candidates import Candidate
 from plait.planner.choice import Constraints, Rounding, planned_length, ranker
@@ -94,6 +94,8 @@ def explain(
     nbytes: int,
     *,
     root: int = 0,
+    dtype: str = "float32",
+    op: str = "sum",
     rounds_once: bool = False,
     reproducible: bool = False,
     algorithm: str | Algorithm | Composer | Schedule | None = None,
@@ -107,15 +109,16 @@ def explain(
     """Plan a call without running it.
 
     `ranks` is a topology, or a number of ranks on one host with a core each. `nbytes` is the length
-    of the largest array in the call. `rounds_once` avoids partial sums, as a communicator does for
-    narrow floats. `algorithm`, `protocol`, `channels` and `reproducible` fix part of the choice, as
-    the settings of the same names do for a job's sums of floats.
+    of the largest array in the call. `dtype`, a type's name, and `op` decide whether a reduction
+    may have partial sums. `rounds_once` avoids them for any type, as for bfloat16. `algorithm`,
+    `protocol`, `channels` and `reproducible` fix part of the choice, as the settings of the same
+    names do for a job's sums of floats.
 
     `precision` is forced, as by a call's argument, for floats of `element_bytes`. With
     `may_be_exact` it is used only for a gain, as PLAIT_PRECISION's is.
     """
     options = root, rounds_once, reproducible, algorithm, protocol, channels, precision
-    call = read_call(collective, ranks, nbytes, *options, element_bytes, may_be_exact)
+    call = read_call(collective, ranks, nbytes, *options, element_bytes, may_be_exact, dtype, op)
     ranks, root, block, constraints = call
     ranked = ranker(collective, ranks, root, constraints, _timings)(block)
     planned = planned_length(block)
@@ -151,6 +154,8 @@ def read_call(
     precision: str | None = None,
     element_bytes: int = 4,
     may_be_exact: bool = False,
+    dtype: str = "float32",
+    op: str = "sum",
 ) -> tuple[Topology, int, int, Constraints]:
     """From `explain`'s arguments: the topology, the root, a block's bytes and what is fixed."""
     algorithms.names(collective)  # Refuses an unknown one.
@@ -162,6 +167,10 @@ def read_call(
         raise ValueError(f"an array cannot have {nbytes} bytes")
     if protocol is not None and protocol not in Protocol.__members__:
         raise ValueError(f"unknown protocol {protocol!r}: choose from ll, ll128, simple")
+    if not isinstance(dtype, str):
+        raise TypeError(f"dtype must be a type's name, such as 'float16', not {dtype!r}")
+    if op not in OPERATORS:
+        raise ValueError(f"unknown op {op!r}: choose from {', '.join(OPERATORS)}")
     if channels is not None and operator.index(channels) < 1:
         raise ValueError(f"a schedule needs at least one channel, not {channels}")
 
@@ -178,6 +187,8 @@ def read_call(
     block = nbytes // most_blocks(contract)
     forced = None if protocol is None else Protocol[protocol]
     rounding = Rounding.SELDOM if rounds_once else Rounding.ANY
+    if isinstance(contract, REDUCTIONS):
+        rounding = max(rounding, Rounding.of(dtype, op))
     reproducible = reproducible and isinstance(contract, REDUCTIONS)
     constraints = Constraints(
         algorithm,
