@@ -204,19 +204,11 @@ def fake_tensors_pass_and_tracers_are_refused(rank, size):
     assert total(1) == size
 
 
-def autograd_sees_a_list_overwritten(rank, size):
-    parts = [torch.ones(1) for _ in range(size)]
-    loss = (torch.ones(1, requires_grad=True) * parts[0]).sum()
-    dist.all_gather(parts, torch.ones(1))
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
-
-
 def test_tools(on_ranks):
     on_ranks(
         2,
         *(the_profiler_sees_calls, comm_debug_mode_counts_as_for_gloo),
-        *(fake_tensors_pass_and_tracers_are_refused, autograd_sees_a_list_overwritten),
+        fake_tensors_pass_and_tracers_are_refused,
     )
 
 

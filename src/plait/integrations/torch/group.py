@@ -26,7 +26,7 @@ from plait.integrations.torch.base import BaseGroup
 from plait.integrations.torch.ddp import await_hook_callbacks, hook_callbacks
 from plait.integrations.torch.futures import Watcher
 from plait.integrations.torch.gpus import capturing, on_gpus
-from plait.integrations.torch.operations import Handle, Several, Tensors, coalesced
+from plait.integrations.torch.operations import Handle, Operator, Several, Tensors, coalesced
 from plait.integrations.torch.options import (
     BLOCKING_OPERATORS,
     read_operator,
@@ -37,6 +37,16 @@ from plait.integrations.torch.untraced import untraced
 from plait.integrations.torch.work import FINISHED, Work
 
 _OP, _ROOT = ("op",), ("root",)
+
+# Gloo finishes these calls with a copy, which raises the versions of their results, so `backward`
+# raises if autograd had saved one. It hides the others from autograd, and programs rely on that.
+_SEEN_BY_AUTOGRAD = frozenset(
+    {
+        *("all_gather", "all_gather_coalesced", "all_gather_single", "all_gather_single_coalesced"),
+        *("reduce_scatter", "reduce_scatter_single", "reduce_scatter_single_coalesced"),
+        *("all_reduce_coalesced", "all_to_all", "gather"),
+    }
+)
 
 
 @untraced
@@ -60,18 +70,21 @@ class PlaitGroup(BaseGroup):
             and not (profiling() or count_dispatch_modes())
         ):
             self._all_reduce(tensors[0], name)
+            if name == "avg":
+                increment_version(tensors[0])
             return FINISHED
         opts = read_options((opts or op or ReduceOp.SUM, timeout), {}, _OP)
         x, operator = self._one(tensors), read_operator(opts)
         if x.is_sparse:
-            arguments = (x, operator, self._sparse_numbers, self._sparse_watcher)
-            return self._issue("sparse_all_reduce", sparse.all_reduce, arguments, opts, [x])
-        return self._issue("all_reduce", operations.all_reduce, (x, operator), opts, [x])
+            summed = (x, operator, self._sparse_numbers, self._sparse_watcher)
+            return self._issue("sparse_all_reduce", sparse.all_reduce, summed, opts, [x])
+        arguments, scales = (x, operator), _scales(operator)
+        return self._issue("all_reduce", operations.all_reduce, arguments, opts, [x], scales)
 
     def reduce(self, tensors: Tensor | Tensors, *rest: Any, **named: Any) -> Work:
         opts, x = read_options(rest, named, _ROOT + _OP), self._one(tensors)
-        arguments = (x, opts.rootRank, read_operator(opts))
-        return self._issue("reduce", operations.reduce, arguments, opts, [x])
+        arguments = (x, opts.rootRank, operator := read_operator(opts))
+        return self._issue("reduce", operations.reduce, arguments, opts, [x], _scales(operator))
 
     def broadcast(self, tensors: Tensor | Tensors, *rest: Any, **named: Any) -> Work:
         opts, x = read_options(rest, named, _ROOT), self._one(tensors)
@@ -79,7 +92,6 @@ class PlaitGroup(BaseGroup):
 
     def allgather(self, outputs: Any, inputs: Tensor | Tensors, *rest: Any, **named: Any) -> Work:
         opts, out = read_options(rest, named), self._one_list(outputs)
-        _mark_written(out)
         return self._issue("all_gather", operations.all_gather, (out, self._one(inputs)), opts, out)
 
     def all_gather_single(self, out: Tensor, x: Tensor, *rest: Any, **named: Any) -> Work:
@@ -88,13 +100,13 @@ class PlaitGroup(BaseGroup):
 
     def gather(self, outputs: Any, inputs: Tensor | Tensors, *rest: Any, **named: Any) -> Work:
         opts, out = read_options(rest, named, _ROOT), self._one_list(outputs)
-        _mark_written(out)
         arguments = (out, self._one(inputs), opts.rootRank)
         return self._issue("gather", operations.gather, arguments, opts, out)
 
     def gather_single(self, out: Tensor, x: Tensor, *rest: Any, **named: Any) -> Work:
         opts = read_options(rest, named, _ROOT)
-        return self._issue("gather_single", operations.gather, (out, x, opts.rootRank), opts, [out])
+        arguments, is_root = (out, x, opts.rootRank), opts.rootRank == self._comm.rank
+        return self._issue("gather_single", operations.gather, arguments, opts, [out], is_root)
 
     def scatter(self, outputs: Tensor | Tensors, inputs: Any, *rest: Any, **named: Any) -> Work:
         opts, out = read_options(rest, named, _ROOT), self._one(outputs)
@@ -200,6 +212,7 @@ class PlaitGroup(BaseGroup):
         arguments: tuple[Any, ...],
         opts: Any,
         results: list[Any],
+        seen_by_autograd: bool = False,
     ) -> Work:
         if hook_callbacks:
             await_hook_callbacks()
@@ -210,8 +223,15 @@ class PlaitGroup(BaseGroup):
         # Of its blocking calls, `torch.distributed` gives only a barrier a timeout.
         if not opts.asyncOp and (name != "barrier" or seconds(opts.timeout) is None):
             operation(self._comm, *arguments, False)
+            handle = None
+        else:
+            handle = self._start(operation, arguments, seconds(opts.timeout))
+        # Not before, since a call that is refused writes nothing. Nor in `wait`, which may never
+        # be called, or only after the result has been saved.
+        if seen_by_autograd or name in _SEEN_BY_AUTOGRAD:
+            _mark_written(results)
+        if handle is None:
             return FINISHED
-        handle = self._start(operation, arguments, seconds(opts.timeout))
         if not opts.asyncOp:
             handle.wait()
         return self._work(handle, results, next(self._numbers))
@@ -263,9 +283,14 @@ class PlaitGroup(BaseGroup):
         return list(lists if not lists or isinstance(lists[0], Tensor) else self._one(lists))
 
 
-def _mark_written(tensors: list[Tensor]) -> None:
-    """Gloo copies into the tensors of a list, so autograd notices if it had saved one."""
-    increment_version(tensors)
+def _scales(operator: Operator) -> bool:
+    """Gloo divides an average in place, which autograd sees as well."""
+    return operator == "avg" or not isinstance(operator, str)
+
+
+def _mark_written(results: list[Any]) -> None:
+    is_flat = bool(results) and isinstance(results[0], Tensor)
+    increment_version(results if is_flat else list(observers.tensors_in(results)))
 
 
 def _distinct(tensors: Tensors) -> list[Tensor]:
