@@ -115,7 +115,21 @@ nb::object Work::wait(nb::handle timeout) {
         call_python(communicator_.attr("_impatience"), request.call.name->text, seconds, ranks));
   }
   communicator.forget(*this);
+  if (!communicator.is_leaving) require_delivery();
   return operations_.back()->outcome();
+}
+
+void Work::require_delivery() {
+  Operation& last = *operations_.back();  // Any other is a send.
+  const auto misses = &View::misses_result;
+  if (last.x.misses_result() || last.out.misses_result() ||
+      std::ranges::any_of(last.lists[1], misses) || std::ranges::any_of(last.integers, misses)) {
+    raise(nb::module_::import_("plait.errors").attr("PlaitError").ptr(),
+          last.request.call.name->text +
+              (" on rank " + std::to_string(Communicator::of(communicator_).rank)) +
+              " wrote its result to memory that the tensor no longer has: it was given other "
+              "storage while the call was in flight. Wait before set_, resize_ or assigning .data");
+  }
 }
 
 Communicator::Communicator(std::unique_ptr<Wiring> wiring, std::vector<Descriptor> links,
@@ -167,8 +181,9 @@ void Communicator::open_destination(Operation& operation, nb::handle object, con
   require_writable(operation.out, operation.request.output, role, false);
 }
 
-void Communicator::require_writable(const View& view, const Array& array, const char* role,
+void Communicator::require_writable(View& view, const Array& array, const char* role,
                                     bool has_out) {
+  view.is_written = true;
   if (!view.writable) {
     raise(PyExc_TypeError, role + (" is a read-only " + kind_of(view.object)) +
                                ", and cannot take the result. Pass a writable array" +
@@ -346,6 +361,7 @@ int Communicator::clear(PyObject* self) {
 
 nb::list Communicator::leave(nb::handle self, bool at_exit) {
   nb::list owed;
+  is_leaving = true;
   if (depth_ != fork_depth || failure_known_) return owed;
   bool stuck = false;  // Behind a collective that the program has given up.
   for (const nb::object& handle : pending_) {
@@ -374,6 +390,7 @@ void Communicator::order(nb::handle self, Request::Kind kind) {
 
 void Communicator::close() {
   if (depth_ != fork_depth) return;
+  is_leaving = false;
   failure_known_ = true;
   without_gil([&] { engine_->close(); });
   watcher_.reset();

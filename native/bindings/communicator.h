@@ -51,6 +51,7 @@ class Work {
 
   bool succeeded() const;
   void each_view(void (View::*)());
+  void require_delivery();
 
   nb::object communicator_;
   std::vector<std::unique_ptr<Operation>> operations_;  // The last gives the result.
@@ -80,7 +81,7 @@ class Communicator {
   void open(View&, Array&, nb::handle object, const char* role);
   void open_with_shape(View&, Array&, nb::handle object, const char* role);
   void place(View&);
-  void require_writable(const View&, const Array&, const char* role, bool has_out);
+  void require_writable(View&, const Array&, const char* role, bool has_out);
 
   // Runs operations to their end. Ctrl-C aborts the communicator: the peers are left in mid-call.
   nb::object run(nb::handle self, Operation&);
@@ -112,6 +113,7 @@ class Communicator {
   bool ignores_shapes = false;  // Every array counts as flat, and its rows are its elements.
   bool interprets = false;      // PyTorch's tensors stand for a GPU's.
   bool has_met_gpu = false;     // Until then no call need ask where its arrays are.
+  bool is_leaving = false;      // Its waits are then for the peers' sake, and not for results.
   std::uint64_t gpu_calls = 0;  // A digest of all so far.
   Plans plans;  // The engine points into these, so it is declared after them and ends first.
 

@@ -336,6 +336,19 @@ nb::object pin_owner(nb::handle array) {
   return view;
 }
 
+// Of its first element. Zero if it has no memory, or is no longer a dense tensor.
+std::uintptr_t address_of(nb::handle tensor) {
+  try {
+    const dlpack::Exchange* exchange = library_of(tensor).exchange;
+    if (!exchange) return nb::cast<std::uintptr_t>(call_python(tensor.attr("data_ptr")));
+    dlpack::Tensor described;
+    if (exchange->describe(tensor.ptr(), &described) != 0) throw nb::python_error();
+    return reinterpret_cast<std::uintptr_t>(described.data) + described.byte_offset;
+  } catch (nb::python_error&) {
+    return 0;
+  }
+}
+
 }  // namespace
 
 void View::open(nb::handle source, const char* role, Array& array) {
@@ -370,9 +383,25 @@ void View::open(nb::handle source, const char* role, Array& array) {
 void View::hold_memory() {
   if (is_tensor) {
     keeper = hold_storage(object);
+    if (is_written && shape.elements()) watched_address_ = address_of(object);
   } else if (object && PyArray_Check(object.ptr())) {
     keeper = pin_owner(object);
   }
+}
+
+// From here on the tensor is the caller's again, whose changes must not fail a later `wait`.
+void View::release_memory() {
+  misses_result();
+  watched_address_ = 0;
+  keeper.reset();
+}
+
+// New memory cannot have the address of the old, which is still held.
+bool View::misses_result() {
+  if (const std::uintptr_t address = watched_address_; address && address_of(object) != address) {
+    has_moved_ = true;
+  }
+  return has_moved_;
 }
 
 bool is_scalar(nb::handle object) {

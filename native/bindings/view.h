@@ -23,14 +23,22 @@ struct View {
 
   // For a call that outlasts its statement: an array can be given other memory, and drop this.
   void hold_memory();
-  void release_memory() { keeper.reset(); }
+  void release_memory();
+
+  // Whether a tensor that the call writes was given other memory between those two.
+  bool misses_result();
 
   nb::object object;
   nb::object keeper;  // Whatever else keeps the memory alive.
   const ElementType* type = nullptr;
   bool writable = false, hides_fields = false, is_tensor = false;
+  bool is_written = false;
   int gpu = -1;  // The number of the GPU that has the memory. The engine must not touch that.
   Shape shape;
+
+ private:
+  std::uintptr_t watched_address_ = 0;  // Of a written tensor, while its memory is held.
+  bool has_moved_ = false;
 };
 
 bool is_scalar(nb::handle);

@@ -1,7 +1,6 @@
 """Arrays of other libraries."""
 
 import array
-import time
 
 import numpy as np
 import pytest
@@ -67,13 +66,6 @@ def tensors(comm):
 
     x = torch.ones(4, dtype=torch.float8_e8m0fnu) if comm.rank else comm.empty(4, "float8_e8m0fnu")
     assert float(comm.broadcast(x, 1)[0]) == 1
-
-    x = torch.ones(1 << 22)
-    time.sleep(0.1 * comm.rank)
-    work = comm.all_reduce(x, async_op=True)
-    if comm.rank == 0:
-        x.data = torch.zeros(1)  # The call keeps the memory that the tensor had.
-    assert work.wait()[-1] == 2 * comm.rank
 
     # One rank's tensor has a lazy sign, and the other's is plain.
     negative = torch._neg_view

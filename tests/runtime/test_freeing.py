@@ -5,7 +5,7 @@ import ctypes
 import gc
 import mmap
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import pytest
@@ -18,16 +18,18 @@ from .test_concurrency import holdings
 # The allocator maps so much apart and unmaps it when it is freed, so a late use is a crash.
 BYTES = 33 << 20
 NOTHING = np.empty(0)
+MOVED = "given other storage while the call was in flight"
 handles = []
 
 
 @contextmanager
-def in_flight(comm, x):
+def in_flight(comm, x, moves=False):
     """Rank 0 runs the block during an all-reduce of `x`, whose bytes are all 1."""
     work = comm.all_reduce(x, async_op=True)
     yield
     comm.send(NOTHING, 1)
-    work.wait()
+    with pytest.raises(plait.PlaitError, match=MOVED) if moves else nullcontext():
+        work.wait()
     handles.append(work)  # A finished call holds nothing, even if its handle is kept.
 
 
@@ -98,7 +100,7 @@ def tensors(comm):
     ]:
         x = torch.ones(BYTES, dtype=torch.uint8)
         middle = x.data_ptr() + BYTES // 2
-        with in_flight(comm, x):
+        with in_flight(comm, x, moves=True):
             free(x)
             assert resident(middle)
         assert not resident(middle)
@@ -115,6 +117,78 @@ def tensors(comm):
 def test_a_tensors_memory_lasts_as_long_as_its_call_and_no_longer():
     pytest.importorskip("torch")
     job.run(2, tensors)
+
+
+def new_storage(comm):
+    import torch
+
+    def call(start, change):
+        """Rank 1 joins only once rank 0 has changed its tensors."""
+        x, out, counts = torch.ones(2, 2), torch.zeros(2, 2, 2), torch.zeros(2, dtype=torch.int64)
+        if comm.rank:
+            comm.recv(NOTHING, 0)
+        work = start(x, out, counts)
+        if comm.rank == 0:
+            change(x, out, counts)
+            comm.send(NOTHING, 1)
+        return work, x, out
+
+    def outcome(work):
+        try:
+            work.wait()
+        except plait.PlaitError as error:
+            assert MOVED in str(error) and "on rank 0" in str(error)
+            return "raises"
+
+    peer, later = 1 - comm.rank, {"async_op": True}
+    for written, start in [
+        ("x", lambda x, out, n: comm.all_reduce(x, **later)),
+        ("x", lambda x, out, n: comm.reduce(x, 0, **later)),
+        ("", lambda x, out, n: comm.reduce(x, 1, **later)),
+        ("x", lambda x, out, n: comm.broadcast(x, 1, **later)),
+        ("", lambda x, out, n: comm.broadcast(x, 0, **later)),
+        ("x", lambda x, out, n: (comm.send if comm.rank else comm.recv)(x, peer, 1, **later)),
+        ("", lambda x, out, n: (comm.recv if comm.rank else comm.send)(x, peer, 1, **later)),
+        ("x", lambda x, out, n: comm.sendrecv(out[0], peer, x, peer, 1, **later)),
+        ("x", lambda x, out, n: comm.scatter(out.view(4, 2), out=x, **later)),
+        ("x", lambda x, out, n: comm.all_gather(out[0], out=[x, out[1]], **later)),
+        ("o", lambda x, out, n: comm.all_gather(x, out=out, **later)),
+        (
+            "on",
+            lambda x, out, n: comm.all_to_all_dynamic(x, [1, 1], out=out, recv_counts=n, **later),
+        ),
+    ]:
+        for place, name in enumerate("xon"):
+            work, *_ = call(start, lambda *all, at=place: all[at].set_(all[at].clone()))
+            assert outcome(work) == ("raises" if name in written and comm.rank == 0 else None)
+
+    def summed(x, *_):
+        return comm.all_reduce(x, **later)
+
+    # The error outlasts later calls, which let go of the memory, and the tensor's return to it.
+    old = []
+    work, x, _ = call(summed, lambda x, *_: (old.append(x.data), setattr(x, "data", x.clone())))
+    comm.barrier()
+    comm.barrier()
+    x.data = old[0] if old else x
+    assert work.done() and outcome(work) == outcome(work) == (None if comm.rank else "raises")
+
+    # Another shape of the same memory has the result, and after that the tensor is the caller's.
+    work, x, _ = call(summed, lambda x, *_: setattr(x, "data", x.view(4)))
+    assert work.wait().eq(2).all()
+    x.set_()
+    work.wait()
+
+    # Closing finishes calls for the peers, who must not suffer for a result that nobody wants.
+    _, x, _ = call(summed, lambda x, *_: x.set_())
+    last = comm.all_reduce(np.ones(BYTES, np.uint8), **later)
+    comm.close()
+    assert last.wait().min() == 2
+
+
+def test_wait_raises_if_a_tensor_that_the_call_writes_has_got_new_storage():
+    pytest.importorskip("torch")
+    job.run(2, new_storage, preload=("torch",))
 
 
 def survivors(rank):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from plait import Communicator
+from plait import Communicator, PlaitError, StallError
 from plait.integrations.torch.gpus import stream_of
 from plait.integrations.torch.pages import populate
 from plait.runtime.calls import checking
@@ -43,9 +43,17 @@ class Several:
         return all(handle.done() for handle in self._handles)
 
     def wait(self, timeout: float | None = None) -> None:
-        start = time.monotonic()
+        """One call's error waits for the others, which are still writing their tensors."""
+        start, errors = time.monotonic(), []
         for handle in self._handles:
-            handle.wait(timeout and max(timeout - (time.monotonic() - start), 0))
+            try:
+                handle.wait(timeout and max(timeout - (time.monotonic() - start), 0))
+            except StallError:
+                raise
+            except PlaitError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
 
 
 class ScaledSum(NamedTuple):
