@@ -3,8 +3,9 @@
 import os
 import signal
 import threading
+import time
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ import plait
 from tests.cli.shell import wait_until
 from tests.integrations.tensors import total
 from tests.runtime.test_concurrency import holdings
-from tests.runtime.test_freeing import BYTES
+from tests.runtime.test_freeing import BYTES, MOVED
 
 
 def storage_freed_in_flight(rank, size):
@@ -28,8 +29,44 @@ def storage_freed_in_flight(rank, size):
         for tensor in (x, *parts):
             tensor.untyped_storage().resize_(0)
         dist.send(torch.empty(0), 1)
-    assert all(work.wait() for work in works)
+    for work in works:
+        with nullcontext() if rank else pytest.raises(plait.PlaitError, match=MOVED):
+            work.wait()
     assert rank == 0 or (x.eq(size).all() and all(part.eq(1).all() for part in parts))
+
+
+def new_storage_fails_every_kind_of_wait(rank, size):
+    if rank:
+        dist.recv(torch.empty(0), 0)
+    x, moved, kept = torch.ones(3), torch.ones(3), torch.ones(3)
+    work = dist.all_reduce(x, async_op=True)
+    functional = torch.ops._c10d_functional.all_reduce(kept, "sum", dist.group.WORLD.group_name)
+    if rank:
+        dist.all_reduce_coalesced([moved, kept])
+        return torch.ops._c10d_functional.wait_tensor(functional)
+    future, batch = work.get_future(), dist.group.WORLD.allreduce_coalesced([moved, kept])
+    x.data, moved.data = torch.zeros(2, 3)
+    functional.untyped_storage().resize_(0)
+    dist.send(torch.empty(0), 1)
+    with pytest.raises(plait.PlaitError, match=MOVED):
+        batch.wait()
+    assert kept.eq(size).all()
+    for waiting in (
+        *(future.wait, work.wait, work.result),
+        lambda: torch.ops._c10d_functional.wait_tensor(functional),
+    ):
+        with pytest.raises(RuntimeError, match=MOVED):
+            waiting()
+    assert work.is_completed() and isinstance(work.exception(), plait.PlaitError)
+
+
+def a_sparse_sum_follows_the_last_of_its_tensor(rank, size):
+    x = torch.ones(3).to_sparse()
+    time.sleep(0.1 * rank)
+    first = dist.all_reduce(x, async_op=True)
+    dist.all_reduce(x)
+    first.wait()
+    assert x.to_dense().eq(size**2).all()
 
 
 def two_threads_at_once(rank, size):
@@ -92,5 +129,6 @@ def test_hygiene(on_ranks):
     on_ranks(
         2,
         *(nothing_outlives_a_group, storage_freed_in_flight, two_threads_at_once),
+        *(new_storage_fails_every_kind_of_wait, a_sparse_sum_follows_the_last_of_its_tensor),
         killed_with_loaders,
     )

@@ -32,6 +32,10 @@ class SparseSum:
         self, comm: Communicator, x: Tensor, op: Operator, numbers: Iterator[int], watcher: Watcher
     ) -> None:
         with checking(comm, "all_reduce"):
+            # The entries are read here, and not in the call's turn.
+            for earlier in comm._unfinished.copy():
+                if _owner(earlier._x) is _owner(x):
+                    earlier.wait()
             own = _entries(x, op)
         self._comm, self._x, self._average = comm, x, op == "avg"
         self._stream = torch.cuda.current_stream(x.device) if x.is_cuda else None
@@ -151,6 +155,12 @@ def all_reduce(
 ) -> Any:
     handle = SparseSum(comm, x, op, numbers, watcher)
     return handle if async_op else handle.wait()
+
+
+def _owner(x: Tensor) -> Tensor:
+    """PyTorch makes a new real view of a complex tensor for each call."""
+    base: Tensor | None = _compat.base_of(x)
+    return x if base is None else base
 
 
 def _may_hide_complex(x: Tensor) -> bool:
