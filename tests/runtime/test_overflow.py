@@ -12,7 +12,8 @@ from plait.planner.choice import Rounding
 from plait.runtime.planning import Planning
 from tests import job
 
-LONG = 1 << 18  # Elements. At this length a hierarchy is the fastest way between two hosts.
+# Elements. Over loopback a hierarchy would be the fastest way for the first two.
+SHORT, MEDIUM, LONG = 1 << 11, 1 << 14, 1 << 17
 TYPES = (np.float16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.float8_e4m3fnuz)
 
 
@@ -30,7 +31,7 @@ def results(comm, value, dtype, op, count):
 
 def cancelling(comm):
     sign = 1 if comm.rank < 4 else -1
-    for dtype, count in product(TYPES, (8, LONG)):
+    for dtype, count in product(TYPES, (8, SHORT, LONG)):
         large = 20000 if dtype is np.float16 else ml_dtypes.finfo(dtype).max
         for op, value, expected in [
             ("sum", sign * large, 0),
@@ -40,7 +41,7 @@ def cancelling(comm):
             for result in results(comm, value, dtype, op, count):
                 assert (result == dtype(expected)).all(), (dtype, op, count)
 
-    x = np.full(LONG, sign * 16384, np.float16)  # Every precision holds it exactly.
+    x = np.full(SHORT, sign * 16384, np.float16)  # Every precision holds it exactly.
     for precision in ("fp8", "int8", "bf16"):
         assert not comm.all_reduce(x.copy(), precision=precision).any(), precision
         assert not comm.reduce_scatter(x, precision=precision).any(), precision
@@ -52,7 +53,7 @@ def test_two_hosts_whose_sums_cancel():
 
 
 def under_a_setting(comm):
-    x = np.full(LONG, 16384 if comm.rank < 4 else -16384, np.float16)
+    x = np.full(MEDIUM, 16384 if comm.rank < 4 else -16384, np.float16)
     assert not comm.all_reduce(x).any()
 
 
