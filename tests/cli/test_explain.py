@@ -40,7 +40,7 @@ def test_the_text_has_the_choice_and_the_runners_up(shell):
 @pytest.mark.parametrize("collective", COLLECTIVES)
 def test_it_says_what_python_says(collective):
     report = explained(collective, "--root", 2, "--dtype", "half", "--schedule", "--stages")
-    expected = plait.explain(collective, 4, 256 << 10, root=2, rounds_once=True)
+    expected = plait.explain(collective, 4, 256 << 10, root=2, dtype="float16")
     options = [option._asdict() for option in expected.options]
     assert report["chosen"] == options[0] | {"slice_bytes": expected.slice_bytes}
     assert report["runners_up"] == options[1:]

@@ -38,8 +38,3 @@ def find_dtype(name: str) -> np.dtype[Any]:
 def fraction_bits(dtype: np.dtype[Any]) -> int:
     """Of a floating-point or complex type."""
     return int((import_module("ml_dtypes") if dtype.name in _ML_DTYPES else np).finfo(dtype).nmant)
-
-
-def is_narrow(dtype: np.dtype[Any]) -> bool:
-    """Whether it is a float that reductions widen."""
-    return dtype.name in (*_ML_DTYPES, "float16")

@@ -83,7 +83,7 @@ def explain(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not text.")] = False,
 ) -> None:
     """Show what a call would run, and the runners-up."""
-    from plait.bench.dtypes import find_dtype, is_narrow
+    from plait.bench.dtypes import find_dtype
     from plait.cli.explain_precision import with_precision
     from plait.formats import name_or_schedule
     from plait.runtime import tuning
@@ -105,7 +105,7 @@ def explain(
             raise ValueError(f"--ranks is {ranks}, but the topology is {machine}")
         timings = tuning.accept(tuning.offer(settings, ranks), topology).get(collective)
         planner: Callable[..., Any] = (
-            partial(plait.gpu.explain, collective, machine or ranks, dtype=element.name)
+            partial(plait.gpu.explain, collective, machine or ranks)
             if gpu
             else partial(plait.explain, collective, topology, _timings=timings)
         )
@@ -113,7 +113,7 @@ def explain(
             planner,
             parse_size(size),
             root=root,
-            rounds_once=is_narrow(element),
+            dtype=element.name,
             reproducible=settings.reproducible and element.kind not in "biu",
             algorithm=name_or_schedule(algorithm)
             if algorithm
