@@ -255,6 +255,24 @@ bool Communicator::await(nb::handle self, Request& request, Time deadline) {
   return true;
 }
 
+void Communicator::await_writers(nb::handle self, nb::handle object) {
+  if (pending_.empty()) return;
+  View view;
+  Array array;
+  view.open(object, "x", array);
+  const auto overlaps = [&](const Array& written) { return written.overlaps(array); };
+  // Collectives end in order, so the latest stands for all.
+  const auto latest = std::find_if(pending_.rbegin(), pending_.rend(), [&](nb::handle work) {
+    const Request& request = nb::inst_ptr<Work>(work)->operations_[0]->request;
+    // The engine rearranges the output of a routed call, which nobody may read meanwhile.
+    return request.kind == Request::Kind::collective && !request.routing &&
+           std::ranges::any_of(request.arrays(1), overlaps);
+  });
+  if (latest == pending_.rend()) return;
+  const nb::object work = *latest;  // Another thread may take it off the list during the wait.
+  await_or_abort(self, nb::inst_ptr<Work>(work)->operations_[0]->request);
+}
+
 void Communicator::await_or_abort(nb::handle self, Request& request) {
   try {
     await(self, request, Time::max());

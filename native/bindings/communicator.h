@@ -92,6 +92,9 @@ class Communicator {
   bool await(nb::handle self, Request&, Time deadline);
   void forget(Work&);
 
+  // For those who read an array before the engine does: lets earlier collectives write it first.
+  void await_writers(nb::handle self, nb::handle array);
+
   nb::object empty(nb::handle self, std::size_t bytes);
   void watch(nb::handle self, nb::object memory, Board&);
   void abort(nb::handle self, std::string why, Request::Kind = Request::Kind::stop);

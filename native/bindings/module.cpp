@@ -143,6 +143,8 @@ NB_MODULE(_native, module) {
           .def("_audit", [](nb::pointer_and_handle<Communicator> self) { self.p->audit(self.h); })
           .def("_raise_if_failed",
                [](nb::pointer_and_handle<Communicator> self) { self.p->raise_if_failed(self.h); })
+          .def("_await_writers", [](nb::pointer_and_handle<Communicator> self,
+                                    nb::handle array) { self.p->await_writers(self.h, array); })
           .def("_close", &Communicator::close)
           .def("_refuse", [](nb::pointer_and_handle<Communicator> self, const std::string& name) {
             self.p->engine(self.h).refuse(intern(name));

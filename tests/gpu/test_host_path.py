@@ -78,6 +78,17 @@ def without_kernels(comm):
         assert (array(comm.all_gather(small)) == 3).all()
         assert array(comm.all_reduce(tensor([3 + 2 * comm.rank]), "avg")) == 4
 
+    # By a kernel, through the host, and as a message.
+    for kind, start in [
+        (box, comm.all_reduce),
+        (small, comm.all_reduce),
+        (box, lambda y, **options: comm.sendrecv(box, peer, y, **options)),
+    ]:
+        work = start(moved := kind.clone(), async_op=True)
+        moved.data = kind.clone()
+        with pytest.raises(plait.PlaitError, match="given other storage"):
+            work.wait()
+
     # The peers of a pending kernel may be waiting for a message, so only collectives follow it.
     with patch.object(comm._gpu._streams, "follow") as follow:
         comm.sendrecv(box, peer, box)

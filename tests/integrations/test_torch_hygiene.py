@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 import plait
 from tests.cli.shell import wait_until
+from tests.integrations.spellings import premul_sum
 from tests.integrations.tensors import total
 from tests.runtime.test_concurrency import holdings
 from tests.runtime.test_freeing import BYTES, MOVED
@@ -58,6 +59,30 @@ def new_storage_fails_every_kind_of_wait(rank, size):
         with pytest.raises(RuntimeError, match=MOVED):
             waiting()
     assert work.is_completed() and isinstance(work.exception(), plait.PlaitError)
+
+
+def a_complex_tensor_is_watched_behind_its_view(rank, size):
+    x = torch.ones(3, dtype=torch.complex64)
+    sent = dist.isend(x.clone(), 1 - rank)
+    for start in (lambda: dist.all_reduce(x, async_op=True), lambda: dist.irecv(x, 1 - rank)):
+        work = start()
+        x.data = x.clone()
+        with pytest.raises(plait.PlaitError, match=MOVED):
+            work.wait()
+    sent.wait()
+
+
+def a_scaled_sum_follows_the_calls_that_write_its_input(rank, size):
+    x, other = torch.ones(3), torch.ones(3)
+    if rank:
+        dist.recv(torch.empty(0), 0)
+        time.sleep(0.1)
+    dist.all_reduce(x, async_op=True)
+    dist.all_reduce(other, premul_sum(0.5), async_op=True)  # It waits for no other tensor's call.
+    if rank == 0:
+        dist.send(torch.empty(0), 1)
+    dist.all_reduce(x, premul_sum(0.5))
+    assert x.eq(size**2 / 2).all()
 
 
 def a_sparse_sum_follows_the_last_of_its_tensor(rank, size):
@@ -130,5 +155,7 @@ def test_hygiene(on_ranks):
         2,
         *(nothing_outlives_a_group, storage_freed_in_flight, two_threads_at_once),
         *(new_storage_fails_every_kind_of_wait, a_sparse_sum_follows_the_last_of_its_tensor),
+        a_complex_tensor_is_watched_behind_its_view,
+        a_scaled_sum_follows_the_calls_that_write_its_input,
         killed_with_loaders,
     )

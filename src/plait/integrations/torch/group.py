@@ -18,6 +18,7 @@ from plait._native import peek_options
 from plait.integrations.torch import observers, operations, sparse
 from plait.integrations.torch._compat import (
     AllreduceOptions,
+    base_of,
     count_dispatch_modes,
     jit_tracing,
     profiling,
@@ -35,6 +36,7 @@ from plait.integrations.torch.options import (
 )
 from plait.integrations.torch.untraced import untraced
 from plait.integrations.torch.work import FINISHED, Work
+from plait.runtime.watching import Watched
 
 _OP, _ROOT = ("op",), ("root",)
 
@@ -234,7 +236,15 @@ class PlaitGroup(BaseGroup):
             return FINISHED
         if not opts.asyncOp:
             handle.wait()
-        return self._work(handle, results, next(self._numbers))
+        return self._work(self._watch_bases(handle, name, results), results, next(self._numbers))
+
+    def _watch_bases(self, handle: Handle, name: str, results: list[Any]) -> Handle:
+        """PyTorch passes a complex tensor as a real view, which stays when the tensor moves."""
+        if not results or not isinstance(first := results[0], Tensor) or base_of(first) is None:
+            return handle
+        views = (x for x in results if x.layout == strided and not x.is_complex())
+        bases = [base for base in map(base_of, views) if base is not None and base.is_complex()]
+        return Watched(handle, bases, name, self._comm.rank) if bases else handle
 
     def _start(
         self, operation: Callable[..., Handle], arguments: tuple[Any, ...], limit: float | None
@@ -258,7 +268,10 @@ class PlaitGroup(BaseGroup):
             return self._work(Several([]), list(tensors), None)
         if profiling():
             method = observers.event(name, tensors)(method)
-        return self._work(method(tensors[0], peer, tag, async_op=True), list(tensors), None)
+        handle, results = method(tensors[0], peer, tag, async_op=True), list(tensors)
+        if name != "send":
+            handle = self._watch_bases(handle, name, results)
+        return self._work(handle, results, None)
 
     def _work(self, handle: Handle, results: list[Any], number: int | None) -> Work:
         work = Work(handle, results, self._watcher, number)

@@ -180,6 +180,12 @@ def coalesced(
 
 def _scaled(comm: Communicator, name: str, x: Tensor | Tensors, op: ScaledSum) -> Any:
     with checking(comm, name):
+        # The input is read here, and not in the call's turn.
+        for block in [x] if isinstance(x, Tensor) else x:
+            if block.is_cpu and not comm._interprets:
+                comm._await_writers(block)
+            elif "_gpu" in vars(comm):
+                comm._gpu.follow_writers(block)
         return op.scale(x) if isinstance(x, Tensor) else [op.scale(block) for block in x]
 
 

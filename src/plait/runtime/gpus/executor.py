@@ -18,9 +18,10 @@ from plait.runtime import lifetime, objects
 from plait.runtime.gpus.handles import Enqueued, Reached
 from plait.runtime.gpus.host_path import HostPath
 from plait.runtime.gpus.kernels import Kernels, Launch, stamp_of
-from plait.runtime.gpus.operands import Operands, arrays_of, listed, overlap
+from plait.runtime.gpus.operands import Operands, arrays_of, listed, overlap, results_of
 from plait.runtime.gpus.startup import load_together, plain_obstacle, start_kernels
 from plait.runtime.gpus.streams import Streams
+from plait.runtime.watching import Watched
 
 if TYPE_CHECKING:
     from plait.runtime.communicator import Communicator
@@ -75,7 +76,16 @@ class Executor:
                 self._adopt(number)
         self._warn("send and recv have no kernels", 3)
         arrays = [array for array, _, _ in sides]
-        return self._host.mail(self._strongly(), async_op, arrays, letter, dst, box, src, tag)
+        sent = self._host.mail(self._strongly(), async_op, arrays, letter, dst, box, src, tag)
+        if async_op and box and isinstance(box[0], torch.Tensor):
+            return Watched(sent, [box[0]], "sendrecv" if letter else "recv", self._comm.rank)
+        return sent
+
+    def follow_writers(self, array: Any) -> None:
+        """For one who reads an array on the current stream: earlier collectives write it first."""
+        if self._is_live():
+            self._host.finish_writes_to([array])
+            self._streams.follow()
 
     def compile_kernels(self, type_name: str, op: str, precision: Precision) -> None:
         comm = self._strongly()
@@ -270,7 +280,7 @@ class Executor:
             self._streams.follow()
             raise flaws
         if runs_aside:
-            return handle
+            return Watched(handle, results_of(call, comm.rank), call.name, comm.rank)
         result = call.convert(call.result) if call.convert else call.result
         return Enqueued(comm, call.name, None, result) if call.async_op else result
 

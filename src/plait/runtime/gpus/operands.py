@@ -53,6 +53,15 @@ def arrays_of(call: GpuCall) -> list[Any]:
     return [*listed(call.x), *listed(call.out), *others]
 
 
+def results_of(call: GpuCall, rank: int) -> list[Tensor]:
+    """The tensors that it writes on this rank, a dispatch's counts among them."""
+    if call.need[:2] == ("broadcast", rank) and call.out is None:
+        return []
+    counts = [call.routing[1]] if call.name == "all_to_all_dynamic" else []
+    results = call.result if isinstance(call.result, list | tuple) else [call.result]
+    return [each for each in (*results, *counts) if isinstance(each, Tensor)]
+
+
 def contract_of(call: GpuCall, ranks: int) -> Collective:
     name, root = call.need[:2]
     return call.algorithm.collective if name == "custom" else COLLECTIVES[name](ranks, root)
