@@ -51,7 +51,8 @@ class Arguments {
   Operator op() const { return (*this)[Parameter::op] ? read_op() : Operator::sum; }
   Precision precision() const;  // Only if it is given.
   int rank(Parameter, int ranks, int absent) const;
-  std::uint32_t tag() const;
+  bool any_tag() const { return values_[static_cast<unsigned>(Parameter::tag)] == Py_None; }
+  std::uint32_t tag() const;  // Zero if it is absent or None.
 
   const Name& name;
 

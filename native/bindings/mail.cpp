@@ -17,11 +17,16 @@ void address(Operation& operation, Request::Kind kind, int peer, const Arguments
   request.kind = kind;
   request.peer = operation.named_peer = peer;
   request.tag = arguments.tag();
+  request.any_tag = arguments.any_tag();
   request.call.name = &arguments.name;
   request.call.type = kind == Request::Kind::send ? operation.x.type : operation.out.type;
 }
 
 void prepare_send(Communicator& communicator, const Arguments& arguments, Operation& operation) {
+  if (arguments.any_tag()) [[unlikely]] {
+    raise(PyExc_TypeError,
+          arguments.name.text + std::string("() needs an integer tag. Only recv() takes tag=None"));
+  }
   communicator.open_source(operation, arguments[x]);
   address(operation, Request::Kind::send, arguments.rank(dst, communicator.size, 0), arguments);
   operation.result = nb::none();
@@ -48,9 +53,9 @@ nb::object through_host(nb::handle self, const Arguments& arguments, const Opera
     if (!view.object) return nb::none();
     return nb::make_tuple(view.object, view.type->name.text, view.gpu);
   };
+  const nb::object wanted = arguments.any_tag() ? nb::none() : nb::cast(arguments.tag());
   return call_python(self.attr("_gpu").attr("mail"), array(send.x), arguments.or_none(dst),
-                     array(receive.out), arguments.or_none(src), arguments.tag(),
-                     arguments.async());
+                     array(receive.out), arguments.or_none(src), wanted, arguments.async());
 }
 
 template <const Signature& signature, auto prepare>
@@ -111,7 +116,8 @@ std::span<PyMethodDef> mail_methods() {
       define<one_way<kRecv, prepare_recv>>(
           "recv",
           "recv($self, x, src=None, tag=0, *, async_op=False)\n--\n\n"
-          "Receive into `x` from rank `src`, or from any rank, and return the source."),
+          "Receive into `x` from rank `src`, or from any rank, and return the source. "
+          "With `tag=None`, any tag matches."),
       define<sendrecv>(
           "sendrecv",
           "sendrecv($self, x, dst, out, src=None, tag=0, *, async_op=False)\n--\n\n"

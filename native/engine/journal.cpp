@@ -36,8 +36,9 @@ std::string describe(const Mail& mail) {
   const std::string elements =
       std::to_string(mail.bytes / std::max<std::size_t>(mail.type->bytes, 1));
   const std::string peer = mail.peer < 0 ? "any rank" : "rank " + std::to_string(mail.peer);
+  const std::string tag = mail.any_tag ? "any tag" : "tag " + std::to_string(mail.tag);
   return (mail.sends ? "send(" : "recv(") + (mail.type->name.text + ("[" + elements)) +
-         (mail.sends ? "], to " : "], from ") + peer + ", tag " + std::to_string(mail.tag) + ")";
+         (mail.sends ? "], to " : "], from ") + peer + ", " + tag + ")";
 }
 
 std::vector<std::string> Journal::history(std::size_t most) const {

@@ -16,13 +16,17 @@ struct Mail {
   const ElementType* type;
   int peer;
   std::uint32_t tag;
-  bool sends;
+  bool any_tag, sends;
   std::uint64_t after = 0;  // The latest collective then.
 };
 
 inline Mail mail_of(const Request& request) {
-  return {std::max(request.input.bytes, request.output.bytes), request.call.type, request.peer,
-          request.tag, request.kind == Request::Kind::send};
+  return {std::max(request.input.bytes, request.output.bytes),
+          request.call.type,
+          request.peer,
+          request.tag,
+          request.any_tag,
+          request.kind == Request::Kind::send};
 }
 
 std::string describe(const Mail&);

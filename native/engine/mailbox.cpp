@@ -36,7 +36,8 @@ std::string describe_letter(const Header& header) {
 }
 
 bool wants(const Request& request, int sender, const Header& header) {
-  return (request.peer < 0 || request.peer == sender) && request.tag == tag_of(header);
+  return (request.peer < 0 || request.peer == sender) &&
+         (request.tag == tag_of(header) || request.any_tag);
 }
 
 void fill_whole(Request& request, const std::byte* payload) {
@@ -196,7 +197,7 @@ void Mailbox::match(Request& receive, int sender, const Header& letter, const st
   if (letter.extent != receive.output.bytes || (letter.digest & kTypeMask) != type_code(type)) {
     throw WrongLetter{
         sender, "rank " + std::to_string(sender) + " sent " + describe_letter(letter) +
-                    " with tag " + std::to_string(receive.tag) + ", but rank " +
+                    " with tag " + std::to_string(tag_of(letter)) + ", but rank " +
                     std::to_string(wiring_.rank) + " expects " + type.name.text + "[" +
                     std::to_string(receive.output.bytes / std::max<std::size_t>(type.bytes, 1)) +
                     "]"};

@@ -125,9 +125,10 @@ std::optional<Failure> Watchdog::find_stalled_mail(const Standstill& state, Time
       if (request->peer < 0 ? peer != rank_ : peer == request->peer) stall.ranks.push_back(peer);
     }
     const bool sends = request->kind == Request::Kind::send;
-    stall.detail = rank_name(rank_) + (sends ? "'s send" : "'s receive") + " with tag " +
-                   std::to_string(request->tag) + " waited " + in_seconds(request->timeout) +
-                   " for " + (request->peer < 0 ? "any rank" : rank_name(request->peer)) +
+    stall.detail = rank_name(rank_) + (sends ? "'s send" : "'s receive") + " with " +
+                   (request->any_tag ? "any tag" : "tag " + std::to_string(request->tag)) +
+                   " waited " + in_seconds(request->timeout) + " for " +
+                   (request->peer < 0 ? "any rank" : rank_name(request->peer)) +
                    (sends ? " to receive it" : " to send it");
     return stall;
   }
