@@ -51,8 +51,11 @@ bool Work::done() {
   Engine& engine = communicator.engine(communicator_);
   bool ended = true;
   for (const auto& operation : operations_) {
-    operation->request.wanted = true;
-    ended &= operation->request.ended();
+    Request& request = operation->request;
+    if (request.ended()) continue;
+    ended = false;
+    request.wanted = true;
+    request.polled_at.store(Clock::now(), std::memory_order_relaxed);
   }
   if (succeeded()) communicator.forget(*this);
   if (!ended && engine.claim_warning()) call_python(communicator_.attr("_warn"));

@@ -235,7 +235,8 @@ void Driver::survey() {
 Standstill Driver::standstill(bool mail_is_drained) {
   const auto receivers =
       std::span(mail_receivers_).first(mail_is_drained ? mail_receivers_.size() : 0);
-  return {awaited(), mailbox_.requests(), blockers_, receivers, mailbox_.deserters(running_)};
+  return {awaited(), mailbox_.requests(),          blockers_,
+          receivers, mailbox_.deserters(running_), unfinished_from_ + mailbox_.finished()};
 }
 
 std::vector<int> Driver::laggards() {

@@ -340,6 +340,7 @@ void Mailbox::post(Peer& peer, Header header, Request& send, std::uint32_t lengt
 
 void Mailbox::finish(Request& request) {
   --peers_[request.peer].requests;
+  ++finished_;
   remove(requests_, std::ranges::find(requests_, &request));
   finish_(request);
 }

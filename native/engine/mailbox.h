@@ -37,6 +37,7 @@ class Mailbox {
   bool advance(bool all_peers);
 
   const std::deque<Request*>& requests() const { return requests_; }
+  std::uint64_t finished() const { return finished_; }
 
   // This rank will only finish what it has begun, up to collective `issued`. Peers that wait for
   // more are told so, or two ranks might wait for each other while one of them tries to exit.
@@ -103,7 +104,7 @@ class Mailbox {
   std::deque<Request*> requests_, unmatched_;
   std::list<Letter> letters_;
   std::size_t from_anyone_ = 0;
-  std::uint64_t sends_ = 0;
+  std::uint64_t sends_ = 0, finished_ = 0;
   std::optional<std::uint64_t> last_collective_;  // Set once this rank is leaving.
   Buffer packed_;
 };

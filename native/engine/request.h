@@ -91,9 +91,11 @@ struct Request {
 
   Kind kind = Kind::collective;
   std::atomic<State> state = State::pending;
-  std::atomic<unsigned> waiters = 0;  // A send or receive times out only while someone waits.
-  std::atomic<bool> wanted = false;   // It has been waited for or polled.
+  std::atomic<bool> wanted = false;  // It has been waited for or polled.
   bool in_background = false;
+  // A send or receive times out only while someone waits or polls. See Watchdog::is_awaited.
+  std::atomic<unsigned> waiters = 0;
+  std::atomic<Time> polled_at = Time{};
   Request* next = nullptr;  // In the engine's queue.
   std::uint64_t sequence = 0;
 
@@ -121,6 +123,7 @@ struct Request {
   Duration timeout;
   std::uint64_t moves = 1, moves_seen = 0;
   Time still_since;
+  Time paused_at;  // When its timeout stopped running, if it has.
   Time issued_at;  // Only for a trace.
 };
 

@@ -89,10 +89,11 @@ Wait Watchdog::find_wait(const Standstill& state, Time now) {
     return due(still_since(request, now) + std::min(kFirstProbe, request.timeout / 4), now);
   };
   Wait wait;
+  const bool others_move =
+      std::exchange(finished_calls_, state.finished_calls) != state.finished_calls;
   for (Request* request : state.mail) {
-    if (!request->waiters.load(std::memory_order_relaxed)) {
-      request->moves_seen = 0;
-    } else if (is_long(*request) && (!wait.request || request->still_since < wait.since)) {
+    if (is_awaited(*request, others_move, now) && is_long(*request) &&
+        (!wait.request || request->still_since < wait.since)) {
       wait = {request, request->still_since};
       if (request->peer >= 0) wait.blockers = {request->peer};
     }
@@ -101,8 +102,29 @@ Wait Watchdog::find_wait(const Standstill& state, Time now) {
   return {state.collective, state.collective->still_since, collectives_blockers(state)};
 }
 
+// Whether the timeout of a send or receive is running. A poll stands for a wait of a quarter of the
+// timeout, so a loop of polls ends however slow it is, and a single poll is harmless. A rank whose
+// other calls go on finishing is not stuck, and may listen for a message for as long as it likes.
+bool Watchdog::is_awaited(Request& mail, bool others_move, Time now) {
+  const bool is_paused = mail.paused_at != Time{};
+  const Time polled_at = mail.polled_at.load(std::memory_order_relaxed);
+  if (mail.waiters.load(std::memory_order_relaxed)) {
+    if (is_paused) mail.moves_seen = 0;
+  } else if (polled_at == Time{} || others_move) {
+    mail.moves_seen = 0;
+    return false;
+  } else if (due(polled_at + mail.timeout / 4, now)) {
+    if (!is_paused) mail.paused_at = now;
+    return false;
+  } else if (is_paused) {
+    mail.still_since += now - mail.paused_at;
+  }
+  mail.paused_at = {};
+  return true;
+}
+
 void Watchdog::keep_asking(const Standstill& state, Time now) {
-  // Mail that is only polled never stands still, and yet its peer's host may fall silent.
+  // Mail that nobody awaits never stands still, and yet its peer's host may fall silent.
   const auto may_be_far = [&](const Request* request) {
     return request->peer < 0 || !wiring_.shares_memory(request->peer);
   };
@@ -119,7 +141,8 @@ void Watchdog::keep_asking(const Standstill& state, Time now) {
 
 std::optional<Failure> Watchdog::find_stalled_mail(const Standstill& state, Time now) {
   for (const Request* request : state.mail) {
-    if (!request->moves_seen || !due(request->still_since + request->timeout, now)) continue;
+    if (!request->moves_seen || request->paused_at != Time{}) continue;
+    if (!due(request->still_since + request->timeout, now)) continue;
     Failure stall{.kind = Failure::Kind::stall, .positions = control_.positions()};
     for (int peer = 0; peer < size(); ++peer) {
       if (request->peer < 0 ? peer != rank_ : peer == request->peer) stall.ranks.push_back(peer);

@@ -17,6 +17,7 @@ struct Standstill {
   std::span<Endpoint* const> blockers;
   std::span<Endpoint* const> mail_receivers;  // Left out unless all have just been found empty.
   std::vector<int> deserters;
+  std::uint64_t finished_calls;  // It changes whenever a collective or a message ends.
 };
 
 // The request that has stood still for longer than ranks in step ever do. A collective comes first.
@@ -64,6 +65,7 @@ class Watchdog {
 
   // In watchdog.cpp: mismatches and stalls.
   Wait find_wait(const Standstill&, Time now);
+  bool is_awaited(Request& mail, bool others_move, Time now);
   std::optional<Failure> find_stalled_mail(const Standstill&, Time now);
   void keep_asking(const Standstill&, Time now);
   void focus(std::uint64_t subject);
@@ -93,6 +95,7 @@ class Watchdog {
   Wait wait_;
   Record own_;                // Of the collective in question.
   std::uint64_t probed_ = 0;  // The subject of the latest probe.
+  std::uint64_t finished_calls_ = 0;
   Time next_probe_, alarm_;
   std::optional<Inquiry> inquiry_;
   std::optional<Time> broken_since_;
