@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "bindings/control.h"
+#include "bindings/exit.h"
 
 namespace plait {
 
@@ -16,11 +17,6 @@ constexpr std::uint64_t kBriefBytes = 64 * 1024;
 
 bool is_done(const Request& request) {
   return request.state.load(std::memory_order_acquire) == Request::State::done;
-}
-
-// Such a call has run to its end, and leaves the communicator in order.
-bool is_misrouted(const Request& request) {
-  return request.routing && !request.routing->culprits.empty();
 }
 
 }  // namespace
@@ -57,6 +53,7 @@ bool Work::done() {
     request.wanted = true;
     request.polled_at.store(Clock::now(), std::memory_order_relaxed);
   }
+  has_shown_end_ |= ended;
   if (succeeded()) communicator.forget(*this);
   if (!ended && engine.claim_warning()) call_python(communicator_.attr("_warn"));
   return ended;
@@ -101,6 +98,7 @@ nb::object Work::wait(nb::handle timeout) {
     try {
       if (communicator.await(communicator_, request, deadline)) continue;
     } catch (nb::python_error&) {
+      if (is_left_behind()) throw;  // The work stays, for the end of the process to finish.
       given_up_ = true;
       // A signal handler may have outlasted the send of a `sendrecv`, but not its receive.
       const auto ended = [](const auto& each) { return each->request.ended(); };
@@ -139,17 +137,21 @@ Communicator::Communicator(std::unique_ptr<Wiring> wiring, std::vector<Descripto
                            const Settings& settings, std::unique_ptr<Trace> trace)
     : rank(wiring->rank),
       size(wiring->size()),
+      name_(settings.name),
       heap_(std::make_shared<Heap>(wiring->own(), rank)),
       engine_(std::make_unique<Engine>(std::move(wiring), std::move(links), settings,
-                                       std::move(trace))) {}
+                                       std::move(trace))) {
+  finish_at_exit(*this);
+}
 
 Communicator::~Communicator() {
   if (depth_ != fork_depth) {
     (void)engine_.release();
     (void)watcher_.release();
-  } else if (watcher_) {
-    engine_->close();
+  } else {
+    finish();  // Pending work would have kept it alive, so this waits for no peer's program.
   }
+  forget_at_exit(*this);
 }
 
 void Communicator::raise_error(nb::handle error) {
@@ -240,6 +242,12 @@ nb::object Communicator::start(nb::handle self,
 }
 
 bool Communicator::await(nb::handle self, Request& request, Time deadline) {
+  if (!outlast(self, request, deadline)) return false;
+  if (!is_done(request)) raise_if_failed(self);
+  return true;
+}
+
+bool Communicator::outlast(nb::handle self, Request& request, Time deadline) {
   Engine& engine = this->engine(self);
   struct Waiter {
     ~Waiter() { --request.waiters; }
@@ -252,9 +260,10 @@ bool Communicator::await(nb::handle self, Request& request, Time deadline) {
     if (request.ended()) break;
     if (PyErr_CheckSignals()) throw nb::python_error();
     if (Clock::now() >= deadline) return false;
+    if (request.in_background && is_dismissed())
+      raise_failure(self, {.kind = Failure::Kind::closed});
     if (engine.claim_warning()) call_python(self.attr("_warn"));
   }
-  if (!is_done(request)) raise_if_failed(self);
   return true;
 }
 
@@ -286,6 +295,7 @@ void Communicator::await_or_abort(nb::handle self, Request& request) {
 }
 
 void Communicator::interrupt(nb::handle self, const nb::python_error& error) {
+  if (lingers_) return;  // The call was refused or given up, and the last sends must go on.
   abort(self, std::string("it was interrupted by ") + kind_of(error.value()));
 }
 
@@ -293,8 +303,9 @@ void Communicator::raise_if_failed(nb::handle self) {
   Engine& engine = this->engine(self);
   if (watcher_ && watcher_->has_refusal()) watcher_->report_refusal();
   const Failure* failure = engine.failure();
+  if (!failure && lingers_) raise_failure(self, {.kind = Failure::Kind::closed});
   if (!failure) return;
-  failure_known_ = true;
+  if (!is_left_behind()) has_raised_ = failure_known = true;
   raise_failure(self, *failure);
 }
 
@@ -358,7 +369,7 @@ void Communicator::watch(nb::handle self, nb::object memory, Board& board) {
 
 void Communicator::abort(nb::handle self, std::string why, Request::Kind kind) {
   Engine& engine = this->engine(self);
-  failure_known_ = true;
+  failure_known |= !is_left_behind();
   Failure reason{.kind = Failure::Kind::aborted, .ranks = {rank}, .detail = std::move(why)};
   without_gil([&] { engine.abort(std::move(reason), kind); });
 }
@@ -378,45 +389,6 @@ int Communicator::clear(PyObject* self) {
   of(self).sweep_at_ = 0;
   of(self).forget_finished();
   return 0;
-}
-
-nb::list Communicator::leave(nb::handle self, bool at_exit) {
-  nb::list owed;
-  is_leaving = true;
-  if (depth_ != fork_depth || failure_known_) return owed;
-  bool stuck = false;  // Behind a collective that the program has given up.
-  for (const nb::object& handle : pending_) {
-    const Work& work = *nb::inst_ptr<Work>(handle);
-    const Request::Kind kind = work.operations_[0]->request.kind;
-    if (kind == Request::Kind::receive || work.succeeded()) continue;
-    const bool skip = at_exit && work.given_up_, collective = kind == Request::Kind::collective;
-    stuck |= skip && collective;
-    if (!skip && !(stuck && collective)) owed.append(handle);
-  }
-  if (owed.size()) order(self, Request::Kind::leave);
-  return owed;
-}
-
-void Communicator::audit(nb::handle self) {
-  if (depth_ != fork_depth || failure_known_ || size == 1) return;
-  order(self, Request::Kind::audit);
-}
-
-void Communicator::order(nb::handle self, Request::Kind kind) {
-  Request request;
-  request.kind = kind;
-  engine_->submit(request);
-  await_or_abort(self, request);
-}
-
-void Communicator::close() {
-  if (depth_ != fork_depth) return;
-  is_leaving = false;
-  failure_known_ = true;
-  without_gil([&] { engine_->close(); });
-  watcher_.reset();
-  heap_.reset();
-  while (!pending_.empty()) forget(*nb::inst_ptr<Work>(pending_.front()));
 }
 
 }  // namespace plait

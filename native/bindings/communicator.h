@@ -15,6 +15,12 @@ namespace plait {
 // A signal that comes while the waiter is not asleep is noticed this late at most.
 inline constexpr Duration kSignalCheck = 50ms;
 
+// For a request that has ended. Such a call has run to its end, and leaves the communicator in
+// order.
+inline bool is_misrouted(const Request& request) {
+  return request.routing && !request.routing->culprits.empty();
+}
+
 // A request, with the Python objects that must live until it has ended.
 struct Operation {
   Operation() {}  // Leaves the large arrays within uninitialised.
@@ -42,6 +48,8 @@ class Work {
 
   bool done();
   nb::object wait(nb::handle timeout);
+  // Whether it has ended within so many seconds. It raises only for a signal.
+  bool outlast(double seconds);
   void then(nb::object convert) { operations_.back()->convert = std::move(convert); }
 
   static int traverse(PyObject*, visitproc, void*);
@@ -49,6 +57,7 @@ class Work {
  private:
   friend class Communicator;
 
+  Request& first() const { return operations_[0]->request; }
   bool succeeded() const;
   void each_view(void (View::*)());
   void require_delivery();
@@ -56,7 +65,8 @@ class Work {
   nb::object communicator_;
   std::vector<std::unique_ptr<Operation>> operations_;  // The last gives the result.
   std::optional<std::list<nb::object>::iterator> pending_at_;
-  bool given_up_ = false;  // A wait for it has timed out or been interrupted.
+  bool given_up_ = false;       // A wait for it has timed out or been interrupted.
+  bool has_shown_end_ = false;  // `done` has been true, so the caller may be using the result.
 };
 
 class Communicator {
@@ -90,6 +100,7 @@ class Communicator {
 
   // False if the deadline came first. Raises for a failure or a signal.
   bool await(nb::handle self, Request&, Time deadline);
+  bool outlast(nb::handle self, Request&, Time deadline);  // Raises for no failure.
   void forget(Work&);
 
   // For those who read an array before the engine does: lets earlier collectives write it first.
@@ -100,10 +111,26 @@ class Communicator {
   void abort(nb::handle self, std::string why, Request::Kind = Request::Kind::stop);
   void interrupt(nb::handle self, const nb::python_error&);
 
-  // The steps of closing. `leave` returns the work that peers still count on.
-  nb::list leave(nb::handle self, bool at_exit);
+  // In closing.cpp: the steps of `close()`. `leave` returns the work that peers still count on.
+  nb::list leave();
+  std::vector<std::string> linger();  // The sends that go on. With none, nothing has changed.
   void audit(nb::handle self);
   void close();
+  bool is_open();
+
+  // The collectives that the end of the program owes, and for which a thread is waiting.
+  nb::list watched_collectives();
+
+  // The program knows of a failure that explains whatever its calls so far have left undone.
+  void pardon();
+  bool is_pardoned();
+
+  // The same steps where no Python may run. `finish` reports a failure, and fails the process.
+  void leave_at_exit();
+  bool owes_at_exit();
+  void await_owed(Time until);
+  void explain_delay();
+  void finish();
 
   static int traverse(PyObject*, visitproc, void*);
   static int clear(PyObject*);
@@ -118,13 +145,19 @@ class Communicator {
   bool has_met_gpu = false;     // Until then no call need ask where its arrays are.
   bool is_leaving = false;      // Its waits are then for the peers' sake, and not for results.
   std::uint64_t gpu_calls = 0;  // A digest of all so far.
+  bool failure_known = false;   // The program has seen or caused it, so closing need not report it.
   Plans plans;  // The engine points into these, so it is declared after them and ends first.
 
  private:
   void await_or_abort(nb::handle self, Request&);
-  void order(nb::handle self, Request::Kind);
   void forget_finished();
+  bool is_finished() const { return depth_ != fork_depth || failure_known; }
+  std::vector<const nb::object*> owed(bool at_exit) const;
+  std::vector<Request*> unfinished_at_exit() const;
+  void say_farewell(bool at_exit);
+  const Failure* unseen_failure();
 
+  const std::string name_;
   const unsigned depth_ = fork_depth;
   std::shared_ptr<Heap> heap_;
   std::unique_ptr<Engine> engine_;
@@ -133,7 +166,9 @@ class Communicator {
   // Work that may be running. It keeps its arrays alive, whatever becomes of the user's handle.
   std::list<nb::object> pending_;
   std::size_t sweep_at_ = 16;
-  bool failure_known_ = false;  // The caller has seen or caused it, so `close` need not raise it.
+  bool has_raised_ = false;  // The failure, if only to Plait's own code.
+  bool lingers_ = false;     // It is closed to the program, and its last sends go on.
+  std::optional<std::uint64_t> pardoned_calls_;
 };
 
 }  // namespace plait

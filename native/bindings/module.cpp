@@ -3,8 +3,10 @@
 #define PLAIT_IMPORTS_NUMPY
 #include <fcntl.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "bindings/control.h"
+#include "bindings/exit.h"
 #include "bindings/fabric.h"
 #include "bindings/gpu.h"
 #include "bindings/methods.h"
@@ -99,6 +101,7 @@ NB_MODULE(_native, module) {
   module.def("segment_bytes", [](int ranks, std::size_t buffer_bytes, std::uint64_t inboxes) {
     return Layout{ranks, buffer_bytes}.inbox(inboxes);
   });
+  define_exit(module);
   define_fabric(module);
   define_xla(module);
 
@@ -114,6 +117,7 @@ NB_MODULE(_native, module) {
       .def("wait", &Work::wait, nb::arg("timeout").none() = nb::none(),
            "Return the call's result. After `timeout` seconds, raise StallError and leave the call "
            "running.")
+      .def("_outlast", &Work::outlast)
       .def("_then", &Work::then);
 
   auto type =
@@ -138,8 +142,14 @@ NB_MODULE(_native, module) {
                [](nb::pointer_and_handle<Communicator> self) {
                  self.p->abort(self.h, "it called shrink()", Request::Kind::revoke);
                })
-          .def("_leave", [](nb::pointer_and_handle<Communicator> self,
-                            bool at_exit) { return self.p->leave(self.h, at_exit); })
+          .def_rw("_failure_known", &Communicator::failure_known)
+          .def_prop_ro("_is_open", &Communicator::is_open)
+          .def_prop_ro("_is_pardoned", &Communicator::is_pardoned)
+          .def("_pardon", &Communicator::pardon)
+          .def("_forget_finished", [](nb::handle self) { Communicator::clear(self.ptr()); })
+          .def("_watched_collectives", &Communicator::watched_collectives)
+          .def("_leave", &Communicator::leave)
+          .def("_linger", &Communicator::linger)
           .def("_audit", [](nb::pointer_and_handle<Communicator> self) { self.p->audit(self.h); })
           .def("_raise_if_failed",
                [](nb::pointer_and_handle<Communicator> self) { self.p->raise_if_failed(self.h); })

@@ -131,6 +131,17 @@ void Control::excuse(const Excuse& excuse) {
   for (Link& link : links_) send(link, excused_);
 }
 
+void Control::publish(std::vector<Tally> tallies) {
+  const auto lock = hold();
+  tallies_ = std::move(tallies);
+  for (int peer = 0; peer < std::ssize(links_); ++peer) {
+    Tally tally = tallies_[peer];
+    if (tally.sent) dial(peer);
+    tally.wants_answer = true;
+    send(links_[peer], encode(tally));
+  }
+}
+
 void Control::post(const Note& note) {
   const std::string bytes = encode(note);
   const auto lock = hold();
@@ -308,6 +319,11 @@ bool Control::take(int peer, Frame& frame) {
       send(links_[rank], encode(Probe{}));
     }
     news.excuse = excuse->detail.empty() ? std::nullopt : std::optional(std::move(*excuse));
+    return true;
+  } else if (auto* tally = std::get_if<Tally>(&frame)) {
+    if (tally->wants_answer)
+      send(links_[peer], encode(tallies_.empty() ? Tally{} : tallies_[peer]));
+    news.tally = std::move(*tally);
     return true;
   } else if (auto* note = std::get_if<Note>(&frame)) {
     notes_.emplace_back(peer, std::move(*note));

@@ -49,6 +49,9 @@ class Control {
   void announce(const Failure&);
   void excuse(const Excuse&);
 
+  // Sends every linked peer its final tally, and answers with that from now on.
+  void publish(std::vector<Tally>);
+
   // Every peer gets all of a rank's notes in order, also if its link opens later.
   void post(const Note&);
   std::vector<std::pair<int, Note>> take_notes();
@@ -108,6 +111,7 @@ class Control {
   Desk desk_;
   News news_;
   std::vector<std::pair<int, Note>> notes_;
+  std::vector<Tally> tallies_;                // By peer, once published.
   std::string announced_, excused_, posted_;  // For links that open later.
   Time probed_;
   bool changed_ = true;

@@ -27,23 +27,6 @@ Driver::Driver(Host& host, std::unique_ptr<Wiring> wiring, std::vector<Descripto
       mailbox_(*wiring_, settings, [&host](Request& request) { host.finish(request); }),
       unfinished_from_(settings.first_sequence) {}
 
-template <typename Body>
-inline void Driver::guarded(Body body) {
-  try {
-    if (!failure_) body();
-  } catch (const Disagreement& disagreement) {
-    watchdog_.suspect(disagreement);
-  } catch (const VoidLoan& loan) {
-    watchdog_.suspect(loan);
-  } catch (const WrongLetter& letter) {
-    fail({.kind = Failure::Kind::mismatch,
-          .ranks = {letter.sender, wiring_->rank},
-          .detail = letter.detail});
-  } catch (const std::exception& error) {
-    fail({.kind = Failure::Kind::broken, .ranks = {wiring_->rank}, .detail = error.what()});
-  }
-}
-
 void Driver::start(Request& request) {
   moved_ = true;
   if (request.stuck) [[unlikely]] {
@@ -60,7 +43,8 @@ void Driver::start(Request& request) {
   if (request.kind == Request::Kind::revoke) revoke(*request.reason);
   if (!running_ && control_.has_failure()) hear_of_failure(request);
   if (failure_) return waiting_.push(request);
-  if (request.kind == Request::Kind::audit) return audit(request);
+  if (request.kind == Request::Kind::audit) return start_audit(request);
+  if (request.kind == Request::Kind::linger) return linger(request);
   if (request.kind != Request::Kind::leave) return guarded([&] { mailbox_.start(request); });
   mailbox_.leave(host_.position().issued);
   host_.finish(request);
@@ -92,28 +76,6 @@ void Driver::hear_of_failure(const Request& request) {
 void Driver::revoke(const Failure& reason) {
   watchdog_.refresh();
   fail(watchdog_.peer_failure().value_or(watchdog_.known_loss().value_or(reason)));
-}
-
-// A rank that only had to send has checked nothing, and has no later call in which it would.
-void Driver::audit(Request& request) {
-  if (running_ || audit_) return host_.finish(request);
-  const std::uint64_t issued = request.sequence;  // Another thread may have issued more since.
-  watchdog_.refresh();
-  const std::optional<Failure>& reported = watchdog_.peer_failure();
-  if (reported && reported->kind == Failure::Kind::mismatch && reported->subject <= issued) {
-    fail(*reported);
-  }
-  guarded([&] {
-    for (int peer = 0; peer < wiring_->size(); ++peer) {
-      const Header* unread = wiring_->receiver(peer, 0).peek();
-      if (!unread || unread->sequence > issued) continue;
-      Header next{};
-      next.sequence = issued + 1;
-      throw Disagreement{peer, *unread, next};
-    }
-  });
-  if (!failure_ && !watchdog_.halted()) return host_.finish(request);
-  audit_ = &request;
 }
 
 bool Driver::pass(bool all_mail) {
@@ -166,6 +128,10 @@ bool Driver::spinning(const Patience& patience, Time now) {
 }
 
 bool Driver::wait(const Patience& patience, Time now, Time until) {
+  if (audit_) [[unlikely]] {
+    continue_audit(now);
+    if (!audit_) return true;
+  }
   if (now >= next_review_) review(now);
   if (failure_ || spinning(patience, now)) return true;
   if (now - still_since_ >= patience.spin + patience.yield) return sleep(until);
@@ -254,7 +220,7 @@ void Driver::fail(Failure failure) {
   // between.
   failure.sequence = std::min(failure.sequence, unfinished_from_);
   // Passing on another's verdict gets it to every peer before they see this rank leave.
-  if (failure.kind != Failure::Kind::closed) control_.announce(failure);
+  if (failure.kind < Failure::Kind::closed) control_.announce(failure);
   failure_ = std::move(failure);
 }
 

@@ -23,6 +23,7 @@ class Driver {
   class Host : public Witness {
    public:
     virtual void finish(Request&) = 0;
+    virtual void cancel(Request&) = 0;  // It fails, and the communicator does not.
     virtual void note_wait(const Wait&) = 0;
 
    protected:
@@ -66,13 +67,21 @@ class Driver {
   Request* awaited() const;
   void survey();
   Standstill standstill(bool mail_is_drained);
-  void audit(Request&);
   void adopt_peer_failure();
   void hear_of_failure(const Request&);
   void revoke(const Failure& reason);
   void judge(bool mail_is_drained, Time now);
   void review(Time now);
   bool sleep(Time until);
+
+  // In leaving.cpp.
+  void linger(Request&);
+  void start_audit(Request&);
+  void find_unread_header(std::uint64_t issued);
+  void continue_audit(Time now);
+  std::optional<Failure> find_unreceived(int peer) const;
+  std::optional<Failure> compare_collectives(int peer) const;
+  Tally tally_for(int peer) const;
 
   Host& host_;
   const std::unique_ptr<Wiring> wiring_;
@@ -83,7 +92,9 @@ class Driver {
   Queue waiting_;  // Collectives, which run one at a time in the order of issue.
   Request* running_ = nullptr;
   Request* stuck_ = nullptr;  // A GPU's collective, which runs beside those.
-  Request* audit_ = nullptr;  // It has found something, and waits for the verdict.
+  Request* audit_ = nullptr;
+  bool has_published_ = false;  // The audit has sent its tallies.
+  Time audit_deadline_;         // Of the step that it is in.
   std::uint64_t unfinished_from_;
   std::optional<Failure> failure_;
   bool moved_ = true;  // Since `still_since_` was set.
@@ -92,5 +103,22 @@ class Driver {
   std::vector<Endpoint*> blockers_, mail_receivers_;
   std::vector<pollfd> fds_;
 };
+
+template <typename Body>
+inline void Driver::guarded(Body body) {
+  try {
+    if (!failure_) body();
+  } catch (const Disagreement& disagreement) {
+    watchdog_.suspect(disagreement);
+  } catch (const VoidLoan& loan) {
+    watchdog_.suspect(loan);
+  } catch (const WrongLetter& letter) {
+    fail({.kind = Failure::Kind::mismatch,
+          .ranks = {letter.sender, wiring_->rank},
+          .detail = letter.detail});
+  } catch (const std::exception& error) {
+    fail({.kind = Failure::Kind::broken, .ranks = {wiring_->rank}, .detail = error.what()});
+  }
+}
 
 }  // namespace plait

@@ -48,9 +48,11 @@ void Engine::connect(Plan& plan) try {
 }
 
 inline bool Engine::issue(Request& request) {
-  if (failure_) [[unlikely]] {
-    request.state.store(Request::State::failed, std::memory_order_release);
-    return false;
+  if (refuses_calls_) [[unlikely]] {
+    if (failure_ || request.kind <= Request::Kind::receive) {
+      request.state.store(Request::State::failed, std::memory_order_release);
+      return false;
+    }
   }
   request.timeout = timeout_;
   if (trace_) [[unlikely]] {
@@ -76,7 +78,7 @@ void Engine::enqueue(Request& request) {
 }
 
 std::uint64_t Engine::pass_over(const Call& call) {
-  if (failure_) return journal_.issued();
+  if (refuses_calls_) return journal_.issued();
   const std::uint64_t sequence = journal_.add(call);
   shown_issued_.store(sequence, std::memory_order_relaxed);
   if (std::exchange(passed_to_, sequence) != sequence - 1) passed_after_ = sequence - 1;
@@ -101,6 +103,11 @@ std::uint64_t Engine::note(const Call& call) {
 std::uint64_t Engine::issued() {
   std::lock_guard lock(mutex_);
   return journal_.issued();
+}
+
+std::uint64_t Engine::calls() {
+  std::lock_guard lock(mutex_);
+  return journal_.calls();
 }
 
 void Engine::set_timeout(Duration timeout) {
@@ -240,6 +247,7 @@ inline void Engine::step_down() {
 
 void Engine::settle() {
   failure_ = driver_->failure();
+  refuses_calls_ = true;
   journal_.note_wait(nullptr);
   std::vector<Request*> requests = driver_->abandon();
   while (Request* request = incoming_.pop()) requests.push_back(request);
@@ -266,6 +274,15 @@ void Engine::finish(Request& request) {
   std::lock_guard lock(mutex_);
   request.state.store(Request::State::done, std::memory_order_release);
   if (followers_.load(std::memory_order_relaxed)) followers_wake_.notify_all();
+}
+
+void Engine::cancel(Request& request) {
+  if (&request == journal_.still()) note_wait({});
+  if (trace_) trace_->add_end(request, false);
+  if (request.in_background) --in_background_;
+  std::lock_guard lock(mutex_);
+  request.state.store(Request::State::failed, std::memory_order_release);
+  followers_wake_.notify_all();
 }
 
 void Engine::note_wait(const Wait& wait) {
@@ -296,6 +313,21 @@ Position Engine::position() {
 std::vector<std::string> Engine::history() {
   std::lock_guard lock(mutex_);
   return journal_.history(kHistory);
+}
+
+bool Engine::carry_out(Request::Kind kind) {
+  Request request;
+  request.kind = kind;
+  submit(request);
+  // Nothing rings when the deadline of an audit passes.
+  while (!wait(request, Clock::now() + 50ms)) {
+  }
+  return request.state.load(std::memory_order_acquire) == Request::State::done;
+}
+
+void Engine::refuse_calls() {
+  std::lock_guard lock(mutex_);
+  refuses_calls_ = true;
 }
 
 void Engine::abort(Failure reason, Request::Kind kind) {

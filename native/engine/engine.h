@@ -43,8 +43,17 @@ class Engine final : Driver::Host {
   std::uint64_t note(const Call&);
   std::uint64_t issued();
 
+  // Grows with every collective, send and receive that is issued.
+  std::uint64_t calls();
+
   // For the requests that are issued from now on.
   void set_timeout(Duration);
+
+  // Issues a request that is no call, and waits for it. Returns whether it has succeeded.
+  bool carry_out(Request::Kind);
+
+  // From now on calls fail as they are issued, while those that are pending go on.
+  void refuse_calls();
 
   // Ends every request. Closing also lets go of threads, descriptors and mappings.
   void abort(Failure, Request::Kind = Request::Kind::stop);
@@ -67,6 +76,7 @@ class Engine final : Driver::Host {
 
  private:
   void finish(Request&) override;
+  void cancel(Request&) override;
   void note_wait(const Wait&) override;
   Record record(std::uint64_t subject) override;
   Position position() override;
@@ -100,6 +110,7 @@ class Engine final : Driver::Host {
   std::condition_variable followers_wake_, background_wake_;
   Duration timeout_;
   bool driving_ = false;
+  bool refuses_calls_ = false;  // Also after a failure, so that a call tests one flag.
   // Written under the mutex, and read by the driver without it as a hint to take it.
   std::atomic<unsigned> followers_ = 0;
   std::atomic<bool> has_incoming_ = false;

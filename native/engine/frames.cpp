@@ -38,6 +38,11 @@ void fields(auto& visit, Overview& overview) {
   visit(overview.name), visit(overview.history), visit(overview.positions);
 }
 
+void fields(auto& visit, Tally& tally) {
+  visit(tally.is_final), visit(tally.wants_answer), visit(tally.sent), visit(tally.received);
+  visit(tally.issued), visit(tally.finished);
+}
+
 template <typename T>
 concept Number = std::is_arithmetic_v<T> || std::is_enum_v<T>;
 

@@ -53,7 +53,16 @@ struct Overview {
   std::vector<Position> positions;
 };
 
-using Frame = std::variant<Probe, Report, Failure, Parting, Excuse, Note, Overview>;
+// What a rank that closes has done, for one peer to compare with its own. See engine/leaving.cpp.
+struct Tally {
+  std::uint8_t is_final = false;  // Otherwise the rank goes on, and this is only an answer.
+  std::uint8_t wants_answer = false;
+  std::uint64_t sent = 0, received = 0;  // Eager messages, to and from that peer.
+  std::uint64_t issued = 0;              // The number of its latest collective.
+  Record finished = {};                  // The latest that its engine has run to the end.
+};
+
+using Frame = std::variant<Probe, Report, Failure, Parting, Excuse, Note, Overview, Tally>;
 
 std::string encode(const Frame&);
 

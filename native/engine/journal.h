@@ -52,6 +52,7 @@ class Journal {
   }
 
   std::uint64_t issued() const { return issued_; }
+  std::uint64_t calls() const { return issued_ + mailed_; }
   Record record(std::uint64_t sequence) const;
   Position position() const;
 

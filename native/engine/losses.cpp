@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "engine/journal.h"
 #include "engine/watchdog.h"
 
 namespace plait {
@@ -71,7 +72,15 @@ std::optional<Failure> Watchdog::find_departure(const Standstill& state, Time no
     }
   }
   if (departed.empty()) return std::nullopt;
-  return blame(std::move(departed), subject);
+  Failure loss = blame(std::move(departed), subject);
+  const auto stranded = std::ranges::find_if(state.mail, [&](const Request* request) {
+    return request->kind == Request::Kind::send && std::ranges::count(loss.ranks, request->peer);
+  });
+  if (loss.detail.empty() && stranded != state.mail.end()) {
+    loss.detail = "it exited, was killed or closed the communicator, and never received " +
+                  rank_name(rank_) + "'s " + describe(mail_of(**stranded));
+  }
+  return loss;
 }
 
 Failure Watchdog::blame(std::vector<int> departed, std::uint64_t subject) const {

@@ -215,6 +215,7 @@ void Mailbox::match(Request& receive, int sender, const Header& letter, const st
     return;
   }
   fill_whole(receive, payload);
+  ++peer.eager_received;
   if ((peer.owed += letter.length + kPostage) >= kCredit / 4) {
     peer.replies.push_back(header(Kind::credit, 0, std::exchange(peer.owed, 0)));
     send_out(sender);  // After this receive, nothing may bring the engine back to this peer.
@@ -228,6 +229,37 @@ void Mailbox::leave(std::uint64_t issued) {
     peers_[rank].owes_farewell = rank != wiring_.rank;
   }
   for (const Letter& letter : letters_) refuse(letter.sender, letter.header);
+}
+
+bool Mailbox::is_filling() const {
+  return std::ranges::any_of(peers_, [](const Peer& peer) { return !peer.filling.empty(); });
+}
+
+std::optional<std::deque<Request*>> Mailbox::linger() {
+  const auto is_send = [](const Request* request) { return request->kind == Request::Kind::send; };
+  const auto is_busy = [&](const Request* request) {
+    return is_send(request) && (request->transferred || !request->in_background);
+  };
+  if (is_filling() || std::ranges::any_of(requests_, is_busy) ||
+      std::ranges::none_of(requests_, is_send)) {
+    return std::nullopt;
+  }
+  for (Request* request : requests_) {
+    if (is_send(request) && !request->input_copy.data()) request->copy_input();
+  }
+  for (const Request* receive : unmatched_) {
+    --(receive->peer < 0 ? from_anyone_ : peers_[receive->peer].requests);
+  }
+  std::erase_if(requests_, std::not_fn(is_send));
+  return std::exchange(unmatched_, {});
+}
+
+std::string Mailbox::first_unreceived(int peer) const {
+  for (const auto& [sender, header, _] : letters_) {
+    if (sender != peer || kind_of(header) != Kind::eager) continue;
+    return describe_letter(header) + " with tag " + std::to_string(tag_of(header));
+  }
+  return {};
 }
 
 void Mailbox::refuse(int sender, const Header& letter) {
@@ -270,6 +302,7 @@ bool Mailbox::send_out(int rank) {
       peer.unsent.pop_front();
       if (send.input.bytes <= std::min(kEagerBytes, buffer_bytes_) &&
           send.input.bytes + kPostage <= peer.credit) {
+        ++peer.eager_sent;
         peer.credit -= send.input.bytes + kPostage;
         post(peer, envelope(Kind::eager, send), send, send.input.bytes);
       } else {

@@ -43,6 +43,20 @@ class Mailbox {
   // more are told so, or two ranks might wait for each other while one of them tries to exit.
   void leave(std::uint64_t issued);
 
+  // Whether a receive has matched, and waits only for its data.
+  bool is_filling() const;
+
+  // If the only other requests are asynchronous sends whose data has not begun to flow, makes those
+  // work on copies, and gives up and returns the unmatched receives.
+  std::optional<std::deque<Request*>> linger();
+
+  // An eager send ends before its receive begins, so only these counts show that it had none.
+  std::uint64_t eager_sent(int peer) const { return peers_[peer].eager_sent; }
+  std::uint64_t eager_received(int peer) const { return peers_[peer].eager_received; }
+
+  // The first eager message of that peer which no receive has matched, in words, or nothing.
+  std::string first_unreceived(int peer) const;
+
   // The peers that are leaving without what this rank needs of them.
   std::vector<int> deserters(const Request* collective) const;
 
@@ -71,6 +85,7 @@ class Mailbox {
     Receiver* in = nullptr;
     std::size_t requests = 0;
     std::uint64_t credit = 0, owed = 0;
+    std::uint64_t eager_sent = 0, eager_received = 0;
     std::deque<Header> replies;
     bool owes_farewell = false, has_refused = false;
     std::optional<std::uint64_t> last_collective;  // From its farewell.

@@ -24,8 +24,9 @@ struct PeerNews {
   std::optional<Record> record;  // The latest.
   std::optional<std::vector<Record>> parting;
   std::optional<Excuse> excuse;
-  Time excused, answered;    // When that came, and its latest report.
-  std::uint64_t issued = 0;  // At least. Exactly, after a parting.
+  std::optional<Tally> tally;  // The latest.
+  Time excused, answered;      // When that came, and its latest report.
+  std::uint64_t issued = 0;    // At least. Exactly, after a parting.
 
   bool has_left() const { return ending != Ending::none; }
 };

@@ -20,7 +20,17 @@ class StuckKernel;
 
 // Why a communicator stopped. plait/runtime/diagnostics.py turns it into an error.
 struct Failure {
-  enum class Kind : std::uint8_t { mismatch, lost, silent, stall, aborted, broken, closed };
+  // Peers are told of those before `closed`.
+  enum class Kind : std::uint8_t {
+    mismatch,
+    lost,
+    silent,
+    stall,
+    aborted,
+    broken,
+    closed,
+    unreceived
+  };
 
   Kind kind;
   // The first collective that some rank will never finish. Each rank that stops may lower it.
@@ -34,7 +44,7 @@ struct Failure {
 
 inline const char* name_of(Failure::Kind kind) {
   constexpr const char* kNames[] = {"mismatch", "lost",   "silent", "stall",
-                                    "aborted",  "broken", "closed"};
+                                    "aborted",  "broken", "closed", "unreceived"};
   return kNames[static_cast<int>(kind)];
 }
 
@@ -62,8 +72,9 @@ struct Request {
     collective,
     send,
     receive,
-    leave,  // Tell the peers that this rank will make no more calls.
-    audit,  // Look for signs that a finished collective was not the one that the peers called.
+    leave,   // Tell the peers that this rank will make no more calls.
+    linger,  // Let sends go on without their arrays. It fails unless only such sends are left.
+    audit,   // Look for calls that have returned although no peer made the matching one.
     stop,
     revoke,  // Stop too, but for the peers' loss if any is known.
   };

@@ -45,6 +45,7 @@ class Watchdog {
 
   // The collective can go no further, and a verdict will follow.
   void suspect(const Disagreement&);
+  void suspect(Failure mismatch) { open_inquiry(std::move(mismatch), Clock::now()); }
   void suspect(const VoidLoan& loan) { lender_ = loan.peer; }
   bool halted() const { return inquiry_ || lender_ >= 0; }
 
@@ -55,6 +56,7 @@ class Watchdog {
   std::optional<Failure> known_loss() const;
 
   const std::optional<Failure>& peer_failure() const { return news_.failure; }
+  const PeerNews& news_of(int peer) const { return news_.peers[peer]; }
 
  private:
   // The time between a suspicion and its verdict, in which peers say what they called.

@@ -129,11 +129,12 @@ _HOMES = {
 }
 
 
-# Registered this early, it runs after the program's own handlers, which may still communicate.
+# Registered this early, it runs after the program's own handlers, which may communicate even after
+# a crash.
 @atexit.register
-def _close_at_exit() -> None:
+def _begin_exit() -> None:
     if lifetime := sys.modules.get("plait.runtime.lifetime"):
-        lifetime.close_all()
+        lifetime.begin_exit()
 
 
 if not TYPE_CHECKING:

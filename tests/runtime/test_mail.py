@@ -69,6 +69,34 @@ def test_a_message_waits_for_its_tag_without_holding_up_others(transport):
     job.run(3, tags_in_any_order, env=transport)
 
 
+def any_tag(comm):
+    if comm.rank:
+        comm.barrier()
+        sends = [comm.send(np.full(n, i), 0, 9 - i, async_op=True) for i, n in enumerate(LENGTHS)]
+        comm.send(np.ones(1, int), 0)
+        return [send.wait() for send in sends]
+    default = comm.recv(one := np.zeros(1, int), async_op=True)
+    first = comm.recv(np.empty(0, int), 1, None, async_op=True)  # Before its message.
+    comm.barrier()
+    assert first.wait() == default.wait() == 1 and one[0] == 1
+    for i, length in list(enumerate(LENGTHS))[1:]:
+        assert comm.recv(x := np.empty(length, int), tag=None) == 1 and (x == i).all()
+
+
+def test_a_receive_of_any_tag_takes_a_senders_messages_in_order(transport):
+    job.run(2, any_tag, env=transport)
+
+
+def test_only_a_receive_may_leave_its_tag_open(alone):
+    with pytest.raises(TypeError, match=r"send\(\) needs an integer tag"):
+        alone.send(np.ones(1), 0, tag=None)
+    with pytest.raises(TypeError, match=r"sendrecv\(\) needs an integer tag"):
+        alone.sendrecv(np.ones(1), 0, np.ones(1), 0, None)
+    alone.send(np.ones(1), 0, 6)
+    with pytest.raises(plait.MismatchError, match="with tag 6"):
+        alone.recv(np.ones(2), tag=None)
+
+
 def flood(comm):
     count = 600  # Far beyond the credit, with long and short messages mixed.
     lengths = [[1, 2000, 40_000][i % 7 % 3] for i in range(count)]

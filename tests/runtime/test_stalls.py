@@ -87,3 +87,45 @@ def test_ranks_that_both_receive_are_shown_doing_so():
 def test_a_rank_that_waits_in_another_communicator_is_shown_there():
     (_, (warning,)), _ = job.run(2, deadlock, "groups", job.muster(2), init=False)
     assert 'rank 1  waiting in call 1: barrier of communicator "world/other"' in warning
+
+
+def polling(rank, ended):
+    comm, _ = start(0.5)
+    if rank:
+        return ended.wait()
+    work, began = comm.recv(np.ones(2), 1, tag=None, async_op=True), time.monotonic()
+    while not work.done():
+        time.sleep(0.01)
+    waited = time.monotonic() - began
+    ended.wait()
+    with pytest.raises(plait.StallError, match=r"with any tag waited 0\.5 s for rank 1") as caught:
+        work.wait()
+    assert caught.value.ranks == [1] and waited >= 0.5
+
+
+def test_a_polled_receive_from_a_stuck_rank_times_out():
+    job.run(2, polling, job.muster(2), init=False)
+
+
+def test_slow_polls_of_a_send_end_too(no_launcher):
+    with plait.init(timeout=0.2) as comm:
+        work = comm.send(np.ones(100_000), 0, async_op=True)
+        for _ in range(20):
+            if work.done():
+                break
+            time.sleep(0.15)
+        with pytest.raises(plait.StallError, match="to receive it"):
+            work.wait(0)
+
+
+def test_a_rank_may_listen_for_longer_than_the_timeout_while_it_works(no_launcher):
+    with plait.init(timeout=0.4) as comm:
+        work, end = comm.recv(np.ones(1), 0, tag=1, async_op=True), time.monotonic() + 0.6
+        while time.monotonic() < end:
+            assert not work.done()
+            comm.sendrecv(np.ones(1), 0, np.ones(1), 0)
+            time.sleep(0.01)
+        time.sleep(0.6)  # Nor does time count in which nobody polls.
+        assert not work.done()
+        comm.send(np.ones(1), 0, tag=1)
+        assert work.wait() == 0

@@ -25,6 +25,7 @@ from plait.planner.candidates import buffer_bytes, stream_from
 from plait.runtime import (
     arrays,
     diagnostics,
+    finalizing,
     handshake,
     lifetime,
     objects,
@@ -110,6 +111,7 @@ class Communicator(_native.Communicator):
         self._planning.log(f"{wiring.topology}{tuned}")
         lifetime.close_at_exit(self)
 
+    @finalizing.with_imports
     def broadcast_object(
         self, obj: object = None, root: int = 0, *, async_op: bool = False, algorithm: object = None
     ) -> Any:
@@ -117,6 +119,7 @@ class Communicator(_native.Communicator):
         root = self._check_root("broadcast_object", root)
         return objects.broadcast(self, obj, root, async_op, algorithm)
 
+    @finalizing.with_imports
     def gather_object(
         self, obj: object, root: int = 0, *, async_op: bool = False, algorithm: object = None
     ) -> Any:
@@ -124,6 +127,7 @@ class Communicator(_native.Communicator):
         root = self._check_root("gather_object", root)
         return objects.gather(self, "gather_object", obj, root, async_op, algorithm)
 
+    @finalizing.with_imports
     def all_gather_object(
         self, obj: object, *, async_op: bool = False, algorithm: object = None
     ) -> Any:
@@ -302,6 +306,7 @@ class Communicator(_native.Communicator):
     def _error(self, *failure: Any) -> PlaitError:
         error = diagnostics.to_error(diagnostics.Failure(*failure), self._name, self.rank)
         diagnostics.name_job_ranks(error, self._job_ranks)
+        lifetime.fail_if_uncaught()
         if isinstance(error, PeerLostError | MismatchError | StallError):
             # The error may well end this process. Peers that then miss it should not blame it.
             lost = error.ranks if failure[0] in ("lost", "silent") else []

@@ -38,6 +38,9 @@ def to_error(failure: Failure, communicator: str, rank: int) -> PlaitError:
     who = name_ranks(ranks)
     if kind == "mismatch":
         return _mismatch(failure, call)
+    if kind == "unreceived":
+        remedy = "Every send needs a receive with its source and tag."
+        return MismatchError(f"{detail}, on {where}\n{remedy}", ranks)
     if kind == "stall":
         return _stall(failure, call)
     if kind == "lost":

@@ -1,52 +1,80 @@
-"""Closing, by the program or at its end, so that what a rank still owes its peers is sent."""
+"""Closing, by the program or at its end, so that what a rank still owes its peers is sent.
 
+A communicator stays open for as long as Python code can run, which is longer than Plait's own can.
+So the end of a program has here only the steps that need Python, and native/bindings/exit.cpp has
+the rest: it finishes pending work, reports a failure and sets the exit status.
+"""
+
+import atexit
 import os
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 from weakref import WeakSet
 
 from plait import _native
-from plait.errors import PlaitError, StallError
+from plait.errors import PlaitError
+from plait.runtime import finalizing
 
-_QUIET_SECONDS = 5.0
+# How long `close` waits for a send's receive, where that wait could hold up other communicators.
+_GRACE_SECONDS = 1.0
 
 _open: WeakSet[_native.Communicator] = WeakSet()
 _registered_in = 0  # A process id.
 
+# Closed to the program, with sends that nobody has received yet.
+_lingering: dict[_native.Communicator, list[_native.Work]] = {}
+
+# A GPU's executor holds its communicator weakly, and the last collection would cut that tie.
+_held_to_the_end: list[_native.Communicator] = []
+
+# The last steps at the end of a program that may still count on Python's threads.
 after_closing_all: list[Callable[[], None]] = []
 
 
 def excuse(lost: set[str], error: str, silent: bool = False) -> None:
-    """Tell all peers whom to blame if this process leaves. With no `error`, take that back."""
+    """Tell all peers whom to blame if this process leaves. With no `error`, take that back.
+
+    Either follows a failure that the program knows of. What that has left undone on the lost ranks'
+    other communicators, or after `shrink` on any, is no new failure.
+    """
     for comm in list(_open):
         processes: tuple[str, ...] = getattr(comm, "_processes", ())
-        with suppress(PlaitError):  # It belongs to the parent of a fork.
-            comm._excuse(
-                [rank for rank, each in enumerate(processes) if each in lost], error, silent
-            )
+        ranks = [rank for rank, each in enumerate(processes) if each in lost]
+        try:
+            comm._excuse(ranks, error, silent)
+        except PlaitError:  # It belongs to the parent of a fork.
+            continue
+        if not error or (ranks and not _is_ending()):
+            comm._pardon()
 
 
-def close(comm: _native.Communicator, at_exit: bool = False) -> None:
+def close(comm: _native.Communicator) -> None:
+    if comm in _lingering:
+        return
     try:
-        for unfinished in list(getattr(comm, "_unfinished", ())):
-            unfinished.wait()
-        if gpu := vars(comm).get("_gpu"):
-            gpu.drain(comm)
-        for work in comm._leave(at_exit):
-            if at_exit:
-                _explain_if_slow(work, comm.rank)
-            work.wait()
-        comm._audit()
-        if gpu:
-            gpu.audit(comm)
+        _finish_calls_in_python(comm)
+        owed = comm._leave()
+        if _has_company(comm) and _starts_to_linger(comm, owed):
+            _lingering[comm] = owed
+        else:
+            _finish(comm, owed)
     finally:
-        comm._close()
+        if comm not in _lingering:
+            comm._close()
+    _close_lingering(waits=not _has_company(comm))
+
+
+def close_or_fail(comm: _native.Communicator, tell: Callable[[PlaitError], None]) -> None:
+    """For a caller that cannot raise. A failure is told, and fails the process at its end."""
+    with _failing_the_process(comm, tell):
+        close(comm)
 
 
 def close_at_exit(comm: _native.Communicator) -> None:
-    """The package's first module has told `atexit` of `close_all`."""
+    """The package's first module has told `atexit` of `begin_exit`."""
     global _registered_in
     _open.add(comm)
     util = sys.modules.get("multiprocessing.util")
@@ -55,26 +83,96 @@ def close_at_exit(comm: _native.Communicator) -> None:
         util.Finalize(None, _end_child, exitpriority=0)
 
 
-def _end_child() -> None:
-    """A child of multiprocessing runs its finalisers before its threads have ended, and only a
-    spawned one goes on to `atexit`."""
-    if not _crashed():
-        if sys.modules["multiprocessing"].get_start_method(allow_none=True) == "spawn":
-            return
-        threading._shutdown()  # type: ignore[attr-defined]
-    close_all()
+def begin_exit() -> None:
+    if _crashed():
+        _abandon_all()
+    # `atexit` does not call a handler that comes this late, but lets go of it after the last one.
+    atexit.register(_AfterHandlers())
+
+
+def fail_if_uncaught() -> None:
+    """An error is about to be raised. At exit, Python would only print it if nobody catches it."""
+    if _is_ending():
+        finalizing.on_uncaught(PlaitError, _native.fail_at_exit)
 
 
 def is_clean(error: BaseException | None) -> bool:
     return error is None or (isinstance(error, SystemExit) and not error.code)
 
 
-def _explain_if_slow(work: _native.Work, rank: int) -> None:
+def _finish_calls_in_python(comm: _native.Communicator) -> None:
+    for unfinished in list(getattr(comm, "_unfinished", ())):
+        unfinished.wait()
+    if gpu := vars(comm).get("_gpu"):
+        # Draining swallows the errors of its calls, so the program has not seen them.
+        was_known = comm._failure_known
+        gpu.drain(comm)
+        comm._failure_known = was_known
+
+
+def _finish(comm: _native.Communicator, owed: list[_native.Work]) -> None:
+    for work in owed:
+        work.wait()
+    comm._audit()
+    if gpu := vars(comm).get("_gpu"):
+        gpu.audit(comm)
+
+
+def _has_company(comm: _native.Communicator) -> bool:
+    return any(other is not comm and other._is_open for other in list(_open))
+
+
+def _starts_to_linger(comm: _native.Communicator, owed: list[_native.Work]) -> bool:
+    """A send's receiver may be waiting for this rank in another communicator."""
+    for work in owed:
+        while not work._outlast(_GRACE_SECONDS):
+            if sends := comm._linger():
+                _warn_of_lingering(comm, sends)
+                return True
+    return False
+
+
+def _warn_of_lingering(comm: Any, sends: list[str]) -> None:
+    more = f" and {len(sends) - 1} more" if sends[1:] else ""
+    message = (
+        f'plait: rank {comm.rank} closed communicator "{comm._name}" before anybody had received '
+        f"its {sends[0]}{more}. Sending goes on, and this process fails if the receiver leaves first"
+    )
+    if sys.is_finalizing():
+        return print(message, file=sys.stderr)
+    import logging  # Most jobs never come here, and need not load it.
+
+    logging.getLogger("plait").warning("%s", message)
+
+
+def _close_lingering(waits: bool) -> None:
+    for comm, owed in list(_lingering.items()):
+        if (waits or all(work._outlast(0) for work in owed)) and _lingering.pop(comm, None):
+            try:
+                with _failing_the_process(comm):
+                    _finish(comm, owed)
+            finally:
+                comm._close()
+
+
+@contextmanager
+def _failing_the_process(
+    comm: _native.Communicator, tell: Callable[[PlaitError], None] | None = None
+) -> Iterator[None]:
+    is_pardoned = comm._is_pardoned
     try:
-        work.wait(_QUIET_SECONDS)
-    except StallError as slow:
-        if not work.done():
-            print(f"plait: rank {rank} cannot exit yet: {slow}", file=sys.stderr)
+        yield
+    except PlaitError as error:
+        if not is_pardoned:
+            _native.fail_at_exit()
+        if tell:
+            tell(error)
+        else:
+            print(f"plait: rank {comm.rank} found a failure in closing: {error}", file=sys.stderr)
+
+
+def _is_ending() -> bool:
+    return sys.is_finalizing() or not threading.main_thread().is_alive()
 
 
 def _crashed() -> bool:
@@ -85,13 +183,78 @@ def _crashed() -> bool:
     return trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1")
 
 
-def close_all() -> None:
-    # After a crash the peers are better off learning at once that this rank is gone.
-    finish = not _crashed()
+def _abandon_all() -> None:
+    """After a crash the peers are better off learning at once that this rank is gone."""
     for comm in list(_open):
+        comm._close()
+
+
+class _AfterHandlers:
+    def __call__(self) -> None:
+        pass
+
+    def __del__(self) -> None:
+        _end_python_work()
+
+
+def _end_python_work() -> None:
+    """Other threads stop for good after this, and imports fail."""
+    _native.begin_exit()
+    try:
+        for comm in list(_open):
+            with _failing_the_process(comm):
+                _settle(comm)
+    except BaseException:  # Ctrl-C, on which Python would go on to exit with 0.
+        _native.fail_at_exit()
+        _abandon_all()
+        raise
+    finally:
+        _native.dismiss_waiters()
+        for step in after_closing_all:
+            step()
+        finalizing.keep_modules()
+
+
+def _settle(comm: Any) -> None:
+    _finish_calls_in_python(comm)
+    for work in comm._watched_collectives():  # Their futures may have callbacks.
+        work._outlast(float("inf"))
+    comm._forget_finished()  # Its arrays may keep the program's globals, and so its files, open.
+    comm._forebears.release()
+    comm._allocate = finalizing.with_imports(comm._allocate)  # It looks for PyTorch.
+    if gpu := vars(comm).get("_gpu"):
+        # Nobody could wait for a later kernel, so later calls go through the host.
+        _held_to_the_end.append(comm)
         try:
-            close(comm, at_exit=True) if finish else comm._close()
-        except PlaitError as error:
-            print(f"plait: rank {comm.rank} found a failure at exit: {error}", file=sys.stderr)
-    for step in after_closing_all:
-        step()
+            gpu.audit(comm)
+        finally:
+            gpu.release()
+
+
+def _end_child() -> None:
+    """A child of multiprocessing runs its finalisers before its threads have ended.
+
+    Only a spawned one ends like a program. The others call `os._exit`, which runs no handler and
+    offers no other way to learn or change the status.
+    """
+    if _crashed():
+        return _abandon_all()
+    if sys.modules["multiprocessing"].get_start_method(allow_none=True) == "spawn":
+        return None
+    end, ending = os._exit, (os.getpid(), threading.get_ident())
+
+    def finish_and_end(status: int) -> None:
+        try:
+            if status == 0 and ending == (os.getpid(), threading.get_ident()):
+                status = 1
+                _end_python_work()
+                finalizing.restore_signals()
+                status = _native.final_status(0)
+        finally:
+            end(status)
+
+    os._exit = finish_and_end  # type: ignore[assignment]
+    return None
+
+
+os.register_at_fork(after_in_child=_lingering.clear)

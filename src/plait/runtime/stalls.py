@@ -1,5 +1,6 @@
 """The warning that comes before a timeout. Of all the ranks that wait, one gives it."""
 
+import sys
 import time
 
 from plait import _native
@@ -23,11 +24,15 @@ def warn(comm: _native.Communicator, name: str, job_ranks: list[int]) -> None:
             return
     awaited = positions.awaited_by(comm.rank, found)
     rows = diagnostics.rows(positions.summarise(found))
-    warn_of_wait(
+    what = (
         f"rank {comm.rank} has waited {own.waited:.3g} s for {name_ranks(awaited)} "
-        f'on communicator "{name}"',
-        "\n".join(rows + diagnostics.in_whole_job(awaited, job_ranks)),
+        f'on communicator "{name}"'
     )
+    detail = "\n".join(rows + diagnostics.in_whole_job(awaited, job_ranks))
+    if sys.is_finalizing():  # `logging` can no longer be imported.
+        print(f"plait: {what}\n{detail}", file=sys.stderr)
+    else:
+        warn_of_wait(what, detail)
 
 
 def _ask(comm: _native.Communicator, everyone: bool) -> list[_native.Position]:

@@ -3,17 +3,18 @@
 import logging
 import os
 from datetime import timedelta
+from functools import partial
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from torch.distributed.constants import default_pg_timeout
 
-from plait import PlaitError
 from plait.integrations.torch import DEVICE_TYPES, NAME, threads
 from plait.integrations.torch.gpus import uses_gpu
 from plait.integrations.torch.options import seconds
 from plait.integrations.torch.untraced import untraced
+from plait.runtime import lifetime
 from plait.runtime.settings import read_settings
 from plait.runtime.startup import join
 
@@ -45,11 +46,9 @@ class BaseGroup(dist.ProcessGroup):
         self._comm.compile_kernels(dtype, op, precision=precision)
 
     def shutdown(self) -> None:
-        try:
-            self._comm.close()
-        except PlaitError as error:
-            # Raising would stop PyTorch halfway through its groups, unable to start new ones.
-            logging.getLogger(__name__).error("A call left pending has failed: %s", error)
+        # Raising would stop PyTorch halfway through its groups, unable to start new ones.
+        log = partial(logging.getLogger(__name__).error, "A call left pending has failed: %s")
+        lifetime.close_or_fail(self._comm, log)
         threads.dismiss()
 
     def abort(self) -> None:

@@ -1,0 +1,27 @@
+// The end of the process. plait/runtime/lifetime.py has the steps that come before this.
+//
+// Python code can run until the interpreter has ended, so communicators stay open until then. All
+// here needs the GIL, or an interpreter that has ended.
+#pragma once
+
+#include <string>
+
+#include "bindings/communicator.h"
+
+namespace plait {
+
+void finish_at_exit(Communicator&);
+void forget_at_exit(Communicator&);
+
+// Prints a failure that there is no caller to raise to, and turns an exit status of 0 into 1.
+void report_failure(int rank, const std::string& text);
+
+// Whether another thread is ending the program, which will never learn of this one's errors.
+bool is_left_behind();
+
+// Whether this thread, besides, should stop waiting for asynchronous calls.
+bool is_dismissed();
+
+void define_exit(nb::module_&);
+
+}  // namespace plait

@@ -1,0 +1,142 @@
+// The driver's last steps on a communicator.
+//
+// A rank that only had to send has checked nothing, and has no later call in which it would. So it
+// ends with an audit: it sends each linked peer a tally of its calls, waits for the answers, and
+// compares them with its own. A rank publishes its tallies before it reads any, and answers with
+// them from then on. So of two ranks that close, at least one sees the other's final tally.
+
+#include "engine/driver.h"
+
+namespace plait {
+
+namespace {
+
+// A control thread answers well within this, unless its process is frozen or cut off.
+constexpr Duration kAnswerPatience = 500ms;
+
+Failure unreceived(int sender, int receiver, std::uint64_t count, const std::string& first) {
+  std::string detail = rank_name(receiver) + " never received ";
+  detail += count == 1 ? "a message" : std::to_string(count) + " messages";
+  detail += " that " + rank_name(sender) + " sent";
+  if (!first.empty()) detail += (count == 1 ? " (" : " (the first: ") + first + ")";
+  return {.kind = Failure::Kind::unreceived,
+          .ranks = distinct({sender, receiver}),
+          .detail = std::move(detail)};
+}
+
+}  // namespace
+
+void Driver::linger(Request& request) {
+  std::optional<std::deque<Request*>> receives;
+  if (!running_ && !stuck_) guarded([&] { receives = mailbox_.linger(); });
+  if (failure_) return waiting_.push(request);
+  if (!receives) return host_.cancel(request);
+  for (Request* receive : *receives) host_.cancel(*receive);
+  host_.finish(request);
+}
+
+void Driver::start_audit(Request& request) {
+  if (audit_) return host_.finish(request);
+  const Time now = Clock::now();
+  audit_ = &request;
+  has_published_ = false;
+  audit_deadline_ = now + request.timeout;
+  // The request has the number of the latest collective. Another thread may have issued more since.
+  if (!running_) find_unread_header(request.sequence);
+  continue_audit(now);
+}
+
+void Driver::find_unread_header(std::uint64_t issued) {
+  watchdog_.refresh();
+  const std::optional<Failure>& reported = watchdog_.peer_failure();
+  if (reported && reported->kind == Failure::Kind::mismatch && reported->subject <= issued) {
+    fail(*reported);
+  }
+  guarded([&] {
+    for (int peer = 0; peer < wiring_->size(); ++peer) {
+      const Header* unread = wiring_->receiver(peer, 0).peek();
+      if (!unread || unread->sequence > issued) continue;
+      Header next{};
+      next.sequence = issued + 1;
+      throw Disagreement{peer, *unread, next};
+    }
+  });
+}
+
+void Driver::continue_audit(Time now) {
+  if (failure_ || watchdog_.halted()) return;  // The verdict ends the audit.
+  const int size = wiring_->size();
+  if (!has_published_) {
+    guarded([&] {
+      while (mailbox_.advance(true)) {
+      }
+    });
+    // To give up a receive that has begun would fail its sender.
+    if (failure_ || (mailbox_.is_filling() && now < audit_deadline_)) return;
+    std::vector<Tally> tallies;
+    for (int peer = 0; peer < size; ++peer) tallies.push_back(tally_for(peer));
+    if (size > 1) control_.publish(std::move(tallies));
+    has_published_ = true;
+    audit_deadline_ = Clock::now() + kAnswerPatience;
+  }
+  watchdog_.refresh();
+  bool all_answered = true;
+  for (int peer = 0; peer < size; ++peer) {
+    if (auto mismatch = compare_collectives(peer)) return watchdog_.suspect(std::move(*mismatch));
+    if (auto failure = find_unreceived(peer)) return fail(std::move(*failure));
+    const PeerNews& news = watchdog_.news_of(peer);
+    all_answered &= peer == wiring_->rank || !news.linked || news.has_left() || news.tally;
+  }
+  if (all_answered || now >= audit_deadline_) host_.finish(*std::exchange(audit_, nullptr));
+}
+
+Tally Driver::tally_for(int peer) const {
+  return {.is_final = true,
+          .sent = mailbox_.eager_sent(peer),
+          .received = mailbox_.eager_received(peer),
+          .issued = audit_->sequence,
+          .finished = host_.record(unfinished_from_ - 1)};
+}
+
+// An announced message is for its sender to report, since that still has the request.
+std::optional<Failure> Driver::find_unreceived(int peer) const {
+  const int rank = wiring_->rank;
+  const std::uint64_t sent = mailbox_.eager_sent(peer), received = mailbox_.eager_received(peer);
+  const std::optional<Tally>& theirs = watchdog_.news_of(peer).tally;
+  const bool is_final = theirs && theirs->is_final;
+  const std::string first = mailbox_.first_unreceived(peer);
+  if (is_final && theirs->sent > received) {
+    return unreceived(peer, rank, theirs->sent - received, first);
+  }
+  if (!first.empty()) return unreceived(peer, rank, 1, first);
+  if (is_final && sent > theirs->received)
+    return unreceived(rank, peer, sent - theirs->received, {});
+  return std::nullopt;
+}
+
+// A call that was refused or given up has not finished, and its rank has had an error for it.
+std::optional<Failure> Driver::compare_collectives(int peer) const {
+  const std::optional<Tally>& theirs = watchdog_.news_of(peer).tally;
+  if (!theirs || !theirs->is_final) return std::nullopt;
+  const int rank = wiring_->rank;
+  const Tally ours = tally_for(peer);
+  const auto skipped = [](int by, const Tally& its) {
+    return Failure{.kind = Failure::Kind::mismatch,
+                   .subject = its.issued + 1,
+                   .ranks = {by},
+                   .detail = rank_name(by) + " left without making it"};
+  };
+  if (ours.finished.subject > theirs->issued) return skipped(peer, *theirs);
+  if (theirs->finished.subject > ours.issued) return skipped(rank, ours);
+  const Record &own = ours.finished, &other = theirs->finished;
+  if (own.subject != other.subject || own.call.empty() || other.call.empty() ||
+      own.digest == other.digest) {
+    return std::nullopt;
+  }
+  return Failure{.kind = Failure::Kind::mismatch,
+                 .subject = own.subject,
+                 .ranks = distinct({rank, peer}),
+                 .detail = rank_name(peer) + " and " + rank_name(rank) + " made different calls"};
+}
+
+}  // namespace plait

@@ -1,0 +1,12 @@
+// A failure in words, for where no Python can run. plait/runtime/diagnostics.py words the errors.
+#pragma once
+
+#include <string>
+
+#include "engine/request.h"
+
+namespace plait {
+
+std::string describe(const Failure&, const std::string& communicator);
+
+}  // namespace plait
