@@ -27,9 +27,6 @@ _registered_in = 0  # A process id.
 # Closed to the program, with sends that nobody has received yet.
 _lingering: dict[_native.Communicator, list[_native.Work]] = {}
 
-# A GPU's executor holds its communicator weakly, and the last collection would cut that tie.
-_held_to_the_end: list[_native.Communicator] = []
-
 # The last steps at the end of a program that may still count on Python's threads.
 after_closing_all: list[Callable[[], None]] = []
 
@@ -67,7 +64,9 @@ def close(comm: _native.Communicator) -> None:
     _close_lingering(waits=not _has_company(comm))
 
 
-def close_or_fail(comm: _native.Communicator, tell: Callable[[PlaitError], None]) -> None:
+def close_or_fail(
+    comm: _native.Communicator, tell: Callable[[PlaitError], None] | None = None
+) -> None:
     """For a caller that cannot raise. A failure is told, and fails the process at its end."""
     with _failing_the_process(comm, tell):
         close(comm)
@@ -223,8 +222,9 @@ def _settle(comm: Any) -> None:
     comm._forebears.release()
     comm._allocate = finalizing.with_imports(comm._allocate)  # It looks for PyTorch.
     if gpu := vars(comm).get("_gpu"):
-        # Nobody could wait for a later kernel, so later calls go through the host.
-        _held_to_the_end.append(comm)
+        # The last collection clears weak references before it runs the program's finalisers.
+        gpu._comm, gpu._strongly = comm, lambda: comm
+        # Nobody could wait for a later kernel. Without any, the host path refuses later calls.
         try:
             gpu.audit(comm)
         finally:

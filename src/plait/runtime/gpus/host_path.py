@@ -1,5 +1,6 @@
 """A communicator's calls through the host: starting them, and those that nobody has waited for."""
 
+import sys
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from plait._native import GpuCall
 from plait.errors import PlaitError
 from plait.gpu.device import Device
+from plait.runtime import lifetime
 from plait.runtime.gpus import staging
 from plait.runtime.gpus.operands import Operands, arrays_of, extent, listed, overlap
 from plait.runtime.gpus.staging import Staged
@@ -24,7 +26,7 @@ class HostPath:
         self._mail: list[Staged] = []
 
     def collective(self, comm: "Communicator", call: GpuCall, waits: bool) -> Staged:
-        self._refuse_capture()
+        self._refuse_if_impossible()
         self._streams.follow()
         if call.routing:
             staged = staging.stage_routed(comm, self._device, self._uploads, call)
@@ -44,7 +46,7 @@ class HostPath:
     def mail(self, comm: "Communicator", async_op: bool, arrays: list[Any], *parties: Any) -> Any:
         """It does not follow the kernels, whose peers may be waiting for this message."""
         self.finish_writes_to(arrays)
-        self._refuse_capture()
+        self._refuse_if_impossible()
         staged = staging.stage_mail(comm, self._device, self._uploads, *parties)
         if not async_op:
             return _wait_or_abort(comm, staged)
@@ -71,7 +73,13 @@ class HostPath:
     def _uploads(self) -> Any:
         return self._device.new_stream()
 
-    def _refuse_capture(self) -> None:
+    def _refuse_if_impossible(self) -> None:
+        if sys.is_finalizing():  # PyTorch then aborts on a view of a tensor, and hangs in `numpy`.
+            lifetime.fail_if_uncaught()
+            raise PlaitError(
+                "a GPU's arrays cannot be used once the interpreter is ending. "
+                "Make this call from atexit or weakref.finalize, and not from __del__"
+            )
         if self._device.is_capturing():
             raise PlaitError("this call goes through the host, so it cannot be captured in a graph")
 
