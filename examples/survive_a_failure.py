@@ -25,11 +25,12 @@ def make_data():
 
 
 def take_step(comm, step, weights, x, y):
-    """Logistic regression. The weights change only if the all-reduce has returned."""
+    """Logistic regression. A failed all-reduce spoils only its `out`, so the step can be repeated."""
     batch = np.random.default_rng(step).integers(SAMPLES, size=BATCH)
     mine = batch[comm.rank :: comm.size]
     errors = 1 / (1 + np.exp(-x[mine] @ weights)) - y[mine]
-    return weights - LEARNING_RATE / BATCH * comm.all_reduce(errors @ x[mine])
+    total = comm.all_reduce(errors @ x[mine], out=np.empty_like(weights))
+    return weights - LEARNING_RATE / BATCH * total
 
 
 def recover(comm, step, weights):

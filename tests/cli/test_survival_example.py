@@ -7,11 +7,13 @@ import runpy
 import signal
 import time
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import plait
 from tests import job
 
 from .shell import read_until
@@ -86,6 +88,32 @@ def one_is_ahead(comm):
 
 def test_all_follow_a_rank_on_which_the_failed_call_returned():
     assert job.run(4, one_is_ahead, may_die=[0])[1:] == [(3, 8, [1, 1])] * 3
+
+
+def the_manuals_loop(comm, returned):
+    """In its third call rank 3 dies. That has returned on rank 0, and fails on the others."""
+    manual = (EXAMPLE.parents[1] / "docs" / "faults.md").read_text()
+    (source,) = re.findall(r"## Recovery\n\n```python\n(.*?)```", manual, re.DOTALL)
+    exec(source, names := {"np": np, "plait": plait})
+    first, calls, all_reduce = comm.rank, count(1), plait.Communicator.all_reduce
+
+    def failing(comm, x, out=None):
+        total = all_reduce(comm, x, out=out)
+        if next(calls) == 3:
+            returned.wait()
+            if first == 3:
+                os.kill(os.getpid(), signal.SIGKILL)
+            if first:
+                comm.recv(np.empty(1), 3)
+        return total
+
+    plait.Communicator.all_reduce = failing
+    gradients = [np.full(2, 10.0**step) for step in range(5)]  # A retry gets the same array.
+    return names["train"](comm, np.zeros(2), 5, lambda _, step, __: gradients[step]).tolist()
+
+
+def test_the_manuals_loop_counts_each_step_once():
+    assert job.run(4, the_manuals_loop, job.muster(4), may_die=[3])[:3] == [[-33444] * 2] * 3
 
 
 def test_a_rank_to_kill_must_exist(shell):
