@@ -13,6 +13,7 @@ from plait.errors import (
     StallError,
     VerificationError,
 )
+from plait.garbage import no_collection
 
 if TYPE_CHECKING:
     from plait import algorithms, gpu, topology
@@ -152,7 +153,8 @@ if not TYPE_CHECKING:
 
             if not has_engine():
                 return globals().setdefault(name, stand_in(name))
-        globals()[name] = getattr(import_module(f"plait.{home}"), name)
+        with no_collection():
+            globals()[name] = getattr(import_module(f"plait.{home}"), name)
         return globals()[name]
 
     def __dir__() -> list[str]:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def no_collection() -> Iterator[None]:
-    """Compiling makes many small objects, and each full collection visits all of the program's."""
+    """Compiling and importing make many objects, and a full collection visits all that exist."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
