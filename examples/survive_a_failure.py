@@ -25,7 +25,7 @@ def make_data():
 
 
 def take_step(comm, step, weights, x, y):
-    """Logistic regression. A failed all-reduce spoils only its `out`, so the step can be repeated."""
+    """Logistic regression. A failed all-reduce spoils only its `out`, so a step can be repeated."""
     batch = np.random.default_rng(step).integers(SAMPLES, size=BATCH)
     mine = batch[comm.rank :: comm.size]
     errors = 1 / (1 + np.exp(-x[mine] @ weights)) - y[mine]

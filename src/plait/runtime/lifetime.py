@@ -135,7 +135,8 @@ def _warn_of_lingering(comm: Any, sends: list[str]) -> None:
     more = f" and {len(sends) - 1} more" if sends[1:] else ""
     message = (
         f'plait: rank {comm.rank} closed communicator "{comm._name}" before anybody had received '
-        f"its {sends[0]}{more}. Sending goes on, and this process fails if the receiver leaves first"
+        f"its {sends[0]}{more}. Sending goes on, and this process fails if the receiver leaves "
+        "first"
     )
     if sys.is_finalizing():
         return print(message, file=sys.stderr)
@@ -146,7 +147,7 @@ def _warn_of_lingering(comm: Any, sends: list[str]) -> None:
 
 def _close_lingering(waits: bool) -> None:
     for comm, owed in list(_lingering.items()):
-        if (waits or all(work._outlast(0) for work in owed)) and _lingering.pop(comm, None):
+        if (waits or all(work._outlast(0) for work in owed)) and _lingering.pop(comm, []):
             try:
                 with _failing_the_process(comm):
                     _finish(comm, owed)
