@@ -18,6 +18,7 @@ import plait._native
 from plait.runtime.meeting import venue
 from tests import hosts
 from tests.cli.shell import wait_until
+from tests.patching import patch
 
 _context = multiprocessing.get_context("forkserver")
 
@@ -39,7 +40,7 @@ TRANSPORTS = {"shm": SHM, "tcp": TCP, "fabric": FABRIC, "mixed": two_hosts}
 
 def pull_regardless():
     """For a rank before `init`: use process_vm_readv wherever it is allowed, even if it is slow."""
-    plait._native.pulling_pays = lambda: True
+    patch(plait._native, "pulling_pays", lambda: True)
 
 
 def hold_the_gil(seconds):

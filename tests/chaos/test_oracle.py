@@ -8,6 +8,7 @@ import pytest
 import plait
 from plait.runtime.communicator import Communicator
 from plait.runtime.survivors import Survivors
+from tests.patching import patch
 
 from . import rounds
 from .oracle import History
@@ -31,7 +32,7 @@ def after_all_reduce(spoil):
             spoil(x, out)
         return result
 
-    Communicator.all_reduce = all_reduce
+    patch(Communicator, "all_reduce", all_reduce)
 
 
 def wrong_sum(rank):
@@ -44,22 +45,22 @@ def scribble(rank):
 
 def hang(rank):
     if rank == 1:
-        Communicator.shrink = lambda comm, timeout: time.sleep(3600)
+        patch(Communicator, "shrink", lambda comm, timeout: time.sleep(3600))
 
 
 def wrong_name(rank):
-    Communicator._error = lambda comm, *_: plait.PeerLostError("planted", [1])
+    patch(Communicator, "_error", lambda comm, *_: plait.PeerLostError("planted", [1]))
 
 
 def foreign_error(rank):
-    Communicator._error = lambda comm, *_: OSError("planted")
+    patch(Communicator, "_error", lambda comm, *_: OSError("planted"))
 
 
 def no_need_of_a_majority(rank):
     """And on waking, rank 2 takes the others for silent rather than listen to them."""
-    Survivors.unproved = set()
+    patch(Survivors, "unproved", set())
     if rank == 2:
-        Communicator._listen = lambda comm: ([], {}, [0, 1])
+        patch(Communicator, "_listen", lambda comm: ([], {}, [0, 1]))
 
 
 def false_alarm(rank):
@@ -70,7 +71,7 @@ def false_alarm(rank):
             raise plait.PlaitError("planted")
         return real(comm, x, **options)
 
-    Communicator.all_gather = all_gather
+    patch(Communicator, "all_gather", all_gather)
 
 
 def surrender(rank):
@@ -78,7 +79,7 @@ def surrender(rank):
         raise plait.PeerLostError("planted", [2])
 
     if rank == 1:
-        Communicator.shrink = shrink
+        patch(Communicator, "shrink", shrink)
 
 
 def deaf_to_mismatches(rank):
@@ -86,8 +87,9 @@ def deaf_to_mismatches(rank):
         return comm.all_gather(0, async_op=async_op)
 
     for name in ("all_reduce", "reduce", "broadcast", "gather", "reduce_scatter", "scatter"):
-        setattr(Communicator, name, do_nothing)
-    Communicator.all_to_all = Communicator.barrier = do_nothing
+        patch(Communicator, name, do_nothing)
+    patch(Communicator, "all_to_all", do_nothing)
+    patch(Communicator, "barrier", do_nothing)
 
 
 CASES = {

@@ -104,6 +104,7 @@ def test_alone_and_unchecked(shell):
 def test_a_wrong_element_on_one_rank_fails_the_run(shell, fault, wrong):
     script = shell.script(f"""
         import plait, plait.cli
+        from unittest import mock
 
         class Faulty:
             comm = plait.init()
@@ -114,7 +115,7 @@ def test_a_wrong_element_on_one_rank_fails_the_run(shell, fault, wrong):
                 self.comm.all_reduce(x, op, out=out)
                 {fault}
 
-        plait.init = Faulty
+        mock.patch.object(plait, "init", Faulty).start()
         plait.cli.main()
     """)
     result = shell.run("run", "-n", 2, "--no-label", script, "bench", "all_reduce", "-e", 8)

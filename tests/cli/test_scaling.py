@@ -12,8 +12,10 @@ SCRIPT = Path(__file__).parents[2] / "benchmarks" / "scaling.py"
 FAULTS = """
 import os, time
 if (size := os.environ.get("WORLD_SIZE")) in ("2", "3"):
+    from unittest import mock
     from ranks import every
-    every.Plait.call = lambda *_: lambda: time.sleep(60 * (size == "3"))
+    call = lambda *_: lambda: time.sleep(60 * (size == "3"))
+    mock.patch.object(every.Plait, "call", call).start()
 """
 
 

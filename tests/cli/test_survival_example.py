@@ -15,6 +15,7 @@ import pytest
 
 import plait
 from tests import job
+from tests.patching import patch
 
 from .shell import read_until
 
@@ -107,7 +108,7 @@ def the_manuals_loop(comm, returned):
                 comm.recv(np.empty(1), 3)
         return total
 
-    plait.Communicator.all_reduce = failing
+    patch(plait.Communicator, "all_reduce", failing)
     gradients = [np.full(2, 10.0**step) for step in range(5)]  # A retry gets the same array.
     return names["train"](comm, np.zeros(2), 5, lambda _, step, __: gradients[step]).tolist()
 

@@ -12,6 +12,7 @@ import threading
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 from unittest.mock import patch
 
 from plait import PlaitError
@@ -226,8 +227,7 @@ def shake_hands(data):
             (fabric, "_choose", lambda *_: offer),
             (fabric._native, "Fabric", Endpoint),
         ]:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, stand_in)
+            stack.enter_context(mock.patch.object(owner, name, stand_in))
         return handshake.connect(Script(data), 0, 3, SETTINGS, Deadline(5), stack)
 
 

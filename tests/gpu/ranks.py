@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests import job
+from tests.patching import patch
 from tests.runtime import cases
 
 ON_GPU = os.environ.get("TEST_ON_GPU") == "1"
@@ -33,7 +34,7 @@ def _on_device(function, first, *arguments):
     from plait.runtime.gpus import startup
 
     if not ON_GPU:  # Beside other tests, the interpreter may get a small share of a core.
-        startup._SELF_TEST_SECONDS = 200.0
+        patch(startup, "_SELF_TEST_SECONDS", 200.0)
     torch.set_num_threads(1)
     device(int(os.environ["RANK"]))
     return function(first, *arguments)

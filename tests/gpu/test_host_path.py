@@ -14,6 +14,7 @@ from tests import job
 from tests.gpu import ranks
 from tests.gpu.ranks import array, tensor
 from tests.gpu.test_values import shift
+from tests.patching import patch
 from tests.runtime.cases import check_call
 
 pytestmark = pytest.mark.slow
@@ -30,7 +31,7 @@ def everything(comm):
     from plait.runtime.gpus import staging
 
     assert array(comm.sendrecv(own := tensor([7]), comm.rank, own)) == 7
-    staging.PIECE_BYTES = 1 << 20 if ranks.ON_GPU else 4096
+    patch(staging, "PIECE_BYTES", 1 << 20 if ranks.ON_GPU else 4096)
     for seed, collective in enumerate([*COLLECTIVES] * 12):
         check_call(comm, seed, collective, None, kind=ranks.Placed)
     x = np.arange(5000, dtype=np.float32) + comm.rank
@@ -111,15 +112,19 @@ def sabotaged(comm, how):
     from plait.runtime.gpus import kernels, startup
 
     if how == "silence":
-        startup._SELF_TEST_SECONDS = 2.0
+        patch(startup, "_SELF_TEST_SECONDS", 2.0)
     choose = kernels.variant_of
     if comm.rank == 1 and how == "wrong sum":
-        kernels.variant_of = lambda *call: choose(*call)._replace(op="max")
+        patch(kernels, "variant_of", lambda *call: choose(*call)._replace(op="max"))
     elif comm.rank == 1 and how == "silence":
-        kernels.Kernels.run = lambda *_: None
+        patch(kernels.Kernels, "run", lambda *_: None)
     elif comm.rank == 1 and how == "no Triton":
         require = Device.require_compiler
-        Device.require_compiler = lambda self: (sys.modules.update(triton=None), require(self))
+        patch(
+            Device,
+            "require_compiler",
+            lambda self: (sys.modules.update(triton=None), require(self)),
+        )
 
     def add(comm):
         for _ in range(2):

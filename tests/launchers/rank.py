@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 import time
+from unittest import mock
 
 import plait
 
@@ -18,7 +19,7 @@ def note_listeners():
             bound.append(listener.getsockname()[:2])
         listen(listener, *arguments)
 
-    socket.socket.listen = noting
+    mock.patch.object(socket.socket, "listen", noting).start()
 
 
 def first_rank():
@@ -54,7 +55,7 @@ for step in sys.argv[1:]:
     elif step == "no-libpmix":
         from plait.runtime.meeting import pmix
 
-        pmix.find_library = lambda: None
+        mock.patch.object(pmix, "find_library", lambda: None).start()
     else:
         raise ValueError(step)
 os.write(1, f"done {' '.join(sizes)}\n".encode())

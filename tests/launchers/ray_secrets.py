@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from unittest import mock
 
 import ray
 
@@ -12,7 +13,7 @@ from plait.runtime.meeting import arrival
 @ray.remote(num_cpus=1)
 class Member:
     def meet(self, rank, has_token):
-        arrival._REFUSAL_SECONDS = 0.5
+        mock.patch.object(arrival, "_REFUSAL_SECONDS", 0.5).start()
         if not has_token:
             del os.environ["RAY_AUTH_TOKEN"]
         with tempfile.TemporaryDirectory() as os.environ["XDG_CONFIG_HOME"]:

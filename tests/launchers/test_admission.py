@@ -23,6 +23,7 @@ from plait.runtime.meeting.venue import Venue
 from plait.runtime.settings import Settings
 from tests import job
 from tests.launchers.programs import wait_for
+from tests.patching import patch
 from tests.runtime.test_startup import FolderStore
 
 TOKEN = "a token that must never travel"
@@ -268,7 +269,7 @@ def many_ranks(process, size):
             right.append(star(port, rank, size, stack, seconds=50).exchange(rank) == [*range(size)])
 
     sys.setswitchinterval(1)  # Or a thousand threads would all keep asking for the GIL.
-    calling.unix_doors = lambda *_: []  # So many ranks are on many hosts.
+    patch(calling, "unix_doors", lambda *_: [])  # So many ranks are on many hosts.
     time.sleep(0.5 * process)
     ranks = [threading.Thread(target=meet, args=[r]) for r in (range(1, size) if process else [0])]
     for step in (threading.Thread.start, threading.Thread.join):

@@ -15,6 +15,7 @@ import plait
 from plait.runtime import objects
 from plait.runtime.meeting import arrival, invitation, keyfile
 from tests import job
+from tests.patching import patch
 from tests.runtime.test_startup import CheckedStore, FolderStore
 
 NOBODY = 65534
@@ -30,7 +31,7 @@ def homes(tmp_path_factory):
 
 def joined(rank, store=None, patience=0.5):
     """The job's size, or else the error."""
-    arrival._REFUSAL_SECONDS = patience
+    patch(arrival, "_REFUSAL_SECONDS", patience)
     try:
         with plait.init(store=store) as comm:
             return len(comm.all_gather_object(rank))
@@ -149,7 +150,7 @@ def as_if_launched(*arguments):
     """These ranks have entered their host after they were started."""
     from plait.runtime.meeting import ancestors
 
-    ancestors.shares_launchers_network = lambda _: True
+    patch(ancestors, "shares_launchers_network", lambda _: True)
     return after_a_stranger(*arguments)
 
 
@@ -226,7 +227,7 @@ def test_a_ticket_that_was_overwritten_is_posted_again(tmp_path):
 
 
 def overwritten(rank, store):
-    invitation._REPOST_SECONDS = 0.1
+    patch(invitation, "_REPOST_SECONDS", 0.1)
     if not rank:
         store.get("plait/ticket/1")
         store.set("plait/ticket/1", b"null")
@@ -249,7 +250,7 @@ def altering_pickles(comm, call, file):
         return add(seal, rank, data).replace(b"harmless", b"executed")
 
     if not comm.rank:
-        objects._Seal.add = altered
+        patch(objects._Seal, "add", altered)
     arguments = {"broadcast": {}, "gather": {"root": 1}, "all_gather": {}}[call]
     with pytest.raises(plait.PlaitError, match="an object from rank 0 was altered"):
         getattr(comm, f"{call}_object")(None if comm.rank else Trap(file), **arguments)

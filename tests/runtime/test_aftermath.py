@@ -11,6 +11,7 @@ import pytest
 import plait
 from plait.runtime.locality import Neighbourhood
 from tests import job
+from tests.patching import patch
 
 NOTHING = np.empty(0)
 
@@ -220,7 +221,7 @@ def splitting_with_trouble(comm, how):
         raise plait.PlaitError("no room")
 
     if comm.rank == 3:
-        Neighbourhood.share_memory = share_memory
+        patch(Neighbourhood, "share_memory", share_memory)
     try:
         comm.split(comm.rank > 0, key=-comm.rank)
     except plait.PeerLostError as error:

@@ -15,6 +15,7 @@ import plait
 from plait.runtime import startup
 from plait.runtime.meeting import star
 from tests import job
+from tests.patching import patch
 from tests.runtime.test_startup import FolderStore
 from tests.runtime.test_startup_faults import before
 
@@ -121,7 +122,7 @@ def forked_in_start_up(rank, pipe):
             linger(pipe)
         return wiring
 
-    startup.connect = forking
+    patch(startup, "connect", forking)
     comm = plait.init()
     comm.barrier()
     if rank == 1:

@@ -17,6 +17,7 @@ from plait import _native
 from plait.runtime import fabric
 from plait.topology import discovery
 from tests import hosts, job
+from tests.patching import patch
 
 from . import libfabric
 from .cases import check_call
@@ -47,11 +48,11 @@ def on_hosts(*numbers):
 
 def pretend(*, device=True, rdma=True, machines=True):
     """For a rank before `init`: it has a device, `tcp` is its provider, and hosts are machines."""
-    fabric.has_device = lambda: device
+    patch(fabric, "has_device", lambda: device)
     if rdma:
-        fabric._RDMA_PROVIDERS = ("tcp", "tcp;ofi_rxm")
+        patch(fabric, "_RDMA_PROVIDERS", ("tcp", "tcp;ofi_rxm"))
     if machines:
-        discovery.machine_id = lambda: os.environ["PLAIT_HOST_ID"]
+        patch(discovery, "machine_id", lambda: os.environ["PLAIT_HOST_ID"])
 
 
 def routes(comm):
@@ -114,7 +115,7 @@ def test_only_the_pairs_of_a_rank_without_a_device_fall_back(installed):
 
 def without_a_route(rank, strict):
     pretend()
-    fabric._GREETING_SECONDS = 2
+    patch(fabric, "_GREETING_SECONDS", 2)
     if rank == 2:
         libfabric.load_strict(strict).stall_sends()
     return routes(plait.init())
@@ -129,7 +130,7 @@ def test_a_pair_whose_greeting_never_comes_falls_back(strict):
 
 def without_long_packets(rank, strict):
     pretend()
-    fabric._GREETING_SECONDS = 0.5
+    patch(fabric, "_GREETING_SECONDS", 0.5)
     libfabric.load_strict(strict).lose_sends_over(8928)
     return routes(plait.init())[1 - rank]
 
@@ -152,8 +153,8 @@ def with_devices(rank, strict, classes, offers):
     library = libfabric.load_strict(strict)
     for offer in offers:
         library.play(*offer)
-    fabric._DEVICE_CLASSES = classes
-    discovery.machine_id = lambda: str(rank)
+    patch(fabric, "_DEVICE_CLASSES", classes)
+    patch(discovery, "machine_id", lambda: str(rank))
     comm = plait.init()
     if not (child := os.fork()):
         os._exit(0)
@@ -208,7 +209,7 @@ def test_providers_get_only_the_settings_that_they_need_and_lack(
 
 def cut_off(rank, strict):
     pretend()
-    fabric._GREETING_SECONDS = 0.3
+    patch(fabric, "_GREETING_SECONDS", 0.3)
     libfabric.load_strict(strict).stall_sends()
     return [routes(plait.init())[1 - rank][1] for _ in range(2)]
 

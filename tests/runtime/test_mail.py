@@ -7,6 +7,7 @@ import pytest
 
 import plait
 from tests import job
+from tests.patching import patch
 
 LENGTHS = (0, 1, 2049, 8192, 8193, 300_000)
 
@@ -27,7 +28,9 @@ def test_sendrecv(size, transport):
 
 def there_and_back(_):
     """Lengths in bytes, around those at which a buffer takes another slice or is full."""
-    plait._native.pulling_pays = lambda: False  # Or they would be lent where that is faster.
+    patch(
+        plait._native, "pulling_pays", lambda: False
+    )  # Or they would be lent where that is faster.
     comm = plait.init()
     for length in (65_537, 98_303, 98_304, 262_143, 262_144, 262_145, 400_001, 1_048_577):
         # Short letters ahead leave fewer places for the slices. Each turn trades a buffer.

@@ -17,6 +17,7 @@ from plait.compiler.verifier.lasting import find_lasting
 from plait.compiler.verifier.progress import find_order
 from plait.planner import candidates
 from tests import job
+from tests.patching import patch
 
 from .cases import check_call
 from .test_random_collectives import every_algorithm
@@ -42,7 +43,7 @@ def is_sealed(comm, collective):
 
 
 def always_sealed(rank, label, rounds):
-    candidates._SEAL = -1e9
+    patch(candidates, "_SEAL", -1e9)
     comm = plait.init()
     assert is_sealed(comm, "gather")
     every_algorithm(comm, label, rounds)
@@ -82,7 +83,7 @@ def test_an_array_is_the_callers_again_once_the_call_returns(descriptors):
 
 
 def giving_up(rank):
-    candidates._SEAL = -1e9
+    patch(candidates, "_SEAL", -1e9)
     comm = plait.init()
     x = np.ones(48 << 7) * (rank == 0)  # It fits the sockets' buffers.
     pids = comm.all_gather(os.getpid())

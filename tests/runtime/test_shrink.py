@@ -13,6 +13,7 @@ import plait
 from plait.runtime.locality import Neighbourhood
 from plait.runtime.survivors import Survivors
 from tests import job
+from tests.patching import patch
 
 from .test_concurrency import holdings, until_holdings_are
 
@@ -83,7 +84,7 @@ def dying_meanwhile(comm, second, notes):
         die()
     if comm.rank == second:
         say, left = Survivors._say, iter(range(notes, -1, -1))
-        Survivors._say = lambda self, note: say(self, note) if next(left) else die()
+        patch(Survivors, "_say", lambda self, note: say(self, note) if next(left) else die())
     until_loss(comm)
     comm = comm.shrink()
     return die() if second == int(os.environ["RANK"]) else members_of(comm)
@@ -183,7 +184,7 @@ def test_half_of_those_not_proved_dead_is_no_majority():
 
 def freezing_meanwhile(comm):
     if comm.rank == 1:
-        Neighbourhood.share_memory = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
+        patch(Neighbourhood, "share_memory", lambda *_: os.kill(os.getpid(), signal.SIGSTOP))
     comm.barrier()
     return members_of(comm.shrink(timeout=2))
 

@@ -12,6 +12,7 @@ import pytest
 
 import plait
 from tests import job
+from tests.patching import patch
 
 ALL_REDUCES = plait.algorithms.names("all_reduce")
 
@@ -47,7 +48,7 @@ def test_fewer_elements_than_ranks(protocol):
 
 
 def back_to_back(rank):
-    plait.Communicator._FIRST_CALL = 2**32 - 1000
+    patch(plait.Communicator, "_FIRST_CALL", 2**32 - 1000)
     comm = plait.init()
     for turn in range(3000):
         # Small integers are what flags look like, so stale payloads would pass for them.

@@ -18,6 +18,7 @@ from plait.runtime import fabric, locality, network, startup
 from plait.runtime.meeting import admission, arrival, invitation, star, venue
 from plait.runtime.routes import Meeting
 from tests import job
+from tests.patching import patch
 from tests.runtime import libfabric
 from tests.runtime.test_startup import CheckedStore, FolderStore
 
@@ -41,7 +42,7 @@ def stop(*_):
 
 def before(owner, name, action):
     original = getattr(owner, name)
-    setattr(owner, name, lambda *arguments: (action(), original(*arguments))[1])
+    patch(owner, name, lambda *arguments: (action(), original(*arguments))[1])
 
 
 def die_at(step):

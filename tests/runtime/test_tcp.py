@@ -15,6 +15,7 @@ import pytest
 import plait
 from plait.runtime.survey import survey
 from tests import job
+from tests.patching import patch
 
 
 def tcp_sockets():
@@ -171,7 +172,7 @@ def without_pickles(comm):
 
     pickle.loads, loads = refuse, pickle.loads
     assert comm.split("all").all_reduce(1) == len(survey(comm)["ranks"]) == 3
-    pickle.loads = loads
+    patch(pickle, "loads", loads)
 
 
 def test_only_the_object_collectives_unpickle():
