@@ -51,8 +51,16 @@ def is_refused(call):
 assert ray.get([task.remote(rank, "tasks") for rank in range(2)]) == [2, 2]
 assert is_refused(task.remote(0, None))
 
-# With actors for two groups, these might be rank 0 of the one and rank 1 of the other.
-more = [Member.remote() for _ in range(2)]
-assert all(map(is_refused, [loose[0].meet.remote(0, "a"), more[1].meet.remote(1, "b")]))
+
+@ray.remote(num_cpus=0)
+class Critic:
+    def meet(self, rank):
+        plait.init(rank=rank, size=2).close()
+
+
+# With actors for two groups, of any classes, these might be ranks of different ones.
+critics = [Critic.remote() for _ in range(2)]
+ray.get([each.__ray_ready__.remote() for each in critics])
+assert all(map(is_refused, [each.meet.remote(rank) for rank, each in enumerate(critics)]))
 
 print("all groups met")

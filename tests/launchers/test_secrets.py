@@ -13,7 +13,7 @@ import pytest
 
 import plait
 from plait.runtime import objects
-from plait.runtime.meeting import arrival, invitation, keyfile
+from plait.runtime.meeting import ancestors, arrival, invitation, keyfile
 from tests import job
 from tests.patching import patch
 from tests.runtime.test_startup import CheckedStore, FolderStore
@@ -72,6 +72,11 @@ def test_a_setting_opens_a_job_if_all_ranks_have_it(cluster, store, homes, setti
             return homes(rank // 2) | (setting if rank // 2 == host else {})
 
         assert_refused(on_two_hosts(cluster, env, store))
+
+
+def test_a_key_that_a_site_has_set_for_open_mpi_is_no_secret(cluster, homes):
+    key = {"OMPI_MCA_orte_precondition_transports": "0123456789abcdef-0123456789abcdef"}
+    assert_refused(on_two_hosts(cluster, lambda rank: homes(rank // 2) | key))
 
 
 def test_tokens_that_differ_on_one_host_fail_on_all_ranks(store):
@@ -148,10 +153,32 @@ def test_another_host_that_writes_the_store_opens_no_port(cluster, tmp_path, hom
 
 def as_if_launched(*arguments):
     """These ranks have entered their host after they were started."""
-    from plait.runtime.meeting import ancestors
-
     patch(ancestors, "shares_launchers_network", lambda _: True)
     return after_a_stranger(*arguments)
+
+
+def joined_as_if_launched(rank, store):
+    patch(ancestors, "shares_launchers_network", lambda _: True)
+    return joined(rank, store)
+
+
+def test_a_token_opens_a_group_that_has_the_size_of_a_one_host_job(cluster, tmp_path):
+    places, env = [cluster.host(), cluster.host()], {"LOCAL_WORLD_SIZE": "2", "PLAIT_TOKEN": "ours"}
+    store = CheckedStore(tmp_path)
+    assert job.run(2, joined_as_if_launched, store, init=False, places=places, env=env) == [2, 2]
+
+
+def joined_after_a_new_address(rank, store, host):
+    if rank:
+        store.get("plait/invitation/1")
+        host.configure("ip address add 10.99.0.1/24 dev eth0")
+    return joined_as_if_launched(rank, store)
+
+
+def test_a_host_whose_addresses_change_during_start_up_is_still_one(cluster, tmp_path):
+    host, env = cluster.host(), {"LOCAL_WORLD_SIZE": "2"}
+    arguments = (joined_after_a_new_address, FolderStore(tmp_path), host)
+    assert job.run(2, *arguments, init=False, places=[host] * 2, env=env) == [2, 2]
 
 
 def test_another_host_takes_no_place_at_the_port(cluster, homes):
@@ -285,9 +312,9 @@ def test_ranks_that_race_to_make_the_key_get_the_same(key):
     assert len(made) == 64 and os.listdir(key.parent) == ["key"]
 
 
-def test_a_key_with_another_line_ending_is_the_same(key):
+def test_a_key_that_an_editor_has_saved_is_the_same(key):
     made = keyfile.load()
-    key.write_bytes(made + b"\r\n")
+    key.write_bytes(b"\xef\xbb\xbf" + made + b"\r\n")
     assert keyfile.load() == made
 
 

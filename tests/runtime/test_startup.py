@@ -194,6 +194,9 @@ _MPI = "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE"
         (_SLURM, "WORLD_SIZE=8", "(None, 8)"),
         (_SLURM, "RANK=0 WORLD_SIZE=1", "but also SLURM_PROCID=1"),
         ("RANK=3 WORLD_SIZE=4", f"{_MPI}=1", "but also RANK=3"),
+        ("PALS_RANKID=1", "RANK=0 WORLD_SIZE=1", "but also PALS_RANKID=1"),
+        ("RANK=0 WORLD_SIZE=1", "PMI_PORT=a:1 PMI_ID=1", "but also PMI_ID=1"),
+        ("PALS_RANKID=0", "RANK=0 WORLD_SIZE=1", "(0, 1)"),
         ("RANK=0 WORLD_SIZE=1", "MV2_COMM_WORLD_RANK=1 MV2_COMM_WORLD_SIZE=2", "(1, 2)"),
     ],
 )
@@ -202,6 +205,31 @@ def test_the_inner_launcher_counts_unless_it_is_in_doubt(no_launcher, outer, inn
     command = ["env", *outer.split(), "sh", "-c", f'{inner} "$@" 2>&1; true', "sh"]
     said = subprocess.check_output([*command, sys.executable, "-c", code], text=True, timeout=60)
     assert found in said.splitlines()[-1]
+
+
+def test_a_programs_defaults_make_no_world_of_one(no_launcher):
+    code = "import os, plait; os.environ.update(RANK='0', WORLD_SIZE='1'); plait.init()"
+    command = ["env", *f"{_MPI}=2".split(), sys.executable, "-c", code]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert "but also OMPI_COMM_WORLD_RANK=0" in done.stderr
+
+
+def spawned_by_a_task(rank):
+    import torch.distributed as dist
+
+    dist.init_process_group("plait")
+    del os.environ["RANK"], os.environ["WORLD_SIZE"]
+    os.environ.update(SLURM_PROCID="0", SLURM_STEP_NUM_TASKS="2")
+    with pytest.raises(ValueError, match="the framework's group has 3 ranks"):
+        plait.init()
+    os.environ.update(SLURM_STEP_NUM_TASKS="1")
+    with plait.init() as comm:
+        return comm.all_gather(comm.rank).tolist()
+
+
+@pytest.mark.slow
+def test_ranks_that_a_launchers_process_spawns_are_no_worlds_of_one():
+    assert job.run(3, spawned_by_a_task, init=False, preload=("torch",)) == [[0, 1, 2]] * 3
 
 
 def through_a_subclass(rank, folder):

@@ -76,10 +76,11 @@ class Credentials:
         if self._token:
             here = "Every rank must have the same PLAIT_TOKEN, or none. mpirun passes it with -x."
         else:
-            unusable = f" (unusable here: {self._file_trouble})" if self._file_trouble else ""
+            unusable = f"That file is unusable here: {self._file_trouble}. "
             here = (
-                f"Or copy {keyfile.path()}{unusable} to every host. On a network with no "
-                "strangers, PLAIT_TRUST_NETWORK=1 on every rank does without a secret."
+                f"Or give every host the same {keyfile.path()}, with mode 600. "
+                f"{unusable if self._file_trouble else ''}On a network with no strangers, "
+                "PLAIT_TRUST_NETWORK=1 on every rank does without a secret."
             )
         return MismatchError(
             f"rank 0 has no secret in common with {name_ranks(ranks)}. "

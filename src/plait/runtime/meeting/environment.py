@@ -1,6 +1,7 @@
 """What launchers tell a rank: its place, whether its peers are on its host, and which job it is."""
 
 import os
+import re
 import socket
 import sys
 from contextlib import suppress
@@ -31,6 +32,9 @@ class Launcher(NamedTuple):
     def has_started(self, rank: int, size: int) -> bool:
         return self.place() in ((rank, size), (None, size))
 
+    def is_on_one_host(self, size: int) -> bool:
+        return os.environ.get(self.local_size) == str(size)
+
     def __str__(self) -> str:
         names = (name for name in (self.rank, self.size) if os.environ.get(name))
         return " and ".join(f"{name}={os.environ[name]}" for name in names)
@@ -41,8 +45,14 @@ OPEN_MPI = Launcher("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_W
 HYDRA = Launcher("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS")
 SRUN = Launcher("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE")
 _MVAPICH = Launcher("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE")
-_FLUX = Launcher("FLUX_TASK_RANK", "FLUX_JOB_SIZE")
 _JSRUN = Launcher("JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_LOCAL_SIZE")
+
+
+class _Flux(Launcher):
+    """It counts the job's hosts, and not a host's ranks."""
+
+    def is_on_one_host(self, size: int) -> bool:
+        return os.environ.get(self.local_size) == "1"
 
 
 class _Pmix(Launcher):
@@ -53,14 +63,22 @@ class _Pmix(Launcher):
             return None, None
         from plait.runtime.meeting import pmix
 
-        return rank, pmix.job_size()
+        return rank, pmix.sizes().job
 
     def has_started(self, rank: int, size: int) -> bool:
         """It is not asked, since the program may have been told its place in another way."""
         return number(self.rank) == rank
 
+    def is_on_one_host(self, size: int) -> bool:
+        from plait.runtime.meeting import pmix
 
-PMIX = _Pmix("PMIX_RANK", "PMIX_NAMESPACE")
+        with suppress(ValueError):
+            return launchers()[0] is self and pmix.sizes() == (size, size)
+        return False
+
+
+_FLUX = _Flux("FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_JOB_NNODES")
+PMIX = _Pmix("PMIX_RANK", "PMIX_NAMESPACE", "PMIX_RANK")
 
 # A process that has one of these is no world of one, although nothing says what it is.
 _RANKS_ALONE = ("PMI_RANK", "PMI_ID", "OMPI_COMM_WORLD_RANK", "PALS_RANKID", "ALPS_APP_PE")
@@ -90,13 +108,13 @@ def launchers_place(*preferred: tuple[str, str]) -> tuple[int | None, int | None
         if (place := Launcher(*names).place())[1] is not None:
             return place
     if found := launchers():
-        return _reconcile(*found)
-    if world := torch_world():
-        return world.rank(), world.size()
+        return _unless_group_is_larger(found[0], *_reconcile(*found))
+    if group := _frameworks_place():
+        return group
     if "PMI_PORT" in os.environ and "PMI_ID" in os.environ:
         raise ValueError("mpirun's option -pmi-port hides the rank and the size: leave it out")
     if ray.in_worker():
-        return ray.train_place() or (number("RANK"), None)
+        return number("RANK"), None
     for name in _RANKS_ALONE:
         if number(name) is not None:
             raise ValueError(
@@ -106,27 +124,56 @@ def launchers_place(*preferred: tuple[str, str]) -> tuple[int | None, int | None
     return number("RANK"), None
 
 
+def _frameworks_place() -> tuple[int, int] | None:
+    world = torch_world()
+    return (world.rank(), world.size()) if world else ray.train_place()
+
+
+def _unless_group_is_larger(
+    launcher: Launcher, rank: int | None, size: int | None
+) -> tuple[int | None, int | None]:
+    """A launcher's process may spawn the ranks, which then all have its variables."""
+    group = _frameworks_place()
+    if group is None or size is None or group[1] <= size:
+        return rank, size
+    if size == 1:
+        return group
+    raise ValueError(
+        f"the environment has {launcher}, but the framework's group has {group[1]} ranks: "
+        "pass rank= and size="
+    )
+
+
+def _contradiction(inner: Launcher, other: object) -> ValueError:
+    return ValueError(
+        f"the environment has {inner}, but also {other}. Unset those that do not describe "
+        "this process, or pass rank= and size="
+    )
+
+
 def _reconcile(inner: Launcher, *outer: Launcher) -> tuple[int | None, int | None]:
     rank, size = inner.place()
     for other in outer:
         if size == 1 and _may_be_stale(inner, other) and other.place()[1] != 1:
-            raise ValueError(
-                f"the environment has {inner}, but also {other}. Unset those that do not describe "
-                "this process, or pass rank= and size="
-            )
+            raise _contradiction(inner, other)
         if rank is None and other.place()[1] == size:
             rank = other.place()[0]
+    if size == 1 and inner == TORCHRUN and not (_is_torchruns() or ray.in_worker()):
+        for name in filter(number, _RANKS_ALONE):
+            raise _contradiction(inner, f"{name}={number(name)}")
     return rank, size
 
 
 def _may_be_stale(inner: Launcher, outer: Launcher) -> bool:
     """Container hooks and batch scripts leave RANK and WORLD_SIZE behind, right or wrong.
 
-    They count if torchrun, `plait run` or the program itself has set them.
+    So do programs that give them defaults. They count if torchrun or `plait run` has set them.
     """
-    if inner != TORCHRUN:
-        return outer == TORCHRUN
-    return "ROLE_RANK" not in os.environ and not _depth(inner) == 0 < _depth(outer)
+    return not _is_torchruns() if inner == TORCHRUN else outer == TORCHRUN
+
+
+def _is_torchruns() -> bool:
+    return "ROLE_RANK" in os.environ
 
 
 def started(rank: int, size: int) -> list[Launcher]:
@@ -136,15 +183,18 @@ def started(rank: int, size: int) -> list[Launcher]:
 
 def all_local(rank: int, size: int) -> str | None:
     """The variable that says that all `size` ranks are on this host, if one does."""
-    names = (launcher.local_size for launcher in started(rank, size))
-    return next((name for name in names if os.environ.get(name) == str(size)), None)
+    local = (launcher for launcher in started(rank, size) if launcher.is_on_one_host(size))
+    return next((launcher.local_size for launcher in local), None)
 
 
 def launchers_secret() -> str:
     """Open MPI gives each job a random key, and a Ray cluster may have a token."""
     if ray.context():
         return ray.token()
-    return os.environ.get("OMPI_MCA_orte_precondition_transports", "")  # noqa: SIM112
+    # Sites set this by hand for other launchers, to values that anyone can guess.
+    key = os.environ.get("OMPI_MCA_orte_precondition_transports", "")  # noqa: SIM112
+    is_made = OPEN_MPI.size in os.environ and re.fullmatch("[0-9a-f]{16}-[0-9a-f]{16}", key)
+    return key if is_made else ""
 
 
 def identity(rank: int, size: int, settings: Settings) -> Identity:
@@ -172,7 +222,7 @@ def _job_variables(rank: int, size: int) -> dict[str, str | None]:
         found["PMIX_NAMESPACE"] = get("PMIX_NAMESPACE")
     if _FLUX in own:
         found["FLUX_JOB_ID"] = get("FLUX_JOB_ID")
-    if HYDRA in own and get(HYDRA.local_size) == str(size):
+    if HYDRA in own and HYDRA.is_on_one_host(size):
         found["mpirun's process"] = _hydras_proxy()
     return found
 

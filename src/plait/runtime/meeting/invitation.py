@@ -12,6 +12,7 @@ to it, so ranks cannot count start-ups. Instead a ticket is random, and rank 0 a
 needs `check`. With a store that has none, start-ups are counted, and tickets go under fresh keys.
 """
 
+import errno
 import json
 import os
 import socket
@@ -99,7 +100,9 @@ class _Reception:
         self._member = member
         self._settings = settings
         self._outside = outside
-        self._invitation = _Invitation(os.urandom(16).hex(), _network(), member.is_confined)
+        # A group may only happen to have the launcher's size. Its owner can then open it.
+        is_confined = member.is_confined and not (settings.token or settings.trust_network)
+        self._invitation = _Invitation(os.urandom(16).hex(), _network(), is_confined)
         self._labels = {self._invitation.label()}
         self._authenticator = Authenticator(member, self._labels, self._invitation.name)
         self._listeners: list[socket.socket] = []
@@ -183,7 +186,7 @@ class _Reception:
     def _answer(self, rank: int, proof: object) -> _Invitation:
         match proof:
             case [str(method), str(text)] if not (
-                self._member.is_confined or self._invitation.port
+                self._invitation.is_confined or self._invitation.port
             ):
                 request = self._invitation.request(rank)
                 if self._member.credentials.verify(request, method, text) is None:
@@ -272,8 +275,8 @@ class _Guest:
         if first.is_confined:
             raise PlaitError(
                 f"rank {rank} is not on the host where the launcher of rank 0 has put all ranks. "
-                "Give containers one network or one PLAIT_SOCKET_DIR, or unset a LOCAL_WORLD_SIZE "
-                "that is wrong"
+                "Give every rank the same PLAIT_TOKEN, or give containers one network or one "
+                "PLAIT_SOCKET_DIR"
             )
         for proof in credentials.prove(first.request(rank)):
             if self._can_check:
@@ -300,7 +303,7 @@ class _Guest:
     def _is_near(self, invitation: _Invitation) -> bool:
         folder = self._settings.socket_dir
         is_in_folder = bool(folder) and os.path.exists(f"{folder}/plait-{invitation.name}")
-        return is_in_folder or invitation.network == _network()
+        return is_in_folder or invitation.network == _network() or _listens_here(invitation.name)
 
     def _last_word(self) -> Verdict | None:
         """Why rank 0 has given up, unless it has died."""
@@ -333,6 +336,13 @@ def _network() -> str:
     """With its addresses, since machines restored from one snapshot have the same identity."""
     facts = [addresses.network(), *sorted(each.address for each in interfaces.find_all())]
     return mac(b"", b"network", *map(os.fsencode, facts))[:8].hex()
+
+
+def _listens_here(name: str) -> bool:
+    """A host's addresses change whenever a container starts on it, and with them `_network`."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        return probe.connect_ex(f"\0plait-{name}") in (0, errno.EAGAIN)
 
 
 def _resolve(host: str) -> list[str]:

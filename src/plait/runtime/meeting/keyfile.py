@@ -1,5 +1,6 @@
 """The user's own key, by which hosts that share a home folder know each other."""
 
+import codecs
 import os
 import stat
 from contextlib import suppress
@@ -31,8 +32,8 @@ def _read(file: Path) -> bytes:
         if facts.st_uid != os.geteuid() or not stat.S_ISREG(facts.st_mode):
             raise OSError("it is not a file of this user's")
         if facts.st_mode & 0o077:
-            raise OSError("other users have access to it, so delete it")
-        key = opened.read(_MAX_BYTES).strip()
+            raise OSError("other users have access to it, so they may know the key")
+        key = opened.read(_MAX_BYTES).removeprefix(codecs.BOM_UTF8).strip()
     if len(key) < _MIN_BYTES:
         raise OSError(f"it has fewer than {_MIN_BYTES} characters, so delete it")
     return key

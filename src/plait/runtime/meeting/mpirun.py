@@ -12,12 +12,12 @@ from plait.runtime import shapes
 from plait.runtime.deadline import Deadline
 from plait.runtime.meeting import addresses, environment, pmi, pmix, venue
 from plait.runtime.meeting.addresses import LOOPBACK
+from plait.runtime.meeting.environment import OPEN_MPI
 from plait.runtime.meeting.venue import EVERYWHERE, Venue
 from plait.runtime.proofs import mac
 from plait.runtime.settings import Settings
 
 _Share = Callable[[str, Deadline], AbstractContextManager[Callable[[int], str]]]
-_LOCAL = "OMPI_COMM_WORLD_LOCAL_SIZE"
 _REMEDY = "Set MASTER_ADDR and MASTER_PORT, and the ranks will meet without the launcher's help"
 
 
@@ -39,7 +39,7 @@ def through_pmix(rank: int, size: int, settings: Settings, deadline: Deadline) -
         return _once(partial(pmix.share, library), rank, size, settings, deadline)
     # Open MPI 4 may have PMIx built in, out of reach. It does give each job a random key.
     key = environment.launchers_secret()
-    if not key or os.environ.get(_LOCAL) != str(size):
+    if not key or not OPEN_MPI.is_on_one_host(size):
         raise ValueError(f"{size} ranks need a place to meet, and libpmix is missing. {_REMEDY}")
     where = Venue([LOOPBACK], venue.ports_for(key), "this host's loopback", name=key)
     return where, key
@@ -77,7 +77,7 @@ def _invite(share: _Share, size: int, settings: Settings, deadline: Deadline) ->
     text = ",".join([network, secret, str(port), *addresses.offer(settings.interface)])
     with share(text, deadline) as read:
         # A late rank may be anywhere, unless the launcher says otherwise.
-        near = (network, "") if os.environ.get(_LOCAL) == str(size) else (network,)
+        near = (network, "") if OPEN_MPI.is_on_one_host(size) else (network,)
         inside = all(read(peer) in near for peer in range(1, size))
     return _Invitation(Venue([LOOPBACK if inside else EVERYWHERE], [port], f"port {port}"), secret)
 

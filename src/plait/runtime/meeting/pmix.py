@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from itertools import chain
+from typing import NamedTuple
 
 from plait.errors import PlaitError
 from plait.runtime.deadline import Deadline
@@ -32,13 +33,18 @@ def find_library() -> str | None:
     return None
 
 
+class Sizes(NamedTuple):
+    job: int
+    local: int  # The ranks on this host.
+
+
 @cache
-def job_size() -> int:
+def sizes() -> Sizes:
     try:
         if not (library := find_library()):
             raise OSError("libpmix is missing")
         with _client(library, "") as look_up:
-            return int(look_up(pmix_client.SIZE))
+            return Sizes(int(look_up(pmix_client.SIZE)), int(look_up(pmix_client.LOCAL_SIZE)))
     except OSError as error:
         raise ValueError(
             f"PMIX_RANK shows that a launcher has started this process, but it cannot be asked "

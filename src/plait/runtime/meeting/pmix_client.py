@@ -7,7 +7,9 @@ with what that rank has published. It imports nothing of Plait, so that it start
 import ctypes
 import sys
 
-SIZE = -1  # In place of a rank, it asks how many there are.
+# In place of a rank, these ask how many there are in the job, and on this host.
+SIZE = -1
+LOCAL_SIZE = -2
 
 _STRING = 3
 _WILDCARD = (1 << 32) - 2  # The rank that stands for the whole job.
@@ -58,12 +60,12 @@ class Client:
 
     def look_up(self, rank: int) -> str:
         """Empty until that rank has published."""
-        if rank == SIZE:
+        if rank in (SIZE, LOCAL_SIZE):
+            key = b"pmix.job.size" if rank == SIZE else b"pmix.local.size"
             job, size = _Process(self._own.job, _WILDCARD), ctypes.POINTER(_Number)()
-            self._call(
-                "PMIx_Get", ctypes.byref(job), b"pmix.job.size", *_NO_INFO, ctypes.byref(size)
-            )
-            return str(size.contents.number)
+            asked = (ctypes.byref(job), key, *_NO_INFO, ctypes.byref(size))
+            self._call("PMIx_Get", *asked, allowed=0 if rank == SIZE else _NOT_FOUND)
+            return str(size.contents.number if size else 0)
         found = _Published(key=self._key(rank))
         self._call("PMIx_Lookup", ctypes.byref(found), _ONE, *_NO_INFO, allowed=_NOT_FOUND)
         text = found.value.string if found.value.type == _STRING else None

@@ -46,37 +46,39 @@ def token() -> str:
 def refuse_if_ambiguous(rendezvous: Rendezvous, rank: int, size: int) -> None:
     """For ranks that have met without a name, and so may each belong to a different group.
 
-    They are taken for one group unless there are enough actors like them to make a second.
+    They are taken for one group unless there are enough actors beside them to make a second.
+    Classes tell nothing, since a group may have any mixture of them.
     """
     actors = rendezvous.exchange(context().get_actor_id())
     shapes.check(actors, shapes.optional(shapes.is_text))
-    count = rendezvous.exchange(None if rank else _count_alike(set(actors)))[0]
+    count = rendezvous.exchange(None if rank else _count_actors())[0]
+    if count is None:
+        raise MismatchError(f"this version of Ray does not list its actors. {_REMEDY}", range(size))
     if not shapes.whole(0, 1 << 32)(count):
         raise shapes.malformed(0)
     if count + actors.count(None) >= 2 * size:  # A rank that is no actor is the driver.
         raise MismatchError(
-            f"Ray has {count} actors of the classes of these {size} ranks, so ranks of different "
-            f"groups may have been mixed up. {_REMEDY}",
+            f"Ray has {count} actors where these {size} ranks are, so ranks of different groups "
+            f"may have been mixed up. {_REMEDY}",
             range(size),
         )
 
 
-def _count_alike(members: set[str | None]) -> int:
-    """The job's live actors that have a member's class and placement group.
+def _count_actors() -> int | None:
+    """The job's live actors in this process's placement group, or like it in none.
 
     Ray's public listing needs its dashboard, which a cluster may not have.
     """
-    table = import_module("ray._private.state").state._connect_and_get_accessor()
-    record = import_module("ray.core.generated.gcs_pb2").ActorTableData
     job = sys.modules["ray"].JobID.from_hex(context().get_job_id())
-    actors = [record.FromString(each) for each in table.get_actor_table(job, None)]
-    kinds = {
-        each.actor_id.hex(): (each.class_name, each.placement_group_id)
-        for each in actors
-        if each.state != record.DEAD
-    }
-    theirs = {kinds[member] for member in kinds.keys() & members}
-    return sum(kind in theirs for kind in kinds.values())
+    try:
+        table = import_module("ray._private.state").state._connect_and_get_accessor()
+        record = import_module("ray.core.generated.gcs_pb2").ActorTableData
+        actors = [record.FromString(each) for each in table.get_actor_table(job, None)]
+    except (ImportError, AttributeError, TypeError):
+        return None
+    own = context().get_placement_group_id() or ""
+    groups = (each.placement_group_id.hex() for each in actors if each.state != record.DEAD)
+    return sum((group if group.strip("f") else "") == own for group in groups)  # All ones is nil.
 
 
 class RayStore:

@@ -10,9 +10,9 @@ from itertools import product
 from plait.runtime.deadline import Deadline
 from plait.runtime.meeting import addresses, ancestors, venue
 from plait.runtime.meeting.addresses import LOOPBACK
+from plait.runtime.meeting.environment import SRUN
 from plait.runtime.meeting.venue import EVERYWHERE, Venue
 
-_LOCAL = "SLURM_STEP_TASKS_PER_NODE"
 _MOST_NODES = 1 << 18  # More than any cluster has.
 _STEP = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID")
 
@@ -23,7 +23,7 @@ def find_venue(rank: int, size: int, deadline: Deadline) -> Venue:
     if os.environ.get("SLURM_DISTRIBUTION") != "arbitrary":  # Any other puts rank 0 first.
         nodes = nodes[:1]
     ports = venue.ports_for(step)
-    if os.environ.get(_LOCAL) == str(size) and ancestors.shares_launchers_network(_LOCAL):
+    if SRUN.is_on_one_host(size) and ancestors.shares_launchers_network(SRUN.local_size):
         hosts = [LOOPBACK]
     elif not rank:
         hosts = [EVERYWHERE]
