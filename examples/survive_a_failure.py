@@ -62,10 +62,13 @@ def main():
         loss = np.logaddexp(0, np.where(y, -1, 1) * (x @ weights)).mean()
         print(f"step {step} on {comm.size} ranks: loss {loss:.12f}", flush=True)
 
-    while step < options.steps:
-        if is_doomed and step >= options.at:
+    while True:
+        if is_doomed and options.at <= step < options.steps:
             os.kill(os.getpid(), signal.SIGKILL)
         try:
+            if step >= options.steps:
+                comm.barrier()  # No rank leaves while another still lacks the last step.
+                break
             step, weights = step + 1, take_step(comm, step, weights, x, y)
         except plait.PeerLostError as error:
             comm, step, weights = recover(comm, step, weights)

@@ -69,7 +69,7 @@ const Failure* Communicator::unseen_failure() {
   };
   const bool matters =
       has_raised_ || !owed(true).empty() || std::ranges::any_of(pending_, misleads);
-  return matters ? failure : nullptr;
+  return matters ? failure : engine_->unmatched();
 }
 
 nb::list Communicator::leave() {
@@ -109,7 +109,9 @@ void Communicator::audit(nb::handle self) {
     abort(self, "it was interrupted by " + kind_of(error.value()));
     throw;
   }
-  if (unseen_failure()) raise_if_failed(self);
+  const Failure* failure = unseen_failure();
+  if (failure && failure != engine_->failure()) raise_failure(self, *failure);
+  if (failure) raise_if_failed(self);
 }
 
 void Communicator::close() {

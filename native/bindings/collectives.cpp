@@ -4,6 +4,7 @@
 #include <list>
 #include <optional>
 
+#include "bindings/exit.h"
 #include "bindings/gpu.h"
 #include "bindings/invocation.h"
 #include "bindings/methods.h"
@@ -95,7 +96,7 @@ class Occupancy {
       return other.communicator == own.communicator && other.thread != own.thread;
     };
     if (rival(first) || std::ranges::any_of(others, rival)) {
-      raise(nb::module_::import_("plait.errors").attr("PlaitError").ptr(),
+      raise(plait_error.ptr(),
             name.text + (" was called on communicator " + shown(self.attr("_name"))) +
                 " while another thread is in a collective on it, so ranks could pair the two calls "
                 "differently. Take turns in one order, or give each thread a communicator or "

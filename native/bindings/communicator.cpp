@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <cmath>
+#include <functional>
 
 #include "bindings/control.h"
 #include "bindings/exit.h"
@@ -24,9 +25,8 @@ bool is_done(const Request& request) {
 nb::object Operation::outcome() {
   if (is_misrouted(request)) [[unlikely]] {
     const Routing& routing = *request.routing;
-    Communicator::raise_error(call_python(nb::module_::import_("plait.errors").attr("RoutingError"),
-                                          request.call.name->text + (": " + routing.fault),
-                                          routing.culprits));
+    Communicator::raise_error(call_python(
+        routing_error, request.call.name->text + (": " + routing.fault), routing.culprits));
   }
   if (!result) result = nb::int_(request.peer);
   if (convert) {
@@ -52,6 +52,10 @@ bool Work::done() {
     ended = false;
     request.wanted = true;
     request.polled_at.store(Clock::now(), std::memory_order_relaxed);
+    if (request.kind == Request::Kind::collective) continue;
+    if (const auto calls = calls_in_process(); std::exchange(calls_at_poll_, calls) != calls) {
+      for (const auto& each : operations_) each->request.poller_is_busy = true;
+    }
   }
   has_shown_end_ |= ended;
   if (succeeded()) communicator.forget(*this);
@@ -59,9 +63,35 @@ bool Work::done() {
   return ended;
 }
 
+template <typename Action>
+void Work::each_view(Action action) {
+  for (const auto& operation : operations_) {
+    std::invoke(action, operation->x);
+    std::invoke(action, operation->out);
+    for (std::vector<View>& list : operation->lists) std::ranges::for_each(list, action);
+    std::ranges::for_each(operation->integers, action);
+  }
+}
+
 int Work::traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE(self));
-  if (nb::inst_ready(self)) Py_VISIT(nb::inst_ptr<Work>(self)->communicator_.ptr());
+  if (!nb::inst_ready(self)) return 0;
+  Work& work = *nb::inst_ptr<Work>(self);
+  Py_VISIT(work.communicator_.ptr());
+  if (!is_finalizing()) return 0;
+  // An array's class or attributes may refer to the program's globals, which must be finalised for
+  // its files to be flushed. Clearing these two kinds leaves their memory, which `keeper` holds.
+  int stopped = 0;
+  work.each_view([&](const View& view) {
+    PyObject* object = view.object.ptr();
+    if (!stopped && object && (view.is_tensor || PyArray_Check(object)))
+      stopped = visit(object, arg);
+  });
+  if (stopped) return stopped;
+  for (const auto& operation : work.operations_) {
+    Py_VISIT(operation->result.ptr());
+    Py_VISIT(operation->convert.ptr());
+  }
   return 0;
 }
 
@@ -69,15 +99,6 @@ bool Work::succeeded() const {
   return std::ranges::all_of(operations_, [](const auto& each) {
     return is_done(each->request) && !is_misrouted(each->request);
   });
-}
-
-void Work::each_view(void (View::*action)()) {
-  for (const auto& operation : operations_) {
-    (operation->x.*action)();
-    (operation->out.*action)();
-    for (std::vector<View>& list : operation->lists) std::ranges::for_each(list, action);
-    std::ranges::for_each(operation->integers, action);
-  }
 }
 
 nb::object Work::wait(nb::handle timeout) {
@@ -125,7 +146,7 @@ void Work::require_delivery() {
   const auto misses = &View::misses_result;
   if (last.x.misses_result() || last.out.misses_result() ||
       std::ranges::any_of(last.lists[1], misses) || std::ranges::any_of(last.integers, misses)) {
-    raise(nb::module_::import_("plait.errors").attr("PlaitError").ptr(),
+    raise(plait_error.ptr(),
           last.request.call.name->text +
               (" on rank " + std::to_string(Communicator::of(communicator_).rank)) +
               " wrote its result to memory that the tensor no longer has: it was given other "
@@ -305,7 +326,10 @@ void Communicator::raise_if_failed(nb::handle self) {
   const Failure* failure = engine.failure();
   if (!failure && lingers_) raise_failure(self, {.kind = Failure::Kind::closed});
   if (!failure) return;
-  if (!is_left_behind()) has_raised_ = failure_known = true;
+  if (!is_left_behind()) {
+    has_raised_ = true;
+    failure_known |= !hides_errors();
+  }
   raise_failure(self, *failure);
 }
 
@@ -375,17 +399,19 @@ void Communicator::abort(nb::handle self, std::string why, Request::Kind kind) {
 }
 
 // Only finished work is shown to the collector, so a cycle stays alive while the engine uses it.
+// At the end of the program all work is shown, and none is let go.
 int Communicator::traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE(self));
   if (!nb::inst_ready(self)) return 0;
   for (const nb::object& work : of(self).pending_) {
-    if (nb::inst_ptr<Work>(work)->succeeded()) Py_VISIT(work.ptr());
+    if (is_finalizing() || nb::inst_ptr<Work>(work)->succeeded()) Py_VISIT(work.ptr());
   }
+  Py_VISIT(of(self).plans.algorithms().ptr());
   return 0;
 }
 
 int Communicator::clear(PyObject* self) {
-  if (!nb::inst_ready(self)) return 0;
+  if (!nb::inst_ready(self) || is_finalizing()) return 0;
   of(self).sweep_at_ = 0;
   of(self).forget_finished();
   return 0;

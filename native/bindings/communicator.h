@@ -59,7 +59,8 @@ class Work {
 
   Request& first() const { return operations_[0]->request; }
   bool succeeded() const;
-  void each_view(void (View::*)());
+  template <typename Action>
+  void each_view(Action);
   void require_delivery();
 
   nb::object communicator_;
@@ -67,6 +68,7 @@ class Work {
   std::optional<std::list<nb::object>::iterator> pending_at_;
   bool given_up_ = false;       // A wait for it has timed out or been interrupted.
   bool has_shown_end_ = false;  // `done` has been true, so the caller may be using the result.
+  std::uint64_t calls_at_poll_ = 0;
 };
 
 class Communicator {
@@ -84,6 +86,8 @@ class Communicator {
     }
     return *engine_;
   }
+
+  std::uint64_t calls() { return engine_->calls(); }
 
   // Fill in an operation's input or output.
   void open_source(Operation&, nb::handle x);

@@ -29,6 +29,8 @@ Process& process() {
   return current;
 }
 
+thread_local bool thread_hides_errors = false;
+
 // All say farewell before any waits, and each closes as soon as it can. So ranks cannot wait for
 // each other in different communicators, whatever the order in which they made them.
 void finish_all() {
@@ -49,9 +51,18 @@ void finish_all() {
   }
 }
 
+int with_failure(int status) {
+  return process().has_failed && !(status & 0xff) ? EXIT_FAILURE : status;
+}
+
 int final_status(int status) {
   finish_all();
-  return process().has_failed && !(status & 0xff) ? EXIT_FAILURE : status;
+  return with_failure(status);
+}
+
+// C's `exit` may come while Python's threads run. Like `os._exit`, it then finishes nothing.
+int status_at_exit(int status) {
+  return Py_IsInitialized() ? with_failure(status) : final_status(status);
 }
 
 void watch_exit_status() {
@@ -59,13 +70,13 @@ void watch_exit_status() {
   // In glibc a handler may call `exit`, which runs the remaining ones and flushes C's files.
   on_exit(
       [](int status, void*) {
-        if (final_status(status) != status) std::exit(EXIT_FAILURE);
+        if (status_at_exit(status) != status) std::exit(EXIT_FAILURE);
       },
       nullptr);
 #else
   // Other libraries neither tell a handler the status nor let it call `exit`.
   std::atexit([] {
-    if (!final_status(0)) return;
+    if (!status_at_exit(0)) return;
     std::fflush(nullptr);
     std::_Exit(EXIT_FAILURE);
   });
@@ -102,7 +113,22 @@ bool is_left_behind() {
 
 bool is_dismissed() { return process().dismisses_waiters && is_left_behind(); }
 
+bool is_finalizing() { return process().dismisses_waiters; }
+
+bool hides_errors() { return thread_hides_errors; }
+
+std::uint64_t calls_in_process() {
+  std::uint64_t calls = 0;
+  for (Communicator* each : process().communicators) calls += each->calls();
+  return calls;
+}
+
 void define_exit(nb::module_& module) {
+  const nb::module_ errors = nb::module_::import_("plait.errors");
+  plait_error = nb::getattr(errors, "PlaitError").release();
+  routing_error = nb::getattr(errors, "RoutingError").release();
+  module.def("hide_errors", [](bool hides) { return std::exchange(thread_hides_errors, hides); });
+  module.def("hides_errors", hides_errors);
   module.def("begin_exit", begin_exit);
   module.def("dismiss_waiters", [] { process().dismisses_waiters = true; });
   module.def("fail_at_exit", [] { process().has_failed = true; });

@@ -22,6 +22,18 @@ bool is_left_behind();
 // Whether this thread, besides, should stop waiting for asynchronous calls.
 bool is_dismissed();
 
+// Whether the program's last thread has nothing left to do but finalise objects.
+bool is_finalizing();
+
+// Whether this thread waits for Plait's own ends, so that its errors never reach the program.
+bool hides_errors();
+
+// A count that changes with every call on any of this process's communicators.
+std::uint64_t calls_in_process();
+
+// Found ahead, since a finaliser cannot import. These references are never given up.
+inline nb::handle plait_error, routing_error;
+
 void define_exit(nb::module_&);
 
 }  // namespace plait

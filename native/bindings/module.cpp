@@ -142,7 +142,6 @@ NB_MODULE(_native, module) {
                [](nb::pointer_and_handle<Communicator> self) {
                  self.p->abort(self.h, "it called shrink()", Request::Kind::revoke);
                })
-          .def_rw("_failure_known", &Communicator::failure_known)
           .def_prop_ro("_is_open", &Communicator::is_open)
           .def_prop_ro("_is_pardoned", &Communicator::is_pardoned)
           .def("_pardon", &Communicator::pardon)

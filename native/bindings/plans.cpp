@@ -6,6 +6,8 @@
 
 #include <limits>
 
+#include "bindings/exit.h"
+
 namespace plait {
 
 namespace {
@@ -126,7 +128,17 @@ const std::vector<Plans::Range>& Plans::table(nb::handle communicator, Engine& e
   if (const auto found = tables_.find(key); found != tables_.end()) return found->second;
   const nb::tuple arguments =
       arguments_of(need, need.algorithm ? need.algorithm : nb::handle(Py_None));
-  const nb::object choices = apply_python(communicator.attr("_plans"), arguments);
+  nb::object choices;
+  try {
+    choices = apply_python(communicator.attr("_plans"), arguments);
+  } catch (nb::python_error& error) {
+    // By now Python may have cleared the planner's modules, and the means to print an error.
+    if (!Py_IsInitialized() && !error.matches(PyExc_ValueError)) {
+      report_failure(Communicator::of(communicator).rank,
+                     "Python had ended too far to plan a finaliser's call. Make it from atexit");
+    }
+    throw;
+  }
   std::vector<Range> ranges;
   for (nb::handle choice : choices) {
     Plan& plan = plans_.emplace_back(read_plan(choice[1]));

@@ -73,6 +73,8 @@ class Plans {
     return *settings_;
   }
 
+  nb::handle algorithms() const { return algorithms_; }  // For the collector.
+
  private:
   struct Range {
     std::uint64_t up_to;

@@ -221,6 +221,7 @@ void Driver::fail(Failure failure) {
   failure.sequence = std::min(failure.sequence, unfinished_from_);
   // Passing on another's verdict gets it to every peer before they see this rank leave.
   if (failure.kind < Failure::Kind::closed) control_.announce(failure);
+  if (failure.kind != Failure::Kind::closed) unmatched_ = find_unmatched();
   failure_ = std::move(failure);
 }
 

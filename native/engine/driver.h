@@ -52,6 +52,7 @@ class Driver {
 
   bool idle() const { return !running_ && !stuck_ && !audit_ && mailbox_.requests().empty(); }
   const std::optional<Failure>& failure() const { return failure_; }
+  const std::optional<Failure>& unmatched() const { return unmatched_; }
   Wiring& wiring() const { return *wiring_; }
   Control& control() { return control_; }  // For any thread.
 
@@ -80,8 +81,9 @@ class Driver {
   void find_unread_header(std::uint64_t issued);
   void continue_audit(Time now);
   std::optional<Failure> find_unreceived(int peer) const;
-  std::optional<Failure> compare_collectives(int peer) const;
-  Tally tally_for(int peer) const;
+  std::optional<Failure> compare_collectives(int peer, std::uint64_t issued) const;
+  Tally tally_for(int peer, std::uint64_t issued) const;
+  std::optional<Failure> find_unmatched();
 
   Host& host_;
   const std::unique_ptr<Wiring> wiring_;
@@ -96,7 +98,7 @@ class Driver {
   bool has_published_ = false;  // The audit has sent its tallies.
   Time audit_deadline_;         // Of the step that it is in.
   std::uint64_t unfinished_from_;
-  std::optional<Failure> failure_;
+  std::optional<Failure> failure_, unmatched_;
   bool moved_ = true;  // Since `still_since_` was set.
   Time still_since_, next_review_;
   std::uint64_t naps_ = 0;

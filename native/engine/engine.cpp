@@ -247,6 +247,7 @@ inline void Engine::step_down() {
 
 void Engine::settle() {
   failure_ = driver_->failure();
+  unmatched_ = driver_->unmatched();
   refuses_calls_ = true;
   journal_.note_wait(nullptr);
   std::vector<Request*> requests = driver_->abandon();
@@ -355,6 +356,11 @@ void Engine::close() {
 const Failure* Engine::failure() {
   std::lock_guard lock(mutex_);
   return failure_ ? &*failure_ : nullptr;
+}
+
+const Failure* Engine::unmatched() {
+  std::lock_guard lock(mutex_);
+  return unmatched_ ? &*unmatched_ : nullptr;
 }
 
 std::vector<int> Engine::laggards() {

@@ -61,6 +61,7 @@ class Engine final : Driver::Host {
 
   // The first is set once any request has failed, and never changes after.
   const Failure* failure();
+  const Failure* unmatched();  // After a failure: a call or message that it has left unmatched.
   std::vector<int> laggards();
 
   // See Journal::claim_warning.
@@ -115,7 +116,7 @@ class Engine final : Driver::Host {
   std::atomic<unsigned> followers_ = 0;
   std::atomic<bool> has_incoming_ = false;
   Queue incoming_;
-  std::optional<Failure> failure_;
+  std::optional<Failure> failure_, unmatched_;
   std::vector<int> laggards_;
   Journal journal_;
   std::uint64_t passed_after_ = 0, passed_to_ = 0;  // The latest run of calls that were not its.

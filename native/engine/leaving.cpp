@@ -74,7 +74,7 @@ void Driver::continue_audit(Time now) {
     // To give up a receive that has begun would fail its sender.
     if (failure_ || (mailbox_.is_filling() && now < audit_deadline_)) return;
     std::vector<Tally> tallies;
-    for (int peer = 0; peer < size; ++peer) tallies.push_back(tally_for(peer));
+    for (int peer = 0; peer < size; ++peer) tallies.push_back(tally_for(peer, audit_->sequence));
     if (size > 1) control_.publish(std::move(tallies));
     has_published_ = true;
     audit_deadline_ = Clock::now() + kAnswerPatience;
@@ -82,7 +82,8 @@ void Driver::continue_audit(Time now) {
   watchdog_.refresh();
   bool all_answered = true;
   for (int peer = 0; peer < size; ++peer) {
-    if (auto mismatch = compare_collectives(peer)) return watchdog_.suspect(std::move(*mismatch));
+    if (auto mismatch = compare_collectives(peer, audit_->sequence))
+      return watchdog_.suspect(std::move(*mismatch));
     if (auto failure = find_unreceived(peer)) return fail(std::move(*failure));
     const PeerNews& news = watchdog_.news_of(peer);
     all_answered &= peer == wiring_->rank || !news.linked || news.has_left() || news.tally;
@@ -90,11 +91,21 @@ void Driver::continue_audit(Time now) {
   if (all_answered || now >= audit_deadline_) host_.finish(*std::exchange(audit_, nullptr));
 }
 
-Tally Driver::tally_for(int peer) const {
+// No audit can follow a failure, so this does its part with the tallies that have come.
+std::optional<Failure> Driver::find_unmatched() {
+  const std::uint64_t issued = host_.position().issued;
+  for (int peer = 0; peer < wiring_->size(); ++peer) {
+    if (auto mismatch = compare_collectives(peer, issued)) return mismatch;
+    if (auto failure = find_unreceived(peer)) return failure;
+  }
+  return std::nullopt;
+}
+
+Tally Driver::tally_for(int peer, std::uint64_t issued) const {
   return {.is_final = true,
           .sent = mailbox_.eager_sent(peer),
           .received = mailbox_.eager_received(peer),
-          .issued = audit_->sequence,
+          .issued = issued,
           .finished = host_.record(unfinished_from_ - 1)};
 }
 
@@ -115,11 +126,11 @@ std::optional<Failure> Driver::find_unreceived(int peer) const {
 }
 
 // A call that was refused or given up has not finished, and its rank has had an error for it.
-std::optional<Failure> Driver::compare_collectives(int peer) const {
+std::optional<Failure> Driver::compare_collectives(int peer, std::uint64_t issued) const {
   const std::optional<Tally>& theirs = watchdog_.news_of(peer).tally;
   if (!theirs || !theirs->is_final) return std::nullopt;
   const int rank = wiring_->rank;
-  const Tally ours = tally_for(peer);
+  const Tally ours = tally_for(peer, issued);
   const auto skipped = [](int by, const Tally& its) {
     return Failure{.kind = Failure::Kind::mismatch,
                    .subject = its.issued + 1,

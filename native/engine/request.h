@@ -107,7 +107,8 @@ struct Request {
   // A send or receive times out only while someone waits or polls. See Watchdog::is_awaited.
   std::atomic<unsigned> waiters = 0;
   std::atomic<Time> polled_at = Time{};
-  Request* next = nullptr;  // In the engine's queue.
+  std::atomic<bool> poller_is_busy = false;  // It has made other calls between two polls.
+  Request* next = nullptr;                   // In the engine's queue.
   std::uint64_t sequence = 0;
 
   Call call;

@@ -104,10 +104,11 @@ Wait Watchdog::find_wait(const Standstill& state, Time now) {
 
 // Whether the timeout of a send or receive is running. A poll stands for a wait of a quarter of the
 // timeout, so a loop of polls ends however slow it is, and a single poll is harmless. A rank whose
-// other calls go on finishing is not stuck, and may listen for a message for as long as it likes.
+// other calls go on is not stuck, and may listen for a message for as long as it likes.
 bool Watchdog::is_awaited(Request& mail, bool others_move, Time now) {
   const bool is_paused = mail.paused_at != Time{};
   const Time polled_at = mail.polled_at.load(std::memory_order_relaxed);
+  others_move |= mail.poller_is_busy.exchange(false, std::memory_order_relaxed);
   if (mail.waiters.load(std::memory_order_relaxed)) {
     if (is_paused) mail.moves_seen = 0;
   } else if (polled_at == Time{} || others_move) {

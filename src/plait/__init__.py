@@ -13,7 +13,6 @@ from plait.errors import (
     StallError,
     VerificationError,
 )
-from plait.garbage import no_collection
 
 if TYPE_CHECKING:
     from plait import algorithms, gpu, topology
@@ -153,7 +152,7 @@ if not TYPE_CHECKING:
 
             if not has_engine():
                 return globals().setdefault(name, stand_in(name))
-        with no_collection():
+        with import_module("plait.garbage").no_collection():
             globals()[name] = getattr(import_module(f"plait.{home}"), name)
         return globals()[name]
 

@@ -1,6 +1,7 @@
 """The errors that Plait raises. A bad argument is a plain TypeError or ValueError instead."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import ClassVar
 
 from plait.text import numbered
 
@@ -11,6 +12,14 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 class PlaitError(RuntimeError):
     """A communicator or a schedule has failed."""
+
+    # Called whenever one is made. At exit, the runtime must watch where it goes.
+    _observers: ClassVar[list[Callable[[], None]]] = []
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*arguments)
+        for observer in self._observers:
+            observer()
 
 
 class _RankError(PlaitError):

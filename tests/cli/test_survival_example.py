@@ -91,8 +91,8 @@ def test_all_follow_a_rank_on_which_the_failed_call_returned():
     assert job.run(4, one_is_ahead, may_die=[0])[1:] == [(3, 8, [1, 1])] * 3
 
 
-def the_manuals_loop(comm, returned):
-    """In its third call rank 3 dies. That has returned on rank 0, and fails on the others."""
+def the_manuals_loop(comm, returned, fatal):
+    """In its `fatal` call rank 3 dies. That has returned on rank 0, and fails on the others."""
     manual = (EXAMPLE.parents[1] / "docs" / "faults.md").read_text()
     (source,) = re.findall(r"## Recovery\n\n```python\n(.*?)```", manual, re.DOTALL)
     exec(source, names := {"np": np, "plait": plait})
@@ -100,7 +100,7 @@ def the_manuals_loop(comm, returned):
 
     def failing(comm, x, out=None):
         total = all_reduce(comm, x, out=out)
-        if next(calls) == 3:
+        if next(calls) == fatal:
             returned.wait()
             if first == 3:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -113,8 +113,9 @@ def the_manuals_loop(comm, returned):
     return names["train"](comm, np.zeros(2), 5, lambda _, step, __: gradients[step]).tolist()
 
 
-def test_the_manuals_loop_counts_each_step_once():
-    assert job.run(4, the_manuals_loop, job.muster(4), may_die=[3])[:3] == [[-33444] * 2] * 3
+@pytest.mark.parametrize(("fatal", "total"), [(3, -33444), (5, -44444)])
+def test_the_manuals_loop_counts_each_step_once(fatal, total):
+    assert job.run(4, the_manuals_loop, job.muster(4), fatal, may_die=[3])[:3] == [[total] * 2] * 3
 
 
 def test_a_rank_to_kill_must_exist(shell):

@@ -163,6 +163,9 @@ def a_failing_callback():
         fails.set()
         with pytest.raises(Exception, match="bad batch"):
             call()
+        fails.clear()
+        with pytest.raises(plait.PlaitError):  # Unseen, the mismatch would fail this process.
+            call()
     else:
         with pytest.raises(plait.MismatchError, match="a JAX program"):
             call()

@@ -36,6 +36,22 @@ def an_error_that_was_caught(rank):
     dist.destroy_process_group()
 
 
+def a_sparse_sum_whose_peer_is_lost(rank):
+    if rank:
+        dist.recv(torch.ones(1), 0)
+        return dist.group.WORLD.abort()
+    work = dist.all_reduce(torch.ones(4).to_sparse(), async_op=True)
+    dist.send(torch.ones(1), 1)
+    wait_until(work.is_completed)
+    return work
+
+
+def the_same_and_catching(rank):
+    if work := a_sparse_sum_whose_peer_is_lost(rank):
+        with pytest.raises(plait.PeerLostError):
+            work.wait()
+
+
 def a_future_of_a_call_that_is_never_matched(rank):
     if rank == 0:
         dist.all_reduce(torch.ones(4), async_op=True).get_future()
@@ -79,6 +95,8 @@ CASES = {
     an_error_that_nobody_waited_for: True,
     the_same_and_destroying: True,
     an_error_that_was_caught: False,
+    a_sparse_sum_whose_peer_is_lost: True,
+    the_same_and_catching: False,
     a_future_of_a_call_that_is_never_matched: True,
     a_callback_that_is_still_to_run: False,
     a_send_in_a_destroyed_group: True,
@@ -130,7 +148,7 @@ def test_collectives_work_in_finalisers(shell):
             def __del__(self):
                 report("global")
                 parts = [torch.zeros(1 << 22), torch.zeros(1 << 22)]
-                dist.all_gather(parts, torch.full((1 << 22,), float(rank)))
+                dist.all_gather(parts, own)
                 print("first call", int(parts[1].min()), flush=True)
 
         last = Global()
@@ -138,6 +156,7 @@ def test_collectives_work_in_finalisers(shell):
 
         import torch, torch.distributed as dist
         dist.init_process_group("plait")
+        own = torch.full((1 << 22,), float(rank))  # It imports, which a finaliser cannot.
     """)
     done = shell.run("run", "-n", 2, script)
     said = done.stdout.decode()

@@ -76,6 +76,7 @@ def never_waiting(comm):
     peer = 1 - comm.rank
     comm.recv(np.empty(LONG * (1 + peer)), peer, async_op=True)
     comm.send(np.ones(LONG * (1 + comm.rank)), peer, async_op=True)
+    comm.barrier()  # A receive that no message has matched yet would be given up.
 
 
 @BOTH

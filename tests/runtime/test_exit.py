@@ -9,7 +9,7 @@ import pytest
 from tests.cli.shell import Shell
 
 PRELUDE = """
-import atexit, code, sys, threading, time, weakref
+import atexit, code, ctypes, sys, threading, time, weakref
 import numpy as np, plait
 comm = plait.init(timeout=600)
 x = np.ones(1 << 20)
@@ -36,6 +36,12 @@ CATCH_AT_EXIT = """
         try: comm.barrier()
         except plait.PeerLostError: print("caught")
 """
+POLL_ONCE = """
+    (work := comm.recv(x, 1, tag=1, async_op=True)).done()
+    comm.barrier()
+    time.sleep(1)
+"""
+ABORT = f"{SEND}; comm.send(x[:1], 1 - comm.rank); comm.barrier(); comm.abort()"
 GIVE_UP = """
     try: comm.barrier(async_op=True).wait(0.1)
     except plait.StallError: sys.exit(3)
@@ -85,6 +91,22 @@ PROGRAMS = {
         "never received a message that rank 0 sent",
     ),
     "a failure that was only polled": (POLL, "pass", 1, "rank 1 left"),
+    "a poll, and nothing amiss": (POLL_ONCE, "comm.barrier()", 0, ""),
+    "a poll, and a wrong tag": (POLL_ONCE, "comm.send(x[:1], 0); comm.barrier()", 1, "never rec"),
+    "a poll, and a lone call": (POLL_ONCE, f"comm.barrier(); {BROADCAST}", 1, "without making it"),
+    "both abort": (f"    {ABORT}", ABORT, 0, ""),
+    "C's exit": (
+        "    comm.barrier(async_op=True); ctypes.CDLL(None).exit(7)",
+        "time.sleep(600)",
+        7,
+        "",
+    ),
+    "a timeout that a handler lets out": (
+        "    atexit.register(lambda: comm.barrier(async_op=True).wait(0.1))",
+        "time.sleep(600)",
+        1,
+        "StallError",
+    ),
     "counts that nobody saw refused": (f"    {MISROUTE}", MISROUTE, 1, "all_to_all_dynamic: "),
     "an error that a handler lets out": (
         "    atexit.register(comm.barrier)",
@@ -146,6 +168,56 @@ def test_a_failure_at_exit_leaves_handlers_and_files_their_turn(tmp_path):
     assert status == 1 and "handler" in output, output
     assert "never received a message that rank 0 sent (float64[3] with tag 7)" in output
     assert (tmp_path / "python").read_text() == (tmp_path / "c").read_text() == "kept"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "comm.all_reduce(np.ones(3), algorithm=alone)",
+        "comm.recv(np.ones(3).view(Array), 0, async_op=True)",
+        "comm.recv(Array(3), 0, async_op=True)",
+        pytest.param(
+            "import torch; (x := torch.ones(3)).hook = lambda: 0; comm.recv(x, 0, async_op=True)",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_no_call_keeps_a_programs_files_from_being_flushed(tmp_path, call):
+    source = f"""
+        import numpy as np, plait
+
+        @plait.algorithm(plait.AllReduce)
+        def alone(p):
+            p.chunk(0, plait.INPUT, 0).copy(0, plait.OUTPUT, 0)
+
+        class Array(np.ndarray):
+            def method(self): pass
+
+        comm = plait.init(rank=0, size=1)
+        log = open("log", "w")
+        log.write("kept")
+        {call}
+    """
+    status, output = run(tmp_path, source, "-B", program=[sys.executable])
+    assert (status, output, (tmp_path / "log").read_text()) == (0, "", "kept")
+
+
+def test_a_call_that_comes_too_late_to_be_planned_fails_the_process(tmp_path):
+    source = """
+        import logging, numpy as np, plait
+
+        class Handler(logging.Handler):
+            def emit(self, record): pass
+
+        class Global:
+            def __del__(self, comm=plait.init(), x=np.ones(2)):
+                comm.all_reduce(x)
+
+        logging.getLogger().addHandler(Handler())
+        last = Global()
+    """
+    status, output = run(tmp_path, source)
+    assert status == 1 and "Make it from atexit" in output, output
 
 
 def test_children_of_multiprocessing_fail_too(tmp_path):

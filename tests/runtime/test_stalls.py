@@ -118,12 +118,13 @@ def test_slow_polls_of_a_send_end_too(no_launcher):
             work.wait(0)
 
 
-def test_a_rank_may_listen_for_longer_than_the_timeout_while_it_works(no_launcher):
-    with plait.init(timeout=0.4) as comm:
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_a_rank_may_listen_for_longer_than_the_timeout_while_it_works(no_launcher, elsewhere):
+    with plait.init(timeout=0.4) as comm, plait.init() as other:
         work, end = comm.recv(np.ones(1), 0, tag=1, async_op=True), time.monotonic() + 0.6
         while time.monotonic() < end:
             assert not work.done()
-            comm.sendrecv(np.ones(1), 0, np.ones(1), 0)
+            (other if elsewhere else comm).sendrecv(np.ones(1), 0, np.ones(1), 0)
             time.sleep(0.01)
         time.sleep(0.6)  # Nor does time count in which nobody polls.
         assert not work.done()

@@ -306,7 +306,6 @@ class Communicator(_native.Communicator):
     def _error(self, *failure: Any) -> PlaitError:
         error = diagnostics.to_error(diagnostics.Failure(*failure), self._name, self.rank)
         diagnostics.name_job_ranks(error, self._job_ranks)
-        lifetime.fail_if_uncaught()
         if isinstance(error, PeerLostError | MismatchError | StallError):
             # The error may well end this process. Peers that then miss it should not blame it.
             lost = error.ranks if failure[0] in ("lost", "silent") else []

@@ -40,11 +40,8 @@ def excuse(lost: set[str], error: str, silent: bool = False) -> None:
     for comm in list(_open):
         processes: tuple[str, ...] = getattr(comm, "_processes", ())
         ranks = [rank for rank, each in enumerate(processes) if each in lost]
-        try:
-            comm._excuse(ranks, error, silent)
-        except PlaitError:  # It belongs to the parent of a fork.
-            continue
-        if not error or (ranks and not _is_ending()):
+        comm._excuse(ranks, error, silent)
+        if not error or (ranks and not (_is_ending() or _native.hides_errors())):
             comm._pardon()
 
 
@@ -89,7 +86,17 @@ def begin_exit() -> None:
     atexit.register(_AfterHandlers())
 
 
-def fail_if_uncaught() -> None:
+@contextmanager
+def unseen() -> Iterator[None]:
+    """For waits whose errors do not reach the program, so that closing still reports them."""
+    before = _native.hide_errors(True)
+    try:
+        yield
+    finally:
+        _native.hide_errors(before)
+
+
+def _fail_if_uncaught() -> None:
     """An error is about to be raised. At exit, Python would only print it if nobody catches it."""
     if _is_ending():
         finalizing.on_uncaught(PlaitError, _native.fail_at_exit)
@@ -103,10 +110,8 @@ def _finish_calls_in_python(comm: _native.Communicator) -> None:
     for unfinished in list(getattr(comm, "_unfinished", ())):
         unfinished.wait()
     if gpu := vars(comm).get("_gpu"):
-        # Draining swallows the errors of its calls, so the program has not seen them.
-        was_known = comm._failure_known
-        gpu.drain(comm)
-        comm._failure_known = was_known
+        with unseen():  # Draining swallows the errors of its calls.
+            gpu.drain(comm)
 
 
 def _finish(comm: _native.Communicator, owed: list[_native.Work]) -> None:
@@ -223,8 +228,7 @@ def _settle(comm: Any) -> None:
     comm._forebears.release()
     comm._allocate = finalizing.with_imports(comm._allocate)  # It looks for PyTorch.
     if gpu := vars(comm).get("_gpu"):
-        # The last collection clears weak references before it runs the program's finalisers.
-        gpu._comm, gpu._strongly = comm, lambda: comm
+        gpu.hold(comm)
         # Nobody could wait for a later kernel. Without any, the host path refuses later calls.
         try:
             gpu.audit(comm)
@@ -258,4 +262,6 @@ def _end_child() -> None:
     return None
 
 
+PlaitError._observers.append(_fail_if_uncaught)
+os.register_at_fork(after_in_child=_open.clear)
 os.register_at_fork(after_in_child=_lingering.clear)

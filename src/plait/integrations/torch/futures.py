@@ -13,6 +13,7 @@ import torch
 from plait.integrations.torch import ddp, quotes, threads
 from plait.integrations.torch.gpus import on_gpus
 from plait.integrations.torch.operations import Handle
+from plait.runtime import lifetime
 
 Future = torch.futures.Future[Any]
 
@@ -87,5 +88,5 @@ def _serve_alone(handle: Handle, ended: Callable[[], None]) -> None:
 
 
 def _outlast(handle: Handle) -> None:
-    with suppress(Exception):  # The next wait raises it again.
+    with lifetime.unseen(), suppress(Exception):  # The next wait raises it again.
         handle.wait()

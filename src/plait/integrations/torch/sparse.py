@@ -19,6 +19,7 @@ from plait import Communicator
 from plait.integrations.torch import _compat
 from plait.integrations.torch.futures import Watcher
 from plait.integrations.torch.operations import Operator, ScaledSum
+from plait.runtime import lifetime
 from plait.runtime.calls import checking
 
 # The first of the communicator's tags that PyTorch's, which are signed, do not reach.
@@ -69,8 +70,10 @@ class SparseSum:
             raise
         self._ended.wait()
         if self._error:
+            self._comm._raise_if_failed()  # Only now has the program seen it.
             raise self._error
 
+    @lifetime.unseen()
     def _finish(self) -> None:
         try:
             counts = self._counts.wait().tolist()

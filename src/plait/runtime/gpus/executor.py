@@ -143,8 +143,12 @@ class Executor:
         if self._is_live() and self._device.is_capturing():
             _unclosed.append(comm)
         else:
-            self.drain(comm)
-            comm._close()
+            self.hold(comm)
+            lifetime.close_or_fail(comm)
+
+    def hold(self, comm: "Communicator") -> None:
+        """For finalisers, before which the collector clears weak references."""
+        self._comm, self._strongly = comm, lambda: comm
 
     def release(self) -> None:
         """The engine has been closed. A forked child may not even let go of the mappings."""

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from plait._native import GpuCall
 from plait.errors import PlaitError
 from plait.gpu.device import Device
-from plait.runtime import lifetime
 from plait.runtime.gpus import staging
 from plait.runtime.gpus.operands import Operands, arrays_of, extent, listed, overlap
 from plait.runtime.gpus.staging import Staged
@@ -75,7 +74,6 @@ class HostPath:
 
     def _refuse_if_impossible(self) -> None:
         if sys.is_finalizing():  # PyTorch then aborts on a view of a tensor, and hangs in `numpy`.
-            lifetime.fail_if_uncaught()
             raise PlaitError(
                 "a GPU's arrays cannot be used once the interpreter is ending. "
                 "Make this call from atexit or weakref.finalize, and not from __del__"
