@@ -29,5 +29,5 @@ def test_sums_of_many_turns_in_a_row(ranks):
 def test_no_kernel_spills(capfd, monkeypatch, tmp_path):
     monkeypatch.setattr(baseline, "CACHE", tmp_path)
     monkeypatch.setenv("NVCC_APPEND_FLAGS", "--resource-usage")
-    baseline.open_library(baseline.compile_library("sm_90"))
+    baseline.compile_library("sm_90")
     assert re.findall(r"(\d+) bytes stack frame", capfd.readouterr().err) == ["0"] * 12
