@@ -59,7 +59,10 @@ def test_a_shared_home_folder_is_enough(cluster, store, homes):
 
 
 def test_hosts_with_no_secret_in_common_fail_on_all_ranks(cluster, store, homes):
-    assert_refused(on_two_hosts(cluster, lambda rank: homes(rank // 2), store))
+    def env(rank):  # A rank that waited for its timeout would pass the job's deadline.
+        return homes(rank // 2, PLAIT_TIMEOUT="600")
+
+    assert_refused(on_two_hosts(cluster, env, store))
 
 
 @pytest.mark.parametrize("setting", [{"PLAIT_TOKEN": "ours"}, {"PLAIT_TRUST_NETWORK": "1"}])

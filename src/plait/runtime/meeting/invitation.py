@@ -180,6 +180,9 @@ class _Reception:
             if not (proof := errand.get(f"ticket/{key}", rank)):  # It needs no port.
                 return
             errand.set(f"answer/{key}", answer := self._answer(rank, proof))
+            match proof:
+                case ["none", _]:  # Its last, so the next rank must not wait behind it.
+                    return
             if answer.port:
                 return
 
