@@ -58,7 +58,7 @@ def dial(
     end = time.monotonic() + seconds
     try:
         if connection.family != socket.AF_UNIX:  # An IPv6 address may name an interface.
-            address = socket.getaddrinfo(address[0], address[1], type=socket.SOCK_STREAM)[0][-1]
+            address = look_up(address[0], address[1])[0][-1]
         code = connection.connect_ex(address)
     except OSError as error:
         return error
@@ -68,6 +68,12 @@ def dial(
         elif time.monotonic() > end:
             return TimeoutError("timed out")
     return OSError(code, os.strerror(code)) if code else None
+
+
+def look_up(host: str, port: int = 0) -> list[Any]:
+    """`getaddrinfo`. Given text it loads the IDNA codec, which takes longer than a rendezvous."""
+    is_numeric = host.replace(".", "").isdecimal() and host.isascii()
+    return socket.getaddrinfo(host.encode() if is_numeric else host, port, type=socket.SOCK_STREAM)
 
 
 def family_of(host: str) -> socket.AddressFamily:
@@ -99,7 +105,7 @@ def out_of_descriptors(rank: int) -> PlaitError:
 
 
 def listen(host: str, port: int = 0) -> socket.socket:
-    family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    family, *_, address = look_up(host, port)[0]
     return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
 
 
@@ -147,7 +153,7 @@ def greet(
 
 def address_towards(host: str) -> str:
     """The address of the interface that reaches `host`. No packet is sent."""
-    family, *_, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+    family, *_, address = look_up(host, 1)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(address)
         return str(probe.getsockname()[0])

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 
-from plait.runtime.sockets import address_towards, family_of
+from plait.runtime.sockets import address_towards, family_of, look_up
 from plait.topology import discovery, interfaces
 
 LOOPBACK = "127.0.0.1"
@@ -28,7 +28,7 @@ def network() -> str:
 def resolve(host: str) -> list[str]:
     if "%" in host and is_address(host):  # The answer would lose the interface.
         return [host]
-    found = (str(entry[4][0]) for entry in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM))
+    found = (str(entry[4][0]) for entry in look_up(host))
     return list(dict.fromkeys(_WHERE_WILDCARDS_LEAD.get(address, address) for address in found))
 
 
