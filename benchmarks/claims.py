@@ -13,8 +13,8 @@ from textwrap import fill
 from typing import NamedTuple
 
 import plait
+from plait._util.units import bytes_text, seconds_text
 from plait.topology import mesh, ring
-from plait.units import bytes_text, seconds_text
 
 PAGE = Path(__file__).parents[1] / "docs" / "claims.md"
 SIZES = 16 << 10, 1 << 20, 64 << 20

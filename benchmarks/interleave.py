@@ -19,7 +19,7 @@ from peers import MPI
 from ranks import bare
 from ranks.all_reduce import most_calls
 
-from plait import memfd
+from plait._util import memfd
 
 PLAIT = ["plait", "plait-shared", "plait-tensor", "plait-dist"]
 BARE = ["bare", "bare-shared"]

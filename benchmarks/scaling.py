@@ -33,8 +33,8 @@ from report import cell, show_table
 from rich.console import Console
 from speed import KIB, MIB
 
+from plait._util.text import counted
 from plait.cli.sizes import size_name
-from plait.text import counted
 
 RANKS = [2, 4, 8, 16]
 CONTENDERS = ["plait", "gloo", "mpi"]

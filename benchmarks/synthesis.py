@@ -7,9 +7,9 @@ from argparse import Namespace
 from report import Figure, Result
 
 import plait
+from plait._util.garbage import no_collection
 from plait.compiler.pipeline import lower
-from plait.garbage import no_collection
-from plait.planner.synthesis.front import Search
+from plait.synthesis.front import Search
 
 NBYTES = 1 << 30
 GRIDS = "2x2 3x3 4x4 5x5 3x7 8x8 16x8 16x16 4x4x4 8x4x4"

@@ -15,7 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 import plait._native
-from plait.runtime.meeting import venue
+from plait.bootstrap import root_address
 from tests import hosts
 from tests.cli.shell import wait_until
 from tests.patching import patch
@@ -155,7 +155,7 @@ def run(
     of a `hosts.Cluster` for each rank. The modules in `preload` are imported once for all jobs, and
     so before `env` is set.
     """
-    port = venue.reserve()  # One that is only found free may be taken before rank 0 listens.
+    port = root_address.reserve()  # One that is only found free may be taken before rank 0 listens.
     common = {
         "WORLD_SIZE": str(size),
         "MASTER_ADDR": hosts.meeting_point(places) if places else "127.0.0.1",

@@ -3,7 +3,7 @@
 import time
 
 from plait.runtime.planning import Planning
-from plait.runtime.settings import Settings
+from plait.settings import Settings
 from plait.topology import Topology
 
 

@@ -1,5 +1,5 @@
 // A collective on a GPU's arrays is checked like any other, and then handed to
-// plait.runtime.gpus.
+// plait.runtime.gpu.
 #pragma once
 
 #include "bindings/communicator.h"

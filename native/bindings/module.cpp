@@ -26,7 +26,7 @@ Descriptor duplicate(nb::handle fd) {
   return copy;
 }
 
-// From a plait.runtime.routes.Route.
+// From a plait.bootstrap.transports.endpoints.Route.
 Route read_route(nb::handle record, const Layout& layout) {
   Route route;
   if (!record.attr("memory").is_none()) {

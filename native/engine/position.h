@@ -1,4 +1,5 @@
-// Where a rank is in its program, for people. plait/runtime/positions.py puts it into words.
+// Where a rank is in its program, for people. plait/runtime/monitor/rank_status.py puts it into
+// words.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,5 @@
-// A failure in words, for where no Python can run. plait/runtime/diagnostics.py words the errors.
+// A failure in words, for where no Python can run. plait/runtime/faults/diagnostics.py words the
+// errors.
 #pragma once
 
 #include <string>

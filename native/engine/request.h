@@ -18,7 +18,7 @@ namespace plait {
 
 class StuckKernel;
 
-// Why a communicator stopped. plait/runtime/diagnostics.py turns it into an error.
+// Why a communicator stopped. plait/runtime/faults/diagnostics.py turns it into an error.
 struct Failure {
   // Peers are told of those before `closed`.
   enum class Kind : std::uint8_t {

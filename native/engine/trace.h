@@ -1,7 +1,7 @@
 // Adds a communicator's calls to a timeline in Chrome's JSON format, which Perfetto opens.
 //
-// All ranks share one file, which plait/runtime/tracing.py begins. Each addition, made under a
-// lock, leaves it whole, so that the trace of a job that is killed can be read too.
+// All ranks share one file, which plait/runtime/monitor/tracing.py begins. Each addition, made
+// under a lock, leaves it whole, so that the trace of a job that is killed can be read too.
 #pragma once
 
 #include <condition_variable>

@@ -17,7 +17,7 @@ from plait.errors import (
 if TYPE_CHECKING:
     from plait import algorithms, gpu, topology
     from plait.compiler import Verdict, compile, stages, verify
-    from plait.formats import Report, check, load, load_topology, to_toml, to_xml
+    from plait.formats import load_topology, to_toml
     from plait.graph import Optimized, optimize
     from plait.language import (
         INPUT,
@@ -38,13 +38,14 @@ if TYPE_CHECKING:
         Schedule,
         algorithm,
     )
+    from plait.msccl.xml import Report, check, load, to_xml
     from plait.planner import explain
-    from plait.planner.pictures import show
-    from plait.planner.simulator import Simulation, simulate
-    from plait.planner.synthesis import Infeasible, OutOfTime, frontier, synthesize
     from plait.runtime.communicator import Communicator, Work
+    from plait.runtime.monitor.status import status
     from plait.runtime.startup import init
-    from plait.runtime.status import status
+    from plait.simulator import Simulation, simulate
+    from plait.synthesis import Infeasible, OutOfTime, frontier, synthesize
+    from plait.visualize import show
 
 __all__ = [
     "INPUT",
@@ -106,26 +107,26 @@ _HOMES = {
     "compile": "compiler",
     "stages": "compiler",
     "verify": "compiler",
-    "Report": "formats",
-    "check": "formats",
-    "load": "formats",
+    "Report": "msccl.xml",
+    "check": "msccl.xml",
+    "load": "msccl.xml",
     "load_topology": "formats",
     "to_toml": "formats",
-    "to_xml": "formats",
+    "to_xml": "msccl.xml",
     "Optimized": "graph",
     "optimize": "graph",
     "explain": "planner",
-    "show": "planner.pictures",
-    "Simulation": "planner.simulator",
-    "simulate": "planner.simulator",
-    "Infeasible": "planner.synthesis",
-    "OutOfTime": "planner.synthesis",
-    "frontier": "planner.synthesis",
-    "synthesize": "planner.synthesis",
+    "show": "visualize",
+    "Simulation": "simulator",
+    "simulate": "simulator",
+    "Infeasible": "synthesis",
+    "OutOfTime": "synthesis",
+    "frontier": "synthesis",
+    "synthesize": "synthesis",
     "Communicator": "runtime.communicator",
     "Work": "runtime.communicator",
     "init": "runtime.startup",
-    "status": "runtime.status",
+    "status": "runtime.monitor.status",
 }
 
 
@@ -152,7 +153,7 @@ if not TYPE_CHECKING:
 
             if not has_engine():
                 return globals().setdefault(name, stand_in(name))
-        with import_module("plait.garbage").no_collection():
+        with import_module("plait._util.garbage").no_collection():
             globals()[name] = getattr(import_module(f"plait.{home}"), name)
         return globals()[name]
 

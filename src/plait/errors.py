@@ -1,9 +1,10 @@
 """The errors that Plait raises. A bad argument is a plain TypeError or ValueError instead."""
 
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from typing import ClassVar
 
-from plait.text import numbered
+from plait._util.text import numbered
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -69,3 +70,25 @@ class VerificationError(PlaitError):
         self.lane = lane
         self.step = step
         self.chunk = chunk
+
+
+def disagreement(headline: str, claims: Mapping[int, str], remedy: str) -> MismatchError:
+    """Shows what each rank holds, and blames all that are not in the largest group."""
+    groups = _group(claims)
+    sizes = sorted(map(len, groups.values()), reverse=True)
+    majority = sizes[0] if sizes[1:2] != sizes[:1] else 0
+    blamed = [rank for ranks in groups.values() if len(ranks) != majority for rank in ranks]
+    return MismatchError("\n".join([headline, *rows(claims), remedy]), blamed)
+
+
+def rows(claims: Mapping[int, str]) -> list[str]:
+    names = {claim: name_ranks(ranks) for claim, ranks in _group(claims).items()}
+    width = max(map(len, names.values()), default=0)
+    return [f"  {name:{width}}  {claim}" for claim, name in names.items()]
+
+
+def _group(claims: Mapping[int, str]) -> dict[str, list[int]]:
+    groups = defaultdict(list)
+    for rank, claim in sorted(claims.items()):
+        groups[claim].append(rank)
+    return groups

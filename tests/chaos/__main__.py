@@ -10,8 +10,8 @@ import sys
 import time
 from functools import partial
 
-from . import rounds, script
-from .summary import Summary
+from tests.chaos import rounds, script
+from tests.chaos.summary import Summary
 
 
 def parse():

@@ -12,8 +12,8 @@ from functools import cached_property
 from itertools import combinations
 from typing import NamedTuple
 
-from .rank import EXIT_STATUS
-from .script import DEATHS, FOR_GOOD
+from tests.chaos.rank import EXIT_STATUS
+from tests.chaos.script import DEATHS, FOR_GOOD
 
 _STATUS = {"kill": str(-signal.SIGKILL), "exit": str(EXIT_STATUS)}
 

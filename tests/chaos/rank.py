@@ -10,9 +10,8 @@ import numpy as np
 
 import plait
 from tests import job
-
-from . import calls
-from .script import CALLS_IN_A_PASS
+from tests.chaos import calls
+from tests.chaos.script import CALLS_IN_A_PASS
 
 # The round's orders. All ranks follow the lowest that any of them has seen.
 WAIT, WORK, REST, LEAVE = range(4)

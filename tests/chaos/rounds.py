@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from plait import _native
-from plait.runtime import shrinking, startup  # noqa: F401  Each rank would otherwise load them anew.
-from plait.runtime.meeting import venue
+from plait.bootstrap import root_address
+from plait.runtime import startup  # noqa: F401  Each rank would otherwise load them anew.
+from plait.runtime.faults import shrinking  # noqa: F401  Each rank would otherwise load them anew.
 from tests import hosts, job
-
-from . import log, oracle, rank
-from .script import DEADLINE, FOR_GOOD, Script
+from tests.chaos import log, oracle, rank
+from tests.chaos.script import DEADLINE, FOR_GOOD, Script
 
 _TICK = 0.01
 _NOTABLY_LATE = 0.1
@@ -95,7 +95,7 @@ class _Round:
         self.log = stack.enter_context(closing(log.Log()))
         self.output = stack.enter_context(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
         self.orders = stack.enter_context(mmap.mmap(-1, 1))
-        self.port = stack.enter_context(venue.reserve()).getsockname()[1]
+        self.port = stack.enter_context(root_address.reserve()).getsockname()[1]
         self.places = None
         if script.layout == "hosts":
             self.cluster = stack.enter_context(hosts.Cluster())

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from .oracle import History
+from tests.chaos.oracle import History
 
 _STEPS = {"init": "start-up", "joined": "calls", "error": "calls", "shrink": "shrink"}
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from . import rounds, script
+from tests.chaos import rounds, script
 
 SEEDS = range(20)
 AT_ONCE = 6

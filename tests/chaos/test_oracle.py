@@ -7,12 +7,11 @@ import pytest
 
 import plait
 from plait.runtime.communicator import Communicator
-from plait.runtime.survivors import Survivors
+from plait.runtime.faults.membership import Survivors
+from tests.chaos import rounds
+from tests.chaos.oracle import History
+from tests.chaos.script import CALLS_IN_A_PASS, Fault, Script
 from tests.patching import patch
-
-from . import rounds
-from .oracle import History
-from .script import CALLS_IN_A_PASS, Fault, Script
 
 LATE = CALLS_IN_A_PASS + 1  # After a roll call, and so after every rank's start-up.
 KILL = Script(1, "shm", (0, 0, 0), (Fault("kill", 2, number=LATE),))

@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from .shell import Shell
+from tests.cli.shell import Shell
 
 
 @pytest.fixture

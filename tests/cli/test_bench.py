@@ -7,8 +7,7 @@ import signal
 import pytest
 
 from plait.bench import Sweep
-
-from .shell import read_until
+from tests.cli.shell import read_until
 
 BRIEF = ["-n", 2, "-w", 1]
 ENDLESS = ["bench", "all_reduce", "--ranks", 2, "-n", 10**12]

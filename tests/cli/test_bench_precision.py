@@ -12,12 +12,11 @@ from plait.bench.dtypes import find_dtype
 from plait.bench.lossy import Bounded
 from plait.cli import app
 from plait.planner.narrowing import NARROWING
-from plait.runtime.settings import read_settings
+from plait.settings import read_settings
 from tests import job
+from tests.cli.test_bench import BRIEF, table
+from tests.cli.test_explain import no_settings  # noqa: F401
 from tests.kernels.narrow_reference import quantised
-
-from .test_bench import BRIEF, table
-from .test_explain import no_settings  # noqa: F401
 
 ERRORS = {"fp8": 0.04, "int8": 0.012, "bf16": 0.004}
 

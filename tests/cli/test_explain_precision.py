@@ -9,8 +9,7 @@ import pytest
 from plait.bench.dtypes import find_dtype
 from plait.planner.narrowing import NARROWING
 from tests import job
-
-from .test_explain import explain, explained, no_settings  # noqa: F401
+from tests.cli.test_explain import explain, explained, no_settings  # noqa: F401
 
 SLOW = ("--hosts", 2, "--gbits", 1, "--bytes", "16M")
 

@@ -1,6 +1,6 @@
 import pytest
 
-from .test_explain import explain, explained, no_settings  # noqa: F401
+from tests.cli.test_explain import explain, explained, no_settings  # noqa: F401
 
 ACROSS = ("--hosts", 4, "--bytes", "64M")
 

@@ -8,8 +8,7 @@ import sys
 import pytest
 
 from plait.runtime.launcher import Failure, Outcome, launch
-
-from .shell import read_until
+from tests.cli.shell import read_until
 
 
 def test_launch_from_python(shell):

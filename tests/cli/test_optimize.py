@@ -10,10 +10,9 @@ from jaxlib.mlir.dialects import stablehlo
 
 import plait
 from plait.graph.stablehlo.parsing import parse
+from tests.cli.shell import PLAIT, plait_after
 from tests.graph.stablehlo_process import apart
 from tests.graph.stablehlo_text import collectives_in, outcomes, single
-
-from .shell import PLAIT, plait_after
 
 IDLE = single("all_reduce", [[0]], (1, 1))
 BUSY = single("all_reduce", [[0, 1]], (2, 1))

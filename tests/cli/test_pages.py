@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from .test_tutorial import follow
+from tests.cli.test_tutorial import follow
 
 DOCS = Path(__file__).parents[2] / "docs"
 

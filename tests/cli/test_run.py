@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from .shell import PLAIT
+from tests.cli.shell import PLAIT
 
 
 def report(shell, expression, *options, args=(), env=None):

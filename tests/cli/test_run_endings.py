@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from .shell import DEADLINE, PLAIT, plait_after, read_until, wait_until
+from tests.cli.shell import DEADLINE, PLAIT, plait_after, read_until, wait_until
 
 FAMILY = """
     subprocess.Popen(["sleep", "600"])

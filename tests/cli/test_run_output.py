@@ -7,8 +7,7 @@ import subprocess
 import pytest
 
 from plait.runtime.launcher import launch
-
-from .shell import PLAIT, plait_after, read_until
+from tests.cli.shell import PLAIT, plait_after, read_until
 
 # A rank that is held up for a second in the middle of a line would rightly have it cut.
 HOLDING = plait_after("from plait.runtime.launcher import output; output._HOLD_OTHERWISE = 600")

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from .test_compile import output
+from tests.cli.test_compile import output
 
 ROOT = Path(__file__).parents[2]
 SMI = "\tGPU0\tGPU1\nGPU0\t X \tNV2\nGPU1\tNV2\t X \n"

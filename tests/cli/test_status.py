@@ -5,8 +5,7 @@ import signal
 import pytest
 
 from tests import job
-
-from .shell import read_until, wait_until
+from tests.cli.shell import read_until, wait_until
 
 STUCK = """
 import numpy as np, plait

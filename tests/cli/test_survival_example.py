@@ -15,9 +15,8 @@ import pytest
 
 import plait
 from tests import job
+from tests.cli.shell import read_until
 from tests.patching import patch
-
-from .shell import read_until
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "survive_a_failure.py"
 STEPS = 300

@@ -8,8 +8,7 @@ import pytest
 from plait.runtime.survey import as_text, survey
 from plait.topology import discovery
 from tests import hosts, job
-
-from .shell import PLAIT
+from tests.cli.shell import PLAIT
 
 
 def test_alone_it_shows_this_machine(shell):

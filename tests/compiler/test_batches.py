@@ -6,14 +6,13 @@ import pytest
 
 import plait
 from plait import INPUT, OUTPUT, SCRATCH, VerificationError
-from plait.compiler.batching import batch_steps
-from plait.compiler.joining import join_lanes
-from plait.compiler.recall import recall_loans
+from plait.compiler.passes.batching import batch_steps
+from plait.compiler.passes.joining import join_lanes
+from plait.compiler.passes.recall import recall_loans
 from plait.compiler.verifier.batches import verify_batches
 from plait.language.places import Place
 from plait.language.schedule import Action, Schedule, Step, Wire
-
-from .programs import random_algorithm
+from tests.compiler.programs import random_algorithm
 
 
 def joined(algorithm, ranks, lanes=1):

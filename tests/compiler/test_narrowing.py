@@ -8,7 +8,7 @@ import pytest
 import plait
 from plait import algorithms
 from plait.compiler.expansion import prove, whole_schedule
-from plait.compiler.narrowing import narrow, narrow_composition
+from plait.compiler.passes.narrowing import narrow, narrow_composition
 from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.values import trace_values
 from plait.language.composition import Composer
@@ -16,9 +16,8 @@ from plait.language.places import INPUT, OUTPUT, SCRATCH, Place
 from plait.language.schedule import Action, Schedule, Step, Wire
 from plait.planner.narrowing import NARROWING, REDUCING
 from plait.topology import Topology
-
-from .interpreter import fault_of
-from .test_compositions import LAYOUTS, label
+from tests.compiler.interpreter import fault_of
+from tests.compiler.test_compositions import LAYOUTS, label
 
 EVERY = [algorithms.get(each, name) for each in NARROWING for name in algorithms.names(each)]
 

@@ -5,8 +5,8 @@ import pytest
 import plait
 from plait import INPUT, OUTPUT, SCRATCH, algorithms
 from plait.compiler.binding import bind
+from plait.compiler.passes.recall import recall_loans
 from plait.compiler.plan import Protocol
-from plait.compiler.recall import recall_loans
 
 TWO_SHOT = algorithms.get("all_reduce", "two_shot")
 

@@ -5,13 +5,12 @@ from collections import Counter
 from dataclasses import replace
 
 import plait
-from plait.compiler.recall import recall_loans
+from plait.compiler.passes.recall import recall_loans
 from plait.language.collectives import COLLECTIVES
 from plait.language.places import Buffer, Place
 from plait.language.schedule import Action, Wire
-
-from .interpreter import fault_of
-from .programs import random_algorithm
+from tests.compiler.interpreter import fault_of
+from tests.compiler.programs import random_algorithm
 
 BUILT_IN = [plait.algorithms.get(c, n) for c in COLLECTIVES for n in plait.algorithms.names(c)]
 

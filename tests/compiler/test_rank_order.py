@@ -14,8 +14,7 @@ from plait.language.collectives import REDUCTIONS
 from plait.planner.choice import Constraints, Rounding, find_candidates, table
 from plait.planner.tuning import Timings
 from plait.topology import Network, Topology
-
-from .test_compositions import LAYOUTS, label, messages
+from tests.compiler.test_compositions import LAYOUTS, label, messages
 
 PAIRS = Topology((0, 0, 1, 1), network=Network(speed=1e9))
 

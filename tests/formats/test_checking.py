@@ -5,8 +5,16 @@ import pytest
 import plait
 from plait.compiler.verifier.races import Precedence
 from tests import public
-
-from .files import algo, block, exchange, long_step, nop, one_by_one, step, there_and_back
+from tests.formats.files import (
+    algo,
+    block,
+    exchange,
+    long_step,
+    nop,
+    one_by_one,
+    step,
+    there_and_back,
+)
 
 SEND, RECEIVE = step("s"), step("r")
 TO_1, FROM_1, BOTH = {"send": 1}, {"recv": 1}, {"send": 1, "recv": 1}

@@ -7,9 +7,8 @@ import pytest
 import plait
 from plait.msccl import AllGather, Buffer, Collective, MSCCLProgram, chunk, fully_connected
 from plait.msccl.language import Chunk
-
-from .files import algo, block, exchange, nop, step, there_and_back
-from .machine import fault_of
+from tests.formats.files import algo, block, exchange, nop, step, there_and_back
+from tests.formats.machine import fault_of
 
 LATER = {"outofplace": 0, "minBytes": 0, "maxBytes": 0}
 COPY, ADD = step("cpy", "i0", "s0"), step("re", "i0", "s0")

@@ -9,10 +9,9 @@ import pytest
 import plait
 from plait.language.collectives import Broadcast, Gather, Reduce, Scatter
 from plait.language.schedule import Terms
-
-from .files import algo, block, exchange, step
-from .machine import fault_of, is_picked
-from .test_writing import heading
+from tests.formats.files import algo, block, exchange, step
+from tests.formats.machine import fault_of, is_picked
+from tests.formats.test_writing import heading
 
 RELEASED = Path(__file__).parent / "released"  # As version 27338a6 wrote them. Never write again.
 COUNTS = [*range(1, 50), *(3 << k for k in range(5, 36))]

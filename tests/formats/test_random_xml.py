@@ -5,14 +5,13 @@ import re
 from collections import Counter
 
 import plait
-from plait.compiler.loaders import blocking_step
+from plait.msccl.lowering import blocking_step
 from plait.planner.choice import _for_engine
 from tests.compiler import interpreter
 from tests.compiler.programs import random_algorithm
 from tests.compiler.test_random_schedules import BUILT_IN
-
-from .machine import fault_of
-from .programs import random_program
+from tests.formats.machine import fault_of
+from tests.formats.programs import random_program
 
 
 def random_text(rng):

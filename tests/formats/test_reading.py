@@ -5,9 +5,8 @@ import re
 import pytest
 
 import plait
-from plait.formats.msccl import parsing
-
-from .files import there_and_back
+from plait.msccl.xml import parsing
+from tests.formats.files import there_and_back
 
 CLEAN = there_and_back()
 LOG = "\x1b[32mINFO\x1b[0m tracing <algo> & more\nRank 0 chunk 1 is incorrect\n"

@@ -7,9 +7,8 @@ import pytest
 
 import plait
 from tests import public
-
-from .files import exchange, there_and_back
-from .machine import fault_of
+from tests.formats.files import exchange, there_and_back
+from tests.formats.machine import fault_of
 
 
 def traced(collective, name, ranks):

@@ -16,20 +16,23 @@ from unittest import mock
 from unittest.mock import patch
 
 from plait import PlaitError
+from plait.bootstrap import addresses, sockets
+from plait.bootstrap.auth import challenge
+from plait.bootstrap.auth.challenge import Authenticator, Member
+from plait.bootstrap.auth.credentials import Credentials
+from plait.bootstrap.deadline import Deadline
+from plait.bootstrap.launchers import mpirun, pmi, slurm
+from plait.bootstrap.rendezvous import server, through_store
+from plait.bootstrap.rendezvous.framing import Frame, Tether, encode
+from plait.bootstrap.rendezvous.star import Hub, Spoke
+from plait.bootstrap.rendezvous.store import Errand
+from plait.bootstrap.transports import fabric, handshake, tcp
 from plait.planner.candidates import buffer_bytes
-from plait.runtime import fabric, handshake, network, sockets
-from plait.runtime.deadline import Deadline
-from plait.runtime.meeting import addresses, admission, arrival, invitation, mpirun, pmi, slurm
-from plait.runtime.meeting.admission import Authenticator, Member
-from plait.runtime.meeting.credentials import Credentials
-from plait.runtime.meeting.star import Hub, Spoke
-from plait.runtime.meeting.store import Errand
-from plait.runtime.meeting.tether import Frame, Tether, encode
-from plait.runtime.settings import read_settings
+from plait.settings import read_settings
 from plait.topology.interfaces import Interface
 
 MEMBER = Member(1, 2, Credentials(read_settings({"PLAIT_TOKEN": "token"})), {"job": "a"})
-LABEL, KEY = admission.label_of(""), bytes(32)
+LABEL, KEY = challenge.label_of(""), bytes(32)
 SETTINGS = read_settings({"PLAIT_TUNING": "off"})
 NO_THREAD = SimpleNamespace(start=list, join=lambda _: None, is_alive=bool)
 NAME = "0123456789abcdef" * 2
@@ -62,7 +65,7 @@ def authenticator(data):
 
 def caller(data):
     with holding(data) as connection, suppress(EOFError, PlaitError):
-        admission.enter(connection, MEMBER, admission.knock(connection, LABEL, list), list)
+        challenge.enter(connection, MEMBER, challenge.knock(connection, LABEL, list), list)
         raise AssertionError("an impostor passed for rank 0")
 
 
@@ -164,14 +167,14 @@ def usable(address):
 
 def store_values(data):
     store = Parrot(data)
-    with patch.object(invitation, "_network", lambda: "here"):
-        guest = invitation._Guest(store, MEMBER, SETTINGS, Deadline(5))
+    with patch.object(through_store, "_network", lambda: "here"):
+        guest = through_store._Guest(store, MEMBER, SETTINGS, Deadline(5))
         with suppress(PlaitError):
             found, _ = Inline(store, 1, guest._fetch).result(None, "")
             found.label(), list(map(usable, found.offered))
-        reception = invitation._Reception(Hub(2, Deadline(5), 5), store, MEMBER, SETTINGS, None)
+        reception = through_store._Reception(Hub(2, Deadline(5), 5), store, MEMBER, SETTINGS, None)
     guest._invitation = reception._invitation
-    with patch.object(invitation, "Errand", Inline):
+    with patch.object(through_store, "Errand", Inline):
         guest._last_word()
     with patch.object(reception, "_open_port") as open_port:
         Inline(store, 0, reception._answer_tickets).check()
@@ -198,7 +201,7 @@ class Script:
 
 def introductions(data):
     with suppress(PlaitError):
-        usable(arrival.agree_on_host(Script(data), None))
+        usable(server.agree_on_host(Script(data), None))
 
 
 class Endpoint:
@@ -220,7 +223,7 @@ def shake_hands(data):
         for owner, name, stand_in in [
             (sockets, "greet", greet),
             (sockets, "listen", lambda _: socket.socket()),
-            (network, "_interfaces", lambda *_: [Interface("lo", "127.0.0.1", None)]),
+            (tcp, "_interfaces", lambda *_: [Interface("lo", "127.0.0.1", None)]),
             (handshake, "_card", lambda *_: {}),
             (handshake, "_crowding_seen", 1.0),
             (fabric, "_has_worked", None),
@@ -257,7 +260,7 @@ def launchers_value(data):
 
     with patch.object(addresses, "choose", lambda offered: offered), suppress(PlaitError):
         found = mpirun._hear(share, Deadline(5))
-        admission.label_of(found.secret), list(map(usable, found.venue.hosts))
+        challenge.label_of(found.secret), list(map(usable, found.venue.hosts))
 
 
 def node_list(data):
@@ -275,9 +278,9 @@ def lines(*values):
 
 def script(no_rdma=None, reached=()):
     measured = {"block_bytes": [8, 64], "microseconds": {"ring": [1.5, None]}}
-    network = {"kind": "tcp", "speed": 1e9, "interfaces": 1, "virtual": False}
+    tcp = {"kind": "tcp", "speed": 1e9, "interfaces": 1, "virtual": False}
     layout = {"ranks": 3, "hosts": [0, 1, 2], "nodes": [], "crowding": 1.0, "processor": "x"}
-    entry = {"layout": layout | {"network": network}, "collectives": {"all_reduce": measured}}
+    entry = {"layout": layout | {"network": tcp}, "collectives": {"all_reduce": measured}}
     card = {"name": NAME, "host_id": "", "user": 0, "container": 1, "cores": "f", "quota": 4.0}
     card |= {"node": 0, "cache": 1 << 20, "no_rdma": no_rdma, "crowding": 1.0, "agreed": {"a": "b"}}
     card["process"] = "p"

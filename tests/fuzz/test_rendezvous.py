@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import plait
-from plait.runtime.meeting import addresses, slurm
+from plait.bootstrap import addresses
+from plait.bootstrap.launchers import slurm
 from tests.fuzz import rendezvous_targets as targets
 
 

@@ -15,7 +15,7 @@ import plait
 from plait.compiler.plan import Precision, Protocol
 from plait.gpu.choice import ranked_ways
 from plait.gpu.compiling import TARGETS, compile_for, compile_variant, find_target, report
-from plait.gpu.steps import memory, routing
+from plait.gpu.primitives import memory, routing
 from plait.gpu.variants import (
     USUAL_TYPES,
     Lengths,

@@ -8,7 +8,7 @@ import pytest
 import plait
 from plait.gpu import layout, table
 from plait.gpu.interpreter import Interpreter
-from plait.runtime.gpus.tables import TableStore
+from plait.runtime.gpu.tables import TableStore
 
 
 def test_a_fraction_divides_any_slice_exactly():

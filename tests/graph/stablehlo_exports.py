@@ -8,8 +8,7 @@ from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 from plait.graph.stablehlo.artifacts import Artifact
-
-from .stablehlo_text import collectives_in
+from tests.graph.stablehlo_text import collectives_in
 
 
 def make():

@@ -5,8 +5,8 @@ import re
 
 import numpy as np
 
-from .stablehlo_process import apart
-from .stablehlo_text import constant
+from tests.graph.stablehlo_process import apart
+from tests.graph.stablehlo_text import constant
 
 # It has a thread for each core, and a process keeps its thread until it ends. So processes that
 # wait for each other must be neighbours, and no more than this many, or it aborts.

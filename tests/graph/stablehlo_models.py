@@ -13,8 +13,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import plait.jax
-
-from .stablehlo_text import collectives_in
+from tests.graph.stablehlo_text import collectives_in
 
 BATCH, LENGTH, WIDTH, HEAD, WORDS = 2, 8, 16, 8, 12
 # Split over "data" as in FSDP, and over "model" as in Megatron-LM.

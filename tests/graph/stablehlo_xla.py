@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 
-from .stablehlo_interpreter import inputs_of
-from .stablehlo_process import apart
+from tests.graph.stablehlo_interpreter import inputs_of
+from tests.graph.stablehlo_process import apart
 
 
 def execute(*programs):

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from .stablehlo_process import apart
+from tests.graph.stablehlo_process import apart
 
 OUTCOMES = {
     (1,): {"removed"},

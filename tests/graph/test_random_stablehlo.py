@@ -9,10 +9,9 @@ from collections import Counter
 import pytest
 
 import plait
-
-from .stablehlo_interpreter import MOST_JOINED, interpret
-from .stablehlo_text import GATHERING, KINDS, collective, constant, module, outcomes
-from .stablehlo_xla import execute
+from tests.graph.stablehlo_interpreter import MOST_JOINED, interpret
+from tests.graph.stablehlo_text import GATHERING, KINDS, collective, constant, module, outcomes
+from tests.graph.stablehlo_xla import execute
 
 GRIDS = [(1, 1), (1, 4), (4, 1), (2, 2)]
 LENGTH, INDEX = 8, "tensor<i32>"

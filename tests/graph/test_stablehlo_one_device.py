@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
-from .stablehlo_process import apart
+from tests.graph.stablehlo_process import apart
 
 MODELS = ("transformer", "pmap")
 HAS_IREE = find_spec("iree") is not None

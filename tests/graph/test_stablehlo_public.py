@@ -6,9 +6,8 @@ import pytest
 
 import plait
 from plait.graph.stablehlo.parsing import parse
+from tests.graph.stablehlo_text import collectives_in, outcomes
 from tests.public import DATA
-
-from .stablehlo_text import collectives_in, outcomes
 
 FOLDER = DATA / "stablehlo"
 MESH_AXES = "spec-mesh_axes_replica_group_compatibility"

@@ -5,8 +5,7 @@ import re
 import pytest
 
 import plait
-
-from .stablehlo_text import (
+from tests.graph.stablehlo_text import (
     GATHERING,
     KINDS,
     REDUCING,

@@ -6,10 +6,9 @@ import re
 import pytest
 
 import plait
-
-from .stablehlo_interpreter import MOST_JOINED, interpret
-from .stablehlo_text import collective, collectives_in, constant, module, outcomes
-from .stablehlo_xla import execute
+from tests.graph.stablehlo_interpreter import MOST_JOINED, interpret
+from tests.graph.stablehlo_text import collective, collectives_in, constant, module, outcomes
+from tests.graph.stablehlo_xla import execute
 
 WHOLE, INDEX = "tensor<6x2xi32>", "tensor<i32>"
 OWN = f"%start = stablehlo.multiply %id, %length : {INDEX}"

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from plait.runtime.gpus.routed import Routing, launch_routed, load_helpers
+from plait.runtime.gpu.routed import Routing, launch_routed, load_helpers
 from tests.hardware.arrays import Guarded
 
 ROW_ELEMENTS = 515

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from plait.runtime.meeting import venue
+from plait.bootstrap import root_address
 from tests.cli.shell import Shell
 
 ROOT = Path(__file__).parents[2]
@@ -42,7 +42,7 @@ def python(shell):
 @pytest.fixture
 def torchrun(python):
     def run(size, *arguments, env=None):
-        with venue.reserve() as port:
+        with root_address.reserve() as port:
             place = ["--master-addr", "127.0.0.1", "--master-port", port.getsockname()[1]]
             return python(
                 "-m", "torch.distributed.run", "--nproc-per-node", size, *place, *arguments, env=env

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import ml_dtypes
 import numpy as np
 
-from . import reference
-from .driver import Driver
-from .reference import INTEGERS, LONG, X87, components_of, dtype_of, to_bytes
+from tests.kernels import reference
+from tests.kernels.driver import Driver
+from tests.kernels.reference import INTEGERS, LONG, X87, components_of, dtype_of, to_bytes
 
 
 def generator(*labels: object) -> np.random.Generator:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from .driver import Driver, build, instruction_sets
+from tests.kernels.driver import Driver, build, instruction_sets
 
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
 EMULATOR = "qemu-aarch64"

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from . import narrow_reference as reference
-from .driver import ABSENT, PRECISIONS, Driver
-from .narrow_reference import TILE
+from tests.kernels import narrow_reference as reference
+from tests.kernels.driver import ABSENT, PRECISIONS, Driver
+from tests.kernels.narrow_reference import TILE
 
 FLOATS = ["float32", "bfloat16", "float16"]
 CODECS = [(type_, name) for type_ in FLOATS for name in PRECISIONS if name != "exact"]

@@ -9,7 +9,7 @@ import functools
 import ml_dtypes
 import numpy as np
 
-from .driver import OPERATORS, TYPES
+from tests.kernels.driver import OPERATORS, TYPES
 
 COMPONENTS = {
     "complex32": "float16",

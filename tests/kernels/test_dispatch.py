@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from . import cases, narrow_cases
-from .driver import OPERATORS, TYPES, Driver, instruction_sets
-from .reference import KERNELS
+from tests.kernels import cases, narrow_cases
+from tests.kernels.driver import OPERATORS, TYPES, Driver, instruction_sets
+from tests.kernels.reference import KERNELS
 
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="about x86-64 builds")
 

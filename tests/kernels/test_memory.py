@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from . import cases
-from .cases import check, generator
-from .driver import AT_END, TYPES, Driver
-from .reference import KERNELS, components_of, dtype_of, operators_of
+from tests.kernels import cases
+from tests.kernels.cases import check, generator
+from tests.kernels.driver import AT_END, TYPES, Driver
+from tests.kernels.reference import KERNELS, components_of, dtype_of, operators_of
 
 NUMERIC = [type_ for type_ in TYPES if operators_of(type_)]
 

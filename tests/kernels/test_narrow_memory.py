@@ -4,10 +4,10 @@ import itertools
 
 import pytest
 
-from .cases import generator
-from .driver import AT_END, Driver
-from .narrow_cases import CODECS, TARGETS, check, ordinary
-from .narrow_reference import TILE
+from tests.kernels.cases import generator
+from tests.kernels.driver import AT_END, Driver
+from tests.kernels.narrow_cases import CODECS, TARGETS, check, ordinary
+from tests.kernels.narrow_reference import TILE
 
 every_codec = pytest.mark.parametrize(("type_", "precision"), CODECS)
 

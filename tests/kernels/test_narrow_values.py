@@ -4,11 +4,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from . import cases
-from .cases import generator
-from .driver import PRECISIONS, TYPES, Driver
-from .narrow_cases import CODECS, FLOATS, SCALED, TARGETS, check, ordinary
-from .narrow_reference import BFLOAT16, FP8, SCALE_BYTES, TILE, code_type, quantised
+from tests.kernels import cases
+from tests.kernels.cases import generator
+from tests.kernels.driver import PRECISIONS, TYPES, Driver
+from tests.kernels.narrow_cases import CODECS, FLOATS, SCALED, TARGETS, check, ordinary
+from tests.kernels.narrow_reference import BFLOAT16, FP8, SCALE_BYTES, TILE, code_type, quantised
 
 every_codec = pytest.mark.parametrize(("type_", "precision"), CODECS)
 every_scaled_codec = pytest.mark.parametrize(("type_", "precision"), SCALED)

@@ -3,10 +3,18 @@
 import numpy as np
 import pytest
 
-from . import cases
-from .cases import check, combinations, generator
-from .driver import Driver
-from .reference import COMPONENTS, FLOAT8, INTEGERS, KERNELS, LONG, dtype_of, operators_of
+from tests.kernels import cases
+from tests.kernels.cases import check, combinations, generator
+from tests.kernels.driver import Driver
+from tests.kernels.reference import (
+    COMPONENTS,
+    FLOAT8,
+    INTEGERS,
+    KERNELS,
+    LONG,
+    dtype_of,
+    operators_of,
+)
 
 SIXTEEN_BITS = ["bfloat16", "float16"]
 

@@ -53,7 +53,7 @@ for step in sys.argv[1:]:
     elif step.startswith("late"):
         time.sleep(1.5 * (step == ("late0" if first_rank() else "late1")))
     elif step == "no-libpmix":
-        from plait.runtime.meeting import pmix
+        from plait.bootstrap.launchers import pmix
 
         mock.patch.object(pmix, "find_library", lambda: None).start()
     else:

@@ -8,7 +8,7 @@ import time
 import pytest
 
 import plait
-from plait.runtime.meeting.venue import EVERYWHERE
+from plait.bootstrap.root_address import EVERYWHERE
 from tests import hosts, job
 from tests.launchers.programs import RANK, add_docker0
 from tests.runtime.test_startup import FolderStore, failed_start

@@ -12,22 +12,23 @@ from contextlib import ExitStack, suppress
 import pytest
 
 import plait
-from plait.runtime import sockets
-from plait.runtime.deadline import Deadline
+from plait.bootstrap import sockets
+from plait.bootstrap.auth import challenge
+from plait.bootstrap.auth.credentials import Credentials
+from plait.bootstrap.deadline import Deadline
+from plait.bootstrap.rendezvous import client as calling
+from plait.bootstrap.rendezvous import server
+from plait.bootstrap.rendezvous.framing import Frame, Tether
+from plait.bootstrap.root_address import Venue
 from plait.runtime.launcher.environment import free_port, job_environment
-from plait.runtime.meeting import admission, arrival
-from plait.runtime.meeting import caller as calling
-from plait.runtime.meeting.credentials import Credentials
-from plait.runtime.meeting.tether import Frame, Tether
-from plait.runtime.meeting.venue import Venue
-from plait.runtime.settings import Settings
+from plait.settings import Settings
 from tests import job
 from tests.launchers.programs import wait_for
 from tests.patching import patch
 from tests.runtime.test_startup import FolderStore
 
 TOKEN = "a token that must never travel"
-LABEL = admission.label_of("")
+LABEL = challenge.label_of("")
 
 
 @pytest.fixture
@@ -49,7 +50,7 @@ def over_tcp(monkeypatch):
 
 
 def member(rank, size, token=TOKEN):
-    return admission.Member(rank, size, Credentials(Settings(token=token)), {})
+    return challenge.Member(rank, size, Credentials(Settings(token=token)), {})
 
 
 def star(port, rank, size, stack, token=TOKEN, seconds=20):
@@ -57,7 +58,7 @@ def star(port, rank, size, stack, token=TOKEN, seconds=20):
         Venue(["127.0.0.1"], [port], "the test's port"),
         Settings(heartbeat_timeout=60),
     )
-    return arrival.meet_at(venue, member(rank, size, token), settings, Deadline(seconds), stack)
+    return server.meet_at(venue, member(rank, size, token), settings, Deadline(seconds), stack)
 
 
 def dial(port, stack):
@@ -190,7 +191,7 @@ def test_a_members_malformed_message_is_an_error(threads, stack, kind):
     port = free_port()
     first = threads.submit(lambda: star(port, 0, 2, stack).exchange(0))
     line = dial(port, stack)
-    key, _ = admission.enter(line, member(1, 2), admission.knock(line, LABEL, list), list)
+    key, _ = challenge.enter(line, member(1, 2), challenge.knock(line, LABEL, list), list)
     Tether(0, line, key, 0, 60).send(MALFORMED[kind])
     with pytest.raises(plait.MismatchError, match="rank 1 sent a malformed"):
         first.result()

@@ -12,8 +12,10 @@ import numpy as np
 import pytest
 
 import plait
+from plait.bootstrap.auth import keyfile
+from plait.bootstrap.launchers import ancestors
+from plait.bootstrap.rendezvous import server, through_store
 from plait.runtime import objects
-from plait.runtime.meeting import ancestors, arrival, invitation, keyfile
 from tests import job
 from tests.patching import patch
 from tests.runtime.test_startup import CheckedStore, FolderStore
@@ -31,7 +33,7 @@ def homes(tmp_path_factory):
 
 def joined(rank, store=None, patience=0.5):
     """The job's size, or else the error."""
-    patch(arrival, "_REFUSAL_SECONDS", patience)
+    patch(server, "_REFUSAL_SECONDS", patience)
     try:
         with plait.init(store=store) as comm:
             return len(comm.all_gather_object(rank))
@@ -129,7 +131,7 @@ def after_a_stranger(process, store, refused, user):
     if process == 2 and user:
         import encodings.idna  # noqa: F401  That user may be unable to read these.
 
-        from plait.runtime.meeting import munge  # noqa: F401
+        from plait.bootstrap.auth import munge  # noqa: F401
 
         os.seteuid(user)
     found = joined(process, store, patience=20)
@@ -257,7 +259,7 @@ def test_a_ticket_that_was_overwritten_is_posted_again(tmp_path):
 
 
 def overwritten(rank, store):
-    patch(invitation, "_REPOST_SECONDS", 0.1)
+    patch(through_store, "_REPOST_SECONDS", 0.1)
     if not rank:
         store.get("plait/ticket/1")
         store.set("plait/ticket/1", b"null")

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from plait.runtime.meeting import slurm
+from plait.bootstrap.launchers import slurm
 from tests import hosts
 from tests.launchers.programs import EXAMPLES, RANK, Programs, add_docker0, need, wait_for
 from tests.launchers.test_mpirun import debians_mpich, needs_mpi4py
@@ -112,7 +112,7 @@ def test_mpi_can_start_after_plait(site):
 
 _INTRUDER = """
 import os, plait
-from plait.runtime.meeting import munge, slurm
+from plait.bootstrap import munge, slurm
 plait.init(rank=0, size=1), munge.seal(b"")
 if os.environ["SLURM_PROCID"] == "1":
     import encodings.idna  # That user may be unable to read it.

@@ -8,13 +8,13 @@ from xml.etree import ElementTree
 import pytest
 
 import plait
-from plait.planner.pictures import show
-from plait.planner.pictures.chunks import Chunks
-from plait.planner.pictures.curves import beginning
-from plait.planner.pictures.layout import lay_out
-from plait.planner.pictures.moves import find_frames
-from plait.planner.pictures.network import Network
 from plait.topology import Link, Topology
+from plait.visualize import show
+from plait.visualize.chunks import Chunks
+from plait.visualize.curves import beginning
+from plait.visualize.layout import lay_out
+from plait.visualize.moves import find_frames
+from plait.visualize.network import Network
 from tests.pictures.cases import SHOWN, awkwardly_named, simulated
 
 SHAPES = (

@@ -2,7 +2,7 @@
 
 import pytest
 
-from plait.planner.pictures import show
+from plait.visualize import show
 from tests.pictures.browser import DEADLINE
 from tests.pictures.cases import SHOWN, awkwardly_named, simulated
 

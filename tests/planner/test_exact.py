@@ -28,9 +28,9 @@ from plait.language.collectives import (
     ReduceScatter,
     Scatter,
 )
-from plait.planner.synthesis.errors import Infeasible, OutOfTime
-from plait.planner.synthesis.exact import Point, frontier, solve
-from plait.planner.synthesis.moves import write_program
+from plait.synthesis.errors import Infeasible, OutOfTime
+from plait.synthesis.exact import Point, frontier, solve
+from plait.synthesis.moves import write_program
 from plait.topology import (
     Link,
     Topology,
@@ -331,5 +331,5 @@ def test_a_missing_solver_says_how_to_install_it(monkeypatch):
 
 
 def test_the_solver_loads_only_when_it_is_used():
-    code = "import sys, plait.planner.synthesis.exact; assert 'ortools' not in sys.modules"
+    code = "import sys, plait.synthesis.exact; assert 'ortools' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

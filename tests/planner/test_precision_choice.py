@@ -3,7 +3,7 @@
 import pytest
 
 import plait
-from plait.runtime.settings import read_settings
+from plait.settings import read_settings
 from plait.topology import Network, Topology
 
 

@@ -8,7 +8,7 @@ import pytest
 import plait
 from plait import INPUT, OUTPUT, algorithms, load_topology, simulate, topology
 from plait.language.collectives import COLLECTIVES
-from plait.planner.simulator.comparison import Comparison
+from plait.simulator.comparison import Comparison
 from tests.compiler.programs import random_algorithm
 from tests.formats import files
 

@@ -4,8 +4,7 @@ import pytest
 
 import plait
 from tests import job
-
-from . import libfabric
+from tests.runtime import libfabric
 
 
 @pytest.fixture(params=job.TRANSPORTS)

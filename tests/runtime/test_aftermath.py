@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import plait
-from plait.runtime.locality import Neighbourhood
+from plait.bootstrap.transports.local_peers import Neighbourhood
 from tests import job
 from tests.patching import patch
 

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import plait
+from plait.bootstrap.rendezvous import star
 from plait.runtime import startup
-from plait.runtime.meeting import star
 from tests import job
 from tests.patching import patch
 from tests.runtime.test_startup import FolderStore

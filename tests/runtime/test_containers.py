@@ -11,9 +11,8 @@ import plait
 from plait.language.collectives import COLLECTIVES
 from plait.runtime.survey import survey
 from tests import job
-
-from .cases import check_call
-from .test_sizes import deny_process_vm_readv
+from tests.runtime.cases import check_call
+from tests.runtime.test_sizes import deny_process_vm_readv
 
 MIB = 1 << 20
 

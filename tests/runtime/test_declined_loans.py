@@ -10,9 +10,8 @@ import pytest
 
 import plait
 from tests import job
-
-from .restrictions import drop_capabilities, limit_address_space
-from .test_sizes import deny_process_vm_readv
+from tests.runtime.restrictions import drop_capabilities, limit_address_space
+from tests.runtime.test_sizes import deny_process_vm_readv
 
 # More slices than a connection holds, so that loans and staged messages wait behind a declined one.
 COUNT = 3 * 250_007

@@ -14,13 +14,12 @@ import pytest
 
 import plait
 from plait import _native
-from plait.runtime import fabric
+from plait.bootstrap.transports import fabric
 from plait.topology import discovery
 from tests import hosts, job
 from tests.patching import patch
-
-from . import libfabric
-from .cases import check_call
+from tests.runtime import libfabric
+from tests.runtime.cases import check_call
 
 PROVIDER = {"FI_PROVIDER": "tcp"}
 QUICK = job.FABRIC | {"PLAIT_HEARTBEAT_TIMEOUT": "1.5"}

@@ -12,8 +12,7 @@ import pytest
 
 import plait
 from tests import job
-
-from .test_concurrency import holdings
+from tests.runtime.test_concurrency import holdings
 
 # The allocator maps so much apart and unmaps it when it is freed, so a late use is a crash.
 BYTES = 33 << 20

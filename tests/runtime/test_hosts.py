@@ -15,8 +15,7 @@ import plait
 from plait.language.collectives import COLLECTIVES
 from plait.runtime.survey import survey
 from tests import hosts, job
-
-from .test_random_collectives import every_algorithm
+from tests.runtime.test_random_collectives import every_algorithm
 
 MIB = 1 << 20
 

@@ -12,10 +12,9 @@ import pytest
 import plait
 from tests import job
 from tests.cli.shell import wait_until
-
-from .restrictions import limit_file_size
-from .test_concurrency import holdings, until_holdings_are
-from .test_layouts import shared_bytes
+from tests.runtime.restrictions import limit_file_size
+from tests.runtime.test_concurrency import holdings, until_holdings_are
+from tests.runtime.test_layouts import shared_bytes
 
 BYTES = 4 << 20
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 import plait
-from plait.runtime.meeting import venue
+from plait.bootstrap import root_address
 from tests import job
 
 # The calls that make, use or give up something of the system's.
@@ -55,7 +55,7 @@ def in_mid_call(comm, number):
 
 @pytest.fixture
 def port():
-    with venue.reserve() as holder:
+    with root_address.reserve() as holder:
         yield holder.getsockname()[1]
 
 

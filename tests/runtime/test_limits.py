@@ -5,9 +5,8 @@ import pytest
 
 import plait
 from tests import job
-
-from .restrictions import limit_address_space, limit_file_size
-from .test_layouts import shared_bytes
+from tests.runtime.restrictions import limit_address_space, limit_file_size
+from tests.runtime.test_layouts import shared_bytes
 
 MIB = 1 << 20
 

@@ -6,7 +6,7 @@ import os
 import pytest
 
 import plait
-from plait import memfd
+from plait._util import memfd
 from tests import job
 
 

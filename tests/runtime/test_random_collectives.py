@@ -9,9 +9,8 @@ import plait
 from plait.language.collectives import COLLECTIVES
 from tests import job
 from tests.compiler.programs import random_algorithm
-
-from . import libfabric
-from .cases import check_call
+from tests.runtime import libfabric
+from tests.runtime.cases import check_call
 
 SETTINGS = {
     "automatic": {},

@@ -11,16 +11,15 @@ import pytest
 
 import plait
 from plait import INPUT, OUTPUT, SCRATCH
-from plait.compiler.recall import recall_loans
+from plait.compiler.passes.recall import recall_loans
 from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.lasting import find_lasting
 from plait.compiler.verifier.progress import find_order
 from plait.planner import candidates
 from tests import job
 from tests.patching import patch
-
-from .cases import check_call
-from .test_random_collectives import every_algorithm
+from tests.runtime.cases import check_call
+from tests.runtime.test_random_collectives import every_algorithm
 
 LONG = 4 << 20
 

@@ -10,12 +10,11 @@ import numpy as np
 import pytest
 
 import plait
-from plait.runtime.locality import Neighbourhood
-from plait.runtime.survivors import Survivors
+from plait.bootstrap.transports.local_peers import Neighbourhood
+from plait.runtime.faults.membership import Survivors
 from tests import job
 from tests.patching import patch
-
-from .test_concurrency import holdings, until_holdings_are
+from tests.runtime.test_concurrency import holdings, until_holdings_are
 
 QUICK = {"PLAIT_HEARTBEAT_TIMEOUT": "2"}
 

@@ -9,8 +9,7 @@ import pytest
 
 import plait
 from tests import job
-
-from . import libfabric
+from tests.runtime import libfabric
 
 QUICK = {"PLAIT_HEARTBEAT_TIMEOUT": "1.5"}
 

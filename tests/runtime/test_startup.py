@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import plait
-from plait.runtime import settings
-from plait.runtime.meeting import venue
+from plait import settings
+from plait.bootstrap import root_address
 from tests import job
 
 
@@ -117,7 +117,7 @@ def test_torchrun(tmp_path, no_launcher):
         "torch.distributed.run",
         "--nproc-per-node=2",
     ]
-    with venue.reserve() as port:
+    with root_address.reserve() as port:
         command += ["--master-addr=127.0.0.1", f"--master-port={port.getsockname()[1]}", script]
         done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stdout.count("sum 42")) == (0, 2), done.stderr
@@ -201,7 +201,7 @@ _MPI = "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE"
     ],
 )
 def test_the_inner_launcher_counts_unless_it_is_in_doubt(no_launcher, outer, inner, found):
-    code = "from plait.runtime.meeting.environment import launchers_place as p; print(p())"
+    code = "from plait.bootstrap.launchers.environment import launchers_place as p; print(p())"
     command = ["env", *outer.split(), "sh", "-c", f'{inner} "$@" 2>&1; true', "sh"]
     said = subprocess.check_output([*command, sys.executable, "-c", code], text=True, timeout=60)
     assert found in said.splitlines()[-1]

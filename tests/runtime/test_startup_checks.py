@@ -9,9 +9,10 @@ from contextlib import ExitStack, suppress
 import pytest
 
 import plait
-from plait.runtime import handshake, locality, network, sockets
-from plait.runtime.deadline import Deadline
-from plait.runtime.settings import read_settings
+from plait.bootstrap import sockets
+from plait.bootstrap.deadline import Deadline
+from plait.bootstrap.transports import handshake, local_peers, tcp
+from plait.settings import read_settings
 
 
 class Table:
@@ -36,9 +37,9 @@ def skip_hello(monkeypatch, stack):
 
 
 def skip_sharing(monkeypatch, stack):
-    share = locality.Neighbourhood.share_memory
+    share = local_peers.Neighbourhood.share_memory
     monkeypatch.setattr(
-        locality.Neighbourhood, "share_memory", lambda near, peer: peer and share(near, peer)
+        local_peers.Neighbourhood, "share_memory", lambda near, peer: peer and share(near, peer)
     )
     return 0
 
@@ -46,10 +47,10 @@ def skip_sharing(monkeypatch, stack):
 def dial_a_full_queue(monkeypatch, stack):
     full, dial = (
         stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=0)),
-        network._dial,
+        tcp._dial,
     )
     stack.enter_context(socket.create_connection(full.getsockname()))
-    monkeypatch.setattr(network, "_dial", lambda *args: dial(*args[:2], full.getsockname()[1]))
+    monkeypatch.setattr(tcp, "_dial", lambda *args: dial(*args[:2], full.getsockname()[1]))
     return 1
 
 

@@ -14,9 +14,12 @@ from itertools import count
 import pytest
 
 import plait
-from plait.runtime import fabric, locality, network, startup
-from plait.runtime.meeting import admission, arrival, invitation, star, venue
-from plait.runtime.routes import Meeting
+from plait.bootstrap import root_address
+from plait.bootstrap.auth import challenge
+from plait.bootstrap.rendezvous import server, star, through_store
+from plait.bootstrap.transports import fabric, local_peers, tcp
+from plait.bootstrap.transports.endpoints import Meeting
+from plait.runtime import startup
 from tests import job
 from tests.patching import patch
 from tests.runtime import libfabric
@@ -47,7 +50,7 @@ def before(owner, name, action):
 
 def die_at(step):
     """A step is a call on a socket that a peer could notice, once this rank has made contact."""
-    steps, contact = count(), (admission.enter.__code__, arrival.admit_all.__code__)
+    steps, contact = count(), (challenge.enter.__code__, server.admit_all.__code__)
     noticed = {"send", "sendall", "sendmsg", "connect_ex", "_accept", "listen"}
 
     def watch(frame, event, function):
@@ -121,7 +124,7 @@ def others(victim, where, fault, env=None, size=3, **arguments):
     return results[:victim] + results[victim + 1 :]
 
 
-SHARING = (locality.Neighbourhood, "share_memory")
+SHARING = (local_peers.Neighbourhood, "share_memory")
 GREETING = (Meeting, "key")
 
 
@@ -231,7 +234,7 @@ def test_a_busy_rank_is_not_taken_for_dead():
 
 def cut_off(rank, store, place):
     if rank == 2:
-        before(network, "join_far", lambda: place.configure("ip link set eth0 down"))
+        before(tcp, "join_far", lambda: place.configure("ip link set eth0 down"))
     return outcome(store=store)
 
 
@@ -282,7 +285,7 @@ class DeafStore:
 
 def interrupted(rank, store):
     signal.signal(signal.SIGALRM, signal.default_int_handler)
-    with venue.reserve() as port, pytest.raises(KeyboardInterrupt):
+    with root_address.reserve() as port, pytest.raises(KeyboardInterrupt):
         os.environ["MASTER_PORT"] = str(port.getsockname()[1])
         signal.setitimer(signal.ITIMER_REAL, 0.3)
         plait.init(store=store)
@@ -322,7 +325,7 @@ def in_sharing():
 
 
 def with_a_ticket_unanswered():
-    return invitation.Errand, "set"
+    return through_store.Errand, "set"
 
 
 @pytest.mark.slow

@@ -5,8 +5,7 @@ import pytest
 
 import plait
 from tests import job
-
-from .test_files import like_numpy
+from tests.runtime.test_files import like_numpy
 
 SHAPE = "ring:4,slow=0-1:1MB/s"
 

@@ -14,8 +14,7 @@ import pytest
 import plait
 from tests import job
 from tests.cli.shell import wait_until
-
-from .test_concurrency import holdings, until_holdings_are
+from tests.runtime.test_concurrency import holdings, until_holdings_are
 
 ODD_NAME = 'a "b"\\\n}\n]é'
 

@@ -6,8 +6,7 @@ import pytest
 
 import plait
 from tests import job
-
-from .restrictions import drop_capabilities
+from tests.runtime.restrictions import drop_capabilities
 
 
 def starting(rank):

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from plait import _native
-
-from . import BUILD, ROOT
+from tests.sanitizers import BUILD, ROOT
 
 # Of tests/runtime. The rest is long, needs namespaces, or runs no native code that these do not.
 TESTS = [

@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 
 from plait.topology import Topology
-
-from . import BUILD, plans
+from tests.sanitizers import BUILD, plans
 
 HOSTS = {"shm": (0, 0, 0), "tcp": (0, 1, 2), "mixed": (0, 0, 1, 1)}
 SLICE = 64 << 10  # The least with which a loan is pulled.

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from plait import topology as t
-from plait import units
+from plait._util import units
 from plait.topology import Link, Topology, parse
 
 

@@ -8,7 +8,7 @@ from plait.compiler.plan import Precision
 from plait.planner.narrowing import NARROWING, REDUCING, Narrowing
 
 if TYPE_CHECKING:
-    from plait.runtime.settings import Settings
+    from plait.settings import Settings
 
 
 def check_name(precision: str | None) -> None:

@@ -9,9 +9,9 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
+from plait._util.text import counted
 from plait.bench.loop import Row, Timing
 from plait.bench.sweep import Case, Sweep
-from plait.text import counted
 
 _CASE = "{:>12} {:>12} {:>13} {:>6} {:>5}"
 _TIMING = " {:>9} {:>7} {:>7} {:>6}"

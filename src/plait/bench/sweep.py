@@ -13,11 +13,11 @@ from plait.bench.dtypes import DTYPES, find_dtype
 from plait.bench.precisions import check_name, exemption, refusal
 from plait.bench.subjects import SUBJECTS, SendRecv, Subject
 from plait.compiler import compile, verify
-from plait.formats import name_or_schedule
 from plait.language import Schedule
 from plait.language.collectives import OPERATORS, operators_of
+from plait.msccl.xml import name_or_schedule
 from plait.planner.choice import check_fit
-from plait.runtime.settings import Settings
+from plait.settings import Settings
 
 
 @dataclass(frozen=True)

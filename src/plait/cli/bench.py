@@ -112,7 +112,7 @@ def _start(sweep: "Sweep", ranks: int, output_file: Path | None, arguments: list
     from plait.bench.loop import check_memory
     from plait.language import Schedule
     from plait.planner.choice import check_fit
-    from plait.runtime.settings import read_settings
+    from plait.settings import read_settings
 
     # The ranks check all this too, but each would then print the same complaint.
     settings = read_settings()

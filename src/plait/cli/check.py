@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from plait._util.garbage import stop_collection
 from plait.cli.exits import FAULT_FOUND, reported_errors
 from plait.cli.sources import TOPOLOGY_HELP, read_topology, refuse_script
-from plait.garbage import stop_collection
 
 if TYPE_CHECKING:
-    from plait.formats import Report
+    from plait.msccl.xml import Report
 
 
 def check(
@@ -34,13 +34,13 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Prove a schedule right, or exit with 1 if it is wrong or unsafe under a loader."""
-    from plait import formats
+    from plait.msccl import xml
 
     stop_collection()
     with reported_errors():
         refuse_script(file)
         shape = None if topology is None else read_topology(topology, file)
-        report = formats.check(file, topology=shape, dialect=dialect, root=root)
+        report = xml.check(file, topology=shape, dialect=dialect, root=root)
         typer.echo(json.dumps(_document(report), indent=2) if as_json else str(report))
         for warning in () if as_json else report.warnings:
             kind = "hazard" if warning in report.hazards else "warning"

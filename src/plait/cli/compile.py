@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from plait._util.garbage import stop_collection
 from plait.cli.exits import FAULT_FOUND, fail, reported_errors
 from plait.cli.sizes import parse_size
 from plait.cli.sources import TOPOLOGY_HELP, built_in, is_xml, read_topology
-from plait.garbage import stop_collection
 
 if TYPE_CHECKING:
     from plait.language import Program, Schedule
@@ -89,8 +89,8 @@ def compile(
         fail(f"{source} is no script, so it takes options such as --ranks, not {arguments[0]!r}")
     is_file = is_xml(source)
 
-    from plait.formats import load, to_xml
-    from plait.formats.msccl.writing import LimitError
+    from plait.msccl.xml import load, to_xml
+    from plait.msccl.xml.writing import LimitError
 
     with reported_errors():
         if is_file and (ranks is not None or topology is not None):
@@ -143,7 +143,7 @@ def _built_in(
 ) -> "Program | Schedule":
     import plait
     from plait.compiler.verifier.links import check_program_links
-    from plait.formats.msccl.parsing import MOST_RANKS
+    from plait.msccl.xml.parsing import MOST_RANKS
 
     if shape is None and ranks is None:
         built_in(source, plait.topology.mesh(2, 2))

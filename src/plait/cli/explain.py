@@ -84,10 +84,10 @@ def explain(
 ) -> None:
     """Show what a call would run, and the runners-up."""
     from plait.bench.dtypes import find_dtype
+    from plait.bootstrap.transports import tuning
     from plait.cli.explain_precision import with_precision
-    from plait.formats import name_or_schedule
-    from plait.runtime import tuning
-    from plait.runtime.settings import read_settings
+    from plait.msccl.xml import name_or_schedule
+    from plait.settings import read_settings
 
     with reported_errors():
         check_algorithm(collective, algorithm)

@@ -9,7 +9,7 @@ from plait.bench.precisions import check_name, exemption, refusal
 
 if TYPE_CHECKING:
     from plait.planner import Explanation
-    from plait.runtime.settings import Settings
+    from plait.settings import Settings
 
 
 def with_precision(

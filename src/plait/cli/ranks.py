@@ -12,7 +12,7 @@ from plait.cli.exits import exit_on_signals, fail
 
 def run_on_local_ranks(arguments: list[str], ranks: int) -> NoReturn:
     from plait.runtime.launcher import launch
-    from plait.runtime.settings import Settings, read_settings
+    from plait.settings import Settings, read_settings
 
     read_settings()  # Or each rank would print the same complaint.
     known = {f"PLAIT_{setting.name.upper()}" for setting in fields(Settings)}

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import plait
+from plait._util.units import bandwidth_text, bytes_text, seconds_text
 from plait.cli.exits import reported_errors
 from plait.cli.progress import progress_line
 from plait.cli.sizes import parse_size
 from plait.cli.sources import TOPOLOGY_HELP, read_topology, to_simulate
-from plait.units import bandwidth_text, bytes_text, seconds_text
 
 if TYPE_CHECKING:
-    from plait.planner.simulator import Simulation
+    from plait.simulator import Simulation
     from plait.topology import Topology
 
 _SWEEP = "1K,32K,1M,32M,1G"
@@ -52,7 +52,7 @@ def simulate(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Predict a schedule's time on a topology, or compare several."""
-    from plait.planner.simulator.comparison import Comparison, check_plot
+    from plait.simulator.comparison import Comparison, check_plot
 
     with reported_errors():
         machine = read_topology(topology, *sources)

@@ -24,8 +24,8 @@ def status(
 ) -> None:
     """Show where the ranks of your running jobs are, and who is waiting for whom."""
     needs_engine()
-    from plait.runtime.status import status
-    from plait.text import visible
+    from plait._util.text import visible
+    from plait.runtime.monitor.status import status
 
     with reported_errors():
         if pid is not None and not os.path.exists(f"/proc/{pid}"):

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import plait
+from plait._util.garbage import stop_collection
 from plait.cli.exits import FAULT_FOUND, fail, reported_errors
 from plait.cli.progress import progress_line
 from plait.cli.sizes import parse_size
 from plait.cli.sources import TOPOLOGY_HELP, read_topology
-from plait.garbage import stop_collection
 
 if TYPE_CHECKING:
     from plait.language import Program
-    from plait.planner.synthesis.exact import Frontier
+    from plait.synthesis.exact import Frontier
 
 _MOST_SIMULATED = 40_000  # Operations. More would take longer to simulate than to find.
 
@@ -67,8 +67,8 @@ def synthesize(
     as_json: Annotated[bool, _exact("--json", help="Print the frontier as JSON.")] = False,
 ) -> None:
     """Find a schedule for a topology, verify it, and print it as MSCCL-IR XML."""
-    from plait.formats.msccl.loaders import find_loader
-    from plait.planner.synthesis.front import Search
+    from plait.msccl.xml.loaders import find_loader
+    from plait.synthesis.front import Search
 
     if frontier and (steps, rounds) != (None, None):
         fail("--steps and --rounds ask for one point, and --frontier for all")
@@ -100,7 +100,7 @@ def synthesize(
 
 def _write(program: "Program", dialect: str | None, nbytes: int) -> None:
     from plait.compiler.pipeline import lower
-    from plait.formats.msccl.writing import LimitError
+    from plait.msccl.xml.writing import LimitError
 
     if len(program.operations) <= _MOST_SIMULATED:
         print(plait.simulate(lower(program), program.topology, nbytes), file=sys.stderr)

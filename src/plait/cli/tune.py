@@ -50,7 +50,7 @@ def tune(
     from plait.bench.loop import check_memory
     from plait.language.collectives import COLLECTIVES
     from plait.planner.tuning import table_path
-    from plait.runtime.settings import read_settings
+    from plait.settings import read_settings
 
     with reported_errors():
         names, max_bytes = collectives or list(COLLECTIVES), parse_size(maxbytes)

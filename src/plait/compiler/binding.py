@@ -8,8 +8,8 @@ from hashlib import blake2b
 from itertools import count, islice, starmap
 from typing import NamedTuple
 
-from plait.compiler.channels import split_lanes
 from plait.compiler.expansion import Task, expand
+from plait.compiler.passes.channels import split_lanes
 from plait.compiler.plan import (
     CHANNEL_LIMIT,
     BoundStep,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import count
 
-from plait.compiler.recall import recall_loans
+from plait.compiler.passes.recall import recall_loans
 from plait.compiler.verifier import verify
 from plait.compiler.verifier.graph import Graph
 from plait.language.outcome import tabulate

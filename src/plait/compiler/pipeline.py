@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from functools import lru_cache
 
-from plait.compiler.dependencies import find_dependencies
-from plait.compiler.fusion import drop_dead_stores, fuse_sends, merge_sends
-from plait.compiler.lanes import assign_lanes
-from plait.compiler.lending import lend_for_reading, lend_for_replies
-from plait.compiler.messages import make_messages
-from plait.compiler.recall import recall_loans
-from plait.compiler.timeline import Timeline
+from plait.compiler.passes.dependencies import find_dependencies
+from plait.compiler.passes.fusion import drop_dead_stores, fuse_sends, merge_sends
+from plait.compiler.passes.lanes import assign_lanes
+from plait.compiler.passes.lending import lend_for_reading, lend_for_replies
+from plait.compiler.passes.messages import make_messages
+from plait.compiler.passes.recall import recall_loans
+from plait.compiler.passes.timeline import Timeline
 from plait.language.program import Algorithm, Program
 from plait.language.schedule import Schedule
 

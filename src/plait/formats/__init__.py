@@ -1,8 +1,5 @@
-"""The files that Plait shares with other tools."""
+"""Topology files, and the reading of text and XML that `plait.msccl` shares."""
 
-from plait.formats.checking import Report, check
-from plait.formats.msccl.reading import load, name_or_schedule
-from plait.formats.msccl.writing import to_xml
 from plait.formats.topologies import load_topology, to_toml
 
-__all__ = ["Report", "check", "load", "load_topology", "name_or_schedule", "to_toml", "to_xml"]
+__all__ = ["load_topology", "to_toml"]

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
-from plait.compiler.batching import batch_steps
 from plait.compiler.binding import bind
-from plait.compiler.joining import join_lanes
+from plait.compiler.passes.batching import batch_steps
+from plait.compiler.passes.joining import join_lanes
 from plait.compiler.plan import Plan, Precision, Protocol
 from plait.compiler.verifier.batches import BatchSizes, verify_batches
 from plait.compiler.verifier.graph import Graph

@@ -12,7 +12,7 @@ from triton.compiler import ASTSource
 
 from plait.compiler.plan import Protocol
 from plait.gpu import layout
-from plait.gpu.steps.kernel import run_plan
+from plait.gpu.primitives.kernel import run_plan
 from plait.gpu.variants import Variant
 
 _HELPER_THREADS = 512

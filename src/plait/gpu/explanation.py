@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from plait._util.text import counted
 from plait.compiler import Verdict, verify
 from plait.compiler.plan import Precision
 from plait.gpu import layout
@@ -20,7 +21,6 @@ from plait.gpu.variants import (
 from plait.language import Schedule
 from plait.language.collectives import COLLECTIVES, OPERATORS, REDUCTIONS
 from plait.planner.explanation import Option, options_text, read_call
-from plait.text import counted
 from plait.topology import Topology, switch
 
 if TYPE_CHECKING:

@@ -21,9 +21,9 @@ from triton.language import core  # noqa: F401  (Triton patches the languages th
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from plait import memfd
+from plait._util import memfd
 from plait.gpu.device import Device, Launcher, PeerMemory
-from plait.gpu.steps import waits
+from plait.gpu.primitives import waits
 
 _PAUSE_SECONDS = 0.002  # Between two spins, so that the peers get the cores.
 

@@ -22,7 +22,7 @@ _ON_BOOLEANS = {"sum": "bor", "max": "bor", "prod": "band", "min": "band"}
 
 
 class Arithmetic(NamedTuple):
-    """In the words of plait.gpu.steps.arithmetic."""
+    """In the words of plait.gpu.primitives.arithmetic."""
 
     type: str
     op: str

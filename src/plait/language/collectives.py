@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from plait._util.text import counted
 from plait.language.places import INPUT, OUTPUT, Buffer, Place
-from plait.text import counted
 
 OPERATORS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from plait._util.text import counted
 from plait.language.collectives import REDUCTIONS, AllToAll, Collective
 from plait.language.program import Algorithm
-from plait.text import counted
 from plait.topology import Topology
 
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from plait._util.text import counted
 from plait.language.collectives import Collective, most_blocks
 from plait.language.places import SCRATCH, Buffer, Place, name_range
-from plait.text import counted
 from plait.topology import Topology
 
 ANY = -1  # A channel or a lane that the compiler may choose.

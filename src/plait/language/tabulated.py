@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from plait._util.text import counted
 from plait.language.collectives import Collective
-from plait.text import counted
 
 Spot = tuple[int, int]  # rank, position
 

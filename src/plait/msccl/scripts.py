@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
+from plait._util.garbage import no_collection
 from plait.errors import PlaitError, VerificationError
-from plait.formats.msccl.loaders import find_loader
-from plait.formats.msccl.writing import LimitError
-from plait.garbage import no_collection
 from plait.msccl.language.program import OUTPUT, Output
+from plait.msccl.xml.loaders import find_loader
+from plait.msccl.xml.writing import LimitError
 
 _PACKAGE = str(Path(__file__).parents[1])
 

@@ -8,9 +8,10 @@ from enum import IntEnum
 from functools import lru_cache
 
 from plait import algorithms
+from plait._util.text import counted, is_schedule_path
 from plait.algorithms.ordered import FOLDS, RELAYS
 from plait.compiler import verify
-from plait.compiler.narrowing import narrow
+from plait.compiler.passes.narrowing import narrow
 from plait.compiler.pipeline import lower
 from plait.compiler.plan import CHANNEL_LIMIT, Protocol
 from plait.language import Algorithm, Schedule
@@ -19,7 +20,6 @@ from plait.language.composition import Composer
 from plait.planner.candidates import Candidate, Choice, Composed, Flat
 from plait.planner.narrowing import ALWAYS_EXACT_BYTES, REDUCING, Narrowing
 from plait.planner.tuning import Timings
-from plait.text import counted, is_schedule_path
 from plait.topology import Topology
 
 # A length is planned as the next of these, so that few plans serve all lengths.

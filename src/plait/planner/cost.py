@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from plait.compiler.expansion import narrowness, prove
-from plait.compiler.narrowing import narrow_phase
+from plait.compiler.passes.narrowing import narrow_phase
 from plait.compiler.pipeline import phase_schedule
 from plait.compiler.plan import Protocol
 from plait.compiler.verifier.graph import Graph

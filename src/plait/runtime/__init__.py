@@ -1,1 +1,1 @@
-"""What runs a job: the communicator, its start-up and settings, and the launcher."""
+"""What runs a job: the communicator, its faults and monitoring, and the launcher."""

@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 
 from plait import _native
 from plait._native import Work
+from plait.bootstrap.timeouts import as_seconds
+from plait.bootstrap.transports import handshake
 from plait.compiler import verify
 from plait.compiler.plan import Precision
 from plait.errors import MismatchError, PeerLostError, PlaitError, StallError, name_ranks
@@ -22,28 +24,18 @@ from plait.language import AllReduce, Reduce, ReduceScatter, Schedule
 from plait.language.collectives import COLLECTIVES
 from plait.language.tabulated import Tabulated
 from plait.planner.candidates import buffer_bytes, stream_from
-from plait.runtime import (
-    arrays,
-    diagnostics,
-    finalizing,
-    handshake,
-    lifetime,
-    objects,
-    scalars,
-    splitting,
-    stalls,
-    tracing,
-)
+from plait.runtime import arrays, finalizing, lifetime, objects, scalars, splitting
 from plait.runtime.calls import checking
-from plait.runtime.desks import desk_name
-from plait.runtime.forebears import Forebears, is_kept
+from plait.runtime.faults import diagnostics, stalls
+from plait.runtime.faults.retained_parents import Forebears, is_kept
+from plait.runtime.monitor import tracing
+from plait.runtime.monitor.status_sockets import desk_name
 from plait.runtime.planning import Planning
-from plait.runtime.settings import Settings
-from plait.runtime.timeouts import as_seconds
+from plait.settings import Settings
 from plait.topology import discovery
 
 if TYPE_CHECKING:
-    from plait.runtime.gpus.executor import Executor
+    from plait.runtime.gpu.executor import Executor
 
 __all__ = ["Communicator", "Work"]
 
@@ -180,7 +172,7 @@ class Communicator(_native.Communicator):
         Every survivor calls this. A rank that is alive and has not called it within `timeout`, the
         communicator's by default, is dropped like a silent one: only if a majority remains.
         """
-        from plait.runtime.shrinking import shrink
+        from plait.runtime.faults.shrinking import shrink
 
         patience = self._planning.settings.timeout if timeout is None else as_seconds(timeout)
         if self._is_shrunk:
@@ -288,7 +280,7 @@ class Communicator(_native.Communicator):
     @cached_property
     def _gpu(self) -> Executor:
         try:
-            from plait.runtime.gpus.executor import Executor
+            from plait.runtime.gpu.executor import Executor
         except ImportError as error:
             raise TypeError(
                 f"arrays on a GPU need PyTorch: `pip install 'plait[gpu]'`. {error}"

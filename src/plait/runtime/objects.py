@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from plait.bootstrap.macs import MAC_BYTES, mac
 from plait.errors import MismatchError
 from plait.runtime.calls import checking, then
-from plait.runtime.proofs import MAC_BYTES, mac
 
 if TYPE_CHECKING:  # `plait explain` imports this module, and needs no engine.
     from plait.runtime.communicator import Communicator

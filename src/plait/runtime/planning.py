@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from plait._util.garbage import no_collection
 from plait.compiler import verify
 from plait.compiler.plan import Plan, Precision
-from plait.garbage import no_collection
 from plait.planner.candidates import Choice, Flat
 from plait.planner.choice import Constraints, table
 from plait.planner.narrowing import Narrowing
 from plait.planner.tuning import Timings
-from plait.runtime.settings import Settings
+from plait.settings import Settings
 from plait.topology import Topology
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from plait.bootstrap.deadline import Deadline
+from plait.bootstrap.exit_stack import Holdings
+from plait.bootstrap.transports import handshake
 from plait.errors import PeerLostError, PlaitError
-from plait.runtime import handshake, objects
-from plait.runtime.deadline import Deadline
-from plait.runtime.holdings import Holdings
+from plait.runtime import objects
 
 if TYPE_CHECKING:
     from plait.runtime.communicator import Communicator

@@ -7,19 +7,19 @@ from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 
+from plait.bootstrap.deadline import Deadline
+from plait.bootstrap.exit_stack import Holdings
+from plait.bootstrap.launchers import ray
+from plait.bootstrap.launchers.environment import launchers_place
+from plait.bootstrap.rendezvous.store import Store
+from plait.bootstrap.selection import meet
+from plait.bootstrap.sockets import lacks_descriptors, out_of_descriptors
+from plait.bootstrap.timeouts import as_seconds
+from plait.bootstrap.transports.handshake import connect
 from plait.errors import PeerLostError, PlaitError
-from plait.runtime import desks, tracing
 from plait.runtime.communicator import Communicator
-from plait.runtime.deadline import Deadline
-from plait.runtime.handshake import connect
-from plait.runtime.holdings import Holdings
-from plait.runtime.meeting import ray
-from plait.runtime.meeting.environment import launchers_place
-from plait.runtime.meeting.launchers import meet
-from plait.runtime.meeting.store import Store
-from plait.runtime.settings import read_settings
-from plait.runtime.sockets import lacks_descriptors, out_of_descriptors
-from plait.runtime.timeouts import as_seconds
+from plait.runtime.monitor import status_sockets, tracing
+from plait.settings import read_settings
 
 __all__ = ["init", "join", "launchers_place"]
 
@@ -64,7 +64,7 @@ def join(
     with Holdings() as stack, _explaining(rank), tracing.opened(settings.trace):
         if size == 1:
             return make(connect(None, rank, size, settings, deadline, stack))
-        stack.enter_context(desks.starting(name, rank, size))
+        stack.enter_context(status_sockets.starting(name, rank, size))
         star = meet(rank, size, store, settings, deadline, stack)
         with star.sharing_failures():
             wiring = connect(star, rank, size, settings, deadline, stack)

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from plait.text import counted, numbered, runs, visible
-from plait.units import bandwidth_text
+from plait._util.text import counted, numbered, runs, visible
+from plait._util.units import bandwidth_text
 
 Rank = Mapping[str, Any]
 Peers = dict[int, frozenset[int]]  # For each rank, those that it reaches in one way.

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from plait._util.units import exact_bandwidth, exact_seconds
 from plait.topology.links import Link, check_speed, check_transport
 from plait.topology.placement import Topology
-from plait.units import exact_bandwidth, exact_seconds
 
 
 def with_failed_link(topology: Topology, a: int, b: int, *, one_way: bool = False) -> Topology:

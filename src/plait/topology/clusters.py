@@ -3,11 +3,11 @@
 import operator
 from dataclasses import replace
 
+from plait._util.units import exact_bandwidth, exact_seconds
 from plait.topology import shapes
 from plait.topology.changes import links_of
 from plait.topology.links import Link, both_ways, check_size, check_speed
 from plait.topology.placement import Topology
-from plait.units import exact_bandwidth, exact_seconds
 
 
 def cluster(

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from plait._util.units import parse_bandwidth, parse_seconds
 from plait.topology import shapes
 from plait.topology.changes import with_failed_link, with_slow_link, with_transport
 from plait.topology.clusters import cluster
 from plait.topology.placement import Topology
-from plait.units import parse_bandwidth, parse_seconds
 
 
 def _count(text: str) -> int:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from itertools import permutations
 from typing import Literal
 
+from plait._util.units import bandwidth_text, seconds_text
 from plait.topology import speeds
 from plait.topology.links import Link, check_size
 from plait.topology.placement import Topology
 from plait.topology.shapes import LATENCY
-from plait.units import bandwidth_text, seconds_text
 
 
 @dataclass(eq=False)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from plait.text import counted
+from plait._util.text import counted
 from plait.topology.links import Link, Routes, check_links
 
 

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
 
+from plait._util.units import exact_bandwidth, exact_seconds
 from plait.topology.links import MOST_RANKS, Link, both_ways, check_size, check_speed
 from plait.topology.placement import Topology
-from plait.units import exact_bandwidth, exact_seconds
 
 LATENCY, BANDWIDTH = 1e-6, 25e9
 

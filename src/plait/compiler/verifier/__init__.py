@@ -9,13 +9,13 @@ the next slice can only queue its messages behind those of this one.
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
+from plait._util.garbage import no_collection
 from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.progress import find_order
 from plait.compiler.verifier.races import Precedence, find_race
 from plait.compiler.verifier.results import check_results
 from plait.compiler.verifier.values import Values
 from plait.errors import VerificationError
-from plait.garbage import no_collection
 from plait.language.cells import Cells, cells_apart, cells_in_one_array, cells_overlaid
 from plait.language.schedule import Schedule
 

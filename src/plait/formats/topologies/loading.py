@@ -4,9 +4,9 @@ import os
 import re
 import sys
 
+from plait._util.text import printable
 from plait.formats.text import read_text
 from plait.formats.topologies import nccl, reading, smi, xml
-from plait.text import printable
 from plait.topology import Topology, grammar, shapes
 from plait.topology.changes import with_speed
 

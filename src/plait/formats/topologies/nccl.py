@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple, NoReturn
 
+from plait._util.text import printable
+from plait._util.units import bandwidth_text
 from plait.formats.topologies.xml import Element
-from plait.text import printable
 from plait.topology import Topology, speeds
 from plait.topology.machines import Device, Machine
-from plait.units import bandwidth_text
 
 # The starts of PCI class codes. AMD's MI300 is a "processing accelerator".
 _GPU, _NIC, _CPU = ("0x03", "0x1200"), "0x02", "0x068001"

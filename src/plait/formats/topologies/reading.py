@@ -10,11 +10,11 @@ from functools import cache
 from itertools import islice
 from typing import Any, TypeVar
 
+from plait._util.text import printable
+from plait._util.units import parse_bandwidth, parse_seconds
 from plait.formats.text import line_at
-from plait.text import printable
 from plait.topology import Link, Network, Topology, shapes
 from plait.topology.links import check_size, check_speed, check_transport
-from plait.units import parse_bandwidth, parse_seconds
 
 VERSION = 1
 FIRST_LINE = f"plait-topology = {VERSION}"

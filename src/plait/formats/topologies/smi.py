@@ -4,11 +4,11 @@ import re
 from itertools import pairwise, permutations, takewhile
 from typing import NamedTuple, NoReturn
 
-from plait.text import printable
+from plait._util.text import printable
+from plait._util.units import bandwidth_text
 from plait.topology import Topology, speeds
 from plait.topology.machines import Device, Machine, groups
 from plait.topology.speeds import USUAL_PCIE
-from plait.units import bandwidth_text
 
 MOST_DEVICES = 1024
 

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cache
 
+from plait._util.text import printable
+from plait._util.units import exact_bandwidth, exact_seconds
 from plait.formats.topologies.reading import FIRST_LINE, PLACEMENT
-from plait.text import printable
 from plait.topology import Link, Topology
-from plait.units import exact_bandwidth, exact_seconds
 
 
 def to_toml(topology: Topology) -> str:

@@ -7,9 +7,9 @@ from jax.extend.lowering import upstream_dialects
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import chlo, mhlo, sdy, stablehlo
 
+from plait._util.text import printable
 from plait.graph.stablehlo.editing import within
 from plait.graph.stablehlo.sites import source_line
-from plait.text import printable
 
 _LONGEST_MESSAGE = 400
 

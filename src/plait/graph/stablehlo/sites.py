@@ -5,10 +5,10 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
+from plait._util.text import printable
 from plait.graph.findings import Finding, Outcome
 from plait.graph.stablehlo.editing import Operation, ancestors, attribute, within
 from plait.graph.stablehlo.groups import COLLECTIVES
-from plait.text import printable
 
 _KINDS = {name.partition(".")[2] for name in COLLECTIVES} | {"ragged_all_to_all"}
 

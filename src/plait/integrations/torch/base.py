@@ -15,8 +15,8 @@ from plait.integrations.torch.gpus import uses_gpu
 from plait.integrations.torch.options import seconds
 from plait.integrations.torch.untraced import untraced
 from plait.runtime import lifetime
-from plait.runtime.settings import read_settings
 from plait.runtime.startup import join
+from plait.settings import read_settings
 
 
 @untraced

@@ -81,7 +81,7 @@ def _choose(asked: str, request: dict[str, Any]) -> str:
 def _replaces_gloo() -> bool:
     if not (_heeds_setting and os.environ.get("PLAIT_REPLACE_GLOO")):
         return False
-    from plait.runtime.settings import read_settings
+    from plait.settings import read_settings
 
     return read_settings().replace_gloo
 

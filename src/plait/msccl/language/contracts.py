@@ -3,7 +3,6 @@
 from collections import Counter
 
 from plait import language
-from plait.formats.msccl.document import COLLECTIVES
 from plait.language.collectives import most_blocks
 from plait.language.outcome import tabulate
 from plait.language.places import SCRATCH
@@ -11,6 +10,7 @@ from plait.language.program import Program
 from plait.language.tabulated import Tabulated
 from plait.msccl.language.collectives import Collective
 from plait.msccl.language.contents import Buffer, Buffers
+from plait.msccl.xml.document import COLLECTIVES
 
 
 def has_one_array(collective: Collective, buffers: list[Buffers], program: Program) -> bool:

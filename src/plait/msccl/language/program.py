@@ -9,13 +9,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum
 
+from plait._util.garbage import no_collection
 from plait.compiler import verify
-from plait.compiler.loaders import Options, lower_for_loaders
 from plait.errors import VerificationError
-from plait.formats.msccl.loaders import find_loader
-from plait.formats.msccl.parsing import MOST_CHUNKS, MOST_RANKS
-from plait.formats.msccl.writing import find_protocol, to_xml
-from plait.garbage import no_collection
 from plait.language import Program, Schedule
 from plait.language.schedule import Terms
 from plait.language.tabulated import Tabulated
@@ -23,7 +19,11 @@ from plait.msccl.language.collectives import Collective
 from plait.msccl.language.contents import Buffer
 from plait.msccl.language.contracts import find_contract, has_one_array
 from plait.msccl.language.references import Ref, origin, refuse
+from plait.msccl.lowering import Options, lower_for_loaders
 from plait.msccl.topologies import Topology
+from plait.msccl.xml.loaders import find_loader
+from plait.msccl.xml.parsing import MOST_CHUNKS, MOST_RANKS
+from plait.msccl.xml.writing import find_protocol, to_xml
 
 
 class ThreadblockPolicy(Enum):

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Mapping
 from contextlib import suppress
 
-from plait.runtime.sockets import QUIET_PORTS
+from plait.bootstrap.sockets import QUIET_PORTS
 
 _ADDRESS = "127.0.0.1"
 _PORTS_TRIED = 16

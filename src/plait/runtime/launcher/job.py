@@ -13,8 +13,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
-from plait import memfd
-from plait.runtime.launcher import keeper, placement, signals
+from plait._util import memfd
+from plait.runtime.launcher import placement, signals, supervisor
 from plait.runtime.launcher.environment import job_environment, rank_environment
 from plait.runtime.launcher.output import Destination, Stream, open_sinks, relay
 from plait.runtime.pinning import Binding
@@ -89,7 +89,7 @@ def launch(
 
     with ExitStack() as cleanup:
         job = _Job(stdout, stderr, keep_going, cleanup)
-        orders = keeper.Orders(
+        orders = supervisor.Orders(
             launcher=os.getpid(),
             command=[os.fsencode(word) for word in command],
             environment=_encode(job_environment(env, ranks, threads)),
@@ -103,7 +103,7 @@ def launch(
             out, err = job.connect(f"[{rank:{len(str(ranks - 1))}}] " if label else "")
             variables, own = _encode(rank_environment(rank)), cpus[rank] if cpus else None
             orders["ranks"].append(
-                keeper.RankOrders(variables=variables, cpus=own, stdout=out, stderr=err)
+                supervisor.RankOrders(variables=variables, cpus=own, stdout=out, stderr=err)
             )
         received = job.run(orders)
 
@@ -145,7 +145,7 @@ class _Job:
             ends.append(write_end)
         return ends[0], ends[1]
 
-    def run(self, orders: keeper.Orders) -> list[int]:
+    def run(self, orders: supervisor.Orders) -> list[int]:
         """Wait for the job's end, and return the signals that asked for it."""
         reader = threading.Thread(target=self._relay, name="plait-output", daemon=True)
         with ExitStack() as stack:
@@ -198,23 +198,23 @@ class _Job:
 
     def _end_keeper(self, process: "subprocess.Popen[bytes]") -> None:
         """Leave nothing behind, even if the wait was cut short or the keeper was killed."""
-        process.send_signal(keeper.KILL_NOW)
+        process.send_signal(supervisor.KILL_NOW)
         if process.wait() == 0:
             return
         # The kernel has killed the ranks with their parent, but not what they started.
-        for other in keeper.processes():
+        for other in supervisor.processes():
             if other.session == process.pid:
                 with suppress(ProcessLookupError, PermissionError):
                     os.kill(other.pid, signal.SIGKILL)
         self.error = ChildProcessError("the process that keeps the ranks died, and they with it")
 
 
-def _start_keeper(orders: keeper.Orders, passed: Sequence[int]) -> "subprocess.Popen[bytes]":
+def _start_keeper(orders: supervisor.Orders, passed: Sequence[int]) -> "subprocess.Popen[bytes]":
     with open(memfd.create("plait-orders"), "w+b") as file:
         marshal.dump({**orders}, file)
         file.seek(0)
         return subprocess.Popen(
-            [sys.executable, "-I", "-S", keeper.__file__, str(file.fileno())],
+            [sys.executable, "-I", "-S", supervisor.__file__, str(file.fileno())],
             stdin=subprocess.DEVNULL if _in_background() else None,
             stdout=subprocess.DEVNULL,
             pass_fds=(file.fileno(), *passed),

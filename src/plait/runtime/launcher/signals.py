@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from plait.runtime.launcher.keeper import ENDING_SIGNALS, SIGNALS
+from plait.runtime.launcher.supervisor import ENDING_SIGNALS, SIGNALS
 
 
 @contextmanager

@@ -8,9 +8,9 @@ from importlib import import_module
 from itertools import permutations
 from typing import Any
 
+from plait._util.units import bandwidth_text
 from plait.topology import speeds
 from plait.topology.gpus.facts import Assume, Gpu, Library, address
-from plait.units import bandwidth_text
 
 LIBRARY, LINK = "AMD SMI", "xGMI"
 

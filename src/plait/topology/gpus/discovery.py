@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from itertools import combinations, permutations
 from typing import Any, Protocol
 
-from plait.text import counted
+from plait._util.text import counted
+from plait._util.units import bandwidth_text
 from plait.topology import speeds
 from plait.topology.gpus import amd, nvidia
 from plait.topology.gpus.facts import Assume, Gpu, address
 from plait.topology.machines import Device, Machine
 from plait.topology.placement import Topology
-from plait.units import bandwidth_text
 
 _USUAL_MEMORY = 1e12  # Between a graphics card's GDDR and a data centre's HBM.
 

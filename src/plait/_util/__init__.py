@@ -1,0 +1,1 @@
+"""Small helpers that know nothing of collectives. Any layer may import them cheaply."""

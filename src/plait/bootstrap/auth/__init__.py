@@ -1,0 +1,1 @@
+"""How a rank proves that it belongs to the job."""

@@ -1,0 +1,1 @@
+"""What mpirun, Slurm, torchrun and Ray tell a rank, and how it asks them."""

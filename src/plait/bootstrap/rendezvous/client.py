@@ -1,0 +1,179 @@
+"""A rank other than 0 looks for rank 0, and has itself admitted."""
+
+import errno
+import select
+import socket
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+
+from plait.bootstrap import addresses, sockets
+from plait.bootstrap.auth import challenge
+from plait.bootstrap.auth.challenge import Greeting, Member
+from plait.bootstrap.deadline import Deadline
+from plait.bootstrap.exit_stack import Holdings
+from plait.bootstrap.launchers import environment
+from plait.bootstrap.rendezvous.star import Spoke
+from plait.bootstrap.transports import local_peers
+from plait.errors import PeerLostError, PlaitError
+from plait.settings import Settings
+
+# A host and a port, or the name of a Unix socket.
+Door = tuple[str, int] | str
+
+# Rank 0 hangs up on a member only in a flood, or while it lingers. What always does is not Plait.
+_MOST_HANG_UPS = 40
+
+
+class OtherJobError(OSError):
+    """Rank 0 of another job listens there."""
+
+
+def unix_doors(name: str, settings: Settings, stack: ExitStack) -> list[Door]:
+    """Rank 0's Unix socket, as seen in its network namespace and through PLAIT_SOCKET_DIR."""
+    doors: list[Door] = [f"\0plait-{name}"]
+    if settings.socket_dir:
+        with suppress(OSError):
+            doors.append(f"{local_peers.open_folder(settings.socket_dir, stack)}/plait-{name}")
+    return doors
+
+
+class Caller:
+    def __init__(
+        self,
+        member: Member,
+        label: bytes,
+        settings: Settings,
+        deadline: Deadline,
+        description: str,
+        advice: str = "",
+    ) -> None:
+        self.host = addresses.LOOPBACK  # At which rank 0 was found.
+        self._member = member
+        self._label = label
+        self._settings = settings
+        self._deadline = deadline
+        self._description = description
+        self._advice = advice
+        self._trouble = ""
+        self._patience = 1.0
+        self._give_up_at = 0.0  # On the present door.
+
+    def call(
+        self,
+        find_doors: Callable[[], Sequence[Door]],
+        stack: ExitStack,
+        *,
+        may_be_taken: bool = False,
+        is_open: bool = False,
+    ) -> Spoke:
+        """A door `may_be_taken` by another job. If one `is_open`, rank 0 has listened there."""
+        pause, hang_ups = 0.0005, 0
+        while True:
+            doors, hopeless = find_doors(), is_open
+            for door in doors:
+                outcome = self._try(door, len(doors) == 1, stack)
+                if isinstance(outcome, Spoke):
+                    return outcome
+                self._trouble = str(outcome)
+                if isinstance(outcome, OtherJobError):
+                    if is_open:  # Else this job's own rank 0 may yet get its turn at the port.
+                        raise outcome
+                elif isinstance(outcome, EOFError | ConnectionResetError | BrokenPipeError):
+                    self._trouble = "what listens there is not this job's rank 0"
+                    hang_ups += not may_be_taken
+                    if hang_ups > _MOST_HANG_UPS * len(doors):
+                        raise OSError(self._trouble)
+                elif isinstance(outcome, TimeoutError):
+                    self._patience = min(self._patience * 1.5, 30)
+                elif outcome.errno != errno.EAGAIN:
+                    continue
+                hopeless = False
+            if hopeless:
+                raise PeerLostError(
+                    f"rank 0 left during start-up, or rank {self._member.rank} cannot reach it"
+                    + self._detail("no route"),
+                    [0],
+                )
+            self._deadline.attend([0], self._detail("that name does not resolve"))
+            time.sleep(pause)
+            pause = min(pause * 1.3, 0.1)
+
+    def other_job_at(self, door: Door) -> OtherJobError | None:
+        """For a rank 0 whose port is taken."""
+        self._give_up_at = time.monotonic() + self._patience
+        with Holdings() as attempt:
+            try:
+                self._knock(self._dial(door, attempt))
+            except OtherJobError as other:
+                return other
+            except (OSError, EOFError) as error:
+                _unless_fatal(error)
+        return None
+
+    def _detail(self, otherwise: str) -> str:
+        return f" at {self._description} ({self._trouble or otherwise}){self._advice}"
+
+    def _try(self, door: Door, alone: bool, stack: ExitStack) -> Spoke | OSError | EOFError:
+        # One door that never answers must not hide the others.
+        patience = self._deadline.seconds + 1 if alone else self._patience
+        self._give_up_at = time.monotonic() + patience
+        with Holdings() as attempt:
+            try:
+                greeting = self._knock(connection := self._dial(door, attempt))
+                if not isinstance(door, str) and (near := self._dial_near(greeting, attempt)):
+                    challenge.leave(connection)
+                    greeting = self._knock(connection := near)
+                self._give_up_at = float("inf")  # From here on rank 0 may count this rank as come.
+                more = partial(self._wait, connection, select.POLLIN)
+                key, secret = challenge.enter(connection, self._member, greeting, more)
+            except (OSError, EOFError) as error:
+                return _unless_fatal(error)
+            stack.enter_context(attempt.pop_all())
+        if not isinstance(door, str):
+            self.host = door[0]
+        place, silence = (self._member.rank, self._member.size), self._settings.heartbeat_timeout
+        spoke = Spoke(*place, connection, key, self._deadline, silence)
+        spoke.secret = secret
+        return spoke
+
+    def _dial_near(self, greeting: Greeting, attempt: ExitStack) -> socket.socket | None:
+        """On a Unix socket the kernel says who calls, so one host needs no secret."""
+        with Holdings() as folders:
+            for door in unix_doors(greeting.socket_name, self._settings, folders):
+                with suppress(ConnectionRefusedError, FileNotFoundError, PermissionError):
+                    return self._dial(door, attempt)
+        return None
+
+    def _dial(self, door: Door, attempt: ExitStack) -> socket.socket:
+        family = socket.AF_UNIX if isinstance(door, str) else sockets.family_of(door[0])
+        with Holdings() as unless_kept:
+            connection: socket.socket = unless_kept.enter_context(socket.socket(family))
+            wait = partial(self._wait, connection)
+            if error := sockets.dial(connection, door, self._deadline.seconds, wait):
+                raise error
+            # With nobody listening, the kernel may pick the very port that is being dialled.
+            if connection.getsockname() == connection.getpeername():
+                raise ConnectionRefusedError("nobody listens")
+            attempt.enter_context(unless_kept.pop_all())
+        return connection
+
+    def _knock(self, connection: socket.socket) -> Greeting:
+        more = partial(self._wait, connection, select.POLLIN)
+        greeting = challenge.knock(connection, self._label, more)
+        if difference := environment.difference(self._member.job, greeting.job):
+            raise OtherJobError(difference)
+        return greeting
+
+    def _wait(self, connection: socket.socket, event: int) -> bool:
+        if time.monotonic() > self._give_up_at:
+            raise TimeoutError("no answer")
+        detail, seconds = self._detail("no answer"), self._deadline.nap()
+        return self._deadline.wait(0, connection, event, detail, seconds)
+
+
+def _unless_fatal(error: OSError | EOFError) -> OSError | EOFError:
+    if isinstance(error, PlaitError) or sockets.lacks_descriptors(error):
+        raise error
+    return error

@@ -1,0 +1,145 @@
+"""A connection between rank 0 and another rank, on which neither ever blocks.
+
+A frame is a length, JSON, and a MAC over its direction, its number and the JSON's digest.
+"""
+
+import hashlib
+import hmac
+import json
+import math
+import select
+import socket
+import struct
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import count
+from typing import Any, NamedTuple
+
+from plait.bootstrap import schema, sockets
+from plait.bootstrap.macs import MAC_BYTES, mac
+from plait.errors import MismatchError, PeerLostError
+
+_LENGTH = struct.Struct("<I")
+_READ_BYTES = 1 << 16
+_LONGEST_MILLISECONDS = (1 << 31) - 1
+
+
+class Frame(NamedTuple):
+    """With its digest, so that rank 0 reads a long frame once, and not once for each rank."""
+
+    data: bytes
+    digest: bytes
+
+    @classmethod
+    def of(cls, text: bytes) -> "Frame":
+        return cls(_LENGTH.pack(len(text)) + text, hashlib.sha256(text).digest())
+
+
+def encode(kind: str, body: object = None) -> Frame:
+    return Frame.of(json.dumps([kind, body]).encode())
+
+
+class Tether:
+    def __init__(
+        self, peer: int, connection: socket.socket, key: bytes, longest: int, silence: float
+    ) -> None:
+        """The peer is lost if its host answers nothing for `silence` seconds."""
+        self.peer = peer
+        self.connection = connection
+        self.loss: PeerLostError | None = None
+        self._key = key
+        self._sent, self._heard = count(), count()
+        self._longest = longest
+        self._received = bytearray()
+        self._unsent: deque[memoryview] = deque()
+        self._timed_out = False
+        connection.setblocking(False)
+        if connection.family != socket.AF_UNIX and silence < math.inf:
+            _probe_when_idle(connection, silence)
+
+    @property
+    def is_flushed(self) -> bool:
+        return not self._unsent
+
+    def send(self, frame: Frame) -> None:
+        code = self._mac(not self.peer, next(self._sent), frame.digest)
+        parts = [frame.data + code] if len(frame.data) < _READ_BYTES else [frame.data, code]
+        self._unsent.extend(map(memoryview, parts))
+        self.flush()
+
+    def flush(self) -> None:
+        try:
+            while self._unsent:
+                sent = self.connection.send(self._unsent[0], socket.MSG_NOSIGNAL)
+                if rest := self._unsent.popleft()[sent:]:
+                    self._unsent.appendleft(rest)
+        except BlockingIOError:
+            pass
+        except OSError as error:  # The end is found by reading, after what the peer said last.
+            self._timed_out |= not isinstance(error, ConnectionError)
+            self._unsent.clear()
+
+    def receive(self) -> Any:
+        """The next whole message, or None if there is none yet or `loss` has been set."""
+        while (message := self._take()) is None and not self.loss:
+            try:
+                more = self.connection.recv(_READ_BYTES)
+            except BlockingIOError:
+                break
+            except OSError as error:
+                more = b""
+                self._timed_out |= not isinstance(error, ConnectionError)
+            self._received += more
+            if not more:
+                self.loss = _silent(self.peer) if self._timed_out else sockets.lost(self.peer)
+        return message
+
+    def _take(self) -> Any:
+        if len(self._received) < _LENGTH.size:
+            return None
+        end = _LENGTH.size + _LENGTH.unpack_from(self._received)[0]
+        if end > _LENGTH.size + self._longest:
+            raise schema.malformed(self.peer)
+        if len(self._received) < end + MAC_BYTES:
+            return None
+        text, code = self._received[_LENGTH.size : end], self._received[end : end + MAC_BYTES]
+        right = self._mac(bool(self.peer), next(self._heard), hashlib.sha256(text).digest())
+        if not hmac.compare_digest(code, right):
+            raise MismatchError(
+                f"a message from rank {self.peer} was altered on its way during start-up",
+                [self.peer],
+            )
+        with suppress(ValueError, RecursionError):
+            if isinstance(message := json.loads(text), list):
+                del self._received[: end + MAC_BYTES]
+                return message
+        raise schema.malformed(self.peer)
+
+    def _mac(self, is_to_rank_0: bool, number: int, digest: bytes) -> bytes:
+        return mac(self._key, b"frame", b"%d %d" % (is_to_rank_0, number), digest)
+
+
+def with_news(tethers: Iterable[Tether], seconds: float) -> list[Tether]:
+    """Those that can be read from, or can take more of what they have yet to send."""
+    poller, by_descriptor = select.poll(), {}
+    for tether in tethers:
+        by_descriptor[descriptor := tether.connection.fileno()] = tether
+        poller.register(descriptor, select.POLLIN | select.POLLOUT * (not tether.is_flushed))
+    return [by_descriptor[descriptor] for descriptor, _ in poller.poll(1000 * seconds)]
+
+
+def _probe_when_idle(connection: socket.socket, silence: float) -> None:
+    """The peer's kernel answers these probes, so a busy or stopped rank does not look lost."""
+    limit = math.ceil(min(1000 * silence, _LONGEST_MILLISECONDS))
+    with suppress(OSError):  # A sandbox may lack an option. The timeout still holds.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit)
+
+
+def _silent(peer: int) -> PeerLostError:
+    return PeerLostError(
+        f"the host of rank {peer} fell silent during start-up, or the way to it was cut", [peer]
+    )

@@ -1,0 +1,1 @@
+"""After the rendezvous: choose and set up a transport for each pair of ranks."""

@@ -1,0 +1,46 @@
+"""What the parts of a handshake work on, and what it hands to the engine."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from plait.bootstrap.deadline import Deadline
+from plait.bootstrap.exchange import Rendezvous
+from plait.bootstrap.macs import mac
+from plait.settings import Settings
+
+
+@dataclass
+class Route:
+    """How the engine reaches one rank. The numbers are descriptors, which it duplicates."""
+
+    link: int | None = None
+    memory: int | None = None
+    doorbell: int | None = None
+    pid: int = 0
+    pulls: bool = False  # That rank reads long loans from this one's private memory.
+    ports: list[tuple[str, int]] = field(default_factory=list)
+    # For people: "pull", "shm", "fabric" or "tcp", and why not each of the faster ones.
+    transport: str = "shm"
+    passed_over: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Meeting:
+    """One rank's view of a start-up. Descriptors are open until `stack` closes."""
+
+    rendezvous: Rendezvous
+    rank: int
+    routes: list[Route]
+    settings: Settings
+    deadline: Deadline
+    stack: ExitStack
+    cards: list[Any] = field(default_factory=list)  # What each rank said of itself.
+
+    @property
+    def size(self) -> int:
+        return len(self.routes)
+
+    def key(self, purpose: str, rank: int) -> bytes:
+        """Known only to the job, and new for each start-up, since a rank's name is random."""
+        return mac(self.rendezvous.secret, purpose.encode(), self.cards[rank]["name"].encode())[:16]

@@ -1,0 +1,281 @@
+"""Finds the pairs of ranks that libfabric can join, and why it cannot join the others."""
+
+import os
+import re
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from plait import _native
+from plait.bootstrap import schema
+from plait.bootstrap.transports.endpoints import Meeting
+from plait.errors import PlaitError, name_ranks
+from plait.topology import Network, Topology
+
+# A start-up makes this many exchanges here, or none.
+EXCHANGES = 2
+
+_DEVICE_CLASSES = Path("/sys/class")
+
+_VERBS = "verbs;ofi_rxm"
+
+# For Slingshot, for EFA, and for InfiniBand, RoCE and iWARP. A machine with one of the first two
+# was built round it, so they come first. Providers that run on sockets are slower than plain TCP.
+_RDMA_PROVIDERS = ("cxi", "efa", _VERBS)
+
+# From this version on, Linux gives a child its own copy of every page that a device has pinned.
+_FORK_SAFE_KERNEL = (5, 12)
+
+# The number of peers for which rxm sizes its completion queue, unless it is told otherwise.
+_USUAL_UNIVERSE = 1024
+
+# A working fabric connects in milliseconds. One without a route may never report an error.
+_GREETING_SECONDS = 10.0
+
+_is_endpoint = schema.record(
+    {
+        "provider": schema.is_text,
+        "name": schema.matches("(?:[0-9a-f]{2}){1,1024}"),
+        "speed": schema.is_speed,
+    }
+)
+
+# Whether any peer has ever answered this process. None until some peer should have.
+_has_worked: bool | None = None
+
+
+def _is_offer(offer: object) -> object:
+    failed = isinstance(offer, dict) and "error" in offer
+    return schema.is_error(offer) if failed else _is_endpoint(offer)
+
+
+def _devices(kind: str) -> list[Path]:
+    try:
+        return list((_DEVICE_CLASSES / kind).iterdir())
+    except OSError:
+        return []
+
+
+@cache
+def has_device() -> bool:
+    return bool(_devices("infiniband") or _devices("cxi"))
+
+
+def obstacle() -> str | None:
+    """Why this rank will not try unless it is forced to. A reason, once there, stays."""
+    if _has_worked is False:  # Or each of a program's communicators would wait for greetings.
+        return "no peer answered in an earlier start-up"
+    return None if has_device() else "there is no RDMA device"
+
+
+def why_not_try(meeting: Meeting, topology: Topology) -> str | None:
+    """All ranks agree on this, and none has to load libfabric for it."""
+    if forced := meeting.settings.transport:
+        return None if forced == "fabric" else f"PLAIT_TRANSPORT is {forced}"
+    obstacles = [card["no_rdma"] for card in meeting.cards]
+    if len({host for host, why in zip(topology.hosts, obstacles, strict=True) if not why}) < 2:
+        return next(iter(_with_ranks(obstacles).values()))
+    if topology.network.virtual:
+        return "all ranks are on one machine, so none listens on an RDMA device"
+    return None
+
+
+def join(
+    meeting: Meeting, topology: Topology, longest_message: int
+) -> tuple[_native.Fabric | None, Network]:
+    """Move to the fabric every route that can go there. TCP must be ready for the others.
+
+    Returns this rank's endpoint if it needs one, and what now joins the hosts.
+    """
+    far = [peer for peer in range(meeting.size) if not topology.shares_memory(meeting.rank, peer)]
+    trial = _Trial(meeting, topology)
+    trial.run(far, longest_message)
+    trouble = next(trial.troubles(), None)
+    if trouble and meeting.settings.transport == "fabric":
+        raise PlaitError(f"PLAIT_TRANSPORT is fabric, but {trouble}")
+    needed = False
+    for peer in far:
+        if why := trial.why_not(peer):
+            meeting.routes[peer].passed_over["fabric"] = why
+            if trial.endpoint:
+                trial.endpoint.forget(peer)
+        else:
+            meeting.routes[peer].transport, needed = "fabric", True
+    # A plan must suit the slowest pair.
+    return trial.endpoint if needed else None, topology.network if trouble else trial.network()
+
+
+def _with_ranks(reasons: list[str | None]) -> dict[str, str]:
+    """A sentence for each reason that names all its ranks, so that a report has few of them."""
+    ranks = defaultdict(list)
+    for rank, why in enumerate(reasons):
+        if why:
+            ranks[why].append(rank)
+    return {why: f"{name_ranks(ranks[why])} cannot use it: {why}" for why in ranks}
+
+
+def _configure_providers(ranks: int) -> None:
+    """Replace the defaults that are unsafe. libfabric reads them once, as its providers start."""
+    defaults = {}
+    # EFA aborts in a fork unless it has this, or does not need it. With huge pages as well, it
+    # aborts as it starts.
+    if os.environ.get("FI_EFA_USE_HUGE_PAGE", "").lower() not in ("1", "on", "true", "yes"):
+        defaults["FI_EFA_FORK_SAFE"] = "1"
+        # Without these, verbs and cxi go on with pages that a fork has left to the child.
+        if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < _FORK_SAFE_KERNEL:
+            defaults |= {"RDMAV_FORK_SAFE": "1", "CXI_FORK_SAFE": "1", "CXI_FORK_SAFE_HP": "1"}
+    # With its registration cache, verbs opens every region to remote reads, writes and atomics,
+    # whatever was asked for. Plait registers a buffer once, and loses nothing. But cxi needs the
+    # cache, and EFA's devices, which are listed with those of verbs, have no such fault.
+    drivers = {(device / "device/driver").resolve().name for device in _devices("infiniband")}
+    if drivers - {"efa"} and not _devices("cxi"):
+        defaults["FI_MR_CACHE_MAX_COUNT"] = "0"
+    if ranks > _USUAL_UNIVERSE:  # Or the queue may overrun, which ends connections.
+        defaults["FI_UNIVERSE_SIZE"] = str(ranks)
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+
+
+def _choose(meeting: Meeting, one_machine: bool, longest_message: int) -> _native.FabricOffer:
+    forced = meeting.settings.transport == "fabric"
+    if not forced and (why := meeting.cards[meeting.rank]["no_rdma"]):
+        raise RuntimeError(why)
+    own = meeting.routes[meeting.rank].ports[0][0]
+    _configure_providers(meeting.size)
+    offers = _native.fabric_offers(longest_message)
+    # A provider that runs on sockets may listen only where TCP does.
+    on_sockets = [offer for offer in offers if forced and offer.host == own]
+    rdma = [offer for offer in offers if offer.provider in _RDMA_PROVIDERS]
+    if not forced and _devices("cxi"):  # The registration cache is on, so verbs is not safe.
+        rdma = [offer for offer in rdma if offer.provider != _VERBS]
+    rdma.sort(
+        key=lambda each: (_RDMA_PROVIDERS.index(each.provider), each.host != own, -each.speed)
+    )
+    others = [offer for offer in offers if forced and not offer.host]
+    for offer in (*on_sockets, *rdma, *others) if one_machine else (*rdma, *on_sockets, *others):
+        if offer.provider == "tcp;ofi_rxm":
+            # In libfabric 1.17 it crashes if a connection ends halfway through a remote read, and
+            # drops sound connections if told to write instead. No packet is this long.
+            os.environ.setdefault("FI_OFI_RXM_EAGER_LIMIT", str(2 << 20))
+        return offer
+    wanted = f"provider for {own}" if forced else "RDMA provider"
+    named = os.environ.get("FI_PROVIDER")
+    raise RuntimeError(f"libfabric has no {wanted}" + (f" with FI_PROVIDER={named}" * bool(named)))
+
+
+@dataclass
+class _Trial:
+    """Every rank opens an endpoint, and greets one or a few ranks of each other host.
+
+    A connection can pin megabytes, so not every pair is tried. What a rank finds of one rank of a
+    host stands for all of them.
+    """
+
+    meeting: Meeting
+    topology: Topology
+    endpoint: _native.Fabric | None = None
+    offers: list[Any] = field(default_factory=list)
+    errors: dict[str, str] = field(default_factory=dict)
+    # For a rank and a host, why they cannot use the fabric.
+    failures: dict[tuple[int, int], str] = field(default_factory=dict)
+
+    def run(self, far: Collection[int], longest_message: int) -> None:
+        exchange, hosts = self.meeting.rendezvous.exchange, self.topology.hosts
+        self.offers = exchange(self._open(longest_message))
+        schema.check(self.offers, _is_offer)
+        self.errors = _with_ranks([offer.get("error") for offer in self.offers])
+        reports = exchange(self._greet(far))
+        schema.check(reports, lambda missed: schema.are_ranks(missed, self.meeting.size))
+        for rank, missed in enumerate(reports):
+            if missed and "error" in self.offers[rank]:
+                raise schema.malformed(rank)
+            for peer in missed:
+                provider = self.offers[rank]["provider"]
+                why = f"rank {peer} did not get through to rank {rank} over {provider}"
+                self.failures[rank, hosts[peer]] = self.failures[peer, hosts[rank]] = why
+
+    def why_not(self, peer: int) -> str | None:
+        rank, hosts = self.meeting.rank, self.topology.hosts
+        return (
+            self._misfit(rank, peer)
+            or self.failures.get((rank, hosts[peer]))
+            or self.failures.get((peer, hosts[rank]))
+        )
+
+    def troubles(self) -> Iterator[str]:
+        """Everything that keeps some pair off the fabric, in the same order on all ranks."""
+        yield from filter(None, (self._misfit(0, rank) for rank in range(self.meeting.size)))
+        yield from self.failures.values()
+
+    def network(self) -> Network:
+        speeds = [offer["speed"] for offer in self.offers if offer["speed"]]
+        return self.topology.network._replace(
+            kind="fabric", speed=min(speeds, default=None), interfaces=1
+        )
+
+    def _open(self, longest_message: int) -> dict[str, object]:
+        meeting, tcp = self.meeting, self.topology.network
+        try:
+            offer = _choose(meeting, tcp.virtual, longest_message)
+            key = meeting.key("fabric", 0)
+            endpoint = _native.Fabric(offer, meeting.rank, meeting.size, key, longest_message)
+            meeting.stack.callback(endpoint.close)
+            name = endpoint.name()
+        except (RuntimeError, OSError) as error:
+            return {"error": str(error) or repr(error)}
+        self.endpoint = endpoint
+        beside_tcp = offer.host == meeting.routes[meeting.rank].ports[0][0]
+        speed = offer.speed or (tcp.speed if beside_tcp else None)
+        return {"provider": offer.provider, "name": name.hex(), "speed": speed}
+
+    def _misfit(self, *pair: int) -> str | None:
+        low, high = sorted(pair)
+        for rank in (low, high):
+            if error := self.offers[rank].get("error"):
+                return self.errors[error]
+        ours, theirs = self.offers[low]["provider"], self.offers[high]["provider"]
+        return None if ours == theirs else f"rank {low} has {ours}, and rank {high} has {theirs}"
+
+    def _greet(self, far: Collection[int]) -> list[int]:
+        """Returns the peers whose addresses are of no use, or whose greetings do not come."""
+        global _has_worked
+        if not (endpoint := self.endpoint) or "error" in self.offers[self.meeting.rank]:
+            return []
+        fitting = [peer for peer in far if not self._misfit(self.meeting.rank, peer)]
+        partners, missed = self._partners(), set(fitting)
+        for peer in fitting:
+            with suppress(RuntimeError, OSError):
+                endpoint.meet(peer, bytes.fromhex(self.offers[peer]["name"]))
+                if peer in partners:
+                    endpoint.greet(peer)
+                missed.remove(peer)
+        end = time.monotonic() + min(_GREETING_SECONDS, self.meeting.deadline.left() / 2)
+        silent = partners
+        while silent and time.monotonic() < end:
+            self.meeting.deadline.check()
+            time.sleep(0.002)
+            silent = {peer for peer in silent if not endpoint.has_heard(peer)}
+        if partners:
+            _has_worked = _has_worked or silent != partners
+        return sorted(missed | silent)
+
+    def _partners(self) -> set[int]:
+        """Each is this rank's partner if this rank is theirs."""
+        rank, hosts = self.meeting.rank, self.topology.hosts
+        groups = defaultdict(list)
+        for peer in range(self.meeting.size):
+            if not self._misfit(rank, peer):
+                groups[hosts[peer]].append(peer)
+        own = groups.pop(hosts[rank])
+        place = own.index(rank)
+        return {
+            peer
+            for group in groups.values()
+            for index, peer in enumerate(group)
+            if index == place % len(group) or place == index % len(own)
+        }

@@ -1,0 +1,219 @@
+"""Start-up after the rendezvous: find the topology, and a transport for each pair of ranks."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple
+
+from plait import _native
+from plait._util import memfd
+from plait.bootstrap import schema
+from plait.bootstrap.deadline import Deadline
+from plait.bootstrap.exchange import Rendezvous
+from plait.bootstrap.exit_stack import owned
+from plait.bootstrap.transports import fabric, local_peers, tcp, tuning
+from plait.bootstrap.transports.endpoints import Meeting, Route
+from plait.bootstrap.transports.segment import size_segment
+from plait.errors import PlaitError, disagreement, name_ranks
+from plait.planner.candidates import buffer_bytes
+from plait.planner.tuning import Timings
+from plait.settings import Settings
+from plait.topology import Network, Topology, discovery
+
+# Every start-up makes this many, and those of the network and the fabric if it needs them.
+_EXCHANGES = 2
+
+# Raised by any change to what ranks send each other or lay out in shared memory.
+_WIRE_VERSION = 5
+
+_has_agreed = schema.record(
+    {"agreed": lambda value: isinstance(value, dict) and all(map(schema.is_text, value.values()))}
+)
+_is_card = schema.record(
+    {
+        "name": schema.is_name,
+        "process": schema.is_text,
+        "machine": schema.is_text,
+        "host_id": schema.is_text,
+        "user": schema.whole(0, 1 << 32),
+        "container": schema.whole(0, 1 << 64),
+        "cores": schema.matches("[1-9a-f][0-9a-f]{0,4095}"),
+        "quota": schema.number(0, math.inf),
+        "node": schema.whole(-1, 1 << 31),
+        "cache": schema.optional(schema.whole(0, 1 << 40)),
+        "no_rdma": schema.optional(schema.is_text),
+        "crowding": schema.number(1, 1 << 32),
+    }
+)
+
+# A communicator over some of a job's ranks still competes with the others for cores.
+_crowding_seen = 1.0
+
+
+class Wiring(NamedTuple):
+    routes: list[Route]
+    topology: Topology
+    neighbours: list[int]  # The ranks of this host, whatever the transport.
+    host: str = "localhost"  # The rendezvous's.
+    secret: bytes = b""  # The job's.
+    key: bytes = b""  # This communicator's, for lines.
+    listeners: tuple[int, ...] = ()
+    fabric: _native.Fabric | None = None
+    exchanges: int = _EXCHANGES  # No start-up among some of these ranks makes more.
+    timings: Mapping[str, Timings] = {}
+    processes: tuple[str, ...] = ("",)  # Each is the same in all communicators of a process.
+
+
+def connect(
+    rendezvous: Rendezvous | None,
+    rank: int,
+    size: int,
+    settings: Settings,
+    deadline: Deadline,
+    stack: ExitStack,
+) -> Wiring:
+    """The descriptors in the result are open until `stack` closes. One rank needs no rendezvous."""
+    routes = [Route() for _ in range(size)]
+    routes[rank].memory = owned(memfd.create("plait"), stack)
+    routes[rank].doorbell = owned(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), stack)
+    if rendezvous is not None:
+        return _shake_hands(Meeting(rendezvous, rank, routes, settings, deadline, stack))
+    topology = Topology((0,), _crowding_seen)
+    _size_segment(routes[rank], rank, topology)
+    return Wiring(routes, topology, [0])
+
+
+def _shake_hands(meeting: Meeting) -> Wiring:
+    rank, routes, exchange = meeting.rank, meeting.routes, meeting.rendezvous.exchange
+    forced, name = meeting.settings.transport, os.urandom(16).hex()
+    near = local_peers.Neighbourhood(meeting, name)
+    table = {} if rank else {"table": tuning.offer(meeting.settings, meeting.size)}
+    cards = meeting.cards = exchange(_card(name, meeting.settings) | table)
+    schema.check(cards, _has_agreed)
+    _check_agreement(cards)  # First, since another version's card may have any shape.
+    schema.check(cards, _is_card)
+    schema.check(cards[:1], schema.record({"table": tuning.is_offer}))
+
+    answers = exchange([near.reach(), near.shares_network_with_first()])
+    local_peers.check_reached(answers)
+    reached, on_first_network = map(list, zip(*answers, strict=True))
+    hosts = local_peers.find_hosts(reached)
+    neighbours = [peer for peer, host in enumerate(hosts) if host == hosts[rank]]
+    if forced == "shm" and (apart := [peer for peer, host in enumerate(hosts) if host]):
+        raise PlaitError(
+            f"PLAIT_TRANSPORT is shm, but {name_ranks(apart)} cannot share memory with rank 0: "
+            + near.why_apart(0 if hosts[rank] else apart[0], reached)
+        )
+    near.greet(reached)
+    if forced in ("tcp", "fabric"):
+        hosts = tuple(range(meeting.size))
+
+    far = [peer for peer, host in enumerate(hosts) if host != hosts[rank]]
+    for peer in far:
+        routes[peer].transport = "tcp"
+        why = (
+            f"PLAIT_TRANSPORT is {forced}" if peer in neighbours else near.why_apart(peer, reached)
+        )
+        routes[peer].passed_over = {"shm": why}
+    if far:
+        listeners, between = tcp.join_far(meeting, far, all(on_first_network))
+    else:
+        listeners, between = [], Network()
+
+    nodes = tuple(card["node"] for card in cards)
+    caches = [card["cache"] for card in cards if card["cache"]]
+    topology = Topology(
+        hosts,
+        _crowding(cards),
+        between,
+        nodes if len(set(nodes)) > 1 else (),
+        min(caches, default=Topology.cache_bytes),
+    )
+    endpoint, exchanges = None, _EXCHANGES + tcp.EXCHANGES * bool(far)
+    if far and (why_not := fabric.why_not_try(meeting, topology)):
+        for peer in far:
+            if why_not not in routes[peer].passed_over.values():  # A setting is named once.
+                routes[peer].passed_over["fabric"] = why_not
+    elif far:
+        endpoint, between = fabric.join(meeting, topology, buffer_bytes(topology))
+        topology, exchanges = replace(topology, network=between), exchanges + fabric.EXCHANGES
+    _size_segment(routes[rank], rank, topology)
+    for peer in neighbours:  # Every rank goes in rising order, so no two wait for different thirds.
+        if peer != rank and topology.shares_memory(rank, peer):
+            near.share_memory(peer)
+    return Wiring(
+        routes,
+        topology,
+        neighbours,
+        meeting.rendezvous.host,
+        meeting.rendezvous.secret,
+        meeting.key("lines", 0),
+        tuple(listeners),
+        endpoint,
+        exchanges,
+        tuning.accept(cards[0]["table"], topology),
+        tuple(card["process"] for card in cards),
+    )
+
+
+def _size_segment(own: Route, rank: int, topology: Topology) -> None:
+    assert own.memory is not None
+    size_segment(own.memory, rank, topology)
+
+
+def _card(name: str, settings: Settings) -> dict[str, object]:
+    return {
+        "name": name,
+        "process": _process_name(os.getpid()),
+        "machine": discovery.machine_id(),
+        "host_id": settings.host_id,
+        "user": os.geteuid(),
+        "container": _container(),
+        "cores": f"{sum(1 << core for core in discovery.allowed_cores()):x}",
+        "quota": discovery.core_quota(),
+        "node": discovery.numa_node(),
+        "cache": discovery.cache_bytes(level=2),
+        "no_rdma": fabric.obstacle(),
+        "crowding": _crowding_seen,
+        "agreed": {"wire version": str(_WIRE_VERSION)} | settings.agreed(),
+    }
+
+
+@cache
+def _process_name(pid: int) -> str:
+    return f"{pid}-{os.urandom(8).hex()}"
+
+
+def _container() -> int:
+    try:
+        return os.stat("/proc/self/ns/mnt").st_ino
+    except OSError:
+        return 0
+
+
+def _check_agreement(cards: list[Any]) -> None:
+    for name in sorted({name for card in cards for name in card["agreed"]}):
+        values = {rank: card["agreed"].get(name, "not set") for rank, card in enumerate(cards)}
+        if len(set(values.values())) > 1:
+            remedy = "Every rank must have the same version of Plait, and the same value."
+            raise disagreement(f"ranks disagree on {name}", values, remedy)
+
+
+def _crowding(cards: list[Any]) -> float:
+    """Ranks compete for the cores of their machine, and for the quota of their container."""
+    global _crowding_seen
+    machines, containers = defaultdict(list), defaultdict(list)
+    for card in cards:
+        mask = int(card["cores"], 16)
+        machines[card["machine"]].append([c for c in range(mask.bit_length()) if mask >> c & 1])
+        containers[card["machine"], card["container"]].append(card["quota"])
+    _crowding_seen = max(
+        *(card["crowding"] for card in cards),
+        *(discovery.crowding(cores, float("inf")) for cores in machines.values()),
+        *(len(quotas) / max(min(quotas), 1.0) for quotas in containers.values()),
+    )
+    return float(_crowding_seen)

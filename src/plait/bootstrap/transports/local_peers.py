@@ -1,0 +1,212 @@
+"""Finds the ranks that can share memory, and has them do so.
+
+The proof of being on one host is to get through to a rank's Unix socket. It has two names. The
+abstract one is seen within a network namespace, and the one in PLAIT_SOCKET_DIR wherever that
+directory is mounted. No name of a host or a machine counts.
+"""
+
+import errno
+import os
+import socket
+import struct
+from contextlib import ExitStack, suppress
+from functools import partial
+from itertools import chain
+from select import POLLIN, POLLOUT
+from typing import Any
+
+import numpy as np
+
+from plait import _native
+from plait.bootstrap import schema, sockets
+from plait.bootstrap.exit_stack import owned
+from plait.bootstrap.transports.endpoints import Meeting
+from plait.errors import PlaitError
+
+_ADDRESS = struct.Struct("<Q")
+_PULLS, _DENIED, _SLOW = range(3)
+_NO_PULLING = {
+    _DENIED: "the kernel does not let the processes read each other's memory",
+    _SLOW: "process_vm_readv is slower than staging on this machine",
+}
+
+
+class Neighbourhood:
+    def __init__(self, meeting: Meeting, name: str) -> None:
+        self._meeting = meeting
+        self._links: dict[int, socket.socket] = {}
+        self._places = {"abstract": "\0"}
+        self._files = meeting.stack.enter_context(ExitStack())
+        self._listeners = {"abstract": listen(f"\0plait-{name}", meeting.stack)}
+        if folder := meeting.settings.socket_dir:
+            self._listeners["file"] = listen_in(
+                folder, f"plait-{name}", meeting.rank, meeting.stack, self._files
+            )
+            self._places["file"] = f"{open_folder(folder, meeting.stack)}/"
+
+    def reach(self) -> dict[str, list[int]]:
+        """Call the lower ranks. Returns those that were reached, by the kind of name."""
+        meeting = self._meeting
+        reached: dict[str, list[int]] = {kind: [] for kind in self._places}
+        for peer in range(meeting.rank):
+            if meeting.cards[peer]["host_id"] != meeting.settings.host_id:
+                continue
+            for kind in self._places:
+                if (link := self._call(kind, peer)) and self._introduce(link, peer):
+                    reached[kind].append(peer)
+                    break
+        return reached
+
+    def shares_network_with_first(self) -> bool:
+        """An abstract name is taken only within its owner's network namespace."""
+        with socket.socket(socket.AF_UNIX) as probe:
+            try:
+                probe.bind(f"\0plait-{self._meeting.cards[0]['name']}")
+            except OSError as error:
+                return error.errno == errno.EADDRINUSE
+        return False
+
+    def _call(self, kind: str, peer: int) -> socket.socket | None:
+        link = socket.socket(socket.AF_UNIX)
+        link.setblocking(False)
+        error = link.connect_ex(f"{self._places[kind]}plait-{self._meeting.cards[peer]['name']}")
+        if error:
+            link.close()
+            if error == errno.EAGAIN:
+                raise PlaitError(
+                    f"more ranks share a host with rank {peer} than its socket can keep waiting: "
+                    "raise the kernel's net.core.somaxconn"
+                )
+            return None
+        return self._meeting.stack.enter_context(link)
+
+    def _introduce(self, link: socket.socket, peer: int) -> bool:
+        meeting = self._meeting
+        with suppress(OSError):
+            if sockets.credentials(link)[1] == os.geteuid():
+                sockets.say_hello(link, meeting.key("near", peer), meeting.rank, meeting.size)
+                self._links[peer] = link
+        return peer in self._links
+
+    def greet(self, reached: list[dict[str, list[int]]]) -> None:
+        """Answer the higher ranks, given every rank's result of `reach`."""
+        meeting = self._meeting
+        self._files.close()  # All have called, and from here on not even a SIGKILL leaves a file.
+        key = meeting.key("near", meeting.rank)
+        for kind, listener in self._listeners.items():
+            peers = [r for r, theirs in enumerate(reached) if meeting.rank in theirs.get(kind, ())]
+            self._links |= sockets.greet(
+                listener, key, meeting.size, peers, meeting.deadline, meeting.stack
+            )
+
+    def share_memory(self, peer: int) -> None:
+        if peer not in self._links:  # It says that it called a socket that this rank has not got.
+            raise schema.malformed(peer)
+        meeting, link = self._meeting, self._links[peer]
+        own, route = meeting.routes[meeting.rank], meeting.routes[peer]
+        assert own.memory is not None and own.doorbell is not None
+        sample = np.frombuffer(meeting.key("sample", meeting.rank), np.uint8)
+        when_ready = partial(sockets.when_ready, peer, link, meeting.deadline)
+        where = _ADDRESS.pack(sample.__array_interface__["data"][0])
+        when_ready(POLLOUT, partial(socket.send_fds, link, [where], [own.memory, own.doorbell]))
+        where, descriptors = when_ready(POLLIN, partial(self._receive, link, _ADDRESS.size))
+        if len(where) < _ADDRESS.size:
+            raise schema.malformed(peer)
+        if len(descriptors) < 2:
+            raise sockets.out_of_descriptors(meeting.rank)
+        route.link = link.fileno()
+        route.memory, route.doorbell = descriptors
+        route.pid = sockets.credentials(link)[0]
+        seen = _native.read_memory(route.pid, _ADDRESS.unpack(where)[0], len(sample))
+        allowed = seen == meeting.key("sample", peer)
+        ability = (_PULLS if _native.pulling_pays() else _SLOW) if allowed else _DENIED
+        when_ready(POLLOUT, partial(link.send, bytes([ability])))
+        (answer,), _ = when_ready(POLLIN, partial(self._receive, link, 1))
+        if answer != _PULLS and answer not in _NO_PULLING:
+            raise schema.malformed(peer)
+        route.pulls = answer == _PULLS
+        route.transport = "pull" if route.pulls else "shm"
+        route.passed_over = {} if route.pulls else {"pull": _NO_PULLING[answer]}
+
+    def _receive(self, link: socket.socket, count: int) -> tuple[bytes, list[int]]:
+        data, descriptors, _, _ = socket.recv_fds(link, count, 2)
+        for descriptor in descriptors:
+            os.set_inheritable(owned(descriptor, self._meeting.stack), False)
+        if not data:
+            raise EOFError
+        return data, descriptors
+
+    def why_apart(self, peer: int, reached: list[dict[str, list[int]]]) -> str:
+        """The cards only explain what the handshake has found."""
+        own, theirs = self._meeting.cards[self._meeting.rank], self._meeting.cards[peer]
+        if own["host_id"] != theirs["host_id"]:
+            return "PLAIT_HOST_ID differs"
+        low, high = sorted((self._meeting.rank, peer))
+        if any(low in peers for peers in reached[high].values()):
+            return "they reach each other, but not every other rank of that host"
+        if own["machine"] != theirs["machine"]:
+            return "they are on different machines"
+        if own["user"] != theirs["user"]:
+            return "they run as different users"
+        return "they share neither a network namespace nor a directory (PLAIT_SOCKET_DIR)"
+
+
+def listen(path: str, stack: ExitStack) -> socket.socket:
+    listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+    listener.bind(path)
+    listener.listen(socket.SOMAXCONN)
+    return listener
+
+
+def listen_in(
+    folder: str, name: str, rank: int, stack: ExitStack, files: ExitStack | None = None
+) -> socket.socket:
+    """The file is removed when `files` closes, or else `stack`."""
+    try:
+        with ExitStack() as briefly:
+            listener = listen(f"{open_folder(folder, briefly)}/{name}", stack)
+    except OSError as error:
+        raise PlaitError(
+            f"rank {rank} cannot make a socket in PLAIT_SOCKET_DIR={folder}: {error.strerror}"
+        ) from None
+    (files or stack).callback(_remove, os.path.join(folder, name))
+    return listener
+
+
+def open_folder(folder: str, stack: ExitStack) -> str:
+    """A socket's path may have only 107 bytes, so it goes by way of a descriptor."""
+    with suppress(FileExistsError):
+        os.makedirs(folder)
+    return f"/proc/self/fd/{owned(os.open(folder, os.O_PATH | os.O_DIRECTORY), stack)}"
+
+
+def check_reached(answers: list[Any]) -> None:
+    """Each rank's result of `reach`, and of `shares_network_with_first`."""
+    for rank, answer in enumerate(answers):
+        match answer:
+            case [dict(reached), bool()] if all(
+                schema.are_ranks(peers, rank) for peers in reached.values()
+            ):
+                peers = list(chain(*reached.values()))
+                if len(peers) == len(set(peers)):
+                    continue
+        raise schema.malformed(rank)
+
+
+def find_hosts(reached: list[dict[str, list[int]]]) -> tuple[int, ...]:
+    """Each rank joins the first host all of whose ranks it has reached."""
+    members: list[set[int]] = []
+    hosts: list[int] = []
+    for rank, by_kind in enumerate(reached):
+        below = set().union(*by_kind.values())
+        options = sorted({hosts[peer] for peer in below})
+        hosts.append(next((host for host in options if members[host] <= below), len(members)))
+        if hosts[-1] == len(members):
+            members.append(set())
+        members[hosts[-1]].add(rank)
+    return tuple(hosts)
+
+
+def _remove(path: str) -> None:
+    with suppress(OSError):
+        os.unlink(path)

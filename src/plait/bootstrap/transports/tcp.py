@@ -1,0 +1,143 @@
+"""Makes ready to reach the ranks that share no memory with this one."""
+
+import math
+import socket
+from collections.abc import Collection
+from functools import partial
+
+from plait.bootstrap import acceptor, addresses, schema, sockets
+from plait.bootstrap.transports.endpoints import Meeting
+from plait.errors import PeerLostError, PlaitError
+from plait.topology import Network, interfaces
+from plait.topology.interfaces import Interface
+
+EXCHANGES = 2  # That a start-up makes here.
+
+# A peer that is listening answers at once. Without a route, the kernel would try for minutes.
+_DIAL_SECONDS = 20.0
+
+
+def _is_listener(value: object) -> bool:
+    match value:
+        case [host, port]:
+            return addresses.is_address(host) and bool(schema.is_port(port))
+    return False
+
+
+_is_offer = schema.record(
+    {
+        "links": schema.is_port,
+        "ports": lambda ports: ports and schema.list_of(_is_listener)(ports),
+        "speeds": schema.list_of(schema.is_speed),
+    }
+)
+
+
+def join_far(
+    meeting: Meeting, far: Collection[int], one_network: bool
+) -> tuple[list[int], Network]:
+    """Listen, tell all ranks where, and open the first links. Returns the listeners for lines."""
+    try:
+        own = _interfaces(meeting, one_network)
+        # Peers that are quick may dial a line while this rank still waits for links.
+        for_links, *for_lines = (
+            meeting.stack.enter_context(sockets.listen(each.address)) for each in (own[0], *own)
+        )
+    except (OSError, ValueError) as error:
+        meeting.rendezvous.exchange({"error": str(error) or repr(error)})
+        raise PlaitError(f"rank {meeting.rank} cannot use the network: {error}") from None
+    for listener in for_lines:
+        listener.setblocking(False)
+    acceptor.allow_descriptors(16 * meeting.size)  # A few lines to every peer.
+    offers = meeting.rendezvous.exchange(
+        {
+            "links": for_links.getsockname()[1],
+            "ports": [listener.getsockname()[:2] for listener in for_lines],
+            "speeds": [each.speed for each in own],
+        }
+    )
+    schema.check(offers, schema.either(schema.is_error, _is_offer))
+    for rank, (route, offer) in enumerate(zip(meeting.routes, offers, strict=True)):
+        if schema.is_error(offer):
+            raise PeerLostError(f"rank {rank} cannot use the network: {offer['error']}", [rank])
+        route.ports = [(host, port) for host, port in offer["ports"]]
+
+    first = _first_links(meeting.rank, meeting.size).intersection(far)
+    links, problem = {}, None
+    for peer in sorted(peer for peer in first if peer < meeting.rank):
+        if isinstance(link := _dial(meeting, peer, offers[peer]["links"]), str):
+            problem = [link, [peer]]
+            break
+        links[peer] = link
+    for rank, found in enumerate(meeting.rendezvous.exchange(problem)):
+        match found:
+            case [str(text), ranks] if schema.are_ranks(ranks, meeting.size):
+                raise PeerLostError(text, ranks)
+        if found is not None:
+            raise schema.malformed(rank)
+    key, callers = meeting.key("far", meeting.rank), first - set(links)
+    links |= sockets.greet(for_links, key, meeting.size, callers, meeting.deadline, meeting.stack)
+    for peer, link in links.items():
+        meeting.routes[peer].link = link.fileno()
+
+    speeds = [speed for offer in offers for speed in offer["speeds"] if speed]
+    network = Network(
+        speed=math.inf if one_network else min(speeds, default=None),
+        interfaces=min(len(offer["ports"]) for offer in offers),
+        virtual=len({card["machine"] for card in meeting.cards}) == 1,
+    )
+    return [listener.fileno() for listener in for_lines], network
+
+
+def _interfaces(meeting: Meeting, one_network: bool) -> list[Interface]:
+    """Loopback if that reaches every rank. Else the user's, or the one towards the rendezvous."""
+    try:
+        towards = sockets.address_towards(meeting.rendezvous.host)
+    except OSError:  # A store need not be on the network.
+        towards = addresses.LOOPBACK
+    chosen = interfaces.choose(meeting.settings.interface, towards)
+    if one_network:
+        inner = [each for each in chosen if addresses.is_loopback(each.address)]
+        return inner or [Interface("lo", "::1" if towards == "::1" else addresses.LOOPBACK, None)]
+    if any(addresses.is_loopback(each.address) for each in chosen):
+        raise ValueError("PLAIT_INTERFACE names loopback, which not all ranks share")
+    if chosen or not addresses.is_loopback(towards):
+        return chosen or [interfaces.holding(towards)]
+    outward = addresses.offer()
+    if not outward:
+        raise ValueError(
+            f"the way to the rendezvous at {meeting.rendezvous.host} is loopback, which not all "
+            "ranks share. Name an interface in PLAIT_INTERFACE"
+        )
+    return [interfaces.holding(outward[0])]
+
+
+def _first_links(rank: int, size: int) -> set[int]:
+    """Enough for news to reach every rank in few hops, and round any one that is gone."""
+    strides = [4**power for power in range(size.bit_length()) if 4**power < size]
+    return {(rank + sign * stride) % size for stride in strides for sign in (1, -1)}
+
+
+def _dial(meeting: Meeting, peer: int, port: int) -> socket.socket | str:
+    """The link, or why there is none.
+
+    The peer's other interfaces are tried too, or only a long call would find one out.
+    """
+    (first, _), *others = meeting.routes[peer].ports
+    rank, seconds = meeting.rank, min(meeting.deadline.left() / 2, _DIAL_SECONDS)
+    for address in (*others, (first, port)):
+        link = meeting.stack.enter_context(socket.socket(sockets.family_of(address[0])))
+        if error := sockets.dial(
+            link, address, seconds, partial(meeting.deadline.wait, peer, link)
+        ):
+            return (
+                f"rank {rank} cannot reach rank {peer} at {address[0]}: {error}. "
+                "If that is the wrong interface, name another in PLAIT_INTERFACE"
+            )
+        if address != (first, port):
+            link.close()
+    try:
+        sockets.say_hello(link, meeting.key("far", peer), rank, meeting.size)
+    except OSError:
+        return str(sockets.lost(peer))
+    return link

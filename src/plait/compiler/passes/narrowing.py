@@ -1,0 +1,196 @@
+"""Low precision on the wire: choose the values that travel narrow, and rewrite the steps for them.
+
+A value is quantised if it crosses a slow link, and either is finished or holds nothing that has
+been quantised before. So no contribution is quantised more than twice, whatever the algorithm.
+Every use of such a value then sees the quantised one, so ranks that had the same bits still do.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import count
+
+from plait.compiler.passes.dependencies import find_dependencies
+from plait.compiler.passes.lanes import assign_lanes
+from plait.compiler.passes.recall import recall_loans
+from plait.compiler.passes.timeline import Draft, Timeline
+from plait.compiler.pipeline import phase_schedule
+from plait.compiler.verifier import verify
+from plait.compiler.verifier.graph import Graph
+from plait.compiler.verifier.values import Trace, trace_values
+from plait.errors import VerificationError
+from plait.language import AllReduce
+from plait.language.collectives import REDUCTIONS
+from plait.language.composition import Composition, Phase, Relay
+from plait.language.places import SCRATCH, Place
+from plait.language.schedule import Form, Schedule, scratch_chunks
+from plait.topology import Topology
+
+
+def is_slow(topology: Topology, one: int, other: int) -> bool:
+    """Only links between hosts are worth narrowing for, unless there are no others."""
+    return len(topology.members) == 1 or not topology.shares_memory(one, other)
+
+
+def narrow(schedule: Schedule, topology: Topology) -> Schedule:
+    """Not yet verified. It has no loans, since nothing narrow lies in a caller's array."""
+    flow = _Flow(recall_loans(schedule))
+    crossing = flow.sent(lambda one, other: is_slow(topology, one, other))
+    chosen: set[int] = set()
+    lossy: set[int] = set()
+    for number, value in enumerate(flow.trace.table):  # Operands come before their sums.
+        if value.depth and not lossy.isdisjoint(value.operands):
+            lossy.add(number)
+        if number in crossing and (number not in lossy or flow.is_finished(number)):
+            chosen.add(number)
+            lossy.add(number)
+    return flow.rewritten(chosen)
+
+
+def narrow_composition(whole: Composition | Relay, topology: Topology) -> Composition | Relay:
+    """The same choice, made for whole phases. Not yet proved."""
+    if isinstance(whole, Relay):
+        outward = whole.outward and _narrow_moves(whole.outward)
+        return replace(whole, inward=_narrow_moves(whole.inward), outward=outward)
+    if not isinstance(whole.collective, REDUCTIONS):
+        return _narrow_moves(whole)
+
+    def crosses(phase: Phase) -> bool:
+        return is_slow(topology, phase.group[0], phase.group[-1])
+
+    adding = [p for p in whole.phases if crosses(p) and p.reduces]
+    first = min((phase.stage for phase in adding), default=0)
+    phases = tuple(p._replace(narrows=p.stage == first and p in adding) for p in whole.phases)
+    hands_on = any(crosses(phase) and _sends_results(phase) for phase in phases)
+    return replace(whole, phases=phases, is_narrow=hands_on)
+
+
+def _narrow_moves(moves: Composition) -> Composition:
+    return replace(moves, is_narrow=moves.collective.ranks > 1)
+
+
+def _sends_results(phase: Phase) -> bool:
+    if phase.algorithm.collective is not AllReduce:
+        return not phase.reduces
+    flow = _flow_of(phase_schedule(phase.algorithm, len(phase.group)))
+    return any(map(flow.is_finished, flow.sent()))
+
+
+def phase_forms(schedule: Schedule, operands: bool, results: bool) -> dict[int, Form]:
+    """By step of a phase's schedule, if the inputs that it sends are narrow, and its results."""
+    flow = _flow_of(schedule)
+    return flow.forms(flow.of_phase(operands, results))
+
+
+@lru_cache(maxsize=256)
+def narrow_phase(schedule: Schedule, operands: bool, results: bool) -> Schedule:
+    """The phase with those forms, on its own: for its proof and its cost."""
+    if not (operands or results):
+        return schedule
+    flow = _flow_of(schedule)
+    return flow.rewritten(flow.of_phase(operands, results))
+
+
+class _Flow:
+    """The values that the steps of an exact schedule without loans read and make."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._order = verify(schedule)._order
+        self._graph = Graph(schedule)
+        self.trace: Trace = trace_values(self._graph, self._order)
+
+    def sent(self, counts: Callable[[int, int], bool] = lambda one, other: True) -> set[int]:
+        return {
+            self.trace.results[node]
+            for (sender, receiver, _), nodes in self._graph.sends.items()
+            if counts(sender, receiver)
+            for node in nodes
+        }
+
+    def is_finished(self, number: int) -> bool:
+        value = self.trace.table[number]
+        contributors = self._graph.schedule.collective.contributors(value.piece.block)
+        return value.ranks.bit_count() == len(contributors)
+
+    def of_phase(self, operands: bool, results: bool) -> set[int]:
+        table = self.trace.table
+        chosen = {number for number in self.sent() if operands and not table[number].depth}
+        return chosen | {n for n in range(len(table)) if results and self.is_finished(n)}
+
+    def forms(self, chosen: set[int]) -> dict[int, Form]:
+        return self.trace.forms(chosen.__contains__)
+
+    def rewritten(self, chosen: set[int]) -> Schedule:
+        graph, schedule, forms = self._graph, self._graph.schedule, self.forms(chosen)
+        steps: dict[Draft, Form] = {}
+        for node in filter(forms.__contains__, self._order):
+            step = graph.steps[node]
+            steps[Draft(graph.sites[node].rank, 0, [*step.sources], [*step.targets])] = forms[node]
+        spare = [map(_scratch, count(scratch_chunks(own))) for own in schedule.lanes]
+        drafts = [draft for draft, _, _ in rewrite(steps, dict(enumerate(spare)))]
+        timeline = Timeline(schedule.name, schedule.collective, drafts)
+        find_dependencies(timeline)
+        return assign_lanes(timeline)
+
+
+_flow_of = lru_cache(maxsize=64)(_Flow)
+
+
+def _scratch(position: int) -> Place:
+    return Place(SCRATCH, position)
+
+
+@dataclass(eq=False)
+class _Held:
+    """What a place holds between two writes."""
+
+    is_narrow: bool = False  # From the start, so that there is no exact version.
+    readers: int = 0  # Of its narrow version.
+    twin: Place | None = None  # Where that is.
+
+
+def rewrite(
+    steps: Mapping[Draft, Form], scratch: Mapping[int, Iterator[Place]]
+) -> Iterator[tuple[Draft, Form, Draft]]:
+    """The new steps in order, each with its form and the step that it comes from.
+
+    The forms say which values should be narrow. Each of those gets a chunk of its rank's `scratch`
+    if it must be kept, because an output has only the widened value, and narrowing that again
+    would not give the same bits.
+    """
+    held: dict[tuple[int, object], _Held] = {}
+    uses: list[tuple[list[_Held | None], _Held]] = []
+    for draft, form in steps.items():
+        reads: list[_Held | None] = []
+        for source, is_narrow in zip(draft.sources, form.sources, strict=True):
+            if not isinstance(source, Place):
+                reads.append(None)
+                continue
+            value = held.setdefault((draft.rank, source), _Held())
+            if value.is_narrow and not is_narrow:
+                raise VerificationError(f"rank {draft.rank} takes a narrow {source} for exact")
+            value.readers += is_narrow
+            reads.append(value if is_narrow else None)
+        uses.append((reads, made := _Held(form.result)))
+        held.update(((draft.rank, place), made) for place in draft.writes())
+
+    for (draft, form), (reads, made) in zip(steps.items(), uses, strict=True):
+        rank, sources, targets = draft.rank, list(draft.sources), list(draft.targets)
+        for position, read in enumerate(reads):
+            if read is None:
+                continue
+            if read.twin is None:
+                if read.readers == len(sources) == 1 and not draft.writes():
+                    form = Form((False,), True)  # Its one send can quantise it on the way.
+                    continue
+                read.twin = next(scratch[rank])
+                first = Draft(rank, 0, [sources[position]], [read.twin], narrows=True)
+                yield first, Form((False,), True), draft
+            sources[position] = read.twin
+        if form.result:
+            targets = [t for t in targets if not isinstance(t, Place) or t.buffer is not SCRATCH]
+            if made.readers or not targets:
+                made.twin = next(scratch[rank])
+                targets.append(made.twin)
+        narrows = form.result and form.sources != (True,)
+        yield Draft(rank, 0, sources, targets, narrows=narrows), form, draft

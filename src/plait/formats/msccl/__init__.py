@@ -1,1 +1,0 @@
-"""MSCCL-IR XML: a file is parsed to a document, which is read as a schedule, and back."""

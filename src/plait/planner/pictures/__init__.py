@@ -1,5 +1,0 @@
-"""Pictures of a simulation: a page that steps through it, and a figure for print."""
-
-from plait.planner.pictures.front import show
-
-__all__ = ["show"]

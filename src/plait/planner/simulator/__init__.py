@@ -1,6 +1,0 @@
-"""The simulator: what a schedule does, message by message, on a topology that may not exist."""
-
-from plait.planner.simulator.front import simulate
-from plait.planner.simulator.results import Simulation
-
-__all__ = ["Simulation", "simulate"]

@@ -1,0 +1,44 @@
+"""The warning that comes before a timeout. Of all the ranks that wait, one gives it."""
+
+import sys
+import time
+
+from plait import _native, errors
+from plait.bootstrap.timeouts import warn_of_wait
+from plait.errors import name_ranks
+from plait.runtime.faults import diagnostics
+from plait.runtime.monitor import rank_status
+
+
+def warn(comm: _native.Communicator, name: str, job_ranks: list[int]) -> None:
+    """For a rank whose engine has just taken the warning on."""
+    # In a large job, a rank asks all only if those that it has links to leave the warning to it.
+    for everyone in (False, True):
+        found = _ask(comm, everyone)
+        own = found[comm.rank]
+        if not own.warned:  # The call has moved on meanwhile.
+            return
+        # An earlier warning counts if it came during this wait, and so has shown it.
+        began = time.time() - own.waited
+        claims = [(at.warned, rank) for rank, at in enumerate(found) if at.warned > began]
+        if min(claims, default=(own.warned, comm.rank)) < (own.warned, comm.rank):
+            return
+    awaited = rank_status.awaited_by(comm.rank, found)
+    rows = errors.rows(rank_status.summarise(found))
+    what = (
+        f"rank {comm.rank} has waited {own.waited:.3g} s for {name_ranks(awaited)} "
+        f'on communicator "{name}"'
+    )
+    detail = "\n".join(rows + diagnostics.in_whole_job(awaited, job_ranks))
+    if sys.is_finalizing():  # `logging` can no longer be imported.
+        print(f"plait: {what}\n{detail}", file=sys.stderr)
+    else:
+        warn_of_wait(what, detail)
+
+
+def _ask(comm: _native.Communicator, everyone: bool) -> list[_native.Position]:
+    comm._probe(everyone)
+    end = time.monotonic() + rank_status.PATIENCE_SECONDS
+    while not rank_status.all_answered(found := comm._positions()) and time.monotonic() < end:
+        time.sleep(0.005)
+    return found

@@ -1,0 +1,310 @@
+"""Takes the calls that the native half has checked and found to be on a GPU, and starts them."""
+
+import os
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from plait._native import GpuCall
+from plait.compiler.plan import Precision
+from plait.errors import MismatchError, PlaitError, name_ranks
+from plait.gpu.choice import Unsuitable, ranked_ways
+from plait.gpu.device import Device
+from plait.gpu.variants import Lengths, find_arithmetic
+from plait.runtime import lifetime, objects
+from plait.runtime.gpu.handles import Enqueued, Reached
+from plait.runtime.gpu.host_path import HostPath
+from plait.runtime.gpu.kernels import Kernels, Launch, stamp_of
+from plait.runtime.gpu.operands import Operands, arrays_of, listed, overlap, results_of
+from plait.runtime.gpu.startup import load_together, plain_obstacle, start_kernels
+from plait.runtime.gpu.streams import Streams
+from plait.runtime.watching import Watched
+
+if TYPE_CHECKING:
+    from plait.runtime.communicator import Communicator
+
+_MOST_REMEMBERED = 4096  # Kinds and lengths of calls.
+
+
+# Communicators that were collected during a capture, which closing them would have spoilt.
+_unclosed: list["Communicator"] = []
+
+
+class Executor:
+    def __init__(self, comm: "Communicator") -> None:
+        self._comm: Communicator = weakref.proxy(comm)
+        self._strongly: Callable[[], Any] = weakref.ref(comm)
+        self._pid = os.getpid()
+        self._number = -1  # Of the GPU, from the first call on.
+        self._device: Device
+        self._streams: Streams
+        self._host: HostPath
+        self._kernels: Kernels | None = None
+        self._obstacle = plain_obstacle(comm)  # Why there are none. Empty if it needs no warning.
+        self._launches: dict[object, Launch | None] = {}
+        self._is_released = False
+        self._warned: set[str] = set()
+
+    def submit(self, call: GpuCall) -> Any:
+        if call.device != self._number:
+            self._adopt(call.device)
+        if self._host.pending:
+            self._host.finish_writes_to(arrays_of(call))
+        longest, lengths = call.longest, call.lengths
+        key = call.digest, longest, not lengths, call.need
+        try:
+            launch = self._launches.get(key, False)
+        except TypeError:  # What cannot be a key is no algorithm either, as the planner will say.
+            launch = False
+        if isinstance(launch, bool):
+            launch = self._prepare(call, key)
+        if call.async_op or not (launch and (spans := call.spans)) or call.routing:
+            return self._submit_slowly(call, launch)
+        if overlap(*spans) and not self._overlays(launch, spans, longest, lengths):
+            return self._submit_slowly(call, launch)
+        self._streams.follow()
+        self._launch(launch, call, spans[0], spans[2], longest, lengths)
+        return call.result
+
+    def mail(self, letter: Any, dst: Any, box: Any, src: Any, tag: int, async_op: bool) -> Any:
+        sides = [side for side in (letter, box) if side and side[2] >= 0]
+        for _, _, number in sides:
+            if number != self._number:
+                self._adopt(number)
+        self._warn("send and recv have no kernels", 3)
+        arrays = [array for array, _, _ in sides]
+        sent = self._host.mail(self._strongly(), async_op, arrays, letter, dst, box, src, tag)
+        if async_op and box and isinstance(box[0], torch.Tensor):
+            return Watched(sent, [box[0]], "sendrecv" if letter else "recv", self._comm.rank)
+        return sent
+
+    def follow_writers(self, array: Any) -> None:
+        """For one who reads an array on the current stream: earlier collectives write it first."""
+        if self._is_live():
+            self._host.finish_writes_to([array])
+            self._streams.follow()
+
+    def compile_kernels(self, type_name: str, op: str, precision: Precision) -> None:
+        comm = self._strongly()
+        in_precision = f", {precision.name}" if precision else ""
+        label = f"compile_kernels({type_name}, {op}{in_precision})"
+        objects.exchange(comm, label, None)  # Ranks that disagree find out here.
+        if self._obstacle == "":
+            return
+        if self._number < 0:
+            if not (comm._interprets or torch.cuda.is_available()):
+                raise PlaitError(f"{label} needs a GPU, and PyTorch {torch.__version__} finds none")
+            self._adopt(0 if comm._interprets else torch.cuda.current_device())
+        try:
+            kernels, arithmetic = self._started(), find_arithmetic(type_name, op)
+            if not arithmetic:
+                raise Unsuitable(f"no kernel has the {op} of {type_name}")
+            load_together(comm, kernels, [(arithmetic, precision)], label)
+        except Unsuitable as obstacle:
+            self._warn(str(obstacle), 4)
+
+    def unfinished(self, comm: "Communicator") -> list[Any]:
+        """Handles for all calls so far. `comm` is given, as a finaliser has no weak reference."""
+        if not self._is_live():
+            return []
+        staged = [each for each, _ in self._host.pending]
+        return [*staged, Reached(comm, "a call on the GPU", self._streams.ends())]
+
+    def drain(self, comm: "Communicator") -> None:
+        """Wait until every call has ended, well or badly."""
+        if self._is_live():
+            self._host.drain()
+            self.unfinished(comm)[-1].wait()
+
+    def raise_flaws(self) -> None:
+        if self._kernels and (error := self._kernels.take_flaws()):
+            raise error
+
+    def audit(self, comm: "Communicator") -> None:
+        """A rank that only had to send has checked nothing, and has no later call that would."""
+        if not (self._is_live() and self._kernels):
+            return
+        senders, positions = self._kernels.unread(), comm._positions()
+        issued = positions[comm.rank].issued
+        if ranks := [peer for peer in senders if positions[peer].issued <= issued]:
+            raise MismatchError(
+                f'ranks disagree on a call of communicator "{comm._name}": {name_ranks(ranks)} '
+                f"sent rank {comm.rank}'s GPU what none of its calls took\n"
+                "Every rank must make the same call.",
+                [comm.rank, *ranks],
+            )
+        self.raise_flaws()
+
+    def collect(self, comm: "Communicator") -> None:
+        """The communicator has been dropped, and kernels may still use its memory."""
+        if self._is_live() and self._device.is_capturing():
+            _unclosed.append(comm)
+        else:
+            self.hold(comm)
+            lifetime.close_or_fail(comm)
+
+    def hold(self, comm: "Communicator") -> None:
+        """For finalisers, before which the collector clears weak references."""
+        self._comm, self._strongly = comm, lambda: comm
+
+    def release(self) -> None:
+        """The engine has been closed. A forked child may not even let go of the mappings."""
+        if self._is_live():
+            kernels, self._kernels, self._obstacle = self._kernels, None, ""
+            self._is_released = True
+            self._launches.clear()
+            self._host.pending.clear()
+            if kernels:
+                kernels.stop()
+                kernels.memory.close()
+
+    def _is_live(self) -> bool:
+        return self._number >= 0 and not self._is_released and os.getpid() == self._pid
+
+    def _adopt(self, number: int) -> None:
+        if self._number >= 0:
+            raise ValueError(
+                f"the array is on GPU {number}, but this communicator serves GPU {self._number}. "
+                "Each rank has one GPU"
+            )
+        if self._comm._interprets:
+            from plait.gpu.interpreter import Interpreter
+
+            self._device = Interpreter()
+        else:
+            from plait.gpu import hardware
+
+            self._device = hardware.Gpu(number)
+            if hardware.forget_buffers not in lifetime.after_closing_all:
+                lifetime.after_closing_all.append(hardware.forget_buffers)
+        self._streams, self._number = Streams(self._device), number
+        self._host = HostPath(self._device, self._streams)
+        while _unclosed and not self._device.is_capturing():
+            (dropped := _unclosed.pop())._gpu.collect(dropped)
+
+    def _prepare(self, call: GpuCall, key: object) -> Launch | None:
+        """None for a call that needs no kernel, or can have none."""
+        self._comm._raise_if_failed()
+        constraints, launch = self._comm._planning.constraints(*call.need), None
+        if not self._only_copies(call):
+            try:
+                launch = self._choose(call, constraints)
+            except Unsuitable as obstacle:
+                self._warn(str(obstacle), 4)
+        if len(self._launches) >= _MOST_REMEMBERED:
+            self._launches.clear()
+        self._launches[key] = launch
+        return launch
+
+    def _only_copies(self, call: GpuCall) -> bool:
+        return self._comm.size == 1 and call.algorithm is None and not call.routing
+
+    def _choose(self, call: GpuCall, constraints: Any) -> Launch:
+        kernels, (name, root, *_) = self._started(), call.need
+        computes = call.op or call.name == "all_to_all_combine"
+        arithmetic = find_arithmetic(call.type, call.op or "sum")
+        if computes and not arithmetic:
+            raise Unsuitable(f"no kernel has the {call.op or 'sum'} of {call.type}")
+        wanted = root, constraints, call.longest, kernels.blocks
+        (way, _), *_ = ranked_ways(name, kernels.topology, *wanted)
+        form = Lengths.ROUTED if call.routing else Lengths.COUNTED if call.lengths else Lengths.EVEN
+        launch = kernels.prepare(way, call.longest, arithmetic, form)
+        grid = f"{launch.channels} channel(s) of {launch.lanes} lane(s)"
+        self._comm._planning.log(f"{call.text} on a GPU: {launch.plan.name} on {grid}")
+        return launch
+
+    def _started(self) -> Kernels:
+        if not self._kernels and self._obstacle is None:
+            if self._device.is_capturing():
+                raise PlaitError(
+                    "a communicator's first call on a GPU maps its peers' memory, which cannot be "
+                    "captured in a graph. Make one call before the capture"
+                )
+            try:
+                self._kernels = start_kernels(self._strongly(), self._device)
+            except Unsuitable as obstacle:
+                self._obstacle = str(obstacle)
+        if not self._kernels:
+            raise Unsuitable(self._obstacle)
+        return self._kernels
+
+    def _warn(self, obstacle: str, depth: int) -> None:
+        """Once for each, and only once at all where there are no kernels."""
+        obstacle = obstacle if self._obstacle is None else self._obstacle
+        if obstacle and obstacle not in self._warned:
+            self._warned.add(obstacle)
+            warnings.warn(
+                f'communicator "{self._comm._name}" copies GPU arrays through the host, which is '
+                f"slower and makes the host wait, because {obstacle}",
+                stacklevel=depth,
+            )
+
+    @staticmethod
+    def _overlays(launch: Launch, spans: Any, longest: int, lengths: list[list[int]]) -> bool:
+        """Whether the arrays overlap in the one way that the verifier has proved right."""
+        if not (overlay := launch.plan.overlay):
+            return False
+        if not lengths:
+            return bool(spans[0] + overlay[0] * longest == spans[2] + overlay[1] * longest)
+        starts = [sum(row[:block]) for row, block in zip(lengths, overlay, strict=True)]
+        return not launch.plan.private_lengths and spans[0] + starts[0] == spans[2] + starts[1]
+
+    def _launch(
+        self, launch: Launch, call: GpuCall, x: int, out: int, longest: int, lengths: Any
+    ) -> None:
+        assert self._kernels
+        if lengths:
+            lengths = lengths[0] + lengths[1] if launch.plan.private_lengths else lengths[0]
+        stamp = stamp_of(call.issue(launch.digest), call.digest + launch.digest)
+        self._kernels.run(launch, stamp, x, out, longest, *(lengths or (longest,)))
+
+    def _submit_slowly(self, call: GpuCall, launch: Launch | None) -> Any:
+        arrays, comm = arrays_of(call), self._strongly()
+        # Another library would reuse its memory without regard to PyTorch's streams.
+        is_foreign = not all(
+            isinstance(each, torch.Tensor) for each in listed(call.x) + listed(call.out)
+        )
+        runs_aside = call.async_op and not is_foreign
+        # Ranks see a flaw at different times, so the call that raises it must be made all the same.
+        flaws = self._kernels.take_flaws() if call.routing and self._kernels else None
+        if not launch and not self._only_copies(call):
+            handle: Any = self._host.collective(comm, call, waits=not runs_aside)
+        elif runs_aside:
+            with self._streams.aside(arrays) as stream:
+                self._enqueue(call, launch)
+            handle = Enqueued(comm, call.name, stream, call.result)
+        else:
+            self._enqueue(call, launch)
+            if is_foreign:
+                comm.synchronize()
+        if flaws:
+            self._streams.follow()
+            raise flaws
+        if runs_aside:
+            return Watched(handle, results_of(call, comm.rank), call.name, comm.rank)
+        result = call.convert(call.result) if call.convert else call.result
+        return Enqueued(comm, call.name, None, result) if call.async_op else result
+
+    def _enqueue(self, call: GpuCall, launch: Launch | None) -> None:
+        self._streams.follow()
+        operands = Operands(call, self._comm.rank, self._comm.size, self._device.torch_device)
+        spans, longest, lengths = operands.spans(), call.longest, call.lengths
+        if not launch:
+            call.issue(0)
+            if spans[0] != spans[2]:
+                operands.separate()
+                operands.output.copy_(operands.input)
+        elif call.routing:
+            from plait.runtime.gpu.routed import run_routed
+
+            assert self._kernels
+            operands.separate()
+            run_routed(self._kernels, launch, call, operands)
+        else:
+            if not self._overlays(launch, spans, longest, lengths):
+                operands.separate()
+            self._launch(launch, call, operands.input.data_ptr(), spans[2], longest, lengths)
+        operands.unpack()

@@ -1,0 +1,51 @@
+"""The handles of calls that kernels run."""
+
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from plait.bootstrap.timeouts import patience
+from plait.runtime.gpu.streams import await_events
+
+if TYPE_CHECKING:
+    from plait.runtime.communicator import Communicator
+
+
+class Reached:
+    """It is done when the GPU has reached some events, and makes the host wait for that."""
+
+    def __init__(self, comm: "Communicator", name: str, events: list[Any]) -> None:
+        self._comm, self._name, self._events = comm, name, events
+
+    def done(self) -> bool:
+        return all(event.query() for event in self._events)
+
+    def wait(self, timeout: float | timedelta | None = None) -> Any:
+        seconds = patience(timeout)
+
+        def meanwhile(waited: float) -> None:
+            if waited >= seconds:
+                raise self._comm._impatience(self._name, seconds, [])
+            if self._comm._claim_warning():
+                self._comm._warn()
+
+        await_events(self._events, meanwhile)
+
+
+class Enqueued(Reached):
+    """A call whose kernels are on `stream`."""
+
+    def __init__(self, comm: "Communicator", name: str, stream: Any, result: Any) -> None:
+        super().__init__(comm, name, [] if stream is None else [stream.record_event()])
+        self.stream, self._result = stream, result
+
+    def wait(self, timeout: float | timedelta | None = None) -> Any:
+        """Make the current stream wait. Only with a `timeout` does the host wait too."""
+        if timeout is not None:
+            super().wait(timeout)
+        else:
+            for event in self._events:
+                torch.cuda.current_stream(self.stream.device).wait_event(event)
+        self._comm._raise_if_failed()
+        return self._result

@@ -1,0 +1,1 @@
+"""Seeing where the ranks of a running job are: `plait status` and traces."""

@@ -1,0 +1,312 @@
+"""The PLAIT_* environment variables. docs/settings.md holds what `documentation` returns."""
+
+import os
+import warnings
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from functools import cache
+from typing import Any
+
+from plait import algorithms
+from plait._util.text import is_schedule_path
+from plait.compiler.plan import Precision, Protocol
+from plait.language import Schedule
+from plait.language.collectives import COLLECTIVES
+from plait.planner.narrowing import NARROWING, REDUCING
+
+_PREFIX = "PLAIT_"
+_MOST_CHANNELS = 16
+
+
+def _seconds(text: str) -> float:
+    if not float(text) > 0:
+        raise ValueError
+    return float(text)
+
+
+def _channels(text: str) -> int:
+    if not 1 <= int(text) <= _MOST_CHANNELS:
+        raise ValueError
+    return int(text)
+
+
+def _names(text: str) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(name.strip() for name in text.split(",")))
+    if not all(names):
+        raise ValueError
+    return names
+
+
+def _one_of(meanings: Mapping[str, object]) -> Callable[[str], object]:
+    return lambda text: meanings[text.lower()]
+
+
+class _FileError(ValueError):
+    """Its message says more than the list of good values would."""
+
+
+def _algorithms(text: str) -> dict[str, str | Schedule]:
+    chosen: dict[str, str | Schedule] = {}
+    for entry in text.split(","):
+        collective, _, name = (part.strip() for part in entry.partition("="))
+        collective = collective.lower()
+        if collective not in COLLECTIVES:
+            collective, name = "", entry.strip()
+        if is_schedule_path(name):
+            schedule = _schedule(name)
+            if schedule.collective.name not in ([collective] if collective else COLLECTIVES):
+                wanted = collective or "a built-in collective"
+                raise _FileError(f"{name} is a schedule of {schedule.collective}, not of {wanted}")
+            chosen[schedule.collective.name] = schedule
+            continue
+        name = name.lower()
+        having = [c for c in COLLECTIVES if collective in ("", c) and name in algorithms.names(c)]
+        if not having:
+            raise ValueError
+        chosen |= dict.fromkeys(having, name)
+    return chosen
+
+
+def _precisions(text: str) -> dict[str, Precision] | None:
+    chosen: dict[str, Precision] = {}
+    # A collective that is named overrides a bare value, in whichever order they come.
+    for entry in sorted(text.lower().split(","), key=lambda entry: "=" in entry):
+        collective, equals, name = (part.strip() for part in entry.rpartition("="))
+        if equals and collective not in NARROWING:
+            raise ValueError
+        chosen |= dict.fromkeys([collective] if equals else REDUCING, Precision[name])
+    return {collective: each for collective, each in chosen.items() if each} or None
+
+
+def _schedule(path: str) -> Schedule:
+    try:
+        return _load(os.path.abspath(path), os.stat(path).st_mtime_ns)
+    except OSError as error:
+        raise _FileError(f"{path}: {error.strerror}") from None
+    except ValueError as error:
+        raise _FileError(error) from None
+
+
+@cache
+def _load(path: str, version: int) -> Schedule:
+    """Once for all of a process's communicators, which then share the plans too."""
+    from plait.msccl.xml import load
+
+    return load(path)
+
+
+def _choice_text(choice: str | Precision | Schedule) -> str:
+    """Ranks may have one schedule under different paths, or different ones under the same."""
+    if not isinstance(choice, Schedule):
+        return getattr(choice, "name", str(choice))
+    return f"{choice.name} (checksum {zlib.crc32(str(choice).encode()):08x})"
+
+
+def _algorithm_values() -> str:
+    families = "; ".join(f"{c}: {', '.join(algorithms.names(c))}" for c in COLLECTIVES)
+    return (
+        f"a name or an .xml file, or collective=either, or several with commas between ({families})"
+    )
+
+
+def _setting(
+    default: object,
+    parse: Callable[[str], object],
+    values: str,
+    meaning: str,
+    agreed: bool = False,
+    secret: bool = False,
+) -> Any:
+    facts = {"parse": parse, "values": values, "meaning": meaning, "agreed": agreed}
+    return field(default=default, metadata=facts, repr=not secret)
+
+
+_SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True)
+_SWITCH |= dict.fromkeys(("0", "false", "no", "off"), False)
+
+
+@dataclass(frozen=True)
+class Settings:
+    timeout: float = _setting(
+        600.0,
+        _seconds,
+        "a positive number of seconds, or inf",
+        "How long a call may make no progress, and start-up may take. The default is 600. "
+        "A `timeout=` at start-up overrides it.",
+    )
+    heartbeat_timeout: float = _setting(
+        8.0,
+        _seconds,
+        "a positive number of seconds, or inf",
+        "How long a rank on another host may leave heartbeats unanswered before it counts as lost, "
+        "and any rank before `shrink` may drop it. The default is 8.",
+    )
+    algorithm: Mapping[str, str | Schedule] | None = _setting(
+        None,
+        _algorithms,
+        _algorithm_values(),
+        "Forces an algorithm. A bare name applies to every collective that has it. "
+        "A call that [a file](xml.md#running) does not fit is an error. "
+        "A call's `algorithm=` overrides it.",
+        agreed=True,
+    )
+    protocol: Protocol | None = _setting(  # noqa: RUF009
+        None,
+        _one_of(Protocol.__members__),
+        "ll, ll128 or simple",
+        "Forces the protocol of collectives in shared memory. On a GPU, `ll128` means `ll`.",
+        agreed=True,
+    )
+    transport: str | None = _setting(
+        None,
+        _one_of({name: name for name in ("shm", "fabric", "tcp")}),
+        "shm, fabric or tcp",
+        "Forces a transport between all ranks. Start-up fails if some pair cannot use it.",
+        agreed=True,
+    )
+    channels: int | None = _setting(
+        None,
+        _channels,
+        f"a whole number from 1 to {_MOST_CHANNELS}",
+        "Forces the number of channels that each message is split across.",
+        agreed=True,
+    )
+    precision: Mapping[str, Precision] | None = _setting(
+        None,
+        _precisions,
+        "fp8, int8, bf16 or exact, or collective=one of those, or several with commas between "
+        f"({', '.join(NARROWING)})",
+        "Allows [low precision](precision.md) on the wire, where the planner predicts a gain. "
+        "A bare value applies to all_reduce and reduce_scatter only. "
+        "A call's `precision=` overrides it.",
+        agreed=True,
+    )
+    reproducible: bool = _setting(
+        False,
+        _one_of(_SWITCH),
+        "0 or 1",
+        "Reduces floats in the order of ranks, so that a result's bits depend on the values and "
+        "the rank count alone. [Algorithms](algorithms.md#reproducible-sums) has the cost.",
+        agreed=True,
+    )
+    gpu: str | None = _setting(
+        None,
+        _one_of({name: name for name in ("host", "kernels", "interpreter")}),
+        "host, kernels or interpreter",
+        "With `host`, [a GPU's arrays](gpu.md) always go through the host, with no warning. "
+        "With `kernels`, AMD's GPUs run kernels too, as NVIDIA's do by default. "
+        "With `interpreter`, PyTorch's CPU tensors stand for a GPU's, and the kernels run in "
+        "Triton's interpreter, which is for tests.",
+        agreed=True,
+    )
+    interface: tuple[str, ...] = _setting(
+        (),
+        _names,
+        "an interface's name or address, or several with commas between",
+        "The interfaces for traffic between hosts, over which channels are striped. "
+        "The default is the one that reaches the rendezvous.",
+    )
+    host_id: str = _setting(
+        "", str, "any text", "Ranks with different values count as different hosts."
+    )
+    socket_dir: str = _setting(
+        "",
+        str,
+        "a directory",
+        "Lets ranks share memory across containers that all mount this directory.",
+    )
+    token: str = _setting(
+        "",
+        str,
+        "any text",
+        "The job's [secret](security.md), which every rank must then have. It is never sent.",
+        secret=True,
+    )
+    trust_network: bool = _setting(
+        False,
+        _one_of(_SWITCH),
+        "0 or 1",
+        "Lets hosts that share no secret form a job, if all ranks have it. Anyone who can reach "
+        "them can then join, read the data and run code in the ranks.",
+    )
+    job_id: str = _setting(
+        "",
+        str,
+        "any text",
+        "Names the job in place of [the launcher's job and step](launchers.md#jobs-stay-apart), "
+        "for ranks that come from several. Only ranks with the same value meet.",
+    )
+    tuning: str = _setting(
+        "",
+        str,
+        "a file, or off",
+        "The table that `plait tune` writes and start-up reads. The default is "
+        "`plait/tuning.json` in the user's cache directory. Rank 0's counts for all.",
+    )
+    replace_gloo: bool = _setting(
+        False,
+        _one_of(_SWITCH),
+        "0 or 1",
+        "Serves PyTorch's requests for a Gloo group with Plait, and says so in one line.",
+    )
+    debug: bool = _setting(
+        False,
+        _one_of(_SWITCH),
+        "0 or 1",
+        "Logs the topology and each choice of plans, through the logger `plait`.",
+    )
+    trace: str = _setting(
+        "",
+        lambda text: "." * _SWITCH[text.lower()] if text.lower() in _SWITCH else text,
+        "a file, a directory, 0 or 1",
+        "Writes a timeline of all ranks' calls, which Perfetto opens. In a directory, or with 1 in "
+        "the current one, the file is `plait-trace.json`.",
+    )
+
+    def agreed(self) -> dict[str, str]:
+        """Those that every rank of a job must have alike, as text."""
+        shown = {}
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            if setting.metadata["agreed"] and value != setting.default:
+                if isinstance(value, bool):
+                    value = int(value)
+                elif isinstance(value, Mapping):
+                    value = ",".join(f"{c}={_choice_text(value[c])}" for c in sorted(value))
+                shown[_PREFIX + setting.name.upper()] = str(getattr(value, "name", value))
+        return shown
+
+
+def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
+    """An empty value counts as none."""
+    known = {_PREFIX + setting.name.upper(): setting for setting in fields(Settings)}
+    values = {}
+    for name, text in environment.items():
+        if name in known and text.strip():
+            facts = known[name].metadata
+            try:
+                values[known[name].name] = facts["parse"](text.strip())
+            except _FileError as error:
+                raise ValueError(f"{name} names a file that cannot be used. {error}") from None
+            except (ValueError, KeyError):
+                raise ValueError(f"{name} is {text!r}, but must be {facts['values']}") from None
+        elif name not in known and name.startswith(_PREFIX):
+            from difflib import get_close_matches
+
+            bare = [other.removeprefix(_PREFIX) for other in known]
+            near = get_close_matches(name.removeprefix(_PREFIX).upper(), bare, n=1)
+            hint = (
+                f"The nearest is {_PREFIX}{near[0]}" if near else f"These are: {', '.join(known)}"
+            )
+            warnings.warn(f"{name} is not a setting. {hint}", stacklevel=3)
+    return Settings(**values)
+
+
+def documentation() -> str:
+    rows = ["| Variable | Values | Meaning |", "| --- | --- | --- |"]
+    for setting in fields(Settings):
+        facts = setting.metadata
+        meaning = facts["meaning"] + " All ranks must agree." * facts["agreed"]
+        rows.append(f"| `{_PREFIX}{setting.name.upper()}` | {facts['values']} | {meaning} |")
+    return "\n".join(rows)
