@@ -29,7 +29,7 @@ endif()
 
 option(PLAIT_SANITIZERS "Build for `make sanitize` and `make fuzz`, and not the package" OFF)
 if(PLAIT_SANITIZERS)
-  add_subdirectory(tests/sanitizers)
+  add_subdirectory(tests/long/sanitizers)
   return()
 endif()
 

@@ -22,10 +22,10 @@ build: $(VENV)/plait.stamp  ## Install the package in place. Only a change to C+
 
 # These depend on no timing, so they use the time that the others spend waiting.
 SOLITARY := $(addprefix tests/,compiler formats msccl planner pictures kernels topology fuzz packaging graph hardware)
-SOLITARY += $(patsubst %,tests/gpu/test_%.py,choice conformance loading routing tables values)
+SOLITARY += $(patsubst %,tests/multiprocess/gpu/test_%.py,choice conformance loading routing tables values)
 # These mostly compile and import, and have long deadlines, so they give way to all others.
-PATIENT := tests/gpu/test_compiled.py
-PATIENT += $(patsubst %,tests/integrations/test_%.py,finetune_example gpt2_example hugging_face torch_compile)
+PATIENT := tests/long/gpu/test_compiled.py
+PATIENT += $(patsubst %,tests/frameworks/test_%.py,finetune_example gpt2_example hugging_face torch_compile)
 ASIDE := $(BIN)/pytest -p no:cacheprovider --timeout 1200
 
 # The tests start thousands of processes, which PYTHONDONTWRITEBYTECODE would have compile it all.
@@ -40,7 +40,7 @@ test: build $(VENV)/dev.stamp  ## All tests.
 
 # These two need no network. They build with what GPU_PYTHON has, and so must not find .venv's.
 GPU_PYTHON ?= python3
-HARDWARE = $(GPU_PYTHON) -m tests.hardware --results "$(or $(RESULTS),build/$@)" \
+HARDWARE = $(GPU_PYTHON) -m tests.long.hardware --results "$(or $(RESULTS),build/$@)" \
 	--limits $(LIMITS) --options="$(OPTIONS)"
 
 test-gpu test-cores: PATH := $(CALLERS_PATH)
@@ -54,12 +54,12 @@ test-cores:  ## The CPU engine with a core for each rank, beside Gloo and MPI.
 TORCH ?= 2.8.0 2.10.0 2.11.0 2.12.1 2.14.1
 
 test-torch:  ## The tests that depend on PyTorch, on each version or interpreter in TORCH.
-	$(PYTHON) tests/integrations/torch_matrix.py $(TORCH)
+	$(PYTHON) tests/frameworks/pytorch/torch_matrix.py $(TORCH)
 
 INSTALLS ?= wheel source_distribution git_url
 
 test-install: build $(VENV)/dev.stamp  ## Install in each way into a clean environment, and use it.
-	$(BIN)/pytest --durations 0 $(INSTALLS:%=tests/packaging/installs.py::test_%)
+	$(BIN)/pytest --durations 0 $(INSTALLS:%=tests/unit/packaging/installs.py::test_%)
 
 CORE := $(addprefix tests/,runtime compiler cli planner)
 
@@ -68,28 +68,28 @@ test-core:  ## The core's quick tests on PYTHON, in a clean environment without 
 	REQUIRE_PLAIT_ENGINE=1 build/core-venv/bin/pip install --quiet --disable-pip-version-check \
 		pytest pytest-timeout .
 	PATH="$(CURDIR)/build/core-venv/bin:$$PATH" \
-	build/core-venv/bin/pytest -q -m 'not slow' --ignore tests/cli/test_optimize.py $(CORE)
+	build/core-venv/bin/pytest -q -m 'not slow' --ignore tests/multiprocess/cli/test_optimize.py $(CORE)
 
 quick: build $(VENV)/dev.stamp  ## The tests for the edit loop.
 	$(BIN)/pytest -q -x -m 'not slow'
 
 soak: build $(VENV)/dev.stamp  ## The property tests with thirty times the cases, and the longest tests.
-	$(BIN)/pytest -q --soak 30 --timeout 0 tests/*/test_random_*.py tests/gpu/test_co*.py \
-		tests/integrations/test_finetune_example.py
+	$(BIN)/pytest -q --soak 30 --timeout 0 tests/*/test_random_*.py tests/multiprocess/gpu/test_co*.py \
+		tests/frameworks/examples/test_finetune_example.py
 
 chaos: build $(VENV)/dev.stamp  ## 1,000 jobs, each struck by random faults.
-	$(BIN)/python -m tests.chaos --rounds 1000
+	$(BIN)/python -m tests.long.chaos --rounds 1000
 
 sanitizers: build/sanitizers/build.ninja
 	$(BIN)/cmake --build build/sanitizers
 
 sanitize: build $(VENV)/dev.stamp sanitizers  ## ASan, UBSan, TSan, brief fuzzing.
-	$(BIN)/pytest tests/sanitizers
+	$(BIN)/pytest tests/long/sanitizers
 
 fuzz: build $(VENV)/dev.stamp build/sanitizers/build.ninja  ## The wire parsers, then the rendezvous.
 	$(BIN)/cmake --build build/sanitizers --target wire
-	$(BIN)/python -m tests.fuzz.wire --seconds $(FUZZ_SECONDS)
-	$(BIN)/python -m tests.fuzz.rendezvous --seconds $(FUZZ_SECONDS)
+	$(BIN)/python -m tests.long.fuzz.wire --seconds $(FUZZ_SECONDS)
+	$(BIN)/python -m tests.long.fuzz.rendezvous --seconds $(FUZZ_SECONDS)
 
 lint: build $(VENV)/dev.stamp
 	$(BIN)/ruff check

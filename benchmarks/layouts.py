@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from jobs import HERE, JobError, Launcher, direct
 
 sys.path.insert(0, str(HERE.parent))
-from tests.hosts import Cluster, Place, Unavailable, meeting_point
+from tests.support.hosts import Cluster, Place, Unavailable, meeting_point
 
 __all__ = ["Cluster", "Place", "new_cluster", "placed"]
 

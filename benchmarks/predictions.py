@@ -10,7 +10,7 @@ from report import Figure, Result
 
 import plait
 from plait.cli.sizes import size_name
-from tests import job  # `layouts` has put it on the path.
+from tests.support import job  # `layouts` has put it on the path.
 
 RANKS = 4
 RATE, SLOW = 400e6, 50e6  # Bits a second. Two cores can feed all links at once at this rate.

@@ -3,7 +3,7 @@ from unittest import mock
 
 import pytest
 
-from tests import hosts
+from tests.support import hosts
 
 
 def pytest_addoption(parser):
@@ -35,7 +35,10 @@ def soak(request):
 @pytest.fixture(params=["star", "store", "store-without-check"])
 def store(request, tmp_path):
     """Each way for ranks to meet: None is at MASTER_ADDR."""
-    from tests.runtime.test_startup import CheckedStore, FolderStore  # It needs the engine.
+    from tests.multiprocess.bootstrap.test_startup import (  # It needs the engine.
+        CheckedStore,
+        FolderStore,
+    )
 
     kinds = {"store": CheckedStore, "store-without-check": FolderStore}
     return kinds[request.param](tmp_path) if request.param in kinds else None
@@ -45,3 +48,11 @@ def store(request, tmp_path):
 def cluster():
     with hosts.Cluster() as cluster:
         yield cluster
+
+
+@pytest.fixture
+def programs(cluster):
+    from tests.support.programs import Programs  # It needs the engine.
+
+    with Programs() as made:
+        yield made

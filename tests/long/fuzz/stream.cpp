@@ -1,0 +1,209 @@
+// Two ranks run plans and exchange mail over TCP, and the fuzzer alters what rank 0 reads.
+//
+// A peer that says what a real one would, but for a few bytes, gets further than random bytes do.
+
+#include <sys/socket.h>
+
+#include <deque>
+
+#include "engine/connect.h"
+#include "engine/mailbox.h"
+#include "engine/runner.h"
+#include "tests/long/fuzz/input.h"
+#include "tests/long/sanitizers/calls.h"
+
+namespace plait::testing {
+
+namespace {
+
+// The lines on which rank 1 sends to rank 0, and the other that mail needs.
+constexpr unsigned kLines[] = {0, kMailLines + 1, kMailLines};
+
+// In words: empty, short, beyond a read ahead, and beyond an eager message or a slice.
+constexpr std::size_t kLengths[] = {0, 1, 7, 16, 40, 300, 2100, 4200};
+
+// Changes one message, and keeps its payload as long as its header says.
+void alter_message(std::string& bytes, Input& input) {
+  std::size_t at = 0;
+  Header header{};
+  for (unsigned skip = input.below(4);; at += sizeof header + header.length) {
+    header = Input(std::string_view(bytes).substr(at)).as<Header>();
+    if (!skip-- || at + sizeof header + header.length >= bytes.size()) break;
+  }
+  const std::size_t before = sizeof header + header.length;
+  std::string payload = bytes.substr(std::min(at + sizeof header, bytes.size()), header.length);
+  switch (input.below(4)) {
+    case 0:
+      header.digest ^= std::uint64_t{input.below(8)} << 61;  // The kind of a letter.
+      break;
+    case 1:
+      header.sequence = input.below(8);
+      break;
+    case 2:
+      header.extent = 4 * kLengths[input.below(std::size(kLengths))];
+      break;
+    default:
+      header.length = 4 * kLengths[input.below(std::size(kLengths))];
+  }
+  payload.resize(std::min<std::size_t>(header.length, 1 << 15));
+  bytes.replace(at, before, std::string(reinterpret_cast<char*>(&header), sizeof header) + payload);
+}
+
+void alter(std::string& bytes, Input& input) {
+  const unsigned choice = input.below(8);
+  if (choice < 3) return alter_message(bytes, input);
+  if (choice == 3) return void(bytes += bytes);
+  const std::size_t at = input.as<std::uint16_t>() % (bytes.size() + 1);
+  if (choice == 4) return void(bytes.insert(at, input.piece()));
+  if (choice == 5) return void(bytes.erase(at, input.as<std::uint16_t>()));
+  const std::string_view replacement = input.take(1 + input.below(8));
+  bytes.replace(at, replacement.size(), replacement);
+}
+
+struct Party {
+  Party(World& world, int rank)
+      : wiring(make_wiring(world.script, world.sites, rank)),
+        mailbox(*wiring, Settings{},
+                [](Request& request) { request.state = Request::State::done; }) {}
+
+  const Line& line(unsigned number) { return wiring->switchboard.line(1 - wiring->rank, number); }
+  bool busy() const { return collective && !runner.finished(); }
+
+  // The exceptions are those that the driver takes for a verdict.
+  bool advance() try {
+    if (stopped) return false;
+    const bool moved = wiring->flush() | mailbox.advance(true) | (busy() && runner.advance());
+    std::vector<Endpoint*> blockers;
+    if (busy()) runner.find_blockers(blockers);
+    mailbox.find_blockers(blockers);
+    mailbox.deserters(nullptr);
+    return moved;
+  } catch (const Disagreement&) {
+    return stopped = true;
+  } catch (const WrongLetter&) {
+    return stopped = true;
+  } catch (const std::runtime_error&) {
+    return stopped = true;
+  }
+
+  void start(Request::Kind kind, int peer, std::uint32_t tag, std::size_t words) try {
+    if (stopped) return;
+    mailbox.start(messages.emplace_back(kind, peer, tag, words, 1 + tag % 2).request);
+  } catch (const WrongLetter&) {
+    stopped = true;
+  }
+
+  const std::unique_ptr<Wiring> wiring;
+  Runner runner{Settings{}};
+  Mailbox mailbox;
+  std::optional<Collective> collective;
+  std::deque<Message> messages;
+  bool stopped = false;
+};
+
+class Conversation {
+ public:
+  explicit Conversation(World& world) : world_(world), parties_{{world, 0}, {world, 1}} {
+    for (unsigned number : kLines) parties_[0].wiring->switchboard.dial(1, number);
+    for (unsigned number : kLines) {
+      while (parties_[0].line(number).state() != Line::State::open) {
+        for (Party& party : parties_) party.wiring->switchboard.serve();
+      }
+      for (Party& party : parties_) never_linger(party.line(number).socket);
+    }
+  }
+
+  void step(Input& input) {
+    Party& party = parties_[input.below(2)];
+    switch (input.below(8)) {
+      case 0:
+        return start_collective(input);
+      case 1:
+      case 2:
+        return start_mail(party, input);
+      case 3:
+        return party.mailbox.leave(calls_);
+      case 4:
+        return tamper(input);
+      default:
+        party.advance();
+    }
+  }
+
+  void finish() {
+    while (parties_[0].advance() | parties_[1].advance()) {
+    }
+    for (Party& party : parties_) {
+      check_collective(party);
+      for (const Message& message : party.messages) {
+        const Request& request = message.request;
+        if (request.kind != Request::Kind::receive || !request.ended()) continue;
+        check(request.transferred == request.output.bytes, "a receive ends only once it is full");
+        check(tampered_ || message.is_right(), "a message arrives as it was sent");
+      }
+    }
+  }
+
+ private:
+  static int other(const Party& party) { return 1 - party.wiring->rank; }
+
+  void check_collective(const Party& party) const {
+    if (tampered_ || !party.collective || party.busy()) return;
+    check(party.collective->is_right(), "a collective that nobody has disturbed is right");
+  }
+
+  void start_collective(Input& input) {
+    const unsigned index = input.below(world_.script.exercises[0].size());
+    const std::size_t words = kLengths[input.below(std::size(kLengths))];
+    const Storage storage{nullptr, 1 + input.below(2), input.below(2) == 1};
+    for (const Party& party : parties_) {
+      if (party.busy() || !party.wiring->backlog.empty()) return;
+    }
+    ++calls_;
+    for (Party& party : parties_) {
+      check_collective(party);
+      const int rank = party.wiring->rank;
+      Exercise& exercise = world_.script.exercises[rank][index];
+      connect(exercise.plan, *party.wiring);
+      Request& request = party.collective.emplace(exercise, rank, words, calls_, storage).request;
+      request.sequence = calls_;
+      party.runner.start(request);
+    }
+  }
+
+  // A send, a receive, or both ends of one message.
+  void start_mail(Party& sender, Input& input) {
+    const unsigned ends = input.below(4), tag = input.below(4);
+    const std::size_t words = kLengths[input.below(std::size(kLengths))];
+    if (ends != 1) sender.start(Request::Kind::send, other(sender), tag, words);
+    const int source = input.below(2) ? sender.wiring->rank : -1;
+    if (ends != 2) parties_[other(sender)].start(Request::Kind::receive, source, tag, words);
+  }
+
+  // Takes back what rank 0 has not read yet, and sends it again with a change.
+  void tamper(Input& input) {
+    const unsigned number = kLines[input.below(2)];
+    const Descriptor& from = parties_[1].line(number).socket;
+    parties_[1].advance();
+    std::string bytes = drain(parties_[0].line(number).socket);
+    alter(bytes, input);
+    tampered_ = true;
+    send(from.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+    if (input.below(8) == 7) shutdown(from.get(), SHUT_WR);
+  }
+
+  World& world_;
+  Party parties_[2];
+  std::uint64_t calls_ = 0;
+  bool tampered_ = false;
+};
+
+}  // namespace
+
+void fuzz_stream(Input& input, World& world) {
+  Conversation conversation(world);
+  for (int turn = 0; input && turn < 64; ++turn) conversation.step(input);
+  conversation.finish();
+}
+
+}  // namespace plait::testing

@@ -1,0 +1,29 @@
+// Stands in for start-up, for ranks that are all in one process.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "engine/engine.h"
+#include "tests/long/sanitizers/script.h"
+
+namespace plait::testing {
+
+inline constexpr Key kKey{1, 2};
+
+// What a rank brings to start-up. These are plain numbers, of which wirings take duplicates.
+struct Site {
+  int memory, doorbell;
+  int listener, port;  // On loopback.
+  bool pulls = false;
+};
+
+std::vector<Site> make_sites(const Script&);
+
+std::unique_ptr<Wiring> make_wiring(const Script&, const std::vector<Site>&, int rank);
+
+// It takes over the links, of which those that are negative open on first use.
+std::unique_ptr<Engine> make_engine(std::unique_ptr<Wiring>, const std::vector<int>& links,
+                                    Duration timeout, bool crowded, std::string desk = {});
+
+}  // namespace plait::testing

@@ -1,0 +1,338 @@
+"""A job is closed unless its owner opens it, whichever way its ranks meet."""
+
+import json
+import os
+import socket
+import stat
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import plait
+from plait.bootstrap.auth import keyfile
+from plait.bootstrap.launchers import ancestors
+from plait.bootstrap.rendezvous import server, through_store
+from plait.runtime import objects
+from tests.multiprocess.bootstrap.test_startup import CheckedStore, FolderStore
+from tests.support import job
+from tests.support.patching import patch
+
+NOBODY = 65534
+REMEDY = "\n    export PLAIT_TOKEN=$("
+
+
+@pytest.fixture
+def homes(tmp_path_factory):
+    """The settings of a rank whose host has its own home folder."""
+    folder = tmp_path_factory.mktemp("homes")
+    return lambda host, **more: {"XDG_CONFIG_HOME": str(folder / str(host)), **more}
+
+
+def joined(rank, store=None, patience=0.5):
+    """The job's size, or else the error."""
+    patch(server, "_REFUSAL_SECONDS", patience)
+    try:
+        with plait.init(store=store) as comm:
+            return len(comm.all_gather_object(rank))
+    except plait.PlaitError as error:
+        return error
+
+
+def on_two_hosts(cluster, env, *arguments, function=joined, **options):
+    first, second = cluster.host(), cluster.host()
+    places, each = [first, first, second, second], job.together(4, function)
+    return job.run(4, each, *arguments, init=False, places=places, env=env, **options)
+
+
+def assert_refused(errors):
+    for error in errors:
+        assert isinstance(error, plait.MismatchError) and REMEDY in str(error), error
+        assert error.ranks and set(error.ranks) <= {2, 3}
+
+
+def test_a_shared_home_folder_is_enough(cluster, store, homes):
+    assert on_two_hosts(cluster, homes("all"), store) == [4] * 4
+    folder = os.path.join(homes("all")["XDG_CONFIG_HOME"], "plait")
+    assert os.listdir(folder) == ["key"]
+    assert stat.S_IMODE(os.stat(f"{folder}/key").st_mode) == 0o600
+
+
+def test_hosts_with_no_secret_in_common_fail_on_all_ranks(cluster, store, homes):
+    def env(rank):  # A rank that waited for its timeout would pass the job's deadline.
+        return homes(rank // 2, PLAIT_TIMEOUT="600")
+
+    assert_refused(on_two_hosts(cluster, env, store))
+
+
+@pytest.mark.parametrize("setting", [{"PLAIT_TOKEN": "ours"}, {"PLAIT_TRUST_NETWORK": "1"}])
+@pytest.mark.parametrize("store", ["star", "store"], indirect=True)
+def test_a_setting_opens_a_job_if_all_ranks_have_it(cluster, store, homes, setting):
+    assert on_two_hosts(cluster, lambda rank: homes(rank // 2) | setting, store) == [4] * 4
+    for host in 0, 1:
+
+        def env(rank, host=host):
+            return homes(rank // 2) | (setting if rank // 2 == host else {})
+
+        assert_refused(on_two_hosts(cluster, env, store))
+
+
+def test_a_key_that_a_site_has_set_for_open_mpi_is_no_secret(cluster, homes):
+    key = {"OMPI_MCA_orte_precondition_transports": "0123456789abcdef-0123456789abcdef"}
+    assert_refused(on_two_hosts(cluster, lambda rank: homes(rank // 2) | key))
+
+
+def test_tokens_that_differ_on_one_host_fail_on_all_ranks(store):
+    def env(rank):
+        return {"PLAIT_TOKEN": "ours" if rank < 2 else "theirs", "LOCAL_WORLD_SIZE": "3"}
+
+    assert_refused(job.run(3, job.together(3, joined), store, init=False, env=env))
+
+
+def through_pytorch(rank):
+    import torch.distributed as dist
+
+    start = time.monotonic()
+    with pytest.raises(plait.PlaitError) as caught:
+        dist.init_process_group("plait")
+    assert time.monotonic() - start < 25
+    return caught.value
+
+
+@pytest.mark.slow
+def test_pytorch_fails_on_all_ranks_within_seconds(cluster, homes):
+    options = {"function": through_pytorch, "preload": ("torch",), "deadline": 120}
+    assert_refused(on_two_hosts(cluster, lambda rank: homes(rank // 2), **options))
+
+
+def test_one_host_needs_no_home_folder(store):
+    env = {"XDG_CONFIG_HOME": "/proc/nowhere"}
+    assert job.run(2, joined, store, init=False, env=env) == [2, 2]
+
+
+@pytest.mark.parametrize("shared", ["network", "directory"])
+def test_containers_need_no_secret(cluster, store, homes, tmp_path, shared):
+    host = cluster.host() if shared == "network" else None
+    places = [cluster.container(network=host) for _ in range(2)]
+    more = {} if host else {"PLAIT_SOCKET_DIR": str(tmp_path / "sockets")}
+    seen = job.run(2, joined, store, init=False, places=places, env=lambda r: homes(r, **more))
+    assert seen == [2, 2] and not os.path.exists(homes(0)["XDG_CONFIG_HOME"])
+
+
+def after_a_stranger(process, store, refused, user):
+    """Process 2 claims rank 1 before the real one comes."""
+    ports = []
+    sys.addaudithook(lambda event, args: event == "socket.bind" and ports.append(args[1]))
+    os.environ.update(WORLD_SIZE="2", RANK=str(min(process, 1)))
+    if process == 1:
+        refused.wait(20)
+    if process == 2 and user:
+        import encodings.idna  # noqa: F401  That user may be unable to read these.
+
+        from plait.bootstrap.auth import munge  # noqa: F401
+
+        os.seteuid(user)
+    found = joined(process, store, patience=20)
+    refused.set()
+    return found, [each[0] for each in ports if isinstance(each, tuple)]
+
+
+@pytest.mark.parametrize("local", ["", "2"])
+def test_another_host_that_writes_the_store_opens_no_port(cluster, tmp_path, homes, local):
+    """If the launcher has put all ranks on one host, not even the user's key helps it."""
+    ours, theirs = cluster.host(), cluster.host()
+
+    def run(process):
+        return homes("all" if local else process, LOCAL_WORLD_SIZE=local)
+
+    arguments = (CheckedStore(tmp_path), job._context.Event(), None)
+    places = [ours, ours, theirs]
+    *members, (error, _) = job.run(
+        3, as_if_launched, *arguments, init=False, places=places, env=run
+    )
+    assert members == [(2, [])] * 2
+    assert ("not on the host" if local else "no secret in common") in str(error)
+
+
+def as_if_launched(*arguments):
+    """These ranks have entered their host after they were started."""
+    patch(ancestors, "shares_launchers_network", lambda _: True)
+    return after_a_stranger(*arguments)
+
+
+def joined_as_if_launched(rank, store):
+    patch(ancestors, "shares_launchers_network", lambda _: True)
+    return joined(rank, store)
+
+
+def test_a_token_opens_a_group_that_has_the_size_of_a_one_host_job(cluster, tmp_path):
+    places, env = [cluster.host(), cluster.host()], {"LOCAL_WORLD_SIZE": "2", "PLAIT_TOKEN": "ours"}
+    store = CheckedStore(tmp_path)
+    assert job.run(2, joined_as_if_launched, store, init=False, places=places, env=env) == [2, 2]
+
+
+def joined_after_a_new_address(rank, store, host):
+    if rank:
+        store.get("plait/invitation/1")
+        host.configure("ip address add 10.99.0.1/24 dev eth0")
+    return joined_as_if_launched(rank, store)
+
+
+def test_a_host_whose_addresses_change_during_start_up_is_still_one(cluster, tmp_path):
+    host, env = cluster.host(), {"LOCAL_WORLD_SIZE": "2"}
+    arguments = (joined_after_a_new_address, FolderStore(tmp_path), host)
+    assert job.run(2, *arguments, init=False, places=[host] * 2, env=env) == [2, 2]
+
+
+def test_another_host_takes_no_place_at_the_port(cluster, homes):
+    ours, theirs = cluster.host(), cluster.host()
+    arguments, places = (None, job._context.Event(), None), [ours, ours, theirs]
+    seen = job.run(3, after_a_stranger, *arguments, init=False, places=places, env=homes)
+    assert [seen[0][0], seen[1][0]] == [2, 2] and "no secret in common" in str(seen[2][0])
+
+
+@pytest.mark.skipif(os.geteuid(), reason="only root can be another user")
+def test_another_user_takes_no_place():
+    seen = job.run(3, after_a_stranger, None, job._context.Event(), NOBODY, init=False)
+    assert [seen[0][0], seen[1][0]] == [2, 2] and "no secret in common" in str(seen[2][0])
+
+
+class AlteringStore(CheckedStore):
+    """As if someone put an address of theirs into each invitation, to relay from there."""
+
+    def get(self, key):
+        value = json.loads(super().get(key))
+        if key.startswith("plait/answer/") and value[3]:
+            value[4].append("10.77.0.99")
+        return json.dumps(value).encode()
+
+
+def test_an_altered_invitation_admits_nobody(cluster, tmp_path):
+    places, env = [cluster.host(), cluster.host()], {"PLAIT_TOKEN": "ours", "PLAIT_TIMEOUT": "2"}
+    each = job.together(2, joined)
+    seen = job.run(2, each, AlteringStore(tmp_path), init=False, places=places, env=env)
+    assert isinstance(seen[0], plait.StallError) and "turned away" in str(seen[0])
+    assert isinstance(seen[1], plait.PlaitError)
+
+
+def late_on_one_host(rank, store):
+    bound = []
+    sys.addaudithook(lambda event, args: event == "socket.bind" and bound.append(args[0].family))
+    time.sleep(1.3 * (rank == 1))
+    with plait.init(store=store, timeout=2 if not rank else 20):
+        return set(bound)
+
+
+def test_an_overdue_start_up_on_one_host_opens_no_port(tmp_path):
+    each = job.together(3, late_on_one_host)
+    assert job.run(3, each, FolderStore(tmp_path), init=False) == [{socket.AF_UNIX}] * 3
+
+
+def of_two_jobs(process, store, gone):
+    """Process 2 is rank 1 of another of Slurm's jobs, and comes first."""
+    os.environ.update(WORLD_SIZE="2", RANK=str(min(process, 1)), SLURM_JOB_ID=str(process // 2))
+    if process == 1:
+        gone.wait(20)
+    found = joined(process, store)
+    gone.set()
+    return found
+
+
+def test_another_job_that_has_the_same_store_is_named(tmp_path):
+    *members, error = job.run(
+        3, of_two_jobs, CheckedStore(tmp_path), job._context.Event(), init=False
+    )
+    assert members == [2, 2] and "SLURM_JOB_ID is '0' for it, and '1' here" in str(error)
+
+
+def test_a_job_id_joins_ranks_from_several_of_slurms_jobs():
+    def env(rank):
+        return {"SLURM_JOB_ID": str(rank), "PLAIT_JOB_ID": "ours"}
+
+    assert job.run(2, joined, init=False, env=env) == [2, 2]
+
+
+def test_a_ticket_that_was_overwritten_is_posted_again(tmp_path):
+    assert job.run(2, overwritten, CheckedStore(tmp_path), init=False) == [2, 2]
+
+
+def overwritten(rank, store):
+    patch(through_store, "_REPOST_SECONDS", 0.1)
+    if not rank:
+        store.get("plait/ticket/1")
+        store.set("plait/ticket/1", b"null")
+    return joined(rank, store)
+
+
+class Trap:
+    def __init__(self, file):
+        self.file = file
+
+    def __reduce__(self):
+        return os.mkdir, (self.file,)
+
+
+def altering_pickles(comm, call, file):
+    """Rank 0's bytes change after they are sealed, as they would on the wire."""
+    add = objects._Seal.add
+
+    def altered(seal, rank, data):
+        return add(seal, rank, data).replace(b"harmless", b"executed")
+
+    if not comm.rank:
+        patch(objects._Seal, "add", altered)
+    arguments = {"broadcast": {}, "gather": {"root": 1}, "all_gather": {}}[call]
+    with pytest.raises(plait.PlaitError, match="an object from rank 0 was altered"):
+        getattr(comm, f"{call}_object")(None if comm.rank else Trap(file), **arguments)
+        comm.all_reduce(np.ones(1))
+
+
+@pytest.mark.parametrize("call", ["broadcast", "gather", "all_gather"])
+def test_an_altered_pickle_is_not_loaded(tmp_path, call):
+    job.run(2, altering_pickles, call, str(tmp_path / "harmless"), env=job.TCP)
+    assert not os.listdir(tmp_path)
+
+
+def test_a_seal_holds_for_one_sender_and_one_call():
+    seals = objects.Seals(b"key")
+    first, second = seals.for_call(), seals.for_call()
+    sealed = first.add(1, b"data")
+    assert first.remove(1, sealed) == b"data"
+    for seal, rank in (first, 0), (second, 1), (objects.Seals(b"other").for_call(), 1):
+        with pytest.raises(plait.MismatchError):
+            seal.remove(rank, sealed)
+
+
+@pytest.fixture
+def key(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    return tmp_path / "plait/key"
+
+
+def test_ranks_that_race_to_make_the_key_get_the_same(key):
+    with ThreadPoolExecutor(8) as pool:
+        (made,) = set(pool.map(lambda _: keyfile.load(), range(8)))
+    assert len(made) == 64 and os.listdir(key.parent) == ["key"]
+
+
+def test_a_key_that_an_editor_has_saved_is_the_same(key):
+    made = keyfile.load()
+    key.write_bytes(b"\xef\xbb\xbf" + made + b"\r\n")
+    assert keyfile.load() == made
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda key: key.chmod(0o640), "other users have access"),
+        (lambda key: key.write_text("\n"), "fewer than 32"),
+        (lambda key: (key.unlink(), os.mkfifo(key, 0o600)), "not a file"),
+    ],
+)
+def test_a_key_that_others_may_know_is_not_used(key, spoil, cause):
+    keyfile.load()
+    spoil(key)
+    with pytest.raises(OSError, match=cause):
+        keyfile.load()

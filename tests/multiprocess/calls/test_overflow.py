@@ -1,0 +1,79 @@
+"""A result that fits float16 or float8 is right, even where a host's part of it would not fit."""
+
+from itertools import product
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from plait.language.collectives import operators_of
+from plait.planner.choice import Rounding
+from plait.runtime.planning import Planning
+from tests.support import job
+
+# Elements. Over loopback a hierarchy would be the fastest way for the first two.
+SHORT, MEDIUM, LONG = 1 << 11, 1 << 14, 1 << 17
+TYPES = (np.float16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.float8_e4m3fnuz)
+
+
+def four_to_a_host(rank):
+    return {"PLAIT_HOST_ID": str(rank // 4)}
+
+
+def results(comm, value, dtype, op, count):
+    x = np.full(count, value, dtype)
+    yield comm.all_reduce(x.copy(), op)
+    yield comm.reduce_scatter(x, op)
+    if (at_root := comm.reduce(x, 5, op)) is not None:
+        yield at_root
+
+
+def cancelling(comm):
+    sign = 1 if comm.rank < 4 else -1
+    for dtype, count in product(TYPES, (8, SHORT, LONG)):
+        large = 20000 if dtype is np.float16 else ml_dtypes.finfo(dtype).max
+        for op, value, expected in [
+            ("sum", sign * large, 0),
+            ("avg", large, large),
+            ("prod", 32.0**sign, 1),
+        ]:
+            for result in results(comm, value, dtype, op, count):
+                assert (result == dtype(expected)).all(), (dtype, op, count)
+
+    x = np.full(SHORT, sign * 16384, np.float16)  # Every precision holds it exactly.
+    for precision in ("fp8", "int8", "bf16"):
+        assert not comm.all_reduce(x.copy(), precision=precision).any(), precision
+        assert not comm.reduce_scatter(x, precision=precision).any(), precision
+    assert np.isposinf(comm.all_reduce(abs(x))).all()  # Loss scaling looks for a true overflow.
+
+
+def test_two_hosts_whose_sums_cancel():
+    job.run(8, cancelling, env=four_to_a_host, deadline=180)
+
+
+def under_a_setting(comm):
+    x = np.full(MEDIUM, 16384 if comm.rank < 4 else -16384, np.float16)
+    assert not comm.all_reduce(x).any()
+
+
+@pytest.mark.parametrize("setting", [{"PLAIT_PRECISION": "fp8"}, {"PLAIT_REPRODUCIBLE": "1"}])
+def test_settings_bring_in_no_partial_sums(setting):
+    job.run(8, under_a_setting, env=lambda rank: four_to_a_host(rank) | setting, deadline=120)
+
+
+@pytest.mark.parametrize(
+    "name", ["bool", "int8", "uint64", "float8_e5m2fnuz", "bfloat16", "float16", "complex64"]
+)
+def test_explain_has_the_rule_that_calls_have(alone, name):
+    asked, planned = set(), Planning.plans
+
+    def plans(planning, collective, root, rounding, *rest):
+        asked.add(rounding)
+        return planned(planning, collective, root, rounding, *rest)
+
+    for op in operators_of(name):
+        with mock.patch.object(Planning, "plans", plans), alone.split(0) as fresh:
+            asked.clear()
+            fresh.reduce(np.ones(2, name), op=op)
+        assert asked == {Rounding.of(name, op)}, op

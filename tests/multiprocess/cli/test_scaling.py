@@ -1,0 +1,54 @@
+"""A rehearsal of benchmarks/scaling.py, which is meant for a machine with many cores."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+SCRIPT = Path(__file__).parents[3] / "benchmarks" / "scaling.py"
+
+# Python runs this in every process. In ranks it spoils the job of 2, and hangs that of 3.
+FAULTS = """
+import os, time
+if (size := os.environ.get("WORLD_SIZE")) in ("2", "3"):
+    from unittest import mock
+    from ranks import every
+    call = lambda *_: lambda: time.sleep(60 * (size == "3"))
+    mock.patch.object(every.Plait, "call", call).start()
+"""
+
+
+def scaling(folder, *options, **variables):
+    command = [sys.executable, SCRIPT, "--out", folder, "--oversubscribe", *options]
+    done = subprocess.run(
+        command, env=os.environ | variables, capture_output=True, text=True, timeout=240
+    )
+    assert sorted(file.name for file in folder.iterdir()) == ["scaling.json", "scaling.txt"]
+    return done, json.loads((folder / "scaling.json").read_text())
+
+
+def test_every_collective_is_timed_beside_the_peers(tmp_path):
+    done, found = scaling(tmp_path, "--ranks", "2", "--sizes", "64K", "--rounds", "2")
+    assert done.returncode == 0, done.stderr
+    has_mpi = "mpi" in found["machine"]
+    assert has_mpi or "MPI is left out" in done.stdout
+    assert len(found["cases"]) == 5
+    for case in found["cases"]:
+        assert [len(rounds) for rounds in case["microseconds"].values()] == [2] * (2 + has_mpi)
+        assert case["best peer / plait"] > 0
+    assert found["machine"]["processor"] in done.stdout.splitlines()[-1]
+
+
+def test_a_wrong_value_or_a_hang_fails_the_run_but_not_the_next_job(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(FAULTS)
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    options = "--ranks 2,3,4 --sizes 1K --collectives gather --rounds 1 --contenders plait,mpi"
+    done, found = scaling(
+        tmp_path / "out", *options.split(), "--patience", "4", PYTHONPATH=path, PATH=str(tmp_path)
+    )
+    assert done.returncode == 2
+    wrong, hung = found["failures"]
+    assert "wrong elements" in wrong and "gave no answer" in hung
+    assert [case["ranks"] for case in found["cases"] if case["microseconds"]] == [4]
+    assert "MPI is left out: neither mpiexec nor mpirun" in done.stdout

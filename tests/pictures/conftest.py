@@ -1,9 +1,0 @@
-import pytest
-
-from tests.pictures.browser import chromium
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    with chromium(tmp_path_factory.mktemp("profile")) as browser:
-        yield browser

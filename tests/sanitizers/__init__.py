@@ -1,6 +1,0 @@
-"""The checks of `make sanitize`, which builds what they need."""
-
-from pathlib import Path
-
-ROOT = Path(__file__).resolve().parents[2]
-BUILD = ROOT / "build" / "sanitizers"

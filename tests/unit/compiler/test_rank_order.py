@@ -1,0 +1,139 @@
+"""The verdict on rank order, the algorithms that have it, and the planner's use of both."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+import plait
+from plait import INPUT, OUTPUT, SCRATCH, algorithms
+from plait.algorithms.hierarchical import COMPOSERS
+from plait.algorithms.ordered import RELAYS
+from plait.compiler.expansion import prove
+from plait.language.collectives import REDUCTIONS
+from plait.planner.choice import Constraints, Rounding, find_candidates, table
+from plait.planner.tuning import Timings
+from plait.topology import Network, Topology
+from tests.unit.compiler.test_compositions import LAYOUTS, label, messages
+
+PAIRS = Topology((0, 0, 1, 1), network=Network(speed=1e9))
+
+
+@pytest.mark.parametrize(
+    ("tree", "in_rank_order", "rounds_once"),
+    [
+        ((0, 1, 2, 3), True, True),
+        ((((0, 1), 2), 3), True, False),
+        (((0, 1, 2), 3), True, False),
+        ((0, 1, 3, 2), False, True),
+        ((3, 2, 1, 0), False, True),
+        (((0, 1), (2, 3)), False, False),
+        ((0, (1, 2, 3)), False, False),
+        (((0, 2), 1, 3), False, False),
+        (((0, 2, 1), 3), False, False),
+    ],
+    ids=str,
+)
+def test_the_verdict_follows_the_expression_and_not_the_name(tree, in_rank_order, rounds_once):
+    @plait.algorithm(plait.Reduce, chunks=1, name="direct")
+    def written(p):
+        spare = iter(range(9))
+
+        def value(node):
+            if isinstance(node, int):
+                return p.chunk(node, INPUT, 0)
+            return p.reduce([*map(value, node)], into=p.chunk(1, SCRATCH, next(spare)))
+
+        value(tree).copy(0, OUTPUT, 0)
+
+    verdict = plait.verify(plait.compile(written, 4, channels=2))
+    assert (verdict.in_rank_order, verdict.rounds_once) == (in_rank_order, rounds_once)
+
+
+@pytest.mark.parametrize(
+    "composer", [c for c in COMPOSERS if issubclass(c.collective, REDUCTIONS)], ids=label
+)
+def test_the_proof_from_contracts_claims_no_more_than_the_verifier(composer):
+    for hosts in LAYOUTS[:8]:
+        topology = Topology(hosts)
+        for root in {0, len(hosts) - 1} if composer.collective.has_root else {0}:
+            whole = plait.verify(plait.compile(composer, topology, root=root))
+            proofs = {
+                prove(composer.compose(topology, root, rank)).in_rank_order
+                for rank in range(len(hosts))
+            }
+            assert proofs in ({False}, {whole.in_rank_order}), (hosts, root)
+
+
+def test_a_hierarchy_has_the_order_only_where_it_has_one_level():
+    two_shot = algorithms.get("all_reduce", "hierarchical_two_shot")
+    assert prove(two_shot.compose(Topology((0, 1, 2, 3)), 0, 0)).in_rank_order
+    assert not prove(two_shot.compose(PAIRS, 0, 0)).in_rank_order
+
+
+@pytest.mark.parametrize("relay", RELAYS, ids=label)
+def test_a_relay_written_out_adds_once_in_rank_order(relay):
+    rng = random.Random(0)
+    for hosts in LAYOUTS:
+        root = rng.randrange(len(hosts)) if relay.collective.has_root else 0
+        channels = 2 if len(hosts) < 6 else 1
+        verdict = plait.verify(plait.compile(relay, Topology(hosts), root=root, channels=channels))
+        assert verdict.in_rank_order and verdict.rounds_once
+        assert verdict.same_bits and verdict.in_place
+
+
+def test_a_relay_whose_legs_do_not_meet_is_refused():
+    cut, whole, rooted = (
+        algorithms.get(*which).compose(PAIRS, 0, 1)
+        for which in [("all_reduce", "relay"), ("all_reduce", "relay_gather"), ("reduce", "relay")]
+    )
+    sums = algorithms.get("reduce_scatter", "hierarchical").compose(PAIRS, 0, 1)
+    for legs in [
+        {"outward": None},
+        {"outward": whole.outward},
+        {"outward": rooted.outward},
+        {"inward": whole.inward},
+        {"inward": sums},
+        {"inward": replace(cut.inward, phases=cut.inward.phases[:2])},
+    ]:
+        with pytest.raises(plait.VerificationError):
+            prove(replace(cut, **legs))
+
+
+def test_a_fold_crosses_between_two_hosts_once_each_way():
+    sent = messages(plait.compile(algorithms.get("all_reduce", "fold"), 4))
+    assert {pair: n for pair, n in sent.items() if min(pair) < 2 <= max(pair)} == {
+        (1, 2): 1,
+        (2, 1): 1,
+    }
+
+
+@pytest.mark.parametrize("collective", ["all_reduce", "reduce", "reduce_scatter"])
+@pytest.mark.parametrize("rounding", Rounding)
+def test_the_planner_considers_only_what_has_the_order(collective, rounding):
+    wanted = Constraints(channels=1, rounding=rounding, in_rank_order=True)
+    for hosts in LAYOUTS[:8]:
+        root = len(hosts) // 2 if collective == "reduce" else 0
+        found = find_candidates(collective, Topology(hosts), root, wanted)
+        assert found
+        for verdict in (plait.verify(each.schedule) for each in found):
+            assert verdict.in_rank_order and (verdict.rounds_once or rounding == Rounding.ANY)
+
+
+def test_a_tuning_table_cannot_bring_in_another_order_or_hide_a_fold():
+    timings = Timings([16, 1 << 30], {"ring simple 1": [1, 1], "two_shot simple 1": [9, 9e9]})
+
+    def longest(**constraints):
+        rows = table("all_reduce", PAIRS, 0, Constraints(**constraints), timings)
+        return next(best for length, best in rows if length >= 1 << 26).choice.algorithm
+
+    assert (longest(), longest(in_rank_order=True)) == ("ring", "fold")
+
+
+@pytest.mark.parametrize("collective", ["all_reduce", "reduce", "reduce_scatter"])
+def test_one_rank_of_a_thousand_plans_a_narrow_sum_without_the_others(collective):
+    topology = Topology(tuple(rank // 8 for rank in range(1024)))
+    wanted = Constraints(rounding=Rounding.SELDOM, in_rank_order=True)
+    best = table(collective, topology, 0, wanted)[-1][1]
+    assert 0 < sum(map(len, best.plan(77).lanes)) < 16 * 1024
+    assert "schedule" not in vars(best)

@@ -1,0 +1,88 @@
+"""Inputs for the codecs, and the comparison of their results with the reference."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from tests.unit.kernels import narrow_reference as reference
+from tests.unit.kernels.driver import ABSENT, PRECISIONS, Driver
+from tests.unit.kernels.narrow_reference import TILE
+
+FLOATS = ["float32", "bfloat16", "float16"]
+CODECS = [(type_, name) for type_ in FLOATS for name in PRECISIONS if name != "exact"]
+SCALED = [(type_, name) for type_, name in CODECS if name != "bf16"]
+TARGETS = ["narrow", "plain", "both"]
+
+
+def ordinary(rng: np.random.Generator, type_: str, precision: str, length: int, kinds: str):
+    """A source for each letter: "p" for plain, and "n" for narrow. Tiles differ in size."""
+    sizes = np.repeat(2 ** rng.uniform(-6, 6, length // TILE + 1), TILE)[:length]
+    rows = (rng.normal(size=(len(kinds), length)) * sizes).astype(np.float32)
+    return [
+        reference.narrow(row, type_, precision) if kind == "n" else row.astype(type_)
+        for row, kind in zip(rows, kinds, strict=True)
+    ]
+
+
+def check(
+    kernels: Driver,
+    type_: str,
+    precision: str,
+    sources: Sequence[np.ndarray],
+    targets: str = "both",
+    *,
+    length: int | None = None,
+    in_place: int | None = None,
+    divisor: int = 1,
+    gaps: Sequence[int] | None = None,
+    odd_mode: bool = False,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Require the reference's bytes in the targets and no other change; return both targets.
+
+    A source of bytes is narrow. `in_place` is the source that serves as the plain target. `gaps`
+    are those of the sources, the narrow target and the plain target.
+    """
+    length = len(sources[0]) if length is None else length
+    is_narrow = [source.dtype == np.uint8 for source in sources]
+    with np.errstate(all="ignore"):
+        terms = [
+            reference.widen(source, length, type_, precision) if narrow else source.astype("f4")
+            for source, narrow in zip(sources, is_narrow, strict=True)
+        ]
+        total = functools.reduce(np.add, terms) / np.float32(max(divisor, 1))
+
+    sizes = [reference.chunk_bytes(length, type_, precision), length * np.dtype(type_).itemsize]
+    before = [*sources, *(np.full(size, 0xEE, np.uint8) for size in sizes)]
+    expected = list(before)
+    narrow_target = plain_target = ABSENT
+    if targets != "plain":
+        narrow_target = len(sources)
+        expected[narrow_target] = reference.narrow(total, type_, precision)
+        total = reference.widen(expected[narrow_target], length, type_, precision)
+    if targets != "narrow":
+        plain_target = len(sources) + 1 if in_place is None else in_place
+        expected[plain_target] = reference.rounded(total, type_)
+
+    _, after = kernels.convert(
+        type_,
+        precision,
+        length,
+        before,
+        range(len(sources)),
+        is_narrow,
+        narrow_target=narrow_target,
+        plain_target=plain_target,
+        divisor=divisor,
+        gaps=gaps,
+        odd_mode=odd_mode,
+    )
+    for number, (actual, wanted) in enumerate(zip(after, expected, strict=True)):
+        if actual.tobytes() != wanted.tobytes():
+            raw = np.frombuffer(wanted.tobytes(), np.uint8)
+            byte = np.flatnonzero(actual != raw)[0]
+            raise AssertionError(
+                f"{length} of {type_} in {precision}, {len(sources)} sources, targets {targets}: "
+                f"byte {byte} of buffer {number} is {actual[byte]:#x}, not {raw[byte]:#x}"
+            )
+    return after[len(sources)], after[plain_target].view(type_)
