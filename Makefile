@@ -13,30 +13,30 @@ NATIVE := $(shell find native -type f)
 C_SOURCES := $(shell find native tests benchmarks -name '*.h' -o -name '*.c' -o -name '*.cpp' -o -name '*.cu')
 
 .DELETE_ON_ERROR:
-.PHONY: demo build test test-gpu test-cores test-torch test-install test-core quick soak chaos sanitizers sanitize fuzz lint format compare bench claims clean
+.PHONY: demo build bytecode test test-long test-gpu test-cores test-torch test-install test-core quick soak chaos sanitizers sanitize fuzz lint format compare bench claims clean
 
 demo: build  ## A checked all-reduce benchmark on two local ranks.
 	$(BIN)/plait bench all_reduce --ranks 2
 
 build: $(VENV)/plait.stamp  ## Install the package in place. Only a change to C++ needs this again.
 
-# These depend on no timing, so they use the time that the others spend waiting.
-SOLITARY := $(addprefix tests/,compiler formats msccl planner pictures kernels topology fuzz packaging graph hardware)
-SOLITARY += $(patsubst %,tests/multiprocess/gpu/test_%.py,choice conformance loading routing tables values)
-# These mostly compile and import, and have long deadlines, so they give way to all others.
-PATIENT := tests/long/gpu/test_compiled.py
-PATIENT += $(patsubst %,tests/frameworks/test_%.py,finetune_example gpt2_example hugging_face torch_compile)
-ASIDE := $(BIN)/pytest -p no:cacheprovider --timeout 1200
+# One worker more than there are cores, since many tests mostly wait. A file's tests share fixtures.
+WORKERS ?= $(shell expr $$(nproc) + 1)
+PYTEST = $(BIN)/pytest -q --numprocesses $(WORKERS) --dist loadfile $(PYTEST_OPTIONS)
 
 # The tests start thousands of processes, which PYTHONDONTWRITEBYTECODE would have compile it all.
-test: build $(VENV)/dev.stamp  ## All tests.
-	mkdir -p build
+bytecode: build $(VENV)/dev.stamp
 	$(BIN)/python -m compileall -q src tests
-	nice -n 8 $(ASIDE) $(PATIENT) > build/patient.log 2>&1 & patient=$$!; \
-	nice -n 5 $(ASIDE) $(SOLITARY) > build/solitary.log 2>&1 & \
-	$(BIN)/pytest $(addprefix --ignore=,$(SOLITARY) $(PATIENT)); status=$$?; \
-	wait $$! || status=1; wait $$patient || status=1; \
-	cat build/solitary.log build/patient.log; exit $$status
+
+quick: bytecode  ## The tests for the edit loop.
+	$(PYTEST) -x -m 'not slow' --ignore tests/unit/kernels tests/unit \
+		tests/multiprocess/calls/test_values.py
+
+test: bytecode  ## The tests for a change.
+	$(PYTEST) -m 'not long' --ignore tests/long
+
+test-long: bytecode  ## Chaos, fuzzing, launchers' daemons and the wide matrices.
+	$(PYTEST) -m long --timeout 900
 
 # These two need no network. They build with what GPU_PYTHON has, and so must not find .venv's.
 GPU_PYTHON ?= python3
@@ -61,20 +61,19 @@ INSTALLS ?= wheel source_distribution git_url
 test-install: build $(VENV)/dev.stamp  ## Install in each way into a clean environment, and use it.
 	$(BIN)/pytest --durations 0 $(INSTALLS:%=tests/unit/packaging/installs.py::test_%)
 
-CORE := $(addprefix tests/,runtime compiler cli planner)
+CORE := tests/multiprocess tests/unit/compiler tests/unit/planner
 
 test-core:  ## The core's quick tests on PYTHON, in a clean environment without PyTorch or JAX.
 	$(PYTHON) -m venv --clear build/core-venv
 	REQUIRE_PLAIT_ENGINE=1 build/core-venv/bin/pip install --quiet --disable-pip-version-check \
 		pytest pytest-timeout .
 	PATH="$(CURDIR)/build/core-venv/bin:$$PATH" \
-	build/core-venv/bin/pytest -q -m 'not slow' --ignore tests/multiprocess/cli/test_optimize.py $(CORE)
-
-quick: build $(VENV)/dev.stamp  ## The tests for the edit loop.
-	$(BIN)/pytest -q -x -m 'not slow'
+	build/core-venv/bin/pytest -q -m 'not slow' $(CORE) \
+		$(addprefix --ignore=tests/multiprocess/,gpu cli/test_optimize.py)
 
 soak: build $(VENV)/dev.stamp  ## The property tests with thirty times the cases, and the longest tests.
-	$(BIN)/pytest -q --soak 30 --timeout 0 tests/*/test_random_*.py tests/multiprocess/gpu/test_co*.py \
+	$(BIN)/pytest -q --soak 30 --timeout 0 $$(find tests -name 'test_random_*.py') \
+		tests/multiprocess/gpu/test_conformance.py tests/long/gpu/test_compiled.py \
 		tests/frameworks/examples/test_finetune_example.py
 
 chaos: build $(VENV)/dev.stamp  ## 1,000 jobs, each struck by random faults.

@@ -1,16 +1,30 @@
 import os
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from tests.support import hosts
+from tests.support.skips import AllowedSkips
+
+LONG = Path(__file__).with_name("long")
 
 
 def pytest_addoption(parser):
     parser.addoption("--soak", type=int, default=1, help="Multiplies the property tests' cases.")
+    parser.addoption("--allowed-skips", type=Path, help="A file of the only reasons for a skip.")
 
 
+def pytest_configure(config):
+    if (file := config.getoption("--allowed-skips")) and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(AllowedSkips(file))
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.path.is_relative_to(LONG):
+            item.add_marker("long")
     if config.getoption("--soak") == 1:
         config.hook.pytest_deselected(items=[item for item in items if _is_for_soak(item)])
         items[:] = [item for item in items if not _is_for_soak(item)]

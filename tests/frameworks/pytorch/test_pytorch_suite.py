@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(900)
 def test_the_general_suite_passes(shell, python):
     shell.deadline = 420

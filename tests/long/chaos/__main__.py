@@ -55,7 +55,9 @@ def main():
     print(summary)
     if summary.failed:
         print("Failed seeds:", *sorted(summary.failed))
-    return 130 if is_cut_short else int(bool(summary.failed))
+    if summary.is_too_lenient():
+        print(f"The machine stood still in {summary.excused} of {summary.played} rounds: too many.")
+    return 130 if is_cut_short else int(bool(summary.failed) or summary.is_too_lenient())
 
 
 if __name__ == "__main__":

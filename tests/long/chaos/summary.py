@@ -6,18 +6,24 @@ from tests.long.chaos.oracle import History
 
 _STEPS = {"init": "start-up", "joined": "calls", "error": "calls", "shrink": "shrink"}
 
+# A round in which the machine stood still excuses most errors, and so tests little.
+MAX_EXCUSED_SHARE = 0.5
+
 
 class Summary:
     def __init__(self):
         titles = ["Layouts", "Faults", "Struck during", "Errors", "Outcomes", "Load", "Findings"]
         self.tables = {title: Counter() for title in titles}
         self.failed = []
+        self.played = self.excused = 0
 
     def skip(self, reason):
         self.tables["Outcomes"][f"skipped: {reason}"] += 1
 
     def add(self, outcome):
         tables, history = self.tables, History(outcome.script, outcome.pace, outcome.events)
+        self.played += 1
+        self.excused += history.stood_still
         tables["Layouts"][outcome.script.layout] += 1
         for rank, strike in history.strikes.items():
             tables["Faults"][history.faults[rank].name] += 1
@@ -32,6 +38,9 @@ class Summary:
         tables["Findings"].update({finding.rule for finding in outcome.findings})
         if outcome.findings:
             self.failed.append(outcome.script.seed)
+
+    def is_too_lenient(self):
+        return self.excused > MAX_EXCUSED_SHARE * self.played
 
     def __str__(self):
         lines = []

@@ -4,6 +4,8 @@ import random
 import re
 from collections import Counter
 
+import pytest
+
 import plait
 from plait.msccl.lowering import blocking_step
 from plait.planner.choice import _for_engine
@@ -62,6 +64,7 @@ def test_the_order_of_every_sum_survives_the_round_trip(soak, loaded):
     assert len(verdicts) > 1
 
 
+@pytest.mark.slow
 def test_random_mscclang_programs_compute_what_they_say(soak, loaded):
     types = set()
     for seed in range(300 * soak):

@@ -9,7 +9,7 @@ from tests.unit.visualize.cases import SHOWN, awkwardly_named, simulated
 selenium = pytest.importorskip("selenium.webdriver", reason="selenium is not installed")
 waiting = pytest.importorskip("selenium.webdriver.support.wait")
 
-pytestmark = pytest.mark.timeout(2 * DEADLINE)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(2 * DEADLINE)]
 
 
 class Page:
