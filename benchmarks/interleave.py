@@ -27,7 +27,7 @@ CONTENDERS = ["gloo", *MPI, *PLAIT, *BARE]
 
 BURST = 5000.0  # Microseconds of timed calls in a burst, unless FEWEST_CALLS take longer.
 FEWEST_CALLS = 3
-MOST_BATCHES = 20
+MAX_BATCHES = 20
 
 
 @dataclass
@@ -59,7 +59,7 @@ class Series:
         for _ in range(tries):
             wanted = int(BURST / self.burst())
             self.calls = max(FEWEST_CALLS, min(wanted, most_calls(len(self.job.links))))
-            self.batches = max(1, min(wanted // self.calls, MOST_BATCHES))
+            self.batches = max(1, min(wanted // self.calls, MAX_BATCHES))
 
 
 def paired(combine: Callable[[float, float], float], a: Series, b: Series) -> float:

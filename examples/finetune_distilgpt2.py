@@ -31,7 +31,7 @@ BATCH, LENGTH, LEARNING_RATE = 1, 64, 5e-5
 
 def keep_freed_memory() -> None:
     """A step allocates over a gigabyte. Left to itself, glibc gives that back to the kernel, and
-    the next step spends up to half of its time in page faults, whatever the back end."""
+    the next step spends up to half of its time in page faults, whatever the backend."""
     trim_threshold, most_mappings, most_arenas = -1, -4, -8
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(trim_threshold, -1)

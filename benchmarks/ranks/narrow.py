@@ -8,7 +8,7 @@ import plait
 from plait.bench.dtypes import find_dtype
 
 PERIOD = 65521  # A prime, so that a misplaced chunk or slice shows.
-MOST_ERROR = 0.05
+MAX_ERROR = 0.05
 
 
 def relative_error(result: np.ndarray, exact: np.ndarray) -> float:
@@ -42,7 +42,7 @@ class Rank:
             self.comm.barrier()
         exact = periods.astype(np.float64).sum(axis=0)
         for first in range(0, out.size - PERIOD, PERIOD):
-            if not relative_error(out[first : first + PERIOD], exact) < MOST_ERROR:
+            if not relative_error(out[first : first + PERIOD], exact) < MAX_ERROR:
                 raise AssertionError(f"wrong sum of {nbytes} bytes of {form}")
         return spans
 

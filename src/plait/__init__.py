@@ -100,7 +100,7 @@ __all__ = [
     "verify",
 ]
 
-# Names load on first use: every `import torch` imports this package for its back end, and the
+# Names load on first use: every `import torch` imports this package for its backend, and the
 # compiler must work without the engine. Those not listed here are the language's.
 _HOMES = {
     "Verdict": "compiler",

@@ -16,7 +16,7 @@ from plait.language.collectives import COLLECTIVES
 from plait.planner.narrowing import NARROWING, REDUCING
 
 _PREFIX = "PLAIT_"
-_MOST_CHANNELS = 16
+_MAX_CHANNELS = 16
 
 
 def _seconds(text: str) -> float:
@@ -26,7 +26,7 @@ def _seconds(text: str) -> float:
 
 
 def _channels(text: str) -> int:
-    if not 1 <= int(text) <= _MOST_CHANNELS:
+    if not 1 <= int(text) <= _MAX_CHANNELS:
         raise ValueError
     return int(text)
 
@@ -168,7 +168,7 @@ class Settings:
     channels: int | None = _setting(
         None,
         _channels,
-        f"a whole number from 1 to {_MOST_CHANNELS}",
+        f"a whole number from 1 to {_MAX_CHANNELS}",
         "Forces the number of channels that each message is split across.",
         agreed=True,
     )

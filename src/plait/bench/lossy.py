@@ -22,7 +22,7 @@ _STEPS = {
     "bf16": (2.0**-8, 0.0),
 }
 _SECOND_ORDER = 1.1  # The second quantisation also scales the first one's error.
-_MOST_TERMS = 3
+_MAX_TERMS = 3
 
 
 class _Real(Values):
@@ -65,7 +65,7 @@ class Bounded(_Real):
     def _bound(self, ranks: Sequence[int], start: int) -> NDArray[np.float64]:
         """Each term is quantised once, alone or in a partial sum, and then the result is."""
         magnitude = sum(map(np.abs, self._terms(ranks, start)), np.zeros(PERIOD))
-        terms = min(len(ranks), _MOST_TERMS)
+        terms = min(len(ranks), _MAX_TERMS)
         of_itself, of_largest = _STEPS[self._precision]
         quantising = 2 * of_itself * magnitude + (terms + 1) * of_largest * magnitude.max()
         # To the array's type: after each addition, each of two widenings, and a division.
@@ -76,7 +76,7 @@ class Bounded(_Real):
         pattern = np.random.default_rng((self._seed, rank)).uniform(-1, 1, PERIOD)
         pattern += np.copysign(1, pattern)
         if self._op:
-            pattern[(np.arange(PERIOD) + rank) % self._ranks >= _MOST_TERMS] = 0
+            pattern[(np.arange(PERIOD) + rank) % self._ranks >= _MAX_TERMS] = 0
         return pattern
 
 

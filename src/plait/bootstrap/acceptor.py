@@ -16,7 +16,7 @@ from plait.errors import PlaitError
 Identity = TypeVar("Identity")
 
 # Yields how many bytes it needs next, and returns who the caller is, or None for a stranger.
-Interview = Generator[int, bytes, Identity | None]
+Handshake = Generator[int, bytes, Identity | None]
 
 _ROOM_FOR_STRANGERS = 128
 # When the room is full, a caller loses its place after this long. Until then others wait in the
@@ -26,21 +26,21 @@ _PATIENCE_SECONDS = 0.5
 
 @dataclass
 class _Caller(Generic[Identity]):
-    interview: Interview[Identity]
+    handshake: Handshake[Identity]
     needs: int
     since: float = field(default_factory=time.monotonic)
     heard: bytes = b""
 
 
-class Gate(Generic[Identity]):
+class Acceptor(Generic[Identity]):
     def __init__(
         self,
         listeners: Sequence[socket.socket],
         members: int,
-        interview: Callable[[socket.socket], Interview[Identity]],
+        handshake: Callable[[socket.socket], Handshake[Identity]],
     ) -> None:
         self._listeners = listeners
-        self._interview = interview
+        self._handshake = handshake
         self._room = members + _ROOM_FOR_STRANGERS
         self._callers: dict[socket.socket, _Caller[Identity]] = {}  # The oldest first.
         self._selector = selectors.PollSelector()
@@ -61,7 +61,7 @@ class Gate(Generic[Identity]):
         return self._dropped + len(self._callers)
 
     def admit(self, seconds: float) -> tuple[Identity, socket.socket] | None:
-        """Wait for news, and return a caller if that has got one through its interview."""
+        """Wait for news, and return a caller if that has got one through its handshake."""
         if not self._ready:
             self._poll(seconds)
         while self._ready:
@@ -110,8 +110,8 @@ class Gate(Generic[Identity]):
                 self._room = len(self._callers)
             return False
         connection.setblocking(False)
-        interview = self._interview(connection)
-        self._callers[connection] = _Caller(interview, next(interview))
+        handshake = self._handshake(connection)
+        self._callers[connection] = _Caller(handshake, next(handshake))
         self._selector.register(connection, selectors.EVENT_READ)
         return True
 
@@ -122,7 +122,7 @@ class Gate(Generic[Identity]):
                 raise EOFError
             caller.heard += more
             if len(caller.heard) == caller.needs:
-                caller.needs, caller.heard = caller.interview.send(caller.heard), b""
+                caller.needs, caller.heard = caller.handshake.send(caller.heard), b""
         except StopIteration as end:
             identity: Identity | None = end.value
             if identity is None:

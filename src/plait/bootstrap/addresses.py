@@ -15,7 +15,7 @@ _INWARD = ("docker", "br-", "virbr", "cni", "podman", "lxc", "lxd")
 _WHERE_WILDCARDS_LEAD = {"0.0.0.0": LOOPBACK, "::": "::1"}
 # An interface may follow an IPv6 address. Its name has at most 15 characters.
 _ZONED = re.compile(r"[^%]*|[^%]*:[^%]*%(?!.{16})[\w-]+(?:\.[\w-]+)*", re.ASCII)
-_MOST_OFFERED = 8  # A launcher's store takes only short values.
+_MAX_OFFERED = 8  # A launcher's store takes only short values.
 # Reserved for documentation, so only a default route leads there.
 _FAR_AWAY = ("203.0.113.1", "2001:db8:ffff::1")
 
@@ -81,7 +81,7 @@ def offer(preferred: Collection[str] = ()) -> list[str]:
         ),
     )
     outside = (each.address for each in found if not each.address.startswith("fe80:"))
-    return [address for address in outside if not is_loopback(address)][:_MOST_OFFERED]
+    return [address for address in outside if not is_loopback(address)][:_MAX_OFFERED]
 
 
 def choose(offered: list[str]) -> list[str]:

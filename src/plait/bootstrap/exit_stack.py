@@ -9,7 +9,7 @@ from weakref import WeakSet
 _held_sockets: WeakSet[socket.socket] = WeakSet()
 
 
-class Holdings(ExitStack):
+class ForkSafeExitStack(ExitStack):
     """A child that another thread forks lets go of the sockets that were entered here, or its
     copies would hide this rank's death for as long as it lives."""
 

@@ -18,7 +18,7 @@ EVERYWHERE = ""
 _LOOPBACK_NAMES = ("localhost", "localhost4", "localhost6", "ip6-localhost", "ip6-loopback")
 
 
-class Venue(NamedTuple):
+class RootAddress(NamedTuple):
     """Rank 0 binds the first of `hosts`, at the first of `ports` that is free. Others try all."""
 
     hosts: Sequence[str]
@@ -36,20 +36,20 @@ class Venue(NamedTuple):
                     raise
         return _listen(self.hosts[0], self.ports[-1])
 
-    def doors(self) -> list[tuple[str, int]]:
+    def socket_addresses(self) -> list[tuple[str, int]]:
         found = dict.fromkeys(address for host in self.hosts for address in _known_yet(host))
         return [(address, port) for port in self.ports for address in found]
 
 
 def named(
     host: str, port: int, rank: int, local: str | None, is_confined: bool, deadline: Deadline
-) -> Venue:
+) -> RootAddress:
     """The user's. `local` is the launcher's variable that puts all ranks on one host, if any."""
     description = f"MASTER_ADDR={host} and MASTER_PORT={port}"
     if ":" in host and not addresses.is_address(host):
         raise ValueError(f"MASTER_ADDR must be a name or an address with no port, not {host!r}")
     if addresses.is_loopback(host) or host.lower().partition(".")[0] in _LOOPBACK_NAMES:
-        return Venue([host], [port], description)
+        return RootAddress([host], [port], description)
     try:
         while not (found := _known_yet(host)) and not (rank or is_confined):
             deadline.attend([], f" at {description} (that name does not resolve)")
@@ -57,19 +57,19 @@ def named(
     except PlaitError:  # A StallError is an OSError too.
         raise
     except (OSError, UnicodeError):  # The same failure comes again, where it is reported.
-        return Venue([host], [port], description)
+        return RootAddress([host], [port], description)
     own = [address for address in found if addresses.is_own(address)]
     if rank and local and found and not own:
         advice = f". {local} says that all ranks share a host: unset it if they share no loopback"
-        return Venue([host], [port], description, advice)
+        return RootAddress([host], [port], description, advice)
     if rank:
-        return Venue([LOOPBACK, host] if local else [host], [port], description)
+        return RootAddress([LOOPBACK, host] if local else [host], [port], description)
     if is_confined and (own or not found):
-        return Venue([LOOPBACK], [port], description)
+        return RootAddress([LOOPBACK], [port], description)
     if addresses.is_address(host) or (len(found) == 1 and addresses.first_outside(own)):
-        return Venue([host], [port], description)
+        return RootAddress([host], [port], description)
     # Other hosts may resolve the name differently: Debian maps a host's own to 127.0.1.1.
-    return Venue([EVERYWHERE if own else host], [port], description)
+    return RootAddress([EVERYWHERE if own else host], [port], description)
 
 
 def ports_for(job: str) -> list[int]:

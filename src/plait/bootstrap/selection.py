@@ -13,10 +13,10 @@ from plait.bootstrap.auth.credentials import Credentials
 from plait.bootstrap.deadline import Deadline
 from plait.bootstrap.launchers import ancestors, environment, ray
 from plait.bootstrap.launchers.environment import HYDRA, OPEN_MPI, PMIX, SRUN
-from plait.bootstrap.rendezvous.server import meet_at
-from plait.bootstrap.rendezvous.star import Star
-from plait.bootstrap.rendezvous.store import Errand, Store, failure, host_of
-from plait.bootstrap.root_address import Venue
+from plait.bootstrap.rendezvous.direct import meet_at
+from plait.bootstrap.rendezvous.star import StarRendezvous
+from plait.bootstrap.rendezvous.store import Store, StoreTask, failure, host_of
+from plait.bootstrap.root_address import RootAddress
 from plait.settings import Settings
 
 
@@ -27,7 +27,7 @@ def meet(
     settings: Settings,
     deadline: Deadline,
     stack: ExitStack,
-) -> Star:
+) -> StarRendezvous:
     host = os.environ.get("MASTER_ADDR", "").strip().removeprefix("[").removesuffix("]")
     local = environment.all_local(rank, size)
     member = Member(
@@ -71,7 +71,7 @@ def meet(
 
 def _from_launcher(
     member: Member, settings: Settings, deadline: Deadline
-) -> tuple[Venue, str] | None:
+) -> tuple[RootAddress, str] | None:
     """With the secret that it has passed on, if any. It serves only the ranks that it started."""
     rank, size = member.rank, member.size
     started = environment.started(rank, size)
@@ -88,14 +88,14 @@ def _from_launcher(
     if SRUN in started and "SLURM_STEP_NODELIST" in os.environ:
         from plait.bootstrap.launchers import slurm
 
-        return slurm.find_venue(rank, size, deadline), ""
+        return slurm.find_root(rank, size, deadline), ""
     return None
 
 
 def _agents_store(host: str, port: int, rank: int, deadline: Deadline) -> Store:
     """torchrun's own store is on MASTER_PORT, and outlives the ranks that it restarts.
 
-    Tickets tell one start-up from the next. The agents' counts of restarts may differ.
+    Join requests tell one start-up from the next. The agents' counts of restarts may differ.
     """
     stores = import_module("torch.distributed")
 
@@ -105,7 +105,9 @@ def _agents_store(host: str, port: int, rank: int, deadline: Deadline) -> Store:
         except RuntimeError as error:
             raise failure(rank, error) from error
 
-    store: Store = Errand(None, rank, connect).result(deadline, f"'s store at {host} port {port}")
+    store: Store = StoreTask(None, rank, connect).result(
+        deadline, f"'s store at {host} port {port}"
+    )
     return store
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
-from plait.bootstrap.acceptor import Gate, Interview
+from plait.bootstrap.acceptor import Acceptor, Handshake
 from plait.bootstrap.deadline import TICK, Deadline
 from plait.bootstrap.macs import mac
 from plait.errors import PeerLostError, PlaitError
@@ -135,15 +135,15 @@ def greet(
     """Accept one connection from each expected rank. Strangers and repeats are dropped."""
     missing = set(expected)
 
-    def interview(_: socket.socket) -> Interview[int]:
+    def handshake(_: socket.socket) -> Handshake[int]:
         hello = yield _HELLO.size
         rank: int = _HELLO.unpack(hello)[0]
         is_right = hmac.compare_digest(hello, _hello(key, rank, size))
         return rank if is_right and rank in missing else None
 
-    with Gate([listener], len(missing), interview) as gate:
+    with Acceptor([listener], len(missing), handshake) as acceptor:
         while missing:
-            if admitted := gate.admit(TICK):
+            if admitted := acceptor.admit(TICK):
                 rank, connection = admitted
                 missing.remove(rank)
                 yield rank, no_delay(stack.enter_context(connection))

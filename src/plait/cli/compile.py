@@ -143,13 +143,13 @@ def _built_in(
 ) -> "Program | Schedule":
     import plait
     from plait.compiler.verifier.links import check_program_links
-    from plait.msccl.xml.parsing import MOST_RANKS
+    from plait.msccl.xml.parsing import MAX_RANKS
 
     if shape is None and ranks is None:
         built_in(source, plait.topology.mesh(2, 2))
         raise ValueError(f"{source} needs --ranks or --topology")
-    if ranks is not None and not 1 <= ranks <= MOST_RANKS:
-        raise ValueError(f"--ranks must be from 1 to {MOST_RANKS}, not {ranks}")
+    if ranks is not None and not 1 <= ranks <= MAX_RANKS:
+        raise ValueError(f"--ranks must be from 1 to {MAX_RANKS}, not {ranks}")
     topology = read_topology(shape) if shape else plait.topology.Topology((0,) * (ranks or 1))
     if ranks not in (None, topology.ranks):
         raise ValueError(f"--ranks is {ranks}, but the topology is {topology}")

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from plait.planner import Explanation
     from plait.topology import Topology
 
-_MOST_PRINTED = 128
+_MAX_PRINTED = 128
 
 
 def explain(
@@ -93,8 +93,8 @@ def explain(
         check_algorithm(collective, algorithm)
         settings = read_settings()
         topology = _topology(ranks, hosts, cores, gbits, settings.transport)
-        if (schedule or stages) and ranks > _MOST_PRINTED:
-            raise ValueError(f"a schedule is printed for up to {_MOST_PRINTED} ranks, not {ranks}")
+        if (schedule or stages) and ranks > _MAX_PRINTED:
+            raise ValueError(f"a schedule is printed for up to {_MAX_PRINTED} ranks, not {ranks}")
         element = find_dtype(dtype)
         if gpu and (hosts or cores or gbits or stages):
             raise ValueError("--hosts, --cores, --gbits and --stages do not go with --gpu")

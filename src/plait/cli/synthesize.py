@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from plait.language import Program
     from plait.synthesis.exact import Frontier
 
-_MOST_SIMULATED = 40_000  # Operations. More would take longer to simulate than to find.
+_MAX_SIMULATED = 40_000  # Operations. More would take longer to simulate than to find.
 
 
 def _exact(*names: str, **facts: Any) -> Any:
@@ -102,7 +102,7 @@ def _write(program: "Program", dialect: str | None, nbytes: int) -> None:
     from plait.compiler.pipeline import lower
     from plait.msccl.xml.writing import LimitError
 
-    if len(program.operations) <= _MOST_SIMULATED:
+    if len(program.operations) <= _MAX_SIMULATED:
         print(plait.simulate(lower(program), program.topology, nbytes), file=sys.stderr)
     else:
         print(f"Found {len(program.operations):,} operations. Verifying them...", file=sys.stderr)

@@ -18,9 +18,9 @@ from plait.planner.choice import WORTH_NARROWING, Constraints, find_candidates, 
 from plait.planner.narrowing import ALWAYS_EXACT_BYTES, Narrowing
 from plait.topology import Topology
 
-_MOST_LANES = 8
-_MOST_SCRATCH = layout.SCRATCH_BYTES // layout.SLICE_BYTES[Protocol.ll]  # Chunks, on all channels.
-_LEAST_SLICE = 4096
+_MAX_LANES = 8
+_MAX_SCRATCH = layout.SCRATCH_BYTES // layout.SLICE_BYTES[Protocol.ll]  # Chunks, on all channels.
+_MIN_SLICE = 4096
 
 
 class Unsuitable(ValueError):
@@ -58,13 +58,13 @@ class Way:
         return min(
             self.blocks // self.lanes,
             layout.CONNECTIONS // self.wire_channels,
-            _MOST_SCRATCH // self._scratch,
+            _MAX_SCRATCH // self._scratch,
         )
 
     @cached_property
     def slice_bytes(self) -> int:
         room = layout.SCRATCH_BYTES // (self._scratch * self.most_channels)
-        return min(layout.SLICE_BYTES[self.protocol], room // _LEAST_SLICE * _LEAST_SLICE)
+        return min(layout.SLICE_BYTES[self.protocol], room // _MIN_SLICE * _MIN_SLICE)
 
     def channels(self, block_bytes: int) -> int:
         """As many as move a chunk in one round of each loop, if there are enough.
@@ -114,7 +114,7 @@ def ranked_ways(
     root: int,
     constraints: Constraints,
     block_bytes: int,
-    blocks: int = layout.MOST_BLOCKS,
+    blocks: int = layout.MAX_BLOCKS,
 ) -> list[tuple[Way, float]]:
     """Each with its predicted seconds, and the one to take first. All ranks find the same."""
     length = planned_length(1 << 62 if constraints.private_lengths else block_bytes)
@@ -162,7 +162,7 @@ def _ways(
     plain = replace(wanted, protocol=Protocol.ll, channels=1)
     ways = []
     for candidate in find_candidates(collective, topology, root, plain, seals=False):
-        together, apart = _joined(candidate.schedule, 1), _joined(candidate.schedule, _MOST_LANES)
+        together, apart = _joined(candidate.schedule, 1), _joined(candidate.schedule, _MAX_LANES)
         if not _fits_a_table(together):
             continue
         narrowing = wanted.narrowing if together.narrows else None
@@ -182,8 +182,8 @@ def _ways(
     if not (ways := [way for way in ways if way.most_channels]):
         raise Unsuitable(
             f"a kernel runs steps of up to {layout.COLUMNS} operands, on up to "
-            f"{layout.CONNECTIONS} channels, {table.MOST_PARTS} chunks of a block and "
-            f"{_MOST_SCRATCH} of scratch"
+            f"{layout.CONNECTIONS} channels, {table.MAX_PARTS} chunks of a block and "
+            f"{_MAX_SCRATCH} of scratch"
         )
     return ways
 
@@ -191,4 +191,4 @@ def _ways(
 def _fits_a_table(schedule: Schedule) -> bool:
     operands = (len(step.sources) + len(step.targets) for _, step in schedule.steps())
     parts = schedule.collective.parts
-    return parts <= table.MOST_PARTS and max(operands, default=0) <= layout.COLUMNS
+    return parts <= table.MAX_PARTS and max(operands, default=0) <= layout.COLUMNS

@@ -102,8 +102,8 @@ def explain(
         count = COLLECTIVES["all_reduce"](ranks).ranks
         ranks = switch(count, bandwidth=_NVSWITCH) if count > 1 else Topology((0,))
         ranks = replace(ranks, name=f"{count} GPU{'s on NVSwitch' * (count > 1)}")
-    if ranks.ranks > layout.MOST_RANKS:
-        raise Unsuitable(f"kernels serve up to {layout.MOST_RANKS} ranks, not {ranks.ranks}")
+    if ranks.ranks > layout.MAX_RANKS:
+        raise Unsuitable(f"kernels serve up to {layout.MAX_RANKS} ranks, not {ranks.ranks}")
     if dtype in ("float16", "bfloat16"):
         options = {"element_bytes": 2} | options
     machine = replace(ranks, hosts=(0,) * ranks.ranks)

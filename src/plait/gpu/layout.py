@@ -6,11 +6,11 @@ writes, and what this rank knows of the same connection's other direction.
 
 from plait.compiler.plan import Protocol
 
-MOST_RANKS = 16
+MAX_RANKS = 16
 
 # Thread blocks wait for those of their peers, so all must be resident at once, beside other work.
 # native/engine/board.h has the same.
-MOST_BLOCKS = 32
+MAX_BLOCKS = 32
 
 # A thread block is rows of 32 threads, each a warp on NVIDIA's GPUs. A row works on one step of a
 # batch, and has a column for each of that step's operands. Every row executes every instruction,
@@ -43,10 +43,10 @@ INBOX_AT = {
 INBOXES_BYTES = sum(FIRST_SLOT + SLOTS[each] * SLOT_BYTES[each] for each in SLOTS)
 
 # A routed call's table of 64-bit words: its starts, lengths and counts for each peer, and flaws.
-STARTS = (0, 8 * MOST_RANKS)
-LENGTHS = (16 * MOST_RANKS, 24 * MOST_RANKS)
-COUNTS = 32 * MOST_RANKS
-OWN_FLAW, ANY_FLAW, TOTAL_ROWS, ROW_BYTES, TO_HEAR = range(40 * MOST_RANKS, 40 * MOST_RANKS + 40, 8)
+STARTS = (0, 8 * MAX_RANKS)
+LENGTHS = (16 * MAX_RANKS, 24 * MAX_RANKS)
+COUNTS = 32 * MAX_RANKS
+OWN_FLAW, ANY_FLAW, TOTAL_ROWS, ROW_BYTES, TO_HEAR = range(40 * MAX_RANKS, 40 * MAX_RANKS + 40, 8)
 
 RUNNING = 1024  # Which call's blocks are running, and whether any has ever failed.
 PEERS = 1536  # A word for each peer: how far its inboxes for this rank are from this rank's for it.
@@ -56,8 +56,8 @@ FIRST_INBOX = SCRATCH_AT + SCRATCH_BYTES
 
 # The board. After what the engine reads, it has each rank's latest flaw in a routed call.
 STOP, REFUSED, REPORTS, REPORT_BYTES = 0, 8, LINE, 16
-FLAWS = REPORTS + MOST_BLOCKS * REPORT_BYTES
-BOARD_BYTES = FLAWS + 8 * MOST_RANKS
+FLAWS = REPORTS + MAX_BLOCKS * REPORT_BYTES
+BOARD_BYTES = FLAWS + 8 * MAX_RANKS
 
 
 def memory_bytes(ranks: int) -> int:

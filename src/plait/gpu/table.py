@@ -37,7 +37,7 @@ NUMBER, KIND, PEER = Field(0, 24), Field(24, 3), Field(27, 4)
 # Its step: which share the row has and how large that is, the block's length, and the chunk's part.
 SHARE, FRACTION, LENGTH, PART = Field(32, 4), Field(36, 13), Field(49, 5), Field(54, 10)
 
-MOST_PARTS = 1 << PART.bits
+MAX_PARTS = 1 << PART.bits
 WHOLE = 1 << 12  # Of a `FRACTION`. Multiplying by one divides up to 256 by up to 16 exactly.
 
 INPUT, OUTPUT, SCRATCH, INCOMING, OUTGOING = range(1, 6)
@@ -119,7 +119,7 @@ def _rows(plan: Plan, batch: Batch, rows: int) -> Iterator[list[int]]:
         if step.action or step.after:
             raise ValueError(f"a kernel runs no loans, and no lane waits for another: {step}")
         # Only a call with counts looks a length up, and it has a block for each rank.
-        length = step.side * layout.MOST_RANKS + step.block % layout.MOST_RANKS
+        length = step.side * layout.MAX_RANKS + step.block % layout.MAX_RANKS
         common = FRACTION.of(-(-WHOLE // shares)) | LENGTH.of(length) | PART.of(step.part)
         operands = [_operand(plan, each, INCOMING) for each in step.sources]
         operands += [_operand(plan, each, OUTGOING) for each in step.targets]

@@ -26,8 +26,8 @@ from plait.topology import Topology
 LENGTHS = (0, *(step << power for power in range(3, 30) for step in (2, 3)))
 
 # A flat schedule is compiled for all ranks, which takes too long beyond these counts.
-_MOST_FLAT = 16
-_MOST_DIRECT = 32
+_MAX_FLAT = 16
+_MAX_DIRECT = 32
 _DIRECT = ("one_shot", "two_shot", "direct")
 
 # bfloat16 is rounded at each level of a hierarchy only where that is this much faster.
@@ -247,7 +247,7 @@ def table(
 
 @lru_cache(maxsize=16)
 def _seal(topology: Topology) -> Candidate | None:
-    if len(topology.members) == 1 or topology.network.kind != "tcp" or topology.ranks > _MOST_FLAT:
+    if len(topology.members) == 1 or topology.network.kind != "tcp" or topology.ranks > _MAX_FLAT:
         return None
     barriers = find_candidates("all_reduce", topology, 0, Constraints(channels=1), seals=False)
     return min(barriers, key=lambda barrier: barrier.time(0))
@@ -303,22 +303,22 @@ def _ways(
 def _suits(algorithm: Algorithm | Composer, topology: Topology, wanted: Constraints) -> bool:
     """Whether it is worth compiling. What it may be used for is the verifier's to say."""
     ranks, name = topology.ranks, algorithm.name
-    has_levels = ranks > _MOST_FLAT or 1 < topology.most_per_host < ranks
+    has_levels = ranks > _MAX_FLAT or 1 < topology.most_per_host < ranks
     once = wanted.rounding == Rounding.ONCE
     if name == "two_way_ring":  # It gains only where each neighbour has a wire of its own.
         return False
     if algorithm in RELAYS:
         return has_levels and (wanted.in_rank_order or once)
     if algorithm in FOLDS:  # With one chunk, a fold has only a few steps for each rank.
-        is_short = ranks <= _MOST_DIRECT or algorithm.collective.name != "reduce_scatter"
+        is_short = ranks <= _MAX_DIRECT or algorithm.collective.name != "reduce_scatter"
         return wanted.in_rank_order and wanted.rounding == Rounding.ANY and has_levels and is_short
     if isinstance(algorithm, Algorithm):
         narrows_sums = wanted.narrowing and algorithm.collective.name in REDUCING
         if (once or narrows_sums) and name not in _DIRECT:
             return False
-        return ranks <= (_MOST_DIRECT if name in _DIRECT else _MOST_FLAT)
+        return ranks <= (_MAX_DIRECT if name in _DIRECT else _MAX_FLAT)
     if name == "pairwise":
-        return ranks > _MOST_DIRECT
+        return ranks > _MAX_DIRECT
     if wanted.private_lengths or once:
         return False
     if name == "butterfly":

@@ -27,9 +27,9 @@ from plait.planner.candidates import buffer_bytes, stream_from
 from plait.runtime import arrays, finalizing, lifetime, objects, scalars, splitting
 from plait.runtime.calls import checking
 from plait.runtime.faults import diagnostics, stalls
-from plait.runtime.faults.retained_parents import Forebears, is_kept
+from plait.runtime.faults.retained_parents import RetainedParents, is_kept
 from plait.runtime.monitor import tracing
-from plait.runtime.monitor.status_sockets import desk_name
+from plait.runtime.monitor.status_sockets import status_socket_name
 from plait.runtime.planning import Planning
 from plait.settings import Settings
 from plait.topology import discovery
@@ -54,7 +54,7 @@ class Communicator(_native.Communicator):
     def __init__(
         self,
         rank: int,
-        wiring: handshake.Wiring,
+        wiring: handshake.Connections,
         settings: Settings,
         name: str = "world",
         epoch: int = 0,
@@ -76,7 +76,7 @@ class Communicator(_native.Communicator):
                 self._FIRST_CALL,
                 settings.heartbeat_timeout,
                 name.encode(errors="replace").decode(),
-                desk_name(wiring.key, rank, len(wiring.routes)),
+                status_socket_name(wiring.key, rank, len(wiring.routes)),
                 trace,
                 job_ranks[rank] if job_ranks else rank,
             )
@@ -94,7 +94,7 @@ class Communicator(_native.Communicator):
         self._addresses = [host for host, _ in wiring.routes[rank].ports]
         self._ports = {peer: to.ports[0] for peer, to in enumerate(wiring.routes) if to.ports}
         self._processes = wiring.processes
-        self._forebears = Forebears()
+        self._retained_parents = RetainedParents()
         self._transports = [(route.transport, route.passed_over) for route in wiring.routes]
         self._planning = Planning(name, rank, wiring.topology, settings, wiring.timings)
         self._plans = self._planning.plans
@@ -259,9 +259,9 @@ class Communicator(_native.Communicator):
             super()._close()
             if "_gpu" in vars(self):
                 self._gpu.release()
-            self._forebears.release()
+            self._retained_parents.release()
 
-    def _derive(self, name: str, members: list[int], wiring: handshake.Wiring) -> Communicator:
+    def _derive(self, name: str, members: list[int], wiring: handshake.Connections) -> Communicator:
         rank, epoch = members.index(self.rank), (self._epoch + 1) % (1 << 16)
         job_ranks = [self._job_ranks[member] for member in members]
         return Communicator(rank, wiring, self._planning.settings, name, epoch, members, job_ranks)

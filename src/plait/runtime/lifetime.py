@@ -225,7 +225,7 @@ def _settle(comm: Any) -> None:
     for work in comm._watched_collectives():  # Their futures may have callbacks.
         work._outlast(float("inf"))
     comm._forget_finished()  # Its arrays may keep the program's globals, and so its files, open.
-    comm._forebears.release()
+    comm._retained_parents.release()
     comm._allocate = finalizing.with_imports(comm._allocate)  # It looks for PyTorch.
     if gpu := vars(comm).get("_gpu"):
         gpu.hold(comm)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from plait.bootstrap.deadline import Deadline
-from plait.bootstrap.exit_stack import Holdings
+from plait.bootstrap.exit_stack import ForkSafeExitStack
 from plait.bootstrap.transports import handshake
 from plait.errors import PeerLostError, PlaitError
 from plait.runtime import objects
@@ -26,7 +26,7 @@ def split(parent: Communicator, color: int | str | None, key: int) -> Communicat
     rendezvous = through if members[1:] else None
     deadline = Deadline(settings.timeout, through.check)
     try:
-        with Holdings() as stack:
+        with ForkSafeExitStack() as stack:
             wiring = handshake.connect(rendezvous, rank, len(members), settings, deadline, stack)
             child = parent._derive(f"{parent._name}/{color}", members, wiring)
     except (PlaitError, OSError) as error:

@@ -8,7 +8,7 @@ from datetime import timedelta
 from functools import partial
 
 from plait.bootstrap.deadline import Deadline
-from plait.bootstrap.exit_stack import Holdings
+from plait.bootstrap.exit_stack import ForkSafeExitStack
 from plait.bootstrap.launchers import ray
 from plait.bootstrap.launchers.environment import launchers_place
 from plait.bootstrap.rendezvous.store import Store
@@ -61,7 +61,7 @@ def join(
     rank, size = _place(rank, size)
     deadline = Deadline(settings.timeout, warns_as=rank)
     make = partial(Communicator, rank, settings=settings, name=name, job_ranks=job_ranks)
-    with Holdings() as stack, _explaining(rank), tracing.opened(settings.trace):
+    with ForkSafeExitStack() as stack, _explaining(rank), tracing.opened(settings.trace):
         if size == 1:
             return make(connect(None, rank, size, settings, deadline, stack))
         stack.enter_context(status_sockets.starting(name, rank, size))

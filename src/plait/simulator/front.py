@@ -24,7 +24,7 @@ from plait.simulator.results import Simulation
 from plait.topology import Topology
 from plait.topology.placement import check_topology
 
-_MOST_TASKS = 1 << 22  # Steps times slices. So many take about a minute and 2 GiB.
+_MAX_TASKS = 1 << 22  # Steps times slices. So many take about a minute and 2 GiB.
 _USUAL_TASKS = 1 << 18
 
 
@@ -61,9 +61,9 @@ def simulate(
         if not slice_bytes and any(link.transport for link in machine.links or ()):
             usual = usual_slice_bytes(Protocol.simple, topology, schedule.channels())
             slices = max(min(math.ceil(chunk_bytes / usual), _USUAL_TASKS // steps), 1)
-        if steps * slices > _MOST_TASKS:
+        if steps * slices > _MAX_TASKS:
             raise ValueError(
-                f"{steps:,} steps in {slices:,} slices are more than the limit of {_MOST_TASKS:,} "
+                f"{steps:,} steps in {slices:,} slices are more than the limit of {_MAX_TASKS:,} "
                 "for both together. Use longer slices"
             )
         run = Run(graph, machine, chunk_bytes, slices)

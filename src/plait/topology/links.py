@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 Route = tuple[int, ...]  # Positions in the list of links, in the order of travel.
 
-MOST_RANKS = 4096
-MOST_LINKS = 1 << 20  # Each direction counts. Every pair of 1,024 ranks is just within it.
+MAX_RANKS = 4096
+MAX_LINKS = 1 << 20  # Each direction counts. Every pair of 1,024 ranks is just within it.
 TRANSPORTS = ("shm", "tcp", "fabric")
 
 _TYPICAL_BYTES = 1 << 20  # Routes are the quickest for a message of this length.
@@ -34,12 +34,12 @@ def both_ways(a: int, b: int, latency: float, bandwidth: float) -> tuple[Link, L
 
 
 def check_size(name: str, ranks: int, links: int) -> None:
-    if ranks > MOST_RANKS:
-        raise ValueError(f"{name} has too many ranks: a topology may have up to {MOST_RANKS}")
-    if links > MOST_LINKS:
+    if ranks > MAX_RANKS:
+        raise ValueError(f"{name} has too many ranks: a topology may have up to {MAX_RANKS}")
+    if links > MAX_LINKS:
         raise ValueError(
             f"{name} has {links:,} links, counting each direction, and the limit is "
-            f"{MOST_LINKS:,}. A switch joins many ranks with few links"
+            f"{MAX_LINKS:,}. A switch joins many ranks with few links"
         )
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from itertools import combinations
 
 from plait._util.units import exact_bandwidth, exact_seconds
-from plait.topology.links import MOST_RANKS, Link, both_ways, check_size, check_speed
+from plait.topology.links import MAX_RANKS, Link, both_ways, check_size, check_speed
 from plait.topology.placement import Topology
 
 LATENCY, BANDWIDTH = 1e-6, 25e9
@@ -61,9 +61,9 @@ def hypercube(
     dimensions: int, *, latency: float = LATENCY, bandwidth: float = BANDWIDTH
 ) -> Topology:
     """Ranks are linked if their numbers differ in one bit."""
-    name, most = f"hypercube:{dimensions}", MOST_RANKS.bit_length() - 1
+    name, most = f"hypercube:{dimensions}", MAX_RANKS.bit_length() - 1
     if not 1 <= operator.index(dimensions) <= most:
-        raise ValueError(f"{name} must have 1 to {most} dimensions, for up to {MOST_RANKS} ranks")
+        raise ValueError(f"{name} must have 1 to {most} dimensions, for up to {MAX_RANKS} ranks")
     return _shape(name, 1 << dimensions, _grid([2] * dimensions, wraps=False), latency, bandwidth)
 
 

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-_MOST_CPUS = 1 << 16
+_MAX_CPUS = 1 << 16
 
 
 def read(path: Path) -> str:
@@ -29,7 +29,7 @@ def cpu_list(path: Path) -> list[int]:
     return [
         cpu
         for first, last in re.findall(r"([0-9]+)(?:-([0-9]+))?", read(path))
-        for cpu in range(int(first), min(int(last or first) + 1, _MOST_CPUS))
+        for cpu in range(int(first), min(int(last or first) + 1, _MAX_CPUS))
     ]
 
 

@@ -14,7 +14,7 @@ _Points = NDArray[np.complex128]
 
 _APART = 3.5  # Each direction keeps so far to its right.
 _BENDS = (30, 46, 62, 80, 100, 124, 150, 180)
-_MOST_TO_BEND = 2500  # Among more links, no single one can be followed anyway.
+_MAX_TO_BEND = 2500  # Among more links, no single one can be followed anyway.
 
 
 def trace(links: Sequence[Link], points: list[complex], halves: list[complex]) -> list[Curve]:
@@ -26,7 +26,7 @@ def trace(links: Sequence[Link], points: list[complex], halves: list[complex]) -
     for a, b in sorted(pairs, key=lambda pair: (abs(points[pair[0]] - points[pair[1]]), pair)):
         others = np.delete(centres, [a, b]), np.delete(sizes, [a, b]) + 7 + 7j
         course = _arc(points[a], points[b], 0)
-        if len(links) <= _MOST_TO_BEND and _inside(course, *others).any():
+        if len(links) <= _MAX_TO_BEND and _inside(course, *others).any():
             course = _detour(points[a], points[b], others, complex(centres.mean()), crests)
         courses[a, b] = course
 

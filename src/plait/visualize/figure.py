@@ -15,9 +15,9 @@ from plait.visualize.network import Network
 from plait.visualize.timeline import LEGEND, Timeline
 
 _MARGIN, _WIDTH = 12, 696.0
-_MOST_FRAMES = 16
-_USUAL_SCALE, _LEAST_SCALE = 0.6, 0.5  # Below the least, chunks' names cannot be read in print.
-_MOST_HEIGHT = 1100  # Of all frames together.
+_MAX_FRAMES = 16
+_USUAL_SCALE, _MIN_SCALE = 0.6, 0.5  # Below the least, chunks' names cannot be read in print.
+_MAX_HEIGHT = 1100  # Of all frames together.
 
 
 class _Sheet:
@@ -85,11 +85,7 @@ def _add_frames(sheet: _Sheet, network: Network, moves: list[Move], frames: list
     pitch = network.size + 4 + 30j
     columns = max(min(int(_WIDTH / (pitch.real * _USUAL_SCALE)), len(frames)), 1)
     rows, scale = -(-len(frames) // columns), min(_WIDTH / columns / pitch.real, 1)
-    if (
-        len(frames) > _MOST_FRAMES
-        or scale < _LEAST_SCALE
-        or rows * pitch.imag * scale > _MOST_HEIGHT
-    ):
+    if len(frames) > _MAX_FRAMES or scale < _MIN_SCALE or rows * pitch.imag * scale > _MAX_HEIGHT:
         sheet.section(
             "Moves", f"There is no room for the {len(frames)} steps. The HTML page has them."
         )

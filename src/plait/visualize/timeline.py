@@ -8,7 +8,7 @@ from plait.simulator import Simulation
 from plait.visualize.markup import FAINT, INK, PAPER, WASH, box, clipped, label, line, tag
 from plait.visualize.moves import Move
 
-_MOST_TRACKS = 8  # More messages at once than this overlap.
+_MAX_TRACKS = 8  # More messages at once than this overlap.
 _TOP, _AXIS = 18.0, 24.0
 
 LEGEND = (
@@ -111,7 +111,7 @@ class Timeline:
 
 def _tracks(moves: list[Move], ranks: int) -> list[int]:
     """For each move, the first track of its row that is free."""
-    free, tracks = [[0.0] * _MOST_TRACKS for _ in range(ranks)], [0] * len(moves)
+    free, tracks = [[0.0] * _MAX_TRACKS for _ in range(ranks)], [0] * len(moves)
     for number in sorted(range(len(moves)), key=lambda k: moves[k].message.start):
         message = moves[number].message
         waits = [max(time - message.start * (1 + 1e-9), 0) for time in free[message.sender]]

@@ -8,7 +8,7 @@ from plait.simulator.results import LinkUse
 from plait.topology import Topology
 from plait.visualize.moves import Move
 
-_MOST_LOADS = 6
+_MAX_LOADS = 6
 
 
 def title(simulation: Simulation) -> str:
@@ -72,9 +72,9 @@ def move_details(simulation: Simulation, move: Move) -> str:
     lines = [
         f"rank {message.sender} to rank {message.receiver}: {bytes_text(message.nbytes)}{slice}"
     ]
-    lines += [f"chunk {load.chunk.name}, {load}" for load in move.loads[:_MOST_LOADS]]
-    if len(move.loads) > _MOST_LOADS:
-        lines.append(f"and {len(move.loads) - _MOST_LOADS} more")
+    lines += [f"chunk {load.chunk.name}, {load}" for load in move.loads[:_MAX_LOADS]]
+    if len(move.loads) > _MAX_LOADS:
+        lines.append(f"and {len(move.loads) - _MAX_LOADS} more")
     if stops := [name(simulation.links[k].link.target) for k in message.route[:-1]]:
         lines.append(f"through {', '.join(stops)}")
     lines.append(

@@ -1,6 +1,6 @@
 """`python hugging_face.py OUT [BACKEND]` trains with the Trainer, and then with Accelerate.
 
-With BACKEND it makes the group first. Rank 0 saves the weights and the back end's name to OUT.
+With BACKEND it makes the group first. Rank 0 saves the weights and the backend's name to OUT.
 """
 
 import os

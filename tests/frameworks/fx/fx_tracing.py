@@ -45,7 +45,7 @@ def with_functional_export(function, inputs):
 
 
 def with_dynamo(function, inputs):
-    """The graph that a back end is given, but taking every input, in the function's order."""
+    """The graph that a backend is given, but taking every input, in the function's order."""
     captured = []
     torch.compiler.reset()
 
@@ -160,7 +160,7 @@ def profiled():
 
 @contextmanager
 def logged():
-    """Afterwards, the list holds what the back end of `torch.compile` reported."""
+    """Afterwards, the list holds what the backend of `torch.compile` reported."""
     log, handler, lines = logging.getLogger("plait.graph"), BufferingHandler(10_000), []
     log.setLevel(logging.INFO)
     log.addHandler(handler)
@@ -172,7 +172,7 @@ def logged():
 
 
 def compiled_without_collectives(function, make_inputs, overwrites=False):
-    """Check the back end against eager PyTorch, and return its report."""
+    """Check the backend against eager PyTorch, and return its report."""
     torch.compiler.reset()
     compiled = torch.compile(function, backend="plait", fullgraph=True, dynamic=False)
     eager = function

@@ -260,7 +260,7 @@ def a_collective_on_one_in_flight_is_kept():
 
 @check
 def classic_collectives_under_make_fx_are_kept():
-    join("gloo.store", backend="gloo")  # Plait's back end refuses to be traced so.
+    join("gloo.store", backend="gloo")  # Plait's backend refuses to be traced so.
     result = optimized(with_make_fx, lambda x, y: [dist.all_reduce(x), x + y][1:], cases.plain)
     (finding,) = result.findings
     assert finding.outcome == "kept" and "opaque" in finding.reason

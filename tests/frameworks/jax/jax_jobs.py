@@ -1,4 +1,4 @@
-"""Jobs of JAX processes. JAX's back end, with its threads, never starts in the tests' process."""
+"""Jobs of JAX processes. JAX's backend, with its threads, never starts in the tests' process."""
 
 import os
 

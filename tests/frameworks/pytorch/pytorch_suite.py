@@ -41,7 +41,7 @@ def kind_of(name):
     test = getattr(Plait, name)
     source = inspect.getsource(test)
     head = source[: source.index(name) + len(name)]
-    if NEEDS_GPU.search(head) or "@unittest.skip(" in head:  # The second is off for every back end.
+    if NEEDS_GPU.search(head) or "@unittest.skip(" in head:  # The second is off for every backend.
         return None
     if not getattr(test, "__unittest_skip__", False):
         return "general"

@@ -1,4 +1,4 @@
-"""Inputs and ways of calling that the tests of the PyTorch back ends share."""
+"""Inputs and ways of calling that the tests of the PyTorch backends share."""
 
 import functools
 

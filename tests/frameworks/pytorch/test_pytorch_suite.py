@@ -1,4 +1,4 @@
-"""PyTorch's own tests of a back end, from the installed wheel."""
+"""PyTorch's own tests of a backend, from the installed wheel."""
 
 import json
 from collections import Counter

@@ -1,4 +1,4 @@
-"""The values that the back end's collectives give, blocking and asynchronous."""
+"""The values that the backend's collectives give, blocking and asynchronous."""
 
 import functools
 from datetime import timedelta

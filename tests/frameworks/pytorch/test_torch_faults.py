@@ -1,4 +1,4 @@
-"""Faults that users of other back ends have met, each through `torch.distributed`."""
+"""Faults that users of other backends have met, each through `torch.distributed`."""
 
 import os
 import signal

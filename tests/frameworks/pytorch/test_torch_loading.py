@@ -3,7 +3,7 @@
 import pytest
 
 
-def test_import_of_torch_registers_the_back_end_and_loads_no_more(python):
+def test_import_of_torch_registers_the_backend_and_loads_no_more(python):
     source = """
 import sys, torch
 assert "plait" in torch.distributed.Backend.backend_list
@@ -16,7 +16,7 @@ print(*sorted(name for name in sys.modules if name.startswith("plait")))
     assert loaded == [f"plait{name}" for name in (*light, ".text")]
 
 
-def test_the_back_end_may_be_imported_before_torch(python):
+def test_the_backend_may_be_imported_before_torch(python):
     source = """
 import plait.integrations.torch.group, torch
 assert "plait" in torch.distributed.Backend.backend_list
@@ -33,7 +33,7 @@ del torch.distributed.Backend.register_backend
 register()
 """
     done = python("-c", source, env={"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
-    assert b"PyTorch refused the 'plait' back end" in done.stderr
+    assert b"PyTorch refused the 'plait' backend" in done.stderr
 
 
 REQUESTS = """

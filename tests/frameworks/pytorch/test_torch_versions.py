@@ -1,4 +1,4 @@
-"""What holds on every PyTorch, even one that is too old for the back end."""
+"""What holds on every PyTorch, even one that is too old for the backend."""
 
 import json
 from unittest import mock
@@ -51,9 +51,9 @@ def refused(what):
 def start(backend):
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
 
-with refused('The "plait" back end'):
+with refused('The "plait" backend'):
     start("plait")
-with refused('The "plait" back end'):
+with refused('The "plait" backend'):
     import plait.integrations.torchcomms.registration
 with refused("torch.compile"):
     import plait.integrations.torch.compiling

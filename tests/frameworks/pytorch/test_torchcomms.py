@@ -1,4 +1,4 @@
-"""The Torchcomms back end: its adapter as Torchcomms calls it, and the package if it is there."""
+"""The Torchcomms backend: its adapter as Torchcomms calls it, and the package if it is there."""
 
 import os
 from datetime import timedelta

@@ -10,7 +10,7 @@ from tests.frameworks.stablehlo.stablehlo_text import constant
 
 # It has a thread for each core, and a process keeps its thread until it ends. So processes that
 # wait for each other must be neighbours, and no more than this many, or it aborts.
-MOST_JOINED = len(os.sched_getaffinity(0))
+MAX_JOINED = len(os.sched_getaffinity(0))
 
 
 def interpret(*programs):

@@ -1,6 +1,6 @@
 """Runs a function in a process of its own.
 
-A JAX back end starts threads that would break later forks of pytest's process, and the reference
+A JAX backend starts threads that would break later forks of pytest's process, and the reference
 interpreter aborts the process that it is in.
 """
 

@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 import plait
-from tests.frameworks.stablehlo.stablehlo_interpreter import MOST_JOINED, interpret
+from tests.frameworks.stablehlo.stablehlo_interpreter import MAX_JOINED, interpret
 from tests.frameworks.stablehlo.stablehlo_text import (
     GATHERING,
     KINDS,
@@ -230,7 +230,7 @@ def check(run, seeds, span):
 
 @pytest.mark.parametrize("span", [2, 4])
 def test_the_reference_interpreter_gets_the_same(span, soak):
-    if span > MOST_JOINED:
+    if span > MAX_JOINED:
         pytest.skip(f"the interpreter needs {span} cores to join {span} devices")
     check(interpret, range(40 * soak), span)
 

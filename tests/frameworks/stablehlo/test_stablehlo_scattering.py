@@ -6,7 +6,7 @@ import re
 import pytest
 
 import plait
-from tests.frameworks.stablehlo.stablehlo_interpreter import MOST_JOINED, interpret
+from tests.frameworks.stablehlo.stablehlo_interpreter import MAX_JOINED, interpret
 from tests.frameworks.stablehlo.stablehlo_text import (
     collective,
     collectives_in,
@@ -176,9 +176,9 @@ def test_xla_gets_the_same_from_each_rewritten_program():
     check_same(execute, REWRITTEN)
 
 
-@pytest.mark.skipif(MOST_JOINED < 2, reason="the interpreter needs a core for each device")
+@pytest.mark.skipif(MAX_JOINED < 2, reason="the interpreter needs a core for each device")
 def test_the_interpreter_gets_the_same_from_those_that_it_has_the_cores_for():
-    fitting = {name: each for name, each in REWRITTEN.items() if math.prod(each[1]) <= MOST_JOINED}
+    fitting = {name: each for name, each in REWRITTEN.items() if math.prod(each[1]) <= MAX_JOINED}
     check_same(interpret, fitting)
 
 

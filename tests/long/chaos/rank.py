@@ -19,7 +19,7 @@ WAIT, WORK, REST, LEAVE = range(4)
 EXIT_STATUS = 7
 
 _REST_SECONDS = 0.04
-_MOST_PENDING = 3
+_MAX_PENDING = 3
 
 
 def signal_after(seconds, number):
@@ -84,7 +84,7 @@ class Rank:
             self.arm("call")
             self.calls_made += 1
             attempt.start()
-            if not call.async_op or len(self.unfinished) > _MOST_PENDING:
+            if not call.async_op or len(self.unfinished) > _MAX_PENDING:
                 self.finish_all()
         self.finish_all()
 

@@ -7,7 +7,7 @@ import pytest
 
 import plait
 from plait.runtime.communicator import Communicator
-from plait.runtime.faults.membership import Survivors
+from plait.runtime.faults.membership import MembershipAgreement
 from tests.long.chaos import rounds
 from tests.long.chaos.oracle import History
 from tests.long.chaos.script import CALLS_IN_A_PASS, Fault, Script
@@ -57,7 +57,7 @@ def foreign_error(rank):
 
 def no_need_of_a_majority(rank):
     """And on waking, rank 2 takes the others for silent rather than listen to them."""
-    patch(Survivors, "unproved", set())
+    patch(MembershipAgreement, "unproved", set())
     if rank == 2:
         patch(Communicator, "_listen", lambda comm: ([], {}, [0, 1]))
 

@@ -22,10 +22,10 @@ from plait.bootstrap.auth.challenge import Authenticator, Member
 from plait.bootstrap.auth.credentials import Credentials
 from plait.bootstrap.deadline import Deadline
 from plait.bootstrap.launchers import mpirun, pmi, slurm
-from plait.bootstrap.rendezvous import server, through_store
-from plait.bootstrap.rendezvous.framing import Frame, Tether, encode
-from plait.bootstrap.rendezvous.star import Hub, Spoke
-from plait.bootstrap.rendezvous.store import Errand
+from plait.bootstrap.rendezvous import direct, through_store
+from plait.bootstrap.rendezvous.framing import Frame, FramedConnection, encode
+from plait.bootstrap.rendezvous.star import RendezvousClient, RendezvousServer
+from plait.bootstrap.rendezvous.store import StoreTask
 from plait.bootstrap.transports import fabric, handshake, tcp
 from plait.planner.candidates import buffer_bytes
 from plait.settings import read_settings
@@ -48,7 +48,7 @@ def holding(data):
         yield ours
 
 
-def interview(conversation, data):
+def feed(conversation, data):
     needs = next(conversation)
     try:
         while needs <= len(data):
@@ -60,7 +60,7 @@ def interview(conversation, data):
 
 def authenticator(data):
     with holding(b"") as connection:
-        assert interview(Authenticator(MEMBER, [LABEL], NAME).interview(connection), data) is None
+        assert feed(Authenticator(MEMBER, [LABEL], NAME).handshake(connection), data) is None
 
 
 def caller(data):
@@ -70,10 +70,10 @@ def caller(data):
 
 
 class OneCaller:
-    """In place of a gate."""
+    """In place of an acceptor."""
 
     def __init__(self, data, listeners, members, start):
-        self.found = interview(start(None), data)
+        self.found = feed(start(None), data)
 
     def __enter__(self):
         return self
@@ -86,7 +86,7 @@ class OneCaller:
 
 
 def hello(data):
-    with patch.object(sockets, "Gate", partial(OneCaller, data)), suppress(PlaitError):
+    with patch.object(sockets, "Acceptor", partial(OneCaller, data)), suppress(PlaitError):
         list(sockets.greet(None, os.urandom(16), 3, [1, 2], Deadline(0), None))
 
 
@@ -99,32 +99,32 @@ def converse(star):
         str(star.settle(error))
 
 
-def hub(data):
+def server(data):
     with holding(data) as connection:
-        star = Hub(2, Deadline(5), 5)
+        star = RendezvousServer(2, Deadline(5), 5)
         star.add(1, 2, connection, KEY)
         converse(star)
 
 
-def spoke(data):
+def client(data):
     with holding(data) as connection:
-        converse(Spoke(1, 2, connection, KEY, Deadline(5), 5))
+        converse(RendezvousClient(1, 2, connection, KEY, Deadline(5), 5))
 
 
 def sent_to(peer, frames):
     """The bytes of a member's frames."""
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        tether = Tether(peer, ours, KEY, 0, 5)
+        sender = FramedConnection(peer, ours, KEY, 0, 5)
         for frame in frames:
-            tether.send(frame)
+            sender.send(frame)
         ours.shutdown(socket.SHUT_WR)
         return theirs.recv(1 << 20, socket.MSG_WAITALL)
 
 
 def framed(target, data):
     """Each line is a member's message, so that mutations need not keep lengths and MACs right."""
-    target(sent_to(int(target is spoke), map(Frame.of, data.split(b"\n"))))
+    target(sent_to(int(target is client), map(Frame.of, data.split(b"\n"))))
 
 
 class Parrot:
@@ -143,10 +143,10 @@ class Parrot:
         return True
 
 
-class Inline(Errand):
+class Inline(StoreTask):
     """Coverage is not followed into threads."""
 
-    __class_getitem__ = Errand.__class_getitem__
+    __class_getitem__ = StoreTask.__class_getitem__
 
     def __init__(self, store, rank, work):
         with patch.object(threading, "Thread", lambda *_, **__: NO_THREAD):
@@ -168,17 +168,19 @@ def usable(address):
 def store_values(data):
     store = Parrot(data)
     with patch.object(through_store, "_network", lambda: "here"):
-        guest = through_store._Guest(store, MEMBER, SETTINGS, Deadline(5))
+        store_client = through_store._StoreClient(store, MEMBER, SETTINGS, Deadline(5))
         with suppress(PlaitError):
-            found, _ = Inline(store, 1, guest._fetch).result(None, "")
+            found, _ = Inline(store, 1, store_client._fetch).result(None, "")
             found.label(), list(map(usable, found.offered))
-        reception = through_store._Reception(Hub(2, Deadline(5), 5), store, MEMBER, SETTINGS, None)
-    guest._invitation = reception._invitation
-    with patch.object(through_store, "Errand", Inline):
-        guest._last_word()
-    with patch.object(reception, "_open_port") as open_port:
-        Inline(store, 0, reception._answer_tickets).check()
-    assert not open_port.called, "a ticket passed without the token"
+        store_server = through_store._StoreServer(
+            RendezvousServer(2, Deadline(5), 5), store, MEMBER, SETTINGS, None
+        )
+    store_client._root_info = store_server._root_info
+    with patch.object(through_store, "StoreTask", Inline):
+        store_client._last_word()
+    with patch.object(store_server, "_open_port") as open_port:
+        Inline(store, 0, store_server._answer_join_requests).check()
+    assert not open_port.called, "a join request passed without the token"
 
 
 class Script:
@@ -201,7 +203,7 @@ class Script:
 
 def introductions(data):
     with suppress(PlaitError):
-        usable(server.agree_on_host(Script(data), None))
+        usable(direct.agree_on_host(Script(data), None))
 
 
 class Endpoint:
@@ -224,7 +226,7 @@ def shake_hands(data):
             (sockets, "greet", greet),
             (sockets, "listen", lambda _: socket.socket()),
             (tcp, "_interfaces", lambda *_: [Interface("lo", "127.0.0.1", None)]),
-            (handshake, "_card", lambda *_: {}),
+            (handshake, "_peer_info", lambda *_: {}),
             (handshake, "_crowding_seen", 1.0),
             (fabric, "_has_worked", None),
             (fabric, "_choose", lambda *_: offer),
@@ -234,7 +236,7 @@ def shake_hands(data):
         return handshake.connect(Script(data), 0, 3, SETTINGS, Deadline(5), stack)
 
 
-def cards_and_offers(data):
+def peer_infos_and_offers(data):
     with suppress(PlaitError):
         wiring = shake_hands(data)
         str(wiring.topology), buffer_bytes(wiring.topology)
@@ -248,9 +250,9 @@ def cards_and_offers(data):
 
 def pmi_reply(data):
     with holding(data) as connection, suppress(PlaitError):
-        server = pmi._Server.__new__(pmi._Server)
-        server._descriptor, server._deadline = connection.fileno(), Deadline(5)
-        server.ask("get", kvsname=server.ask("get_my_kvsname").get("kvsname"))
+        pmi_server = pmi._Server.__new__(pmi._Server)
+        pmi_server._descriptor, pmi_server._deadline = connection.fileno(), Deadline(5)
+        pmi_server.ask("get", kvsname=pmi_server.ask("get_my_kvsname").get("kvsname"))
 
 
 def launchers_value(data):
@@ -260,7 +262,7 @@ def launchers_value(data):
 
     with patch.object(addresses, "choose", lambda offered: offered), suppress(PlaitError):
         found = mpirun._hear(share, Deadline(5))
-        challenge.label_of(found.secret), list(map(usable, found.venue.hosts))
+        challenge.label_of(found.secret), list(map(usable, found.root.hosts))
 
 
 def node_list(data):
@@ -281,12 +283,22 @@ def script(no_rdma=None, reached=()):
     tcp = {"kind": "tcp", "speed": 1e9, "interfaces": 1, "virtual": False}
     layout = {"ranks": 3, "hosts": [0, 1, 2], "nodes": [], "crowding": 1.0, "processor": "x"}
     entry = {"layout": layout | {"network": tcp}, "collectives": {"all_reduce": measured}}
-    card = {"name": NAME, "host_id": "", "user": 0, "container": 1, "cores": "f", "quota": 4.0}
-    card |= {"node": 0, "cache": 1 << 20, "no_rdma": no_rdma, "crowding": 1.0, "agreed": {"a": "b"}}
-    card["process"] = "p"
+    peer_info = {"name": NAME, "host_id": "", "user": 0, "container": 1, "cores": "f", "quota": 4.0}
+    peer_info |= {
+        "node": 0,
+        "cache": 1 << 20,
+        "no_rdma": no_rdma,
+        "crowding": 1.0,
+        "agreed": {"a": "b"},
+    }
+    peer_info["process"] = "p"
     table = {"table": {"entries": [entry], "processor": "x"}}
     return lines(
-        [card | {"machine": "a"} | table, card | {"machine": "b"}, card | {"machine": "c"}],
+        [
+            peer_info | {"machine": "a"} | table,
+            peer_info | {"machine": "b"},
+            peer_info | {"machine": "c"},
+        ],
         [[{"abstract": []}, True], [{"abstract": reached}, False], [{"abstract": []}, False]],
         [{"links": 5, "ports": [["127.0.0.1", 6]], "speeds": [1e9]}] * 3,
         [None] * 3,
@@ -296,8 +308,8 @@ def script(no_rdma=None, reached=()):
 
 
 _VERDICT = ["PeerLostError", "gone", [1]]
-_TO_HUB = [["value", 1], ["here", None], ["who", None], ["verdict", _VERDICT]]
-_TO_SPOKE = [["values", [0, 1]], ["roll", None], ["absent", [1]], ["verdict", _VERDICT]]
+_TO_SERVER = [["value", 1], ["here", None], ["who", None], ["verdict", _VERDICT]]
+_TO_CLIENT = [["values", [0, 1]], ["roll", None], ["absent", [1]], ["verdict", _VERDICT]]
 _KNOCK = LABEL + bytes(16)
 _CLAIM, _GREETING = lines([1, 2, "token", "00" * 32]), lines([NAME, NAME, {"job": "a"}])
 _STORED = [[NAME, "a", False, 5, ["::1%lo"]], [NAME, ["token", "00"]], _VERDICT]
@@ -312,14 +324,14 @@ TARGETS = {
     "authenticator": (authenticator, [_KNOCK + _short_frames(_CLAIM, _CLAIM)]),
     "caller": (caller, [LABEL + _short_frames(_GREETING, bytes(64))]),
     "hello": (hello, [struct.pack("<II16s", 1, 3, b"")]),
-    "hub's frames": (hub, [sent_to(0, (encode(*message) for message in _TO_HUB))]),
-    "spoke's frames": (spoke, [sent_to(1, (encode(*message) for message in _TO_SPOKE))]),
-    "hub": (partial(framed, hub), [lines(*_TO_HUB), lines(_TO_HUB[0])]),
-    "spoke": (partial(framed, spoke), [lines(*_TO_SPOKE)]),
+    "server's frames": (server, [sent_to(0, (encode(*message) for message in _TO_SERVER))]),
+    "client's frames": (client, [sent_to(1, (encode(*message) for message in _TO_CLIENT))]),
+    "server": (partial(framed, server), [lines(*_TO_SERVER), lines(_TO_SERVER[0])]),
+    "client": (partial(framed, client), [lines(*_TO_CLIENT)]),
     "store": (store_values, list(map(lines, _STORED))),
     "introductions": (introductions, [lines([None, "127.0.0.1", "10.0.0.1"])]),
     "handshake": (
-        cards_and_offers,
+        peer_infos_and_offers,
         [script(), script("no device"), script(reached=[0])],
     ),
     "pmi": (pmi_reply, [b"cmd=my_kvsname kvsname=kvs_1 rc=0\n"]),

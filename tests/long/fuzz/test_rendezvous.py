@@ -29,17 +29,17 @@ def test_a_sound_script_gets_through_the_handshake():
     assert [route.ports for route in wiring.routes] == [[("127.0.0.1", 6)]] * 3
 
 
-CARD, REACHED, OFFER, PROBLEM, ENDPOINT, MISSED = range(6)
+PEER_INFO, REACHED, OFFER, PROBLEM, ENDPOINT, MISSED = range(6)
 
 
 @pytest.mark.parametrize(
     ("exchange", "rank", "change"),
     [
         *((exchange, 1, 7) for exchange in range(6)),
-        (CARD, 2, {"agreed": {"a": []}}),
-        (CARD, 1, {"cores": "0"}),
-        (CARD, 1, {"crowding": float("nan")}),
-        (CARD, 0, {"table": {"entries": [{}], "processor": ""}}),
+        (PEER_INFO, 2, {"agreed": {"a": []}}),
+        (PEER_INFO, 1, {"cores": "0"}),
+        (PEER_INFO, 1, {"crowding": float("nan")}),
+        (PEER_INFO, 0, {"table": {"entries": [{}], "processor": ""}}),
         (REACHED, 1, [{"abstract": [2]}, True]),
         (REACHED, 1, [{"abstract": [0], "file": [0]}, True]),
         (OFFER, 1, {"ports": []}),

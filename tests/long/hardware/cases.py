@@ -77,7 +77,7 @@ def topology(ranks):
 
 def block_budget(multiprocessors, ranks):
     """Blocks wait for each other, so those of all ranks must be resident together."""
-    return min(multiprocessors // ranks, layout.MOST_BLOCKS)
+    return min(multiprocessors // ranks, layout.MAX_BLOCKS)
 
 
 def ways_of(case, multiprocessors):

@@ -7,13 +7,13 @@ from unittest import mock
 import ray
 
 import plait
-from plait.bootstrap.rendezvous import server
+from plait.bootstrap.rendezvous import direct
 
 
 @ray.remote(num_cpus=1)
 class Member:
     def meet(self, rank, has_token):
-        mock.patch.object(server, "_REFUSAL_SECONDS", 0.5).start()
+        mock.patch.object(direct, "_REFUSAL_SECONDS", 0.5).start()
         if not has_token:
             del os.environ["RAY_AUTH_TOKEN"]
         with tempfile.TemporaryDirectory() as os.environ["XDG_CONFIG_HOME"]:

@@ -11,7 +11,7 @@ from plait.planner.choice import Constraints, find_candidates
 from plait.topology import Topology
 
 ROOT = 1
-_LEAST_BUFFER = 16 << 10  # An eager message must fit.
+_MIN_BUFFER = 16 << 10  # An eager message must fit.
 
 
 def candidates(topology: Topology, channels=(1, 2)) -> Iterator[tuple[str, Candidate]]:
@@ -35,7 +35,7 @@ def text(topology: Topology, chosen: Iterable[tuple[str, Candidate]], slice_byte
             plan = plan._replace(slice_bytes=min(plan.slice_bytes, slice_bytes))
             contributors = [contract.contributors(block) for block in outputs]
             exercises.append(_Record([plan, contract.input_blocks(rank), outputs, contributors]))
-    return " ".join(_words(_Record([max(slice_bytes, _LEAST_BUFFER), topology.hosts, ranks])))
+    return " ".join(_words(_Record([max(slice_bytes, _MIN_BUFFER), topology.hosts, ranks])))
 
 
 class _Record(list):

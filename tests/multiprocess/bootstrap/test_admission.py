@@ -16,10 +16,10 @@ from plait.bootstrap import sockets
 from plait.bootstrap.auth import challenge
 from plait.bootstrap.auth.credentials import Credentials
 from plait.bootstrap.deadline import Deadline
-from plait.bootstrap.rendezvous import client as calling
-from plait.bootstrap.rendezvous import server
-from plait.bootstrap.rendezvous.framing import Frame, Tether
-from plait.bootstrap.root_address import Venue
+from plait.bootstrap.rendezvous import connector as calling
+from plait.bootstrap.rendezvous import direct
+from plait.bootstrap.rendezvous.framing import Frame, FramedConnection
+from plait.bootstrap.root_address import RootAddress
 from plait.runtime.launcher.environment import free_port, job_environment
 from plait.settings import Settings
 from tests.multiprocess.bootstrap.test_startup import FolderStore
@@ -46,7 +46,7 @@ def threads():
 @pytest.fixture
 def over_tcp(monkeypatch):
     """As if the ranks were on two hosts."""
-    monkeypatch.setattr(calling, "unix_doors", lambda *_: [])
+    monkeypatch.setattr(calling, "unix_addresses", lambda *_: [])
 
 
 def member(rank, size, token=TOKEN):
@@ -54,11 +54,11 @@ def member(rank, size, token=TOKEN):
 
 
 def star(port, rank, size, stack, token=TOKEN, seconds=20):
-    venue, settings = (
-        Venue(["127.0.0.1"], [port], "the test's port"),
+    root, settings = (
+        RootAddress(["127.0.0.1"], [port], "the test's port"),
         Settings(heartbeat_timeout=60),
     )
-    return server.meet_at(venue, member(rank, size, token), settings, Deadline(seconds), stack)
+    return direct.meet_at(root, member(rank, size, token), settings, Deadline(seconds), stack)
 
 
 def dial(port, stack):
@@ -157,7 +157,7 @@ def test_silent_strangers_hold_a_bounded_number_of_descriptors(threads, stack):
 
 
 def test_another_program_on_the_port_is_named(stack, threads, monkeypatch):
-    monkeypatch.setattr(calling, "_MOST_HANG_UPS", 2)
+    monkeypatch.setattr(calling, "_MAX_HANG_UPS", 2)
     with socket.create_server(("127.0.0.1", 0)) as other:
         caller = threads.submit(star, other.getsockname()[1], 1, 2, stack)
         for _ in range(3):
@@ -192,7 +192,7 @@ def test_a_members_malformed_message_is_an_error(threads, stack, kind):
     first = threads.submit(lambda: star(port, 0, 2, stack).exchange(0))
     line = dial(port, stack)
     key, _ = challenge.enter(line, member(1, 2), challenge.knock(line, LABEL, list), list)
-    Tether(0, line, key, 0, 60).send(MALFORMED[kind])
+    FramedConnection(0, line, key, 0, 60).send(MALFORMED[kind])
     with pytest.raises(plait.MismatchError, match="rank 1 sent a malformed"):
         first.result()
 
@@ -201,7 +201,7 @@ def test_a_members_malformed_message_is_an_error(threads, stack, kind):
 def test_a_malformed_answer_is_an_error(threads, stack, kind):
     port = free_port()
     second = threads.submit(lambda: star(port, 1, 2, stack).exchange(1))
-    star(port, 0, 2, stack).tethers[0].send((MALFORMED | MISSHAPEN)[kind])
+    star(port, 0, 2, stack).framed_connections[0].send((MALFORMED | MISSHAPEN)[kind])
     with pytest.raises(plait.MismatchError, match="rank 0 sent a malformed"):
         second.result()
 
@@ -240,8 +240,8 @@ def test_a_store_never_holds_the_token(tmp_path):
 
 
 @pytest.mark.parametrize("text", [b"\x80", b"{}", b'["a", "b", "c", [1]]'])
-def test_a_malformed_invitation_in_a_store_is_an_error(tmp_path, text):
-    (store := FolderStore(tmp_path)).set("plait/invitation/1", text)
+def test_a_malformed_root_info_in_a_store_is_an_error(tmp_path, text):
+    (store := FolderStore(tmp_path)).set("plait/root_info/1", text)
     with pytest.raises(plait.MismatchError, match="rank 0 sent a malformed"):
         plait.init(rank=1, size=2, store=store)
 
@@ -270,7 +270,7 @@ def many_ranks(process, size):
             right.append(star(port, rank, size, stack, seconds=50).exchange(rank) == [*range(size)])
 
     sys.setswitchinterval(1)  # Or a thousand threads would all keep asking for the GIL.
-    patch(calling, "unix_doors", lambda *_: [])  # So many ranks are on many hosts.
+    patch(calling, "unix_addresses", lambda *_: [])  # So many ranks are on many hosts.
     time.sleep(0.5 * process)
     ranks = [threading.Thread(target=meet, args=[r]) for r in (range(1, size) if process else [0])]
     for step in (threading.Thread.start, threading.Thread.join):

@@ -14,7 +14,7 @@ import pytest
 import plait
 from plait.bootstrap.auth import keyfile
 from plait.bootstrap.launchers import ancestors
-from plait.bootstrap.rendezvous import server, through_store
+from plait.bootstrap.rendezvous import direct, through_store
 from plait.runtime import objects
 from tests.multiprocess.bootstrap.test_startup import CheckedStore, FolderStore
 from tests.support import job
@@ -33,7 +33,7 @@ def homes(tmp_path_factory):
 
 def joined(rank, store=None, patience=0.5):
     """The job's size, or else the error."""
-    patch(server, "_REFUSAL_SECONDS", patience)
+    patch(direct, "_REFUSAL_SECONDS", patience)
     try:
         with plait.init(store=store) as comm:
             return len(comm.all_gather_object(rank))
@@ -175,7 +175,7 @@ def test_a_token_opens_a_group_that_has_the_size_of_a_one_host_job(cluster, tmp_
 
 def joined_after_a_new_address(rank, store, host):
     if rank:
-        store.get("plait/invitation/1")
+        store.get("plait/root_info/1")
         host.configure("ip address add 10.99.0.1/24 dev eth0")
     return joined_as_if_launched(rank, store)
 
@@ -200,7 +200,7 @@ def test_another_user_takes_no_place():
 
 
 class AlteringStore(CheckedStore):
-    """As if someone put an address of theirs into each invitation, to relay from there."""
+    """As if someone put an address of theirs into each answer, to relay from there."""
 
     def get(self, key):
         value = json.loads(super().get(key))
@@ -209,7 +209,7 @@ class AlteringStore(CheckedStore):
         return json.dumps(value).encode()
 
 
-def test_an_altered_invitation_admits_nobody(cluster, tmp_path):
+def test_an_altered_root_info_admits_nobody(cluster, tmp_path):
     places, env = [cluster.host(), cluster.host()], {"PLAIT_TOKEN": "ours", "PLAIT_TIMEOUT": "2"}
     each = job.together(2, joined)
     seen = job.run(2, each, AlteringStore(tmp_path), init=False, places=places, env=env)
@@ -254,15 +254,15 @@ def test_a_job_id_joins_ranks_from_several_of_slurms_jobs():
     assert job.run(2, joined, init=False, env=env) == [2, 2]
 
 
-def test_a_ticket_that_was_overwritten_is_posted_again(tmp_path):
+def test_a_join_request_that_was_overwritten_is_posted_again(tmp_path):
     assert job.run(2, overwritten, CheckedStore(tmp_path), init=False) == [2, 2]
 
 
 def overwritten(rank, store):
     patch(through_store, "_REPOST_SECONDS", 0.1)
     if not rank:
-        store.get("plait/ticket/1")
-        store.set("plait/ticket/1", b"null")
+        store.get("plait/join_request/1")
+        store.set("plait/join_request/1", b"null")
     return joined(rank, store)
 
 

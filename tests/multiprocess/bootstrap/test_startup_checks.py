@@ -37,9 +37,9 @@ def skip_hello(monkeypatch, stack):
 
 
 def skip_sharing(monkeypatch, stack):
-    share = local_peers.Neighbourhood.share_memory
+    share = local_peers.LocalPeers.share_memory
     monkeypatch.setattr(
-        local_peers.Neighbourhood, "share_memory", lambda near, peer: peer and share(near, peer)
+        local_peers.LocalPeers, "share_memory", lambda near, peer: peer and share(near, peer)
     )
     return 0
 

@@ -16,9 +16,9 @@ import pytest
 import plait
 from plait.bootstrap import root_address
 from plait.bootstrap.auth import challenge
-from plait.bootstrap.rendezvous import server, star, through_store
+from plait.bootstrap.rendezvous import direct, star, through_store
 from plait.bootstrap.transports import fabric, local_peers, tcp
-from plait.bootstrap.transports.endpoints import Meeting
+from plait.bootstrap.transports.endpoints import Startup
 from plait.runtime import startup
 from tests.multiprocess import libfabric
 from tests.multiprocess.bootstrap.test_startup import CheckedStore, FolderStore
@@ -50,7 +50,7 @@ def before(owner, name, action):
 
 def die_at(step):
     """A step is a call on a socket that a peer could notice, once this rank has made contact."""
-    steps, contact = count(), (challenge.enter.__code__, server.admit_all.__code__)
+    steps, contact = count(), (challenge.enter.__code__, direct.admit_all.__code__)
     noticed = {"send", "sendall", "sendmsg", "connect_ex", "_accept", "listen"}
 
     def watch(frame, event, function):
@@ -124,8 +124,8 @@ def others(victim, where, fault, env=None, size=3, **arguments):
     return results[:victim] + results[victim + 1 :]
 
 
-SHARING = (local_peers.Neighbourhood, "share_memory")
-GREETING = (Meeting, "key")
+SHARING = (local_peers.LocalPeers, "share_memory")
+GREETING = (Startup, "key")
 
 
 def test_a_rank_killed_in_the_fabrics_trial_is_named():
@@ -137,9 +137,9 @@ def test_a_rank_killed_in_the_fabrics_trial_is_named():
 def one_dies_and_one_is_late(rank, store, gone):
     """Rank 1 dies as soon as it has come. Rank 2 comes after that, and rank 3 never."""
     if rank == 0:
-        before(star.Hub, "settle", gone.set)
+        before(star.RendezvousServer, "settle", gone.set)
     if rank == 1:
-        before(star.Spoke, "exchange", die)
+        before(star.RendezvousClient, "exchange", die)
     if rank == 2:
         gone.wait(20)
     return rank != 3 and outcome(store=store)
@@ -153,7 +153,7 @@ def test_a_loss_is_known_while_others_are_still_to_come(store):
 
 def after_rank_0_has_given_up(rank, store, gone):
     if rank == 1:
-        before(star.Spoke, "exchange", die)
+        before(star.RendezvousClient, "exchange", die)
     if rank == 2:
         gone.wait(20)
     found = outcome(store=store)
@@ -161,7 +161,7 @@ def after_rank_0_has_given_up(rank, store, gone):
     return found
 
 
-def test_a_rank_that_has_an_invitation_hears_why_it_is_too_late(tmp_path):
+def test_a_rank_that_has_an_answer_hears_why_it_is_too_late(tmp_path):
     arguments = (FolderStore(tmp_path), job._context.Event())
     seen = job.run(3, after_rank_0_has_given_up, *arguments, init=False, may_die=[1])
     assert seen[0] == seen[2] == ("PeerLostError", [1])
@@ -229,7 +229,7 @@ def dawdle():
 
 def test_a_busy_rank_is_not_taken_for_dead():
     env = job.TCP | {"PLAIT_HEARTBEAT_TIMEOUT": "0.5"}
-    assert others(1, (Meeting, "__init__"), dawdle, env) == [(3, [])] * 2
+    assert others(1, (Startup, "__init__"), dawdle, env) == [(3, [])] * 2
 
 
 def cut_off(rank, store, place):
@@ -324,8 +324,8 @@ def in_sharing():
     return SHARING
 
 
-def with_a_ticket_unanswered():
-    return through_store.Errand, "set"
+def with_a_join_request_unanswered():
+    return through_store.StoreTask, "set"
 
 
 @pytest.mark.slow
@@ -336,5 +336,7 @@ def test_pytorch_names_rank_0_although_its_store_dies_with_it():
 
 @pytest.mark.slow
 def test_a_store_that_dies_before_ranks_have_met_is_named():
-    error = job.run(2, through_pytorch, 0, with_a_ticket_unanswered, init=False, may_die=[0])[1]
+    error = job.run(2, through_pytorch, 0, with_a_join_request_unanswered, init=False, may_die=[0])[
+        1
+    ]
     assert "rank 1 cannot use the store" in str(error)

@@ -33,7 +33,7 @@ def portable(text):
 @pytest.fixture
 def optimize(shell):
     def run(data, *args, status=0, **options):
-        """It starts no back end of JAX: one of that name would fail."""
+        """It starts no backend of JAX: one of that name would fail."""
         path = shell.folder / "in"
         path.write_bytes(data.encode() if isinstance(data, str) else data)
         with path.open("rb") as file:

@@ -68,15 +68,15 @@ def test_other_ranks_have_time_to_report_but_the_first_failure_counts(shell):
 
 def test_the_first_of_two_unnoticed_deaths_counts(shell):
     process = start(shell, "print('ready'); time.sleep(600)")
-    [keeper] = children(shell, process.pid)
-    ranks = children(shell, keeper)
+    [supervisor] = children(shell, process.pid)
+    ranks = children(shell, supervisor)
     ranks.sort(key=lambda pid: b"\0RANK=1\0" in Path(f"/proc/{pid}/environ").read_bytes())
-    os.kill(keeper, signal.SIGSTOP)  # As on a machine too busy to run it.
-    wait_until(lambda: stat(keeper)[0] == "T")
+    os.kill(supervisor, signal.SIGSTOP)  # As on a machine too busy to run it.
+    wait_until(lambda: stat(supervisor)[0] == "T")
     for pid in reversed(ranks):
         os.kill(pid, signal.SIGKILL)
         wait_until(lambda pid=pid: stat(pid)[0] == "Z")
-    os.kill(keeper, signal.SIGCONT)
+    os.kill(supervisor, signal.SIGCONT)
     assert shell.finish(process).stderr == b"plait: rank 1 was killed by SIGKILL\n"
 
 
@@ -139,8 +139,8 @@ def test_ctrl_c_arrives_once_and_a_second_kills(shell):
 
 def test_ctrl_z_stops_the_ranks_too(shell):
     process = start(shell, "print('ready'); time.sleep(600)", process_group=0)
-    [keeper] = children(shell, process.pid)
-    job = [process.pid, *children(shell, keeper)]
+    [supervisor] = children(shell, process.pid)
+    job = [process.pid, *children(shell, supervisor)]
     for number, state in [(signal.SIGTSTP, "T"), (signal.SIGCONT, "S")] * 2:
         os.killpg(process.pid, number)
         wait_until(lambda state=state: all(stat(pid)[0] == state for pid in job))
@@ -154,7 +154,7 @@ def test_a_killed_launcher_leaves_nothing(shell, kill):
     wait_until(lambda: not shell.running())
 
 
-def test_a_killed_keeper_leaves_nothing(shell):
+def test_a_killed_supervisor_leaves_nothing(shell):
     process = start(shell, "subprocess.Popen(['sleep', '600']); print('ready'); time.sleep(600)")
     os.kill(*children(shell, process.pid), signal.SIGKILL)
     assert process.wait(DEADLINE) == 1

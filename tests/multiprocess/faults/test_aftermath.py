@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import plait
-from plait.bootstrap.transports.local_peers import Neighbourhood
+from plait.bootstrap.transports.local_peers import LocalPeers
 from tests.support import job
 from tests.support.patching import patch
 
@@ -221,7 +221,7 @@ def splitting_with_trouble(comm, how):
         raise plait.PlaitError("no room")
 
     if comm.rank == 3:
-        patch(Neighbourhood, "share_memory", share_memory)
+        patch(LocalPeers, "share_memory", share_memory)
     try:
         comm.split(comm.rank > 0, key=-comm.rank)
     except plait.PeerLostError as error:

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import plait
-from plait.bootstrap.transports.local_peers import Neighbourhood
-from plait.runtime.faults.membership import Survivors
+from plait.bootstrap.transports.local_peers import LocalPeers
+from plait.runtime.faults.membership import MembershipAgreement
 from tests.multiprocess.calls.test_concurrency import holdings, until_holdings_are
 from tests.support import job
 from tests.support.patching import patch
@@ -82,8 +82,10 @@ def dying_meanwhile(comm, second, notes):
     if comm.rank == 3:
         die()
     if comm.rank == second:
-        say, left = Survivors._say, iter(range(notes, -1, -1))
-        patch(Survivors, "_say", lambda self, note: say(self, note) if next(left) else die())
+        say, left = MembershipAgreement._say, iter(range(notes, -1, -1))
+        patch(
+            MembershipAgreement, "_say", lambda self, note: say(self, note) if next(left) else die()
+        )
     until_loss(comm)
     comm = comm.shrink()
     return die() if second == int(os.environ["RANK"]) else members_of(comm)
@@ -183,7 +185,7 @@ def test_half_of_those_not_proved_dead_is_no_majority():
 
 def freezing_meanwhile(comm):
     if comm.rank == 1:
-        patch(Neighbourhood, "share_memory", lambda *_: os.kill(os.getpid(), signal.SIGSTOP))
+        patch(LocalPeers, "share_memory", lambda *_: os.kill(os.getpid(), signal.SIGSTOP))
     comm.barrier()
     return members_of(comm.shrink(timeout=2))
 

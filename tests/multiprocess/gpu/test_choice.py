@@ -48,7 +48,7 @@ def chosen(ranks, nbytes, **options):
 
 def test_the_choice_follows_length_and_links():
     assert chosen(8, 1024)[:3] == ("one_shot", "ll", 1)
-    assert chosen(8, 64 << 20)[:3] == ("two_shot", "simple", layout.MOST_BLOCKS)
+    assert chosen(8, 64 << 20)[:3] == ("two_shot", "simple", layout.MAX_BLOCKS)
     assert chosen(ring(8), 64 << 20).algorithm.startswith("ring")
     assert chosen(ring(8), 64 << 20, dtype="bfloat16").algorithm.startswith("two_shot")
     allowed = {"precision": "fp8", "may_be_exact": True}
@@ -62,7 +62,7 @@ def test_a_precision_is_refused_as_by_a_communicator(call):
         chosen(2, 4096, precision="fp8", **call)
 
 
-@pytest.mark.parametrize("blocks", [1, 7, layout.MOST_BLOCKS])
+@pytest.mark.parametrize("blocks", [1, 7, layout.MAX_BLOCKS])
 @pytest.mark.parametrize("collective", COLLECTIVES)
 def test_all_blocks_are_resident_together(collective, blocks):
     wanted = Constraints(channels=64)

@@ -18,10 +18,10 @@ def test_a_fraction_divides_any_slice_exactly():
 
 
 def test_the_largest_job_fits_the_fields():
-    assert layout.memory_bytes(layout.MOST_RANKS) // layout.LINE < 1 << table.NUMBER.bits
-    assert layout.memory_bytes(layout.MOST_RANKS) < 1 << 31  # Kernels add offsets in 32 bits.
+    assert layout.memory_bytes(layout.MAX_RANKS) // layout.LINE < 1 << table.NUMBER.bits
+    assert layout.memory_bytes(layout.MAX_RANKS) < 1 << 31  # Kernels add offsets in 32 bits.
     with pytest.raises(ValueError, match="does not fit"):
-        table.PEER.of(layout.MOST_RANKS)
+        table.PEER.of(layout.MAX_RANKS)
 
 
 def test_rows_go_where_the_work_is():

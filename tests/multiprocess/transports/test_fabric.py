@@ -431,14 +431,14 @@ def test_it_takes_no_signals_and_listens_only_on_loopback(installed):
     assert job.run(2, discreet, init=False, env=job.FABRIC) == [{"127.0.0.1"}] * 2
 
 
-def loopback_endpoint(rank, key, longest=1024):
+def loopbackendpoint(rank, key, longest=1024):
     offer = next(each for each in _native.fabric_offers(longest) if each.host == "127.0.0.1")
     return _native.Fabric(offer, rank, 3, key, longest)
 
 
 def strangers(_):
     key = os.urandom(16)
-    host, stranger, member = (loopback_endpoint(*each) for each in enumerate([key, bytes(16), key]))
+    host, stranger, member = (loopbackendpoint(*each) for each in enumerate([key, bytes(16), key]))
     with socket.create_connection(("127.0.0.1", struct.unpack_from("!2xH", host.name())[0])) as raw:
         raw.sendall(b"GET / HTTP/1.1\r\n\r\n" * 50)
     stranger.meet(0, host.name())

@@ -110,7 +110,7 @@ def test_a_file_that_cannot_be_read_names_the_cause_and_the_line(loaded, content
 
 
 def test_a_file_without_end_is_refused_at_the_limit(monkeypatch):
-    monkeypatch.setattr(parsing, "MOST_BYTES", 1 << 20)
+    monkeypatch.setattr(parsing, "MAX_BYTES", 1 << 20)
     with pytest.raises(ValueError, match="longer than the limit of 1 MiB"):
         plait.load("/dev/zero")
 

@@ -219,7 +219,7 @@ def test_sources_and_options(load, monkeypatch):
         plait.load_topology("star:4")
     with pytest.raises(FileNotFoundError):
         plait.load_topology("absent.xml,hosts=2")
-    monkeypatch.setattr(loading, "MOST_BYTES", 1 << 20)
+    monkeypatch.setattr(loading, "MAX_BYTES", 1 << 20)
     with pytest.raises(ValueError, match="limit of 1 MiB"):
         load(TOML + " " * (1 << 20))
 

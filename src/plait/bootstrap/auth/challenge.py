@@ -21,7 +21,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from plait.bootstrap import schema
-from plait.bootstrap.acceptor import Interview
+from plait.bootstrap.acceptor import Handshake
 from plait.bootstrap.auth.credentials import METHODS, Credentials, is_same_user
 from plait.bootstrap.launchers.environment import Identity
 from plait.bootstrap.macs import MAC_BYTES, mac
@@ -77,7 +77,7 @@ class Authenticator:
         self._labels = labels
         self._socket_name = socket_name
 
-    def interview(self, connection: socket.socket) -> Interview[Admitted]:
+    def handshake(self, connection: socket.socket) -> Handshake[Admitted]:
         member = self.member
         if (label := (yield _LABEL_BYTES)) not in self._labels:
             return None

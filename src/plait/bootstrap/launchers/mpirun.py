@@ -13,7 +13,7 @@ from plait.bootstrap.deadline import Deadline
 from plait.bootstrap.launchers import environment, pmi, pmix
 from plait.bootstrap.launchers.environment import OPEN_MPI
 from plait.bootstrap.macs import mac
-from plait.bootstrap.root_address import EVERYWHERE, Venue
+from plait.bootstrap.root_address import EVERYWHERE, RootAddress
 from plait.errors import PlaitError, StallError
 from plait.settings import Settings
 
@@ -21,33 +21,37 @@ _Share = Callable[[str, Deadline], AbstractContextManager[Callable[[int], str]]]
 _REMEDY = "Set MASTER_ADDR and MASTER_PORT, and the ranks will meet without the launcher's help"
 
 
-class _Invitation(NamedTuple):
-    venue: Venue
+class _RootInfo(NamedTuple):
+    root: RootAddress
     secret: str
 
 
 # The launcher is asked once: MPI may close the connection later, and a failure leaves it unusable.
-_outcome: _Invitation | PlaitError | None = None
+_outcome: _RootInfo | PlaitError | None = None
 
 
-def through_pmi(rank: int, size: int, settings: Settings, deadline: Deadline) -> tuple[Venue, str]:
+def through_pmi(
+    rank: int, size: int, settings: Settings, deadline: Deadline
+) -> tuple[RootAddress, str]:
     return _once(partial(pmi.share, rank), rank, size, settings, deadline)
 
 
-def through_pmix(rank: int, size: int, settings: Settings, deadline: Deadline) -> tuple[Venue, str]:
+def through_pmix(
+    rank: int, size: int, settings: Settings, deadline: Deadline
+) -> tuple[RootAddress, str]:
     if library := pmix.find_library():
         return _once(partial(pmix.share, library), rank, size, settings, deadline)
     # Open MPI 4 may have PMIx built in, out of reach. It does give each job a random key.
     key = environment.launchers_secret()
     if not key or not OPEN_MPI.is_on_one_host(size):
         raise ValueError(f"{size} ranks need a place to meet, and libpmix is missing. {_REMEDY}")
-    where = Venue([LOOPBACK], root_address.ports_for(key), "this host's loopback", name=key)
+    where = RootAddress([LOOPBACK], root_address.ports_for(key), "this host's loopback", name=key)
     return where, key
 
 
 def _once(
     share: _Share, rank: int, size: int, settings: Settings, deadline: Deadline
-) -> tuple[Venue, str]:
+) -> tuple[RootAddress, str]:
     global _outcome
     if _outcome is None:
         _outcome = PlaitError(
@@ -55,7 +59,7 @@ def _once(
         )
         try:
             _outcome = (
-                _invite(share, size, settings, deadline) if not rank else _hear(share, deadline)
+                _publish(share, size, settings, deadline) if not rank else _hear(share, deadline)
             )
         except StallError:
             raise
@@ -63,14 +67,14 @@ def _once(
             _outcome = PlaitError(f"rank {rank} cannot find its peers: {error}. {_REMEDY}")
     if isinstance(_outcome, PlaitError):
         raise _outcome
-    return _outcome.venue._replace(name=_outcome.secret), _outcome.secret
+    return _outcome.root._replace(name=_outcome.secret), _outcome.secret
 
 
 def _network() -> str:
     return mac(b"", b"plait network", addresses.network().encode())[:8].hex()
 
 
-def _invite(share: _Share, size: int, settings: Settings, deadline: Deadline) -> _Invitation:
+def _publish(share: _Share, size: int, settings: Settings, deadline: Deadline) -> _RootInfo:
     holder = root_address.reserve()  # Every later start-up of this process has the same port.
     atexit.register(holder.close)
     port, secret, network = holder.getsockname()[1], os.urandom(32).hex(), _network()
@@ -79,10 +83,12 @@ def _invite(share: _Share, size: int, settings: Settings, deadline: Deadline) ->
         # A late rank may be anywhere, unless the launcher says otherwise.
         near = (network, "") if OPEN_MPI.is_on_one_host(size) else (network,)
         inside = all(read(peer) in near for peer in range(1, size))
-    return _Invitation(Venue([LOOPBACK if inside else EVERYWHERE], [port], f"port {port}"), secret)
+    return _RootInfo(
+        RootAddress([LOOPBACK if inside else EVERYWHERE], [port], f"port {port}"), secret
+    )
 
 
-def _hear(share: _Share, deadline: Deadline) -> _Invitation:
+def _hear(share: _Share, deadline: Deadline) -> _RootInfo:
     with share(_network(), deadline) as read:
         words = read(0).split(",")
     match words:
@@ -96,4 +102,6 @@ def _hear(share: _Share, deadline: Deadline) -> _Invitation:
         raise PlaitError(
             f"it has no route to an address of rank 0 ({', '.join(offered) or 'none'})"
         )
-    return _Invitation(Venue(hosts, [int(port)], f"port {port} of {' or '.join(hosts)}"), secret)
+    return _RootInfo(
+        RootAddress(hosts, [int(port)], f"port {port} of {' or '.join(hosts)}"), secret
+    )

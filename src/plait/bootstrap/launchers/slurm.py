@@ -12,13 +12,13 @@ from plait.bootstrap.addresses import LOOPBACK
 from plait.bootstrap.deadline import Deadline
 from plait.bootstrap.launchers import ancestors
 from plait.bootstrap.launchers.environment import SRUN
-from plait.bootstrap.root_address import EVERYWHERE, Venue
+from plait.bootstrap.root_address import EVERYWHERE, RootAddress
 
-_MOST_NODES = 1 << 18  # More than any cluster has.
+_MAX_NODES = 1 << 18  # More than any cluster has.
 _STEP = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID")
 
 
-def find_venue(rank: int, size: int, deadline: Deadline) -> Venue:
+def find_root(rank: int, size: int, deadline: Deadline) -> RootAddress:
     step = " ".join(os.environ.get(variable, "") for variable in _STEP)
     nodes = expand(os.environ["SLURM_STEP_NODELIST"])
     if os.environ.get("SLURM_DISTRIBUTION") != "arbitrary":  # Any other puts rank 0 first.
@@ -32,7 +32,7 @@ def find_venue(rank: int, size: int, deadline: Deadline) -> Venue:
         hosts = [LOOPBACK] * (os.environ.get("SLURMD_NODENAME") in nodes)
         hosts += (_reachable_as(node, deadline) for node in nodes)
     description = f"port {' or '.join(map(str, ports))} of {' or '.join(nodes)}"
-    return Venue(hosts, ports, description, name=step)
+    return RootAddress(hosts, ports, description, name=step)
 
 
 def expand(nodes: str) -> list[str]:
@@ -44,7 +44,7 @@ def expand(nodes: str) -> list[str]:
         raise wrong
     entries = [re.split(r"\[(.*?)\]", entry) for entry in re.findall(part, nodes)]
     counts = [math.prod(map(_count, pieces[1::2])) for pieces in entries]
-    if not all(counts) or sum(counts) > _MOST_NODES:
+    if not all(counts) or sum(counts) > _MAX_NODES:
         raise wrong
     names: list[str] = []
     for pieces in entries:

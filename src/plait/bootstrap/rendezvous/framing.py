@@ -40,7 +40,7 @@ def encode(kind: str, body: object = None) -> Frame:
     return Frame.of(json.dumps([kind, body]).encode())
 
 
-class Tether:
+class FramedConnection:
     def __init__(
         self, peer: int, connection: socket.socket, key: bytes, longest: int, silence: float
     ) -> None:
@@ -120,12 +120,14 @@ class Tether:
         return mac(self._key, b"frame", b"%d %d" % (is_to_rank_0, number), digest)
 
 
-def with_news(tethers: Iterable[Tether], seconds: float) -> list[Tether]:
+def with_news(
+    framed_connections: Iterable[FramedConnection], seconds: float
+) -> list[FramedConnection]:
     """Those that can be read from, or can take more of what they have yet to send."""
     poller, by_descriptor = select.poll(), {}
-    for tether in tethers:
-        by_descriptor[descriptor := tether.connection.fileno()] = tether
-        poller.register(descriptor, select.POLLIN | select.POLLOUT * (not tether.is_flushed))
+    for framed in framed_connections:
+        by_descriptor[descriptor := framed.connection.fileno()] = framed
+        poller.register(descriptor, select.POLLIN | select.POLLOUT * (not framed.is_flushed))
     return [by_descriptor[descriptor] for descriptor, _ in poller.poll(1000 * seconds)]
 
 

@@ -19,7 +19,7 @@ from typing import Any
 from plait.bootstrap import schema
 from plait.bootstrap.deadline import TICK, Deadline
 from plait.bootstrap.rendezvous import verdicts
-from plait.bootstrap.rendezvous.framing import Frame, Tether, encode, with_news
+from plait.bootstrap.rendezvous.framing import Frame, FramedConnection, encode, with_news
 from plait.bootstrap.rendezvous.verdicts import Verdict
 from plait.bootstrap.schema import LONGEST_VALUE
 from plait.errors import MismatchError, PeerLostError, StallError
@@ -30,7 +30,7 @@ _ROLL_SECONDS = 1.0
 _GRACE_SECONDS = 2.5
 
 
-class Star(ABC):
+class StarRendezvous(ABC):
     """A rendezvous that also watches over every other wait of its deadline."""
 
     host: str
@@ -62,23 +62,25 @@ class Star(ABC):
             raise
 
 
-class Hub(Star):
+class RendezvousServer(StarRendezvous):
     """Rank 0."""
 
     def __init__(self, size: int, deadline: Deadline, silence: float) -> None:
         super().__init__(0, size, deadline, silence)
         self.missing = set(range(1, size))
-        self.tethers: list[Tether] = []
+        self.framed_connections: list[FramedConnection] = []
         self._values: dict[int, object] = {}
         self._reports: dict[int, Verdict] = {}
-        self._askers: set[Tether] = set()
+        self._askers: set[FramedConnection] = set()
         self._called: dict[int, float] = {}  # When, for those that have not answered the roll.
         deadline.check, deadline.find_absent = self._check, self._find_absent
 
     def add(self, rank: int, size: int, connection: socket, key: bytes) -> None:
-        self.tethers.append(tether := Tether(rank, connection, key, LONGEST_VALUE, self._silence))
+        self.framed_connections.append(
+            framed := FramedConnection(rank, connection, key, LONGEST_VALUE, self._silence)
+        )
         if self.verdict:
-            tether.send(encode("verdict", verdicts.spell(self.verdict)))
+            framed.send(encode("verdict", verdicts.spell(self.verdict)))
         elif size != self.size:
             problem = f"rank {rank} has a world size of {size}, and others of {self.size}"
             self.settle(MismatchError(problem, [rank]))
@@ -97,7 +99,7 @@ class Hub(Star):
             raise self.verdict
         values = [self._values.pop(rank) for rank in range(self.size)]
         self._tell_all(encode("values", values))
-        while slow := [tether.peer for tether in self.tethers if not tether.is_flushed]:
+        while slow := [framed.peer for framed in self.framed_connections if not framed.is_flushed]:
             self.deadline.attend(slow)
             self._listen(TICK)
         return values
@@ -117,10 +119,10 @@ class Hub(Star):
             raise self.verdict
 
     def _find_absent(self) -> list[int]:
-        for tether in self.tethers:
-            if tether.peer not in self._called:
-                self._called[tether.peer] = time.monotonic()
-                tether.send(encode("roll"))
+        for framed in self.framed_connections:
+            if framed.peer not in self._called:
+                self._called[framed.peer] = time.monotonic()
+                framed.send(encode("roll"))
         while self._called and time.monotonic() < max(self._called.values()) + _ROLL_SECONDS:
             self._listen(TICK)
             if self.verdict:
@@ -138,15 +140,15 @@ class Hub(Star):
     def _listen(self, seconds: float) -> None:
         if self.verdict:
             return
-        for tether in with_news(self.tethers, seconds):
-            tether.flush()
+        for framed in with_news(self.framed_connections, seconds):
+            framed.flush()
             try:
-                while (message := tether.receive()) is not None:
-                    self._hear(tether, message)
+                while (message := framed.receive()) is not None:
+                    self._hear(framed, message)
             except MismatchError as error:
-                self._reports.setdefault(tether.peer, error)
-            if tether.loss:
-                self._reports.setdefault(tether.peer, tether.loss)
+                self._reports.setdefault(framed.peer, error)
+            if framed.loss:
+                self._reports.setdefault(framed.peer, framed.loss)
         if self._reports:
             self.verdict = min(self._reports.values(), key=self._is_hearsay)
             self._tell_all(encode("verdict", verdicts.spell(self.verdict)))
@@ -155,25 +157,25 @@ class Hub(Star):
         """Whether it blames a rank that has itself blamed another."""
         return any(rank not in self._reports.get(rank, report).ranks for rank in report.ranks)
 
-    def _hear(self, tether: Tether, message: list[object]) -> None:
+    def _hear(self, framed: FramedConnection, message: list[object]) -> None:
         match message:
-            case ["value", value] if tether.peer not in self._values:
-                self._values[tether.peer] = value
+            case ["value", value] if framed.peer not in self._values:
+                self._values[framed.peer] = value
             case ["who", None]:
-                self._askers.add(tether)
+                self._askers.add(framed)
             case ["here", None]:
-                self._called.pop(tether.peer, None)
+                self._called.pop(framed.peer, None)
             case ["verdict", body]:
-                self._reports.setdefault(tether.peer, verdicts.read(body, tether.peer))
+                self._reports.setdefault(framed.peer, verdicts.read(body, framed.peer))
             case _:
-                raise schema.malformed(tether.peer)
+                raise schema.malformed(framed.peer)
 
     def _tell_all(self, frame: Frame) -> None:
-        for tether in self.tethers:
-            tether.send(frame)
+        for framed in self.framed_connections:
+            framed.send(frame)
 
 
-class Spoke(Star):
+class RendezvousClient(StarRendezvous):
     """Any other rank."""
 
     def __init__(
@@ -186,14 +188,14 @@ class Spoke(Star):
         silence: float,
     ) -> None:
         super().__init__(rank, size, deadline, silence)
-        self._tether = Tether(0, connection, key, LONGEST_VALUE * size, silence)
+        self._framed = FramedConnection(0, connection, key, LONGEST_VALUE * size, silence)
         self._answer: list[Any] = []
         self._absent: list[int] = []
         self._asked: float | None = None  # When, until rank 0 has answered.
         deadline.check, deadline.find_absent = self._check, self._find_absent
 
     def exchange(self, value: object) -> list[Any]:
-        self._tether.send(encode("value", value))
+        self._framed.send(encode("value", value))
         try:
             while not self._answer:
                 self.deadline.attend([0])
@@ -207,7 +209,7 @@ class Spoke(Star):
     def settle(self, error: BaseException) -> Verdict:
         report = verdicts.of(error, self.rank)
         if not self.verdict:
-            self._tether.send(encode("verdict", verdicts.spell(report)))
+            self._framed.send(encode("verdict", verdicts.spell(report)))
         end = (self._asked or time.monotonic()) + _GRACE_SECONDS
         while not self.verdict and isinstance(error, Exception) and time.monotonic() < end:
             self._listen(max(end - time.monotonic(), 0))
@@ -223,7 +225,7 @@ class Spoke(Star):
     def _find_absent(self) -> list[int]:
         if self._asked is None:
             self._asked = time.monotonic()
-            self._tether.send(encode("who"))
+            self._framed.send(encode("who"))
         while self._asked and not self._answer:
             if (left := self._asked + _GRACE_SECONDS - time.monotonic()) < 0:
                 return [0]
@@ -232,22 +234,22 @@ class Spoke(Star):
         return self._absent
 
     def _listen(self, seconds: float) -> None:
-        if self.verdict or not with_news([self._tether], seconds):
+        if self.verdict or not with_news([self._framed], seconds):
             return
-        self._tether.flush()
+        self._framed.flush()
         try:
-            while not self.verdict and (message := self._tether.receive()) is not None:
+            while not self.verdict and (message := self._framed.receive()) is not None:
                 self._hear(message)
         except MismatchError as error:
             self.verdict = error
-        self.verdict = self.verdict or self._tether.loss
+        self.verdict = self.verdict or self._framed.loss
 
     def _hear(self, message: list[object]) -> None:
         match message:
             case ["values", list(values)] if len(values) == self.size and not self._answer:
                 self._answer = values
             case ["roll", None]:
-                self._tether.send(encode("here"))
+                self._framed.send(encode("here"))
             case ["absent", ranks] if schema.are_ranks(ranks, self.size):
                 self._absent, self._asked = ranks, None
             case ["verdict", body]:

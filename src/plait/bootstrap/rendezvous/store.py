@@ -28,7 +28,7 @@ class _DismissedError(Exception):
     pass
 
 
-class Errand(Generic[Result]):
+class StoreTask(Generic[Result]):
     """Work on a store, in a thread of its own.
 
     Any call may block where neither a deadline nor Ctrl-C reaches it: `get` for a key that is never
@@ -36,7 +36,7 @@ class Errand(Generic[Result]):
     """
 
     def __init__(
-        self, store: Store | None, rank: int, work: Callable[["Errand[Any]"], Result]
+        self, store: Store | None, rank: int, work: Callable[["StoreTask[Any]"], Result]
     ) -> None:
         self._store = store
         self._rank = rank
@@ -128,7 +128,7 @@ class Errand(Generic[Result]):
                 return None
             raise failure(self._rank, error) from error
 
-    def _run(self, work: Callable[["Errand[Any]"], Result]) -> None:
+    def _run(self, work: Callable[["StoreTask[Any]"], Result]) -> None:
         try:
             self._outcome.append(work(self))
         except _DismissedError:

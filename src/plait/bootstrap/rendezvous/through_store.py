@@ -1,15 +1,15 @@
 """Ranks that have a store learn from it where rank 0 listens, and then form a star.
 
 A store cannot tell a dead rank from a late one, and a connection can. So the store carries only
-tickets from the ranks, and rank 0's answers, which are invitations.
+join requests from the ranks, and rank 0's answers, each a `_RootInfo` that says where it listens.
 
 Anyone may be able to read and write the store, so it holds no secret, and nothing in it is trusted.
-An invitation's digest is the label under which a caller proves itself, so an altered one admits
-nobody. Rank 0 listens on Unix sockets alone until a ticket has proved that a member needs a port.
+An answer's digest is the label under which a caller proves itself, so an altered one admits nobody.
+Rank 0 listens on Unix sockets alone until a request has proved that a member needs a port.
 
 A store may outlive its ranks, as torchrun's does, and some of them may have died before they wrote
-to it, so ranks cannot count start-ups. Instead a ticket is random, and rank 0 answers each. That
-needs `check`. With a store that has none, start-ups are counted, and tickets go under fresh keys.
+to it, so ranks cannot count start-ups. Instead a request is random, and rank 0 answers each. That
+needs `check`. With a store that has none, start-ups are counted, and requests go under fresh keys.
 """
 
 import errno
@@ -29,12 +29,12 @@ from plait.bootstrap.addresses import LOOPBACK
 from plait.bootstrap.auth.challenge import Authenticator, Member, label_of
 from plait.bootstrap.auth.credentials import METHODS
 from plait.bootstrap.deadline import TICK, Deadline
-from plait.bootstrap.exit_stack import Holdings
+from plait.bootstrap.exit_stack import ForkSafeExitStack
 from plait.bootstrap.macs import mac
-from plait.bootstrap.rendezvous import server, verdicts
-from plait.bootstrap.rendezvous.client import Caller, OtherJobError, unix_doors
-from plait.bootstrap.rendezvous.star import Hub, Spoke, Star
-from plait.bootstrap.rendezvous.store import Errand, Store
+from plait.bootstrap.rendezvous import direct, verdicts
+from plait.bootstrap.rendezvous.connector import Connector, OtherJobError, unix_addresses
+from plait.bootstrap.rendezvous.star import RendezvousClient, RendezvousServer, StarRendezvous
+from plait.bootstrap.rendezvous.store import Store, StoreTask
 from plait.bootstrap.rendezvous.verdicts import Verdict
 from plait.errors import MismatchError, PeerLostError, PlaitError, StallError
 from plait.settings import Settings
@@ -42,7 +42,7 @@ from plait.topology import interfaces
 
 # For a call to a store that has no reason to block.
 _CALL_SECONDS = 1.0
-# A stranger, or a rank of another job, may have overwritten a ticket that is unanswered this long.
+# A stranger, or a rank of another job, may have overwritten a request that is unanswered this long.
 _REPOST_SECONDS = 1.0
 
 _STALE = (
@@ -51,7 +51,7 @@ _STALE = (
 )
 
 
-class _Invitation(NamedTuple):
+class _RootInfo(NamedTuple):
     name: str  # Of this start-up, and of rank 0's Unix socket.
     network: str
     is_confined: bool
@@ -73,152 +73,163 @@ def meet_through(
     settings: Settings,
     deadline: Deadline,
     stack: ExitStack,
-) -> Star:
+) -> StarRendezvous:
     """`host` is one that every rank reaches, if any is known."""
     known = _resolve(host)
     outside = addresses.first_outside(known)
-    star: Star
+    star: StarRendezvous
     if member.rank:
-        star, found = _Guest(store, member, settings, deadline).join(stack)
+        star, found = _StoreClient(store, member, settings, deadline).join(stack)
         outside = outside or found
     else:
-        star = hub = Hub(member.size, deadline, settings.heartbeat_timeout)
-        _Reception(hub, store, member, settings, outside).run(stack)
+        star = server = RendezvousServer(member.size, deadline, settings.heartbeat_timeout)
+        _StoreServer(server, store, member, settings, outside).run(stack)
     with star.sharing_failures():
-        star.host = server.agree_on_host(star, outside or (known[0] if known else LOOPBACK))
+        star.host = direct.agree_on_host(star, outside or (known[0] if known else LOOPBACK))
     return star
 
 
-class _Reception:
-    """Rank 0's side. Its errands answer tickets while its own thread admits callers."""
+class _StoreServer:
+    """Rank 0's side. Its tasks answer join requests while its own thread admits callers."""
 
     def __init__(
-        self, hub: Hub, store: Store, member: Member, settings: Settings, outside: str | None
+        self,
+        server: RendezvousServer,
+        store: Store,
+        member: Member,
+        settings: Settings,
+        outside: str | None,
     ) -> None:
-        self._hub = hub
+        self._server = server
         self._store = store
         self._member = member
         self._settings = settings
         self._outside = outside
         # A group may only happen to have the launcher's size. Its owner can then open it.
         is_confined = member.is_confined and not (settings.token or settings.trust_network)
-        self._invitation = _Invitation(os.urandom(16).hex(), _network(), is_confined)
-        self._labels = {self._invitation.label()}
-        self._authenticator = Authenticator(member, self._labels, self._invitation.name)
+        self._root_info = _RootInfo(os.urandom(16).hex(), _network(), is_confined)
+        self._labels = {self._root_info.label()}
+        self._authenticator = Authenticator(member, self._labels, self._root_info.name)
         self._listeners: list[socket.socket] = []
-        self._doors = Holdings()
+        self._listening = ForkSafeExitStack()
         self._answered: set[str] = set()
-        self._errands: list[Errand[None]] = []
-        self._unread: list[int] = []  # Without `check`: ranks whose tickets no errand has taken on.
-        self._lock = threading.Lock()  # For the port, the doors and `_unread`.
+        self._tasks: list[StoreTask[None]] = []
+        self._unread: list[int] = []  # Without `check`: ranks whose requests no task has taken on.
+        self._lock = threading.Lock()  # For the port, the listeners and `_unread`.
         self._has_closed = False
 
     def run(self, stack: ExitStack) -> None:
-        hub, name = self._hub, self._invitation.name
-        with self._doors:
-            self._listeners += server.listen_near(name, self._settings, self._doors)
-            self._errands.append(Errand(self._store, 0, self._answer_tickets))
+        server, name = self._server, self._root_info.name
+        with self._listening:
+            self._listeners += direct.listen_near(name, self._settings, self._listening)
+            self._tasks.append(StoreTask(self._store, 0, self._answer_join_requests))
             try:
-                server.admit_all(hub, self._listeners, self._authenticator, stack, self._look_out)
+                direct.admit_all(
+                    server, self._listeners, self._authenticator, stack, self._look_out
+                )
             except BaseException:
                 self._dismiss(TICK)
-                if hub.verdict and hub.missing:  # For those that come to a closed door.
-                    entry = (f"verdict/{name}", verdicts.spell(hub.verdict))
-                    Errand(self._store, 0, lambda last: last.set(*entry)).ends_within(_CALL_SECONDS)
+                if (
+                    server.verdict and server.missing
+                ):  # For those that come after the sockets have closed.
+                    entry = (f"verdict/{name}", verdicts.spell(server.verdict))
+                    StoreTask(self._store, 0, lambda last: last.set(*entry)).ends_within(
+                        _CALL_SECONDS
+                    )
                 raise
             self._dismiss(_CALL_SECONDS)
         if self._answered:
-            tidying = Errand(self._store, 0, self._tidy)
+            tidying = StoreTask(self._store, 0, self._tidy)
             tidying.ends_within(_CALL_SECONDS)
             tidying.dismiss(0)
 
     def _dismiss(self, seconds: float) -> None:
         with self._lock:
             self._has_closed = True
-        for errand in self._errands:
-            errand.dismiss(0)
-        self._errands[0].dismiss(seconds)
+        for task in self._tasks:
+            task.dismiss(0)
+        self._tasks[0].dismiss(seconds)
 
     def _look_out(self) -> None:
-        for errand in self._errands:
-            errand.check()
-        # Without `check`, a missing rank's ticket hides those after it, who should hear of it too.
-        while self._hub.deadline.is_overdue() and (rank := self._next_unread()):
-            if rank in self._hub.missing:
-                self._errands.append(Errand(self._store, 0, partial(self._answer_in_turn, rank)))
+        for task in self._tasks:
+            task.check()
+        # Without `check`, a missing rank's request hides those after it, who should hear of it too.
+        while self._server.deadline.is_overdue() and (rank := self._next_unread()):
+            if rank in self._server.missing:
+                self._tasks.append(StoreTask(self._store, 0, partial(self._answer_in_turn, rank)))
 
     def _next_unread(self) -> int | None:
         with self._lock:
             return self._unread.pop() if self._unread else None
 
-    def _answer_tickets(self, errand: Errand[None]) -> None:
-        if not errand.can_check():
-            errand.set(f"invitation/{errand.count_use()}", self._invitation)
-            self._unread = list(reversed(range(1, self._hub.size)))
+    def _answer_join_requests(self, task: StoreTask[None]) -> None:
+        if not task.can_check():
+            task.set(f"root_info/{task.count_use()}", self._root_info)
+            self._unread = list(reversed(range(1, self._server.size)))
             while rank := self._next_unread():
-                self._answer_in_turn(rank, errand)
+                self._answer_in_turn(rank, task)
             return
         while True:
-            for rank in sorted(self._hub.missing.copy()):
-                ticket = None
+            for rank in sorted(self._server.missing.copy()):
+                join_request = None
                 with suppress(MismatchError):  # It may be left over from anything.
-                    ticket = errand.has(key := f"ticket/{rank}") and errand.get(key, rank)
-                match ticket:
-                    # The ticket of a rank that has come meanwhile may be for its next start-up.
+                    join_request = task.has(key := f"join_request/{rank}") and task.get(key, rank)
+                match join_request:
+                    # The request of a rank that has come meanwhile may be for its next start-up.
                     case [nonce, proof] if (
                         schema.is_name(nonce)
                         and nonce not in self._answered
-                        and rank in self._hub.missing
+                        and rank in self._server.missing
                     ):
                         self._answered.add(nonce)
-                        errand.set(f"answer/{nonce}", self._answer(rank, proof))
-            errand.rest()
+                        task.set(f"answer/{nonce}", self._answer(rank, proof))
+            task.rest()
 
-    def _answer_in_turn(self, rank: int, errand: Errand[None]) -> None:
+    def _answer_in_turn(self, rank: int, task: StoreTask[None]) -> None:
         for turn in range(len(METHODS)):
-            key = f"{self._invitation.name}/{rank}/{turn}"
-            if not (proof := errand.get(f"ticket/{key}", rank)):  # It needs no port.
+            key = f"{self._root_info.name}/{rank}/{turn}"
+            if not (proof := task.get(f"join_request/{key}", rank)):  # It needs no port.
                 return
-            errand.set(f"answer/{key}", answer := self._answer(rank, proof))
+            task.set(f"answer/{key}", answer := self._answer(rank, proof))
             match proof:
                 case ["none", _]:  # Its last, so the next rank must not wait behind it.
                     return
             if answer.port:
                 return
 
-    def _answer(self, rank: int, proof: object) -> _Invitation:
+    def _answer(self, rank: int, proof: object) -> _RootInfo:
         match proof:
             case [str(method), str(text)] if not (
-                self._invitation.is_confined or self._invitation.port
+                self._root_info.is_confined or self._root_info.port
             ):
-                request = self._invitation.request(rank)
+                request = self._root_info.request(rank)
                 if self._member.credentials.verify(request, method, text) is None:
                     self._authenticator.note_refusal(rank)
                 else:
                     self._open_port()
-        return self._invitation
+        return self._root_info
 
     def _open_port(self) -> None:
         towards = [sockets.address_towards(self._outside)] if self._outside else []
         offered = addresses.offer(self._settings.interface or towards)
         with self._lock:
-            if not (self._has_closed or self._invitation.port):
-                listener = self._doors.enter_context(root_address.reserve())
+            if not (self._has_closed or self._root_info.port):
+                listener = self._listening.enter_context(root_address.reserve())
                 listener.listen(socket.SOMAXCONN)
-                opened = self._invitation._replace(port=listener.getsockname()[1], offered=offered)
+                opened = self._root_info._replace(port=listener.getsockname()[1], offered=offered)
                 self._labels.add(opened.label())
                 self._listeners.append(listener)
-                self._invitation = opened
+                self._root_info = opened
 
-    def _tidy(self, errand: Errand[None]) -> None:
-        """No rank writes its next ticket until rank 0 has let it finish this start-up."""
-        for rank in range(1, self._hub.size):
-            errand.delete(f"ticket/{rank}")
+    def _tidy(self, task: StoreTask[None]) -> None:
+        """No rank writes its next join request until rank 0 has let it finish this start-up."""
+        for rank in range(1, self._server.size):
+            task.delete(f"join_request/{rank}")
         for nonce in list(self._answered):
-            errand.delete(f"answer/{nonce}")
+            task.delete(f"answer/{nonce}")
 
 
-class _Guest:
+class _StoreClient:
     """Any other rank's side."""
 
     def __init__(
@@ -229,26 +240,26 @@ class _Guest:
         self._settings = settings
         self._deadline = deadline
         self._can_check = True
-        self._invitation: _Invitation | None = None
+        self._root_info: _RootInfo | None = None
 
-    def join(self, stack: ExitStack) -> tuple[Spoke, str | None]:
+    def join(self, stack: ExitStack) -> tuple[RendezvousClient, str | None]:
         """Also returns an address of rank 0's, if that is on another network."""
         try:
-            errand = Errand(self._store, self._member.rank, self._fetch)
-            invitation, is_near = errand.result(self._deadline, " to answer through the store")
-            hosts = [] if is_near else addresses.choose(list(invitation.offered))
-            where = f"port {invitation.port} of {' or '.join(invitation.offered) or 'no address'}"
-            caller = Caller(
+            task = StoreTask(self._store, self._member.rank, self._fetch)
+            root_info, is_near = task.result(self._deadline, " to answer through the store")
+            hosts = [] if is_near else addresses.choose(list(root_info.offered))
+            where = f"port {root_info.port} of {' or '.join(root_info.offered) or 'no address'}"
+            caller = Connector(
                 self._member,
-                invitation.label(),
+                root_info.label(),
                 self._settings,
                 self._deadline,
                 "its socket" if is_near else where,
             )
-            with Holdings() as folders:
-                doors = unix_doors(invitation.name, self._settings, folders)
-                doors += [(host, invitation.port) for host in hosts]
-                spoke = caller.call(lambda: doors, stack, is_open=True)
+            with ForkSafeExitStack() as folders:
+                socket_addresses = unix_addresses(root_info.name, self._settings, folders)
+                socket_addresses += [(host, root_info.port) for host in hosts]
+                client = caller.call(lambda: socket_addresses, stack, is_open=True)
         except (PeerLostError, StallError) as error:
             if not self._can_check:
                 error.args = (f"{error}. {_STALE}",)
@@ -259,21 +270,21 @@ class _Guest:
             if sockets.lacks_descriptors(error):
                 raise
             raise PlaitError(f"rank {self._member.rank} cannot call rank 0: {error}") from None
-        return spoke, addresses.first_outside([caller.host, *hosts])
+        return client, addresses.first_outside([caller.host, *hosts])
 
-    def _fetch(self, errand: Errand[Any]) -> tuple[_Invitation, bool]:
-        """An invitation that this rank can follow, and whether that leads to a Unix socket."""
+    def _fetch(self, task: StoreTask[Any]) -> tuple[_RootInfo, bool]:
+        """An answer that this rank can follow, and whether that leads to a Unix socket."""
         rank, credentials = self._member.rank, self._member.credentials
-        self._can_check = errand.can_check()
+        self._can_check = task.can_check()
         if self._can_check:
-            first = self._ask(errand, None)
+            first = self._ask(task, None)
         else:
-            first = _read_invitation(errand.get(f"invitation/{errand.count_use()}", 0))
-        self._invitation = first
+            first = _read_root_info(task.get(f"root_info/{task.count_use()}", 0))
+        self._root_info = first
         keys = (f"{first.name}/{rank}/{turn}" for turn in count())
         if (is_near := self._is_near(first)) or first.port:
             if not self._can_check:
-                errand.set(f"ticket/{next(keys)}", [])
+                task.set(f"join_request/{next(keys)}", [])
             return first, is_near
         if first.is_confined:
             raise PlaitError(
@@ -283,55 +294,57 @@ class _Guest:
             )
         for proof in credentials.prove(first.request(rank)):
             if self._can_check:
-                answer = self._ask(errand, [proof.method, proof.text])
+                answer = self._ask(task, [proof.method, proof.text])
             else:
-                errand.set(f"ticket/{(key := next(keys))}", [proof.method, proof.text])
-                answer = _read_invitation(errand.get(f"answer/{key}", 0))
+                task.set(f"join_request/{(key := next(keys))}", [proof.method, proof.text])
+                answer = _read_root_info(task.get(f"answer/{key}", 0))
             if answer.port:
                 return answer, False
         raise credentials.refusal([rank])
 
-    def _ask(self, errand: Errand[Any], proof: list[str] | None) -> _Invitation:
+    def _ask(self, task: StoreTask[Any], proof: list[str] | None) -> _RootInfo:
         nonce = os.urandom(16).hex()
         while True:
-            errand.set(f"ticket/{self._member.rank}", [nonce, proof])
+            task.set(f"join_request/{self._member.rank}", [nonce, proof])
             end = time.monotonic() + _REPOST_SECONDS
             while time.monotonic() < end:
-                if errand.has(f"answer/{nonce}"):
-                    return _read_invitation(errand.get(f"answer/{nonce}", 0))
-                errand.rest()
-            if self._invitation and errand.has(f"verdict/{self._invitation.name}"):
+                if task.has(f"answer/{nonce}"):
+                    return _read_root_info(task.get(f"answer/{nonce}", 0))
+                task.rest()
+            if self._root_info and task.has(f"verdict/{self._root_info.name}"):
                 raise sockets.lost(0)
 
-    def _is_near(self, invitation: _Invitation) -> bool:
+    def _is_near(self, root_info: _RootInfo) -> bool:
         folder = self._settings.socket_dir
-        is_in_folder = bool(folder) and os.path.exists(f"{folder}/plait-{invitation.name}")
-        return is_in_folder or invitation.network == _network() or _listens_here(invitation.name)
+        is_in_folder = bool(folder) and os.path.exists(f"{folder}/plait-{root_info.name}")
+        return is_in_folder or root_info.network == _network() or _listens_here(root_info.name)
 
     def _last_word(self) -> Verdict | None:
         """Why rank 0 has given up, unless it has died."""
-        if not self._invitation:
+        if not self._root_info:
             return None
-        key = f"verdict/{self._invitation.name}"
+        key = f"verdict/{self._root_info.name}"
 
-        def read(errand: Errand[Any]) -> Verdict | None:
-            if self._can_check and not errand.has(key):
+        def read(task: StoreTask[Any]) -> Verdict | None:
+            if self._can_check and not task.has(key):
                 return None
-            return verdicts.read(errand.get(key, 0), 0)
+            return verdicts.read(task.get(key, 0), 0)
 
         with suppress(PlaitError):
-            return Errand(self._store, self._member.rank, read).result(Deadline(_CALL_SECONDS), "")
+            return StoreTask(self._store, self._member.rank, read).result(
+                Deadline(_CALL_SECONDS), ""
+            )
         return None
 
 
-def _read_invitation(value: object) -> _Invitation:
+def _read_root_info(value: object) -> _RootInfo:
     match value:
         case [str(name), str(network), bool(is_confined), int(port), list(offered)] if (
             schema.is_name(name)
             and schema.is_port(port)
             and all(map(addresses.is_address, offered))
         ):
-            return _Invitation(name, network, is_confined, port, offered)
+            return _RootInfo(name, network, is_confined, port, offered)
     raise schema.malformed(0)
 
 

@@ -11,7 +11,7 @@ from plait.settings import Settings
 
 
 @dataclass
-class Route:
+class PeerEndpoint:
     """How the engine reaches one rank. The numbers are descriptors, which it duplicates."""
 
     link: int | None = None
@@ -26,16 +26,16 @@ class Route:
 
 
 @dataclass
-class Meeting:
+class Startup:
     """One rank's view of a start-up. Descriptors are open until `stack` closes."""
 
     rendezvous: Rendezvous
     rank: int
-    routes: list[Route]
+    routes: list[PeerEndpoint]
     settings: Settings
     deadline: Deadline
     stack: ExitStack
-    cards: list[Any] = field(default_factory=list)  # What each rank said of itself.
+    peer_infos: list[Any] = field(default_factory=list)  # What each rank said of itself.
 
     @property
     def size(self) -> int:
@@ -43,4 +43,6 @@ class Meeting:
 
     def key(self, purpose: str, rank: int) -> bytes:
         """Known only to the job, and new for each start-up, since a rank's name is random."""
-        return mac(self.rendezvous.secret, purpose.encode(), self.cards[rank]["name"].encode())[:16]
+        return mac(
+            self.rendezvous.secret, purpose.encode(), self.peer_infos[rank]["name"].encode()
+        )[:16]

@@ -13,7 +13,7 @@ from typing import Any
 
 from plait import _native
 from plait.bootstrap import schema
-from plait.bootstrap.transports.endpoints import Meeting
+from plait.bootstrap.transports.endpoints import Startup
 from plait.errors import PlaitError, name_ranks
 from plait.topology import Network, Topology
 
@@ -73,11 +73,11 @@ def obstacle() -> str | None:
     return None if has_device() else "there is no RDMA device"
 
 
-def why_not_try(meeting: Meeting, topology: Topology) -> str | None:
+def why_not_try(startup: Startup, topology: Topology) -> str | None:
     """All ranks agree on this, and none has to load libfabric for it."""
-    if forced := meeting.settings.transport:
+    if forced := startup.settings.transport:
         return None if forced == "fabric" else f"PLAIT_TRANSPORT is {forced}"
-    obstacles = [card["no_rdma"] for card in meeting.cards]
+    obstacles = [peer_info["no_rdma"] for peer_info in startup.peer_infos]
     if len({host for host, why in zip(topology.hosts, obstacles, strict=True) if not why}) < 2:
         return next(iter(_with_ranks(obstacles).values()))
     if topology.network.virtual:
@@ -86,26 +86,26 @@ def why_not_try(meeting: Meeting, topology: Topology) -> str | None:
 
 
 def join(
-    meeting: Meeting, topology: Topology, longest_message: int
+    startup: Startup, topology: Topology, longest_message: int
 ) -> tuple[_native.Fabric | None, Network]:
     """Move to the fabric every route that can go there. TCP must be ready for the others.
 
     Returns this rank's endpoint if it needs one, and what now joins the hosts.
     """
-    far = [peer for peer in range(meeting.size) if not topology.shares_memory(meeting.rank, peer)]
-    trial = _Trial(meeting, topology)
+    far = [peer for peer in range(startup.size) if not topology.shares_memory(startup.rank, peer)]
+    trial = _Trial(startup, topology)
     trial.run(far, longest_message)
     trouble = next(trial.troubles(), None)
-    if trouble and meeting.settings.transport == "fabric":
+    if trouble and startup.settings.transport == "fabric":
         raise PlaitError(f"PLAIT_TRANSPORT is fabric, but {trouble}")
     needed = False
     for peer in far:
         if why := trial.why_not(peer):
-            meeting.routes[peer].passed_over["fabric"] = why
+            startup.routes[peer].passed_over["fabric"] = why
             if trial.endpoint:
                 trial.endpoint.forget(peer)
         else:
-            meeting.routes[peer].transport, needed = "fabric", True
+            startup.routes[peer].transport, needed = "fabric", True
     # A plan must suit the slowest pair.
     return trial.endpoint if needed else None, topology.network if trouble else trial.network()
 
@@ -141,12 +141,12 @@ def _configure_providers(ranks: int) -> None:
         os.environ.setdefault(name, value)
 
 
-def _choose(meeting: Meeting, one_machine: bool, longest_message: int) -> _native.FabricOffer:
-    forced = meeting.settings.transport == "fabric"
-    if not forced and (why := meeting.cards[meeting.rank]["no_rdma"]):
+def _choose(startup: Startup, one_machine: bool, longest_message: int) -> _native.FabricOffer:
+    forced = startup.settings.transport == "fabric"
+    if not forced and (why := startup.peer_infos[startup.rank]["no_rdma"]):
         raise RuntimeError(why)
-    own = meeting.routes[meeting.rank].ports[0][0]
-    _configure_providers(meeting.size)
+    own = startup.routes[startup.rank].ports[0][0]
+    _configure_providers(startup.size)
     offers = _native.fabric_offers(longest_message)
     # A provider that runs on sockets may listen only where TCP does.
     on_sockets = [offer for offer in offers if forced and offer.host == own]
@@ -176,7 +176,7 @@ class _Trial:
     host stands for all of them.
     """
 
-    meeting: Meeting
+    startup: Startup
     topology: Topology
     endpoint: _native.Fabric | None = None
     offers: list[Any] = field(default_factory=list)
@@ -185,12 +185,12 @@ class _Trial:
     failures: dict[tuple[int, int], str] = field(default_factory=dict)
 
     def run(self, far: Collection[int], longest_message: int) -> None:
-        exchange, hosts = self.meeting.rendezvous.exchange, self.topology.hosts
+        exchange, hosts = self.startup.rendezvous.exchange, self.topology.hosts
         self.offers = exchange(self._open(longest_message))
         schema.check(self.offers, _is_offer)
         self.errors = _with_ranks([offer.get("error") for offer in self.offers])
         reports = exchange(self._greet(far))
-        schema.check(reports, lambda missed: schema.are_ranks(missed, self.meeting.size))
+        schema.check(reports, lambda missed: schema.are_ranks(missed, self.startup.size))
         for rank, missed in enumerate(reports):
             if missed and "error" in self.offers[rank]:
                 raise schema.malformed(rank)
@@ -200,7 +200,7 @@ class _Trial:
                 self.failures[rank, hosts[peer]] = self.failures[peer, hosts[rank]] = why
 
     def why_not(self, peer: int) -> str | None:
-        rank, hosts = self.meeting.rank, self.topology.hosts
+        rank, hosts = self.startup.rank, self.topology.hosts
         return (
             self._misfit(rank, peer)
             or self.failures.get((rank, hosts[peer]))
@@ -209,7 +209,7 @@ class _Trial:
 
     def troubles(self) -> Iterator[str]:
         """Everything that keeps some pair off the fabric, in the same order on all ranks."""
-        yield from filter(None, (self._misfit(0, rank) for rank in range(self.meeting.size)))
+        yield from filter(None, (self._misfit(0, rank) for rank in range(self.startup.size)))
         yield from self.failures.values()
 
     def network(self) -> Network:
@@ -219,17 +219,17 @@ class _Trial:
         )
 
     def _open(self, longest_message: int) -> dict[str, object]:
-        meeting, tcp = self.meeting, self.topology.network
+        startup, tcp = self.startup, self.topology.network
         try:
-            offer = _choose(meeting, tcp.virtual, longest_message)
-            key = meeting.key("fabric", 0)
-            endpoint = _native.Fabric(offer, meeting.rank, meeting.size, key, longest_message)
-            meeting.stack.callback(endpoint.close)
+            offer = _choose(startup, tcp.virtual, longest_message)
+            key = startup.key("fabric", 0)
+            endpoint = _native.Fabric(offer, startup.rank, startup.size, key, longest_message)
+            startup.stack.callback(endpoint.close)
             name = endpoint.name()
         except (RuntimeError, OSError) as error:
             return {"error": str(error) or repr(error)}
         self.endpoint = endpoint
-        beside_tcp = offer.host == meeting.routes[meeting.rank].ports[0][0]
+        beside_tcp = offer.host == startup.routes[startup.rank].ports[0][0]
         speed = offer.speed or (tcp.speed if beside_tcp else None)
         return {"provider": offer.provider, "name": name.hex(), "speed": speed}
 
@@ -244,9 +244,9 @@ class _Trial:
     def _greet(self, far: Collection[int]) -> list[int]:
         """Returns the peers whose addresses are of no use, or whose greetings do not come."""
         global _has_worked
-        if not (endpoint := self.endpoint) or "error" in self.offers[self.meeting.rank]:
+        if not (endpoint := self.endpoint) or "error" in self.offers[self.startup.rank]:
             return []
-        fitting = [peer for peer in far if not self._misfit(self.meeting.rank, peer)]
+        fitting = [peer for peer in far if not self._misfit(self.startup.rank, peer)]
         partners, missed = self._partners(), set(fitting)
         for peer in fitting:
             with suppress(RuntimeError, OSError):
@@ -254,10 +254,10 @@ class _Trial:
                 if peer in partners:
                     endpoint.greet(peer)
                 missed.remove(peer)
-        end = time.monotonic() + min(_GREETING_SECONDS, self.meeting.deadline.left() / 2)
+        end = time.monotonic() + min(_GREETING_SECONDS, self.startup.deadline.left() / 2)
         silent = partners
         while silent and time.monotonic() < end:
-            self.meeting.deadline.check()
+            self.startup.deadline.check()
             time.sleep(0.002)
             silent = {peer for peer in silent if not endpoint.has_heard(peer)}
         if partners:
@@ -266,9 +266,9 @@ class _Trial:
 
     def _partners(self) -> set[int]:
         """Each is this rank's partner if this rank is theirs."""
-        rank, hosts = self.meeting.rank, self.topology.hosts
+        rank, hosts = self.startup.rank, self.topology.hosts
         groups = defaultdict(list)
-        for peer in range(self.meeting.size):
+        for peer in range(self.startup.size):
             if not self._misfit(rank, peer):
                 groups[hosts[peer]].append(peer)
         own = groups.pop(hosts[rank])

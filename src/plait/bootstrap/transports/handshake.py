@@ -16,7 +16,7 @@ from plait.bootstrap.deadline import Deadline
 from plait.bootstrap.exchange import Rendezvous
 from plait.bootstrap.exit_stack import owned
 from plait.bootstrap.transports import fabric, local_peers, tcp, tuning
-from plait.bootstrap.transports.endpoints import Meeting, Route
+from plait.bootstrap.transports.endpoints import PeerEndpoint, Startup
 from plait.bootstrap.transports.segment import size_segment
 from plait.errors import PlaitError, disagreement, name_ranks
 from plait.planner.candidates import buffer_bytes
@@ -33,7 +33,7 @@ _WIRE_VERSION = 5
 _has_agreed = schema.record(
     {"agreed": lambda value: isinstance(value, dict) and all(map(schema.is_text, value.values()))}
 )
-_is_card = schema.record(
+_is_peer_info = schema.record(
     {
         "name": schema.is_name,
         "process": schema.is_text,
@@ -54,8 +54,8 @@ _is_card = schema.record(
 _crowding_seen = 1.0
 
 
-class Wiring(NamedTuple):
-    routes: list[Route]
+class Connections(NamedTuple):
+    routes: list[PeerEndpoint]
     topology: Topology
     neighbours: list[int]  # The ranks of this host, whatever the transport.
     host: str = "localhost"  # The rendezvous's.
@@ -75,28 +75,28 @@ def connect(
     settings: Settings,
     deadline: Deadline,
     stack: ExitStack,
-) -> Wiring:
+) -> Connections:
     """The descriptors in the result are open until `stack` closes. One rank needs no rendezvous."""
-    routes = [Route() for _ in range(size)]
+    routes = [PeerEndpoint() for _ in range(size)]
     routes[rank].memory = owned(memfd.create("plait"), stack)
     routes[rank].doorbell = owned(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), stack)
     if rendezvous is not None:
-        return _shake_hands(Meeting(rendezvous, rank, routes, settings, deadline, stack))
+        return _shake_hands(Startup(rendezvous, rank, routes, settings, deadline, stack))
     topology = Topology((0,), _crowding_seen)
     _size_segment(routes[rank], rank, topology)
-    return Wiring(routes, topology, [0])
+    return Connections(routes, topology, [0])
 
 
-def _shake_hands(meeting: Meeting) -> Wiring:
-    rank, routes, exchange = meeting.rank, meeting.routes, meeting.rendezvous.exchange
-    forced, name = meeting.settings.transport, os.urandom(16).hex()
-    near = local_peers.Neighbourhood(meeting, name)
-    table = {} if rank else {"table": tuning.offer(meeting.settings, meeting.size)}
-    cards = meeting.cards = exchange(_card(name, meeting.settings) | table)
-    schema.check(cards, _has_agreed)
-    _check_agreement(cards)  # First, since another version's card may have any shape.
-    schema.check(cards, _is_card)
-    schema.check(cards[:1], schema.record({"table": tuning.is_offer}))
+def _shake_hands(startup: Startup) -> Connections:
+    rank, routes, exchange = startup.rank, startup.routes, startup.rendezvous.exchange
+    forced, name = startup.settings.transport, os.urandom(16).hex()
+    near = local_peers.LocalPeers(startup, name)
+    table = {} if rank else {"table": tuning.offer(startup.settings, startup.size)}
+    peer_infos = startup.peer_infos = exchange(_peer_info(name, startup.settings) | table)
+    schema.check(peer_infos, _has_agreed)
+    _check_agreement(peer_infos)  # First, since another version's peer info may have any shape.
+    schema.check(peer_infos, _is_peer_info)
+    schema.check(peer_infos[:1], schema.record({"table": tuning.is_offer}))
 
     answers = exchange([near.reach(), near.shares_network_with_first()])
     local_peers.check_reached(answers)
@@ -110,7 +110,7 @@ def _shake_hands(meeting: Meeting) -> Wiring:
         )
     near.greet(reached)
     if forced in ("tcp", "fabric"):
-        hosts = tuple(range(meeting.size))
+        hosts = tuple(range(startup.size))
 
     far = [peer for peer, host in enumerate(hosts) if host != hosts[rank]]
     for peer in far:
@@ -120,52 +120,52 @@ def _shake_hands(meeting: Meeting) -> Wiring:
         )
         routes[peer].passed_over = {"shm": why}
     if far:
-        listeners, between = tcp.join_far(meeting, far, all(on_first_network))
+        listeners, between = tcp.join_far(startup, far, all(on_first_network))
     else:
         listeners, between = [], Network()
 
-    nodes = tuple(card["node"] for card in cards)
-    caches = [card["cache"] for card in cards if card["cache"]]
+    nodes = tuple(peer_info["node"] for peer_info in peer_infos)
+    caches = [peer_info["cache"] for peer_info in peer_infos if peer_info["cache"]]
     topology = Topology(
         hosts,
-        _crowding(cards),
+        _crowding(peer_infos),
         between,
         nodes if len(set(nodes)) > 1 else (),
         min(caches, default=Topology.cache_bytes),
     )
     endpoint, exchanges = None, _EXCHANGES + tcp.EXCHANGES * bool(far)
-    if far and (why_not := fabric.why_not_try(meeting, topology)):
+    if far and (why_not := fabric.why_not_try(startup, topology)):
         for peer in far:
             if why_not not in routes[peer].passed_over.values():  # A setting is named once.
                 routes[peer].passed_over["fabric"] = why_not
     elif far:
-        endpoint, between = fabric.join(meeting, topology, buffer_bytes(topology))
+        endpoint, between = fabric.join(startup, topology, buffer_bytes(topology))
         topology, exchanges = replace(topology, network=between), exchanges + fabric.EXCHANGES
     _size_segment(routes[rank], rank, topology)
     for peer in neighbours:  # Every rank goes in rising order, so no two wait for different thirds.
         if peer != rank and topology.shares_memory(rank, peer):
             near.share_memory(peer)
-    return Wiring(
+    return Connections(
         routes,
         topology,
         neighbours,
-        meeting.rendezvous.host,
-        meeting.rendezvous.secret,
-        meeting.key("lines", 0),
+        startup.rendezvous.host,
+        startup.rendezvous.secret,
+        startup.key("lines", 0),
         tuple(listeners),
         endpoint,
         exchanges,
-        tuning.accept(cards[0]["table"], topology),
-        tuple(card["process"] for card in cards),
+        tuning.accept(peer_infos[0]["table"], topology),
+        tuple(peer_info["process"] for peer_info in peer_infos),
     )
 
 
-def _size_segment(own: Route, rank: int, topology: Topology) -> None:
+def _size_segment(own: PeerEndpoint, rank: int, topology: Topology) -> None:
     assert own.memory is not None
     size_segment(own.memory, rank, topology)
 
 
-def _card(name: str, settings: Settings) -> dict[str, object]:
+def _peer_info(name: str, settings: Settings) -> dict[str, object]:
     return {
         "name": name,
         "process": _process_name(os.getpid()),
@@ -195,24 +195,29 @@ def _container() -> int:
         return 0
 
 
-def _check_agreement(cards: list[Any]) -> None:
-    for name in sorted({name for card in cards for name in card["agreed"]}):
-        values = {rank: card["agreed"].get(name, "not set") for rank, card in enumerate(cards)}
+def _check_agreement(peer_infos: list[Any]) -> None:
+    for name in sorted({name for peer_info in peer_infos for name in peer_info["agreed"]}):
+        values = {
+            rank: peer_info["agreed"].get(name, "not set")
+            for rank, peer_info in enumerate(peer_infos)
+        }
         if len(set(values.values())) > 1:
             remedy = "Every rank must have the same version of Plait, and the same value."
             raise disagreement(f"ranks disagree on {name}", values, remedy)
 
 
-def _crowding(cards: list[Any]) -> float:
+def _crowding(peer_infos: list[Any]) -> float:
     """Ranks compete for the cores of their machine, and for the quota of their container."""
     global _crowding_seen
     machines, containers = defaultdict(list), defaultdict(list)
-    for card in cards:
-        mask = int(card["cores"], 16)
-        machines[card["machine"]].append([c for c in range(mask.bit_length()) if mask >> c & 1])
-        containers[card["machine"], card["container"]].append(card["quota"])
+    for peer_info in peer_infos:
+        mask = int(peer_info["cores"], 16)
+        machines[peer_info["machine"]].append(
+            [c for c in range(mask.bit_length()) if mask >> c & 1]
+        )
+        containers[peer_info["machine"], peer_info["container"]].append(peer_info["quota"])
     _crowding_seen = max(
-        *(card["crowding"] for card in cards),
+        *(peer_info["crowding"] for peer_info in peer_infos),
         *(discovery.crowding(cores, float("inf")) for cores in machines.values()),
         *(len(quotas) / max(min(quotas), 1.0) for quotas in containers.values()),
     )

@@ -20,7 +20,7 @@ import numpy as np
 from plait import _native
 from plait.bootstrap import schema, sockets
 from plait.bootstrap.exit_stack import owned
-from plait.bootstrap.transports.endpoints import Meeting
+from plait.bootstrap.transports.endpoints import Startup
 from plait.errors import PlaitError
 
 _ADDRESS = struct.Struct("<Q")
@@ -31,25 +31,25 @@ _NO_PULLING = {
 }
 
 
-class Neighbourhood:
-    def __init__(self, meeting: Meeting, name: str) -> None:
-        self._meeting = meeting
+class LocalPeers:
+    def __init__(self, startup: Startup, name: str) -> None:
+        self._startup = startup
         self._links: dict[int, socket.socket] = {}
         self._places = {"abstract": "\0"}
-        self._files = meeting.stack.enter_context(ExitStack())
-        self._listeners = {"abstract": listen(f"\0plait-{name}", meeting.stack)}
-        if folder := meeting.settings.socket_dir:
+        self._files = startup.stack.enter_context(ExitStack())
+        self._listeners = {"abstract": listen(f"\0plait-{name}", startup.stack)}
+        if folder := startup.settings.socket_dir:
             self._listeners["file"] = listen_in(
-                folder, f"plait-{name}", meeting.rank, meeting.stack, self._files
+                folder, f"plait-{name}", startup.rank, startup.stack, self._files
             )
-            self._places["file"] = f"{open_folder(folder, meeting.stack)}/"
+            self._places["file"] = f"{open_folder(folder, startup.stack)}/"
 
     def reach(self) -> dict[str, list[int]]:
         """Call the lower ranks. Returns those that were reached, by the kind of name."""
-        meeting = self._meeting
+        startup = self._startup
         reached: dict[str, list[int]] = {kind: [] for kind in self._places}
-        for peer in range(meeting.rank):
-            if meeting.cards[peer]["host_id"] != meeting.settings.host_id:
+        for peer in range(startup.rank):
+            if startup.peer_infos[peer]["host_id"] != startup.settings.host_id:
                 continue
             for kind in self._places:
                 if (link := self._call(kind, peer)) and self._introduce(link, peer):
@@ -61,7 +61,7 @@ class Neighbourhood:
         """An abstract name is taken only within its owner's network namespace."""
         with socket.socket(socket.AF_UNIX) as probe:
             try:
-                probe.bind(f"\0plait-{self._meeting.cards[0]['name']}")
+                probe.bind(f"\0plait-{self._startup.peer_infos[0]['name']}")
             except OSError as error:
                 return error.errno == errno.EADDRINUSE
         return False
@@ -69,7 +69,9 @@ class Neighbourhood:
     def _call(self, kind: str, peer: int) -> socket.socket | None:
         link = socket.socket(socket.AF_UNIX)
         link.setblocking(False)
-        error = link.connect_ex(f"{self._places[kind]}plait-{self._meeting.cards[peer]['name']}")
+        error = link.connect_ex(
+            f"{self._places[kind]}plait-{self._startup.peer_infos[peer]['name']}"
+        )
         if error:
             link.close()
             if error == errno.EAGAIN:
@@ -78,47 +80,47 @@ class Neighbourhood:
                     "raise the kernel's net.core.somaxconn"
                 )
             return None
-        return self._meeting.stack.enter_context(link)
+        return self._startup.stack.enter_context(link)
 
     def _introduce(self, link: socket.socket, peer: int) -> bool:
-        meeting = self._meeting
+        startup = self._startup
         with suppress(OSError):
             if sockets.credentials(link)[1] == os.geteuid():
-                sockets.say_hello(link, meeting.key("near", peer), meeting.rank, meeting.size)
+                sockets.say_hello(link, startup.key("near", peer), startup.rank, startup.size)
                 self._links[peer] = link
         return peer in self._links
 
     def greet(self, reached: list[dict[str, list[int]]]) -> None:
         """Answer the higher ranks, given every rank's result of `reach`."""
-        meeting = self._meeting
+        startup = self._startup
         self._files.close()  # All have called, and from here on not even a SIGKILL leaves a file.
-        key = meeting.key("near", meeting.rank)
+        key = startup.key("near", startup.rank)
         for kind, listener in self._listeners.items():
-            peers = [r for r, theirs in enumerate(reached) if meeting.rank in theirs.get(kind, ())]
+            peers = [r for r, theirs in enumerate(reached) if startup.rank in theirs.get(kind, ())]
             self._links |= sockets.greet(
-                listener, key, meeting.size, peers, meeting.deadline, meeting.stack
+                listener, key, startup.size, peers, startup.deadline, startup.stack
             )
 
     def share_memory(self, peer: int) -> None:
         if peer not in self._links:  # It says that it called a socket that this rank has not got.
             raise schema.malformed(peer)
-        meeting, link = self._meeting, self._links[peer]
-        own, route = meeting.routes[meeting.rank], meeting.routes[peer]
+        startup, link = self._startup, self._links[peer]
+        own, route = startup.routes[startup.rank], startup.routes[peer]
         assert own.memory is not None and own.doorbell is not None
-        sample = np.frombuffer(meeting.key("sample", meeting.rank), np.uint8)
-        when_ready = partial(sockets.when_ready, peer, link, meeting.deadline)
+        sample = np.frombuffer(startup.key("sample", startup.rank), np.uint8)
+        when_ready = partial(sockets.when_ready, peer, link, startup.deadline)
         where = _ADDRESS.pack(sample.__array_interface__["data"][0])
         when_ready(POLLOUT, partial(socket.send_fds, link, [where], [own.memory, own.doorbell]))
         where, descriptors = when_ready(POLLIN, partial(self._receive, link, _ADDRESS.size))
         if len(where) < _ADDRESS.size:
             raise schema.malformed(peer)
         if len(descriptors) < 2:
-            raise sockets.out_of_descriptors(meeting.rank)
+            raise sockets.out_of_descriptors(startup.rank)
         route.link = link.fileno()
         route.memory, route.doorbell = descriptors
         route.pid = sockets.credentials(link)[0]
         seen = _native.read_memory(route.pid, _ADDRESS.unpack(where)[0], len(sample))
-        allowed = seen == meeting.key("sample", peer)
+        allowed = seen == startup.key("sample", peer)
         ability = (_PULLS if _native.pulling_pays() else _SLOW) if allowed else _DENIED
         when_ready(POLLOUT, partial(link.send, bytes([ability])))
         (answer,), _ = when_ready(POLLIN, partial(self._receive, link, 1))
@@ -131,17 +133,17 @@ class Neighbourhood:
     def _receive(self, link: socket.socket, count: int) -> tuple[bytes, list[int]]:
         data, descriptors, _, _ = socket.recv_fds(link, count, 2)
         for descriptor in descriptors:
-            os.set_inheritable(owned(descriptor, self._meeting.stack), False)
+            os.set_inheritable(owned(descriptor, self._startup.stack), False)
         if not data:
             raise EOFError
         return data, descriptors
 
     def why_apart(self, peer: int, reached: list[dict[str, list[int]]]) -> str:
-        """The cards only explain what the handshake has found."""
-        own, theirs = self._meeting.cards[self._meeting.rank], self._meeting.cards[peer]
+        """The peer infos only explain what the handshake has found."""
+        own, theirs = self._startup.peer_infos[self._startup.rank], self._startup.peer_infos[peer]
         if own["host_id"] != theirs["host_id"]:
             return "PLAIT_HOST_ID differs"
-        low, high = sorted((self._meeting.rank, peer))
+        low, high = sorted((self._startup.rank, peer))
         if any(low in peers for peers in reached[high].values()):
             return "they reach each other, but not every other rank of that host"
         if own["machine"] != theirs["machine"]:

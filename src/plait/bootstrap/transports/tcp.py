@@ -6,7 +6,7 @@ from collections.abc import Collection
 from functools import partial
 
 from plait.bootstrap import acceptor, addresses, schema, sockets
-from plait.bootstrap.transports.endpoints import Meeting
+from plait.bootstrap.transports.endpoints import Startup
 from plait.errors import PeerLostError, PlaitError
 from plait.topology import Network, interfaces
 from plait.topology.interfaces import Interface
@@ -34,22 +34,22 @@ _is_offer = schema.record(
 
 
 def join_far(
-    meeting: Meeting, far: Collection[int], one_network: bool
+    startup: Startup, far: Collection[int], one_network: bool
 ) -> tuple[list[int], Network]:
     """Listen, tell all ranks where, and open the first links. Returns the listeners for lines."""
     try:
-        own = _interfaces(meeting, one_network)
+        own = _interfaces(startup, one_network)
         # Peers that are quick may dial a line while this rank still waits for links.
         for_links, *for_lines = (
-            meeting.stack.enter_context(sockets.listen(each.address)) for each in (own[0], *own)
+            startup.stack.enter_context(sockets.listen(each.address)) for each in (own[0], *own)
         )
     except (OSError, ValueError) as error:
-        meeting.rendezvous.exchange({"error": str(error) or repr(error)})
-        raise PlaitError(f"rank {meeting.rank} cannot use the network: {error}") from None
+        startup.rendezvous.exchange({"error": str(error) or repr(error)})
+        raise PlaitError(f"rank {startup.rank} cannot use the network: {error}") from None
     for listener in for_lines:
         listener.setblocking(False)
-    acceptor.allow_descriptors(16 * meeting.size)  # A few lines to every peer.
-    offers = meeting.rendezvous.exchange(
+    acceptor.allow_descriptors(16 * startup.size)  # A few lines to every peer.
+    offers = startup.rendezvous.exchange(
         {
             "links": for_links.getsockname()[1],
             "ports": [listener.getsockname()[:2] for listener in for_lines],
@@ -57,45 +57,45 @@ def join_far(
         }
     )
     schema.check(offers, schema.either(schema.is_error, _is_offer))
-    for rank, (route, offer) in enumerate(zip(meeting.routes, offers, strict=True)):
+    for rank, (route, offer) in enumerate(zip(startup.routes, offers, strict=True)):
         if schema.is_error(offer):
             raise PeerLostError(f"rank {rank} cannot use the network: {offer['error']}", [rank])
         route.ports = [(host, port) for host, port in offer["ports"]]
 
-    first = _first_links(meeting.rank, meeting.size).intersection(far)
+    first = _first_links(startup.rank, startup.size).intersection(far)
     links, problem = {}, None
-    for peer in sorted(peer for peer in first if peer < meeting.rank):
-        if isinstance(link := _dial(meeting, peer, offers[peer]["links"]), str):
+    for peer in sorted(peer for peer in first if peer < startup.rank):
+        if isinstance(link := _dial(startup, peer, offers[peer]["links"]), str):
             problem = [link, [peer]]
             break
         links[peer] = link
-    for rank, found in enumerate(meeting.rendezvous.exchange(problem)):
+    for rank, found in enumerate(startup.rendezvous.exchange(problem)):
         match found:
-            case [str(text), ranks] if schema.are_ranks(ranks, meeting.size):
+            case [str(text), ranks] if schema.are_ranks(ranks, startup.size):
                 raise PeerLostError(text, ranks)
         if found is not None:
             raise schema.malformed(rank)
-    key, callers = meeting.key("far", meeting.rank), first - set(links)
-    links |= sockets.greet(for_links, key, meeting.size, callers, meeting.deadline, meeting.stack)
+    key, callers = startup.key("far", startup.rank), first - set(links)
+    links |= sockets.greet(for_links, key, startup.size, callers, startup.deadline, startup.stack)
     for peer, link in links.items():
-        meeting.routes[peer].link = link.fileno()
+        startup.routes[peer].link = link.fileno()
 
     speeds = [speed for offer in offers for speed in offer["speeds"] if speed]
     network = Network(
         speed=math.inf if one_network else min(speeds, default=None),
         interfaces=min(len(offer["ports"]) for offer in offers),
-        virtual=len({card["machine"] for card in meeting.cards}) == 1,
+        virtual=len({peer_info["machine"] for peer_info in startup.peer_infos}) == 1,
     )
     return [listener.fileno() for listener in for_lines], network
 
 
-def _interfaces(meeting: Meeting, one_network: bool) -> list[Interface]:
+def _interfaces(startup: Startup, one_network: bool) -> list[Interface]:
     """Loopback if that reaches every rank. Else the user's, or the one towards the rendezvous."""
     try:
-        towards = sockets.address_towards(meeting.rendezvous.host)
+        towards = sockets.address_towards(startup.rendezvous.host)
     except OSError:  # A store need not be on the network.
         towards = addresses.LOOPBACK
-    chosen = interfaces.choose(meeting.settings.interface, towards)
+    chosen = interfaces.choose(startup.settings.interface, towards)
     if one_network:
         inner = [each for each in chosen if addresses.is_loopback(each.address)]
         return inner or [Interface("lo", "::1" if towards == "::1" else addresses.LOOPBACK, None)]
@@ -106,7 +106,7 @@ def _interfaces(meeting: Meeting, one_network: bool) -> list[Interface]:
     outward = addresses.offer()
     if not outward:
         raise ValueError(
-            f"the way to the rendezvous at {meeting.rendezvous.host} is loopback, which not all "
+            f"the way to the rendezvous at {startup.rendezvous.host} is loopback, which not all "
             "ranks share. Name an interface in PLAIT_INTERFACE"
         )
     return [interfaces.holding(outward[0])]
@@ -118,17 +118,17 @@ def _first_links(rank: int, size: int) -> set[int]:
     return {(rank + sign * stride) % size for stride in strides for sign in (1, -1)}
 
 
-def _dial(meeting: Meeting, peer: int, port: int) -> socket.socket | str:
+def _dial(startup: Startup, peer: int, port: int) -> socket.socket | str:
     """The link, or why there is none.
 
     The peer's other interfaces are tried too, or only a long call would find one out.
     """
-    (first, _), *others = meeting.routes[peer].ports
-    rank, seconds = meeting.rank, min(meeting.deadline.left() / 2, _DIAL_SECONDS)
+    (first, _), *others = startup.routes[peer].ports
+    rank, seconds = startup.rank, min(startup.deadline.left() / 2, _DIAL_SECONDS)
     for address in (*others, (first, port)):
-        link = meeting.stack.enter_context(socket.socket(sockets.family_of(address[0])))
+        link = startup.stack.enter_context(socket.socket(sockets.family_of(address[0])))
         if error := sockets.dial(
-            link, address, seconds, partial(meeting.deadline.wait, peer, link)
+            link, address, seconds, partial(startup.deadline.wait, peer, link)
         ):
             return (
                 f"rank {rank} cannot reach rank {peer} at {address[0]}: {error}. "
@@ -137,7 +137,7 @@ def _dial(meeting: Meeting, peer: int, port: int) -> socket.socket | str:
         if address != (first, port):
             link.close()
     try:
-        sockets.say_hello(link, meeting.key("far", peer), rank, meeting.size)
+        sockets.say_hello(link, startup.key("far", peer), rank, startup.size)
     except OSError:
         return str(sockets.lost(peer))
     return link

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from plait.language.tabulated import Spot
 
 # Once on the way to its sum, and once as part of that.
-MOST_QUANTISATIONS = 2
+MAX_QUANTISATIONS = 2
 
 
 class Piece(NamedTuple):

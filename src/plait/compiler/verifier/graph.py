@@ -10,7 +10,7 @@ from plait.language.places import INPUT, OUTPUT, SCRATCH, Place, name_range
 from plait.language.schedule import Action, Back, Connection, Schedule, Site, Step, Wire
 from plait.language.tabulated import Tabulated
 
-_MOST_SCRATCH = 1 << 47  # Beyond it, a place would have another rank's cell.
+_MAX_SCRATCH = 1 << 47  # Beyond it, a place would have another rank's cell.
 
 
 def _check_contract(collective: Collective) -> None:
@@ -96,7 +96,7 @@ class Graph:
         collective, terms = self.schedule.collective, self.schedule.terms
         # A loader gives every rank buffers like the root's.
         like = collective.root if terms and collective.has_root else rank
-        sizes = collective.chunks(like, INPUT), collective.chunks(like, OUTPUT), _MOST_SCRATCH
+        sizes = collective.chunks(like, INPUT), collective.chunks(like, OUTPUT), _MAX_SCRATCH
         for node in range(first, len(self.steps)):
             step = self.steps[node]
             self._check_form(node, step)

@@ -7,7 +7,7 @@ them. So its time grows with the number of phases, and not with the number of st
 from collections.abc import Iterable
 from typing import NamedTuple, NoReturn
 
-from plait.compiler.verifier.expressions import MOST_QUANTISATIONS
+from plait.compiler.verifier.expressions import MAX_QUANTISATIONS
 from plait.errors import VerificationError, name_ranks
 from plait.language.collectives import REDUCTIONS, AllToAll
 from plait.language.composition import EMPTY, Bundle, Composition, Phase, bits
@@ -95,7 +95,7 @@ class _Run:
         if reduces:
             result = self._add_up(phase, inputs, union(contract.input_blocks(0)))
             times += phase.narrows + (is_narrow and result == self.everyone)
-            if times > MOST_QUANTISATIONS:
+            if times > MAX_QUANTISATIONS:
                 self.fail(f"{name_ranks(group)} quantise a value for the third time", "precision")
             self.quantisations = max(self.quantisations, times)
         elif inputs.count(result := inputs[0]) < len(inputs):

@@ -6,7 +6,7 @@ from functools import cache
 from itertools import product, starmap
 from typing import NamedTuple
 
-from plait.compiler.verifier.expressions import MOST_QUANTISATIONS, Expression, Expressions, Piece
+from plait.compiler.verifier.expressions import MAX_QUANTISATIONS, Expression, Expressions, Piece
 from plait.compiler.verifier.graph import Graph
 from plait.language.cells import Cells
 from plait.language.collectives import Collective
@@ -148,7 +148,7 @@ class Run:
         if not step.narrows:
             return result
         result = table.add_converted(result, narrows=True)
-        if (times := table[result].quantisations) > MOST_QUANTISATIONS:
+        if (times := table[result].quantisations) > MAX_QUANTISATIONS:
             problem = f"it quantises {self.name(table[result].piece)} for the third time"
             raise graph.error("precision", node, problem)
         self.values.quantisations = max(self.values.quantisations, times)

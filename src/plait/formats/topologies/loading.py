@@ -10,7 +10,7 @@ from plait.formats.topologies import nccl, reading, smi, xml
 from plait.topology import Topology, grammar, shapes
 from plait.topology.changes import with_speed
 
-MOST_BYTES = 128 << 20  # Enough for the most links that a topology may have.
+MAX_BYTES = 128 << 20  # Enough for the most links that a topology may have.
 
 
 def load_topology(source: str | os.PathLike[str]) -> Topology:
@@ -36,10 +36,10 @@ def load_topology(source: str | os.PathLike[str]) -> Topology:
 def _read(path: str) -> Topology:
     source = "stdin" if path == "-" else printable(path)
     if path == "-":
-        text = read_text(sys.stdin.buffer, source, MOST_BYTES)[0]
+        text = read_text(sys.stdin.buffer, source, MAX_BYTES)[0]
     else:
         with open(path, "rb") as file:
-            text = read_text(file, source, MOST_BYTES)[0]
+            text = read_text(file, source, MAX_BYTES)[0]
     if reading.MARK.search(text):
         return reading.read(text, source)
     if root := xml.parse(text, source):

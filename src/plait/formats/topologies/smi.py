@@ -10,13 +10,13 @@ from plait.topology import Topology, speeds
 from plait.topology.machines import Device, Machine, groups
 from plait.topology.speeds import USUAL_PCIE
 
-MOST_DEVICES = 1024
+MAX_DEVICES = 1024
 
 # Text that has been pasted often keeps its colour codes without their escape character.
 _COLOUR = re.compile(r"(?:\x1b|\^\[|\\e|\\033|\\x1b|[\u241b\u2190\ufffd])?\[[0-9;]*m")
 _GPU = re.compile("GPU[0-9]+")
 _CELL = re.compile("NV[1-9][0-9]{0,2}|PIX|PXB|PHB|NODE|SYS|SOC")
-_MOST_NVLINKS = 18  # That one GPU has, up to Blackwell.
+_MAX_NVLINKS = 18  # That one GPU has, up to Blackwell.
 
 
 class Table(NamedTuple):
@@ -55,8 +55,8 @@ def read_table(text: str, source: str) -> Table:
     (top, heading), *rows = lines[starts[0] :]
     names = list(takewhile(lambda word: word not in ("CPU", "NUMA", "GPU"), heading))
     gpus = list(takewhile(_GPU.fullmatch, names))
-    if len(names) > MOST_DEVICES:
-        fail(top, f"the table has more than the limit of {MOST_DEVICES:,} GPUs and NICs")
+    if len(names) > MAX_DEVICES:
+        fail(top, f"the table has more than the limit of {MAX_DEVICES:,} GPUs and NICs")
     table = Table([printable(name[:40]) for name in names], [], [])
     for at, gpu in enumerate(gpus):
         if at >= len(rows) or rows[at][1][0] != gpu:
@@ -118,7 +118,7 @@ def _add_nvlinks(machine: Machine, counts: list[list[int]], gpus: list[Device]) 
             "Hopper. Blackwell's carry twice that."
         )
         # Through a switch, the table shows all of a GPU's links towards every peer.
-        if len(found) == 1 and (count := max(found)) * (len(group) - 1) > _MOST_NVLINKS:
+        if len(found) == 1 and (count := max(found)) * (len(group) - 1) > _MAX_NVLINKS:
             machine.assume(
                 f"No GPU has {count} NVLinks for each of {len(group) - 1} peers, "
                 f"so each has {count} in all, to an NVSwitch that never blocks."

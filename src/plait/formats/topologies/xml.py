@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from plait.formats.markup import Markup, RootClosed, find_root
 
-MOST_ELEMENTS = 100_000
-MOST_DEPTH = 64
+MAX_ELEMENTS = 100_000
+MAX_DEPTH = 64
 
 
 class Element(NamedTuple):
@@ -33,8 +33,8 @@ def parse(text: str, source: str) -> Element | None:
     def start(tag: str, attributes: dict[str, str]) -> None:
         nonlocal count
         count, line = count + 1, markup.line
-        if count > MOST_ELEMENTS or len(path) > MOST_DEPTH:
-            limits = f"{MOST_ELEMENTS:,} elements, nested {MOST_DEPTH} deep"
+        if count > MAX_ELEMENTS or len(path) > MAX_DEPTH:
+            limits = f"{MAX_ELEMENTS:,} elements, nested {MAX_DEPTH} deep"
             raise ValueError(f"{source}:{line}: this is past the limit of {limits}")
         element = Element(tag.lower(), {k.lower(): v for k, v in attributes.items()}, line, [])
         path[-1].children.append(element)

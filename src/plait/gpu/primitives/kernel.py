@@ -12,7 +12,7 @@ import triton.language as tl
 from plait.gpu import layout
 from plait.gpu.primitives import batches, ll, memory, moves, places, routing, waits, wires
 
-_RANKS, _INBOXES = tl.constexpr(layout.MOST_RANKS), tl.constexpr(layout.INBOXES_BYTES)
+_RANKS, _INBOXES = tl.constexpr(layout.MAX_RANKS), tl.constexpr(layout.INBOXES_BYTES)
 
 
 class Arrays(NamedTuple):

@@ -10,7 +10,7 @@ import triton.language as tl
 from plait.gpu import layout
 from plait.gpu.primitives import arithmetic, batches, memory, places, wires
 
-_RANKS = tl.constexpr(layout.MOST_RANKS)
+_RANKS = tl.constexpr(layout.MAX_RANKS)
 _STARTS_0, _STARTS_1 = map(tl.constexpr, layout.STARTS)
 _LENGTHS_0, _LENGTHS_1 = map(tl.constexpr, layout.LENGTHS)
 _COUNTS, _FLAWS = tl.constexpr(layout.COUNTS), tl.constexpr(layout.FLAWS)

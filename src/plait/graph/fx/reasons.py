@@ -74,7 +74,7 @@ def _about_reduction(call: Call, value: torch.Tensor | None) -> str | None:
         defined = inexact
     else:
         defined = not inexact if reduction in _BITWISE else not value.is_complex()
-    return None if defined else f"not every back end defines {reduction!r} for {value.dtype}"
+    return None if defined else f"not every backend defines {reduction!r} for {value.dtype}"
 
 
 def _about_shape(call: Call, value: torch.Tensor | None) -> str | None:

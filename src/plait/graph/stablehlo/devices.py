@@ -18,7 +18,7 @@ from plait.graph.stablehlo.groups import (
     mesh_groups,
 )
 
-_MOST_LISTED = 1 << 20  # More devices than any machine has. A wrong count must not fill the memory.
+_MAX_LISTED = 1 << 20  # More devices than any machine has. A wrong count must not fill the memory.
 
 # Shardings are read as text, since GSPMD's are strings and Shardy's travel in strings too.
 _HOLDS_SHARDINGS = re.compile(r"sharding|^(arg_attrs|res_attrs|mesh|mhlo\.frontend_attributes)$")
@@ -41,7 +41,7 @@ class Devices:
     def rows(self, op: Operation) -> Rows | None:
         """The groups or pairs of `op`, in numbers of devices. None where that is not certain."""
         rows, ids, replicas, width = listed_rows(op), ids_of(op), self.replicas, self.partitions
-        if not rows or not replicas or not width or replicas * width > _MOST_LISTED:
+        if not rows or not replicas or not width or replicas * width > _MAX_LISTED:
             return None
         if not all(0 <= each < (self.count(ids) or 0) for row in rows for each in row):
             return None

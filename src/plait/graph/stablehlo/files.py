@@ -17,7 +17,7 @@ from plait.graph.stablehlo.devices import miscount
 from plait.graph.stablehlo.editing import body
 from plait.graph.stablehlo.passes import run_passes
 
-_MOST_BYTES = 2 << 30  # No artifact of jax.export can be longer.
+_MAX_BYTES = 2 << 30  # No artifact of jax.export can be longer.
 
 _BYTECODE = b"ML\xefR"
 _ZIP = b"PK\x03\x04"
@@ -28,11 +28,11 @@ _DIVIDER = re.compile(r"^[ \t]*// -----[ \t]*$", re.MULTILINE)
 
 def read(file: BinaryIO, source: str) -> bytes:
     data, length = bytearray(), os.fstat(file.fileno()).st_size
-    while max(length, len(data)) <= _MOST_BYTES:
+    while max(length, len(data)) <= _MAX_BYTES:
         if not (more := file.read(1 << 24)):
             return bytes(data)
         data += more
-    raise ValueError(f"{source} is longer than the limit of {_MOST_BYTES >> 30} GiB")
+    raise ValueError(f"{source} is longer than the limit of {_MAX_BYTES >> 30} GiB")
 
 
 def optimize(

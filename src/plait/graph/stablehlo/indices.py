@@ -23,8 +23,8 @@ from plait.graph.stablehlo.groups import array_of
 # Its first axis is the device. Elements are Python's integers, which cannot overflow.
 Table = np.ndarray[Any, Any]
 
-_MOST_ELEMENTS = 1 << 24  # Of one table. Enough for a list with an entry for each of 4096 devices.
-_MOST_DEPTH = 100
+_MAX_ELEMENTS = 1 << 24  # Of one table. Enough for a list with an entry for each of 4096 devices.
+_MAX_DEPTH = 100
 
 
 class _UnknownError(Exception):
@@ -82,10 +82,10 @@ class _Evaluation:
     def of(self, value: Value) -> Table:
         if value not in self._known:
             op = producer(value) or _hoisted_constant(value)
-            if op is None or not is_static(value) or self._depth > _MOST_DEPTH:
+            if op is None or not is_static(value) or self._depth > _MAX_DEPTH:
                 raise _UnknownError
             low, high = _bounds(value.type.element_type)
-            if len(self._devices) * math.prod(shape_of(value)) > _MOST_ELEMENTS:
+            if len(self._devices) * math.prod(shape_of(value)) > _MAX_ELEMENTS:
                 raise _UnknownError
             self._depth += 1
             table = np.asarray(self._compute(op, value)) + np.zeros((), object)

@@ -38,7 +38,7 @@ _ELEMENTWISE = {
     )
     for name in names.split()
 }
-_MOST_STEPS = 100
+_MAX_STEPS = 100
 
 
 class _Cut(NamedTuple):
@@ -88,7 +88,7 @@ def _uses(total: Value) -> tuple[set[Operation], list[Operation]] | None:
     pending = [total]
     while pending:
         value = pending.pop()
-        if not is_static(value) or len(steps) > _MOST_STEPS:
+        if not is_static(value) or len(steps) > _MAX_STEPS:
             return None
         for user in users(value):
             if user.name == _SLICE and value not in list(user.operands)[1:]:

@@ -13,7 +13,7 @@ import jax
 from plait.integrations.jax import internals
 from plait.integrations.jax.stages import Compiled, Lowered, Traced
 
-_MOST_PROGRAMS = 4096
+_MAX_PROGRAMS = 4096
 
 _within_plait = ContextVar("within_plait", default=False)
 
@@ -74,7 +74,7 @@ class Function:
             self._plain.trace(*args, **kwargs)  # Its error names the argument.
             raise
         if program is None:
-            if len(self._programs) >= _MOST_PROGRAMS:
+            if len(self._programs) >= _MAX_PROGRAMS:
                 self._programs.pop(next(iter(self._programs)), None)
             traced = self.trace(*args, **kwargs)
             program = self._programs[key] = traced.jaxpr, traced.lower().compile()

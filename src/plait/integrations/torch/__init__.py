@@ -1,4 +1,4 @@
-"""The `torch.distributed` back end named "plait".
+"""The `torch.distributed` backend named "plait".
 
 Every `import torch` ends by loading this module and calling `register`. So it imports nothing
 heavy, and nothing of PyTorch's at the top: that would be circular for whoever imports it first.
@@ -45,7 +45,7 @@ def register() -> None:
             heed_replace_gloo()
     except Exception as error:
         # Not `warnings.warn`, which a filter can turn into an exception.
-        logging.getLogger(__name__).warning("PyTorch refused the %r back end: %r", NAME, error)
+        logging.getLogger(__name__).warning("PyTorch refused the %r backend: %r", NAME, error)
 
 
 def _review_requests() -> None:
@@ -58,7 +58,7 @@ def _create_group(request: Any, _options: object) -> "ProcessGroup":
     from plait.integrations.torch.selection import refuse_mixed, review_requests
     from plait.runtime.engine import require_engine
 
-    _compat.require(_compat.MIN_FOR_BACKEND, f'The "{NAME}" back end')
+    _compat.require(_compat.MIN_FOR_BACKEND, f'The "{NAME}" backend')
     review_requests()
     refuse_mixed(_compat.backend_being_made())  # This request may have begun before the review.
     require_engine()

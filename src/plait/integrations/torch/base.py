@@ -22,7 +22,7 @@ from plait.settings import read_settings
 @untraced
 class BaseGroup(dist.ProcessGroup):
     def __init__(self, request: Any) -> None:
-        """`request` is what PyTorch gives a back end that is registered with `extended_api`."""
+        """`request` is what PyTorch gives a backend that is registered with `extended_api`."""
         # The stubs list only the form that takes the store, which a subclass cannot use.
         super().__init__(request.group_rank, request.group_size)  # type: ignore[call-arg]
         self._store = request.store
@@ -32,7 +32,7 @@ class BaseGroup(dist.ProcessGroup):
         name = f"group {request.group_id}" if members else "world"
         place = (request.group_rank, request.group_size)
         self._comm = join(*place, self._store, self._timeout, name, members)
-        # With PyTorch's other back ends, ranks need only agree on the number of elements.
+        # With PyTorch's other backends, ranks need only agree on the number of elements.
         self._comm._ignores_shapes = True
 
     def set_timeout(self, timeout: timedelta) -> None:
@@ -55,7 +55,7 @@ class BaseGroup(dist.ProcessGroup):
         self._comm.abort()
         self.shutdown()  # PyTorch forgets a group that it has aborted, and never shuts it down.
 
-    # PyTorch keeps the rest in an inner back end, which a group written in Python cannot have.
+    # PyTorch keeps the rest in an inner backend, which a group written in Python cannot have.
 
     supports_coalescing = supports_splitting = supports_time_estimate = False
 
@@ -66,7 +66,7 @@ class BaseGroup(dist.ProcessGroup):
 
     def _get_backend(self, device: torch.device) -> Self:  # type: ignore[override]
         if device.type not in DEVICE_TYPES:
-            raise RuntimeError(f'The "{NAME}" back end serves "cpu" and "cuda", and not {device}')
+            raise RuntimeError(f'The "{NAME}" backend serves "cpu" and "cuda", and not {device}')
         return self
 
     @property

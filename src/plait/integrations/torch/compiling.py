@@ -59,7 +59,7 @@ class _Backend:
 
 def _obstacle(options: dict[str, Any]) -> str | None:
     context = TracingContext.try_get()
-    # `aot_compile` calls a back end under a new context, whose guards nobody reads.
+    # `aot_compile` calls a backend under a new context, whose guards nobody reads.
     if (
         not context
         or context.guards_context.skip_install

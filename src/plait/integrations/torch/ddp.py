@@ -1,4 +1,4 @@
-"""What DistributedDataParallel needs beyond a group's operations. Other back ends see no change."""
+"""What DistributedDataParallel needs beyond a group's operations. Other backends see no change."""
 
 import functools
 import threading

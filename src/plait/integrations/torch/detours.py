@@ -63,7 +63,7 @@ def _for_plait_groups(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _admit_plait(monitored_barrier: Callable[..., None]) -> Any:
-    """PyTorch's ignores the group's timeout, and before 2.14 refuses all back ends but Gloo."""
+    """PyTorch's ignores the group's timeout, and before 2.14 refuses all backends but Gloo."""
 
     @functools.wraps(monitored_barrier)
     def admitting(*arguments: Any, **named: Any) -> None:

@@ -1,4 +1,4 @@
-"""What the back end must know of a call's GPU. Nothing here starts a GPU's driver."""
+"""What the backend must know of a call's GPU. Nothing here starts a GPU's driver."""
 
 from collections.abc import Callable
 from typing import Any

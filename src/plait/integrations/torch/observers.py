@@ -49,7 +49,7 @@ def admit(name: str) -> bool:
         return True
     if jit_tracing() or _compat.in_dispatch_mode("PROXY"):
         raise NotImplementedError(
-            f'A trace would leave out {name} on the "{NAME}" back end. Use torch.compile, or the '
+            f'A trace would leave out {name} on the "{NAME}" backend. Use torch.compile, or the '
             "functional collectives"
         )
     debug = sys.modules.get("torch.distributed.tensor.debug")

@@ -1,4 +1,4 @@
-"""Reads the back-end string of each new group, which PyTorch does not show to a back end.
+"""Reads the backend string of each new group, which PyTorch does not show to a backend.
 
 All groups are made by one private function of PyTorch's. This wraps it, but only once the program
 has named Plait or set PLAIT_REPLACE_GLOO.
@@ -34,7 +34,7 @@ def heed_replace_gloo() -> None:
 
 
 def refuse_mixed(asked: str) -> None:
-    """PyTorch would let a back end that is written in Python take the others' devices too."""
+    """PyTorch would let a backend that is written in Python take the others' devices too."""
     if ":" not in asked or NAME not in asked:
         return
     by_device = _compat.backends_by_device(asked)
@@ -42,19 +42,19 @@ def refuse_mixed(asked: str) -> None:
         return
     if set(by_device.values()) != {NAME}:
         raise ValueError(
-            f'The "{NAME}" back end cannot share a group with another back end, as "{asked}" '
+            f'The "{NAME}" backend cannot share a group with another backend, as "{asked}" '
             f'asks. Use "{NAME}" alone, or give each its own group: for example, start with '
             f'"nccl", and pass new_group(backend="{NAME}") to the calls on CPU tensors.'
         )
     if not by_device.keys() <= set(DEVICE_TYPES):
-        raise ValueError(f'The "{NAME}" back end serves "cpu" and "cuda", and not "{asked}"')
+        raise ValueError(f'The "{NAME}" backend serves "cpu" and "cuda", and not "{asked}"')
 
 
 def _with_review(create: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(create)
     def review_and_create(*arguments: Any, **named: Any) -> Any:
         call = inspect.signature(create).bind(*arguments, **named)
-        if not _compat.uses_torchcomms():  # Its back ends do share a group, by device.
+        if not _compat.uses_torchcomms():  # Its backends do share a group, by device.
             call.arguments["backend"] = _choose(call.arguments["backend"], call.arguments)
         group, store = create(*call.args, **call.kwargs)
         _compat.restore_default_backend(group, call.arguments["backend"], NAME)

@@ -1,4 +1,4 @@
-"""Keeps `torch.compile` out of the back end.
+"""Keeps `torch.compile` out of the backend.
 
 Within a compiled function, Dynamo tries to trace every Python frame that starts, even one that
 C++ calls, and it fails on a process group. `torch.compiler.disable` would cost a microsecond a

@@ -1,7 +1,7 @@
-"""The Torchcomms back end named "plait"."""
+"""The Torchcomms backend named "plait"."""
 
 from plait.integrations.torch import NAME, _compat
 from plait.runtime.engine import require_engine
 
-_compat.require(_compat.MIN_FOR_BACKEND, f'The "{NAME}" back end')
+_compat.require(_compat.MIN_FOR_BACKEND, f'The "{NAME}" backend')
 require_engine()

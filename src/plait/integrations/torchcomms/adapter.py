@@ -1,4 +1,4 @@
-"""The methods that Torchcomms asks of a back end. It is not imported here, so tests need none."""
+"""The methods that Torchcomms asks of a backend. It is not imported here, so tests need none."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -26,11 +26,11 @@ class Adapter:
 
     def init(self, device: torch.device, name: str, options: Any) -> None:
         if device.type not in DEVICE_TYPES:
-            raise ValueError(f'The "{NAME}" back end serves "cpu" and "cuda", and not {device}')
+            raise ValueError(f'The "{NAME}" backend serves "cpu" and "cuda", and not {device}')
         rank, size = launchers_place(("TORCHCOMM_RANK", "TORCHCOMM_SIZE"))
         if size is None and options.store is not None:
             raise ValueError(
-                "Torchcomms passes a back end neither rank nor size: set RANK and WORLD_SIZE, "
+                "Torchcomms passes a backend neither rank nor size: set RANK and WORLD_SIZE, "
                 "as torchrun and `plait run` do"
             )
         # `torch.distributed` sets this hint.
@@ -185,7 +185,7 @@ class Adapter:
         if (name := op.type.name) == "PREMUL_SUM":
             self._comm._refuse("a reduction")
             raise NotImplementedError(
-                "Torchcomms does not show the factor of PREMUL_SUM to a back end in Python. "
+                "Torchcomms does not show the factor of PREMUL_SUM to a backend in Python. "
                 "Multiply the tensor first, and use SUM"
             )
         return operations.operator_name(name)

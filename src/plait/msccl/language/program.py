@@ -22,7 +22,7 @@ from plait.msccl.language.references import Ref, origin, refuse
 from plait.msccl.lowering import Options, lower_for_loaders
 from plait.msccl.topologies import Topology
 from plait.msccl.xml.loaders import find_loader
-from plait.msccl.xml.parsing import MOST_CHUNKS, MOST_RANKS
+from plait.msccl.xml.parsing import MAX_CHUNKS, MAX_RANKS
 from plait.msccl.xml.writing import find_protocol, to_xml
 
 
@@ -84,10 +84,8 @@ class MSCCLProgram:
             refuse(f"the collective has {ranks} ranks, but {topo.name} has {self.num_ranks}")
         if instances < 1 or chunks < 1:
             refuse(f"instances and chunk_factor must be at least 1, not {instances} and {chunks}")
-        if ranks > MOST_RANKS or ranks * chunks * instances > MOST_CHUNKS:
-            refuse(
-                f"the limits are {MOST_RANKS:,} ranks, and {MOST_CHUNKS:,} chunks on all together"
-            )
+        if ranks > MAX_RANKS or ranks * chunks * instances > MAX_CHUNKS:
+            refuse(f"the limits are {MAX_RANKS:,} ranks, and {MAX_CHUNKS:,} chunks on all together")
         with no_collection():
             self.buffers = collective.init_buffers()
         if not isinstance(self.buffers, list) or len(self.buffers) != ranks:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _CALLERS: dict[Hashable, language.places.Buffer] = {Buffer.input: INPUT, Buffer.output: OUTPUT}
 
 # Named buffers lie this far apart in the program's one scratch. Lowering closes the gaps.
-_MOST_SCRATCH = 1 << 24
+_MAX_SCRATCH = 1 << 24
 
 _FOLDER = os.path.dirname(__file__)
 _origins: dict[tuple[str, int], str] = {}
@@ -65,7 +65,7 @@ class Ref:
             place, length = Place(own, index), len(slots)
         else:
             number = prog._scratch.setdefault(buffer, len(prog._scratch))
-            place, length = Place(SCRATCH, number * _MOST_SCRATCH + index), _MOST_SCRATCH
+            place, length = Place(SCRATCH, number * _MAX_SCRATCH + index), _MAX_SCRATCH
         if index + size > length:
             refuse(f"{self._name(size - 1)} does not exist: that buffer has room for {length}")
         self._chunk = language.Chunk(prog._program, rank, place)

@@ -20,10 +20,10 @@ from plait.msccl.xml.document import (
 )
 
 # A ring all-reduce of 1,024 ranks, the most that any loader takes, is just within these.
-MOST_BYTES = 256 << 20
-MOST_RANKS = 4096
-MOST_CHUNKS = 1 << 22  # That all steps move together, and likewise that all ranks' buffers hold.
-MOST_IN_BUFFER = 1 << 16  # Twice what MSCCL can address.
+MAX_BYTES = 256 << 20
+MAX_RANKS = 4096
+MAX_CHUNKS = 1 << 22  # That all steps move together, and likewise that all ranks' buffers hold.
+MAX_IN_BUFFER = 1 << 16  # Twice what MSCCL can address.
 
 _PATH = ("algo", "gpu", "tb", "step")
 _LETTERS = tuple(BUFFERS)
@@ -36,7 +36,7 @@ _ROW_TEXTS = itemgetter(*Row._fields[:-1])
 
 
 def parse(file: BinaryIO, source: str) -> Document:
-    text, encoding = read_text(file, source, MOST_BYTES)
+    text, encoding = read_text(file, source, MAX_BYTES)
     if (root := find_root(text, source, "algo", followed_by=r"\s+[\w:.-]+\s*=")) is None:
         found = re.search(r"<([A-Za-z][\w:.-]{0,40})", text)
         hint = f"its first element is <{found[1]}>" if found else "it has no XML elements"
@@ -110,8 +110,8 @@ class _Parser:
         elif element == "gpu":
             id, inputs, outputs, scratch = map(self._number, Gpu._fields[:4])
             self._check_size("a buffer's size", max(inputs, outputs))
-            if scratch > MOST_CHUNKS:
-                self._fail(f"s_chunks is {scratch:,}, and the limit is {MOST_CHUNKS:,} chunks")
+            if scratch > MAX_CHUNKS:
+                self._fail(f"s_chunks is {scratch:,}, and the limit is {MAX_CHUNKS:,} chunks")
             self._document.gpus.append(Gpu(id, inputs, outputs, scratch, self._markup.line, []))
         else:
             self._add_root()
@@ -144,12 +144,12 @@ class _Parser:
             source=self._source,
             line=self._markup.line,
         )
-        if document.ngpus > MOST_RANKS:
-            self._fail(f"ngpus is {document.ngpus:,}, and the limit is {MOST_RANKS:,} ranks")
+        if document.ngpus > MAX_RANKS:
+            self._fail(f"ngpus is {document.ngpus:,}, and the limit is {MAX_RANKS:,} ranks")
         self._check_size("nchunksperloop", document.nchunksperloop)
 
     def _check_size(self, what: str, chunks: int) -> None:
-        most = min(MOST_IN_BUFFER, MOST_CHUNKS // max(self._document.ngpus, 1))
+        most = min(MAX_IN_BUFFER, MAX_CHUNKS // max(self._document.ngpus, 1))
         if chunks > most:
             self._fail(f"{what} is {chunks:,}, and for so many ranks the limit is {most:,} chunks")
 
@@ -169,8 +169,8 @@ class _Parser:
             self._markup.line,
         )
         self._chunks += max(row.cnt, 0) * (row.type != "nop")
-        if self._chunks > MOST_CHUNKS:
-            self._fail(f"the steps so far move more than the limit of {MOST_CHUNKS:,} chunks")
+        if self._chunks > MAX_CHUNKS:
+            self._fail(f"the steps so far move more than the limit of {MAX_CHUNKS:,} chunks")
         self._rows.append(row)
 
     def _plain_row(self) -> Row | None:

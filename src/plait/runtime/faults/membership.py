@@ -21,13 +21,13 @@ from typing import Any
 from plait import _native
 from plait.bootstrap.timeouts import warn_of_wait, warning_delay
 from plait.errors import PeerLostError, name_ranks
-from plait.runtime.faults.port_probe import Knocks
+from plait.runtime.faults.port_probe import PortProbe
 from plait.runtime.monitor.rank_status import state_of
 
 View = tuple[int, ...]
 
 _LONGEST_PAUSE = 0.02
-_KNOCK_SECONDS = 2.0  # For a port to refuse.
+_PROBE_SECONDS = 2.0  # For a port to refuse.
 # A longer gap between two looks is this rank's own, as when a job is suspended.
 _LONGEST_TICK = 1.0
 
@@ -36,7 +36,7 @@ class ViewChanged(Exception):
     """What was begun under the last view is void, or there is a decision."""
 
 
-class Survivors:
+class MembershipAgreement:
     """A rendezvous of the ranks in `view`."""
 
     def __init__(
@@ -56,7 +56,7 @@ class Survivors:
         self._comm = comm
         self._timeout = timeout
         self._rivals = rivals
-        self._knocks = Knocks(ports)
+        self._probe = PortProbe(ports)
         self._dead: set[int] = set()
         self._silent: set[int] = set()  # Frozen, cut off, or not here within the timeout.
         # Ranks that never had a link to this one, and whose ports refuse. A firewall can make them
@@ -72,7 +72,7 @@ class Survivors:
         self._say_view()
 
     def close(self) -> None:
-        self._knocks.close()
+        self._probe.close()
 
     @property
     def unproved(self) -> set[int]:
@@ -122,7 +122,7 @@ class Survivors:
             self._doubted_since.pop(rank, None)
             return False
         now = time.monotonic()
-        return now - self._doubted_since.setdefault(rank, now) >= _KNOCK_SECONDS
+        return now - self._doubted_since.setdefault(rank, now) >= _PROBE_SECONDS
 
     def _has(self, rank: int, turn: int) -> bool:
         return len(self._values[rank]) > turn
@@ -189,7 +189,7 @@ class Survivors:
     def _note_endings(self, endings: Mapping[int, str]) -> None:
         # A reset alone is no proof: it is also what a rank hears after a partition has healed.
         self._dead.update(rank for rank, how in endings.items() if how == "closed")
-        for rank in self._knocks.refusals(endings.keys() - self._dead - self._refusing):
+        for rank in self._probe.refusals(endings.keys() - self._dead - self._refusing):
             (self._dead if endings.get(rank) == "reset" else self._refusing).add(rank)
 
     def _review(self) -> None:

@@ -13,7 +13,7 @@ from plait.bootstrap.sockets import family_of
 _AGAIN_SECONDS = 0.05
 
 
-class Knocks:
+class PortProbe:
     def __init__(self, ports: Mapping[int, tuple[str, int]]) -> None:
         self._ports = ports
         self._pending: dict[int, socket.socket] = {}
@@ -24,29 +24,29 @@ class Knocks:
         errors = {}
         if time.monotonic() >= self._next and peers:
             self._next = time.monotonic() + _AGAIN_SECONDS
-            errors = {peer: self._knock(peer) for peer in peers if peer not in self._pending}
+            errors = {peer: self._connect(peer) for peer in peers if peer not in self._pending}
         poll = select.poll()
-        for knock in self._pending.values():
-            poll.register(knock, select.POLLOUT)
+        for attempt in self._pending.values():
+            poll.register(attempt, select.POLLOUT)
         answered = {fd for fd, _ in poll.poll(0)}
-        for peer, knock in list(self._pending.items()):
-            if knock.fileno() in answered:
+        for peer, attempt in list(self._pending.items()):
+            if attempt.fileno() in answered:
                 with self._pending.pop(peer):
-                    errors[peer] = knock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+                    errors[peer] = attempt.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         return {peer for peer, error in errors.items() if error == errno.ECONNREFUSED}
 
     def close(self) -> None:
         while self._pending:
             self._pending.popitem()[1].close()
 
-    def _knock(self, peer: int) -> int:
+    def _connect(self, peer: int) -> int:
         with suppress(KeyError, OSError):  # It has no port, or this process no descriptor.
             host, port = self._ports[peer]
-            knock = socket.socket(family_of(host))
-            knock.setblocking(False)
-            if (error := knock.connect_ex((host, port))) == errno.EINPROGRESS:
-                self._pending[peer] = knock
+            attempt = socket.socket(family_of(host))
+            attempt.setblocking(False)
+            if (error := attempt.connect_ex((host, port))) == errno.EINPROGRESS:
+                self._pending[peer] = attempt
             else:
-                knock.close()
+                attempt.close()
             return error
         return 0

@@ -17,7 +17,7 @@ def is_kept(comm: Communicator) -> bool:
     return comm in _kept
 
 
-class Forebears:
+class RetainedParents:
     def __init__(self) -> None:
         self._dropped: dict[Communicator, set[int]] = {}
 
@@ -25,7 +25,7 @@ class Forebears:
         self._dropped[comm] = dropped
         _kept.add(comm)
 
-    def take_over(self, older: Forebears) -> None:
+    def take_over(self, older: RetainedParents) -> None:
         self._dropped, older._dropped = older._dropped | self._dropped, {}
 
     def rivals(self) -> int:

@@ -6,10 +6,10 @@ from contextlib import ExitStack, closing, suppress
 from typing import TYPE_CHECKING
 
 from plait.bootstrap.deadline import Deadline
-from plait.bootstrap.exit_stack import Holdings
+from plait.bootstrap.exit_stack import ForkSafeExitStack
 from plait.bootstrap.transports import handshake
 from plait.errors import PeerLostError, PlaitError
-from plait.runtime.faults.membership import Survivors, View, ViewChanged, turn_away
+from plait.runtime.faults.membership import MembershipAgreement, View, ViewChanged, turn_away
 
 if TYPE_CHECKING:
     from plait.runtime.communicator import Communicator
@@ -20,8 +20,13 @@ _SUFFIX = "/shrunk"
 def shrink(parent: Communicator, timeout: float) -> Communicator:
     parent._revoke()
     made: dict[View, Communicator] = {}
-    survivors = Survivors(
-        parent, parent._ports, parent._host, parent._secret, timeout, parent._forebears.rivals()
+    survivors = MembershipAgreement(
+        parent,
+        parent._ports,
+        parent._host,
+        parent._secret,
+        timeout,
+        parent._retained_parents.rivals(),
     )
     with closing(survivors), ExitStack() as unless_kept:
         while survivors.decision is None:
@@ -37,19 +42,21 @@ def shrink(parent: Communicator, timeout: float) -> Communicator:
     for other in made.values():  # A dropped rank may have decided on one of these.
         other._revoke()
         turn_away(other)
-    successor._forebears.take_over(parent._forebears)
+    successor._retained_parents.take_over(parent._retained_parents)
     for failed in (parent, *made.values()):
         if survivors.unproved:
-            successor._forebears.keep(failed, survivors.unproved if failed is parent else set())
+            successor._retained_parents.keep(
+                failed, survivors.unproved if failed is parent else set()
+            )
         failed._close()
     return successor
 
 
-def _start(parent: Communicator, survivors: Survivors, timeout: float) -> Communicator:
+def _start(parent: Communicator, survivors: MembershipAgreement, timeout: float) -> Communicator:
     members, settings = list(survivors.view), parent._planning.settings
     survivors.exchange(None)  # However long the last rank takes to come, the handshake is not late.
     try:
-        with Holdings() as stack:
+        with ForkSafeExitStack() as stack:
             wiring = handshake.connect(
                 survivors if len(members) > 1 else None,
                 members.index(parent.rank),

@@ -26,7 +26,7 @@ from plait.runtime.watching import Watched
 if TYPE_CHECKING:
     from plait.runtime.communicator import Communicator
 
-_MOST_REMEMBERED = 4096  # Kinds and lengths of calls.
+_MAX_REMEMBERED = 4096  # Kinds and lengths of calls.
 
 
 # Communicators that were collected during a capture, which closing them would have spoilt.
@@ -194,7 +194,7 @@ class Executor:
                 launch = self._choose(call, constraints)
             except Unsuitable as obstacle:
                 self._warn(str(obstacle), 4)
-        if len(self._launches) >= _MOST_REMEMBERED:
+        if len(self._launches) >= _MAX_REMEMBERED:
             self._launches.clear()
         self._launches[key] = launch
         return launch

@@ -58,7 +58,7 @@ class Kernels:
     topology: Topology
     memory: PeerMemory
     memories: list[int]  # The address of each rank's.
-    blocks: int = layout.MOST_BLOCKS  # The most that every rank's GPU has resident at once.
+    blocks: int = layout.MAX_BLOCKS  # The most that every rank's GPU has resident at once.
 
     def __post_init__(self) -> None:
         self.board_memory: torch.Tensor = self.device.host_memory(layout.BOARD_BYTES).zero_()
@@ -113,7 +113,7 @@ class Kernels:
         counts = _NO_COUNTS
         if launch.lengths is Lengths.COUNTED:
             ranks, longest = len(self.memories), -1
-            padding = _NO_COUNTS[: layout.MOST_RANKS - ranks]
+            padding = _NO_COUNTS[: layout.MAX_RANKS - ranks]
             counts = lengths[:ranks] + padding + lengths[-ranks:] + padding
         shape = turns, longest, chunk, room, counts
         launch.launcher(

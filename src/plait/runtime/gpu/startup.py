@@ -39,8 +39,8 @@ def plain_obstacle(comm: "Communicator") -> str | None:
         return ""
     if comm.local_size < comm.size:
         return "its ranks do not all share one host's memory"
-    if comm.size > layout.MOST_RANKS:
-        return f"kernels serve up to {layout.MOST_RANKS} ranks"
+    if comm.size > layout.MAX_RANKS:
+        return f"kernels serve up to {layout.MAX_RANKS} ranks"
     return None
 
 
@@ -134,7 +134,7 @@ def _resident_blocks(cards: list[Any]) -> int:
     room = min(card["multiprocessors"] // sharing[card["identity"]] for card in cards)
     if not room:
         raise Unsuitable("more ranks share a GPU than it has multiprocessors")
-    return min(room, layout.MOST_BLOCKS)
+    return min(room, layout.MAX_BLOCKS)
 
 
 def _together(

@@ -120,7 +120,7 @@ def launch(
 
 
 class _Job:
-    """The keeper, the pipes from it and its ranks, and the thread that reads them."""
+    """The supervisor, the pipes from it and its ranks, and the thread that reads them."""
 
     def __init__(
         self, stdout: Destination, stderr: Destination, announce: bool, cleanup: ExitStack
@@ -131,7 +131,7 @@ class _Job:
         self._cleanup = cleanup
         self._write_ends = cleanup.enter_context(ExitStack())
         self._passed: list[int] = []
-        self._keeper: subprocess.Popen[bytes] | None = None
+        self._supervisor: subprocess.Popen[bytes] | None = None
         self._streams: list[Stream] = []
         self._stdout, self._stderr = open_sinks(stdout, stderr, self._give_up)
         self._reports_out, self.reports_in = self._pipe()
@@ -151,15 +151,15 @@ class _Job:
         with ExitStack() as stack:
             with signals.blocked():
                 received = stack.enter_context(signals.forwarded(self._signal))
-                process = self._keeper = _start_keeper(orders, self._passed)
-                stack.callback(self._end_keeper, process)
+                process = self._supervisor = _start_supervisor(orders, self._passed)
+                stack.callback(self._end_supervisor, process)
                 self._write_ends.close()
                 reader.start()
                 self._cleanup.pop_all()  # The reader closes what it reads.
-            if received:  # Another thread took a signal before there was a keeper to tell.
+            if received:  # Another thread took a signal before there was a supervisor to tell.
                 self._signal(received[0])
             process.wait()
-            self._end_keeper(process)
+            self._end_supervisor(process)
             deadline = math.inf
             while reader.is_alive() and time.monotonic() < deadline:
                 reader.join(0.1)
@@ -188,16 +188,16 @@ class _Job:
             self._stderr.say(f"plait: {failure}")
 
     def _signal(self, number: int) -> None:
-        if self._keeper is not None:
-            self._keeper.send_signal(number)
+        if self._supervisor is not None:
+            self._supervisor.send_signal(number)
 
     def _give_up(self, error: Exception) -> None:
         if self.error is None:
             self.error = error
             self._signal(signal.SIGTERM)
 
-    def _end_keeper(self, process: "subprocess.Popen[bytes]") -> None:
-        """Leave nothing behind, even if the wait was cut short or the keeper was killed."""
+    def _end_supervisor(self, process: "subprocess.Popen[bytes]") -> None:
+        """Leave nothing behind, even if the wait was cut short or the supervisor was killed."""
         process.send_signal(supervisor.KILL_NOW)
         if process.wait() == 0:
             return
@@ -209,7 +209,9 @@ class _Job:
         self.error = ChildProcessError("the process that keeps the ranks died, and they with it")
 
 
-def _start_keeper(orders: supervisor.Orders, passed: Sequence[int]) -> "subprocess.Popen[bytes]":
+def _start_supervisor(
+    orders: supervisor.Orders, passed: Sequence[int]
+) -> "subprocess.Popen[bytes]":
     with open(memfd.create("plait-orders"), "w+b") as file:
         marshal.dump({**orders}, file)
         file.seek(0)

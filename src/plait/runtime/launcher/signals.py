@@ -1,4 +1,4 @@
-"""Pass on to the keeper the signals that the launcher gets.
+"""Pass on to the supervisor the signals that the launcher gets.
 
 The job has a session of its own, so a key pressed at the terminal reaches it by this way only, and
 so exactly once.
@@ -15,7 +15,7 @@ from plait.runtime.launcher.supervisor import ENDING_SIGNALS, SIGNALS
 
 @contextmanager
 def blocked() -> Iterator[None]:
-    """Put off the keeper's signals. A process or thread started meanwhile inherits the block."""
+    """Block the supervisor's signals. A process or thread started meanwhile inherits the block."""
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     try:
         yield

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple, NoReturn, TypedDict
 
-# The keeper starts with these blocked and takes them one at a time, so it needs no handlers.
+# The supervisor starts with these blocked and takes them one at a time, so it needs no handlers.
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 KILL_NOW = signal.SIGUSR1
 SIGNALS = (*ENDING_SIGNALS, KILL_NOW, signal.SIGTSTP, signal.SIGCONT, signal.SIGCHLD)
@@ -88,7 +88,7 @@ def _prctl(option: int, value: int) -> None:
     ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
-def _become_rank(orders: Orders, rank: int, keeper: int) -> NoReturn:
+def _become_rank(orders: Orders, rank: int, supervisor: int) -> NoReturn:
     own, command = orders["ranks"][rank], orders["command"]
     try:
         os.dup2(own["stdout"], 1)
@@ -99,7 +99,7 @@ def _become_rank(orders: Orders, rank: int, keeper: int) -> NoReturn:
         # yields could then not hand its core to a peer.
         os.setpgid(0, 0)
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != keeper:
+        if os.getppid() != supervisor:
             os._exit(1)
         if own["cpus"] is not None:
             os.sched_setaffinity(0, own["cpus"])
@@ -114,7 +114,7 @@ def _become_rank(orders: Orders, rank: int, keeper: int) -> NoReturn:
         os._exit(127)
 
 
-class Keeper:
+class Supervisor:
     def __init__(self, orders: Orders) -> None:
         self._orders = orders
         self._ranks: dict[int, int] = {}  # By process id; those still running.
@@ -144,7 +144,7 @@ class Keeper:
                 self._obey(info.si_signo)
 
     def _start_ranks(self) -> None:
-        keeper = os.getpid()
+        supervisor = os.getpid()
         for rank, own in enumerate(self._orders["ranks"]):
             try:
                 pid = os.fork()
@@ -154,7 +154,7 @@ class Keeper:
                 self._end(0)
                 return
             if pid == 0:
-                _become_rank(self._orders, rank, keeper)
+                _become_rank(self._orders, rank, supervisor)
             with suppress(OSError):  # Whichever of the two runs first makes the group.
                 os.setpgid(pid, pid)
             self._ranks[pid] = rank
@@ -237,7 +237,7 @@ def main() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     _prctl(_PR_SET_PDEATHSIG, KILL_NOW)
     if os.getppid() == orders["launcher"]:
-        Keeper(orders).run()
+        Supervisor(orders).run()
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from plait import _native
 from plait._native import Position
 from plait.bootstrap import sockets
 from plait.runtime.monitor import rank_status
-from plait.runtime.monitor.status_sockets import DESK
+from plait.runtime.monitor.status_sockets import STATUS_SOCKET
 
 _LOOK, _PROBE = b".", b"?"
 _PATIENCE_SECONDS = 1.0
@@ -23,7 +23,7 @@ _STARTING = {"state": "starting", "description": "in start-up"}
 _ABSENT = {"state": "absent", "description": "not in start-up, or on another host"}
 
 
-class _Desk(NamedTuple):
+class _StatusSocket(NamedTuple):
     address: str
     rank: int
     size: int
@@ -42,7 +42,7 @@ def status(pid: int | None = None) -> list[dict[str, Any]]:
     With `pid`, only the communicators of that process and of those that it has started.
     """
     visitor = _Visitor(pid)
-    found = (_report(desks, visitor) for desks in _find_desks())
+    found = (_report(status_sockets, visitor) for status_sockets in _find_status_sockets())
     return sorted(filter(None, found), key=_order)
 
 
@@ -51,50 +51,66 @@ def _order(communicator: dict[str, Any]) -> tuple[int, int, str]:
     return -len(communicator["ranks"]), first, communicator["name"] or ""
 
 
-def _find_desks() -> Iterable[list[_Desk]]:
+def _find_status_sockets() -> Iterable[list[_StatusSocket]]:
     """For each communicator."""
     found = defaultdict(list)
     with open("/proc/net/unix", encoding="latin-1") as table:
         for line in table:
             fields = line.split()
-            match = len(fields) == 8 and re.fullmatch(f"@{DESK}", fields[7])
+            match = len(fields) == 8 and re.fullmatch(f"@{STATUS_SOCKET}", fields[7])
             if match and fields[3] == _LISTENING and int(match["rank"]) < int(match["size"]):
                 place = int(match["rank"]), int(match["size"]), bool(match["starting"])
-                desk = _Desk("\0" + fields[7][1:], *place)
-                found[match["id"], desk.size].append(desk)
+                status_socket = _StatusSocket("\0" + fields[7][1:], *place)
+                found[match["id"], status_socket.size].append(status_socket)
     return map(sorted, found.values())
 
 
 class _Visitor:
     def __init__(self, pid: int | None) -> None:
         self.wanted = pid
-        self.pids: dict[_Desk, int] = {}  # As this process knows them, also of a container's.
+        # As this process knows them, also of a container's.
+        self.pids: dict[_StatusSocket, int] = {}
         self._frozen: set[int] = set()  # Waiting for them once is enough.
 
-    def ask(self, desks: Iterable[_Desk], question: bytes) -> dict[_Desk, _Answer]:
+    def ask(
+        self, status_sockets: Iterable[_StatusSocket], question: bytes
+    ) -> dict[_StatusSocket, _Answer]:
         answers = {}
         with ExitStack() as stack:
-            calls = {desk: stack.enter_context(socket.socket(socket.AF_UNIX)) for desk in desks}
-            asked = [desk for desk, call in calls.items() if self._put(desk, call, question)]
+            calls = {
+                status_socket: stack.enter_context(socket.socket(socket.AF_UNIX))
+                for status_socket in status_sockets
+            }
+            asked = [
+                status_socket
+                for status_socket, call in calls.items()
+                if self._put(status_socket, call, question)
+            ]
             end = time.monotonic() + _PATIENCE_SECONDS
-            for desk in asked:
+            for status_socket in asked:
                 try:
-                    if answer := _native.read_overview(_read(calls[desk], end), desk.size):
-                        answers[desk] = _Answer(*answer)
+                    if answer := _native.read_overview(
+                        _read(calls[status_socket], end), status_socket.size
+                    ):
+                        answers[status_socket] = _Answer(*answer)
                 except TimeoutError:
-                    self._frozen.add(self.pids[desk])
+                    self._frozen.add(self.pids[status_socket])
                 except OSError:  # It has just closed.
-                    del self.pids[desk]
+                    del self.pids[status_socket]
         return answers
 
-    def _put(self, desk: _Desk, call: socket.socket, question: bytes) -> bool:
+    def _put(self, status_socket: _StatusSocket, call: socket.socket, question: bytes) -> bool:
         with suppress(OSError):
             call.setblocking(False)
-            call.connect(desk.address)
+            call.connect(status_socket.address)
             pid, user, _ = sockets.credentials(call)
             if os.geteuid() in (0, user):
-                self.pids[desk] = pid
-                return not desk.starting and pid not in self._frozen and call.send(question) > 0
+                self.pids[status_socket] = pid
+                return (
+                    not status_socket.starting
+                    and pid not in self._frozen
+                    and call.send(question) > 0
+                )
         return False
 
 
@@ -108,23 +124,27 @@ def _read(call: socket.socket, end: float) -> bytes:
     return bytes(answer)
 
 
-def _report(desks: list[_Desk], visitor: _Visitor) -> dict[str, Any] | None:
-    answers = visitor.ask(desks, _LOOK)
-    pids = {desk.rank: visitor.pids[desk] for desk in desks if desk in visitor.pids}
+def _report(status_sockets: list[_StatusSocket], visitor: _Visitor) -> dict[str, Any] | None:
+    answers = visitor.ask(status_sockets, _LOOK)
+    pids = {
+        status_socket.rank: visitor.pids[status_socket]
+        for status_socket in status_sockets
+        if status_socket in visitor.pids
+    }
     if not pids or not any(_descends(pid, visitor.wanted) for pid in pids.values()):
         return None
-    size, name, found = desks[0].size, None, list[Position]()
-    if desks[0].starting:
+    size, name, found = status_sockets[0].size, None, list[Position]()
+    if status_sockets[0].starting:
         ranks = [_entry(rank, Position(), pids.get(rank), []) for rank in range(size)]
         ranks = [rank | (_STARTING if rank["local"] else _ABSENT) for rank in ranks]
         return {"name": None, "awaited": [], "ranks": ranks}
     if answers:
-        desk, (name, _, found) = next(iter(answers.items()))
+        status_socket, (name, _, found) = next(iter(answers.items()))
         if len(answers) < size:
-            found = _through(desk, visitor) or found
-    histories = {desk.rank: answer.history for desk, answer in answers.items()}
-    for desk, answer in answers.items():
-        found[desk.rank] = answer.positions[desk.rank]
+            found = _through(status_socket, visitor) or found
+    histories = {status_socket.rank: answer.history for status_socket, answer in answers.items()}
+    for status_socket, answer in answers.items():
+        found[status_socket.rank] = answer.positions[status_socket.rank]
     found = found or [Position()] * size
     ranks = [_entry(rank, at, pids.get(rank), histories.get(rank)) for rank, at in enumerate(found)]
     waiting = [rank for rank, at in enumerate(found) if rank_status.state_of(at) == "waiting"]
@@ -134,13 +154,13 @@ def _report(desks: list[_Desk], visitor: _Visitor) -> dict[str, Any] | None:
     return {"name": name, "awaited": sorted(awaited), "ranks": ranks}
 
 
-def _through(desk: _Desk, visitor: _Visitor) -> list[Position]:
+def _through(status_socket: _StatusSocket, visitor: _Visitor) -> list[Position]:
     """What one rank can find out about the others."""
     end = time.monotonic() + _PATIENCE_SECONDS
-    answer = visitor.ask([desk], _PROBE).get(desk)
+    answer = visitor.ask([status_socket], _PROBE).get(status_socket)
     while answer and not rank_status.all_answered(answer.positions) and time.monotonic() < end:
         time.sleep(0.02)
-        answer = visitor.ask([desk], _LOOK).get(desk)
+        answer = visitor.ask([status_socket], _LOOK).get(status_socket)
     return answer.positions if answer else []
 
 

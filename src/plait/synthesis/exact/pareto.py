@@ -9,11 +9,11 @@ from itertools import count
 
 from plait.language.collectives import AllReduce, Collective
 from plait.synthesis.errors import OutOfTime
-from plait.synthesis.exact.search import FAMILY, MOST_MOVES, Point, Search, Solution, efforts
+from plait.synthesis.exact.search import FAMILY, MAX_MOVES, Point, Search, Solution, efforts
 from plait.synthesis.exact.solver import check_deadline
 from plait.topology import Topology
 
-_FEWEST_PARTS, _MOST_PARTS = 8, 32  # The range of the default limit on chunks.
+_FEWEST_PARTS, _MAX_PARTS = 8, 32  # The range of the default limit on chunks.
 
 
 @dataclass(frozen=True)
@@ -98,8 +98,8 @@ def frontier(
 
 def _default_limit(search: Search) -> int:
     """Enough chunks to fill a rank's links for a round, as far as the problem's size allows."""
-    parts = min(max(math.ceil(search.most_intake), _FEWEST_PARTS), _MOST_PARTS)
-    room = MOST_MOVES // max(search.size(2 * search.fewest_steps, search.shares), 1)
+    parts = min(max(math.ceil(search.most_intake), _FEWEST_PARTS), _MAX_PARTS)
+    room = MAX_MOVES // max(search.size(2 * search.fewest_steps, search.shares), 1)
     return max(min(parts, room), 1) * search.shares
 
 
@@ -114,9 +114,9 @@ class _Sweep:
             for point in self.questions():
                 steps, _, chunks = point
                 check_deadline(deadline)
-                if self._search.size(steps, self.chunks[0]) > MOST_MOVES:
+                if self._search.size(steps, self.chunks[0]) > MAX_MOVES:
                     break
-                if self._search.size(steps, chunks) > MOST_MOVES:
+                if self._search.size(steps, chunks) > MAX_MOVES:
                     continue
                 has_asked = True
                 points = " ".join(str(tuple(s.point)) for s in self.solutions()) or "nothing"

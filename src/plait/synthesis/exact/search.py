@@ -27,8 +27,8 @@ from plait.synthesis.exact.solver import check_deadline, require_solver
 from plait.synthesis.moves import Move, backwards
 from plait.topology import Topology
 
-MOST_RANKS = 32
-MOST_MOVES = 250_000
+MAX_RANKS = 32
+MAX_MOVES = 250_000
 FAMILY = "all-reduces made of a reduce-scatter and then an all-gather"
 
 # The collectives that spread, and whether they do so against the links.
@@ -92,9 +92,9 @@ class Search:
         ranks = topology.ranks
         if kind not in COLLECTIVES.values():
             raise ValueError(f"exact synthesis takes only {', '.join(COLLECTIVES)}")
-        if ranks > MOST_RANKS:
+        if ranks > MAX_RANKS:
             raise ValueError(
-                f"exact synthesis takes up to {MOST_RANKS} ranks, not {ranks}: use the fast search"
+                f"exact synthesis takes up to {MAX_RANKS} ranks, not {ranks}: use the fast search"
             )
         self.collective = kind(ranks, root)
         require_solver()
@@ -129,9 +129,9 @@ class Search:
         return self._phases[0].problem.size(steps, chunks // self.shares)
 
     def check_size(self, steps: int, chunks: int) -> None:
-        if (size := self.size(steps, chunks)) > MOST_MOVES:
+        if (size := self.size(steps, chunks)) > MAX_MOVES:
             raise ValueError(
-                f"exact synthesis chooses among up to {MOST_MOVES:,} moves (all chunks x pairs of "
+                f"exact synthesis chooses among up to {MAX_MOVES:,} moves (all chunks x pairs of "
                 f"neighbours x steps), and this {self.collective.name} has {size:,}: "
                 "use the fast search"
             )

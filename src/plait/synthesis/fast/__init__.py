@@ -19,7 +19,7 @@ from plait.synthesis.fast.ways import Way, Ways, finish_time
 from plait.synthesis.moves import Move, backwards, write_program
 from plait.topology import Topology
 
-MOST_MOVES = 1 << 22
+MAX_MOVES = 1 << 22
 
 _CHUNKS = (1, 2, 4, 3, 6, 8, 12)  # For each rank's share.
 _ROOTED_CHUNKS = (1, 4, 16, 64, 128)  # A broadcast has only these to fill its pipeline with.
@@ -29,7 +29,7 @@ _CLOSE = 1.02  # To the bound, and likewise what more chunks must gain.
 # Effort counts in moves of a matching over plain links. Further attempts stay within about 0.4 s.
 _EFFORT = 40_000
 _ROUTED, _SWITCHED = 40, 2  # What a move costs in an all-to-all, and where there are switches.
-_MOST_SIMULATED = 5000
+_MAX_SIMULATED = 5000
 
 
 class Found(NamedTuple):
@@ -83,10 +83,10 @@ class FastSearch:
         return best
 
     def _check_size(self, moves: int) -> None:
-        if (moves := moves * (2 if self._kind is AllReduce else 1)) > MOST_MOVES:
+        if (moves := moves * (2 if self._kind is AllReduce else 1)) > MAX_MOVES:
             raise ValueError(
                 f"this {self._kind.name} on {self._topology} needs about {moves:,} messages, "
-                f"and the limit is {MOST_MOVES:,}"
+                f"and the limit is {MAX_MOVES:,}"
             )
 
     def _report(self, share: float) -> None:
@@ -132,7 +132,7 @@ class FastSearch:
             program = write_program("finalist", found.collective, topology, found.moves)
             return simulate(lower(program), topology, self._nbytes).seconds
 
-        is_small = max(len(found.moves) for found in finalists) <= _MOST_SIMULATED
+        is_small = max(len(found.moves) for found in finalists) <= _MAX_SIMULATED
         if finalists[1:] and is_small and not self._ways.is_plain:
             return min(finalists, key=simulated)
         return min(finalists, key=lambda found: found.seconds)

@@ -7,7 +7,7 @@ from plait.synthesis.moves import Move
 from plait.topology import Topology
 from plait.topology.links import Route
 
-MOST_WAYS = 1 << 18  # Those of 512 ranks on one switch.
+MAX_WAYS = 1 << 18  # Those of 512 ranks on one switch.
 TICK = 1e-12  # Seconds. Times are whole ticks, so that equal ways tie exactly.
 
 
@@ -31,9 +31,9 @@ class Ways:
         for sender in range(topology.ranks):
             report(sender / topology.ranks)
             receivers = routes.neighbours(sender)
-            if (found := found + len(receivers)) > MOST_WAYS:
+            if (found := found + len(receivers)) > MAX_WAYS:
                 raise ValueError(
-                    f"{topology} has more than the limit of {MOST_WAYS:,} pairs of neighbours"
+                    f"{topology} has more than the limit of {MAX_WAYS:,} pairs of neighbours"
                 )
             self._routes.append({each: routes.between(sender, each) or () for each in receivers})
         # Each way has a link of its own, and costs no core anything.

@@ -12,34 +12,36 @@ from plait.bootstrap import addresses, sockets
 from plait.bootstrap.auth import challenge
 from plait.bootstrap.auth.challenge import Greeting, Member
 from plait.bootstrap.deadline import Deadline
-from plait.bootstrap.exit_stack import Holdings
+from plait.bootstrap.exit_stack import ForkSafeExitStack
 from plait.bootstrap.launchers import environment
-from plait.bootstrap.rendezvous.star import Spoke
+from plait.bootstrap.rendezvous.star import RendezvousClient
 from plait.bootstrap.transports import local_peers
 from plait.errors import PeerLostError, PlaitError
 from plait.settings import Settings
 
 # A host and a port, or the name of a Unix socket.
-Door = tuple[str, int] | str
+Address = tuple[str, int] | str
 
 # Rank 0 hangs up on a member only in a flood, or while it lingers. What always does is not Plait.
-_MOST_HANG_UPS = 40
+_MAX_HANG_UPS = 40
 
 
 class OtherJobError(OSError):
     """Rank 0 of another job listens there."""
 
 
-def unix_doors(name: str, settings: Settings, stack: ExitStack) -> list[Door]:
+def unix_addresses(name: str, settings: Settings, stack: ExitStack) -> list[Address]:
     """Rank 0's Unix socket, as seen in its network namespace and through PLAIT_SOCKET_DIR."""
-    doors: list[Door] = [f"\0plait-{name}"]
+    socket_addresses: list[Address] = [f"\0plait-{name}"]
     if settings.socket_dir:
         with suppress(OSError):
-            doors.append(f"{local_peers.open_folder(settings.socket_dir, stack)}/plait-{name}")
-    return doors
+            socket_addresses.append(
+                f"{local_peers.open_folder(settings.socket_dir, stack)}/plait-{name}"
+            )
+    return socket_addresses
 
 
-class Caller:
+class Connector:
     def __init__(
         self,
         member: Member,
@@ -58,23 +60,23 @@ class Caller:
         self._advice = advice
         self._trouble = ""
         self._patience = 1.0
-        self._give_up_at = 0.0  # On the present door.
+        self._give_up_at = 0.0  # On the present address.
 
     def call(
         self,
-        find_doors: Callable[[], Sequence[Door]],
+        find_addresses: Callable[[], Sequence[Address]],
         stack: ExitStack,
         *,
         may_be_taken: bool = False,
         is_open: bool = False,
-    ) -> Spoke:
-        """A door `may_be_taken` by another job. If one `is_open`, rank 0 has listened there."""
+    ) -> RendezvousClient:
+        """An address `may_be_taken` by another job. If one `is_open`, rank 0 has listened there."""
         pause, hang_ups = 0.0005, 0
         while True:
-            doors, hopeless = find_doors(), is_open
-            for door in doors:
-                outcome = self._try(door, len(doors) == 1, stack)
-                if isinstance(outcome, Spoke):
+            socket_addresses, hopeless = find_addresses(), is_open
+            for address in socket_addresses:
+                outcome = self._try(address, len(socket_addresses) == 1, stack)
+                if isinstance(outcome, RendezvousClient):
                     return outcome
                 self._trouble = str(outcome)
                 if isinstance(outcome, OtherJobError):
@@ -83,7 +85,7 @@ class Caller:
                 elif isinstance(outcome, EOFError | ConnectionResetError | BrokenPipeError):
                     self._trouble = "what listens there is not this job's rank 0"
                     hang_ups += not may_be_taken
-                    if hang_ups > _MOST_HANG_UPS * len(doors):
+                    if hang_ups > _MAX_HANG_UPS * len(socket_addresses):
                         raise OSError(self._trouble)
                 elif isinstance(outcome, TimeoutError):
                     self._patience = min(self._patience * 1.5, 30)
@@ -100,12 +102,12 @@ class Caller:
             time.sleep(pause)
             pause = min(pause * 1.3, 0.1)
 
-    def other_job_at(self, door: Door) -> OtherJobError | None:
+    def other_job_at(self, address: Address) -> OtherJobError | None:
         """For a rank 0 whose port is taken."""
         self._give_up_at = time.monotonic() + self._patience
-        with Holdings() as attempt:
+        with ForkSafeExitStack() as attempt:
             try:
-                self._knock(self._dial(door, attempt))
+                self._knock(self._dial(address, attempt))
             except OtherJobError as other:
                 return other
             except (OSError, EOFError) as error:
@@ -115,14 +117,16 @@ class Caller:
     def _detail(self, otherwise: str) -> str:
         return f" at {self._description} ({self._trouble or otherwise}){self._advice}"
 
-    def _try(self, door: Door, alone: bool, stack: ExitStack) -> Spoke | OSError | EOFError:
-        # One door that never answers must not hide the others.
+    def _try(
+        self, address: Address, alone: bool, stack: ExitStack
+    ) -> RendezvousClient | OSError | EOFError:
+        # One address that never answers must not hide the others.
         patience = self._deadline.seconds + 1 if alone else self._patience
         self._give_up_at = time.monotonic() + patience
-        with Holdings() as attempt:
+        with ForkSafeExitStack() as attempt:
             try:
-                greeting = self._knock(connection := self._dial(door, attempt))
-                if not isinstance(door, str) and (near := self._dial_near(greeting, attempt)):
+                greeting = self._knock(connection := self._dial(address, attempt))
+                if not isinstance(address, str) and (near := self._dial_near(greeting, attempt)):
                     challenge.leave(connection)
                     greeting = self._knock(connection := near)
                 self._give_up_at = float("inf")  # From here on rank 0 may count this rank as come.
@@ -131,27 +135,27 @@ class Caller:
             except (OSError, EOFError) as error:
                 return _unless_fatal(error)
             stack.enter_context(attempt.pop_all())
-        if not isinstance(door, str):
-            self.host = door[0]
+        if not isinstance(address, str):
+            self.host = address[0]
         place, silence = (self._member.rank, self._member.size), self._settings.heartbeat_timeout
-        spoke = Spoke(*place, connection, key, self._deadline, silence)
-        spoke.secret = secret
-        return spoke
+        client = RendezvousClient(*place, connection, key, self._deadline, silence)
+        client.secret = secret
+        return client
 
     def _dial_near(self, greeting: Greeting, attempt: ExitStack) -> socket.socket | None:
         """On a Unix socket the kernel says who calls, so one host needs no secret."""
-        with Holdings() as folders:
-            for door in unix_doors(greeting.socket_name, self._settings, folders):
+        with ForkSafeExitStack() as folders:
+            for address in unix_addresses(greeting.socket_name, self._settings, folders):
                 with suppress(ConnectionRefusedError, FileNotFoundError, PermissionError):
-                    return self._dial(door, attempt)
+                    return self._dial(address, attempt)
         return None
 
-    def _dial(self, door: Door, attempt: ExitStack) -> socket.socket:
-        family = socket.AF_UNIX if isinstance(door, str) else sockets.family_of(door[0])
-        with Holdings() as unless_kept:
+    def _dial(self, address: Address, attempt: ExitStack) -> socket.socket:
+        family = socket.AF_UNIX if isinstance(address, str) else sockets.family_of(address[0])
+        with ForkSafeExitStack() as unless_kept:
             connection: socket.socket = unless_kept.enter_context(socket.socket(family))
             wait = partial(self._wait, connection)
-            if error := sockets.dial(connection, door, self._deadline.seconds, wait):
+            if error := sockets.dial(connection, address, self._deadline.seconds, wait):
                 raise error
             # With nobody listening, the kernel may pick the very port that is being dialled.
             if connection.getsockname() == connection.getpeername():

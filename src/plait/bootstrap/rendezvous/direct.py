@@ -9,13 +9,13 @@ from contextlib import ExitStack
 
 from plait._util.text import counted
 from plait.bootstrap import addresses, schema
-from plait.bootstrap.acceptor import Gate
+from plait.bootstrap.acceptor import Acceptor
 from plait.bootstrap.auth.challenge import Authenticator, Member, label_of
 from plait.bootstrap.deadline import TICK, Deadline
-from plait.bootstrap.exit_stack import Holdings
-from plait.bootstrap.rendezvous.client import Caller
-from plait.bootstrap.rendezvous.star import Hub, Star
-from plait.bootstrap.root_address import Venue
+from plait.bootstrap.exit_stack import ForkSafeExitStack
+from plait.bootstrap.rendezvous.connector import Connector
+from plait.bootstrap.rendezvous.star import RendezvousServer, StarRendezvous
+from plait.bootstrap.root_address import RootAddress
 from plait.bootstrap.transports import local_peers
 from plait.errors import MismatchError, PeerLostError, PlaitError
 from plait.settings import Settings
@@ -28,57 +28,57 @@ _REFUSAL_SECONDS = 5.0
 
 
 def meet_at(
-    venue: Venue, member: Member, settings: Settings, deadline: Deadline, stack: ExitStack
-) -> Star:
-    label = label_of(venue.name)
-    caller = Caller(member, label, settings, deadline, venue.description, venue.advice)
-    star: Star
+    root: RootAddress, member: Member, settings: Settings, deadline: Deadline, stack: ExitStack
+) -> StarRendezvous:
+    label = label_of(root.name)
+    caller = Connector(member, label, settings, deadline, root.description, root.advice)
+    star: StarRendezvous
     try:
         if member.rank:
-            star = caller.call(venue.doors, stack, may_be_taken=len(venue.ports) > 1)
+            star = caller.call(root.socket_addresses, stack, may_be_taken=len(root.ports) > 1)
             host: str | None = caller.host
         else:
             name = os.urandom(16).hex()
-            star = hub = Hub(member.size, deadline, settings.heartbeat_timeout)
-            with Holdings() as doors:
-                listeners = listen_near(name, settings, doors)
-                listeners.append(doors.enter_context(_listen(venue, caller, deadline)))
-                admit_all(hub, listeners, Authenticator(member, [label], name), stack)
-            ends = (tether.connection.getsockname() for tether in hub.tethers)
+            star = server = RendezvousServer(member.size, deadline, settings.heartbeat_timeout)
+            with ForkSafeExitStack() as listening:
+                listeners = listen_near(name, settings, listening)
+                listeners.append(listening.enter_context(_listen(root, caller, deadline)))
+                admit_all(server, listeners, Authenticator(member, [label], name), stack)
+            ends = (framed.connection.getsockname() for framed in server.framed_connections)
             used = (addresses.plain(end[0]) for end in ends if isinstance(end, tuple))
             host = addresses.first_outside(used)
     except PlaitError:  # A StallError is an OSError too.
         raise
     except (OSError, UnicodeError) as error:
-        raise PlaitError(f"rank {member.rank} cannot use {venue.description}: {error}") from None
+        raise PlaitError(f"rank {member.rank} cannot use {root.description}: {error}") from None
     with star.sharing_failures():
         star.host = agree_on_host(star, host)
     return star
 
 
-def listen_near(name: str, settings: Settings, doors: ExitStack) -> list[socket.socket]:
-    listeners = [local_peers.listen(f"\0plait-{name}", doors)]
+def listen_near(name: str, settings: Settings, listening: ExitStack) -> list[socket.socket]:
+    listeners = [local_peers.listen(f"\0plait-{name}", listening)]
     if settings.socket_dir:
-        listeners.append(local_peers.listen_in(settings.socket_dir, f"plait-{name}", 0, doors))
+        listeners.append(local_peers.listen_in(settings.socket_dir, f"plait-{name}", 0, listening))
     return listeners
 
 
-def _listen(venue: Venue, caller: Caller, deadline: Deadline) -> socket.socket:
+def _listen(root: RootAddress, caller: Connector, deadline: Deadline) -> socket.socket:
     """Another job's rank 0 holds a port only until its ranks have come, so it is waited for."""
     was_other_job = True  # It may also have left between the bind and the question.
     while True:
         try:
-            return venue.listen()
+            return root.listen()
         except OSError as error:
             if error.errno != errno.EADDRINUSE or not was_other_job:
                 raise
-        other = caller.other_job_at((venue.hosts[0] or addresses.LOOPBACK, venue.ports[-1]))
+        other = caller.other_job_at((root.hosts[0] or addresses.LOOPBACK, root.ports[-1]))
         if was_other_job := other is not None:
-            deadline.attend([], f" at {venue.description} ({other})")
+            deadline.attend([], f" at {root.description} ({other})")
             time.sleep(0.1)
 
 
-def agree_on_host(star: Star, own: str | None) -> str:
+def agree_on_host(star: StarRendezvous, own: str | None) -> str:
     """Ranks that came by loopback need the address of rank 0 that those of other hosts came to."""
     hosts = star.exchange(own)
     schema.check(hosts, schema.optional(addresses.is_address))
@@ -86,47 +86,49 @@ def agree_on_host(star: Star, own: str | None) -> str:
 
 
 def admit_all(
-    hub: Hub,
+    server: RendezvousServer,
     listeners: Sequence[socket.socket],
     authenticator: Authenticator,
     stack: ExitStack,
     look_out: Callable[[], None] = lambda: None,
 ) -> None:
     """`look_out` is called every tick, and may raise. `listeners` may grow."""
-    hub.secret = authenticator.secret
+    server.secret = authenticator.secret
 
     def admit() -> None:
         """For a whole tick, since a look at all who have come takes long in a large job."""
         end = time.monotonic() + TICK
-        while hub.missing and time.monotonic() < end:
-            if admitted := gate.admit(TICK):
+        while server.missing and time.monotonic() < end:
+            if admitted := acceptor.admit(TICK):
                 (rank, size, key), connection = admitted
-                hub.add(rank, size, stack.enter_context(connection), key)
+                server.add(rank, size, stack.enter_context(connection), key)
 
-    with Gate(listeners, len(hub.missing), authenticator.interview) as gate:
+    with Acceptor(listeners, len(server.missing), authenticator.handshake) as acceptor:
         try:
-            with hub.sharing_failures():
-                while hub.missing:
-                    strangers = gate.strangers - authenticator.redirected
+            with server.sharing_failures():
+                while server.missing:
+                    strangers = acceptor.strangers - authenticator.redirected
                     detail = (
                         f", and turned away {counted(strangers, 'caller')}" if strangers else ""
                     )
-                    _check_refusals(hub, authenticator)
-                    hub.deadline.attend(hub.missing, detail)
+                    _check_refusals(server, authenticator)
+                    server.deadline.attend(server.missing, detail)
                     look_out()
                     admit()
         except (MismatchError, PeerLostError):
-            authenticator.only = hub.missing  # Any other caller has begun its next start-up.
+            authenticator.only = server.missing  # Any other caller has begun its next start-up.
             end = time.monotonic() + _LINGER_SECONDS
-            while hub.missing - authenticator.refused.keys() and time.monotonic() < end:
+            while server.missing - authenticator.refused.keys() and time.monotonic() < end:
                 admit()
             raise
 
 
-def _check_refusals(hub: Hub, authenticator: Authenticator) -> None:
-    times = {rank: at for rank, at in authenticator.refused.copy().items() if rank in hub.missing}
+def _check_refusals(server: RendezvousServer, authenticator: Authenticator) -> None:
+    times = {
+        rank: at for rank, at in authenticator.refused.copy().items() if rank in server.missing
+    }
     # Half the timeout at most, so that this is the error that all ranks give.
     if times and time.monotonic() > max(times.values()) + min(
-        _REFUSAL_SECONDS, hub.deadline.seconds / 2
+        _REFUSAL_SECONDS, server.deadline.seconds / 2
     ):
         raise authenticator.member.credentials.refusal(times)
