@@ -8,7 +8,7 @@ from report import Figure, Result
 
 import plait
 from plait._util.garbage import no_collection
-from plait.compiler.pipeline import lower
+from plait.compiler.passes.pipeline import lower
 from plait.synthesis.front import Search
 
 NBYTES = 1 << 30

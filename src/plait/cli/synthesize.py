@@ -99,7 +99,7 @@ def synthesize(
 
 
 def _write(program: "Program", dialect: str | None, nbytes: int) -> None:
-    from plait.compiler.pipeline import lower
+    from plait.compiler.passes.pipeline import lower
     from plait.msccl.xml.writing import LimitError
 
     if len(program.operations) <= _MAX_SIMULATED:

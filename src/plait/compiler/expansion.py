@@ -13,8 +13,8 @@ from typing import NamedTuple
 from plait.compiler.passes.dependencies import find_dependencies
 from plait.compiler.passes.lanes import deal, freeze
 from plait.compiler.passes.narrowing import narrow_composition, narrow_phase, phase_forms, rewrite
+from plait.compiler.passes.pipeline import phase_schedule
 from plait.compiler.passes.timeline import Draft, Timeline
-from plait.compiler.pipeline import phase_schedule
 from plait.compiler.verifier import verify
 from plait.compiler.verifier.phases import Proof, check_phases
 from plait.compiler.verifier.relays import check_relay

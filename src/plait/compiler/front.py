@@ -4,7 +4,7 @@ import operator
 
 from plait.compiler.expansion import whole_schedule
 from plait.compiler.passes.channels import split_channels
-from plait.compiler.pipeline import lower, run_passes
+from plait.compiler.passes.pipeline import lower, run_passes
 from plait.compiler.verifier import verify
 from plait.compiler.verifier.links import check_links
 from plait.language.composition import Composer

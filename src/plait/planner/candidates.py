@@ -10,8 +10,8 @@ from plait.compiler.binding import bind, bind_composition
 from plait.compiler.expansion import prove, whole_schedule
 from plait.compiler.passes.channels import split_channels
 from plait.compiler.passes.narrowing import narrow_composition
+from plait.compiler.passes.pipeline import phase_schedule
 from plait.compiler.passes.recall import recall_loans
-from plait.compiler.pipeline import phase_schedule
 from plait.compiler.plan import CELL_MESSAGE_BYTES, CHANNEL_LIMIT, Plan, Precision, Protocol
 from plait.language import Schedule
 from plait.language.composition import Bundle, Composer, Composition, Relay

@@ -12,7 +12,7 @@ from plait._util.text import counted, is_schedule_path
 from plait.algorithms.ordered import FOLDS, RELAYS
 from plait.compiler import verify
 from plait.compiler.passes.narrowing import narrow
-from plait.compiler.pipeline import lower
+from plait.compiler.passes.pipeline import lower
 from plait.compiler.plan import CHANNEL_LIMIT, Protocol
 from plait.language import Algorithm, Schedule
 from plait.language.collectives import COLLECTIVES

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from plait.compiler.expansion import narrowness, prove
 from plait.compiler.passes.narrowing import narrow_phase
-from plait.compiler.pipeline import phase_schedule
+from plait.compiler.passes.pipeline import phase_schedule
 from plait.compiler.plan import Protocol
 from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.lasting import find_lasting

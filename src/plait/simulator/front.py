@@ -7,8 +7,8 @@ from typing import SupportsIndex
 
 from plait._util.garbage import no_collection
 from plait.compiler.expansion import whole_schedule
+from plait.compiler.passes.pipeline import lower
 from plait.compiler.passes.recall import recall_loans
-from plait.compiler.pipeline import lower
 from plait.compiler.plan import Protocol
 from plait.compiler.verifier import verify
 from plait.compiler.verifier.graph import Graph

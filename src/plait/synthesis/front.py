@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from plait._util.garbage import no_collection
 from plait.compiler import verify
-from plait.compiler.pipeline import lower
+from plait.compiler.passes.pipeline import lower
 from plait.errors import name_ranks
 from plait.language.collectives import (
     COLLECTIVES,

@@ -12,8 +12,9 @@ assert torch.distributed.get_default_backend_for_device("cuda") == "nccl"
 print(*sorted(name for name in sys.modules if name.startswith("plait")))
 """
     loaded = python("-c", source).stdout.decode().split()
-    light = ["", ".errors", ".integrations", ".integrations.torch", ".integrations.torch._compat"]
-    assert loaded == [f"plait{name}" for name in (*light, ".text")]
+    backend = [f".integrations.torch{name}" for name in ("", "._compat", ".names")]
+    light = ["", "._util", "._util.text", ".errors", ".integrations", *backend]
+    assert loaded == [f"plait{name}" for name in light]
 
 
 def test_the_backend_may_be_imported_before_torch(python):

@@ -12,8 +12,8 @@ import plait
 from plait import INPUT, OUTPUT, SCRATCH, algorithms
 from plait.compiler.passes.batching import batch_steps
 from plait.compiler.passes.joining import join_lanes
+from plait.compiler.passes.pipeline import lower
 from plait.compiler.passes.recall import recall_loans
-from plait.compiler.pipeline import lower
 from plait.compiler.plan import Protocol
 from plait.gpu import layout
 from plait.gpu.choice import Way, ranked_ways

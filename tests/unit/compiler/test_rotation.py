@@ -6,8 +6,8 @@ import plait
 from plait import INPUT, OUTPUT, SCRATCH, algorithms
 from plait.compiler.binding import bind
 from plait.compiler.passes.narrowing import narrow
+from plait.compiler.passes.pipeline import lower
 from plait.compiler.passes.recall import recall_loans
-from plait.compiler.pipeline import lower
 from plait.compiler.plan import Protocol, Where
 from plait.language.schedule import Back, Wire
 from plait.topology import Topology

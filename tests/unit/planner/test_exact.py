@@ -15,7 +15,7 @@ from itertools import permutations, product
 import pytest
 
 import plait
-from plait.compiler.pipeline import lower
+from plait.compiler.passes.pipeline import lower
 from plait.errors import PlaitError
 from plait.language.collectives import (
     COLLECTIVES,

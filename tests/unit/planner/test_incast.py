@@ -4,7 +4,7 @@ import pytest
 
 import plait
 from plait import algorithms
-from plait.compiler.pipeline import lower
+from plait.compiler.passes.pipeline import lower
 from plait.topology import Network, Topology
 
 DIRECT = [

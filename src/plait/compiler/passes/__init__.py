@@ -1,1 +1,1 @@
-"""The passes from a program to a schedule. `plait.compiler.pipeline` has their order."""
+"""The passes from a program to a schedule. `pipeline` has their order."""

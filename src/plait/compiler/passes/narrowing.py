@@ -12,9 +12,9 @@ from itertools import count
 
 from plait.compiler.passes.dependencies import find_dependencies
 from plait.compiler.passes.lanes import assign_lanes
+from plait.compiler.passes.pipeline import phase_schedule
 from plait.compiler.passes.recall import recall_loans
 from plait.compiler.passes.timeline import Draft, Timeline
-from plait.compiler.pipeline import phase_schedule
 from plait.compiler.verifier import verify
 from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.values import Trace, trace_values

@@ -9,13 +9,10 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from plait.integrations.torch import _compat
+from plait.integrations.torch.names import DEVICE_TYPES, NAME
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-
-NAME = "plait"
-
-DEVICE_TYPES = ("cpu", "cuda")  # PyTorch calls ROCm's GPUs "cuda" too.
 
 # The spellings of the settings table, which is too heavy to load with every `import torch`.
 _OFF = ("", "0", "false", "no", "off")

@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.constants import default_pg_timeout
 
-from plait.integrations.torch import DEVICE_TYPES, NAME, threads
+from plait.integrations.torch import threads
 from plait.integrations.torch.gpus import uses_gpu
+from plait.integrations.torch.names import DEVICE_TYPES, NAME
 from plait.integrations.torch.options import seconds
 from plait.integrations.torch.untraced import untraced
 from plait.runtime import lifetime

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from plait.integrations.torch import NAME, _compat
+from plait.integrations.torch import _compat
+from plait.integrations.torch.names import NAME
 from plait.integrations.torch.quotes import unquoting
 from plait.integrations.torch.untraced import untraced
 

@@ -11,8 +11,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from plait.integrations.torch import DEVICE_TYPES, _compat, ddp
+from plait.integrations.torch import _compat, ddp
 from plait.integrations.torch.group import PlaitGroup
+from plait.integrations.torch.names import DEVICE_TYPES
 from plait.integrations.torch.untraced import untraced
 
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from plait.integrations.torch import NAME, _compat
+from plait.integrations.torch import _compat
 from plait.integrations.torch._compat import count_dispatch_modes, jit_tracing
+from plait.integrations.torch.names import NAME
 
 profiling = _compat.profiling
 

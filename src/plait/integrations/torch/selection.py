@@ -11,7 +11,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from plait.integrations.torch import DEVICE_TYPES, NAME, _compat
+from plait.integrations.torch import _compat
+from plait.integrations.torch.names import DEVICE_TYPES, NAME
 
 _announced: set[str] = set()
 _heeds_setting = False

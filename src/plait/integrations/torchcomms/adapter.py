@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from plait import Communicator
-from plait.integrations.torch import DEVICE_TYPES, NAME, _compat, observers, operations
+from plait.integrations.torch import _compat, observers, operations
+from plait.integrations.torch.names import DEVICE_TYPES, NAME
 from plait.integrations.torch.operations import Handle, Tensors
 from plait.integrations.torch.untraced import untraced
 from plait.runtime.calls import checking

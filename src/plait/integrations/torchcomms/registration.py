@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from plait.integrations.torch import NAME
+from plait.integrations.torch.names import NAME
 from plait.integrations.torchcomms.adapter import Adapter
 
 _torchcomms = import_module("torchcomms")

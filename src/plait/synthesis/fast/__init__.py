@@ -7,7 +7,7 @@ from itertools import product
 from typing import NamedTuple
 
 from plait._util.text import counted
-from plait.compiler.pipeline import lower
+from plait.compiler.passes.pipeline import lower
 from plait.language.collectives import AllGather, AllReduce, AllToAll, Broadcast, Collective
 from plait.simulator import simulate
 from plait.simulator.bounds import lower_bound
