@@ -128,8 +128,9 @@ class Executor:
         if not (self._is_live() and self._kernels):
             return
         senders, positions = self._kernels.unread(), comm._positions()
-        issued = positions[comm.rank].issued
-        if ranks := [peer for peer in senders if positions[peer].issued <= issued]:
+        own = positions[comm.rank]
+        ranks = [peer for peer in senders if positions[peer].issued <= own.issued]
+        if ranks and not own.failure:  # A failure leaves messages unread, and has its own report.
             raise MismatchError(
                 f'ranks disagree on a call of communicator "{comm._name}": {name_ranks(ranks)} '
                 f"sent rank {comm.rank}'s GPU what none of its calls took\n"
