@@ -18,7 +18,7 @@ import atheris
 
 from tests.long.fuzz.rendezvous_targets import TARGETS
 
-_TRACED = ("plait.runtime", "plait.planner.tuning", "plait.topology")
+_TRACED = ("plait.bootstrap", "plait.runtime", "plait.planner.tuning", "plait.topology")
 _LONGEST = 4096
 # Changes of single bytes seldom leave JSON whole, so half of all mutations put in one of these.
 _ODD = [None, True, 0, -1, 2, 3, 65536, 1 << 64, 10**400, 0.5, 1e-320, float("inf"), float("nan")]
