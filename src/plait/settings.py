@@ -264,6 +264,14 @@ class Settings:
         "the current one, the file is `plait-trace.json`.",
     )
 
+    def algorithm_for(self, collective: str, private_lengths: bool) -> Any:
+        """A name or a schedule, if PLAIT_ALGORITHM has one for such a call."""
+        chosen = (self.algorithm or {}).get(collective)
+        # The other built-in ones forward blocks. A file that does is an error, like any misfit.
+        if private_lengths and isinstance(chosen, str) and chosen not in ("direct", "pairwise"):
+            return None
+        return chosen
+
     def agreed(self) -> dict[str, str]:
         """Those that every rank of a job must have alike, as text."""
         shown = {}

@@ -4,29 +4,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from plait.compiler.plan import Precision
-from plait.planner.narrowing import NARROWING, REDUCING, Narrowing
+from plait.planner.narrowing import Narrowing
+from plait.planner.spec import CallSpec
 
 if TYPE_CHECKING:
     from plait.settings import Settings
-
-
-def check_name(precision: str | None) -> None:
-    if precision not in (None, *Precision.__members__):
-        raise ValueError(f"unknown precision {precision!r}: choose from fp8, int8, bf16, exact")
 
 
 def refusal(
     collective: str, dtype: np.dtype[Any], op: str | None, settings: "Settings"
 ) -> str | None:
     """Why `precision=` would be an error for such a call."""
-    if collective not in NARROWING:
-        return f"a precision is for {', '.join(NARROWING)}, not {collective}"
-    if dtype.name not in ("float32", "bfloat16", "float16"):
-        return f"a precision is for float32, bfloat16 and float16, not {dtype.name}"
-    if op not in (None, "sum", "avg"):
-        return f"a precision is for sum and avg, not {op}"
-    if settings.reproducible and collective in REDUCING:
+    spec = CallSpec(collective, dtype.name, op or "sum")
+    if reason := spec.why_exact():
+        return reason
+    if settings.reproducible and spec.depends_on_order:
         return "PLAIT_REPRODUCIBLE is set, which keeps sums exact"
     return None
 

@@ -10,13 +10,14 @@ import numpy as np
 
 from plait import algorithms
 from plait.bench.dtypes import DTYPES, find_dtype
-from plait.bench.precisions import check_name, exemption, refusal
+from plait.bench.precisions import exemption, refusal
 from plait.bench.subjects import SUBJECTS, SendRecv, Subject
 from plait.compiler import compile, verify
 from plait.language import Schedule
 from plait.language.collectives import OPERATORS, operators_of
 from plait.msccl.xml import name_or_schedule
 from plait.planner.choice import check_fit
+from plait.planner.spec import find_precision
 from plait.settings import Settings
 
 
@@ -73,7 +74,7 @@ class Sweep:
                 raise ValueError(f"{what} must be at least {least}, not {value}")
         if self.op not in (*OPERATORS, "all"):
             raise ValueError(f"unknown operator {self.op!r}: choose from {', '.join(OPERATORS)}")
-        check_name(self.precision)
+        find_precision(self.precision)
         if self.algorithm is not None:
             if self.collective == SendRecv.name:
                 raise ValueError("sendrecv has no algorithms to choose from")

@@ -35,6 +35,13 @@ def explain(
         str, typer.Option("--bytes", metavar="SIZE", help="The larger array, such as 256KiB or 4M.")
     ],
     dtype: Annotated[str, typer.Option(help="The element type.")] = "float32",
+    op: Annotated[
+        str, typer.Option("-o", "--op", help="sum, prod, min, max, avg, band, bor or bxor.")
+    ] = "sum",
+    counts: Annotated[
+        str | None,
+        typer.Option(metavar="N,N,...", help="The rows of the larger array for each rank."),
+    ] = None,
     root: Annotated[int, typer.Option(help="The root's rank.")] = 0,
     hosts: Annotated[
         int | None,
@@ -87,6 +94,7 @@ def explain(
     from plait.bootstrap.transports import tuning
     from plait.cli.explain_precision import with_precision
     from plait.msccl.xml import name_or_schedule
+    from plait.planner.spec import CallSpec
     from plait.settings import read_settings
 
     with reported_errors():
@@ -96,6 +104,7 @@ def explain(
         if (schedule or stages) and ranks > _MAX_PRINTED:
             raise ValueError(f"a schedule is printed for up to {_MAX_PRINTED} ranks, not {ranks}")
         element = find_dtype(dtype)
+        spec = CallSpec(collective, element.name, op, counts is not None)
         if gpu and (hosts or cores or gbits or stages):
             raise ValueError("--hosts, --cores, --gbits and --stages do not go with --gpu")
         if not gpu and (links or rank or target is not None):
@@ -114,14 +123,16 @@ def explain(
             parse_size(size),
             root=root,
             dtype=element.name,
-            reproducible=settings.reproducible and element.kind not in "biu",
+            op=op,
+            counts=None if counts is None else _counts(counts),
+            reproducible=settings.reproducible,
             algorithm=name_or_schedule(algorithm)
             if algorithm
-            else (settings.algorithm or {}).get(collective),
+            else settings.algorithm_for(collective, spec.private_lengths),
             protocol=None if settings.protocol is None else settings.protocol.name,
             channels=settings.channels,
         )
-        explanation, reason = with_precision(plan, collective, element, precision, settings)
+        explanation, reason = with_precision(plan, collective, element, op, precision, settings)
         kernel = cast("GpuExplanation", explanation).kernel(rank) if gpu else None
         compiled = None if target is None else cast("GpuExplanation", explanation).compile(target)
         if as_json:
@@ -133,6 +144,13 @@ def explain(
             typer.echo(_text(explanation, reason, settings.agreed(), schedule, stages))
             typer.echo(f"\n== kernel ==\n{kernel}" if kernel else "", nl=False)
             typer.echo(f"\n== compiled ==\n{compiled}" if compiled else "", nl=False)
+
+
+def _counts(text: str) -> list[int]:
+    try:
+        return list(map(int, text.strip("[] ").replace(",", " ").split()))
+    except ValueError:
+        raise ValueError(f"--counts takes whole numbers, as in 3,0,5, not {text!r}") from None
 
 
 def _topology(

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from plait.bench.precisions import check_name, exemption, refusal
+from plait.bench.precisions import exemption, refusal
+from plait.planner.spec import find_precision
 
 if TYPE_CHECKING:
     from plait.planner import Explanation
@@ -16,25 +17,26 @@ def with_precision(
     explain: Callable[..., "Explanation"],
     collective: str,
     dtype: np.dtype[Any],
+    op: str,
     forced: str | None,
     settings: "Settings",
 ) -> tuple["Explanation", str | None]:
     """`explain` is `plait.explain`, bound to the call. No sentence if no precision is asked for."""
-    check_name(forced)
+    find_precision(forced)
     if forced == "exact":
         return explain(), "The call stays exact, because --precision says so."
     if forced:
-        if reason := refusal(collective, dtype, None, settings):
+        if reason := refusal(collective, dtype, op, settings):
             raise ValueError(reason)
-        explanation = explain(precision=forced, element_bytes=dtype.itemsize)
+        explanation = explain(precision=forced)
         sentence = f"The call uses {forced}, because --precision forces it."
     elif not settings.precision:
         return explain(), None
-    elif reason := exemption(collective, dtype, None, settings):
+    elif reason := exemption(collective, dtype, op, settings):
         return explain(), f"The call stays exact, because {reason}."
     else:
         allowed = settings.precision[collective].name
-        options = {"precision": allowed, "element_bytes": dtype.itemsize, "may_be_exact": True}
+        options = {"precision": allowed, "may_be_exact": True}
         explanation = predicted = explain(**options)
         if any(option.measured for option in explanation.options):
             predicted = explain(**options, _timings=None)  # The planner compares by the model.

@@ -14,7 +14,13 @@ from plait.gpu import layout, table
 from plait.gpu.cost import Model
 from plait.gpu.variants import Variant
 from plait.language.schedule import Schedule, scratch_chunks
-from plait.planner.choice import WORTH_NARROWING, Constraints, find_candidates, planned_length
+from plait.planner.choice import (
+    WORTH_NARROWING,
+    Constraints,
+    find_candidates,
+    length_for,
+    planned_length,
+)
 from plait.planner.narrowing import ALWAYS_EXACT_BYTES, Narrowing
 from plait.topology import Topology
 
@@ -117,7 +123,7 @@ def ranked_ways(
     blocks: int = layout.MAX_BLOCKS,
 ) -> list[tuple[Way, float]]:
     """Each with its predicted seconds, and the one to take first. All ranks find the same."""
-    length = planned_length(1 << 62 if constraints.private_lengths else block_bytes)
+    length = length_for(constraints, block_bytes)
     return _ranked(collective, topology, root, constraints, length, blocks)
 
 

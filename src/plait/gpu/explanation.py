@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from plait._util.text import counted
 from plait.compiler import Verdict, verify
-from plait.compiler.plan import Precision
 from plait.gpu import layout
 from plait.gpu.choice import Unsuitable, Way, ranked_ways
 from plait.gpu.requirements import require_triton
@@ -14,13 +13,13 @@ from plait.gpu.variants import (
     Arithmetic,
     Lengths,
     Variant,
-    check_arithmetic,
     find_arithmetic,
     variant_of,
 )
 from plait.language import Schedule
-from plait.language.collectives import COLLECTIVES, OPERATORS, REDUCTIONS
+from plait.language.collectives import COLLECTIVES
 from plait.planner.explanation import Option, options_text, read_call
+from plait.planner.spec import CallSpec
 from plait.topology import Topology, switch
 
 if TYPE_CHECKING:
@@ -104,16 +103,11 @@ def explain(
         ranks = replace(ranks, name=f"{count} GPU{'s on NVSwitch' * (count > 1)}")
     if ranks.ranks > layout.MAX_RANKS:
         raise Unsuitable(f"kernels serve up to {layout.MAX_RANKS} ranks, not {ranks.ranks}")
-    if dtype in ("float16", "bfloat16"):
-        options = {"element_bytes": 2} | options
     machine = replace(ranks, hosts=(0,) * ranks.ranks)
     call = read_call(collective, machine, nbytes, dtype=dtype, op=op, **options)
     _, root, block, constraints = call
-    reduces = issubclass(COLLECTIVES[collective], REDUCTIONS)
-    precision = constraints.narrowing.precision if constraints.narrowing else Precision.exact
-    op = op if reduces or op not in OPERATORS else "sum"
-    check_arithmetic(dtype, op, precision)
-    arithmetic = find_arithmetic(dtype, op)
+    reduces = CallSpec(collective).reduces
+    arithmetic = find_arithmetic(dtype, op if reduces else "sum")
     if reduces and not arithmetic:
         raise Unsuitable(f"no kernel has the {op} of {dtype}")
     ways = [way for way, _ in ranked_ways(collective, machine, root, constraints, block)]

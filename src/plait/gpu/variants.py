@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from plait.compiler.plan import Plan, Precision, Protocol
 from plait.gpu import layout
-from plait.language.collectives import OPERATORS, operators_of
+from plait.planner.spec import CallSpec
 
 _TYPES = {
     **{name: name for name in ("float16", "bfloat16", "float32", "float64")},
@@ -45,14 +45,7 @@ def find_arithmetic(type_name: str, op: str) -> Arithmetic | None:
 
 def check_arithmetic(type_name: str, op: str, precision: Precision) -> None:
     """Refuse what a communicator's calls would, for those who name a kernel without a call."""
-    if op not in OPERATORS:
-        raise ValueError(f"unknown op {op!r}: choose from {', '.join(OPERATORS)}")
-    if op not in operators_of(type_name):
-        raise ValueError(f"there is no {op} of {type_name}")
-    if precision and type_name not in USUAL_TYPES:
-        raise ValueError(f"a precision is for float32, bfloat16 and float16, not {type_name}")
-    if precision and op not in ("sum", "avg"):
-        raise ValueError(f"a precision is for sum and avg, not {op}")
+    CallSpec("all_reduce", type_name, op).check(precision)
 
 
 class Lengths(Enum):

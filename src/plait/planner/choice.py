@@ -4,7 +4,6 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from enum import IntEnum
 from functools import lru_cache
 
 from plait import algorithms
@@ -19,6 +18,7 @@ from plait.language.collectives import COLLECTIVES
 from plait.language.composition import Composer
 from plait.planner.candidates import Candidate, Choice, Composed, Flat
 from plait.planner.narrowing import ALWAYS_EXACT_BYTES, REDUCING, Narrowing
+from plait.planner.spec import Rounding
 from plait.planner.tuning import Timings
 from plait.topology import Topology
 
@@ -35,24 +35,6 @@ _WORTH_ROUNDING = 2.5
 
 # Exactness is given up unasked only for this gain, which is more than the model's usual error.
 WORTH_NARROWING = 1.3
-
-
-class Rounding(IntEnum):
-    """What a call asks of partial sums. native/bindings/plans.h has the same."""
-
-    ANY = 0
-    SELDOM = 1  # bfloat16, which has float32's range: once, or else once for each level.
-    ONCE = 2  # No partial sums, because they could overflow where the result does not.
-
-    @classmethod
-    def of(cls, type_name: str, op: str) -> "Rounding":
-        """For those who plan a reduction without a call, as `take_operator` does for a call."""
-        if op in ("min", "max"):
-            return cls.ANY
-        if type_name == "bfloat16":
-            return cls.SELDOM
-        is_narrow = type_name in ("float16", "complex32") or type_name.startswith("float8")
-        return cls.ONCE if is_narrow or (op == "avg" and "int" in type_name) else cls.ANY
 
 
 @dataclass(frozen=True)
@@ -73,6 +55,11 @@ class Constraints:
             raise TypeError(
                 f"algorithm must be a name, an algorithm or a schedule, not {self.algorithm!r}"
             )
+
+
+def length_for(constraints: Constraints, block_bytes: int) -> int:
+    """With private lengths no rank knows what the others would choose, so length cannot count."""
+    return LENGTHS[-1] if constraints.private_lengths else planned_length(block_bytes)
 
 
 def planned_length(block_bytes: int) -> int:
@@ -236,8 +223,7 @@ def table(
     """The best candidate for blocks up to each length. The last is for all longer ones too."""
     ranked = ranker(collective, topology, root, constraints, timings)
     rows: list[tuple[int, Candidate]] = []
-    # With private lengths no rank knows what the others would choose, so length cannot count.
-    for length in LENGTHS[-1:] if constraints.private_lengths else LENGTHS:
+    for length in dict.fromkeys(length_for(constraints, each) for each in LENGTHS):
         best, _ = ranked(length)[0]
         if rows and rows[-1][1] is best:
             rows.pop()

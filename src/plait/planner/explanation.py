@@ -1,18 +1,20 @@
 """What the planner would choose for a call, and what it passes over."""
 
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from plait import algorithms
 from plait.compiler import Verdict, stages
-from plait.compiler.plan import Precision, Protocol
+from plait.compiler.plan import Protocol
 from plait.language import Algorithm, Schedule
-from plait.language.collectives import COLLECTIVES, OPERATORS, REDUCTIONS, most_blocks
+from plait.language.collectives import COLLECTIVES, most_blocks
 from plait.language.composition import Composer
 from plait.planner.candidates import Candidate
-from plait.planner.choice import Constraints, Rounding, planned_length, ranker
-from plait.planner.narrowing import NARROWING, Narrowing
+from plait.planner.choice import Constraints, length_for, ranker
+from plait.planner.narrowing import Narrowing
+from plait.planner.spec import CallSpec, Rounding, find_precision
 from plait.planner.tuning import Timings
 from plait.topology import Topology
 
@@ -96,13 +98,14 @@ def explain(
     root: int = 0,
     dtype: str = "float32",
     op: str = "sum",
+    counts: Sequence[int] | None = None,
     rounds_once: bool = False,
     reproducible: bool = False,
     algorithm: str | Algorithm | Composer | Schedule | None = None,
     protocol: str | None = None,
     channels: int | None = None,
     precision: str | None = None,
-    element_bytes: int = 4,
+    element_bytes: int | None = None,
     may_be_exact: bool = False,
     _timings: Timings | None = None,
 ) -> Explanation:
@@ -112,16 +115,31 @@ def explain(
     of the largest array in the call. `dtype`, a type's name, and `op` decide whether a reduction
     may have partial sums. `rounds_once` avoids them for any type, as for bfloat16. `algorithm`,
     `protocol`, `channels` and `reproducible` fix part of the choice, as the settings of the same
-    names do for a job's sums of floats.
+    names do for a job. `counts` are the rows of that array for each rank, as in the call.
 
-    `precision` is forced, as by a call's argument, for floats of `element_bytes`. With
-    `may_be_exact` it is used only for a gain, as PLAIT_PRECISION's is.
+    `precision` is forced, as by a call's argument. With `may_be_exact` it is used only for a gain,
+    as PLAIT_PRECISION's is. `element_bytes` overrules the length of a `dtype` for it.
     """
-    options = root, rounds_once, reproducible, algorithm, protocol, channels, precision
-    call = read_call(collective, ranks, nbytes, *options, element_bytes, may_be_exact, dtype, op)
+    call = read_call(
+        collective,
+        ranks,
+        nbytes,
+        root=root,
+        dtype=dtype,
+        op=op,
+        counts=counts,
+        rounds_once=rounds_once,
+        reproducible=reproducible,
+        algorithm=algorithm,
+        protocol=protocol,
+        channels=channels,
+        precision=precision,
+        element_bytes=element_bytes,
+        may_be_exact=may_be_exact,
+    )
     ranks, root, block, constraints = call
-    ranked = ranker(collective, ranks, root, constraints, _timings)(block)
-    planned = planned_length(block)
+    planned = length_for(constraints, block)
+    ranked = ranker(collective, ranks, root, constraints, _timings)(planned)
     # Lengths are planned in ranges: the prediction is for the range's end, scaled to this length.
     best = ranked[0][0]
     scale = best.time(block) / best.time(planned) * 1e-9 if best.time(planned) else 0.0
@@ -145,17 +163,19 @@ def read_call(
     collective: str,
     ranks: int | Topology,
     nbytes: int,
+    *,
     root: int = 0,
+    dtype: str = "float32",
+    op: str = "sum",
+    counts: Sequence[int] | None = None,
     rounds_once: bool = False,
     reproducible: bool = False,
     algorithm: str | Algorithm | Composer | Schedule | None = None,
     protocol: str | None = None,
     channels: int | None = None,
     precision: str | None = None,
-    element_bytes: int = 4,
+    element_bytes: int | None = None,
     may_be_exact: bool = False,
-    dtype: str = "float32",
-    op: str = "sum",
 ) -> tuple[Topology, int, int, Constraints]:
     """From `explain`'s arguments: the topology, the root, a block's bytes and what is fixed."""
     algorithms.names(collective)  # Refuses an unknown one.
@@ -167,36 +187,34 @@ def read_call(
         raise ValueError(f"an array cannot have {nbytes} bytes")
     if protocol is not None and protocol not in Protocol.__members__:
         raise ValueError(f"unknown protocol {protocol!r}: choose from ll, ll128, simple")
-    if not isinstance(dtype, str):
-        raise TypeError(f"dtype must be a type's name, such as 'float16', not {dtype!r}")
-    if op not in OPERATORS:
-        raise ValueError(f"unknown op {op!r}: choose from {', '.join(OPERATORS)}")
     if channels is not None and operator.index(channels) < 1:
         raise ValueError(f"a schedule needs at least one channel, not {channels}")
+    if element_bytes not in (None, 2, 4) and find_precision(precision):
+        raise ValueError(f"a precision is for floats of 2 or 4 bytes, not {element_bytes}")
 
-    if precision not in (None, *Precision.__members__):
-        raise ValueError(f"unknown precision {precision!r}: choose from fp8, int8, bf16, exact")
-    narrowing = None
-    if wanted := Precision[precision or "exact"]:
-        if collective not in NARROWING or element_bytes not in (2, 4):
-            raise ValueError(f"a precision is for {', '.join(NARROWING)}, of 2 or 4 bytes a float")
-        narrowing = Narrowing(wanted, element_bytes)
-
+    spec, wanted = CallSpec(collective, dtype, op, counts is not None), find_precision(precision)
+    spec.check(wanted)
     contract = COLLECTIVES[collective](ranks.ranks, root)
-    root = root if contract.has_root else 0
     block = nbytes // most_blocks(contract)
-    forced = None if protocol is None else Protocol[protocol]
-    rounding = Rounding.SELDOM if rounds_once else Rounding.ANY
-    if isinstance(contract, REDUCTIONS):
-        rounding = max(rounding, Rounding.of(dtype, op))
-    reproducible = reproducible and isinstance(contract, REDUCTIONS)
+    if counts is not None:
+        block = _longest_block(nbytes, counts, ranks.ranks)
     constraints = Constraints(
         algorithm,
-        forced,
+        None if protocol is None else Protocol[protocol],
         channels,
-        rounding,
-        in_rank_order=reproducible,
-        narrowing=narrowing,
-        may_be_exact=may_be_exact,
+        max(spec.rounding, Rounding.SELDOM if rounds_once else Rounding.ANY),
+        spec.private_lengths,
+        in_rank_order=reproducible and spec.depends_on_order,
+        narrowing=Narrowing(wanted, element_bytes or spec.float_bytes) if wanted else None,
+        may_be_exact=may_be_exact and bool(wanted),
     )
-    return ranks, root, block, constraints
+    return ranks, root if contract.has_root else 0, block, constraints
+
+
+def _longest_block(nbytes: int, counts: Sequence[int], ranks: int) -> int:
+    rows = list(map(operator.index, counts))
+    if len(rows) != ranks:
+        raise ValueError(f"counts needs one number for each of {ranks} ranks, not {len(rows)}")
+    if min(rows) < 0:
+        raise ValueError(f"a count cannot be {min(rows)}")
+    return nbytes * max(rows) // max(sum(rows), 1)

@@ -72,10 +72,7 @@ class Planning:
     def _fixed(self, collective: str, rounding: int, private_lengths: bool) -> Constraints:
         """What the settings fix."""
         settings = self.settings
-        name = (settings.algorithm or {}).get(collective)
-        # The other built-in ones forward blocks. A file that does is an error, like any misfit.
-        if private_lengths and isinstance(name, str) and name not in ("direct", "pairwise"):
-            name = None
+        name = settings.algorithm_for(collective, private_lengths)
         return Constraints(name, settings.protocol, settings.channels, rounding, private_lengths)
 
     def log(self, message: str) -> None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from plait.planner.choice import Rounding
+from plait.planner.spec import Rounding
 from plait.runtime.calls import then
 
 if TYPE_CHECKING:

@@ -11,8 +11,9 @@ from plait.gpu import layout
 from plait.gpu.choice import ranked_ways
 from plait.gpu.variants import Lengths, find_arithmetic
 from plait.language.collectives import COLLECTIVES, REDUCTIONS
-from plait.planner.choice import Constraints, Rounding
+from plait.planner.choice import Constraints
 from plait.planner.narrowing import Narrowing
+from plait.planner.spec import Rounding
 
 
 class Case(NamedTuple):

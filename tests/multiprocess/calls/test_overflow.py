@@ -1,15 +1,11 @@
 """A result that fits float16 or float8 is right, even where a host's part of it would not fit."""
 
 from itertools import product
-from unittest import mock
 
 import ml_dtypes
 import numpy as np
 import pytest
 
-from plait.language.collectives import operators_of
-from plait.planner.choice import Rounding
-from plait.runtime.planning import Planning
 from tests.support import job
 
 # Elements. Over loopback a hierarchy would be the fastest way for the first two.
@@ -60,20 +56,3 @@ def under_a_setting(comm):
 @pytest.mark.parametrize("setting", [{"PLAIT_PRECISION": "fp8"}, {"PLAIT_REPRODUCIBLE": "1"}])
 def test_settings_bring_in_no_partial_sums(setting):
     job.run(8, under_a_setting, env=lambda rank: four_to_a_host(rank) | setting, deadline=120)
-
-
-@pytest.mark.parametrize(
-    "name", ["bool", "int8", "uint64", "float8_e5m2fnuz", "bfloat16", "float16", "complex64"]
-)
-def test_explain_has_the_rule_that_calls_have(alone, name):
-    asked, planned = set(), Planning.plans
-
-    def plans(planning, collective, root, rounding, *rest):
-        asked.add(rounding)
-        return planned(planning, collective, root, rounding, *rest)
-
-    for op in operators_of(name):
-        with mock.patch.object(Planning, "plans", plans), alone.split(0) as fresh:
-            asked.clear()
-            fresh.reduce(np.ones(2, name), op=op)
-        assert asked == {Rounding.of(name, op)}, op

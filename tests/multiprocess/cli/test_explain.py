@@ -29,6 +29,41 @@ def explained(collective, *options):
     return json.loads(result.stdout)
 
 
+def test_the_operator_decides_whether_partial_results_may_travel():
+    call = ("all_reduce", "--ranks", 16, "--hosts", 2, "--bytes", "64M", "--dtype", "float16")
+    assert explained(*call)["verdict"]["rounds_once"]
+    assert explained(*call, "--op", "max")["chosen"]["algorithm"] == "hierarchical"
+
+
+def test_counts_plan_for_the_longest_block():
+    uneven = explained("all_gather", "--bytes", "64K", "--counts", "1,0,0,0")
+    assert uneven["chosen"] == explained("all_gather", "--bytes", "256K")["chosen"]
+
+
+def test_an_all_to_all_with_counts_has_one_choice_for_all_lengths():
+    short = explained("all_to_all", "--bytes", 16, "--counts", "1,1,1,1")["chosen"]
+    assert (short["protocol"], explained("all_to_all", "--bytes", 16)["chosen"]["protocol"]) == (
+        "simple",
+        "ll",
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("all_reduce --op band", "there is no band of float32"),
+        ("all_reduce --op max --precision fp8", "a precision is for sum and avg, not max"),
+        ("all_reduce --counts 1,1,1,1", "all_reduce takes no counts"),
+        ("gather --counts 1,1", "one number for each of 4 ranks, not 2"),
+        ("gather --counts 1,1,1,-1", "a count cannot be -1"),
+        ("gather --counts 1,x", "--counts takes whole numbers"),
+    ],
+)
+def test_a_call_that_could_not_be_made_is_refused(capfd, arguments, cause):
+    assert explain(*arguments.split()).exit_code == 2
+    assert cause in capfd.readouterr().err
+
+
 def test_the_text_has_the_choice_and_the_runners_up(shell):
     result = shell.run("explain", "all_reduce", "--ranks", 2, "--bytes", "4M")
     assert (result.returncode, result.stderr) == (0, b"")

@@ -1,0 +1,98 @@
+"""What a call asks of the planner, and the rules for its type, operator and precision.
+
+A communicator applies the same rules in native/bindings/invocation.cpp, where no Python may run.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from plait.compiler.plan import Precision
+from plait.language.collectives import COLLECTIVES, OPERATORS, REDUCTIONS, operators_of
+from plait.planner.narrowing import NARROWING
+
+# The types that can have a precision, with their bytes.
+_FLOAT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+
+class Rounding(IntEnum):
+    """What a call asks of partial sums. native/bindings/plans.h has the same."""
+
+    ANY = 0
+    SELDOM = 1  # bfloat16, which has float32's range: once, or else once for each level.
+    ONCE = 2  # No partial sums, because they could overflow where the result does not.
+
+
+@dataclass(frozen=True)
+class CallSpec:
+    """`dtype` is a type's name. `op` counts only for a reduction."""
+
+    collective: str
+    dtype: str = "float32"
+    op: str = "sum"
+    has_counts: bool = False
+
+    def check(self, precision: Precision = Precision.exact) -> None:
+        """Refuse what a communicator would."""
+        if not isinstance(self.dtype, str):
+            raise TypeError(f"dtype must be a type's name, such as 'float16', not {self.dtype!r}")
+        if self.op not in OPERATORS:
+            raise ValueError(f"unknown op {self.op!r}: choose from {', '.join(OPERATORS)}")
+        if self.reduces and self.op not in operators_of(self.dtype):
+            raise ValueError(f"there is no {self.op} of {self.dtype}")
+        if self.has_counts and self.collective in ("all_reduce", "reduce", "broadcast"):
+            raise ValueError(f"{self.collective} takes no counts")
+        if precision and (reason := self.why_exact()):
+            raise ValueError(reason)
+
+    @property
+    def reduces(self) -> bool:
+        return issubclass(COLLECTIVES[self.collective], REDUCTIONS)
+
+    @property
+    def private_lengths(self) -> bool:
+        """Whether each rank knows only the lengths that it sends and receives."""
+        return self.has_counts and self.collective == "all_to_all"
+
+    @property
+    def depends_on_order(self) -> bool:
+        """Whether the order of its arithmetic can change the result's bits."""
+        return self._rounds and not self._is_integer
+
+    @property
+    def rounding(self) -> Rounding:
+        if not self._rounds:
+            return Rounding.ANY
+        if self.dtype == "bfloat16":
+            return Rounding.SELDOM
+        is_short = self.dtype in ("float16", "complex32") or self.dtype.startswith("float8")
+        is_average = self._is_integer and self.op == "avg"
+        return Rounding.ONCE if is_short or is_average else Rounding.ANY
+
+    @property
+    def float_bytes(self) -> int:
+        """Of an element, for a call that can have a precision."""
+        return _FLOAT_BYTES[self.dtype]
+
+    def why_exact(self) -> str | None:
+        """Why it can have no precision."""
+        if self.collective not in NARROWING:
+            return f"a precision is for {', '.join(NARROWING)}, not {self.collective}"
+        if self.dtype not in _FLOAT_BYTES:
+            return f"a precision is for float32, bfloat16 and float16, not {self.dtype}"
+        if self.reduces and self.op not in ("sum", "avg"):
+            return f"a precision is for sum and avg, not {self.op}"
+        return None
+
+    @property
+    def _rounds(self) -> bool:
+        return self.reduces and self.op not in ("min", "max")
+
+    @property
+    def _is_integer(self) -> bool:
+        return self.dtype.startswith(("bool", "int", "uint"))
+
+
+def find_precision(name: str | None) -> Precision:
+    if name not in (None, *Precision.__members__):
+        raise ValueError(f"unknown precision {name!r}: choose from fp8, int8, bf16, exact")
+    return Precision[name or "exact"]
