@@ -10,7 +10,7 @@ from tests.frameworks.examples import tiny_gpt2
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "finetune_distilgpt2.py"
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 def report(done):

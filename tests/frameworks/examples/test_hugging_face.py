@@ -6,7 +6,7 @@ import torch
 SCRIPT = ("-m", "tests.frameworks.examples.hugging_face")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_both_ways_in_match_one_process(shell, python, torchrun):
     python(*SCRIPT, "alone.pt")

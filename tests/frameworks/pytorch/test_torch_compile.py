@@ -108,6 +108,6 @@ def compiled_training(rank, size):
     assert_trained(train(torch.compile(model, backend="aot_eager"), rank, size))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_compiled(on_ranks):
     on_ranks(2, compiled_collectives, calls_that_break_the_graph, compiled_training)

@@ -16,7 +16,7 @@ OUTCOMES = {
 SEEDS = 6
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_xla_gets_the_same(soak):
     seen = {shape: Counter() for shape in OUTCOMES}
     for first in range(0, SEEDS * soak, SEEDS):  # A process has a deadline.

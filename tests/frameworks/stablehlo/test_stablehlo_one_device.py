@@ -10,7 +10,7 @@ from tests.frameworks.stablehlo.stablehlo_process import apart
 MODELS = ("transformer", "pmap")
 HAS_IREE = find_spec("iree") is not None
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("model", MODELS)]
+pytestmark = [pytest.mark.long, pytest.mark.parametrize("model", MODELS)]
 
 
 @pytest.fixture(scope="module")

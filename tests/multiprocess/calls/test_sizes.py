@@ -79,6 +79,7 @@ def past_four_gibibytes(comm):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_lengths_beyond_32_bits():
     if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 14 << 30:
         pytest.skip("needs 14 GiB of memory")
