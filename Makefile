@@ -105,10 +105,10 @@ format: $(VENV)/dev.stamp
 compare: build $(VENV)/dev.stamp  ## Measure against Gloo, three MPIs and a bare C loop.
 	$(BIN)/python benchmarks/compare.py
 
-bench: build $(VENV)/dev.stamp  ## Measure again, and rewrite the tables of docs/performance.md.
+bench: build $(VENV)/dev.stamp  ## Measure again, and rewrite the tables of docs/reference/performance.md.
 	$(BIN)/python benchmarks/page.py $(SECTIONS) $(if $(TEXT),--text "$(TEXT)")
 
-claims: build  ## Write docs/claims.md with the simulator.
+claims: build  ## Write docs/reference/claims.md with the simulator.
 	$(BIN)/python benchmarks/claims.py
 
 clean:

@@ -1,4 +1,4 @@
-"""Measure three claims about meshes and rings with the simulator, and write docs/claims.md.
+"""Simulate three claims about meshes and rings, and write docs/reference/claims.md.
 
     python benchmarks/claims.py
 
@@ -16,15 +16,15 @@ import plait
 from plait._util.units import bytes_text, seconds_text
 from plait.topology import mesh, ring
 
-PAGE = Path(__file__).parents[1] / "docs" / "claims.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/claims.md"
 SIZES = 16 << 10, 1 << 20, 64 << 20
 SIDES = (2, 4, 6, 8, 12, 16)
 
 HEAD = """\
 # Three claims, simulated
 
-`make claims` writes this page with the [simulator](simulator.md). Every link has 1 µs and 25 GB/s
-each way, chunks travel whole, and sizes are those of the larger array."""
+`make claims` writes this page with the [simulator](../guides/simulator.md). Every link has
+1 µs and 25 GB/s each way, chunks travel whole, and sizes are those of the larger array."""
 
 
 class Claim(NamedTuple):

@@ -1,4 +1,4 @@
-"""Measure again, and rewrite the tables of docs/performance.md and the README's plot.
+"""Measure again, and rewrite the tables of docs/reference/performance.md and the README's plot.
 
     python benchmarks/page.py                   # every table, in about an hour
     python benchmarks/page.py gpt2 idle
@@ -20,7 +20,7 @@ from compare import lacking
 from jobs import HERE
 from report import cell
 
-PAGE, PLOT = HERE.parent / "docs/performance.md", HERE.parent / "docs/speed.svg"
+PAGE, PLOT = HERE.parent / "docs/reference/performance.md", HERE.parent / "docs/reference/speed.svg"
 MARKED = re.compile(r"<!-- ([\w -]+) -->\n.*?<!-- end -->", re.DOTALL)
 
 # Of the tables that are too long for the page, the rows that it shows, with tabs between cells.

@@ -1,4 +1,4 @@
-"""The PLAIT_* environment variables. docs/settings.md holds what `documentation` returns."""
+"""The PLAIT_* environment variables. docs/reference/settings.md holds `documentation()`."""
 
 import os
 import warnings
@@ -177,7 +177,8 @@ class Settings:
         _precisions,
         "fp8, int8, bf16 or exact, or collective=one of those, or several with commas between "
         f"({', '.join(NARROWING)})",
-        "Allows [low precision](precision.md) on the wire, where the planner predicts a gain. "
+        "Allows [low precision](../guides/precision.md) on the wire, "
+        "where the planner predicts a gain. "
         "A bare value applies to all_reduce and reduce_scatter only. "
         "A call's `precision=` overrides it.",
         agreed=True,
@@ -187,14 +188,16 @@ class Settings:
         _one_of(_SWITCH),
         "0 or 1",
         "Reduces floats in the order of ranks, so that a result's bits depend on the values and "
-        "the rank count alone. [Algorithms](algorithms.md#reproducible-sums) has the cost.",
+        "the rank count alone. "
+        "[Algorithms](../guides/algorithms.md#reproducible-sums) has the cost.",
         agreed=True,
     )
     gpu: str | None = _setting(
         None,
         _one_of({name: name for name in ("host", "kernels", "interpreter")}),
         "host, kernels or interpreter",
-        "With `host`, [a GPU's arrays](gpu.md) always go through the host, with no warning. "
+        "With `host`, [a GPU's arrays](../guides/gpu.md) always go through the host, "
+        "with no warning. "
         "With `kernels`, AMD's GPUs run kernels too, as NVIDIA's do by default. "
         "With `interpreter`, PyTorch's CPU tensors stand for a GPU's, and the kernels run in "
         "Triton's interpreter, which is for tests.",
@@ -220,7 +223,8 @@ class Settings:
         "",
         str,
         "any text",
-        "The job's [secret](security.md), which every rank must then have. It is never sent.",
+        "The job's [secret](../guides/security.md), which every rank must then have. "
+        "It is never sent.",
         secret=True,
     )
     trust_network: bool = _setting(
@@ -234,7 +238,8 @@ class Settings:
         "",
         str,
         "any text",
-        "Names the job in place of [the launcher's job and step](launchers.md#jobs-stay-apart), "
+        "Names the job in place of "
+        "[the launcher's job and step](../guides/launchers.md#jobs-stay-apart), "
         "for ranks that come from several. Only ranks with the same value meet.",
     )
     tuning: str = _setting(

@@ -296,7 +296,10 @@ def test_forced_choices_reach_the_plans(no_launcher, monkeypatch, caplog):
 
 
 def test_the_manual_has_the_table_of_settings():
-    assert settings.documentation() in (Path(__file__).parents[3] / "docs/settings.md").read_text()
+    assert (
+        settings.documentation()
+        in (Path(__file__).parents[3] / "docs/reference/settings.md").read_text()
+    )
 
 
 class Impatient:

@@ -184,7 +184,7 @@ def test_what_is_not_a_module_is_refused(data, message):
 
 @pytest.mark.slow
 def test_the_manuals_example(shell):
-    page = (Path(__file__).parents[3] / "docs" / "stablehlo.md").read_text("utf-8")
+    page = (Path(__file__).parents[3] / "docs/reference/stablehlo.md").read_text("utf-8")
     (shell.folder / "example.py").write_text(re.search(r"(?s)```python\n(.*?)```", page)[1])
     done = shell.run("example.py", program=PLAIT[:1], env={"JAX_PLATFORMS": "cpu"})
     assert done.stdout.decode().endswith(f"{REMOVED}\n1 removed\n[0. 1. 2. 3.]\n"), done.stderr

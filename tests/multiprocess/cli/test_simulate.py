@@ -94,5 +94,5 @@ def test_a_request_that_cannot_be_met(shell, command, status, message):
 def test_the_page_of_claims_is_what_its_command_writes(shell):
     script = ROOT / "benchmarks" / "claims.py"
     output(shell.run(script, "--side", 4, "--output", "claims.md", program=[sys.executable]))
-    page = (ROOT / "docs" / "claims.md").read_text("utf-8").splitlines()
+    page = (ROOT / "docs/reference/claims.md").read_text("utf-8").splitlines()
     assert set((shell.folder / "claims.md").read_text("utf-8").splitlines()) <= set(page)

@@ -4,7 +4,7 @@ import re
 import shlex
 from pathlib import Path
 
-TEXT = (Path(__file__).parents[3] / "docs" / "tutorial.md").read_text()
+TEXT = (Path(__file__).parents[3] / "docs/guides/tutorial.md").read_text()
 
 
 def edit(path, lines):

@@ -13,7 +13,7 @@ from plait.planner.links import with_links
 from plait.topology import Link, Network, Topology, parse
 from tests.support import public
 
-MANUAL = (Path(__file__).parents[3] / "docs" / "topologies.md").read_text()
+MANUAL = (Path(__file__).parents[3] / "docs/reference/topologies.md").read_text()
 TOML = re.search(r"```toml\n(.*?)```", MANUAL, re.DOTALL)[1]
 
 XML = """\

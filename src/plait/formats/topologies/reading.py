@@ -1,4 +1,4 @@
-"""Reads Plait's own format, which is TOML. docs/topologies.md describes it."""
+"""Reads Plait's own format, which is TOML. docs/reference/topologies.md describes it."""
 
 import math
 import re

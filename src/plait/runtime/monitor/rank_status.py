@@ -19,7 +19,7 @@ _FAILURES = {
 
 
 def state_of(at: Position) -> str:
-    """One word. See docs/faults.md."""
+    """One word. See docs/guides/faults.md."""
     if at.left:
         return "left"
     if not at.pid or at.unanswered >= PATIENCE_SECONDS * 0.9:
