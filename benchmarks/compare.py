@@ -1,11 +1,12 @@
-"""Measure Plait against MPI, Gloo and a bare C loop, and print each figure beside its target.
+"""Measure Plait against MPI, Gloo and a bare C loop.
 
     python benchmarks/compare.py                       # every section
     python benchmarks/compare.py small gpt2 --rounds 5
+    python benchmarks/compare.py small --check         # each figure beside its target
     python benchmarks/compare.py all-reduce --sizes 16K,4M --contenders plait,openmpi,bare
 
-Run nothing else meanwhile. The exit status is 1 if a target is missed, and 2 if a contender fails.
-benchmarks/README.md describes the method.
+Run nothing else meanwhile. The exit status is 2 if a contender fails, and with --check 1 if a
+target is missed. benchmarks/README.md describes the method.
 """
 
 import argparse
@@ -37,7 +38,7 @@ import variety
 from command import add_common_options, hardware, machine, open_console, run
 from interleave import CONTENDERS
 from jobs import JobError
-from report import show_figures, show_table
+from report import show_figures, show_table, show_targets
 
 SECTIONS = {
     "all-reduce": speed.all_reduce,
@@ -106,6 +107,7 @@ def parse() -> argparse.Namespace:
         default="keeping",
         help="in training: keep freed memory, as the example does, or leave glibc as it is",
     )
+    add("--check", action="store_true", help="show the targets, and exit with 1 if one is missed")
     add_common_options(parser)
     options = parser.parse_args()
     for given, known in ((options.sections, SECTIONS), (options.contenders or [], CONTENDERS)):
@@ -136,13 +138,15 @@ def main() -> int:
 
     figures = [figure for found in results.values() for each in found for figure in each.figures]
     if figures:
-        show_figures(console, figures)
+        (show_targets if options.check else show_figures)(console, figures)
     about = machine() if results else {}
     console.print(", ".join(f"{key} {value}" for key, value in about.items()), highlight=False)
     if options.json:
-        sections = {name: [each.as_json() for each in found] for name, found in results.items()}
+        sections = {
+            name: [each.as_json(options.check) for each in found] for name, found in results.items()
+        }
         print(json.dumps({"machine": about, "sections": sections, "failures": failures}))
-    return 2 if failures else int(not all(figure.met for figure in figures))
+    return 2 if failures else int(options.check and not all(figure.met for figure in figures))
 
 
 if __name__ == "__main__":

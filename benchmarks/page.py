@@ -18,14 +18,14 @@ from typing import Any
 from command import run
 from compare import lacking
 from jobs import HERE
-from report import cell
+from report import cell, figure_row
 
 PAGE, PLOT = HERE.parent / "docs/reference/performance.md", HERE.parent / "docs/reference/speed.svg"
 MARKED = re.compile(r"<!-- ([\w -]+) -->\n.*?<!-- end -->", re.DOTALL)
 
 # Of the tables that are too long for the page, the rows that it shows, with tabs between cells.
 SHOWN = {
-    "all-reduce": r"(?!bare: |best MPI / bare)",
+    "all-reduce": r"(?!bare: |best MPI / bare|.* is at the limit)",
     "small": r"(?!bare: )",
     "others": r".*plait",
     "bfloat16": r".*plait",
@@ -36,33 +36,43 @@ SHOWN = {
     **dict.fromkeys(["choice", "churn", "faults", "idle", "memory", "scale"], "$^"),
 }
 
+# The figures that the page shows under a section's tables. The others only repeat a cell of those.
+SUMMARIES = {
+    **dict.fromkeys(["all-reduce", "oversubscribed", "oversubscribed-8", "others"], "geometric"),
+    **dict.fromkeys(["choice", "churn", "faults", "idle", "memory", "scale"], ""),
+    **dict.fromkeys(["ddp", "fsdp2", "growth", "placements"], ""),
+    "gpt2": "time",
+    "perplexity": "against 1 rank",
+    "predictions": "Ring / synthesised",
+}
+
 
 def table(columns: list[str], rows: list[list[Any]]) -> list[str]:
     cells = [columns, ["---", *["---:"] * (len(columns) - 1)], *rows]
     return ["", *(f"| {' | '.join(map(cell, row))} |" for row in cells)] if rows else []
 
 
-def figure_row(name: str, value: float, relation: str, target: float, unit: str, met: bool) -> list:
-    measured = f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
-    goal = f"{relation} {target:.3g} {unit}" if target < 1000 else f"{relation} {target:,} {unit}"
-    return [name, f"{measured} {unit}".strip(), goal.strip() + ", **missed**" * (not met)]
-
-
 def markdown(arguments: str, more: str, processor: str, results: list[dict[str, Any]]) -> str:
-    shown = re.compile(SHOWN.get(arguments.split()[0], ""))
+    section = arguments.split()[0]
+    shown = re.compile(SHOWN.get(section, ""))
     lines = [f"<!-- {arguments} -->", f"`compare.py {arguments}{more}` ({processor})"]
     for result in results:
         if rows := [row for row in result["rows"] if shown.match("\t".join(map(cell, row)))]:
             lines += ["", f"{result['title']}:", *table(result["columns"], rows)]
-    figures = [figure_row(**figure) for result in results for figure in result["figures"]]
-    return "\n".join([*lines, *table(["Figure", "Measured", "Target"], figures), "<!-- end -->"])
+    figures = [
+        figure_row(**figure)
+        for result in results
+        for figure in result["figures"]
+        if section in SUMMARIES and SUMMARIES[section] in figure["name"]
+    ]
+    return "\n".join([*lines, *table(["Figure", "Measured"], figures), "<!-- end -->"])
 
 
 def remake(arguments: str, text: Path | None) -> bool:
     """In a process of its own, so that no section inherits another's memory."""
     command = [sys.executable, HERE / "compare.py", *arguments.split(), "--json"]
     done = subprocess.run([*command, *["--text", text] * bool(text)], stdout=subprocess.PIPE)
-    if done.returncode > 1 or not done.stdout:
+    if done.returncode or not done.stdout:
         return False
     report = json.loads(done.stdout)
     (results,) = report["sections"].values()

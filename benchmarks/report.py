@@ -13,7 +13,7 @@ RELATIONS = {"at least": operator.ge, "at most": operator.le, "under": operator.
 
 @dataclass(frozen=True)
 class Figure:
-    """A measurement beside its target."""
+    """A measurement, and the target that `compare.py --check` holds it to."""
 
     name: str
     value: float
@@ -25,6 +25,11 @@ class Figure:
     def met(self) -> bool:
         return bool(RELATIONS[self.relation](self.value, self.target))  # JSON refuses NumPy's.
 
+    def as_json(self, target: bool) -> dict[str, Any]:
+        if target:
+            return asdict(self) | {"met": self.met}
+        return {"name": self.name, "value": self.value, "unit": self.unit}
+
 
 @dataclass
 class Result:
@@ -34,8 +39,8 @@ class Result:
     figures: list[Figure] = field(default_factory=list)
     samples: dict[str, Any] = field(default_factory=dict)  # Every round, for the JSON alone.
 
-    def as_json(self) -> dict[str, Any]:
-        return asdict(self) | {"figures": [asdict(f) | {"met": f.met} for f in self.figures]}
+    def as_json(self, targets: bool) -> dict[str, Any]:
+        return asdict(self) | {"figures": [figure.as_json(targets) for figure in self.figures]}
 
 
 def cell(value: object) -> str:
@@ -54,11 +59,20 @@ def show_table(console: Console, title: str, columns: list[str], rows: list[list
     console.print(table)
 
 
+def figure_row(name: str, value: float, unit: str) -> list[str]:
+    measured = f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+    return [name, f"{measured} {unit}".strip()]
+
+
 def show_figures(console: Console, figures: list[Figure]) -> None:
+    rows = [figure_row(figure.name, figure.value, figure.unit) for figure in figures]
+    show_table(console, "Summary", ["Figure", "Measured"], rows)
+
+
+def show_targets(console: Console, figures: list[Figure]) -> None:
     rows = [
         [
-            figure.name,
-            f"{figure.value:.3g} {figure.unit}".strip(),
+            *figure_row(figure.name, figure.value, figure.unit),
             f"{figure.relation} {figure.target:g} {figure.unit}".strip(),
             "[green]met[/]" if figure.met else "[red]MISSED[/]",
         ]
