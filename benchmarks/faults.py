@@ -118,7 +118,7 @@ def silence(count: int | None) -> Result:
                 cluster.unplugging(there)()
                 seconds.append(span([cut, *job.ask("outcome")], "cut", "raised"))
     samples = {("hosts", 4, size_name(nbytes)): seconds}
-    return summarise("A silent host", "All-reduce of", samples, {"": 10.0})
+    return summarise("An unresponsive host", "All-reduce of", samples, {"": 10.0})
 
 
 def shrink(count: int | None) -> Result:

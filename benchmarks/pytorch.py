@@ -47,14 +47,14 @@ def collectives(options: Namespace) -> Result:
 def overhead(options: Namespace) -> Result:
     names = ["plait-dist", "plait-tensor", "idle"]
     timings = measure(names, 2, options.sizes or [8, KIB], options.rounds or 201)
-    result = tabulate("What the back end adds to a small all-reduce, 2 ranks", timings)
+    result = tabulate("What the backend adds to a small all-reduce, 2 ranks", timings)
     gaps = {
         nbytes: median(a - b - c for a, b, c in zip(*(at[n].rounds for n in names), strict=True))
         for nbytes, at in timings.items()
     }
     result.rows.append([" - ".join(names), *gaps.values()])
     result.figures = [
-        Figure(f"The back end's own time, {size_name(nbytes)}", gap, "at most", 2, "µs")
+        Figure(f"The backend's own time, {size_name(nbytes)}", gap, "at most", 2, "µs")
         for nbytes, gap in gaps.items()
         if nbytes <= KIB
     ]

@@ -1,4 +1,4 @@
-"""The sections that time the fine-tuning example on each back end, and on one that does nothing."""
+"""The sections that time the fine-tuning example on each backend, and on one that does nothing."""
 
 import random
 from argparse import Namespace

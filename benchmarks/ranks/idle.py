@@ -1,4 +1,4 @@
-"""A PyTorch back end in Python, named "idle", whose collectives do nothing at all."""
+"""A PyTorch backend in Python, named "idle", whose collectives do nothing at all."""
 
 import torch
 import torch.distributed as dist

@@ -93,7 +93,7 @@ def test_all_follow_a_rank_on_which_the_failed_call_returned():
 def the_manuals_loop(comm, returned, fatal):
     """In its `fatal` call rank 3 dies. That has returned on rank 0, and fails on the others."""
     manual = (EXAMPLE.parents[1] / "docs/guides/faults.md").read_text()
-    (source,) = re.findall(r"## Recovery\n\n```python\n(.*?)```", manual, re.DOTALL)
+    (source,) = re.findall(r"```python\n(def train.*?)```", manual, re.DOTALL)
     exec(source, names := {"np": np, "plait": plait})
     first, calls, all_reduce = comm.rank, count(1), plait.Communicator.all_reduce
 
