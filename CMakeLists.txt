@@ -13,18 +13,19 @@ find_package(Threads REQUIRED)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 find_package(nanobind CONFIG REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS native/system/*.cpp native/transport/*.cpp native/engine/*.cpp)
-file(GLOB bindings CONFIGURE_DEPENDS native/bindings/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS
+  native/system/*.cpp native/transport/*.cpp native/control/*.cpp native/engine/*.cpp)
+file(GLOB_RECURSE bindings CONFIGURE_DEPENDS native/bindings/*.cpp)
 
 # Only libfabric's headers are needed here. The library is loaded when a job can use it.
 option(PLAIT_FABRIC "Build the RDMA transport if libfabric's headers are found" ON)
 find_path(FABRIC_INCLUDE_DIR rdma/fabric.h)
 if(PLAIT_FABRIC AND FABRIC_INCLUDE_DIR)
-  list(FILTER sources EXCLUDE REGEX "/fabric_absent\\.cpp$")
+  list(FILTER sources EXCLUDE REGEX "/fabric/absent\\.cpp$")
   include_directories(SYSTEM ${FABRIC_INCLUDE_DIR})
 else()
   message(STATUS "Building without libfabric: hosts will be joined by TCP")
-  list(FILTER sources EXCLUDE REGEX "/fabric_(library|port)\\.cpp$")
+  list(FILTER sources EXCLUDE REGEX "/fabric/(library|port)\\.cpp$")
 endif()
 
 option(PLAIT_SANITIZERS "Build for `make sanitize` and `make fuzz`, and not the package" OFF)

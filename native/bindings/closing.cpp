@@ -7,7 +7,7 @@
 
 #include "bindings/communicator.h"
 #include "bindings/exit.h"
-#include "engine/report.h"
+#include "control/report.h"
 
 namespace plait {
 

@@ -8,7 +8,7 @@
 #include "bindings/view.h"
 #include "engine/board.h"
 #include "engine/engine.h"
-#include "transport/heap.h"
+#include "transport/shm/heap.h"
 
 namespace plait {
 

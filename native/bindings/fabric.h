@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "bindings/python.h"
-#include "transport/fabric.h"
+#include "transport/fabric/fabric.h"
 
 namespace plait {
 

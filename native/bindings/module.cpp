@@ -10,9 +10,9 @@
 #include "bindings/fabric.h"
 #include "bindings/gpu.h"
 #include "bindings/methods.h"
-#include "bindings/torch_options.h"
-#include "bindings/xla.h"
-#include "transport/pull.h"
+#include "bindings/torch/options.h"
+#include "bindings/xla/handler.h"
+#include "transport/shm/pull.h"
 
 namespace plait {
 

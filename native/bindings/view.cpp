@@ -7,9 +7,9 @@
 #include <unordered_map>
 
 #include "bindings/dlpack.h"
-#include "bindings/torch_signs.h"
-#include "bindings/torch_storage.h"
-#include "bindings/torch_tensor.h"
+#include "bindings/torch/signs.h"
+#include "bindings/torch/storage.h"
+#include "bindings/torch/tensor.h"
 
 namespace plait {
 

@@ -6,7 +6,7 @@
 #include <atomic>
 #include <vector>
 
-#include "engine/frames.h"
+#include "control/frames.h"
 
 namespace plait {
 

@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
+#include "control/position.h"
 #include "engine/array.h"
 #include "engine/call.h"
-#include "engine/position.h"
 #include "engine/routing.h"
 #include "system/buffer.h"
 #include "system/clock.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "engine/runner_bytes.h"
-#include "transport/heap.h"
+#include "transport/shm/heap.h"
 
 namespace plait {
 

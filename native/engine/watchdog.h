@@ -5,7 +5,7 @@
 #include <optional>
 #include <span>
 
-#include "engine/control.h"
+#include "control/control.h"
 #include "engine/runner.h"
 
 namespace plait {

@@ -1,8 +1,8 @@
 #include "transport/wiring.h"
 
-#include "transport/fabric.h"
-#include "transport/shm.h"
-#include "transport/tcp.h"
+#include "transport/fabric/fabric.h"
+#include "transport/shm/shm.h"
+#include "transport/tcp/tcp.h"
 
 namespace plait {
 

@@ -7,9 +7,9 @@
 #include <optional>
 #include <vector>
 
-#include "transport/segment.h"
-#include "transport/splicer.h"
-#include "transport/switchboard.h"
+#include "transport/shm/segment.h"
+#include "transport/tcp/splicer.h"
+#include "transport/tcp/switchboard.h"
 
 namespace plait {
 

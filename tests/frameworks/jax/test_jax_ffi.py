@@ -58,7 +58,7 @@ def test_layouts_agree():
             claims.append(f"offsetof({ours}, {our}) == offsetof(XLA_FFI_{theirs}, {their})")
             claims.append(f"sizeof({ours}::{our}) == sizeof(XLA_FFI_{theirs}::{their})")
     source = [
-        '#include "bindings/xla_ffi.h"',
+        '#include "bindings/xla/ffi.h"',
         '#include "xla/ffi/api/c_api.h"',
         "using namespace plait::xla;",
         *(f"static_assert({claim});" for claim in claims),

@@ -2,7 +2,7 @@
 
 #include <sys/socket.h>
 
-#include "engine/frames.h"
+#include "control/frames.h"
 #include "tests/long/fuzz/input.h"
 #include "tests/long/sanitizers/calls.h"
 

@@ -3,7 +3,7 @@
 #include <list>
 
 #include "tests/long/fuzz/input.h"
-#include "transport/fabric_flow.h"
+#include "transport/fabric/flow.h"
 
 namespace plait::testing {
 

@@ -5,7 +5,7 @@
 
 #include "engine/request.h"
 #include "tests/long/sanitizers/script.h"
-#include "transport/heap.h"
+#include "transport/shm/heap.h"
 
 namespace plait::testing {
 

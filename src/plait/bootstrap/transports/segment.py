@@ -1,4 +1,4 @@
-"""Sizes a rank's shared memory. native/transport/segment.h says what is in it."""
+"""Sizes a rank's shared memory. native/transport/shm/segment.h says what is in it."""
 
 import os
 import resource

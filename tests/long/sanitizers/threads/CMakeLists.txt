@@ -4,8 +4,8 @@ add_compile_options(-fsanitize=thread)
 add_link_options(-fsanitize=thread)
 
 # The kernels use no threads, and the harness brings its own arithmetic.
-list(FILTER sources EXCLUDE REGEX "/fabric_(library|port)\\.cpp$")
-list(APPEND sources ${PROJECT_SOURCE_DIR}/native/transport/fabric_absent.cpp)
+list(FILTER sources EXCLUDE REGEX "/fabric/(library|port)\\.cpp$")
+list(APPEND sources ${PROJECT_SOURCE_DIR}/native/transport/fabric/absent.cpp)
 add_library(thread_engine OBJECT
   ${sources} ${harness} ${PROJECT_SOURCE_DIR}/native/kernels/stream.cpp rank.cpp scenarios.cpp)
 target_precompile_headers(thread_engine PRIVATE ${standard_headers})

@@ -1,0 +1,51 @@
+#include "control/control_thread.h"
+
+#include "control/control.h"
+
+namespace plait {
+
+ControlThread& ControlThread::get() {
+  // A forked child starts afresh, and never touches its parent's.
+  static std::atomic<ControlThread*> current = new ControlThread;
+  ControlThread* thread = current.load();
+  if (thread->depth_ != fork_depth) current.compare_exchange_strong(thread, new ControlThread);
+  return *current.load();
+}
+
+void ControlThread::add(Control& control) {
+  std::scoped_lock lock(membership_, mutex);
+  if (controls_.empty()) {
+    doorbell_ = make_doorbell();
+    thread_ = start_thread("plait-control", [this] { run(); });
+  }
+  controls_.push_back(&control);
+  wake();
+}
+
+void ControlThread::remove(Control& control) {
+  std::lock_guard membership(membership_);
+  std::unique_lock lock(mutex);
+  std::erase(controls_, &control);
+  wake();
+  if (!controls_.empty()) return;
+  lock.unlock();
+  thread_.join();
+  doorbell_.reset();
+}
+
+void ControlThread::run() {
+  std::vector<pollfd> fds;
+  std::unique_lock lock(mutex);
+  while (!controls_.empty()) {
+    fds.assign({{doorbell_.get(), POLLIN, 0}});
+    for (const Control* control : controls_) control->watch(fds);
+    lock.unlock();
+    poll(fds.data(), fds.size(), -1);
+    lock.lock();
+    // Members may have changed meanwhile. Frames are rare, so trying every link costs little.
+    clear(doorbell_);
+    for (Control* control : controls_) control->serve();
+  }
+}
+
+}  // namespace plait

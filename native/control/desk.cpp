@@ -1,0 +1,71 @@
+#include "control/desk.h"
+
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstddef>
+
+namespace plait {
+
+namespace {
+
+constexpr std::size_t kMostVisitors = 8;  // Beyond it, the oldest has to go.
+
+}  // namespace
+
+Desk::Desk(const std::string& name) {
+  sockaddr_un address{AF_UNIX, {}};
+  if (name.empty() || name.size() >= sizeof address.sun_path) return;
+  name.copy(address.sun_path + 1, name.size());
+  const socklen_t length = offsetof(sockaddr_un, sun_path) + 1 + name.size();
+  Descriptor listener(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  if (listener && !bind(listener.get(), reinterpret_cast<sockaddr*>(&address), length) &&
+      !listen(listener.get(), SOMAXCONN)) {
+    listener_ = std::move(listener);
+  }
+}
+
+void Desk::watch(std::vector<pollfd>& fds) const {
+  if (listener_) fds.push_back({listener_.get(), POLLIN, 0});
+  for (const Visitor& visitor : visitors_) {
+    const short events = visitor.unsent.empty() ? POLLIN : POLLOUT;
+    fds.push_back({visitor.socket.get(), events, 0});
+  }
+}
+
+void Desk::admit() {
+  pollfd waiting{listener_.get(), POLLIN, 0};
+  if (!listener_ || poll(&waiting, 1, 0) <= 0) return;
+  Descriptor socket(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+  if (!socket) {
+    // Out of descriptors, the listener would stay ready, and the control thread would spin.
+    if (errno != EAGAIN && errno != ECONNABORTED) listener_.reset();
+    return;
+  }
+  ucred theirs;
+  socklen_t length = sizeof theirs;
+  if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &theirs, &length)) return;
+  if (theirs.uid != 0 && theirs.uid != geteuid()) return;
+  if (visitors_.size() == kMostVisitors) visitors_.pop_front();
+  visitors_.push_back({std::move(socket)});
+}
+
+void Desk::serve(const std::function<std::string(char)>& answer) {
+  admit();
+  visitors_.remove_if([&](Visitor& visitor) {
+    const int fd = visitor.socket.get();
+    std::string& unsent = visitor.unsent;
+    if (unsent.empty()) {
+      char question;
+      const ssize_t count = recv(fd, &question, 1, 0);
+      if (count <= 0) return count == 0 || errno != EAGAIN;
+      unsent = answer(question);
+    }
+    const ssize_t sent = send(fd, unsent.data(), unsent.size(), MSG_NOSIGNAL);
+    return sent < 0 ? errno != EAGAIN : unsent.erase(0, sent).empty();
+  });
+}
+
+}  // namespace plait

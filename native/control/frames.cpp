@@ -1,0 +1,135 @@
+#include "control/frames.h"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+
+namespace plait {
+
+namespace {
+
+constexpr std::uint32_t kLongestFrame = 16 << 20;
+
+// One list of fields serves both directions. Numbers are little-endian, as on every platform.
+void fields(auto& visit, Probe& probe) { visit(probe.subject); }
+void fields(auto& visit, Report& report) { visit(report.record), visit(report.position); }
+void fields(auto& visit, Parting& parting) { visit(parting.records), visit(parting.position); }
+void fields(auto& visit, Excuse& excuse) {
+  visit.ranks(excuse.ranks), visit(excuse.detail), visit(excuse.silent);
+}
+void fields(auto& visit, Note& note) { visit(note.text); }
+
+void fields(auto& visit, Record& record) {
+  visit(record.subject), visit(record.digest), visit(record.call);
+}
+
+void fields(auto& visit, Position& at) {
+  visit(at.pid), visit(at.host), visit(at.issued), visit(at.finished), visit(at.last);
+  visit(at.failure), visit(at.waiting), visit.ranks(at.blockers), visit(at.waited);
+  visit(at.warned), visit(at.elsewhere), visit(at.unanswered), visit(at.left);
+}
+
+void fields(auto& visit, Failure& failure) {
+  visit(failure.kind), visit(failure.sequence), visit(failure.subject), visit.ranks(failure.ranks);
+  visit(failure.calls), visit(failure.detail), visit(failure.positions);
+}
+
+void fields(auto& visit, Overview& overview) {
+  visit(overview.name), visit(overview.history), visit(overview.positions);
+}
+
+void fields(auto& visit, Tally& tally) {
+  visit(tally.is_final), visit(tally.wants_answer), visit(tally.sent), visit(tally.received);
+  visit(tally.issued), visit(tally.finished);
+}
+
+template <typename T>
+concept Number = std::is_arithmetic_v<T> || std::is_enum_v<T>;
+
+void require(bool holds) {
+  if (!holds) throw std::runtime_error("a malformed frame");
+}
+
+template <typename T>
+concept Structure = std::is_class_v<T> && !std::ranges::range<T>;
+
+struct Writer {
+  void operator()(Number auto number) {
+    bytes.append(reinterpret_cast<const char*>(&number), sizeof number);
+  }
+  void operator()(Structure auto& structure) { fields(*this, structure); }
+  void operator()(std::ranges::range auto& items) {
+    (*this)(static_cast<std::uint32_t>(items.size()));
+    for (auto& item : items) (*this)(item);
+  }
+  void ranks(std::vector<int>& items) { (*this)(items); }
+
+  std::string bytes;
+};
+
+struct Reader {
+  void operator()(Number auto& number) {
+    require(rest.size() >= sizeof number);
+    std::memcpy(&number, rest.data(), sizeof number);
+    rest.remove_prefix(sizeof number);
+  }
+  void operator()(Structure auto& structure) { fields(*this, structure); }
+  // It grows as it reads, so that a wrong count cannot make it take much memory.
+  void operator()(std::ranges::range auto& items) {
+    std::uint32_t count;
+    (*this)(count);
+    while (count--) {
+      items.push_back({});
+      (*this)(items.back());
+    }
+  }
+  void ranks(std::vector<int>& items) {
+    (*this)(items);
+    require(std::ranges::all_of(items, [&](int rank) { return 0 <= rank && rank < size; }));
+  }
+
+  std::string_view rest;
+  int size;
+};
+
+template <std::size_t kIndex = 0>
+Frame empty_frame(std::size_t index) {
+  if constexpr (kIndex + 1 < std::variant_size_v<Frame>) {
+    if (index != kIndex) return empty_frame<kIndex + 1>(index);
+  }
+  require(index == kIndex);
+  return Frame(std::in_place_index<kIndex>);
+}
+
+}  // namespace
+
+std::string encode(const Frame& frame) {
+  Writer body, whole;
+  body(static_cast<std::uint8_t>(frame.index()));
+  std::visit([&](auto copy) { body(copy); }, frame);
+  whole(static_cast<std::uint32_t>(body.bytes.size()));
+  return whole.bytes + body.bytes;
+}
+
+std::optional<Frame> decode(std::string& bytes, int ranks) {
+  std::uint32_t length;
+  if (bytes.size() < sizeof length) return std::nullopt;
+  Reader read{bytes, ranks};
+  read(length);
+  require(length <= kLongestFrame);
+  if (read.rest.size() < length) return std::nullopt;
+  read.rest = read.rest.substr(0, length);
+
+  std::uint8_t index;
+  read(index);
+  Frame frame = empty_frame(index);
+  std::visit(read, frame);
+  if (const auto* failure = std::get_if<Failure>(&frame)) {
+    require(failure->kind < Failure::Kind::closed && std::ssize(failure->calls) <= ranks);
+    require(failure->positions.empty() || std::ssize(failure->positions) == ranks);
+  }
+  bytes.erase(0, sizeof length + length);
+  return frame;
+}
+
+}  // namespace plait

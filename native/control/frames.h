@@ -1,0 +1,73 @@
+// What ranks tell each other about calls and failures, and how it is spelt on a link.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "control/position.h"
+#include "engine/request.h"
+
+namespace plait {
+
+// Asks for a Report on the collective of this number, or on none. It is the heartbeat too.
+struct Probe {
+  std::uint64_t subject = 0;
+};
+
+struct Record {
+  std::uint64_t subject = 0;
+  std::uint64_t digest = 0;
+  std::string call;  // Empty if the rank has not made that call, or no longer knows it.
+};
+
+struct Report {
+  Record record;
+  Position position;
+};
+
+// The last frame of a rank that closes: the answers to the probes that may yet come.
+struct Parting {
+  std::vector<Record> records;
+  Position position;
+};
+
+// Another communicator of the rank has failed, so it is not to blame if it leaves this one.
+struct Excuse {
+  std::vector<int> ranks;       // Those at fault, as far as they are in this communicator.
+  std::string detail;           // Empty to take the excuse back.
+  std::uint8_t silent = false;  // Those ranks have not left, as far as is known.
+};
+
+// From one rank's Python to all others'. It travels after a failure too.
+struct Note {
+  std::string text;
+};
+
+// The answer to `plait status`.
+struct Overview {
+  std::string name;
+  std::vector<std::string> history;  // This rank's last calls, the oldest first.
+  std::vector<Position> positions;
+};
+
+// What a rank that closes has done, for one peer to compare with its own. See engine/leaving.cpp.
+struct Tally {
+  std::uint8_t is_final = false;  // Otherwise the rank goes on, and this is only an answer.
+  std::uint8_t wants_answer = false;
+  std::uint64_t sent = 0, received = 0;  // Eager messages, to and from that peer.
+  std::uint64_t issued = 0;              // The number of its latest collective.
+  Record finished = {};                  // The latest that its engine has run to the end.
+};
+
+using Frame = std::variant<Probe, Report, Failure, Parting, Excuse, Note, Overview, Tally>;
+
+std::string encode(const Frame&);
+
+// Takes the first frame off `bytes`, if all of it is there. Throws on anything that is not a frame
+// for a communicator of `ranks` ranks.
+std::optional<Frame> decode(std::string& bytes, int ranks);
+
+}  // namespace plait

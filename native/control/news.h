@@ -1,0 +1,39 @@
+// What a communicator's links have brought so far.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "control/frames.h"
+
+namespace plait {
+
+// How a link ended. Only the first proves that the peer has let go of the communicator.
+enum class Ending : std::uint8_t {
+  none,
+  closed,     // By the peer or its kernel, after all that it had sent.
+  reset,      // By an error, which may be the network's.
+  unreached,  // It never opened.
+};
+
+struct PeerNews {
+  bool linked = false;  // There is or was a link, or will be.
+  Ending ending = Ending::none;
+  Time left;                     // From when a link that has ended counts.
+  bool silent = false;           // It has left heartbeats unanswered for their timeout.
+  std::optional<Record> record;  // The latest.
+  std::optional<std::vector<Record>> parting;
+  std::optional<Excuse> excuse;
+  std::optional<Tally> tally;  // The latest.
+  Time excused, answered;      // When that came, and its latest report.
+  std::uint64_t issued = 0;    // At least. Exactly, after a parting.
+
+  bool has_left() const { return ending != Ending::none; }
+};
+
+struct News {
+  std::vector<PeerNews> peers;
+  std::optional<Failure> failure;  // The one that stops the earliest collective.
+};
+
+}  // namespace plait

@@ -1,0 +1,76 @@
+// Connections through libfabric: one endpoint for each communicator, shared by all its peers.
+//
+// A provider works only while it is called, even to accept a connection or to acknowledge a
+// message. The driver calls it whenever it looks at an end. While the driver does not, an attendant
+// thread does, so that no sender has to wait for this rank's next call.
+#pragma once
+
+#include <atomic>
+#include <exception>
+#include <mutex>
+
+#include "system/clock.h"
+#include "system/process.h"
+#include "transport/fabric/flow.h"
+
+namespace plait {
+
+class Fabric {
+ public:
+  static std::vector<Offer> offers(std::size_t longest_message);
+
+  // In a forked child, the last owner leaves it untouched.
+  static std::shared_ptr<Fabric> open(const Offer&, int rank, int ranks, const Key&,
+                                      std::size_t longest_message);
+
+  // For start-up. A greeting shows the peer that this rank can reach it with a whole packet.
+  std::string name();
+  void meet(int peer, const std::string& name);
+  void greet(int peer);
+  bool has_heard(int peer);
+
+  // The peer has left, or is reached in another way. Any thread may say so.
+  void forget(int peer);
+
+  // The ends must not outlive this.
+  std::unique_ptr<Sender> sender(int peer, unsigned channel, Backlog&);
+  std::unique_ptr<Receiver> receiver(int peer, unsigned channel);
+
+ private:
+  friend class FabricSender;
+  friend class FabricReceiver;
+
+  Fabric(std::unique_ptr<FabricPort>, int rank, int ranks, const Key&, std::size_t longest_message);
+  ~Fabric();
+
+  // For the driver, which holds the mutex for the first two.
+  void take_over();
+  void drive();
+  void watch(std::vector<pollfd>&);
+
+  void attend();
+  void progress();
+  void publish();
+  Duration longest_sleep();
+  void set_alarm(Duration);
+
+  const std::size_t longest_message_;
+  const Descriptor alarm_;  // A timerfd that ends the driver's sleep.
+  const Descriptor bell_;   // An eventfd that ends the attendant's.
+  // Only a hint for the attendant, which orders nothing: the driver has been here of late.
+  std::atomic<bool> driven_ = false;
+
+  std::mutex mutex_;  // For the rest, and so for every call of the provider.
+  Flow flow_;
+  bool news_ = false;      // Some end may have changed since the driver last went to sleep.
+  bool watched_ = false;   // The driver may be asleep.
+  bool attended_ = false;  // The attendant is asleep, and counts on its own preparation for that.
+  bool stirred_ = true;    // Something has happened since `quiet_since_`.
+  bool stopping_ = false;
+  Time quiet_since_;
+  Time stalls_counted_;
+  std::exception_ptr trouble_;  // What the attendant has caught.
+  std::thread attendant_;
+};
+
+}  // namespace plait

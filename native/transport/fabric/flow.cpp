@@ -1,0 +1,173 @@
+#include "transport/fabric/flow.h"
+
+#include <utility>
+
+namespace plait {
+
+namespace {
+
+constexpr std::size_t kBareLength = offsetof(Envelope, header);
+
+// A peer accepts connections one at a time, and every rank of the job may be ahead in its queue.
+// This is an estimate for making a queue pair and posting its receives, with a wide margin.
+constexpr Duration kAcceptTime = 20ms;
+
+}  // namespace
+
+Flow::Flow(std::unique_ptr<FabricPort> port, int rank, int ranks, const Key& key)
+    : port_(std::move(port)), rank_(rank), peers_(ranks) {
+  const auto proof = [&](std::uint64_t from, std::uint64_t to) {
+    return prove(key, from << 32 | to);
+  };
+  for (int peer = 0; peer < ranks; ++peer) {
+    peers_[peer].proof_to = proof(rank, peer);
+    peers_[peer].proof_from = proof(peer, rank);
+  }
+}
+
+Duplex& Flow::duplex(int peer, unsigned channel) {
+  return duplexes_.try_emplace({peer, channel}, Duplex{peer, channel}).first->second;
+}
+
+void Flow::meet(int peer, const std::string& name) {
+  peers_.at(peer).address = port_->resolve(name);
+}
+
+// It is as long as a packet can be. A provider sends long ones by another protocol than short ones,
+// and a network with the wrong MTU drops only those.
+void Flow::greet(int peer) {
+  enqueue(peer, kGreetingChannel, port_->take(), port_->packet_bytes());
+}
+
+void Flow::forget(int rank) {
+  Peer& peer = peers_.at(rank);
+  peer.gone = true;
+  drain(peer);
+  std::erase(held_up_, rank);
+  in_flight_ -= std::exchange(peer.in_flight, 0);  // They may never complete.
+  peer.end_stall();
+}
+
+void Flow::send(Duplex& duplex, Packet& packet, const Header& header) {
+  envelope_of(packet).number = duplex.sent++;
+  envelope_of(packet).header = header;
+  ++duplex.travelling;
+  dispatch(duplex, packet, sizeof(Envelope) + header.length);
+}
+
+void Flow::release(Duplex& duplex) {
+  port_->give_back(*std::exchange(duplex.arrived[duplex.released++ % kWindow], nullptr));
+  if (duplex.released - duplex.told >= kWindow / 2) dispatch(duplex, port_->take(), kBareLength);
+}
+
+void Flow::dispatch(Duplex& duplex, Packet& packet, std::size_t length) {
+  envelope_of(packet).released = duplex.told = duplex.released;
+  enqueue(duplex.peer, duplex.channel, packet, length);
+}
+
+void Flow::enqueue(int rank, unsigned channel, Packet& packet, std::size_t length) {
+  Peer& peer = peers_.at(rank);
+  Envelope& envelope = envelope_of(packet);
+  envelope.proof = peer.proof_to;
+  envelope.rank = rank_;
+  envelope.channel = channel;
+  packet.length = length;
+  packet.peer = rank;
+  packet.channel = channel;
+  if (!peer.has_outstanding()) peer.end_stall();
+  peer.waiting.push_back(&packet);
+  if (peer.waiting.size() == 1 && !drain(peer)) held_up_.push_back(rank);
+}
+
+// Returns whether nothing is left waiting.
+bool Flow::drain(Peer& peer) {
+  for (; !peer.waiting.empty(); peer.waiting.pop_front()) {
+    Packet& packet = *peer.waiting.front();
+    const FabricPort::Verdict verdict =
+        peer.gone || peer.broken ? FabricPort::Verdict::refused : port_->send(packet, peer.address);
+    if (verdict == FabricPort::Verdict::busy) return false;
+    if (verdict == FabricPort::Verdict::refused) {
+      sent(packet, true);
+    } else {
+      if (peer.in_flight++ == 0) peer.end_stall();
+      ++in_flight_;
+    }
+  }
+  return true;
+}
+
+bool Flow::progress() {
+  const std::span<const Completion> completions = port_->progress();
+  for (const auto& [packet, was_sent, failed] : completions) {
+    if (was_sent) {
+      Peer& peer = peers_[packet->peer];
+      if (!peer.gone) --peer.in_flight, --in_flight_;
+      peer.connected |= !failed;
+      sent(*packet, failed);
+    } else if (!admit(*packet)) {
+      port_->give_back(*packet);
+    }
+  }
+  const std::size_t freed = std::erase_if(held_up_, [&](int rank) { return drain(peers_[rank]); });
+  return freed || !completions.empty();
+}
+
+void Flow::count_stalls(Duration elapsed) {
+  for (Peer& peer : peers_) {
+    if (std::exchange(peer.progressed, false)) continue;
+    // Sends to other peers may fill the provider's queue. Then a refusal says nothing of this one.
+    if (peer.in_flight || (!peer.waiting.empty() && !in_flight_)) peer.stalled += elapsed;
+  }
+}
+
+// Providers need not report this: rxm answers FI_EAGAIN for as long as it cannot connect, and drops
+// a long send without a completion if its connection ends. A peer that is merely busy is not cut,
+// since its attendant takes packets whatever its program does.
+bool Flow::is_cut(int rank, Duration span) const {
+  const Peer& peer = peers_.at(rank);
+  const Duration allowance = peer.connected ? 0ms : kAcceptTime * std::ssize(peers_);
+  return peer.stalled > span + allowance;
+}
+
+// A message that failed stays counted as travelling, so that its call cannot end as if all were
+// well.
+void Flow::sent(Packet& packet, bool failed) {
+  peers_[packet.peer].end_stall();
+  if (failed) {
+    peers_[packet.peer].broken = true;
+  } else if (packet.length > kBareLength && packet.channel != kGreetingChannel) {
+    --duplex(packet.peer, packet.channel).travelling;
+  }
+  port_->give_back(packet);
+}
+
+// Returns whether a connection has kept the packet.
+bool Flow::admit(Packet& packet) {
+  const Envelope& envelope = envelope_of(packet);
+  if (packet.length < kBareLength || envelope.rank >= peers_.size() ||
+      envelope.proof != peers_[envelope.rank].proof_from || envelope.channel > kGreetingChannel) {
+    return false;
+  }
+  Peer& peer = peers_[envelope.rank];
+  if (envelope.channel == kGreetingChannel) {
+    peer.heard |= packet.length == port_->packet_bytes();
+    return false;
+  }
+  Duplex& from = duplex(envelope.rank, envelope.channel);
+  // A count outside this range has been overtaken by a later one.
+  if (envelope.released - from.acknowledged <= from.sent - from.acknowledged) {
+    from.acknowledged = envelope.released;
+  }
+  if (packet.length == kBareLength) return false;
+
+  Packet*& place = from.arrived[envelope.number % kWindow];
+  if (packet.length != sizeof(Envelope) + envelope.header.length ||
+      envelope.number - from.released >= kWindow || place) {
+    peer.broken = true;
+    return false;
+  }
+  place = &packet;
+  return true;
+}
+
+}  // namespace plait

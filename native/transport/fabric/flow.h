@@ -1,0 +1,116 @@
+// Ordered, bounded connections between members of a job, made of a port's unordered packets.
+//
+// A connection has a window of messages that its receiver has not released. So what a rank holds
+// for its peers is bounded, in its own packets and in the provider's queue of unexpected ones.
+#pragma once
+
+#include <array>
+#include <deque>
+#include <map>
+
+#include "transport/fabric/port.h"
+#include "transport/proof.h"
+#include "transport/transport.h"
+
+namespace plait {
+
+// A receiver tells of its releases at least every half window. So a sender can count on room for
+// five messages, where the verifier needs two. A power of two, since the counts wrap round.
+inline constexpr std::uint32_t kWindow = 8;
+
+// A packet on this channel is a greeting, and belongs to no connection.
+inline constexpr unsigned kGreetingChannel = kMailChannel + 1;
+
+// The start of a packet. One that ends before `header` carries only `released`.
+struct Envelope {
+  std::uint64_t proof;  // That a member sent it, and to this rank.
+  std::uint32_t rank, channel;
+  std::uint32_t number;    // Of this message on its connection.
+  std::uint32_t released;  // Messages of the opposite connection.
+  alignas(32) Header header;
+};
+static_assert(sizeof(Envelope) == 64, "the payload starts on a cache line");
+
+inline Envelope& envelope_of(const Packet& packet) {
+  return *reinterpret_cast<Envelope*>(packet.data);
+}
+
+inline std::byte* payload_of(const Packet& packet) { return packet.data + sizeof(Envelope); }
+
+// The two connections with one peer on one channel.
+struct Duplex {
+  int peer;
+  unsigned channel;
+  std::uint32_t sent = 0, acknowledged = 0;
+  std::uint32_t travelling = 0;  // Messages that still depend on this process.
+  std::uint32_t released = 0, told = 0;
+  std::array<Packet*, kWindow> arrived{};  // By number.
+
+  bool has_room() const { return sent - acknowledged < kWindow && travelling < kWindow; }
+  Packet* next() const { return arrived[released % kWindow]; }
+};
+
+// One thread at a time may use it.
+class Flow {
+ public:
+  struct Peer {
+    std::uint64_t address = 0;
+    std::uint64_t proof_to = 0, proof_from = 0;
+    bool heard = false;   // Its greeting has come, and in full.
+    bool broken = false;  // A send has failed, or it has sent nonsense.
+    bool gone = false;
+    std::deque<Packet*> waiting;  // For the provider to accept them, as while it connects.
+    std::size_t in_flight = 0;    // Packets that the provider has accepted and not completed.
+    bool connected = false;       // A packet has reached it.
+    Duration stalled{};           // For how long packets for it have made no progress.
+    bool progressed = false;      // Since the last call of `count_stalls`.
+
+    bool has_outstanding() const { return in_flight || !waiting.empty(); }
+    void end_stall() { stalled = {}, progressed = true; }
+  };
+
+  Flow(std::unique_ptr<FabricPort> port, int rank, int ranks, const Key&);
+
+  FabricPort& port() const { return *port_; }
+  const Peer& peer(int rank) const { return peers_.at(rank); }
+  Duplex& duplex(int peer, unsigned channel);
+
+  void meet(int peer, const std::string& name);
+  void greet(int peer);
+  void forget(int peer);
+
+  // The packet holds the payload, and the duplex has room.
+  void send(Duplex&, Packet&, const Header&);
+  void release(Duplex&);
+
+  // Returns whether anything has changed.
+  bool progress();
+
+  // Whether something needs another try, which no descriptor will announce.
+  bool retrying() const { return !held_up_.empty(); }
+
+  // Whether any packet has yet to reach a peer that is still there.
+  bool has_outstanding() const { return in_flight_ || retrying(); }
+
+  // To be called now and then while packets are outstanding, with the time since the last call.
+  void count_stalls(Duration elapsed);
+
+  // Whether no packet has got through to the peer for so long, though some have been trying.
+  bool is_cut(int peer, Duration) const;
+
+ private:
+  void dispatch(Duplex&, Packet&, std::size_t length);
+  void enqueue(int peer, unsigned channel, Packet&, std::size_t length);
+  bool drain(Peer&);
+  void sent(Packet&, bool failed);
+  bool admit(Packet&);
+
+  const std::unique_ptr<FabricPort> port_;
+  const int rank_;
+  std::vector<Peer> peers_;
+  std::vector<int> held_up_;   // The peers with waiting packets.
+  std::size_t in_flight_ = 0;  // The sum over all peers.
+  std::map<std::pair<int, unsigned>, Duplex> duplexes_;
+};
+
+}  // namespace plait

@@ -1,0 +1,387 @@
+#include "transport/shm/shm.h"
+
+#include <cerrno>
+#include <span>
+
+#include "system/buffer.h"
+#include "transport/shm/pull.h"
+#include "transport/shm/stager.h"
+#include "transport/shm/staging.h"
+
+namespace plait {
+
+namespace {
+
+// Below these lengths, a copy through staging costs less than the wait for the loan's return, and
+// than the system call.
+constexpr std::size_t kShareFrom = 1024;
+constexpr std::size_t kPullFrom = 64 * 1024;
+
+// Beyond this, claiming a payload's lines ahead takes longer than the wait that hides it.
+constexpr std::size_t kClaimUpTo = 2048;
+
+// Fetches cache lines for writing, without waiting for them.
+void claim(const void* start, std::size_t bytes) {
+  for (std::size_t at = 0; at < bytes; at += 64) {
+    const char* line = static_cast<const char*>(start) + at;
+#if defined(__x86_64__)
+    asm volatile("prefetchw %0" : : "m"(*line));  // The built-in needs a flag to emit this.
+#else
+    __builtin_prefetch(line, 1);
+#endif
+  }
+}
+
+// Knowing that the length is small, the compiler would use a `rep` instruction, which starts
+// slowly.
+void copy_short(std::byte* target, const std::byte* source, std::size_t bytes) {
+  for (; bytes >= 8; bytes -= 8, target += 8, source += 8) std::memcpy(target, source, 8);
+  for (std::size_t size : {4, 2, 1}) {
+    if (!(bytes & size)) continue;
+    std::memcpy(target, source, size);
+    target += size;
+    source += size;
+  }
+}
+
+class ShmSender final : public Sender {
+ public:
+  ShmSender(int rank, int peer, unsigned channel, const Segment& own, Segment& theirs)
+      : Sender(peer, channel),
+        staging_(rank, peer, channel, own, theirs),
+        inbox_(staging_.outward()),
+        theirs_(theirs) {}
+
+  Staging& staging() { return staging_; }
+
+  bool ready(Protocol protocol) override {
+    if (has_room(protocol)) return true;
+    staging_.refresh();
+    return has_room(protocol);
+  }
+
+  std::byte* reserve(Protocol protocol, std::size_t bytes) override {
+    return protocol == Protocol::simple ? buffer() : local_.at_least(bytes);
+  }
+
+  void post(Protocol protocol, const Header& header, const std::byte* payload, bool) override {
+    const std::size_t length = header.length;
+    if (length <= sizeof(Slot::payload)) {
+      copy_short(slot().payload, payload, length);
+      publish(header, Form::in_header);
+    } else if (protocol == Protocol::ll) {
+      pack(inbox_.ll[next_ % kSlots], payload, length);
+      publish(header, Form::ll);
+    } else if (protocol == Protocol::ll128) {
+      pack(inbox_.ll128[next_ % kSlots], payload, length);
+      publish(header, Form::ll128);
+    } else {
+      stage(header, payload, false);
+    }
+    prepare_next(protocol, length);
+  }
+
+  // The receiver copies one slice out while this rank copies the next in. They share one buffer, so
+  // that the receiver can keep all of their lines for its own next message.
+  void post_sliced(const Header& header, const std::byte* payload,
+                   std::size_t slice_bytes) override {
+    const std::size_t slices = header.length / slice_bytes;
+    if (slices < 2) return post(Protocol::simple, header, payload, false);
+    if (slices > free_slots()) staging_.refresh();
+    stage(header, payload, false, std::min(slices, free_slots()));
+  }
+
+  bool lends_in_place(bool shared) const override {
+    return (shared && theirs_.maps_heap) || theirs_.pulls;
+  }
+
+  Ticket lend(const Header& header, const Loan& loan) override {
+    const std::uint64_t message = next_;
+    if (loan.shared_source && (loan.shared_reply || !loan.wants_reply) &&
+        header.length >= kShareFrom && theirs_.maps_heap) {
+      lent_[message % kSlots] = {loan.source, loan.reply};
+      slot().loan = {loan.shared_source, loan.shared_reply};
+      publish(header, Form::shared);
+      return {message};
+    }
+    if (loan.wants_reply) {
+      stage(header, loan.source, true);
+      return {message, buffer()};
+    }
+    if (loan.lasts && theirs_.pulls && header.length >= kPullFrom) {
+      lent_[message % kSlots] = {loan.source, nullptr};
+      slot().loan = {reinterpret_cast<std::uint64_t>(loan.source), 0};
+      publish(header, Form::pulled);
+      return {message};
+    }
+    post(Protocol::simple, header, loan.source, false);
+    return {};
+  }
+
+  bool returned(const Ticket& ticket) override {
+    if (staging_.consumed() < ticket.message) staging_.refresh();
+    collect_reply();
+    return staging_.consumed() >= ticket.message;
+  }
+
+  void reclaim(const Ticket& ticket) override { staging_.reclaim(ticket.reply); }
+
+  // A declined loan has not been consumed, so its slot and its source are as they were.
+  bool restage() override {
+    const std::uint64_t message = inbox_.declined.load(std::memory_order_acquire);
+    if (message == restaged_) return false;
+    staging_.refresh();
+    collect_reply();  // The peer has consumed the one before, so this empties the spare buffer.
+    const Header& header = inbox_.slots[message % kSlots].header;
+    const Lent& lent = lent_[message % kSlots];
+    (header.form == Form::pulled ? theirs_.pulls : theirs_.maps_heap) = false;
+    copy_bytes(staging_.spare_buffer(inbox_), lent.source, header.length);
+    if (lent.reply) awaited_reply_ = {lent.reply, header.length};
+    inbox_.restaged.store(restaged_ = message, std::memory_order_release);
+    theirs_.wake();
+    return true;
+  }
+
+ private:
+  struct Lent {
+    const std::byte* source;
+    std::byte* reply;
+  };
+
+  // Moves the reply to a restaged loan to where the borrower would have written it.
+  void collect_reply() {
+    if (awaited_reply_.empty() || staging_.consumed() < restaged_) [[likely]] {
+      return;
+    }
+    copy_bytes(awaited_reply_.data(), staging_.spare_buffer(inbox_), awaited_reply_.size());
+    awaited_reply_ = {};
+  }
+
+  Slot& slot() const { return inbox_.slots[next_ % kSlots]; }
+  std::byte* buffer() const { return staging_.buffer(staging_.chosen()); }
+
+  std::size_t free_slots() const { return kSlots - (next_ - 1 - staging_.consumed()); }
+
+  bool has_room(Protocol protocol) {
+    return free_slots() && (protocol != Protocol::simple || staging_.choose());
+  }
+
+  // The next message is likely to be like this one. Its cache misses are taken now, while this rank
+  // would only wait for its peers. Between distant cores that saves a third of a 1 KiB all-reduce.
+  void prepare_next(Protocol protocol, std::size_t length) {
+    if (length > kClaimUpTo || !ready(protocol)) return;
+    claim(&slot(), 1);
+    if (length <= sizeof(Slot::payload)) return;
+    if (protocol == Protocol::ll) {
+      claim(inbox_.ll[next_ % kSlots], Cell<64>::bytes_for(length));
+    } else if (protocol == Protocol::ll128) {
+      claim(inbox_.ll128[next_ % kSlots], Cell<128>::bytes_for(length));
+    } else {
+      claim(buffer(), length);
+    }
+  }
+
+  template <typename Cell>
+  void pack(Cell* cell, const std::byte* payload, std::size_t length) const {
+    const std::uint64_t message = next_;
+    for (; length > Cell::kPayload; length -= Cell::kPayload, payload += Cell::kPayload, ++cell) {
+      std::memcpy(cell->payload, payload, Cell::kPayload);
+      cell->flag.store(message, std::memory_order_release);
+    }
+    copy_short(cell->payload, payload, length);
+    cell->flag.store(message, std::memory_order_release);
+  }
+
+  void stage(const Header& header, const std::byte* payload, bool wants_reply,
+             std::size_t slices = 1) {
+    std::byte* const buffer = this->buffer();
+    // A reply is written into the lines that were just read, so those must be in a cache.
+    const bool may_stream = header.length >= Stager::kWorthFrom && payload != buffer &&
+                            !wants_reply && !staging_.chosen_was_kept() &&
+                            !copies_without_fetching();
+    staging_.fill(wants_reply ? Staging::kHeld : next_ + slices - 1);
+    const auto fill = [&](Copier copy) {
+      Header slice = header;
+      for (std::uint32_t offset = 0; slices; offset += slice.length) {
+        slice.length = header.length - offset;
+        if (--slices) slice.length = slice.length / (slices + 1) & -64;
+        if (slice.length && payload != buffer)
+          copy(buffer + offset, payload + offset, slice.length);
+        slot().staged = {offset, slices == 0};
+        publish(slice, Form::staged, staging_.chosen());
+      }
+    };
+    may_stream ? stager_.run(header.length, fill) : fill(copy_bytes);
+  }
+
+  void publish(const Header& header, Form form, unsigned buffer = 0) {
+    Slot& slot = this->slot();
+    slot.header = header;
+    slot.header.form = form;
+    slot.header.buffer = buffer;
+    slot.flag.store(next_++, std::memory_order_release);
+    theirs_.wake();
+  }
+
+  Staging staging_;
+  Inbox& inbox_;
+  Segment& theirs_;
+  std::uint64_t next_ = 1;  // The number of the next message.
+  Buffer local_;
+  Stager stager_;
+  std::uint64_t restaged_ = 0;  // The latest loan that was.
+  std::span<std::byte> awaited_reply_;
+  Lent lent_[kSlots];  // Beside the slots, for those that hold a loan.
+};
+
+class ShmReceiver final : public Receiver {
+ public:
+  ShmReceiver(ShmSender& back, Segment& theirs)
+      : Receiver(back.peer, back.channel),
+        staging_(back.staging()),
+        inbox_(staging_.inward()),
+        theirs_(theirs) {}
+
+  const Header* peek() override {
+    const Slot& slot = this->slot();
+    if (arrived_) return &slot.header;
+    if (slot.flag.load(std::memory_order_acquire) != next_) return nullptr;
+    const Header& header = slot.header;
+    if (header.form == Form::ll && !unpack(inbox_.ll[next_ % kSlots], header.length))
+      return nullptr;
+    if (header.form == Form::ll128 && !unpack(inbox_.ll128[next_ % kSlots], header.length)) {
+      return nullptr;
+    }
+    if (header.form >= Form::shared && !borrow(slot)) return nullptr;
+    arrived_ = true;
+    return &header;
+  }
+
+  const std::byte* payload() override {
+    const Slot& slot = this->slot();
+    switch (slot.header.form) {
+      case Form::in_header:
+        return slot.payload;
+      case Form::staged:
+        return staging_.buffer(slot.header.buffer) + slot.staged.offset;
+      case Form::shared:
+        return source_;
+      case Form::pulled:
+        if (source_) return source_;
+        copy_to(local_.at_least(slot.header.length), slot.header.length);
+        [[fallthrough]];
+      default:
+        return local_.data();
+    }
+  }
+
+  void copy_to(std::byte* target, std::size_t bytes) override {
+    if (!must_pull()) {
+      copy_bytes(target, payload(), bytes);
+    } else if (!pull(theirs_.pid, target, slot().loan.source, bytes)) {
+      if (errno == ESRCH || lender_aborted()) throw VoidLoan{peer};
+      // Either process may have changed its user, its seccomp filter or whether it is dumpable, and
+      // some memory cannot be pinned.
+      decline();
+      throw LoanDeclined{};
+    }
+  }
+
+  void stream_to(std::byte* target, std::size_t bytes) override {
+    must_pull() ? copy_to(target, bytes) : Receiver::stream_to(target, bytes);
+  }
+
+  std::byte* reply() override {
+    const Slot& slot = this->slot();
+    replied_ = true;
+    if (slot.header.form == Form::shared) return reply_;
+    return staging_.buffer(slot.header.buffer);
+  }
+
+  void vouch() const override {
+    if (slot().header.form >= Form::shared && lender_aborted()) throw VoidLoan{peer};
+  }
+
+  void release() override {
+    const Header& header = slot().header;
+    if (header.form == Form::staged && slot().staged.is_last) {
+      // The sender claims the lines of a short message ahead, and so gains nothing by a trade.
+      const bool trades = !replied_ && header.length > kClaimUpTo;
+      inbox_.handed_back[next_ % kSlots] = trades ? staging_.trade(header.buffer) : header.buffer;
+    }
+    arrived_ = replied_ = false;
+    inbox_.consumed.store(next_++, std::memory_order_release);
+    theirs_.wake();
+  }
+
+ private:
+  const Slot& slot() const { return inbox_.slots[next_ % kSlots]; }
+
+  bool must_pull() const { return slot().header.form == Form::pulled && !source_; }
+
+  // Finds where a loan and its reply lie. Returns false while it waits for the lender to stage it.
+  bool borrow(const Slot& slot) {
+    if (declined_ == next_) [[unlikely]] {
+      source_ = reply_ = staging_.spare_buffer(inbox_);
+      return inbox_.restaged.load(std::memory_order_acquire) == next_;
+    }
+    if (slot.header.form == Form::pulled) {
+      source_ = nullptr;
+      return true;
+    }
+    source_ = theirs_.heap_at(slot.loan.source);
+    reply_ = slot.loan.reply ? theirs_.heap_at(slot.loan.reply) : source_;
+    if (source_ && reply_) [[likely]] {
+      return true;
+    }
+    decline();
+    return false;
+  }
+
+  [[gnu::cold]] void decline() {
+    arrived_ = false;
+    inbox_.declined.store(declined_ = next_, std::memory_order_release);
+    theirs_.status().declines.fetch_add(1, std::memory_order_release);
+    theirs_.wake();
+  }
+
+  // A lender raises the flag before its caller can touch the array. The fence keeps this rank's
+  // reads of the array ahead of its read of the flag.
+  bool lender_aborted() const {
+    std::atomic_thread_fence(std::memory_order_acquire);
+    return theirs_.status().aborted.load(std::memory_order_relaxed);
+  }
+
+  template <typename Cell>
+  bool unpack(const Cell* cell, std::size_t length) {
+    std::byte* target = local_.at_least(Cell::kPerMessage * Cell::kPayload);
+    const std::uint64_t message = next_;
+    for (std::size_t done = 0; done < length; done += Cell::kPayload, ++cell) {
+      if (cell->flag.load(std::memory_order_acquire) != message) return false;
+      std::memcpy(target + done, cell->payload, Cell::kPayload);
+    }
+    return true;
+  }
+
+  Staging& staging_;
+  Inbox& inbox_;
+  Segment& theirs_;
+  std::uint64_t next_ = 1;
+  Buffer local_;
+  bool arrived_ = false, replied_ = false;
+  std::byte *source_ = nullptr, *reply_ = nullptr;  // Of a loan. Null for one that is to be pulled.
+  std::uint64_t declined_ = 0;                      // The latest loan that was.
+};
+
+}  // namespace
+
+std::unique_ptr<Sender> shm_sender(int rank, int peer, unsigned channel, const Segment& own,
+                                   Segment& theirs) {
+  return std::make_unique<ShmSender>(rank, peer, channel, own, theirs);
+}
+
+std::unique_ptr<Receiver> shm_receiver(Sender& back, Segment& theirs) {
+  return std::make_unique<ShmReceiver>(static_cast<ShmSender&>(back), theirs);
+}
+
+}  // namespace plait

@@ -1,0 +1,56 @@
+// Fills a staging buffer through the cache or round it, whichever has lately been faster.
+//
+// Between cores that share no cache, taking a buffer's lines back from its reader is slow: on an
+// AMD EPYC, 64 MiB took 17 ms that way and 6 ms through memory. Between cores that share one, the
+// cache wins. A virtual machine's cores move from one case to the other, so this keeps measuring.
+#pragma once
+
+#include <algorithm>
+#include <limits>
+
+#include "kernels/copy.h"
+#include "system/clock.h"
+#include "transport/shm/segment.h"
+
+namespace plait {
+
+class Stager {
+ public:
+  static constexpr std::size_t kWorthFrom = 64 * 1024;
+
+  // `fill` writes `bytes` to one buffer with the copier that it is given.
+  template <typename Fill>
+  void run(std::size_t bytes, Fill fill) {
+    const Time start = Clock::now();
+    if (start >= next_trial_ && copies_ == 2 * kSamples) {
+      copies_ = 0;
+      best_[0] = best_[1] = std::numeric_limits<double>::infinity();
+    }
+    // A trial takes some copies the usual way, and then some the other.
+    const bool in_trial = copies_ < 2 * kSamples;
+    const bool streams = streams_ != (in_trial && copies_ >= kSamples);
+    fill(streams ? stream_bytes : copy_bytes);
+    if (!in_trial) return;
+    const Time end = Clock::now();
+    if (copies_ % kSamples >= kUnsettled) {
+      best_[streams] = std::min(best_[streams], static_cast<double>((end - start).count()) / bytes);
+    }
+    if (++copies_ < 2 * kSamples) return;
+    streams_ = best_[1] * kReadersShare < best_[0];
+    next_trial_ = end + kBetweenTrials;
+  }
+
+ private:
+  // The first copy into each buffer finds its lines wherever the other way, or the caller's own
+  // work, has left them. Counting those chose the slower way, which cost up to half of the speed.
+  static constexpr unsigned kUnsettled = kBuffers, kSamples = kUnsettled + 3;
+  static constexpr Duration kBetweenTrials = 25ms;
+  static constexpr double kReadersShare = 1.4;  // What is streamed, the reader must fetch too.
+
+  bool streams_ = false;
+  unsigned copies_ = 2 * kSamples;  // Of the latest trial.
+  double best_[2];                  // Its shortest time for a byte, without streaming and with.
+  Time next_trial_;
+};
+
+}  // namespace plait

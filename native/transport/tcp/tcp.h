@@ -1,0 +1,17 @@
+// Connections over TCP. The kernel reads from the caller's array, and writes to it where it can.
+#pragma once
+
+#include <memory>
+
+#include "transport/tcp/splicer.h"
+#include "transport/tcp/switchboard.h"
+#include "transport/transport.h"
+
+namespace plait {
+
+std::unique_ptr<Sender> tcp_sender(int rank, int peer, unsigned channel, Switchboard&, Pipes&,
+                                   Backlog&);
+std::unique_ptr<Receiver> tcp_receiver(int rank, int peer, unsigned channel, Switchboard&,
+                                       std::size_t longest_message);
+
+}  // namespace plait
