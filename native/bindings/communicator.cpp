@@ -158,7 +158,7 @@ Communicator::Communicator(std::unique_ptr<Wiring> wiring, std::vector<Descripto
                            const Settings& settings, std::unique_ptr<Trace> trace)
     : rank(wiring->rank),
       size(wiring->size()),
-      name_(settings.name),
+      name_(settings.control.name),
       heap_(std::make_shared<Heap>(wiring->own(), rank)),
       engine_(std::make_unique<Engine>(std::move(wiring), std::move(links), settings,
                                        std::move(trace))) {

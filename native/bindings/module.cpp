@@ -62,13 +62,16 @@ void construct(Communicator* self, int rank, nb::list records, nb::bytes secret,
                                                   nb::cast<std::int64_t>(trace_file.attr("origin")),
                                                   job_rank, name});
   }
-  new (self)
-      Communicator(std::make_unique<Wiring>(rank, std::move(routes), key, std::move(listeners),
-                                            share_fabric(fabric)),
-                   std::move(links),
-                   {from_seconds(timeout), crowded, epoch, first_sequence,
-                    from_seconds(heartbeat_timeout), std::move(name), std::move(desk), stream_from},
-                   std::move(trace));
+  const Settings settings{
+      .timeout = from_seconds(timeout),
+      .crowded = crowded,
+      .epoch = epoch,
+      .first_sequence = first_sequence,
+      .control = {from_seconds(heartbeat_timeout), std::move(name), std::move(desk)},
+      .stream_from = stream_from};
+  auto wiring = std::make_unique<Wiring>(rank, std::move(routes), key, std::move(listeners),
+                                         share_fabric(fabric));
+  new (self) Communicator(std::move(wiring), std::move(links), settings, std::move(trace));
 }
 
 nb::object read_memory(pid_t pid, std::uint64_t address, std::size_t bytes) {

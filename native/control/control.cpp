@@ -24,7 +24,7 @@ std::unique_lock<std::mutex> hold() { return std::unique_lock(ControlThread::get
 }  // namespace
 
 Control::Control(Wiring& wiring, std::vector<Descriptor> sockets, Witness& witness,
-                 const Settings& settings)
+                 const ControlSettings& settings)
     : heartbeat_timeout(settings.heartbeat_timeout),
       wiring_(wiring),
       witness_(witness),

@@ -14,7 +14,7 @@
 
 #include "control/desk.h"
 #include "control/news.h"
-#include "engine/settings.h"
+#include "control/settings.h"
 #include "transport/wiring.h"
 
 namespace plait {
@@ -32,7 +32,7 @@ class Witness {
 
 class Control {
  public:
-  Control(Wiring&, std::vector<Descriptor> sockets, Witness&, const Settings&);
+  Control(Wiring&, std::vector<Descriptor> sockets, Witness&, const ControlSettings&);
   ~Control();
 
   // Opens the link to a peer, if there is none yet.

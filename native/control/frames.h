@@ -7,8 +7,8 @@
 #include <variant>
 #include <vector>
 
+#include "control/failure.h"
 #include "control/position.h"
-#include "engine/request.h"
 
 namespace plait {
 

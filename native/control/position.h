@@ -28,4 +28,10 @@ struct Position {
   std::uint8_t left = false;
 };
 
+// As in "call 7: barrier", from what `describe` gave for the call, or from nothing.
+inline std::string numbered(std::uint64_t sequence, const std::string& described) {
+  const std::string number = "call " + std::to_string(sequence);
+  return described.empty() ? number : number + ": " + described.substr(0, described.find('\t'));
+}
+
 }  // namespace plait

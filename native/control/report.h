@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "engine/request.h"
+#include "control/failure.h"
 
 namespace plait {
 

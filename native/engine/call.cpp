@@ -75,9 +75,4 @@ std::string describe(const Call& call) {
   return text + "\t" + call.plan->name + " " + short_hex(call.digest);
 }
 
-std::string numbered(std::uint64_t sequence, const std::string& described) {
-  const std::string number = "call " + std::to_string(sequence);
-  return described.empty() ? number : number + ": " + described.substr(0, described.find('\t'));
-}
-
 }  // namespace plait

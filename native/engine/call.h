@@ -61,7 +61,4 @@ struct Call {
 // The call as its maker wrote it, then a tab, then how it runs.
 std::string describe(const Call&);
 
-// As in "call 7: barrier", from what `describe` gave, or from nothing.
-std::string numbered(std::uint64_t sequence, const std::string& described);
-
 }  // namespace plait

@@ -21,7 +21,7 @@ Driver::Driver(Host& host, std::unique_ptr<Wiring> wiring, std::vector<Descripto
                const Settings& settings)
     : host_(host),
       wiring_(std::move(wiring)),
-      control_(*wiring_, std::move(links), host, settings),
+      control_(*wiring_, std::move(links), host, settings.control),
       watchdog_(control_, host, *wiring_),
       runner_(settings),
       mailbox_(*wiring_, settings, [&host](Request& request) { host.finish(request); }),

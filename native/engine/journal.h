@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "control/frames.h"
+#include "engine/request.h"
 
 namespace plait {
 

@@ -56,7 +56,7 @@ std::unique_ptr<Engine> make_engine(std::unique_ptr<Wiring> wiring, const std::v
   Settings settings{};
   settings.timeout = timeout;
   settings.crowded = crowded;
-  settings.desk = std::move(desk);
+  settings.control.desk = std::move(desk);
   settings.first_sequence = 1;
   return std::make_unique<Engine>(std::move(wiring), std::move(sockets), settings);
 }

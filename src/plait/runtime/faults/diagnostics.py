@@ -19,7 +19,7 @@ _LONGER_TIMEOUT = "If the wait is to be expected, raise the timeout (timeout= or
 
 
 class Failure(NamedTuple):
-    """See native/engine/request.h. `subject` is a call's number, or zero."""
+    """See native/control/failure.h. `subject` is a call's number, or zero."""
 
     kind: str
     subject: int
