@@ -154,13 +154,14 @@ void Work::require_delivery() {
   }
 }
 
-Communicator::Communicator(std::unique_ptr<Wiring> wiring, std::vector<Descriptor> links,
-                           const Settings& settings, std::unique_ptr<Trace> trace)
-    : rank(wiring->rank),
-      size(wiring->size()),
+Communicator::Communicator(std::unique_ptr<Connections> connections,
+                           std::vector<Descriptor> control_sockets, const Settings& settings,
+                           std::unique_ptr<Trace> trace)
+    : rank(connections->rank),
+      size(connections->size()),
       name_(settings.control.name),
-      heap_(std::make_shared<Heap>(wiring->own(), rank)),
-      engine_(std::make_unique<Engine>(std::move(wiring), std::move(links), settings,
+      heap_(std::make_shared<Heap>(connections->own(), rank)),
+      engine_(std::make_unique<Engine>(std::move(connections), std::move(control_sockets), settings,
                                        std::move(trace))) {
   finish_at_exit(*this);
 }

@@ -73,8 +73,8 @@ class Work {
 
 class Communicator {
  public:
-  Communicator(std::unique_ptr<Wiring>, std::vector<Descriptor> links, const Settings&,
-               std::unique_ptr<Trace>);
+  Communicator(std::unique_ptr<Connections>, std::vector<Descriptor> control_sockets,
+               const Settings&, std::unique_ptr<Trace>);
   ~Communicator();
 
   static Communicator& of(nb::handle self) { return *nb::inst_ptr<Communicator>(self); }

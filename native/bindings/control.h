@@ -1,4 +1,5 @@
-// What Python needs of a communicator's links: positions, excuses, and the notes of `shrink`.
+// What Python needs of a communicator's control plane: positions, excuses, and the notes of
+// `shrink`.
 #pragma once
 
 #include "bindings/communicator.h"

@@ -48,7 +48,7 @@ void define_fabric(nb::module_& module) {
            })
       .def("meet", [](Share& self, int peer,
                       nb::bytes name) { self.get().meet(peer, {name.c_str(), name.size()}); })
-      .def("greet", [](Share& self, int peer) { self.get().greet(peer); })
+      .def("greet", [](Share& self, int peer) { self.get().send_hello(peer); })
       .def("has_heard", [](Share& self, int peer) { return self.get().has_heard(peer); })
       .def("forget", [](Share& self, int peer) { self.get().forget(peer); })
       .def("close", [](Share& self) { self.fabric.reset(); });

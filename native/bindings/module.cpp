@@ -26,19 +26,19 @@ Descriptor duplicate(nb::handle fd) {
   return copy;
 }
 
-// From a plait.bootstrap.transports.endpoints.Route.
-Route read_route(nb::handle record, const Layout& layout) {
-  Route route;
+// From a peer's record, as plait/bootstrap/transports/endpoints.py makes it.
+PeerEndpoint read_endpoint(nb::handle record, const Layout& layout) {
+  PeerEndpoint endpoint;
   if (!record.attr("memory").is_none()) {
-    route.segment = std::make_unique<Segment>(
+    endpoint.segment = std::make_unique<Segment>(
         layout, duplicate(record.attr("memory")), duplicate(record.attr("doorbell")),
         nb::cast<pid_t>(record.attr("pid")), nb::cast<bool>(record.attr("pulls")));
   }
   for (nb::handle port : record.attr("ports")) {
-    route.address.push_back({nb::cast<std::string>(port[0]), nb::cast<int>(port[1])});
+    endpoint.address.push_back({nb::cast<std::string>(port[0]), nb::cast<int>(port[1])});
   }
-  route.over_fabric = nb::cast<std::string>(record.attr("transport")) == "fabric";
-  return route;
+  endpoint.over_fabric = nb::cast<std::string>(record.attr("transport")) == "fabric";
+  return endpoint;
 }
 
 void construct(Communicator* self, int rank, nb::list records, nb::bytes secret, nb::list listening,
@@ -47,14 +47,14 @@ void construct(Communicator* self, int rank, nb::list records, nb::bytes secret,
                double heartbeat_timeout, std::string name, std::string desk, nb::handle trace_file,
                int job_rank) {
   const Layout layout{static_cast<int>(records.size()), buffer_bytes};
-  std::vector<Route> routes;
-  std::vector<Descriptor> links, listeners;
+  std::vector<PeerEndpoint> endpoints;
+  std::vector<Descriptor> control_sockets, listeners;
   for (nb::handle fd : listening) listeners.push_back(duplicate(fd));
   Key key{};
   std::memcpy(key.data(), secret.c_str(), std::min(secret.size(), sizeof key));
   for (nb::handle record : records) {
-    routes.push_back(read_route(record, layout));
-    links.push_back(duplicate(record.attr("link")));
+    endpoints.push_back(read_endpoint(record, layout));
+    control_sockets.push_back(duplicate(record.attr("link")));
   }
   std::unique_ptr<Trace> trace;
   if (!trace_file.is_none()) {
@@ -69,9 +69,10 @@ void construct(Communicator* self, int rank, nb::list records, nb::bytes secret,
       .first_sequence = first_sequence,
       .control = {from_seconds(heartbeat_timeout), std::move(name), std::move(desk)},
       .stream_from = stream_from};
-  auto wiring = std::make_unique<Wiring>(rank, std::move(routes), key, std::move(listeners),
-                                         share_fabric(fabric));
-  new (self) Communicator(std::move(wiring), std::move(links), settings, std::move(trace));
+  auto connections = std::make_unique<Connections>(rank, std::move(endpoints), key,
+                                                   std::move(listeners), share_fabric(fabric));
+  new (self)
+      Communicator(std::move(connections), std::move(control_sockets), settings, std::move(trace));
 }
 
 nb::object read_memory(pid_t pid, std::uint64_t address, std::size_t bytes) {

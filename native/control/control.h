@@ -1,7 +1,8 @@
-// A communicator's links: sockets to peers, which carry frames and close when a peer leaves.
+// A communicator's control plane: a control socket to each peer, which carries frames and closes
+// when the peer leaves.
 //
-// Start-up links a rank to those on its host and to a few others, enough for news of a failure to
-// spread. Any other link opens when the rank first waits for that peer.
+// Start-up connects a rank to those on its host and to a few others, enough for news of a failure
+// to spread. Any other control socket opens when the rank first waits for that peer.
 //
 // Only a rank that waits sends heartbeats. An idle job is silent, and outlives an outage of the
 // network that ends before its next call.
@@ -15,7 +16,7 @@
 #include "control/desk.h"
 #include "control/news.h"
 #include "control/settings.h"
-#include "transport/wiring.h"
+#include "transport/connections.h"
 
 namespace plait {
 
@@ -32,14 +33,14 @@ class Witness {
 
 class Control {
  public:
-  Control(Wiring&, std::vector<Descriptor> sockets, Witness&, const ControlSettings&);
+  Control(Connections&, std::vector<Descriptor> sockets, Witness&, const ControlSettings&);
   ~Control();
 
-  // Opens the link to a peer, if there is none yet.
+  // Opens the control socket to a peer, if there is none yet.
   void reach(int peer);
   void reach_all();
 
-  // Asks every linked peer for a report.
+  // Asks every connected peer for a report.
   void probe(std::uint64_t subject);
   void forget_records();
 
@@ -49,10 +50,10 @@ class Control {
   void announce(const Failure&);
   void excuse(const Excuse&);
 
-  // Sends every linked peer its final tally, and answers with that from now on.
+  // Sends every connected peer its final tally, and answers with that from now on.
   void publish(std::vector<Tally>);
 
-  // Every peer gets all of a rank's notes in order, also if its link opens later.
+  // Every peer gets all of a rank's notes in order, even if its socket opens later.
   void post(const Note&);
   std::vector<std::pair<int, Note>> take_notes();
 
@@ -71,10 +72,10 @@ class Control {
  private:
   friend class ControlThread;
 
-  struct Link {
-    Descriptor socket;
+  struct ControlSocket {
+    Descriptor fd;
     std::string received, unsent;
-    Line* line = nullptr;  // Until the switchboard has opened it.
+    PeerSocket* pending = nullptr;  // Until the connector has opened it.
     bool has_erred = false;
   };
 
@@ -88,31 +89,31 @@ class Control {
   void watch(std::vector<pollfd>&) const;
   void serve();
   bool serve(int peer);
-  bool take_line(int peer);
+  bool take_socket(int peer);
   bool take(int peer, Frame&);
   void end(int peer, Ending, Time from);
-  void dial(int peer);
+  void connect(int peer);
   void send_probes(std::uint64_t subject);
   void spread(const Failure&);
-  void send(Link&, const std::string& bytes);
+  void send(ControlSocket&, const std::string& bytes);
   Position own_position();
   std::vector<Position> all_positions();
   std::string answer_visitor(char question);
 
-  Wiring& wiring_;
+  Connections& connections_;
   Witness& witness_;
   const std::string name_;
   const Duration heartbeat_interval_;
   std::atomic<std::uint64_t> failed_from_ = std::numeric_limits<std::uint64_t>::max();
   // The rest is under the thread's mutex.
-  std::vector<Link> links_;
+  std::vector<ControlSocket> sockets_;
   std::vector<Pulse> pulses_;
   std::vector<Position> positions_;
   Desk desk_;
   News news_;
   std::vector<std::pair<int, Note>> notes_;
   std::vector<Tally> tallies_;                // By peer, once published.
-  std::string announced_, excused_, posted_;  // For links that open later.
+  std::string announced_, excused_, posted_;  // For sockets that open later.
   Time probed_;
   bool changed_ = true;
 };

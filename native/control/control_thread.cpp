@@ -42,7 +42,7 @@ void ControlThread::run() {
     lock.unlock();
     poll(fds.data(), fds.size(), -1);
     lock.lock();
-    // Members may have changed meanwhile. Frames are rare, so trying every link costs little.
+    // Members may have changed meanwhile. Frames are rare, so trying every socket costs little.
     clear(doorbell_);
     for (Control* control : controls_) control->serve();
   }

@@ -1,5 +1,5 @@
-// The one thread that serves the links of all communicators in the process. It never takes the GIL,
-// so a rank answers for itself however busy or stuck its program is.
+// The one thread that serves the control sockets of all communicators in the process. It never
+// takes the GIL, so a rank answers for itself however busy or stuck its program is.
 #pragma once
 
 #include <mutex>

@@ -1,4 +1,4 @@
-// What ranks tell each other about calls and failures, and how it is spelt on a link.
+// What ranks tell each other about calls and failures, and how it is encoded on a control socket.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// What a communicator's links have brought so far.
+// What a communicator's control sockets have brought so far.
 #pragma once
 
 #include <optional>
@@ -8,7 +8,7 @@
 
 namespace plait {
 
-// How a link ended. Only the first proves that the peer has let go of the communicator.
+// How a control socket ended. Only the first proves that the peer has let go of the communicator.
 enum class Ending : std::uint8_t {
   none,
   closed,     // By the peer or its kernel, after all that it had sent.
@@ -17,9 +17,9 @@ enum class Ending : std::uint8_t {
 };
 
 struct PeerNews {
-  bool linked = false;  // There is or was a link, or will be.
+  bool has_socket = false;  // Its control socket is open, has been, or is opening.
   Ending ending = Ending::none;
-  Time left;                     // From when a link that has ended counts.
+  Time left;                     // From when it counts as having left.
   bool silent = false;           // It has left heartbeats unanswered for their timeout.
   std::optional<Record> record;  // The latest.
   std::optional<std::vector<Record>> parting;

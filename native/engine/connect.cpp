@@ -7,21 +7,21 @@ namespace plait {
 
 namespace {
 
-void find_ends(Step& step, Wiring& wiring) {
+void find_ends(Step& step, Connections& connections) {
   for (Operand& source : step.sources) {
     if (source.where != Where::wire) continue;
     if (step.action == Action::reclaim) {
-      source.sender = &wiring.sender(source.index, source.channel);
+      source.sender = &connections.sender(source.index, source.channel);
     } else {
-      source.receiver = &wiring.receiver(source.index, source.channel);
+      source.receiver = &connections.receiver(source.index, source.channel);
       step.announces |= !source.receiver->has_own_memory;
     }
   }
   for (Operand& target : step.targets) {
     if (target.where == Where::wire) {
-      target.sender = &wiring.sender(target.index, target.channel);
+      target.sender = &connections.sender(target.index, target.channel);
     } else if (target.where == Where::back) {
-      target.receiver = &wiring.receiver(target.index, target.channel);
+      target.receiver = &connections.receiver(target.index, target.channel);
     }
   }
 }
@@ -49,16 +49,16 @@ void mark_bursts(std::vector<Step>& lane) {
 
 }  // namespace
 
-void connect(Plan& plan, Wiring& wiring) {
+void connect(Plan& plan, Connections& connections) {
   for (std::vector<Step>& lane : plan.lanes) {
     for (Step& step : lane) {
-      find_ends(step, wiring);
+      find_ends(step, connections);
       count_stores(step);
       step.converts = step.narrows || std::ranges::any_of(step.sources, &Operand::narrow);
     }
     mark_bursts(lane);
   }
-  if (plan.seal) connect(*plan.seal, wiring);
+  if (plan.seal) connect(*plan.seal, connections);
 }
 
 }  // namespace plait

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "engine/plan.h"
-#include "transport/wiring.h"
+#include "transport/connections.h"
 
 namespace plait {
 
-void connect(Plan&, Wiring&);
+void connect(Plan&, Connections&);
 
 }  // namespace plait

@@ -17,14 +17,14 @@ constexpr Duration kReview = 10ms;
 
 }  // namespace
 
-Driver::Driver(Host& host, std::unique_ptr<Wiring> wiring, std::vector<Descriptor> links,
-               const Settings& settings)
+Driver::Driver(Host& host, std::unique_ptr<Connections> connections,
+               std::vector<Descriptor> control_sockets, const Settings& settings)
     : host_(host),
-      wiring_(std::move(wiring)),
-      control_(*wiring_, std::move(links), host, settings.control),
-      watchdog_(control_, host, *wiring_),
+      connections_(std::move(connections)),
+      control_(*connections_, std::move(control_sockets), host, settings.control),
+      watchdog_(control_, host, *connections_),
       runner_(settings),
-      mailbox_(*wiring_, settings, [&host](Request& request) { host.finish(request); }),
+      mailbox_(*connections_, settings, [&host](Request& request) { host.finish(request); }),
       unfinished_from_(settings.first_sequence) {}
 
 void Driver::start(Request& request) {
@@ -81,9 +81,9 @@ void Driver::revoke(const Failure& reason) {
 bool Driver::pass(bool all_mail) {
   bool moved = false;
   guarded([&] {
-    if (!wiring_->backlog.empty()) moved = wiring_->flush();
+    if (!connections_->backlog.empty()) moved = connections_->flush();
     if (all_mail || !mailbox_.requests().empty()) {
-      moved |= wiring_->restage();  // A collective gets here once it stands still.
+      moved |= connections_->restage();  // A collective gets here once it stands still.
       moved |= mailbox_.advance(all_mail);
     }
     if (running_ && !watchdog_.halted()) moved |= advance_collective();
@@ -100,7 +100,7 @@ inline bool Driver::advance_collective() {
   running_->moves += moved;
   // Once the call returns, nobody may be left to pass on what its senders still hold.
   const auto is_mail = [](const Sender* sender) { return sender->channel == kMailChannel; };
-  if (!runner_.finished() || !std::ranges::all_of(wiring_->backlog, is_mail)) return moved;
+  if (!runner_.finished() || !std::ranges::all_of(connections_->backlog, is_mail)) return moved;
   unfinished_from_ = running_->sequence + 1;
   host_.finish(*std::exchange(running_, nullptr));
   start_next();
@@ -154,8 +154,8 @@ void Driver::judge(bool mail_is_drained, Time now) {
 }
 
 bool Driver::sleep(Time until) {
-  Status& status = wiring_->own().status();
-  const Descriptor& doorbell = wiring_->own().doorbell;
+  Status& status = connections_->own().status();
+  const Descriptor& doorbell = connections_->own().doorbell;
   status.nap.store(++naps_, std::memory_order_seq_cst);
   bool interrupted = false;
   for (Duration longest : {kFirstSleep, Duration::max()}) {
@@ -167,7 +167,7 @@ bool Driver::sleep(Time until) {
     fds_.assign({{doorbell.get(), POLLIN, 0}});
     for (const Endpoint* end : blockers_) end->watch(fds_);
     for (const Endpoint* end : mail_receivers_) end->watch(fds_);
-    for (const Endpoint* end : wiring_->backlog) end->watch(fds_);
+    for (const Endpoint* end : connections_->backlog) end->watch(fds_);
     const Duration span = std::clamp(std::min(until, watchdog_.next_alarm()) - now, {}, longest);
     const timespec limit = to_timespec(span);
     if (const int ready = ppoll(fds_.data(), fds_.size(), &limit, nullptr)) {
@@ -190,7 +190,7 @@ void Driver::survey() {
     } else if (running_) {
       runner_.find_blockers(blockers_);
     }
-    for (Sender* sender : wiring_->backlog) {
+    for (Sender* sender : connections_->backlog) {
       if (sender->channel != kMailChannel) blockers_.push_back(sender);
     }
     mailbox_.find_blockers(blockers_);
@@ -213,7 +213,7 @@ std::vector<int> Driver::laggards() {
 void Driver::fail(Failure failure) {
   if (failure_) return;
   // The fence keeps this store ahead of the caller's next writes to the arrays that it has lent.
-  wiring_->own().status().aborted.store(1, std::memory_order_relaxed);
+  connections_->own().status().aborted.store(1, std::memory_order_relaxed);
   std::atomic_thread_fence(std::memory_order_seq_cst);
   runner_.withdraw_loans();
   // This rank may be behind the one that failed first, and will not do its part in the calls

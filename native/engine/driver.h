@@ -30,7 +30,8 @@ class Driver {
     ~Host() = default;
   };
 
-  Driver(Host&, std::unique_ptr<Wiring>, std::vector<Descriptor> links, const Settings&);
+  Driver(Host&, std::unique_ptr<Connections>, std::vector<Descriptor> control_sockets,
+         const Settings&);
 
   void start(Request&);
 
@@ -53,7 +54,7 @@ class Driver {
   bool idle() const { return !running_ && !stuck_ && !audit_ && mailbox_.requests().empty(); }
   const std::optional<Failure>& failure() const { return failure_; }
   const std::optional<Failure>& unmatched() const { return unmatched_; }
-  Wiring& wiring() const { return *wiring_; }
+  Connections& connections() const { return *connections_; }
   Control& control() { return control_; }  // For any thread.
 
   // The ranks that the running collective is waiting for.
@@ -86,7 +87,7 @@ class Driver {
   std::optional<Failure> find_unmatched();
 
   Host& host_;
-  const std::unique_ptr<Wiring> wiring_;
+  const std::unique_ptr<Connections> connections_;
   Control control_;
   Watchdog watchdog_;
   Runner runner_;
@@ -116,10 +117,10 @@ inline void Driver::guarded(Body body) {
     watchdog_.suspect(loan);
   } catch (const WrongLetter& letter) {
     fail({.kind = Failure::Kind::mismatch,
-          .ranks = {letter.sender, wiring_->rank},
+          .ranks = {letter.sender, connections_->rank},
           .detail = letter.detail});
   } catch (const std::exception& error) {
-    fail({.kind = Failure::Kind::broken, .ranks = {wiring_->rank}, .detail = error.what()});
+    fail({.kind = Failure::Kind::broken, .ranks = {connections_->rank}, .detail = error.what()});
   }
 }
 

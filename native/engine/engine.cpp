@@ -23,25 +23,25 @@ constexpr unsigned kPassesPerLook = 32;
 
 }  // namespace
 
-Engine::Engine(std::unique_ptr<Wiring> wiring, std::vector<Descriptor> links,
+Engine::Engine(std::unique_ptr<Connections> connections, std::vector<Descriptor> control_sockets,
                const Settings& settings, std::unique_ptr<Trace> trace)
     : patience_(settings.crowded ? kCrowded : kWithOwnCore),
-      rank_(wiring->rank),
-      shown_issued_(wiring->own().status().issued),
+      rank_(connections->rank),
+      shown_issued_(connections->own().status().issued),
       trace_(std::move(trace)),
       timeout_(settings.timeout),
       journal_(settings.first_sequence) {
   shown_issued_.store(journal_.issued(), std::memory_order_relaxed);
   // Last, because the control thread may ask for a report at once.
-  driver_ = std::make_unique<Driver>(static_cast<Host&>(*this), std::move(wiring), std::move(links),
-                                     settings);
+  driver_ = std::make_unique<Driver>(static_cast<Host&>(*this), std::move(connections),
+                                     std::move(control_sockets), settings);
 }
 
 Engine::~Engine() { close(); }
 
 void Engine::connect(Plan& plan) try {
   std::lock_guard lock(mutex_);
-  if (!failure_) plait::connect(plan, driver_->wiring());  // Or else it will never run.
+  if (!failure_) plait::connect(plan, driver_->connections());  // Or else it will never run.
 } catch (const LimitError& error) {
   // The peers are in the call, or will be, and must learn why this rank is not.
   abort({.kind = Failure::Kind::broken, .ranks = {rank_}, .detail = error.what()});
@@ -74,7 +74,7 @@ inline bool Engine::issue(Request& request) {
 void Engine::enqueue(Request& request) {
   incoming_.push(request);
   has_incoming_.store(true, std::memory_order_relaxed);
-  if (driving_) ring(driver_->wiring().own().doorbell);
+  if (driving_) ring(driver_->connections().own().doorbell);
 }
 
 std::uint64_t Engine::pass_over(const Call& call) {
@@ -169,7 +169,7 @@ bool Engine::wait(Request& request, Time until) {
   std::unique_lock lock(mutex_);
   if (driving_ && !request.ended()) {
     followers_.fetch_add(1, std::memory_order_relaxed);
-    ring(driver_->wiring().own().doorbell);  // The progress thread gives way.
+    ring(driver_->connections().own().doorbell);  // The progress thread gives way.
     followers_wake_.wait_until(lock, until, [&] { return !driving_ || request.ended(); });
     followers_.fetch_sub(1, std::memory_order_relaxed);
     if (driving_) return request.ended();

@@ -16,7 +16,7 @@ namespace plait {
 
 class Engine final : Driver::Host {
  public:
-  Engine(std::unique_ptr<Wiring>, std::vector<Descriptor> links, const Settings&,
+  Engine(std::unique_ptr<Connections>, std::vector<Descriptor> control_sockets, const Settings&,
          std::unique_ptr<Trace> = {});
   ~Engine();
 
@@ -67,7 +67,7 @@ class Engine final : Driver::Host {
   // See Journal::claim_warning.
   bool claim_warning();
 
-  // Calls `body` with the links' control, which outlasts a failure. False once closed.
+  // Calls `body` with the control plane, which outlasts a failure. False once closed.
   template <typename Body>
   bool with_control(Body body) {
     std::lock_guard lock(closing_);

@@ -1,7 +1,7 @@
 // The driver's last steps on a communicator.
 //
 // A rank that only had to send has checked nothing, and has no later call in which it would. So it
-// ends with an audit: it sends each linked peer a tally of its calls, waits for the answers, and
+// ends with an audit: it sends each connected peer a tally of its calls, waits for the answers, and
 // compares them with its own. A rank publishes its tallies before it reads any, and answers with
 // them from then on. So of two ranks that close, at least one sees the other's final tally.
 
@@ -53,8 +53,8 @@ void Driver::find_unread_header(std::uint64_t issued) {
     fail(*reported);
   }
   guarded([&] {
-    for (int peer = 0; peer < wiring_->size(); ++peer) {
-      const Header* unread = wiring_->receiver(peer, 0).peek();
+    for (int peer = 0; peer < connections_->size(); ++peer) {
+      const Header* unread = connections_->receiver(peer, 0).peek();
       if (!unread || unread->sequence > issued) continue;
       Header next{};
       next.sequence = issued + 1;
@@ -65,7 +65,7 @@ void Driver::find_unread_header(std::uint64_t issued) {
 
 void Driver::continue_audit(Time now) {
   if (failure_ || watchdog_.halted()) return;  // The verdict ends the audit.
-  const int size = wiring_->size();
+  const int size = connections_->size();
   if (!has_published_) {
     guarded([&] {
       while (mailbox_.advance(true)) {
@@ -86,7 +86,7 @@ void Driver::continue_audit(Time now) {
       return watchdog_.suspect(std::move(*mismatch));
     if (auto failure = find_unreceived(peer)) return fail(std::move(*failure));
     const PeerNews& news = watchdog_.news_of(peer);
-    all_answered &= peer == wiring_->rank || !news.linked || news.has_left() || news.tally;
+    all_answered &= peer == connections_->rank || !news.has_socket || news.has_left() || news.tally;
   }
   if (all_answered || now >= audit_deadline_) host_.finish(*std::exchange(audit_, nullptr));
 }
@@ -94,7 +94,7 @@ void Driver::continue_audit(Time now) {
 // No audit can follow a failure, so this does its part with the tallies that have come.
 std::optional<Failure> Driver::find_unmatched() {
   const std::uint64_t issued = host_.position().issued;
-  for (int peer = 0; peer < wiring_->size(); ++peer) {
+  for (int peer = 0; peer < connections_->size(); ++peer) {
     if (auto mismatch = compare_collectives(peer, issued)) return mismatch;
     if (auto failure = find_unreceived(peer)) return failure;
   }
@@ -111,7 +111,7 @@ Tally Driver::tally_for(int peer, std::uint64_t issued) const {
 
 // An announced message is for its sender to report, since that still has the request.
 std::optional<Failure> Driver::find_unreceived(int peer) const {
-  const int rank = wiring_->rank;
+  const int rank = connections_->rank;
   const std::uint64_t sent = mailbox_.eager_sent(peer), received = mailbox_.eager_received(peer);
   const std::optional<Tally>& theirs = watchdog_.news_of(peer).tally;
   const bool is_final = theirs && theirs->is_final;
@@ -129,7 +129,7 @@ std::optional<Failure> Driver::find_unreceived(int peer) const {
 std::optional<Failure> Driver::compare_collectives(int peer, std::uint64_t issued) const {
   const std::optional<Tally>& theirs = watchdog_.news_of(peer).tally;
   if (!theirs || !theirs->is_final) return std::nullopt;
-  const int rank = wiring_->rank;
+  const int rank = connections_->rank;
   const Tally ours = tally_for(peer, issued);
   const auto skipped = [](int by, const Tally& its) {
     return Failure{.kind = Failure::Kind::mismatch,

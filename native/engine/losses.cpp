@@ -13,12 +13,12 @@ namespace {
 // good order has most likely sent all that it should.
 constexpr Duration kPartingGrace = 200ms, kDeathGrace = 40ms;
 
-// A peer's link may close well after its line has.
+// A peer's control socket may close well after its data socket has.
 constexpr Duration kBrokenGrace = 1s;
 
-// A line is looked into once it has held up a call for this long, and heartbeats get this much
+// A data socket is checked once it has held up a call for this long, and heartbeats get this much
 // longer to find first that the whole host is silent.
-constexpr Duration kLineCheck = 1s;
+constexpr Duration kDataSocketCheck = 1s;
 
 // A rank that leaves this long after an error has got over it.
 constexpr Duration kExcuseLasts = 60s;
@@ -37,10 +37,11 @@ bool Watchdog::is_lost(const Endpoint* end, Time now) {
   return due(news.left + (end->tracks_transit() ? 0ms : grace), now);
 }
 
-// A peer on this host is there until its link closes. If it does not answer, it is only frozen.
+// A peer on this host is there until its control socket closes. If it does not answer, it is only
+// frozen.
 bool Watchdog::is_silent(int peer) const {
   const PeerNews& news = news_.peers[peer];
-  return news.silent && !news.has_left() && !wiring_.shares_memory(peer);
+  return news.silent && !news.has_left() && !connections_.shares_memory(peer);
 }
 
 std::optional<Failure> Watchdog::find_departure(const Standstill& state, Time now) {
@@ -56,7 +57,7 @@ std::optional<Failure> Watchdog::find_departure(const Standstill& state, Time no
   for (int peer = 0; state.collective && peer < size(); ++peer) {
     const PeerNews& news = news_.peers[peer];
     if (!news.has_left()) continue;
-    const auto issued = news.parting ? news.issued : wiring_.issued_by(peer);
+    const auto issued = news.parting ? news.issued : connections_.issued_by(peer);
     if (!issued || *issued >= state.collective->sequence) continue;
     departed.push_back(peer);
     subject = state.collective->sequence;
@@ -137,7 +138,7 @@ std::optional<Failure> Watchdog::find_silence(const Standstill& state) const {
   return blame(std::move(silent), collective ? state.collective->sequence : 0);
 }
 
-// The peer answers on its link, and yet its data cannot get through.
+// The peer answers on its control socket, and yet its data cannot get through.
 std::optional<Failure> Watchdog::find_break(const Standstill& state, Time now) {
   const auto verdict = [&](const Endpoint* end, const char* what) {
     return Failure{.kind = Failure::Kind::lost,
@@ -151,9 +152,10 @@ std::optional<Failure> Watchdog::find_break(const Standstill& state, Time now) {
     return verdict(*broken, " failed");
   }
   const Duration limit = control_.heartbeat_timeout;
-  if (!wait_.request || now - wait_.since < kLineCheck || limit >= kNever) return std::nullopt;
+  if (!wait_.request || now - wait_.since < kDataSocketCheck || limit >= kNever)
+    return std::nullopt;
   for (const Endpoint* end : state.blockers) {
-    if (end->is_cut(limit) && now - wait_.since >= limit + kLineCheck) {
+    if (end->is_cut(limit) && now - wait_.since >= limit + kDataSocketCheck) {
       return verdict(end, " is cut");
     }
   }

@@ -85,13 +85,13 @@ Request& look_up(std::map<std::uint64_t, Request*>& requests, const Header& head
 
 }  // namespace
 
-Mailbox::Mailbox(Wiring& wiring, const Settings& settings, Finish finish)
-    : wiring_(wiring),
+Mailbox::Mailbox(Connections& connections, const Settings& settings, Finish finish)
+    : connections_(connections),
       epoch_(settings.epoch),
       stream_from_(settings.stream_from),
       finish_(std::move(finish)),
-      buffer_bytes_(wiring.own().layout.buffer_bytes),
-      peers_(wiring.size()) {
+      buffer_bytes_(connections.own().layout.buffer_bytes),
+      peers_(connections.size()) {
   for (Peer& peer : peers_) peer.credit = kCredit;
 }
 
@@ -126,7 +126,7 @@ void Mailbox::start(Request& request) {
 
 bool Mailbox::advance(bool all_peers) {
   bool moved = false;
-  for (int rank = 0; rank < wiring_.size(); ++rank) {
+  for (int rank = 0; rank < connections_.size(); ++rank) {
     if (!all_peers && !from_anyone_ && !peers_[rank].requests) continue;
     moved |= take_in(rank);
     moved |= send_out(rank);
@@ -136,7 +136,7 @@ bool Mailbox::advance(bool all_peers) {
 
 Receiver& Mailbox::incoming(int rank) {
   Receiver*& in = peers_[rank].in;
-  if (!in) in = &wiring_.receiver(rank, kMailChannel);
+  if (!in) in = &connections_.receiver(rank, kMailChannel);
   return *in;
 }
 
@@ -198,7 +198,7 @@ void Mailbox::match(Request& receive, int sender, const Header& letter, const st
     throw WrongLetter{
         sender, "rank " + std::to_string(sender) + " sent " + describe_letter(letter) +
                     " with tag " + std::to_string(tag_of(letter)) + ", but rank " +
-                    std::to_string(wiring_.rank) + " expects " + type.name.text + "[" +
+                    std::to_string(connections_.rank) + " expects " + type.name.text + "[" +
                     std::to_string(receive.output.bytes / std::max<std::size_t>(type.bytes, 1)) +
                     "]"};
   }
@@ -225,8 +225,8 @@ void Mailbox::match(Request& receive, int sender, const Header& letter, const st
 
 void Mailbox::leave(std::uint64_t issued) {
   last_collective_ = issued;
-  for (int rank = 0; rank < wiring_.size(); ++rank) {
-    peers_[rank].owes_farewell = rank != wiring_.rank;
+  for (int rank = 0; rank < connections_.size(); ++rank) {
+    peers_[rank].owes_farewell = rank != connections_.rank;
   }
   for (const Letter& letter : letters_) refuse(letter.sender, letter.header);
 }
@@ -269,7 +269,7 @@ void Mailbox::refuse(int sender, const Header& letter) {
 
 std::vector<int> Mailbox::deserters(const Request* collective) const {
   std::vector<int> ranks;
-  for (int rank = 0; rank < wiring_.size(); ++rank) {
+  for (int rank = 0; rank < connections_.size(); ++rank) {
     const Peer& peer = peers_[rank];
     const auto waits_for_it = [&](const Request* receive) {
       return receive->peer == rank && receive->wanted;
@@ -292,7 +292,7 @@ bool Mailbox::send_out(int rank) {
     peer.owes_farewell = false;
   }
   if (!peer.replies.empty() || !peer.unsent.empty() || !peer.cleared.empty()) {
-    if (!peer.out) peer.out = &wiring_.sender(rank, kMailChannel);
+    if (!peer.out) peer.out = &connections_.sender(rank, kMailChannel);
     for (; !peer.replies.empty() && peer.out->ready(Protocol::ll); moved = true) {
       peer.out->post(Protocol::ll, peer.replies.front(), nullptr);
       peer.replies.pop_front();
@@ -338,11 +338,12 @@ bool Mailbox::send_out(int rank) {
 void Mailbox::post_data(int rank, Request& send) {
   Peer& peer = peers_[rank];
   const Array& input = send.input;
-  const bool lends = input.flat && rank != wiring_.rank && peer.out->lends_in_place(input.shared);
+  const bool lends =
+      input.flat && rank != connections_.rank && peer.out->lends_in_place(input.shared);
   std::uint64_t length = std::min(buffer_bytes_, input.bytes - send.transferred);
   // Several slices share a buffer, unless this rank has work to do between them: packing the next,
   // or reading one of the peer's, whose lines it can then write while they are in its cache.
-  if (!lends && wiring_.shares_memory(rank) && !(input.flat && peer.filling.empty())) {
+  if (!lends && connections_.shares_memory(rank) && !(input.flat && peer.filling.empty())) {
     length = std::min(length, staged_slice_bytes(send));
   }
   post(peer, envelope(Kind::data, send), send, length, lends);
@@ -403,7 +404,7 @@ void Mailbox::find_blockers(std::vector<Endpoint*>& blockers) const {
 }
 
 void Mailbox::find_receivers(std::vector<Endpoint*>& ends) {
-  for (int rank = 0; rank < wiring_.size(); ++rank) ends.push_back(&incoming(rank));
+  for (int rank = 0; rank < connections_.size(); ++rank) ends.push_back(&incoming(rank));
 }
 
 }  // namespace plait

@@ -15,7 +15,7 @@
 
 #include "engine/request.h"
 #include "engine/settings.h"
-#include "transport/wiring.h"
+#include "transport/connections.h"
 
 namespace plait {
 
@@ -29,7 +29,7 @@ class Mailbox {
  public:
   using Finish = std::function<void(Request&)>;
 
-  Mailbox(Wiring&, const Settings&, Finish finish);
+  Mailbox(Connections&, const Settings&, Finish finish);
 
   void start(Request&);
 
@@ -110,7 +110,7 @@ class Mailbox {
   void post(Peer&, Header, Request&, std::uint32_t length, bool lends = false);
   void finish(Request&);
 
-  Wiring& wiring_;
+  Connections& connections_;
   const std::uint16_t epoch_;
   const std::size_t stream_from_;
   const Finish finish_;

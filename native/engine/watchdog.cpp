@@ -46,8 +46,8 @@ std::vector<int> distinct(std::vector<int> ranks) {
   return ranks;
 }
 
-Watchdog::Watchdog(Control& control, Witness& witness, const Wiring& wiring)
-    : control_(control), witness_(witness), wiring_(wiring), rank_(wiring.rank) {
+Watchdog::Watchdog(Control& control, Witness& witness, const Connections& connections)
+    : control_(control), witness_(witness), connections_(connections), rank_(connections.rank) {
   refresh();
 }
 
@@ -127,7 +127,7 @@ bool Watchdog::is_awaited(Request& mail, bool others_move, Time now) {
 void Watchdog::keep_asking(const Standstill& state, Time now) {
   // Mail that nobody awaits never stands still, and yet its peer's host may fall silent.
   const auto may_be_far = [&](const Request* request) {
-    return request->peer < 0 || !wiring_.shares_memory(request->peer);
+    return request->peer < 0 || !connections_.shares_memory(request->peer);
   };
   if (!wait_.request && std::ranges::none_of(state.mail, may_be_far)) return;
   if (wait_.request && size() <= kSmallJob) control_.reach_all();
@@ -217,7 +217,7 @@ std::vector<int> Watchdog::laggards(const Standstill& state) const {
   if (state.collective && probed_ == state.collective->sequence) {
     for (int peer = 0; peer < size(); ++peer) {
       const PeerNews& news = news_.peers[peer];
-      const bool asked = peer != rank_ && news.linked && !news.has_left();
+      const bool asked = peer != rank_ && news.has_socket && !news.has_left();
       if (asked && (!record_of(peer) || news.issued < probed_)) ranks.push_back(peer);
     }
   }
@@ -225,7 +225,7 @@ std::vector<int> Watchdog::laggards(const Standstill& state) const {
 }
 
 void Watchdog::reach(int peer) {
-  if (!news_.peers[peer].linked) control_.reach(peer);
+  if (!news_.peers[peer].has_socket) control_.reach(peer);
 }
 
 void Watchdog::focus(std::uint64_t subject) {

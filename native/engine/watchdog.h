@@ -29,7 +29,7 @@ struct Wait {
 
 class Watchdog {
  public:
-  Watchdog(Control&, Witness&, const Wiring&);
+  Watchdog(Control&, Witness&, const Connections&);
 
   // A peer's messages are in its inboxes before it is seen to have left. So what is missing after
   // this call, from a peer that had left by then, will never come.
@@ -91,7 +91,7 @@ class Watchdog {
 
   Control& control_;
   Witness& witness_;
-  const Wiring& wiring_;
+  const Connections& connections_;
   const int rank_;
   News news_;
   Wait wait_;

@@ -63,10 +63,10 @@ void Fabric::meet(int peer, const std::string& name) {
   flow_.meet(peer, name);
 }
 
-void Fabric::greet(int peer) {
+void Fabric::send_hello(int peer) {
   std::lock_guard lock(mutex_);
   take_over();
-  flow_.greet(peer);
+  flow_.send_hello(peer);
 }
 
 bool Fabric::has_heard(int peer) {

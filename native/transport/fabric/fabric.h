@@ -23,10 +23,10 @@ class Fabric {
   static std::shared_ptr<Fabric> open(const Offer&, int rank, int ranks, const Key&,
                                       std::size_t longest_message);
 
-  // For start-up. A greeting shows the peer that this rank can reach it with a whole packet.
+  // For start-up. A hello shows the peer that this rank can reach it with a whole packet.
   std::string name();
   void meet(int peer, const std::string& name);
-  void greet(int peer);
+  void send_hello(int peer);
   bool has_heard(int peer);
 
   // The peer has left, or is reached in another way. Any thread may say so.

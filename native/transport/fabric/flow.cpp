@@ -35,8 +35,8 @@ void Flow::meet(int peer, const std::string& name) {
 
 // It is as long as a packet can be. A provider sends long ones by another protocol than short ones,
 // and a network with the wrong MTU drops only those.
-void Flow::greet(int peer) {
-  enqueue(peer, kGreetingChannel, port_->take(), port_->packet_bytes());
+void Flow::send_hello(int peer) {
+  enqueue(peer, kHelloChannel, port_->take(), port_->packet_bytes());
 }
 
 void Flow::forget(int rank) {
@@ -135,7 +135,7 @@ void Flow::sent(Packet& packet, bool failed) {
   peers_[packet.peer].end_stall();
   if (failed) {
     peers_[packet.peer].broken = true;
-  } else if (packet.length > kBareLength && packet.channel != kGreetingChannel) {
+  } else if (packet.length > kBareLength && packet.channel != kHelloChannel) {
     --duplex(packet.peer, packet.channel).travelling;
   }
   port_->give_back(packet);
@@ -145,11 +145,11 @@ void Flow::sent(Packet& packet, bool failed) {
 bool Flow::admit(Packet& packet) {
   const Envelope& envelope = envelope_of(packet);
   if (packet.length < kBareLength || envelope.rank >= peers_.size() ||
-      envelope.proof != peers_[envelope.rank].proof_from || envelope.channel > kGreetingChannel) {
+      envelope.proof != peers_[envelope.rank].proof_from || envelope.channel > kHelloChannel) {
     return false;
   }
   Peer& peer = peers_[envelope.rank];
-  if (envelope.channel == kGreetingChannel) {
+  if (envelope.channel == kHelloChannel) {
     peer.heard |= packet.length == port_->packet_bytes();
     return false;
   }

@@ -18,8 +18,8 @@ namespace plait {
 // five messages, where the verifier needs two. A power of two, since the counts wrap round.
 inline constexpr std::uint32_t kWindow = 8;
 
-// A packet on this channel is a greeting, and belongs to no connection.
-inline constexpr unsigned kGreetingChannel = kMailChannel + 1;
+// A packet on this channel is a hello, and belongs to no connection.
+inline constexpr unsigned kHelloChannel = kMailChannel + 1;
 
 // The start of a packet. One that ends before `header` carries only `released`.
 struct Envelope {
@@ -56,7 +56,7 @@ class Flow {
   struct Peer {
     std::uint64_t address = 0;
     std::uint64_t proof_to = 0, proof_from = 0;
-    bool heard = false;   // Its greeting has come, and in full.
+    bool heard = false;   // Its hello has come, and in full.
     bool broken = false;  // A send has failed, or it has sent nonsense.
     bool gone = false;
     std::deque<Packet*> waiting;  // For the provider to accept them, as while it connects.
@@ -76,7 +76,7 @@ class Flow {
   Duplex& duplex(int peer, unsigned channel);
 
   void meet(int peer, const std::string& name);
-  void greet(int peer);
+  void send_hello(int peer);
   void forget(int peer);
 
   // The packet holds the payload, and the duplex has room.

@@ -24,21 +24,23 @@ constexpr std::size_t kLastingFrom = 32 * 1024;
 
 bool would_block() { return errno == EAGAIN || errno == EINTR; }
 
-unsigned line_number(int sender, int receiver, unsigned channel) {
-  return channel == kMailChannel ? kMailLines + (sender > receiver) : channel;
+unsigned socket_number(int sender, int receiver, unsigned channel) {
+  return channel == kMailChannel ? kMailSockets + (sender > receiver) : channel;
 }
 
-unsigned way_back(unsigned line) { return line < kMailLines ? line : 2 * kMailLines + 1 - line; }
+unsigned way_back(unsigned number) {
+  return number < kMailSockets ? number : 2 * kMailSockets + 1 - number;
+}
 
 class TcpSender final : public Sender {
  public:
-  TcpSender(int peer, unsigned channel, unsigned number, Switchboard& switchboard, Pipes& pipes,
+  TcpSender(int peer, unsigned channel, unsigned number, TcpConnector& connector, Pipes& pipes,
             Backlog& backlog)
       : Sender(peer, channel),
-        switchboard_(switchboard),
+        connector_(connector),
         number_(number),
-        line_(switchboard.line(peer, number)),
-        back_(switchboard.line(peer, way_back(number))),
+        socket_(connector.socket_for(peer, number)),
+        back_(connector.socket_for(peer, way_back(number))),
         backlog_(backlog),
         splicer_(pipes) {
     has_own_memory = false;
@@ -67,12 +69,13 @@ class TcpSender final : public Sender {
 
   void watch(std::vector<pollfd>& fds) const override {
     if (flushed() || broken_ || !is_open()) return;
-    fds.push_back({line_.socket.get(), POLLOUT, 0});
+    fds.push_back({socket_.fd.get(), POLLOUT, 0});
   }
 
-  bool is_cut(Duration span) const override { return line_.is_cut(span); }
+  bool is_cut(Duration span) const override { return socket_.is_cut(span); }
   bool broken() const override {
-    return broken_ || line_.state() == Line::State::failed || back_.state() == Line::State::failed;
+    return broken_ || socket_.state() == PeerSocket::State::failed ||
+           back_.state() == PeerSocket::State::failed;
   }
 
  private:
@@ -89,7 +92,7 @@ class TcpSender final : public Sender {
   };
 
   bool is_open() const {
-    return line_.state() == Line::State::open && back_.state() == Line::State::open;
+    return socket_.state() == PeerSocket::State::open && back_.state() == PeerSocket::State::open;
   }
 
   Batch& keep(std::span<const Bytes> parts) {
@@ -104,9 +107,9 @@ class TcpSender final : public Sender {
   bool write(std::span<Bytes> parts) {
     if (!is_open()) [[unlikely]] {
       // The way back opens first too: a receive may end with credit to send, and cannot wait.
-      switchboard_.dial(peer, number_);
-      switchboard_.dial(peer, way_back(number_));
-      switchboard_.check();
+      connector_.connect(peer, number_);
+      connector_.connect(peer, way_back(number_));
+      connector_.check();
       if (!is_open()) return false;
     }
     bool moved = false;
@@ -115,7 +118,7 @@ class TcpSender final : public Sender {
       moved |= write_kept(is_last ? parts : std::span<Bytes>());
       if (first_.written < first_.kept.size()) break;
       if (!first_.lasting.empty()) {
-        const std::size_t count = sent(splicer_.send(line_.socket, first_.lasting));
+        const std::size_t count = sent(splicer_.send(socket_.fd, first_.lasting));
         moved |= count;
         if (!(first_.lasting = first_.lasting.subspan(count)).empty()) break;
       }
@@ -140,7 +143,7 @@ class TcpSender final : public Sender {
     std::ranges::for_each(parts, add);
     if (!message.msg_iovlen) return false;
     const int flags = MSG_NOSIGNAL | (first_.lasting.empty() ? 0 : MSG_MORE);
-    const std::size_t count = sent(sendmsg(line_.socket.get(), &message, flags));
+    const std::size_t count = sent(sendmsg(socket_.fd.get(), &message, flags));
     first_.written += std::min(count, rest.size());
     std::size_t beyond = count - std::min(count, rest.size());
     for (Bytes& part : parts) {
@@ -156,9 +159,9 @@ class TcpSender final : public Sender {
     return std::max<ssize_t>(result, 0);
   }
 
-  Switchboard& switchboard_;
+  TcpConnector& connector_;
   const unsigned number_;
-  const Line &line_, &back_;
+  const PeerSocket &socket_, &back_;
   Backlog& backlog_;
   Buffer local_;
   Batch first_, later_;
@@ -168,12 +171,12 @@ class TcpSender final : public Sender {
 
 class TcpReceiver final : public Receiver {
  public:
-  TcpReceiver(int peer, unsigned channel, unsigned number, Switchboard& switchboard,
+  TcpReceiver(int peer, unsigned channel, unsigned number, TcpConnector& connector,
               std::size_t longest_message)
       : Receiver(peer, channel),
-        switchboard_(switchboard),
-        line_(switchboard.line(peer, number)),
-        back_(switchboard.line(peer, way_back(number))),
+        connector_(connector),
+        socket_(connector.socket_for(peer, number)),
+        back_(connector.socket_for(peer, way_back(number))),
         longest_(longest_message) {
     has_own_memory = false;
   }
@@ -185,9 +188,10 @@ class TcpReceiver final : public Receiver {
 
   const Header* peek() override {
     // The sender writes nothing until the way back is open too.
-    if (line_.state() != Line::State::open || back_.state() != Line::State::open) [[unlikely]] {
-      switchboard_.check();
-      if (line_.state() != Line::State::open) return nullptr;
+    if (socket_.state() != PeerSocket::State::open || back_.state() != PeerSocket::State::open)
+        [[unlikely]] {
+      connector_.check();
+      if (socket_.state() != PeerSocket::State::open) return nullptr;
     }
     if (!has_header_) {
       if (!fill(sizeof header_, target_ ? 0 : expected_.length)) return nullptr;
@@ -227,13 +231,15 @@ class TcpReceiver final : public Receiver {
   }
 
   void watch(std::vector<pollfd>& fds) const override {
-    if (line_.state() != Line::State::open || broken_) return;
-    fds.push_back({line_.socket.get(), POLLIN, 0});
+    if (socket_.state() != PeerSocket::State::open || broken_) return;
+    fds.push_back({socket_.fd.get(), POLLIN, 0});
   }
 
-  bool is_cut(Duration span) const override { return line_.is_cut(span); }
-  bool in_transit() const override { return line_.state() != Line::State::unused && !broken(); }
-  bool broken() const override { return broken_ || line_.state() == Line::State::failed; }
+  bool is_cut(Duration span) const override { return socket_.is_cut(span); }
+  bool in_transit() const override {
+    return socket_.state() != PeerSocket::State::unused && !broken();
+  }
+  bool broken() const override { return broken_ || socket_.state() == PeerSocket::State::failed; }
 
  private:
   static constexpr std::size_t kPayloadStart = 64;  // On a cache line.
@@ -259,14 +265,14 @@ class TcpReceiver final : public Receiver {
 
   std::size_t read(std::byte* target, std::size_t bytes) {
     if (broken_) return 0;
-    const ssize_t count = recv(line_.socket.get(), target, bytes, 0);
+    const ssize_t count = recv(socket_.fd.get(), target, bytes, 0);
     if (count > 0) return count;
     broken_ = count == 0 || !would_block();
     return 0;
   }
 
-  Switchboard& switchboard_;
-  const Line &line_, &back_;
+  TcpConnector& connector_;
+  const PeerSocket &socket_, &back_;
   const std::size_t longest_;
   Header header_, expected_{};
   bool has_header_ = false, broken_ = false;
@@ -279,15 +285,15 @@ class TcpReceiver final : public Receiver {
 
 }  // namespace
 
-std::unique_ptr<Sender> tcp_sender(int rank, int peer, unsigned channel, Switchboard& switchboard,
+std::unique_ptr<Sender> tcp_sender(int rank, int peer, unsigned channel, TcpConnector& connector,
                                    Pipes& pipes, Backlog& backlog) {
-  return std::make_unique<TcpSender>(peer, channel, line_number(rank, peer, channel), switchboard,
+  return std::make_unique<TcpSender>(peer, channel, socket_number(rank, peer, channel), connector,
                                      pipes, backlog);
 }
 
 std::unique_ptr<Receiver> tcp_receiver(int rank, int peer, unsigned channel,
-                                       Switchboard& switchboard, std::size_t longest_message) {
-  return std::make_unique<TcpReceiver>(peer, channel, line_number(peer, rank, channel), switchboard,
+                                       TcpConnector& connector, std::size_t longest_message) {
+  return std::make_unique<TcpReceiver>(peer, channel, socket_number(peer, rank, channel), connector,
                                        longest_message);
 }
 

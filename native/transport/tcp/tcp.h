@@ -3,15 +3,15 @@
 
 #include <memory>
 
+#include "transport/tcp/connector.h"
 #include "transport/tcp/splicer.h"
-#include "transport/tcp/switchboard.h"
 #include "transport/transport.h"
 
 namespace plait {
 
-std::unique_ptr<Sender> tcp_sender(int rank, int peer, unsigned channel, Switchboard&, Pipes&,
+std::unique_ptr<Sender> tcp_sender(int rank, int peer, unsigned channel, TcpConnector&, Pipes&,
                                    Backlog&);
-std::unique_ptr<Receiver> tcp_receiver(int rank, int peer, unsigned channel, Switchboard&,
+std::unique_ptr<Receiver> tcp_receiver(int rank, int peer, unsigned channel, TcpConnector&,
                                        std::size_t longest_message);
 
 }  // namespace plait

@@ -50,8 +50,8 @@ void never_linger(const Descriptor& socket);
 std::string drain(const Descriptor& socket);
 
 void fuzz_frames(Input&, World&);
-void fuzz_link(Input&, World&);
-void fuzz_greeting(Input&, World&);
+void fuzz_control_socket(Input&, World&);
+void fuzz_hello(Input&, World&);
 void fuzz_stream(Input&, World&);
 void fuzz_packets(Input&, World&);
 

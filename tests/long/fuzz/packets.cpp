@@ -55,7 +55,7 @@ void deliver(Input& input, Port& port, const Flow& flow) {
     packet.length = input.piece().copy(reinterpret_cast<char*>(packet.data), kPacketBytes);
   } else {
     envelope = {0, input.below(kRanks), input.below(2), input.below(32), input.below(32), {}};
-    if (!input.below(8)) envelope.channel = kGreetingChannel;
+    if (!input.below(8)) envelope.channel = kHelloChannel;
     packet.length = sizeof envelope + (envelope.header.length = input.below(256));
   }
   if (input.below(4) && envelope.rank < kRanks)
@@ -84,7 +84,7 @@ void fuzz_packets(Input& input, World&) {
     } else if (choice < 13) {
       if (duplex.has_room()) flow.send(duplex, port.take(), {});
     } else if (choice == 13) {
-      flow.greet(duplex.peer);
+      flow.send_hello(duplex.peer);
     } else if (choice == 14) {
       port.verdict = static_cast<FabricPort::Verdict>(input.below(3));
     } else {

@@ -16,8 +16,8 @@ namespace plait::testing {
 
 namespace {
 
-// The lines on which rank 1 sends to rank 0, and the other that mail needs.
-constexpr unsigned kLines[] = {0, kMailLines + 1, kMailLines};
+// The data sockets on which rank 1 sends to rank 0, and the other that mail needs.
+constexpr unsigned kDataSockets[] = {0, kMailSockets + 1, kMailSockets};
 
 // In words: empty, short, beyond a read ahead, and beyond an eager message or a slice.
 constexpr std::size_t kLengths[] = {0, 1, 7, 16, 40, 300, 2100, 4200};
@@ -62,17 +62,19 @@ void alter(std::string& bytes, Input& input) {
 
 struct Party {
   Party(World& world, int rank)
-      : wiring(make_wiring(world.script, world.sites, rank)),
-        mailbox(*wiring, Settings{},
+      : connections(make_connections(world.script, world.sites, rank)),
+        mailbox(*connections, Settings{},
                 [](Request& request) { request.state = Request::State::done; }) {}
 
-  const Line& line(unsigned number) { return wiring->switchboard.line(1 - wiring->rank, number); }
+  const PeerSocket& data_socket(unsigned number) {
+    return connections->connector.socket_for(1 - connections->rank, number);
+  }
   bool busy() const { return collective && !runner.finished(); }
 
   // The exceptions are those that the driver takes for a verdict.
   bool advance() try {
     if (stopped) return false;
-    const bool moved = wiring->flush() | mailbox.advance(true) | (busy() && runner.advance());
+    const bool moved = connections->flush() | mailbox.advance(true) | (busy() && runner.advance());
     std::vector<Endpoint*> blockers;
     if (busy()) runner.find_blockers(blockers);
     mailbox.find_blockers(blockers);
@@ -93,7 +95,7 @@ struct Party {
     stopped = true;
   }
 
-  const std::unique_ptr<Wiring> wiring;
+  const std::unique_ptr<Connections> connections;
   Runner runner{Settings{}};
   Mailbox mailbox;
   std::optional<Collective> collective;
@@ -104,12 +106,12 @@ struct Party {
 class Conversation {
  public:
   explicit Conversation(World& world) : world_(world), parties_{{world, 0}, {world, 1}} {
-    for (unsigned number : kLines) parties_[0].wiring->switchboard.dial(1, number);
-    for (unsigned number : kLines) {
-      while (parties_[0].line(number).state() != Line::State::open) {
-        for (Party& party : parties_) party.wiring->switchboard.serve();
+    for (unsigned number : kDataSockets) parties_[0].connections->connector.connect(1, number);
+    for (unsigned number : kDataSockets) {
+      while (parties_[0].data_socket(number).state() != PeerSocket::State::open) {
+        for (Party& party : parties_) party.connections->connector.serve();
       }
-      for (Party& party : parties_) never_linger(party.line(number).socket);
+      for (Party& party : parties_) never_linger(party.data_socket(number).fd);
     }
   }
 
@@ -145,7 +147,7 @@ class Conversation {
   }
 
  private:
-  static int other(const Party& party) { return 1 - party.wiring->rank; }
+  static int other(const Party& party) { return 1 - party.connections->rank; }
 
   void check_collective(const Party& party) const {
     if (tampered_ || !party.collective || party.busy()) return;
@@ -157,14 +159,14 @@ class Conversation {
     const std::size_t words = kLengths[input.below(std::size(kLengths))];
     const Storage storage{nullptr, 1 + input.below(2), input.below(2) == 1};
     for (const Party& party : parties_) {
-      if (party.busy() || !party.wiring->backlog.empty()) return;
+      if (party.busy() || !party.connections->backlog.empty()) return;
     }
     ++calls_;
     for (Party& party : parties_) {
       check_collective(party);
-      const int rank = party.wiring->rank;
+      const int rank = party.connections->rank;
       Exercise& exercise = world_.script.exercises[rank][index];
-      connect(exercise.plan, *party.wiring);
+      connect(exercise.plan, *party.connections);
       Request& request = party.collective.emplace(exercise, rank, words, calls_, storage).request;
       request.sequence = calls_;
       party.runner.start(request);
@@ -176,16 +178,16 @@ class Conversation {
     const unsigned ends = input.below(4), tag = input.below(4);
     const std::size_t words = kLengths[input.below(std::size(kLengths))];
     if (ends != 1) sender.start(Request::Kind::send, other(sender), tag, words);
-    const int source = input.below(2) ? sender.wiring->rank : -1;
+    const int source = input.below(2) ? sender.connections->rank : -1;
     if (ends != 2) parties_[other(sender)].start(Request::Kind::receive, source, tag, words);
   }
 
   // Takes back what rank 0 has not read yet, and sends it again with a change.
   void tamper(Input& input) {
-    const unsigned number = kLines[input.below(2)];
-    const Descriptor& from = parties_[1].line(number).socket;
+    const unsigned number = kDataSockets[input.below(2)];
+    const Descriptor& from = parties_[1].data_socket(number).fd;
     parties_[1].advance();
-    std::string bytes = drain(parties_[0].line(number).socket);
+    std::string bytes = drain(parties_[0].data_socket(number).fd);
     alter(bytes, input);
     tampered_ = true;
     send(from.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);

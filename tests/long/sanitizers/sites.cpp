@@ -33,32 +33,34 @@ std::vector<Site> make_sites(const Script& script) {
   return sites;
 }
 
-std::unique_ptr<Wiring> make_wiring(const Script& script, const std::vector<Site>& sites,
-                                    int rank) {
-  std::vector<Route> routes(script.size());
+std::unique_ptr<Connections> make_connections(const Script& script, const std::vector<Site>& sites,
+                                              int rank) {
+  std::vector<PeerEndpoint> endpoints(script.size());
   for (int peer = 0; peer < script.size(); ++peer) {
     const Site& site = sites[peer];
-    routes[peer].address = {{"127.0.0.1", site.port}};
+    endpoints[peer].address = {{"127.0.0.1", site.port}};
     if (script.hosts[peer] != script.hosts[rank]) continue;
-    routes[peer].segment = std::make_unique<Segment>(
+    endpoints[peer].segment = std::make_unique<Segment>(
         Layout{script.size(), script.buffer_bytes}, Descriptor(dup(site.memory)),
         Descriptor(dup(site.doorbell)), getpid(), site.pulls);
   }
   std::vector<Descriptor> listeners;
   listeners.emplace_back(dup(sites[rank].listener));
-  return std::make_unique<Wiring>(rank, std::move(routes), kKey, std::move(listeners), nullptr);
+  return std::make_unique<Connections>(rank, std::move(endpoints), kKey, std::move(listeners),
+                                       nullptr);
 }
 
-std::unique_ptr<Engine> make_engine(std::unique_ptr<Wiring> wiring, const std::vector<int>& links,
-                                    Duration timeout, bool crowded, std::string desk) {
+std::unique_ptr<Engine> make_engine(std::unique_ptr<Connections> connections,
+                                    const std::vector<int>& control_sockets, Duration timeout,
+                                    bool crowded, std::string desk) {
   std::vector<Descriptor> sockets;
-  for (int link : links) sockets.emplace_back(link);
+  for (int fd : control_sockets) sockets.emplace_back(fd);
   Settings settings{};
   settings.timeout = timeout;
   settings.crowded = crowded;
   settings.control.desk = std::move(desk);
   settings.first_sequence = 1;
-  return std::make_unique<Engine>(std::move(wiring), std::move(sockets), settings);
+  return std::make_unique<Engine>(std::move(connections), std::move(sockets), settings);
 }
 
 }  // namespace plait::testing

@@ -11,7 +11,7 @@ namespace plait::testing {
 
 inline constexpr Key kKey{1, 2};
 
-// What a rank brings to start-up. These are plain numbers, of which wirings take duplicates.
+// What a rank brings to start-up. These are plain numbers, which make_connections duplicates.
 struct Site {
   int memory, doorbell;
   int listener, port;  // On loopback.
@@ -20,10 +20,11 @@ struct Site {
 
 std::vector<Site> make_sites(const Script&);
 
-std::unique_ptr<Wiring> make_wiring(const Script&, const std::vector<Site>&, int rank);
+std::unique_ptr<Connections> make_connections(const Script&, const std::vector<Site>&, int rank);
 
-// It takes over the links, of which those that are negative open on first use.
-std::unique_ptr<Engine> make_engine(std::unique_ptr<Wiring>, const std::vector<int>& links,
-                                    Duration timeout, bool crowded, std::string desk = {});
+// It takes over the control sockets. Those that are negative open on first use.
+std::unique_ptr<Engine> make_engine(std::unique_ptr<Connections>,
+                                    const std::vector<int>& control_sockets, Duration timeout,
+                                    bool crowded, std::string desk = {});
 
 }  // namespace plait::testing

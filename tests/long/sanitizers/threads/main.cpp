@@ -16,19 +16,19 @@ using namespace plait::testing;
 
 namespace {
 
-// Within a host and between neighbours, so that the others must be dialled.
-std::vector<std::vector<int>> make_links(const Script& script) {
-  std::vector links(script.size(), std::vector(script.size(), -1));
+// Within a host and between neighbours, so that the others must connect on first use.
+std::vector<std::vector<int>> make_control_sockets(const Script& script) {
+  std::vector control_sockets(script.size(), std::vector(script.size(), -1));
   for (int a = 0; a < script.size(); ++a) {
     for (int b = a + 1; b < script.size(); ++b) {
       if (script.hosts[a] != script.hosts[b] && b != a + 1) continue;
       int ends[2];
-      check(!socketpair(AF_UNIX, SOCK_STREAM, 0, ends), "a link can be made");
-      links[a][b] = ends[0];
-      links[b][a] = ends[1];
+      check(!socketpair(AF_UNIX, SOCK_STREAM, 0, ends), "a control socket can be made");
+      control_sockets[a][b] = ends[0];
+      control_sockets[b][a] = ends[1];
     }
   }
-  return links;
+  return control_sockets;
 }
 
 }  // namespace
@@ -41,7 +41,7 @@ int main(int count, char** arguments) {
   for (int rank = 0; rank < script.size(); rank += 2) sites[rank].pulls = true;
   map_once(script, sites);
   weaken(arguments[3]);
-  const std::vector<std::vector<int>> links = make_links(script);
+  const std::vector<std::vector<int>> control_sockets = make_control_sockets(script);
 
   std::vector<decltype(&plait_rank)> entries;
   for (int rank = 0; rank < script.size(); ++rank) {
@@ -52,7 +52,7 @@ int main(int count, char** arguments) {
   std::atomic<int> arrivals = 0;
   std::vector<std::jthread> ranks;
   for (int rank = 0; rank < script.size(); ++rank) {
-    ranks.emplace_back(entries[rank],
-                       Launch{arguments[1], arguments[2], rank, sites, links[rank], &arrivals});
+    ranks.emplace_back(entries[rank], Launch{arguments[1], arguments[2], rank, sites,
+                                             control_sockets[rank], &arrivals});
   }
 }

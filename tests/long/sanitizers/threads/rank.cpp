@@ -35,10 +35,10 @@ Rank::Rank(const Launch& launch)
       exercises(script.exercises[number]),
       desk_("plait-sanitizers-" + std::to_string(getpid()) + "-" + std::to_string(number)),
       arrivals_(*launch.arrivals) {
-  std::unique_ptr<Wiring> wiring = make_wiring(script, launch.sites, number);
-  heap = std::make_unique<Heap>(wiring->own(), number);
+  std::unique_ptr<Connections> connections = make_connections(script, launch.sites, number);
+  heap = std::make_unique<Heap>(connections->own(), number);
   // Half of the ranks spin.
-  engine = make_engine(std::move(wiring), launch.links, 60s, number % 2, desk_);
+  engine = make_engine(std::move(connections), launch.control_sockets, 60s, number % 2, desk_);
   for (Exercise& exercise : exercises) engine->connect(exercise.plan);
 }
 

@@ -14,7 +14,7 @@ struct Launch {
   const char *script, *scenario;
   int rank;
   std::vector<Site> sites;
-  std::vector<int> links;
+  std::vector<int> control_sockets;
   std::atomic<int>* arrivals;
 };
 

@@ -115,7 +115,7 @@ void several_threads(Rank& rank) {
   background(rank);
 }
 
-// A rank that is late has its peers sleep, open links and compare calls.
+// A rank that is late has its peers sleep, open control sockets and compare calls.
 void late_rank(Rank& rank) {
   for (int late : {0, rank.size - 1}) {
     if (rank.number == late) sleep_for(200ms);

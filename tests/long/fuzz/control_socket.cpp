@@ -1,4 +1,4 @@
-// Frames: by themselves, and on the link of an engine that waits for its peer.
+// Frames: by themselves, and on the control socket of an engine that waits for its peer.
 
 #include <sys/socket.h>
 
@@ -49,8 +49,8 @@ void fuzz_frames(Input& input, World&) {
   }
 }
 
-// The ranks share memory here, so that the wait depends on the link alone.
-void fuzz_link(Input& input, World& world) {
+// The ranks share memory here, so that the wait depends on the control socket alone.
+void fuzz_control_socket(Input& input, World& world) {
   const Script near{world.script.buffer_bytes, {0, 0}, {}};
   static const std::vector<Site> sites = make_sites(near);
   Exercise only_waits{};
@@ -58,12 +58,12 @@ void fuzz_link(Input& input, World& world) {
   only_waits.plan.lanes = {{Step{.sources = {{Where::wire, 1, 0}}}}};
 
   int ends[2];
-  check(!socketpair(AF_UNIX, SOCK_STREAM, 0, ends), "a link can be made");
+  check(!socketpair(AF_UNIX, SOCK_STREAM, 0, ends), "a control socket can be made");
   const Descriptor theirs(ends[1]);
   // With no time to wait, the rank asks its peer at once, and so looks at the reports.
   const Duration timeout = input.below(2) ? 0s : 60s;
   const std::unique_ptr<Engine> engine =
-      make_engine(make_wiring(near, sites, 0), {-1, ends[0]}, timeout, true);
+      make_engine(make_connections(near, sites, 0), {-1, ends[0]}, timeout, true);
   engine->connect(only_waits.plan);
   Collective call(only_waits, 0, 0, 0);
   engine->submit(call.request);

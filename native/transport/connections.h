@@ -8,23 +8,24 @@
 #include <vector>
 
 #include "transport/shm/segment.h"
+#include "transport/tcp/connector.h"
 #include "transport/tcp/splicer.h"
-#include "transport/tcp/switchboard.h"
 
 namespace plait {
 
 class Fabric;
 
-struct Route {
+// How this rank reaches one peer.
+struct PeerEndpoint {
   std::unique_ptr<Segment> segment;  // Null for a peer on another host.
   Address address;
-  bool over_fabric = false;  // For data. The link is TCP all the same.
+  bool over_fabric = false;  // For data. The control socket is TCP all the same.
 };
 
-class Wiring {
+class Connections {
  public:
-  Wiring(int rank, std::vector<Route> routes, const Key&, std::vector<Descriptor> listeners,
-         std::shared_ptr<Fabric>);
+  Connections(int rank, std::vector<PeerEndpoint> endpoints, const Key&,
+              std::vector<Descriptor> listeners, std::shared_ptr<Fabric>);
 
   // Any thread may ask for an end. Only the engine's driver uses one.
   Sender& sender(int peer, unsigned channel);
@@ -41,23 +42,23 @@ class Wiring {
   // For the control thread: that peer will take no more messages.
   void note_departure(int peer);
 
-  Segment& own() const { return *routes_[rank].segment; }
-  int size() const { return routes_.size(); }
-  bool shares_memory(int peer) const { return routes_[peer].segment != nullptr; }
+  Segment& own() const { return *endpoints_[rank].segment; }
+  int size() const { return endpoints_.size(); }
+  bool shares_memory(int peer) const { return endpoints_[peer].segment != nullptr; }
 
   // The number of the latest collective of a peer on this host, whatever has become of it.
   std::optional<std::uint64_t> issued_by(int peer) const;
 
   const int rank;
-  Switchboard switchboard;
+  TcpConnector connector;
   Backlog backlog;
 
  private:
   Sender& open_sender(int peer, unsigned channel);  // Under the mutex.
   bool restage_all();
 
-  const std::vector<Route> routes_;
-  const std::shared_ptr<Fabric> fabric_;  // Null if no route needs it.
+  const std::vector<PeerEndpoint> endpoints_;
+  const std::shared_ptr<Fabric> fabric_;  // Null if no peer needs it.
   const std::atomic<std::uint64_t>& declines_;
   std::uint64_t declines_seen_ = 0;
   Pipes pipes_;

@@ -1,0 +1,109 @@
+// Opens a rank's TCP sockets when they are first needed, and lets in only its peers.
+//
+// Either of two ranks may connect, and both then use the one socket in both directions, so that
+// acknowledgements travel with data. If both connect at once, the lower rank's socket stays. The
+// control thread does the handshakes, so a rank answers whatever its program is doing.
+#pragma once
+
+#include <poll.h>
+
+#include <atomic>
+#include <cstdint>
+#include <list>
+#include <map>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "system/process.h"
+#include "transport/proof.h"
+#include "transport/transport.h"
+
+namespace plait {
+
+struct Port {
+  std::string host;  // Numeric.
+  int number;
+};
+
+// Where a rank listens: a port on each of its interfaces.
+using Address = std::vector<Port>;
+
+// The sockets between two ranks are numbered. A channel of collectives has the data socket of its
+// own number. Mail has one for each direction: a rank may leave with credit unread, and the kernel
+// would then drop what it has yet to send. The control socket comes last.
+inline constexpr unsigned kMailSockets = kMailChannel, kControlSocket = kMailSockets + 2;
+
+// A data or control socket to one peer, which opens on first use.
+struct PeerSocket {
+  enum class State : std::uint8_t { unused, connecting, open, failed };
+
+  // Acquire: `fd` is set before the state becomes `open`.
+  State state() const { return state_.load(std::memory_order_acquire); }
+
+  // See Endpoint::is_cut.
+  bool is_cut(Duration) const;
+
+  Descriptor fd;
+
+ private:
+  friend class TcpConnector;
+  std::atomic<State> state_ = State::unused;
+};
+
+class TcpConnector {
+ public:
+  TcpConnector(int rank, const Key&, std::vector<Address>, std::vector<Descriptor> listeners);
+
+  // For any thread. A PeerSocket lasts as long as the connector.
+  PeerSocket& socket_for(int peer, unsigned number);
+  void connect(int peer, unsigned number);
+
+  // Throws if sockets can no longer be opened, for want of descriptors or memory.
+  void check() const;
+
+  // For the control thread. `serve` returns whether a socket has opened or failed.
+  void watch(std::vector<pollfd>&);
+  bool serve();
+
+ private:
+  // The first bytes each way. Each proof is good for one socket of one communicator, and a socket
+  // opens only once, so a copy of it is of no use.
+  struct Hello {
+    std::uint32_t rank, number;
+    std::uint64_t proof;
+  };
+
+  // A socket on which the two hellos have not yet been exchanged.
+  struct Handshake {
+    Descriptor socket;
+    int peer = -1;  // Negative for a socket that was accepted.
+    unsigned number = 0;
+    unsigned attempts = 0;
+    bool sent_hello = false;
+    Hello heard{};
+    std::size_t received = 0;
+  };
+
+  enum class Hearing { incomplete, complete, ended };
+
+  Hello make_hello(int from, int to, unsigned number, bool answers) const;
+  Hearing hear(Handshake&) const;
+  bool start_attempt(Handshake&);
+  bool accept(const Descriptor& listener);
+  bool serve_incoming(Handshake&);
+  bool serve_outgoing(Handshake&);
+  void open(PeerSocket&, Handshake&);
+
+  const int rank_;
+  const Key key_;
+  const std::vector<Address> addresses_;
+  const std::vector<Descriptor> listeners_;
+  Descriptor doorbell_;
+  std::atomic<int> error_ = 0;
+  std::mutex mutex_;
+  std::map<std::pair<int, unsigned>, PeerSocket> sockets_;
+  std::list<Handshake> incoming_, outgoing_;
+};
+
+}  // namespace plait
