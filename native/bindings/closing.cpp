@@ -89,7 +89,7 @@ std::vector<std::string> Communicator::linger() {
     // The receive of a `sendrecv` is owed too, and writes the caller's array.
     if (work.operations_.size() > 1 && !work.operations_.back()->request.ended()) return {};
     if (work.first().kind != Request::Kind::send || work.first().ended()) continue;
-    sends.push_back(describe(mail_of(work.first())));
+    sends.push_back(describe(p2p_call_of(work.first())));
   }
   if (sends.empty() || !engine_->carry_out(Request::Kind::linger)) return {};
   engine_->refuse_calls();

@@ -10,7 +10,7 @@
 namespace plait {
 
 std::span<PyMethodDef> collective_methods();
-std::span<PyMethodDef> mail_methods();
+std::span<PyMethodDef> p2p_methods();
 
 inline void set_os_error(const std::system_error& error) {
   PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());

@@ -164,7 +164,7 @@ NB_MODULE(_native, module) {
           });
   define_control(module, type);
   define_gpu(module, type);
-  for (const auto methods : {collective_methods(), mail_methods()}) {
+  for (const auto methods : {collective_methods(), p2p_methods()}) {
     for (PyMethodDef& method : methods) {
       auto* raw = reinterpret_cast<PyTypeObject*>(type.ptr());
       type.attr(method.ml_name) = checked(PyDescr_NewMethod(raw, &method));

@@ -24,7 +24,7 @@ Driver::Driver(Host& host, std::unique_ptr<Connections> connections,
       control_(*connections_, std::move(control_sockets), host, settings.control),
       watchdog_(control_, host, *connections_),
       runner_(settings),
-      mailbox_(*connections_, settings, [&host](Request& request) { host.finish(request); }),
+      p2p_(*connections_, settings, [&host](Request& request) { host.finish(request); }),
       unfinished_from_(settings.first_sequence) {}
 
 void Driver::start(Request& request) {
@@ -45,8 +45,8 @@ void Driver::start(Request& request) {
   if (failure_) return waiting_.push(request);
   if (request.kind == Request::Kind::audit) return start_audit(request);
   if (request.kind == Request::Kind::linger) return linger(request);
-  if (request.kind != Request::Kind::leave) return guarded([&] { mailbox_.start(request); });
-  mailbox_.leave(host_.position().issued);
+  if (request.kind != Request::Kind::leave) return guarded([&] { p2p_.start(request); });
+  p2p_.leave(host_.position().issued);
   host_.finish(request);
 }
 
@@ -78,13 +78,13 @@ void Driver::revoke(const Failure& reason) {
   fail(watchdog_.peer_failure().value_or(watchdog_.known_loss().value_or(reason)));
 }
 
-bool Driver::pass(bool all_mail) {
+bool Driver::pass(bool all_p2p) {
   bool moved = false;
   guarded([&] {
     if (!connections_->backlog.empty()) moved = connections_->flush();
-    if (all_mail || !mailbox_.requests().empty()) {
+    if (all_p2p || !p2p_.requests().empty()) {
       moved |= connections_->restage();  // A collective gets here once it stands still.
-      moved |= mailbox_.advance(all_mail);
+      moved |= p2p_.advance(all_p2p);
     }
     if (running_ && !watchdog_.halted()) moved |= advance_collective();
     if (stuck_ && !watchdog_.halted()) [[unlikely]] {
@@ -99,8 +99,8 @@ inline bool Driver::advance_collective() {
   const bool moved = runner_.advance();
   running_->moves += moved;
   // Once the call returns, nobody may be left to pass on what its senders still hold.
-  const auto is_mail = [](const Sender* sender) { return sender->channel == kMailChannel; };
-  if (!runner_.finished() || !std::ranges::all_of(connections_->backlog, is_mail)) return moved;
+  const auto is_p2p = [](const Sender* sender) { return sender->channel == kP2pChannel; };
+  if (!runner_.finished() || !std::ranges::all_of(connections_->backlog, is_p2p)) return moved;
   unfinished_from_ = running_->sequence + 1;
   host_.finish(*std::exchange(running_, nullptr));
   start_next();
@@ -136,7 +136,8 @@ bool Driver::wait(const Patience& patience, Time now, Time until) {
   if (failure_ || spinning(patience, now)) return true;
   if (now - still_since_ >= patience.spin + patience.yield) return sleep(until);
   sched_yield();
-  // A peer that is late may be held up by mail for this rank. Over TCP a look costs system calls.
+  // A peer that is late may be held up by a message for this rank. Over TCP a look costs system
+  // calls.
   if (now - still_since_ >= patience.spin + patience.yield / 8) pass(true);
   return true;
 }
@@ -147,8 +148,8 @@ void Driver::review(Time now) {
   if (!failure_) judge(false, now);
 }
 
-void Driver::judge(bool mail_is_drained, Time now) {
-  std::optional<Failure> failure = watchdog_.judge(standstill(mail_is_drained), now);
+void Driver::judge(bool p2p_is_drained, Time now) {
+  std::optional<Failure> failure = watchdog_.judge(standstill(p2p_is_drained), now);
   host_.note_wait(watchdog_.wait());
   if (failure) fail(std::move(*failure));
 }
@@ -166,7 +167,7 @@ bool Driver::sleep(Time until) {
     if (failure_) break;
     fds_.assign({{doorbell.get(), POLLIN, 0}});
     for (const Endpoint* end : blockers_) end->watch(fds_);
-    for (const Endpoint* end : mail_receivers_) end->watch(fds_);
+    for (const Endpoint* end : p2p_receivers_) end->watch(fds_);
     for (const Endpoint* end : connections_->backlog) end->watch(fds_);
     const Duration span = std::clamp(std::min(until, watchdog_.next_alarm()) - now, {}, longest);
     const timespec limit = to_timespec(span);
@@ -191,18 +192,18 @@ void Driver::survey() {
       runner_.find_blockers(blockers_);
     }
     for (Sender* sender : connections_->backlog) {
-      if (sender->channel != kMailChannel) blockers_.push_back(sender);
+      if (sender->channel != kP2pChannel) blockers_.push_back(sender);
     }
-    mailbox_.find_blockers(blockers_);
-    if (mail_receivers_.empty()) mailbox_.find_receivers(mail_receivers_);
+    p2p_.find_blockers(blockers_);
+    if (p2p_receivers_.empty()) p2p_.find_receivers(p2p_receivers_);
   });
 }
 
-Standstill Driver::standstill(bool mail_is_drained) {
+Standstill Driver::standstill(bool p2p_is_drained) {
   const auto receivers =
-      std::span(mail_receivers_).first(mail_is_drained ? mail_receivers_.size() : 0);
-  return {awaited(), mailbox_.requests(),          blockers_,
-          receivers, mailbox_.deserters(running_), unfinished_from_ + mailbox_.finished()};
+      std::span(p2p_receivers_).first(p2p_is_drained ? p2p_receivers_.size() : 0);
+  return {awaited(), p2p_.requests(),          blockers_,
+          receivers, p2p_.deserters(running_), unfinished_from_ + p2p_.finished()};
 }
 
 std::vector<int> Driver::laggards() {
@@ -226,7 +227,7 @@ void Driver::fail(Failure failure) {
 }
 
 std::vector<Request*> Driver::abandon() {
-  std::vector<Request*> requests = mailbox_.abandon();
+  std::vector<Request*> requests = p2p_.abandon();
   if (running_) requests.push_back(std::exchange(running_, nullptr));
   if (stuck_) requests.push_back(std::exchange(stuck_, nullptr));
   if (audit_) requests.push_back(std::exchange(audit_, nullptr));

@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "engine/board.h"
-#include "engine/mailbox.h"
+#include "engine/p2p_engine.h"
 #include "engine/runner.h"
 #include "engine/watchdog.h"
 
@@ -36,7 +36,7 @@ class Driver {
   void start(Request&);
 
   // Does what can be done at once. Returns whether anything moved.
-  bool pass(bool all_mail = false);
+  bool pass(bool all_p2p = false);
 
   // Waits a little, as befits the time since anything last moved: one round of spinning, one yield,
   // or one sleep that ends by `until`. Returns false if a signal ended it.
@@ -51,7 +51,7 @@ class Driver {
   // After a failure: the requests that will never finish.
   std::vector<Request*> abandon();
 
-  bool idle() const { return !running_ && !stuck_ && !audit_ && mailbox_.requests().empty(); }
+  bool idle() const { return !running_ && !stuck_ && !audit_ && p2p_.requests().empty(); }
   const std::optional<Failure>& failure() const { return failure_; }
   const std::optional<Failure>& unmatched() const { return unmatched_; }
   Connections& connections() const { return *connections_; }
@@ -68,11 +68,11 @@ class Driver {
   bool follow_kernel();
   Request* awaited() const;
   void survey();
-  Standstill standstill(bool mail_is_drained);
+  Standstill standstill(bool p2p_is_drained);
   void adopt_peer_failure();
   void hear_of_failure(const Request&);
   void revoke(const Failure& reason);
-  void judge(bool mail_is_drained, Time now);
+  void judge(bool p2p_is_drained, Time now);
   void review(Time now);
   bool sleep(Time until);
 
@@ -91,7 +91,7 @@ class Driver {
   Control control_;
   Watchdog watchdog_;
   Runner runner_;
-  Mailbox mailbox_;
+  P2pEngine p2p_;
   Queue waiting_;  // Collectives, which run one at a time in the order of issue.
   Request* running_ = nullptr;
   Request* stuck_ = nullptr;  // A GPU's collective, which runs beside those.
@@ -103,7 +103,7 @@ class Driver {
   bool moved_ = true;  // Since `still_since_` was set.
   Time still_since_, next_review_;
   std::uint64_t naps_ = 0;
-  std::vector<Endpoint*> blockers_, mail_receivers_;
+  std::vector<Endpoint*> blockers_, p2p_receivers_;
   std::vector<pollfd> fds_;
 };
 
@@ -115,10 +115,10 @@ inline void Driver::guarded(Body body) {
     watchdog_.suspect(disagreement);
   } catch (const VoidLoan& loan) {
     watchdog_.suspect(loan);
-  } catch (const WrongLetter& letter) {
+  } catch (const MessageMismatch& mismatch) {
     fail({.kind = Failure::Kind::mismatch,
-          .ranks = {letter.sender, connections_->rank},
-          .detail = letter.detail});
+          .ranks = {mismatch.sender, connections_->rank},
+          .detail = mismatch.detail});
   } catch (const std::exception& error) {
     fail({.kind = Failure::Kind::broken, .ranks = {connections_->rank}, .detail = error.what()});
   }

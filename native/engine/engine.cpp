@@ -64,7 +64,7 @@ inline bool Engine::issue(Request& request) {
   if (request.kind == Request::Kind::collective) [[likely]] {
     shown_issued_.store(request.sequence = journal_.add(request.call), std::memory_order_relaxed);
   } else if (request.kind <= Request::Kind::receive) {
-    journal_.add_mail(request);
+    journal_.add_p2p(request);
   } else if (request.kind == Request::Kind::audit) {
     request.sequence = journal_.issued();
   }

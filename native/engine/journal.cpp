@@ -32,22 +32,23 @@ std::string Journal::name_of(std::uint64_t sequence) const {
   return numbered(sequence, record(sequence).call);
 }
 
-std::string describe(const Mail& mail) {
+std::string describe(const P2pCall& p2p) {
   const std::string elements =
-      std::to_string(mail.bytes / std::max<std::size_t>(mail.type->bytes, 1));
-  const std::string peer = mail.peer < 0 ? "any rank" : "rank " + std::to_string(mail.peer);
-  const std::string tag = mail.any_tag ? "any tag" : "tag " + std::to_string(mail.tag);
-  return (mail.sends ? "send(" : "recv(") + (mail.type->name.text + ("[" + elements)) +
-         (mail.sends ? "], to " : "], from ") + peer + ", " + tag + ")";
+      std::to_string(p2p.bytes / std::max<std::size_t>(p2p.type->bytes, 1));
+  const std::string peer = p2p.peer < 0 ? "any rank" : "rank " + std::to_string(p2p.peer);
+  const std::string tag = p2p.any_tag ? "any tag" : "tag " + std::to_string(p2p.tag);
+  return (p2p.sends ? "send(" : "recv(") + (p2p.type->name.text + ("[" + elements)) +
+         (p2p.sends ? "], to " : "], from ") + peer + ", " + tag + ")";
 }
 
 std::vector<std::string> Journal::history(std::size_t most) const {
   std::vector<std::string> calls;
-  std::uint64_t sequence = issued_, mailed = mailed_;
+  std::uint64_t sequence = issued_, p2p_count = p2p_count_;
   while (calls.size() < std::min(most, kFinishedKept)) {
-    if (const Mail& mail = mail_[(mailed - 1) % mail_.size()]; mailed && mail.after == sequence) {
-      calls.push_back(describe(mail));
-      --mailed;
+    if (const P2pCall& p2p = p2p_calls_[(p2p_count - 1) % p2p_calls_.size()];
+        p2p_count && p2p.after == sequence) {
+      calls.push_back(describe(p2p));
+      --p2p_count;
     } else if (sequence + 1 != oldest()) {
       calls.push_back(name_of(sequence--));
     } else {
@@ -79,7 +80,7 @@ bool Journal::note_wait(const Request* request, Time since, std::vector<int> blo
   const bool is_new = request && (request != still_ || since != wait_.since);
   if (is_new) {
     const bool collective = request->kind == Request::Kind::collective;
-    wait_ = {collective ? name_of(request->sequence) : describe(mail_of(*request)),
+    wait_ = {collective ? name_of(request->sequence) : describe(p2p_call_of(*request)),
              {},
              since,
              request->timeout,

@@ -12,7 +12,7 @@
 namespace plait {
 
 // A send or a receive, as its caller made it.
-struct Mail {
+struct P2pCall {
   std::uint64_t bytes;
   const ElementType* type;
   int peer;
@@ -21,7 +21,7 @@ struct Mail {
   std::uint64_t after = 0;  // The latest collective then.
 };
 
-inline Mail mail_of(const Request& request) {
+inline P2pCall p2p_call_of(const Request& request) {
   return {std::max(request.input.bytes, request.output.bytes),
           request.call.type,
           request.peer,
@@ -30,7 +30,7 @@ inline Mail mail_of(const Request& request) {
           request.kind == Request::Kind::send};
 }
 
-std::string describe(const Mail&);
+std::string describe(const P2pCall&);
 
 class Journal {
  public:
@@ -48,12 +48,12 @@ class Journal {
     while (calls_.size() < calls) grow();
   }
 
-  void add_mail(const Request& request) {
-    (mail_[mailed_++ % mail_.size()] = mail_of(request)).after = issued_;
+  void add_p2p(const Request& request) {
+    (p2p_calls_[p2p_count_++ % p2p_calls_.size()] = p2p_call_of(request)).after = issued_;
   }
 
   std::uint64_t issued() const { return issued_; }
-  std::uint64_t calls() const { return issued_ + mailed_; }
+  std::uint64_t calls() const { return issued_ + p2p_count_; }
   Record record(std::uint64_t sequence) const;
   Position position() const;
 
@@ -89,10 +89,10 @@ class Journal {
 
   void grow();
 
-  std::uint64_t issued_, oldest_, mailed_ = 0;
+  std::uint64_t issued_, oldest_, p2p_count_ = 0;
   std::vector<Call> calls_;
   const Request* still_ = nullptr;
-  std::array<Mail, kFinishedKept> mail_;
+  std::array<P2pCall, kFinishedKept> p2p_calls_;
   Wait wait_{};
 };
 

@@ -28,7 +28,7 @@ Failure unreceived(int sender, int receiver, std::uint64_t count, const std::str
 
 void Driver::linger(Request& request) {
   std::optional<std::deque<Request*>> receives;
-  if (!running_ && !stuck_) guarded([&] { receives = mailbox_.linger(); });
+  if (!running_ && !stuck_) guarded([&] { receives = p2p_.linger(); });
   if (failure_) return waiting_.push(request);
   if (!receives) return host_.cancel(request);
   for (Request* receive : *receives) host_.cancel(*receive);
@@ -68,11 +68,11 @@ void Driver::continue_audit(Time now) {
   const int size = connections_->size();
   if (!has_published_) {
     guarded([&] {
-      while (mailbox_.advance(true)) {
+      while (p2p_.advance(true)) {
       }
     });
     // To give up a receive that has begun would fail its sender.
-    if (failure_ || (mailbox_.is_filling() && now < audit_deadline_)) return;
+    if (failure_ || (p2p_.is_filling() && now < audit_deadline_)) return;
     std::vector<Tally> tallies;
     for (int peer = 0; peer < size; ++peer) tallies.push_back(tally_for(peer, audit_->sequence));
     if (size > 1) control_.publish(std::move(tallies));
@@ -103,19 +103,19 @@ std::optional<Failure> Driver::find_unmatched() {
 
 Tally Driver::tally_for(int peer, std::uint64_t issued) const {
   return {.is_final = true,
-          .sent = mailbox_.eager_sent(peer),
-          .received = mailbox_.eager_received(peer),
+          .sent = p2p_.eager_sent(peer),
+          .received = p2p_.eager_received(peer),
           .issued = issued,
           .finished = host_.record(unfinished_from_ - 1)};
 }
 
-// An announced message is for its sender to report, since that still has the request.
+// A message that awaits its CTS is for its sender to report, since that still has the request.
 std::optional<Failure> Driver::find_unreceived(int peer) const {
   const int rank = connections_->rank;
-  const std::uint64_t sent = mailbox_.eager_sent(peer), received = mailbox_.eager_received(peer);
+  const std::uint64_t sent = p2p_.eager_sent(peer), received = p2p_.eager_received(peer);
   const std::optional<Tally>& theirs = watchdog_.news_of(peer).tally;
   const bool is_final = theirs && theirs->is_final;
-  const std::string first = mailbox_.first_unreceived(peer);
+  const std::string first = p2p_.first_unreceived(peer);
   if (is_final && theirs->sent > received) {
     return unreceived(peer, rank, theirs->sent - received, first);
   }

@@ -51,7 +51,7 @@ std::optional<Failure> Watchdog::find_departure(const Standstill& state, Time no
   for (const Endpoint* end : state.blockers) {
     if (!is_lost(end, now)) continue;
     departed.push_back(end->peer);
-    if (end->channel != kMailChannel) subject = state.collective->sequence;
+    if (end->channel != kP2pChannel) subject = state.collective->sequence;
   }
   // There is no need to wait for a late third rank to find that one will never make this call.
   for (int peer = 0; state.collective && peer < size(); ++peer) {
@@ -62,24 +62,24 @@ std::optional<Failure> Watchdog::find_departure(const Standstill& state, Time no
     departed.push_back(peer);
     subject = state.collective->sequence;
   }
-  if (std::ranges::any_of(state.mail, from_anyone)) {
+  if (std::ranges::any_of(state.p2p, from_anyone)) {
     // One peer that is still there is enough to go on waiting.
-    const auto hope = std::ranges::find_if(state.mail_receivers, [&](const Endpoint* end) {
+    const auto hope = std::ranges::find_if(state.p2p_receivers, [&](const Endpoint* end) {
       return end->peer != rank_ && !is_lost(end, now) && !is_silent(end->peer);
     });
-    if (hope != state.mail_receivers.end()) reach((*hope)->peer);
-    for (const Endpoint* end : state.mail_receivers) {
-      if (end->peer != rank_ && hope == state.mail_receivers.end()) departed.push_back(end->peer);
+    if (hope != state.p2p_receivers.end()) reach((*hope)->peer);
+    for (const Endpoint* end : state.p2p_receivers) {
+      if (end->peer != rank_ && hope == state.p2p_receivers.end()) departed.push_back(end->peer);
     }
   }
   if (departed.empty()) return std::nullopt;
   Failure loss = blame(std::move(departed), subject);
-  const auto stranded = std::ranges::find_if(state.mail, [&](const Request* request) {
+  const auto stranded = std::ranges::find_if(state.p2p, [&](const Request* request) {
     return request->kind == Request::Kind::send && std::ranges::count(loss.ranks, request->peer);
   });
-  if (loss.detail.empty() && stranded != state.mail.end()) {
+  if (loss.detail.empty() && stranded != state.p2p.end()) {
     loss.detail = "it exited, was killed or closed the communicator, and never received " +
-                  rank_name(rank_) + "'s " + describe(mail_of(**stranded));
+                  rank_name(rank_) + "'s " + describe(p2p_call_of(**stranded));
   }
   return loss;
 }
@@ -123,13 +123,13 @@ std::optional<Failure> Watchdog::known_loss() const {
   return blame(std::move(departed), 0);
 }
 
-// A collective concerns all ranks, and mail only its two.
+// A collective concerns all ranks, and a p2p message only its two.
 std::optional<Failure> Watchdog::find_silence(const Standstill& state) const {
   const bool collective = state.collective && wait_.request == state.collective;
-  const auto holds_up_mail = [&](const Endpoint* end) {
-    return end->channel == kMailChannel && is_silent(end->peer);
+  const auto holds_up_p2p = [&](const Endpoint* end) {
+    return end->channel == kP2pChannel && is_silent(end->peer);
   };
-  if (!collective && std::ranges::none_of(state.blockers, holds_up_mail)) return std::nullopt;
+  if (!collective && std::ranges::none_of(state.blockers, holds_up_p2p)) return std::nullopt;
   std::vector<int> silent;
   for (int peer = 0; peer < size(); ++peer) {
     if (is_silent(peer)) silent.push_back(peer);

@@ -116,7 +116,7 @@ void Trace::add(Event::Kind kind, const Request& request, std::vector<int> block
     return;
   }
   events_.push_back({kind, collective ? request.sequence : 0, request.issued_at, now, request.call,
-                     mail_of(request), std::move(blockers)});
+                     p2p_call_of(request), std::move(blockers)});
 }
 
 void Trace::run() try {
@@ -144,7 +144,7 @@ void Trace::run() try {
 }
 
 void Trace::spell(const Event& event) {
-  const std::string call = event.sequence ? describe(event.call) : describe(event.mail);
+  const std::string call = event.sequence ? describe(event.call) : describe(event.p2p);
   const std::size_t tab = call.find('\t');
   if (event.kind == Event::Kind::wait) {
     if (busy_until_.empty()) name_track(0);
@@ -167,7 +167,7 @@ void Trace::spell(const Event& event) {
     text_ += R"("number":)" + std::to_string(event.sequence) + R"(,"algorithm":)" +
              quoted(event.call.plan->name) + ',';
   }
-  text_ += R"("bytes":)" + std::to_string(event.mail.bytes) + R"(,"call":)" +
+  text_ += R"("bytes":)" + std::to_string(event.p2p.bytes) + R"(,"call":)" +
            quoted(call.substr(0, tab)) + "}}";
 }
 

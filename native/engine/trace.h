@@ -34,10 +34,10 @@ class Trace {
     enum class Kind : std::uint8_t { done, failed, wait };
 
     Kind kind;
-    std::uint64_t sequence;  // Zero for mail.
+    std::uint64_t sequence;  // Zero for a send or a receive.
     Time start, end;
     Call call;
-    Mail mail;
+    P2pCall p2p;
     std::vector<int> blockers;
   };
 

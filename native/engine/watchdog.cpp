@@ -25,7 +25,7 @@ Time still_since(Request& request, Time now) {
 std::vector<int> collectives_blockers(const Standstill& state) {
   std::vector<int> ranks;
   for (const Endpoint* end : state.blockers) {
-    if (end->channel != kMailChannel) ranks.push_back(end->peer);
+    if (end->channel != kP2pChannel) ranks.push_back(end->peer);
   }
   return distinct(std::move(ranks));
 }
@@ -81,7 +81,7 @@ std::optional<Failure> Watchdog::judge(const Standstill& state, Time now) {
     return std::nullopt;
   }
   keep_asking(state, now);
-  return find_stalled_mail(state, now);
+  return find_stalled_p2p(state, now);
 }
 
 Wait Watchdog::find_wait(const Standstill& state, Time now) {
@@ -91,7 +91,7 @@ Wait Watchdog::find_wait(const Standstill& state, Time now) {
   Wait wait;
   const bool others_move =
       std::exchange(finished_calls_, state.finished_calls) != state.finished_calls;
-  for (Request* request : state.mail) {
+  for (Request* request : state.p2p) {
     if (is_awaited(*request, others_move, now) && is_long(*request) &&
         (!wait.request || request->still_since < wait.since)) {
       wait = {request, request->still_since};
@@ -105,31 +105,32 @@ Wait Watchdog::find_wait(const Standstill& state, Time now) {
 // Whether the timeout of a send or receive is running. A poll stands for a wait of a quarter of the
 // timeout, so a loop of polls ends however slow it is, and a single poll is harmless. A rank whose
 // other calls go on is not stuck, and may listen for a message for as long as it likes.
-bool Watchdog::is_awaited(Request& mail, bool others_move, Time now) {
-  const bool is_paused = mail.paused_at != Time{};
-  const Time polled_at = mail.polled_at.load(std::memory_order_relaxed);
-  others_move |= mail.poller_is_busy.exchange(false, std::memory_order_relaxed);
-  if (mail.waiters.load(std::memory_order_relaxed)) {
-    if (is_paused) mail.moves_seen = 0;
+bool Watchdog::is_awaited(Request& request, bool others_move, Time now) {
+  const bool is_paused = request.paused_at != Time{};
+  const Time polled_at = request.polled_at.load(std::memory_order_relaxed);
+  others_move |= request.poller_is_busy.exchange(false, std::memory_order_relaxed);
+  if (request.waiters.load(std::memory_order_relaxed)) {
+    if (is_paused) request.moves_seen = 0;
   } else if (polled_at == Time{} || others_move) {
-    mail.moves_seen = 0;
+    request.moves_seen = 0;
     return false;
-  } else if (due(polled_at + mail.timeout / 4, now)) {
-    if (!is_paused) mail.paused_at = now;
+  } else if (due(polled_at + request.timeout / 4, now)) {
+    if (!is_paused) request.paused_at = now;
     return false;
   } else if (is_paused) {
-    mail.still_since += now - mail.paused_at;
+    request.still_since += now - request.paused_at;
   }
-  mail.paused_at = {};
+  request.paused_at = {};
   return true;
 }
 
 void Watchdog::keep_asking(const Standstill& state, Time now) {
-  // Mail that nobody awaits never stands still, and yet its peer's host may fall silent.
+  // A send or receive that nobody awaits never stands still, and yet its peer's host may fall
+  // silent.
   const auto may_be_far = [&](const Request* request) {
     return request->peer < 0 || !connections_.shares_memory(request->peer);
   };
-  if (!wait_.request && std::ranges::none_of(state.mail, may_be_far)) return;
+  if (!wait_.request && std::ranges::none_of(state.p2p, may_be_far)) return;
   if (wait_.request && size() <= kSmallJob) control_.reach_all();
   const std::uint64_t subject =
       wait_.request && wait_.request == state.collective ? wait_.request->sequence : 0;
@@ -140,8 +141,8 @@ void Watchdog::keep_asking(const Standstill& state, Time now) {
   due(control_.beat(subject), now);
 }
 
-std::optional<Failure> Watchdog::find_stalled_mail(const Standstill& state, Time now) {
-  for (const Request* request : state.mail) {
+std::optional<Failure> Watchdog::find_stalled_p2p(const Standstill& state, Time now) {
+  for (const Request* request : state.p2p) {
     if (!request->moves_seen || request->paused_at != Time{}) continue;
     if (!due(request->still_since + request->timeout, now)) continue;
     Failure stall{.kind = Failure::Kind::stall, .positions = control_.positions()};

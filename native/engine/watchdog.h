@@ -13,9 +13,9 @@ namespace plait {
 // What the engine is waiting on, found after the latest `refresh`.
 struct Standstill {
   Request* collective;  // Or null.
-  const std::deque<Request*>& mail;
+  const std::deque<Request*>& p2p;
   std::span<Endpoint* const> blockers;
-  std::span<Endpoint* const> mail_receivers;  // Left out unless all have just been found empty.
+  std::span<Endpoint* const> p2p_receivers;  // Left out unless all have just been found empty.
   std::vector<int> deserters;
   std::uint64_t finished_calls;  // It changes whenever a collective or a message ends.
 };
@@ -67,8 +67,8 @@ class Watchdog {
 
   // In watchdog.cpp: mismatches and stalls.
   Wait find_wait(const Standstill&, Time now);
-  bool is_awaited(Request& mail, bool others_move, Time now);
-  std::optional<Failure> find_stalled_mail(const Standstill&, Time now);
+  bool is_awaited(Request&, bool others_move, Time now);
+  std::optional<Failure> find_stalled_p2p(const Standstill&, Time now);
   void keep_asking(const Standstill&, Time now);
   void focus(std::uint64_t subject);
   void probe(Time now);

@@ -19,7 +19,7 @@ enum class Protocol : std::uint8_t { ll, ll128, simple };
 inline constexpr std::size_t kCellMessageBytes = 4096;
 
 // Schedules use channels below this number, and point-to-point messages this one.
-inline constexpr unsigned kMailChannel = 64;
+inline constexpr unsigned kP2pChannel = 64;
 
 // Where the payload of a message is. The sender alone decides.
 enum class Form : std::uint8_t {

@@ -19,7 +19,7 @@ namespace plait {
 inline constexpr std::uint32_t kWindow = 8;
 
 // A packet on this channel is a hello, and belongs to no connection.
-inline constexpr unsigned kHelloChannel = kMailChannel + 1;
+inline constexpr unsigned kHelloChannel = kP2pChannel + 1;
 
 // The start of a packet. One that ends before `header` carries only `released`.
 struct Envelope {

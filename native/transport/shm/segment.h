@@ -109,7 +109,7 @@ struct Layout {
   int ranks;
   std::size_t buffer_bytes;
 
-  std::uint64_t max_inboxes() const { return std::uint64_t{kMailChannel + 1} * ranks; }
+  std::uint64_t max_inboxes() const { return std::uint64_t{kP2pChannel + 1} * ranks; }
   std::uint64_t header_bytes() const {  // The heap has an entry too.
     return whole_pages(sizeof(Status) + (max_inboxes() + 1) * sizeof(DirectoryEntry));
   }

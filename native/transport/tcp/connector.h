@@ -30,9 +30,9 @@ struct Port {
 using Address = std::vector<Port>;
 
 // The sockets between two ranks are numbered. A channel of collectives has the data socket of its
-// own number. Mail has one for each direction: a rank may leave with credit unread, and the kernel
-// would then drop what it has yet to send. The control socket comes last.
-inline constexpr unsigned kMailSockets = kMailChannel, kControlSocket = kMailSockets + 2;
+// own number. P2p messages have one for each direction: a rank may leave with credit unread, and
+// the kernel would then drop what it has yet to send. The control socket comes last.
+inline constexpr unsigned kP2pSockets = kP2pChannel, kControlSocket = kP2pSockets + 2;
 
 // A data or control socket to one peer, which opens on first use.
 struct PeerSocket {

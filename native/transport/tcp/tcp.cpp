@@ -25,11 +25,11 @@ constexpr std::size_t kLastingFrom = 32 * 1024;
 bool would_block() { return errno == EAGAIN || errno == EINTR; }
 
 unsigned socket_number(int sender, int receiver, unsigned channel) {
-  return channel == kMailChannel ? kMailSockets + (sender > receiver) : channel;
+  return channel == kP2pChannel ? kP2pSockets + (sender > receiver) : channel;
 }
 
 unsigned way_back(unsigned number) {
-  return number < kMailSockets ? number : 2 * kMailSockets + 1 - number;
+  return number < kP2pSockets ? number : 2 * kP2pSockets + 1 - number;
 }
 
 class TcpSender final : public Sender {

@@ -1,4 +1,4 @@
-// Two ranks run plans and exchange mail over TCP, and the fuzzer alters what rank 0 reads.
+// Two ranks run plans and exchange p2p messages over TCP, and the fuzzer alters what rank 0 reads.
 //
 // A peer that says what a real one would, but for a few bytes, gets further than random bytes do.
 
@@ -7,7 +7,7 @@
 #include <deque>
 
 #include "engine/connect.h"
-#include "engine/mailbox.h"
+#include "engine/p2p_engine.h"
 #include "engine/runner.h"
 #include "tests/long/fuzz/input.h"
 #include "tests/long/sanitizers/calls.h"
@@ -16,8 +16,8 @@ namespace plait::testing {
 
 namespace {
 
-// The data sockets on which rank 1 sends to rank 0, and the other that mail needs.
-constexpr unsigned kDataSockets[] = {0, kMailSockets + 1, kMailSockets};
+// The data sockets on which rank 1 sends to rank 0, and the other that p2p messages need.
+constexpr unsigned kDataSockets[] = {0, kP2pSockets + 1, kP2pSockets};
 
 // In words: empty, short, beyond a read ahead, and beyond an eager message or a slice.
 constexpr std::size_t kLengths[] = {0, 1, 7, 16, 40, 300, 2100, 4200};
@@ -34,7 +34,7 @@ void alter_message(std::string& bytes, Input& input) {
   std::string payload = bytes.substr(std::min(at + sizeof header, bytes.size()), header.length);
   switch (input.below(4)) {
     case 0:
-      header.digest ^= std::uint64_t{input.below(8)} << 61;  // The kind of a letter.
+      header.digest ^= std::uint64_t{input.below(8)} << 61;  // The kind of a p2p message.
       break;
     case 1:
       header.sequence = input.below(8);
@@ -63,8 +63,8 @@ void alter(std::string& bytes, Input& input) {
 struct Party {
   Party(World& world, int rank)
       : connections(make_connections(world.script, world.sites, rank)),
-        mailbox(*connections, Settings{},
-                [](Request& request) { request.state = Request::State::done; }) {}
+        p2p(*connections, Settings{},
+            [](Request& request) { request.state = Request::State::done; }) {}
 
   const PeerSocket& data_socket(unsigned number) {
     return connections->connector.socket_for(1 - connections->rank, number);
@@ -74,15 +74,15 @@ struct Party {
   // The exceptions are those that the driver takes for a verdict.
   bool advance() try {
     if (stopped) return false;
-    const bool moved = connections->flush() | mailbox.advance(true) | (busy() && runner.advance());
+    const bool moved = connections->flush() | p2p.advance(true) | (busy() && runner.advance());
     std::vector<Endpoint*> blockers;
     if (busy()) runner.find_blockers(blockers);
-    mailbox.find_blockers(blockers);
-    mailbox.deserters(nullptr);
+    p2p.find_blockers(blockers);
+    p2p.deserters(nullptr);
     return moved;
   } catch (const Disagreement&) {
     return stopped = true;
-  } catch (const WrongLetter&) {
+  } catch (const MessageMismatch&) {
     return stopped = true;
   } catch (const std::runtime_error&) {
     return stopped = true;
@@ -90,14 +90,14 @@ struct Party {
 
   void start(Request::Kind kind, int peer, std::uint32_t tag, std::size_t words) try {
     if (stopped) return;
-    mailbox.start(messages.emplace_back(kind, peer, tag, words, 1 + tag % 2).request);
-  } catch (const WrongLetter&) {
+    p2p.start(messages.emplace_back(kind, peer, tag, words, 1 + tag % 2).request);
+  } catch (const MessageMismatch&) {
     stopped = true;
   }
 
   const std::unique_ptr<Connections> connections;
   Runner runner{Settings{}};
-  Mailbox mailbox;
+  P2pEngine p2p;
   std::optional<Collective> collective;
   std::deque<Message> messages;
   bool stopped = false;
@@ -122,9 +122,9 @@ class Conversation {
         return start_collective(input);
       case 1:
       case 2:
-        return start_mail(party, input);
+        return start_p2p(party, input);
       case 3:
-        return party.mailbox.leave(calls_);
+        return party.p2p.leave(calls_);
       case 4:
         return tamper(input);
       default:
@@ -174,7 +174,7 @@ class Conversation {
   }
 
   // A send, a receive, or both ends of one message.
-  void start_mail(Party& sender, Input& input) {
+  void start_p2p(Party& sender, Input& input) {
     const unsigned ends = input.below(4), tag = input.below(4);
     const std::size_t words = kLengths[input.below(std::size(kLengths))];
     if (ends != 1) sender.start(Request::Kind::send, other(sender), tag, words);

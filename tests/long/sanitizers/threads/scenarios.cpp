@@ -22,7 +22,7 @@ void conclude(Rank& rank, auto& call) {
   const bool succeeded = rank.wait(call.request);
   check(succeeded, succeeded ? "" : "a call succeeds: " + rank.engine->failure()->detail);
   const Plan* plan = call.request.call.plan;
-  check(call.is_right(), "the result is right: " + (plan ? plan->name : "mail"));
+  check(call.is_right(), "the result is right: " + (plan ? plan->name : "a message"));
   call.overwrite();
 }
 
@@ -80,7 +80,7 @@ void pass_round(Rank& rank, std::uint32_t tag, std::size_t words, bool from_anyo
   conclude(rank, out);
 }
 
-void mail(Rank& rank) {
+void p2p(Rank& rank) {
   std::uint32_t tag = 0;
   for (bool from_anyone : {false, true}) {
     for (std::size_t words : kShortLengths) pass_round(rank, ++tag, words, from_anyone);
@@ -207,7 +207,7 @@ void run_scenario(std::string_view name, Rank& rank) {
   const std::map<std::string_view, void (*)(Rank&)> scenarios = {
       {"collectives", collectives},
       {"background", background},
-      {"mail", mail},
+      {"mail", p2p},
       {"several_threads", several_threads},
       {"late_rank", late_rank},
       {"abort", [](Rank& rank) { abort_midway(rank, nullptr); }},

@@ -107,7 +107,7 @@ nb::object sendrecv(nb::handle self, PyObject* const* values, std::size_t count,
 
 }  // namespace
 
-std::span<PyMethodDef> mail_methods() {
+std::span<PyMethodDef> p2p_methods() {
   static PyMethodDef methods[] = {
       define<one_way<kSend, prepare_send>>(
           "send",

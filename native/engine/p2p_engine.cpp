@@ -1,4 +1,4 @@
-#include "engine/mailbox.h"
+#include "engine/p2p_engine.h"
 
 #include <algorithm>
 
@@ -10,7 +10,7 @@ namespace {
 
 constexpr std::uint64_t kEagerBytes = 64 * 1024;  // Unless a buffer is shorter.
 constexpr std::uint64_t kCredit = 256 * 1024;     // For each peer.
-constexpr std::uint64_t kPostage = 128;           // What keeping a letter costs beyond its payload.
+constexpr std::uint64_t kMessageOverhead = 128;   // Charged to the credit, beside the payload.
 
 // A staged message is cut into about so many slices, so that both ranks copy at the same time.
 constexpr std::uint64_t kStagedSlices = 8, kShortestSlice = 32 * 1024;
@@ -28,7 +28,7 @@ std::uint64_t type_code(const ElementType& type) {
   return (type.name.digest << 5 | static_cast<unsigned>(type.arithmetic)) & kTypeMask;
 }
 
-std::string describe_letter(const Header& header) {
+std::string describe_message(const Header& header) {
   const auto arithmetic = static_cast<DataType>(header.digest & 31);
   if (arithmetic >= DataType::opaque) return std::to_string(header.extent) + " bytes";
   const ElementType& type = element_type(arithmetic);
@@ -85,7 +85,7 @@ Request& look_up(std::map<std::uint64_t, Request*>& requests, const Header& head
 
 }  // namespace
 
-Mailbox::Mailbox(Connections& connections, const Settings& settings, Finish finish)
+P2pEngine::P2pEngine(Connections& connections, const Settings& settings, Finish finish)
     : connections_(connections),
       epoch_(settings.epoch),
       stream_from_(settings.stream_from),
@@ -95,21 +95,21 @@ Mailbox::Mailbox(Connections& connections, const Settings& settings, Finish fini
   for (Peer& peer : peers_) peer.credit = kCredit;
 }
 
-Mailbox::Kind Mailbox::kind_of(const Header& header) {
+P2pEngine::Kind P2pEngine::kind_of(const Header& header) {
   return static_cast<Kind>(header.digest >> 61);
 }
 
-Header Mailbox::header(Kind kind, std::uint64_t number, std::uint64_t extent) const {
+Header P2pEngine::header(Kind kind, std::uint64_t number, std::uint64_t extent) const {
   return {static_cast<std::uint64_t>(kind) << 61, number, extent, 0, epoch_, {}, 0};
 }
 
-Header Mailbox::envelope(Kind kind, const Request& send) const {
+Header P2pEngine::envelope(Kind kind, const Request& send) const {
   Header result = header(kind, send.sequence, send.input.bytes);
   result.digest |= std::uint64_t{send.tag} << 29 | type_code(*send.call.type);
   return result;
 }
 
-void Mailbox::start(Request& request) {
+void P2pEngine::start(Request& request) {
   requests_.push_back(&request);
   ++(request.peer < 0 ? from_anyone_ : peers_[request.peer].requests);
   if (request.kind == Request::Kind::send) {
@@ -117,14 +117,15 @@ void Mailbox::start(Request& request) {
     peers_[request.peer].unsent.push_back(&request);
     return;
   }
-  const auto letter = std::ranges::find_if(
-      letters_, [&](const Letter& each) { return wants(request, each.sender, each.header); });
-  if (letter == letters_.end()) return unmatched_.push_back(&request);
-  match(request, letter->sender, letter->header, letter->payload.data());
-  letters_.erase(letter);
+  const auto message = std::ranges::find_if(unexpected_, [&](const UnexpectedMessage& each) {
+    return wants(request, each.sender, each.header);
+  });
+  if (message == unexpected_.end()) return unmatched_.push_back(&request);
+  match(request, message->sender, message->header, message->payload.data());
+  unexpected_.erase(message);
 }
 
-bool Mailbox::advance(bool all_peers) {
+bool P2pEngine::advance(bool all_peers) {
   bool moved = false;
   for (int rank = 0; rank < connections_.size(); ++rank) {
     if (!all_peers && !from_anyone_ && !peers_[rank].requests) continue;
@@ -134,13 +135,13 @@ bool Mailbox::advance(bool all_peers) {
   return moved;
 }
 
-Receiver& Mailbox::incoming(int rank) {
+Receiver& P2pEngine::incoming(int rank) {
   Receiver*& in = peers_[rank].in;
-  if (!in) in = &connections_.receiver(rank, kMailChannel);
+  if (!in) in = &connections_.receiver(rank, kP2pChannel);
   return *in;
 }
 
-bool Mailbox::take_in(int rank) try {
+bool P2pEngine::take_in(int rank) try {
   Peer& peer = peers_[rank];
   Receiver& in = incoming(rank);
   const Header* header = in.peek();
@@ -156,9 +157,9 @@ bool Mailbox::take_in(int rank) try {
     case Kind::farewell:
       peer.last_collective = header->extent;
       break;
-    case Kind::clear:
-      peer.cleared.push_back(&look_up(peer.announced, *header));
-      peer.announced.erase(header->sequence);
+    case Kind::cts:
+      peer.sending_data.push_back(&look_up(peer.awaiting_cts, *header));
+      peer.awaiting_cts.erase(header->sequence);
       break;
     case Kind::data: {
       Request& receive = look_up(peer.filling, *header);
@@ -170,7 +171,7 @@ bool Mailbox::take_in(int rank) try {
       return true;
     }
     default: {
-      if (kind_of(*header) != Kind::announce &&
+      if (kind_of(*header) != Kind::rts &&
           (kind_of(*header) != Kind::eager || header->length != header->extent)) {
         throw std::runtime_error("rank " + std::to_string(rank) + " sent a malformed message");
       }
@@ -178,7 +179,7 @@ bool Mailbox::take_in(int rank) try {
       const auto receive = std::ranges::find_if(
           unmatched_, [&](const Request* each) { return wants(*each, rank, *header); });
       if (receive == unmatched_.end()) {
-        letters_.push_back({rank, *header, {payload, payload + header->length}});
+        unexpected_.push_back({rank, *header, {payload, payload + header->length}});
         if (last_collective_) refuse(rank, *header);
       } else {
         match(**receive, rank, *header, payload);
@@ -192,12 +193,13 @@ bool Mailbox::take_in(int rank) try {
   return false;  // The slice comes again, staged.
 }
 
-void Mailbox::match(Request& receive, int sender, const Header& letter, const std::byte* payload) {
+void P2pEngine::match(Request& receive, int sender, const Header& message,
+                      const std::byte* payload) {
   const ElementType& type = *receive.call.type;
-  if (letter.extent != receive.output.bytes || (letter.digest & kTypeMask) != type_code(type)) {
-    throw WrongLetter{
-        sender, "rank " + std::to_string(sender) + " sent " + describe_letter(letter) +
-                    " with tag " + std::to_string(tag_of(letter)) + ", but rank " +
+  if (message.extent != receive.output.bytes || (message.digest & kTypeMask) != type_code(type)) {
+    throw MessageMismatch{
+        sender, "rank " + std::to_string(sender) + " sent " + describe_message(message) +
+                    " with tag " + std::to_string(tag_of(message)) + ", but rank " +
                     std::to_string(connections_.rank) + " expects " + type.name.text + "[" +
                     std::to_string(receive.output.bytes / std::max<std::size_t>(type.bytes, 1)) +
                     "]"};
@@ -208,34 +210,34 @@ void Mailbox::match(Request& receive, int sender, const Header& letter, const st
     --from_anyone_;
     ++peer.requests;
   }
-  if (kind_of(letter) == Kind::announce) {
-    peer.filling.emplace(letter.sequence, &receive);
-    peer.replies.push_back(header(Kind::clear, letter.sequence, 0));
+  if (kind_of(message) == Kind::rts) {
+    peer.filling.emplace(message.sequence, &receive);
+    peer.replies.push_back(header(Kind::cts, message.sequence, 0));
     ++receive.moves;
     return;
   }
   fill_whole(receive, payload);
   ++peer.eager_received;
-  if ((peer.owed += letter.length + kPostage) >= kCredit / 4) {
+  if ((peer.owed += message.length + kMessageOverhead) >= kCredit / 4) {
     peer.replies.push_back(header(Kind::credit, 0, std::exchange(peer.owed, 0)));
     send_out(sender);  // After this receive, nothing may bring the engine back to this peer.
   }
   finish(receive);
 }
 
-void Mailbox::leave(std::uint64_t issued) {
+void P2pEngine::leave(std::uint64_t issued) {
   last_collective_ = issued;
   for (int rank = 0; rank < connections_.size(); ++rank) {
     peers_[rank].owes_farewell = rank != connections_.rank;
   }
-  for (const Letter& letter : letters_) refuse(letter.sender, letter.header);
+  for (const UnexpectedMessage& message : unexpected_) refuse(message.sender, message.header);
 }
 
-bool Mailbox::is_filling() const {
+bool P2pEngine::is_filling() const {
   return std::ranges::any_of(peers_, [](const Peer& peer) { return !peer.filling.empty(); });
 }
 
-std::optional<std::deque<Request*>> Mailbox::linger() {
+std::optional<std::deque<Request*>> P2pEngine::linger() {
   const auto is_send = [](const Request* request) { return request->kind == Request::Kind::send; };
   const auto is_busy = [&](const Request* request) {
     return is_send(request) && (request->transferred || !request->in_background);
@@ -254,20 +256,20 @@ std::optional<std::deque<Request*>> Mailbox::linger() {
   return std::exchange(unmatched_, {});
 }
 
-std::string Mailbox::first_unreceived(int peer) const {
-  for (const auto& [sender, header, _] : letters_) {
+std::string P2pEngine::first_unreceived(int peer) const {
+  for (const auto& [sender, header, _] : unexpected_) {
     if (sender != peer || kind_of(header) != Kind::eager) continue;
-    return describe_letter(header) + " with tag " + std::to_string(tag_of(header));
+    return describe_message(header) + " with tag " + std::to_string(tag_of(header));
   }
   return {};
 }
 
-void Mailbox::refuse(int sender, const Header& letter) {
-  if (kind_of(letter) != Kind::announce) return;
-  peers_[sender].replies.push_back(header(Kind::refusal, letter.sequence, 0));
+void P2pEngine::refuse(int sender, const Header& message) {
+  if (kind_of(message) != Kind::rts) return;
+  peers_[sender].replies.push_back(header(Kind::refusal, message.sequence, 0));
 }
 
-std::vector<int> Mailbox::deserters(const Request* collective) const {
+std::vector<int> P2pEngine::deserters(const Request* collective) const {
   std::vector<int> ranks;
   for (int rank = 0; rank < connections_.size(); ++rank) {
     const Peer& peer = peers_[rank];
@@ -283,16 +285,16 @@ std::vector<int> Mailbox::deserters(const Request* collective) const {
   return ranks;
 }
 
-bool Mailbox::send_out(int rank) {
+bool P2pEngine::send_out(int rank) {
   Peer& peer = peers_[rank];
   bool moved = false;
-  // A farewell follows the last letter, so that a receive which it finds unmatched stays so.
+  // A farewell follows the last message, so that a receive which it finds unmatched stays so.
   if (peer.owes_farewell && peer.unsent.empty()) {
     peer.replies.push_back(header(Kind::farewell, 0, *last_collective_));
     peer.owes_farewell = false;
   }
-  if (!peer.replies.empty() || !peer.unsent.empty() || !peer.cleared.empty()) {
-    if (!peer.out) peer.out = &connections_.sender(rank, kMailChannel);
+  if (!peer.replies.empty() || !peer.unsent.empty() || !peer.sending_data.empty()) {
+    if (!peer.out) peer.out = &connections_.sender(rank, kP2pChannel);
     for (; !peer.replies.empty() && peer.out->ready(Protocol::ll); moved = true) {
       peer.out->post(Protocol::ll, peer.replies.front(), nullptr);
       peer.replies.pop_front();
@@ -301,21 +303,21 @@ bool Mailbox::send_out(int rank) {
       Request& send = *peer.unsent.front();
       peer.unsent.pop_front();
       if (send.input.bytes <= std::min(kEagerBytes, buffer_bytes_) &&
-          send.input.bytes + kPostage <= peer.credit) {
+          send.input.bytes + kMessageOverhead <= peer.credit) {
         ++peer.eager_sent;
-        peer.credit -= send.input.bytes + kPostage;
+        peer.credit -= send.input.bytes + kMessageOverhead;
         post(peer, envelope(Kind::eager, send), send, send.input.bytes);
       } else {
-        peer.out->post(Protocol::simple, envelope(Kind::announce, send), nullptr);
-        peer.announced.emplace(send.sequence, &send);
+        peer.out->post(Protocol::simple, envelope(Kind::rts, send), nullptr);
+        peer.awaiting_cts.emplace(send.sequence, &send);
       }
     }
-    if (!peer.cleared.empty() && peer.out->ready(Protocol::simple)) {
-      Request& send = *peer.cleared.front();
+    if (!peer.sending_data.empty() && peer.out->ready(Protocol::simple)) {
+      Request& send = *peer.sending_data.front();
       post_data(rank, send);
       // Long messages take turns, a buffer each.
-      peer.cleared.pop_front();
-      if (send.transferred < send.input.bytes) peer.cleared.push_back(&send);
+      peer.sending_data.pop_front();
+      if (send.transferred < send.input.bytes) peer.sending_data.push_back(&send);
       moved = true;
     }
   }
@@ -335,7 +337,7 @@ bool Mailbox::send_out(int rank) {
   return moved;
 }
 
-void Mailbox::post_data(int rank, Request& send) {
+void P2pEngine::post_data(int rank, Request& send) {
   Peer& peer = peers_[rank];
   const Array& input = send.input;
   const bool lends =
@@ -349,7 +351,7 @@ void Mailbox::post_data(int rank, Request& send) {
   post(peer, envelope(Kind::data, send), send, length, lends);
 }
 
-void Mailbox::post(Peer& peer, Header header, Request& send, std::uint32_t length, bool lends) {
+void P2pEngine::post(Peer& peer, Header header, Request& send, std::uint32_t length, bool lends) {
   const Array& input = send.input;
   header.length = length;
   const std::byte* payload = input.data + send.transferred;
@@ -372,19 +374,19 @@ void Mailbox::post(Peer& peer, Header header, Request& send, std::uint32_t lengt
   send.loan.message ? peer.lent.push_back(&send) : peer.flushing.push_back(&send);
 }
 
-void Mailbox::finish(Request& request) {
+void P2pEngine::finish(Request& request) {
   --peers_[request.peer].requests;
   ++finished_;
   remove(requests_, std::ranges::find(requests_, &request));
   finish_(request);
 }
 
-std::vector<Request*> Mailbox::abandon() {
+std::vector<Request*> P2pEngine::abandon() {
   const std::deque<Request*> requests = std::exchange(requests_, {});
   return {requests.begin(), requests.end()};
 }
 
-void Mailbox::find_blockers(std::vector<Endpoint*>& blockers) const {
+void P2pEngine::find_blockers(std::vector<Endpoint*>& blockers) const {
   if (requests_.empty()) return;
   std::vector<std::size_t> unwanted(peers_.size());
   for (const Request* receive : unmatched_) {
@@ -395,7 +397,7 @@ void Mailbox::find_blockers(std::vector<Endpoint*>& blockers) const {
     if (peer.requests == unwanted[rank]) continue;
     if (!peer.lent.empty()) {
       if (!peer.out->returned(peer.lent.front()->loan)) blockers.push_back(peer.out);
-    } else if (peer.unsent.empty() && peer.cleared.empty() && peer.flushing.empty()) {
+    } else if (peer.unsent.empty() && peer.sending_data.empty() && peer.flushing.empty()) {
       if (peer.in && !peer.in->peek()) blockers.push_back(peer.in);
     } else if (peer.out && !(peer.out->ready(Protocol::simple) && peer.out->flushed())) {
       blockers.push_back(peer.out);
@@ -403,7 +405,7 @@ void Mailbox::find_blockers(std::vector<Endpoint*>& blockers) const {
   }
 }
 
-void Mailbox::find_receivers(std::vector<Endpoint*>& ends) {
+void P2pEngine::find_receivers(std::vector<Endpoint*>& ends) {
   for (int rank = 0; rank < connections_.size(); ++rank) ends.push_back(&incoming(rank));
 }
 

@@ -1,9 +1,10 @@
-// Tagged point-to-point messages, on connections that collectives never use.
+// Tagged point-to-point (p2p) messages, on connections that collectives never use.
 //
-// A short message goes at once while its sender has credit. Any other is announced, and its data
-// follows when a receive has cleared it. So a receiver can always empty the connection into bounded
-// memory, and a message that nobody wants yet holds up no other. In shared memory that data is
-// lent, so that the receiver copies it straight from the sender's array where it can.
+// A short message is eager: it goes at once while its sender has credit. For any other, the sender
+// posts a request to send (RTS), and the data follows once a matching receive has answered with a
+// clear to send (CTS). So a receiver can always empty the connection into bounded memory, and a
+// message that nobody wants yet holds up no other. In shared memory that data is lent, so that the
+// receiver copies it straight from the sender's array where it can.
 #pragma once
 
 #include <deque>
@@ -20,16 +21,16 @@
 namespace plait {
 
 // Thrown where a message is not of the type and length that its receive expects.
-struct WrongLetter {
+struct MessageMismatch {
   int sender;
   std::string detail;
 };
 
-class Mailbox {
+class P2pEngine {
  public:
   using Finish = std::function<void(Request&)>;
 
-  Mailbox(Connections&, const Settings&, Finish finish);
+  P2pEngine(Connections&, const Settings&, Finish finish);
 
   void start(Request&);
 
@@ -60,7 +61,7 @@ class Mailbox {
   // The peers that are leaving without what this rank needs of them.
   std::vector<int> deserters(const Request* collective) const;
 
-  // Gives up every request. The mailbox is of no use afterwards.
+  // Gives up every request. Nothing else may be called afterwards.
   std::vector<Request*> abandon();
 
   // Adds the ends that requests wait on. A receive counts only once it is matched or wanted, and
@@ -71,10 +72,10 @@ class Mailbox {
   void find_receivers(std::vector<Endpoint*>&);
 
  private:
-  enum class Kind : std::uint8_t { eager, announce, clear, data, credit, refusal, farewell };
+  enum class Kind : std::uint8_t { eager, rts, cts, data, credit, refusal, farewell };
 
   // A message that has arrived before its receive.
-  struct Letter {
+  struct UnexpectedMessage {
     int sender;
     Header header;
     std::vector<std::byte> payload;
@@ -91,11 +92,11 @@ class Mailbox {
     std::optional<std::uint64_t> last_collective;  // From its farewell.
     // A send is in one of these, in this order. It ends in either of the last two.
     std::deque<Request*> unsent;
-    std::map<std::uint64_t, Request*> announced;
-    std::deque<Request*> cleared;
+    std::map<std::uint64_t, Request*> awaiting_cts;
+    std::deque<Request*> sending_data;
     std::vector<Request*> flushing;
     std::deque<Request*> lent;
-    std::map<std::uint64_t, Request*> filling;  // Receives that have cleared a message.
+    std::map<std::uint64_t, Request*> filling;  // Receives that have answered with a CTS.
   };
 
   static Kind kind_of(const Header&);
@@ -117,7 +118,7 @@ class Mailbox {
   const std::uint64_t buffer_bytes_;
   std::vector<Peer> peers_;
   std::deque<Request*> requests_, unmatched_;
-  std::list<Letter> letters_;
+  std::list<UnexpectedMessage> unexpected_;
   std::size_t from_anyone_ = 0;
   std::uint64_t sends_ = 0, finished_ = 0;
   std::optional<std::uint64_t> last_collective_;  // Set once this rank is leaving.
