@@ -12,7 +12,7 @@
 #include "bindings/methods.h"
 #include "bindings/torch/options.h"
 #include "bindings/xla/handler.h"
-#include "transport/shm/pull.h"
+#include "transport/shm/cma.h"
 
 namespace plait {
 
@@ -42,8 +42,8 @@ PeerEndpoint read_endpoint(nb::handle record, const Layout& layout) {
 }
 
 void construct(Communicator* self, int rank, nb::list records, nb::bytes secret, nb::list listening,
-               nb::handle fabric, std::size_t buffer_bytes, std::size_t stream_from, double timeout,
-               bool crowded, std::uint16_t epoch, std::uint64_t first_sequence,
+               nb::handle fabric, std::size_t buffer_bytes, std::size_t non_temporal_from,
+               double timeout, bool crowded, std::uint16_t epoch, std::uint64_t first_sequence,
                double heartbeat_timeout, std::string name, std::string desk, nb::handle trace_file,
                int job_rank) {
   const Layout layout{static_cast<int>(records.size()), buffer_bytes};
@@ -68,7 +68,7 @@ void construct(Communicator* self, int rank, nb::list records, nb::bytes secret,
       .epoch = epoch,
       .first_sequence = first_sequence,
       .control = {from_seconds(heartbeat_timeout), std::move(name), std::move(desk)},
-      .stream_from = stream_from};
+      .non_temporal_from = non_temporal_from};
   auto connections = std::make_unique<Connections>(rank, std::move(endpoints), key,
                                                    std::move(listeners), share_fabric(fabric));
   new (self)
@@ -77,7 +77,7 @@ void construct(Communicator* self, int rank, nb::list records, nb::bytes secret,
 
 nb::object read_memory(pid_t pid, std::uint64_t address, std::size_t bytes) {
   std::vector<std::byte> found(bytes);
-  if (!pull(pid, found.data(), address, bytes)) return nb::none();
+  if (!cma_read(pid, found.data(), address, bytes)) return nb::none();
   return nb::bytes(found.data(), bytes);
 }
 
@@ -100,7 +100,7 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate);
 
   module.def("peek_options", peek_options);
-  module.def("pulling_pays", pulling_pays);
+  module.def("pulling_pays", cma_is_faster);
   module.def("read_memory", read_memory);
   module.def("segment_bytes", [](int ranks, std::size_t buffer_bytes, std::uint64_t inboxes) {
     return Layout{ranks, buffer_bytes}.inbox(inboxes);

@@ -50,7 +50,7 @@ void fill_whole(Request& request, const std::byte* payload) {
   request.transferred = output.bytes;
 }
 
-void fill_slice(Request& request, Receiver& in, std::size_t length, std::size_t stream_from) {
+void fill_slice(Request& request, Receiver& in, std::size_t length, std::size_t non_temporal_from) {
   const Array& output = request.output;
   if (length > output.bytes - request.transferred) {
     throw std::runtime_error("rank " + std::to_string(request.peer) + " sent more than it said");
@@ -58,8 +58,8 @@ void fill_slice(Request& request, Receiver& in, std::size_t length, std::size_t 
   try {
     if (!output.flat) {
       output.scatter(request.transferred, length, in.payload());
-    } else if (output.bytes >= stream_from) {
-      in.stream_to(output.data + request.transferred, length);
+    } else if (output.bytes >= non_temporal_from) {
+      in.copy_non_temporal_to(output.data + request.transferred, length);
     } else if (length) {
       in.copy_to(output.data + request.transferred, length);
     }
@@ -88,7 +88,7 @@ Request& look_up(std::map<std::uint64_t, Request*>& requests, const Header& head
 P2pEngine::P2pEngine(Connections& connections, const Settings& settings, Finish finish)
     : connections_(connections),
       epoch_(settings.epoch),
-      stream_from_(settings.stream_from),
+      non_temporal_from_(settings.non_temporal_from),
       finish_(std::move(finish)),
       buffer_bytes_(connections.own().layout.buffer_bytes),
       peers_(connections.size()) {
@@ -163,7 +163,7 @@ bool P2pEngine::take_in(int rank) try {
       break;
     case Kind::data: {
       Request& receive = look_up(peer.filling, *header);
-      fill_slice(receive, in, header->length, stream_from_);
+      fill_slice(receive, in, header->length, non_temporal_from_);
       if (receive.transferred < receive.output.bytes) break;
       peer.filling.erase(header->sequence);
       in.release();  // First, since the sender may wait for it and the caller may exit at once.

@@ -113,7 +113,7 @@ class P2pEngine {
 
   Connections& connections_;
   const std::uint16_t epoch_;
-  const std::size_t stream_from_;
+  const std::size_t non_temporal_from_;
   const Finish finish_;
   const std::uint64_t buffer_bytes_;
   std::vector<Peer> peers_;

@@ -20,10 +20,11 @@ void Runner::start(Request& request) {
   seals_left_ = plan_->seal ? 2 : 0;
   if (routing_) [[unlikely]] {
     slices_ = slices_of(routing_->begin(request));
-    streams_ = same_view_ = false;
+    non_temporal_ = same_view_ = false;
     return;
   }
-  streams_ = request.output.bytes >= stream_from_ && !plan_->reads_output && !plan_->reduces;
+  non_temporal_ =
+      request.output.bytes >= non_temporal_from_ && !plan_->reads_output && !plan_->reduces;
   separate_arrays();
 }
 

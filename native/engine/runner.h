@@ -18,7 +18,7 @@ struct Disagreement {
 class Runner {
  public:
   explicit Runner(const Settings& settings)
-      : epoch_(settings.epoch), stream_from_(settings.stream_from) {}
+      : epoch_(settings.epoch), non_temporal_from_(settings.non_temporal_from) {}
 
   void start(Request&);
 
@@ -85,7 +85,7 @@ class Runner {
   std::byte* spare_room(unsigned index);
 
   const std::uint16_t epoch_;
-  const std::size_t stream_from_;
+  const std::size_t non_temporal_from_;
   Request* request_ = nullptr;
   const Plan* plan_ = nullptr;
   const Blocks* blocks_ = nullptr;
@@ -96,7 +96,7 @@ class Runner {
   std::uint64_t room_ = 0;         // For the longest slice.
   std::size_t unfinished_ = 0;     // Lanes.
   bool same_view_ = false;
-  bool streams_ = false;  // Copies to the output go round the cache.
+  bool non_temporal_ = false;  // Copies to the output use non-temporal stores.
   std::vector<Cursor> cursors_;
   std::vector<OpenLoan> loans_;
   std::vector<const std::byte*> sources_;

@@ -73,8 +73,8 @@ inline void Runner::store(const Operand& place, const Span& span, const std::byt
   if (!target) {
     array_of(place).scatter(offset_of(place, span), span.length, data);
   } else if (target != data) {
-    (streams_ && place.where == Where::output ? stream_bytes : copy_bytes)(target, data,
-                                                                           span.length);
+    (non_temporal_ && place.where == Where::output ? copy_non_temporal : copy_bytes)(target, data,
+                                                                                     span.length);
   }
 }
 
@@ -91,8 +91,8 @@ inline void Runner::copy(const Step& step, const Span& span, bool borrows) {
       return array_of(source).gather(offset_of(source, span), span.length, target);
     }
     if (target && source.receiver) {
-      if (streams_ && step.targets[0].where == Where::output) {
-        source.receiver->stream_to(target, span.length);
+      if (non_temporal_ && step.targets[0].where == Where::output) {
+        source.receiver->copy_non_temporal_to(target, span.length);
       } else {
         source.receiver->copy_to(target, span.length);
       }
@@ -112,9 +112,9 @@ inline void Runner::copy(const Step& step, const Span& span, bool borrows) {
   } else {
     data = load(source, span, 0);
   }
-  // Peers can read their messages while this rank stores. Beside streamed stores that was slower.
+  // Peers can read their messages while this rank stores. With non-temporal stores that was slower.
   const auto goes_first = [&](const Operand& target) {
-    return target.sender && target.sender->has_own_memory && !streams_;
+    return target.sender && target.sender->has_own_memory && !non_temporal_;
   };
   for (const Operand& target : step.targets) {
     if (goes_first(target)) post(step, target, span, data);

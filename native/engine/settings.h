@@ -15,7 +15,7 @@ struct Settings {
   std::uint16_t epoch;
   std::uint64_t first_sequence;
   ControlSettings control = {};
-  std::size_t stream_from = SIZE_MAX;  // An output this long is written round the cache.
+  std::size_t non_temporal_from = SIZE_MAX;  // An output this long gets non-temporal stores.
 };
 
 }  // namespace plait

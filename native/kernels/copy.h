@@ -27,7 +27,8 @@ inline void copy_bytes(std::byte* target, const std::byte* source, std::size_t b
   }
 }
 
-// A copy that goes round the cache, and so need not read the target's lines first.
-void stream_bytes(std::byte* target, const std::byte* source, std::size_t bytes);
+// A copy with non-temporal stores, which bypass the cache and so need not read the target's lines
+// first.
+void copy_non_temporal(std::byte* target, const std::byte* source, std::size_t bytes);
 
 }  // namespace plait

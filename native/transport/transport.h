@@ -28,7 +28,7 @@ enum class Form : std::uint8_t {
   ll128,
   staged,
   shared,  // In the sender's heap.
-  pulled,  // In the sender's private memory.
+  cma,     // In the sender's private memory, to be read by CMA.
 };
 
 // The start of every message, on every transport.
@@ -104,7 +104,8 @@ class Sender : public Endpoint {
   // follow at once, so that this one may wait in the backlog for it.
   virtual void post(Protocol, const Header&, const std::byte* payload, bool more = false) = 0;
 
-  // The same, for a payload that stays as it is until the peer has received it.
+  // The same, for a payload that stays as it is until the peer has received it. That allows a
+  // zero-copy send.
   virtual void post_lasting(Protocol protocol, const Header& header, const std::byte* payload) {
     post(protocol, header, payload);
   }
@@ -160,9 +161,9 @@ class Receiver : public Endpoint {
   virtual void copy_to(std::byte* target, std::size_t bytes) {
     copy_bytes(target, payload(), bytes);
   }
-  // The same, for a target that nothing will read soon.
-  virtual void stream_to(std::byte* target, std::size_t bytes) {
-    stream_bytes(target, payload(), bytes);
+  // The same with non-temporal stores, for a target that nothing will read soon.
+  virtual void copy_non_temporal_to(std::byte* target, std::size_t bytes) {
+    copy_non_temporal(target, payload(), bytes);
   }
 
   // Where the reply to a loan goes.

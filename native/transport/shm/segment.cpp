@@ -41,12 +41,12 @@ std::uint64_t place_heap(const Layout& layout, const Descriptor& memory, std::ui
   return 0;
 }
 
-Segment::Segment(Layout layout, Descriptor memory, Descriptor doorbell, pid_t pid, bool pulls)
+Segment::Segment(Layout layout, Descriptor memory, Descriptor doorbell, pid_t pid, bool uses_cma)
     : layout(layout),
       memory(std::make_shared<Descriptor>(std::move(memory))),
       doorbell(std::move(doorbell)),
       pid(pid),
-      pulls(pulls),
+      uses_cma(uses_cma),
       header_(*this->memory, 0, layout.header_bytes()),
       windows_(*this->memory, status().heap, layout.buffer_bytes) {}
 

@@ -132,7 +132,7 @@ std::uint64_t place_heap(const Layout&, const Descriptor& memory, std::uint64_t 
 // The segment of a rank on this host, this rank's own included, and its doorbell.
 class Segment {
  public:
-  Segment(Layout, Descriptor memory, Descriptor doorbell, pid_t pid, bool pulls);
+  Segment(Layout, Descriptor memory, Descriptor doorbell, pid_t pid, bool uses_cma);
 
   // Both ends find the same inbox, whichever comes first. Throws LimitError if there is no room.
   Mapping map_inbox(int owner, int sender, unsigned channel) const;
@@ -158,7 +158,7 @@ class Segment {
   const pid_t pid;
 
   // The driver clears each of these for good once the owner has declined a loan of that kind.
-  bool pulls;             // The owner may, and would rather, read this process's private memory.
+  bool uses_cma;          // The owner can read this process's memory by CMA, and prefers to.
   bool maps_heap = true;  // It can map this rank's heap.
 
  private:

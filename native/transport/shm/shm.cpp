@@ -4,7 +4,7 @@
 #include <span>
 
 #include "system/buffer.h"
-#include "transport/shm/pull.h"
+#include "transport/shm/cma.h"
 #include "transport/shm/stager.h"
 #include "transport/shm/staging.h"
 
@@ -15,7 +15,7 @@ namespace {
 // Below these lengths, a copy through staging costs less than the wait for the loan's return, and
 // than the system call.
 constexpr std::size_t kShareFrom = 1024;
-constexpr std::size_t kPullFrom = 64 * 1024;
+constexpr std::size_t kCmaFrom = 64 * 1024;
 
 // Beyond this, claiming a payload's lines ahead takes longer than the wait that hides it.
 constexpr std::size_t kClaimUpTo = 2048;
@@ -92,7 +92,7 @@ class ShmSender final : public Sender {
   }
 
   bool lends_in_place(bool shared) const override {
-    return (shared && theirs_.maps_heap) || theirs_.pulls;
+    return (shared && theirs_.maps_heap) || theirs_.uses_cma;
   }
 
   Ticket lend(const Header& header, const Loan& loan) override {
@@ -108,10 +108,10 @@ class ShmSender final : public Sender {
       stage(header, loan.source, true);
       return {message, buffer()};
     }
-    if (loan.lasts && theirs_.pulls && header.length >= kPullFrom) {
+    if (loan.lasts && theirs_.uses_cma && header.length >= kCmaFrom) {
       lent_[message % kSlots] = {loan.source, nullptr};
       slot().loan = {reinterpret_cast<std::uint64_t>(loan.source), 0};
-      publish(header, Form::pulled);
+      publish(header, Form::cma);
       return {message};
     }
     post(Protocol::simple, header, loan.source, false);
@@ -134,7 +134,7 @@ class ShmSender final : public Sender {
     collect_reply();  // The peer has consumed the one before, so this empties the spare buffer.
     const Header& header = inbox_.slots[message % kSlots].header;
     const Lent& lent = lent_[message % kSlots];
-    (header.form == Form::pulled ? theirs_.pulls : theirs_.maps_heap) = false;
+    (header.form == Form::cma ? theirs_.uses_cma : theirs_.maps_heap) = false;
     copy_bytes(staging_.spare_buffer(inbox_), lent.source, header.length);
     if (lent.reply) awaited_reply_ = {lent.reply, header.length};
     inbox_.restaged.store(restaged_ = message, std::memory_order_release);
@@ -196,9 +196,9 @@ class ShmSender final : public Sender {
              std::size_t slices = 1) {
     std::byte* const buffer = this->buffer();
     // A reply is written into the lines that were just read, so those must be in a cache.
-    const bool may_stream = header.length >= Stager::kWorthFrom && payload != buffer &&
-                            !wants_reply && !staging_.chosen_was_kept() &&
-                            !copies_without_fetching();
+    const bool may_bypass_cache = header.length >= Stager::kWorthFrom && payload != buffer &&
+                                  !wants_reply && !staging_.chosen_was_kept() &&
+                                  !copies_without_fetching();
     staging_.fill(wants_reply ? Staging::kHeld : next_ + slices - 1);
     const auto fill = [&](Copier copy) {
       Header slice = header;
@@ -211,7 +211,7 @@ class ShmSender final : public Sender {
         publish(slice, Form::staged, staging_.chosen());
       }
     };
-    may_stream ? stager_.run(header.length, fill) : fill(copy_bytes);
+    may_bypass_cache ? stager_.run(header.length, fill) : fill(copy_bytes);
   }
 
   void publish(const Header& header, Form form, unsigned buffer = 0) {
@@ -266,7 +266,7 @@ class ShmReceiver final : public Receiver {
         return staging_.buffer(slot.header.buffer) + slot.staged.offset;
       case Form::shared:
         return source_;
-      case Form::pulled:
+      case Form::cma:
         if (source_) return source_;
         copy_to(local_.at_least(slot.header.length), slot.header.length);
         [[fallthrough]];
@@ -276,9 +276,9 @@ class ShmReceiver final : public Receiver {
   }
 
   void copy_to(std::byte* target, std::size_t bytes) override {
-    if (!must_pull()) {
+    if (!needs_cma()) {
       copy_bytes(target, payload(), bytes);
-    } else if (!pull(theirs_.pid, target, slot().loan.source, bytes)) {
+    } else if (!cma_read(theirs_.pid, target, slot().loan.source, bytes)) {
       if (errno == ESRCH || lender_aborted()) throw VoidLoan{peer};
       // Either process may have changed its user, its seccomp filter or whether it is dumpable, and
       // some memory cannot be pinned.
@@ -287,8 +287,8 @@ class ShmReceiver final : public Receiver {
     }
   }
 
-  void stream_to(std::byte* target, std::size_t bytes) override {
-    must_pull() ? copy_to(target, bytes) : Receiver::stream_to(target, bytes);
+  void copy_non_temporal_to(std::byte* target, std::size_t bytes) override {
+    needs_cma() ? copy_to(target, bytes) : Receiver::copy_non_temporal_to(target, bytes);
   }
 
   std::byte* reply() override {
@@ -317,7 +317,7 @@ class ShmReceiver final : public Receiver {
  private:
   const Slot& slot() const { return inbox_.slots[next_ % kSlots]; }
 
-  bool must_pull() const { return slot().header.form == Form::pulled && !source_; }
+  bool needs_cma() const { return slot().header.form == Form::cma && !source_; }
 
   // Finds where a loan and its reply lie. Returns false while it waits for the lender to stage it.
   bool borrow(const Slot& slot) {
@@ -325,7 +325,7 @@ class ShmReceiver final : public Receiver {
       source_ = reply_ = staging_.spare_buffer(inbox_);
       return inbox_.restaged.load(std::memory_order_acquire) == next_;
     }
-    if (slot.header.form == Form::pulled) {
+    if (slot.header.form == Form::cma) {
       source_ = nullptr;
       return true;
     }
@@ -369,7 +369,7 @@ class ShmReceiver final : public Receiver {
   std::uint64_t next_ = 1;
   Buffer local_;
   bool arrived_ = false, replied_ = false;
-  std::byte *source_ = nullptr, *reply_ = nullptr;  // Of a loan. Null for one that is to be pulled.
+  std::byte *source_ = nullptr, *reply_ = nullptr;  // Of a loan. Null for one that CMA will read.
   std::uint64_t declined_ = 0;                      // The latest loan that was.
 };
 

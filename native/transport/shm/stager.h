@@ -1,4 +1,5 @@
-// Fills a staging buffer through the cache or round it, whichever has lately been faster.
+// Fills a staging buffer with ordinary or with non-temporal stores, whichever have lately been
+// faster.
 //
 // Between cores that share no cache, taking a buffer's lines back from its reader is slow: on an
 // AMD EPYC, 64 MiB took 17 ms that way and 6 ms through memory. Between cores that share one, the
@@ -28,15 +29,16 @@ class Stager {
     }
     // A trial takes some copies the usual way, and then some the other.
     const bool in_trial = copies_ < 2 * kSamples;
-    const bool streams = streams_ != (in_trial && copies_ >= kSamples);
-    fill(streams ? stream_bytes : copy_bytes);
+    const bool non_temporal = non_temporal_ != (in_trial && copies_ >= kSamples);
+    fill(non_temporal ? copy_non_temporal : copy_bytes);
     if (!in_trial) return;
     const Time end = Clock::now();
     if (copies_ % kSamples >= kUnsettled) {
-      best_[streams] = std::min(best_[streams], static_cast<double>((end - start).count()) / bytes);
+      best_[non_temporal] =
+          std::min(best_[non_temporal], static_cast<double>((end - start).count()) / bytes);
     }
     if (++copies_ < 2 * kSamples) return;
-    streams_ = best_[1] * kReadersShare < best_[0];
+    non_temporal_ = best_[1] * kReadersShare < best_[0];
     next_trial_ = end + kBetweenTrials;
   }
 
@@ -45,11 +47,11 @@ class Stager {
   // work, has left them. Counting those chose the slower way, which cost up to half of the speed.
   static constexpr unsigned kUnsettled = kBuffers, kSamples = kUnsettled + 3;
   static constexpr Duration kBetweenTrials = 25ms;
-  static constexpr double kReadersShare = 1.4;  // What is streamed, the reader must fetch too.
+  static constexpr double kReadersShare = 1.4;  // Non-temporal stores slow the reader too.
 
-  bool streams_ = false;
+  bool non_temporal_ = false;
   unsigned copies_ = 2 * kSamples;  // Of the latest trial.
-  double best_[2];                  // Its shortest time for a byte, without streaming and with.
+  double best_[2];                  // Its shortest time for a byte: ordinary, non-temporal.
   Time next_trial_;
 };
 

@@ -1,4 +1,5 @@
-// Gives a socket the caller's own pages, where `send` would clear new ones and copy into them.
+// Zero-copy sends: gives a socket the caller's own pages, where `send` would clear new ones and
+// copy into them.
 //
 // The kernel reads the pages at any time until the peer has received them, and never says when.
 #pragma once

@@ -219,8 +219,8 @@ class TcpReceiver final : public Receiver {
   void copy_to(std::byte* target, std::size_t bytes) override {
     if (target != landing_) Receiver::copy_to(target, bytes);
   }
-  void stream_to(std::byte* target, std::size_t bytes) override {
-    if (target != landing_) Receiver::stream_to(target, bytes);
+  void copy_non_temporal_to(std::byte* target, std::size_t bytes) override {
+    if (target != landing_) Receiver::copy_non_temporal_to(target, bytes);
   }
 
   void release() override {

@@ -42,7 +42,7 @@ std::unique_ptr<Connections> make_connections(const Script& script, const std::v
     if (script.hosts[peer] != script.hosts[rank]) continue;
     endpoints[peer].segment = std::make_unique<Segment>(
         Layout{script.size(), script.buffer_bytes}, Descriptor(dup(site.memory)),
-        Descriptor(dup(site.doorbell)), getpid(), site.pulls);
+        Descriptor(dup(site.doorbell)), getpid(), site.uses_cma);
   }
   std::vector<Descriptor> listeners;
   listeners.emplace_back(dup(sites[rank].listener));

@@ -15,7 +15,7 @@ inline constexpr Key kKey{1, 2};
 struct Site {
   int memory, doorbell;
   int listener, port;  // On loopback.
-  bool pulls = false;
+  bool uses_cma = false;
 };
 
 std::vector<Site> make_sites(const Script&);

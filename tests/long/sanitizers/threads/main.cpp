@@ -38,7 +38,7 @@ int main(int count, char** arguments) {
   const Script script = read_script(arguments[1]);
   check(count == 4 + script.size(), "there is a library for each rank");
   std::vector<Site> sites = make_sites(script);
-  for (int rank = 0; rank < script.size(); rank += 2) sites[rank].pulls = true;
+  for (int rank = 0; rank < script.size(); rank += 2) sites[rank].uses_cma = true;
   map_once(script, sites);
   weaken(arguments[3]);
   const std::vector<std::vector<int>> control_sockets = make_control_sockets(script);

@@ -134,7 +134,7 @@ void abort_midway(Rank& rank, Heap* heap) {
   rank.start(never.request);
   std::jthread aborter;
   for (unsigned turn = 0;; ++turn) {
-    // Private arrays are too short to be pulled, so that nothing is lent.
+    // Private arrays are too short for CMA, so that nothing is lent.
     Collective call(exercise, rank.number, heap ? 100'000 : 10'000, turn, {heap});
     if (turn == 2 && rank.number == 1) {
       aborter = std::jthread([&] {

@@ -9,11 +9,11 @@
 
 namespace plait {
 
-// Arm's cores notice long runs of stores and stream them unasked. On x86 the stores meet in a
+// Arm's cores notice long runs of stores and bypass the cache unasked. On x86 the stores meet in a
 // buffer that holds a line, so wider ones than every CPU has gain nothing.
-void stream_bytes(std::byte* target, const std::byte* source, std::size_t bytes) {
+void copy_non_temporal(std::byte* target, const std::byte* source, std::size_t bytes) {
 #if defined(__x86_64__)
-  const auto stream_line = [=](std::size_t at) {
+  const auto store_line = [=](std::size_t at) {
     const auto* from = reinterpret_cast<const __m128i*>(source + at);
     auto* to = reinterpret_cast<__m128i*>(target + at);
     const __m128i a = _mm_loadu_si128(from), b = _mm_loadu_si128(from + 1);
@@ -28,10 +28,10 @@ void stream_bytes(std::byte* target, const std::byte* source, std::size_t bytes)
   std::memcpy(target, source, head);
   // Two runs at once keep more misses in flight than one.
   for (std::size_t at = head; at < head + half; at += 128) {
-    stream_line(at);
-    stream_line(at + 64);
-    stream_line(at + half);
-    stream_line(at + half + 64);
+    store_line(at);
+    store_line(at + 64);
+    store_line(at + half);
+    store_line(at + half + 64);
   }
   std::memcpy(target + tail, source + tail, bytes - tail);
   _mm_sfence();  // No release orders these stores.

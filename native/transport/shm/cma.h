@@ -1,4 +1,5 @@
-// Reading another process's private memory with process_vm_readv: one copy, where staging has two.
+// Cross-memory attach (CMA): reading another process's private memory with process_vm_readv. It
+// takes one copy, where staging takes two.
 #pragma once
 
 #include <sys/types.h>
@@ -9,10 +10,10 @@
 namespace plait {
 
 // False with `errno` set if it fails.
-bool pull(pid_t pid, std::byte* target, std::uint64_t address, std::size_t bytes);
+bool cma_read(pid_t pid, std::byte* target, std::uint64_t address, std::size_t bytes);
 
 // Whether that is faster on this machine, as timed on the first call. The kernel must pin every
 // page, which on some virtual machines costs more than a second copy.
-bool pulling_pays();
+bool cma_is_faster();
 
 }  // namespace plait

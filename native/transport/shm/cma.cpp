@@ -1,4 +1,4 @@
-#include "transport/shm/pull.h"
+#include "transport/shm/cma.h"
 
 #include <sys/uio.h>
 #include <unistd.h>
@@ -26,7 +26,7 @@ Duration best_time(Body body) {
 
 }  // namespace
 
-bool pull(pid_t pid, std::byte* target, std::uint64_t address, std::size_t bytes) {
+bool cma_read(pid_t pid, std::byte* target, std::uint64_t address, std::size_t bytes) {
   while (bytes) {
     const iovec here{target, bytes}, there{reinterpret_cast<void*>(address), bytes};
     const ssize_t count = process_vm_readv(pid, &here, 1, &there, 1, 0);
@@ -38,8 +38,8 @@ bool pull(pid_t pid, std::byte* target, std::uint64_t address, std::size_t bytes
   return true;
 }
 
-bool pulling_pays() {
-  static const bool pays = [] {
+bool cma_is_faster() {
+  static const bool is_faster = [] {
     constexpr std::size_t kBytes = 128 * 1024;
     std::vector<std::byte> memory(3 * kBytes);
     std::byte *source = memory.data(), *staging = source + kBytes, *target = staging + kBytes;
@@ -48,9 +48,9 @@ bool pulling_pays() {
       copy_bytes(target, staging, kBytes);
     });
     const auto address = reinterpret_cast<std::uint64_t>(source);
-    return best_time([&] { pull(getpid(), target, address, kBytes); }) < staged;
+    return best_time([&] { cma_read(getpid(), target, address, kBytes); }) < staged;
   }();
-  return pays;
+  return is_faster;
 }
 
 }  // namespace plait
