@@ -51,9 +51,9 @@ class Turn {
   }
   void take() { taken_ = true; }
 
-  [[gnu::noinline]] nb::object take_on_gpu(nb::handle self, Operation& operation, const Need& need,
-                                           bool async) {
-    return call_on_gpu(self, operation, need, async, taken_);
+  [[gnu::noinline]] nb::object take_on_gpu(nb::handle self, Operation& operation,
+                                           const CallSpec& spec, bool async) {
+    return call_on_gpu(self, operation, spec, async, taken_);
   }
 
  private:
@@ -141,7 +141,7 @@ nb::object collective(nb::handle self, PyObject* const* values, std::size_t coun
     Operation& operation = *operations.emplace_back(new Operation);
     Invocation invocation(self, communicator, arguments, operation);
     (invocation.*prepare)();
-    if (operation.on_gpu) return turn.take_on_gpu(self, operation, invocation.need(), true);
+    if (operation.on_gpu) return turn.take_on_gpu(self, operation, invocation.spec(), true);
     nb::object work = communicator.start(self, std::move(operations));
     turn.take();
     return work;
@@ -151,7 +151,7 @@ nb::object collective(nb::handle self, PyObject* const* values, std::size_t coun
   Invocation invocation(self, communicator, arguments, operation);
   (invocation.*prepare)();
   if (operation.on_gpu) [[unlikely]] {
-    return turn.take_on_gpu(self, operation, invocation.need(), false);
+    return turn.take_on_gpu(self, operation, invocation.spec(), false);
   }
   turn.take();
   return communicator.run(self, operation);

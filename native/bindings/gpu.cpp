@@ -22,7 +22,7 @@ struct GpuCall {
 
   nb::object communicator;
   Call call;
-  Need need;
+  CallSpec spec;
   Blocks blocks;
   nb::object algorithm, x, out, result, convert, routing, spans;
   const ElementType* type;
@@ -86,15 +86,15 @@ bool is_on_gpu(const Operation& operation) {
   return first && first->gpu >= 0;
 }
 
-nb::object call_on_gpu(nb::handle self, Operation& operation, const Need& need, bool async,
+nb::object call_on_gpu(nb::handle self, Operation& operation, const CallSpec& spec, bool async,
                        bool& numbered) {
   const View* any = nullptr;
   each_array(operation, [&](const View& view) { any = &view; });
   auto* call = new GpuCall{nb::borrow(self),
                            operation.request.call,
-                           need,
+                           spec,
                            std::move(operation.request.blocks),
-                           need.algorithm ? nb::borrow(need.algorithm) : nb::none(),
+                           spec.algorithm ? nb::borrow(spec.algorithm) : nb::none(),
                            side_of(operation, 0),
                            side_of(operation, 1),
                            operation.result,
@@ -140,7 +140,7 @@ void define_gpu(nb::module_& module, nb::class_<Communicator>& type) {
                    [](Self self) { return self.call.op < 0 ? "" : kOperatorNames[self.call.op]; })
       .def_prop_ro("type", [](Self self) { return self.type->name.text; })
       .def_prop_ro("element_bytes", [](Self self) { return self.type->bytes; })
-      .def_prop_ro("need", [](Self self) { return arguments_of(self.need, self.algorithm); })
+      .def_prop_ro("need", [](Self self) { return arguments_of(self.spec, self.algorithm); })
       .def_prop_ro("longest", [](Self self) { return self.blocks.longest; })
       .def_prop_ro("lengths", [](Self self) {
         std::vector<std::vector<std::uint64_t>> lengths(self.blocks.uneven() ? 2 : 0);

@@ -129,8 +129,8 @@ void Invocation::all_to_all() {
     request_.blocks.longest = request_.input.bytes / size_;
     take_result(x_.shape);
     // PyTorch lets a rank that splits evenly meet one that gives counts.
-    need_.private_lengths = communicator_.ignores_shapes;
-    return plan(Collective::all_to_all, x_.type, x_.shape, need_.private_lengths);
+    spec_.private_lengths = communicator_.ignores_shapes;
+    return plan(Collective::all_to_all, x_.type, x_.shape, spec_.private_lengths);
   }
   const Counts sent =
       arguments_[send_counts]
@@ -148,7 +148,7 @@ void Invocation::all_to_all() {
   lay_out(0, sent, row_bytes(x_));
   lay_out(1, received, row_bytes(x_));
   take_result(x_.shape.with_rows(total(received)));
-  need_.private_lengths = true;
+  spec_.private_lengths = true;
   plan(Collective::all_to_all, x_.type, x_.shape, true);
 }
 
@@ -177,7 +177,7 @@ void Invocation::all_to_all_lists() {
   require_blocks(1, own, received);
   lay_out(0, sent, row_bytes(own));
   lay_out(1, received, row_bytes(own));
-  need_.private_lengths = true;
+  spec_.private_lengths = true;
   plan(Collective::all_to_all, own.type, own.shape, true);
 }
 
@@ -191,9 +191,9 @@ void Invocation::barrier() {
 }
 
 void Invocation::custom() {
-  need_.collective = Collective::custom;
-  need_.algorithm = arguments_[algorithm];
-  const Plan& any = communicator_.plans.find(self_, communicator_.engine(self_), need_, 0);
+  spec_.collective = Collective::custom;
+  spec_.algorithm = arguments_[algorithm];
+  const Plan& any = communicator_.plans.find(self_, communicator_.engine(self_), spec_, 0);
   // The length of a block comes from the input, or on a rank without one from the output.
   const bool from_input = any.input_blocks || (!any.output_blocks && arguments_[x]);
   if (from_input) {
@@ -218,8 +218,8 @@ void Invocation::custom() {
 }
 
 inline bool Invocation::take_root() {
-  request_.call.root = need_.root = arguments_.rank(root, size_, 0);
-  return need_.root == rank_;
+  request_.call.root = spec_.root = arguments_.rank(root, size_, 0);
+  return spec_.root == rank_;
 }
 
 inline void Invocation::take_operator(const ElementType& type) {
@@ -238,11 +238,11 @@ inline void Invocation::take_operator(const ElementType& type) {
       (kind >= DataType::float8_e4m3fn && kind <= DataType::float16) || kind == DataType::complex32;
   const bool is_integer = kind <= DataType::uint64;
   if (kind == DataType::bfloat16) {
-    need_.rounding = Rounding::seldom;
+    spec_.rounding = Rounding::seldom;
   } else if (is_narrow || (is_integer && chosen == Operator::avg)) {
-    need_.rounding = Rounding::once;
+    spec_.rounding = Rounding::once;
   }
-  need_.in_rank_order = communicator_.plans.settings(self_).reproducible && !is_integer;
+  spec_.in_rank_order = communicator_.plans.settings(self_).reproducible && !is_integer;
 }
 
 // What the setting would pass over in silence, the argument refuses.
@@ -252,7 +252,7 @@ void Invocation::take_precision(const ElementType* type) {
   const bool adds =
       op < 0 || op == static_cast<int>(Operator::sum) || op == static_cast<int>(Operator::avg);
   if (arguments_[precision]) {
-    if ((need_.precision = arguments_.precision()) == Precision::exact) return;
+    if ((spec_.precision = arguments_.precision()) == Precision::exact) return;
     if (!is_float) {
       raise(PyExc_TypeError,
             std::string("precision= is for arrays of float32, bfloat16 and float16, not of ") +
@@ -263,7 +263,7 @@ void Invocation::take_precision(const ElementType* type) {
             std::string("precision= is for op 'sum' and 'avg', not '") + kOperatorNames[op] + "'");
     }
   }
-  if (is_float && adds) need_.element_bytes = type->bytes;
+  if (is_float && adds) spec_.element_bytes = type->bytes;
 }
 
 inline void Invocation::take_source() {
@@ -336,7 +336,7 @@ Invocation::Counts Invocation::split_rows(Parameter parameter, const Counts& row
 std::int64_t Invocation::even_rows(const Shape& shape, int blocks) const {
   if (shape.rows() % blocks) {
     const bool takes_counts =
-        need_.collective != Collective::custom && !communicator_.ignores_shapes;
+        spec_.collective != Collective::custom && !communicator_.ignores_shapes;
     raise(PyExc_ValueError, "an array of " + describe(shape) + " does not split into " +
                                 to_string(blocks) + " equal parts along axis 0" +
                                 (takes_counts ? ". Give counts" : ""));
@@ -383,8 +383,8 @@ void Invocation::lay_out_shared(const Counts& rows, std::uint64_t row_bytes) {
 
 void Invocation::plan(Collective collective, const ElementType* type, const Shape& shape,
                       bool rows_differ) {
-  need_.collective = collective;
-  need_.algorithm = arguments_[algorithm];
+  spec_.collective = collective;
+  spec_.algorithm = arguments_[algorithm];
   if (arguments_[precision] || communicator_.plans.settings(self_).has_precision) [[unlikely]] {
     take_precision(type);
   }
@@ -392,8 +392,8 @@ void Invocation::plan(Collective collective, const ElementType* type, const Shap
     operation_.on_gpu = is_on_gpu(operation_);
   }
   const Plan& plan = operation_.on_gpu
-                         ? gpu_plan(need_.precision)
-                         : communicator_.plans.find(self_, communicator_.engine(self_), need_,
+                         ? gpu_plan(spec_.precision)
+                         : communicator_.plans.find(self_, communicator_.engine(self_), spec_,
                                                     request_.blocks.longest);
   if (plan.precision != Precision::exact) [[unlikely]] {
     request_.codec = find_codec(type->arithmetic, plan.precision);

@@ -23,7 +23,7 @@ class Invocation {
   void barrier();
   void custom();
 
-  const Need& need() const { return need_; }
+  const CallSpec& spec() const { return spec_; }
 
  private:
   using Counts = std::vector<std::int64_t>;
@@ -65,7 +65,7 @@ class Invocation {
   Request& request_;
   View &x_, &out_;
   const int rank_, size_;
-  Need need_{};
+  CallSpec spec_{};
 };
 
 }  // namespace plait

@@ -43,9 +43,9 @@ PeerEndpoint read_endpoint(nb::handle record, const Layout& layout) {
 
 void construct(Communicator* self, int rank, nb::list records, nb::bytes secret, nb::list listening,
                nb::handle fabric, std::size_t buffer_bytes, std::size_t non_temporal_from,
-               double timeout, bool crowded, std::uint16_t epoch, std::uint64_t first_sequence,
-               double heartbeat_timeout, std::string name, std::string desk, nb::handle trace_file,
-               int job_rank) {
+               double timeout, bool oversubscribed, std::uint16_t epoch,
+               std::uint64_t first_sequence, double heartbeat_timeout, std::string name,
+               std::string desk, nb::handle trace_file, int job_rank) {
   const Layout layout{static_cast<int>(records.size()), buffer_bytes};
   std::vector<PeerEndpoint> endpoints;
   std::vector<Descriptor> control_sockets, listeners;
@@ -64,7 +64,7 @@ void construct(Communicator* self, int rank, nb::list records, nb::bytes secret,
   }
   const Settings settings{
       .timeout = from_seconds(timeout),
-      .crowded = crowded,
+      .oversubscribed = oversubscribed,
       .epoch = epoch,
       .first_sequence = first_sequence,
       .control = {from_seconds(heartbeat_timeout), std::move(name), std::move(desk)},

@@ -101,10 +101,10 @@ Plan read_plan(nb::handle record) {
 
 }  // namespace
 
-nb::tuple arguments_of(const Need& need, nb::handle algorithm) {
-  return nb::make_tuple(kCollectiveNames[static_cast<int>(need.collective)], need.root,
-                        static_cast<int>(need.rounding), need.private_lengths, algorithm,
-                        need.in_rank_order, need.element_bytes, static_cast<int>(need.precision));
+nb::tuple arguments_of(const CallSpec& spec, nb::handle algorithm) {
+  return nb::make_tuple(kCollectiveNames[static_cast<int>(spec.collective)], spec.root,
+                        static_cast<int>(spec.rounding), spec.private_lengths, algorithm,
+                        spec.in_rank_order, spec.element_bytes, static_cast<int>(spec.precision));
 }
 
 void Plans::read_settings(nb::handle communicator) {
@@ -124,10 +124,10 @@ std::uint32_t Plans::number_of(nb::handle algorithm) {
 }
 
 const std::vector<Plans::Range>& Plans::table(nb::handle communicator, Engine& engine,
-                                              const Need& need, std::uint64_t key) {
+                                              const CallSpec& spec, std::uint64_t key) {
   if (const auto found = tables_.find(key); found != tables_.end()) return found->second;
   const nb::tuple arguments =
-      arguments_of(need, need.algorithm ? need.algorithm : nb::handle(Py_None));
+      arguments_of(spec, spec.algorithm ? spec.algorithm : nb::handle(Py_None));
   nb::object choices;
   try {
     choices = apply_python(communicator.attr("_plans"), arguments);

@@ -27,7 +27,7 @@ enum class Collective : std::uint8_t {
 enum class Rounding : std::uint8_t { any, seldom, once };
 
 // All that the choice of a plan depends on, but for the length.
-struct Need {
+struct CallSpec {
   Collective collective;
   int root = 0;
   Rounding rounding = Rounding::any;
@@ -40,20 +40,20 @@ struct Need {
 };
 
 // For `Planning.constraints` in plait/runtime/planning.py.
-nb::tuple arguments_of(const Need&, nb::handle algorithm);
+nb::tuple arguments_of(const CallSpec&, nb::handle algorithm);
 
 class Plans {
  public:
   // On a miss, asks `communicator._plans`.
-  const Plan& find(nb::handle communicator, Engine& engine, const Need& need,
+  const Plan& find(nb::handle communicator, Engine& engine, const CallSpec& spec,
                    std::uint64_t block_bytes) {
     const std::uint64_t key =
-        std::uint64_t{need.algorithm ? number_of(need.algorithm) : 0} << 32 | need.root << 12 |
-        need.element_bytes / 2 << 10 | static_cast<unsigned>(need.precision) << 8 |
-        static_cast<unsigned>(need.collective) << 4 | static_cast<unsigned>(need.rounding) << 2 |
-        need.in_rank_order << 1 | need.private_lengths;
+        std::uint64_t{spec.algorithm ? number_of(spec.algorithm) : 0} << 32 | spec.root << 12 |
+        spec.element_bytes / 2 << 10 | static_cast<unsigned>(spec.precision) << 8 |
+        static_cast<unsigned>(spec.collective) << 4 | static_cast<unsigned>(spec.rounding) << 2 |
+        spec.in_rank_order << 1 | spec.private_lengths;
     if (key != last_key_ || !last_) [[unlikely]] {
-      last_ = &table(communicator, engine, need, key);
+      last_ = &table(communicator, engine, spec, key);
       last_key_ = key;
     }
     const Range* range = last_->data();
@@ -83,7 +83,8 @@ class Plans {
 
   void read_settings(nb::handle communicator);
   std::uint32_t number_of(nb::handle algorithm);
-  const std::vector<Range>& table(nb::handle communicator, Engine&, const Need&, std::uint64_t key);
+  const std::vector<Range>& table(nb::handle communicator, Engine&, const CallSpec&,
+                                  std::uint64_t key);
 
   std::list<Plan> plans_;
   std::unordered_map<std::uint64_t, std::vector<Range>> tables_;

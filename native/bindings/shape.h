@@ -10,7 +10,7 @@ namespace plait {
 // An array without axes counts as one row.
 class Shape {
  public:
-  static constexpr int kMostAxes = 64;
+  static constexpr int kMaxAxes = 64;
 
   Shape() {}
   Shape(const Shape& other) { assign(other.axes()); }
@@ -64,7 +64,7 @@ class Shape {
   }
 
   int count_ = 0;
-  std::int64_t lengths_[kMostAxes];
+  std::int64_t lengths_[kMaxAxes];
 };
 
 }  // namespace plait

@@ -172,12 +172,12 @@ void open_tensor(View& view, const dlpack::Tensor& tensor, const char* role, Arr
     refuse_device(view.object, role);
     raise(PyExc_TypeError, role + std::string(" is in neither the CPU's memory nor a GPU's"));
   }
-  if (tensor.axes > Shape::kMostAxes) {
+  if (tensor.axes > Shape::kMaxAxes) {
     raise(PyExc_ValueError, role + std::string(" has more than 64 axes"));
   }
   view.type = &dlpack_type(tensor, role);
   view.shape.assign({tensor.shape, static_cast<std::size_t>(tensor.axes)});
-  std::int64_t strides[Shape::kMostAxes];
+  std::int64_t strides[Shape::kMaxAxes];
   const std::int64_t element = view.type->bytes;
   for (std::int64_t axis = tensor.axes, packed = element; axis--; packed *= tensor.shape[axis]) {
     strides[axis] = tensor.strides ? tensor.strides[axis] * element : packed;
@@ -425,8 +425,8 @@ auto& names = *new std::map<std::string, std::optional<Name>>;
 }  // namespace
 
 const Name* intern_if_room(const std::string& text) {
-  constexpr std::size_t kMostNames = 4096;
-  return names.size() < kMostNames || names.contains(text) ? &intern(text) : nullptr;
+  constexpr std::size_t kMaxNames = 4096;
+  return names.size() < kMaxNames || names.contains(text) ? &intern(text) : nullptr;
 }
 
 const Name& intern(const std::string& text) {

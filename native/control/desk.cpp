@@ -11,7 +11,7 @@ namespace plait {
 
 namespace {
 
-constexpr std::size_t kMostVisitors = 8;  // Beyond it, the oldest has to go.
+constexpr std::size_t kMaxVisitors = 8;  // Beyond it, the oldest has to go.
 
 }  // namespace
 
@@ -48,7 +48,7 @@ void Desk::admit() {
   socklen_t length = sizeof theirs;
   if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &theirs, &length)) return;
   if (theirs.uid != 0 && theirs.uid != geteuid()) return;
-  if (visitors_.size() == kMostVisitors) visitors_.pop_front();
+  if (visitors_.size() == kMaxVisitors) visitors_.pop_front();
   visitors_.push_back({std::move(socket)});
 }
 

@@ -12,7 +12,7 @@
 #include <mutex>
 #include <thread>
 
-#include "engine/runner.h"
+#include "engine/plan_executor.h"
 
 namespace plait {
 

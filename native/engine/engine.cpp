@@ -8,10 +8,10 @@ namespace plait {
 namespace {
 
 // Waking a sleeper takes tens of microseconds, which ranks in step must not pay for small skews.
-constexpr Patience kWithOwnCore{20us, 2ms}, kCrowded{0us, 500us};
+constexpr SpinPolicy kWithOwnCore{20us, 2ms}, kOversubscribed{0us, 500us};
 
 // The progress thread shares a core with the caller's computation.
-constexpr Patience kInBackground{0us, 20us};
+constexpr SpinPolicy kInBackground{0us, 20us};
 
 constexpr std::size_t kHistory = 64;  // Calls that `plait status` can show.
 
@@ -25,7 +25,7 @@ constexpr unsigned kPassesPerLook = 32;
 
 Engine::Engine(std::unique_ptr<Connections> connections, std::vector<Descriptor> control_sockets,
                const Settings& settings, std::unique_ptr<Trace> trace)
-    : patience_(settings.crowded ? kCrowded : kWithOwnCore),
+    : spin_policy_(settings.oversubscribed ? kOversubscribed : kWithOwnCore),
       rank_(connections->rank),
       shown_issued_(connections->own().status().issued),
       trace_(std::move(trace)),
@@ -33,15 +33,15 @@ Engine::Engine(std::unique_ptr<Connections> connections, std::vector<Descriptor>
       journal_(settings.first_sequence) {
   shown_issued_.store(journal_.issued(), std::memory_order_relaxed);
   // Last, because the control thread may ask for a report at once.
-  driver_ = std::make_unique<Driver>(static_cast<Host&>(*this), std::move(connections),
-                                     std::move(control_sockets), settings);
+  progress_ = std::make_unique<ProgressEngine>(static_cast<Host&>(*this), std::move(connections),
+                                               std::move(control_sockets), settings);
 }
 
 Engine::~Engine() { close(); }
 
 void Engine::connect(Plan& plan) try {
   std::lock_guard lock(mutex_);
-  if (!failure_) plait::connect(plan, driver_->connections());  // Or else it will never run.
+  if (!failure_) plait::connect(plan, progress_->connections());  // Or else it will never run.
 } catch (const LimitError& error) {
   // The peers are in the call, or will be, and must learn why this rank is not.
   abort({.kind = Failure::Kind::broken, .ranks = {rank_}, .detail = error.what()});
@@ -74,7 +74,7 @@ inline bool Engine::issue(Request& request) {
 void Engine::enqueue(Request& request) {
   incoming_.push(request);
   has_incoming_.store(true, std::memory_order_relaxed);
-  if (driving_) ring(driver_->connections().own().doorbell);
+  if (driving_) ring(progress_->connections().own().doorbell);
 }
 
 std::uint64_t Engine::pass_over(const Call& call) {
@@ -82,7 +82,7 @@ std::uint64_t Engine::pass_over(const Call& call) {
   const std::uint64_t sequence = journal_.add(call);
   shown_issued_.store(sequence, std::memory_order_relaxed);
   if (std::exchange(passed_to_, sequence) != sequence - 1) passed_after_ = sequence - 1;
-  // The driver has then finished all that it was given, and stores nothing meanwhile.
+  // The progress engine has then finished all that it was given, and stores nothing meanwhile.
   if (journal_.finished.load(std::memory_order_relaxed) >= passed_after_) {
     journal_.finished.store(sequence, std::memory_order_relaxed);
   }
@@ -137,7 +137,7 @@ void Engine::submit_to_background(Request& request) {
   driving_ = true;
   lock.unlock();
   take_requests();
-  driver_->pass();
+  progress_->pass();
   lock.lock();
   step_down();
 }
@@ -145,7 +145,7 @@ void Engine::submit_to_background(Request& request) {
 bool Engine::run_briefly(Request& request) {
   std::unique_lock lock(mutex_);
   if (!issue(request)) return true;
-  if (driving_ || !driver_->idle() || incoming_.front()) [[unlikely]] {
+  if (driving_ || !progress_->idle() || incoming_.front()) [[unlikely]] {
     enqueue(request);
     return false;
   }
@@ -153,12 +153,12 @@ bool Engine::run_briefly(Request& request) {
   lock.unlock();
 
   goal_ = &request;
-  Driver& driver = *driver_;
-  driver.start(request);
-  const unsigned passes = patience_.spin == Duration::zero() ? 1 : kPassesPerLook;
+  ProgressEngine& progress = *progress_;
+  progress.start(request);
+  const unsigned passes = spin_policy_.spin == Duration::zero() ? 1 : kPassesPerLook;
   do {
-    for (unsigned pass = 0; pass < passes && !request.ended(); ++pass) driver.pass();
-  } while (!request.ended() && driver.spinning(patience_, Clock::now()));
+    for (unsigned pass = 0; pass < passes && !request.ended(); ++pass) progress.pass();
+  } while (!request.ended() && progress.spinning(spin_policy_, Clock::now()));
 
   lock.lock();
   step_down();
@@ -169,7 +169,7 @@ bool Engine::wait(Request& request, Time until) {
   std::unique_lock lock(mutex_);
   if (driving_ && !request.ended()) {
     followers_.fetch_add(1, std::memory_order_relaxed);
-    ring(driver_->connections().own().doorbell);  // The progress thread gives way.
+    ring(progress_->connections().own().doorbell);  // The progress thread gives way.
     followers_wake_.wait_until(lock, until, [&] { return !driving_ || request.ended(); });
     followers_.fetch_sub(1, std::memory_order_relaxed);
     if (driving_) return request.ended();
@@ -182,9 +182,9 @@ bool Engine::wait(Request& request, Time until) {
   lock.unlock();
 
   goal_ = &request;
-  drive(patience_, until, [&] { return request.ended(); });
+  drive(spin_policy_, until, [&] { return request.ended(); });
   std::vector<int> laggards;
-  if (!request.ended()) laggards = driver_->laggards();
+  if (!request.ended()) laggards = progress_->laggards();
 
   lock.lock();
   laggards_ = std::move(laggards);
@@ -193,18 +193,18 @@ bool Engine::wait(Request& request, Time until) {
 }
 
 template <typename Done>
-void Engine::drive(const Patience& patience, Time until, Done done) {
-  Driver& driver = *driver_;
-  for (bool spinning = patience.spin > Duration::zero();;) {
+void Engine::drive(const SpinPolicy& policy, Time until, Done done) {
+  ProgressEngine& progress = *progress_;
+  for (bool spinning = policy.spin > Duration::zero();;) {
     if (has_incoming_.load(std::memory_order_relaxed)) take_requests();
     for (unsigned pass = 0; pass < kPassesPerLook; ++pass) {
-      const bool moved = driver.pass();
-      if (done() || driver.failure()) return;
+      const bool moved = progress.pass();
+      if (done() || progress.failure()) return;
       if (!moved && !spinning) break;
     }
     const Time now = Clock::now();
-    spinning = driver.spinning(patience, now);
-    if (!driver.wait(patience, now, until) || now >= until) return;
+    spinning = progress.spinning(policy, now);
+    if (!progress.wait(policy, now, until) || now >= until) return;
   }
 }
 
@@ -213,7 +213,7 @@ void Engine::take_requests() {
   Queue requests = std::exchange(incoming_, {});
   has_incoming_.store(false, std::memory_order_relaxed);
   lock.unlock();
-  while (Request* request = requests.pop()) driver_->start(*request);
+  while (Request* request = requests.pop()) progress_->start(*request);
 }
 
 void Engine::serve_in_background() {
@@ -233,7 +233,7 @@ void Engine::serve_in_background() {
 }
 
 inline void Engine::step_down() {
-  if (driver_->failure()) [[unlikely]] {
+  if (progress_->failure()) [[unlikely]] {
     settle();
   }
   goal_ = nullptr;
@@ -246,11 +246,11 @@ inline void Engine::step_down() {
 }
 
 void Engine::settle() {
-  failure_ = driver_->failure();
-  unmatched_ = driver_->unmatched();
+  failure_ = progress_->failure();
+  unmatched_ = progress_->unmatched();
   refuses_calls_ = true;
   journal_.note_wait(nullptr);
-  std::vector<Request*> requests = driver_->abandon();
+  std::vector<Request*> requests = progress_->abandon();
   while (Request* request = incoming_.pop()) requests.push_back(request);
   for (Request* request : requests) {
     if (trace_) trace_->add_end(*request, false);
@@ -342,12 +342,12 @@ void Engine::abort(Failure reason, Request::Kind kind) {
 
 void Engine::close() {
   abort({.kind = Failure::Kind::closed});
-  // From here on nothing is issued, so no thread drives or touches the driver.
+  // From here on nothing is issued, so no thread drives or touches the progress engine.
   std::unique_lock closing(closing_);
   std::unique_lock lock(mutex_);
   std::thread background = std::move(background_);
   std::unique_ptr<Trace> trace = std::move(trace_);  // Peers need not wait for its last write.
-  std::unique_ptr<Driver> driver = std::move(driver_);
+  std::unique_ptr<ProgressEngine> progress = std::move(progress_);
   lock.unlock();
   closing.unlock();
   if (background.joinable()) background.join();

@@ -1,20 +1,20 @@
 // One communicator's engine, for use by any number of threads.
 //
 // Whoever waits drives all requests, and other waiters follow: they sleep until theirs has ended or
-// the driver steps down. While nobody waits, a progress thread drives.
+// the driving thread steps down. While nobody waits, a progress thread drives.
 #pragma once
 
 #include <condition_variable>
 #include <mutex>
 #include <thread>
 
-#include "engine/driver.h"
 #include "engine/journal.h"
+#include "engine/progress_engine.h"
 #include "engine/trace.h"
 
 namespace plait {
 
-class Engine final : Driver::Host {
+class Engine final : ProgressEngine::Host {
  public:
   Engine(std::unique_ptr<Connections>, std::vector<Descriptor> control_sockets, const Settings&,
          std::unique_ptr<Trace> = {});
@@ -71,8 +71,8 @@ class Engine final : Driver::Host {
   template <typename Body>
   bool with_control(Body body) {
     std::lock_guard lock(closing_);
-    if (driver_) body(driver_->control());
-    return driver_ != nullptr;
+    if (progress_) body(progress_->control());
+    return progress_ != nullptr;
   }
 
  private:
@@ -90,20 +90,20 @@ class Engine final : Driver::Host {
   void step_down();
   void settle();
 
-  // These need the driver's role.
+  // These are for the driving thread only.
   void take_requests();
   template <typename Done>
-  void drive(const Patience&, Time until, Done);
+  void drive(const SpinPolicy&, Time until, Done);
   void serve_in_background();
 
-  const Patience patience_;
+  const SpinPolicy spin_policy_;
   const int rank_;
-  Flag& shown_issued_;  // For peers on this host. It goes with the driver.
-  // Keeps the driver alive. It is not `mutex_`, under which the control thread's cannot be taken.
+  Flag& shown_issued_;  // For peers on this host. It ends with `progress_`.
+  // Keeps `progress_` alive. It is not `mutex_`, under which the control thread's cannot be taken.
   std::mutex closing_;
-  std::unique_ptr<Trace> trace_;    // Null if there is none. It goes with the driver.
-  std::unique_ptr<Driver> driver_;  // Null once closed.
-  const Request* goal_ = nullptr;   // The request that the driving thread waits for.
+  std::unique_ptr<Trace> trace_;              // Null if there is none. It ends with `progress_`.
+  std::unique_ptr<ProgressEngine> progress_;  // Null once closed.
+  const Request* goal_ = nullptr;             // The request that the driving thread waits for.
 
   std::atomic<std::size_t> in_background_ = 0;  // Requests that nobody may ever wait for.
 
@@ -112,7 +112,7 @@ class Engine final : Driver::Host {
   Duration timeout_;
   bool driving_ = false;
   bool refuses_calls_ = false;  // Also after a failure, so that a call tests one flag.
-  // Written under the mutex, and read by the driver without it as a hint to take it.
+  // Written under the mutex, and read by the driving thread without it as a hint to take it.
   std::atomic<unsigned> followers_ = 0;
   std::atomic<bool> has_incoming_ = false;
   Queue incoming_;

@@ -41,10 +41,10 @@ std::string describe(const P2pCall& p2p) {
          (p2p.sends ? "], to " : "], from ") + peer + ", " + tag + ")";
 }
 
-std::vector<std::string> Journal::history(std::size_t most) const {
+std::vector<std::string> Journal::history(std::size_t max_calls) const {
   std::vector<std::string> calls;
   std::uint64_t sequence = issued_, p2p_count = p2p_count_;
-  while (calls.size() < std::min(most, kFinishedKept)) {
+  while (calls.size() < std::min(max_calls, kFinishedKept)) {
     if (const P2pCall& p2p = p2p_calls_[(p2p_count - 1) % p2p_calls_.size()];
         p2p_count && p2p.after == sequence) {
       calls.push_back(describe(p2p));

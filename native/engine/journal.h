@@ -58,9 +58,9 @@ class Journal {
   Position position() const;
 
   // The oldest first.
-  std::vector<std::string> history(std::size_t most) const;
+  std::vector<std::string> history(std::size_t max_calls) const;
 
-  // Only the driver changes which request stands still, so it may ask without the engine's mutex.
+  // Only the progress engine changes which request stands still, so it may ask without a lock.
   const Request* still() const { return still_; }
   // Returns whether the wait is a new one.
   bool note_wait(const Request*, Time since = {}, std::vector<int> blockers = {});
@@ -68,7 +68,7 @@ class Journal {
   // True once for each wait that has lasted long enough for a warning.
   bool claim_warning(bool first_rank);
 
-  std::atomic<std::uint64_t> finished;  // The driver sets this without the engine's mutex.
+  std::atomic<std::uint64_t> finished;  // The progress engine sets this without a lock.
 
  private:
   static constexpr std::size_t kFinishedKept = 128;  // A power of two.

@@ -1,18 +1,18 @@
-// The driver's last steps on a communicator.
+// The progress engine's last steps on a communicator.
 //
 // A rank that only had to send has checked nothing, and has no later call in which it would. So it
 // ends with an audit: it sends each connected peer a tally of its calls, waits for the answers, and
 // compares them with its own. A rank publishes its tallies before it reads any, and answers with
 // them from then on. So of two ranks that close, at least one sees the other's final tally.
 
-#include "engine/driver.h"
+#include "engine/progress_engine.h"
 
 namespace plait {
 
 namespace {
 
 // A control thread answers well within this, unless its process is frozen or cut off.
-constexpr Duration kAnswerPatience = 500ms;
+constexpr Duration kAnswerTimeout = 500ms;
 
 Failure unreceived(int sender, int receiver, std::uint64_t count, const std::string& first) {
   std::string detail = rank_name(receiver) + " never received ";
@@ -26,7 +26,7 @@ Failure unreceived(int sender, int receiver, std::uint64_t count, const std::str
 
 }  // namespace
 
-void Driver::linger(Request& request) {
+void ProgressEngine::linger(Request& request) {
   std::optional<std::deque<Request*>> receives;
   if (!running_ && !stuck_) guarded([&] { receives = p2p_.linger(); });
   if (failure_) return waiting_.push(request);
@@ -35,7 +35,7 @@ void Driver::linger(Request& request) {
   host_.finish(request);
 }
 
-void Driver::start_audit(Request& request) {
+void ProgressEngine::start_audit(Request& request) {
   if (audit_) return host_.finish(request);
   const Time now = Clock::now();
   audit_ = &request;
@@ -46,7 +46,7 @@ void Driver::start_audit(Request& request) {
   continue_audit(now);
 }
 
-void Driver::find_unread_header(std::uint64_t issued) {
+void ProgressEngine::find_unread_header(std::uint64_t issued) {
   watchdog_.refresh();
   const std::optional<Failure>& reported = watchdog_.peer_failure();
   if (reported && reported->kind == Failure::Kind::mismatch && reported->subject <= issued) {
@@ -63,7 +63,7 @@ void Driver::find_unread_header(std::uint64_t issued) {
   });
 }
 
-void Driver::continue_audit(Time now) {
+void ProgressEngine::continue_audit(Time now) {
   if (failure_ || watchdog_.halted()) return;  // The verdict ends the audit.
   const int size = connections_->size();
   if (!has_published_) {
@@ -77,7 +77,7 @@ void Driver::continue_audit(Time now) {
     for (int peer = 0; peer < size; ++peer) tallies.push_back(tally_for(peer, audit_->sequence));
     if (size > 1) control_.publish(std::move(tallies));
     has_published_ = true;
-    audit_deadline_ = Clock::now() + kAnswerPatience;
+    audit_deadline_ = Clock::now() + kAnswerTimeout;
   }
   watchdog_.refresh();
   bool all_answered = true;
@@ -92,7 +92,7 @@ void Driver::continue_audit(Time now) {
 }
 
 // No audit can follow a failure, so this does its part with the tallies that have come.
-std::optional<Failure> Driver::find_unmatched() {
+std::optional<Failure> ProgressEngine::find_unmatched() {
   const std::uint64_t issued = host_.position().issued;
   for (int peer = 0; peer < connections_->size(); ++peer) {
     if (auto mismatch = compare_collectives(peer, issued)) return mismatch;
@@ -101,7 +101,7 @@ std::optional<Failure> Driver::find_unmatched() {
   return std::nullopt;
 }
 
-Tally Driver::tally_for(int peer, std::uint64_t issued) const {
+Tally ProgressEngine::tally_for(int peer, std::uint64_t issued) const {
   return {.is_final = true,
           .sent = p2p_.eager_sent(peer),
           .received = p2p_.eager_received(peer),
@@ -110,7 +110,7 @@ Tally Driver::tally_for(int peer, std::uint64_t issued) const {
 }
 
 // A message that awaits its CTS is for its sender to report, since that still has the request.
-std::optional<Failure> Driver::find_unreceived(int peer) const {
+std::optional<Failure> ProgressEngine::find_unreceived(int peer) const {
   const int rank = connections_->rank;
   const std::uint64_t sent = p2p_.eager_sent(peer), received = p2p_.eager_received(peer);
   const std::optional<Tally>& theirs = watchdog_.news_of(peer).tally;
@@ -126,7 +126,7 @@ std::optional<Failure> Driver::find_unreceived(int peer) const {
 }
 
 // A call that was refused or given up has not finished, and its rank has had an error for it.
-std::optional<Failure> Driver::compare_collectives(int peer, std::uint64_t issued) const {
+std::optional<Failure> ProgressEngine::compare_collectives(int peer, std::uint64_t issued) const {
   const std::optional<Tally>& theirs = watchdog_.news_of(peer).tally;
   if (!theirs || !theirs->is_final) return std::nullopt;
   const int rank = connections_->rank;

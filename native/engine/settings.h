@@ -11,7 +11,7 @@ namespace plait {
 
 struct Settings {
   Duration timeout;
-  bool crowded;  // Ranks outnumber cores.
+  bool oversubscribed;  // Ranks outnumber cores.
   std::uint16_t epoch;
   std::uint64_t first_sequence;
   ControlSettings control = {};

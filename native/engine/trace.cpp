@@ -17,10 +17,10 @@ namespace {
 constexpr Duration kEvery = 100ms;
 
 // A rank may be frozen while it holds the lock. That must not keep another from closing.
-constexpr Duration kLastPatience = 2s;
+constexpr Duration kLastLockTimeout = 2s;
 
 // Calls beyond these, which the writer has yet to take, are only counted.
-constexpr std::size_t kMostEvents = 1 << 18, kMostUnwrittenBytes = 256 << 10;
+constexpr std::size_t kMaxEvents = 1 << 18, kMaxUnwrittenBytes = 256 << 10;
 
 constexpr unsigned kTracks = 256;  // Any more messages in flight share the last.
 
@@ -111,7 +111,7 @@ void Trace::add(Event::Kind kind, const Request& request, std::vector<int> block
   const bool collective = request.kind == Request::Kind::collective;
   const Time now = Clock::now();
   std::lock_guard lock(mutex_);
-  if (events_.size() == kMostEvents) {
+  if (events_.size() == kMaxEvents) {
     ++dropped_;
     return;
   }
@@ -127,7 +127,7 @@ void Trace::run() try {
     std::unique_lock lock(mutex_);
     last = wake_.wait_for(lock, kEvery, [&] { return stopping_; });
     // While the file is locked, events stay where their number is bounded.
-    if (last || text_.size() < kMostUnwrittenBytes) events.swap(events_);
+    if (last || text_.size() < kMaxUnwrittenBytes) events.swap(events_);
     const std::uint64_t dropped = std::exchange(dropped_, 0);
     lock.unlock();
     for (const Event& event : events) spell(event);
@@ -135,7 +135,7 @@ void Trace::run() try {
       begin('i', 0, std::to_string(dropped) + " calls are missing", Clock::now());
       text_ += R"(,"s":"t"})";
     }
-    if (!text_.empty() && !append(last ? kLastPatience : kEvery) && last) {
+    if (!text_.empty() && !append(last ? kLastLockTimeout : kEvery) && last) {
       throw std::runtime_error("another rank keeps the trace locked");
     }
   }
@@ -197,9 +197,9 @@ void Trace::begin(char phase, unsigned track, const std::string& name, Time time
 }
 
 // False if the lock was not to be had.
-bool Trace::append(Duration patience) {
+bool Trace::append(Duration timeout) {
   const Descriptor& file = settings_.file;
-  for (const Time end = Clock::now() + patience; !set_lock(file, F_WRLCK);) {
+  for (const Time end = Clock::now() + timeout; !set_lock(file, F_WRLCK);) {
     if (errno != EAGAIN && errno != EACCES) throw_errno("lock the trace");
     if (Clock::now() >= end) return false;
     std::this_thread::sleep_for(1ms);

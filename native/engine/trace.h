@@ -25,7 +25,7 @@ class Trace {
   explicit Trace(TraceSettings);
   ~Trace();
 
-  // For the driver. The requests' plans must outlive this.
+  // For the progress engine. The requests' plans must outlive this.
   void add_end(const Request&, bool done);
   void add_wait(const Request&, const std::vector<int>& blockers);
 
@@ -47,7 +47,7 @@ class Trace {
   unsigned track_for(const Event&);
   void begin(char phase, unsigned track, const std::string& name, Time);
   void name_track(unsigned track);
-  bool append(Duration patience);
+  bool append(Duration timeout);
 
   const TraceSettings settings_;
   const Time zero_;

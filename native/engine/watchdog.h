@@ -6,7 +6,7 @@
 #include <span>
 
 #include "control/control.h"
-#include "engine/runner.h"
+#include "engine/plan_executor.h"
 
 namespace plait {
 

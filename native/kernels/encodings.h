@@ -136,13 +136,13 @@ struct Fp8 {
  private:
   // For 0 to 448, which spares it half of the work of SmallFloat::encode.
   PLAIT_INLINE static Ints encode(Floats magnitude) {
-    constexpr std::int32_t kLeastNormal = 127 - 6, kShift = 23 - kMantissa;
+    constexpr std::int32_t kMinNormal = 127 - 6, kShift = 23 - kMantissa;
     // Floats near the anchor are as far apart as codes near the magnitude. So the sum rounds, and
     // its low bits count the steps. Each binade below adds eight codes, which the sum's exponent
     // supplies but for a constant. That waits in the anchor's low bits; being even, it moves no
     // tie.
-    constexpr std::int32_t kOffset = -8 * (kLeastNormal + kShift) & 0x7f;
-    const Ints binade = larger(as<Ints>(magnitude) & 0x7f800000, Ints{} + (kLeastNormal << 23));
+    constexpr std::int32_t kOffset = -8 * (kMinNormal + kShift) & 0x7f;
+    const Ints binade = larger(as<Ints>(magnitude) & 0x7f800000, Ints{} + (kMinNormal << 23));
     const Floats anchor = as<Floats>(binade + ((kShift << 23) + kOffset));
     const Ints sum = as<Ints>(magnitude + anchor);
     return (sum + (sum >> kShift)) & 0x7f;

@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::uintptr_t kHugePage = 2 << 20;
 // Below this, allocators keep what is freed, and a system call would only cost time.
-constexpr std::size_t kLeastBytes = 256 << 10;
+constexpr std::size_t kMinBytes = 256 << 10;
 // MADV_POPULATE_WRITE, which older headers lack. Kernels before 5.14 refuse it, harmlessly.
 constexpr int kPopulateWrite = 23;
 
@@ -21,7 +21,7 @@ void* at(std::uintptr_t address) { return reinterpret_cast<void*>(address); }
 }  // namespace
 
 void fault_in(std::byte* data, std::size_t bytes) {
-  if (bytes < kLeastBytes) return;
+  if (bytes < kMinBytes) return;
   static const auto page = static_cast<std::uintptr_t>(sysconf(_SC_PAGESIZE));
   const auto address = reinterpret_cast<std::uintptr_t>(data);
   const std::uintptr_t end = (address + bytes) / page * page;

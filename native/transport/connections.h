@@ -27,7 +27,7 @@ class Connections {
   Connections(int rank, std::vector<PeerEndpoint> endpoints, const Key&,
               std::vector<Descriptor> listeners, std::shared_ptr<Fabric>);
 
-  // Any thread may ask for an end. Only the engine's driver uses one.
+  // Any thread may ask for an end. Only the progress engine uses one.
   Sender& sender(int peer, unsigned channel);
   Receiver& receiver(int peer, unsigned channel);
 

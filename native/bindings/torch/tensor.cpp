@@ -57,7 +57,7 @@ TensorDescription::TensorDescription(nb::handle tensor) {
   tensor_.axes = nb::len(shape);
   tensor_.shape = shape_;
   tensor_.strides = strides_;
-  for (int axis = 0; axis < tensor_.axes && axis < Shape::kMostAxes; ++axis) {
+  for (int axis = 0; axis < tensor_.axes && axis < Shape::kMaxAxes; ++axis) {
     shape_[axis] = nb::cast<std::int64_t>(shape[axis]);
     strides_[axis] = nb::cast<std::int64_t>(strides[axis]);
   }

@@ -17,7 +17,7 @@ class TensorDescription {
   const dlpack::Tensor& tensor() const { return tensor_; }
 
  private:
-  std::int64_t shape_[Shape::kMostAxes], strides_[Shape::kMostAxes];
+  std::int64_t shape_[Shape::kMaxAxes], strides_[Shape::kMaxAxes];
   dlpack::Tensor tensor_{};
 };
 

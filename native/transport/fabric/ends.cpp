@@ -71,7 +71,7 @@ class FabricSender final : public Sender {
   Duplex& duplex_;
   Backlog& backlog_;
   Packet* next_ = nullptr;
-  // Only the driver changes this, so it is positive exactly while this is in the backlog.
+  // Only the progress engine changes this, so it is positive exactly while this is in the backlog.
   std::uint32_t unflushed_ = 0;
 };
 

@@ -8,7 +8,7 @@ namespace plait {
 
 namespace {
 
-// The attendant steps in when the driver has been away for one or two of these.
+// The attendant steps in when the progress engine has been away for one or two of these.
 constexpr Duration kTick = 2ms;
 
 // Without a descriptor to wait on, a sleep lasts an eighth of the quiet before it, within these.
@@ -101,8 +101,8 @@ void Fabric::progress() {
   flow_.count_stalls(std::min(now - std::exchange(stalls_counted_, now), kLongestGap));
 }
 
-// Progress for one end also brings what others wait for, which the driver may have looked at
-// already. So it may sleep only after a whole round without news.
+// Progress for one end also brings what others wait for, which the progress engine may have looked
+// at already. So it may sleep only after a whole round without news.
 void Fabric::publish() {
   news_ = stirred_ = true;
   if (std::exchange(watched_, false)) set_alarm({});
@@ -141,7 +141,7 @@ void Fabric::attend() {
   for (bool rung = false;;) {
     Duration sleep = kTick;
     bool on_duty = !driven_.exchange(false, std::memory_order_relaxed);
-    // A busy driver is spared the contention for the mutex.
+    // A busy progress engine is spared the contention for the mutex.
     if (on_duty || rung) {
       std::lock_guard lock(mutex_);
       if (stopping_) return;

@@ -1,8 +1,8 @@
 // Connections through libfabric: one endpoint for each communicator, shared by all its peers.
 //
 // A provider works only while it is called, even to accept a connection or to acknowledge a
-// message. The driver calls it whenever it looks at an end. While the driver does not, an attendant
-// thread does, so that no sender has to wait for this rank's next call.
+// message. The progress engine calls it whenever it looks at an end. The rest of the time, an
+// attendant thread does, so that no sender has to wait for this rank's next call.
 #pragma once
 
 #include <atomic>
@@ -43,7 +43,7 @@ class Fabric {
   Fabric(std::unique_ptr<FabricPort>, int rank, int ranks, const Key&, std::size_t longest_message);
   ~Fabric();
 
-  // For the driver, which holds the mutex for the first two.
+  // For the progress engine, which holds the mutex for the first two.
   void take_over();
   void drive();
   void watch(std::vector<pollfd>&);
@@ -55,15 +55,15 @@ class Fabric {
   void set_alarm(Duration);
 
   const std::size_t longest_message_;
-  const Descriptor alarm_;  // A timerfd that ends the driver's sleep.
+  const Descriptor alarm_;  // A timerfd that ends the progress engine's sleep.
   const Descriptor bell_;   // An eventfd that ends the attendant's.
-  // Only a hint for the attendant, which orders nothing: the driver has been here of late.
+  // Only a hint for the attendant, which orders nothing: the progress engine has been here of late.
   std::atomic<bool> driven_ = false;
 
   std::mutex mutex_;  // For the rest, and so for every call of the provider.
   Flow flow_;
-  bool news_ = false;      // Some end may have changed since the driver last went to sleep.
-  bool watched_ = false;   // The driver may be asleep.
+  bool news_ = false;      // An end may have changed since the progress engine last slept.
+  bool watched_ = false;   // The progress engine may be asleep.
   bool attended_ = false;  // The attendant is asleep, and counts on its own preparation for that.
   bool stirred_ = true;    // Something has happened since `quiet_since_`.
   bool stopping_ = false;

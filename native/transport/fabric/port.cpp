@@ -20,7 +20,7 @@ static_assert(offsetof(Packet, context) == 0 && sizeof(Packet::context) >= sizeo
 
 // Receives are posted for this many bytes, but there are 16 to 64 of them.
 constexpr std::size_t kPostedBytes = 4 << 20;
-constexpr std::size_t kMostSends = 1024;
+constexpr std::size_t kMaxSends = 1024;
 constexpr std::size_t kBatch = 16;  // Completions read at once.
 
 struct Close {
@@ -54,9 +54,9 @@ class LibfabricPort final : public FabricPort {
   LibfabricPort(const Offer& offer, int ranks, std::size_t packet_bytes)
       : info_(offer.info),
         packet_bytes_(packet_bytes),
-        most_sends_(std::min(kMostSends, info_->tx_attr->size)),
-        most_receives_(std::min(std::clamp<std::size_t>(kPostedBytes / packet_bytes, 16, 64),
-                                info_->rx_attr->size)) {
+        max_sends_(std::min(kMaxSends, info_->tx_attr->size)),
+        max_receives_(std::min(std::clamp<std::size_t>(kPostedBytes / packet_bytes, 16, 64),
+                               info_->rx_attr->size)) {
     fabric_ = make<fid_fabric>("open the fabric", [&](auto place) {
       return libfabric().fabric(info_->fabric_attr, place, nullptr);
     });
@@ -112,7 +112,7 @@ class LibfabricPort final : public FabricPort {
   void give_back(Packet& packet) override { spare_[packet.for_sending].push_back(&packet); }
 
   Verdict send(Packet& packet, std::uint64_t address) override {
-    if (sends_ == most_sends_) return Verdict::busy;
+    if (sends_ == max_sends_) return Verdict::busy;
     const ssize_t result =
         fi_send(endpoint_.get(), packet.data, packet.length, packet.descriptor, address, &packet);
     if (result) return result == -FI_EAGAIN ? Verdict::busy : Verdict::refused;
@@ -138,7 +138,7 @@ class LibfabricPort final : public FabricPort {
   }
 
   Sleep prepare_sleep() override {
-    if (descriptor_ < 0 || receives_ < most_receives_) return Sleep::briefly;
+    if (descriptor_ < 0 || receives_ < max_receives_) return Sleep::briefly;
     fid* queue = &queue_->fid;
     const int result = fi_trywait(fabric_.get(), &queue, 1);
     return !result ? Sleep::on_descriptor : result == -FI_EAGAIN ? Sleep::not_yet : Sleep::briefly;
@@ -151,7 +151,7 @@ class LibfabricPort final : public FabricPort {
 
   void open_queue() {
     fi_cq_attr attributes{};
-    attributes.size = most_sends_ + most_receives_;  // So it cannot overrun.
+    attributes.size = max_sends_ + max_receives_;  // So it cannot overrun.
     attributes.format = FI_CQ_FORMAT_MSG;
     attributes.wait_obj = FI_WAIT_FD;
     const auto open = [&](fid_cq** place) {
@@ -207,7 +207,7 @@ class LibfabricPort final : public FabricPort {
   }
 
   void post_receives() {
-    for (; receives_ < most_receives_; ++receives_) {
+    for (; receives_ < max_receives_; ++receives_) {
       Packet& packet = take_spare(false);
       const ssize_t result = fi_recv(endpoint_.get(), packet.data, packet_bytes_, packet.descriptor,
                                      FI_ADDR_UNSPEC, &packet);
@@ -245,7 +245,7 @@ class LibfabricPort final : public FabricPort {
   }
 
   const std::shared_ptr<fi_info> info_;
-  const std::size_t packet_bytes_, most_sends_, most_receives_;
+  const std::size_t packet_bytes_, max_sends_, max_receives_;
   // These close from the last to the first.
   Owned<fid_fabric> fabric_;
   Owned<fid_domain> domain_;

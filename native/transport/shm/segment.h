@@ -157,7 +157,7 @@ class Segment {
   const Descriptor doorbell;
   const pid_t pid;
 
-  // The driver clears each of these for good once the owner has declined a loan of that kind.
+  // The progress engine clears each for good once the owner has declined a loan of that kind.
   bool uses_cma;          // The owner can read this process's memory by CMA, and prefers to.
   bool maps_heap = true;  // It can map this rank's heap.
 

@@ -64,7 +64,7 @@ class Staging {
   // The chosen buffer is the peer's until it has consumed `message`, or for kHeld until `reclaim`.
   void fill(std::uint64_t message) {
     *next_ = {message, next_->number, false};
-    if (message != kHeld && trades_due_ < kMostTradesDue) ++trades_due_;
+    if (message != kHeld && trades_due_ < kMaxTradesDue) ++trades_due_;
   }
 
   void reclaim(const std::byte* reply) {
@@ -89,7 +89,7 @@ class Staging {
 
  private:
   // A rank that exchanges slices may be one ahead of its peer, and so send two in a row.
-  static constexpr unsigned kMostTradesDue = 2;
+  static constexpr unsigned kMaxTradesDue = 2;
 
   struct Owned {
     std::uint64_t message = 0;  // That is in it. Zero if it is free.

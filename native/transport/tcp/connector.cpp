@@ -15,8 +15,8 @@ namespace {
 
 // A peer sends its hello at once, so beyond this many unfinished handshakes the oldest is most
 // likely a stranger's. A peer that is dropped among them connects again.
-constexpr std::size_t kMostIncoming = 64;
-constexpr unsigned kMostAttempts = 16;
+constexpr std::size_t kMaxIncoming = 64;
+constexpr unsigned kMaxAttempts = 16;
 
 // For this long, the kernel holds back a new connection on which nothing has arrived.
 constexpr int kSilentSeconds = 10;
@@ -131,7 +131,7 @@ bool TcpConnector::serve() {
 
 bool TcpConnector::accept(const Descriptor& listener) {
   if (Descriptor socket{accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)}) {
-    if (incoming_.size() == kMostIncoming) incoming_.pop_front();
+    if (incoming_.size() == kMaxIncoming) incoming_.pop_front();
     incoming_.push_back({std::move(socket)});
     return false;
   }
@@ -200,7 +200,7 @@ bool TcpConnector::serve_outgoing(Handshake& handshake) {
 
 bool TcpConnector::start_attempt(Handshake& handshake) {
   const Address &theirs = addresses_[handshake.peer], &own = addresses_[rank_];
-  if (theirs.empty() || ++handshake.attempts > kMostAttempts) return false;
+  if (theirs.empty() || ++handshake.attempts > kMaxAttempts) return false;
   const Port& port = theirs[handshake.number % theirs.size()];
   const Resolved target = resolve(port.host, port.number);
   if (!target) return false;

@@ -13,7 +13,7 @@ namespace plait {
 namespace {
 
 constexpr int kPipeBytes = 1 << 20;  // A slice, however it lies across pages.
-constexpr unsigned kMostPipes = 2;
+constexpr unsigned kMaxPipes = 2;
 
 // `splice` has no MSG_NOSIGNAL.
 ssize_t splice_quietly(const Descriptor& pipe, const Descriptor& socket, std::size_t bytes) {
@@ -42,7 +42,7 @@ std::optional<Pipe> Pipes::take() {
     spare_.pop_back();
     return pipe;
   }
-  if (made_ == kMostPipes) return std::nullopt;
+  if (made_ == kMaxPipes) return std::nullopt;
   ++made_;
   int ends[2];
   if (pipe2(ends, O_NONBLOCK | O_CLOEXEC)) return std::nullopt;

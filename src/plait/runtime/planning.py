@@ -35,7 +35,7 @@ class Planning:
         element_bytes: int = 0,
         precision: int = Precision.exact,
     ) -> Constraints:
-        """The arguments are a `Need` of bindings/plans.h."""
+        """The arguments are a `CallSpec` of bindings/plans.h."""
         constraints = self._fixed(collective, rounding, private_lengths)
         constraints = replace(constraints, in_rank_order=in_rank_order)
         if element_bytes and (

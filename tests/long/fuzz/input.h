@@ -16,8 +16,8 @@ class Input {
 
   explicit operator bool() const { return !rest_.empty(); }
 
-  std::string_view take(std::size_t most) {
-    const std::string_view taken = rest_.substr(0, most);
+  std::string_view take(std::size_t max_bytes) {
+    const std::string_view taken = rest_.substr(0, max_bytes);
     rest_.remove_prefix(taken.size());
     return taken;
   }

@@ -8,7 +8,7 @@
 
 #include "engine/connect.h"
 #include "engine/p2p_engine.h"
-#include "engine/runner.h"
+#include "engine/plan_executor.h"
 #include "tests/long/fuzz/input.h"
 #include "tests/long/sanitizers/calls.h"
 
@@ -69,14 +69,14 @@ struct Party {
   const PeerSocket& data_socket(unsigned number) {
     return connections->connector.socket_for(1 - connections->rank, number);
   }
-  bool busy() const { return collective && !runner.finished(); }
+  bool busy() const { return collective && !executor.finished(); }
 
-  // The exceptions are those that the driver takes for a verdict.
+  // The exceptions are those that the progress engine takes for a verdict.
   bool advance() try {
     if (stopped) return false;
-    const bool moved = connections->flush() | p2p.advance(true) | (busy() && runner.advance());
+    const bool moved = connections->flush() | p2p.advance(true) | (busy() && executor.advance());
     std::vector<Endpoint*> blockers;
-    if (busy()) runner.find_blockers(blockers);
+    if (busy()) executor.find_blockers(blockers);
     p2p.find_blockers(blockers);
     p2p.deserters(nullptr);
     return moved;
@@ -96,7 +96,7 @@ struct Party {
   }
 
   const std::unique_ptr<Connections> connections;
-  Runner runner{Settings{}};
+  PlanExecutor executor{Settings{}};
   P2pEngine p2p;
   std::optional<Collective> collective;
   std::deque<Message> messages;
@@ -169,7 +169,7 @@ class Conversation {
       connect(exercise.plan, *party.connections);
       Request& request = party.collective.emplace(exercise, rank, words, calls_, storage).request;
       request.sequence = calls_;
-      party.runner.start(request);
+      party.executor.start(request);
     }
   }
 

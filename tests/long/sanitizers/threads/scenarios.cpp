@@ -56,7 +56,7 @@ void collectives(Rank& rank) {
   }
 }
 
-// The progress thread and the caller take the driver's role from each other.
+// The progress thread and the caller take turns to drive the progress engine.
 void background(Rank& rank) {
   std::deque<Collective> calls;
   unsigned turn = 0;

@@ -1,11 +1,11 @@
-// The half of Runner that moves and computes bytes, once a step can run. It is for runner.cpp
-// alone, so that the path of a short call is compiled as one piece.
+// The half of PlanExecutor that moves and computes bytes, once a step can run. It is for
+// plan_executor.cpp alone, so that the path of a short call is compiled as one piece.
 #pragma once
 
 #include <algorithm>
 #include <cstring>
 
-#include "engine/runner.h"
+#include "engine/plan_executor.h"
 
 namespace plait {
 
@@ -24,36 +24,36 @@ inline void vouch(const Step& step) {
   }
 }
 
-inline Header Runner::header_of(const Operand& wire, const Span& span) const {
+inline Header PlanExecutor::header_of(const Operand& wire, const Span& span) const {
   const std::uint32_t length = wire.narrow ? span.narrow_length : span.length;
   return {request_->call.digest, request_->sequence, span.extent, length, epoch_, {}, 0};
 }
 
-inline const Array& Runner::array_of(const Operand& place) const {
+inline const Array& PlanExecutor::array_of(const Operand& place) const {
   const bool side = place.where == Where::output;
   if (!request_->lists[side].empty()) return request_->lists[side][place.index];
   return side ? request_->output : request_->input;
 }
 
-inline std::uint64_t Runner::offset_of(const Operand& place, const Span& span) const {
+inline std::uint64_t PlanExecutor::offset_of(const Operand& place, const Span& span) const {
   const bool side = place.where == Where::output;
   if (!request_->lists[side].empty()) return span.offset;
   return request_->blocks.start(side, place.index) + span.offset;
 }
 
-inline std::uint64_t Runner::shared_offset(const Operand& place, const Span& span) const {
+inline std::uint64_t PlanExecutor::shared_offset(const Operand& place, const Span& span) const {
   if (place.where == Where::scratch || !array_of(place).shared) return 0;
   return array_of(place).shared + offset_of(place, span);
 }
 
 // Null for a place in an array that is not flat.
-inline std::byte* Runner::address(const Operand& place, const Span& span) const {
+inline std::byte* PlanExecutor::address(const Operand& place, const Span& span) const {
   if (place.where == Where::scratch) return scratch_.data() + place.index * room_;
   const Array& array = array_of(place);
   return array.flat ? array.data + offset_of(place, span) : nullptr;
 }
 
-inline const std::byte* Runner::load(const Operand& place, const Span& span, unsigned spare) {
+inline const std::byte* PlanExecutor::load(const Operand& place, const Span& span, unsigned spare) {
   if (const std::byte* data = address(place, span)) return data;
   std::byte* packed = spare_room(spare);
   if (span.length) array_of(place).gather(offset_of(place, span), span.length, packed);
@@ -61,14 +61,15 @@ inline const std::byte* Runner::load(const Operand& place, const Span& span, uns
 }
 
 // A place that must be packed is packed where the sender would copy it to.
-inline const std::byte* Runner::load_for(Sender& sender, const Operand& place, const Span& span) {
+inline const std::byte* PlanExecutor::load_for(Sender& sender, const Operand& place,
+                                               const Span& span) {
   if (const std::byte* data = address(place, span)) return data;
   std::byte* packed = sender.reserve(plan_->protocol, span.length);
   if (span.length) array_of(place).gather(offset_of(place, span), span.length, packed);
   return packed;
 }
 
-inline void Runner::store(const Operand& place, const Span& span, const std::byte* data) {
+inline void PlanExecutor::store(const Operand& place, const Span& span, const std::byte* data) {
   std::byte* target = address(place, span);
   if (!target) {
     array_of(place).scatter(offset_of(place, span), span.length, data);
@@ -78,11 +79,11 @@ inline void Runner::store(const Operand& place, const Span& span, const std::byt
   }
 }
 
-inline std::byte* Runner::spare_room(unsigned index) {
+inline std::byte* PlanExecutor::spare_room(unsigned index) {
   return spares_.at_least((plan_->widest_step + 1) * room_) + index * room_;
 }
 
-inline void Runner::copy(const Step& step, const Span& span, bool borrows) {
+inline void PlanExecutor::copy(const Step& step, const Span& span, bool borrows) {
   const Operand& source = step.sources[0];
   if (step.targets.size() == 1 && is_place(step.targets[0])) {
     std::byte* target = address(step.targets[0], span);
@@ -130,7 +131,7 @@ inline void Runner::copy(const Step& step, const Span& span, bool borrows) {
   }
 }
 
-inline void Runner::reduce(const Step& step, const Span& span, bool borrows) {
+inline void PlanExecutor::reduce(const Step& step, const Span& span, bool borrows) {
   const std::size_t source_count = step.sources.size(), target_count = step.stores;
   for (std::size_t i = 0; i < source_count; ++i) {
     const Operand& source = step.sources[i];
@@ -168,7 +169,7 @@ inline void Runner::reduce(const Step& step, const Span& span, bool borrows) {
 
 // The result is made once in each form that a target needs, and copied to the other targets. No
 // plan with a precision has loans.
-[[gnu::noinline]] inline void Runner::convert(const Step& step, const Span& span) {
+[[gnu::noinline]] inline void PlanExecutor::convert(const Step& step, const Span& span) {
   const std::size_t count = step.sources.size();
   make_room(is_narrow_, count);
   for (std::size_t i = 0; i < count; ++i) {
@@ -206,8 +207,8 @@ inline void Runner::reduce(const Step& step, const Span& span, bool borrows) {
 }
 
 // Senders without memory of their own are a step's last targets, so its places are written by now.
-inline void Runner::post(const Step& step, const Operand& target, const Span& span,
-                         const std::byte* data) {
+inline void PlanExecutor::post(const Step& step, const Operand& target, const Span& span,
+                               const std::byte* data) {
   if (step.lasting && !target.sender->has_own_memory) [[unlikely]] {
     if (const std::byte* place = address(*step.lasting, span)) {
       return target.sender->post_lasting(plan_->protocol, header_of(target, span), place);

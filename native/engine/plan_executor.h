@@ -15,9 +15,9 @@ struct Disagreement {
   Header theirs, ours;
 };
 
-class Runner {
+class PlanExecutor {
  public:
-  explicit Runner(const Settings& settings)
+  explicit PlanExecutor(const Settings& settings)
       : epoch_(settings.epoch), non_temporal_from_(settings.non_temporal_from) {}
 
   void start(Request&);

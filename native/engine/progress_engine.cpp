@@ -1,4 +1,4 @@
-#include "engine/driver.h"
+#include "engine/progress_engine.h"
 
 #include <sched.h>
 
@@ -12,22 +12,22 @@ namespace {
 // The most that a missed ring can cost. See Segment::wake.
 constexpr Duration kFirstSleep = 1ms;
 
-// How often the watchdog gets a look while other traffic keeps the driver from sleeping.
+// How often the watchdog gets a look while other traffic keeps the progress engine from sleeping.
 constexpr Duration kReview = 10ms;
 
 }  // namespace
 
-Driver::Driver(Host& host, std::unique_ptr<Connections> connections,
-               std::vector<Descriptor> control_sockets, const Settings& settings)
+ProgressEngine::ProgressEngine(Host& host, std::unique_ptr<Connections> connections,
+                               std::vector<Descriptor> control_sockets, const Settings& settings)
     : host_(host),
       connections_(std::move(connections)),
       control_(*connections_, std::move(control_sockets), host, settings.control),
       watchdog_(control_, host, *connections_),
-      runner_(settings),
+      executor_(settings),
       p2p_(*connections_, settings, [&host](Request& request) { host.finish(request); }),
       unfinished_from_(settings.first_sequence) {}
 
-void Driver::start(Request& request) {
+void ProgressEngine::start(Request& request) {
   moved_ = true;
   if (request.stuck) [[unlikely]] {
     stuck_ = &request;
@@ -50,21 +50,21 @@ void Driver::start(Request& request) {
   host_.finish(request);
 }
 
-void Driver::start_next() {
+void ProgressEngine::start_next() {
   if (!(running_ = waiting_.pop())) return;
   if (running_->sequence >= control_.failed_from()) [[unlikely]] {
     return adopt_peer_failure();
   }
-  runner_.start(*running_);
+  executor_.start(*running_);
 }
 
-void Driver::adopt_peer_failure() {
+void ProgressEngine::adopt_peer_failure() {
   watchdog_.refresh();
   fail(*watchdog_.peer_failure());
 }
 
 // What a peer sent before it was lost may still be received. After a mismatch nothing may.
-void Driver::hear_of_failure(const Request& request) {
+void ProgressEngine::hear_of_failure(const Request& request) {
   watchdog_.refresh();
   const Failure& reported = *watchdog_.peer_failure();
   const bool mismatch = reported.kind == Failure::Kind::mismatch;
@@ -73,12 +73,12 @@ void Driver::hear_of_failure(const Request& request) {
   }
 }
 
-void Driver::revoke(const Failure& reason) {
+void ProgressEngine::revoke(const Failure& reason) {
   watchdog_.refresh();
   fail(watchdog_.peer_failure().value_or(watchdog_.known_loss().value_or(reason)));
 }
 
-bool Driver::pass(bool all_p2p) {
+bool ProgressEngine::pass(bool all_p2p) {
   bool moved = false;
   guarded([&] {
     if (!connections_->backlog.empty()) moved = connections_->flush();
@@ -95,12 +95,12 @@ bool Driver::pass(bool all_p2p) {
   return moved;
 }
 
-inline bool Driver::advance_collective() {
-  const bool moved = runner_.advance();
+inline bool ProgressEngine::advance_collective() {
+  const bool moved = executor_.advance();
   running_->moves += moved;
   // Once the call returns, nobody may be left to pass on what its senders still hold.
   const auto is_p2p = [](const Sender* sender) { return sender->channel == kP2pChannel; };
-  if (!runner_.finished() || !std::ranges::all_of(connections_->backlog, is_p2p)) return moved;
+  if (!executor_.finished() || !std::ranges::all_of(connections_->backlog, is_p2p)) return moved;
   unfinished_from_ = running_->sequence + 1;
   host_.finish(*std::exchange(running_, nullptr));
   start_next();
@@ -108,7 +108,7 @@ inline bool Driver::advance_collective() {
 }
 
 // A failure stops all of a rank's kernels, whichever call it is about.
-bool Driver::follow_kernel() {
+bool ProgressEngine::follow_kernel() {
   if (stuck_->stuck->has_moved()) {
     host_.finish(*std::exchange(stuck_, nullptr));
     return true;
@@ -118,43 +118,43 @@ bool Driver::follow_kernel() {
 }
 
 // The earlier of the two collectives that may be waiting.
-Request* Driver::awaited() const {
+Request* ProgressEngine::awaited() const {
   return stuck_ && (!running_ || stuck_->sequence < running_->sequence) ? stuck_ : running_;
 }
 
-bool Driver::spinning(const Patience& patience, Time now) {
+bool ProgressEngine::spinning(const SpinPolicy& policy, Time now) {
   if (std::exchange(moved_, false)) still_since_ = now;
-  return now - still_since_ < patience.spin;
+  return now - still_since_ < policy.spin;
 }
 
-bool Driver::wait(const Patience& patience, Time now, Time until) {
+bool ProgressEngine::wait(const SpinPolicy& policy, Time now, Time until) {
   if (audit_) [[unlikely]] {
     continue_audit(now);
     if (!audit_) return true;
   }
   if (now >= next_review_) review(now);
-  if (failure_ || spinning(patience, now)) return true;
-  if (now - still_since_ >= patience.spin + patience.yield) return sleep(until);
+  if (failure_ || spinning(policy, now)) return true;
+  if (now - still_since_ >= policy.spin + policy.yield) return sleep(until);
   sched_yield();
   // A peer that is late may be held up by a message for this rank. Over TCP a look costs system
   // calls.
-  if (now - still_since_ >= patience.spin + patience.yield / 8) pass(true);
+  if (now - still_since_ >= policy.spin + policy.yield / 8) pass(true);
   return true;
 }
 
-void Driver::review(Time now) {
+void ProgressEngine::review(Time now) {
   next_review_ = now + kReview;
   survey();
   if (!failure_) judge(false, now);
 }
 
-void Driver::judge(bool p2p_is_drained, Time now) {
+void ProgressEngine::judge(bool p2p_is_drained, Time now) {
   std::optional<Failure> failure = watchdog_.judge(standstill(p2p_is_drained), now);
   host_.note_wait(watchdog_.wait());
   if (failure) fail(std::move(*failure));
 }
 
-bool Driver::sleep(Time until) {
+bool ProgressEngine::sleep(Time until) {
   Status& status = connections_->own().status();
   const Descriptor& doorbell = connections_->own().doorbell;
   status.nap.store(++naps_, std::memory_order_seq_cst);
@@ -182,14 +182,14 @@ bool Driver::sleep(Time until) {
 }
 
 // News first, then blockers: see Watchdog::refresh.
-void Driver::survey() {
+void ProgressEngine::survey() {
   watchdog_.refresh();
   guarded([&] {
     blockers_.clear();
     if (stuck_ && awaited() == stuck_) {
       blockers_ = stuck_->stuck->blockers;
     } else if (running_) {
-      runner_.find_blockers(blockers_);
+      executor_.find_blockers(blockers_);
     }
     for (Sender* sender : connections_->backlog) {
       if (sender->channel != kP2pChannel) blockers_.push_back(sender);
@@ -199,24 +199,24 @@ void Driver::survey() {
   });
 }
 
-Standstill Driver::standstill(bool p2p_is_drained) {
+Standstill ProgressEngine::standstill(bool p2p_is_drained) {
   const auto receivers =
       std::span(p2p_receivers_).first(p2p_is_drained ? p2p_receivers_.size() : 0);
   return {awaited(), p2p_.requests(),          blockers_,
           receivers, p2p_.deserters(running_), unfinished_from_ + p2p_.finished()};
 }
 
-std::vector<int> Driver::laggards() {
+std::vector<int> ProgressEngine::laggards() {
   survey();
   return failure_ ? std::vector<int>{} : watchdog_.laggards(standstill(false));
 }
 
-void Driver::fail(Failure failure) {
+void ProgressEngine::fail(Failure failure) {
   if (failure_) return;
   // The fence keeps this store ahead of the caller's next writes to the arrays that it has lent.
   connections_->own().status().aborted.store(1, std::memory_order_relaxed);
   std::atomic_thread_fence(std::memory_order_seq_cst);
-  runner_.withdraw_loans();
+  executor_.withdraw_loans();
   // This rank may be behind the one that failed first, and will not do its part in the calls
   // between.
   failure.sequence = std::min(failure.sequence, unfinished_from_);
@@ -226,7 +226,7 @@ void Driver::fail(Failure failure) {
   failure_ = std::move(failure);
 }
 
-std::vector<Request*> Driver::abandon() {
+std::vector<Request*> ProgressEngine::abandon() {
   std::vector<Request*> requests = p2p_.abandon();
   if (running_) requests.push_back(std::exchange(running_, nullptr));
   if (stuck_) requests.push_back(std::exchange(stuck_, nullptr));

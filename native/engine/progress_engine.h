@@ -1,4 +1,4 @@
-// Makes progress on one communicator's requests, and holds the one loop that waits.
+// The progress engine: advances one communicator's requests, and holds the one loop that waits.
 //
 // A single thread at a time may use it. Engine decides which.
 #pragma once
@@ -7,19 +7,19 @@
 
 #include "engine/board.h"
 #include "engine/p2p_engine.h"
-#include "engine/runner.h"
+#include "engine/plan_executor.h"
 #include "engine/watchdog.h"
 
 namespace plait {
 
 // How long a wait spins, and then how long it yields, before it sleeps.
-struct Patience {
+struct SpinPolicy {
   Duration spin, yield;
 };
 
-class Driver {
+class ProgressEngine {
  public:
-  // The driver's ties to the threads that make requests.
+  // The progress engine's ties to the threads that make requests.
   class Host : public Witness {
    public:
     virtual void finish(Request&) = 0;
@@ -30,8 +30,8 @@ class Driver {
     ~Host() = default;
   };
 
-  Driver(Host&, std::unique_ptr<Connections>, std::vector<Descriptor> control_sockets,
-         const Settings&);
+  ProgressEngine(Host&, std::unique_ptr<Connections>, std::vector<Descriptor> control_sockets,
+                 const Settings&);
 
   void start(Request&);
 
@@ -40,10 +40,10 @@ class Driver {
 
   // Waits a little, as befits the time since anything last moved: one round of spinning, one yield,
   // or one sleep that ends by `until`. Returns false if a signal ended it.
-  bool wait(const Patience&, Time now, Time until);
+  bool wait(const SpinPolicy&, Time now, Time until);
 
   // Whether it is too early for anything but spinning.
-  bool spinning(const Patience&, Time now);
+  bool spinning(const SpinPolicy&, Time now);
 
   // Stops for good, and tells the peers why.
   void fail(Failure);
@@ -90,7 +90,7 @@ class Driver {
   const std::unique_ptr<Connections> connections_;
   Control control_;
   Watchdog watchdog_;
-  Runner runner_;
+  PlanExecutor executor_;
   P2pEngine p2p_;
   Queue waiting_;  // Collectives, which run one at a time in the order of issue.
   Request* running_ = nullptr;
@@ -108,7 +108,7 @@ class Driver {
 };
 
 template <typename Body>
-inline void Driver::guarded(Body body) {
+inline void ProgressEngine::guarded(Body body) {
   try {
     if (!failure_) body();
   } catch (const Disagreement& disagreement) {

@@ -1,8 +1,8 @@
-#include "engine/runner.h"
+#include "engine/plan_executor.h"
 
 #include <algorithm>
 
-#include "engine/runner_bytes.h"
+#include "engine/plan_executor_bytes.h"
 #include "transport/shm/heap.h"
 
 namespace plait {
@@ -13,7 +13,7 @@ const Blocks kEmpty;
 
 }  // namespace
 
-void Runner::start(Request& request) {
+void PlanExecutor::start(Request& request) {
   request_ = &request;
   routing_ = request.routing.get();
   begin(*request.call.plan, request.blocks);
@@ -28,7 +28,7 @@ void Runner::start(Request& request) {
   separate_arrays();
 }
 
-inline void Runner::begin(const Plan& plan, const Blocks& blocks) {
+inline void PlanExecutor::begin(const Plan& plan, const Blocks& blocks) {
   plan_ = &plan;
   blocks_ = &blocks;
   chunk_bytes_ = chunk_of(blocks.longest, plan_->parts);
@@ -48,7 +48,7 @@ inline void Runner::begin(const Plan& plan, const Blocks& blocks) {
 
 // The verifier has proved the plan for arrays that are apart, and perhaps for one overlay. Any
 // other overlap needs a copy of the input.
-void Runner::separate_arrays() {
+void PlanExecutor::separate_arrays() {
   Array &input = request_->input, &output = request_->output;
   same_view_ = false;
   if (!request_->lists[0].empty() || !request_->lists[1].empty()) [[unlikely]] {
@@ -68,7 +68,7 @@ void Runner::separate_arrays() {
 }
 
 // Opposite a list is another list or a single block, so an array's position is its block's.
-void Runner::separate_lists() {
+void PlanExecutor::separate_lists() {
   const std::span<const Array> inputs = request_->arrays(0), outputs = request_->arrays(1);
   for (std::uint32_t from = 0; from < inputs.size(); ++from) {
     for (std::uint32_t to = 0; to < outputs.size(); ++to) {
@@ -80,7 +80,7 @@ void Runner::separate_lists() {
   }
 }
 
-bool Runner::advance() {
+bool PlanExecutor::advance() {
   bool moved = false;
   Cursor* cursor = cursors_.data();
   for (const std::vector<Step>& lane : plan_->lanes) {
@@ -112,7 +112,7 @@ bool Runner::advance() {
   return moved;
 }
 
-void Runner::find_blockers(std::vector<Endpoint*>& blockers) {
+void PlanExecutor::find_blockers(std::vector<Endpoint*>& blockers) {
   for (std::size_t lane = 0; lane < plan_->lanes.size(); ++lane) {
     const auto [slice, index] = cursors_[lane];
     const Step& step = plan_->lanes[lane][index];
@@ -132,7 +132,7 @@ void Runner::find_blockers(std::vector<Endpoint*>& blockers) {
   }
 }
 
-void Runner::withdraw_loans() {
+void PlanExecutor::withdraw_loans() {
   for (const OpenLoan& loan : std::exchange(loans_, {})) {
     if (!loan.exposed.empty()) make_private(loan.exposed.data(), loan.exposed.size());
   }
@@ -140,18 +140,18 @@ void Runner::withdraw_loans() {
 
 // Chunks are whole cache lines, which also keeps every element that can be reduced in one piece.
 // With a precision they are whole tiles too, so that no cut changes which elements share a scale.
-inline std::uint64_t Runner::chunk_of(std::uint64_t block_bytes, std::uint64_t parts) const {
+inline std::uint64_t PlanExecutor::chunk_of(std::uint64_t block_bytes, std::uint64_t parts) const {
   const std::uint64_t unit = plan_->precision == Precision::exact ? 64 : kTile * sizeof(float);
   const std::uint64_t share = parts == 1 ? block_bytes : (block_bytes + parts - 1) / parts;
   return (share + unit - 1) & -unit;
 }
 
-std::uint64_t Runner::slices_of(std::uint64_t block_bytes) const {
+std::uint64_t PlanExecutor::slices_of(std::uint64_t block_bytes) const {
   const std::uint64_t chunk = chunk_of(block_bytes, plan_->parts);
   return chunk <= room_ ? 1 : (chunk + room_ - 1) / room_;
 }
 
-inline Runner::Span Runner::span_of(const Step& step, std::uint64_t slice) const {
+inline PlanExecutor::Span PlanExecutor::span_of(const Step& step, std::uint64_t slice) const {
   const Blocks& blocks = *blocks_;
   const std::uint64_t block = blocks.length(step.side, step.block);
   const std::uint64_t chunk = blocks.uneven() ? chunk_of(block, plan_->parts) : chunk_bytes_;
@@ -162,7 +162,7 @@ inline Runner::Span Runner::span_of(const Step& step, std::uint64_t slice) const
 }
 
 // Null until the next message has come.
-inline const Header* Runner::arrival(const Operand& source, const Span& span) const {
+inline const Header* PlanExecutor::arrival(const Operand& source, const Span& span) const {
   const Header* theirs = source.receiver->peek();
   if (theirs && !theirs->agrees(header_of(source, span))) [[unlikely]] {
     throw Disagreement{source.receiver->peer, *theirs, header_of(source, span)};
@@ -170,7 +170,7 @@ inline const Header* Runner::arrival(const Operand& source, const Span& span) co
   return theirs;
 }
 
-inline bool Runner::may_start(const Step& step, std::uint64_t slice) const {
+inline bool PlanExecutor::may_start(const Step& step, std::uint64_t slice) const {
   for (const auto& [lane, index, lag] : step.after) {
     const Cursor& other = cursors_[lane];
     if (other.slice + lag < slice || (other.slice + lag == slice && other.step <= index)) {
@@ -180,7 +180,7 @@ inline bool Runner::may_start(const Step& step, std::uint64_t slice) const {
   return true;
 }
 
-inline bool Runner::attempt(const Step& step, std::uint64_t slice) {
+inline bool PlanExecutor::attempt(const Step& step, std::uint64_t slice) {
   if (!may_start(step, slice)) return false;
   if (step.sources.empty()) return true;
   if (routing_ && !hear(step)) return false;
@@ -208,7 +208,7 @@ inline bool Runner::attempt(const Step& step, std::uint64_t slice) {
 
 // Returns whether the length of the step's block is known. Every block goes straight to its
 // receiver, and always has a first slice, so a call cannot end before all have been heard of.
-bool Runner::hear(const Step& step) {
+bool PlanExecutor::hear(const Step& step) {
   const Operand& source = step.sources[0];
   if (!source.receiver || routing_->has_heard(step.block)) return true;
   const Header* theirs = source.receiver->peek();
@@ -223,7 +223,7 @@ bool Runner::hear(const Step& step) {
   return true;
 }
 
-bool Runner::discard(const Step& step, const Span& span) {
+bool PlanExecutor::discard(const Step& step, const Span& span) {
   const Operand& source = step.sources[0];
   if (!arrival(source, span)) return false;
   source.receiver->release();
@@ -231,7 +231,7 @@ bool Runner::discard(const Step& step, const Span& span) {
 }
 
 // The step may start, so its target is free for a payload that needs only to be copied there.
-void Runner::announce(const Step& step, const Span& span) {
+void PlanExecutor::announce(const Step& step, const Span& span) {
   const bool lands = step.sources.size() == 1 && is_place(step.targets[0]) && !step.converts;
   for (const Operand& source : step.sources) {
     if (!source.receiver) continue;
@@ -240,7 +240,7 @@ void Runner::announce(const Step& step, const Span& span) {
   }
 }
 
-inline bool Runner::move(const Step& step, const Span& span) try {
+inline bool PlanExecutor::move(const Step& step, const Span& span) try {
   if (step.announces) [[unlikely]] {
     announce(step, span);
   }
@@ -275,7 +275,7 @@ inline bool Runner::move(const Step& step, const Span& span) try {
   return false;  // A step reads all its sources before it sends or releases anything.
 }
 
-bool Runner::lend(const Step& step, const Span& span) {
+bool PlanExecutor::lend(const Step& step, const Span& span) {
   Sender& sender = *step.targets[0].sender;
   if (!sender.ready(plan_->protocol)) return false;
   const Operand& source = step.sources[0];
@@ -292,7 +292,7 @@ bool Runner::lend(const Step& step, const Span& span) {
   return true;
 }
 
-bool Runner::reclaim(const Step& step, const Span& span) {
+bool PlanExecutor::reclaim(const Step& step, const Span& span) {
   Sender& sender = *step.sources[0].sender;
   auto& [ticket, exposed] = loans_[step.loan];
   if (!sender.returned(ticket)) return false;
