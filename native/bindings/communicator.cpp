@@ -129,7 +129,7 @@ nb::object Work::wait(nb::handle timeout) {
     given_up_ = true;
     std::vector<int> ranks;
     if (request.kind == Request::Kind::collective) {
-      ranks = communicator.engine(communicator_).laggards();
+      ranks = communicator.engine(communicator_).stragglers();
     } else if (operation->named_peer >= 0) {
       ranks = {operation->named_peer};
     }
@@ -338,9 +338,9 @@ void Communicator::raise_failure(nb::handle self, const Failure& failure) {
   nb::list calls;
   for (const std::string& call : failure.calls) calls.append(lenient(call));
   // Copies: the error may outlive the engine.
-  const nb::object positions = nb::cast(failure.positions, nb::rv_policy::copy);
+  const nb::object statuses = nb::cast(failure.statuses, nb::rv_policy::copy);
   raise_error(call_python(self.attr("_error"), name_of(failure.kind), failure.subject,
-                          failure.ranks, calls, lenient(failure.detail), positions));
+                          failure.ranks, calls, lenient(failure.detail), statuses));
 }
 
 void Communicator::forget(Work& work) {

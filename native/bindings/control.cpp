@@ -18,25 +18,25 @@ void with_control(const Self& self, Body body) {
   }
 }
 
-void define_position(nb::module_& module) {
-  nb::class_<Position> type(module, "Position");
+void define_rank_status(nb::module_& module) {
+  nb::class_<RankStatus> type(module, "Position");
   type.def(nb::init<>())
-      .def_ro("pid", &Position::pid)
-      .def_ro("issued", &Position::issued)
-      .def_ro("finished", &Position::finished)
-      .def_ro("blockers", &Position::blockers)
-      .def_ro("waited", &Position::waited)
-      .def_ro("warned", &Position::warned)
-      .def_ro("unanswered", &Position::unanswered)
-      .def_prop_ro("left", [](const Position& at) { return at.left != 0; });
-  const std::pair<const char*, std::string Position::*> texts[] = {
-      {"host", &Position::host},
-      {"last", &Position::last},
-      {"failure", &Position::failure},
-      {"waiting", &Position::waiting},
-      {"elsewhere", &Position::elsewhere}};
+      .def_ro("pid", &RankStatus::pid)
+      .def_ro("issued", &RankStatus::issued)
+      .def_ro("finished", &RankStatus::finished)
+      .def_ro("blockers", &RankStatus::blockers)
+      .def_ro("waited", &RankStatus::waited)
+      .def_ro("warned", &RankStatus::warned)
+      .def_ro("unanswered", &RankStatus::unanswered)
+      .def_prop_ro("left", [](const RankStatus& at) { return at.left != 0; });
+  const std::pair<const char*, std::string RankStatus::*> texts[] = {
+      {"host", &RankStatus::host},
+      {"last", &RankStatus::last},
+      {"failure", &RankStatus::failure},
+      {"waiting", &RankStatus::waiting},
+      {"elsewhere", &RankStatus::elsewhere}};
   for (const auto& [name, member] : texts) {
-    type.def_prop_ro(name, [text = member](const Position& at) { return lenient(at.*text); });
+    type.def_prop_ro(name, [text = member](const RankStatus& at) { return lenient(at.*text); });
   }
 }
 
@@ -49,33 +49,33 @@ nb::object read_overview(nb::bytes answer, int ranks) {
   } catch (const std::runtime_error&) {
   }
   const Overview* overview = frame ? std::get_if<Overview>(&*frame) : nullptr;
-  if (!overview || std::ssize(overview->positions) != ranks) return nb::none();
+  if (!overview || std::ssize(overview->statuses) != ranks) return nb::none();
   nb::list history;
   for (const std::string& call : overview->history) history.append(lenient(call));
-  return nb::make_tuple(lenient(overview->name), history, overview->positions);
+  return nb::make_tuple(lenient(overview->name), history, overview->statuses);
 }
 
-// The endings are read first, so that no rank seems to have left before its last note.
+// The endings are read first, so that no rank seems to have left before its last control message.
 nb::tuple listen(Self self) {
-  News news;
-  std::vector<std::pair<int, Note>> taken;
+  PeerStates states;
+  std::vector<std::pair<int, ControlMessage>> taken;
   with_control(self, [&](Control& control) {
     control.reach_all();
     control.beat(0);
-    news = control.news();
-    taken = control.take_notes();
+    states = control.peer_states();
+    taken = control.take_messages();
   });
-  nb::list notes, silent;
+  nb::list messages, silent;
   nb::dict endings;
-  for (const auto& [peer, note] : taken) {
-    notes.append(nb::make_tuple(peer, nb::bytes(note.text.data(), note.text.size())));
+  for (const auto& [peer, message] : taken) {
+    messages.append(nb::make_tuple(peer, nb::bytes(message.text.data(), message.text.size())));
   }
-  for (int peer = 0; peer < std::ssize(news.peers); ++peer) {
-    const PeerNews& its = news.peers[peer];
+  for (int peer = 0; peer < std::ssize(states.peers); ++peer) {
+    const PeerState& its = states.peers[peer];
     if (its.silent) silent.append(peer);
     if (its.has_left()) endings[nb::int_(peer)] = kEndings[static_cast<int>(its.ending)];
   }
-  return nb::make_tuple(notes, endings, silent);
+  return nb::make_tuple(messages, endings, silent);
 }
 
 }  // namespace
@@ -86,7 +86,7 @@ nb::str lenient(const std::string& text) {
 }
 
 void define_control(nb::module_& module, nb::class_<Communicator>& type) {
-  define_position(module);
+  define_rank_status(module);
   module.def("read_overview", read_overview);
   type.def("_listen", listen)
       .def("_post",
@@ -102,13 +102,13 @@ void define_control(nb::module_& module, nb::class_<Communicator>& type) {
            })
       .def("_positions",
            [](Self self) {
-             std::vector<Position> positions;
-             with_control(self, [&](Control& control) { positions = control.positions(); });
-             return positions;
+             std::vector<RankStatus> statuses;
+             with_control(self, [&](Control& control) { statuses = control.statuses(); });
+             return statuses;
            })
       .def("_excuse", [](Self self, std::vector<int> ranks, std::string detail, bool silent) {
         self.p->engine(self.h).with_control([&](Control& control) {
-          control.excuse({std::move(ranks), std::move(detail), silent});
+          control.report_cause({std::move(ranks), std::move(detail), silent});
         });
       });
 }

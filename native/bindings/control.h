@@ -1,5 +1,5 @@
-// What Python needs of a communicator's control plane: positions, excuses, and the notes of
-// `shrink`.
+// What Python needs of a communicator's control plane: ranks' statuses, failure causes, and the
+// control messages of `shrink`.
 #pragma once
 
 #include "bindings/communicator.h"

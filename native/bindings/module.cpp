@@ -45,7 +45,7 @@ void construct(Communicator* self, int rank, nb::list records, nb::bytes secret,
                nb::handle fabric, std::size_t buffer_bytes, std::size_t non_temporal_from,
                double timeout, bool oversubscribed, std::uint16_t epoch,
                std::uint64_t first_sequence, double heartbeat_timeout, std::string name,
-               std::string desk, nb::handle trace_file, int job_rank) {
+               std::string status_socket, nb::handle trace_file, int job_rank) {
   const Layout layout{static_cast<int>(records.size()), buffer_bytes};
   std::vector<PeerEndpoint> endpoints;
   std::vector<Descriptor> control_sockets, listeners;
@@ -67,7 +67,7 @@ void construct(Communicator* self, int rank, nb::list records, nb::bytes secret,
       .oversubscribed = oversubscribed,
       .epoch = epoch,
       .first_sequence = first_sequence,
-      .control = {from_seconds(heartbeat_timeout), std::move(name), std::move(desk)},
+      .control = {from_seconds(heartbeat_timeout), std::move(name), std::move(status_socket)},
       .non_temporal_from = non_temporal_from};
   auto connections = std::make_unique<Connections>(rank, std::move(endpoints), key,
                                                    std::move(listeners), share_fabric(fabric));

@@ -18,25 +18,25 @@ constexpr Duration kHearsayGrace = 200ms;
 constexpr Duration kLongestHeartbeat = 400ms;
 
 // A rank that only sends may close while this many of its calls have yet to be checked.
-constexpr std::uint64_t kPartingRecords = 32;
+constexpr std::uint64_t kGoodbyeRecords = 32;
 
 std::unique_lock<std::mutex> hold() { return std::unique_lock(ControlThread::get().mutex); }
 
 }  // namespace
 
-Control::Control(Connections& connections, std::vector<Descriptor> sockets, Witness& witness,
-                 const ControlSettings& settings)
+Control::Control(Connections& connections, std::vector<Descriptor> sockets,
+                 StatusProvider& provider, const ControlSettings& settings)
     : heartbeat_timeout(settings.heartbeat_timeout),
       connections_(connections),
-      witness_(witness),
+      provider_(provider),
       name_(settings.name),
       heartbeat_interval_(std::clamp<Duration>(heartbeat_timeout / 8, 1ms, kLongestHeartbeat)),
-      pulses_(sockets.size()),
-      positions_(sockets.size()),
-      desk_(sockets.size() > 1 ? settings.desk : "") {
+      heartbeats_(sockets.size()),
+      statuses_(sockets.size()),
+      status_server_(sockets.size() > 1 ? settings.status_socket : "") {
   for (Descriptor& socket : sockets) {
     const int peer = sockets_.size();
-    const bool has_socket = news_.peers.emplace_back().has_socket =
+    const bool has_socket = states_.peers.emplace_back().has_socket =
         socket || peer == connections.rank;
     PeerSocket* pending =
         has_socket ? nullptr : &connections.connector.socket_for(peer, kControlSocket);
@@ -44,7 +44,7 @@ Control::Control(Connections& connections, std::vector<Descriptor> sockets, Witn
   }
   if (sockets_.size() == 1) return;
   // From this frame on, peers may take this rank's silence for its host's.
-  const std::string hello = encode(Report{{}, witness_.position()});
+  const std::string hello = encode(Report{{}, provider_.status()});
   ControlThread::get().add(*this);
   const auto lock = hold();
   for (ControlSocket& socket : sockets_) send(socket, hello);
@@ -52,12 +52,12 @@ Control::Control(Connections& connections, std::vector<Descriptor> sockets, Witn
 
 Control::~Control() {
   if (sockets_.size() == 1) return;
-  Parting parting{{}, witness_.position()};
-  const std::uint64_t issued = parting.position.issued;
-  for (std::uint64_t back = 0; back < std::min(kPartingRecords, issued); ++back) {
-    parting.records.push_back(witness_.record(issued - back));
+  Goodbye goodbye{{}, provider_.status()};
+  const std::uint64_t issued = goodbye.status.issued;
+  for (std::uint64_t back = 0; back < std::min(kGoodbyeRecords, issued); ++back) {
+    goodbye.records.push_back(provider_.record(issued - back));
   }
-  const std::string bytes = encode(parting);
+  const std::string bytes = encode(goodbye);
   for (const auto lock = hold(); ControlSocket& socket : sockets_) send(socket, bytes);
   ControlThread::get().remove(*this);
 }
@@ -73,7 +73,7 @@ void Control::reach_all() {
 }
 
 void Control::connect(int peer) {
-  if (std::exchange(news_.peers[peer].has_socket, true)) return;
+  if (std::exchange(states_.peers[peer].has_socket, true)) return;
   changed_ = true;
   connections_.connector.connect(peer, kControlSocket);
 }
@@ -95,18 +95,19 @@ void Control::send_probes(std::uint64_t subject) {
   // A longer gap is this rank's own: it was not waiting, or the whole job was suspended.
   const Duration tick = std::min(now - std::exchange(probed_, now), 2 * heartbeat_interval_);
   for (int peer = 0; peer < std::ssize(sockets_); ++peer) {
-    PeerNews& news = news_.peers[peer];
-    if (!news.has_socket || peer == connections_.rank || news.ending == Ending::closed) continue;
+    PeerState& peer_state = states_.peers[peer];
+    if (!peer_state.has_socket || peer == connections_.rank || peer_state.ending == Ending::closed)
+      continue;
     // With bytes unsent the peer is frozen, and probes would pile up.
     if (sockets_[peer].unsent.empty()) send(sockets_[peer], bytes);
-    Pulse& pulse = pulses_[peer];
-    if (!pulse.asked) {
-      pulse.asked = now;
+    Heartbeat& heartbeat = heartbeats_[peer];
+    if (!heartbeat.asked) {
+      heartbeat.asked = now;
       continue;
     }
     // One that has never spoken may still be in the last steps of start-up.
-    const Duration limit = std::max(heartbeat_timeout, pulse.heard ? 0s : kHeartbeatTimeout);
-    if ((pulse.missed += tick) < limit || std::exchange(news.silent, true)) continue;
+    const Duration limit = std::max(heartbeat_timeout, heartbeat.heard ? 0s : kHeartbeatTimeout);
+    if ((heartbeat.missed += tick) < limit || std::exchange(peer_state.silent, true)) continue;
     changed_ = true;
     ring(connections_.own().doorbell);
   }
@@ -114,7 +115,7 @@ void Control::send_probes(std::uint64_t subject) {
 
 void Control::forget_records() {
   const auto lock = hold();
-  for (PeerNews& peer : news_.peers) peer.record.reset();
+  for (PeerState& peer : states_.peers) peer.record.reset();
   changed_ = true;
 }
 
@@ -128,10 +129,10 @@ void Control::spread(const Failure& failure) {
   for (ControlSocket& socket : sockets_) send(socket, announced_);
 }
 
-void Control::excuse(const Excuse& excuse) {
+void Control::report_cause(const FailureCause& cause) {
   const auto lock = hold();
-  excused_ = encode(excuse);
-  for (ControlSocket& socket : sockets_) send(socket, excused_);
+  cause_ = encode(cause);
+  for (ControlSocket& socket : sockets_) send(socket, cause_);
 }
 
 void Control::publish(std::vector<Tally> tallies) {
@@ -145,8 +146,8 @@ void Control::publish(std::vector<Tally> tallies) {
   }
 }
 
-void Control::post(const Note& note) {
-  const std::string bytes = encode(note);
+void Control::post(const ControlMessage& message) {
+  const std::string bytes = encode(message);
   const auto lock = hold();
   posted_ += bytes;
   for (ControlSocket& socket : sockets_) {
@@ -154,63 +155,63 @@ void Control::post(const Note& note) {
   }
 }
 
-std::vector<std::pair<int, Note>> Control::take_notes() {
+std::vector<std::pair<int, ControlMessage>> Control::take_messages() {
   const auto lock = hold();
-  return std::exchange(notes_, {});
+  return std::exchange(messages_, {});
 }
 
-void Control::refresh(News& news) {
+void Control::refresh(PeerStates& states) {
   const auto lock = hold();
-  if (std::exchange(changed_, false)) news = news_;
+  if (std::exchange(changed_, false)) states = states_;
 }
 
-News Control::news() {
+PeerStates Control::peer_states() {
   const auto lock = hold();
-  return news_;
+  return states_;
 }
 
-std::vector<Position> Control::positions() {
+std::vector<RankStatus> Control::statuses() {
   const auto lock = hold();
-  return all_positions();
+  return all_statuses();
 }
 
-Position Control::own_position() {
-  Position position = witness_.position();
-  if (!position.waiting.empty()) return position;
+RankStatus Control::own_status() {
+  RankStatus status = provider_.status();
+  if (!status.waiting.empty()) return status;
   for (Control* other : ControlThread::get().controls()) {
-    const std::string waiting = other->witness_.position().waiting;
-    if (!waiting.empty()) position.elsewhere = waiting + " of communicator \"" + other->name_ + '"';
+    const std::string waiting = other->provider_.status().waiting;
+    if (!waiting.empty()) status.elsewhere = waiting + " of communicator \"" + other->name_ + '"';
   }
-  return position;
+  return status;
 }
 
-std::vector<Position> Control::all_positions() {
-  std::vector<Position> positions = positions_;
-  const Position& own = positions[connections_.rank] = own_position();
+std::vector<RankStatus> Control::all_statuses() {
+  std::vector<RankStatus> statuses = statuses_;
+  const RankStatus& own = statuses[connections_.rank] = own_status();
   for (int peer = 0; peer < std::ssize(sockets_); ++peer) {
     if (peer == connections_.rank) continue;
-    Position& position = positions[peer];
-    const std::optional<Time>& asked = pulses_[peer].asked;
-    position.left = news_.peers[peer].has_left();
-    position.unanswered = asked ? to_seconds(Clock::now() - *asked) : 0;
+    RankStatus& status = statuses[peer];
+    const std::optional<Time>& asked = heartbeats_[peer].asked;
+    status.left = states_.peers[peer].has_left();
+    status.unanswered = asked ? to_seconds(Clock::now() - *asked) : 0;
     // A peer on this host shows how far it has come even if it is frozen or dead. The call is
     // known to be like this rank's only if this rank has got through it.
     const std::uint64_t issued = connections_.issued_by(peer).value_or(0);
-    if (issued <= position.issued) continue;
-    position.issued = issued;
-    position.last = numbered(issued, issued <= own.finished ? witness_.record(issued).call : "");
-    position.waiting.clear();
+    if (issued <= status.issued) continue;
+    status.issued = issued;
+    status.last = numbered(issued, issued <= own.finished ? provider_.record(issued).call : "");
+    status.waiting.clear();
   }
-  return positions;
+  return statuses;
 }
 
-// A visitor asks once for the peers to be probed, and then comes back for their answers.
-std::string Control::answer_visitor(char question) {
+// A status client asks once for the peers to be probed, and then comes back for their answers.
+std::string Control::answer_client(char question) {
   if (question == '?') {
     for (int peer = 0; peer < std::ssize(sockets_); ++peer) connect(peer);
     send_probes(0);
   }
-  return encode(Overview{name_, witness_.history(), all_positions()});
+  return encode(Overview{name_, provider_.history(), all_statuses()});
 }
 
 void Control::send(ControlSocket& socket, const std::string& bytes) {
@@ -234,15 +235,15 @@ void Control::watch(std::vector<pollfd>& fds) const {
     if (socket.fd) fds.push_back({socket.fd.get(), events, 0});
   }
   connections_.connector.watch(fds);
-  desk_.watch(fds);
+  status_server_.watch(fds);
 }
 
 void Control::serve() {
-  bool news = connections_.connector.serve();
-  for (std::size_t peer = 0; peer < sockets_.size(); ++peer) news |= serve(peer);
-  changed_ |= news;
-  if (news) ring(connections_.own().doorbell);
-  desk_.serve([&](char question) { return answer_visitor(question); });
+  bool changed = connections_.connector.serve();
+  for (std::size_t peer = 0; peer < sockets_.size(); ++peer) changed |= serve(peer);
+  changed_ |= changed;
+  if (changed) ring(connections_.own().doorbell);
+  status_server_.serve([&](char question) { return answer_client(question); });
 }
 
 bool Control::take_socket(int peer) {
@@ -250,8 +251,8 @@ bool Control::take_socket(int peer) {
   const PeerSocket::State state = socket.pending->state();
   if (state == PeerSocket::State::open) {
     socket.fd = std::move(std::exchange(socket.pending, nullptr)->fd);
-    news_.peers[peer].has_socket = pulses_[peer].heard = true;
-    send(socket, announced_ + excused_ + posted_);
+    states_.peers[peer].has_socket = heartbeats_[peer].heard = true;
+    send(socket, announced_ + cause_ + posted_);
     if (!socket.unsent.empty()) ControlThread::get().wake();
   } else if (state == PeerSocket::State::failed) {
     end(peer, Ending::unreached, Clock::now() + kHearsayGrace);
@@ -262,8 +263,8 @@ bool Control::take_socket(int peer) {
 void Control::end(int peer, Ending ending, Time from) {
   sockets_[peer] = {};
   connections_.note_departure(peer);
-  news_.peers[peer].ending = ending;
-  news_.peers[peer].left = from;
+  states_.peers[peer].ending = ending;
+  states_.peers[peer].left = from;
 }
 
 bool Control::serve(int peer) {
@@ -276,66 +277,66 @@ bool Control::serve(int peer) {
   if (count < 0 && errno == EAGAIN) return false;
   if (count <= 0) {
     const bool closed = (count == 0 && !socket.has_erred) || connections_.shares_memory(peer) ||
-                        news_.peers[peer].parting;
+                        states_.peers[peer].goodbye;
     end(peer, closed ? Ending::closed : Ending::reset, Clock::now());
     return true;
   }
 
-  bool news = std::exchange(news_.peers[peer].silent, false);
-  pulses_[peer].missed = {};
-  pulses_[peer].heard = true;
+  bool changed = std::exchange(states_.peers[peer].silent, false);
+  heartbeats_[peer].missed = {};
+  heartbeats_[peer].heard = true;
   socket.received.append(bytes, count);
   try {
     while (std::optional<Frame> frame = decode(socket.received, sockets_.size())) {
-      news |= take(peer, *frame);
+      changed |= take(peer, *frame);
     }
   } catch (const std::exception&) {
     end(peer, Ending::reset, Clock::now());
     return true;
   }
-  return news;
+  return changed;
 }
 
 // Returns whether the watchdog should hear of it.
 bool Control::take(int peer, Frame& frame) {
-  PeerNews& news = news_.peers[peer];
-  const auto locate = [&](Position& position) {
-    news.issued = position.issued;
-    news.answered = Clock::now();
-    positions_[peer] = std::move(position);
-    pulses_[peer].asked.reset();
+  PeerState& peer_state = states_.peers[peer];
+  const auto locate = [&](RankStatus& status) {
+    peer_state.issued = status.issued;
+    peer_state.answered = Clock::now();
+    statuses_[peer] = std::move(status);
+    heartbeats_[peer].asked.reset();
   };
   if (const auto* probe = std::get_if<Probe>(&frame)) {
-    send(sockets_[peer], encode(Report{witness_.record(probe->subject), own_position()}));
+    send(sockets_[peer], encode(Report{provider_.record(probe->subject), own_status()}));
   } else if (auto* report = std::get_if<Report>(&frame)) {
-    locate(report->position);
-    if (report->record.subject) news.record = std::move(report->record);
+    locate(report->status);
+    if (report->record.subject) peer_state.record = std::move(report->record);
     return true;
-  } else if (auto* parting = std::get_if<Parting>(&frame)) {
-    locate(parting->position);
-    news.parting = std::move(parting->records);
+  } else if (auto* goodbye = std::get_if<Goodbye>(&frame)) {
+    locate(goodbye->status);
+    peer_state.goodbye = std::move(goodbye->records);
     return true;
-  } else if (auto* excuse = std::get_if<Excuse>(&frame)) {
-    news.excused = Clock::now();
-    std::erase(excuse->ranks, connections_.rank);
-    for (int rank : excuse->ranks) {
+  } else if (auto* cause = std::get_if<FailureCause>(&frame)) {
+    peer_state.cause_at = Clock::now();
+    std::erase(cause->ranks, connections_.rank);
+    for (int rank : cause->ranks) {
       connect(rank);
       send(sockets_[rank], encode(Probe{}));
     }
-    news.excuse = excuse->detail.empty() ? std::nullopt : std::optional(std::move(*excuse));
+    peer_state.cause = cause->detail.empty() ? std::nullopt : std::optional(std::move(*cause));
     return true;
   } else if (auto* tally = std::get_if<Tally>(&frame)) {
     if (tally->wants_answer)
       send(sockets_[peer], encode(tallies_.empty() ? Tally{} : tallies_[peer]));
-    news.tally = std::move(*tally);
+    peer_state.tally = std::move(*tally);
     return true;
-  } else if (auto* note = std::get_if<Note>(&frame)) {
-    notes_.emplace_back(peer, std::move(*note));
+  } else if (auto* message = std::get_if<ControlMessage>(&frame)) {
+    messages_.emplace_back(peer, std::move(*message));
   } else if (auto* failure = std::get_if<Failure>(&frame)) {
     if (failure->sequence >= failed_from()) return false;
     failed_from_.store(failure->sequence, std::memory_order_relaxed);
     spread(*failure);
-    news_.failure = std::move(*failure);
+    states_.failure = std::move(*failure);
     return true;
   }
   return false;

@@ -1,8 +1,8 @@
 // A communicator's control plane: a control socket to each peer, which carries frames and closes
 // when the peer leaves.
 //
-// Start-up connects a rank to those on its host and to a few others, enough for news of a failure
-// to spread. Any other control socket opens when the rank first waits for that peer.
+// Start-up connects a rank to those on its host and to a few others, enough for a failure to be
+// passed on to all. Any other control socket opens when the rank first waits for that peer.
 //
 // Only a rank that waits sends heartbeats. An idle job is silent, and outlives an outage of the
 // network that ends before its next call.
@@ -13,27 +13,27 @@
 #include <optional>
 #include <vector>
 
-#include "control/desk.h"
-#include "control/news.h"
+#include "control/peer_states.h"
 #include "control/settings.h"
+#include "control/status_server.h"
 #include "transport/connections.h"
 
 namespace plait {
 
 // What a rank knows of its own calls. The control thread asks, so the answers must be prompt.
-class Witness {
+class StatusProvider {
  public:
   virtual Record record(std::uint64_t subject) = 0;
-  virtual Position position() = 0;
+  virtual RankStatus status() = 0;
   virtual std::vector<std::string> history() = 0;
 
  protected:
-  ~Witness() = default;
+  ~StatusProvider() = default;
 };
 
 class Control {
  public:
-  Control(Connections&, std::vector<Descriptor> sockets, Witness&, const ControlSettings&);
+  Control(Connections&, std::vector<Descriptor> sockets, StatusProvider&, const ControlSettings&);
   ~Control();
 
   // Opens the control socket to a peer, if there is none yet.
@@ -48,19 +48,19 @@ class Control {
   Time beat(std::uint64_t subject);
 
   void announce(const Failure&);
-  void excuse(const Excuse&);
+  void report_cause(const FailureCause&);
 
   // Sends every connected peer its final tally, and answers with that from now on.
   void publish(std::vector<Tally>);
 
-  // Every peer gets all of a rank's notes in order, even if its socket opens later.
-  void post(const Note&);
-  std::vector<std::pair<int, Note>> take_notes();
+  // Every peer gets all of a rank's control messages in order, even if its socket opens later.
+  void post(const ControlMessage&);
+  std::vector<std::pair<int, ControlMessage>> take_messages();
 
   // Brings the caller's copy up to date. The doorbell rings whenever there is reason to.
-  void refresh(News&);
-  News news();
-  std::vector<Position> positions();
+  void refresh(PeerStates&);
+  PeerStates peer_states();
+  std::vector<RankStatus> statuses();
 
   // Collectives from this number on cannot succeed.
   std::uint64_t failed_from() const { return failed_from_.load(std::memory_order_relaxed); }
@@ -79,7 +79,7 @@ class Control {
     bool has_erred = false;
   };
 
-  struct Pulse {
+  struct Heartbeat {
     std::optional<Time> asked;  // When the oldest probe that is unanswered was sent.
     Duration missed{};          // The time since, less any in which this rank was not asking.
     bool heard = false;
@@ -96,24 +96,24 @@ class Control {
   void send_probes(std::uint64_t subject);
   void spread(const Failure&);
   void send(ControlSocket&, const std::string& bytes);
-  Position own_position();
-  std::vector<Position> all_positions();
-  std::string answer_visitor(char question);
+  RankStatus own_status();
+  std::vector<RankStatus> all_statuses();
+  std::string answer_client(char question);
 
   Connections& connections_;
-  Witness& witness_;
+  StatusProvider& provider_;
   const std::string name_;
   const Duration heartbeat_interval_;
   std::atomic<std::uint64_t> failed_from_ = std::numeric_limits<std::uint64_t>::max();
   // The rest is under the thread's mutex.
   std::vector<ControlSocket> sockets_;
-  std::vector<Pulse> pulses_;
-  std::vector<Position> positions_;
-  Desk desk_;
-  News news_;
-  std::vector<std::pair<int, Note>> notes_;
-  std::vector<Tally> tallies_;                // By peer, once published.
-  std::string announced_, excused_, posted_;  // For sockets that open later.
+  std::vector<Heartbeat> heartbeats_;
+  std::vector<RankStatus> statuses_;
+  StatusServer status_server_;
+  PeerStates states_;
+  std::vector<std::pair<int, ControlMessage>> messages_;
+  std::vector<Tally> tallies_;              // By peer, once published.
+  std::string announced_, cause_, posted_;  // For sockets that open later.
   Time probed_;
   bool changed_ = true;
 };

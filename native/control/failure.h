@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "control/position.h"
+#include "control/rank_status.h"
 
 namespace plait {
 
@@ -30,7 +30,7 @@ struct Failure {
   std::vector<int> ranks = {};
   std::vector<std::string> calls = {};  // By rank, where known.
   std::string detail = {};
-  std::vector<Position> positions = {};  // By rank, for a stall.
+  std::vector<RankStatus> statuses = {};  // By rank, for a stall.
 };
 
 inline const char* name_of(Failure::Kind kind) {

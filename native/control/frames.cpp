@@ -12,18 +12,18 @@ constexpr std::uint32_t kLongestFrame = 16 << 20;
 
 // One list of fields serves both directions. Numbers are little-endian, as on every platform.
 void fields(auto& visit, Probe& probe) { visit(probe.subject); }
-void fields(auto& visit, Report& report) { visit(report.record), visit(report.position); }
-void fields(auto& visit, Parting& parting) { visit(parting.records), visit(parting.position); }
-void fields(auto& visit, Excuse& excuse) {
-  visit.ranks(excuse.ranks), visit(excuse.detail), visit(excuse.silent);
+void fields(auto& visit, Report& report) { visit(report.record), visit(report.status); }
+void fields(auto& visit, Goodbye& goodbye) { visit(goodbye.records), visit(goodbye.status); }
+void fields(auto& visit, FailureCause& cause) {
+  visit.ranks(cause.ranks), visit(cause.detail), visit(cause.silent);
 }
-void fields(auto& visit, Note& note) { visit(note.text); }
+void fields(auto& visit, ControlMessage& message) { visit(message.text); }
 
 void fields(auto& visit, Record& record) {
   visit(record.subject), visit(record.digest), visit(record.call);
 }
 
-void fields(auto& visit, Position& at) {
+void fields(auto& visit, RankStatus& at) {
   visit(at.pid), visit(at.host), visit(at.issued), visit(at.finished), visit(at.last);
   visit(at.failure), visit(at.waiting), visit.ranks(at.blockers), visit(at.waited);
   visit(at.warned), visit(at.elsewhere), visit(at.unanswered), visit(at.left);
@@ -31,11 +31,11 @@ void fields(auto& visit, Position& at) {
 
 void fields(auto& visit, Failure& failure) {
   visit(failure.kind), visit(failure.sequence), visit(failure.subject), visit.ranks(failure.ranks);
-  visit(failure.calls), visit(failure.detail), visit(failure.positions);
+  visit(failure.calls), visit(failure.detail), visit(failure.statuses);
 }
 
 void fields(auto& visit, Overview& overview) {
-  visit(overview.name), visit(overview.history), visit(overview.positions);
+  visit(overview.name), visit(overview.history), visit(overview.statuses);
 }
 
 void fields(auto& visit, Tally& tally) {
@@ -126,7 +126,7 @@ std::optional<Frame> decode(std::string& bytes, int ranks) {
   std::visit(read, frame);
   if (const auto* failure = std::get_if<Failure>(&frame)) {
     require(failure->kind < Failure::Kind::closed && std::ssize(failure->calls) <= ranks);
-    require(failure->positions.empty() || std::ssize(failure->positions) == ranks);
+    require(failure->statuses.empty() || std::ssize(failure->statuses) == ranks);
   }
   bytes.erase(0, sizeof length + length);
   return frame;

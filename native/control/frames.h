@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "control/failure.h"
-#include "control/position.h"
+#include "control/rank_status.h"
 
 namespace plait {
 
@@ -25,24 +25,25 @@ struct Record {
 
 struct Report {
   Record record;
-  Position position;
+  RankStatus status;
 };
 
 // The last frame of a rank that closes: the answers to the probes that may yet come.
-struct Parting {
+struct Goodbye {
   std::vector<Record> records;
-  Position position;
+  RankStatus status;
 };
 
-// Another communicator of the rank has failed, so it is not to blame if it leaves this one.
-struct Excuse {
+// Why another communicator of the rank has failed. If the rank then leaves this one, its peers
+// blame the ranks at fault and not it.
+struct FailureCause {
   std::vector<int> ranks;       // Those at fault, as far as they are in this communicator.
-  std::string detail;           // Empty to take the excuse back.
+  std::string detail;           // Empty to withdraw an earlier cause.
   std::uint8_t silent = false;  // Those ranks have not left, as far as is known.
 };
 
 // From one rank's Python to all others'. It travels after a failure too.
-struct Note {
+struct ControlMessage {
   std::string text;
 };
 
@@ -50,7 +51,7 @@ struct Note {
 struct Overview {
   std::string name;
   std::vector<std::string> history;  // This rank's last calls, the oldest first.
-  std::vector<Position> positions;
+  std::vector<RankStatus> statuses;
 };
 
 // What a rank that closes has done, for one peer to compare with its own. See engine/leaving.cpp.
@@ -62,7 +63,8 @@ struct Tally {
   Record finished = {};                  // The latest that its engine has run to the end.
 };
 
-using Frame = std::variant<Probe, Report, Failure, Parting, Excuse, Note, Overview, Tally>;
+using Frame =
+    std::variant<Probe, Report, Failure, Goodbye, FailureCause, ControlMessage, Overview, Tally>;
 
 std::string encode(const Frame&);
 

@@ -11,8 +11,8 @@ inline constexpr Duration kHeartbeatTimeout = 8s;
 
 struct ControlSettings {
   Duration heartbeat_timeout = kHeartbeatTimeout;
-  std::string name = {};  // The communicator's.
-  std::string desk = {};  // The abstract socket at which `plait status` may ask, if any.
+  std::string name = {};           // The communicator's.
+  std::string status_socket = {};  // The abstract socket at which `plait status` may ask, if any.
 };
 
 }  // namespace plait

@@ -30,8 +30,8 @@ Engine::Engine(std::unique_ptr<Connections> connections, std::vector<Descriptor>
       shown_issued_(connections->own().status().issued),
       trace_(std::move(trace)),
       timeout_(settings.timeout),
-      journal_(settings.first_sequence) {
-  shown_issued_.store(journal_.issued(), std::memory_order_relaxed);
+      recorder_(settings.first_sequence) {
+  shown_issued_.store(recorder_.issued(), std::memory_order_relaxed);
   // Last, because the control thread may ask for a report at once.
   progress_ = std::make_unique<ProgressEngine>(static_cast<Host&>(*this), std::move(connections),
                                                std::move(control_sockets), settings);
@@ -62,11 +62,11 @@ inline bool Engine::issue(Request& request) {
     return true;
   }
   if (request.kind == Request::Kind::collective) [[likely]] {
-    shown_issued_.store(request.sequence = journal_.add(request.call), std::memory_order_relaxed);
+    shown_issued_.store(request.sequence = recorder_.add(request.call), std::memory_order_relaxed);
   } else if (request.kind <= Request::Kind::receive) {
-    journal_.add_p2p(request);
+    recorder_.add_p2p(request);
   } else if (request.kind == Request::Kind::audit) {
-    request.sequence = journal_.issued();
+    request.sequence = recorder_.issued();
   }
   return true;
 }
@@ -78,13 +78,13 @@ void Engine::enqueue(Request& request) {
 }
 
 std::uint64_t Engine::pass_over(const Call& call) {
-  if (refuses_calls_) return journal_.issued();
-  const std::uint64_t sequence = journal_.add(call);
+  if (refuses_calls_) return recorder_.issued();
+  const std::uint64_t sequence = recorder_.add(call);
   shown_issued_.store(sequence, std::memory_order_relaxed);
   if (std::exchange(passed_to_, sequence) != sequence - 1) passed_after_ = sequence - 1;
   // The progress engine has then finished all that it was given, and stores nothing meanwhile.
-  if (journal_.finished.load(std::memory_order_relaxed) >= passed_after_) {
-    journal_.finished.store(sequence, std::memory_order_relaxed);
+  if (recorder_.finished.load(std::memory_order_relaxed) >= passed_after_) {
+    recorder_.finished.store(sequence, std::memory_order_relaxed);
   }
   return sequence;
 }
@@ -96,18 +96,18 @@ void Engine::refuse(const Name& name) {
 
 std::uint64_t Engine::note(const Call& call) {
   std::lock_guard lock(mutex_);
-  journal_.keep(kQueuedKernels);
+  recorder_.keep(kQueuedKernels);
   return pass_over(call);
 }
 
 std::uint64_t Engine::issued() {
   std::lock_guard lock(mutex_);
-  return journal_.issued();
+  return recorder_.issued();
 }
 
 std::uint64_t Engine::calls() {
   std::lock_guard lock(mutex_);
-  return journal_.calls();
+  return recorder_.calls();
 }
 
 void Engine::set_timeout(Duration timeout) {
@@ -183,11 +183,11 @@ bool Engine::wait(Request& request, Time until) {
 
   goal_ = &request;
   drive(spin_policy_, until, [&] { return request.ended(); });
-  std::vector<int> laggards;
-  if (!request.ended()) laggards = progress_->laggards();
+  std::vector<int> stragglers;
+  if (!request.ended()) stragglers = progress_->stragglers();
 
   lock.lock();
-  laggards_ = std::move(laggards);
+  stragglers_ = std::move(stragglers);
   step_down();
   return request.ended();
 }
@@ -249,7 +249,7 @@ void Engine::settle() {
   failure_ = progress_->failure();
   unmatched_ = progress_->unmatched();
   refuses_calls_ = true;
-  journal_.note_wait(nullptr);
+  recorder_.note_wait(nullptr);
   std::vector<Request*> requests = progress_->abandon();
   while (Request* request = incoming_.pop()) requests.push_back(request);
   for (Request* request : requests) {
@@ -260,7 +260,7 @@ void Engine::settle() {
 }
 
 void Engine::finish(Request& request) {
-  if (&request == journal_.still()) [[unlikely]] {
+  if (&request == recorder_.still()) [[unlikely]] {
     note_wait({});
   }
   if (trace_) [[unlikely]] {
@@ -268,7 +268,7 @@ void Engine::finish(Request& request) {
   }
   if (request.in_background) --in_background_;
   if (request.kind == Request::Kind::collective && !request.stuck) {
-    journal_.finished.store(request.sequence, std::memory_order_relaxed);
+    recorder_.finished.store(request.sequence, std::memory_order_relaxed);
   }
   if (&request == goal_)
     return request.state.store(Request::State::done, std::memory_order_release);
@@ -278,7 +278,7 @@ void Engine::finish(Request& request) {
 }
 
 void Engine::cancel(Request& request) {
-  if (&request == journal_.still()) note_wait({});
+  if (&request == recorder_.still()) note_wait({});
   if (trace_) trace_->add_end(request, false);
   if (request.in_background) --in_background_;
   std::lock_guard lock(mutex_);
@@ -287,33 +287,33 @@ void Engine::cancel(Request& request) {
 }
 
 void Engine::note_wait(const Wait& wait) {
-  if (!wait.request && !journal_.still()) return;
+  if (!wait.request && !recorder_.still()) return;
   std::lock_guard lock(mutex_);
-  if (journal_.note_wait(wait.request, wait.since, wait.blockers) && trace_) {
+  if (recorder_.note_wait(wait.request, wait.since, wait.blockers) && trace_) {
     trace_->add_wait(*wait.request, wait.blockers);
   }
 }
 
 bool Engine::claim_warning() {
   std::lock_guard lock(mutex_);
-  return journal_.claim_warning(rank_ == 0);
+  return recorder_.claim_warning(rank_ == 0);
 }
 
 Record Engine::record(std::uint64_t subject) {
   std::lock_guard lock(mutex_);
-  return journal_.record(subject);
+  return recorder_.record(subject);
 }
 
-Position Engine::position() {
+RankStatus Engine::status() {
   std::lock_guard lock(mutex_);
-  Position position = journal_.position();
-  if (failure_) position.failure = name_of(failure_->kind);
-  return position;
+  RankStatus status = recorder_.status();
+  if (failure_) status.failure = name_of(failure_->kind);
+  return status;
 }
 
 std::vector<std::string> Engine::history() {
   std::lock_guard lock(mutex_);
-  return journal_.history(kHistory);
+  return recorder_.history(kHistory);
 }
 
 bool Engine::carry_out(Request::Kind kind) {
@@ -363,9 +363,9 @@ const Failure* Engine::unmatched() {
   return unmatched_ ? &*unmatched_ : nullptr;
 }
 
-std::vector<int> Engine::laggards() {
+std::vector<int> Engine::stragglers() {
   std::lock_guard lock(mutex_);
-  return laggards_;
+  return stragglers_;
 }
 
 }  // namespace plait

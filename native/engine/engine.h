@@ -8,7 +8,7 @@
 #include <mutex>
 #include <thread>
 
-#include "engine/journal.h"
+#include "engine/flight_recorder.h"
 #include "engine/progress_engine.h"
 #include "engine/trace.h"
 
@@ -62,9 +62,9 @@ class Engine final : ProgressEngine::Host {
   // The first is set once any request has failed, and never changes after.
   const Failure* failure();
   const Failure* unmatched();  // After a failure: a call or message that it has left unmatched.
-  std::vector<int> laggards();
+  std::vector<int> stragglers();
 
-  // See Journal::claim_warning.
+  // See FlightRecorder::claim_warning.
   bool claim_warning();
 
   // Calls `body` with the control plane, which outlasts a failure. False once closed.
@@ -80,7 +80,7 @@ class Engine final : ProgressEngine::Host {
   void cancel(Request&) override;
   void note_wait(const Wait&) override;
   Record record(std::uint64_t subject) override;
-  Position position() override;
+  RankStatus status() override;
   std::vector<std::string> history() override;
 
   // These need the mutex.
@@ -117,8 +117,8 @@ class Engine final : ProgressEngine::Host {
   std::atomic<bool> has_incoming_ = false;
   Queue incoming_;
   std::optional<Failure> failure_, unmatched_;
-  std::vector<int> laggards_;
-  Journal journal_;
+  std::vector<int> stragglers_;
+  FlightRecorder recorder_;
   std::uint64_t passed_after_ = 0, passed_to_ = 0;  // The latest run of calls that were not its.
   std::thread background_;
 };

@@ -85,15 +85,16 @@ void ProgressEngine::continue_audit(Time now) {
     if (auto mismatch = compare_collectives(peer, audit_->sequence))
       return watchdog_.suspect(std::move(*mismatch));
     if (auto failure = find_unreceived(peer)) return fail(std::move(*failure));
-    const PeerNews& news = watchdog_.news_of(peer);
-    all_answered &= peer == connections_->rank || !news.has_socket || news.has_left() || news.tally;
+    const PeerState& peer_state = watchdog_.state_of(peer);
+    all_answered &= peer == connections_->rank || !peer_state.has_socket || peer_state.has_left() ||
+                    peer_state.tally;
   }
   if (all_answered || now >= audit_deadline_) host_.finish(*std::exchange(audit_, nullptr));
 }
 
 // No audit can follow a failure, so this does its part with the tallies that have come.
 std::optional<Failure> ProgressEngine::find_unmatched() {
-  const std::uint64_t issued = host_.position().issued;
+  const std::uint64_t issued = host_.status().issued;
   for (int peer = 0; peer < connections_->size(); ++peer) {
     if (auto mismatch = compare_collectives(peer, issued)) return mismatch;
     if (auto failure = find_unreceived(peer)) return failure;
@@ -113,7 +114,7 @@ Tally ProgressEngine::tally_for(int peer, std::uint64_t issued) const {
 std::optional<Failure> ProgressEngine::find_unreceived(int peer) const {
   const int rank = connections_->rank;
   const std::uint64_t sent = p2p_.eager_sent(peer), received = p2p_.eager_received(peer);
-  const std::optional<Tally>& theirs = watchdog_.news_of(peer).tally;
+  const std::optional<Tally>& theirs = watchdog_.state_of(peer).tally;
   const bool is_final = theirs && theirs->is_final;
   const std::string first = p2p_.first_unreceived(peer);
   if (is_final && theirs->sent > received) {
@@ -127,7 +128,7 @@ std::optional<Failure> ProgressEngine::find_unreceived(int peer) const {
 
 // A call that was refused or given up has not finished, and its rank has had an error for it.
 std::optional<Failure> ProgressEngine::compare_collectives(int peer, std::uint64_t issued) const {
-  const std::optional<Tally>& theirs = watchdog_.news_of(peer).tally;
+  const std::optional<Tally>& theirs = watchdog_.state_of(peer).tally;
   if (!theirs || !theirs->is_final) return std::nullopt;
   const int rank = connections_->rank;
   const Tally ours = tally_for(peer, issued);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "engine/journal.h"
+#include "engine/flight_recorder.h"
 #include "engine/watchdog.h"
 
 namespace plait {
@@ -11,7 +11,7 @@ namespace {
 
 // For what a departed peer may have sent over a transport that cannot tell. One that has closed in
 // good order has most likely sent all that it should.
-constexpr Duration kPartingGrace = 200ms, kDeathGrace = 40ms;
+constexpr Duration kGoodbyeGrace = 200ms, kDeathGrace = 40ms;
 
 // A peer's control socket may close well after its data socket has.
 constexpr Duration kBrokenGrace = 1s;
@@ -21,7 +21,7 @@ constexpr Duration kBrokenGrace = 1s;
 constexpr Duration kDataSocketCheck = 1s;
 
 // A rank that leaves this long after an error has got over it.
-constexpr Duration kExcuseLasts = 60s;
+constexpr Duration kCauseLasts = 60s;
 
 // A heartbeat timeout of this or more means none.
 constexpr Duration kNever = 24h * 365;
@@ -31,23 +31,23 @@ bool from_anyone(const Request* request) { return request->peer < 0 && request->
 }  // namespace
 
 bool Watchdog::is_lost(const Endpoint* end, Time now) {
-  const PeerNews& news = news_.peers[end->peer];
-  if (!news.has_left() || end->in_transit()) return false;
-  const Duration grace = news.parting ? kPartingGrace : kDeathGrace;
-  return due(news.left + (end->tracks_transit() ? 0ms : grace), now);
+  const PeerState& peer_state = states_.peers[end->peer];
+  if (!peer_state.has_left() || end->in_transit()) return false;
+  const Duration grace = peer_state.goodbye ? kGoodbyeGrace : kDeathGrace;
+  return due(peer_state.left + (end->tracks_transit() ? 0ms : grace), now);
 }
 
 // A peer on this host is there until its control socket closes. If it does not answer, it is only
 // frozen.
 bool Watchdog::is_silent(int peer) const {
-  const PeerNews& news = news_.peers[peer];
-  return news.silent && !news.has_left() && !connections_.shares_memory(peer);
+  const PeerState& peer_state = states_.peers[peer];
+  return peer_state.silent && !peer_state.has_left() && !connections_.shares_memory(peer);
 }
 
-std::optional<Failure> Watchdog::find_departure(const Standstill& state, Time now) {
-  std::vector<int> departed = state.deserters;
+std::optional<Failure> Watchdog::find_departure(const WaitState& state, Time now) {
+  std::vector<int> departed = state.departed_peers;
   std::uint64_t subject = 0;
-  if (lender_ >= 0 && news_.peers[lender_].has_left()) departed.push_back(lender_);
+  if (lender_ >= 0 && states_.peers[lender_].has_left()) departed.push_back(lender_);
   for (const Endpoint* end : state.blockers) {
     if (!is_lost(end, now)) continue;
     departed.push_back(end->peer);
@@ -55,9 +55,9 @@ std::optional<Failure> Watchdog::find_departure(const Standstill& state, Time no
   }
   // There is no need to wait for a late third rank to find that one will never make this call.
   for (int peer = 0; state.collective && peer < size(); ++peer) {
-    const PeerNews& news = news_.peers[peer];
-    if (!news.has_left()) continue;
-    const auto issued = news.parting ? news.issued : connections_.issued_by(peer);
+    const PeerState& peer_state = states_.peers[peer];
+    if (!peer_state.has_left()) continue;
+    const auto issued = peer_state.goodbye ? peer_state.issued : connections_.issued_by(peer);
     if (!issued || *issued >= state.collective->sequence) continue;
     departed.push_back(peer);
     subject = state.collective->sequence;
@@ -92,22 +92,22 @@ Failure Watchdog::blame(std::vector<int> departed, std::uint64_t subject) const 
                   in_seconds(control_.heartbeat_timeout);
   }
   for (int peer : departed) {
-    const PeerNews& news = news_.peers[peer];
-    if (!news.excuse || is_silent(peer) ||
-        (news.has_left() && news.left >= news.excused + kExcuseLasts)) {
+    const PeerState& peer_state = states_.peers[peer];
+    if (!peer_state.cause || is_silent(peer) ||
+        (peer_state.has_left() && peer_state.left >= peer_state.cause_at + kCauseLasts)) {
       loss.ranks.push_back(peer);
     } else {
       // A rank that has answered since had left only the other communicator.
-      std::ranges::copy_if(news.excuse->ranks, std::back_inserter(loss.ranks), [&](int rank) {
-        return news_.peers[rank].has_left() || news_.peers[rank].answered < news.excused;
+      std::ranges::copy_if(peer_state.cause->ranks, std::back_inserter(loss.ranks), [&](int rank) {
+        return states_.peers[rank].has_left() || states_.peers[rank].answered < peer_state.cause_at;
       });
-      if (!news.excuse->silent || loss.ranks.empty()) continue;
+      if (!peer_state.cause->silent || loss.ranks.empty()) continue;
       loss.kind = Failure::Kind::silent;
       loss.detail = rank_name(peer) + " found that on another communicator, and has left";
     }
   }
   if (loss.ranks.empty()) {
-    loss.detail = "its last error was: " + news_.peers[departed[0]].excuse->detail;
+    loss.detail = "its last error was: " + states_.peers[departed[0]].cause->detail;
     loss.ranks = std::move(departed);
   }
   loss.ranks = distinct(std::move(loss.ranks));
@@ -117,14 +117,14 @@ Failure Watchdog::blame(std::vector<int> departed, std::uint64_t subject) const 
 std::optional<Failure> Watchdog::known_loss() const {
   std::vector<int> departed;
   for (int peer = 0; peer < size(); ++peer) {
-    if (news_.peers[peer].has_left() || is_silent(peer)) departed.push_back(peer);
+    if (states_.peers[peer].has_left() || is_silent(peer)) departed.push_back(peer);
   }
   if (departed.empty()) return std::nullopt;
   return blame(std::move(departed), 0);
 }
 
 // A collective concerns all ranks, and a p2p message only its two.
-std::optional<Failure> Watchdog::find_silence(const Standstill& state) const {
+std::optional<Failure> Watchdog::find_silence(const WaitState& state) const {
   const bool collective = state.collective && wait_.request == state.collective;
   const auto holds_up_p2p = [&](const Endpoint* end) {
     return end->channel == kP2pChannel && is_silent(end->peer);
@@ -139,7 +139,7 @@ std::optional<Failure> Watchdog::find_silence(const Standstill& state) const {
 }
 
 // The peer answers on its control socket, and yet its data cannot get through.
-std::optional<Failure> Watchdog::find_break(const Standstill& state, Time now) {
+std::optional<Failure> Watchdog::find_break(const WaitState& state, Time now) {
   const auto verdict = [&](const Endpoint* end, const char* what) {
     return Failure{.kind = Failure::Kind::lost,
                    .ranks = {end->peer},

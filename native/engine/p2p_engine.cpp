@@ -65,7 +65,7 @@ void fill_slice(Request& request, Receiver& in, std::size_t length, std::size_t 
     }
     in.vouch();
   } catch (const VoidLoan&) {
-    return;  // The receive can then never be full, and waits for the news of its sender.
+    return;  // The receive can then never be full, and waits to learn what became of its sender.
   }
   request.transferred += length;
   ++request.moves;
@@ -269,7 +269,7 @@ void P2pEngine::refuse(int sender, const Header& message) {
   peers_[sender].replies.push_back(header(Kind::refusal, message.sequence, 0));
 }
 
-std::vector<int> P2pEngine::deserters(const Request* collective) const {
+std::vector<int> P2pEngine::departed_peers(const Request* collective) const {
   std::vector<int> ranks;
   for (int rank = 0; rank < connections_.size(); ++rank) {
     const Peer& peer = peers_[rank];

@@ -59,7 +59,7 @@ class P2pEngine {
   std::string first_unreceived(int peer) const;
 
   // The peers that are leaving without what this rank needs of them.
-  std::vector<int> deserters(const Request* collective) const;
+  std::vector<int> departed_peers(const Request* collective) const;
 
   // Gives up every request. Nothing else may be called afterwards.
   std::vector<Request*> abandon();

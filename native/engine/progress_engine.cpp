@@ -46,7 +46,7 @@ void ProgressEngine::start(Request& request) {
   if (request.kind == Request::Kind::audit) return start_audit(request);
   if (request.kind == Request::Kind::linger) return linger(request);
   if (request.kind != Request::Kind::leave) return guarded([&] { p2p_.start(request); });
-  p2p_.leave(host_.position().issued);
+  p2p_.leave(host_.status().issued);
   host_.finish(request);
 }
 
@@ -149,7 +149,7 @@ void ProgressEngine::review(Time now) {
 }
 
 void ProgressEngine::judge(bool p2p_is_drained, Time now) {
-  std::optional<Failure> failure = watchdog_.judge(standstill(p2p_is_drained), now);
+  std::optional<Failure> failure = watchdog_.judge(wait_state(p2p_is_drained), now);
   host_.note_wait(watchdog_.wait());
   if (failure) fail(std::move(*failure));
 }
@@ -181,7 +181,7 @@ bool ProgressEngine::sleep(Time until) {
   return !interrupted;
 }
 
-// News first, then blockers: see Watchdog::refresh.
+// Peers' states first, then blockers: see Watchdog::refresh.
 void ProgressEngine::survey() {
   watchdog_.refresh();
   guarded([&] {
@@ -199,16 +199,20 @@ void ProgressEngine::survey() {
   });
 }
 
-Standstill ProgressEngine::standstill(bool p2p_is_drained) {
+WaitState ProgressEngine::wait_state(bool p2p_is_drained) {
   const auto receivers =
       std::span(p2p_receivers_).first(p2p_is_drained ? p2p_receivers_.size() : 0);
-  return {awaited(), p2p_.requests(),          blockers_,
-          receivers, p2p_.deserters(running_), unfinished_from_ + p2p_.finished()};
+  return {awaited(),
+          p2p_.requests(),
+          blockers_,
+          receivers,
+          p2p_.departed_peers(running_),
+          unfinished_from_ + p2p_.finished()};
 }
 
-std::vector<int> ProgressEngine::laggards() {
+std::vector<int> ProgressEngine::stragglers() {
   survey();
-  return failure_ ? std::vector<int>{} : watchdog_.laggards(standstill(false));
+  return failure_ ? std::vector<int>{} : watchdog_.stragglers(wait_state(false));
 }
 
 void ProgressEngine::fail(Failure failure) {

@@ -20,7 +20,7 @@ struct SpinPolicy {
 class ProgressEngine {
  public:
   // The progress engine's ties to the threads that make requests.
-  class Host : public Witness {
+  class Host : public StatusProvider {
    public:
     virtual void finish(Request&) = 0;
     virtual void cancel(Request&) = 0;  // It fails, and the communicator does not.
@@ -58,7 +58,7 @@ class ProgressEngine {
   Control& control() { return control_; }  // For any thread.
 
   // The ranks that the running collective is waiting for.
-  std::vector<int> laggards();
+  std::vector<int> stragglers();
 
  private:
   template <typename Body>
@@ -68,7 +68,7 @@ class ProgressEngine {
   bool follow_kernel();
   Request* awaited() const;
   void survey();
-  Standstill standstill(bool p2p_is_drained);
+  WaitState wait_state(bool p2p_is_drained);
   void adopt_peer_failure();
   void hear_of_failure(const Request&);
   void revoke(const Failure& reason);

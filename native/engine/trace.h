@@ -8,7 +8,7 @@
 #include <mutex>
 #include <thread>
 
-#include "engine/journal.h"
+#include "engine/flight_recorder.h"
 #include "system/process.h"
 
 namespace plait {

@@ -22,7 +22,7 @@ Time still_since(Request& request, Time now) {
   return request.still_since;
 }
 
-std::vector<int> collectives_blockers(const Standstill& state) {
+std::vector<int> collectives_blockers(const WaitState& state) {
   std::vector<int> ranks;
   for (const Endpoint* end : state.blockers) {
     if (end->channel != kP2pChannel) ranks.push_back(end->peer);
@@ -46,18 +46,18 @@ std::vector<int> distinct(std::vector<int> ranks) {
   return ranks;
 }
 
-Watchdog::Watchdog(Control& control, Witness& witness, const Connections& connections)
-    : control_(control), witness_(witness), connections_(connections), rank_(connections.rank) {
+Watchdog::Watchdog(Control& control, StatusProvider& provider, const Connections& connections)
+    : control_(control), provider_(provider), connections_(connections), rank_(connections.rank) {
   refresh();
 }
 
-std::optional<Failure> Watchdog::judge(const Standstill& state, Time now) {
+std::optional<Failure> Watchdog::judge(const WaitState& state, Time now) {
   alarm_ = Time::max();
   wait_ = find_wait(state, now);
   const Request* collective = state.collective;
   // The ranks that have stopped did their part in earlier collectives, so those can still finish.
-  if (news_.failure && (!collective || collective->sequence >= news_.failure->sequence)) {
-    return news_.failure;
+  if (states_.failure && (!collective || collective->sequence >= states_.failure->sequence)) {
+    return states_.failure;
   }
   if (inquiry_) return conclude(state, now);
   for (const Endpoint* end : state.blockers) reach(end->peer);
@@ -84,7 +84,7 @@ std::optional<Failure> Watchdog::judge(const Standstill& state, Time now) {
   return find_stalled_p2p(state, now);
 }
 
-Wait Watchdog::find_wait(const Standstill& state, Time now) {
+Wait Watchdog::find_wait(const WaitState& state, Time now) {
   const auto is_long = [&](Request& request) {
     return due(still_since(request, now) + std::min(kFirstProbe, request.timeout / 4), now);
   };
@@ -124,7 +124,7 @@ bool Watchdog::is_awaited(Request& request, bool others_move, Time now) {
   return true;
 }
 
-void Watchdog::keep_asking(const Standstill& state, Time now) {
+void Watchdog::keep_asking(const WaitState& state, Time now) {
   // A send or receive that nobody awaits never stands still, and yet its peer's host may fall
   // silent.
   const auto may_be_far = [&](const Request* request) {
@@ -141,11 +141,11 @@ void Watchdog::keep_asking(const Standstill& state, Time now) {
   due(control_.beat(subject), now);
 }
 
-std::optional<Failure> Watchdog::find_stalled_p2p(const Standstill& state, Time now) {
+std::optional<Failure> Watchdog::find_stalled_p2p(const WaitState& state, Time now) {
   for (const Request* request : state.p2p) {
     if (!request->moves_seen || request->paused_at != Time{}) continue;
     if (!due(request->still_since + request->timeout, now)) continue;
-    Failure stall{.kind = Failure::Kind::stall, .positions = control_.positions()};
+    Failure stall{.kind = Failure::Kind::stall, .statuses = control_.statuses()};
     for (int peer = 0; peer < size(); ++peer) {
       if (request->peer < 0 ? peer != rank_ : peer == request->peer) stall.ranks.push_back(peer);
     }
@@ -185,7 +185,7 @@ void Watchdog::open_inquiry(Failure verdict, Time now) {
   inquiry_ = Inquiry{std::move(verdict), now + kInquiry};
 }
 
-std::optional<Failure> Watchdog::conclude(const Standstill& state, Time now) {
+std::optional<Failure> Watchdog::conclude(const WaitState& state, Time now) {
   Failure& verdict = inquiry_->verdict;
   if (records_differ()) verdict.kind = Failure::Kind::mismatch;
   const bool stall = verdict.kind == Failure::Kind::stall;
@@ -194,43 +194,44 @@ std::optional<Failure> Watchdog::conclude(const Standstill& state, Time now) {
   std::map<std::uint64_t, std::string> texts;  // A rank may not have kept a call's label.
   for (int peer = 0; peer < size(); ++peer) {
     const Record* record = record_of(peer);
-    const PeerNews& news = news_.peers[peer];
+    const PeerState& peer_state = states_.peers[peer];
     if (record && !record->call.empty()) {
       verdict.calls[peer] = texts.try_emplace(record->digest, record->call).first->second;
     } else if (record) {
       verdict.calls[peer].clear();
     }
-    complete &= news.has_left() || (record && (stall || peer == rank_ || !record->call.empty()));
+    complete &=
+        peer_state.has_left() || (record && (stall || peer == rank_ || !record->call.empty()));
   }
   if (!complete && !due(inquiry_->deadline, now)) {
     if (!stall && due(next_probe_, now)) probe(now);
     return std::nullopt;
   }
   if (stall) {
-    verdict.ranks = laggards(state);
-    verdict.positions = control_.positions();
+    verdict.ranks = stragglers(state);
+    verdict.statuses = control_.statuses();
   }
   return verdict;
 }
 
-std::vector<int> Watchdog::laggards(const Standstill& state) const {
+std::vector<int> Watchdog::stragglers(const WaitState& state) const {
   std::vector<int> ranks;
   if (state.collective && probed_ == state.collective->sequence) {
     for (int peer = 0; peer < size(); ++peer) {
-      const PeerNews& news = news_.peers[peer];
-      const bool asked = peer != rank_ && news.has_socket && !news.has_left();
-      if (asked && (!record_of(peer) || news.issued < probed_)) ranks.push_back(peer);
+      const PeerState& peer_state = states_.peers[peer];
+      const bool asked = peer != rank_ && peer_state.has_socket && !peer_state.has_left();
+      if (asked && (!record_of(peer) || peer_state.issued < probed_)) ranks.push_back(peer);
     }
   }
   return ranks.empty() ? collectives_blockers(state) : ranks;
 }
 
 void Watchdog::reach(int peer) {
-  if (!news_.peers[peer].has_socket) control_.reach(peer);
+  if (!states_.peers[peer].has_socket) control_.reach(peer);
 }
 
 void Watchdog::focus(std::uint64_t subject) {
-  if (own_.subject != subject) own_ = witness_.record(subject);
+  if (own_.subject != subject) own_ = provider_.record(subject);
 }
 
 void Watchdog::probe(Time now) {
@@ -241,12 +242,13 @@ void Watchdog::probe(Time now) {
 
 const Record* Watchdog::record_of(int peer) const {
   if (peer == rank_) return &own_;
-  const PeerNews& news = news_.peers[peer];
-  if (news.parting) {
-    const auto found = std::ranges::find(*news.parting, own_.subject, &Record::subject);
-    if (found != news.parting->end()) return &*found;
+  const PeerState& peer_state = states_.peers[peer];
+  if (peer_state.goodbye) {
+    const auto found = std::ranges::find(*peer_state.goodbye, own_.subject, &Record::subject);
+    if (found != peer_state.goodbye->end()) return &*found;
   }
-  return news.record && news.record->subject == own_.subject ? &*news.record : nullptr;
+  return peer_state.record && peer_state.record->subject == own_.subject ? &*peer_state.record
+                                                                         : nullptr;
 }
 
 bool Watchdog::records_differ() const {

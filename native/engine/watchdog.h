@@ -11,12 +11,12 @@
 namespace plait {
 
 // What the engine is waiting on, found after the latest `refresh`.
-struct Standstill {
+struct WaitState {
   Request* collective;  // Or null.
   const std::deque<Request*>& p2p;
   std::span<Endpoint* const> blockers;
   std::span<Endpoint* const> p2p_receivers;  // Left out unless all have just been found empty.
-  std::vector<int> deserters;
+  std::vector<int> departed_peers;
   std::uint64_t finished_calls;  // It changes whenever a collective or a message ends.
 };
 
@@ -29,18 +29,18 @@ struct Wait {
 
 class Watchdog {
  public:
-  Watchdog(Control&, Witness&, const Connections&);
+  Watchdog(Control&, StatusProvider&, const Connections&);
 
   // A peer's messages are in its inboxes before it is seen to have left. So what is missing after
   // this call, from a peer that had left by then, will never come.
-  void refresh() { control_.refresh(news_); }
+  void refresh() { control_.refresh(states_); }
 
-  std::optional<Failure> judge(const Standstill&, Time now);
+  std::optional<Failure> judge(const WaitState&, Time now);
 
   // As of the latest `judge`.
   const Wait& wait() const { return wait_; }
 
-  // When `judge` may next have something to do without any news.
+  // When `judge` may next have something to do even if no peer's state changes.
   Time next_alarm() const { return alarm_; }
 
   // The collective can go no further, and a verdict will follow.
@@ -50,13 +50,13 @@ class Watchdog {
   bool halted() const { return inquiry_ || lender_ >= 0; }
 
   // The ranks that a collective is waiting for, as far as is known.
-  std::vector<int> laggards(const Standstill&) const;
+  std::vector<int> stragglers(const WaitState&) const;
 
   // The verdict on the peers that have left or are silent, needed or not, if there are any.
   std::optional<Failure> known_loss() const;
 
-  const std::optional<Failure>& peer_failure() const { return news_.failure; }
-  const PeerNews& news_of(int peer) const { return news_.peers[peer]; }
+  const std::optional<Failure>& peer_failure() const { return states_.failure; }
+  const PeerState& state_of(int peer) const { return states_.peers[peer]; }
 
  private:
   // The time between a suspicion and its verdict, in which peers say what they called.
@@ -66,34 +66,34 @@ class Watchdog {
   };
 
   // In watchdog.cpp: mismatches and stalls.
-  Wait find_wait(const Standstill&, Time now);
+  Wait find_wait(const WaitState&, Time now);
   bool is_awaited(Request&, bool others_move, Time now);
-  std::optional<Failure> find_stalled_p2p(const Standstill&, Time now);
-  void keep_asking(const Standstill&, Time now);
+  std::optional<Failure> find_stalled_p2p(const WaitState&, Time now);
+  void keep_asking(const WaitState&, Time now);
   void focus(std::uint64_t subject);
   void probe(Time now);
   void open_inquiry(Failure verdict, Time now);
-  std::optional<Failure> conclude(const Standstill&, Time now);
+  std::optional<Failure> conclude(const WaitState&, Time now);
   const Record* record_of(int peer) const;
   bool records_differ() const;
 
   // In losses.cpp: peers that have left or fallen silent.
-  std::optional<Failure> find_departure(const Standstill&, Time now);
-  std::optional<Failure> find_silence(const Standstill&) const;
-  std::optional<Failure> find_break(const Standstill&, Time now);
+  std::optional<Failure> find_departure(const WaitState&, Time now);
+  std::optional<Failure> find_silence(const WaitState&) const;
+  std::optional<Failure> find_break(const WaitState&, Time now);
   bool is_lost(const Endpoint*, Time now);
   bool is_silent(int peer) const;
   Failure blame(std::vector<int> departed, std::uint64_t subject) const;
 
   void reach(int peer);
   bool due(Time moment, Time now);
-  int size() const { return news_.peers.size(); }
+  int size() const { return states_.peers.size(); }
 
   Control& control_;
-  Witness& witness_;
+  StatusProvider& provider_;
   const Connections& connections_;
   const int rank_;
-  News news_;
+  PeerStates states_;
   Wait wait_;
   Record own_;                // Of the collective in question.
   std::uint64_t probed_ = 0;  // The subject of the latest probe.

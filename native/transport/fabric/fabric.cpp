@@ -102,9 +102,9 @@ void Fabric::progress() {
 }
 
 // Progress for one end also brings what others wait for, which the progress engine may have looked
-// at already. So it may sleep only after a whole round without news.
+// at already. So it may sleep only after a whole round without a change.
 void Fabric::publish() {
-  news_ = stirred_ = true;
+  changed_ = stirred_ = true;
   if (std::exchange(watched_, false)) set_alarm({});
 }
 
@@ -112,7 +112,7 @@ void Fabric::watch(std::vector<pollfd>& fds) {
   if (std::ranges::find(fds, alarm_.get(), &pollfd::fd) != fds.end()) return;
   std::lock_guard lock(mutex_);
   if (std::exchange(attended_, false)) ring(bell_);
-  set_alarm(std::exchange(news_, false) ? Duration::zero() : longest_sleep());
+  set_alarm(std::exchange(changed_, false) ? Duration::zero() : longest_sleep());
   watched_ = true;
   fds.push_back({alarm_.get(), POLLIN, 0});
   fds.push_back({flow_.port().descriptor(), POLLIN, 0});  // `poll` skips a negative one.

@@ -62,7 +62,7 @@ class Fabric {
 
   std::mutex mutex_;  // For the rest, and so for every call of the provider.
   Flow flow_;
-  bool news_ = false;      // An end may have changed since the progress engine last slept.
+  bool changed_ = false;   // An end may have changed since the progress engine last slept.
   bool watched_ = false;   // The progress engine may be asleep.
   bool attended_ = false;  // The attendant is asleep, and counts on its own preparation for that.
   bool stirred_ = true;    // Something has happened since `quiet_since_`.

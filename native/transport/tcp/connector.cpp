@@ -119,14 +119,14 @@ bool TcpConnector::serve() {
   if (listeners_.empty()) return false;
   std::lock_guard lock(mutex_);
   clear(doorbell_);
-  bool news = false;
-  for (const Descriptor& listener : listeners_) news |= accept(listener);
-  for (Handshake& handshake : incoming_) news |= serve_incoming(handshake);
-  for (Handshake& handshake : outgoing_) news |= serve_outgoing(handshake);
+  bool changed = false;
+  for (const Descriptor& listener : listeners_) changed |= accept(listener);
+  for (Handshake& handshake : incoming_) changed |= serve_incoming(handshake);
+  for (Handshake& handshake : outgoing_) changed |= serve_outgoing(handshake);
   for (std::list<Handshake>* handshakes : {&incoming_, &outgoing_}) {
     handshakes->remove_if([](const Handshake& handshake) { return !handshake.socket; });
   }
-  return news;
+  return changed;
 }
 
 bool TcpConnector::accept(const Descriptor& listener) {

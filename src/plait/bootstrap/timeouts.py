@@ -3,7 +3,7 @@
 from datetime import timedelta
 from numbers import Real
 
-# native/engine/journal.cpp has the same.
+# native/engine/flight_recorder.cpp has the same.
 _LATEST_WARNING = 60.0
 
 

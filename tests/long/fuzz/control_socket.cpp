@@ -78,7 +78,7 @@ void fuzz_control_socket(Input& input, World& world) {
   check(engine->failure(), "a call without its peer fails");
   check_failure(*engine->failure(), near.size());
 
-  engine->with_control([](Control& control) { control.positions(); });
+  engine->with_control([](Control& control) { control.statuses(); });
 
   for (std::string answers = drain(theirs); !answers.empty();) {
     if (!decode(answers, near.size())) break;  // It throws if the rank has said nonsense.

@@ -78,7 +78,7 @@ struct Party {
     std::vector<Endpoint*> blockers;
     if (busy()) executor.find_blockers(blockers);
     p2p.find_blockers(blockers);
-    p2p.deserters(nullptr);
+    p2p.departed_peers(nullptr);
     return moved;
   } catch (const Disagreement&) {
     return stopped = true;

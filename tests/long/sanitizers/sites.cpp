@@ -52,13 +52,13 @@ std::unique_ptr<Connections> make_connections(const Script& script, const std::v
 
 std::unique_ptr<Engine> make_engine(std::unique_ptr<Connections> connections,
                                     const std::vector<int>& control_sockets, Duration timeout,
-                                    bool oversubscribed, std::string desk) {
+                                    bool oversubscribed, std::string status_socket) {
   std::vector<Descriptor> sockets;
   for (int fd : control_sockets) sockets.emplace_back(fd);
   Settings settings{};
   settings.timeout = timeout;
   settings.oversubscribed = oversubscribed;
-  settings.control.desk = std::move(desk);
+  settings.control.status_socket = std::move(status_socket);
   settings.first_sequence = 1;
   return std::make_unique<Engine>(std::move(connections), std::move(sockets), settings);
 }

@@ -25,6 +25,6 @@ std::unique_ptr<Connections> make_connections(const Script&, const std::vector<S
 // It takes over the control sockets. Those that are negative open on first use.
 std::unique_ptr<Engine> make_engine(std::unique_ptr<Connections>,
                                     const std::vector<int>& control_sockets, Duration timeout,
-                                    bool oversubscribed, std::string desk = {});
+                                    bool oversubscribed, std::string status_socket = {});
 
 }  // namespace plait::testing

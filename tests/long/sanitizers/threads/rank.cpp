@@ -33,12 +33,13 @@ Rank::Rank(const Launch& launch)
       number(launch.rank),
       size(script.size()),
       exercises(script.exercises[number]),
-      desk_("plait-sanitizers-" + std::to_string(getpid()) + "-" + std::to_string(number)),
+      status_socket_("plait-sanitizers-" + std::to_string(getpid()) + "-" + std::to_string(number)),
       arrivals_(*launch.arrivals) {
   std::unique_ptr<Connections> connections = make_connections(script, launch.sites, number);
   heap = std::make_unique<Heap>(connections->own(), number);
   // Half of the ranks spin.
-  engine = make_engine(std::move(connections), launch.control_sockets, 60s, number % 2, desk_);
+  engine =
+      make_engine(std::move(connections), launch.control_sockets, 60s, number % 2, status_socket_);
   for (Exercise& exercise : exercises) engine->connect(exercise.plan);
 }
 
@@ -83,33 +84,33 @@ std::jthread Rank::observe() {
   return std::jthread([this](std::stop_token stop) {
     for (; !stop.stop_requested(); std::this_thread::sleep_for(2ms)) {
       engine->set_timeout(60s);
-      engine->laggards();
+      engine->stragglers();
       engine->failure();
       engine->claim_warning();
       engine->with_control([](Control& control) {
-        control.post({"a note"});
-        control.take_notes();
+        control.post({"a message"});
+        control.take_messages();
         control.beat(0);
-        control.news();
-        control.positions();
+        control.peer_states();
+        control.statuses();
       });
-      visit_desk();
+      query_status();
     }
   });
 }
 
-void Rank::visit_desk() const {
+void Rank::query_status() const {
   sockaddr_un address{AF_UNIX, {}};
-  const socklen_t length =
-      offsetof(sockaddr_un, sun_path) + 1 + desk_.copy(address.sun_path + 1, desk_.size());
-  const int visitor = socket(AF_UNIX, SOCK_STREAM, 0);
+  const socklen_t length = offsetof(sockaddr_un, sun_path) + 1 +
+                           status_socket_.copy(address.sun_path + 1, status_socket_.size());
+  const int client = socket(AF_UNIX, SOCK_STREAM, 0);
   char answer;
-  if (connect(visitor, reinterpret_cast<sockaddr*>(&address), length)) {
-    check(engine->failure(), "a rank answers at its desk until it closes");
-  } else if (send(visitor, "?", 1, MSG_NOSIGNAL) == 1) {
-    recv(visitor, &answer, 1, 0);
+  if (connect(client, reinterpret_cast<sockaddr*>(&address), length)) {
+    check(engine->failure(), "a rank answers status queries until it closes");
+  } else if (send(client, "?", 1, MSG_NOSIGNAL) == 1) {
+    recv(client, &answer, 1, 0);
   }
-  close(visitor);
+  close(client);
 }
 
 void Rank::meet() {

@@ -49,9 +49,9 @@ class Rank {
   std::unique_ptr<Engine> engine;
 
  private:
-  void visit_desk() const;
+  void query_status() const;
 
-  const std::string desk_;
+  const std::string status_socket_;
   std::atomic<int>& arrivals_;
   int meetings_ = 0;
 };

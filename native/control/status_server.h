@@ -1,6 +1,6 @@
-// Where `plait status` asks: an abstract Unix socket, so that not even SIGKILL leaves a trace.
+// Answers `plait status` on an abstract Unix socket, so that not even SIGKILL leaves a trace.
 //
-// A visitor of the same user, or root, sends one byte and gets one answer. It can hold up nothing.
+// A client of the same user, or root, sends one byte and gets one answer. It can hold up nothing.
 #pragma once
 
 #include <poll.h>
@@ -14,16 +14,16 @@
 
 namespace plait {
 
-class Desk {
+class StatusServer {
  public:
   // Stays closed if the name is empty or cannot be had: a job is worth more than its status.
-  explicit Desk(const std::string& name);
+  explicit StatusServer(const std::string& name);
 
   void watch(std::vector<pollfd>&) const;
   void serve(const std::function<std::string(char question)>& answer);
 
  private:
-  struct Visitor {
+  struct Client {
     Descriptor socket;
     std::string unsent = {};  // Empty until it has asked.
   };
@@ -31,7 +31,7 @@ class Desk {
   void admit();
 
   Descriptor listener_;
-  std::list<Visitor> visitors_;
+  std::list<Client> clients_;
 };
 
 }  // namespace plait

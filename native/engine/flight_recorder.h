@@ -1,4 +1,5 @@
-// A rank's latest calls, all collectives that it has not finished, and the call that stands still.
+// The flight recorder: a rank's latest calls, all collectives that it has not finished, and the
+// call that stands still.
 #pragma once
 
 #include <algorithm>
@@ -32,9 +33,9 @@ inline P2pCall p2p_call_of(const Request& request) {
 
 std::string describe(const P2pCall&);
 
-class Journal {
+class FlightRecorder {
  public:
-  explicit Journal(std::uint64_t first)
+  explicit FlightRecorder(std::uint64_t first)
       : finished(first - 1), issued_(first - 1), oldest_(first), calls_(2 * kFinishedKept) {}
 
   // Returns the call's number.
@@ -55,7 +56,7 @@ class Journal {
   std::uint64_t issued() const { return issued_; }
   std::uint64_t calls() const { return issued_ + p2p_count_; }
   Record record(std::uint64_t sequence) const;
-  Position position() const;
+  RankStatus status() const;
 
   // The oldest first.
   std::vector<std::string> history(std::size_t max_calls) const;

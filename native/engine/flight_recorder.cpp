@@ -1,4 +1,4 @@
-#include "engine/journal.h"
+#include "engine/flight_recorder.h"
 
 #include <unistd.h>
 
@@ -13,7 +13,7 @@ constexpr Duration kLatestWarning = 60s;
 
 }  // namespace
 
-[[gnu::noinline]] void Journal::grow() {
+[[gnu::noinline]] void FlightRecorder::grow() {
   std::vector<Call> larger(2 * calls_.size());
   oldest_ = oldest();
   for (auto sequence = oldest_; sequence != issued_ + 1; ++sequence) {
@@ -22,13 +22,13 @@ constexpr Duration kLatestWarning = 60s;
   calls_ = std::move(larger);
 }
 
-Record Journal::record(std::uint64_t sequence) const {
+Record FlightRecorder::record(std::uint64_t sequence) const {
   if (!sequence || sequence < oldest() || sequence > issued_) return {sequence, 0, {}};
   const Call& call = calls_[sequence % calls_.size()];
   return {sequence, call.digest, describe(call)};
 }
 
-std::string Journal::name_of(std::uint64_t sequence) const {
+std::string FlightRecorder::name_of(std::uint64_t sequence) const {
   return numbered(sequence, record(sequence).call);
 }
 
@@ -41,7 +41,7 @@ std::string describe(const P2pCall& p2p) {
          (p2p.sends ? "], to " : "], from ") + peer + ", " + tag + ")";
 }
 
-std::vector<std::string> Journal::history(std::size_t max_calls) const {
+std::vector<std::string> FlightRecorder::history(std::size_t max_calls) const {
   std::vector<std::string> calls;
   std::uint64_t sequence = issued_, p2p_count = p2p_count_;
   while (calls.size() < std::min(max_calls, kFinishedKept)) {
@@ -59,24 +59,24 @@ std::vector<std::string> Journal::history(std::size_t max_calls) const {
   return calls;
 }
 
-Position Journal::position() const {
-  Position position;
+RankStatus FlightRecorder::status() const {
+  RankStatus status;
   char host[256] = {};
   gethostname(host, sizeof host - 1);
-  position.host = host;
-  position.pid = getpid();
-  position.issued = issued_;
-  position.finished = finished.load(std::memory_order_relaxed);
-  for (std::string& call : history(1)) position.last = std::move(call);
-  if (!still_) return position;
-  position.waiting = wait_.call;
-  position.blockers = wait_.blockers;
-  position.waited = to_seconds(Clock::now() - wait_.since);
-  position.warned = wait_.warned;
-  return position;
+  status.host = host;
+  status.pid = getpid();
+  status.issued = issued_;
+  status.finished = finished.load(std::memory_order_relaxed);
+  for (std::string& call : history(1)) status.last = std::move(call);
+  if (!still_) return status;
+  status.waiting = wait_.call;
+  status.blockers = wait_.blockers;
+  status.waited = to_seconds(Clock::now() - wait_.since);
+  status.warned = wait_.warned;
+  return status;
 }
 
-bool Journal::note_wait(const Request* request, Time since, std::vector<int> blockers) {
+bool FlightRecorder::note_wait(const Request* request, Time since, std::vector<int> blockers) {
   const bool is_new = request && (request != still_ || since != wait_.since);
   if (is_new) {
     const bool collective = request->kind == Request::Kind::collective;
@@ -91,7 +91,7 @@ bool Journal::note_wait(const Request* request, Time since, std::vector<int> blo
   return is_new;
 }
 
-bool Journal::claim_warning(bool first_rank) {
+bool FlightRecorder::claim_warning(bool first_rank) {
   if (!still_ || wait_.warned) return false;
   const Duration delay = std::min(wait_.timeout / 2, kLatestWarning);
   // Rank 0 gets the first turn: its output is the one that people read.

@@ -1,4 +1,4 @@
-#include "control/desk.h"
+#include "control/status_server.h"
 
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -11,11 +11,11 @@ namespace plait {
 
 namespace {
 
-constexpr std::size_t kMaxVisitors = 8;  // Beyond it, the oldest has to go.
+constexpr std::size_t kMaxClients = 8;  // Beyond it, the oldest has to go.
 
 }  // namespace
 
-Desk::Desk(const std::string& name) {
+StatusServer::StatusServer(const std::string& name) {
   sockaddr_un address{AF_UNIX, {}};
   if (name.empty() || name.size() >= sizeof address.sun_path) return;
   name.copy(address.sun_path + 1, name.size());
@@ -27,15 +27,15 @@ Desk::Desk(const std::string& name) {
   }
 }
 
-void Desk::watch(std::vector<pollfd>& fds) const {
+void StatusServer::watch(std::vector<pollfd>& fds) const {
   if (listener_) fds.push_back({listener_.get(), POLLIN, 0});
-  for (const Visitor& visitor : visitors_) {
-    const short events = visitor.unsent.empty() ? POLLIN : POLLOUT;
-    fds.push_back({visitor.socket.get(), events, 0});
+  for (const Client& client : clients_) {
+    const short events = client.unsent.empty() ? POLLIN : POLLOUT;
+    fds.push_back({client.socket.get(), events, 0});
   }
 }
 
-void Desk::admit() {
+void StatusServer::admit() {
   pollfd waiting{listener_.get(), POLLIN, 0};
   if (!listener_ || poll(&waiting, 1, 0) <= 0) return;
   Descriptor socket(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
@@ -48,15 +48,15 @@ void Desk::admit() {
   socklen_t length = sizeof theirs;
   if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &theirs, &length)) return;
   if (theirs.uid != 0 && theirs.uid != geteuid()) return;
-  if (visitors_.size() == kMaxVisitors) visitors_.pop_front();
-  visitors_.push_back({std::move(socket)});
+  if (clients_.size() == kMaxClients) clients_.pop_front();
+  clients_.push_back({std::move(socket)});
 }
 
-void Desk::serve(const std::function<std::string(char)>& answer) {
+void StatusServer::serve(const std::function<std::string(char)>& answer) {
   admit();
-  visitors_.remove_if([&](Visitor& visitor) {
-    const int fd = visitor.socket.get();
-    std::string& unsent = visitor.unsent;
+  clients_.remove_if([&](Client& client) {
+    const int fd = client.socket.get();
+    std::string& unsent = client.unsent;
     if (unsent.empty()) {
       char question;
       const ssize_t count = recv(fd, &question, 1, 0);

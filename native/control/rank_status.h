@@ -10,7 +10,7 @@
 
 namespace plait {
 
-struct Position {
+struct RankStatus {
   // What the rank says of itself. A pid of zero: it has said nothing yet.
   std::uint32_t pid = 0;
   std::string host;
@@ -23,7 +23,7 @@ struct Position {
   double warned = 0;      // When it took on the warning about this wait, by the wall clock.
   std::string elsewhere;  // A call that stands still in another of its communicators.
 
-  // What the rank that holds the position knows of the other.
+  // What the rank that holds this status adds about the rank that it describes.
   double unanswered = 0;  // For how long a probe has been.
   std::uint8_t left = false;
 };

@@ -1,4 +1,4 @@
-// What a communicator's control sockets have brought so far.
+// What a rank knows of its peers, from the frames on their control sockets.
 #pragma once
 
 #include <optional>
@@ -16,23 +16,23 @@ enum class Ending : std::uint8_t {
   unreached,  // It never opened.
 };
 
-struct PeerNews {
+struct PeerState {
   bool has_socket = false;  // Its control socket is open, has been, or is opening.
   Ending ending = Ending::none;
   Time left;                     // From when it counts as having left.
   bool silent = false;           // It has left heartbeats unanswered for their timeout.
   std::optional<Record> record;  // The latest.
-  std::optional<std::vector<Record>> parting;
-  std::optional<Excuse> excuse;
+  std::optional<std::vector<Record>> goodbye;
+  std::optional<FailureCause> cause;
   std::optional<Tally> tally;  // The latest.
-  Time excused, answered;      // When that came, and its latest report.
-  std::uint64_t issued = 0;    // At least. Exactly, after a parting.
+  Time cause_at, answered;     // When `cause` came, and when its latest report did.
+  std::uint64_t issued = 0;    // At least. Exactly, after a goodbye.
 
   bool has_left() const { return ending != Ending::none; }
 };
 
-struct News {
-  std::vector<PeerNews> peers;
+struct PeerStates {
+  std::vector<PeerState> peers;
   std::optional<Failure> failure;  // The one that stops the earliest collective.
 };
 
