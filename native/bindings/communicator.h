@@ -8,7 +8,7 @@
 #include "bindings/view.h"
 #include "engine/board.h"
 #include "engine/engine.h"
-#include "transport/heap.h"
+#include "transport/shm/heap.h"
 
 namespace plait {
 
@@ -73,8 +73,8 @@ class Work {
 
 class Communicator {
  public:
-  Communicator(std::unique_ptr<Wiring>, std::vector<Descriptor> links, const Settings&,
-               std::unique_ptr<Trace>);
+  Communicator(std::unique_ptr<Connections>, std::vector<Descriptor> control_sockets,
+               const Settings&, std::unique_ptr<Trace>);
   ~Communicator();
 
   static Communicator& of(nb::handle self) { return *nb::inst_ptr<Communicator>(self); }

@@ -10,9 +10,9 @@
 #include "bindings/fabric.h"
 #include "bindings/gpu.h"
 #include "bindings/methods.h"
-#include "bindings/torch_options.h"
-#include "bindings/xla.h"
-#include "transport/pull.h"
+#include "bindings/torch/options.h"
+#include "bindings/xla/handler.h"
+#include "transport/shm/cma.h"
 
 namespace plait {
 
@@ -26,35 +26,35 @@ Descriptor duplicate(nb::handle fd) {
   return copy;
 }
 
-// From a plait.bootstrap.transports.endpoints.Route.
-Route read_route(nb::handle record, const Layout& layout) {
-  Route route;
+// From a peer's record, as plait/bootstrap/transports/endpoints.py makes it.
+PeerEndpoint read_endpoint(nb::handle record, const Layout& layout) {
+  PeerEndpoint endpoint;
   if (!record.attr("memory").is_none()) {
-    route.segment = std::make_unique<Segment>(
+    endpoint.segment = std::make_unique<Segment>(
         layout, duplicate(record.attr("memory")), duplicate(record.attr("doorbell")),
         nb::cast<pid_t>(record.attr("pid")), nb::cast<bool>(record.attr("pulls")));
   }
   for (nb::handle port : record.attr("ports")) {
-    route.address.push_back({nb::cast<std::string>(port[0]), nb::cast<int>(port[1])});
+    endpoint.address.push_back({nb::cast<std::string>(port[0]), nb::cast<int>(port[1])});
   }
-  route.over_fabric = nb::cast<std::string>(record.attr("transport")) == "fabric";
-  return route;
+  endpoint.over_fabric = nb::cast<std::string>(record.attr("transport")) == "fabric";
+  return endpoint;
 }
 
 void construct(Communicator* self, int rank, nb::list records, nb::bytes secret, nb::list listening,
-               nb::handle fabric, std::size_t buffer_bytes, std::size_t stream_from, double timeout,
-               bool crowded, std::uint16_t epoch, std::uint64_t first_sequence,
-               double heartbeat_timeout, std::string name, std::string desk, nb::handle trace_file,
-               int job_rank) {
+               nb::handle fabric, std::size_t buffer_bytes, std::size_t non_temporal_from,
+               double timeout, bool oversubscribed, std::uint16_t epoch,
+               std::uint64_t first_sequence, double heartbeat_timeout, std::string name,
+               std::string status_socket, nb::handle trace_file, int job_rank) {
   const Layout layout{static_cast<int>(records.size()), buffer_bytes};
-  std::vector<Route> routes;
-  std::vector<Descriptor> links, listeners;
+  std::vector<PeerEndpoint> endpoints;
+  std::vector<Descriptor> control_sockets, listeners;
   for (nb::handle fd : listening) listeners.push_back(duplicate(fd));
   Key key{};
   std::memcpy(key.data(), secret.c_str(), std::min(secret.size(), sizeof key));
   for (nb::handle record : records) {
-    routes.push_back(read_route(record, layout));
-    links.push_back(duplicate(record.attr("link")));
+    endpoints.push_back(read_endpoint(record, layout));
+    control_sockets.push_back(duplicate(record.attr("link")));
   }
   std::unique_ptr<Trace> trace;
   if (!trace_file.is_none()) {
@@ -62,18 +62,22 @@ void construct(Communicator* self, int rank, nb::list records, nb::bytes secret,
                                                   nb::cast<std::int64_t>(trace_file.attr("origin")),
                                                   job_rank, name});
   }
+  const Settings settings{
+      .timeout = from_seconds(timeout),
+      .oversubscribed = oversubscribed,
+      .epoch = epoch,
+      .first_sequence = first_sequence,
+      .control = {from_seconds(heartbeat_timeout), std::move(name), std::move(status_socket)},
+      .non_temporal_from = non_temporal_from};
+  auto connections = std::make_unique<Connections>(rank, std::move(endpoints), key,
+                                                   std::move(listeners), share_fabric(fabric));
   new (self)
-      Communicator(std::make_unique<Wiring>(rank, std::move(routes), key, std::move(listeners),
-                                            share_fabric(fabric)),
-                   std::move(links),
-                   {from_seconds(timeout), crowded, epoch, first_sequence,
-                    from_seconds(heartbeat_timeout), std::move(name), std::move(desk), stream_from},
-                   std::move(trace));
+      Communicator(std::move(connections), std::move(control_sockets), settings, std::move(trace));
 }
 
 nb::object read_memory(pid_t pid, std::uint64_t address, std::size_t bytes) {
   std::vector<std::byte> found(bytes);
-  if (!pull(pid, found.data(), address, bytes)) return nb::none();
+  if (!cma_read(pid, found.data(), address, bytes)) return nb::none();
   return nb::bytes(found.data(), bytes);
 }
 
@@ -96,7 +100,7 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate);
 
   module.def("peek_options", peek_options);
-  module.def("pulling_pays", pulling_pays);
+  module.def("pulling_pays", cma_is_faster);
   module.def("read_memory", read_memory);
   module.def("segment_bytes", [](int ranks, std::size_t buffer_bytes, std::uint64_t inboxes) {
     return Layout{ranks, buffer_bytes}.inbox(inboxes);
@@ -160,7 +164,7 @@ NB_MODULE(_native, module) {
           });
   define_control(module, type);
   define_gpu(module, type);
-  for (const auto methods : {collective_methods(), mail_methods()}) {
+  for (const auto methods : {collective_methods(), p2p_methods()}) {
     for (PyMethodDef& method : methods) {
       auto* raw = reinterpret_cast<PyTypeObject*>(type.ptr());
       type.attr(method.ml_name) = checked(PyDescr_NewMethod(raw, &method));

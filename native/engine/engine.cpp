@@ -8,10 +8,10 @@ namespace plait {
 namespace {
 
 // Waking a sleeper takes tens of microseconds, which ranks in step must not pay for small skews.
-constexpr Patience kWithOwnCore{20us, 2ms}, kCrowded{0us, 500us};
+constexpr SpinPolicy kWithOwnCore{20us, 2ms}, kOversubscribed{0us, 500us};
 
 // The progress thread shares a core with the caller's computation.
-constexpr Patience kInBackground{0us, 20us};
+constexpr SpinPolicy kInBackground{0us, 20us};
 
 constexpr std::size_t kHistory = 64;  // Calls that `plait status` can show.
 
@@ -23,25 +23,25 @@ constexpr unsigned kPassesPerLook = 32;
 
 }  // namespace
 
-Engine::Engine(std::unique_ptr<Wiring> wiring, std::vector<Descriptor> links,
+Engine::Engine(std::unique_ptr<Connections> connections, std::vector<Descriptor> control_sockets,
                const Settings& settings, std::unique_ptr<Trace> trace)
-    : patience_(settings.crowded ? kCrowded : kWithOwnCore),
-      rank_(wiring->rank),
-      shown_issued_(wiring->own().status().issued),
+    : spin_policy_(settings.oversubscribed ? kOversubscribed : kWithOwnCore),
+      rank_(connections->rank),
+      shown_issued_(connections->own().status().issued),
       trace_(std::move(trace)),
       timeout_(settings.timeout),
-      journal_(settings.first_sequence) {
-  shown_issued_.store(journal_.issued(), std::memory_order_relaxed);
+      recorder_(settings.first_sequence) {
+  shown_issued_.store(recorder_.issued(), std::memory_order_relaxed);
   // Last, because the control thread may ask for a report at once.
-  driver_ = std::make_unique<Driver>(static_cast<Host&>(*this), std::move(wiring), std::move(links),
-                                     settings);
+  progress_ = std::make_unique<ProgressEngine>(static_cast<Host&>(*this), std::move(connections),
+                                               std::move(control_sockets), settings);
 }
 
 Engine::~Engine() { close(); }
 
 void Engine::connect(Plan& plan) try {
   std::lock_guard lock(mutex_);
-  if (!failure_) plait::connect(plan, driver_->wiring());  // Or else it will never run.
+  if (!failure_) plait::connect(plan, progress_->connections());  // Or else it will never run.
 } catch (const LimitError& error) {
   // The peers are in the call, or will be, and must learn why this rank is not.
   abort({.kind = Failure::Kind::broken, .ranks = {rank_}, .detail = error.what()});
@@ -62,11 +62,11 @@ inline bool Engine::issue(Request& request) {
     return true;
   }
   if (request.kind == Request::Kind::collective) [[likely]] {
-    shown_issued_.store(request.sequence = journal_.add(request.call), std::memory_order_relaxed);
+    shown_issued_.store(request.sequence = recorder_.add(request.call), std::memory_order_relaxed);
   } else if (request.kind <= Request::Kind::receive) {
-    journal_.add_mail(request);
+    recorder_.add_p2p(request);
   } else if (request.kind == Request::Kind::audit) {
-    request.sequence = journal_.issued();
+    request.sequence = recorder_.issued();
   }
   return true;
 }
@@ -74,17 +74,17 @@ inline bool Engine::issue(Request& request) {
 void Engine::enqueue(Request& request) {
   incoming_.push(request);
   has_incoming_.store(true, std::memory_order_relaxed);
-  if (driving_) ring(driver_->wiring().own().doorbell);
+  if (driving_) ring(progress_->connections().own().doorbell);
 }
 
 std::uint64_t Engine::pass_over(const Call& call) {
-  if (refuses_calls_) return journal_.issued();
-  const std::uint64_t sequence = journal_.add(call);
+  if (refuses_calls_) return recorder_.issued();
+  const std::uint64_t sequence = recorder_.add(call);
   shown_issued_.store(sequence, std::memory_order_relaxed);
   if (std::exchange(passed_to_, sequence) != sequence - 1) passed_after_ = sequence - 1;
-  // The driver has then finished all that it was given, and stores nothing meanwhile.
-  if (journal_.finished.load(std::memory_order_relaxed) >= passed_after_) {
-    journal_.finished.store(sequence, std::memory_order_relaxed);
+  // The progress engine has then finished all that it was given, and stores nothing meanwhile.
+  if (recorder_.finished.load(std::memory_order_relaxed) >= passed_after_) {
+    recorder_.finished.store(sequence, std::memory_order_relaxed);
   }
   return sequence;
 }
@@ -96,18 +96,18 @@ void Engine::refuse(const Name& name) {
 
 std::uint64_t Engine::note(const Call& call) {
   std::lock_guard lock(mutex_);
-  journal_.keep(kQueuedKernels);
+  recorder_.keep(kQueuedKernels);
   return pass_over(call);
 }
 
 std::uint64_t Engine::issued() {
   std::lock_guard lock(mutex_);
-  return journal_.issued();
+  return recorder_.issued();
 }
 
 std::uint64_t Engine::calls() {
   std::lock_guard lock(mutex_);
-  return journal_.calls();
+  return recorder_.calls();
 }
 
 void Engine::set_timeout(Duration timeout) {
@@ -137,7 +137,7 @@ void Engine::submit_to_background(Request& request) {
   driving_ = true;
   lock.unlock();
   take_requests();
-  driver_->pass();
+  progress_->pass();
   lock.lock();
   step_down();
 }
@@ -145,7 +145,7 @@ void Engine::submit_to_background(Request& request) {
 bool Engine::run_briefly(Request& request) {
   std::unique_lock lock(mutex_);
   if (!issue(request)) return true;
-  if (driving_ || !driver_->idle() || incoming_.front()) [[unlikely]] {
+  if (driving_ || !progress_->idle() || incoming_.front()) [[unlikely]] {
     enqueue(request);
     return false;
   }
@@ -153,12 +153,12 @@ bool Engine::run_briefly(Request& request) {
   lock.unlock();
 
   goal_ = &request;
-  Driver& driver = *driver_;
-  driver.start(request);
-  const unsigned passes = patience_.spin == Duration::zero() ? 1 : kPassesPerLook;
+  ProgressEngine& progress = *progress_;
+  progress.start(request);
+  const unsigned passes = spin_policy_.spin == Duration::zero() ? 1 : kPassesPerLook;
   do {
-    for (unsigned pass = 0; pass < passes && !request.ended(); ++pass) driver.pass();
-  } while (!request.ended() && driver.spinning(patience_, Clock::now()));
+    for (unsigned pass = 0; pass < passes && !request.ended(); ++pass) progress.pass();
+  } while (!request.ended() && progress.spinning(spin_policy_, Clock::now()));
 
   lock.lock();
   step_down();
@@ -169,7 +169,7 @@ bool Engine::wait(Request& request, Time until) {
   std::unique_lock lock(mutex_);
   if (driving_ && !request.ended()) {
     followers_.fetch_add(1, std::memory_order_relaxed);
-    ring(driver_->wiring().own().doorbell);  // The progress thread gives way.
+    ring(progress_->connections().own().doorbell);  // The progress thread gives way.
     followers_wake_.wait_until(lock, until, [&] { return !driving_ || request.ended(); });
     followers_.fetch_sub(1, std::memory_order_relaxed);
     if (driving_) return request.ended();
@@ -182,29 +182,29 @@ bool Engine::wait(Request& request, Time until) {
   lock.unlock();
 
   goal_ = &request;
-  drive(patience_, until, [&] { return request.ended(); });
-  std::vector<int> laggards;
-  if (!request.ended()) laggards = driver_->laggards();
+  drive(spin_policy_, until, [&] { return request.ended(); });
+  std::vector<int> stragglers;
+  if (!request.ended()) stragglers = progress_->stragglers();
 
   lock.lock();
-  laggards_ = std::move(laggards);
+  stragglers_ = std::move(stragglers);
   step_down();
   return request.ended();
 }
 
 template <typename Done>
-void Engine::drive(const Patience& patience, Time until, Done done) {
-  Driver& driver = *driver_;
-  for (bool spinning = patience.spin > Duration::zero();;) {
+void Engine::drive(const SpinPolicy& policy, Time until, Done done) {
+  ProgressEngine& progress = *progress_;
+  for (bool spinning = policy.spin > Duration::zero();;) {
     if (has_incoming_.load(std::memory_order_relaxed)) take_requests();
     for (unsigned pass = 0; pass < kPassesPerLook; ++pass) {
-      const bool moved = driver.pass();
-      if (done() || driver.failure()) return;
+      const bool moved = progress.pass();
+      if (done() || progress.failure()) return;
       if (!moved && !spinning) break;
     }
     const Time now = Clock::now();
-    spinning = driver.spinning(patience, now);
-    if (!driver.wait(patience, now, until) || now >= until) return;
+    spinning = progress.spinning(policy, now);
+    if (!progress.wait(policy, now, until) || now >= until) return;
   }
 }
 
@@ -213,7 +213,7 @@ void Engine::take_requests() {
   Queue requests = std::exchange(incoming_, {});
   has_incoming_.store(false, std::memory_order_relaxed);
   lock.unlock();
-  while (Request* request = requests.pop()) driver_->start(*request);
+  while (Request* request = requests.pop()) progress_->start(*request);
 }
 
 void Engine::serve_in_background() {
@@ -233,7 +233,7 @@ void Engine::serve_in_background() {
 }
 
 inline void Engine::step_down() {
-  if (driver_->failure()) [[unlikely]] {
+  if (progress_->failure()) [[unlikely]] {
     settle();
   }
   goal_ = nullptr;
@@ -246,11 +246,11 @@ inline void Engine::step_down() {
 }
 
 void Engine::settle() {
-  failure_ = driver_->failure();
-  unmatched_ = driver_->unmatched();
+  failure_ = progress_->failure();
+  unmatched_ = progress_->unmatched();
   refuses_calls_ = true;
-  journal_.note_wait(nullptr);
-  std::vector<Request*> requests = driver_->abandon();
+  recorder_.note_wait(nullptr);
+  std::vector<Request*> requests = progress_->abandon();
   while (Request* request = incoming_.pop()) requests.push_back(request);
   for (Request* request : requests) {
     if (trace_) trace_->add_end(*request, false);
@@ -260,7 +260,7 @@ void Engine::settle() {
 }
 
 void Engine::finish(Request& request) {
-  if (&request == journal_.still()) [[unlikely]] {
+  if (&request == recorder_.still()) [[unlikely]] {
     note_wait({});
   }
   if (trace_) [[unlikely]] {
@@ -268,7 +268,7 @@ void Engine::finish(Request& request) {
   }
   if (request.in_background) --in_background_;
   if (request.kind == Request::Kind::collective && !request.stuck) {
-    journal_.finished.store(request.sequence, std::memory_order_relaxed);
+    recorder_.finished.store(request.sequence, std::memory_order_relaxed);
   }
   if (&request == goal_)
     return request.state.store(Request::State::done, std::memory_order_release);
@@ -278,7 +278,7 @@ void Engine::finish(Request& request) {
 }
 
 void Engine::cancel(Request& request) {
-  if (&request == journal_.still()) note_wait({});
+  if (&request == recorder_.still()) note_wait({});
   if (trace_) trace_->add_end(request, false);
   if (request.in_background) --in_background_;
   std::lock_guard lock(mutex_);
@@ -287,33 +287,33 @@ void Engine::cancel(Request& request) {
 }
 
 void Engine::note_wait(const Wait& wait) {
-  if (!wait.request && !journal_.still()) return;
+  if (!wait.request && !recorder_.still()) return;
   std::lock_guard lock(mutex_);
-  if (journal_.note_wait(wait.request, wait.since, wait.blockers) && trace_) {
+  if (recorder_.note_wait(wait.request, wait.since, wait.blockers) && trace_) {
     trace_->add_wait(*wait.request, wait.blockers);
   }
 }
 
 bool Engine::claim_warning() {
   std::lock_guard lock(mutex_);
-  return journal_.claim_warning(rank_ == 0);
+  return recorder_.claim_warning(rank_ == 0);
 }
 
 Record Engine::record(std::uint64_t subject) {
   std::lock_guard lock(mutex_);
-  return journal_.record(subject);
+  return recorder_.record(subject);
 }
 
-Position Engine::position() {
+RankStatus Engine::status() {
   std::lock_guard lock(mutex_);
-  Position position = journal_.position();
-  if (failure_) position.failure = name_of(failure_->kind);
-  return position;
+  RankStatus status = recorder_.status();
+  if (failure_) status.failure = name_of(failure_->kind);
+  return status;
 }
 
 std::vector<std::string> Engine::history() {
   std::lock_guard lock(mutex_);
-  return journal_.history(kHistory);
+  return recorder_.history(kHistory);
 }
 
 bool Engine::carry_out(Request::Kind kind) {
@@ -342,12 +342,12 @@ void Engine::abort(Failure reason, Request::Kind kind) {
 
 void Engine::close() {
   abort({.kind = Failure::Kind::closed});
-  // From here on nothing is issued, so no thread drives or touches the driver.
+  // From here on nothing is issued, so no thread drives or touches the progress engine.
   std::unique_lock closing(closing_);
   std::unique_lock lock(mutex_);
   std::thread background = std::move(background_);
   std::unique_ptr<Trace> trace = std::move(trace_);  // Peers need not wait for its last write.
-  std::unique_ptr<Driver> driver = std::move(driver_);
+  std::unique_ptr<ProgressEngine> progress = std::move(progress_);
   lock.unlock();
   closing.unlock();
   if (background.joinable()) background.join();
@@ -363,9 +363,9 @@ const Failure* Engine::unmatched() {
   return unmatched_ ? &*unmatched_ : nullptr;
 }
 
-std::vector<int> Engine::laggards() {
+std::vector<int> Engine::stragglers() {
   std::lock_guard lock(mutex_);
-  return laggards_;
+  return stragglers_;
 }
 
 }  // namespace plait

@@ -1,18 +1,18 @@
-// The driver's last steps on a communicator.
+// The progress engine's last steps on a communicator.
 //
 // A rank that only had to send has checked nothing, and has no later call in which it would. So it
-// ends with an audit: it sends each linked peer a tally of its calls, waits for the answers, and
+// ends with an audit: it sends each connected peer a tally of its calls, waits for the answers, and
 // compares them with its own. A rank publishes its tallies before it reads any, and answers with
 // them from then on. So of two ranks that close, at least one sees the other's final tally.
 
-#include "engine/driver.h"
+#include "engine/progress_engine.h"
 
 namespace plait {
 
 namespace {
 
 // A control thread answers well within this, unless its process is frozen or cut off.
-constexpr Duration kAnswerPatience = 500ms;
+constexpr Duration kAnswerTimeout = 500ms;
 
 Failure unreceived(int sender, int receiver, std::uint64_t count, const std::string& first) {
   std::string detail = rank_name(receiver) + " never received ";
@@ -26,16 +26,16 @@ Failure unreceived(int sender, int receiver, std::uint64_t count, const std::str
 
 }  // namespace
 
-void Driver::linger(Request& request) {
+void ProgressEngine::linger(Request& request) {
   std::optional<std::deque<Request*>> receives;
-  if (!running_ && !stuck_) guarded([&] { receives = mailbox_.linger(); });
+  if (!running_ && !stuck_) guarded([&] { receives = p2p_.linger(); });
   if (failure_) return waiting_.push(request);
   if (!receives) return host_.cancel(request);
   for (Request* receive : *receives) host_.cancel(*receive);
   host_.finish(request);
 }
 
-void Driver::start_audit(Request& request) {
+void ProgressEngine::start_audit(Request& request) {
   if (audit_) return host_.finish(request);
   const Time now = Clock::now();
   audit_ = &request;
@@ -46,15 +46,15 @@ void Driver::start_audit(Request& request) {
   continue_audit(now);
 }
 
-void Driver::find_unread_header(std::uint64_t issued) {
+void ProgressEngine::find_unread_header(std::uint64_t issued) {
   watchdog_.refresh();
   const std::optional<Failure>& reported = watchdog_.peer_failure();
   if (reported && reported->kind == Failure::Kind::mismatch && reported->subject <= issued) {
     fail(*reported);
   }
   guarded([&] {
-    for (int peer = 0; peer < wiring_->size(); ++peer) {
-      const Header* unread = wiring_->receiver(peer, 0).peek();
+    for (int peer = 0; peer < connections_->size(); ++peer) {
+      const Header* unread = connections_->receiver(peer, 0).peek();
       if (!unread || unread->sequence > issued) continue;
       Header next{};
       next.sequence = issued + 1;
@@ -63,21 +63,21 @@ void Driver::find_unread_header(std::uint64_t issued) {
   });
 }
 
-void Driver::continue_audit(Time now) {
+void ProgressEngine::continue_audit(Time now) {
   if (failure_ || watchdog_.halted()) return;  // The verdict ends the audit.
-  const int size = wiring_->size();
+  const int size = connections_->size();
   if (!has_published_) {
     guarded([&] {
-      while (mailbox_.advance(true)) {
+      while (p2p_.advance(true)) {
       }
     });
     // To give up a receive that has begun would fail its sender.
-    if (failure_ || (mailbox_.is_filling() && now < audit_deadline_)) return;
+    if (failure_ || (p2p_.is_filling() && now < audit_deadline_)) return;
     std::vector<Tally> tallies;
     for (int peer = 0; peer < size; ++peer) tallies.push_back(tally_for(peer, audit_->sequence));
     if (size > 1) control_.publish(std::move(tallies));
     has_published_ = true;
-    audit_deadline_ = Clock::now() + kAnswerPatience;
+    audit_deadline_ = Clock::now() + kAnswerTimeout;
   }
   watchdog_.refresh();
   bool all_answered = true;
@@ -85,37 +85,38 @@ void Driver::continue_audit(Time now) {
     if (auto mismatch = compare_collectives(peer, audit_->sequence))
       return watchdog_.suspect(std::move(*mismatch));
     if (auto failure = find_unreceived(peer)) return fail(std::move(*failure));
-    const PeerNews& news = watchdog_.news_of(peer);
-    all_answered &= peer == wiring_->rank || !news.linked || news.has_left() || news.tally;
+    const PeerState& peer_state = watchdog_.state_of(peer);
+    all_answered &= peer == connections_->rank || !peer_state.has_socket || peer_state.has_left() ||
+                    peer_state.tally;
   }
   if (all_answered || now >= audit_deadline_) host_.finish(*std::exchange(audit_, nullptr));
 }
 
 // No audit can follow a failure, so this does its part with the tallies that have come.
-std::optional<Failure> Driver::find_unmatched() {
-  const std::uint64_t issued = host_.position().issued;
-  for (int peer = 0; peer < wiring_->size(); ++peer) {
+std::optional<Failure> ProgressEngine::find_unmatched() {
+  const std::uint64_t issued = host_.status().issued;
+  for (int peer = 0; peer < connections_->size(); ++peer) {
     if (auto mismatch = compare_collectives(peer, issued)) return mismatch;
     if (auto failure = find_unreceived(peer)) return failure;
   }
   return std::nullopt;
 }
 
-Tally Driver::tally_for(int peer, std::uint64_t issued) const {
+Tally ProgressEngine::tally_for(int peer, std::uint64_t issued) const {
   return {.is_final = true,
-          .sent = mailbox_.eager_sent(peer),
-          .received = mailbox_.eager_received(peer),
+          .sent = p2p_.eager_sent(peer),
+          .received = p2p_.eager_received(peer),
           .issued = issued,
           .finished = host_.record(unfinished_from_ - 1)};
 }
 
-// An announced message is for its sender to report, since that still has the request.
-std::optional<Failure> Driver::find_unreceived(int peer) const {
-  const int rank = wiring_->rank;
-  const std::uint64_t sent = mailbox_.eager_sent(peer), received = mailbox_.eager_received(peer);
-  const std::optional<Tally>& theirs = watchdog_.news_of(peer).tally;
+// A message that awaits its CTS is for its sender to report, since that still has the request.
+std::optional<Failure> ProgressEngine::find_unreceived(int peer) const {
+  const int rank = connections_->rank;
+  const std::uint64_t sent = p2p_.eager_sent(peer), received = p2p_.eager_received(peer);
+  const std::optional<Tally>& theirs = watchdog_.state_of(peer).tally;
   const bool is_final = theirs && theirs->is_final;
-  const std::string first = mailbox_.first_unreceived(peer);
+  const std::string first = p2p_.first_unreceived(peer);
   if (is_final && theirs->sent > received) {
     return unreceived(peer, rank, theirs->sent - received, first);
   }
@@ -126,10 +127,10 @@ std::optional<Failure> Driver::find_unreceived(int peer) const {
 }
 
 // A call that was refused or given up has not finished, and its rank has had an error for it.
-std::optional<Failure> Driver::compare_collectives(int peer, std::uint64_t issued) const {
-  const std::optional<Tally>& theirs = watchdog_.news_of(peer).tally;
+std::optional<Failure> ProgressEngine::compare_collectives(int peer, std::uint64_t issued) const {
+  const std::optional<Tally>& theirs = watchdog_.state_of(peer).tally;
   if (!theirs || !theirs->is_final) return std::nullopt;
-  const int rank = wiring_->rank;
+  const int rank = connections_->rank;
   const Tally ours = tally_for(peer, issued);
   const auto skipped = [](int by, const Tally& its) {
     return Failure{.kind = Failure::Kind::mismatch,

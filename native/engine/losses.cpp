@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "engine/journal.h"
+#include "engine/flight_recorder.h"
 #include "engine/watchdog.h"
 
 namespace plait {
@@ -11,17 +11,17 @@ namespace {
 
 // For what a departed peer may have sent over a transport that cannot tell. One that has closed in
 // good order has most likely sent all that it should.
-constexpr Duration kPartingGrace = 200ms, kDeathGrace = 40ms;
+constexpr Duration kGoodbyeGrace = 200ms, kDeathGrace = 40ms;
 
-// A peer's link may close well after its line has.
+// A peer's control socket may close well after its data socket has.
 constexpr Duration kBrokenGrace = 1s;
 
-// A line is looked into once it has held up a call for this long, and heartbeats get this much
+// A data socket is checked once it has held up a call for this long, and heartbeats get this much
 // longer to find first that the whole host is silent.
-constexpr Duration kLineCheck = 1s;
+constexpr Duration kDataSocketCheck = 1s;
 
 // A rank that leaves this long after an error has got over it.
-constexpr Duration kExcuseLasts = 60s;
+constexpr Duration kCauseLasts = 60s;
 
 // A heartbeat timeout of this or more means none.
 constexpr Duration kNever = 24h * 365;
@@ -31,54 +31,55 @@ bool from_anyone(const Request* request) { return request->peer < 0 && request->
 }  // namespace
 
 bool Watchdog::is_lost(const Endpoint* end, Time now) {
-  const PeerNews& news = news_.peers[end->peer];
-  if (!news.has_left() || end->in_transit()) return false;
-  const Duration grace = news.parting ? kPartingGrace : kDeathGrace;
-  return due(news.left + (end->tracks_transit() ? 0ms : grace), now);
+  const PeerState& peer_state = states_.peers[end->peer];
+  if (!peer_state.has_left() || end->in_transit()) return false;
+  const Duration grace = peer_state.goodbye ? kGoodbyeGrace : kDeathGrace;
+  return due(peer_state.left + (end->tracks_transit() ? 0ms : grace), now);
 }
 
-// A peer on this host is there until its link closes. If it does not answer, it is only frozen.
+// A peer on this host is there until its control socket closes. If it does not answer, it is only
+// frozen.
 bool Watchdog::is_silent(int peer) const {
-  const PeerNews& news = news_.peers[peer];
-  return news.silent && !news.has_left() && !wiring_.shares_memory(peer);
+  const PeerState& peer_state = states_.peers[peer];
+  return peer_state.silent && !peer_state.has_left() && !connections_.shares_memory(peer);
 }
 
-std::optional<Failure> Watchdog::find_departure(const Standstill& state, Time now) {
-  std::vector<int> departed = state.deserters;
+std::optional<Failure> Watchdog::find_departure(const WaitState& state, Time now) {
+  std::vector<int> departed = state.departed_peers;
   std::uint64_t subject = 0;
-  if (lender_ >= 0 && news_.peers[lender_].has_left()) departed.push_back(lender_);
+  if (lender_ >= 0 && states_.peers[lender_].has_left()) departed.push_back(lender_);
   for (const Endpoint* end : state.blockers) {
     if (!is_lost(end, now)) continue;
     departed.push_back(end->peer);
-    if (end->channel != kMailChannel) subject = state.collective->sequence;
+    if (end->channel != kP2pChannel) subject = state.collective->sequence;
   }
   // There is no need to wait for a late third rank to find that one will never make this call.
   for (int peer = 0; state.collective && peer < size(); ++peer) {
-    const PeerNews& news = news_.peers[peer];
-    if (!news.has_left()) continue;
-    const auto issued = news.parting ? news.issued : wiring_.issued_by(peer);
+    const PeerState& peer_state = states_.peers[peer];
+    if (!peer_state.has_left()) continue;
+    const auto issued = peer_state.goodbye ? peer_state.issued : connections_.issued_by(peer);
     if (!issued || *issued >= state.collective->sequence) continue;
     departed.push_back(peer);
     subject = state.collective->sequence;
   }
-  if (std::ranges::any_of(state.mail, from_anyone)) {
+  if (std::ranges::any_of(state.p2p, from_anyone)) {
     // One peer that is still there is enough to go on waiting.
-    const auto hope = std::ranges::find_if(state.mail_receivers, [&](const Endpoint* end) {
+    const auto hope = std::ranges::find_if(state.p2p_receivers, [&](const Endpoint* end) {
       return end->peer != rank_ && !is_lost(end, now) && !is_silent(end->peer);
     });
-    if (hope != state.mail_receivers.end()) reach((*hope)->peer);
-    for (const Endpoint* end : state.mail_receivers) {
-      if (end->peer != rank_ && hope == state.mail_receivers.end()) departed.push_back(end->peer);
+    if (hope != state.p2p_receivers.end()) reach((*hope)->peer);
+    for (const Endpoint* end : state.p2p_receivers) {
+      if (end->peer != rank_ && hope == state.p2p_receivers.end()) departed.push_back(end->peer);
     }
   }
   if (departed.empty()) return std::nullopt;
   Failure loss = blame(std::move(departed), subject);
-  const auto stranded = std::ranges::find_if(state.mail, [&](const Request* request) {
+  const auto stranded = std::ranges::find_if(state.p2p, [&](const Request* request) {
     return request->kind == Request::Kind::send && std::ranges::count(loss.ranks, request->peer);
   });
-  if (loss.detail.empty() && stranded != state.mail.end()) {
+  if (loss.detail.empty() && stranded != state.p2p.end()) {
     loss.detail = "it exited, was killed or closed the communicator, and never received " +
-                  rank_name(rank_) + "'s " + describe(mail_of(**stranded));
+                  rank_name(rank_) + "'s " + describe(p2p_call_of(**stranded));
   }
   return loss;
 }
@@ -91,22 +92,22 @@ Failure Watchdog::blame(std::vector<int> departed, std::uint64_t subject) const 
                   in_seconds(control_.heartbeat_timeout);
   }
   for (int peer : departed) {
-    const PeerNews& news = news_.peers[peer];
-    if (!news.excuse || is_silent(peer) ||
-        (news.has_left() && news.left >= news.excused + kExcuseLasts)) {
+    const PeerState& peer_state = states_.peers[peer];
+    if (!peer_state.cause || is_silent(peer) ||
+        (peer_state.has_left() && peer_state.left >= peer_state.cause_at + kCauseLasts)) {
       loss.ranks.push_back(peer);
     } else {
       // A rank that has answered since had left only the other communicator.
-      std::ranges::copy_if(news.excuse->ranks, std::back_inserter(loss.ranks), [&](int rank) {
-        return news_.peers[rank].has_left() || news_.peers[rank].answered < news.excused;
+      std::ranges::copy_if(peer_state.cause->ranks, std::back_inserter(loss.ranks), [&](int rank) {
+        return states_.peers[rank].has_left() || states_.peers[rank].answered < peer_state.cause_at;
       });
-      if (!news.excuse->silent || loss.ranks.empty()) continue;
+      if (!peer_state.cause->silent || loss.ranks.empty()) continue;
       loss.kind = Failure::Kind::silent;
       loss.detail = rank_name(peer) + " found that on another communicator, and has left";
     }
   }
   if (loss.ranks.empty()) {
-    loss.detail = "its last error was: " + news_.peers[departed[0]].excuse->detail;
+    loss.detail = "its last error was: " + states_.peers[departed[0]].cause->detail;
     loss.ranks = std::move(departed);
   }
   loss.ranks = distinct(std::move(loss.ranks));
@@ -116,19 +117,19 @@ Failure Watchdog::blame(std::vector<int> departed, std::uint64_t subject) const 
 std::optional<Failure> Watchdog::known_loss() const {
   std::vector<int> departed;
   for (int peer = 0; peer < size(); ++peer) {
-    if (news_.peers[peer].has_left() || is_silent(peer)) departed.push_back(peer);
+    if (states_.peers[peer].has_left() || is_silent(peer)) departed.push_back(peer);
   }
   if (departed.empty()) return std::nullopt;
   return blame(std::move(departed), 0);
 }
 
-// A collective concerns all ranks, and mail only its two.
-std::optional<Failure> Watchdog::find_silence(const Standstill& state) const {
+// A collective concerns all ranks, and a p2p message only its two.
+std::optional<Failure> Watchdog::find_silence(const WaitState& state) const {
   const bool collective = state.collective && wait_.request == state.collective;
-  const auto holds_up_mail = [&](const Endpoint* end) {
-    return end->channel == kMailChannel && is_silent(end->peer);
+  const auto holds_up_p2p = [&](const Endpoint* end) {
+    return end->channel == kP2pChannel && is_silent(end->peer);
   };
-  if (!collective && std::ranges::none_of(state.blockers, holds_up_mail)) return std::nullopt;
+  if (!collective && std::ranges::none_of(state.blockers, holds_up_p2p)) return std::nullopt;
   std::vector<int> silent;
   for (int peer = 0; peer < size(); ++peer) {
     if (is_silent(peer)) silent.push_back(peer);
@@ -137,8 +138,8 @@ std::optional<Failure> Watchdog::find_silence(const Standstill& state) const {
   return blame(std::move(silent), collective ? state.collective->sequence : 0);
 }
 
-// The peer answers on its link, and yet its data cannot get through.
-std::optional<Failure> Watchdog::find_break(const Standstill& state, Time now) {
+// The peer answers on its control socket, and yet its data cannot get through.
+std::optional<Failure> Watchdog::find_break(const WaitState& state, Time now) {
   const auto verdict = [&](const Endpoint* end, const char* what) {
     return Failure{.kind = Failure::Kind::lost,
                    .ranks = {end->peer},
@@ -151,9 +152,10 @@ std::optional<Failure> Watchdog::find_break(const Standstill& state, Time now) {
     return verdict(*broken, " failed");
   }
   const Duration limit = control_.heartbeat_timeout;
-  if (!wait_.request || now - wait_.since < kLineCheck || limit >= kNever) return std::nullopt;
+  if (!wait_.request || now - wait_.since < kDataSocketCheck || limit >= kNever)
+    return std::nullopt;
   for (const Endpoint* end : state.blockers) {
-    if (end->is_cut(limit) && now - wait_.since >= limit + kLineCheck) {
+    if (end->is_cut(limit) && now - wait_.since >= limit + kDataSocketCheck) {
       return verdict(end, " is cut");
     }
   }

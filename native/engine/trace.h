@@ -8,7 +8,7 @@
 #include <mutex>
 #include <thread>
 
-#include "engine/journal.h"
+#include "engine/flight_recorder.h"
 #include "system/process.h"
 
 namespace plait {
@@ -25,7 +25,7 @@ class Trace {
   explicit Trace(TraceSettings);
   ~Trace();
 
-  // For the driver. The requests' plans must outlive this.
+  // For the progress engine. The requests' plans must outlive this.
   void add_end(const Request&, bool done);
   void add_wait(const Request&, const std::vector<int>& blockers);
 
@@ -34,10 +34,10 @@ class Trace {
     enum class Kind : std::uint8_t { done, failed, wait };
 
     Kind kind;
-    std::uint64_t sequence;  // Zero for mail.
+    std::uint64_t sequence;  // Zero for a send or a receive.
     Time start, end;
     Call call;
-    Mail mail;
+    P2pCall p2p;
     std::vector<int> blockers;
   };
 
@@ -47,7 +47,7 @@ class Trace {
   unsigned track_for(const Event&);
   void begin(char phase, unsigned track, const std::string& name, Time);
   void name_track(unsigned track);
-  bool append(Duration patience);
+  bool append(Duration timeout);
 
   const TraceSettings settings_;
   const Time zero_;

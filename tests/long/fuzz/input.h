@@ -16,8 +16,8 @@ class Input {
 
   explicit operator bool() const { return !rest_.empty(); }
 
-  std::string_view take(std::size_t most) {
-    const std::string_view taken = rest_.substr(0, most);
+  std::string_view take(std::size_t max_bytes) {
+    const std::string_view taken = rest_.substr(0, max_bytes);
     rest_.remove_prefix(taken.size());
     return taken;
   }
@@ -50,8 +50,8 @@ void never_linger(const Descriptor& socket);
 std::string drain(const Descriptor& socket);
 
 void fuzz_frames(Input&, World&);
-void fuzz_link(Input&, World&);
-void fuzz_greeting(Input&, World&);
+void fuzz_control_socket(Input&, World&);
+void fuzz_hello(Input&, World&);
 void fuzz_stream(Input&, World&);
 void fuzz_packets(Input&, World&);
 

@@ -1,4 +1,4 @@
-// Two ranks run plans and exchange mail over TCP, and the fuzzer alters what rank 0 reads.
+// Two ranks run plans and exchange p2p messages over TCP, and the fuzzer alters what rank 0 reads.
 //
 // A peer that says what a real one would, but for a few bytes, gets further than random bytes do.
 
@@ -7,8 +7,8 @@
 #include <deque>
 
 #include "engine/connect.h"
-#include "engine/mailbox.h"
-#include "engine/runner.h"
+#include "engine/p2p_engine.h"
+#include "engine/plan_executor.h"
 #include "tests/long/fuzz/input.h"
 #include "tests/long/sanitizers/calls.h"
 
@@ -16,8 +16,8 @@ namespace plait::testing {
 
 namespace {
 
-// The lines on which rank 1 sends to rank 0, and the other that mail needs.
-constexpr unsigned kLines[] = {0, kMailLines + 1, kMailLines};
+// The data sockets on which rank 1 sends to rank 0, and the other that p2p messages need.
+constexpr unsigned kDataSockets[] = {0, kP2pSockets + 1, kP2pSockets};
 
 // In words: empty, short, beyond a read ahead, and beyond an eager message or a slice.
 constexpr std::size_t kLengths[] = {0, 1, 7, 16, 40, 300, 2100, 4200};
@@ -34,7 +34,7 @@ void alter_message(std::string& bytes, Input& input) {
   std::string payload = bytes.substr(std::min(at + sizeof header, bytes.size()), header.length);
   switch (input.below(4)) {
     case 0:
-      header.digest ^= std::uint64_t{input.below(8)} << 61;  // The kind of a letter.
+      header.digest ^= std::uint64_t{input.below(8)} << 61;  // The kind of a p2p message.
       break;
     case 1:
       header.sequence = input.below(8);
@@ -62,25 +62,27 @@ void alter(std::string& bytes, Input& input) {
 
 struct Party {
   Party(World& world, int rank)
-      : wiring(make_wiring(world.script, world.sites, rank)),
-        mailbox(*wiring, Settings{},
-                [](Request& request) { request.state = Request::State::done; }) {}
+      : connections(make_connections(world.script, world.sites, rank)),
+        p2p(*connections, Settings{},
+            [](Request& request) { request.state = Request::State::done; }) {}
 
-  const Line& line(unsigned number) { return wiring->switchboard.line(1 - wiring->rank, number); }
-  bool busy() const { return collective && !runner.finished(); }
+  const PeerSocket& data_socket(unsigned number) {
+    return connections->connector.socket_for(1 - connections->rank, number);
+  }
+  bool busy() const { return collective && !executor.finished(); }
 
-  // The exceptions are those that the driver takes for a verdict.
+  // The exceptions are those that the progress engine takes for a verdict.
   bool advance() try {
     if (stopped) return false;
-    const bool moved = wiring->flush() | mailbox.advance(true) | (busy() && runner.advance());
+    const bool moved = connections->flush() | p2p.advance(true) | (busy() && executor.advance());
     std::vector<Endpoint*> blockers;
-    if (busy()) runner.find_blockers(blockers);
-    mailbox.find_blockers(blockers);
-    mailbox.deserters(nullptr);
+    if (busy()) executor.find_blockers(blockers);
+    p2p.find_blockers(blockers);
+    p2p.departed_peers(nullptr);
     return moved;
   } catch (const Disagreement&) {
     return stopped = true;
-  } catch (const WrongLetter&) {
+  } catch (const MessageMismatch&) {
     return stopped = true;
   } catch (const std::runtime_error&) {
     return stopped = true;
@@ -88,14 +90,14 @@ struct Party {
 
   void start(Request::Kind kind, int peer, std::uint32_t tag, std::size_t words) try {
     if (stopped) return;
-    mailbox.start(messages.emplace_back(kind, peer, tag, words, 1 + tag % 2).request);
-  } catch (const WrongLetter&) {
+    p2p.start(messages.emplace_back(kind, peer, tag, words, 1 + tag % 2).request);
+  } catch (const MessageMismatch&) {
     stopped = true;
   }
 
-  const std::unique_ptr<Wiring> wiring;
-  Runner runner{Settings{}};
-  Mailbox mailbox;
+  const std::unique_ptr<Connections> connections;
+  PlanExecutor executor{Settings{}};
+  P2pEngine p2p;
   std::optional<Collective> collective;
   std::deque<Message> messages;
   bool stopped = false;
@@ -104,12 +106,12 @@ struct Party {
 class Conversation {
  public:
   explicit Conversation(World& world) : world_(world), parties_{{world, 0}, {world, 1}} {
-    for (unsigned number : kLines) parties_[0].wiring->switchboard.dial(1, number);
-    for (unsigned number : kLines) {
-      while (parties_[0].line(number).state() != Line::State::open) {
-        for (Party& party : parties_) party.wiring->switchboard.serve();
+    for (unsigned number : kDataSockets) parties_[0].connections->connector.connect(1, number);
+    for (unsigned number : kDataSockets) {
+      while (parties_[0].data_socket(number).state() != PeerSocket::State::open) {
+        for (Party& party : parties_) party.connections->connector.serve();
       }
-      for (Party& party : parties_) never_linger(party.line(number).socket);
+      for (Party& party : parties_) never_linger(party.data_socket(number).fd);
     }
   }
 
@@ -120,9 +122,9 @@ class Conversation {
         return start_collective(input);
       case 1:
       case 2:
-        return start_mail(party, input);
+        return start_p2p(party, input);
       case 3:
-        return party.mailbox.leave(calls_);
+        return party.p2p.leave(calls_);
       case 4:
         return tamper(input);
       default:
@@ -145,7 +147,7 @@ class Conversation {
   }
 
  private:
-  static int other(const Party& party) { return 1 - party.wiring->rank; }
+  static int other(const Party& party) { return 1 - party.connections->rank; }
 
   void check_collective(const Party& party) const {
     if (tampered_ || !party.collective || party.busy()) return;
@@ -157,35 +159,35 @@ class Conversation {
     const std::size_t words = kLengths[input.below(std::size(kLengths))];
     const Storage storage{nullptr, 1 + input.below(2), input.below(2) == 1};
     for (const Party& party : parties_) {
-      if (party.busy() || !party.wiring->backlog.empty()) return;
+      if (party.busy() || !party.connections->backlog.empty()) return;
     }
     ++calls_;
     for (Party& party : parties_) {
       check_collective(party);
-      const int rank = party.wiring->rank;
+      const int rank = party.connections->rank;
       Exercise& exercise = world_.script.exercises[rank][index];
-      connect(exercise.plan, *party.wiring);
+      connect(exercise.plan, *party.connections);
       Request& request = party.collective.emplace(exercise, rank, words, calls_, storage).request;
       request.sequence = calls_;
-      party.runner.start(request);
+      party.executor.start(request);
     }
   }
 
   // A send, a receive, or both ends of one message.
-  void start_mail(Party& sender, Input& input) {
+  void start_p2p(Party& sender, Input& input) {
     const unsigned ends = input.below(4), tag = input.below(4);
     const std::size_t words = kLengths[input.below(std::size(kLengths))];
     if (ends != 1) sender.start(Request::Kind::send, other(sender), tag, words);
-    const int source = input.below(2) ? sender.wiring->rank : -1;
+    const int source = input.below(2) ? sender.connections->rank : -1;
     if (ends != 2) parties_[other(sender)].start(Request::Kind::receive, source, tag, words);
   }
 
   // Takes back what rank 0 has not read yet, and sends it again with a change.
   void tamper(Input& input) {
-    const unsigned number = kLines[input.below(2)];
-    const Descriptor& from = parties_[1].line(number).socket;
+    const unsigned number = kDataSockets[input.below(2)];
+    const Descriptor& from = parties_[1].data_socket(number).fd;
     parties_[1].advance();
-    std::string bytes = drain(parties_[0].line(number).socket);
+    std::string bytes = drain(parties_[0].data_socket(number).fd);
     alter(bytes, input);
     tampered_ = true;
     send(from.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);

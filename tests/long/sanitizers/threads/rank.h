@@ -14,7 +14,7 @@ struct Launch {
   const char *script, *scenario;
   int rank;
   std::vector<Site> sites;
-  std::vector<int> links;
+  std::vector<int> control_sockets;
   std::atomic<int>* arrivals;
 };
 
@@ -49,9 +49,9 @@ class Rank {
   std::unique_ptr<Engine> engine;
 
  private:
-  void visit_desk() const;
+  void query_status() const;
 
-  const std::string desk_;
+  const std::string status_socket_;
   std::atomic<int>& arrivals_;
   int meetings_ = 0;
 };

@@ -22,7 +22,7 @@ void conclude(Rank& rank, auto& call) {
   const bool succeeded = rank.wait(call.request);
   check(succeeded, succeeded ? "" : "a call succeeds: " + rank.engine->failure()->detail);
   const Plan* plan = call.request.call.plan;
-  check(call.is_right(), "the result is right: " + (plan ? plan->name : "mail"));
+  check(call.is_right(), "the result is right: " + (plan ? plan->name : "a message"));
   call.overwrite();
 }
 
@@ -56,7 +56,7 @@ void collectives(Rank& rank) {
   }
 }
 
-// The progress thread and the caller take the driver's role from each other.
+// The progress thread and the caller take turns to drive the progress engine.
 void background(Rank& rank) {
   std::deque<Collective> calls;
   unsigned turn = 0;
@@ -80,7 +80,7 @@ void pass_round(Rank& rank, std::uint32_t tag, std::size_t words, bool from_anyo
   conclude(rank, out);
 }
 
-void mail(Rank& rank) {
+void p2p(Rank& rank) {
   std::uint32_t tag = 0;
   for (bool from_anyone : {false, true}) {
     for (std::size_t words : kShortLengths) pass_round(rank, ++tag, words, from_anyone);
@@ -115,7 +115,7 @@ void several_threads(Rank& rank) {
   background(rank);
 }
 
-// A rank that is late has its peers sleep, open links and compare calls.
+// A rank that is late has its peers sleep, open control sockets and compare calls.
 void late_rank(Rank& rank) {
   for (int late : {0, rank.size - 1}) {
     if (rank.number == late) sleep_for(200ms);
@@ -134,7 +134,7 @@ void abort_midway(Rank& rank, Heap* heap) {
   rank.start(never.request);
   std::jthread aborter;
   for (unsigned turn = 0;; ++turn) {
-    // Private arrays are too short to be pulled, so that nothing is lent.
+    // Private arrays are too short for CMA, so that nothing is lent.
     Collective call(exercise, rank.number, heap ? 100'000 : 10'000, turn, {heap});
     if (turn == 2 && rank.number == 1) {
       aborter = std::jthread([&] {
@@ -207,7 +207,7 @@ void run_scenario(std::string_view name, Rank& rank) {
   const std::map<std::string_view, void (*)(Rank&)> scenarios = {
       {"collectives", collectives},
       {"background", background},
-      {"mail", mail},
+      {"mail", p2p},
       {"several_threads", several_threads},
       {"late_rank", late_rank},
       {"abort", [](Rank& rank) { abort_midway(rank, nullptr); }},

@@ -1,0 +1,412 @@
+#include "engine/p2p_engine.h"
+
+#include <algorithm>
+
+#include "kernels/copy.h"
+
+namespace plait {
+
+namespace {
+
+constexpr std::uint64_t kEagerBytes = 64 * 1024;  // Unless a buffer is shorter.
+constexpr std::uint64_t kCredit = 256 * 1024;     // For each peer.
+constexpr std::uint64_t kMessageOverhead = 128;   // Charged to the credit, beside the payload.
+
+// A staged message is cut into about so many slices, so that both ranks copy at the same time.
+constexpr std::uint64_t kStagedSlices = 8, kShortestSlice = 32 * 1024;
+
+std::uint64_t staged_slice_bytes(const Request& send) {
+  return std::max(send.input.bytes / kStagedSlices & -4096, kShortestSlice);
+}
+
+// In place of a call's digest, a header has 3 bits of kind, 32 of tag and 29 of element type.
+constexpr std::uint64_t kTypeMask = (1 << 29) - 1;
+
+std::uint32_t tag_of(const Header& header) { return header.digest >> 29 & 0xffffffff; }
+
+std::uint64_t type_code(const ElementType& type) {
+  return (type.name.digest << 5 | static_cast<unsigned>(type.arithmetic)) & kTypeMask;
+}
+
+std::string describe_message(const Header& header) {
+  const auto arithmetic = static_cast<DataType>(header.digest & 31);
+  if (arithmetic >= DataType::opaque) return std::to_string(header.extent) + " bytes";
+  const ElementType& type = element_type(arithmetic);
+  return type.name.text + ("[" + std::to_string(header.extent / type.bytes) + "]");
+}
+
+bool wants(const Request& request, int sender, const Header& header) {
+  return (request.peer < 0 || request.peer == sender) &&
+         (request.tag == tag_of(header) || request.any_tag);
+}
+
+void fill_whole(Request& request, const std::byte* payload) {
+  const Array& output = request.output;
+  if (!output.flat) {
+    output.scatter(0, output.bytes, payload);
+  } else if (output.bytes) {
+    copy_bytes(output.data, payload, output.bytes);
+  }
+  request.transferred = output.bytes;
+}
+
+void fill_slice(Request& request, Receiver& in, std::size_t length, std::size_t non_temporal_from) {
+  const Array& output = request.output;
+  if (length > output.bytes - request.transferred) {
+    throw std::runtime_error("rank " + std::to_string(request.peer) + " sent more than it said");
+  }
+  try {
+    if (!output.flat) {
+      output.scatter(request.transferred, length, in.payload());
+    } else if (output.bytes >= non_temporal_from) {
+      in.copy_non_temporal_to(output.data + request.transferred, length);
+    } else if (length) {
+      in.copy_to(output.data + request.transferred, length);
+    }
+    in.vouch();
+  } catch (const VoidLoan&) {
+    return;  // The receive can then never be full, and waits to learn what became of its sender.
+  }
+  request.transferred += length;
+  ++request.moves;
+}
+
+// Requests mostly end in order, and `erase` takes many times as long as `pop_front`.
+void remove(std::deque<Request*>& requests, std::deque<Request*>::iterator which) {
+  if (which == requests.begin()) return requests.pop_front();
+  requests.erase(which);
+}
+
+Request& look_up(std::map<std::uint64_t, Request*>& requests, const Header& header) {
+  const auto found = requests.find(header.sequence);
+  if (found == requests.end()) throw std::runtime_error("a peer spoke of an unknown message");
+  return *found->second;
+}
+
+}  // namespace
+
+P2pEngine::P2pEngine(Connections& connections, const Settings& settings, Finish finish)
+    : connections_(connections),
+      epoch_(settings.epoch),
+      non_temporal_from_(settings.non_temporal_from),
+      finish_(std::move(finish)),
+      buffer_bytes_(connections.own().layout.buffer_bytes),
+      peers_(connections.size()) {
+  for (Peer& peer : peers_) peer.credit = kCredit;
+}
+
+P2pEngine::Kind P2pEngine::kind_of(const Header& header) {
+  return static_cast<Kind>(header.digest >> 61);
+}
+
+Header P2pEngine::header(Kind kind, std::uint64_t number, std::uint64_t extent) const {
+  return {static_cast<std::uint64_t>(kind) << 61, number, extent, 0, epoch_, {}, 0};
+}
+
+Header P2pEngine::envelope(Kind kind, const Request& send) const {
+  Header result = header(kind, send.sequence, send.input.bytes);
+  result.digest |= std::uint64_t{send.tag} << 29 | type_code(*send.call.type);
+  return result;
+}
+
+void P2pEngine::start(Request& request) {
+  requests_.push_back(&request);
+  ++(request.peer < 0 ? from_anyone_ : peers_[request.peer].requests);
+  if (request.kind == Request::Kind::send) {
+    request.sequence = ++sends_;
+    peers_[request.peer].unsent.push_back(&request);
+    return;
+  }
+  const auto message = std::ranges::find_if(unexpected_, [&](const UnexpectedMessage& each) {
+    return wants(request, each.sender, each.header);
+  });
+  if (message == unexpected_.end()) return unmatched_.push_back(&request);
+  match(request, message->sender, message->header, message->payload.data());
+  unexpected_.erase(message);
+}
+
+bool P2pEngine::advance(bool all_peers) {
+  bool moved = false;
+  for (int rank = 0; rank < connections_.size(); ++rank) {
+    if (!all_peers && !from_anyone_ && !peers_[rank].requests) continue;
+    moved |= take_in(rank);
+    moved |= send_out(rank);
+  }
+  return moved;
+}
+
+Receiver& P2pEngine::incoming(int rank) {
+  Receiver*& in = peers_[rank].in;
+  if (!in) in = &connections_.receiver(rank, kP2pChannel);
+  return *in;
+}
+
+bool P2pEngine::take_in(int rank) try {
+  Peer& peer = peers_[rank];
+  Receiver& in = incoming(rank);
+  const Header* header = in.peek();
+  if (!header) return false;
+  if (header->epoch != epoch_) throw std::runtime_error("a message of another communicator came");
+  switch (kind_of(*header)) {
+    case Kind::credit:
+      peer.credit += header->extent;
+      break;
+    case Kind::refusal:
+      peer.has_refused = true;
+      break;
+    case Kind::farewell:
+      peer.last_collective = header->extent;
+      break;
+    case Kind::cts:
+      peer.sending_data.push_back(&look_up(peer.awaiting_cts, *header));
+      peer.awaiting_cts.erase(header->sequence);
+      break;
+    case Kind::data: {
+      Request& receive = look_up(peer.filling, *header);
+      fill_slice(receive, in, header->length, non_temporal_from_);
+      if (receive.transferred < receive.output.bytes) break;
+      peer.filling.erase(header->sequence);
+      in.release();  // First, since the sender may wait for it and the caller may exit at once.
+      finish(receive);
+      return true;
+    }
+    default: {
+      if (kind_of(*header) != Kind::rts &&
+          (kind_of(*header) != Kind::eager || header->length != header->extent)) {
+        throw std::runtime_error("rank " + std::to_string(rank) + " sent a malformed message");
+      }
+      const std::byte* payload = in.payload();
+      const auto receive = std::ranges::find_if(
+          unmatched_, [&](const Request* each) { return wants(*each, rank, *header); });
+      if (receive == unmatched_.end()) {
+        unexpected_.push_back({rank, *header, {payload, payload + header->length}});
+        if (last_collective_) refuse(rank, *header);
+      } else {
+        match(**receive, rank, *header, payload);
+        remove(unmatched_, receive);
+      }
+    }
+  }
+  in.release();
+  return true;
+} catch (const LoanDeclined&) {
+  return false;  // The slice comes again, staged.
+}
+
+void P2pEngine::match(Request& receive, int sender, const Header& message,
+                      const std::byte* payload) {
+  const ElementType& type = *receive.call.type;
+  if (message.extent != receive.output.bytes || (message.digest & kTypeMask) != type_code(type)) {
+    throw MessageMismatch{
+        sender, "rank " + std::to_string(sender) + " sent " + describe_message(message) +
+                    " with tag " + std::to_string(tag_of(message)) + ", but rank " +
+                    std::to_string(connections_.rank) + " expects " + type.name.text + "[" +
+                    std::to_string(receive.output.bytes / std::max<std::size_t>(type.bytes, 1)) +
+                    "]"};
+  }
+  Peer& peer = peers_[sender];
+  if (receive.peer < 0) {
+    receive.peer = sender;
+    --from_anyone_;
+    ++peer.requests;
+  }
+  if (kind_of(message) == Kind::rts) {
+    peer.filling.emplace(message.sequence, &receive);
+    peer.replies.push_back(header(Kind::cts, message.sequence, 0));
+    ++receive.moves;
+    return;
+  }
+  fill_whole(receive, payload);
+  ++peer.eager_received;
+  if ((peer.owed += message.length + kMessageOverhead) >= kCredit / 4) {
+    peer.replies.push_back(header(Kind::credit, 0, std::exchange(peer.owed, 0)));
+    send_out(sender);  // After this receive, nothing may bring the engine back to this peer.
+  }
+  finish(receive);
+}
+
+void P2pEngine::leave(std::uint64_t issued) {
+  last_collective_ = issued;
+  for (int rank = 0; rank < connections_.size(); ++rank) {
+    peers_[rank].owes_farewell = rank != connections_.rank;
+  }
+  for (const UnexpectedMessage& message : unexpected_) refuse(message.sender, message.header);
+}
+
+bool P2pEngine::is_filling() const {
+  return std::ranges::any_of(peers_, [](const Peer& peer) { return !peer.filling.empty(); });
+}
+
+std::optional<std::deque<Request*>> P2pEngine::linger() {
+  const auto is_send = [](const Request* request) { return request->kind == Request::Kind::send; };
+  const auto is_busy = [&](const Request* request) {
+    return is_send(request) && (request->transferred || !request->in_background);
+  };
+  if (is_filling() || std::ranges::any_of(requests_, is_busy) ||
+      std::ranges::none_of(requests_, is_send)) {
+    return std::nullopt;
+  }
+  for (Request* request : requests_) {
+    if (is_send(request) && !request->input_copy.data()) request->copy_input();
+  }
+  for (const Request* receive : unmatched_) {
+    --(receive->peer < 0 ? from_anyone_ : peers_[receive->peer].requests);
+  }
+  std::erase_if(requests_, std::not_fn(is_send));
+  return std::exchange(unmatched_, {});
+}
+
+std::string P2pEngine::first_unreceived(int peer) const {
+  for (const auto& [sender, header, _] : unexpected_) {
+    if (sender != peer || kind_of(header) != Kind::eager) continue;
+    return describe_message(header) + " with tag " + std::to_string(tag_of(header));
+  }
+  return {};
+}
+
+void P2pEngine::refuse(int sender, const Header& message) {
+  if (kind_of(message) != Kind::rts) return;
+  peers_[sender].replies.push_back(header(Kind::refusal, message.sequence, 0));
+}
+
+std::vector<int> P2pEngine::departed_peers(const Request* collective) const {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < connections_.size(); ++rank) {
+    const Peer& peer = peers_[rank];
+    const auto waits_for_it = [&](const Request* receive) {
+      return receive->peer == rank && receive->wanted;
+    };
+    if (peer.has_refused ||
+        (peer.last_collective && ((collective && collective->sequence > *peer.last_collective) ||
+                                  std::ranges::any_of(unmatched_, waits_for_it)))) {
+      ranks.push_back(rank);
+    }
+  }
+  return ranks;
+}
+
+bool P2pEngine::send_out(int rank) {
+  Peer& peer = peers_[rank];
+  bool moved = false;
+  // A farewell follows the last message, so that a receive which it finds unmatched stays so.
+  if (peer.owes_farewell && peer.unsent.empty()) {
+    peer.replies.push_back(header(Kind::farewell, 0, *last_collective_));
+    peer.owes_farewell = false;
+  }
+  if (!peer.replies.empty() || !peer.unsent.empty() || !peer.sending_data.empty()) {
+    if (!peer.out) peer.out = &connections_.sender(rank, kP2pChannel);
+    for (; !peer.replies.empty() && peer.out->ready(Protocol::ll); moved = true) {
+      peer.out->post(Protocol::ll, peer.replies.front(), nullptr);
+      peer.replies.pop_front();
+    }
+    for (; !peer.unsent.empty() && peer.out->ready(Protocol::simple); moved = true) {
+      Request& send = *peer.unsent.front();
+      peer.unsent.pop_front();
+      if (send.input.bytes <= std::min(kEagerBytes, buffer_bytes_) &&
+          send.input.bytes + kMessageOverhead <= peer.credit) {
+        ++peer.eager_sent;
+        peer.credit -= send.input.bytes + kMessageOverhead;
+        post(peer, envelope(Kind::eager, send), send, send.input.bytes);
+      } else {
+        peer.out->post(Protocol::simple, envelope(Kind::rts, send), nullptr);
+        peer.awaiting_cts.emplace(send.sequence, &send);
+      }
+    }
+    if (!peer.sending_data.empty() && peer.out->ready(Protocol::simple)) {
+      Request& send = *peer.sending_data.front();
+      post_data(rank, send);
+      // Long messages take turns, a buffer each.
+      peer.sending_data.pop_front();
+      if (send.transferred < send.input.bytes) peer.sending_data.push_back(&send);
+      moved = true;
+    }
+  }
+  if (!peer.flushing.empty() && peer.out->flushed()) {
+    while (!peer.flushing.empty()) {
+      Request& send = *peer.flushing.back();
+      peer.flushing.pop_back();
+      finish(send);
+    }
+    moved = true;
+  }
+  for (; !peer.lent.empty() && peer.out->returned(peer.lent.front()->loan); moved = true) {
+    Request& send = *peer.lent.front();
+    peer.lent.pop_front();
+    finish(send);
+  }
+  return moved;
+}
+
+void P2pEngine::post_data(int rank, Request& send) {
+  Peer& peer = peers_[rank];
+  const Array& input = send.input;
+  const bool lends =
+      input.flat && rank != connections_.rank && peer.out->lends_in_place(input.shared);
+  std::uint64_t length = std::min(buffer_bytes_, input.bytes - send.transferred);
+  // Several slices share a buffer, unless this rank has work to do between them: packing the next,
+  // or reading one of the peer's, whose lines it can then write while they are in its cache.
+  if (!lends && connections_.shares_memory(rank) && !(input.flat && peer.filling.empty())) {
+    length = std::min(length, staged_slice_bytes(send));
+  }
+  post(peer, envelope(Kind::data, send), send, length, lends);
+}
+
+void P2pEngine::post(Peer& peer, Header header, Request& send, std::uint32_t length, bool lends) {
+  const Array& input = send.input;
+  header.length = length;
+  const std::byte* payload = input.data + send.transferred;
+  if (!input.flat) {
+    input.gather(send.transferred, length, packed_.at_least(length));
+    payload = packed_.data();
+  }
+  if (lends) {
+    const std::uint64_t shared = input.shared ? input.shared + send.transferred : 0;
+    // A short last slice is staged, and the loan before it is then the one to wait for.
+    const Ticket ticket = peer.out->lend(header, {payload, true, false, shared, 0});
+    if (ticket.message) send.loan = ticket;
+  } else if (kind_of(header) == Kind::data) {
+    peer.out->post_sliced(header, payload, staged_slice_bytes(send));
+  } else {
+    peer.out->post(Protocol::simple, header, payload);
+  }
+  ++send.moves;
+  if ((send.transferred += length) < input.bytes) return;
+  send.loan.message ? peer.lent.push_back(&send) : peer.flushing.push_back(&send);
+}
+
+void P2pEngine::finish(Request& request) {
+  --peers_[request.peer].requests;
+  ++finished_;
+  remove(requests_, std::ranges::find(requests_, &request));
+  finish_(request);
+}
+
+std::vector<Request*> P2pEngine::abandon() {
+  const std::deque<Request*> requests = std::exchange(requests_, {});
+  return {requests.begin(), requests.end()};
+}
+
+void P2pEngine::find_blockers(std::vector<Endpoint*>& blockers) const {
+  if (requests_.empty()) return;
+  std::vector<std::size_t> unwanted(peers_.size());
+  for (const Request* receive : unmatched_) {
+    if (receive->peer >= 0 && !receive->wanted) ++unwanted[receive->peer];
+  }
+  for (std::size_t rank = 0; rank < peers_.size(); ++rank) {
+    const Peer& peer = peers_[rank];
+    if (peer.requests == unwanted[rank]) continue;
+    if (!peer.lent.empty()) {
+      if (!peer.out->returned(peer.lent.front()->loan)) blockers.push_back(peer.out);
+    } else if (peer.unsent.empty() && peer.sending_data.empty() && peer.flushing.empty()) {
+      if (peer.in && !peer.in->peek()) blockers.push_back(peer.in);
+    } else if (peer.out && !(peer.out->ready(Protocol::simple) && peer.out->flushed())) {
+      blockers.push_back(peer.out);
+    }
+  }
+}
+
+void P2pEngine::find_receivers(std::vector<Endpoint*>& ends) {
+  for (int rank = 0; rank < connections_.size(); ++rank) ends.push_back(&incoming(rank));
+}
+
+}  // namespace plait

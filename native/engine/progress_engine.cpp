@@ -1,0 +1,242 @@
+#include "engine/progress_engine.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <cerrno>
+
+namespace plait {
+
+namespace {
+
+// The most that a missed ring can cost. See Segment::wake.
+constexpr Duration kFirstSleep = 1ms;
+
+// How often the watchdog gets a look while other traffic keeps the progress engine from sleeping.
+constexpr Duration kReview = 10ms;
+
+}  // namespace
+
+ProgressEngine::ProgressEngine(Host& host, std::unique_ptr<Connections> connections,
+                               std::vector<Descriptor> control_sockets, const Settings& settings)
+    : host_(host),
+      connections_(std::move(connections)),
+      control_(*connections_, std::move(control_sockets), host, settings.control),
+      watchdog_(control_, host, *connections_),
+      executor_(settings),
+      p2p_(*connections_, settings, [&host](Request& request) { host.finish(request); }),
+      unfinished_from_(settings.first_sequence) {}
+
+void ProgressEngine::start(Request& request) {
+  moved_ = true;
+  if (request.stuck) [[unlikely]] {
+    stuck_ = &request;
+    if (request.stuck->disagreement) watchdog_.suspect(*request.stuck->disagreement);
+    return;
+  }
+  if (request.kind == Request::Kind::collective) {
+    waiting_.push(request);
+    if (!running_) guarded([&] { start_next(); });
+    return;
+  }
+  if (request.kind == Request::Kind::stop) fail(*request.reason);
+  if (request.kind == Request::Kind::revoke) revoke(*request.reason);
+  if (!running_ && control_.has_failure()) hear_of_failure(request);
+  if (failure_) return waiting_.push(request);
+  if (request.kind == Request::Kind::audit) return start_audit(request);
+  if (request.kind == Request::Kind::linger) return linger(request);
+  if (request.kind != Request::Kind::leave) return guarded([&] { p2p_.start(request); });
+  p2p_.leave(host_.status().issued);
+  host_.finish(request);
+}
+
+void ProgressEngine::start_next() {
+  if (!(running_ = waiting_.pop())) return;
+  if (running_->sequence >= control_.failed_from()) [[unlikely]] {
+    return adopt_peer_failure();
+  }
+  executor_.start(*running_);
+}
+
+void ProgressEngine::adopt_peer_failure() {
+  watchdog_.refresh();
+  fail(*watchdog_.peer_failure());
+}
+
+// What a peer sent before it was lost may still be received. After a mismatch nothing may.
+void ProgressEngine::hear_of_failure(const Request& request) {
+  watchdog_.refresh();
+  const Failure& reported = *watchdog_.peer_failure();
+  const bool mismatch = reported.kind == Failure::Kind::mismatch;
+  if (request.kind == Request::Kind::send || (request.kind == Request::Kind::receive && mismatch)) {
+    fail(reported);
+  }
+}
+
+void ProgressEngine::revoke(const Failure& reason) {
+  watchdog_.refresh();
+  fail(watchdog_.peer_failure().value_or(watchdog_.known_loss().value_or(reason)));
+}
+
+bool ProgressEngine::pass(bool all_p2p) {
+  bool moved = false;
+  guarded([&] {
+    if (!connections_->backlog.empty()) moved = connections_->flush();
+    if (all_p2p || !p2p_.requests().empty()) {
+      moved |= connections_->restage();  // A collective gets here once it stands still.
+      moved |= p2p_.advance(all_p2p);
+    }
+    if (running_ && !watchdog_.halted()) moved |= advance_collective();
+    if (stuck_ && !watchdog_.halted()) [[unlikely]] {
+      moved |= follow_kernel();
+    }
+  });
+  moved_ |= moved;
+  return moved;
+}
+
+inline bool ProgressEngine::advance_collective() {
+  const bool moved = executor_.advance();
+  running_->moves += moved;
+  // Once the call returns, nobody may be left to pass on what its senders still hold.
+  const auto is_p2p = [](const Sender* sender) { return sender->channel == kP2pChannel; };
+  if (!executor_.finished() || !std::ranges::all_of(connections_->backlog, is_p2p)) return moved;
+  unfinished_from_ = running_->sequence + 1;
+  host_.finish(*std::exchange(running_, nullptr));
+  start_next();
+  return true;
+}
+
+// A failure stops all of a rank's kernels, whichever call it is about.
+bool ProgressEngine::follow_kernel() {
+  if (stuck_->stuck->has_moved()) {
+    host_.finish(*std::exchange(stuck_, nullptr));
+    return true;
+  }
+  if (control_.has_failure()) adopt_peer_failure();
+  return false;
+}
+
+// The earlier of the two collectives that may be waiting.
+Request* ProgressEngine::awaited() const {
+  return stuck_ && (!running_ || stuck_->sequence < running_->sequence) ? stuck_ : running_;
+}
+
+bool ProgressEngine::spinning(const SpinPolicy& policy, Time now) {
+  if (std::exchange(moved_, false)) still_since_ = now;
+  return now - still_since_ < policy.spin;
+}
+
+bool ProgressEngine::wait(const SpinPolicy& policy, Time now, Time until) {
+  if (audit_) [[unlikely]] {
+    continue_audit(now);
+    if (!audit_) return true;
+  }
+  if (now >= next_review_) review(now);
+  if (failure_ || spinning(policy, now)) return true;
+  if (now - still_since_ >= policy.spin + policy.yield) return sleep(until);
+  sched_yield();
+  // A peer that is late may be held up by a message for this rank. Over TCP a look costs system
+  // calls.
+  if (now - still_since_ >= policy.spin + policy.yield / 8) pass(true);
+  return true;
+}
+
+void ProgressEngine::review(Time now) {
+  next_review_ = now + kReview;
+  survey();
+  if (!failure_) judge(false, now);
+}
+
+void ProgressEngine::judge(bool p2p_is_drained, Time now) {
+  std::optional<Failure> failure = watchdog_.judge(wait_state(p2p_is_drained), now);
+  host_.note_wait(watchdog_.wait());
+  if (failure) fail(std::move(*failure));
+}
+
+bool ProgressEngine::sleep(Time until) {
+  Status& status = connections_->own().status();
+  const Descriptor& doorbell = connections_->own().doorbell;
+  status.nap.store(++naps_, std::memory_order_seq_cst);
+  bool interrupted = false;
+  for (Duration longest : {kFirstSleep, Duration::max()}) {
+    survey();
+    if (pass(true) || failure_) break;
+    const Time now = Clock::now();
+    judge(true, now);
+    if (failure_) break;
+    fds_.assign({{doorbell.get(), POLLIN, 0}});
+    for (const Endpoint* end : blockers_) end->watch(fds_);
+    for (const Endpoint* end : p2p_receivers_) end->watch(fds_);
+    for (const Endpoint* end : connections_->backlog) end->watch(fds_);
+    const Duration span = std::clamp(std::min(until, watchdog_.next_alarm()) - now, {}, longest);
+    const timespec limit = to_timespec(span);
+    if (const int ready = ppoll(fds_.data(), fds_.size(), &limit, nullptr)) {
+      interrupted = ready < 0 && errno == EINTR;
+      if (fds_[0].revents) clear(doorbell);
+      break;
+    }
+  }
+  status.nap.store(0, std::memory_order_relaxed);
+  return !interrupted;
+}
+
+// Peers' states first, then blockers: see Watchdog::refresh.
+void ProgressEngine::survey() {
+  watchdog_.refresh();
+  guarded([&] {
+    blockers_.clear();
+    if (stuck_ && awaited() == stuck_) {
+      blockers_ = stuck_->stuck->blockers;
+    } else if (running_) {
+      executor_.find_blockers(blockers_);
+    }
+    for (Sender* sender : connections_->backlog) {
+      if (sender->channel != kP2pChannel) blockers_.push_back(sender);
+    }
+    p2p_.find_blockers(blockers_);
+    if (p2p_receivers_.empty()) p2p_.find_receivers(p2p_receivers_);
+  });
+}
+
+WaitState ProgressEngine::wait_state(bool p2p_is_drained) {
+  const auto receivers =
+      std::span(p2p_receivers_).first(p2p_is_drained ? p2p_receivers_.size() : 0);
+  return {awaited(),
+          p2p_.requests(),
+          blockers_,
+          receivers,
+          p2p_.departed_peers(running_),
+          unfinished_from_ + p2p_.finished()};
+}
+
+std::vector<int> ProgressEngine::stragglers() {
+  survey();
+  return failure_ ? std::vector<int>{} : watchdog_.stragglers(wait_state(false));
+}
+
+void ProgressEngine::fail(Failure failure) {
+  if (failure_) return;
+  // The fence keeps this store ahead of the caller's next writes to the arrays that it has lent.
+  connections_->own().status().aborted.store(1, std::memory_order_relaxed);
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  executor_.withdraw_loans();
+  // This rank may be behind the one that failed first, and will not do its part in the calls
+  // between.
+  failure.sequence = std::min(failure.sequence, unfinished_from_);
+  // Passing on another's verdict gets it to every peer before they see this rank leave.
+  if (failure.kind < Failure::Kind::closed) control_.announce(failure);
+  if (failure.kind != Failure::Kind::closed) unmatched_ = find_unmatched();
+  failure_ = std::move(failure);
+}
+
+std::vector<Request*> ProgressEngine::abandon() {
+  std::vector<Request*> requests = p2p_.abandon();
+  if (running_) requests.push_back(std::exchange(running_, nullptr));
+  if (stuck_) requests.push_back(std::exchange(stuck_, nullptr));
+  if (audit_) requests.push_back(std::exchange(audit_, nullptr));
+  while (Request* request = waiting_.pop()) requests.push_back(request);
+  return requests;
+}
+
+}  // namespace plait
