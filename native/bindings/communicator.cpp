@@ -134,7 +134,7 @@ nb::object Work::wait(nb::handle timeout) {
       ranks = {operation->named_peer};
     }
     Communicator::raise_error(
-        call_python(communicator_.attr("_impatience"), request.call.name->text, seconds, ranks));
+        call_python(communicator_.attr("_timeout_error"), request.call.name->text, seconds, ranks));
   }
   communicator.forget(*this);
   if (!communicator.is_leaving) require_delivery();

@@ -19,7 +19,7 @@ void with_control(const Self& self, Body body) {
 }
 
 void define_rank_status(nb::module_& module) {
-  nb::class_<RankStatus> type(module, "Position");
+  nb::class_<RankStatus> type(module, "RankStatus");
   type.def(nb::init<>())
       .def_ro("pid", &RankStatus::pid)
       .def_ro("issued", &RankStatus::issued)
@@ -100,13 +100,13 @@ void define_control(nb::module_& module, nb::class_<Communicator>& type) {
                control.probe(0);
              });
            })
-      .def("_positions",
+      .def("_statuses",
            [](Self self) {
              std::vector<RankStatus> statuses;
              with_control(self, [&](Control& control) { statuses = control.statuses(); });
              return statuses;
            })
-      .def("_excuse", [](Self self, std::vector<int> ranks, std::string detail, bool silent) {
+      .def("_report_cause", [](Self self, std::vector<int> ranks, std::string detail, bool silent) {
         self.p->engine(self.h).with_control([&](Control& control) {
           control.report_cause({std::move(ranks), std::move(detail), silent});
         });

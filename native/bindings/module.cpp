@@ -100,7 +100,7 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate);
 
   module.def("peek_options", peek_options);
-  module.def("pulling_pays", cma_is_faster);
+  module.def("cma_is_faster", cma_is_faster);
   module.def("read_memory", read_memory);
   module.def("segment_bytes", [](int ranks, std::size_t buffer_bytes, std::uint64_t inboxes) {
     return Layout{ranks, buffer_bytes}.inbox(inboxes);
@@ -126,11 +126,12 @@ NB_MODULE(_native, module) {
 
   auto type =
       nb::class_<Communicator>(module, "Communicator", nb::type_slots(communicator_slots))
-          .def("__init__", construct, nb::arg("rank"), nb::arg("routes"), nb::arg("key"),
+          .def("__init__", construct, nb::arg("rank"), nb::arg("endpoints"), nb::arg("key"),
                nb::arg("listeners"), nb::arg("fabric").none(), nb::arg("buffer_bytes"),
-               nb::arg("stream_from"), nb::arg("timeout"), nb::arg("crowded"), nb::arg("epoch"),
-               nb::arg("first_sequence"), nb::arg("heartbeat_timeout"), nb::arg("name"),
-               nb::arg("desk"), nb::arg("trace").none(), nb::arg("job_rank"))
+               nb::arg("non_temporal_from"), nb::arg("timeout"), nb::arg("oversubscribed"),
+               nb::arg("epoch"), nb::arg("first_sequence"), nb::arg("heartbeat_timeout"),
+               nb::arg("name"), nb::arg("status_socket"), nb::arg("trace").none(),
+               nb::arg("job_rank"))
           .def_ro("rank", &Communicator::rank)
           .def_ro("size", &Communicator::size)
           .def_rw("_ignores_shapes", &Communicator::ignores_shapes)

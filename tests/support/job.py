@@ -40,7 +40,7 @@ TRANSPORTS = {"shm": SHM, "tcp": TCP, "fabric": FABRIC, "mixed": two_hosts}
 
 def pull_regardless():
     """For a rank before `init`: use process_vm_readv wherever it is allowed, even if it is slow."""
-    patch(plait._native, "pulling_pays", lambda: True)
+    patch(plait._native, "cma_is_faster", lambda: True)
 
 
 def hold_the_gil(seconds):
@@ -69,7 +69,7 @@ def until_ended(pid):
 
 def until_left(comm, rank):
     """For a rank: wait, in no call, until it has heard a peer leave, and so all that it said."""
-    wait_until(lambda: comm._positions()[rank].left)
+    wait_until(lambda: comm._statuses()[rank].left)
 
 
 def until_waiting(comm, rank):
@@ -77,7 +77,7 @@ def until_waiting(comm, rank):
 
     def is_waiting():
         comm._probe(True)
-        return comm._positions()[rank].waiting
+        return comm._statuses()[rank].waiting
 
     wait_until(is_waiting)
 

@@ -180,7 +180,7 @@ class Communicator(_native.Communicator):
         self._is_shrunk = True
         try:
             successor = shrink(self, patience)
-            lifetime.excuse(set(), "")
+            lifetime.report_cause(set(), "")
             return successor
         except PeerLostError as error:
             diagnostics.name_job_ranks(error, self._job_ranks)
@@ -306,13 +306,13 @@ class Communicator(_native.Communicator):
                 *diagnostics.in_whole_job(error.ranks, self._job_ranks),
             ]
             processes = {self._processes[rank] for rank in lost}
-            lifetime.excuse(processes, "\n".join(quote), failure[0] == "silent")
+            lifetime.report_cause(processes, "\n".join(quote), failure[0] == "silent")
         return error
 
     def _warn(self) -> None:
         stalls.warn(self, self._name, self._job_ranks)
 
-    def _impatience(self, call: str, timeout: float, ranks: list[int]) -> StallError:
+    def _timeout_error(self, call: str, timeout: float, ranks: list[int]) -> StallError:
         who = name_ranks(ranks)
         error = StallError(f"{call} is still waiting for {who} after {timeout:g} s", ranks)
         diagnostics.name_job_ranks(error, self._job_ranks)

@@ -31,7 +31,7 @@ _lingering: dict[_native.Communicator, list[_native.Work]] = {}
 after_closing_all: list[Callable[[], None]] = []
 
 
-def excuse(lost: set[str], error: str, silent: bool = False) -> None:
+def report_cause(lost: set[str], error: str, silent: bool = False) -> None:
     """Tell all peers whom to blame if this process leaves. With no `error`, take that back.
 
     Either follows a failure that the program knows of. What that has left undone on the lost ranks'
@@ -40,7 +40,7 @@ def excuse(lost: set[str], error: str, silent: bool = False) -> None:
     for comm in list(_open):
         processes: tuple[str, ...] = getattr(comm, "_processes", ())
         ranks = [rank for rank, each in enumerate(processes) if each in lost]
-        comm._excuse(ranks, error, silent)
+        comm._report_cause(ranks, error, silent)
         if not error or (ranks and not (_is_ending() or _native.hides_errors())):
             comm._pardon()
 

@@ -60,7 +60,7 @@ class _Through:
         return [value for (value,) in values]
 
     def check(self) -> None:
-        positions = self._parent._positions()
+        positions = self._parent._statuses()
         if any(positions[member].left for member in self._members):
             raise _GivenUp
 

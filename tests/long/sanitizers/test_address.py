@@ -94,6 +94,6 @@ def overflow(comm):
     [("overrun", "heap-buffer-overflow"), ("overflow", "signed integer overflow")],
 )
 def test_a_fault_in_a_rank_is_reported(sanitized, fault, report):
-    program = f"from tests import job; import {__name__} as m; job.run(2, m.{fault})"
+    program = f"from tests.support import job; import {__name__} as m; job.run(2, m.{fault})"
     result, reports = sanitized("-c", program, symbolize=False)
     assert result.returncode != 0 and report in reports, result.stdout + reports

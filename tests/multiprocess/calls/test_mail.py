@@ -29,7 +29,7 @@ def test_sendrecv(size, transport):
 def there_and_back(_):
     """Lengths in bytes, around those at which a buffer takes another slice or is full."""
     patch(
-        plait._native, "pulling_pays", lambda: False
+        plait._native, "cma_is_faster", lambda: False
     )  # Or they would be lent where that is faster.
     comm = plait.init()
     for length in (65_537, 98_303, 98_304, 262_143, 262_144, 262_145, 400_001, 1_048_577):

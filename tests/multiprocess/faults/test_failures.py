@@ -149,7 +149,7 @@ def interrupted(comm):
     work = comm.barrier(async_op=True)
 
     def interrupt(call):
-        wait_until(lambda: comm._positions()[0].issued == call)
+        wait_until(lambda: comm._statuses()[0].issued == call)
         os.kill(os.getpid(), signal.SIGINT)
 
     for call, wait in enumerate((work.wait, comm.barrier), 1):

@@ -121,7 +121,7 @@ class LocalPeers:
         route.pid = sockets.credentials(link)[0]
         seen = _native.read_memory(route.pid, _ADDRESS.unpack(where)[0], len(sample))
         allowed = seen == startup.key("sample", peer)
-        ability = (_PULLS if _native.pulling_pays() else _SLOW) if allowed else _DENIED
+        ability = (_PULLS if _native.cma_is_faster() else _SLOW) if allowed else _DENIED
         when_ready(POLLOUT, partial(link.send, bytes([ability])))
         (answer,), _ = when_ready(POLLIN, partial(self._receive, link, 1))
         if answer != _PULLS and answer not in _NO_PULLING:

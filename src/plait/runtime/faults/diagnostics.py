@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from plait._native import Position
+from plait._native import RankStatus
 from plait.errors import (
     MismatchError,
     PeerLostError,
@@ -26,7 +26,7 @@ class Failure(NamedTuple):
     ranks: list[int]
     calls: list[str]
     detail: str
-    positions: list[Position]
+    positions: list[RankStatus]
 
 
 def to_error(failure: Failure, communicator: str, rank: int) -> PlaitError:

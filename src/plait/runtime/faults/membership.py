@@ -147,7 +147,7 @@ class MembershipAgreement:
 
     def _at_fault(self, missing: list[int]) -> list[int]:
         """A rank that has come may be waiting for one that has not, or for one that is frozen."""
-        found = self._comm._positions()
+        found = self._comm._statuses()
         frozen = [rank for rank in self.view if state_of(found[rank]) == "silent"]
         return [rank for rank in missing if rank not in self._views] or frozen or missing
 

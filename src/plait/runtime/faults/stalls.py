@@ -36,9 +36,9 @@ def warn(comm: _native.Communicator, name: str, job_ranks: list[int]) -> None:
         warn_of_wait(what, detail)
 
 
-def _ask(comm: _native.Communicator, everyone: bool) -> list[_native.Position]:
+def _ask(comm: _native.Communicator, everyone: bool) -> list[_native.RankStatus]:
     comm._probe(everyone)
     end = time.monotonic() + rank_status.PATIENCE_SECONDS
-    while not rank_status.all_answered(found := comm._positions()) and time.monotonic() < end:
+    while not rank_status.all_answered(found := comm._statuses()) and time.monotonic() < end:
         time.sleep(0.005)
     return found

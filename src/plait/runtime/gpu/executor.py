@@ -127,7 +127,7 @@ class Executor:
         """A rank that only had to send has checked nothing, and has no later call that would."""
         if not (self._is_live() and self._kernels):
             return
-        senders, positions = self._kernels.unread(), comm._positions()
+        senders, positions = self._kernels.unread(), comm._statuses()
         own = positions[comm.rank]
         ranks = [peer for peer in senders if positions[peer].issued <= own.issued]
         if ranks and not own.failure:  # A failure leaves messages unread, and has its own report.

@@ -26,7 +26,7 @@ class Reached:
 
         def meanwhile(waited: float) -> None:
             if waited >= seconds:
-                raise self._comm._impatience(self._name, seconds, [])
+                raise self._comm._timeout_error(self._name, seconds, [])
             if self._comm._claim_warning():
                 self._comm._warn()
 

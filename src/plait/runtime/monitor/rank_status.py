@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from plait._native import Position
+from plait._native import RankStatus
 from plait.errors import name_ranks
 
 # A control thread answers well within this, also on a crowded machine.
@@ -18,7 +18,7 @@ _FAILURES = {
 }
 
 
-def state_of(at: Position) -> str:
+def state_of(at: RankStatus) -> str:
     """One word. See docs/guides/faults.md."""
     if at.left:
         return "left"
@@ -31,11 +31,11 @@ def state_of(at: Position) -> str:
     return "calling" if at.issued > at.finished else "busy"
 
 
-def all_answered(positions: Sequence[Position]) -> bool:
+def all_answered(positions: Sequence[RankStatus]) -> bool:
     return all(at.left or not at.unanswered for at in positions)
 
 
-def describe(at: Position, blockers: str = "") -> str:
+def describe(at: RankStatus, blockers: str = "") -> str:
     """`blockers` stands for those of this one rank."""
     last = f"its last call was {at.last}" if at.last else "it has made no call"
     match state_of(at):
@@ -57,7 +57,7 @@ def describe(at: Position, blockers: str = "") -> str:
     return f"not in a collective; {last}"
 
 
-def summarise(positions: Sequence[Position]) -> dict[int, str]:
+def summarise(positions: Sequence[RankStatus]) -> dict[int, str]:
     """The same for all ranks that wait in one call, so that a large job takes few lines."""
     together = defaultdict(set)
     for rank, at in enumerate(positions):
@@ -67,7 +67,7 @@ def summarise(positions: Sequence[Position]) -> dict[int, str]:
     return {rank: describe(at, blockers.get(at.waiting, "")) for rank, at in enumerate(positions)}
 
 
-def awaited_by(rank: int, positions: Sequence[Position]) -> list[int]:
+def awaited_by(rank: int, positions: Sequence[RankStatus]) -> list[int]:
     """Those that have not made the collective in which `rank` waits, or else its blockers."""
     own = positions[rank]
     late = [
@@ -78,10 +78,10 @@ def awaited_by(rank: int, positions: Sequence[Position]) -> list[int]:
     return late if late and _in_collective(own) else own.blockers
 
 
-def _in_collective(at: Position) -> bool:
+def _in_collective(at: RankStatus) -> bool:
     return at.waiting.startswith("call ")
 
 
-def _outside(positions: Sequence[Position], ranks: Collection[int]) -> str:
+def _outside(positions: Sequence[RankStatus], ranks: Collection[int]) -> str:
     others = {peer for rank in ranks for peer in positions[rank].blockers if peer not in ranks}
     return name_ranks(others) if others else "each other"

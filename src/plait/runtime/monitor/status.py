@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from plait import _native
-from plait._native import Position
+from plait._native import RankStatus
 from plait.bootstrap import sockets
 from plait.runtime.monitor import rank_status
 from plait.runtime.monitor.status_sockets import STATUS_SOCKET
@@ -33,7 +33,7 @@ class _StatusSocket(NamedTuple):
 class _Answer(NamedTuple):
     name: str
     history: list[str]
-    positions: list[Position]
+    positions: list[RankStatus]
 
 
 def status(pid: int | None = None) -> list[dict[str, Any]]:
@@ -133,9 +133,9 @@ def _report(status_sockets: list[_StatusSocket], visitor: _Visitor) -> dict[str,
     }
     if not pids or not any(_descends(pid, visitor.wanted) for pid in pids.values()):
         return None
-    size, name, found = status_sockets[0].size, None, list[Position]()
+    size, name, found = status_sockets[0].size, None, list[RankStatus]()
     if status_sockets[0].starting:
-        ranks = [_entry(rank, Position(), pids.get(rank), []) for rank in range(size)]
+        ranks = [_entry(rank, RankStatus(), pids.get(rank), []) for rank in range(size)]
         ranks = [rank | (_STARTING if rank["local"] else _ABSENT) for rank in ranks]
         return {"name": None, "awaited": [], "ranks": ranks}
     if answers:
@@ -145,7 +145,7 @@ def _report(status_sockets: list[_StatusSocket], visitor: _Visitor) -> dict[str,
     histories = {status_socket.rank: answer.history for status_socket, answer in answers.items()}
     for status_socket, answer in answers.items():
         found[status_socket.rank] = answer.positions[status_socket.rank]
-    found = found or [Position()] * size
+    found = found or [RankStatus()] * size
     ranks = [_entry(rank, at, pids.get(rank), histories.get(rank)) for rank, at in enumerate(found)]
     waiting = [rank for rank, at in enumerate(found) if rank_status.state_of(at) == "waiting"]
     awaited = {peer for rank in waiting for peer in rank_status.awaited_by(rank, found)}
@@ -154,7 +154,7 @@ def _report(status_sockets: list[_StatusSocket], visitor: _Visitor) -> dict[str,
     return {"name": name, "awaited": sorted(awaited), "ranks": ranks}
 
 
-def _through(status_socket: _StatusSocket, visitor: _Visitor) -> list[Position]:
+def _through(status_socket: _StatusSocket, visitor: _Visitor) -> list[RankStatus]:
     """What one rank can find out about the others."""
     end = time.monotonic() + _PATIENCE_SECONDS
     answer = visitor.ask([status_socket], _PROBE).get(status_socket)
@@ -164,7 +164,7 @@ def _through(status_socket: _StatusSocket, visitor: _Visitor) -> list[Position]:
     return answer.positions if answer else []
 
 
-def _entry(rank: int, at: Position, pid: int | None, calls: list[str] | None) -> dict[str, Any]:
+def _entry(rank: int, at: RankStatus, pid: int | None, calls: list[str] | None) -> dict[str, Any]:
     state, text = rank_status.state_of(at), rank_status.describe(at)
     if state == "silent" and pid and _is_stopped(pid):
         text = text.replace("and may be frozen", "stopped by a signal or a debugger", 1)
