@@ -121,6 +121,7 @@ class Communicator {
   void audit(nb::handle self);
   void close();
   bool is_open();
+  bool has_pending() const { return !pending_.empty(); }
 
   // The collectives that the end of the program owes, and for which a thread is waiting.
   nb::list watched_collectives();

@@ -147,6 +147,7 @@ NB_MODULE(_native, module) {
                [](nb::pointer_and_handle<Communicator> self) {
                  self.p->abort(self.h, "it called shrink()", Request::Kind::revoke);
                })
+          .def_prop_ro("_has_pending", &Communicator::has_pending)
           .def_prop_ro("_is_open", &Communicator::is_open)
           .def_prop_ro("_is_pardoned", &Communicator::is_pardoned)
           .def("_pardon", &Communicator::pardon)

@@ -225,6 +225,8 @@ def _settle(comm: Any) -> None:
     for work in comm._watched_collectives():  # Their futures may have callbacks.
         work._outlast(float("inf"))
     comm._forget_finished()  # Its arrays may keep the program's globals, and so its files, open.
+    if comm._has_pending:
+        finalizing.ensure_globals_are_released()
     comm._retained_parents.release()
     comm._allocate = finalizing.with_imports(comm._allocate)  # It looks for PyTorch.
     if gpu := vars(comm).get("_gpu"):

@@ -202,6 +202,30 @@ def test_no_call_keeps_a_programs_files_from_being_flushed(tmp_path, call):
     assert (status, output, (tmp_path / "log").read_text()) == (0, "", "kept")
 
 
+def test_a_pending_sends_array_stays_whole_while_files_are_flushed(tmp_path):
+    source = """
+        import time, numpy as np, plait
+
+        class Pooled(np.ndarray):
+            def __del__(self):
+                self.fill(0)
+
+        comm, x = plait.init(), Pooled(1 << 20)
+        if comm.rank:
+            time.sleep(1)
+            comm.recv(x, 0)
+            print("least", np.asarray(x).min())
+        else:
+            log = open("log", "w")
+            log.write("kept")
+            x.fill(7)
+            comm.send(x, 1, async_op=True)
+    """
+    status, output = run(tmp_path, source)
+    assert status == 0 and "least 7.0" in output, output
+    assert (tmp_path / "log").read_text() == "kept"
+
+
 def test_a_call_that_comes_too_late_to_be_planned_fails_the_process(tmp_path):
     source = """
         import logging, numpy as np, plait
