@@ -232,6 +232,19 @@ def test_ranks_that_a_launchers_process_spawns_are_no_worlds_of_one():
     assert job.run(3, spawned_by_a_task, init=False, preload=("torch",)) == [[0, 1, 2]] * 3
 
 
+def under_a_fake_group(_):
+    import torch.distributed as dist
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
+    return plait.init().size
+
+
+@pytest.mark.slow
+def test_a_fake_group_is_no_job():
+    assert job.run(1, under_a_fake_group, init=False, preload=("torch",)) == [1]
+
+
 def through_a_subclass(rank, folder):
     import torch.distributed as dist
 

@@ -256,7 +256,9 @@ def difference(own: Identity, theirs: Identity) -> str | None:
 def torch_world() -> Any:
     """PyTorch's default group, if the program has made one."""
     distributed = sys.modules.get("torch.distributed")
-    return getattr(getattr(distributed, "group", None), "WORLD", None)
+    world = getattr(getattr(distributed, "group", None), "WORLD", None)
+    is_fake = distributed and world and distributed.get_backend() == "fake"  # It has no peers.
+    return None if is_fake else world
 
 
 def number(variable: str) -> int | None:
