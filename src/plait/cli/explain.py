@@ -105,6 +105,8 @@ def explain(
             raise ValueError(f"a schedule is printed for up to {_MAX_PRINTED} ranks, not {ranks}")
         element = find_dtype(dtype)
         spec = CallSpec(collective, element.name, op, counts is not None)
+        if op != "sum" and not spec.reduces:
+            raise ValueError(f"--op is for reductions, and {collective} is none")
         if gpu and (hosts or cores or gbits or stages):
             raise ValueError("--hosts, --cores, --gbits and --stages do not go with --gpu")
         if not gpu and (links or rank or target is not None):

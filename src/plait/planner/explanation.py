@@ -217,4 +217,6 @@ def _longest_block(nbytes: int, counts: Sequence[int], ranks: int) -> int:
         raise ValueError(f"counts needs one number for each of {ranks} ranks, not {len(rows)}")
     if min(rows) < 0:
         raise ValueError(f"a count cannot be {min(rows)}")
+    if sum(rows) > nbytes or (nbytes and not any(rows)):
+        raise ValueError(f"an array of {nbytes} bytes cannot have {sum(rows)} rows")
     return nbytes * max(rows) // max(sum(rows), 1)

@@ -56,6 +56,8 @@ def test_an_all_to_all_with_counts_has_one_choice_for_all_lengths():
         ("all_reduce --counts 1,1,1,1", "all_reduce takes no counts"),
         ("gather --counts 1,1", "one number for each of 4 ranks, not 2"),
         ("gather --counts 1,1,1,-1", "a count cannot be -1"),
+        ("gather --counts 0,0,0,0", "cannot have 0 rows"),
+        ("gather --op max", "--op is for reductions"),
         ("gather --counts 1,x", "--counts takes whole numbers"),
     ],
 )
