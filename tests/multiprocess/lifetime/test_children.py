@@ -146,7 +146,7 @@ def forked_while_ranks_meet(rank, store):
             os._exit(sum("socket:" in name for name in set(open_files("self")) - earlier))
         counts.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
-    before(*((startup, "connect") if rank else (star.Hub, "add")), fork)
+    before(*((startup, "connect") if rank else (star.RendezvousServer, "add")), fork)
     plait.init(store=store).barrier()
     return counts
 
