@@ -112,7 +112,8 @@ def test_mpi_can_start_after_plait(site):
 
 _INTRUDER = """
 import os, plait
-from plait.bootstrap import munge, slurm
+from plait.bootstrap.auth import munge
+from plait.bootstrap.launchers import slurm
 plait.init(rank=0, size=1), munge.seal(b"")
 if os.environ["SLURM_PROCID"] == "1":
     import encodings.idna  # That user may be unable to read it.
