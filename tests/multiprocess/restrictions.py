@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 _CAPABILITIES_VERSION_3 = 0x20080522
+_M_ARENA_MAX = -8
 
 
 def drop_capabilities():
@@ -25,6 +26,11 @@ def limit_file_size(nbytes):
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # Python ignores it, but not where embedded.
     sys.dont_write_bytecode = True
     _limit(resource.RLIMIT_FSIZE, nbytes)
+
+
+def use_one_arena():
+    """Or glibc reserves 64 MiB of address space for a thread, whenever that first allocates."""
+    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def limit_address_space(spare):

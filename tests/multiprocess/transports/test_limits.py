@@ -5,7 +5,7 @@ import pytest
 
 import plait
 from tests.multiprocess.calls.test_layouts import shared_bytes
-from tests.multiprocess.restrictions import limit_address_space, limit_file_size
+from tests.multiprocess.restrictions import limit_address_space, limit_file_size, use_one_arena
 from tests.support import job
 
 MIB = 1 << 20
@@ -77,6 +77,7 @@ def test_a_call_that_needs_more_staging_than_the_limit_allows_names_it():
 
 
 def with_little_address_space(rank, nbytes):
+    use_one_arena()
     comm = plait.init()
     limit_address_space(spare=300 * MIB)
     x = comm.empty(nbytes, np.uint8)
