@@ -130,12 +130,15 @@ def test_prterun_on_one_host_opens_no_outside_address(cluster, programs):
 
 
 @debians
-def test_jobs_with_one_port_stay_apart(mpi, cluster, programs):
+def test_jobs_with_one_port_stay_apart(mpi, cluster, programs, tmp_path_factory):
     host, where = cluster.host(), {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500"}
-    jobs = [
-        programs.start(host, *mpi.command(2), *RANK, f"late{n}", "init", JOB=str(n), **where)
-        for n in (1, 0)
-    ]
+    jobs = []
+    for n in 1, 0:
+        # Two of Open MPI 4's launchers that start at once race to make one temporary folder.
+        own = {"JOB": str(n), "TMPDIR": str(tmp_path_factory.mktemp("mpi"))}
+        jobs.append(
+            programs.start(host, *mpi.command(2), *RANK, f"late{n}", "init", **own, **where)
+        )
     assert [each.finish().count("done 2/2") for each in jobs] == [2, 2]
 
 
