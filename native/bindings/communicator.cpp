@@ -126,16 +126,20 @@ nb::object Work::wait(nb::handle timeout) {
 }
 
 void Work::require_delivery() {
-  Operation& last = *operations_.back();  // Any other is a send.
-  const auto misses = &View::misses_result;
-  if (last.x.misses_result() || last.out.misses_result() ||
-      std::ranges::any_of(last.lists[1], misses) || std::ranges::any_of(last.integers, misses)) {
-    raise(plait_error.ptr(),
-          last.request.call.name->text +
-              (" on rank " + std::to_string(Communicator::of(communicator_).rank)) +
-              " wrote its result to memory that the tensor no longer has: it was given other "
-              "storage while the call was in flight. Wait before set_, resize_ or assigning .data");
-  }
+  using enum View::Change;
+  View::Change worst = none;
+  each_view([&](View& view) { worst = std::max(worst, view.change()); });
+  if (worst == none) return;
+  const std::string call = operations_.back()->request.call.name->text +
+                           (" on rank " + std::to_string(Communicator::of(communicator_).rank));
+  raise(plait_error.ptr(),
+        call + (worst == resized
+                    ? " may have used freed memory: a tensor's storage was resized while the call "
+                      "was in flight, so no rank's result can be trusted. Wait before resize_ or "
+                      "share_memory_"
+                    : " wrote its result to memory that the tensor no longer has: it was given "
+                      "other storage while the call was in flight. Wait before set_ or assigning "
+                      ".data"));
 }
 
 Communicator::Communicator(std::unique_ptr<Connections> connections,

@@ -10,8 +10,8 @@
 #include "bindings/fabric.h"
 #include "bindings/gpu.h"
 #include "bindings/methods.h"
-#include "bindings/torch/options.h"
 #include "bindings/xla/handler.h"
+#include "system/pages.h"
 #include "transport/shm/cma.h"
 
 namespace plait {
@@ -99,7 +99,9 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // A program may end without closing its communicators.
   nb::register_exception_translator(translate);
 
-  module.def("peek_options", peek_options);
+  module.def("fault_in", [](std::uintptr_t address, std::size_t bytes) {
+    without_gil([&] { fault_in(reinterpret_cast<std::byte*>(address), bytes); });
+  });
   module.def("cma_is_faster", cma_is_faster);
   module.def("read_memory", read_memory);
   module.def("segment_bytes", [](int ranks, std::size_t buffer_bytes, std::uint64_t inboxes) {

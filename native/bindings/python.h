@@ -57,6 +57,18 @@ nb::object call_python(nb::handle function, const Arguments&... arguments) {
   return apply_python(function, nb::make_tuple(arguments...));
 }
 
+// For `call_method`. It lasts as long as the process.
+inline nb::handle method_name(const char* text) {
+  return checked(PyUnicode_InternFromString(text)).release();
+}
+
+// Without arguments. It makes no bound method, and so is quick enough for every call.
+inline nb::object call_method(nb::handle object, nb::handle name) {
+  PyObject* result;
+  parked_at_shutdown([&] { result = PyObject_CallMethodNoArgs(object.ptr(), name.ptr()); });
+  return checked(result);
+}
+
 // `body` must not throw.
 template <typename Body>
 void without_gil(Body body) {

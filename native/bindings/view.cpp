@@ -1,5 +1,6 @@
 #include "bindings/view.h"
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <map>
@@ -7,8 +8,6 @@
 #include <unordered_map>
 
 #include "bindings/dlpack.h"
-#include "bindings/torch/signs.h"
-#include "bindings/torch/storage.h"
 #include "bindings/torch/tensor.h"
 
 namespace plait {
@@ -261,11 +260,13 @@ void open_torch_tensor(View& view, dlpack::Tensor tensor, const char* role, Arra
   open_torch_tensor(view, description->tensor(), role, array);
 }
 
+// PyTorch negates and conjugates a tensor by setting a bit, of which DLPack says nothing.
 void resolve_signs(const View& view, const char* role, Array& array) {
+  static const nb::handle is_neg = method_name("is_neg"), is_conj = method_name("is_conj");
   const DataType type = view.type->arithmetic;
   const bool complex = type >= complex32 && type <= complex128;
-  const bool negated = is_negated(view.object);
-  const bool conjugated = complex && is_conjugated(view.object);
+  const bool negated = call_method(view.object, is_neg).is(Py_True);
+  const bool conjugated = complex && call_method(view.object, is_conj).is(Py_True);
   if (!negated && !conjugated) return;
   if (type < bfloat16 || type == opaque) {
     raise(PyExc_TypeError, role + std::string(" is lazily negated: call resolve_neg() on it"));
@@ -349,6 +350,15 @@ std::uintptr_t address_of(nb::handle tensor) {
   }
 }
 
+std::uintptr_t storage_address(nb::handle storage) {
+  static const nb::handle data_ptr = method_name("data_ptr");
+  try {
+    return nb::cast<std::uintptr_t>(call_method(storage, data_ptr));
+  } catch (nb::python_error&) {
+    return 0;
+  }
+}
+
 }  // namespace
 
 void View::open(nb::handle source, const char* role, Array& array) {
@@ -380,10 +390,15 @@ void View::open(nb::handle source, const char* role, Array& array) {
   writable &= !library.immutable;
 }
 
+// A tensor's storage keeps its memory through `set_` and an assignment to `.data`. Nothing public
+// keeps it through a resize of the storage itself, so that can only be reported afterwards.
 void View::hold_memory() {
+  static const nb::handle untyped_storage = method_name("untyped_storage");
   if (is_tensor) {
-    keeper = hold_storage(object);
-    if (is_written && shape.elements()) watched_address_ = address_of(object);
+    keeper = call_method(object, untyped_storage);
+    if (!shape.elements()) return;
+    storage_address_ = storage_address(keeper);
+    if (is_written) tensor_address_ = address_of(object);
   } else if (object && PyArray_Check(object.ptr())) {
     keeper = pin_owner(object);
   }
@@ -391,17 +406,20 @@ void View::hold_memory() {
 
 // From here on the tensor is the caller's again, whose changes must not fail a later `wait`.
 void View::release_memory() {
-  misses_result();
-  watched_address_ = 0;
+  change();
+  storage_address_ = tensor_address_ = 0;
   keeper.reset();
 }
 
-// New memory cannot have the address of the old, which is still held.
-bool View::misses_result() {
-  if (const std::uintptr_t address = watched_address_; address && address_of(object) != address) {
-    has_moved_ = true;
+// Both questions may let another thread run, and release the memory.
+View::Change View::change() {
+  const std::uintptr_t of_storage = storage_address_, of_tensor = tensor_address_;
+  if (of_storage && storage_address(nb::object(keeper)) != of_storage) {
+    change_ = Change::resized;
+  } else if (of_tensor && address_of(object) != of_tensor) {
+    change_ = std::max(change_, Change::replaced);
   }
-  return has_moved_;
+  return change_;
 }
 
 bool is_scalar(nb::handle object) {

@@ -25,8 +25,13 @@ struct View {
   void hold_memory();
   void release_memory();
 
-  // Whether a tensor that the call writes was given other memory between those two.
-  bool misses_result();
+  // What the caller did to a tensor between those two, from harmless to worst.
+  enum class Change {
+    none,
+    replaced,  // It is written, and has other storage now, so it misses the result.
+    resized,   // Its storage freed the memory that the call was reading or writing.
+  };
+  Change change();
 
   nb::object object;
   nb::object keeper;  // Whatever else keeps the memory alive.
@@ -37,8 +42,9 @@ struct View {
   Shape shape;
 
  private:
-  std::uintptr_t watched_address_ = 0;  // Of a written tensor, while its memory is held.
-  bool has_moved_ = false;
+  std::uintptr_t storage_address_ = 0;  // While the memory is held.
+  std::uintptr_t tensor_address_ = 0;   // Likewise, if it is written.
+  Change change_ = Change::none;
 };
 
 bool is_scalar(nb::handle);

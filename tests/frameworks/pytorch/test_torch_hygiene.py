@@ -28,7 +28,7 @@ def storage_freed_in_flight(rank, size):
     works = [dist.all_gather(parts, x, async_op=True), dist.all_reduce(x, async_op=True)]
     if rank == 0:
         for tensor in (x, *parts):
-            tensor.untyped_storage().resize_(0)
+            tensor.set_()
         dist.send(torch.empty(0), 1)
     for work in works:
         with nullcontext() if rank else pytest.raises(plait.PlaitError, match=MOVED):
@@ -47,7 +47,7 @@ def new_storage_fails_every_kind_of_wait(rank, size):
         return torch.ops._c10d_functional.wait_tensor(functional)
     future, batch = work.get_future(), dist.group.WORLD.allreduce_coalesced([moved, kept])
     x.data, moved.data = torch.zeros(2, 3)
-    functional.untyped_storage().resize_(0)
+    functional.set_()
     dist.send(torch.empty(0), 1)
     with pytest.raises(plait.PlaitError, match=MOVED):
         batch.wait()

@@ -95,10 +95,3 @@ for asked in ("cpu:plait,cuda:nccl", "cpu:gloo,cuda:plait", "CUDA:gloo,CPU:Plait
 def test_a_bad_value_of_the_setting_is_an_error(shell):
     done = shell.run("run", "-n", 1, shell.script(REQUESTS.format(setting="ja", first="gloo")))
     assert b"PLAIT_REPLACE_GLOO is 'ja', but must be 0 or 1" in done.stderr
-
-
-def test_options_are_read_the_quick_way():
-    """Otherwise calls are right but slower, which no other test would notice."""
-    from plait.integrations.torch.options import BLOCKING_OPERATORS
-
-    assert BLOCKING_OPERATORS[0] == "sum"

@@ -13,11 +13,13 @@ import pytest
 import plait
 from tests.multiprocess.calls.test_concurrency import holdings
 from tests.support import job
+from tests.support.shell import wait_until
 
 # The allocator maps so much apart and unmaps it when it is freed, so a late use is a crash.
 BYTES = 33 << 20
 NOTHING = np.empty(0)
 MOVED = "given other storage while the call was in flight"
+RESIZED = "storage was resized while the call was in flight"
 handles = []
 
 
@@ -87,16 +89,10 @@ def test_a_buffer_cannot_be_freed_under_a_call():
 
 def tensors(comm):
     if comm.rank:
-        return partner(comm, 6)
+        return partner(comm, 3)
     import torch
 
-    for free in [
-        lambda x: x.untyped_storage().resize_(0),
-        lambda x: x.resize_(2 * BYTES),
-        lambda x: x.set_(),
-        lambda x: x.share_memory_(),
-        lambda x: x.untyped_storage().resize_(0).resize_(BYTES).resize_(0),
-    ]:
+    for free in [lambda x: x.set_(), lambda x: setattr(x, "data", x.new_empty(0))]:
         x = torch.ones(BYTES, dtype=torch.uint8)
         middle = x.data_ptr() + BYTES // 2
         with in_flight(comm, x, moves=True):
@@ -108,7 +104,7 @@ def tensors(comm):
     middle = x.data_ptr() + BYTES // 2
     with in_flight(comm, x):
         pass
-    assert torch._lazy_clone(x).min() == 2  # This refuses memory that is not the allocator's own.
+    assert x.min() == 2
     x.untyped_storage().resize_(0)
     assert not resident(middle)
 
@@ -116,6 +112,38 @@ def tensors(comm):
 def test_a_tensors_memory_lasts_as_long_as_its_call_and_no_longer():
     pytest.importorskip("torch")
     job.run(2, tensors)
+
+
+def resized(comm):
+    """Each resize comes after the call's last access, since any earlier one frees memory in use."""
+    import torch
+
+    def has_been_received():
+        comm.recv(NOTHING, 1)
+        return True
+
+    for resize in [
+        lambda x: x.untyped_storage().resize_(0),
+        lambda x: x.resize_(1 << 20),
+        lambda x: x.share_memory_(),
+    ]:
+        for root in (0, 1):  # Rank 0's tensor is read, and then written.
+            x = torch.full([1], comm.rank + 1, dtype=torch.uint8)
+            if comm.rank:
+                comm.broadcast(x, root)
+                if root == 0:
+                    comm.send(NOTHING, 0)
+                continue
+            work = comm.broadcast(x, root, async_op=True)
+            wait_until((lambda x=x: x.item() == 2) if root else has_been_received, 20)
+            resize(x)
+            with pytest.raises(plait.PlaitError, match=f"broadcast on rank 0 .*{RESIZED}"):
+                work.wait()
+
+
+def test_wait_raises_if_the_storage_of_an_input_or_an_output_was_resized():
+    pytest.importorskip("torch")
+    job.run(2, resized, preload=("torch",))
 
 
 def new_storage(comm):

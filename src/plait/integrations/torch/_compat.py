@@ -175,11 +175,6 @@ def option_types() -> set[type]:
     return {kind for name, kind in native.items() if name.endswith("Options")}
 
 
-def options_layout_is_known() -> bool:
-    """Whether the fields of `AllreduceOptions` lie where the engine's `peek_options` reads."""
-    return MIN_FOR_BACKEND <= version() <= _MAX_TESTED
-
-
 def functional_library() -> Any:
     """For replacing the kernels of the functional collectives."""
     return import_module("torch.library").Library("_c10d_functional", "IMPL")

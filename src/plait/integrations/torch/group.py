@@ -14,7 +14,6 @@ from torch.autograd.graph import increment_version
 from torch.distributed import ReduceOp
 from torch.nn import Parameter
 
-from plait._native import peek_options
 from plait.integrations.torch import observers, operations, sparse
 from plait.integrations.torch._compat import (
     AllreduceOptions,
@@ -28,12 +27,7 @@ from plait.integrations.torch.ddp import await_hook_callbacks, hook_callbacks
 from plait.integrations.torch.futures import Watcher
 from plait.integrations.torch.gpus import capturing, on_gpus
 from plait.integrations.torch.operations import Handle, Operator, Several, Tensors, coalesced
-from plait.integrations.torch.options import (
-    BLOCKING_OPERATORS,
-    read_operator,
-    read_options,
-    seconds,
-)
+from plait.integrations.torch.options import OPERATORS, read_operator, read_options, seconds
 from plait.integrations.torch.untraced import untraced
 from plait.integrations.torch.work import FINISHED, Work
 from plait.runtime.watching import Watched
@@ -66,7 +60,8 @@ class PlaitGroup(BaseGroup):
         # The way of a blocking `dist.all_reduce`, where every Python call would show.
         if (
             type(opts) is AllreduceOptions
-            and (name := BLOCKING_OPERATORS.get(peek_options(opts)))
+            and not opts.asyncOp
+            and (name := OPERATORS.get(hash(opts.reduceOp)))
             and len(tensors) == 1
             and not (tensors[0].is_sparse or hook_callbacks or jit_tracing())
             and not (profiling() or count_dispatch_modes())

@@ -15,11 +15,13 @@ import torch
 from torch import Tensor
 
 from plait import Communicator, PlaitError, StallError
+from plait._native import fault_in
 from plait.integrations.torch.gpus import stream_of
-from plait.integrations.torch.pages import populate
 from plait.runtime.calls import checking
 
 Tensors = Sequence[Tensor]
+
+_MIN_FRESH_BYTES = 4 << 20  # Below this, a tensor mostly gets memory that has been used before.
 
 
 class Handle(Protocol):
@@ -102,7 +104,7 @@ def all_gather(
     comm: Communicator, out: Tensor | Tensors, x: Tensor, async_op: bool, **more: Any
 ) -> Any:
     if not async_op:
-        populate(out)
+        _fault_in(out)
     return comm.all_gather(x, out=out, async_op=async_op, **more)
 
 
@@ -122,7 +124,7 @@ def reduce_scatter(
     if not isinstance(op, str):
         x, op = _scaled(comm, "reduce_scatter", x, op), "sum"
     if not async_op:
-        populate(out)
+        _fault_in(out)
     return comm.reduce_scatter(x, op, out=out, async_op=async_op, **more)
 
 
@@ -176,6 +178,17 @@ def coalesced(
         for number, row in enumerate(zip(*columns, strict=True), 1)
     ]
     return Several(handles if async_op else [])
+
+
+def _fault_in(out: object) -> None:
+    """FSDP2 allocates every output afresh, and its page faults would outlast the transfer.
+
+    This changes no contents, so the call that follows is still free to refuse `out`.
+    """
+    if type(out) is not Tensor or out.layout != torch.strided or out.nbytes < _MIN_FRESH_BYTES:
+        return
+    if out.is_cpu and out.is_contiguous() and (address := out.data_ptr()):
+        fault_in(address, out.nbytes)
 
 
 def _scaled(comm: Communicator, name: str, x: Tensor | Tensors, op: ScaledSum) -> Any:

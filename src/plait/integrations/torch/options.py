@@ -6,7 +6,6 @@ from typing import Any
 
 from torch.distributed import ReduceOp
 
-from plait._native import peek_options
 from plait.integrations.torch import _compat
 from plait.integrations.torch.operations import Operator, ScaledSum, operator_name
 
@@ -14,28 +13,11 @@ _OPTIONS = _compat.option_types()
 _ZERO = timedelta(0)
 
 # By number, which is the hash of a ReduceOp. Going through its `op` takes three times as long.
-_OPERATORS = {
+OPERATORS = {
     op.value: operator_name(name)
     for name, op in ReduceOp.RedOpType.__members__.items()
     if name != "PREMUL_SUM"
 }
-
-
-def _peeking_works() -> bool:
-    if not _compat.options_layout_is_known():
-        return False
-    sample = _compat.AllreduceOptions()
-    scaled = _compat.make_premul_sum(2.0)
-    for op in ReduceOp.RedOpType.__members__.values():
-        for sample.asyncOp in (False, True):
-            sample.reduceOp = scaled if op.name == "PREMUL_SUM" else op
-            if peek_options(sample) != op.value + 256 * sample.asyncOp:
-                return False
-    return True
-
-
-# The operator of a blocking all-reduce, by what `peek_options` gives.
-BLOCKING_OPERATORS = _OPERATORS if _peeking_works() else {}
 
 
 def read_options(rest: tuple[Any, ...], named: dict[str, Any], fields: tuple[str, ...] = ()) -> Any:
@@ -59,7 +41,7 @@ def read_options(rest: tuple[Any, ...], named: dict[str, Any], fields: tuple[str
 def read_operator(opts: Any) -> Operator:
     op = opts.reduceOp
     # Its state ends with the factor, which older versions of PyTorch show in no other way.
-    return _OPERATORS.get(hash(op)) or ScaledSum(op.__getstate__()[1])
+    return OPERATORS.get(hash(op)) or ScaledSum(op.__getstate__()[1])
 
 
 def seconds(timeout: timedelta | None) -> float | None:
