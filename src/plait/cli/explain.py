@@ -98,6 +98,7 @@ def explain(
     from plait.settings import read_settings
 
     with reported_errors():
+        plait.algorithms.names(collective)  # Refuses an unknown one.
         check_algorithm(collective, algorithm)
         settings = read_settings()
         topology = _topology(ranks, hosts, cores, gbits, settings.transport)

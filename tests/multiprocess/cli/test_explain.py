@@ -57,6 +57,8 @@ def test_an_all_to_all_with_counts_has_one_choice_for_all_lengths():
         ("gather --counts 1,1", "one number for each of 4 ranks, not 2"),
         ("gather --counts 1,1,1,-1", "a count cannot be -1"),
         ("gather --counts 0,0,0,0", "cannot have 0 rows"),
+        ("gather --bytes 3 --counts 1,1,1,1", "3 bytes cannot have 4 rows"),
+        ("allreduce --op max", "unknown collective"),
         ("gather --op max", "--op is for reductions"),
         ("gather --counts 1,x", "--counts takes whole numbers"),
     ],
