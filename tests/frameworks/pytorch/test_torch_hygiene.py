@@ -47,6 +47,7 @@ def new_storage_fails_every_kind_of_wait(rank, size):
         return torch.ops._c10d_functional.wait_tensor(functional)
     future, batch = work.get_future(), dist.group.WORLD.allreduce_coalesced([moved, kept])
     x.data, moved.data = torch.zeros(2, 3)
+    alias = functional.view(-1)  # PyTorch finds a functional call by its storage.
     functional.set_()
     dist.send(torch.empty(0), 1)
     with pytest.raises(plait.PlaitError, match=MOVED):
@@ -54,7 +55,7 @@ def new_storage_fails_every_kind_of_wait(rank, size):
     assert kept.eq(size).all()
     for waiting in (
         *(future.wait, work.wait, work.result),
-        lambda: torch.ops._c10d_functional.wait_tensor(functional),
+        lambda: torch.ops._c10d_functional.wait_tensor(alias),
     ):
         with pytest.raises(RuntimeError, match=MOVED):
             waiting()

@@ -114,13 +114,9 @@ def test_a_tensors_memory_lasts_as_long_as_its_call_and_no_longer():
     job.run(2, tensors)
 
 
-def resized(comm):
+def resized(comm, received):
     """Each resize comes after the call's last access, since any earlier one frees memory in use."""
     import torch
-
-    def has_been_received():
-        comm.recv(NOTHING, 1)
-        return True
 
     for resize in [
         lambda x: x.untyped_storage().resize_(0),
@@ -131,11 +127,11 @@ def resized(comm):
             x = torch.full([1], comm.rank + 1, dtype=torch.uint8)
             if comm.rank:
                 comm.broadcast(x, root)
-                if root == 0:
-                    comm.send(NOTHING, 0)
+                received.wait()
                 continue
             work = comm.broadcast(x, root, async_op=True)
-            wait_until((lambda x=x: x.item() == 2) if root else has_been_received, 20)
+            received.wait()
+            wait_until(lambda x=x, root=root: x.item() == root + 1, 20)
             resize(x)
             with pytest.raises(plait.PlaitError, match=f"broadcast on rank 0 .*{RESIZED}"):
                 work.wait()
@@ -143,7 +139,7 @@ def resized(comm):
 
 def test_wait_raises_if_the_storage_of_an_input_or_an_output_was_resized():
     pytest.importorskip("torch")
-    job.run(2, resized, preload=("torch",))
+    job.run(2, resized, job.muster(2), preload=("torch",))
 
 
 def new_storage(comm):
