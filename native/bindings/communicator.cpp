@@ -63,19 +63,26 @@ bool Work::done() {
   return ended;
 }
 
-template <typename Action>
-void Work::each_view(Action action) {
-  for (const auto& operation : operations_) {
-    std::invoke(action, operation->x);
-    std::invoke(action, operation->out);
-    for (std::vector<View>& list : operation->lists) std::ranges::for_each(list, action);
-    std::ranges::for_each(operation->integers, action);
-  }
-}
-
 int Work::traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE(self));
-  if (nb::inst_ready(self)) Py_VISIT(nb::inst_ptr<Work>(self)->communicator_.ptr());
+  if (!nb::inst_ready(self)) return 0;
+  Work& work = *nb::inst_ptr<Work>(self);
+  Py_VISIT(work.communicator_.ptr());
+  if (!is_finalizing()) return 0;
+  // An array's class or attributes may refer to the program's globals, which must be finalised for
+  // its files to be flushed. Clearing these two kinds leaves their memory, which `keeper` holds.
+  // A call that is owed to a peer has ended by now, if its arrays could run a finaliser.
+  int stopped = 0;
+  work.each_view([&](const View& view) {
+    PyObject* object = view.object.ptr();
+    if (!stopped && object && (view.is_tensor || PyArray_Check(object)))
+      stopped = visit(object, arg);
+  });
+  if (stopped) return stopped;
+  for (const auto& operation : work.operations_) {
+    Py_VISIT(operation->result.ptr());
+    Py_VISIT(operation->convert.ptr());
+  }
   return 0;
 }
 
@@ -388,18 +395,19 @@ void Communicator::abort(nb::handle self, std::string why, Request::Kind kind) {
 }
 
 // Only finished work is shown to the collector, so a cycle stays alive while the engine uses it.
+// At the end of the program all work is shown, and none is let go.
 int Communicator::traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE(self));
   if (!nb::inst_ready(self)) return 0;
   for (const nb::object& work : of(self).pending_) {
-    if (nb::inst_ptr<Work>(work)->succeeded()) Py_VISIT(work.ptr());
+    if (is_finalizing() || nb::inst_ptr<Work>(work)->succeeded()) Py_VISIT(work.ptr());
   }
   Py_VISIT(of(self).plans.algorithms().ptr());
   return 0;
 }
 
 int Communicator::clear(PyObject* self) {
-  if (!nb::inst_ready(self)) return 0;
+  if (!nb::inst_ready(self) || is_finalizing()) return 0;
   of(self).sweep_at_ = 0;
   of(self).forget_finished();
   return 0;

@@ -1,6 +1,8 @@
 // The native half of plait.Communicator: it runs operations, and waits for them as Python must.
 #pragma once
 
+#include <algorithm>
+#include <functional>
 #include <list>
 #include <memory>
 
@@ -59,9 +61,17 @@ class Work {
 
   Request& first() const { return operations_[0]->request; }
   bool succeeded() const;
-  template <typename Action>
-  void each_view(Action);
   void require_delivery();
+
+  template <typename Action>
+  void each_view(Action action) {
+    for (const auto& operation : operations_) {
+      std::invoke(action, operation->x);
+      std::invoke(action, operation->out);
+      for (std::vector<View>& list : operation->lists) std::ranges::for_each(list, action);
+      std::ranges::for_each(operation->integers, action);
+    }
+  }
 
   nb::object communicator_;
   std::vector<std::unique_ptr<Operation>> operations_;  // The last gives the result.
@@ -121,10 +131,10 @@ class Communicator {
   void audit(nb::handle self);
   void close();
   bool is_open();
-  bool has_pending() const { return !pending_.empty(); }
 
-  // The collectives that the end of the program owes, and for which a thread is waiting.
-  nb::list watched_collectives();
+  // What the end of the program owes, and cannot leave until Python has ended: collectives for
+  // which a thread is waiting, and calls whose arrays a finaliser could free or overwrite.
+  nb::list due_before_finalizing();
 
   // The program knows of a failure that explains whatever its calls so far have left undone.
   void pardon();

@@ -113,6 +113,8 @@ bool is_left_behind() {
 
 bool is_dismissed() { return process().dismisses_waiters && is_left_behind(); }
 
+bool is_finalizing() { return process().dismisses_waiters; }
+
 bool hides_errors() { return thread_hides_errors; }
 
 std::uint64_t calls_in_process() {

@@ -22,6 +22,9 @@ bool is_left_behind();
 // Whether this thread, besides, should stop waiting for asynchronous calls.
 bool is_dismissed();
 
+// Whether the program's last thread has nothing left to do but finalise objects.
+bool is_finalizing();
+
 // Whether this thread waits for Plait's own ends, so that its errors never reach the program.
 bool hides_errors();
 

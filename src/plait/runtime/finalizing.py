@@ -23,16 +23,6 @@ def keep_modules() -> None:
     _modules.update({name: loaded[name] for name in loaded if name.partition(".")[0] in _KEPT})
 
 
-def ensure_globals_are_released() -> None:
-    """Pending work keeps its arrays, whose classes or attributes may refer to the script's globals.
-
-    Its files would then never be flushed. Python clears the globals of a module that outlives its
-    last collection, so the module is made to live for as long as they do.
-    """
-    if main := sys.modules.get("__main__"):
-        vars(main)["__plait_main__"] = main
-
-
 def with_imports(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Lets `function` import the kept modules.
 

@@ -222,11 +222,9 @@ def _end_python_work() -> None:
 
 def _settle(comm: Any) -> None:
     _finish_calls_in_python(comm)
-    for work in comm._watched_collectives():  # Their futures may have callbacks.
+    for work in comm._due_before_finalizing():
         work._outlast(float("inf"))
     comm._forget_finished()  # Its arrays may keep the program's globals, and so its files, open.
-    if comm._has_pending:
-        finalizing.ensure_globals_are_released()
     comm._retained_parents.release()
     comm._allocate = finalizing.with_imports(comm._allocate)  # It looks for PyTorch.
     if gpu := vars(comm).get("_gpu"):

@@ -182,7 +182,8 @@ def test_a_failure_at_exit_leaves_handlers_and_files_their_turn(tmp_path):
         ),
     ],
 )
-def test_no_call_keeps_a_programs_files_from_being_flushed(tmp_path, call):
+@pytest.mark.parametrize("is_imported", [False, True])
+def test_no_call_keeps_a_programs_files_from_being_flushed(tmp_path, call, is_imported):
     source = f"""
         import numpy as np, plait
 
@@ -198,19 +199,54 @@ def test_no_call_keeps_a_programs_files_from_being_flushed(tmp_path, call):
         log.write("kept")
         {call}
     """
+    if is_imported:
+        (tmp_path / "training.py").write_text(textwrap.dedent(source))
+        source = "import training"
     status, output = run(tmp_path, source, "-B", program=[sys.executable])
     assert (status, output, (tmp_path / "log").read_text()) == (0, "", "kept")
 
 
-def test_a_pending_sends_array_stays_whole_while_files_are_flushed(tmp_path):
+def test_a_finaliser_makes_a_call_beside_a_pending_receive(tmp_path):
     source = """
+        import numpy as np, plait
+
+        class Array(np.ndarray):
+            def method(self): pass
+
+        class Last:
+            def __del__(self):
+                print("sum", comm.all_reduce(x)[0])
+
+        comm, x, last = plait.init(), np.ones(2), Last()
+        comm.recv(Array(3), 1 - comm.rank, async_op=True)
+    """
+    status, output = run(tmp_path, source)
+    assert status == 0 and output.count("sum 2.0") == 2, output
+
+
+@pytest.mark.parametrize(
+    "array", ["Pooled(1 << 20)", "Array(1 << 20); x.owner = Owner(x)", "Array(1 << 20)"]
+)
+def test_a_pending_sends_array_stays_whole_while_files_are_flushed(tmp_path, array):
+    source = f"""
         import time, numpy as np, plait
+
+        class Array(np.ndarray):
+            def method(self): pass
 
         class Pooled(np.ndarray):
             def __del__(self):
                 self.fill(0)
 
-        comm, x = plait.init(), Pooled(1 << 20)
+        class Owner:
+            def __init__(self, array):
+                self.array = array
+
+            def __del__(self):
+                self.array.fill(0)
+
+        comm = plait.init()
+        x = {array}
         if comm.rank:
             time.sleep(1)
             comm.recv(x, 0)
