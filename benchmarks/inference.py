@@ -15,7 +15,7 @@ from speed import MIB, chosen
 
 from plait.cli.sizes import size_name
 
-NARROW = ("bf16", "int8", "fp8")
+QUANTIZED = ("bf16", "int8", "fp8")
 GAINS = {"float32": 3.3, "bfloat16": 1.7}
 ERRORS = {"bf16": None, "int8": 1.2, "fp8": 4}
 SCALES = [10.0**power for power in range(-20, 21)]
@@ -23,7 +23,7 @@ ROWS = (1, 4, 16, 64)
 
 
 def precision(options: Namespace) -> Result:
-    columns = ["Layout", "Size", "Type", "Exact, ms", *(f"Exact / {each}" for each in NARROW)]
+    columns = ["Layout", "Size", "Type", "Exact, ms", *(f"Exact / {each}" for each in QUANTIZED)]
     result = Result("All-reduce on links of 1 Gbit/s, by precision", columns, [])
     gains: dict[str, list[tuple[float, str]]] = {name: [] for name in GAINS}
     for hosts, each in ((2, 1), (4, 1), (2, 2)):
@@ -34,14 +34,16 @@ def precision(options: Namespace) -> Result:
                 for host in [cluster.host(rate=RATE) for _ in range(hosts)]
                 for _ in range(each)
             ]
-            with Job("plait", len(places), ["narrow"], placed(places)) as job:
+            with Job("plait", len(places), ["quantized"], placed(places)) as job:
                 for nbytes in options.sizes or [16 * MIB, 64 * MIB]:
                     for name in GAINS:
-                        exact, narrow = _in_turns(job, nbytes, name, options.rounds or 5)
-                        ratios = {p: paired(truediv, exact, series) for p, series in narrow.items()}
+                        exact, quantized = _in_turns(job, nbytes, name, options.rounds or 5)
+                        ratios = {
+                            p: paired(truediv, exact, series) for p, series in quantized.items()
+                        }
                         where = [layout, size_name(nbytes)]
                         result.rows.append(
-                            [*where, name, exact.median / 1e3, *map(ratios.get, NARROW)]
+                            [*where, name, exact.median / 1e3, *map(ratios.get, QUANTIZED)]
                         )
                         gains[name].append((ratios["fp8"], ", ".join(where)))
     for name, target in GAINS.items():
@@ -52,7 +54,7 @@ def precision(options: Namespace) -> Result:
 
 
 def _in_turns(job: Job, nbytes: int, name: str, rounds: int) -> tuple[Series, dict[str, Series]]:
-    shorter = NARROW if name == "float32" else NARROW[1:]
+    shorter = QUANTIZED if name == "float32" else QUANTIZED[1:]
     group = {each: Series(job, nbytes, f"{name} {each}", calls=2) for each in ("exact", *shorter)}
     for series in group.values():
         series.burst()  # This one plans, and opens connections.
@@ -71,7 +73,7 @@ def errors(options: Namespace) -> Result:
         launchers = direct(hosts * each)
         for rank, launcher in enumerate(launchers):
             launcher.environment["PLAIT_HOST_ID"] = str(rank // each)
-        with Job("plait", len(launchers), ["narrow"], launchers) as job:
+        with Job("plait", len(launchers), ["quantized"], launchers) as job:
             worst = [100 * max(max(job.ask("error", p, s)) for s in SCALES) for p in ERRORS]
         result.rows.append([f"{hosts} x {each}", *worst])
     for column, (name, target) in enumerate(ERRORS.items(), 1):

@@ -1,4 +1,4 @@
-"""The example's model, with its layer sums in any precision. Nothing else is ever narrowed."""
+"""The example's model, with its layer sums in any precision. Nothing else is ever quantized."""
 
 import time
 

@@ -381,10 +381,10 @@ nb::object Communicator::empty(nb::handle self, std::size_t bytes) {
   return array;
 }
 
-void Communicator::watch(nb::handle self, nb::object memory, Board& board) {
+void Communicator::watch(nb::handle self, nb::object memory, KernelStatus& status) {
   raise_if_failed(self);
-  watcher_ = std::make_unique<BoardWatcher>(engine(self), board, rank);
-  board_memory_ = std::move(memory);
+  watcher_ = std::make_unique<KernelWatcher>(engine(self), status, rank);
+  status_memory_ = std::move(memory);
 }
 
 void Communicator::abort(nb::handle self, std::string why, Request::Kind kind) {

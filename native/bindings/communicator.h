@@ -8,8 +8,8 @@
 
 #include "bindings/plans.h"
 #include "bindings/view.h"
-#include "engine/board.h"
 #include "engine/engine.h"
+#include "engine/kernel_status.h"
 #include "transport/shm/heap.h"
 
 namespace plait {
@@ -121,7 +121,7 @@ class Communicator {
   void await_writers(nb::handle self, nb::handle array);
 
   nb::object empty(nb::handle self, std::size_t bytes);
-  void watch(nb::handle self, nb::object memory, Board&);
+  void watch(nb::handle self, nb::object memory, KernelStatus&);
   void abort(nb::handle self, std::string why, Request::Kind = Request::Kind::stop);
   void interrupt(nb::handle self, const nb::python_error&);
 
@@ -176,8 +176,8 @@ class Communicator {
   const unsigned depth_ = fork_depth;
   std::shared_ptr<Heap> heap_;
   std::unique_ptr<Engine> engine_;
-  nb::object board_memory_;
-  std::unique_ptr<BoardWatcher> watcher_;
+  nb::object status_memory_;
+  std::unique_ptr<KernelWatcher> watcher_;
   // Work that may be running. It keeps its arrays alive, whatever becomes of the user's handle.
   std::list<nb::object> pending_;
   std::size_t sweep_at_ = 16;

@@ -116,7 +116,7 @@ nb::object call_on_gpu(nb::handle self, Operation& operation, const CallSpec& sp
 }
 
 void define_gpu(nb::module_& module, nb::class_<Communicator>& type) {
-  module.attr("ROUTING_FLAWS") = std::vector<std::string>(kFlawTexts, std::end(kFlawTexts));
+  module.attr("ROUTING_ERRORS") = std::vector<std::string>(kErrorTexts, std::end(kErrorTexts));
   using Self = const GpuCall&;
   nb::class_<GpuCall>(module, "GpuCall")
       .def("issue", &GpuCall::issue)
@@ -155,7 +155,7 @@ void define_gpu(nb::module_& module, nb::class_<Communicator>& type) {
       .def(
           "_watch",
           [](nb::pointer_and_handle<Communicator> self, nb::object memory, std::uintptr_t address) {
-            self.p->watch(self.h, std::move(memory), *reinterpret_cast<Board*>(address));
+            self.p->watch(self.h, std::move(memory), *reinterpret_cast<KernelStatus*>(address));
           })
       .def("_claim_warning", [](nb::pointer_and_handle<Communicator> self) {
         return self.p->engine(self.h).claim_warning();

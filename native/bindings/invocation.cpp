@@ -129,8 +129,8 @@ void Invocation::all_to_all() {
     request_.blocks.longest = request_.input.bytes / size_;
     take_result(x_.shape);
     // PyTorch lets a rank that splits evenly meet one that gives counts.
-    spec_.private_lengths = communicator_.ignores_shapes;
-    return plan(Collective::all_to_all, x_.type, x_.shape, spec_.private_lengths);
+    spec_.is_alltoallv = communicator_.ignores_shapes;
+    return plan(Collective::all_to_all, x_.type, x_.shape, spec_.is_alltoallv);
   }
   const Counts sent =
       arguments_[send_counts]
@@ -148,7 +148,7 @@ void Invocation::all_to_all() {
   lay_out(0, sent, row_bytes(x_));
   lay_out(1, received, row_bytes(x_));
   take_result(x_.shape.with_rows(total(received)));
-  spec_.private_lengths = true;
+  spec_.is_alltoallv = true;
   plan(Collective::all_to_all, x_.type, x_.shape, true);
 }
 
@@ -177,7 +177,7 @@ void Invocation::all_to_all_lists() {
   require_blocks(1, own, received);
   lay_out(0, sent, row_bytes(own));
   lay_out(1, received, row_bytes(own));
-  spec_.private_lengths = true;
+  spec_.is_alltoallv = true;
   plan(Collective::all_to_all, own.type, own.shape, true);
 }
 
@@ -234,12 +234,12 @@ inline void Invocation::take_operator(const ElementType& type) {
   if (chosen == Operator::min || chosen == Operator::max) return;
   // A partial result is stored in the array's type, where it may overflow though the whole does
   // not. bfloat16 has the range of float32, and is only rounded. Sums of integers wrap back.
-  const bool is_narrow =
+  const bool is_quantized =
       (kind >= DataType::float8_e4m3fn && kind <= DataType::float16) || kind == DataType::complex32;
   const bool is_integer = kind <= DataType::uint64;
   if (kind == DataType::bfloat16) {
     spec_.rounding = Rounding::seldom;
-  } else if (is_narrow || (is_integer && chosen == Operator::avg)) {
+  } else if (is_quantized || (is_integer && chosen == Operator::avg)) {
     spec_.rounding = Rounding::once;
   }
   spec_.in_rank_order = communicator_.plans.settings(self_).reproducible && !is_integer;

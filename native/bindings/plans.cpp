@@ -37,7 +37,7 @@ struct Fields {
 
 Operand read_operand(nb::handle record) {
   const Fields field{record};
-  return {field("where"), field("number"), field("channel"), field("narrow")};
+  return {field("where"), field("number"), field("channel"), field("quantized")};
 }
 
 std::vector<Operand> read_operands(nb::handle records) {
@@ -61,8 +61,8 @@ Step read_step(nb::handle record) {
     const Fields dependency{other};
     step.after.push_back({dependency("lane"), dependency("step"), dependency("lag")});
   }
-  if (!record.attr("lasting").is_none()) step.lasting = read_operand(record.attr("lasting"));
-  step.narrows = field("narrows");
+  if (!record.attr("stable").is_none()) step.stable = read_operand(record.attr("stable"));
+  step.quantizes = field("quantizes");
   return step;
 }
 
@@ -81,7 +81,7 @@ Plan read_plan(nb::handle record) {
             field("reduces"),
             field("rounds_once"),
             field("reads_output"),
-            field("private_lengths"),
+            field("is_alltoallv"),
             nb::cast<decltype(Plan::overlay)>(record.attr("overlay")),
             {}};
   for (nb::handle lane : record.attr("lanes")) {
@@ -92,8 +92,8 @@ Plan read_plan(nb::handle record) {
       plan.widest_step = std::max(plan.widest_step, operands);
     }
   }
-  if (!record.attr("seal").is_none()) {
-    plan.seal = std::make_unique<Plan>(read_plan(record.attr("seal")));
+  if (!record.attr("closing_barrier").is_none()) {
+    plan.closing_barrier = std::make_unique<Plan>(read_plan(record.attr("closing_barrier")));
   }
   plan.precision = field("precision");
   return plan;
@@ -103,7 +103,7 @@ Plan read_plan(nb::handle record) {
 
 nb::tuple arguments_of(const CallSpec& spec, nb::handle algorithm) {
   return nb::make_tuple(kCollectiveNames[static_cast<int>(spec.collective)], spec.root,
-                        static_cast<int>(spec.rounding), spec.private_lengths, algorithm,
+                        static_cast<int>(spec.rounding), spec.is_alltoallv, algorithm,
                         spec.in_rank_order, spec.element_bytes, static_cast<int>(spec.precision));
 }
 

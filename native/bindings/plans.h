@@ -31,7 +31,7 @@ struct CallSpec {
   Collective collective;
   int root = 0;
   Rounding rounding = Rounding::any;
-  bool private_lengths = false;
+  bool is_alltoallv = false;
   bool in_rank_order = false;
   nb::handle algorithm = {};
   // Zero for a call that must be exact. Otherwise `precision` is forced, or else PLAIT_PRECISION's.
@@ -51,7 +51,7 @@ class Plans {
         std::uint64_t{spec.algorithm ? number_of(spec.algorithm) : 0} << 32 | spec.root << 12 |
         spec.element_bytes / 2 << 10 | static_cast<unsigned>(spec.precision) << 8 |
         static_cast<unsigned>(spec.collective) << 4 | static_cast<unsigned>(spec.rounding) << 2 |
-        spec.in_rank_order << 1 | spec.private_lengths;
+        spec.in_rank_order << 1 | spec.is_alltoallv;
     if (key != last_key_ || !last_) [[unlikely]] {
       last_ = &table(communicator, engine, spec, key);
       last_key_ = key;

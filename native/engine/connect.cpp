@@ -54,11 +54,11 @@ void connect(Plan& plan, Connections& connections) {
     for (Step& step : lane) {
       find_ends(step, connections);
       count_stores(step);
-      step.converts = step.narrows || std::ranges::any_of(step.sources, &Operand::narrow);
+      step.converts = step.quantizes || std::ranges::any_of(step.sources, &Operand::quantized);
     }
     mark_bursts(lane);
   }
-  if (plan.seal) connect(*plan.seal, connections);
+  if (plan.closing_barrier) connect(*plan.closing_barrier, connections);
 }
 
 }  // namespace plait

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/narrowing.h"
+#include "kernels/quantization.h"
 #include "transport/transport.h"
 
 namespace plait {
@@ -18,7 +18,7 @@ struct Operand {
   Where where;
   std::uint32_t index;  // A block's position in its array, a chunk's in scratch, or a peer.
   std::uint32_t channel;
-  bool narrow = false;  // Only in scratch and on wires.
+  bool quantized = false;  // Only in scratch and on wires.
   Sender* sender = nullptr;
   Receiver* receiver = nullptr;
   bool more = false;  // See Sender::post.
@@ -40,12 +40,12 @@ struct Step {
   std::vector<Operand> sources, targets;
   std::vector<Dependency> after;
   // A place that holds what the step sends until the peers have received it.
-  std::optional<Operand> lasting = {};
-  bool narrows = false;  // It quantises its result.
+  std::optional<Operand> stable = {};
+  bool quantizes = false;  // It quantizes its result.
   // A reduction stores to this many of its targets, and the rest are sent from the first.
   std::uint32_t stores = 0;
   bool announces = false;  // Some of its receivers should be told what to expect.
-  bool converts = false;   // It narrows, or has a narrow operand.
+  bool converts = false;   // It quantizes, or has a quantized operand.
 };
 
 struct Plan {
@@ -59,15 +59,15 @@ struct Plan {
   bool reduces, rounds_once;
   bool reads_output;
   // A rank knows the lengths of its own blocks only, so slices that are empty are left out.
-  bool private_lengths;
+  bool is_alltoallv;
   // The positions of the input and the output block that may be the same memory.
   std::optional<std::pair<std::uint32_t, std::uint32_t>> overlay;
   std::vector<std::vector<Step>> lanes;
-  // With a seal, lasting payloads go as zero-copy sends, and the call ends with that plan, a
+  // With this, stable payloads go as zero-copy sends, and the call ends with that plan, a
   // barrier, twice. After the first, every payload has been received. After the second, no rank had
   // failed by then, and so let its caller change a payload that was still to be read.
-  std::unique_ptr<Plan> seal = {};
-  Precision precision = Precision::exact;  // Of its narrow operands.
+  std::unique_ptr<Plan> closing_barrier = {};
+  Precision precision = Precision::exact;  // Of its quantized operands.
 };
 
 }  // namespace plait

@@ -17,7 +17,7 @@ void PlanExecutor::start(Request& request) {
   request_ = &request;
   routing_ = request.routing.get();
   begin(*request.call.plan, request.blocks);
-  seals_left_ = plan_->seal ? 2 : 0;
+  barriers_left_ = plan_->closing_barrier ? 2 : 0;
   if (routing_) [[unlikely]] {
     slices_ = slices_of(routing_->begin(request));
     non_temporal_ = same_view_ = false;
@@ -36,7 +36,7 @@ inline void PlanExecutor::begin(const Plan& plan, const Blocks& blocks) {
   slices_ = chunk_bytes_ == room_ ? 1 : (chunk_bytes_ + room_ - 1) / room_;
   // A last slice of a few bytes would cost as much as the others. Ranks that know different
   // lengths must cut alike, though.
-  if (slices_ > 1 && !plan_->private_lengths) room_ = chunk_of(chunk_bytes_, slices_);
+  if (slices_ > 1 && !plan_->is_alltoallv) room_ = chunk_of(chunk_bytes_, slices_);
   unfinished_ = plan_->lanes.size();
   make_room(cursors_, unfinished_);
   make_room(loans_, plan_->loans);
@@ -101,9 +101,9 @@ bool PlanExecutor::advance() {
       break;
     }
   }
-  if (seals_left_ && unfinished_ == 0) [[unlikely]] {
-    --seals_left_;
-    begin(*request_->call.plan->seal, kEmpty);
+  if (barriers_left_ && unfinished_ == 0) [[unlikely]] {
+    --barriers_left_;
+    begin(*request_->call.plan->closing_barrier, kEmpty);
     return true;
   }
   if (routing_ && unfinished_ == 0) [[unlikely]] {
@@ -139,9 +139,11 @@ void PlanExecutor::withdraw_loans() {
 }
 
 // Chunks are whole cache lines, which also keeps every element that can be reduced in one piece.
-// With a precision they are whole tiles too, so that no cut changes which elements share a scale.
+// With a precision they are whole scale blocks too, so that no cut changes which elements share a
+// scale.
 inline std::uint64_t PlanExecutor::chunk_of(std::uint64_t block_bytes, std::uint64_t parts) const {
-  const std::uint64_t unit = plan_->precision == Precision::exact ? 64 : kTile * sizeof(float);
+  const std::uint64_t unit =
+      plan_->precision == Precision::exact ? 64 : kScaleBlock * sizeof(float);
   const std::uint64_t share = parts == 1 ? block_bytes : (block_bytes + parts - 1) / parts;
   return (share + unit - 1) & -unit;
 }
@@ -185,12 +187,12 @@ inline bool PlanExecutor::attempt(const Step& step, std::uint64_t slice) {
   if (step.sources.empty()) return true;
   if (routing_ && !hear(step)) return false;
   Span span = span_of(step, slice);
-  if (plan_->private_lengths && slice > 0 && span.length == 0) return true;
+  if (plan_->is_alltoallv && slice > 0 && span.length == 0) return true;
   if (step.converts) [[unlikely]] {
     const Codec& codec = *request_->codec;
     const std::size_t elements = span.length / codec.plain_bytes;
-    span.narrow_length =
-        elements * codec.code_bytes + (elements + kTile - 1) / kTile * codec.scale_bytes;
+    span.quantized_length = elements * codec.code_bytes +
+                            (elements + kScaleBlock - 1) / kScaleBlock * codec.scale_bytes;
   }
   if (routing_) [[unlikely]] {
     span.extent = routing_->stated(step.side, step.block, span.extent);

@@ -51,7 +51,7 @@ class PlanExecutor {
     std::uint64_t offset;  // Within the block.
     std::uint64_t extent;  // Of the block.
     std::uint32_t length;
-    std::uint32_t narrow_length = 0;  // Only for a step that converts.
+    std::uint32_t quantized_length = 0;  // Only for a step that converts.
   };
 
   void begin(const Plan&, const Blocks&);
@@ -90,7 +90,7 @@ class PlanExecutor {
   const Plan* plan_ = nullptr;
   const Blocks* blocks_ = nullptr;
   Routing* routing_ = nullptr;
-  unsigned seals_left_ = 0;
+  unsigned barriers_left_ = 0;
   std::uint64_t slices_ = 0;
   std::uint64_t chunk_bytes_ = 0;  // Of the longest chunk.
   std::uint64_t room_ = 0;         // For the longest slice.
@@ -101,7 +101,7 @@ class PlanExecutor {
   std::vector<OpenLoan> loans_;
   std::vector<const std::byte*> sources_;
   std::vector<std::byte*> targets_;
-  std::vector<std::uint8_t> is_narrow_;  // Beside `sources_`.
+  std::vector<std::uint8_t> is_quantized_;  // Beside `sources_`.
   Buffer scratch_, spares_;
 };
 

@@ -25,7 +25,7 @@ inline void vouch(const Step& step) {
 }
 
 inline Header PlanExecutor::header_of(const Operand& wire, const Span& span) const {
-  const std::uint32_t length = wire.narrow ? span.narrow_length : span.length;
+  const std::uint32_t length = wire.quantized ? span.quantized_length : span.length;
   return {request_->call.digest, request_->sequence, span.extent, length, epoch_, {}, 0};
 }
 
@@ -171,37 +171,37 @@ inline void PlanExecutor::reduce(const Step& step, const Span& span, bool borrow
 // plan with a precision has loans.
 [[gnu::noinline]] inline void PlanExecutor::convert(const Step& step, const Span& span) {
   const std::size_t count = step.sources.size();
-  make_room(is_narrow_, count);
+  make_room(is_quantized_, count);
   for (std::size_t i = 0; i < count; ++i) {
     const Operand& source = step.sources[i];
     sources_[i] = source.receiver ? source.receiver->payload() : load(source, span, i);
-    is_narrow_[i] = source.narrow;
+    is_quantized_[i] = source.quantized;
   }
-  const bool passes_on = count == 1 && !step.narrows;
-  std::byte *plain = nullptr, *narrow = nullptr;
+  const bool passes_on = count == 1 && !step.quantizes;
+  std::byte *plain = nullptr, *quantized = nullptr;
   for (const Operand& target : step.targets) {
-    std::byte*& memory = target.narrow ? narrow : plain;
-    if (memory || (target.narrow && passes_on)) continue;
+    std::byte*& memory = target.quantized ? quantized : plain;
+    if (memory || (target.quantized && passes_on)) continue;
     if (!target.sender) {
       memory = address(target, span);
     } else if (step.targets.size() == 1) {
       memory = target.sender->reserve(plan_->protocol, header_of(target, span).length);
     }
   }
-  if (!plain && !std::ranges::all_of(step.targets, &Operand::narrow)) plain = spare_room(count);
-  if (!narrow && step.narrows) narrow = spare_room(count + 1);
-  if (plain || narrow) {
+  if (!plain && !std::ranges::all_of(step.targets, &Operand::quantized)) plain = spare_room(count);
+  if (!quantized && step.quantizes) quantized = spare_room(count + 1);
+  if (plain || quantized) {
     const Codec& codec = *request_->codec;
     const bool averages = request_->call.op == static_cast<int>(Operator::avg);
-    codec.convert({sources_.data(), is_narrow_.data(), count, narrow, plain,
+    codec.convert({sources_.data(), is_quantized_.data(), count, quantized, plain,
                    span.length / codec.plain_bytes, averages ? step.divisor : 1});
   }
   for (const Operand& target : step.targets) {
-    const std::byte* data = !target.narrow ? plain : passes_on ? sources_[0] : narrow;
+    const std::byte* data = !target.quantized ? plain : passes_on ? sources_[0] : quantized;
     if (target.sender) {
       post(step, target, span, data);
     } else {
-      store(target, {span.offset, 0, target.narrow ? span.narrow_length : span.length}, data);
+      store(target, {span.offset, 0, target.quantized ? span.quantized_length : span.length}, data);
     }
   }
 }
@@ -209,9 +209,9 @@ inline void PlanExecutor::reduce(const Step& step, const Span& span, bool borrow
 // Senders without memory of their own are a step's last targets, so its places are written by now.
 inline void PlanExecutor::post(const Step& step, const Operand& target, const Span& span,
                                const std::byte* data) {
-  if (step.lasting && !target.sender->has_own_memory) [[unlikely]] {
-    if (const std::byte* place = address(*step.lasting, span)) {
-      return target.sender->post_lasting(plan_->protocol, header_of(target, span), place);
+  if (step.stable && !target.sender->has_own_memory) [[unlikely]] {
+    if (const std::byte* place = address(*step.stable, span)) {
+      return target.sender->post_stable(plan_->protocol, header_of(target, span), place);
     }
   }
   target.sender->post(plan_->protocol, header_of(target, span), data, target.more);

@@ -5,7 +5,7 @@
 
 #include <optional>
 
-#include "engine/board.h"
+#include "engine/kernel_status.h"
 #include "engine/p2p_engine.h"
 #include "engine/plan_executor.h"
 #include "engine/watchdog.h"

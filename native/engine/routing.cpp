@@ -50,8 +50,9 @@ std::uint64_t Routing::begin(Request& request) {
   if (combines_) {
     counts[1] = read_counts(recv_counts, "recv_counts");
     if (counts[0][rank_] != counts[1][rank_]) {
-      refuse(Flaw::own_rows, "it sends itself " + to_string(counts[0][rank_]) +
-                                 " rows, but recv_counts expects " + to_string(counts[1][rank_]));
+      refuse(ErrorCode::own_rows, "it sends itself " + to_string(counts[0][rank_]) +
+                                      " rows, but recv_counts expects " +
+                                      to_string(counts[1][rank_]));
     }
   } else {
     counts[1].resize(ranks_);
@@ -87,10 +88,10 @@ std::uint64_t Routing::begin(Request& request) {
   return longest;
 }
 
-// The first flaw counts.
-void Routing::refuse(Flaw flaw, std::string why) {
+// The first error counts.
+void Routing::refuse(ErrorCode code, std::string why) {
   if (refuses()) return;
-  refusal_ = static_cast<std::uint64_t>(flaw) << kFlawShift;
+  refusal_ = static_cast<std::uint64_t>(code) << kErrorShift;
   fault = "on rank " + to_string(rank_) + ", " + why;
   culprits.push_back(rank_);
 }
@@ -102,9 +103,9 @@ std::vector<std::int64_t> Routing::read_counts(const Integers& counts, const cha
     if (static_cast<std::uint64_t>(count) <= capacity) continue;
     const std::string entry = role + ("[" + to_string(peer)) + "] is " + to_string(count);
     if (count < 0) {
-      refuse(Flaw::negative, entry + ", which is not a number of rows");
+      refuse(ErrorCode::negative, entry + ", which is not a number of rows");
     } else {
-      refuse(Flaw::over_capacity, entry + ", but the capacity is " + to_string(capacity));
+      refuse(ErrorCode::over_capacity, entry + ", but the capacity is " + to_string(capacity));
     }
   }
   return values;
@@ -116,28 +117,28 @@ void Routing::read_rows(const Request& request, std::uint64_t total) {
   if (total > (indices.type ? indices.size() : rows)) {
     const std::string sum = combines_ ? "recv_counts adds up to " : "send_counts adds up to ";
     const std::string room = indices.type ? "indices has " + to_string(indices.size()) : has();
-    return refuse(Flaw::too_many, sum + to_string(total) + ", but " + room);
+    return refuse(ErrorCode::too_many, sum + to_string(total) + ", but " + room);
   }
   if (!indices.type) return;
   rows_ = indices.read(total);
   for (std::size_t k = 0; k < total; ++k) {
     if (static_cast<std::uint64_t>(rows_[k]) < rows) continue;
-    return refuse(Flaw::bad_index,
+    return refuse(ErrorCode::bad_index,
                   "indices[" + to_string(k) + "] is " + to_string(rows_[k]) + ", but " + has());
   }
   repeats_ = combines_ && has_repeats(rows_, rows);
   if (repeats_ && !request.kernel) {
-    refuse(Flaw::bad_index, std::string("indices names a row twice, but elements of type ") +
-                                request.call.type->name.text + " cannot be added");
+    refuse(ErrorCode::bad_index, std::string("indices names a row twice, but elements of type ") +
+                                     request.call.type->name.text + " cannot be added");
   }
 }
 
 std::uint64_t Routing::hear(Request& request, unsigned peer, std::uint64_t stated) {
   std::uint64_t& length = request.blocks.extents[1][peer].length;
-  const std::uint64_t flaw = stated >> kFlawShift;
-  if (flaw && flaw <= std::size(kFlawTexts)) {
+  const std::uint64_t code = stated >> kErrorShift;
+  if (code && code <= std::size(kErrorTexts)) {
     if (culprits.empty() || (!refuses() && static_cast<int>(peer) < std::ranges::min(culprits))) {
-      fault = "rank " + to_string(peer) + " has " + kFlawTexts[flaw - 1] + ", and sent no rows";
+      fault = "rank " + to_string(peer) + " has " + kErrorTexts[code - 1] + ", and sent no rows";
     }
     culprits.push_back(peer);
     stated_[peer] = stated;

@@ -16,10 +16,10 @@ namespace plait {
 
 struct Request;
 
-// What a peer is told of each flaw.
-inline constexpr const char* kFlawTexts[] = {"a negative count", "a count over the capacity",
-                                             "counts that add up to too many rows", "a bad index",
-                                             "two different counts for itself"};
+// What a peer is told of each error code.
+inline constexpr const char* kErrorTexts[] = {"a negative count", "a count over the capacity",
+                                              "counts that add up to too many rows", "a bad index",
+                                              "two different counts for itself"};
 
 // A caller's array of any integer type.
 struct Integers {
@@ -66,13 +66,19 @@ class Routing {
 
  private:
   // A rank with one of these sends no rows at all, so every rank learns of it and all stay in step.
-  enum class Flaw : std::uint64_t { negative = 1, over_capacity, too_many, bad_index, own_rows };
+  enum class ErrorCode : std::uint64_t {
+    negative = 1,
+    over_capacity,
+    too_many,
+    bad_index,
+    own_rows
+  };
 
-  // A refusal stands in the place of an extent, with its flaw in the top byte.
-  static constexpr int kFlawShift = 56;
+  // A refusal stands in the place of an extent, with its error code in the top byte.
+  static constexpr int kErrorShift = 56;
   static constexpr std::uint64_t kUnheard = ~std::uint64_t{0};
 
-  void refuse(Flaw, std::string why);
+  void refuse(ErrorCode, std::string why);
   std::vector<std::int64_t> read_counts(const Integers&, const char* role);
   void read_rows(const Request&, std::uint64_t total);
   void add_repeats(const Request&);

@@ -1,4 +1,4 @@
-# The reduction kernels. vector_kernels.cpp and narrow_kernels.cpp are compiled once for each
+# The reduction kernels. vector_kernels.cpp and quantized_kernels.cpp are compiled once for each
 # instruction set; everything else gets no instruction-set flags, so that it can run before the CPU
 # has been asked what it has.
 
@@ -18,7 +18,7 @@ endfunction()
 # Defines plait::kernels::select_<name> and copy_<name>, compiled with the remaining arguments as flags.
 function(plait_instruction_set name)
   set(target plait_kernels_${name})
-  add_library(${target} OBJECT vector_kernels.cpp narrow_kernels.cpp)
+  add_library(${target} OBJECT vector_kernels.cpp quantized_kernels.cpp)
   plait_kernel_options(${target})
   target_compile_definitions(${target} PRIVATE PLAIT_SELECT=select_${name} PLAIT_COPY=copy_${name})
   target_compile_options(${target} PRIVATE ${ARGN})

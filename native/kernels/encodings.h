@@ -1,8 +1,8 @@
-// Encodings: how a tile of float32 values is stored.
+// Encodings: how a scale block of float32 values is stored.
 //
-//   kCodeBytes, kScaleBytes               of an element and of a tile
-//   read(codes, scale)                    a whole tile
-//   write(tile, largest, codes, scale)    likewise; only a scale needs the largest magnitude
+//   kCodeBytes, kScaleBytes               of an element and of a scale block
+//   read(codes, scale)                    a whole scale block
+//   write(block, largest, codes, scale)   likewise; only a scale needs the largest magnitude
 //
 // Unlike a format, an encoding keeps elements in order, because one sum mixes two encodings.
 //
@@ -11,24 +11,24 @@
 
 #include "kernels/formats.h"
 #include "kernels/lanes.h"
-#include "kernels/narrowing.h"
+#include "kernels/quantization.h"
 
 namespace plait::kernels {
 namespace {
 
-constexpr std::size_t kTileVectors = kTile / kLanes<Floats>;
+constexpr std::size_t kBlockVectors = kScaleBlock / kLanes<Floats>;
 
-struct Tile {
-  Floats parts[kTileVectors];
+struct ScaleBlock {
+  Floats parts[kBlockVectors];
 };
 
 PLAIT_INLINE Ints magnitude_of(Floats values) { return as<Ints>(values) & 0x7fffffff; }
 
-PLAIT_INLINE std::int32_t largest_magnitude(const Tile& tile) {
-  Ints largest = magnitude_of(tile.parts[0]);
+PLAIT_INLINE std::int32_t largest_magnitude(const ScaleBlock& block) {
+  Ints largest = magnitude_of(block.parts[0]);
   PLAIT_UNROLL
-  for (std::size_t i = 1; i < kTileVectors; ++i)
-    largest = larger(largest, magnitude_of(tile.parts[i]));
+  for (std::size_t i = 1; i < kBlockVectors; ++i)
+    largest = larger(largest, magnitude_of(block.parts[i]));
   return largest_lane(largest);
 }
 
@@ -73,20 +73,21 @@ template <class Format>
 struct Unscaled {
   static constexpr std::size_t kCodeBytes = sizeof(float) / Format::kParts, kScaleBytes = 0;
 
-  PLAIT_INLINE static Tile read(const std::byte* codes, const std::byte*) {
-    Tile tile;
+  PLAIT_INLINE static ScaleBlock read(const std::byte* codes, const std::byte*) {
+    ScaleBlock block;
     PLAIT_UNROLL
-    for (std::size_t i = 0; i < kTileVectors; ++i) {
+    for (std::size_t i = 0; i < kBlockVectors; ++i) {
       const auto raw = load<Register>(codes + i / Format::kParts * kWidth);
-      tile.parts[i] = Format::widen(raw, i % Format::kParts);
+      block.parts[i] = Format::widen(raw, i % Format::kParts);
     }
-    return tile;
+    return block;
   }
 
-  PLAIT_INLINE static void write(const Tile& tile, std::int32_t, std::byte* codes, std::byte*) {
+  PLAIT_INLINE static void write(const ScaleBlock& block, std::int32_t, std::byte* codes,
+                                 std::byte*) {
     PLAIT_UNROLL
-    for (std::size_t r = 0; r < kTileVectors / Format::kParts; ++r)
-      store(codes + r * kWidth, Format::narrow(tile.parts + r * Format::kParts));
+    for (std::size_t r = 0; r < kBlockVectors / Format::kParts; ++r)
+      store(codes + r * kWidth, Format::narrow(block.parts + r * Format::kParts));
   }
 };
 
@@ -96,11 +97,11 @@ struct Fp8 {
   static constexpr int kMantissa = 3;
   static constexpr std::byte kNan{0x7f};
 
-  PLAIT_INLINE static Tile read(const std::byte* codes, const std::byte* scale) {
+  PLAIT_INLINE static ScaleBlock read(const std::byte* codes, const std::byte* scale) {
     const float factor = as<float>(std::uint32_t{load<std::uint8_t>(scale)} << 23);
-    Tile tile;
+    ScaleBlock block;
     PLAIT_UNROLL
-    for (std::size_t i = 0; i < kTileVectors; ++i) {
+    for (std::size_t i = 0; i < kBlockVectors; ++i) {
       // Shifted into a float16, a code is worth 1/256 of its value, even if it is subnormal. The
       // top bit of the exponent starts as a copy of the sign, and must end up set just for a NaN,
       // the one code whose increment carries into it.
@@ -108,26 +109,26 @@ struct Fp8 {
           as<Vector<std::uint16_t>>(bytes_to_shorts(codes + i / 2 * kLanes<Shorts>)) << 7;
       const auto halves = as<Register>(shifted ^ ((shifted + 0x80) & 0x4000));
       const Floats values = Float16::widen(halves, i % 2) * 256.0f;
-      tile.parts[i] = values * factor;  // In two steps, because 256 * factor may overflow.
+      block.parts[i] = values * factor;  // In two steps, because 256 * factor may overflow.
     }
-    return tile;
+    return block;
   }
 
-  // The tile is finite, and `largest` is its largest magnitude.
-  PLAIT_INLINE static void write_finite(const Tile& tile, std::int32_t largest, std::byte* codes,
-                                        std::byte* scale) {
+  // The scale block is finite, and `largest` is its largest magnitude.
+  PLAIT_INLINE static void write_finite(const ScaleBlock& block, std::int32_t largest,
+                                        std::byte* codes, std::byte* scale) {
     // 448 is 1.75 * 2^8, and a mantissa above 1.75 carries into the exponent. The least scale is
     // 2^-126, so that it and its reciprocal are normal.
     const std::int32_t exponent = larger(((largest + 0x1fffff) >> 23) - 8, 1);
     store(scale, static_cast<std::uint8_t>(exponent));
     const float reciprocal = as<float>((254 - exponent) << 23);
     PLAIT_UNROLL
-    for (std::size_t first = 0; first < kTileVectors; first += kSaturated) {
+    for (std::size_t first = 0; first < kBlockVectors; first += kSaturated) {
       Ints magnitudes[kSaturated], signs[kSaturated];
       PLAIT_UNROLL
       for (std::size_t i = 0; i < kSaturated; ++i) {
-        magnitudes[i] = encode(as<Floats>(magnitude_of(tile.parts[first + i])) * reciprocal);
-        signs[i] = as<Ints>(tile.parts[first + i]);  // Saturation keeps the top bit.
+        magnitudes[i] = encode(as<Floats>(magnitude_of(block.parts[first + i])) * reciprocal);
+        signs[i] = as<Ints>(block.parts[first + i]);  // Saturation keeps the top bit.
       }
       store(codes + first * kLanes<Floats>, saturate(magnitudes) | (saturate(signs) & -128));
     }
@@ -155,20 +156,20 @@ struct Int8 {
   static constexpr int kMantissa = 7;  // Of the scale, which is what 127 widens to.
   static constexpr std::byte kNan{0x80};
 
-  PLAIT_INLINE static Tile read(const std::byte* codes, const std::byte* scale) {
+  PLAIT_INLINE static ScaleBlock read(const std::byte* codes, const std::byte* scale) {
     const float factor = as<float>(std::uint32_t{load<std::uint16_t>(scale)} << 16);
-    Tile tile;
+    ScaleBlock block;
     PLAIT_UNROLL
-    for (std::size_t i = 0; i < kTileVectors; ++i) {
+    for (std::size_t i = 0; i < kBlockVectors; ++i) {
       const Ints code = bytes_to_ints(codes + i * kLanes<Ints>);
       const Floats fraction = __builtin_convertvector(code, Floats) * (1.0f / 127);
-      tile.parts[i] = as<Floats>(as<Ints>(fraction) | (code == -128)) * factor;
+      block.parts[i] = as<Floats>(as<Ints>(fraction) | (code == -128)) * factor;
     }
-    return tile;
+    return block;
   }
 
   // A code is x * (127 / scale), rounded as if float32's exponent had no limit.
-  PLAIT_INLINE static void write_finite(Tile tile, std::int32_t largest, std::byte* codes,
+  PLAIT_INLINE static void write_finite(ScaleBlock block, std::int32_t largest, std::byte* codes,
                                         std::byte* scale) {
     const std::int32_t rounded = (largest + 0xffff) >> 16;
     store(scale, static_cast<std::uint16_t>(rounded));
@@ -176,16 +177,16 @@ struct Int8 {
     if (bound < 0x1p-120f) [[unlikely]] {  // 127 / bound would overflow.
       bound *= 0x1p64f;
       PLAIT_UNROLL
-      for (Floats& part : tile.parts) part *= 0x1p64f;
+      for (Floats& part : block.parts) part *= 0x1p64f;
     }
     const float factor = 127 / bound;
     constexpr float kAnchor = 0x1.8p23f;  // Floats near it are 1 apart, so adding it rounds.
     PLAIT_UNROLL
-    for (std::size_t first = 0; first < kTileVectors; first += kSaturated) {
+    for (std::size_t first = 0; first < kBlockVectors; first += kSaturated) {
       Ints values[kSaturated];
       PLAIT_UNROLL
       for (std::size_t i = 0; i < kSaturated; ++i)
-        values[i] = as<Ints>(tile.parts[first + i] * factor + kAnchor) - as<std::int32_t>(kAnchor);
+        values[i] = as<Ints>(block.parts[first + i] * factor + kAnchor) - as<std::int32_t>(kAnchor);
       store(codes + first * kLanes<Floats>, saturate(values));
     }
   }
@@ -195,11 +196,11 @@ struct Int8 {
 // to infinity.
 template <class Codes, std::int32_t Overflow>
 struct Scaled : Codes {
-  PLAIT_INLINE static void write(const Tile& tile, std::int32_t largest, std::byte* codes,
+  PLAIT_INLINE static void write(const ScaleBlock& block, std::int32_t largest, std::byte* codes,
                                  std::byte* scale) {
     if (largest > kCeiling) [[unlikely]]
-      return write_extreme(tile, codes, scale);
-    Codes::write_finite(tile, largest, codes, scale);
+      return write_extreme(block, codes, scale);
+    Codes::write_finite(block, largest, codes, scale);
   }
 
  private:
@@ -207,20 +208,22 @@ struct Scaled : Codes {
   // rounds beyond it, so clamping to it keeps a finite value finite.
   static constexpr std::int32_t kCeiling = (Overflow - 1) & -(1 << (23 - Codes::kMantissa));
 
-  // Rare but inline, because a call in the loop over tiles would cost it its vector constants.
-  PLAIT_INLINE static void write_extreme(const Tile& tile, std::byte* codes, std::byte* scale) {
-    Tile finite;
-    for (std::size_t i = 0; i < kTileVectors; ++i) {
-      const Ints magnitude = magnitude_of(tile.parts[i]);
-      const Ints sign = as<Ints>(tile.parts[i]) ^ magnitude;
+  // Rare but inline, because a call in the loop over scale blocks would cost it its vector
+  // constants.
+  PLAIT_INLINE static void write_extreme(const ScaleBlock& block, std::byte* codes,
+                                         std::byte* scale) {
+    ScaleBlock finite;
+    for (std::size_t i = 0; i < kBlockVectors; ++i) {
+      const Ints magnitude = magnitude_of(block.parts[i]);
+      const Ints sign = as<Ints>(block.parts[i]) ^ magnitude;
       const Ints clamped = sign | (magnitude > kCeiling ? kCeiling : magnitude);
       finite.parts[i] = as<Floats>(clamped & (magnitude < Overflow));
     }
     Codes::write_finite(finite, largest_magnitude(finite), codes, scale);
-    for (std::size_t first = 0; first < kTileVectors; first += kSaturated) {
+    for (std::size_t first = 0; first < kBlockVectors; first += kSaturated) {
       Ints lost[kSaturated];
       for (std::size_t i = 0; i < kSaturated; ++i)
-        lost[i] = magnitude_of(tile.parts[first + i]) >= Overflow;
+        lost[i] = magnitude_of(block.parts[first + i]) >= Overflow;
       std::byte* at = codes + first * kLanes<Floats>;  // The code of a zero is zero.
       store(at, load<Bytes>(at) | (saturate(lost) & as<std::int8_t>(Codes::kNan)));
     }

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "kernels/copy.h"
-#include "kernels/narrowing.h"
+#include "kernels/quantization.h"
 #include "kernels/reduce.h"
 
 namespace plait {

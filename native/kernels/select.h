@@ -7,7 +7,7 @@
 // library: hence plain arrays and compiler built-ins.
 #pragma once
 
-#include "kernels/narrowing.h"
+#include "kernels/quantization.h"
 #include "kernels/reduce.h"
 
 namespace plait::kernels {

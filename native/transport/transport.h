@@ -106,7 +106,7 @@ class Sender : public Endpoint {
 
   // The same, for a payload that stays as it is until the peer has received it. That allows a
   // zero-copy send.
-  virtual void post_lasting(Protocol protocol, const Header& header, const std::byte* payload) {
+  virtual void post_stable(Protocol protocol, const Header& header, const std::byte* payload) {
     post(protocol, header, payload);
   }
 

@@ -13,7 +13,7 @@ from plait._util.text import is_schedule_path
 from plait.compiler.plan import Precision, Protocol
 from plait.language import Schedule
 from plait.language.collectives import COLLECTIVES
-from plait.planner.narrowing import NARROWING, REDUCING
+from plait.planner.quantization import QUANTIZABLE, REDUCING
 
 _PREFIX = "PLAIT_"
 _MAX_CHANNELS = 16
@@ -73,7 +73,7 @@ def _precisions(text: str) -> dict[str, Precision] | None:
     # A collective that is named overrides a bare value, in whichever order they come.
     for entry in sorted(text.lower().split(","), key=lambda entry: "=" in entry):
         collective, equals, name = (part.strip() for part in entry.rpartition("="))
-        if equals and collective not in NARROWING:
+        if equals and collective not in QUANTIZABLE:
             raise ValueError
         chosen |= dict.fromkeys([collective] if equals else REDUCING, Precision[name])
     return {collective: each for collective, each in chosen.items() if each} or None
@@ -176,7 +176,7 @@ class Settings:
         None,
         _precisions,
         "fp8, int8, bf16 or exact, or collective=one of those, or several with commas between "
-        f"({', '.join(NARROWING)})",
+        f"({', '.join(QUANTIZABLE)})",
         "Allows [low precision](../guides/precision.md) on the wire, "
         "where the planner predicts a gain. "
         "A bare value applies to all_reduce and reduce_scatter only. "
@@ -269,11 +269,11 @@ class Settings:
         "the current one, the file is `plait-trace.json`.",
     )
 
-    def algorithm_for(self, collective: str, private_lengths: bool) -> Any:
+    def algorithm_for(self, collective: str, is_alltoallv: bool) -> Any:
         """A name or a schedule, if PLAIT_ALGORITHM has one for such a call."""
         chosen = (self.algorithm or {}).get(collective)
         # The other built-in ones forward blocks. A file that does is an error, like any misfit.
-        if private_lengths and isinstance(chosen, str) and chosen not in ("direct", "pairwise"):
+        if is_alltoallv and isinstance(chosen, str) and chosen not in ("direct", "pairwise"):
             return None
         return chosen
 

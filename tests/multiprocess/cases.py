@@ -5,10 +5,10 @@ import functools
 import ml_dtypes
 import numpy as np
 
-NARROW = [np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
+QUANTIZED = [np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
 INTEGERS = [np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64]
 FLOATS = [np.float32, np.float32, np.float64, np.longdouble]
-TYPES = [np.bool_, np.complex64, np.complex128, *NARROW, *INTEGERS, *FLOATS]
+TYPES = [np.bool_, np.complex64, np.complex128, *QUANTIZED, *INTEGERS, *FLOATS]
 UFUNCS = {
     "sum": np.add,
     "prod": np.multiply,
@@ -37,7 +37,7 @@ def values(rng, shape, dtype, op):
         return rng.random(shape) < 0.5
     if op == "prod":
         return rng.choice(np.array([-1, 1, 1, 2], np.float32), shape).astype(dtype)
-    largest = 1 if dtype in NARROW else 1000
+    largest = 1 if dtype in QUANTIZED else 1000
     real, imaginary = rng.integers(-largest, largest, (2, *shape), endpoint=True)
     return (real + 1j * imaginary if np.dtype(dtype).kind == "c" else real).astype(dtype)
 
@@ -47,7 +47,7 @@ def reduced(inputs, op):
     if op == "avg" and dtype.kind in "iu":
         total = sum(x.astype(object) for x in inputs)
         return np.where(total < 0, -(-total // len(inputs)), total // len(inputs)).astype(dtype)
-    wide = [x.astype(np.float32) if dtype.type in NARROW else x for x in inputs]
+    wide = [x.astype(np.float32) if dtype.type in QUANTIZED else x for x in inputs]
     total = functools.reduce(UFUNCS["sum" if op == "avg" else op], wide)
     if op == "avg":
         parts = np.ascontiguousarray(total).view(total.real.dtype)

@@ -20,7 +20,7 @@ constexpr std::size_t kBatchBytes = 64 * 1024;
 constexpr std::size_t kReadAhead = 8 * 1024;
 
 // Below this, a copy costs less than the further system calls that would save it.
-constexpr std::size_t kLastingFrom = 32 * 1024;
+constexpr std::size_t kZeroCopyFrom = 32 * 1024;
 
 bool would_block() { return errno == EAGAIN || errno == EINTR; }
 
@@ -57,10 +57,10 @@ class TcpSender final : public Sender {
     if (!parts[0].empty() || !parts[1].empty()) keep(parts);
   }
 
-  void post_lasting(Protocol protocol, const Header& header, const std::byte* payload) override {
-    if (header.length < kLastingFrom) return post(protocol, header, payload, false);
+  void post_stable(Protocol protocol, const Header& header, const std::byte* payload) override {
+    if (header.length < kZeroCopyFrom) return post(protocol, header, payload, false);
     const Bytes parts[] = {std::as_bytes(std::span(&header, 1))};
-    keep(parts).lasting = {payload, header.length};
+    keep(parts).stable = {payload, header.length};
     write({});
   }
 
@@ -84,11 +84,11 @@ class TcpSender final : public Sender {
   // Whole messages that the kernel has not yet taken all of. The last payload may be the caller's.
   struct Batch {
     bool empty() const { return kept.empty(); }
-    bool full() const { return kept.size() >= kBatchBytes || !lasting.empty(); }
+    bool full() const { return kept.size() >= kBatchBytes || !stable.empty(); }
 
     std::vector<std::byte> kept;
     std::size_t written = 0;  // Of `kept`.
-    Bytes lasting;
+    Bytes stable;
   };
 
   bool is_open() const {
@@ -114,13 +114,13 @@ class TcpSender final : public Sender {
     }
     bool moved = false;
     while (!broken_) {
-      const bool is_last = later_.empty() && first_.lasting.empty();
+      const bool is_last = later_.empty() && first_.stable.empty();
       moved |= write_kept(is_last ? parts : std::span<Bytes>());
       if (first_.written < first_.kept.size()) break;
-      if (!first_.lasting.empty()) {
-        const std::size_t count = sent(splicer_.send(socket_.fd, first_.lasting));
+      if (!first_.stable.empty()) {
+        const std::size_t count = sent(splicer_.send(socket_.fd, first_.stable));
         moved |= count;
-        if (!(first_.lasting = first_.lasting.subspan(count)).empty()) break;
+        if (!(first_.stable = first_.stable.subspan(count)).empty()) break;
       }
       first_.kept.clear();
       first_.written = 0;
@@ -142,7 +142,7 @@ class TcpSender final : public Sender {
     add(rest);
     std::ranges::for_each(parts, add);
     if (!message.msg_iovlen) return false;
-    const int flags = MSG_NOSIGNAL | (first_.lasting.empty() ? 0 : MSG_MORE);
+    const int flags = MSG_NOSIGNAL | (first_.stable.empty() ? 0 : MSG_MORE);
     const std::size_t count = sent(sendmsg(socket_.fd.get(), &message, flags));
     first_.written += std::min(count, rest.size());
     std::size_t beyond = count - std::min(count, rest.size());

@@ -77,7 +77,7 @@ def _rows(comm: "Communicator", sweep: Sweep, cases: list[Case], memory: Memory)
         trial = Trial(comm, sweep, case, memory, in_place)
         trial.prepare(_values(case, comm.size, next(seeds)))
         if case.precision and in_place and (sweep.collective, case.op) == ("all_reduce", "sum"):
-            # Sums of sums would overflow, and what is not finite takes longer to narrow.
+            # Sums of sums would overflow, and what is not finite takes longer to quantize.
             memory[0][: case.size] = 0
         seconds, wrong = _time(comm, sweep, trial), 0
         for seed in itertools.islice(seeds, sweep.checks):

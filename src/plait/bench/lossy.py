@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from plait.bench.dtypes import fraction_bits
 from plait.bench.values import PERIOD, Values
 
-# The most that one quantisation moves a value: a share of itself, and one of its tile's largest.
+# The most that one quantisation moves a value: a share of itself, and of its block's largest.
 # Both are half a step. FP8's second is for subnormal codes, under a scale of up to largest / 224;
 # int8's scale is the largest rounded up to bfloat16.
 _STEPS = {
@@ -38,7 +38,7 @@ class _Real(Values):
     def _exact(self, ranks: Sequence[int], start: int) -> NDArray[np.float64]:
         return sum(self._terms(ranks, start), np.zeros(PERIOD)) / self._divisor(ranks)
 
-    def spoil(self, block: NDArray[Any], ranks: Sequence[int], start: int) -> None:
+    def poison(self, block: NDArray[Any], ranks: Sequence[int], start: int) -> None:
         block[:] = math.nan
 
 
@@ -63,14 +63,14 @@ class Bounded(_Real):
         )
 
     def _bound(self, ranks: Sequence[int], start: int) -> NDArray[np.float64]:
-        """Each term is quantised once, alone or in a partial sum, and then the result is."""
+        """Each term is quantized once, alone or in a partial sum, and then the result is."""
         magnitude = sum(map(np.abs, self._terms(ranks, start)), np.zeros(PERIOD))
         terms = min(len(ranks), _MAX_TERMS)
         of_itself, of_largest = _STEPS[self._precision]
-        quantising = 2 * of_itself * magnitude + (terms + 1) * of_largest * magnitude.max()
+        quantizing = 2 * of_itself * magnitude + (terms + 1) * of_largest * magnitude.max()
         # To the array's type: after each addition, each of two widenings, and a division.
         rounding = (terms + 3) * 2.0 ** -(fraction_bits(self._dtype) + 1) * magnitude
-        return np.asarray((_SECOND_ORDER * quantising + rounding) / self._divisor(ranks))
+        return np.asarray((_SECOND_ORDER * quantizing + rounding) / self._divisor(ranks))
 
     def _pattern(self, rank: int) -> NDArray[Any]:
         pattern = np.random.default_rng((self._seed, rank)).uniform(-1, 1, PERIOD)

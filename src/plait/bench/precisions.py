@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from plait.planner.narrowing import Narrowing
+from plait.planner.quantization import Quantization
 from plait.planner.spec import CallSpec
 
 if TYPE_CHECKING:
@@ -31,6 +31,6 @@ def exemption(
         return reason
     if not (allowed := (settings.precision or {}).get(collective)):
         return f"PLAIT_PRECISION names no precision for {collective}"
-    if Narrowing(allowed, dtype.itemsize).wire >= 1:
+    if Quantization(allowed, dtype.itemsize).wire >= 1:
         return f"{allowed.name} is no shorter than {dtype.name}"
     return None

@@ -20,7 +20,7 @@ _ABSENT = "N/A"
 
 
 def precision_of(cases: Iterable[Case]) -> str | None:
-    """The narrow one that any of them has."""
+    """The quantized one that any of them has."""
     return next((case.precision for case in cases if case.precision), None)
 
 

@@ -25,7 +25,7 @@ from plait.settings import Settings
 class Case:
     """One row of the report. `size` is the bytes of the larger array, `count` a block's length.
 
-    `precision` is the narrow one that the call must or may travel in.
+    `precision` is the quantized one that the call must or may travel in.
     """
 
     size: int

@@ -10,7 +10,7 @@ from plait.bench.lossy import Normal
 from plait.bench.sweep import Case, Sweep
 from plait.bench.values import Values
 from plait.language import INPUT, OUTPUT
-from plait.planner.narrowing import NARROWING
+from plait.planner.quantization import QUANTIZABLE
 
 if TYPE_CHECKING:
     from plait.runtime.communicator import Communicator
@@ -42,7 +42,7 @@ class Trial:
     def prepare(self, values: Values) -> None:
         """Write the input, and make every other element of the output wrong."""
         for block, ranks, start in self._output_blocks():
-            values.spoil(block, ranks, start)
+            values.poison(block, ranks, start)
         for block, start in self._input_blocks():
             values.fill(block, self._rank, start)
 
@@ -78,7 +78,7 @@ class Trial:
         """The call, spelled out: `partial` or `**options` would add 0.1 us to one of 0.2 us."""
         method, algorithm = getattr(comm, sweep.collective), sweep.forced
         x, out, op, root = self._input, self._output, self._case.op, self._case.root
-        if (precision := sweep.precision) and sweep.collective in NARROWING:
+        if (precision := sweep.precision) and sweep.collective in QUANTIZABLE:
             if sweep.collective == "all_reduce" and self._overlay:
                 out = None
             if op:

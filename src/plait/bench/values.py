@@ -43,7 +43,7 @@ class Values:
         """Write the input of `rank`."""
         _repeat(block, self._result([rank], start, reduced=False))
 
-    def spoil(self, block: NDArray[Any], ranks: Sequence[int], start: int) -> None:
+    def poison(self, block: NDArray[Any], ranks: Sequence[int], start: int) -> None:
         """Write something that differs from the result everywhere."""
         _repeat(block, (self._result(ranks, start, reduced=True) == 0).astype(self._dtype))
 

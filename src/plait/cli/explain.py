@@ -131,7 +131,7 @@ def explain(
             reproducible=settings.reproducible,
             algorithm=name_or_schedule(algorithm)
             if algorithm
-            else settings.algorithm_for(collective, spec.private_lengths),
+            else settings.algorithm_for(collective, spec.is_alltoallv),
             protocol=None if settings.protocol is None else settings.protocol.name,
             channels=settings.channels,
         )

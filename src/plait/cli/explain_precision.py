@@ -47,13 +47,13 @@ def with_precision(
 
 
 def _weighed(explanation: "Explanation", allowed: str) -> str:
-    exact, narrow = (
+    exact, quantized = (
         min((each.seconds for each in explanation.options if each.precision == name), default=0)
         for name in ("exact", allowed)
     )
-    if not narrow:
+    if not quantized:
         return "The call stays exact, because PLAIT_PRECISION leaves calls this short alone."
-    gain = exact / narrow
+    gain = exact / quantized
     speed = f"predicted to be {gain:.2f} times as fast"
     if explanation.options[0].precision == allowed:
         return f"The call uses {allowed}, because PLAIT_PRECISION allows it and it is {speed}."

@@ -22,7 +22,7 @@ from plait.compiler.plan import (
 )
 from plait.compiler.verifier import verify
 from plait.compiler.verifier.graph import Graph
-from plait.compiler.verifier.lasting import find_lasting
+from plait.compiler.verifier.stable import find_stable
 from plait.compiler.verifier.values import trace_values
 from plait.language import AllToAll, Collective
 from plait.language.collectives import COLLECTIVES, REDUCTIONS
@@ -42,8 +42,8 @@ class _Proved(NamedTuple):
     reduces: bool
     rounds_once: bool
     in_place: bool
-    narrows: bool
-    lasting: Mapping[tuple[int, int], Place] = {}  # By lane and step.
+    quantizes: bool
+    stable: Mapping[tuple[int, int], Place] = {}  # By lane and step.
 
 
 def bind(
@@ -51,22 +51,22 @@ def bind(
     rank: int,
     protocol: Protocol,
     slice_bytes: int,
-    private_lengths: bool = False,
-    seal: Plan | None = None,
+    is_alltoallv: bool = False,
+    closing_barrier: Plan | None = None,
     precision: Precision = Precision.exact,
 ) -> Plan:
     """With `bind_composition`, the only way to a plan, so that nothing unproved runs.
 
-    `private_lengths` is for an uneven all-to-all, where a rank knows its own blocks' lengths only.
-    With a `seal`, the rank's plan of a barrier, payloads that last need not be copied.
-    `precision` is that of the schedule's narrow values, if it has any.
+    `is_alltoallv` is for an uneven all-to-all, where a rank knows its own blocks' lengths only.
+    With a `closing_barrier`, the rank's plan of a barrier, stable payloads are zero-copy sends.
+    `precision` is that of the schedule's quantized values, if it has any.
     """
     verdict = verify(schedule)
-    _check_limits(schedule, private_lengths)
+    _check_limits(schedule, is_alltoallv)
     lanes, values = schedule.lanes[rank], verdict._values
     nodes = count(sum(len(lane) for own in schedule.lanes[:rank] for lane in own))
-    narrows = verdict.quantisations > 0
-    forms = trace_values(Graph(schedule), verdict._order).forms() if narrows else {}
+    quantizes = verdict.quantisations > 0
+    forms = trace_values(Graph(schedule), verdict._order).forms() if quantizes else {}
     tasks = [
         [
             Task(*(values.pieces[n] or (0, 0)), n in values.completes, forms.get(n))
@@ -74,22 +74,22 @@ def bind(
         ]
         for lane in lanes
     ]
-    facts = values.reduces, verdict.rounds_once, verdict.in_place, narrows
+    facts = values.reduces, verdict.rounds_once, verdict.in_place, quantizes
     proved = _Proved(schedule.name, str(schedule), schedule.collective, lanes, tasks, *facts)
-    if seal is None or narrows:
-        plan = _lay_out(proved, rank, private_lengths, precision)
+    if closing_barrier is None or quantizes:
+        plan = _lay_out(proved, rank, is_alltoallv, precision)
         return _with_protocol(plan, protocol, slice_bytes)
     graph = Graph(schedule)
-    lasting = find_lasting(graph, verdict._order)
+    stable = find_stable(graph, verdict._order)
     proved = proved._replace(
-        identity=f"{proved.identity} {seal.digest}",
-        lasting={
+        identity=f"{proved.identity} {closing_barrier.digest}",
+        stable={
             graph.sites[node][1:]: place
-            for node, place in lasting.items()
+            for node, place in stable.items()
             if graph.sites[node].rank == rank
         },
     )
-    plan = _lay_out(proved, rank, private_lengths, precision)._replace(seal=seal)
+    plan = _lay_out(proved, rank, is_alltoallv, precision)._replace(closing_barrier=closing_barrier)
     return _with_protocol(plan, protocol, slice_bytes)
 
 
@@ -98,23 +98,23 @@ def bind_composition(
     channels: int,
     protocol: Protocol,
     slice_bytes: int,
-    private_lengths: bool = False,
+    is_alltoallv: bool = False,
     precision: Precision = Precision.exact,
 ) -> Plan:
-    plan = _lay_out_composition(composition, channels, private_lengths, precision)
+    plan = _lay_out_composition(composition, channels, is_alltoallv, precision)
     return _with_protocol(plan, protocol, slice_bytes)
 
 
 @lru_cache(maxsize=8)
 def _lay_out_composition(
-    composition: Composition | Relay, channels: int, private_lengths: bool, precision: Precision
+    composition: Composition | Relay, channels: int, is_alltoallv: bool, precision: Precision
 ) -> Plan:
     name, collective = composition.name, composition.collective
-    if private_lengths and (
+    if is_alltoallv and (
         isinstance(composition, Relay) or not all(map(_goes_straight, composition.phases))
     ):
         raise _cannot_forward(name)
-    lanes, tasks, rounds_once, narrows = expand(composition)
+    lanes, tasks, rounds_once, quantizes = expand(composition)
     if channels > 1:
         tasks = [
             [task._replace(part=task.part * channels + copy) for task in lane]
@@ -130,9 +130,9 @@ def _lay_out_composition(
         reduces=isinstance(collective, REDUCTIONS) and collective.ranks > 1,
         rounds_once=rounds_once,
         in_place=True,
-        narrows=narrows,
+        quantizes=quantizes,
     )
-    return _lay_out(proved, composition.rank, private_lengths, precision)
+    return _lay_out(proved, composition.rank, is_alltoallv, precision)
 
 
 def _with_protocol(plan: Plan, protocol: Protocol, slice_bytes: int) -> Plan:
@@ -148,27 +148,29 @@ def _digest(agreed: str) -> int:
     return int.from_bytes(blake2b(agreed.encode(), digest_size=8).digest())
 
 
-def _lay_out(proved: _Proved, rank: int, private_lengths: bool, precision: Precision) -> Plan:
+def _lay_out(proved: _Proved, rank: int, is_alltoallv: bool, precision: Precision) -> Plan:
     """All of a plan but its protocol and slice length."""
     collective, lanes = proved.collective, proved.lanes
     inputs, outputs = collective.input_blocks(rank), collective.output_blocks(rank)
     scratch: dict[int, int] = {}
-    if not proved.narrows:
+    if not proved.quantizes:
         precision = Precision.exact
     elif precision is Precision.exact:
-        raise ValueError(f"{proved.name} narrows its values, and so needs a precision")
+        raise ValueError(f"{proved.name} quantizes its values, and so needs a precision")
 
     @cache
-    def operand(of: Source | Target, narrow: bool = False) -> Operand:
+    def operand(of: Source | Target, quantized: bool = False) -> Operand:
         if not isinstance(of, Place):
             where = Where.WIRE if isinstance(of, Wire) else Where.BACK
-            return Operand(where, of.peer, of.channel, narrow)
+            return Operand(where, of.peer, of.channel, quantized)
         if of.buffer is SCRATCH:
-            return Operand(Where.SCRATCH, scratch.setdefault(of.position, len(scratch)), 0, narrow)
+            return Operand(
+                Where.SCRATCH, scratch.setdefault(of.position, len(scratch)), 0, quantized
+            )
         return Operand(Where(of.buffer), of.position // collective.parts)
 
     def length_of(block: int) -> tuple[int, int]:
-        if not private_lengths:
+        if not is_alltoallv:
             return 0, block
         return (0, inputs.index(block)) if block in inputs else (1, outputs.index(block))
 
@@ -191,8 +193,8 @@ def _lay_out(proved: _Proved, rank: int, private_lengths: bool, precision: Preci
                     tuple(map(operand, step.sources, form.sources)),
                     tuple(operand(target, form.result) for target in step.targets),
                     (*starmap(Dependency, step.after), *reuse.get(at, ())),
-                    operand(proved.lasting[at]) if at in proved.lasting else None,
-                    step.narrows,
+                    operand(proved.stable[at]) if at in proved.stable else None,
+                    step.quantizes,
                 )
             )
         bound.append(tuple(steps) or (BoundStep(),))
@@ -200,7 +202,7 @@ def _lay_out(proved: _Proved, rank: int, private_lengths: bool, precision: Preci
     return Plan(
         name=f"{proved.name} in {precision.name}" if precision else proved.name,
         rank=rank,
-        digest=_digest(f"{proved.identity} {collective.parts} {private_lengths} {precision}"),
+        digest=_digest(f"{proved.identity} {collective.parts} {is_alltoallv} {precision}"),
         protocol=Protocol.simple,
         parts=collective.parts,
         slice_bytes=0,
@@ -213,14 +215,14 @@ def _lay_out(proved: _Proved, rank: int, private_lengths: bool, precision: Preci
         reads_output=any(
             of.where is Where.OUTPUT for steps in bound for step in steps for of in step.sources
         ),
-        private_lengths=private_lengths,
+        is_alltoallv=is_alltoallv,
         overlay=collective.overlay(rank) if proved.in_place else None,
         lanes=tuple(bound),
         precision=precision,
     )
 
 
-def _check_limits(schedule: Schedule, private_lengths: bool) -> None:
+def _check_limits(schedule: Schedule, is_alltoallv: bool) -> None:
     """These look at every rank's lanes, so that all ranks refuse alike."""
     if schedule.channels() > CHANNEL_LIMIT:
         raise ValueError(
@@ -234,7 +236,7 @@ def _check_limits(schedule: Schedule, private_lengths: bool) -> None:
             f"{schedule.name} reduces chunks, but {collective.name} has no operator to do it with. "
             "Remove that step, whose result nothing uses"
         )
-    if not private_lengths:
+    if not is_alltoallv:
         return
     forwards = any(
         piece and site.rank not in divmod(piece.block, ranks)

@@ -35,7 +35,7 @@ class _Value:
 def program_of(schedule: Schedule, channels: int | None = None) -> Program:
     """With `channels`, the schedule's are folded onto so many."""
     if verify(schedule).quantisations:
-        raise ValueError(f"{schedule.name} narrows its values, which no program can say")
+        raise ValueError(f"{schedule.name} quantizes its values, which no program can say")
     reader = _Reader(schedule, channels or schedule.channels())
     program, ranks = reader.program, range(schedule.collective.ranks)
     outputs = [

@@ -12,8 +12,13 @@ from typing import NamedTuple
 
 from plait.compiler.passes.dependencies import find_dependencies
 from plait.compiler.passes.lanes import deal, freeze
-from plait.compiler.passes.narrowing import narrow_composition, narrow_phase, phase_forms, rewrite
 from plait.compiler.passes.pipeline import phase_schedule
+from plait.compiler.passes.quantization import (
+    phase_forms,
+    quantize_composition,
+    quantize_phase,
+    rewrite,
+)
 from plait.compiler.passes.timeline import Draft, Timeline
 from plait.compiler.verifier import verify
 from plait.compiler.verifier.phases import Proof, check_phases
@@ -37,23 +42,23 @@ class Task(NamedTuple):
     block: int
     part: int
     completes: bool
-    form: Form | None = None  # None where nothing is narrow.
+    form: Form | None = None  # None where nothing is quantized.
 
 
 class Expansion(NamedTuple):
     lanes: tuple[Lane, ...]
     tasks: list[list[Task]]  # For each step of each lane.
     rounds_once: bool
-    narrows: bool  # On some rank.
+    quantizes: bool  # On some rank.
 
 
 def whole_schedule(
-    composer: Composer, topology: Topology, root: int, narrows: bool = False
+    composer: Composer, topology: Topology, root: int, quantizes: bool = False
 ) -> Schedule:
     """Every rank's expansion, which no rank needs in order to run its own."""
     parts = [composer.compose(topology, root, rank) for rank in range(topology.ranks)]
-    if narrows:
-        parts = [narrow_composition(each, topology) for each in parts]
+    if quantizes:
+        parts = [quantize_composition(each, topology) for each in parts]
     return Schedule(composer.name, parts[0].collective, tuple(expand(p).lanes for p in parts))
 
 
@@ -66,15 +71,15 @@ def prove(composition: Composition | Relay) -> Proof:
         return Proof(set(), rounds_once=True, in_rank_order=not times, quantisations=times)
     completing, rounds_once, in_rank_order, times = check_phases(composition)
     kinds = {
-        (phase.algorithm, len(phase.group), narrowness(composition, phase, completing))
+        (phase.algorithm, len(phase.group), quantized_values(composition, phase, completing))
         for phase in composition.phases
     }
-    for algorithm, ranks, narrow in kinds:
-        verdict = verify(narrow_phase(phase_schedule(algorithm, ranks), *narrow))
-        if not (verdict.in_place and verdict.same_bits) or verdict.quantisations > sum(narrow):
+    for algorithm, ranks, quantized in kinds:
+        verdict = verify(quantize_phase(phase_schedule(algorithm, ranks), *quantized))
+        if not (verdict.in_place and verdict.same_bits) or verdict.quantisations > sum(quantized):
             problem = (
                 "a phase must run in place, give all its ranks the same bits, "
-                "and quantise no more than it says"
+                "and quantize no more than it says"
             )
             raise VerificationError(f"{composition.name} cannot use {algorithm.name}: {problem}")
         rounds_once &= verdict.rounds_once
@@ -82,9 +87,13 @@ def prove(composition: Composition | Relay) -> Proof:
     return Proof(completing, rounds_once, in_rank_order, times)
 
 
-def narrowness(composition: Composition, phase: Phase, completing: set[int]) -> tuple[bool, bool]:
-    """Whether the operands that a phase sends are narrow, and whether its results are."""
-    return phase.narrows, composition.is_narrow and (not phase.reduces or phase.stage in completing)
+def quantized_values(
+    composition: Composition, phase: Phase, completing: set[int]
+) -> tuple[bool, bool]:
+    """Whether the operands that a phase sends are quantized, and whether its results are."""
+    return phase.quantizes, composition.is_quantized and (
+        not phase.reduces or phase.stage in completing
+    )
 
 
 @lru_cache(maxsize=16)
@@ -130,8 +139,8 @@ def _write_relay(relay: Relay, scratch: Iterator[Place]) -> dict[Draft, Task]:
         total = sums[own, 0] = homes.get(piece) or next(scratch)
         blocks = inward.collective.output_blocks(rank)
         terms = [writer.latest[block, 0] for block in blocks]
-        arrived = tuple(inward.is_narrow and term.buffer is SCRATCH for term in terms)
-        form = Form(arrived, bool(relay.outward and relay.outward.is_narrow))
+        arrived = tuple(inward.is_quantized and term.buffer is SCRATCH for term in terms)
+        form = Form(arrived, bool(relay.outward and relay.outward.is_quantized))
         tasks[Draft(rank, 0, list(terms), [total])] = Task(*piece, True, form)
     if outward := relay.outward:
         ends = _places(outward.collective, rank, OUTPUT)
@@ -140,9 +149,11 @@ def _write_relay(relay: Relay, scratch: Iterator[Place]) -> dict[Draft, Task]:
 
 
 @lru_cache(maxsize=256)
-def _steps_of(schedule: Schedule, rank: int, narrow: tuple[bool, bool]) -> list[tuple[Step, Task]]:
+def _steps_of(
+    schedule: Schedule, rank: int, quantized: tuple[bool, bool]
+) -> list[tuple[Step, Task]]:
     verdict, steps = verify(schedule), list(schedule.steps())
-    values, forms = verdict._values, phase_forms(schedule, *narrow) if any(narrow) else {}
+    values, forms = verdict._values, phase_forms(schedule, *quantized) if any(quantized) else {}
     return [
         (steps[node][1], Task(*piece, node in values.completes, forms.get(node)))
         for node in verdict._order
@@ -178,7 +189,7 @@ class _Writer:
         schedule = phase_schedule(phase.algorithm, len(phase.group))
         contract, member = schedule.collective, phase.group.index(self._rank)
         steps = _steps_of(
-            schedule, member, narrowness(self._composition, phase, self._proof.completing)
+            schedule, member, quantized_values(self._composition, phase, self._proof.completing)
         )
         pieces = {
             block: self._composition.pieces(phase.bundles[block])
@@ -227,10 +238,10 @@ class _Writer:
         self.latest |= results
 
     def _copy_what_stayed(self) -> None:
-        # What others get narrow, its owner must too.
+        # What others get quantized, its owner must too.
         job = self._composition
-        is_narrow = job.is_narrow and not isinstance(job.collective, AllToAll)
+        is_quantized = job.is_quantized and not isinstance(job.collective, AllToAll)
         for piece, home in self._homes.items():
             if self.latest[piece] != home:
                 draft = Draft(self._rank, 0, [self.latest[piece]], [home])
-                self._tasks[draft] = Task(*piece, False, Form((is_narrow,), is_narrow))
+                self._tasks[draft] = Task(*piece, False, Form((is_quantized,), is_quantized))

@@ -33,11 +33,11 @@ class Operand(NamedTuple):
     where: Where
     number: int
     channel: int = 0
-    narrow: bool = False
+    quantized: bool = False
 
     def __str__(self) -> str:
         channel = f"/{self.channel}" if self.channel else ""
-        return f"{'narrow ' * self.narrow}{self.where.name.lower()} {self.number}{channel}"
+        return f"{'quantized ' * self.quantized}{self.where.name.lower()} {self.number}{channel}"
 
 
 class Dependency(NamedTuple):
@@ -59,18 +59,18 @@ class BoundStep(NamedTuple):
     sources: tuple[Operand, ...] = ()
     targets: tuple[Operand, ...] = ()
     after: tuple[Dependency, ...] = ()
-    lasting: Operand | None = None
-    narrows: bool = False
+    stable: Operand | None = None
+    quantizes: bool = False
 
     def __str__(self) -> str:
         text = "wait"
         if self.sources:
             verb = ("move", "lend", "reclaim")[self.action]
             text = f"{verb} part {self.part} of {' + '.join(map(str, self.sources))}"
-        text += " narrowed" * self.narrows
+        text += " quantized" * self.quantizes
         if self.targets:
             text += f" -> {', '.join(map(str, self.targets))}"
-        text += f"  (lasts in {self.lasting})" if self.lasting else ""
+        text += f"  (stable in {self.stable})" if self.stable else ""
         return text + (f"  (after {', '.join(map(str, self.after))})" if self.after else "")
 
 
@@ -88,16 +88,16 @@ class Plan(NamedTuple):
     reduces: bool
     rounds_once: bool
     reads_output: bool
-    private_lengths: bool
+    is_alltoallv: bool
     overlay: tuple[int, int] | None
     lanes: tuple[tuple[BoundStep, ...], ...]
-    seal: "Plan | None" = None
+    closing_barrier: "Plan | None" = None
     precision: Precision = Precision.exact
 
     def __str__(self) -> str:
         lines = [f"plan {self.name}: rank {self.rank}, slices of {self.slice_bytes} bytes"]
-        if self.seal:
-            lines[0] += f", sealed by {self.seal.name}"
+        if self.closing_barrier:
+            lines[0] += f", zero-copy, closed by {self.closing_barrier.name}"
         for lane, steps in enumerate(self.lanes):
             lines.extend(f"  {lane}.{index}  {step}" for index, step in enumerate(steps))
         return "\n".join(lines)

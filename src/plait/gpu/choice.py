@@ -15,13 +15,13 @@ from plait.gpu.cost import Model
 from plait.gpu.variants import Variant
 from plait.language.schedule import Schedule, scratch_chunks
 from plait.planner.choice import (
-    WORTH_NARROWING,
+    WORTH_QUANTIZING,
     Constraints,
     find_candidates,
     length_for,
     planned_length,
 )
-from plait.planner.narrowing import ALWAYS_EXACT_BYTES, Narrowing
+from plait.planner.quantization import ALWAYS_EXACT_BYTES, Quantization
 from plait.topology import Topology
 
 _MAX_LANES = 8
@@ -34,15 +34,15 @@ class Unsuitable(ValueError):
 
 
 @dataclass(frozen=True, eq=False)
-class Way:
+class GpuCandidate:
     """`schedule` has no loans, and its lanes are joined and in the order of their batches."""
 
     schedule: Schedule
     batches: BatchSizes
     protocol: Protocol
     topology: Topology
-    narrowing: Narrowing | None
-    private_lengths: bool
+    quantization: Quantization | None
+    is_alltoallv: bool
     forced_channels: int | None
     blocks: int  # The most that can be resident at once.
 
@@ -75,18 +75,18 @@ class Way:
     def channels(self, block_bytes: int) -> int:
         """As many as move a chunk in one round of each loop, if there are enough.
 
-        With private lengths no rank knows what the others have, so length cannot count.
+        In an alltoallv, no rank knows what the others have, so length cannot count.
         """
         wanted = math.ceil(block_bytes / self.schedule.collective.parts / self._model.round_bytes)
-        wanted = self.forced_channels or (self.most_channels if self.private_lengths else wanted)
+        wanted = self.forced_channels or (self.most_channels if self.is_alltoallv else wanted)
         return max(min(wanted, self.most_channels), 1)
 
     @property
     def _precision(self) -> Precision:
-        return self.narrowing.precision if self.narrowing else Precision.exact
+        return self.quantization.precision if self.quantization else Precision.exact
 
     def plan(self, rank: int) -> Plan:
-        arguments = self.protocol, self.slice_bytes, self.private_lengths, None, self._precision
+        arguments = self.protocol, self.slice_bytes, self.is_alltoallv, None, self._precision
         return bind(self.schedule, rank, *arguments)
 
     def time(self, block_bytes: int) -> float:
@@ -97,7 +97,13 @@ class Way:
 
     @cached_property
     def _model(self) -> Model:
-        wire = self.narrowing.wire if self.narrowing else 2 if self.protocol is Protocol.ll else 1
+        wire = (
+            self.quantization.wire
+            if self.quantization
+            else 2
+            if self.protocol is Protocol.ll
+            else 1
+        )
         variant = Variant(self.protocol, precision=self._precision)
         order = _proved(self.schedule, self.batches)
         return Model(Graph(self.schedule), order, variant, self.topology, wire)
@@ -114,14 +120,14 @@ def _batched(schedule: Schedule, rows: int) -> tuple[Schedule, BatchSizes]:
     return batched
 
 
-def ranked_ways(
+def ranked_candidates(
     collective: str,
     topology: Topology,
     root: int,
     constraints: Constraints,
     block_bytes: int,
     blocks: int = layout.MAX_BLOCKS,
-) -> list[tuple[Way, float]]:
+) -> list[tuple[GpuCandidate, float]]:
     """Each with its predicted seconds, and the one to take first. All ranks find the same."""
     length = length_for(constraints, block_bytes)
     return _ranked(collective, topology, root, constraints, length, blocks)
@@ -135,16 +141,16 @@ def _ranked(
     constraints: Constraints,
     length: int,
     blocks: int,
-) -> list[tuple[Way, float]]:
-    def rank(wanted: Constraints) -> list[tuple[Way, float]]:
-        # A call with private lengths may well be short, so lanes count as much as links.
-        sample = 64 << 10 if wanted.private_lengths else length
-        ways = _ways(collective, topology, root, wanted, blocks)
-        timed = [(way, way.time(sample)) for way in ways]
+) -> list[tuple[GpuCandidate, float]]:
+    def rank(wanted: Constraints) -> list[tuple[GpuCandidate, float]]:
+        # An alltoallv may well be short, so lanes count as much as links.
+        sample = 64 << 10 if wanted.is_alltoallv else length
+        candidates = _candidates(collective, topology, root, wanted, blocks)
+        timed = [(candidate, candidate.time(sample)) for candidate in candidates]
         return sorted(timed, key=lambda row: row[1])
 
-    exact, narrowing = replace(constraints, narrowing=None), constraints.narrowing
-    if not narrowing or narrowing.wire >= 1 or topology.ranks == 1:
+    exact, quantization = replace(constraints, quantization=None), constraints.quantization
+    if not quantization or quantization.wire >= 1 or topology.ranks == 1:
         return rank(exact)
     if not constraints.may_be_exact:
         return rank(constraints)
@@ -152,46 +158,46 @@ def _ranked(
     if constraints.in_rank_order or length <= planned_length(ALWAYS_EXACT_BYTES // shares):
         return rank(exact)
     first, second = rank(exact), rank(constraints)
-    return second + first if first[0][1] > WORTH_NARROWING * second[0][1] else first + second
+    return second + first if first[0][1] > WORTH_QUANTIZING * second[0][1] else first + second
 
 
 @lru_cache(maxsize=256)
-def _ways(
+def _candidates(
     collective: str, topology: Topology, root: int, wanted: Constraints, blocks: int
-) -> list[Way]:
+) -> list[GpuCandidate]:
     protocols = list(layout.SLOTS)
-    if wanted.protocol is Protocol.simple or wanted.narrowing or wanted.private_lengths:
+    if wanted.protocol is Protocol.simple or wanted.quantization or wanted.is_alltoallv:
         protocols = [Protocol.simple]
     elif wanted.protocol is not None:
         protocols = [Protocol.ll]
     # The engine's `ll` has no loans either.
     plain = replace(wanted, protocol=Protocol.ll, channels=1)
-    ways = []
-    for candidate in find_candidates(collective, topology, root, plain, seals=False):
-        together, apart = _joined(candidate.schedule, 1), _joined(candidate.schedule, _MAX_LANES)
+    candidates = []
+    for base in find_candidates(collective, topology, root, plain, allows_zero_copy=False):
+        together, apart = _joined(base.schedule, 1), _joined(base.schedule, _MAX_LANES)
         if not _fits_a_table(together):
             continue
-        narrowing = wanted.narrowing if together.narrows else None
-        ways += [
-            Way(
+        quantization = wanted.quantization if together.quantizes else None
+        candidates += [
+            GpuCandidate(
                 *_batched(schedule, layout.ROWS[protocol]),
                 protocol,
                 topology,
-                narrowing,
-                wanted.private_lengths,
+                quantization,
+                wanted.is_alltoallv,
                 wanted.channels,
                 blocks,
             )
             for schedule in [together, apart][: 1 + (apart.lanes != together.lanes)]
             for protocol in protocols
         ]
-    if not (ways := [way for way in ways if way.most_channels]):
+    if not (candidates := [candidate for candidate in candidates if candidate.most_channels]):
         raise Unsuitable(
             f"a kernel runs steps of up to {layout.COLUMNS} operands, on up to "
             f"{layout.CONNECTIONS} channels, {table.MAX_PARTS} chunks of a block and "
             f"{_MAX_SCRATCH} of scratch"
         )
-    return ways
+    return candidates
 
 
 def _fits_a_table(schedule: Schedule) -> bool:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from plait._util.text import counted
 from plait.compiler import Verdict, verify
 from plait.gpu import layout
-from plait.gpu.choice import Unsuitable, Way, ranked_ways
+from plait.gpu.choice import GpuCandidate, Unsuitable, ranked_candidates
 from plait.gpu.requirements import require_triton
 from plait.gpu.table import batches_of
 from plait.gpu.variants import (
@@ -37,7 +37,7 @@ class GpuExplanation:
     topology: Topology
     options: list[Option]
     reproducible: bool
-    _chosen: Way = field(repr=False)
+    _chosen: GpuCandidate = field(repr=False)
     _arithmetic: Arithmetic | None = field(repr=False)
 
     @property
@@ -110,17 +110,20 @@ def explain(
     arithmetic = find_arithmetic(dtype, op if reduces else "sum")
     if reduces and not arithmetic:
         raise Unsuitable(f"no kernel has the {op} of {dtype}")
-    ways = [way for way, _ in ranked_ways(collective, machine, root, constraints, block)]
+    candidates = [
+        candidate
+        for candidate, _ in ranked_candidates(collective, machine, root, constraints, block)
+    ]
     rows = [
         Option(
-            way.schedule.name + f", {way.lanes} lanes" * (way.lanes > 1),
-            way.protocol.name,
-            way.channels(block),
-            way.time(block),
-            precision=way.narrowing.precision.name if way.narrowing else "exact",
+            candidate.schedule.name + f", {candidate.lanes} lanes" * (candidate.lanes > 1),
+            candidate.protocol.name,
+            candidate.channels(block),
+            candidate.time(block),
+            precision=candidate.quantization.precision.name if candidate.quantization else "exact",
         )
-        for way in ways
+        for candidate in candidates
     ]
     return GpuExplanation(
-        collective, nbytes, machine, rows, constraints.in_rank_order, ways[0], arithmetic
+        collective, nbytes, machine, rows, constraints.in_rank_order, candidates[0], arithmetic
     )

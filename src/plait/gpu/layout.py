@@ -1,4 +1,4 @@
-"""Where things lie in a rank's peer memory and on its board. Sizes and offsets are in bytes.
+"""Where things lie in a rank's peer memory and its kernel status, in bytes.
 
 A rank has an *inbox* for each peer, connection and protocol. It holds the slots that the peer
 writes, and what this rank knows of the same connection's other direction.
@@ -9,7 +9,7 @@ from plait.compiler.plan import Protocol
 MAX_RANKS = 16
 
 # Thread blocks wait for those of their peers, so all must be resident at once, beside other work.
-# native/engine/board.h has the same.
+# native/engine/kernel_status.h has the same.
 MAX_BLOCKS = 32
 
 # A thread block is rows of 32 threads, each a warp on NVIDIA's GPUs. A row works on one step of a
@@ -42,11 +42,11 @@ INBOX_AT = {
 }
 INBOXES_BYTES = sum(FIRST_SLOT + SLOTS[each] * SLOT_BYTES[each] for each in SLOTS)
 
-# A routed call's table of 64-bit words: its starts, lengths and counts for each peer, and flaws.
+# A routed call's table of 64-bit words: its starts, lengths and counts for each peer, and errors.
 STARTS = (0, 8 * MAX_RANKS)
 LENGTHS = (16 * MAX_RANKS, 24 * MAX_RANKS)
 COUNTS = 32 * MAX_RANKS
-OWN_FLAW, ANY_FLAW, TOTAL_ROWS, ROW_BYTES, TO_HEAR = range(40 * MAX_RANKS, 40 * MAX_RANKS + 40, 8)
+OWN_ERROR, ANY_ERROR, TOTAL_ROWS, ROW_BYTES, TO_HEAR = range(40 * MAX_RANKS, 40 * MAX_RANKS + 40, 8)
 
 RUNNING = 1024  # Which call's blocks are running, and whether any has ever failed.
 PEERS = 1536  # A word for each peer: how far its inboxes for this rank are from this rank's for it.
@@ -54,10 +54,10 @@ RELEASED = 2048  # A byte for each peer, which sets it when it is done with this
 SCRATCH_AT, SCRATCH_BYTES = 4096, 8 << 20
 FIRST_INBOX = SCRATCH_AT + SCRATCH_BYTES
 
-# The board. After what the engine reads, it has each rank's latest flaw in a routed call.
+# The kernel status. After what the engine reads, it has each rank's latest routing error.
 STOP, REFUSED, REPORTS, REPORT_BYTES = 0, 8, LINE, 16
-FLAWS = REPORTS + MAX_BLOCKS * REPORT_BYTES
-BOARD_BYTES = FLAWS + 8 * MAX_RANKS
+ERROR_CODES = REPORTS + MAX_BLOCKS * REPORT_BYTES
+STATUS_BYTES = ERROR_CODES + 8 * MAX_RANKS
 
 
 def memory_bytes(ranks: int) -> int:

@@ -29,8 +29,8 @@ class Field(NamedTuple):
 
 # A batch's header.
 SOURCES, TARGETS, DIVISOR = Field(0, 6), Field(6, 6), Field(12, 16)
-COMPUTES, NARROWS, LAST = Field(28, 1), Field(29, 1), Field(30, 1)
-NARROW_COLUMNS = Field(32, 32)
+COMPUTES, QUANTIZES, LAST = Field(28, 1), Field(29, 1), Field(30, 1)
+QUANTIZED_COLUMNS = Field(32, 32)
 
 # An operand. `NUMBER` is the block of an array, and else counts lines of the rank's peer memory.
 NUMBER, KIND, PEER = Field(0, 24), Field(24, 3), Field(27, 4)
@@ -90,27 +90,27 @@ def _operands(step: BoundStep) -> int:
     return len(step.sources) + len(step.targets)
 
 
-def _narrow_columns(step: BoundStep) -> int:
-    return sum(each.narrow << k for k, each in enumerate((*step.sources, *step.targets)))
+def _quantized_columns(step: BoundStep) -> int:
+    return sum(each.quantized << k for k, each in enumerate((*step.sources, *step.targets)))
 
 
 def _conversions(step: BoundStep) -> tuple[int, int, bool, int]:
     """What the header says once for all steps. Only a step that computes divides."""
-    divisor = step.divisor if len(step.sources) > 1 or step.narrows else 1
-    return len(step.sources), divisor, step.narrows, _narrow_columns(step)
+    divisor = step.divisor if len(step.sources) > 1 or step.quantizes else 1
+    return len(step.sources), divisor, step.quantizes, _quantized_columns(step)
 
 
 def _header(batch: Batch, averages: bool) -> int:
     if not batch:
         return 0
-    sources, divisor, narrows, narrow_columns = _conversions(batch[0])
+    sources, divisor, quantizes, quantized_columns = _conversions(batch[0])
     return (
         SOURCES.of(sources)
         | TARGETS.of(max(len(step.targets) for step in batch))
         | DIVISOR.of(divisor if averages else 1)
-        | COMPUTES.of(sources > 1 or narrows or narrow_columns != 0)
-        | NARROWS.of(narrows)
-        | NARROW_COLUMNS.of(narrow_columns)
+        | COMPUTES.of(sources > 1 or quantizes or quantized_columns != 0)
+        | QUANTIZES.of(quantizes)
+        | QUANTIZED_COLUMNS.of(quantized_columns)
     )
 
 

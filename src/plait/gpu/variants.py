@@ -52,7 +52,7 @@ class Lengths(Enum):
     """How a kernel learns the lengths of the blocks."""
 
     EVEN = 0  # One argument.
-    COUNTED = 1  # An argument for each rank, or with private lengths for each rank and side.
+    COUNTED = 1  # An argument for each rank, or in an alltoallv for each rank and side.
     ROUTED = 2  # From the routing table and the peers.
 
 

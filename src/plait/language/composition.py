@@ -40,7 +40,7 @@ class Phase(NamedTuple):
     stage: int  # Phases of one stage do not wait for each other.
     channel: int = 0  # Added to the algorithm's, to keep its lanes apart from another phase's.
     sharing: int = 1  # How many of a host's ranks use the network in this stage.
-    narrows: bool = False  # It adds, and quantises the operands that it sends.
+    quantizes: bool = False  # It adds, and quantizes the operands that it sends.
 
     @property
     def reduces(self) -> bool:
@@ -55,7 +55,7 @@ class Composition:
     collective: Collective
     rank: int
     phases: tuple[Phase, ...]
-    is_narrow: bool = False  # Its finished chunks are quantised, once, and travel so.
+    is_quantized: bool = False  # Its finished chunks are quantized, once, and travel so.
 
     def own_phases(self) -> list[Phase]:
         return [phase for phase in self.phases if self.rank in phase.group]

@@ -73,9 +73,9 @@ class Step:
     after: tuple[tuple[int, int], ...] = ()  # (lane, step) on the same rank
     chunks: int = 1  # Each place is the first of so many, which travel as one message.
     origin: str = field(default="", compare=False)  # The file and line that it comes from.
-    # It quantises its result. Such a value stays narrow in scratch and on wires, and is widened
+    # It quantizes its result. Such a value stays so in scratch and on wires, and is dequantized
     # where it is added or stored to the output.
-    narrows: bool = False
+    quantizes: bool = False
 
     def __str__(self) -> str:
         sources = " + ".join([name_range(source, self.chunks) for source in self.sources])
@@ -88,7 +88,7 @@ class Step:
         elif not self.sources and not self.targets:
             text = "wait"
         else:
-            text = f"{self._verb()} {sources} {'narrowed ' * self.narrows}-> {targets}"
+            text = f"{self._verb()} {sources} {'quantized ' * self.quantizes}-> {targets}"
         waits = ", ".join(f"{lane}.{step}" for lane, step in self.after)
         return f"{text}  (after {waits})" if waits else text
 
@@ -108,7 +108,7 @@ class Step:
 
 
 class Form(NamedTuple):
-    """Which of a step's values are narrow."""
+    """Which of a step's values are quantized."""
 
     sources: tuple[bool, ...]
     result: bool
@@ -172,8 +172,8 @@ class Schedule:
         return _SLOTS if self.terms and self.terms.protocol != "Simple" else CAPACITY
 
     @property
-    def narrows(self) -> bool:
-        return any(step.narrows for own in self.lanes for lane in own for step in lane)
+    def quantizes(self) -> bool:
+        return any(step.quantizes for own in self.lanes for lane in own for step in lane)
 
     def cells(self) -> Cells:
         """Apart, unless it is written for one array alone."""

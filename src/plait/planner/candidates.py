@@ -9,14 +9,14 @@ from plait.compiler import Verdict, verify
 from plait.compiler.binding import bind, bind_composition
 from plait.compiler.expansion import prove, whole_schedule
 from plait.compiler.passes.channels import split_channels
-from plait.compiler.passes.narrowing import narrow_composition
 from plait.compiler.passes.pipeline import phase_schedule
+from plait.compiler.passes.quantization import quantize_composition
 from plait.compiler.passes.recall import recall_loans
 from plait.compiler.plan import CELL_MESSAGE_BYTES, CHANNEL_LIMIT, Plan, Precision, Protocol
 from plait.language import Schedule
 from plait.language.composition import Bundle, Composer, Composition, Relay
 from plait.planner.cost import Cost, composition_cost, relay_cost, schedule_cost
-from plait.planner.narrowing import Narrowing
+from plait.planner.quantization import Quantization
 from plait.topology import Topology
 
 # The most scratch that a phase may fill with chunks that it only passes on.
@@ -26,7 +26,9 @@ _SCRATCH_BYTES = 8 << 20
 # up. Long arrays took a fifth longer in slices of twice this length, or of half.
 _COPIED_BYTES = 60 << 10
 
-_SEAL = 60_000.0  # Nanoseconds beyond its barriers, mostly for the ranks to fall into step.
+_CLOSING_OVERHEAD = (
+    60_000.0  # Nanoseconds beyond its barriers, mostly for the ranks to fall into step.
+)
 
 
 class Choice(NamedTuple):
@@ -43,11 +45,11 @@ class Candidate(ABC):
     choice: Choice
     topology: Topology
     root: int
-    narrowing: Narrowing | None = field(default=None, kw_only=True)
+    quantization: Quantization | None = field(default=None, kw_only=True)
 
     @property
     def precision(self) -> Precision:
-        return self.narrowing.precision if self.narrowing else Precision.exact
+        return self.quantization.precision if self.quantization else Precision.exact
 
     def time(self, block_bytes: int) -> float:
         return self._cost.time(block_bytes, self.choice.channels)
@@ -84,7 +86,7 @@ class Candidate(ABC):
         """How often a sum is rounded. None if that is more than once within a phase."""
 
     @abstractmethod
-    def plan(self, rank: int, private_lengths: bool = False) -> Plan: ...
+    def plan(self, rank: int, is_alltoallv: bool = False) -> Plan: ...
 
     def within_limit(self) -> bool:
         return True
@@ -93,14 +95,22 @@ class Candidate(ABC):
 @dataclass(frozen=True, eq=False)
 class Flat(Candidate):
     base: Schedule
-    seal: Candidate | None = None  # A barrier, which lets TCP do without copying what lasts.
+    closing_barrier: Candidate | None = None  # It lets TCP make zero-copy sends.
 
     @cached_property
     def _cost(self) -> Cost:
         cost = _flat_cost(
-            self.base, self.choice.protocol, self.topology, bool(self.seal), self.narrowing
+            self.base,
+            self.choice.protocol,
+            self.topology,
+            bool(self.closing_barrier),
+            self.quantization,
         )
-        return replace(cost, fixed=_SEAL + 2 * self.seal.time(0)) if self.seal else cost
+        return (
+            replace(cost, fixed=_CLOSING_OVERHEAD + 2 * self.closing_barrier.time(0))
+            if self.closing_barrier
+            else cost
+        )
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -116,10 +126,19 @@ class Flat(Candidate):
     def roundings(self) -> int | None:
         return 1 if verify(self.base).rounds_once else None
 
-    def plan(self, rank: int, private_lengths: bool = False) -> Plan:
-        protocol, seal = self.choice.protocol, self.seal.plan(rank) if self.seal else None
+    def plan(self, rank: int, is_alltoallv: bool = False) -> Plan:
+        protocol, closing_barrier = (
+            self.choice.protocol,
+            self.closing_barrier.plan(rank) if self.closing_barrier else None,
+        )
         return bind(
-            self.schedule, rank, protocol, self.slice_bytes, private_lengths, seal, self.precision
+            self.schedule,
+            rank,
+            protocol,
+            self.slice_bytes,
+            is_alltoallv,
+            closing_barrier,
+            self.precision,
         )
 
     def within_limit(self) -> bool:
@@ -134,15 +153,15 @@ class Composed(Candidate):
     @cached_property
     def _cost(self) -> Cost:
         return _composed_cost(
-            self.composer, self.choice.protocol, self.topology, self.root, self.narrowing
+            self.composer, self.choice.protocol, self.topology, self.root, self.quantization
         )
 
     def _of(self, rank: int) -> Composition | Relay:
-        return _composed(self.composer, self.topology, self.root, rank, bool(self.narrowing))
+        return _composed(self.composer, self.topology, self.root, rank, bool(self.quantization))
 
     @cached_property
     def schedule(self) -> Schedule:
-        whole = whole_schedule(self.composer, self.topology, self.root, bool(self.narrowing))
+        whole = whole_schedule(self.composer, self.topology, self.root, bool(self.quantization))
         return split_channels(whole, self.choice.channels)
 
     def verdict(self) -> Verdict:
@@ -169,10 +188,10 @@ class Composed(Candidate):
             return max(len({phase.stage for phase in sums}), 1)
         return None
 
-    def plan(self, rank: int, private_lengths: bool = False) -> Plan:
+    def plan(self, rank: int, is_alltoallv: bool = False) -> Plan:
         _, protocol, channels = self.choice
         return bind_composition(
-            self._of(rank), channels, protocol, self.slice_bytes, private_lengths, self.precision
+            self._of(rank), channels, protocol, self.slice_bytes, is_alltoallv, self.precision
         )
 
 
@@ -199,14 +218,14 @@ def usual_slice_bytes(
     protocol: Protocol,
     topology: Topology,
     channels: int,
-    sealed: bool = False,
-    narrowing: Narrowing | None = None,
+    zero_copy: bool = False,
+    quantization: Quantization | None = None,
 ) -> int:
     if protocol is not Protocol.simple:
         return CELL_MESSAGE_BYTES
     longest = buffer_bytes(topology)
-    if len(topology.members) > 1 and topology.network.kind == "tcp" and not sealed:
-        longest = min(longest, int(_COPIED_BYTES / (narrowing.wire if narrowing else 1)))
+    if len(topology.members) > 1 and topology.network.kind == "tcp" and not zero_copy:
+        longest = min(longest, int(_COPIED_BYTES / (quantization.wire if quantization else 1)))
     return max(longest // channels // 4096, 1) * 4096
 
 
@@ -223,21 +242,21 @@ def _flat_cost(
     base: Schedule,
     protocol: Protocol,
     topology: Topology,
-    sealed: bool,
-    narrowing: Narrowing | None,
+    zero_copy: bool,
+    quantization: Quantization | None,
 ) -> Cost:
     fitted = _fit(base, protocol is Protocol.simple, topology)
-    channels = 1 if narrowing else _channels(base)  # Its replies have had channels of their own.
-    slice_bytes = usual_slice_bytes(protocol, topology, channels, sealed, narrowing)
-    return schedule_cost(fitted, protocol, topology, slice_bytes, sealed, narrowing)
+    channels = 1 if quantization else _channels(base)  # Its replies have had channels of their own.
+    slice_bytes = usual_slice_bytes(protocol, topology, channels, zero_copy, quantization)
+    return schedule_cost(fitted, protocol, topology, slice_bytes, zero_copy, quantization)
 
 
 @lru_cache(maxsize=64)
 def _composed(
-    composer: Composer, topology: Topology, root: int, rank: int, narrows: bool
+    composer: Composer, topology: Topology, root: int, rank: int, quantizes: bool
 ) -> Composition | Relay:
     composition = composer.compose(topology, root, rank)
-    return narrow_composition(composition, topology) if narrows else composition
+    return quantize_composition(composition, topology) if quantizes else composition
 
 
 @lru_cache(maxsize=256)
@@ -246,18 +265,18 @@ def _composed_cost(
     protocol: Protocol,
     topology: Topology,
     root: int,
-    narrowing: Narrowing | None,
+    quantization: Quantization | None,
 ) -> Cost:
-    composition = _composed(composer, topology, root, root, bool(narrowing))
-    slice_bytes = usual_slice_bytes(protocol, topology, 1, narrowing=narrowing)
+    composition = _composed(composer, topology, root, root, bool(quantization))
+    slice_bytes = usual_slice_bytes(protocol, topology, 1, quantization=quantization)
     if isinstance(composition, Relay):
         widest = max(_widest(composition.inward), topology.ranks)
         slice_bytes = _within_scratch(slice_bytes, widest)
-        return relay_cost(composition, protocol, topology, slice_bytes, narrowing)
-    # These pass chunks on from their output, unless the chunks are narrow.
-    if narrowing or composer.collective.name not in ("all_reduce", "all_gather", "broadcast"):
+        return relay_cost(composition, protocol, topology, slice_bytes, quantization)
+    # These pass chunks on from their output, unless the chunks are quantized.
+    if quantization or composer.collective.name not in ("all_reduce", "all_gather", "broadcast"):
         slice_bytes = _within_scratch(slice_bytes, _widest(composition))
-    return composition_cost(composition, protocol, topology, slice_bytes, narrowing)
+    return composition_cost(composition, protocol, topology, slice_bytes, quantization)
 
 
 def _widest(composition: Composition) -> int:

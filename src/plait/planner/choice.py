@@ -10,14 +10,14 @@ from plait import algorithms
 from plait._util.text import counted, is_schedule_path
 from plait.algorithms.ordered import FOLDS, RELAYS
 from plait.compiler import verify
-from plait.compiler.passes.narrowing import narrow
 from plait.compiler.passes.pipeline import lower
+from plait.compiler.passes.quantization import quantize
 from plait.compiler.plan import CHANNEL_LIMIT, Protocol
 from plait.language import Algorithm, Schedule
 from plait.language.collectives import COLLECTIVES
 from plait.language.composition import Composer
 from plait.planner.candidates import Candidate, Choice, Composed, Flat
-from plait.planner.narrowing import ALWAYS_EXACT_BYTES, REDUCING, Narrowing
+from plait.planner.quantization import ALWAYS_EXACT_BYTES, REDUCING, Quantization
 from plait.planner.spec import Rounding
 from plait.planner.tuning import Timings
 from plait.topology import Topology
@@ -34,7 +34,7 @@ _DIRECT = ("one_shot", "two_shot", "direct")
 _WORTH_ROUNDING = 2.5
 
 # Exactness is given up unasked only for this gain, which is more than the model's usual error.
-WORTH_NARROWING = 1.3
+WORTH_QUANTIZING = 1.3
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,10 @@ class Constraints:
     protocol: Protocol | None = None
     channels: int | None = None
     rounding: int = Rounding.ANY  # Yields to `algorithm`.
-    private_lengths: bool = False
+    is_alltoallv: bool = False
     in_rank_order: bool = False  # Yields to nothing, and with it any `rounding` means once.
-    narrowing: Narrowing | None = None
-    may_be_exact: bool = False  # `narrowing` is the setting's, and so only for a gain.
+    quantization: Quantization | None = None
+    may_be_exact: bool = False  # `quantization` is the setting's, and so only for a gain.
 
     def __post_init__(self) -> None:
         if not isinstance(self.algorithm, str | Algorithm | Composer | Schedule | None):
@@ -58,8 +58,8 @@ class Constraints:
 
 
 def length_for(constraints: Constraints, block_bytes: int) -> int:
-    """With private lengths no rank knows what the others would choose, so length cannot count."""
-    return LENGTHS[-1] if constraints.private_lengths else planned_length(block_bytes)
+    """In an alltoallv, no rank knows what the others would choose, so length cannot count."""
+    return LENGTHS[-1] if constraints.is_alltoallv else planned_length(block_bytes)
 
 
 def planned_length(block_bytes: int) -> int:
@@ -67,7 +67,11 @@ def planned_length(block_bytes: int) -> int:
 
 
 def find_candidates(
-    collective: str, topology: Topology, root: int, constraints: Constraints, seals: bool = True
+    collective: str,
+    topology: Topology,
+    root: int,
+    constraints: Constraints,
+    allows_zero_copy: bool = True,
 ) -> list[Candidate]:
     """`collective` is a built-in one's name, or "custom" for that of a given schedule."""
     protocols = list(Protocol) if constraints.protocol is None else [constraints.protocol]
@@ -79,33 +83,37 @@ def find_candidates(
     if isinstance(constraints.algorithm, Schedule):  # Its channels are part of it.
         counts = [1]
     most = {Rounding.SELDOM: math.inf, Rounding.ONCE: 1}.get(Rounding(constraints.rounding))
-    if narrowing := constraints.narrowing:
+    if quantization := constraints.quantization:
         if constraints.in_rank_order:
             raise ValueError(
-                f"PLAIT_REPRODUCIBLE is set, but in {narrowing.precision.name} a sum's bits "
+                f"PLAIT_REPRODUCIBLE is set, but in {quantization.precision.name} a sum's bits "
                 "depend on its place in the array. Leave out precision="
             )
-        most, seals = most or math.inf, False  # Partial sums would have to travel exact.
+        most, allows_zero_copy = most or math.inf, False  # Partial sums would have to travel exact.
     candidates: list[Candidate] = []
-    seal = _seal(topology) if seals and not constraints.private_lengths else None
-    for way in _ways(collective, topology, root, constraints):
-        if narrowing and isinstance(way, Schedule):
-            way = _narrowed(way, topology)
-        choices = (Choice(way.name, protocol, count) for protocol in protocols for count in counts)
+    closing_barrier = (
+        _closing_barrier(topology) if allows_zero_copy and not constraints.is_alltoallv else None
+    )
+    for source in _sources(collective, topology, root, constraints):
+        if quantization and isinstance(source, Schedule):
+            source = _quantized(source, topology)
+        choices = (
+            Choice(source.name, protocol, count) for protocol in protocols for count in counts
+        )
         forms = [
-            Flat(choice, topology, root, way, narrowing=narrowing)
-            if isinstance(way, Schedule)
-            else Composed(choice, topology, root, way, narrowing=narrowing)
+            Flat(choice, topology, root, source, quantization=quantization)
+            if isinstance(source, Schedule)
+            else Composed(choice, topology, root, source, quantization=quantization)
             for choice in choices
         ]
-        if seal and isinstance(way, Schedule):
+        if closing_barrier and isinstance(source, Schedule):
             simple = [each.choice for each in forms if each.choice.protocol is Protocol.simple]
-            forms += [Flat(choice, topology, root, way, seal) for choice in simple]
+            forms += [Flat(choice, topology, root, source, closing_barrier) for choice in simple]
         if constraints.in_rank_order:
-            if not (flaw := _flaw(forms[0], constraints)):
+            if not (reason := _why_unordered(forms[0], constraints)):
                 candidates += forms
             elif constraints.algorithm is not None:
-                raise _unordered(collective, forms[0], flaw)
+                raise _unordered(collective, forms[0], reason)
         elif (
             most is None
             or constraints.algorithm is not None
@@ -116,7 +124,7 @@ def find_candidates(
     return [candidate for candidate in candidates if candidate.within_limit()] or candidates
 
 
-def _flaw(candidate: Candidate, constraints: Constraints) -> str | None:
+def _why_unordered(candidate: Candidate, constraints: Constraints) -> str | None:
     """What keeps its results from having the bits that PLAIT_REPRODUCIBLE promises."""
     if not candidate.in_rank_order():
         return "does not add in the order of ranks"
@@ -125,12 +133,12 @@ def _flaw(candidate: Candidate, constraints: Constraints) -> str | None:
     return None
 
 
-def _unordered(collective: str, candidate: Candidate, flaw: str) -> ValueError:
+def _unordered(collective: str, candidate: Candidate, reason: str) -> ValueError:
     remedy = "Reduce each chunk in one step, with the inputs in the order of ranks"
     if collective != "custom":
         remedy = "Leave the choice to the planner, by giving neither algorithm= nor PLAIT_ALGORITHM"
     return ValueError(
-        f"PLAIT_REPRODUCIBLE is set, but {candidate.choice.algorithm} {flaw} "
+        f"PLAIT_REPRODUCIBLE is set, but {candidate.choice.algorithm} {reason} "
         f"in this {collective} on {candidate.topology.ranks} ranks. {remedy}"
     )
 
@@ -163,11 +171,13 @@ class Ranking:
         scored = []
         for each, handicap in zip(self._candidates, self._handicaps, strict=True):
             measured = self._timings.time(str(each.choice), length) if self._timings else None
-            predicted = each.time(length)  # It still decides whether a measured choice is sealed.
+            predicted = each.time(
+                length
+            )  # It still decides on zero-copy sends for a measured choice.
             time = measured or predicted
             # A link is often slower than its interface says, and whoever gives up bits is likely
             # to have such a one. So the wire counts twice.
-            time += each.wire_time(length) if each.narrowing else 0
+            time += each.wire_time(length) if each.quantization else 0
             score = measured is None, handicap * time, predicted
             scored.append((score, each, measured))
         best_of: dict[Choice, tuple[Candidate, float | None]] = {}
@@ -187,13 +197,13 @@ def ranker(
 
     def ranking(wanted: Constraints) -> Ranking:
         candidates = find_candidates(collective, topology, root, wanted)
-        return Ranking(candidates, wanted, None if wanted.narrowing else timings)
+        return Ranking(candidates, wanted, None if wanted.quantization else timings)
 
-    narrowing = constraints.narrowing
-    if not (narrowing and constraints.may_be_exact):
+    quantization = constraints.quantization
+    if not (quantization and constraints.may_be_exact):
         return ranking(constraints).at
-    exact = ranking(replace(constraints, narrowing=None))
-    if constraints.in_rank_order or narrowing.wire >= 1 or topology.ranks == 1:
+    exact = ranking(replace(constraints, quantization=None))
+    if constraints.in_rank_order or quantization.wire >= 1 or topology.ranks == 1:
         return exact.at
     lossy, blocks = ranking(constraints), 1 if collective == "all_reduce" else topology.ranks
     shortest = planned_length(ALWAYS_EXACT_BYTES // blocks)
@@ -203,7 +213,7 @@ def ranker(
             return exact.at(block_bytes)
         first, second = exact.at(block_bytes), lossy.at(block_bytes)
         length = planned_length(block_bytes)  # Both by the model, since a table has one only.
-        if min(each.time(length) for each, _ in first) > WORTH_NARROWING * second[0][0].time(
+        if min(each.time(length) for each, _ in first) > WORTH_QUANTIZING * second[0][0].time(
             length
         ):
             first, second = second, first
@@ -232,10 +242,12 @@ def table(
 
 
 @lru_cache(maxsize=16)
-def _seal(topology: Topology) -> Candidate | None:
+def _closing_barrier(topology: Topology) -> Candidate | None:
     if len(topology.members) == 1 or topology.network.kind != "tcp" or topology.ranks > _MAX_FLAT:
         return None
-    barriers = find_candidates("all_reduce", topology, 0, Constraints(channels=1), seals=False)
+    barriers = find_candidates(
+        "all_reduce", topology, 0, Constraints(channels=1), allows_zero_copy=False
+    )
     return min(barriers, key=lambda barrier: barrier.time(0))
 
 
@@ -244,7 +256,7 @@ def _lowered(algorithm: Algorithm, ranks: int | Topology, root: int) -> Schedule
     return lower(algorithm.trace(ranks, root=root))
 
 
-_narrowed = lru_cache(maxsize=64)(narrow)
+_quantized = lru_cache(maxsize=64)(quantize)
 
 
 @lru_cache(maxsize=16)
@@ -254,7 +266,7 @@ def _for_engine(schedule: Schedule) -> Schedule:
     return lower(program_of(schedule, CHANNEL_LIMIT // 2))  # Each may need another for replies.
 
 
-def _ways(
+def _sources(
     collective: str, topology: Topology, root: int, wanted: Constraints
 ) -> Iterator[Schedule | Composer]:
     chosen, ranks = wanted.algorithm, topology.ranks
@@ -282,7 +294,7 @@ def _ways(
     assert isinstance(chosen, Schedule)
     check_fit(chosen, collective, ranks, root)
     if verify(chosen).quantisations:
-        raise ValueError(f"{chosen.name} is already narrowed. Give the exact one, and precision=")
+        raise ValueError(f"{chosen.name} is already quantized. Give the exact one, and precision=")
     yield _for_engine(chosen) if chosen.terms else chosen
 
 
@@ -299,13 +311,13 @@ def _suits(algorithm: Algorithm | Composer, topology: Topology, wanted: Constrai
         is_short = ranks <= _MAX_DIRECT or algorithm.collective.name != "reduce_scatter"
         return wanted.in_rank_order and wanted.rounding == Rounding.ANY and has_levels and is_short
     if isinstance(algorithm, Algorithm):
-        narrows_sums = wanted.narrowing and algorithm.collective.name in REDUCING
-        if (once or narrows_sums) and name not in _DIRECT:
+        quantizes_sums = wanted.quantization and algorithm.collective.name in REDUCING
+        if (once or quantizes_sums) and name not in _DIRECT:
             return False
         return ranks <= (_MAX_DIRECT if name in _DIRECT else _MAX_FLAT)
     if name == "pairwise":
         return ranks > _MAX_DIRECT
-    if wanted.private_lengths or once:
+    if wanted.is_alltoallv or once:
         return False
     if name == "butterfly":
         return len(topology.members) > 4

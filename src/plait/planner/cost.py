@@ -5,18 +5,18 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from plait.compiler.expansion import narrowness, prove
-from plait.compiler.passes.narrowing import narrow_phase
+from plait.compiler.expansion import prove, quantized_values
 from plait.compiler.passes.pipeline import phase_schedule
+from plait.compiler.passes.quantization import quantize_phase
 from plait.compiler.plan import Protocol
 from plait.compiler.verifier.graph import Graph
-from plait.compiler.verifier.lasting import find_lasting
 from plait.compiler.verifier.progress import find_order
+from plait.compiler.verifier.stable import find_stable
 from plait.compiler.verifier.values import trace_values
 from plait.language.composition import Bundle, Composition, Relay
 from plait.language.schedule import Schedule, Wire
 from plait.planner.load import Load, local_sum, slice_load
-from plait.planner.narrowing import Narrowing
+from plait.planner.quantization import Quantization
 from plait.topology import Topology
 
 _EXPOSED = 0.25  # Of a core's work and a wire's, the share of the lesser that the greater leaves.
@@ -71,21 +71,21 @@ def schedule_cost(
     protocol: Protocol,
     topology: Topology,
     slice_bytes: int,
-    sealed: bool = False,
-    narrowing: Narrowing | None = None,
+    zero_copy: bool = False,
+    quantization: Quantization | None = None,
 ) -> Cost:
     graph, order = _ordered(schedule)
-    lasting = find_lasting(graph, order) if sealed else {}
-    forms = trace_values(graph, order).forms() if narrowing else {}
+    stable = find_stable(graph, order) if zero_copy else {}
+    forms = trace_values(graph, order).forms() if quantization else {}
     pairs = {(sender, receiver) for sender, receiver, _ in graph.sends}
     answers = any(map(graph.has_reply, graph.borrower)) or any((b, a) in pairs for a, b in pairs)
     return Cost(
         slice_load(graph, order, protocol, topology, 0),
-        slice_load(graph, order, protocol, topology, slice_bytes, lasting, narrowing, forms),
+        slice_load(graph, order, protocol, topology, slice_bytes, stable, quantization, forms),
         slice_bytes,
         schedule.collective.parts,
         _has_round_trips(schedule),
-        schedule.collective.has_root and not answers and not sealed,
+        schedule.collective.has_root and not answers and not zero_copy,
         topology.crowding,
         topology.network.interfaces,
     )
@@ -96,22 +96,22 @@ def composition_cost(
     protocol: Protocol,
     topology: Topology,
     slice_bytes: int,
-    narrowing: Narrowing | None,
+    quantization: Quantization | None,
 ) -> Cost:
     """As the composition's rank sees it. A root, or rank 0, takes part in every level."""
     active: dict[int, set[int]] = defaultdict(set)
     for phase in composition.phases:
         active[phase.stage].update(phase.group)
     kinds: Counter[tuple[int, Cost, int, int]] = Counter()
-    completing = prove(composition).completing if narrowing else set()
+    completing = prove(composition).completing if quantization else set()
     for phase in composition.own_phases():
         ranks = len(phase.group)
         hosts = (0,) * ranks if topology.shares_memory(*phase.group[:2]) else tuple(range(ranks))
         # Between hosts, protocols differ only in the length of a slice.
         own = Protocol.simple if hosts[-1] else protocol
         exact = phase_schedule(phase.algorithm, ranks)
-        schedule = narrow_phase(exact, *narrowness(composition, phase, completing))
-        cost = _phase_cost(schedule, hosts, own, topology, slice_bytes, narrowing)
+        schedule = quantize_phase(exact, *quantized_values(composition, phase, completing))
+        cost = _phase_cost(schedule, hosts, own, topology, slice_bytes, quantization)
         runs = math.ceil(max(map(Bundle.chunks, phase.bundles)) / cost.parts)
         kinds[phase.stage, cost, runs, phase.sharing] += 1
 
@@ -149,10 +149,10 @@ def relay_cost(
     protocol: Protocol,
     topology: Topology,
     slice_bytes: int,
-    narrowing: Narrowing | None,
+    quantization: Quantization | None,
 ) -> Cost:
     legs = [
-        composition_cost(leg, protocol, topology, slice_bytes, narrowing) for leg in relay.legs()
+        composition_cost(leg, protocol, topology, slice_bytes, quantization) for leg in relay.legs()
     ]
 
     def total(loads: list[Load], length: int) -> Load:
@@ -174,10 +174,10 @@ def _phase_cost(
     protocol: Protocol,
     job: Topology,
     slice_bytes: int,
-    narrowing: Narrowing | None,
+    quantization: Quantization | None,
 ) -> Cost:
     group = replace(job, hosts=hosts, nodes=(), links=None, switches=())
-    return schedule_cost(schedule, protocol, group, slice_bytes, narrowing=narrowing)
+    return schedule_cost(schedule, protocol, group, slice_bytes, quantization=quantization)
 
 
 @lru_cache(maxsize=32)

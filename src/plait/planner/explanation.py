@@ -13,7 +13,7 @@ from plait.language.collectives import COLLECTIVES, most_blocks
 from plait.language.composition import Composer
 from plait.planner.candidates import Candidate
 from plait.planner.choice import Constraints, length_for, ranker
-from plait.planner.narrowing import Narrowing
+from plait.planner.quantization import Quantization
 from plait.planner.spec import CallSpec, Rounding, find_precision
 from plait.planner.tuning import Timings
 from plait.topology import Topology
@@ -62,7 +62,7 @@ class Explanation:
         else:
             texts = stages(algorithm, self.topology, root=chosen.root, channels=channels)
         plans = map(chosen.plan, range(ranks))
-        last = "narrow" if chosen.narrowing else "recall_loans"
+        last = "quantize" if chosen.quantization else "recall_loans"
         return texts | {last: str(self.schedule), "bind": "\n".join(map(str, plans))}
 
     def __str__(self) -> str:
@@ -203,9 +203,9 @@ def read_call(
         None if protocol is None else Protocol[protocol],
         channels,
         max(spec.rounding, Rounding.SELDOM if rounds_once else Rounding.ANY),
-        spec.private_lengths,
+        spec.is_alltoallv,
         in_rank_order=reproducible and spec.depends_on_order,
-        narrowing=Narrowing(wanted, element_bytes or spec.float_bytes) if wanted else None,
+        quantization=Quantization(wanted, element_bytes or spec.float_bytes) if wanted else None,
         may_be_exact=may_be_exact and bool(wanted),
     )
     return ranks, root if contract.has_root else 0, block, constraints

@@ -9,7 +9,7 @@ from plait.compiler.verifier.graph import Graph
 from plait.language.places import OUTPUT, Place
 from plait.language.schedule import Action, Back, Form, Step
 from plait.planner.links import LOCAL_BYTE, SHARED_MEMORY, STEP, network_cost, slowdown
-from plait.planner.narrowing import Narrowing
+from plait.planner.quantization import Quantization
 from plait.topology import Topology
 
 _BACK_BYTE = 0.01  # To write into lines just read: a reply, or the loan that follows one.
@@ -45,11 +45,11 @@ def local_sum(operands: int, length: int) -> Load:
     return Load(work, work, work, 0, 0)
 
 
-def _converting(step: Step, form: Form, narrowing: Narrowing) -> float:
+def _converting(step: Step, form: Form, quantization: Quantization) -> float:
     """For a byte of the caller's."""
     stores = any(isinstance(each, Place) and each.buffer is OUTPUT for each in step.targets)
-    widened = sum(form.sources) * (len(form.sources) > 1) + (form.result and stores)
-    return widened * narrowing.to_widen + step.narrows * narrowing.to_narrow
+    dequantized = sum(form.sources) * (len(form.sources) > 1) + (form.result and stores)
+    return dequantized * quantization.to_dequantize + step.quantizes * quantization.to_quantize
 
 
 def _waves(graph: Graph, order: list[int], hosts: tuple[int, ...]) -> list[int]:
@@ -96,11 +96,11 @@ def slice_load(
     protocol: Protocol,
     topology: Topology,
     plain: int,
-    lasting: Container[int] = (),
-    narrowing: Narrowing | None = None,
+    stable: Container[int] = (),
+    quantization: Quantization | None = None,
     forms: Mapping[int, Form] = {},
 ) -> Load:
-    """For chunks of `plain` bytes. The steps in `lasting` do not copy what they send far."""
+    """For chunks of `plain` bytes. The steps in `stable` do not copy what they send far."""
     hosts = topology.hosts
     near, far = SHARED_MEMORY[protocol], network_cost(topology.network)
     pairs = {(sender, receiver) for sender, receiver, _ in graph.sends}
@@ -122,10 +122,10 @@ def slice_load(
         work = STEP
         targets = step.targets[:1] if step.action is Action.LEND else step.targets
         lengths: list[float] = [plain] * (len(step.sources) + len(targets))
-        if narrowing and (form := forms.get(node)):
-            work += _converting(step, form, narrowing) * plain
-            narrow = (*form.sources, *[form.result] * len(targets))
-            lengths = [plain * narrowing.wire if each else plain for each in narrow]
+        if quantization and (form := forms.get(node)):
+            work += _converting(step, form, quantization) * plain
+            quantized = (*form.sources, *[form.result] * len(targets))
+            lengths = [plain * quantization.wire if each else plain for each in quantized]
         for position, operand in enumerate((*step.sources, *targets)):
             length = lengths[position]
             if isinstance(operand, Place):
@@ -140,7 +140,7 @@ def slice_load(
             elif sends:
                 work += (
                     link.post
-                    + (link.hand if link is far and node in lasting else link.write) * length
+                    + (link.hand if link is far and node in stable else link.write) * length
                 )
             elif step.action is Action.MOVE or step.targets:
                 if step.action is Action.MOVE:

@@ -8,7 +8,7 @@ from enum import IntEnum
 
 from plait.compiler.plan import Precision
 from plait.language.collectives import COLLECTIVES, OPERATORS, REDUCTIONS, operators_of
-from plait.planner.narrowing import NARROWING
+from plait.planner.quantization import QUANTIZABLE
 
 # The types that can have a precision, with their bytes.
 _FLOAT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -49,7 +49,7 @@ class CallSpec:
         return issubclass(COLLECTIVES[self.collective], REDUCTIONS)
 
     @property
-    def private_lengths(self) -> bool:
+    def is_alltoallv(self) -> bool:
         """Whether each rank knows only the lengths that it sends and receives."""
         return self.has_counts and self.collective == "all_to_all"
 
@@ -75,8 +75,8 @@ class CallSpec:
 
     def why_exact(self) -> str | None:
         """Why it can have no precision."""
-        if self.collective not in NARROWING:
-            return f"a precision is for {', '.join(NARROWING)}, not {self.collective}"
+        if self.collective not in QUANTIZABLE:
+            return f"a precision is for {', '.join(QUANTIZABLE)}, not {self.collective}"
         if self.dtype not in _FLOAT_BYTES:
             return f"a precision is for float32, bfloat16 and float16, not {self.dtype}"
         if self.reduces and self.op not in ("sum", "avg"):

@@ -89,7 +89,9 @@ class Communicator(_native.Communicator):
         self._name = name
         self._epoch = epoch
         self._host, self._secret = wiring.host, wiring.secret
-        self._seals = objects.Seals(wiring.key if len(set(wiring.topology.hosts)) > 1 else None)
+        self._object_macs = objects.ObjectMacs(
+            wiring.key if len(set(wiring.topology.hosts)) > 1 else None
+        )
         self._exchanges = wiring.exchanges
         self._addresses = [host for host, _ in wiring.routes[rank].ports]
         self._ports = {peer: to.ports[0] for peer, to in enumerate(wiring.routes) if to.ports}
@@ -208,7 +210,7 @@ class Communicator(_native.Communicator):
         """Wait until the calls on a GPU's arrays have ended, and raise if any has failed."""
         if "_gpu" in vars(self):
             self._await_gpu()
-            self._gpu.raise_flaws()
+            self._gpu.raise_routing_error()
 
     def compile_kernels(
         self, dtype: Any = "float32", op: str = "sum", *, precision: str | None = None

@@ -20,7 +20,7 @@ if TYPE_CHECKING:  # `plait explain` imports this module, and needs no engine.
     from plait.runtime.communicator import Communicator
 
 
-class Seals:
+class ObjectMacs:
     """MACs on what a communicator decodes, so that only what a member has sent is ever unpickled.
 
     Each holds for one sender and call. Shared memory needs none, as no stranger can write there.
@@ -30,20 +30,20 @@ class Seals:
         self._key = key
         self._calls = count()
 
-    def for_call(self) -> _Seal:
+    def for_call(self) -> _CallMac:
         """Every rank calls this for each collective, before anything that may fail on one alone."""
-        return _Seal(self._key, next(self._calls))
+        return _CallMac(self._key, next(self._calls))
 
 
-class _Seal(NamedTuple):
+class _CallMac(NamedTuple):
     key: bytes | None
     call: int
 
     def add(self, rank: int, data: bytes) -> bytes:
         return data + self._mac(self.key, rank, data) if self.key else data
 
-    def remove(self, rank: int, sealed: Any) -> memoryview:
-        view = memoryview(sealed)
+    def remove(self, rank: int, signed: Any) -> memoryview:
+        view = memoryview(signed)
         if not self.key:
             return view
         data, code = view[:-MAC_BYTES], view[-MAC_BYTES:]
@@ -66,9 +66,9 @@ def _pickled(comm: Communicator, name: str, value: object) -> bytes:
             raise TypeError(f"{name} cannot pickle its argument: {error}") from error
 
 
-def _open(comm: Communicator, seal: _Seal, rank: int, sealed: Any) -> memoryview:
+def _open(comm: Communicator, call_mac: _CallMac, rank: int, signed: Any) -> memoryview:
     try:
-        return seal.remove(rank, sealed)
+        return call_mac.remove(rank, signed)
     except MismatchError as error:
         comm._abort(str(error))  # Its connections can no longer be trusted.
         raise
@@ -77,15 +77,15 @@ def _open(comm: Communicator, seal: _Seal, rank: int, sealed: Any) -> memoryview
 def broadcast(
     comm: Communicator, value: object, root: int, async_op: bool, algorithm: object
 ) -> Any:
-    seal, is_root = comm._seals.for_call(), comm.rank == root
-    data = seal.add(root, _pickled(comm, "broadcast_object", value)) if is_root else b""
+    call_mac, is_root = comm._object_macs.for_call(), comm.rank == root
+    data = call_mac.add(root, _pickled(comm, "broadcast_object", value)) if is_root else b""
     call = partial(
         comm.broadcast, root=root, algorithm=algorithm, _label=f"broadcast_object(root {root})"
     )
     length = call(np.array([len(data)]))[0]
 
-    def unpack(sealed: Any) -> object:
-        return value if is_root else pickle.loads(_open(comm, seal, root, sealed))
+    def unpack(signed: Any) -> object:
+        return value if is_root else pickle.loads(_open(comm, call_mac, root, signed))
 
     return then(partial(call, bytearray(data or length)), unpack, async_op)
 
@@ -117,8 +117,8 @@ def _gather(
     async_op: bool = False,
     algorithm: object = None,
 ) -> Any:
-    seal = comm._seals.for_call()
-    data = np.frombuffer(seal.add(comm.rank, encode()), np.uint8)
+    call_mac = comm._object_macs.for_call()
+    data = np.frombuffer(call_mac.add(comm.rank, encode()), np.uint8)
     label = name if root is None else f"{name}(root {root})"
     lengths = comm.all_gather(np.array([data.size]), _label=label).tolist()
     method: Callable[..., Any] = (
@@ -127,7 +127,7 @@ def _gather(
 
     def unpack(joined: Any) -> list[Any]:
         spans = enumerate(pairwise(accumulate(lengths, initial=0)))
-        opened = [_open(comm, seal, rank, joined[start:end]) for rank, (start, end) in spans]
+        opened = [_open(comm, call_mac, rank, joined[start:end]) for rank, (start, end) in spans]
         return [decode(each) for each in opened]
 
     call = partial(method, data, counts=lengths, algorithm=algorithm, _label=label)

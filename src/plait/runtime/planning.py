@@ -10,7 +10,7 @@ from plait.compiler import verify
 from plait.compiler.plan import Plan, Precision
 from plait.planner.candidates import Choice, Flat
 from plait.planner.choice import Constraints, table
-from plait.planner.narrowing import Narrowing
+from plait.planner.quantization import Quantization
 from plait.planner.tuning import Timings
 from plait.settings import Settings
 from plait.topology import Topology
@@ -29,22 +29,24 @@ class Planning:
         collective: str,
         root: int,
         rounding: int,
-        private_lengths: bool,
+        is_alltoallv: bool,
         algorithm: object,
         in_rank_order: bool = False,
         element_bytes: int = 0,
         precision: int = Precision.exact,
     ) -> Constraints:
         """The arguments are a `CallSpec` of bindings/plans.h."""
-        constraints = self._fixed(collective, rounding, private_lengths)
+        constraints = self._fixed(collective, rounding, is_alltoallv)
         constraints = replace(constraints, in_rank_order=in_rank_order)
         if element_bytes and (
             wanted := precision or (self.settings.precision or {}).get(collective)
         ):
-            narrowing = Narrowing(Precision(wanted), element_bytes)
-            constraints = replace(constraints, narrowing=narrowing, may_be_exact=not precision)
+            quantization = Quantization(Precision(wanted), element_bytes)
+            constraints = replace(
+                constraints, quantization=quantization, may_be_exact=not precision
+            )
         if isinstance(algorithm, Choice):  # The tuner's, which keeps the time and not the result.
-            constraints = Constraints(*algorithm, rounding, private_lengths)
+            constraints = Constraints(*algorithm, rounding, is_alltoallv)
         elif algorithm is not None:
             constraints = replace(constraints, algorithm=algorithm)
         return constraints
@@ -52,10 +54,10 @@ class Planning:
     def plans(self, collective: str, root: int, *need: Any) -> list[tuple[int, Plan]]:
         """Each plan, with the longest block that it is for."""
         constraints = self.constraints(collective, root, *need)
-        private_lengths, timings = constraints.private_lengths, self.tuning.get(collective)
+        is_alltoallv, timings = constraints.is_alltoallv, self.tuning.get(collective)
         with no_collection():
             rows = table(collective, self.topology, root, constraints, timings)
-            plans = [(length, best.plan(self.rank, private_lengths)) for length, best in rows]
+            plans = [(length, best.plan(self.rank, is_alltoallv)) for length, best in rows]
         for (length, best), (_, plan) in zip(rows, plans, strict=True):
             last = "any longer" if rows[1:] else "of any length"
             reach = last if length == rows[-1][0] else f"up to {length} bytes"
@@ -69,11 +71,11 @@ class Planning:
             )
         return plans
 
-    def _fixed(self, collective: str, rounding: int, private_lengths: bool) -> Constraints:
+    def _fixed(self, collective: str, rounding: int, is_alltoallv: bool) -> Constraints:
         """What the settings fix."""
         settings = self.settings
-        name = settings.algorithm_for(collective, private_lengths)
-        return Constraints(name, settings.protocol, settings.channels, rounding, private_lengths)
+        name = settings.algorithm_for(collective, is_alltoallv)
+        return Constraints(name, settings.protocol, settings.channels, rounding, is_alltoallv)
 
     def log(self, message: str) -> None:
         if not self.settings.debug:

@@ -101,5 +101,5 @@ def _prepared(
         )
     schedule = source if source.terms else recall_loans(source)
     if verify(schedule).quantisations:
-        raise ValueError(f"{source.name} narrows its values, and only exact ones are simulated")
+        raise ValueError(f"{source.name} quantizes its values, and only exact ones are simulated")
     return schedule, Graph(schedule)

@@ -25,7 +25,7 @@ from plait.planner.links import with_links
 from plait.synthesis import exact
 from plait.synthesis.errors import Infeasible, OutOfTime
 from plait.synthesis.fast import FastSearch
-from plait.synthesis.fast.ways import Ways, finish_time
+from plait.synthesis.fast.edges import Edges, finish_time
 from plait.synthesis.moves import write_program
 from plait.topology import Topology
 from plait.topology.placement import check_topology
@@ -137,12 +137,12 @@ class Search:
 
     def best_of(self, found: exact.Frontier, nbytes: int) -> Program:
         """The point that is quickest at this length."""
-        routes = Ways(self._topology)
+        routes = Edges(self._topology)
 
         def seconds(solution: exact.Solution) -> float:
             collective = solution.collective
-            ways = routes.for_chunks(nbytes / most_blocks(collective) / collective.parts)
-            return finish_time(solution.moves, ways)
+            edges = routes.for_chunks(nbytes / most_blocks(collective) / collective.parts)
+            return finish_time(solution.moves, edges)
 
         return self._written(min(found.solutions, key=seconds))
 
@@ -159,10 +159,10 @@ def _turned(topology: Topology) -> Topology:
 
 
 def _check_connected(collective: Collective, topology: Topology) -> None:
-    root, ways = collective.root, [(topology, False), (_turned(topology), True)]
+    root, edges = collective.root, [(topology, False), (_turned(topology), True)]
     if collective.has_root:
-        ways = [ways[isinstance(collective, Reduce)]]
-    for machine, inwards in ways:
+        edges = [edges[isinstance(collective, Reduce)]]
+    for machine, inwards in edges:
         if cut := [r for r in range(topology.ranks) if machine.routes.between(root, r) is None]:
             ends = [f"rank {root}", name_ranks(cut)][:: -1 if inwards else 1]
             raise Infeasible(

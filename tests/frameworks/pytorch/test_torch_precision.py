@@ -20,7 +20,7 @@ def normal(*shape, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
-def assert_narrowed(result, exact, bound=BOUND):
+def assert_quantized(result, exact, bound=BOUND):
     assert 1e-3 < (result - exact).norm() / exact.norm() < bound
 
 
@@ -37,14 +37,14 @@ def reduced(x, op=dist.ReduceOp.SUM):
     return x
 
 
-def long_sums_are_narrowed(rank, size):
+def long_sums_are_quantized(rank, size):
     terms = normal(size, LONG)
-    assert_narrowed(total := reduced(terms[rank]), terms.sum(0))
+    assert_quantized(total := reduced(terms[rank]), terms.sum(0))
     assert torch.equal(*by_broadcast(total, size))
     dist.all_reduce(mean := terms[rank].clone(), dist.ReduceOp.AVG, async_op=True).wait()
-    assert_narrowed(mean, terms.mean(0))
+    assert_quantized(mean, terms.mean(0))
     dist.reduce_scatter_tensor(share := torch.empty(LONG // size), terms[rank])
-    assert_narrowed(share, terms.sum(0).chunk(size)[rank])
+    assert_quantized(share, terms.sum(0).chunk(size)[rank])
 
 
 def the_rest_is_exact(rank, size):
@@ -67,14 +67,14 @@ def batch(step, rank=0, size=1):
     return [each.chunk(size)[rank] for each in normal(2, 8, WIDTH, seed=step)]
 
 
-def assert_trained_narrow(model):
+def assert_trained_quantized(model):
     start, exact = make_model().weight, train(make_model(), data=batch).weight
-    assert_narrowed(weights(model)[0] - start, exact - start, 2 * BOUND)
+    assert_quantized(weights(model)[0] - start, exact - start, 2 * BOUND)
 
 
 def ddp_trains_and_sees_an_overflow(rank, size):
     model = train(DistributedDataParallel(make_model()), rank, size, data=batch)
-    assert_trained_narrow(model)
+    assert_trained_quantized(model)
     weight = model.module.weight
     before, other = by_broadcast(weight, size)
     assert before.equal(other)
@@ -93,7 +93,7 @@ def ddp_trains_and_sees_an_overflow(rank, size):
 
 def fsdp_saves_its_own_bits(rank, size):
     model = fully_shard(make_model(), mesh=init_device_mesh("cpu", (size,)))
-    assert_trained_narrow(train(model, rank, size, data=batch))
+    assert_trained_quantized(train(model, rank, size, data=batch))
     whole = torch.cat(by_broadcast(model.weight.to_local(), size))
     options = states.StateDictOptions(full_state_dict=True)
     assert states.get_model_state_dict(model, options=options)["weight"].equal(whole)
@@ -104,12 +104,12 @@ def fsdp_saves_its_own_bits(rank, size):
     assert model.weight.equal(whole)
 
 
-def test_gradients_are_narrowed_and_nothing_else(cluster, shell):
+def test_gradients_are_quantized_and_nothing_else(cluster, shell):
     script = shell.script(f"""
         import torch.distributed as dist
         import {__name__} as checks
         dist.init_process_group("plait")
-        checks.long_sums_are_narrowed(rank, 2)
+        checks.long_sums_are_quantized(rank, 2)
         checks.the_rest_is_exact(rank, 2)
         checks.ddp_trains_and_sees_an_overflow(rank, 2)
         checks.fsdp_saves_its_own_bits(rank, 2)

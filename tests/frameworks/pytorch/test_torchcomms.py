@@ -131,9 +131,9 @@ def check_routing(way, rank, size):
     assert back.equal(x * torch.tensor([[1], [0], [1], [1]]))
 
     assert backend.all_to_all_dynamic(x, counts, **there, precision="bf16") is None
-    narrow = rows.bfloat16().float()
-    narrow[rank] = rows[rank]
-    assert out[:, : rows.shape[1]].equal(narrow)
+    quantized = rows.bfloat16().float()
+    quantized[rank] = rows[rank]
+    assert out[:, : rows.shape[1]].equal(quantized)
     out[:, : rows.shape[1]] = rows
     assert backend.all_to_all_combine(out, received, **home, precision="bf16") is None
     assert back[3].equal(x[3].bfloat16().float() if rank else x[3])

@@ -14,7 +14,7 @@ PTX = {
     "C": r"st\.relaxed\.sys\.global\.v2",  # Cells of ll.
     "S": r"st\.relaxed\.sys",  # A flag, a credit or a report.
     "V": r"ld\.relaxed\.sys\.global\.v2",
-    "A": r"ld\.acquire\.sys\.global\.b64 %rd",  # Of flags, and not of the board.
+    "A": r"ld\.acquire\.sys\.global\.b64 %rd",  # Of flags, and not of the kernel status.
     "P": r"ld\.relaxed\.sys|ld\.global\.sys\.acquire|ld\.acquire\.sys",
     "R": r"(atom|red)\.global\.gpu\.",  # The count of running blocks.
     "d": r"(ld|st)\.global",
@@ -101,7 +101,7 @@ def wide_loops(sass):
     starts = set()
     for start, end in loops:
         body = " ".join(text for address, text in lines if start <= address <= end)
-        # What remains of 64 bits and the system's scope is a wait's look at the board.
+        # What remains of 64 bits and the system's scope is a wait's look at the kernel status.
         accesses = set(re.findall(r"\b(LDG|STG)\.E(?!\.64\.STRONG\.SYS)(\.128)?", body))
         if accesses == {("LDG", ".128"), ("STG", ".128")}:
             starts.add(start)

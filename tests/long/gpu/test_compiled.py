@@ -13,7 +13,7 @@ import triton.language as tl
 
 import plait
 from plait.compiler.plan import Precision, Protocol
-from plait.gpu.choice import ranked_ways
+from plait.gpu.choice import ranked_candidates
 from plait.gpu.compiling import TARGETS, compile_for, compile_variant, find_target, report
 from plait.gpu.primitives import memory, routing
 from plait.gpu.variants import (
@@ -26,7 +26,7 @@ from plait.gpu.variants import (
 )
 from plait.language.collectives import COLLECTIVES
 from plait.planner.choice import LENGTHS, Constraints
-from plait.planner.narrowing import NARROWING, Narrowing
+from plait.planner.quantization import QUANTIZABLE, Quantization
 from tests.long.gpu.machine_code import gcn_faults, ptx_faults, wide_loops
 from tests.multiprocess import cases
 
@@ -74,14 +74,14 @@ def test_the_planner_chooses_no_other_kernels(ranks):
     topology = plait.gpu.explain("all_reduce", ranks, 0).topology
     chosen = set()
     for collective in COLLECTIVES:
-        narrowings = [None, *[Narrowing(Precision.fp8, 2)] * (collective in NARROWING)]
-        for narrowing, length in product(narrowings, LENGTHS[::6]):
-            wanted = Constraints(narrowing=narrowing)
-            chosen.add(ranked_ways(collective, topology, 0, wanted, length)[0][0])
+        quantizations = [None, *[Quantization(Precision.fp8, 2)] * (collective in QUANTIZABLE)]
+        for quantization, length in product(quantizations, LENGTHS[::6]):
+            wanted = Constraints(quantization=quantization)
+            chosen.add(ranked_candidates(collective, topology, 0, wanted, length)[0][0])
     arithmetic = find_arithmetic("bfloat16", "avg")
     variants = {
-        variant_of(way.plan(rank), arithmetic, Lengths.EVEN)
-        for way, rank in product(chosen, range(ranks))
+        variant_of(candidate.plan(rank), arithmetic, Lengths.EVEN)
+        for candidate, rank in product(chosen, range(ranks))
     }
     assert len(chosen) >= 12 and variants <= set(EVERY) and len(variants) <= 5
 
@@ -94,7 +94,7 @@ def test_for_an_h100(variant, tmp_path):
     assert seconds < 3
     assert compiled.registers <= 64 and compiled.stack_bytes == 0
     assert not ptx_faults(variant, compiled.code)
-    # `simple` has one loop for copies and one for sums. Narrow values are fewer bits to a thread.
+    # `simple` has one loop for copies and one for sums. Quantized values give a thread fewer bits.
     has_two = variant.protocol is Protocol.simple and not (variant.precision or variant.routed)
     assert wide_loops(machine_code(variant, tmp_path)) >= 1 + has_two
 

@@ -9,7 +9,7 @@ from functools import reduce
 import numpy as np
 import torch
 
-from tests.unit.kernels.narrow_reference import quantised
+from tests.unit.kernels.quantized_reference import quantized
 
 GUARD_BYTES = 256
 
@@ -134,20 +134,20 @@ class Arrays:
             return self._fold(list(terms.values()))
         if case.collective == "all_gather":
             return self._lossy(terms, None)
-        # In `two_shot` a rank adds a share of whole lines, and everyone gets that sum quantised.
+        # In `two_shot` a rank adds a share of whole lines, and everyone gets that sum quantized.
         share = -(-case.longest // (128 * case.ranks)) * 128 // case.itemsize
         sums = [
             self._lossy({peer: x[rank * share :][:share] for peer, x in terms.items()}, rank)
             for rank in terms
         ]
-        return self._quantised(torch.cat(sums))
+        return self._quantized(torch.cat(sums))
 
     def _lossy(self, terms, owner):
         """What does not leave its owner stays exact."""
-        return self._fold([x if rank == owner else self._quantised(x) for rank, x in terms.items()])
+        return self._fold([x if rank == owner else self._quantized(x) for rank, x in terms.items()])
 
-    def _quantised(self, x):
-        values = quantised(
+    def _quantized(self, x):
+        values = quantized(
             x.float().cpu().numpy(), np.dtype(self._case.dtype), self._case.precision
         )
         return torch.from_numpy(values).to(x.device)

@@ -8,11 +8,11 @@ import torch
 import plait
 from plait.compiler.plan import Precision
 from plait.gpu import layout
-from plait.gpu.choice import ranked_ways
+from plait.gpu.choice import ranked_candidates
 from plait.gpu.variants import Lengths, find_arithmetic
 from plait.language.collectives import COLLECTIVES, REDUCTIONS
 from plait.planner.choice import Constraints
-from plait.planner.narrowing import Narrowing
+from plait.planner.quantization import Quantization
 from plait.planner.spec import Rounding
 
 
@@ -81,22 +81,25 @@ def block_budget(multiprocessors, ranks):
     return min(multiprocessors // ranks, layout.MAX_BLOCKS)
 
 
-def ways_of(case, multiprocessors):
-    """The planner's ranking, each way with its predicted seconds."""
+def candidates_of(case, multiprocessors):
+    """The planner's ranking, each candidate with its predicted seconds."""
     constraints = Constraints(
         case.algorithm,
         rounding=Rounding.SELDOM if case.reduces and "float16" in case.dtype else Rounding.ANY,
-        private_lengths=case.collective == "all_to_all" and (case.has_counts or case.routed),
-        narrowing=case.precision and Narrowing(Precision[case.precision], case.itemsize),
+        is_alltoallv=case.collective == "all_to_all" and (case.has_counts or case.routed),
+        quantization=case.precision and Quantization(Precision[case.precision], case.itemsize),
     )
     place = case.collective, topology(case.ranks), case.root
-    return ranked_ways(*place, constraints, case.longest, block_budget(multiprocessors, case.ranks))
+    return ranked_candidates(
+        *place, constraints, case.longest, block_budget(multiprocessors, case.ranks)
+    )
 
 
-def way_of(case, multiprocessors):
-    return ways_of(case, multiprocessors)[case.choice][0]
+def candidate_of(case, multiprocessors):
+    return candidates_of(case, multiprocessors)[case.choice][0]
 
 
-def describe_way(way, longest):
+def describe_candidate(candidate, longest):
     """The grid is channels by lanes."""
-    return f"{way.schedule.name} {way.protocol.name} {way.channels(longest)}x{way.lanes}"
+    grid = f"{candidate.channels(longest)}x{candidate.lanes}"
+    return f"{candidate.schedule.name} {candidate.protocol.name} {grid}"

@@ -1,4 +1,4 @@
-"""What the speed stage times at one size: the planner's ways, the baseline and the two floors."""
+"""What the speed stage times at one size: the candidates, the baseline and the two floors."""
 
 from dataclasses import replace
 from functools import cache
@@ -10,7 +10,7 @@ import triton
 from tests.long.hardware import cases
 
 RUNNERS_UP = 3
-HOPELESS = 8  # A way that is predicted to take so many times the first's time is not tried.
+HOPELESS = 8  # A candidate that is predicted to take so many times the first's time is not tried.
 
 
 class Contender(NamedTuple):
@@ -20,46 +20,48 @@ class Contender(NamedTuple):
     facts: dict  # Columns of the CSV file.
 
 
-def ways_to_time(case, multiprocessors):
+def candidates_to_time(case, multiprocessors):
     """The choice, the next few, the best in each protocol, and the choice on other channels."""
-    ranked = cases.ways_of(case, multiprocessors)
-    (choice, predicted), protocols, ways = ranked[0], set(), []
-    for place, (way, seconds) in enumerate(ranked):
-        is_near = place <= RUNNERS_UP or way.protocol not in protocols
+    ranked = cases.candidates_of(case, multiprocessors)
+    (choice, predicted), protocols, candidates = ranked[0], set(), []
+    for place, (candidate, seconds) in enumerate(ranked):
+        is_near = place <= RUNNERS_UP or candidate.protocol not in protocols
         if is_near and seconds <= HOPELESS * predicted:
-            ways.append(("runner-up" if place else "choice", way))
-        protocols.add(way.protocol)
+            candidates.append(("runner-up" if place else "choice", candidate))
+        protocols.add(candidate.protocol)
     channels = choice.channels(case.longest)
     for count in sorted({max(channels // 2, 1), min(2 * channels, choice.most_channels)}):
         if count != channels:
-            ways.append(("channels", _on_channels(choice, count)))
-    return ways
+            candidates.append(("channels", _on_channels(choice, count)))
+    return candidates
 
 
 @cache
-def _on_channels(way, count):
-    return replace(way, forced_channels=count)
+def _on_channels(candidate, count):
+    return replace(candidate, forced_channels=count)
 
 
 @cache
-def _without_links(way):
+def _without_links(candidate):
     """One GPU has no links, so this is the prediction that its times can correct."""
-    links = tuple(link._replace(latency=0.0, bandwidth=1e18) for link in way.topology.links)
-    return replace(way, topology=replace(way.topology, links=links))
+    links = tuple(link._replace(latency=0.0, bandwidth=1e18) for link in candidate.topology.links)
+    return replace(candidate, topology=replace(candidate.topology, links=links))
 
 
 def plait_contenders(group, case, calls):
-    for kind, way in ways_to_time(case, group.streams.multiprocessors):
+    for kind, candidate in candidates_to_time(case, group.streams.multiprocessors):
         facts = {
-            "algorithm": way.schedule.name,
-            "protocol": way.protocol.name,
-            "channels": way.channels(case.longest),
-            "lanes": way.lanes,
-            "predicted_us": round(way.time(case.longest) * 1e6, 2),
-            "predicted_without_links_us": round(_without_links(way).time(case.longest) * 1e6, 2),
+            "algorithm": candidate.schedule.name,
+            "protocol": candidate.protocol.name,
+            "channels": candidate.channels(case.longest),
+            "lanes": candidate.lanes,
+            "predicted_us": round(candidate.time(case.longest) * 1e6, 2),
+            "predicted_without_links_us": round(
+                _without_links(candidate).time(case.longest) * 1e6, 2
+            ),
         }
-        steps = [group.step(case, way, arrays) for arrays in calls]
-        yield Contender(kind, cases.describe_way(way, case.longest), steps, facts)
+        steps = [group.step(case, candidate, arrays) for arrays in calls]
+        yield Contender(kind, cases.describe_candidate(candidate, case.longest), steps, facts)
 
 
 def baseline_contenders(baselines, case, calls):

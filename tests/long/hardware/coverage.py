@@ -4,7 +4,7 @@ from itertools import cycle
 
 from plait.language.collectives import COLLECTIVES, most_blocks
 from plait.planner.choice import LENGTHS
-from tests.long.hardware.cases import Case, ways_of
+from tests.long.hardware.cases import Case, candidates_of
 from tests.long.hardware.routed import ROW_ELEMENTS
 
 # Each of these costs a kernel for each protocol. The GPU tests have all types and operators.
@@ -61,8 +61,10 @@ class Coverage:
             ranges = {}
             for length in lengths:
                 case = self._case(name, length, _LAYOUTS[0], kind)
-                way, _ = ways_of(case, self._multiprocessors)[0]
-                ranges.setdefault((way.schedule.name, way.protocol, way.lanes), []).append(length)
+                candidate, _ = candidates_of(case, self._multiprocessors)[0]
+                ranges.setdefault(
+                    (candidate.schedule.name, candidate.protocol, candidate.lanes), []
+                ).append(length)
             for first, *rest in ranges.values():
                 for length in [first, *rest[-1:]]:
                     yield self._case(name, length, _LAYOUTS[0], kind)
@@ -73,7 +75,7 @@ class Coverage:
         """Another topology, or other constants, would make these the choices."""
         case = self._case(name, min(self._longest(name), 300_000), _LAYOUTS[1], REDUCED[0])
         in_place = cycle([False, True])
-        for choice in range(1, len(ways_of(case, self._multiprocessors))):
+        for choice in range(1, len(candidates_of(case, self._multiprocessors))):
             yield case._replace(choice=choice, in_place=next(in_place))
 
     def _counted(self):
@@ -87,7 +89,7 @@ class Coverage:
                 yield case._replace(elements=tuple(counts))
 
     def _precisions(self):
-        """The algorithms are named, since they decide what is quantised."""
+        """The algorithms are named, since they decide what is quantized."""
         for precision, dtype in PRECISIONS:
             for name in "all_reduce", "reduce_scatter", "all_gather", "all_to_all":
                 length = min(self._longest(name), (1 << 20) // self._ranks)

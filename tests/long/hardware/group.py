@@ -36,19 +36,19 @@ class Group:
         for kernels in self.kernels:
             kernels.memory.close()
 
-    def prepare(self, case, way):
+    def prepare(self, case, candidate):
         """Each rank's launch, and a stamp for them."""
         launches = [
-            kernels.prepare(way, case.longest, case.arithmetic, case.lengths)
+            kernels.prepare(candidate, case.longest, case.arithmetic, case.lengths)
             for kernels in self.kernels
         ]
         for kernels, launch in zip(self.kernels, launches, strict=True):
             kernels.upload(launch)  # Or else a graph would have the copy, and time it.
         return launches, stamp_of(next(self._sequence), launches[0].digest)
 
-    def step(self, case, way, arrays, prepared=None):
+    def step(self, case, candidate, arrays, prepared=None):
         """The step that makes the call. Its kernels are loaded now."""
-        launches, stamp = prepared or self.prepare(case, way)
+        launches, stamp = prepared or self.prepare(case, candidate)
         arguments = [
             (launch, stamp, arrays.sources[rank], arrays.targets[rank], *_lengths(case, rank))
             for rank, launch in enumerate(launches)
@@ -96,13 +96,13 @@ class Group:
         finally:
             timer.cancel()
             timer.join()
-        if self.kernels[0].board[layout.STOP // 8]:
+        if self.kernels[0].status[layout.STOP // 8]:
             raise Stalled("; ".join([f"stopped after {self.timeout:g} s", *waits]))
 
     def _waits(self):
         """From the blocks' reports, whose lowest bits are one more than the peer's number."""
         for kernels in self.kernels:
-            words = kernels.board[layout.REPORTS // 8 : layout.FLAWS // 8]
+            words = kernels.status[layout.REPORTS // 8 : layout.ERROR_CODES // 8]
             reports = words[:: layout.REPORT_BYTES // 8].tolist()
             if peers := sorted({(report & 0xFF) - 1 for report in reports if report}):
                 yield f"rank {kernels.rank} waited for {peers}"

@@ -4,7 +4,7 @@ import torch
 
 from plait.gpu import layout
 from tests.long.hardware.arrays import Arrays
-from tests.long.hardware.cases import Case, way_of
+from tests.long.hardware.cases import Case, candidate_of
 from tests.long.hardware.group import Group, Stalled
 
 CASE = Case("broadcast", 2, 100, algorithm="direct")
@@ -12,17 +12,17 @@ CASE = Case("broadcast", 2, 100, algorithm="direct")
 
 def stale_message(streams, draw):
     """A receiver takes the message of the call before, as it might if a fence were missing."""
-    way, first, second = (
-        way_of(CASE, streams.multiprocessors),
+    candidate, first, second = (
+        candidate_of(CASE, streams.multiprocessors),
         Arrays(draw, CASE),
         Arrays(draw, CASE),
     )
     with Group(streams, 2) as group:
-        prepared = group.prepare(CASE, way)  # Both calls have one stamp, as in a graph.
-        group.run([group.step(CASE, way, first, prepared)])
-        counter = layout.first_inbox(1, 0, way.protocol) + layout.RECEIVED
+        prepared = group.prepare(CASE, candidate)  # Both calls have one stamp, as in a graph.
+        group.run([group.step(CASE, candidate, first, prepared)])
+        counter = layout.first_inbox(1, 0, candidate.protocol) + layout.RECEIVED
         group.kernels[1].memory.own[counter : counter + 8].view(torch.int64).sub_(1)
-        group.run([group.step(CASE, way, second, prepared)])
+        group.run([group.step(CASE, candidate, second, prepared)])
     return second.faults()
 
 
@@ -30,7 +30,7 @@ def overrun(streams, draw):
     """The kernels move one element more than the arrays have."""
     longer, arrays = CASE._replace(elements=CASE.elements + 1), Arrays(draw, CASE)
     with Group(streams, 2) as group:
-        group.run([group.step(longer, way_of(longer, streams.multiprocessors), arrays)])
+        group.run([group.step(longer, candidate_of(longer, streams.multiprocessors), arrays)])
     return arrays.faults()
 
 
@@ -46,7 +46,7 @@ def wrong_address(streams, draw):
     with Group(streams, 2, misdirect) as group:
         group.timeout, arrays = 0.5, Arrays(draw, CASE)
         try:
-            group.run([group.step(CASE, way_of(CASE, streams.multiprocessors), arrays)])
+            group.run([group.step(CASE, candidate_of(CASE, streams.multiprocessors), arrays)])
         except Stalled as stall:
             return [str(stall)]
     return []

@@ -14,14 +14,14 @@ def _compile(variant, target):
 
 
 def precompile(streams, calls):
-    """`calls` are cases, each with its way. A rehearsal needs no kernel, and compiles one."""
+    """`calls` are cases, each with its candidate. A rehearsal needs no kernel, and compiles one."""
     start, kinds = time.monotonic(), {}
-    for case, way in calls:
-        kinds.setdefault(way, set()).add((case.arithmetic, case.lengths))
+    for case, candidate in calls:
+        kinds.setdefault(candidate, set()).add((case.arithmetic, case.lengths))
     variants = {
         variant_of(plan, *kind)
-        for way, own in kinds.items()
-        for plan in map(way.plan, range(way.topology.ranks))
+        for candidate, own in kinds.items()
+        for plan in map(candidate.plan, range(candidate.topology.ranks))
         for kind in own
     }
     variants = sorted(variants, key=str)[: None if streams.is_gpu else 1]

@@ -44,7 +44,7 @@ class RoundTrip:
     def faults(self):
         return [fault for own in self._guarded for each in own for fault in each.faults()]
 
-    def steps(self, group, way):
+    def steps(self, group, candidate):
         """The dispatch and the combine. Each needs a graph of its own.
 
         They allocate and use PyTorch's kernels. They also end in copies, which streams may put in
@@ -53,7 +53,7 @@ class RoundTrip:
         for kernels in group.kernels:
             load_helpers(kernels, self._case.dtype)
         return [
-            partial(self._launch, group, combines, *group.prepare(self._case, way))
+            partial(self._launch, group, combines, *group.prepare(self._case, candidate))
             for combines in (False, True)
         ]
 

@@ -124,7 +124,7 @@ class Report:
         if self._ratios:
             parts.append(f"{min(self._ratios):.2f} to {max(self._ratios):.2f} times the baseline")
         if self._regrets:
-            parts.append(f"choices at most {max(self._regrets):.2f} times the best way")
+            parts.append(f"choices at most {max(self._regrets):.2f} times the best candidate")
         return "; ".join(parts)
 
 
@@ -184,19 +184,19 @@ def _options(is_gpu):
 def _compile(streams, options):
     """Plait's kernels, and beside them the baseline's library, if there can be one."""
     cases = [case_of(*each) for each in product(options.collectives, options.ranks, options.sizes)]
-    ways = [
-        (case, way)
+    candidates = [
+        (case, candidate)
         for case in cases
-        for _, way in contenders.ways_to_time(case, streams.multiprocessors)
+        for _, candidate in contenders.candidates_to_time(case, streams.multiprocessors)
     ]
     if options.no_baseline:
-        return precompile(streams, ways)
+        return precompile(streams, candidates)
     if streams.is_gpu and not baseline.find_nvcc():
         print("There is no baseline, since nvcc is neither on PATH nor in CUDA_HOME.")
-        return precompile(streams, ways)
+        return precompile(streams, candidates)
     with ThreadPoolExecutor(1) as pool:
         path = pool.submit(baseline.compile_library, streams.target if streams.is_gpu else None)
-        precompile(streams, ways)
+        precompile(streams, candidates)
     return baseline.open_library(path.result())
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.long.hardware import speed, values
 from tests.long.hardware.__main__ import DEFAULT
-from tests.long.hardware.cases import Case, way_of
+from tests.long.hardware.cases import Case, candidate_of
 from tests.long.hardware.group import Group
 from tests.long.hardware.streams import ThreadStreams
 
@@ -77,7 +77,7 @@ def test_speed_goes_on_without_a_wrong_baseline(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(sys, "argv", ["stage", "--csv=speed.csv"])
     monkeypatch.setattr(speed, "require_device", lambda: None)
     monkeypatch.setattr(speed, "precompile", lambda *_: None)
-    monkeypatch.setattr(speed.contenders, "ways_to_time", only_the_choice)
+    monkeypatch.setattr(speed.contenders, "candidates_to_time", only_the_choice)
     monkeypatch.setattr(speed.baseline, "KERNELS", speed.baseline.KERNELS[:1])
     monkeypatch.setattr(speed.baseline.Baseline, "step", lambda *_: lambda rank: None)
     with pytest.raises(SystemExit, match="1"):
@@ -87,4 +87,4 @@ def test_speed_goes_on_without_a_wrong_baseline(monkeypatch, capsys, tmp_path):
 
 
 def only_the_choice(case, multiprocessors):
-    return [("choice", way_of(case, multiprocessors))]
+    return [("choice", candidate_of(case, multiprocessors))]

@@ -10,7 +10,7 @@ from plait.cli.sizes import parse_size
 from plait.compiler import verify
 from tests.long.hardware import planted
 from tests.long.hardware.arrays import Arrays, Draw
-from tests.long.hardware.cases import describe_way, way_of
+from tests.long.hardware.cases import candidate_of, describe_candidate
 from tests.long.hardware.coverage import Coverage
 from tests.long.hardware.group import Group, Stalled
 from tests.long.hardware.precompile import precompile
@@ -68,14 +68,17 @@ class Checker:
                 self._report(name, faults)
 
     def _make(self, case):
-        way = way_of(case, self._streams.multiprocessors)
-        name, verdict = f"{case} ({describe_way(way, case.longest)})", verify(way.schedule)
+        candidate = candidate_of(case, self._streams.multiprocessors)
+        name, verdict = (
+            f"{case} ({describe_candidate(candidate, case.longest)})",
+            verify(candidate.schedule),
+        )
         if case.routed:
             trip = RoundTrip(self.draw, case)
-            return name, trip, trip.steps(self._group, way)
+            return name, trip, trip.steps(self._group, candidate)
         case = case._replace(in_place=case.in_place and verdict.in_place)
         arrays = Arrays(self.draw, case, verdict.in_rank_order and verdict.rounds_once)
-        return name, arrays, [self._group.step(case, way, arrays)]
+        return name, arrays, [self._group.step(case, candidate, arrays)]
 
     def _delayed(self, step, is_first):
         """A long first delay lets the host get ahead, so that the GPU alone sets the pace."""
@@ -160,7 +163,7 @@ def main():
     print(f"{describe(streams)}; --seed {options.seed}")
     sections = _sections(options, streams.multiprocessors)
     cases = [case for batches in sections.values() for batch, _ in batches for case in batch]
-    precompile(streams, [(case, way_of(case, streams.multiprocessors)) for case in cases])
+    precompile(streams, [(case, candidate_of(case, streams.multiprocessors)) for case in cases])
     checker = Checker(streams, options.seed)
     unnoticed = _unnoticed_faults(streams, checker.draw)
     for title, batches in sections.items():

@@ -15,7 +15,7 @@ _MIN_BUFFER = 16 << 10  # An eager message must fit.
 
 
 def candidates(topology: Topology, channels=(1, 2)) -> Iterator[tuple[str, Candidate]]:
-    """Every algorithm under every protocol, sealed and not, on each count of channels in turn."""
+    """Every algorithm under every protocol, zero-copy and not, on each count of channels."""
     counts = cycle(channels)
     for collective in COLLECTIVES:
         for name in algorithms.names(collective):

@@ -48,22 +48,22 @@ class Reader {
   }
 
   void read(Operand& operand) {
-    (*this)(operand.where, operand.index, operand.channel, operand.narrow);
+    (*this)(operand.where, operand.index, operand.channel, operand.quantized);
   }
   void read(Dependency& other) { (*this)(other.lane, other.step, other.lag); }
 
   void read(Step& step) {
     (*this)(step.action, step.side, step.block, step.part, step.divisor, step.loan);
-    (*this)(step.sources, step.targets, step.after, step.lasting, step.narrows);
+    (*this)(step.sources, step.targets, step.after, step.stable, step.quantizes);
   }
 
   void read(Plan& plan) {
     int rank;
     (*this)(plan.name, rank, plan.digest, plan.protocol, plan.parts, plan.slice_bytes);
     (*this)(plan.input_blocks, plan.output_blocks, plan.scratch_chunks, plan.loans);
-    (*this)(plan.reduces, plan.rounds_once, plan.reads_output, plan.private_lengths);
+    (*this)(plan.reduces, plan.rounds_once, plan.reads_output, plan.is_alltoallv);
     (*this)(plan.overlay, plan.lanes);
-    if (!skip_none()) read(*(plan.seal = std::make_unique<Plan>()));
+    if (!skip_none()) read(*(plan.closing_barrier = std::make_unique<Plan>()));
     read(plan.precision);
     for (const std::vector<Step>& lane : plan.lanes) {
       for (const Step& step : lane) {

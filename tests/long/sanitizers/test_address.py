@@ -25,7 +25,7 @@ TESTS = [
     "calls/test_concurrency.py",
     "faults/test_failures.py",
     "faults/test_aftermath.py",
-    "transports/test_sealing.py",
+    "transports/test_zero_copy.py",
     "transports/test_tcp.py",
     "faults/test_races.py",
     "lifetime/test_freeing.py",

@@ -275,14 +275,14 @@ class Trap:
 
 
 def altering_pickles(comm, call, file):
-    """Rank 0's bytes change after they are sealed, as they would on the wire."""
-    add = objects._Seal.add
+    """Rank 0's bytes change after they are signed, as they would on the wire."""
+    add = objects._CallMac.add
 
-    def altered(seal, rank, data):
-        return add(seal, rank, data).replace(b"harmless", b"executed")
+    def altered(call_mac, rank, data):
+        return add(call_mac, rank, data).replace(b"harmless", b"executed")
 
     if not comm.rank:
-        patch(objects._Seal, "add", altered)
+        patch(objects._CallMac, "add", altered)
     arguments = {"broadcast": {}, "gather": {"root": 1}, "all_gather": {}}[call]
     with pytest.raises(plait.PlaitError, match="an object from rank 0 was altered"):
         getattr(comm, f"{call}_object")(None if comm.rank else Trap(file), **arguments)
@@ -295,14 +295,14 @@ def test_an_altered_pickle_is_not_loaded(tmp_path, call):
     assert not os.listdir(tmp_path)
 
 
-def test_a_seal_holds_for_one_sender_and_one_call():
-    seals = objects.Seals(b"key")
-    first, second = seals.for_call(), seals.for_call()
-    sealed = first.add(1, b"data")
-    assert first.remove(1, sealed) == b"data"
-    for seal, rank in (first, 0), (second, 1), (objects.Seals(b"other").for_call(), 1):
+def test_a_mac_holds_for_one_sender_and_one_call():
+    macs = objects.ObjectMacs(b"key")
+    first, second = macs.for_call(), macs.for_call()
+    signed = first.add(1, b"data")
+    assert first.remove(1, signed) == b"data"
+    for call_mac, rank in (first, 0), (second, 1), (objects.ObjectMacs(b"other").for_call(), 1):
         with pytest.raises(plait.MismatchError):
-            seal.remove(rank, sealed)
+            call_mac.remove(rank, signed)
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ import pytest
 
 import plait
 from plait import algorithms
-from plait.planner.narrowing import NARROWING
+from plait.planner.quantization import QUANTIZABLE
 from tests.support import job
-from tests.unit.kernels.narrow_reference import quantised
+from tests.unit.kernels.quantized_reference import quantized
 
 TYPES = [np.dtype(each) for each in (np.float32, ml_dtypes.bfloat16, np.float16)]
 PRECISIONS = ("fp8", "int8", "bf16")
@@ -36,7 +36,7 @@ def shares_summed(terms, precision, divisor=1):
 
     def total(owner):
         wide = [
-            term.astype(np.float32) if rank == owner else quantised(term, term.dtype, precision)
+            term.astype(np.float32) if rank == owner else quantized(term, term.dtype, precision)
             for rank, term in enumerate(terms[:, owner])
         ]
         return sum(wide[1:], wide[0]) / np.float32(divisor)
@@ -59,11 +59,11 @@ def bit_for_bit(comm):
             assert same(comm.reduce_scatter(x, op, **options), sums[rank])
             if share % 64 == 0:
                 result = comm.all_reduce(x.copy(), op, precision=precision, algorithm="two_shot")
-                assert same(result, quantised(np.concatenate(sums), dtype, precision))
+                assert same(result, quantized(np.concatenate(sums), dtype, precision))
 
-        gathered = [quantised(each.ravel(), dtype, precision) for each in terms]
+        gathered = [quantized(each.ravel(), dtype, precision) for each in terms]
         assert same(comm.all_gather(x, precision=precision), np.concatenate(gathered))
-        received = [quantised(each, dtype, precision) for each in terms[:, rank]]
+        received = [quantized(each, dtype, precision) for each in terms[:, rank]]
         received[rank] = terms[rank, rank].astype(np.float32)
         assert same(comm.all_to_all(x, **options), np.concatenate(received))
 
@@ -83,7 +83,7 @@ def by_every_algorithm(comm):
         "all_gather": terms.ravel(),
         "all_to_all": terms.reshape(size, size, -1)[:, rank].ravel(),
     }
-    for collective in NARROWING:
+    for collective in QUANTIZABLE:
         for name in (None, *algorithms.names(collective)):
             result = getattr(comm, collective)(terms[rank].copy(), algorithm=name, precision="int8")
             assert error_of(result, exact[collective]) < BOUNDS["int8"], (collective, name)
@@ -143,12 +143,12 @@ def any_layout(comm):
         assert same(comm.all_reduce(x, precision="fp8", async_op=True).wait(), wanted)
     assert comm.all_reduce(terms[rank, :0], precision="fp8").size == 0
 
-    narrow = np.stack([quantised(each, np.float32, "fp8") for each in terms])
+    expected = np.stack([quantized(each, np.float32, "fp8") for each in terms])
     whole = np.where(np.arange(size)[:, None] == rank, terms, np.float32(0))
-    assert same(comm.all_gather(whole[rank], out=whole.ravel(), precision="fp8"), narrow)
+    assert same(comm.all_gather(whole[rank], out=whole.ravel(), precision="fp8"), expected)
     counts = [0, 70_000, 33]
     joined = [
-        quantised(t[:count], np.float32, "int8") for t, count in zip(terms, counts, strict=True)
+        quantized(t[:count], np.float32, "int8") for t, count in zip(terms, counts, strict=True)
     ]
     own = terms[rank, : counts[rank]]
     assert same(comm.all_gather(own, counts=counts, precision="int8"), np.concatenate(joined))
@@ -160,7 +160,7 @@ def any_layout(comm):
     assert not len(result) or error_of(result, exact) < BOUNDS["int8"]
 
     parts = comm.all_gather(terms[rank], out=list(np.empty_like(terms)), precision="fp8")
-    assert same(np.stack(parts), narrow)
+    assert same(np.stack(parts), expected)
 
 
 @pytest.mark.parametrize("env", [job.SHM, job.TCP | {"PLAIT_CHANNELS": "3"}], ids=str)
@@ -199,7 +199,7 @@ def test_ranks_that_disagree_on_the_precision_are_told(transport):
             assert f"all_reduce(float32[4096], sum{call}" in text
 
 
-def narrowed_calls(comm):
+def quantized_calls(comm):
     terms = inputs(comm.size, 1 << 20)
     x, whole = terms[comm.rank], (terms * 1e6).astype(np.int32)
     calls = {
@@ -217,7 +217,7 @@ def narrowed_calls(comm):
 
 
 @pytest.mark.parametrize(
-    ("settings", "narrowed"),
+    ("settings", "expected"),
     [
         ({}, set()),
         ({"PLAIT_PRECISION": "fp8"}, {"all_reduce", "reduce_scatter"}),
@@ -226,13 +226,13 @@ def narrowed_calls(comm):
         ({"PLAIT_PRECISION": "fp8", "PLAIT_REPRODUCIBLE": "1"}, set()),
     ],
 )
-def test_the_setting_narrows_only_long_sums_and_what_it_names(cluster, settings, narrowed):
+def test_the_setting_quantizes_only_long_sums_and_what_it_names(cluster, settings, expected):
     places = [cluster.host(), cluster.host()]
-    assert job.run(2, narrowed_calls, env=settings, places=places) == [narrowed] * 2
+    assert job.run(2, quantized_calls, env=settings, places=places) == [expected] * 2
 
 
 def test_the_setting_leaves_shared_memory_exact():
-    assert job.run(2, narrowed_calls, env={"PLAIT_PRECISION": "fp8"}) == [set()] * 2
+    assert job.run(2, quantized_calls, env={"PLAIT_PRECISION": "fp8"}) == [set()] * 2
 
 
 def test_reproducible_sums_refuse_the_argument(no_launcher, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 
 import plait
 from tests.support import job
-from tests.unit.kernels.narrow_reference import quantised
+from tests.unit.kernels.quantized_reference import quantized
 
 UNUSED = -7
 
@@ -109,7 +109,7 @@ def test_counts_are_read_when_the_call_starts():
     assert outs == [[[7, 0, 0, 0], [17, 0, 0, 0]], [[0, 2, 4, 0], [10, 12, 14, 0]]]
 
 
-FLAWS = [
+MISTAKES = [
     ({"counts": [1, 5, 1]}, "_counts[1] is 5, but the capacity is 4", "over the capacity"),
     ({"counts": [1, 1, -2]}, "_counts[2] is -2", "a negative count"),
     ({"counts": np.array([1, 1, 2**63], "u8")}, "_counts[2] is", "count"),
@@ -122,8 +122,8 @@ FLAWS = [
 
 def misrouted(comm):
     for combines in (False, True):
-        for flaw, own_text, peers_text in FLAWS:
-            own = {"counts": [1, 1, 1], "indices": None} | (flaw if comm.rank == 1 else {})
+        for mistake, own_text, peers_text in MISTAKES:
+            own = {"counts": [1, 1, 1], "indices": None} | (mistake if comm.rank == 1 else {})
             # Rows longer than a slice, between guards.
             packed, padded = np.zeros((8, 80_000), "f4"), np.zeros((5, 4, 80_000), "f4")
             x, out = (padded[1:-1], packed[1:-1])[:: 1 if combines else -1]
@@ -180,11 +180,11 @@ def in_fp8(comm):
         xs[comm.rank], [150, 150], out=out, recv_counts=received, indices=indices, precision="fp8"
     )
     rows = xs[:, ::-1].reshape(2, 2, 150, 1024)[:, comm.rank]
-    rows[1 - comm.rank] = quantised(rows[1 - comm.rank], xs.dtype, "fp8")
+    rows[1 - comm.rank] = quantized(rows[1 - comm.rank], xs.dtype, "fp8")
     assert out[:, :150].tobytes() == rows.tobytes()
 
 
-def test_rows_can_travel_narrow(transport):
+def test_rows_can_travel_quantized(transport):
     job.run(2, in_fp8, env=transport)
 
 

@@ -46,4 +46,4 @@ def test_counts(no_launcher):
     uneven = asked_by_a_call("all_to_all", "float32", send_counts=[4], recv_counts=[4])
     assert even == asked_by_explain("all_to_all", "float32")
     assert uneven == asked_by_explain("all_to_all", "float32", counts=[4])
-    assert uneven == replace(even, private_lengths=True)
+    assert uneven == replace(even, is_alltoallv=True)

@@ -11,12 +11,12 @@ from plait.bench import Sweep, measure, report, tuner
 from plait.bench.dtypes import find_dtype
 from plait.bench.lossy import Bounded
 from plait.cli import app
-from plait.planner.narrowing import NARROWING
+from plait.planner.quantization import QUANTIZABLE
 from plait.settings import read_settings
 from tests.multiprocess.cli.test_bench import BRIEF, table
 from tests.multiprocess.cli.test_explain import no_settings  # noqa: F401
 from tests.support import job
-from tests.unit.kernels.narrow_reference import quantised
+from tests.unit.kernels.quantized_reference import quantized
 
 ERRORS = {"fp8": 0.04, "int8": 0.012, "bf16": 0.004}
 
@@ -41,7 +41,7 @@ def once(collective, size, **options):
 
 
 def everything_covered(comm):
-    for collective, (precision, most) in zip(NARROWING, [*ERRORS.items()] * 2, strict=False):
+    for collective, (precision, most) in zip(QUANTIZABLE, [*ERRORS.items()] * 2, strict=False):
         sweep = once(collective, 100_000, dtype="all", op="all", precision=precision)
         rows = list(measure(comm, sweep))
         assert {row.case.dtype.name for row in rows} == {"float32", "bfloat16", "float16"}
@@ -101,15 +101,15 @@ def test_the_bound_admits_the_worst_right_result_and_no_lost_term(ranks):
         values, terms = Bounded(dtype, op, ranks, 1, precision), np.empty((ranks, 2048), dtype)
         for rank in everyone:
             values.fill(terms[rank], rank, 5)
-        narrow = quantised(terms, dtype, precision).astype(dtype)
+        sent = quantized(terms, dtype, precision).astype(dtype)
         right, lacking = (
-            quantised(sum(some[1:], some[0]).astype("f4") / divisor, dtype, precision).astype(dtype)
-            for some in (narrow, narrow[1:])
+            quantized(sum(some[1:], some[0]).astype("f4") / divisor, dtype, precision).astype(dtype)
+            for some in (sent, sent[1:])
         )
         assert values.count_wrong(right, everyone, 5) == 0
         assert values.count_wrong(lacking, everyone, 5) >= 0.99 * np.count_nonzero(terms[0])
         assert values.count_wrong(np.roll(right, 32), everyone, 5) > 1024
-        values.spoil(right, everyone, 5)
+        values.poison(right, everyone, 5)
         assert values.count_wrong(right, everyone, 5) == 2048
 
 

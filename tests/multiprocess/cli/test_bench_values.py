@@ -41,7 +41,7 @@ def test_any_order_of_reduction_is_right_even_if_every_step_rounds(dtype, ranks)
                     dtype
                 )
             assert values.count_wrong(result, range(ranks), 5) == 0, op
-        values.spoil(result, range(ranks), 5)
+        values.poison(result, range(ranks), 5)
         assert values.count_wrong(result, range(ranks), 5) == 500, op
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from plait.bench.dtypes import find_dtype
-from plait.planner.narrowing import NARROWING
+from plait.planner.quantization import QUANTIZABLE
 from tests.multiprocess.cli.test_explain import explain, explained, no_settings  # noqa: F401
 from tests.support import job
 
@@ -48,10 +48,10 @@ def test_reproducible_sums_stay_exact(monkeypatch, capfd):
 
 
 @pytest.mark.parametrize("layout", [(), SLOW])
-def test_the_schedule_and_the_stages_are_the_narrow_ones(layout):
+def test_the_schedule_and_the_stages_are_the_quantized_ones(layout):
     report = explained("all_reduce", *layout, "--precision", "fp8", "--schedule", "--stages")
     assert report["verdict"]["quantisations"] in (1, 2)
-    assert report["stages"]["narrow"] == report["schedule"] and "narrow" in report["schedule"]
+    assert report["stages"]["quantize"] == report["schedule"] and "quantized" in report["schedule"]
 
 
 @pytest.mark.parametrize(
@@ -68,10 +68,10 @@ def test_a_wrong_call_gets_one_line(capfd, call, message):
     assert message in line
 
 
-CALLS = list(product(NARROWING, ("float32", "bfloat16"), (64, 40_000, 4 << 20)))
+CALLS = list(product(QUANTIZABLE, ("float32", "bfloat16"), (64, 40_000, 4 << 20)))
 
 
-def narrowed_calls(comm):
+def quantized_calls(comm):
     found = []
     for collective, name, size in CALLS:
         dtype, method = find_dtype(name), getattr(comm, collective)
@@ -85,7 +85,7 @@ def test_it_agrees_with_a_job(cluster, monkeypatch):
     monkeypatch.setenv("PLAIT_PRECISION", setting := "fp8,all_gather=bf16,all_to_all=int8")
     places = [cluster.host(), cluster.host()]
     (topology, found), _ = job.run(
-        2, narrowed_calls, env={"PLAIT_PRECISION": setting}, places=places
+        2, quantized_calls, env={"PLAIT_PRECISION": setting}, places=places
     )
     # The options cannot describe hosts that share one machine's cores.
     monkeypatch.setattr(import_module("plait.cli.explain"), "_topology", lambda *_: topology)

@@ -16,7 +16,7 @@ from plait.compiler.passes.pipeline import lower
 from plait.compiler.passes.recall import recall_loans
 from plait.compiler.plan import Protocol
 from plait.gpu import layout
-from plait.gpu.choice import Way, ranked_ways
+from plait.gpu.choice import GpuCandidate, ranked_candidates
 from plait.language.collectives import COLLECTIVES
 from plait.planner.choice import Constraints
 from plait.topology import ring, switch
@@ -67,8 +67,8 @@ def test_a_precision_is_refused_as_by_a_communicator(call):
 def test_all_blocks_are_resident_together(collective, blocks):
     wanted = Constraints(channels=64)
     used = [
-        way.lanes * way.channels(1 << 30)
-        for way, _ in ranked_ways(
+        candidate.lanes * candidate.channels(1 << 30)
+        for candidate, _ in ranked_candidates(
             collective, replace(switch(5), hosts=(0,) * 5), 0, wanted, 1, blocks
         )
     ]
@@ -82,7 +82,9 @@ def one_send_at_a_time(rotates):
     schedule = join_lanes(recall_loans(lower(program)), 1)
     schedule, sizes = batch_steps(schedule, 1)
     topology = replace(switch(8, bandwidth=10e9), hosts=(0,) * 8)
-    return Way(schedule, sizes, Protocol.simple, topology, None, False, None, 32).time(4 << 20)
+    return GpuCandidate(schedule, sizes, Protocol.simple, topology, None, False, None, 32).time(
+        4 << 20
+    )
 
 
 def test_the_model_sees_what_rotation_saves():
@@ -114,7 +116,7 @@ def test_the_command_prints_the_kernel():
     printed = explain(*arguments, command=[sys.executable, "-c", blocked])
     assert printed.returncode == 0, printed.stderr
     kernel = printed.stdout.partition("== kernel ==\n")[2]
-    assert "rank 3 of 8" in kernel and "sum of float32, fp8" in kernel and "narrowed" in kernel
+    assert "rank 3 of 8" in kernel and "sum of float32, fp8" in kernel and "quantized" in kernel
     assert json.loads(explain(*arguments, "--json").stdout)["kernel"] == kernel
     refused = explain(*arguments, "--target", "sm_90", command=[sys.executable, "-c", blocked])
     assert refused.returncode == 2 and "Triton is missing" in refused.stderr

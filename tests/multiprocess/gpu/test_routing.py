@@ -62,7 +62,7 @@ def test_through_the_host():
     ranks.run(2, routes, env=lambda rank: {"PLAIT_HOST_ID": str(rank)})
 
 
-def flaws(comm):
+def mistakes(comm):
     x = tensor(np.arange(8, dtype=np.float32).reshape(4, 2) + 10 * comm.rank)
     for counts, indices, words in [
         ([1, -1], None, "a negative count"),
@@ -102,5 +102,5 @@ def flaws(comm):
     assert comm.rank or np.isnan(array(x)[1:3]).all()
 
 
-def test_flaws_reach_every_rank():
-    ranks.run(2, flaws, env=FEW)
+def test_mistakes_reach_every_rank():
+    ranks.run(2, mistakes, env=FEW)

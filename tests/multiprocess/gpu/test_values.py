@@ -70,7 +70,7 @@ def test_operators(types):
     ranks.run(3, arithmetic, types)
 
 
-def narrowing(comm, precision):
+def quantization(comm, precision):
     rng = np.random.default_rng(comm.rank)
     for dtype in FLOATS[: 1 if precision == "bf16" else 3]:
         x = any_bits(rng, 3 * 1111, dtype)
@@ -87,7 +87,7 @@ def narrowing(comm, precision):
 
 @pytest.mark.parametrize(("precision", "bound"), [("fp8", 0.045), ("int8", 0.01), ("bf16", 0.003)])
 def test_precisions(precision, bound):
-    assert all(bound / 3 < error < bound for error in ranks.run(3, narrowing, precision))
+    assert all(bound / 3 < error < bound for error in ranks.run(3, quantization, precision))
 
 
 @plait.algorithm(AllReduce, chunks=2)

@@ -5,8 +5,8 @@ import pytest
 import plait
 from plait import INPUT, OUTPUT, SCRATCH, algorithms
 from plait.compiler.binding import bind
-from plait.compiler.passes.narrowing import narrow
 from plait.compiler.passes.pipeline import lower
+from plait.compiler.passes.quantization import quantize
 from plait.compiler.passes.recall import recall_loans
 from plait.compiler.plan import Protocol, Where
 from plait.language.schedule import Back, Wire
@@ -36,8 +36,8 @@ def rotation(rank, ranks):
 @pytest.mark.parametrize("ranks", [3, 4, 7])
 def test_every_form_of_a_direct_schedule_starts_at_the_next_rank(collective, name, times, ranks):
     lent = plait.compile(algorithms.get(collective, name), ranks)
-    narrowed = narrow(lent, Topology(tuple(range(ranks))))
-    for schedule in (lent, recall_loans(lent), narrowed):
+    quantized = quantize(lent, Topology(tuple(range(ranks))))
+    for schedule in (lent, recall_loans(lent), quantized):
         for rank in range(ranks):
             assert receivers(schedule, rank) == rotation(rank, ranks) * times
     assert plait.verify(lent).in_rank_order

@@ -26,11 +26,11 @@ struct Request {
 };
 
 // Followed by a size and a gap for each buffer, the buffer numbers of the sources, whether each is
-// narrow, and the buffers' contents. An absent target is -1. The reply is the codec's three sizes
-// as bytes, zero if there is no codec, and the contents afterwards.
+// quantized, and the buffers' contents. An absent target is -1. The reply is the codec's three
+// sizes as bytes, zero if there is no codec, and the contents afterwards.
 struct ConversionRequest {
   std::int64_t type, precision, divisor, odd_mode, elements, buffers, sources;
-  std::int64_t narrow_target, plain_target;
+  std::int64_t quantized_target, plain_target;
 };
 
 void require(bool condition, const char* failure) {
@@ -165,12 +165,12 @@ void answer(const ConversionRequest& request, const plait::Codec* codec) {
   std::vector<const std::byte*> sources;
   for (std::int64_t number : receive_numbers(request.sources)) sources.push_back(pointer(number));
   const auto flags = receive_numbers(request.sources);
-  const std::vector<std::uint8_t> is_narrow(flags.begin(), flags.end());
+  const std::vector<std::uint8_t> is_quantized(flags.begin(), flags.end());
   for (const Buffer& buffer : buffers) receive(buffer.data(), buffer.size());
 
   if (codec) {
     call(codec->convert,
-         {sources.data(), is_narrow.data(), sources.size(), pointer(request.narrow_target),
+         {sources.data(), is_quantized.data(), sources.size(), pointer(request.quantized_target),
           pointer(request.plain_target), static_cast<std::size_t>(request.elements),
           static_cast<std::uint32_t>(request.divisor)},
          request.odd_mode);

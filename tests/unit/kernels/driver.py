@@ -32,7 +32,7 @@ def _enumerators(name: str, file: str = "reduce.h") -> list[str]:
 # Read from the header, so that a new type or operator cannot go untested.
 TYPES = _enumerators("DataType")
 OPERATORS = _enumerators("Operator")
-PRECISIONS = _enumerators("Precision", "narrowing.h")
+PRECISIONS = _enumerators("Precision", "quantization.h")
 
 
 def build(name: str, *options: str) -> Path:
@@ -100,9 +100,9 @@ class Driver:
         elements: int,
         buffers: Sequence[np.ndarray],
         sources: Sequence[int],
-        is_narrow: Sequence[bool],
+        is_quantized: Sequence[bool],
         *,
-        narrow_target: int = ABSENT,
+        quantized_target: int = ABSENT,
         plain_target: int = ABSENT,
         divisor: int = 1,
         gaps: Sequence[int] | None = None,
@@ -111,12 +111,12 @@ class Driver:
         """Run a codec; return its sizes, zero if there is none, and each buffer's bytes."""
         sizes = [buffer.nbytes for buffer in buffers]
         numbers = [CONVERSION, TYPES.index(type_), PRECISIONS.index(precision), divisor, odd_mode]
-        numbers += [elements, len(buffers), len(sources), narrow_target, plain_target]
+        numbers += [elements, len(buffers), len(sources), quantized_target, plain_target]
         for size, gap in zip(sizes, gaps or [AT_END] * len(sizes), strict=True):
             numbers += [size, gap]
         reply = self._ask(
             f"{elements} of {type_} in {precision}",
-            [*numbers, *sources, *is_narrow],
+            [*numbers, *sources, *is_quantized],
             b"".join(buffer.tobytes() for buffer in buffers),
             3,
         )

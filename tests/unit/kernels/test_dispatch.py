@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.unit.kernels import cases, narrow_cases
+from tests.unit.kernels import cases, quantized_cases
 from tests.unit.kernels.driver import OPERATORS, TYPES, Driver, instruction_sets
 from tests.unit.kernels.reference import KERNELS
 
@@ -24,9 +24,9 @@ def output_of(tool: str, *arguments: str | Path) -> str:
 
 
 def check_every_codec(kernels: Driver) -> None:
-    for type_, precision in narrow_cases.CODECS:
-        sources = narrow_cases.ordinary(cases.generator(), type_, precision, 301, "pn")
-        narrow_cases.check(kernels, type_, precision, sources)
+    for type_, precision in quantized_cases.CODECS:
+        sources = quantized_cases.ordinary(cases.generator(), type_, precision, 301, "pn")
+        quantized_cases.check(kernels, type_, precision, sources)
 
 
 def test_exactly_the_meaningful_kernels_exist(kernels: Driver) -> None:

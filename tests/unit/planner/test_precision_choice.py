@@ -17,7 +17,7 @@ def chosen(topology, nbytes, precision="fp8", **options):
 
 
 @pytest.mark.parametrize(
-    ("topology", "nbytes", "options", "narrows"),
+    ("topology", "nbytes", "options", "quantizes"),
     [
         (hosts(4), 1 << 20, {}, True),
         (hosts(40, 8), 1 << 28, {}, True),
@@ -29,8 +29,10 @@ def chosen(topology, nbytes, precision="fp8", **options):
         (hosts(4), 1 << 26, {"reproducible": True}, False),
     ],
 )
-def test_the_setting_is_used_only_for_a_gain(topology, nbytes, options, narrows):
-    assert (chosen(topology, nbytes, may_be_exact=True, **options).precision != "exact") == narrows
+def test_the_setting_is_used_only_for_a_gain(topology, nbytes, options, quantizes):
+    assert (
+        chosen(topology, nbytes, may_be_exact=True, **options).precision != "exact"
+    ) == quantizes
 
 
 def test_the_argument_is_used_even_without_a_gain():
@@ -38,8 +40,8 @@ def test_the_argument_is_used_even_without_a_gain():
 
 
 def test_a_slow_link_is_predicted_to_gain_what_its_bytes_do():
-    exact, narrow = (chosen(hosts(2), 1 << 26, each).seconds for each in ("exact", "fp8"))
-    assert 3.3 < exact / narrow < 32 / 8.25
+    exact, quantized = (chosen(hosts(2), 1 << 26, each).seconds for each in ("exact", "fp8"))
+    assert 3.3 < exact / quantized < 32 / 8.25
 
 
 def test_a_host_adds_its_own_inputs_first_even_if_its_link_seems_fast():

@@ -66,7 +66,7 @@ def has_device() -> bool:
     return bool(_devices("infiniband") or _devices("cxi"))
 
 
-def obstacle() -> str | None:
+def why_unavailable() -> str | None:
     """Why this rank will not try unless it is forced to. A reason, once there, stays."""
     if _has_worked is False:  # Or each of a program's communicators would wait for greetings.
         return "no peer answered in an earlier start-up"
@@ -77,9 +77,9 @@ def why_not_try(startup: Startup, topology: Topology) -> str | None:
     """All ranks agree on this, and none has to load libfabric for it."""
     if forced := startup.settings.transport:
         return None if forced == "fabric" else f"PLAIT_TRANSPORT is {forced}"
-    obstacles = [peer_info["no_rdma"] for peer_info in startup.peer_infos]
-    if len({host for host, why in zip(topology.hosts, obstacles, strict=True) if not why}) < 2:
-        return next(iter(_with_ranks(obstacles).values()))
+    reasons = [peer_info["no_rdma"] for peer_info in startup.peer_infos]
+    if len({host for host, why in zip(topology.hosts, reasons, strict=True) if not why}) < 2:
+        return next(iter(_with_ranks(reasons).values()))
     if topology.network.virtual:
         return "all ranks are on one machine, so none listens on an RDMA device"
     return None

@@ -177,7 +177,7 @@ def _peer_info(name: str, settings: Settings) -> dict[str, object]:
         "quota": discovery.core_quota(),
         "node": discovery.numa_node(),
         "cache": discovery.cache_bytes(level=2),
-        "no_rdma": fabric.obstacle(),
+        "no_rdma": fabric.why_unavailable(),
         "crowding": _crowding_seen,
         "agreed": {"wire version": str(_WIRE_VERSION)} | settings.agreed(),
     }

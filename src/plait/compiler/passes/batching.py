@@ -33,7 +33,7 @@ def batch_steps(schedule: Schedule, most: int) -> tuple[Schedule, BatchSizes]:
 
 
 def _shape(step: Step) -> tuple[int, bool]:
-    return len(step.sources), step.narrows
+    return len(step.sources), step.quantizes
 
 
 def _cut(count: int, most: int) -> list[int]:
@@ -74,7 +74,7 @@ def _uses(step: Step, rank: int, views: tuple[Cells, ...]) -> tuple[list[object]
             [(number, cells[rank][p.buffer] + p.position) for p in side if isinstance(p, Place)]
             for side in (step.sources, step.targets)
         )
-        copies = len(step.sources) == 1 and not step.narrows
+        copies = len(step.sources) == 1 and not step.quantizes
         reads += sources
         writes += [cell for cell in targets if not (copies and cell in sources)]
     return reads, writes

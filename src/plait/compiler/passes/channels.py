@@ -36,7 +36,7 @@ def split_lanes(own: tuple[Lane, ...], copies: int) -> tuple[Lane, ...]:
                 tuple(moved(source, copy) for source in step.sources),
                 tuple(moved(target, copy) for target in step.targets),
                 tuple((copy * len(own) + other, index) for other, index in step.after),
-                narrows=step.narrows,
+                quantizes=step.quantizes,
             )
             for step in lane
         )

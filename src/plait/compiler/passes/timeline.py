@@ -27,7 +27,7 @@ class Draft:
     action: Action = Action.MOVE
     loan: Draft | None = None  # For a reclaim, the lend that it ends.
     after: list[Draft] = field(default_factory=list)
-    narrows: bool = False
+    quantizes: bool = False
 
     def reads(self) -> list[Place]:
         sources = self.loan.sources if self.loan else self.sources

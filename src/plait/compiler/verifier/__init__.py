@@ -56,7 +56,7 @@ class Verdict:
             lines[0] += f" ({self._values.disagreement})"
         if self.quantisations:
             lines.append(
-                f"  quantises a value: at most {('once', 'twice')[self.quantisations - 1]}"
+                f"  quantizes a value: at most {('once', 'twice')[self.quantisations - 1]}"
             )
         return "\n".join([self._proved, *lines])
 

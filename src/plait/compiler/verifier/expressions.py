@@ -24,7 +24,7 @@ class Expression(NamedTuple):
     depth: int = 0  # Reductions on the longest way from an input.
     in_rank_order: bool = True  # It is ((a + b) + c) + ..., of inputs of rising ranks.
     quantisations: int = 0  # The most on any way from an input.
-    is_narrow: bool = False
+    is_quantized: bool = False
 
 
 class Expressions(list[Expression]):
@@ -59,13 +59,15 @@ class Expressions(list[Expression]):
         self.append(Expression(piece, key, ranks, twice, depth + 1, in_rank_order, quantisations))
         return number
 
-    def add_converted(self, operand: int, narrows: bool) -> int:
-        """Quantised, or else widened to the caller's type."""
-        number = self._converted.setdefault((operand, narrows), len(self))
+    def add_converted(self, operand: int, quantizes: bool) -> int:
+        """Quantized, or else dequantized to the caller's type."""
+        number = self._converted.setdefault((operand, quantizes), len(self))
         if number == len(self):
             value = self[operand]
-            times = value.quantisations + narrows
-            self.append(value._replace(in_rank_order=False, quantisations=times, is_narrow=narrows))
+            times = value.quantisations + quantizes
+            self.append(
+                value._replace(in_rank_order=False, quantisations=times, is_quantized=quantizes)
+            )
         return number
 
     def inputs(self) -> list[Counter[Spot]]:

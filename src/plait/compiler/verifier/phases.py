@@ -55,7 +55,7 @@ class _Run:
         self.completing: set[int] = set()
         self.partial_stages: set[int] = set()
         self.in_rank_order = True
-        self.quantisations = int(composition.is_narrow)
+        self.quantisations = int(composition.is_quantized)
 
     def fail(self, problem: str, fault: str = "result") -> NoReturn:
         raise VerificationError(f"{self._composition.name} is wrong: {problem}", fault)
@@ -91,17 +91,17 @@ class _Run:
         if not held:
             return
         inputs, times = [each.contributors for each in held], max(h.quantisations for h in held)
-        is_narrow = self._composition.is_narrow
+        is_quantized = self._composition.is_quantized
         if reduces:
             result = self._add_up(phase, inputs, union(contract.input_blocks(0)))
-            times += phase.narrows + (is_narrow and result == self.everyone)
+            times += phase.quantizes + (is_quantized and result == self.everyone)
             if times > MAX_QUANTISATIONS:
-                self.fail(f"{name_ranks(group)} quantise a value for the third time", "precision")
+                self.fail(f"{name_ranks(group)} quantize a value for the third time", "precision")
             self.quantisations = max(self.quantisations, times)
         elif inputs.count(result := inputs[0]) < len(inputs):
             self.fail(f"{name_ranks(group)} pass on sums of different ranks together")
-        elif phase.narrows or (is_narrow and result != self.everyone):
-            self.fail(f"{name_ranks(group)} quantise a sum that they only pass on", "precision")
+        elif phase.quantizes or (is_quantized and result != self.everyone):
+            self.fail(f"{name_ranks(group)} quantize a sum that they only pass on", "precision")
         for member, rank in enumerate(group):
             if (bundle := union(contract.output_blocks(member))).rows:
                 self._hold(rank, _Holding(bundle, result, times))

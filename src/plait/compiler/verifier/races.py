@@ -115,7 +115,7 @@ def find_race(
             if not isinstance(target, Place):
                 continue
             first = bases[target.buffer] + target.position
-            copies = len(step.sources) == 1 and step.action is Action.MOVE and not step.narrows
+            copies = len(step.sources) == 1 and step.action is Action.MOVE and not step.quantizes
             if copies and read == [first]:
                 continue  # Onto itself.
             if chunks > 1 and any(0 < abs(other - first) < chunks for other in read):

@@ -34,9 +34,9 @@ class Trace(NamedTuple):
     operands: dict[int, list[int]]
     results: dict[int, int]
 
-    def forms(self, is_narrow: Callable[[int], bool] | None = None) -> dict[int, Form]:
-        """As they are, or as they would be with other values narrow."""
-        test = is_narrow or (lambda number: self.table[number].is_narrow)
+    def forms(self, is_quantized: Callable[[int], bool] | None = None) -> dict[int, Form]:
+        """As they are, or as they would be with other values quantized."""
+        test = is_quantized or (lambda number: self.table[number].is_quantized)
         return {
             node: Form(tuple(map(test, operands)), test(self.results[node]))
             for node, operands in self.operands.items()
@@ -118,7 +118,7 @@ class Run:
             result = [self._reduce(node, result + operands[1])]
         elif len(operands) > 1:
             result = [self._reduce(node, list(each)) for each in zip(*operands, strict=True)]
-        if step.narrows or self.values.quantisations:
+        if step.quantizes or self.values.quantisations:
             result = [self._convert(node, [numbers[0] for numbers in operands], result[0])]
         self.results[node] = result
         piece = self.values.pieces[node] = self.table[result[0]].piece
@@ -130,8 +130,8 @@ class Run:
             if self.is_ragged and target.buffer is not SCRATCH:
                 self._check_piece(node, rank, target, piece)
             for cell, number in enumerate(result, bases[target.buffer] + target.position):
-                if target.buffer is not SCRATCH and self.table[number].is_narrow:
-                    number = self.table.add_converted(number, narrows=False)
+                if target.buffer is not SCRATCH and self.table[number].is_quantized:
+                    number = self.table.add_converted(number, quantizes=False)
                 memory[cell] = number
                 self.last_writer[cell] = node
 
@@ -139,17 +139,17 @@ class Run:
         graph, table = self.graph, self.table
         step = graph.steps[node]
         if graph.schedule.terms or graph.borrower:
-            raise graph.error("malformed", node, "a schedule that narrows has no loans or terms")
-        if step.narrows or any(table[number].is_narrow for number in operands):
+            raise graph.error("malformed", node, "a schedule that quantizes has no loans or terms")
+        if step.quantizes or any(table[number].is_quantized for number in operands):
             reread = (each for each in step.targets if each in step.sources)
             if any(isinstance(each, Place) and each.buffer is SCRATCH for each in reread):
                 problem = "it converts a chunk of scratch in place, which may change its layout"
                 raise graph.error("malformed", node, problem)
-        if not step.narrows:
+        if not step.quantizes:
             return result
-        result = table.add_converted(result, narrows=True)
+        result = table.add_converted(result, quantizes=True)
         if (times := table[result].quantisations) > MAX_QUANTISATIONS:
-            problem = f"it quantises {self.name(table[result].piece)} for the third time"
+            problem = f"it quantizes {self.name(table[result].piece)} for the third time"
             raise graph.error("precision", node, problem)
         self.values.quantisations = max(self.values.quantisations, times)
         return result

@@ -14,14 +14,14 @@ def _packed(field: table.Field) -> tl.constexpr:
 
 
 SOURCES, TARGETS, DIVISOR = map(_packed, (table.SOURCES, table.TARGETS, table.DIVISOR))
-COMPUTES, NARROWS, LAST = map(_packed, (table.COMPUTES, table.NARROWS, table.LAST))
+COMPUTES, QUANTIZES, LAST = map(_packed, (table.COMPUTES, table.QUANTIZES, table.LAST))
 NUMBER, KIND, PEER = map(_packed, (table.NUMBER, table.KIND, table.PEER))
 SHARE, FRACTION = map(_packed, (table.SHARE, table.FRACTION))
 LENGTH, PART = map(_packed, (table.LENGTH, table.PART))
 INPUT, OUTPUT, SCRATCH = map(tl.constexpr, (table.INPUT, table.OUTPUT, table.SCRATCH))
 INCOMING, OUTGOING = map(tl.constexpr, (table.INCOMING, table.OUTGOING))
 
-_NARROW_COLUMNS = tl.constexpr(table.NARROW_COLUMNS.shift)
+_QUANTIZED_COLUMNS = tl.constexpr(table.QUANTIZED_COLUMNS.shift)
 
 
 @triton.jit
@@ -43,8 +43,8 @@ def field(word: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def is_narrow(header: tl.tensor, column: tl.tensor) -> tl.tensor:
-    return (header >> _NARROW_COLUMNS).to(tl.int32) >> column & 1 != 0
+def is_quantized(header: tl.tensor, column: tl.tensor) -> tl.tensor:
+    return (header >> _QUANTIZED_COLUMNS).to(tl.int32) >> column & 1 != 0
 
 
 @triton.jit

@@ -80,7 +80,7 @@ def run_plan(
     room: tl.tensor,
     counts: tl.tuple,
     own: tl.tensor,
-    board: tl.tensor,
+    status: tl.tensor,
     table: tl.tensor,
     lane_bytes: tl.tensor,
     width: tl.tensor,
@@ -89,7 +89,7 @@ def run_plan(
     chunk_multiple: tl.tensor,
     scratch_bytes: tl.tensor,
     wire_channels: tl.tensor,
-    private_lengths: tl.tensor,
+    is_alltoallv: tl.tensor,
     LL: tl.constexpr,
     TYPE: tl.constexpr,
     OP: tl.constexpr,
@@ -108,7 +108,7 @@ def run_plan(
     width, slice_bytes = width.to(tl.int32), slice_bytes.to(tl.int32)
     first = table + lane * lane_bytes
     header, operands = batches.fetch(first, width, ROWS)
-    call = waits.begin(stamp, board, lane * channels + channel)
+    call = waits.begin(stamp, status, lane * channels + channel)
     ok = waits.enter(call, own)
     by_column = tl.zeros(operands.shape, tl.int64)
     if not ROUTED and length < 0:
@@ -127,7 +127,7 @@ def run_plan(
             ok, is_foreign = routing.hear(call, progress, own, operands, ends)
         block_bytes, n, addresses = _locate(arrays, lengths, operands, turn, ROUTED)
         # A rank knows the lengths of its own blocks only, so slices that are empty are left out.
-        leads = ends.leads & ((private_lengths == 0) | (turn == 0) | (n > 0))
+        leads = ends.leads & ((is_alltoallv == 0) | (turn == 0) | (n > 0))
         # A routed call's flags have no length. To wait for one that has shows the host a mismatch.
         flags = wires.flag(call, ends.number, is_foreign.to(tl.int64) if ROUTED else block_bytes)
         if ok:
@@ -170,9 +170,9 @@ def run_plan(
                     moves.copy(*wide, True, COPY_ACCESSES)
                 ok = moves.reduce(ok, call, progress, *rest, False, ACCESSES, 1, LL, TYPE, OP)
         elif not was_ok:
-            moves.spoil(move, operands, begin, end, longest + longest_rest)
+            moves.poison(move, operands, begin, end, longest + longest_rest)
 
-        # A block that has just failed begins again, to spoil all that it had to write.
+        # A block that has just failed begins again, to poison all that it had to write.
         is_last, restarts = batches.field(header, batches.LAST) != 0, was_ok & ~ok
         index = tl.where(is_last | restarts, 0, index + 1)
         turn = tl.where(restarts, 0, turn + is_last.to(tl.int32))
@@ -184,5 +184,5 @@ def run_plan(
         if not LL:
             memory.release(notified, notices, sends)
     if ROUTED:
-        routing.spoil_counts(own, ok)
+        routing.poison_counts(own, ok)
     waits.leave(ok, call, own)

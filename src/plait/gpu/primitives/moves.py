@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from plait.gpu import layout
-from plait.gpu.primitives import arithmetic, batches, ll, memory, narrow, places, waits
+from plait.gpu.primitives import arithmetic, batches, codec, ll, memory, places, waits
 
 _ACCESS = tl.constexpr(layout.ROW_ACCESS_BYTES)
 _RAGGED, _MISALIGNED = tl.constexpr(1 << 29), tl.constexpr(1 << 30)  # Longer than any slice.
@@ -45,7 +45,7 @@ def wide_part(addresses: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tl.tupl
         longest = batches.largest_of_block(end - begin)
         if worst == _MISALIGNED:  # The other rows would only wait for that one.
             middle, longest, rest = begin, rest, longest
-        else:  # The loops meet at the edge of a tile.
+        else:  # The loops meet at the edge of a scale block.
             middle, rest = tl.where(is_ragged, end & -_ACCESS, end), rest + _ACCESS
     return middle, longest, rest
 
@@ -160,7 +160,7 @@ def _convert(
     PRECISION: tl.constexpr,
     ADDS: tl.constexpr,
 ) -> None:
-    """A whole step with a precision, any of whose operands may be narrow.
+    """A whole step with a precision, any of whose operands may be quantized.
 
     Unless it `ADDS`, it has one source, and needs no registers for a sum.
     """
@@ -168,30 +168,30 @@ def _convert(
     sources = batches.field(header, batches.SOURCES) if ADDS else tl.full((), 1, tl.int32)
     total = arithmetic.unpack(_no_unit(window), TYPE)
     for column in range(sources):
-        if batches.is_narrow(header, column):
+        if batches.is_quantized(header, column):
             start = batches.pick(move.addresses, column)
-            source = narrow.load(start, offset, mask, move.slice_bytes, TYPE, PRECISION)
-            values = narrow.widen(source, TYPE, PRECISION)
+            source = codec.load(start, offset, mask, move.slice_bytes, TYPE, PRECISION)
+            values = codec.dequantize(source, TYPE, PRECISION)
         else:
             unit = _load(move, column, window, window.left, is_wide, False)
-            if not is_wide:  # What follows the array must not count for a tile's scale.
+            if not is_wide:  # What follows the array must not count for a scale.
                 unit = places.trim(unit, window.left)
             values = arithmetic.unpack(unit, TYPE)
         total = arithmetic.fold(total, values, column == 0, "sum")
     if ADDS:
         total = _finish(header, total, TYPE, "sum")
-    if batches.field(header, batches.NARROWS) != 0:
-        vector = narrow.quantise(total, TYPE, PRECISION)
-        total = narrow.widen(vector, TYPE, PRECISION)
-    else:  # A narrow value is passed on as it came. Loading it again saves registers.
-        start, forwards = batches.pick(move.addresses, 0), batches.is_narrow(header, sources * 0)
-        vector = narrow.load(start, offset, mask & forwards, move.slice_bytes, TYPE, PRECISION)
+    if batches.field(header, batches.QUANTIZES) != 0:
+        vector = codec.quantize(total, TYPE, PRECISION)
+        total = codec.dequantize(vector, TYPE, PRECISION)
+    else:  # A quantized value is passed on as it came. Loading it again saves registers.
+        start, forwards = batches.pick(move.addresses, 0), batches.is_quantized(header, sources * 0)
+        vector = codec.load(start, offset, mask & forwards, move.slice_bytes, TYPE, PRECISION)
     result = arithmetic.pack(total, TYPE)
     for column in range(sources, _targets(move)[1]):
-        if batches.is_narrow(header, column):
+        if batches.is_quantized(header, column):
             start = batches.pick(move.addresses, column)
             present = mask & (start != 0)
-            narrow.store(start, offset, vector, present, move.slice_bytes, TYPE, PRECISION)
+            codec.store(start, offset, vector, present, move.slice_bytes, TYPE, PRECISION)
         else:
             _store(move, column, window, result, is_wide, False)
 
@@ -282,7 +282,7 @@ def convert(
 
 
 @triton.jit
-def spoil(
+def poison(
     move: Move, operands: tl.tensor, begin: tl.tensor, end: tl.tensor, longest: tl.tensor
 ) -> None:
     """Set every bit of a failed call's result, so that what runs after it meets NaNs.

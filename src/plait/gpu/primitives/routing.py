@@ -13,12 +13,12 @@ from plait.gpu.primitives import arithmetic, batches, memory, places, wires
 _RANKS = tl.constexpr(layout.MAX_RANKS)
 _STARTS_0, _STARTS_1 = map(tl.constexpr, layout.STARTS)
 _LENGTHS_0, _LENGTHS_1 = map(tl.constexpr, layout.LENGTHS)
-_COUNTS, _FLAWS = tl.constexpr(layout.COUNTS), tl.constexpr(layout.FLAWS)
-_OWN_FLAW, _ANY_FLAW = tl.constexpr(layout.OWN_FLAW), tl.constexpr(layout.ANY_FLAW)
+_COUNTS, _ERROR_CODES = tl.constexpr(layout.COUNTS), tl.constexpr(layout.ERROR_CODES)
+_OWN_ERROR, _ANY_ERROR = tl.constexpr(layout.OWN_ERROR), tl.constexpr(layout.ANY_ERROR)
 _ROWS, _ROW_BYTES = tl.constexpr(layout.TOTAL_ROWS), tl.constexpr(layout.ROW_BYTES)
 _TO_HEAR = tl.constexpr(layout.TO_HEAR)
 
-_FLAW_SHIFT = tl.constexpr(56)  # A flaw stands in the top byte of a stated length.
+_ERROR_SHIFT = tl.constexpr(56)  # An error code stands in the top byte of a stated length.
 _INDICES_AT_ONCE = tl.constexpr(4096)
 _ROW_UNITS = tl.constexpr(512)
 
@@ -29,7 +29,7 @@ def entry(table: tl.tensor, offset: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _flaw_of(counts: tl.tensor, capacity: tl.tensor) -> tl.tensor:
+def _error_code_of(counts: tl.tensor, capacity: tl.tensor) -> tl.tensor:
     return tl.where(tl.min(counts) < 0, 1, tl.where(tl.max(counts) > capacity, 2, 0))
 
 
@@ -37,7 +37,7 @@ def _flaw_of(counts: tl.tensor, capacity: tl.tensor) -> tl.tensor:
 def prepare(
     stamp: tl.tensor,
     table: tl.tensor,
-    board: tl.tensor,
+    status: tl.tensor,
     rank: tl.tensor,
     ranks: tl.tensor,
     combines: tl.tensor,
@@ -57,17 +57,17 @@ def prepare(
     packed = tl.where(is_combine, received, sent)
     total = tl.sum(packed)
 
-    flaw = _flaw_of(sent, capacity)
-    flaw = tl.where(flaw == 0, _flaw_of(received, capacity), flaw)
+    code = _error_code_of(sent, capacity)
+    code = tl.where(code == 0, _error_code_of(received, capacity), code)
     differs = tl.sum(tl.where(peers == rank, sent - received, 0)) != 0
-    flaw = tl.where((flaw == 0) & differs, 5, flaw)
-    flaw = tl.where((flaw == 0) & (total > room), 3, flaw)
-    for first in range(0, tl.where((flaw == 0) & (indices != 0), total, 0), _INDICES_AT_ONCE):
+    code = tl.where((code == 0) & differs, 5, code)
+    code = tl.where((code == 0) & (total > room), 3, code)
+    for first in range(0, tl.where((code == 0) & (indices != 0), total, 0), _INDICES_AT_ONCE):
         positions = first + tl.arange(0, _INDICES_AT_ONCE)
         found = tl.load(memory.word_at(indices) + positions, positions < total, 0)
-        flaw = tl.where((tl.min(found) < 0) | (tl.max(found) >= rows), 4, flaw)
+        code = tl.where((tl.min(found) < 0) | (tl.max(found) >= rows), 4, code)
 
-    kept = (flaw == 0).to(tl.int64)
+    kept = (code == 0).to(tl.int64)
     dense, padded = (tl.cumsum(packed) - packed) * kept, peers * capacity
     words = memory.word_at(table) + peers
     tl.store(words + _STARTS_0 // 8, tl.where(is_combine, padded, dense) * row_bytes)
@@ -75,13 +75,13 @@ def prepare(
     tl.store(words + _LENGTHS_0 // 8, sent * kept * row_bytes)
     tl.store(words + _LENGTHS_1 // 8, received * kept * row_bytes)
     tl.store(words + _COUNTS // 8, received * kept)
-    tl.store(memory.word_at(table + _OWN_FLAW), flaw)
-    tl.store(memory.word_at(table + _ANY_FLAW), flaw)
+    tl.store(memory.word_at(table + _OWN_ERROR), code)
+    tl.store(memory.word_at(table + _ANY_ERROR), code)
     tl.store(memory.word_at(table + _ROWS), total * kept)
     tl.store(memory.word_at(table + _ROW_BYTES), row_bytes)
-    tl.store(memory.word_at(table + _TO_HEAR), ~is_combine | (flaw != 0))
-    if flaw != 0:
-        memory.signal_once(board + _FLAWS + 8 * rank, stamp >> 32 << 32 | flaw)
+    tl.store(memory.word_at(table + _TO_HEAR), ~is_combine | (code != 0))
+    if code != 0:
+        memory.signal_once(status + _ERROR_CODES + 8 * rank, stamp >> 32 << 32 | code)
 
 
 @triton.jit
@@ -95,7 +95,7 @@ def extents(table: tl.tensor, which: tl.tensor, block: tl.tensor) -> tl.tuple:
 @triton.jit
 def state(table: tl.tensor, ends: wires.Ends, mask: tl.tensor, length: tl.tensor) -> None:
     """Beside the flag, and like the payload before the fence."""
-    stated = length | entry(table, _OWN_FLAW) << _FLAW_SHIFT
+    stated = length | entry(table, _OWN_ERROR) << _ERROR_SHIFT
     memory.store(ends.slot + 8, stated, mask & ends.outgoing, 8)
 
 
@@ -113,14 +113,14 @@ def hear(
     hears &= ok
     length_at = table + _LENGTHS_0 + 8 * batches.field(operands, batches.LENGTH)
     stated, expected = memory.load(ends.slot + 8, hears, 8), memory.read(length_at, hears)
-    flaw = stated >> _FLAW_SHIFT
-    memory.signal(call[1] + _FLAWS + 8 * ends.peer, call[0] >> 32 << 32 | flaw, flaw != 0)
-    memory.signal(table + _ANY_FLAW + flaw * 0, flaw, flaw != 0)
-    is_foreign = (flaw == 0) & (entry(table, _TO_HEAR) == 0) & (stated != expected)
+    code = stated >> _ERROR_SHIFT
+    memory.signal(call[1] + _ERROR_CODES + 8 * ends.peer, call[0] >> 32 << 32 | code, code != 0)
+    memory.signal(table + _ANY_ERROR + code * 0, code, code != 0)
+    is_foreign = (code == 0) & (entry(table, _TO_HEAR) == 0) & (stated != expected)
     hears &= ~is_foreign
-    memory.signal(length_at, tl.where(flaw == 0, stated, 0), hears)
+    memory.signal(length_at, tl.where(code == 0, stated, 0), hears)
     count = kept(table, stated) // entry(table, _ROW_BYTES)
-    memory.signal(table + _COUNTS + 8 * ends.peer, count, hears & (flaw == 0))
+    memory.signal(table + _COUNTS + 8 * ends.peer, count, hears & (code == 0))
     memory.barrier()
     return ok, is_foreign
 
@@ -128,11 +128,11 @@ def hear(
 @triton.jit
 def kept(table: tl.tensor, n: tl.tensor) -> tl.tensor:
     """A rank whose own routing is wrong takes its peers' messages, but writes none of them."""
-    return tl.where(entry(table, _OWN_FLAW) == 0, n, 0)
+    return tl.where(entry(table, _OWN_ERROR) == 0, n, 0)
 
 
 @triton.jit
-def spoil_counts(table: tl.tensor, ok: tl.tensor) -> None:
+def poison_counts(table: tl.tensor, ok: tl.tensor) -> None:
     tl.store(memory.word_at(table + _COUNTS) + tl.arange(0, _RANKS), -1, ~ok)
 
 
@@ -167,7 +167,7 @@ def add_rows(
     first, rows = tl.program_id(0).to(tl.int64), entry(table, _ROWS)
     row, row_bytes = entry(targets + 8 * first, 0), entry(table, _ROW_BYTES)
     leads = tl.load(memory.word_at(targets) + first - 1, first > 0, -1) != row
-    if leads & (entry(origins + 8 * first, 0) < rows) & (entry(table, _ANY_FLAW) == 0):
+    if leads & (entry(origins + 8 * first, 0) < rows) & (entry(table, _ANY_ERROR) == 0):
         for done in range(0, row_bytes, 16 * _ROW_UNITS):
             at = done + 16 * tl.arange(0, _ROW_UNITS)
             left = tl.minimum(row_bytes - at, 16).to(tl.int32)

@@ -1,8 +1,8 @@
 """A call's life on the device: that it runs alone, and that its waits show and can be ended.
 
-A `call` is its stamp, the board, and this block's report on it. A stamp has the call's number in
-its upper half, and a digest in its lower. Once `ok` is false the host has said stop, and nothing
-waits or is sent any more.
+A `call` is its stamp, the kernel status, and this block's report in that. A stamp has the call's
+number in its upper half, and a digest in its lower. Once `ok` is false the host has said stop, and
+nothing waits or is sent any more.
 """
 
 import triton
@@ -11,19 +11,19 @@ import triton.language as tl
 from plait.gpu import layout
 from plait.gpu.primitives import memory
 
-FOREIGN = tl.constexpr(1 << 15)  # native/engine/board.h says what a report holds.
+FOREIGN = tl.constexpr(1 << 15)  # native/engine/kernel_status.h says what a report holds.
 
 _STOP, _REPORTS = tl.constexpr(layout.STOP), tl.constexpr(layout.REPORTS)
 _REPORT_BYTES, _REFUSED = tl.constexpr(layout.REPORT_BYTES), tl.constexpr(layout.REFUSED)
 _RUNNING = tl.constexpr(layout.RUNNING)
 
-# The board is across PCIe. So many spins take about half a millisecond.
+# The kernel status is across PCIe. So many spins take about half a millisecond.
 _SPINS_PER_LOOK = tl.constexpr(1024)
 
 
 @triton.jit
-def begin(stamp: tl.tensor, board: tl.tensor, block: tl.tensor) -> tl.tuple:
-    return stamp, board, board + _REPORTS + block * _REPORT_BYTES
+def begin(stamp: tl.tensor, status: tl.tensor, block: tl.tensor) -> tl.tuple:
+    return stamp, status, status + _REPORTS + block * _REPORT_BYTES
 
 
 @triton.jit
@@ -51,7 +51,7 @@ def leave(ok: tl.tensor, call: tl.tuple, own: tl.tensor) -> None:
 
 @triton.jit
 def spin(call: tl.tuple, progress: tl.tuple, culprit: tl.tensor, spins: tl.tensor) -> tl.tuple:
-    """Whether the wait may go on, and its count of spins. A long one shows on the board.
+    """Whether the wait may go on, and its count of spins. A long one shows on the kernel status.
 
     `progress` is the turn and the batch, by which the host tells one wait from the next.
     """

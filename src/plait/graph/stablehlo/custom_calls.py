@@ -79,8 +79,8 @@ def call_engine(module: Operation, sites: Sequence[Site], processes: Sequence[in
         for site in sites:
             if (op := site.op) is None:
                 continue
-            if obstacle := _obstacle(op, devices, processes):
-                site.reason += f", and is left to JAX because {obstacle}"
+            if reason := _fallback_reason(op, devices, processes):
+                site.reason += f", and is left to JAX because {reason}"
                 continue
             rows = tuple(tuple(processes[each] for each in row) for row in devices.rows(op) or ())
             call = Call(op.name.partition(".")[2], rows, operator_of(op) if op.regions else None)
@@ -91,7 +91,7 @@ def call_engine(module: Operation, sites: Sequence[Site], processes: Sequence[in
     return list(dict.fromkeys(calls))
 
 
-def _obstacle(op: Operation, devices: Devices, processes: Sequence[int]) -> str | None:
+def _fallback_reason(op: Operation, devices: Devices, processes: Sequence[int]) -> str | None:
     if op.name not in (ALL_REDUCE, PERMUTE, *_SPLIT_AXES, *_JOINED_AXES):
         return "the engine has no such call"
     if len(set(processes)) < len(processes):
@@ -99,7 +99,7 @@ def _obstacle(op: Operation, devices: Devices, processes: Sequence[int]) -> str 
     rows = devices.rows(op)
     if not rows or devices.total != len(processes) or len(set(map(len, rows))) > 1:
         return "its groups are not a plain list of equal ones"
-    if around := tokens.obstacle(op):
+    if around := tokens.fallback_reason(op):
         return f"it is within {around}"
     if not _is_wholly_manual(op):
         return "not all axes of the mesh are manual there"

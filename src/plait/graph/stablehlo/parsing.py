@@ -23,7 +23,7 @@ def new_context(knows_shardy: bool = True) -> ir.Context:
     mhlo.register_mhlo_dialect(context)
     if knows_shardy:
         sdy.register_dialect(context)
-    # Nothing in jaxlib loads the dialect of quantised types by name, but reading an artifact does.
+    # Nothing in jaxlib loads the dialect of quantized types by name, but reading an artifact does.
     empty = stablehlo.serialize_portable_artifact_str("module {}", stablehlo.get_current_version())
     stablehlo.deserialize_portable_artifact(context, empty)
     context.allow_unregistered_dialects = True  # Such operations pass through, in generic form.

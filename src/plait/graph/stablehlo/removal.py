@@ -32,8 +32,8 @@ def remove_if_alone(site: Site, devices: Devices) -> None:
     yields, site.reason = _rule(op, devices)
     if not yields:
         return
-    if obstacle := _obstacle(op, yields == "zeros"):
-        site.reason += f", but {obstacle}"
+    if reason := _fallback_reason(op, yields == "zeros"):
+        site.reason += f", but {reason}"
         return
     start = op.parent if _is_asynchronous(op) else None
     build = Builder(op)
@@ -121,7 +121,7 @@ def _unknown(doubt: str) -> str:
     return f"{doubt}, and the module does not say how many there are"
 
 
-def _obstacle(op: Operation, needs_zeros: bool) -> str | None:
+def _fallback_reason(op: Operation, needs_zeros: bool) -> str | None:
     if _is_asynchronous(op) and not _ends_plainly(op):
         return "its asynchronous result is passed on"
     for operand, result in zip(op.operands, op.results, strict=True):
@@ -133,7 +133,7 @@ def _obstacle(op: Operation, needs_zeros: bool) -> str | None:
 
 
 def _is_plain(kind: Any) -> bool:
-    """Not quantised, and with a zero among its values."""
+    """Not quantized, and with a zero among its values."""
     element = kind.element_type
     is_number = isinstance(element, ir.IntegerType | ir.FloatType | ir.ComplexType)
     return is_number and not isinstance(element, ir.Float8E8M0FNUType)

@@ -31,7 +31,7 @@ _CARRIERS = {MANUAL, _LOOP, "stablehlo.case", "stablehlo.if"}
 Rewrite = Callable[[Value], Value]
 
 
-def obstacle(op: Operation) -> str | None:
+def fallback_reason(op: Operation) -> str | None:
     """The name of an operation around `op` that the token cannot enter."""
     for each in ancestors(op):
         if each.name == "func.func":
@@ -43,7 +43,7 @@ def obstacle(op: Operation) -> str | None:
 
 
 def chain(rewrites: Mapping[Operation, Rewrite]) -> None:
-    """For operations with no obstacle, of which none is in the condition of a loop."""
+    """For operations that can take a token, of which none is in the condition of a loop."""
     if not rewrites:
         return
     around = {each for op in rewrites for each in ancestors(op)}

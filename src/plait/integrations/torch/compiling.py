@@ -40,9 +40,9 @@ class _Backend:
     ) -> Any:
         inductor: Any = torch._TorchCompileInductorWrapper(mode, options, None)  # type: ignore[no-untyped-call]
         removal = JointPass(live_sizes())
-        if obstacle := _obstacle(inductor.config):
+        if reason := _fallback_reason(inductor.config):
             if removal.lone:
-                warnings.warn(f"Plait removes no collectives here: {obstacle}", stacklevel=2)
+                warnings.warn(f"Plait removes no collectives here: {reason}", stacklevel=2)
             return inductor(graph, inputs)
         # Every group of one is guarded: autograd and tensor subclasses add collectives that this
         # graph does not show, and on a hit in the cache the pass does not run to name them.
@@ -57,7 +57,7 @@ class _Backend:
             trees.reset_cudagraph_trees()
 
 
-def _obstacle(options: dict[str, Any]) -> str | None:
+def _fallback_reason(options: dict[str, Any]) -> str | None:
     context = TracingContext.try_get()
     # `aot_compile` calls a backend under a new context, whose guards nobody reads.
     if (

@@ -11,7 +11,7 @@ import torch
 from plait._native import GpuCall
 from plait.compiler.plan import Precision
 from plait.errors import MismatchError, PlaitError, name_ranks
-from plait.gpu.choice import Unsuitable, ranked_ways
+from plait.gpu.choice import Unsuitable, ranked_candidates
 from plait.gpu.device import Device
 from plait.gpu.variants import Lengths, find_arithmetic
 from plait.runtime import lifetime, objects
@@ -19,7 +19,7 @@ from plait.runtime.gpu.handles import Enqueued, Reached
 from plait.runtime.gpu.host_path import HostPath
 from plait.runtime.gpu.kernels import Kernels, Launch, stamp_of
 from plait.runtime.gpu.operands import Operands, arrays_of, listed, overlap, results_of
-from plait.runtime.gpu.startup import load_together, plain_obstacle, start_kernels
+from plait.runtime.gpu.startup import known_fallback_reason, load_together, start_kernels
 from plait.runtime.gpu.streams import Streams
 from plait.runtime.watching import Watched
 
@@ -43,7 +43,9 @@ class Executor:
         self._streams: Streams
         self._host: HostPath
         self._kernels: Kernels | None = None
-        self._obstacle = plain_obstacle(comm)  # Why there are none. Empty if it needs no warning.
+        self._fallback_reason = known_fallback_reason(
+            comm
+        )  # Why there are none. Empty if it needs no warning.
         self._launches: dict[object, Launch | None] = {}
         self._is_released = False
         self._warned: set[str] = set()
@@ -92,7 +94,7 @@ class Executor:
         in_precision = f", {precision.name}" if precision else ""
         label = f"compile_kernels({type_name}, {op}{in_precision})"
         objects.exchange(comm, label, None)  # Ranks that disagree find out here.
-        if self._obstacle == "":
+        if self._fallback_reason == "":
             return
         if self._number < 0:
             if not (comm._interprets or torch.cuda.is_available()):
@@ -103,8 +105,8 @@ class Executor:
             if not arithmetic:
                 raise Unsuitable(f"no kernel has the {op} of {type_name}")
             load_together(comm, kernels, [(arithmetic, precision)], label)
-        except Unsuitable as obstacle:
-            self._warn(str(obstacle), 4)
+        except Unsuitable as reason:
+            self._warn(str(reason), 4)
 
     def unfinished(self, comm: "Communicator") -> list[Any]:
         """Handles for all calls so far. `comm` is given, as a finaliser has no weak reference."""
@@ -119,8 +121,8 @@ class Executor:
             self._host.drain()
             self.unfinished(comm)[-1].wait()
 
-    def raise_flaws(self) -> None:
-        if self._kernels and (error := self._kernels.take_flaws()):
+    def raise_routing_error(self) -> None:
+        if self._kernels and (error := self._kernels.take_routing_error()):
             raise error
 
     def audit(self, comm: "Communicator") -> None:
@@ -137,7 +139,7 @@ class Executor:
                 "Every rank must make the same call.",
                 [comm.rank, *ranks],
             )
-        self.raise_flaws()
+        self.raise_routing_error()
 
     def collect(self, comm: "Communicator") -> None:
         """The communicator has been dropped, and kernels may still use its memory."""
@@ -154,7 +156,7 @@ class Executor:
     def release(self) -> None:
         """The engine has been closed. A forked child may not even let go of the mappings."""
         if self._is_live():
-            kernels, self._kernels, self._obstacle = self._kernels, None, ""
+            kernels, self._kernels, self._fallback_reason = self._kernels, None, ""
             self._is_released = True
             self._launches.clear()
             self._host.pending.clear()
@@ -193,8 +195,8 @@ class Executor:
         if not self._only_copies(call):
             try:
                 launch = self._choose(call, constraints)
-            except Unsuitable as obstacle:
-                self._warn(str(obstacle), 4)
+            except Unsuitable as reason:
+                self._warn(str(reason), 4)
         if len(self._launches) >= _MAX_REMEMBERED:
             self._launches.clear()
         self._launches[key] = launch
@@ -210,15 +212,15 @@ class Executor:
         if computes and not arithmetic:
             raise Unsuitable(f"no kernel has the {call.op or 'sum'} of {call.type}")
         wanted = root, constraints, call.longest, kernels.blocks
-        (way, _), *_ = ranked_ways(name, kernels.topology, *wanted)
+        (candidate, _), *_ = ranked_candidates(name, kernels.topology, *wanted)
         form = Lengths.ROUTED if call.routing else Lengths.COUNTED if call.lengths else Lengths.EVEN
-        launch = kernels.prepare(way, call.longest, arithmetic, form)
+        launch = kernels.prepare(candidate, call.longest, arithmetic, form)
         grid = f"{launch.channels} channel(s) of {launch.lanes} lane(s)"
         self._comm._planning.log(f"{call.text} on a GPU: {launch.plan.name} on {grid}")
         return launch
 
     def _started(self) -> Kernels:
-        if not self._kernels and self._obstacle is None:
+        if not self._kernels and self._fallback_reason is None:
             if self._device.is_capturing():
                 raise PlaitError(
                     "a communicator's first call on a GPU maps its peers' memory, which cannot be "
@@ -226,20 +228,20 @@ class Executor:
                 )
             try:
                 self._kernels = start_kernels(self._strongly(), self._device)
-            except Unsuitable as obstacle:
-                self._obstacle = str(obstacle)
+            except Unsuitable as reason:
+                self._fallback_reason = str(reason)
         if not self._kernels:
-            raise Unsuitable(self._obstacle)
+            raise Unsuitable(self._fallback_reason)
         return self._kernels
 
-    def _warn(self, obstacle: str, depth: int) -> None:
+    def _warn(self, reason: str, depth: int) -> None:
         """Once for each, and only once at all where there are no kernels."""
-        obstacle = obstacle if self._obstacle is None else self._obstacle
-        if obstacle and obstacle not in self._warned:
-            self._warned.add(obstacle)
+        reason = reason if self._fallback_reason is None else self._fallback_reason
+        if reason and reason not in self._warned:
+            self._warned.add(reason)
             warnings.warn(
                 f'communicator "{self._comm._name}" copies GPU arrays through the host, which is '
-                f"slower and makes the host wait, because {obstacle}",
+                f"slower and makes the host wait, because {reason}",
                 stacklevel=depth,
             )
 
@@ -251,14 +253,14 @@ class Executor:
         if not lengths:
             return bool(spans[0] + overlay[0] * longest == spans[2] + overlay[1] * longest)
         starts = [sum(row[:block]) for row, block in zip(lengths, overlay, strict=True)]
-        return not launch.plan.private_lengths and spans[0] + starts[0] == spans[2] + starts[1]
+        return not launch.plan.is_alltoallv and spans[0] + starts[0] == spans[2] + starts[1]
 
     def _launch(
         self, launch: Launch, call: GpuCall, x: int, out: int, longest: int, lengths: Any
     ) -> None:
         assert self._kernels
         if lengths:
-            lengths = lengths[0] + lengths[1] if launch.plan.private_lengths else lengths[0]
+            lengths = lengths[0] + lengths[1] if launch.plan.is_alltoallv else lengths[0]
         stamp = stamp_of(call.issue(launch.digest), call.digest + launch.digest)
         self._kernels.run(launch, stamp, x, out, longest, *(lengths or (longest,)))
 
@@ -269,8 +271,10 @@ class Executor:
             isinstance(each, torch.Tensor) for each in listed(call.x) + listed(call.out)
         )
         runs_aside = call.async_op and not is_foreign
-        # Ranks see a flaw at different times, so the call that raises it must be made all the same.
-        flaws = self._kernels.take_flaws() if call.routing and self._kernels else None
+        # Ranks see an error at different times, so the call that raises it must still be made.
+        routing_error = (
+            self._kernels.take_routing_error() if call.routing and self._kernels else None
+        )
         if not launch and not self._only_copies(call):
             handle: Any = self._host.collective(comm, call, waits=not runs_aside)
         elif runs_aside:
@@ -281,9 +285,9 @@ class Executor:
             self._enqueue(call, launch)
             if is_foreign:
                 comm.synchronize()
-        if flaws:
+        if routing_error:
             self._streams.follow()
-            raise flaws
+            raise routing_error
         if runs_aside:
             return Watched(handle, results_of(call, comm.rank), call.name, comm.rank)
         result = call.convert(call.result) if call.convert else call.result

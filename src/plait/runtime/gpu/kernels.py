@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from plait._native import ROUTING_FLAWS
+from plait._native import ROUTING_ERRORS
 from plait.compiler.plan import Plan
 from plait.errors import RoutingError
 from plait.gpu import layout
-from plait.gpu.choice import Unsuitable, Way
+from plait.gpu.choice import GpuCandidate, Unsuitable
 from plait.gpu.device import Device, Launcher, PeerMemory
 from plait.gpu.table import step_table
 from plait.gpu.variants import Arithmetic, Lengths, Variant, chunk_multiple, variant_of
@@ -36,7 +36,7 @@ class Launch(NamedTuple):
     def cut(self, longest: int) -> tuple[int, int, int]:
         """The turns for a block of this length, and the bytes of its chunks and of their slices.
 
-        Chunks are the same as the engine's. Slices are whole lines, and so whole tiles.
+        Chunks are the same as the engine's. Slices are whole lines, and so whole scale blocks.
         """
         plan, channels = self.plan, self.channels
         multiple = chunk_multiple(plan.precision)
@@ -61,13 +61,13 @@ class Kernels:
     blocks: int = layout.MAX_BLOCKS  # The most that every rank's GPU has resident at once.
 
     def __post_init__(self) -> None:
-        self.board_memory: torch.Tensor = self.device.host_memory(layout.BOARD_BYTES).zero_()
-        self.board = self.board_memory.numpy().view(np.uint64)
-        self.board_address = self.board_memory.data_ptr()
+        self.status_memory: torch.Tensor = self.device.host_memory(layout.STATUS_BYTES).zero_()
+        self.status = self.status_memory.numpy().view(np.uint64)
+        self.status_address = self.status_memory.data_ptr()
         distances = torch.tensor(layout.peer_distances(self.rank, self.memories), device="cpu")
         self.memory.own[layout.PEERS :][: distances.nbytes].copy_(distances.view(torch.uint8))
         self._store = TableStore(self.device)
-        self._plans: dict[Way, Plan] = {}
+        self._plans: dict[GpuCandidate, Plan] = {}
         self._tables: dict[tuple[int, bool], tuple[int, int, int]] = {}
         self._launchers: dict[object, Launcher] = {}
 
@@ -78,23 +78,27 @@ class Kernels:
         return self.helper(run_plan, **constants_of(variant, self.device.unrolling))
 
     def prepare(
-        self, way: Way, longest: int, arithmetic: Arithmetic | None, lengths: Lengths
+        self, candidate: GpuCandidate, longest: int, arithmetic: Arithmetic | None, lengths: Lengths
     ) -> Launch:
-        if way not in self._plans:
-            self._plans[way] = way.plan(self.rank)
-        plan, channels = self._plans[way], way.channels(longest)
-        if way.lanes * channels > self.blocks:
+        if candidate not in self._plans:
+            self._plans[candidate] = candidate.plan(self.rank)
+        plan, channels = self._plans[candidate], candidate.channels(longest)
+        if candidate.lanes * channels > self.blocks:
             raise Unsuitable(f"only {self.blocks} of a kernel's thread blocks can run at once")
         launcher = self.load(variant_of(plan, arithmetic, lengths))
         key = plan.digest, bool(arithmetic and arithmetic.averages)
         if key not in self._tables:
-            table = step_table(plan, way.batches[self.rank], averages=key[1])
+            table = step_table(plan, candidate.batches[self.rank], averages=key[1])
             self._tables[key] = self._store.add(table), table.lane_bytes, table.width
         address = self._tables[key][0]
         arguments = (
-            *(self.memories[self.rank], self.board_address, *self._tables[key]),
+            *(self.memories[self.rank], self.status_address, *self._tables[key]),
             *(plan.parts, plan.slice_bytes, chunk_multiple(plan.precision)),
-            *(plan.scratch_chunks * plan.slice_bytes, way.wire_channels, int(plan.private_lengths)),
+            *(
+                plan.scratch_chunks * plan.slice_bytes,
+                candidate.wire_channels,
+                int(plan.is_alltoallv),
+            ),
         )
         digest, lanes = (plan.digest + channels) % (1 << 64), max(len(plan.lanes), 1)
         return Launch(launcher, plan, digest, channels, lanes, lengths, address, arguments)
@@ -127,22 +131,22 @@ class Kernels:
             self._launchers[key] = self.device.load(function, **constants)
         return self._launchers[key]
 
-    def take_flaws(self) -> RoutingError | None:
+    def take_routing_error(self) -> RoutingError | None:
         """Those of the routed calls that have run since the last look."""
-        words = self.board[layout.FLAWS // 8 :]
+        words = self.status[layout.ERROR_CODES // 8 :]
         if not words.any():
             return None
         found = {rank: word for rank, word in enumerate(words.tolist()) if word}
         words[list(found)] = 0
         rank, word = min(found.items())
-        flaw = ROUTING_FLAWS[(word & 0xFF) - 1]
+        cause = ROUTING_ERRORS[(word & 0xFF) - 1]
         return RoutingError(
-            f"in call {word >> 32}, rank {rank} had {flaw}, and sent no rows", found
+            f"in call {word >> 32}, rank {rank} had {cause}, and sent no rows", found
         )
 
     def unread(self) -> list[int]:
         """The peers that have sent a message which no kernel has taken, once all have ended."""
-        if self.board[layout.STOP // 8]:
+        if self.status[layout.STOP // 8]:
             return []
         words, found = self.memory.own.view(torch.int64), set()
         for peer, protocol in product(range(len(self.memories)), layout.SLOTS):
@@ -157,4 +161,4 @@ class Kernels:
 
     def stop(self) -> None:
         """End every wait, now and later."""
-        self.board[layout.STOP // 8] = 1
+        self.status[layout.STOP // 8] = 1

@@ -74,13 +74,13 @@ def launch_routed(
     if indices is not None and is_indexed:
         if combines:
             target = packed.new_empty(len(indices) * row_bytes)
-        elif rows:  # An index that is out of range is a flaw, and then no row is sent.
+        elif rows:  # An index that is out of range is an error, and then no row is sent.
             source = _as_rows(packed, rows).index_select(0, indices.clamp(0, rows - 1))
     stamp, received = issue(), call.received if combines else call.sent
     counts = call.sent.data_ptr(), received.data_ptr(), 0 if indices is None else indices.data_ptr()
     sizes = rows if indices is None else len(indices), rows, call.capacity, row_bytes
     prepare(
-        1, 1, stamp, table, kernels.board_address, kernels.rank, ranks, combines, *counts, *sizes
+        1, 1, stamp, table, kernels.status_address, kernels.rank, ranks, combines, *counts, *sizes
     )
     kernels.run(launch, stamp, source.data_ptr(), target.data_ptr(), call.capacity * row_bytes)
     if add_rows and indices is not None:

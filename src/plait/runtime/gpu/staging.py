@@ -21,7 +21,7 @@ from plait.bootstrap.timeouts import patience
 from plait.compiler.plan import Precision
 from plait.errors import PlaitError
 from plait.gpu.device import Device
-from plait.planner.narrowing import NARROWING
+from plait.planner.quantization import QUANTIZABLE
 from plait.runtime.arrays import numpy_dtype
 from plait.runtime.gpu.operands import (
     Operands,
@@ -105,8 +105,8 @@ def stage_collective(
         return call.result
 
     staged = Staged(device, uploads, finish)
-    name, _, _, private, _, _, narrows, _ = call.need
-    dtype = numpy_dtype(call.type if call.op or narrows else np.uint8)
+    name, _, _, private, _, _, quantizes, _ = call.need
+    dtype = numpy_dtype(call.type if call.op or quantizes else np.uint8)
     contract = contract_of(call, comm.size)
     blocks = contract.input_blocks(comm.rank), contract.output_blocks(comm.rank)
     table = call.lengths or [[call.longest] * comm.size] * 2
@@ -114,7 +114,7 @@ def stage_collective(
         table[side] if private else [table[0][k] if call.lengths else call.longest for k in own]
         for side, own in enumerate(blocks)
     ]
-    # With private lengths, ranks could not agree on how many pieces there are.
+    # In an alltoallv, ranks could not agree on how many pieces there are.
     share = PIECE_BYTES // (1 if name in ("all_reduce", "reduce", "broadcast") else comm.size)
     room = max(call.longest, 1) if private else max(share // 4096, 1) * 4096
     firsts = range(0, max(call.longest, 1), room)
@@ -161,14 +161,14 @@ def _start(comm: "Communicator", call: GpuCall, x: Any, out: Any, counts: list[l
         options |= {"send_counts": counts[0], "recv_counts": counts[1]}
     elif call.lengths:
         options["counts"] = counts[0]
-    if name in NARROWING:
+    if name in QUANTIZABLE:
         options["precision"] = _precision(call)
     return getattr(comm, name)(x, algorithm=algorithm, **options)
 
 
 def _precision(call: GpuCall) -> str | None:
-    *_, narrows, forced = call.need
-    return None if narrows and not forced else Precision(forced).name
+    *_, quantizes, forced = call.need
+    return None if quantizes and not forced else Precision(forced).name
 
 
 class Mirrors:

@@ -17,7 +17,7 @@ import torch
 from plait.compiler.plan import Precision, Protocol
 from plait.errors import name_ranks
 from plait.gpu import layout
-from plait.gpu.choice import Unsuitable, ranked_ways
+from plait.gpu.choice import Unsuitable, ranked_candidates
 from plait.gpu.device import Device
 from plait.gpu.variants import USUAL_TYPES, Arithmetic, Lengths, find_arithmetic, variants_for
 from plait.planner.choice import Constraints
@@ -33,7 +33,7 @@ _LABEL = "the first call on a GPU"
 _SELF_TEST_SECONDS = 20.0
 
 
-def plain_obstacle(comm: "Communicator") -> str | None:
+def known_fallback_reason(comm: "Communicator") -> str | None:
     """What rules kernels out before any rank has tried. It is empty if PLAIT_GPU does."""
     if comm._planning.settings.gpu == "host":
         return ""
@@ -97,7 +97,7 @@ def start_kernels(comm: "Communicator", device: Device) -> Kernels:
         if memory:
             memory.close()
         raise
-    comm._watch(kernels.board_memory, kernels.board_memory.data_ptr())
+    comm._watch(kernels.status_memory, kernels.status_memory.data_ptr())
     comm._planning.log(f"kernels run on {topology}")
     return kernels
 
@@ -175,8 +175,10 @@ def _self_test(comm: "Communicator", kernels: Kernels) -> None:
         for protocol, x, _ in trials:
             wanted = Constraints("one_shot", Protocol(protocol), channels=2)
             call = wanted, x.nbytes, kernels.blocks
-            (way, _), *_ = ranked_ways("all_reduce", kernels.topology, 0, *call)
-            launch = kernels.prepare(way, x.nbytes, find_arithmetic("float32", "sum"), Lengths.EVEN)
+            (candidate, _), *_ = ranked_candidates("all_reduce", kernels.topology, 0, *call)
+            launch = kernels.prepare(
+                candidate, x.nbytes, find_arithmetic("float32", "sum"), Lengths.EVEN
+            )
             ready.append((launch, torch.from_numpy(x).to(device.torch_device)))
 
     def run() -> None:
@@ -195,7 +197,7 @@ def _self_test(comm: "Communicator", kernels: Kernels) -> None:
         finally:
             timer.cancel()
             timer.join()
-        if kernels.board[layout.STOP // 8]:
+        if kernels.status[layout.STOP // 8]:
             raise RuntimeError(f"it did not end within {_SELF_TEST_SECONDS:g} s")
         for (protocol, _, expected), (_, x) in zip(trials, ready, strict=True):
             if wrong := np.count_nonzero(x.cpu().numpy() != expected):

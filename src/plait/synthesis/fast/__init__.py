@@ -13,9 +13,9 @@ from plait.simulator import simulate
 from plait.simulator.bounds import lower_bound
 from plait.synthesis.errors import OutOfTime
 from plait.synthesis.fast import textbook
+from plait.synthesis.fast.edges import Edge, Edges, finish_time
 from plait.synthesis.fast.matching import Matching
 from plait.synthesis.fast.routing import route
-from plait.synthesis.fast.ways import Way, Ways, finish_time
 from plait.synthesis.moves import Move, backwards, write_program
 from plait.topology import Topology
 
@@ -61,9 +61,9 @@ class FastSearch:
         counts = (chunks,) if chunks else _ROOTED_CHUNKS if kind.has_root else _CHUNKS
         receivers = self._ranks - 1
         self._check_size(receivers * (1 if kind.has_root else self._ranks) * counts[0])
-        self._ways = Ways(topology, self._report)
+        self._edges = Edges(topology, self._report)
         if kind is AllToAll:
-            self._check_size(self._ways.hops_from(0) * self._ranks * counts[0])
+            self._check_size(self._edges.hops_from(0) * self._ranks * counts[0])
         best = self._attempt(counts[0], 0)
         with suppress(OutOfTime):
             weight = _ROUTED if kind is AllToAll else _SWITCHED if topology.switches else 1
@@ -102,27 +102,27 @@ class FastSearch:
     def _attempt(self, parts: int, seed: int) -> Found:
         kind, origins = self._kind, self._origins(parts)
         manner = f"in {counted(parts, 'chunk')}" + f", try {seed + 1}" * bool(seed)
-        ways, moves = self._ways.for_chunks(self._nbytes / len(origins)), []
+        edges, moves = self._edges.for_chunks(self._nbytes / len(origins)), []
         if kind is AllToAll:
             self._doing = f"routing {manner}"
-            moves = route(self._ranks, ways, parts, seed, self._report)
+            moves = route(self._ranks, edges, parts, seed, self._report)
         if kind not in (AllToAll, AllGather, Broadcast):
             self._doing = f"summing {manner}"
-            against = [Way(b, a, loads[::-1], busy, time) for a, b, loads, busy, time in ways]
+            against = [Edge(b, a, loads[::-1], busy, time) for a, b, loads, busy, time in edges]
             moves = backwards(Matching(self._ranks, against, origins, seed).run(self._report))
         if kind in (AllGather, AllReduce, Broadcast):
             self._doing = f"spreading {manner}"
-            moves += Matching(self._ranks, ways, origins, seed).run(self._report)
-        return self._found(parts, moves, ways)
+            moves += Matching(self._ranks, edges, origins, seed).run(self._report)
+        return self._found(parts, moves, edges)
 
-    def _found(self, parts: int, moves: list[Move], ways: list[Way]) -> Found:
+    def _found(self, parts: int, moves: list[Move], edges: list[Edge]) -> Found:
         parts *= self._ranks if self._kind is AllReduce else 1
-        return Found(self._kind(self._ranks, self._root, parts), moves, finish_time(moves, ways))
+        return Found(self._kind(self._ranks, self._root, parts), moves, finish_time(moves, edges))
 
     def _best_of(self, greedy: Found, chunks: int | None) -> Found:
         """The simulator judges if it can. It knows what cores cost, and how connections mingle."""
         topology, finalists = self._topology, [greedy]
-        if not self._ways.is_plain or greedy.seconds > self._bound * _CLOSE:
+        if not self._edges.is_plain or greedy.seconds > self._bound * _CLOSE:
             self._doing = "comparing"
             parts = chunks or (greedy.collective.parts if self._kind.has_root else 1)
             finalists += self._textbook(parts)
@@ -133,7 +133,7 @@ class FastSearch:
             return simulate(lower(program), topology, self._nbytes).seconds
 
         is_small = max(len(found.moves) for found in finalists) <= _MAX_SIMULATED
-        if finalists[1:] and is_small and not self._ways.is_plain:
+        if finalists[1:] and is_small and not self._edges.is_plain:
             return min(finalists, key=simulated)
         return min(finalists, key=lambda found: found.seconds)
 
@@ -144,11 +144,11 @@ class FastSearch:
         candidates = textbook.spreads(self._ranks, origins)
         if kind is AllToAll:
             candidates = iter([textbook.exchange(self._ranks)] * (parts == 1))
-        ways = self._ways.for_chunks(self._nbytes / len(origins))
-        pairs = {way[:2] for way in ways}
+        edges = self._edges.for_chunks(self._nbytes / len(origins))
+        pairs = {edge[:2] for edge in edges}
         for moves in candidates:
             self._report(0)
             if kind not in (AllToAll, AllGather, Broadcast):
                 moves = backwards(moves) + moves * (kind is AllReduce)
             if all(move[1:3] in pairs for move in moves):
-                yield self._found(parts, moves, ways)
+                yield self._found(parts, moves, edges)

@@ -2,22 +2,22 @@
 
 from collections.abc import Sequence
 
-from plait.synthesis.fast.ways import Way
+from plait.synthesis.fast.edges import Edge
 
-_SLOWER = 1.5  # Ways within this factor count as equally fast.
+_SLOWER = 1.5  # Edges within this factor count as equally fast.
 
 
 class Islands:
-    """For each speed but the highest, an *island* is the ranks that faster ways join."""
+    """For each speed but the highest, an *island* is the ranks that faster edges join."""
 
-    def __init__(self, ranks: int, ways: list[Way], has: Sequence[int]) -> None:
-        self._level: dict[int, int] = {}  # By a way's `busy`. The fastest ways have none.
+    def __init__(self, ranks: int, edges: list[Edge], has: Sequence[int]) -> None:
+        self._level: dict[int, int] = {}  # By an edge's `busy`. The fastest edges have none.
         limits: list[float] = []
-        for busy in sorted({way.busy for way in ways}):
+        for busy in sorted({edge.busy for edge in edges}):
             if not limits or busy > limits[-1]:
                 limits.append(busy * _SLOWER)
             self._level[busy] = len(limits) - 2
-        busy_of = {way[:2]: way.busy for way in ways} if limits[1:] else {}
+        busy_of = {edge[:2]: edge.busy for edge in edges} if limits[1:] else {}
         self._island: list[list[int]] = []  # By level and rank.
         self._seen: list[list[int]] = []  # By level and island: chunks that are there, or coming.
         island = list(range(ranks))
@@ -31,19 +31,19 @@ class Islands:
             for rank, chunks in enumerate(has):
                 self._seen[-1][island[rank]] |= chunks
 
-    def is_detour(self, way: Way) -> bool:
-        level = self._level[way.busy]
-        return level >= 0 and self._island[level][way.sender] == self._island[level][way.receiver]
+    def is_detour(self, edge: Edge) -> bool:
+        level = self._level[edge.busy]
+        return level >= 0 and self._island[level][edge.sender] == self._island[level][edge.receiver]
 
-    def news(self, way: Way, chunks: int) -> int:
-        """Those that are worth sending this way."""
-        if (level := self._level[way.busy]) < 0 or self.is_detour(way):
+    def news(self, edge: Edge, chunks: int) -> int:
+        """Those that are worth sending over this edge."""
+        if (level := self._level[edge.busy]) < 0 or self.is_detour(edge):
             return chunks
-        return chunks & ~self._seen[level][self._island[level][way.receiver]]
+        return chunks & ~self._seen[level][self._island[level][edge.receiver]]
 
-    def send(self, way: Way, chunk: int) -> None:
-        """Faster ways do not count on it until it has arrived."""
-        self._mark(way.receiver, chunk, max(self._level[way.busy], 0))
+    def send(self, edge: Edge, chunk: int) -> None:
+        """Faster edges do not count on it until it has arrived."""
+        self._mark(edge.receiver, chunk, max(self._level[edge.busy], 0))
 
     def arrive(self, rank: int, chunk: int) -> None:
         self._mark(rank, chunk, 0)

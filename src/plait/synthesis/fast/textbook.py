@@ -22,8 +22,8 @@ def exchange(ranks: int) -> list[Move]:
 
 def _around(ranks: int, origins: Sequence[int], up: int, down: int) -> list[Move]:
     return [
-        Move(chunk, (origin + way * hop) % ranks, (origin + way * (hop + 1)) % ranks)
+        Move(chunk, (origin + edge * hop) % ranks, (origin + edge * (hop + 1)) % ranks)
         for hop in range(up)
-        for way in ((1, -1) if hop < down else (1,))
+        for edge in ((1, -1) if hop < down else (1,))
         for chunk, origin in enumerate(origins)
     ]

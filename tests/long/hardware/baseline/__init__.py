@@ -112,7 +112,7 @@ class Baseline:
         buffers = tuple(buffer.data_ptr() for buffer in self._buffers)
 
         def step(rank):
-            stop = group.kernels[rank].board.ctypes.data + layout.STOP
+            stop = group.kernels[rank].status.ctypes.data + layout.STOP
             places = arrays.sources[rank], arrays.targets[rank], stop
             call = _Call(buffers, *places, nbytes // VECTOR_BYTES, self._slice, rank)
             stream = ctypes.c_void_p(group.streams.device.stream_number())

@@ -6,13 +6,13 @@ from plait.compiler.plan import Precision
 
 # The collectives that can have a precision. PLAIT_PRECISION covers the first two unless it says.
 REDUCING = ("all_reduce", "reduce_scatter")
-NARROWING = (*REDUCING, "all_gather", "all_to_all")
+QUANTIZABLE = (*REDUCING, "all_gather", "all_to_all")
 
 # The setting leaves arrays up to this length exact on any link: losses, norms and counts.
 ALWAYS_EXACT_BYTES = 4096
 
-# For an element: bytes on the wire, with its share of a tile's scale, and the nanoseconds to
-# narrow it and to widen it, as measured with AVX2 on an AMD EPYC.
+# For an element: bytes on the wire, with its share of a scale, and the nanoseconds to
+# quantize it and to dequantize it, as measured with AVX2 on an AMD EPYC.
 _COSTS = {
     Precision.fp8: (1 + 1 / 32, 0.27, 0.17),
     Precision.int8: (1 + 2 / 32, 0.19, 0.14),
@@ -20,7 +20,7 @@ _COSTS = {
 }
 
 
-class Narrowing(NamedTuple):
+class Quantization(NamedTuple):
     """Its figures are for a byte of the caller's array."""
 
     precision: Precision
@@ -31,9 +31,9 @@ class Narrowing(NamedTuple):
         return _COSTS[self.precision][0] / self.element_bytes
 
     @property
-    def to_narrow(self) -> float:
+    def to_quantize(self) -> float:
         return _COSTS[self.precision][1] / self.element_bytes
 
     @property
-    def to_widen(self) -> float:
+    def to_dequantize(self) -> float:
         return _COSTS[self.precision][2] / self.element_bytes

@@ -1,8 +1,9 @@
-// The board: host memory on which a GPU's thread blocks say what they wait for, and are told to
-// stop. plait/gpu/layout.py has the same layout.
+// The kernel status: host memory on which a GPU's thread blocks say what they wait for, and are
+// told to stop. plait/gpu/layout.py has the same layout.
 //
-// A kernel judges nothing. It waits until its message comes or the board says stop, and a thread
-// here puts any wait that stands still before the watchdog, as a collective of the engine's is.
+// A kernel judges nothing. It waits until its message comes or the kernel status says stop, and a
+// thread here puts any wait that stands still before the watchdog, as a collective of the engine's
+// is.
 #pragma once
 
 #include <array>
@@ -18,7 +19,7 @@ namespace plait {
 
 class Engine;
 
-struct Board {
+struct KernelStatus {
   static constexpr std::size_t kBlocks = 32;
 
   struct Report {
@@ -43,9 +44,9 @@ const Plan& gpu_plan(Precision);
 // The waits of a kernel that has stood still.
 class StuckKernel {
  public:
-  StuckKernel(const Board&, const Board::Waits&, std::uint64_t issued);
+  StuckKernel(const KernelStatus&, const KernelStatus::Waits&, std::uint64_t issued);
 
-  bool has_moved() const { return board_.waits() != waits_; }
+  bool has_moved() const { return status_.waits() != waits_; }
 
   std::uint64_t sequence = 0;
   std::vector<Endpoint*> blockers;
@@ -54,35 +55,35 @@ class StuckKernel {
  private:
   class Blocker final : public Endpoint {
    public:
-    Blocker(int peer, const Board::Report& report) : Endpoint(peer, 0), report_(report) {}
+    Blocker(int peer, const KernelStatus::Report& report) : Endpoint(peer, 0), report_(report) {}
     bool in_transit() const override;
 
    private:
-    const Board::Report& report_;
+    const KernelStatus::Report& report_;
     mutable std::optional<std::uint64_t> looks_at_departure_;
   };
 
-  const Board& board_;
-  const Board::Waits waits_;
+  const KernelStatus& status_;
+  const KernelStatus::Waits waits_;
   std::list<Blocker> ends_;
 };
 
-// The engine must be closed first, and the board must outlast this.
-class BoardWatcher {
+// The engine must be closed first, and the kernel status must outlast this.
+class KernelWatcher {
  public:
-  BoardWatcher(Engine&, Board&, int rank);
-  ~BoardWatcher();
+  KernelWatcher(Engine&, KernelStatus&, int rank);
+  ~KernelWatcher();
 
   // Any thread may ask, and fail the engine for it.
-  bool has_refusal() const { return board_.refused.load(std::memory_order_relaxed); }
+  bool has_refusal() const { return status_.refused.load(std::memory_order_relaxed); }
   void report_refusal();
 
  private:
   void watch();
-  void await(const Board::Waits&);
+  void await(const KernelStatus::Waits&);
 
   Engine& engine_;
-  Board& board_;
+  KernelStatus& status_;
   const int rank_;
   std::mutex mutex_;
   std::condition_variable wake_;

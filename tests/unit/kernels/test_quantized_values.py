@@ -7,14 +7,14 @@ import pytest
 from tests.unit.kernels import cases
 from tests.unit.kernels.cases import generator
 from tests.unit.kernels.driver import PRECISIONS, TYPES, Driver
-from tests.unit.kernels.narrow_cases import CODECS, FLOATS, SCALED, TARGETS, check, ordinary
-from tests.unit.kernels.narrow_reference import (
+from tests.unit.kernels.quantized_cases import CODECS, FLOATS, SCALED, TARGETS, check, ordinary
+from tests.unit.kernels.quantized_reference import (
     BFLOAT16,
     FP8,
     SCALE_BYTES,
     TILE,
     code_type,
-    quantised,
+    quantized,
 )
 
 every_codec = pytest.mark.parametrize(("type_", "precision"), CODECS)
@@ -199,7 +199,7 @@ def test_every_reader_of_a_chunk_gets_the_same(kernels: Driver, type_: str, prec
         assert later.tobytes() == plain.tobytes()
         with np.errstate(all="ignore"):
             total = rows[0].astype(np.float32) + rows[1].astype(np.float32)
-        assert quantised(total, type_, precision).astype(type_).tobytes() == plain.tobytes()
+        assert quantized(total, type_, precision).astype(type_).tobytes() == plain.tobytes()
 
 
 @pytest.mark.parametrize("type_", FLOATS)

@@ -1,8 +1,8 @@
-"""Low precision on the wire: choose the values that travel narrow, and rewrite the steps for them.
+"""Low precision on the wire: choose the values to quantize, and rewrite the steps for them.
 
-A value is quantised if it crosses a slow link, and either is finished or holds nothing that has
-been quantised before. So no contribution is quantised more than twice, whatever the algorithm.
-Every use of such a value then sees the quantised one, so ranks that had the same bits still do.
+A value is quantized if it crosses a slow link, and either is finished or holds nothing that has
+been quantized before. So no contribution is quantized more than twice, whatever the algorithm.
+Every use of such a value then sees the quantized one, so ranks that had the same bits still do.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -28,12 +28,12 @@ from plait.topology import Topology
 
 
 def is_slow(topology: Topology, one: int, other: int) -> bool:
-    """Only links between hosts are worth narrowing for, unless there are no others."""
+    """Only links between hosts are worth quantizing for, unless there are no others."""
     return len(topology.members) == 1 or not topology.shares_memory(one, other)
 
 
-def narrow(schedule: Schedule, topology: Topology) -> Schedule:
-    """Not yet verified. It has no loans, since nothing narrow lies in a caller's array."""
+def quantize(schedule: Schedule, topology: Topology) -> Schedule:
+    """Not yet verified. It has no loans, since nothing quantized lies in a caller's array."""
     flow = _Flow(recall_loans(schedule))
     crossing = flow.sent(lambda one, other: is_slow(topology, one, other))
     chosen: set[int] = set()
@@ -47,26 +47,26 @@ def narrow(schedule: Schedule, topology: Topology) -> Schedule:
     return flow.rewritten(chosen)
 
 
-def narrow_composition(whole: Composition | Relay, topology: Topology) -> Composition | Relay:
+def quantize_composition(whole: Composition | Relay, topology: Topology) -> Composition | Relay:
     """The same choice, made for whole phases. Not yet proved."""
     if isinstance(whole, Relay):
-        outward = whole.outward and _narrow_moves(whole.outward)
-        return replace(whole, inward=_narrow_moves(whole.inward), outward=outward)
+        outward = whole.outward and _quantized_moves(whole.outward)
+        return replace(whole, inward=_quantized_moves(whole.inward), outward=outward)
     if not isinstance(whole.collective, REDUCTIONS):
-        return _narrow_moves(whole)
+        return _quantized_moves(whole)
 
     def crosses(phase: Phase) -> bool:
         return is_slow(topology, phase.group[0], phase.group[-1])
 
     adding = [p for p in whole.phases if crosses(p) and p.reduces]
     first = min((phase.stage for phase in adding), default=0)
-    phases = tuple(p._replace(narrows=p.stage == first and p in adding) for p in whole.phases)
+    phases = tuple(p._replace(quantizes=p.stage == first and p in adding) for p in whole.phases)
     hands_on = any(crosses(phase) and _sends_results(phase) for phase in phases)
-    return replace(whole, phases=phases, is_narrow=hands_on)
+    return replace(whole, phases=phases, is_quantized=hands_on)
 
 
-def _narrow_moves(moves: Composition) -> Composition:
-    return replace(moves, is_narrow=moves.collective.ranks > 1)
+def _quantized_moves(moves: Composition) -> Composition:
+    return replace(moves, is_quantized=moves.collective.ranks > 1)
 
 
 def _sends_results(phase: Phase) -> bool:
@@ -77,13 +77,13 @@ def _sends_results(phase: Phase) -> bool:
 
 
 def phase_forms(schedule: Schedule, operands: bool, results: bool) -> dict[int, Form]:
-    """By step of a phase's schedule, if the inputs that it sends are narrow, and its results."""
+    """By step of a phase's schedule, if the inputs that it sends are quantized, and its results."""
     flow = _flow_of(schedule)
     return flow.forms(flow.of_phase(operands, results))
 
 
 @lru_cache(maxsize=256)
-def narrow_phase(schedule: Schedule, operands: bool, results: bool) -> Schedule:
+def quantize_phase(schedule: Schedule, operands: bool, results: bool) -> Schedule:
     """The phase with those forms, on its own: for its proof and its cost."""
     if not (operands or results):
         return schedule
@@ -144,8 +144,8 @@ def _scratch(position: int) -> Place:
 class _Held:
     """What a place holds between two writes."""
 
-    is_narrow: bool = False  # From the start, so that there is no exact version.
-    readers: int = 0  # Of its narrow version.
+    is_quantized: bool = False  # From the start, so that there is no exact version.
+    readers: int = 0  # Of its quantized version.
     twin: Place | None = None  # Where that is.
 
 
@@ -154,23 +154,23 @@ def rewrite(
 ) -> Iterator[tuple[Draft, Form, Draft]]:
     """The new steps in order, each with its form and the step that it comes from.
 
-    The forms say which values should be narrow. Each of those gets a chunk of its rank's `scratch`
-    if it must be kept, because an output has only the widened value, and narrowing that again
-    would not give the same bits.
+    The forms say which values should be quantized. Each of those gets a chunk of its rank's
+    `scratch` if it must be kept, because an output has only the dequantized value, and quantizing
+    that again would not give the same bits.
     """
     held: dict[tuple[int, object], _Held] = {}
     uses: list[tuple[list[_Held | None], _Held]] = []
     for draft, form in steps.items():
         reads: list[_Held | None] = []
-        for source, is_narrow in zip(draft.sources, form.sources, strict=True):
+        for source, is_quantized in zip(draft.sources, form.sources, strict=True):
             if not isinstance(source, Place):
                 reads.append(None)
                 continue
             value = held.setdefault((draft.rank, source), _Held())
-            if value.is_narrow and not is_narrow:
-                raise VerificationError(f"rank {draft.rank} takes a narrow {source} for exact")
-            value.readers += is_narrow
-            reads.append(value if is_narrow else None)
+            if value.is_quantized and not is_quantized:
+                raise VerificationError(f"rank {draft.rank} takes a quantized {source} for exact")
+            value.readers += is_quantized
+            reads.append(value if is_quantized else None)
         uses.append((reads, made := _Held(form.result)))
         held.update(((draft.rank, place), made) for place in draft.writes())
 
@@ -181,10 +181,10 @@ def rewrite(
                 continue
             if read.twin is None:
                 if read.readers == len(sources) == 1 and not draft.writes():
-                    form = Form((False,), True)  # Its one send can quantise it on the way.
+                    form = Form((False,), True)  # Its one send can quantize it on the way.
                     continue
                 read.twin = next(scratch[rank])
-                first = Draft(rank, 0, [sources[position]], [read.twin], narrows=True)
+                first = Draft(rank, 0, [sources[position]], [read.twin], quantizes=True)
                 yield first, Form((False,), True), draft
             sources[position] = read.twin
         if form.result:
@@ -192,5 +192,5 @@ def rewrite(
             if made.readers or not targets:
                 made.twin = next(scratch[rank])
                 targets.append(made.twin)
-        narrows = form.result and form.sources != (True,)
-        yield Draft(rank, 0, sources, targets, narrows=narrows), form, draft
+        quantizes = form.result and form.sources != (True,)
+        yield Draft(rank, 0, sources, targets, quantizes=quantizes), form, draft

@@ -11,7 +11,7 @@ from plait.language.places import SCRATCH, Place
 from plait.language.schedule import Action
 
 
-def find_lasting(graph: Graph, order: list[int]) -> dict[int, Place]:
+def find_stable(graph: Graph, order: list[int]) -> dict[int, Place]:
     """The place for each such step. It holds whether the call is in place or not."""
     collective, precedence = graph.schedule.collective, Precedence(graph, order)
     ranks = range(collective.ranks)
@@ -27,7 +27,7 @@ def _find(
     for send, receive in graph.messages():
         receivers[send].append(receive)
 
-    lasting = {}
+    stable = {}
     later_writers: dict[tuple[int, Place], list[int]] = defaultdict(list)
     for node in reversed(order):
         step, rank = graph.steps[node], graph.sites[node].rank
@@ -38,9 +38,9 @@ def _find(
         if place and step.action is Action.MOVE and receivers[node]:
             writers = later_writers[rank, same.get(place, place)]
             if all(precedence.holds(r, writer) for r in receivers[node] for writer in writers):
-                lasting[node] = place
+                stable[node] = place
         onto_itself = [same.get(source) for source in copied if isinstance(source, Place)]
         for target in step.targets:
             if isinstance(target, Place) and target not in onto_itself:
                 later_writers[rank, target].append(node)
-    return lasting
+    return stable

@@ -5,22 +5,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tests.unit.kernels import narrow_reference as reference
+from tests.unit.kernels import quantized_reference as reference
 from tests.unit.kernels.driver import ABSENT, PRECISIONS, Driver
-from tests.unit.kernels.narrow_reference import TILE
+from tests.unit.kernels.quantized_reference import TILE
 
 FLOATS = ["float32", "bfloat16", "float16"]
 CODECS = [(type_, name) for type_ in FLOATS for name in PRECISIONS if name != "exact"]
 SCALED = [(type_, name) for type_, name in CODECS if name != "bf16"]
-TARGETS = ["narrow", "plain", "both"]
+TARGETS = ["quantized", "plain", "both"]
 
 
 def ordinary(rng: np.random.Generator, type_: str, precision: str, length: int, kinds: str):
-    """A source for each letter: "p" for plain, and "n" for narrow. Tiles differ in size."""
+    """A source for each letter: "p" for plain, and "n" for quantized. Tiles differ in size."""
     sizes = np.repeat(2 ** rng.uniform(-6, 6, length // TILE + 1), TILE)[:length]
     rows = (rng.normal(size=(len(kinds), length)) * sizes).astype(np.float32)
     return [
-        reference.narrow(row, type_, precision) if kind == "n" else row.astype(type_)
+        reference.quantize(row, type_, precision) if kind == "n" else row.astype(type_)
         for row, kind in zip(rows, kinds, strict=True)
     ]
 
@@ -40,27 +40,27 @@ def check(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Require the reference's bytes in the targets and no other change; return both targets.
 
-    A source of bytes is narrow. `in_place` is the source that serves as the plain target. `gaps`
-    are those of the sources, the narrow target and the plain target.
+    A source of bytes is quantized. `in_place` is the source that serves as the plain target. `gaps`
+    are those of the sources, the quantized target and the plain target.
     """
     length = len(sources[0]) if length is None else length
-    is_narrow = [source.dtype == np.uint8 for source in sources]
+    is_quantized = [source.dtype == np.uint8 for source in sources]
     with np.errstate(all="ignore"):
         terms = [
-            reference.widen(source, length, type_, precision) if narrow else source.astype("f4")
-            for source, narrow in zip(sources, is_narrow, strict=True)
+            reference.widen(source, length, type_, precision) if quantized else source.astype("f4")
+            for source, quantized in zip(sources, is_quantized, strict=True)
         ]
         total = functools.reduce(np.add, terms) / np.float32(max(divisor, 1))
 
     sizes = [reference.chunk_bytes(length, type_, precision), length * np.dtype(type_).itemsize]
     before = [*sources, *(np.full(size, 0xEE, np.uint8) for size in sizes)]
     expected = list(before)
-    narrow_target = plain_target = ABSENT
+    quantized_target = plain_target = ABSENT
     if targets != "plain":
-        narrow_target = len(sources)
-        expected[narrow_target] = reference.narrow(total, type_, precision)
-        total = reference.widen(expected[narrow_target], length, type_, precision)
-    if targets != "narrow":
+        quantized_target = len(sources)
+        expected[quantized_target] = reference.quantize(total, type_, precision)
+        total = reference.widen(expected[quantized_target], length, type_, precision)
+    if targets != "quantized":
         plain_target = len(sources) + 1 if in_place is None else in_place
         expected[plain_target] = reference.rounded(total, type_)
 
@@ -70,8 +70,8 @@ def check(
         length,
         before,
         range(len(sources)),
-        is_narrow,
-        narrow_target=narrow_target,
+        is_quantized,
+        quantized_target=quantized_target,
         plain_target=plain_target,
         divisor=divisor,
         gaps=gaps,

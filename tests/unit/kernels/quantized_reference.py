@@ -55,8 +55,8 @@ def _int8(values: np.ndarray, amax: np.ndarray, dtype: DTypeLike) -> tuple[np.nd
 
 
 @np.errstate(all="ignore")
-def narrow(values: np.ndarray, dtype: DTypeLike, precision: str) -> np.ndarray:
-    """The bytes of the narrow chunk for a row of float32 values."""
+def quantize(values: np.ndarray, dtype: DTypeLike, precision: str) -> np.ndarray:
+    """The bytes of the quantized chunk for a row of float32 values."""
     if precision == "bf16":
         return rounded(values, code_type(dtype, precision)).view(np.uint8)
     finite = np.isfinite(values.astype(dtype))
@@ -69,7 +69,7 @@ def narrow(values: np.ndarray, dtype: DTypeLike, precision: str) -> np.ndarray:
 
 @np.errstate(all="ignore")
 def widen(chunk: np.ndarray, elements: int, dtype: DTypeLike, precision: str) -> np.ndarray:
-    """The float32 values of a narrow chunk's bytes."""
+    """The float32 values of a quantized chunk's bytes."""
     if precision == "bf16":
         return chunk.view(code_type(dtype, precision)).astype(np.float32)
     codes, scales = chunk[:elements].view(code_type(dtype, precision)), chunk[elements:]
@@ -82,12 +82,12 @@ def widen(chunk: np.ndarray, elements: int, dtype: DTypeLike, precision: str) ->
     return values * _for_each_element(factors, elements)
 
 
-def quantised(values_f32: np.ndarray, dtype: DTypeLike, precision: str) -> np.ndarray:
-    """Narrow and then widen, with tiles counted from the array's start.
+def quantized(values_f32: np.ndarray, dtype: DTypeLike, precision: str) -> np.ndarray:
+    """Quantized and then widen, with tiles counted from the array's start.
 
-    These are the float32 values that a sum takes from the narrow chunk. A plain target gets them
+    These are the float32 values that a sum takes from the quantized chunk. A plain target gets them
     rounded to `dtype`.
     """
     values = np.asarray(values_f32, np.float32)
-    chunk = narrow(values.ravel(), dtype, precision)
+    chunk = quantize(values.ravel(), dtype, precision)
     return rounded(widen(chunk, values.size, dtype, precision), np.float32).reshape(values.shape)

@@ -1,4 +1,4 @@
-"""The pass that narrows values, and the proof that none is quantised more than twice."""
+"""The pass that quantizes values, and the proof that none is quantized more than twice."""
 
 import random
 from dataclasses import replace
@@ -8,33 +8,33 @@ import pytest
 import plait
 from plait import algorithms
 from plait.compiler.expansion import prove, whole_schedule
-from plait.compiler.passes.narrowing import narrow, narrow_composition
+from plait.compiler.passes.quantization import quantize, quantize_composition
 from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.values import trace_values
 from plait.language.composition import Composer
 from plait.language.places import INPUT, OUTPUT, SCRATCH, Place
 from plait.language.schedule import Action, Schedule, Step, Wire
-from plait.planner.narrowing import NARROWING, REDUCING
+from plait.planner.quantization import QUANTIZABLE, REDUCING
 from plait.topology import Topology
 from tests.unit.compiler.interpreter import fault_of
 from tests.unit.compiler.test_compositions import LAYOUTS, label
 
-EVERY = [algorithms.get(each, name) for each in NARROWING for name in algorithms.names(each)]
+EVERY = [algorithms.get(each, name) for each in QUANTIZABLE for name in algorithms.names(each)]
 
 
-def narrowed(algorithm, topology):
+def quantized(algorithm, topology):
     if isinstance(algorithm, Composer):
-        return whole_schedule(algorithm, topology, 0, narrows=True)
-    return narrow(plait.compile(algorithm, topology), topology)
+        return whole_schedule(algorithm, topology, 0, quantizes=True)
+    return quantize(plait.compile(algorithm, topology), topology)
 
 
 def check(algorithm, topology):
-    verdict = plait.verify(schedule := narrowed(algorithm, topology))
+    verdict = plait.verify(schedule := quantized(algorithm, topology))
     assert verdict.same_bits and verdict.in_place
     most = 2 if algorithm.collective.name in REDUCING else 1
     assert (topology.ranks > 1) <= verdict.quantisations <= most * (topology.ranks > 1)
     if isinstance(algorithm, Composer):  # What one rank proves, the whole schedule bears out.
-        own = narrow_composition(algorithm.compose(topology, 0, 0), topology)
+        own = quantize_composition(algorithm.compose(topology, 0, 0), topology)
         assert prove(own).quantisations == verdict.quantisations
     return schedule
 
@@ -63,8 +63,8 @@ def test_a_rank_of_a_large_job_proves_the_bound_from_phases(hosts, each):
     assert explanation.verdict.quantisations == 2
 
 
-def narrow_messages(schedule):
-    """For each pair of ranks, whether each of its messages is narrow."""
+def quantized_messages(schedule):
+    """For each pair of ranks, whether each of its messages is quantized."""
     graph = Graph(schedule)
     forms = trace_values(graph, plait.verify(schedule)._order).forms()
     return [
@@ -73,16 +73,18 @@ def narrow_messages(schedule):
 
 
 @pytest.mark.parametrize("name", ["two_shot", "one_shot", "hierarchical_two_shot", "relay"])
-def test_all_that_crosses_between_hosts_is_narrow(name):
+def test_all_that_crosses_between_hosts_is_quantized(name):
     topology = Topology((0, 0, 1, 1, 2, 2))
-    messages = narrow_messages(narrowed(algorithms.get("all_reduce", name), topology))
-    crossing = [is_narrow for a, b, is_narrow in messages if not topology.shares_memory(a, b)]
+    messages = quantized_messages(quantized(algorithms.get("all_reduce", name), topology))
+    crossing = [is_quantized for a, b, is_quantized in messages if not topology.shares_memory(a, b)]
     assert crossing and all(crossing)
 
 
-def test_a_partial_sum_that_has_been_quantised_travels_exact():
-    messages = narrow_messages(narrowed(algorithms.get("all_reduce", "ring"), Topology((0,) * 5)))
-    assert sum(is_narrow for *_, is_narrow in messages) == 5 * (1 + 4)
+def test_a_partial_sum_that_has_been_quantized_travels_exact():
+    messages = quantized_messages(
+        quantized(algorithms.get("all_reduce", "ring"), Topology((0,) * 5))
+    )
+    assert sum(is_quantized for *_, is_quantized in messages) == 5 * (1 + 4)
     assert len(messages) == 5 * (4 + 4)
 
 
@@ -91,9 +93,9 @@ def with_steps(schedule, change):
     return replace(schedule, lanes=lanes)
 
 
-def test_a_ring_that_quantises_every_hop_is_refused():
-    ring = narrowed(algorithms.get("all_reduce", "ring"), Topology((0,) * 4))
-    every_sum = with_steps(ring, lambda s: replace(s, narrows=s.narrows or len(s.sources) > 1))
+def test_a_ring_that_quantizes_every_hop_is_refused():
+    ring = quantized(algorithms.get("all_reduce", "ring"), Topology((0,) * 4))
+    every_sum = with_steps(ring, lambda s: replace(s, quantizes=s.quantizes or len(s.sources) > 1))
     with pytest.raises(plait.VerificationError, match="for the third time") as caught:
         plait.verify(every_sum)
     assert caught.value.fault == "precision"
@@ -102,7 +104,7 @@ def test_a_ring_that_quantises_every_hop_is_refused():
 def all_gather_of_two(own_step):
     def lanes(rank):
         wire = Wire(1 - rank, 0)
-        send = Step(Action.MOVE, (Place(INPUT, 0),), (wire,), narrows=True)
+        send = Step(Action.MOVE, (Place(INPUT, 0),), (wire,), quantizes=True)
         receive = Step(Action.MOVE, (wire,), (Place(OUTPUT, 1 - rank),))
         return ((send, *own_step(Place(OUTPUT, rank))), (receive,))
 
@@ -110,8 +112,8 @@ def all_gather_of_two(own_step):
 
 
 def test_an_owner_that_keeps_its_exact_value_has_other_bits():
-    def copy(narrows):
-        return lambda home: [Step(Action.MOVE, (Place(INPUT, 0),), (home,), narrows=narrows)]
+    def copy(quantizes):
+        return lambda home: [Step(Action.MOVE, (Place(INPUT, 0),), (home,), quantizes=quantizes)]
 
     assert plait.verify(all_gather_of_two(copy(True))).same_bits
     assert not plait.verify(all_gather_of_two(copy(False))).same_bits
@@ -124,31 +126,31 @@ def test_scratch_cannot_change_its_layout_in_place():
             all_gather_of_two(
                 lambda home: [
                     Step(Action.MOVE, (Place(INPUT, 0),), spare),
-                    Step(Action.MOVE, spare, (*spare, home), narrows=True),
+                    Step(Action.MOVE, spare, (*spare, home), quantizes=True),
                 ]
             )
         )
 
 
-def test_a_hierarchy_that_quantises_at_every_level_is_refused():
+def test_a_hierarchy_that_quantizes_at_every_level_is_refused():
     topology = Topology(tuple(range(20)))
     composer = algorithms.get("all_reduce", "hierarchical_two_shot")
-    right = narrow_composition(composer.compose(topology, 0, 0), topology)
+    right = quantize_composition(composer.compose(topology, 0, 0), topology)
     for wrong, problem in (
         (lambda phase: phase.reduces, "for the third time"),
         (lambda phase: not phase.reduces, "a sum that they only pass on"),
     ):
-        phases = tuple(phase._replace(narrows=wrong(phase)) for phase in right.phases)
+        phases = tuple(phase._replace(quantizes=wrong(phase)) for phase in right.phases)
         with pytest.raises(plait.VerificationError, match=problem):
             prove(replace(right, phases=phases))
 
 
-def test_what_knows_no_precision_refuses_a_narrowed_schedule():
+def test_what_knows_no_precision_refuses_a_quantized_schedule():
     schedule = plait.explain("all_reduce", 2, 1 << 20, precision="fp8").schedule
     for use in (
         lambda: plait.to_xml(schedule),
         lambda: plait.simulate(schedule, plait.topology.ring(2), 1024),
         lambda: plait.explain("all_reduce", 2, 1024, algorithm=schedule),
     ):
-        with pytest.raises(ValueError, match="narrow"):
+        with pytest.raises(ValueError, match="quantiz"):
             use()

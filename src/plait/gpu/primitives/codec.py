@@ -1,6 +1,6 @@
 """Low precision, in the encodings of native/kernels/encodings.h and with their bits.
 
-A narrow vector is its codes, those of a unit in one word, and the scale of each unit's tile.
+A quantized vector is its codes, those of a unit in one word, and the scale of each unit's block.
 In memory the codes come first, and the scales start half a slice further on.
 """
 
@@ -65,7 +65,7 @@ def _decode(code: tl.tensor, scale: tl.tensor, PRECISION: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def widen(vector: tl.tuple, TYPE: tl.constexpr, PRECISION: tl.constexpr) -> tl.tuple:
+def dequantize(vector: tl.tuple, TYPE: tl.constexpr, PRECISION: tl.constexpr) -> tl.tuple:
     values: tl.tuple = ()
     for k in tl.static_range(16 // TYPE.itemsize):
         if PRECISION == "bf16":
@@ -91,15 +91,15 @@ def _encode(value: tl.tensor, scale: tl.tensor, PRECISION: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def quantise(values: tl.tuple, TYPE: tl.constexpr, PRECISION: tl.constexpr) -> tl.tuple:
+def quantize(values: tl.tuple, TYPE: tl.constexpr, PRECISION: tl.constexpr) -> tl.tuple:
     if PRECISION == "bf16":
         return pack_word(values, 0, 4, tl.bfloat16), tl.zeros(values[0].shape, tl.int32)
     else:
-        return _quantise_tiles(values, TYPE, PRECISION)
+        return _quantize_blocks(values, TYPE, PRECISION)
 
 
 @triton.jit
-def _quantise_tiles(values: tl.tuple, TYPE: tl.constexpr, PRECISION: tl.constexpr) -> tl.tuple:
+def _quantize_blocks(values: tl.tuple, TYPE: tl.constexpr, PRECISION: tl.constexpr) -> tl.tuple:
     # The least magnitude that the type rounds to infinity, and the last code's below that.
     OVERFLOW: tl.constexpr = (
         0x7F800000 if tl.float32 == TYPE else 0x7F7F8000 if tl.bfloat16 == TYPE else 0x477FF000

@@ -13,8 +13,8 @@ import plait
 from plait import INPUT, OUTPUT, SCRATCH
 from plait.compiler.passes.recall import recall_loans
 from plait.compiler.verifier.graph import Graph
-from plait.compiler.verifier.lasting import find_lasting
 from plait.compiler.verifier.progress import find_order
+from plait.compiler.verifier.stable import find_stable
 from plait.planner import candidates
 from tests.multiprocess.calls.test_random_collectives import every_algorithm
 from tests.multiprocess.cases import check_call
@@ -24,40 +24,40 @@ from tests.support.patching import patch
 LONG = 4 << 20
 
 
-def lasting(collective, name, ranks):
+def stable(collective, name, ranks):
     schedule = plait.compile(plait.algorithms.get(collective, name), ranks)
     graph = Graph(recall_loans(schedule, lambda a, b: False))
-    places = find_lasting(graph, find_order(graph))
+    places = find_stable(graph, find_order(graph))
     return sorted(str(place) for node, place in places.items() if graph.sites[node].rank == 0)
 
 
 def test_a_payload_lasts_only_if_nothing_can_overwrite_it_before_it_is_received():
-    assert lasting("all_reduce", "two_shot", 3) == ["input[1]", "input[2]", "output[0]"]
-    assert lasting("all_gather", "direct", 2) == ["input[0]"]
-    assert lasting("all_reduce", "one_shot", 2) == []  # In place, the sum may come first.
+    assert stable("all_reduce", "two_shot", 3) == ["input[1]", "input[2]", "output[0]"]
+    assert stable("all_gather", "direct", 2) == ["input[0]"]
+    assert stable("all_reduce", "one_shot", 2) == []  # In place, the sum may come first.
 
 
-def is_sealed(comm, collective):
-    return comm._plans(collective, 0, 0, False, None)[-1][1].seal is not None
+def is_zero_copy(comm, collective):
+    return comm._plans(collective, 0, 0, False, None)[-1][1].closing_barrier is not None
 
 
-def always_sealed(rank, label, rounds):
-    patch(candidates, "_SEAL", -1e9)
+def always_zero_copy(rank, label, rounds):
+    patch(candidates, "_CLOSING_OVERHEAD", -1e9)
     comm = plait.init()
-    assert is_sealed(comm, "gather")
+    assert is_zero_copy(comm, "gather")
     every_algorithm(comm, label, rounds)
     for seed in range(rounds * 20):
         check_call(comm, seed, "all_reduce", None)
 
 
 @pytest.mark.parametrize(("size", "transport"), [(2, "tcp"), (3, "tcp"), (4, "mixed")])
-def test_sealed_calls_are_right(size, transport, soak):
+def test_zero_copy_calls_are_right(size, transport, soak):
     env = job.TRANSPORTS[transport]
-    job.run(size, always_sealed, "sealed", 2 * soak, init=False, env=env, deadline=120 * soak)
+    job.run(size, always_zero_copy, "zero_copy", 2 * soak, init=False, env=env, deadline=120 * soak)
 
 
 def changing_it_afterwards(comm, descriptors):
-    assert is_sealed(comm, "broadcast")
+    assert is_zero_copy(comm, "broadcast")
     x = np.zeros(LONG // 8)
     comm.broadcast(x[:1])
     comm.barrier()
@@ -82,7 +82,7 @@ def test_an_array_is_the_callers_again_once_the_call_returns(descriptors):
 
 
 def giving_up(rank):
-    patch(candidates, "_SEAL", -1e9)
+    patch(candidates, "_CLOSING_OVERHEAD", -1e9)
     comm = plait.init()
     x = np.ones(48 << 7) * (rank == 0)  # It fits the sockets' buffers.
     pids = comm.all_gather(os.getpid())

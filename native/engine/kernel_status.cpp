@@ -1,4 +1,4 @@
-#include "engine/board.h"
+#include "engine/kernel_status.h"
 
 #include "engine/engine.h"
 
@@ -17,7 +17,7 @@ constexpr Name kWait = "a kernel's wait";
 
 }  // namespace
 
-Board::Waits Board::waits() const {
+KernelStatus::Waits KernelStatus::waits() const {
   Waits found;
   for (std::size_t block = 0; block < kBlocks; ++block) {
     found[block] = reports[block].wait.load(std::memory_order_relaxed);
@@ -37,14 +37,15 @@ const Plan& gpu_plan(Precision precision) {
   return plans[static_cast<int>(precision)];
 }
 
-StuckKernel::StuckKernel(const Board& board, const Board::Waits& waits, std::uint64_t issued)
-    : board_(board), waits_(waits) {
+StuckKernel::StuckKernel(const KernelStatus& status, const KernelStatus::Waits& waits,
+                         std::uint64_t issued)
+    : status_(status), waits_(waits) {
   for (std::size_t block = 0; block < waits.size(); ++block) {
     const std::uint64_t wait = waits[block];
     if (!wait) continue;
     const int peer = static_cast<int>(wait % kForeign) - 1;
     sequence = issued - static_cast<std::uint32_t>(issued - (wait >> 32));
-    blockers.push_back(&ends_.emplace_back(peer, board.reports[block]));
+    blockers.push_back(&ends_.emplace_back(peer, status.reports[block]));
     if (!(wait & kForeign)) continue;
     Header ours{};
     ours.sequence = sequence;
@@ -62,13 +63,13 @@ bool StuckKernel::Blocker::in_transit() const {
   return looks < *looks_at_departure_ + 3;
 }
 
-BoardWatcher::BoardWatcher(Engine& engine, Board& board, int rank)
+KernelWatcher::KernelWatcher(Engine& engine, KernelStatus& status, int rank)
     : engine_(engine),
-      board_(board),
+      status_(status),
       rank_(rank),
-      thread_(start_thread("plait-board", [this] { watch(); })) {}
+      thread_(start_thread("plait-kernels", [this] { watch(); })) {}
 
-BoardWatcher::~BoardWatcher() {
+KernelWatcher::~KernelWatcher() {
   {
     std::lock_guard lock(mutex_);
     ending_ = true;
@@ -78,29 +79,29 @@ BoardWatcher::~BoardWatcher() {
 }
 
 // A block also refuses after a failure, but then the engine has stopped already.
-void BoardWatcher::report_refusal() {
+void KernelWatcher::report_refusal() {
   engine_.abort({.kind = Failure::Kind::broken,
                  .ranks = {rank_},
                  .detail = "two of its calls ran on the GPU at once. A graph's replay must be in "
                            "stream order with the communicator's other calls"});
 }
 
-void BoardWatcher::watch() {
-  for (Board::Waits before{}; !engine_.failure();) {
+void KernelWatcher::watch() {
+  for (KernelStatus::Waits before{}; !engine_.failure();) {
     if (has_refusal()) report_refusal();
-    const Board::Waits waits = board_.waits();
-    if (waits == std::exchange(before, waits) && waits != Board::Waits{}) {
+    const KernelStatus::Waits waits = status_.waits();
+    if (waits == std::exchange(before, waits) && waits != KernelStatus::Waits{}) {
       await(waits);
       continue;
     }
     std::unique_lock lock(mutex_);
     if (wake_.wait_for(lock, kGlance, [&] { return ending_; })) break;
   }
-  board_.stop.store(1, std::memory_order_release);
+  status_.stop.store(1, std::memory_order_release);
 }
 
-void BoardWatcher::await(const Board::Waits& waits) {
-  const StuckKernel kernel(board_, waits, engine_.issued());
+void KernelWatcher::await(const KernelStatus::Waits& waits) {
+  const StuckKernel kernel(status_, waits, engine_.issued());
   Request request;
   request.stuck = &kernel;
   request.sequence = kernel.sequence;

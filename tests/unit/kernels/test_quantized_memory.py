@@ -6,8 +6,8 @@ import pytest
 
 from tests.unit.kernels.cases import generator
 from tests.unit.kernels.driver import AT_END, Driver
-from tests.unit.kernels.narrow_cases import CODECS, TARGETS, check, ordinary
-from tests.unit.kernels.narrow_reference import TILE
+from tests.unit.kernels.quantized_cases import CODECS, TARGETS, check, ordinary
+from tests.unit.kernels.quantized_reference import TILE
 
 every_codec = pytest.mark.parametrize(("type_", "precision"), CODECS)
 
@@ -15,7 +15,7 @@ every_codec = pytest.mark.parametrize(("type_", "precision"), CODECS)
 @every_codec
 def test_every_length(kernels: Driver, type_: str, precision: str) -> None:
     rng = generator(type_, precision)
-    shapes = [("p", "narrow"), ("n", "plain"), ("pn", "both")]
+    shapes = [("p", "quantized"), ("n", "plain"), ("pn", "both")]
     for length in [*range(2 * TILE + 2), *range(3 * TILE, 40 * TILE, 2 * TILE - 1)]:
         for kinds, targets in shapes:
             sources = ordinary(rng, type_, precision, length, kinds)
