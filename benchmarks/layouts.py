@@ -1,4 +1,4 @@
-"""Jobs whose ranks are on hosts and in containers, which are those of the tests."""
+"""Jobs whose ranks are on hosts and in containers, made of namespaces."""
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from jobs import HERE, JobError, Launcher, direct
 
 sys.path.insert(0, str(HERE.parent))
-from tests.support.hosts import Cluster, Place, Unavailable, meeting_point
+from testbed.hosts import Cluster, Place, Unavailable, meeting_point
 
 __all__ = ["Cluster", "Place", "new_cluster", "placed"]
 

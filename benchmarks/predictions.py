@@ -1,16 +1,17 @@
 """The section that runs schedules on shaped links, beside what the simulator predicts."""
 
-import time
+import pickle
+import tempfile
 from argparse import Namespace
 from statistics import median
 
 import numpy as np
-from layouts import Cluster, Place
+from jobs import Job
+from layouts import Cluster, Place, new_cluster, placed
 from report import Figure, Result
 
 import plait
 from plait.cli.sizes import size_name
-from tests.support import job  # `layouts` has put it on the path.
 
 RANKS = 4
 RATE, SLOW = 400e6, 50e6  # Bits a second. Two cores can feed all links at once at this rate.
@@ -51,36 +52,18 @@ def schedule_of(source: str, topology: plait.topology.Topology, nbytes: int) -> 
     return plait.compile(plait.algorithms.get(collective, name), topology)
 
 
-def time_calls(comm: plait.Communicator, cases: list, rounds: int) -> list[list[float]]:
-    """On a rank. The cases take turns.
-
-    Each timed call follows one like it. BBR paces a connection at the rate that it last saw, which
-    after a case that a slow link held back is far below that of its own link.
-    """
-    times = [[] for _ in cases]
-    for _ in range(rounds):
-        for (schedule, nbytes), found in zip(cases, times, strict=True):
-            name, length = schedule.collective.name, nbytes // 4
-            x = np.ones(length // comm.size if name == "all_gather" else length, np.float32)
-            out = np.zeros(length, np.float32)
-            comm.run(schedule, x, out=out)
-            assert (out == (comm.size if name == "all_reduce" else 1)).all()
-            comm.barrier()
-            start = time.monotonic()
-            comm.run(schedule, x, out=out)
-            found.append((start, time.monotonic()))
-    return times
-
-
 def measure(network: str, sizes: list[int], rounds: int) -> Result:
     topology = plait.load_topology(NETWORKS[network][0])
     keys = [(source, nbytes) for source in NETWORKS[network][1].split() for nbytes in sizes]
     cases = [(schedule_of(source, topology, nbytes), nbytes) for source, nbytes in keys]
-    with Cluster() as cluster:
-        places = build(cluster, topology)
-        spans = np.array(job.run(RANKS, time_calls, cases, rounds, places=places, deadline=900))
-    # By rank, case and round. All hosts share one clock.
-    samples = spans[..., 1].max(axis=0) - spans[..., 0].min(axis=0)
+    with new_cluster() as cluster, tempfile.NamedTemporaryFile() as file:
+        pickle.dump(cases, file)
+        file.flush()
+        launchers = placed(build(cluster, topology))
+        with Job("plait", RANKS, ["predictions", file.name], launchers) as job:
+            spans = np.array([job.ask("round") for _ in range(rounds)])
+    # By round, rank and case. All hosts share one clock.
+    samples = (spans[..., 1].max(axis=1) - spans[..., 0].min(axis=1)).T
     measured = dict(zip(keys, map(median, samples), strict=True))
     rows = []
     for (source, nbytes), (schedule, _) in zip(keys, cases, strict=True):

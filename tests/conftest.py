@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from tests.support import hosts
+from testbed import hosts
 from tests.support.skips import AllowedSkips
 
 LONG = Path(__file__).with_name("long")

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import plait.jax
 from ranks.jax_calls import timed
-from tests.support import jax_loopback
+from testbed import jax_loopback
 
 
 class Rank:

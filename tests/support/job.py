@@ -16,7 +16,7 @@ from unittest import mock
 
 import plait._native
 from plait.bootstrap import root_address
-from tests.support import hosts
+from testbed import hosts
 from tests.support.patching import patch
 from tests.support.shell import wait_until
 

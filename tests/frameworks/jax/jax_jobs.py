@@ -8,7 +8,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import plait.jax
-from tests.support import jax_loopback, job
+from testbed import jax_loopback
+from tests.support import job
 
 
 def run(size, *checks, devices=1, **options):

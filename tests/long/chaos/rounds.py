@@ -18,9 +18,10 @@ from plait import _native
 from plait.bootstrap import root_address
 from plait.runtime import startup  # noqa: F401  Each rank would otherwise load them anew.
 from plait.runtime.faults import shrinking  # noqa: F401  Each rank would otherwise load them anew.
+from testbed import hosts
 from tests.long.chaos import log, oracle, rank
 from tests.long.chaos.script import DEADLINE, FOR_GOOD, Script
-from tests.support import hosts, job
+from tests.support import job
 
 _TICK = 0.01
 _NOTABLY_LATE = 0.1

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import hosts
+from testbed import hosts
 from tests.support.programs import EXAMPLES, Programs, add_docker0
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("ray"), reason="this needs Ray")]

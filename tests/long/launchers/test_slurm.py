@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from plait.bootstrap.launchers import slurm
+from testbed import hosts
 from tests.long.launchers.test_mpirun import debians_mpich, needs_mpi4py
-from tests.support import hosts
 from tests.support.programs import EXAMPLES, RANK, Programs, add_docker0, need, wait_for
 
 _CONFIGURATION = """

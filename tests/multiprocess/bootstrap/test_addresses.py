@@ -9,8 +9,9 @@ import pytest
 
 import plait
 from plait.bootstrap.root_address import EVERYWHERE
+from testbed import hosts
 from tests.multiprocess.bootstrap.test_startup import FolderStore, failed_start
-from tests.support import hosts, job
+from tests.support import job
 from tests.support.programs import RANK, add_docker0
 
 ipv6 = pytest.mark.skipif(not hosts.HAS_IPV6, reason="this machine has no IPv6")

@@ -7,7 +7,8 @@ import pytest
 
 from plait.runtime.survey import as_text, survey
 from plait.topology import discovery
-from tests.support import hosts, job
+from testbed import hosts
+from tests.support import job
 from tests.support.shell import PLAIT
 
 

@@ -16,9 +16,10 @@ import plait
 from plait import _native
 from plait.bootstrap.transports import fabric
 from plait.topology import discovery
+from testbed import hosts
 from tests.multiprocess import libfabric
 from tests.multiprocess.cases import check_call
-from tests.support import hosts, job
+from tests.support import job
 from tests.support.patching import patch
 
 PROVIDER = {"FI_PROVIDER": "tcp"}

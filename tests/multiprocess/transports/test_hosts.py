@@ -14,8 +14,9 @@ import pytest
 import plait
 from plait.language.collectives import COLLECTIVES
 from plait.runtime.survey import survey
+from testbed import hosts
 from tests.multiprocess.calls.test_random_collectives import every_algorithm
-from tests.support import hosts, job
+from tests.support import job
 
 MIB = 1 << 20
 

@@ -113,7 +113,7 @@ def test_source_distribution(user):
     sdist = user.build("-c", source, ROOT, user.folder)
     with tarfile.open(sdist) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
-    assert names >= user.tracked("src", "native", "tests", "LICENSE")
+    assert names >= user.tracked("src", "native", "tests", "testbed", "LICENSE")
     assert not [name for name in names if re.search(r"^(build|\.venv)/|\.(so|pyc)$", name)]
 
     tools = user.folder / "tools.txt"

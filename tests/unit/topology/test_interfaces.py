@@ -3,7 +3,8 @@
 import pytest
 
 from plait.topology import discovery, interfaces
-from tests.support import hosts, job
+from testbed import hosts
+from tests.support import job
 
 
 def choices(rank, own):
