@@ -239,12 +239,13 @@ Library library_of(nb::handle object) {
 }
 
 // A wrapper subclass has no memory, yet a slice of one has an address: its offset from null. Real
-// memory seldom lies as low as that, so few calls pay for the question.
+// memory lies as low as that only in the heap of a Python that is not position-independent.
 void open_torch_tensor(View& view, dlpack::Tensor tensor, const char* role, Array& array) {
   constexpr std::uintptr_t kMaxOffset = std::uintptr_t{1} << 38;
   const auto address = reinterpret_cast<std::uintptr_t>(tensor.data);
   if (address && address < kMaxOffset) [[unlikely]] {
-    const auto offset = nb::cast<std::uintptr_t>(call_python(view.object.attr("storage_offset")));
+    static const nb::handle storage_offset = method_name("storage_offset");
+    const auto offset = nb::cast<std::uintptr_t>(call_method(view.object, storage_offset));
     if (address == offset * tensor.bits * tensor.lanes / 8) tensor.data = nullptr;
   }
   open_tensor(view, tensor, role, array);
