@@ -15,16 +15,6 @@ namespace {
 
 Work& work_of(const nb::object& handle) { return *nb::inst_ptr<Work>(handle); }
 
-// Whether collecting an array could run the program's code: its `__del__`, or an attribute's.
-bool may_run_finalizers(PyObject* array) {
-  if (!array || PyMemoryView_Check(array)) return false;
-  if (Py_TYPE(array)->tp_finalize) return true;
-  const visitproc is_attribute = [](PyObject* referent, void*) -> int {
-    return !PyType_Check(referent) && !(PyDict_Check(referent) && !PyDict_GET_SIZE(referent));
-  };
-  return PyObject_IS_GC(array) && Py_TYPE(array)->tp_traverse(array, is_attribute, nullptr);
-}
-
 }  // namespace
 
 bool Work::outlast(double seconds) {
@@ -136,13 +126,11 @@ void Communicator::close() {
 
 bool Communicator::is_open() { return depth_ == fork_depth && !lingers_ && !engine_->failure(); }
 
-nb::list Communicator::due_before_finalizing() {
+nb::list Communicator::watched_collectives() {
   nb::list works;
   for (const nb::object* handle : owed(true)) {
-    Work& work = work_of(*handle);
-    bool is_due = work.first().kind == Request::Kind::collective && work.first().waiters;
-    work.each_view([&](const View& view) { is_due |= may_run_finalizers(view.object.ptr()); });
-    if (is_due) works.append(*handle);
+    const Request& request = work_of(*handle).first();
+    if (request.kind == Request::Kind::collective && request.waiters) works.append(*handle);
   }
   return works;
 }

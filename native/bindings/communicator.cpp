@@ -63,27 +63,38 @@ bool Work::done() {
   return ended;
 }
 
+// Whether collecting an array could run the program's code: its `__del__`, or an attribute's.
+static bool may_run_finalizers(PyObject* array) {
+  if (Py_TYPE(array)->tp_finalize) return true;
+  const visitproc is_attribute = [](PyObject* referent, void*) -> int {
+    return !PyType_Check(referent) && !(PyDict_Check(referent) && !PyDict_GET_SIZE(referent));
+  };
+  return PyObject_IS_GC(array) && Py_TYPE(array)->tp_traverse(array, is_attribute, nullptr);
+}
+
 int Work::traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE(self));
   if (!nb::inst_ready(self)) return 0;
   Work& work = *nb::inst_ptr<Work>(self);
   Py_VISIT(work.communicator_.ptr());
   if (!is_finalizing()) return 0;
-  // An array's class or attributes may refer to the program's globals, which must be finalised for
-  // its files to be flushed. Clearing these two kinds leaves their memory, which `keeper` holds.
-  // A call that is owed to a peer has ended by now, if its arrays could run a finaliser.
+  // An array's class or attributes may refer to the program's globals, which should be finalised.
+  // Clearing an array or a tensor leaves its memory, which `keeper` holds. But a finaliser could
+  // overwrite what a peer has yet to get, so an array that may run one stays hidden.
+  const bool is_read = work.first().kind != Request::Kind::receive;
   int stopped = 0;
+  const auto show = [&](nb::handle object) {
+    if (stopped || !object || (is_read && may_run_finalizers(object.ptr()))) return;
+    stopped = visit(object.ptr(), arg);
+  };
   work.each_view([&](const View& view) {
-    PyObject* object = view.object.ptr();
-    if (!stopped && object && (view.is_tensor || PyArray_Check(object)))
-      stopped = visit(object, arg);
+    if (view.object && (view.is_tensor || PyArray_Check(view.object.ptr()))) show(view.object);
   });
-  if (stopped) return stopped;
   for (const auto& operation : work.operations_) {
-    Py_VISIT(operation->result.ptr());
+    show(operation->result);
     Py_VISIT(operation->convert.ptr());
   }
-  return 0;
+  return stopped;
 }
 
 bool Work::succeeded() const {

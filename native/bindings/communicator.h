@@ -131,10 +131,10 @@ class Communicator {
   void audit(nb::handle self);
   void close();
   bool is_open();
+  bool has_pending() const { return !pending_.empty(); }
 
-  // What the end of the program owes, and cannot leave until Python has ended: collectives for
-  // which a thread is waiting, and calls whose arrays a finaliser could free or overwrite.
-  nb::list due_before_finalizing();
+  // The collectives that the end of the program owes, and for which a thread is waiting.
+  nb::list watched_collectives();
 
   // The program knows of a failure that explains whatever its calls so far have left undone.
   void pardon();

@@ -14,12 +14,17 @@ constexpr Duration kQuiet = 5s;
 // How long it waits for one communicator before it looks at the others.
 constexpr Duration kTurn = 20ms;
 
+// How long it waits for other threads to return from PyTorch, where a subclass may run any code.
+constexpr Duration kReturn = 1s;
+
 struct Process {
   unsigned depth = fork_depth;
   std::vector<Communicator*> communicators = {};
   bool has_failed = false;
   std::thread::id ending_thread = {};
   bool dismisses_waiters = false;
+  bool parks_others = false;
+  unsigned in_pytorch = 0;  // Threads that are in `call_pytorch`.
 };
 
 // Never destroyed, since the exit handlers use it. A forked child starts afresh.
@@ -90,6 +95,13 @@ void begin_exit() {
   Py_AtExit(finish_all);
 }
 
+void park_other_threads() {
+  process().parks_others = true;
+  for (const Time end = Clock::now() + kReturn; process().in_pytorch && Clock::now() < end;) {
+    without_gil([] { std::this_thread::sleep_for(1ms); });
+  }
+}
+
 }  // namespace
 
 void finish_at_exit(Communicator& communicator) {
@@ -115,6 +127,19 @@ bool is_dismissed() { return process().dismisses_waiters && is_left_behind(); }
 
 bool is_finalizing() { return process().dismisses_waiters; }
 
+nb::object call_pytorch(nb::handle tensor, nb::handle method) {
+  Process& current = process();
+  if (current.parks_others && is_left_behind()) [[unlikely]] {
+    PyEval_SaveThread();
+    while (true) pause();
+  }
+  struct Visit {
+    ~Visit() { --count; }
+    unsigned& count;
+  } visit{++current.in_pytorch};
+  return call_method(tensor, method);
+}
+
 bool hides_errors() { return thread_hides_errors; }
 
 std::uint64_t calls_in_process() {
@@ -131,6 +156,7 @@ void define_exit(nb::module_& module) {
   module.def("hides_errors", hides_errors);
   module.def("begin_exit", begin_exit);
   module.def("dismiss_waiters", [] { process().dismisses_waiters = true; });
+  module.def("park_other_threads", park_other_threads);
   module.def("fail_at_exit", [] { process().has_failed = true; });
   module.def("final_status", final_status);
 }

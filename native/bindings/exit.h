@@ -25,6 +25,11 @@ bool is_dismissed();
 // Whether the program's last thread has nothing left to do but finalise objects.
 bool is_finalizing();
 
+// For a tensor's method that lets go of the GIL. PyTorch takes it back in a destructor, so Python
+// would abort the process if it ended a daemon thread there. The end of the program waits for such
+// calls to return, and a thread that comes later stops before its call.
+nb::object call_pytorch(nb::handle tensor, nb::handle method);
+
 // Whether this thread waits for Plait's own ends, so that its errors never reach the program.
 bool hides_errors();
 

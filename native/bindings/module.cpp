@@ -149,11 +149,12 @@ NB_MODULE(_native, module) {
                [](nb::pointer_and_handle<Communicator> self) {
                  self.p->abort(self.h, "it called shrink()", Request::Kind::revoke);
                })
+          .def_prop_ro("_has_pending", &Communicator::has_pending)
           .def_prop_ro("_is_open", &Communicator::is_open)
           .def_prop_ro("_is_pardoned", &Communicator::is_pardoned)
           .def("_pardon", &Communicator::pardon)
           .def("_forget_finished", [](nb::handle self) { Communicator::clear(self.ptr()); })
-          .def("_due_before_finalizing", &Communicator::due_before_finalizing)
+          .def("_watched_collectives", &Communicator::watched_collectives)
           .def("_leave", &Communicator::leave)
           .def("_linger", &Communicator::linger)
           .def("_audit", [](nb::pointer_and_handle<Communicator> self) { self.p->audit(self.h); })

@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "bindings/dlpack.h"
+#include "bindings/exit.h"
 #include "bindings/torch/tensor.h"
 
 namespace plait {
@@ -266,8 +267,8 @@ void resolve_signs(const View& view, const char* role, Array& array) {
   static const nb::handle is_neg = method_name("is_neg"), is_conj = method_name("is_conj");
   const DataType type = view.type->arithmetic;
   const bool complex = type >= complex32 && type <= complex128;
-  const bool negated = call_method(view.object, is_neg).is(Py_True);
-  const bool conjugated = complex && call_method(view.object, is_conj).is(Py_True);
+  const bool negated = call_pytorch(view.object, is_neg).is(Py_True);
+  const bool conjugated = complex && call_pytorch(view.object, is_conj).is(Py_True);
   if (!negated && !conjugated) return;
   if (type < bfloat16 || type == opaque) {
     raise(PyExc_TypeError, role + std::string(" is lazily negated: call resolve_neg() on it"));

@@ -1,8 +1,11 @@
 """Making do with an interpreter that is ending."""
 
+import gc
+import io
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from types import ModuleType
 from typing import Any, ParamSpec, TypeVar
@@ -21,6 +24,18 @@ _watches_uncaught = False
 def keep_modules() -> None:
     loaded = sys.modules.copy()
     _modules.update({name: loaded[name] for name in loaded if name.partition(".")[0] in _KEPT})
+
+
+def flush_files() -> None:
+    """A pending call's array may keep the program's globals, and so its files, from being closed.
+
+    The collector cannot follow every such reference, as from a view to its base.
+    """
+    for each in gc.get_objects():
+        if issubclass(type(each), io.IOBase):  # `isinstance` would wake lazy proxies.
+            with suppress(Exception):  # As Python does when it finalises a file.
+                if each.writable():
+                    each.flush()
 
 
 def with_imports(function: Callable[_P, _R]) -> Callable[_P, _R]:

@@ -199,7 +199,12 @@ class _AfterHandlers:
         pass
 
     def __del__(self) -> None:
-        _end_python_work()
+        try:
+            _end_python_work()
+        finally:
+            if any(comm._has_pending for comm in list(_open)):
+                finalizing.flush_files()
+            _native.park_other_threads()
 
 
 def _end_python_work() -> None:
@@ -222,7 +227,7 @@ def _end_python_work() -> None:
 
 def _settle(comm: Any) -> None:
     _finish_calls_in_python(comm)
-    for work in comm._due_before_finalizing():
+    for work in comm._watched_collectives():  # Their futures may have callbacks.
         work._outlast(float("inf"))
     comm._forget_finished()  # Its arrays may keep the program's globals, and so its files, open.
     comm._retained_parents.release()

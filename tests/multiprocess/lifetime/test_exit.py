@@ -176,6 +176,8 @@ def test_a_failure_at_exit_leaves_handlers_and_files_their_turn(tmp_path):
         "comm.all_reduce(np.ones(3), algorithm=alone)",
         "comm.recv(np.ones(3).view(Array), 0, async_op=True)",
         "comm.recv(Array(3), 0, async_op=True)",
+        "comm.recv(Array(3)[1:], 0, async_op=True)",
+        "comm.recv(type('Bytes', (bytearray,), {'f': lambda _: 0})(3), 0, async_op=True)",
         pytest.param(
             "import torch; (x := torch.ones(3)).hook = lambda: 0; comm.recv(x, 0, async_op=True)",
             marks=pytest.mark.slow,
@@ -222,6 +224,44 @@ def test_a_finaliser_makes_a_call_beside_a_pending_receive(tmp_path):
     """
     status, output = run(tmp_path, source)
     assert status == 0 and output.count("sum 2.0") == 2, output
+
+
+def test_finalisers_receive_what_arrays_with_attributes_send(tmp_path):
+    source = """
+        import numpy as np, plait
+
+        class Array(np.ndarray): pass
+
+        class Last:
+            def __del__(self):
+                comm.recv(y, 1 - comm.rank)
+                print("got", y[-1])
+
+        comm, x, y, last = plait.init(timeout=20), Array(1 << 20), np.zeros(1 << 20), Last()
+        x[:], x.name = 7, "weights"
+        comm.send(x, 1 - comm.rank, async_op=True)
+    """
+    status, output = run(tmp_path, source)
+    assert status == 0 and output.count("got 7.0") == 2, output
+
+
+@pytest.mark.slow
+def test_a_daemon_thread_in_calls_on_tensors_lets_the_program_end(tmp_path):
+    pytest.importorskip("torch")
+    source = """
+        import threading, torch, plait
+
+        comm, x, has_begun = plait.init(rank=0, size=1), torch.ones(4), threading.Event()
+
+        def loop():
+            while True:
+                comm.all_reduce(x, "max")
+                has_begun.set()
+
+        threading.Thread(target=loop, daemon=True).start()
+        has_begun.wait()
+    """
+    assert run(tmp_path, source, "-B", program=[sys.executable]) == (0, "")
 
 
 @pytest.mark.parametrize(
