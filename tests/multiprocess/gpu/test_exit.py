@@ -8,6 +8,7 @@ import pytest
 import plait
 from tests.multiprocess.gpu import ranks
 from tests.multiprocess.gpu.ranks import array, tensor
+from tests.support import job
 from tests.support.shell import Shell
 
 
@@ -15,20 +16,24 @@ def apart(rank):
     return {"PLAIT_HOST_ID": str(rank)}
 
 
-def any_tag_and_an_unseen_failure(comm):
+def any_tag_and_an_unseen_failure(comm, issued):
     with pytest.warns(UserWarning, match="through the host"):
         if comm.rank:
             comm.send(tensor(np.full(3, 4.0)), 0, tag=9)
         else:
             comm.recv(x := tensor(np.zeros(3)), tag=None)
             assert (array(x) == 4).all()
-    comm.all_reduce(tensor(np.ones(3 + comm.rank)), async_op=True)
+    if comm.rank == 0:  # It calls first, so only `close` can tell it.
+        comm.all_reduce(tensor(np.ones(3)), async_op=True)
+    issued.wait()
     with pytest.raises(plait.MismatchError):
+        if comm.rank:
+            comm.all_reduce(tensor(np.ones(4)), async_op=True)
         comm.close()
 
 
 def test_the_host_path_takes_any_tag_and_hides_no_failure_from_close():
-    ranks.run(2, any_tag_and_an_unseen_failure, env=apart)
+    ranks.run(2, any_tag_and_an_unseen_failure, job.muster(2), env=apart)
 
 
 def test_a_communicator_that_is_dropped_is_checked(tmp_path):

@@ -69,7 +69,9 @@ def test_an_older_cpu_runs_the_same_build(host_build: Path, cpu: str) -> None:
 @pytest.mark.parametrize("name", ["avx2", "avx512"])
 def test_wide_code_is_reached_only_through_dispatch(host_build: Path, name: str) -> None:
     """A shared inline function or a static initialiser would run it on CPUs that lack the set."""
-    objects = host_build.glob(f"**/plait_kernels_{name}.dir/*.o")
+    sources = Path(__file__).parents[3] / "native" / "kernels"
+    built = host_build.glob(f"**/plait_kernels_{name}.dir/*.o")
+    objects = [each for each in built if (sources / each.stem).exists()]  # A rename leaves one.
     symbols = output_of("nm", "--defined-only", "--demangle", *objects)
     exported = re.findall(r"^\w+ [A-Zu] ([^(\n]+)", symbols, re.MULTILINE)
     entries = ("copy", "select", "select")  # One selects kernels, and one codecs.
