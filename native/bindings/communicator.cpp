@@ -79,16 +79,18 @@ int Work::traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(work.communicator_.ptr());
   if (!is_finalizing()) return 0;
   // An array's class or attributes may refer to the program's globals, which should be finalised.
-  // Clearing an array or a tensor leaves its memory, which `keeper` holds. But a finaliser could
-  // overwrite what a peer has yet to get, so an array that may run one stays hidden.
-  const bool is_read = work.first().kind != Request::Kind::receive;
+  // Pending work shows only arrays and tensors: clearing those leaves their memory, which `keeper`
+  // holds. It hides one that may run a finaliser, which could overwrite what a peer has yet to get.
+  const bool is_pending = work.pending_at_.has_value();
+  const bool is_read = is_pending && work.first().kind != Request::Kind::receive;
   int stopped = 0;
   const auto show = [&](nb::handle object) {
     if (stopped || !object || (is_read && may_run_finalizers(object.ptr()))) return;
     stopped = visit(object.ptr(), arg);
   };
   work.each_view([&](const View& view) {
-    if (view.object && (view.is_tensor || PyArray_Check(view.object.ptr()))) show(view.object);
+    if (!view.object) return;
+    if (!is_pending || view.is_tensor || PyArray_Check(view.object.ptr())) show(view.object);
   });
   for (const auto& operation : work.operations_) {
     show(operation->result);

@@ -4,8 +4,8 @@ import gc
 import io
 import signal
 import sys
+import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import wraps
 from types import ModuleType
 from typing import Any, ParamSpec, TypeVar
@@ -31,11 +31,15 @@ def flush_files() -> None:
 
     The collector cannot follow every such reference, as from a view to its base.
     """
+    # Another thread may hold a pipe's or a socket's lock for ever, in a write that nobody reads.
+    is_alone = threading.active_count() == 1
     for each in gc.get_objects():
-        if issubclass(type(each), io.IOBase):  # `isinstance` would wake lazy proxies.
-            with suppress(Exception):  # As Python does when it finalises a file.
-                if each.writable():
-                    each.flush()
+        try:
+            is_file = issubclass(type(each), io.IOBase)  # `isinstance` would wake lazy proxies.
+            if is_file and each.writable() and (is_alone or each.seekable()):
+                each.flush()
+        except Exception:  # As Python does when it finalises a file.
+            continue
 
 
 def with_imports(function: Callable[_P, _R]) -> Callable[_P, _R]:

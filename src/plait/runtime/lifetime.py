@@ -202,8 +202,6 @@ class _AfterHandlers:
         try:
             _end_python_work()
         finally:
-            if any(comm._has_pending for comm in list(_open)):
-                finalizing.flush_files()
             _native.park_other_threads()
 
 
@@ -214,6 +212,8 @@ def _end_python_work() -> None:
         for comm in list(_open):
             with _failing_the_process(comm):
                 _settle(comm)
+        if any(comm._has_pending for comm in list(_open)):
+            finalizing.flush_files()
     except BaseException:  # Ctrl-C, on which Python would go on to exit with 0.
         _native.fail_at_exit()
         _abandon_all()

@@ -208,6 +208,79 @@ def test_no_call_keeps_a_programs_files_from_being_flushed(tmp_path, call, is_im
     assert (status, output, (tmp_path / "log").read_text()) == (0, "", "kept")
 
 
+TENSOR = "import torch; (x := torch.ones(3)).hook = lambda: 0"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "x = Array(3); x.name = 'w'; (work := comm.all_reduce(x, async_op=True)).wait()",
+        "(work := comm.broadcast(Bytes(3), 0, async_op=True)).wait()",
+        "(work := comm.all_gather(np.ones(3), out=[Array(3)], async_op=True)).wait()",
+        "comm.recv(Array(3), 0, async_op=True)",
+        pytest.param(
+            f"{TENSOR}; (work := comm.all_reduce(x, async_op=True)).wait()", marks=pytest.mark.slow
+        ),
+        pytest.param(f"{TENSOR}; comm.recv(x, 0, async_op=True)", marks=pytest.mark.slow),
+    ],
+)
+def test_globals_are_finalised_beside_a_finished_call_or_a_pending_receive(tmp_path, call):
+    source = f"""
+        import numpy as np, plait
+
+        class Array(np.ndarray):
+            def method(self): pass
+
+        class Bytes(bytearray):
+            def method(self): pass
+
+        class Last:
+            def __del__(self):
+                print("finalised")
+
+        comm, last = plait.init(rank=0, size=1), Last()
+        {call}
+    """
+    assert run(tmp_path, source, "-B", program=[sys.executable]) == (0, "finalised\n")
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "status"),
+    [
+        ("block_a_thread()", 0),
+        ("odd = Unhashable('Odd', (), {})()", 0),
+        ("interrupting = Interrupting()", 1),
+    ],
+)
+def test_flushing_at_exit_gets_past_other_objects(tmp_path, obstacle, status):
+    source = f"""
+        import io, os, threading, numpy as np, plait
+
+        class Array(np.ndarray):
+            def method(self): pass
+
+        class Unhashable(type):
+            def __eq__(self, other): return self is other
+
+        class Interrupting(io.RawIOBase):
+            def writable(self): raise KeyboardInterrupt
+
+        def block_a_thread():
+            reader, writer = os.pipe()
+            write = open(writer, "wb").write
+            threading.Thread(target=write, args=[bytes(1 << 22)], daemon=True).start()
+            os.read(reader, 1)
+
+        comm = plait.init(rank=0, size=1)
+        {obstacle}
+        log = open("log", "w")
+        log.write("kept")
+        comm.recv(Array(3)[1:], 0, async_op=True)
+    """
+    found, output = run(tmp_path, source, "-B", program=[sys.executable])
+    assert (found, (tmp_path / "log").read_text()) == (status, "kept"), output
+
+
 def test_a_finaliser_makes_a_call_beside_a_pending_receive(tmp_path):
     source = """
         import numpy as np, plait
