@@ -220,12 +220,23 @@ Library examine(nb::handle type) {
   return library;
 }
 
+// Remembers a type without keeping it alive. A program's own class refers to its globals, which
+// could then never be finalised, nor its files flushed.
 Library library_of(nb::handle object) {
   static auto& known = *new std::unordered_map<PyObject*, Library>;
   const nb::handle type = object.type();
   static const std::pair<PyObject* const, Library>* last = nullptr;
   if (last && last->first == type.ptr()) return last->second;
-  if (!known.contains(type.ptr())) known.emplace(type.inc_ref().ptr(), examine(type));
+  if (!known.contains(type.ptr())) {
+    const Library library = examine(type);
+    const auto forget = [address = type.ptr()](nb::handle reference) {
+      known.erase(address);
+      last = nullptr;
+      reference.dec_ref();
+    };
+    nb::weakref(type, nb::cpp_function(forget)).release();
+    known.emplace(type.ptr(), library);
+  }
   last = &*known.find(type.ptr());
   return last->second;
 }

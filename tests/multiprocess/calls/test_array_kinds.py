@@ -1,6 +1,8 @@
 """Arrays of other libraries."""
 
 import array
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -86,3 +88,22 @@ def tensors(comm):
 def test_pytorch_tensors():
     pytest.importorskip("torch")
     job.run(2, tensors)
+
+
+def classes_that_come_and_go(comm):
+    for module in ["program", "jax"] * 10:  # A new class often gets the address of the last.
+        kind = type("Bytes", (bytearray,), {"__module__": module})
+        x = kind([1])
+        if module == "jax":
+            with pytest.raises(TypeError, match="read-only"):
+                comm.all_reduce(x)
+        else:
+            assert comm.all_reduce(x) is x
+        reference = weakref.ref(kind)
+        del kind, x
+        gc.collect()
+        assert reference() is None
+
+
+def test_an_arrays_class_is_neither_kept_nor_mistaken_for_a_later_one():
+    job.run(1, classes_that_come_and_go)

@@ -215,6 +215,7 @@ TENSOR = "import torch; (x := torch.ones(3)).hook = lambda: 0"
     "call",
     [
         "x = Array(3); x.name = 'w'; (work := comm.all_reduce(x, async_op=True)).wait()",
+        "comm.broadcast(Bytes(3), 0)",
         "(work := comm.broadcast(Bytes(3), 0, async_op=True)).wait()",
         "(work := comm.all_gather(np.ones(3), out=[Array(3)], async_op=True)).wait()",
         "comm.recv(Array(3), 0, async_op=True)",
@@ -222,6 +223,10 @@ TENSOR = "import torch; (x := torch.ones(3)).hook = lambda: 0"
             f"{TENSOR}; (work := comm.all_reduce(x, async_op=True)).wait()", marks=pytest.mark.slow
         ),
         pytest.param(f"{TENSOR}; comm.recv(x, 0, async_op=True)", marks=pytest.mark.slow),
+        pytest.param(
+            "import torch; comm.all_reduce(type('T', (torch.Tensor,), {'f': lambda _: 0})(3))",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_globals_are_finalised_beside_a_finished_call_or_a_pending_receive(tmp_path, call):
