@@ -2,6 +2,7 @@
 
 import gc
 import io
+import select
 import signal
 import sys
 import threading
@@ -17,6 +18,9 @@ _R = TypeVar("_R")
 # finalisers of their globals until these packages are unusable.
 _KEPT = ("builtins", "collections", "copyreg", "ml_dtypes", "numpy", "pickle", "torch")
 
+# How long a pipe or a socket may stay full before the flush at exit passes it over.
+_FULL_MILLISECONDS = 1000
+
 _modules: dict[str, ModuleType] = {}
 _watches_uncaught = False
 
@@ -31,15 +35,21 @@ def flush_files() -> None:
 
     The collector cannot follow every such reference, as from a view to its base.
     """
-    # Another thread may hold a pipe's or a socket's lock for ever, in a write that nobody reads.
+    # If a pipe or a socket stays full, another thread may be stuck in a write, holding its lock.
     is_alone = threading.active_count() == 1
     for each in gc.get_objects():
         try:
             is_file = issubclass(type(each), io.IOBase)  # `isinstance` would wake lazy proxies.
-            if is_file and each.writable() and (is_alone or each.seekable()):
+            if is_file and each.writable() and (is_alone or _has_room(each)):
                 each.flush()
         except Exception:  # As Python does when it finalises a file.
             continue
+
+
+def _has_room(file: io.IOBase) -> bool:
+    poll = select.poll()
+    poll.register(file, select.POLLOUT)
+    return bool(poll.poll(_FULL_MILLISECONDS))
 
 
 def with_imports(function: Callable[_P, _R]) -> Callable[_P, _R]:

@@ -201,6 +201,13 @@ class _AfterHandlers:
     def __del__(self) -> None:
         try:
             _end_python_work()
+            # After the futures' callbacks, which may write. Not in `_end_child`, where the buffers
+            # hold the parent's data.
+            if any(comm._has_pending for comm in list(_open)):
+                finalizing.flush_files()
+        except KeyboardInterrupt:  # Python would go on to exit with 0.
+            _native.fail_at_exit()
+            raise
         finally:
             _native.park_other_threads()
 
@@ -212,8 +219,6 @@ def _end_python_work() -> None:
         for comm in list(_open):
             with _failing_the_process(comm):
                 _settle(comm)
-        if any(comm._has_pending for comm in list(_open)):
-            finalizing.flush_files()
     except BaseException:  # Ctrl-C, on which Python would go on to exit with 0.
         _native.fail_at_exit()
         _abandon_all()

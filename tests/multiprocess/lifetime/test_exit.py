@@ -249,41 +249,87 @@ def test_globals_are_finalised_beside_a_finished_call_or_a_pending_receive(tmp_p
     assert run(tmp_path, source, "-B", program=[sys.executable]) == (0, "finalised\n")
 
 
-@pytest.mark.parametrize(
-    ("obstacle", "status"),
-    [
-        ("block_a_thread()", 0),
-        ("odd = Unhashable('Odd', (), {})()", 0),
-        ("interrupting = Interrupting()", 1),
-    ],
-)
-def test_flushing_at_exit_gets_past_other_objects(tmp_path, obstacle, status):
+def run_beside_a_pending_receive(tmp_path, lines):
+    """The receive keeps the globals from being finalised, so only Plait can flush their files."""
     source = f"""
-        import io, os, threading, numpy as np, plait
+        import gzip, io, os, threading, time, numpy as np, plait
 
         class Array(np.ndarray):
             def method(self): pass
 
-        class Unhashable(type):
-            def __eq__(self, other): return self is other
+        def interrupt():
+            raise KeyboardInterrupt
 
-        class Interrupting(io.RawIOBase):
-            def writable(self): raise KeyboardInterrupt
-
-        def block_a_thread():
+        def block_a_thread(wrap):
             reader, writer = os.pipe()
-            write = open(writer, "wb").write
-            threading.Thread(target=write, args=[bytes(1 << 22)], daemon=True).start()
+            write = wrap(open(writer, "wb")).write
+            threading.Thread(target=write, args=[os.urandom(1 << 22)], daemon=True).start()
             os.read(reader, 1)
 
         comm = plait.init(rank=0, size=1)
-        {obstacle}
+        {lines}
         log = open("log", "w")
         log.write("kept")
-        comm.recv(Array(3)[1:], 0, async_op=True)
+        work = comm.recv(Array(3)[1:], 0, async_op=True)
     """
-    found, output = run(tmp_path, source, "-B", program=[sys.executable])
-    assert (found, (tmp_path / "log").read_text()) == (status, "kept"), output
+    return run(tmp_path, source, "-B", program=[sys.executable])
+
+
+@pytest.mark.parametrize(
+    "obstacle",
+    [
+        "block_a_thread(lambda pipe: pipe)",
+        "block_a_thread(lambda pipe: gzip.open(pipe, 'wb'))",
+        "odd = type('Unhashable', (type,), {'__eq__': lambda *_: False})('Odd', (), {})()",
+    ],
+)
+def test_flushing_at_exit_gets_past_other_objects(tmp_path, obstacle):
+    assert run_beside_a_pending_receive(tmp_path, obstacle) == (0, "")
+    assert (tmp_path / "log").read_text() == "kept"
+
+
+def test_a_pipe_is_flushed_beside_an_idle_thread(tmp_path):
+    lines = (
+        "threading.Thread(target=time.sleep, args=[99], daemon=True).start(); "
+        "pipe = open(os.dup(1), 'w'); pipe.write('sent')"
+    )
+    assert run_beside_a_pending_receive(tmp_path, lines) == (0, "sent")
+
+
+def test_an_interrupted_flush_fails_the_process(tmp_path):
+    lines = "f = type('F', (io.RawIOBase,), {'writable': lambda _: interrupt()})()"
+    status, output = run_beside_a_pending_receive(tmp_path, lines)
+    assert status == 1 and "KeyboardInterrupt" in output, output
+
+
+@pytest.mark.slow
+def test_what_a_late_callback_writes_is_flushed(tmp_path):
+    pytest.importorskip("torch")
+    lines = (
+        "from plait.integrations.torch import threads; "
+        "threads.start(lambda: (time.sleep(0.5), log.write(' late')))"
+    )
+    assert run_beside_a_pending_receive(tmp_path, lines) == (0, "")
+    assert (tmp_path / "log").read_text() == "kept late"
+
+
+def test_a_forked_child_does_not_flush_its_parents_files(tmp_path):
+    source = """
+        import multiprocessing, numpy as np, plait
+
+        def child():
+            global comm
+            comm = plait.init(rank=0, size=1)
+            comm.recv(np.ones(3), 0, async_op=True)
+
+        log = open("log", "w")
+        log.write("once")
+        process = multiprocessing.get_context("fork").Process(target=child)
+        process.start()
+        process.join()
+    """
+    assert run(tmp_path, source, "-B", program=[sys.executable]) == (0, "")
+    assert (tmp_path / "log").read_text() == "once"
 
 
 def test_a_finaliser_makes_a_call_beside_a_pending_receive(tmp_path):
