@@ -205,7 +205,7 @@ class _AfterHandlers:
             # hold the parent's data.
             if any(comm._has_pending for comm in list(_open)):
                 finalizing.flush_files()
-        except KeyboardInterrupt:  # Python would go on to exit with 0.
+        except BaseException:  # Ctrl-C, on which Python would go on to exit with 0.
             _native.fail_at_exit()
             raise
         finally:
@@ -219,8 +219,7 @@ def _end_python_work() -> None:
         for comm in list(_open):
             with _failing_the_process(comm):
                 _settle(comm)
-    except BaseException:  # Ctrl-C, on which Python would go on to exit with 0.
-        _native.fail_at_exit()
+    except BaseException:
         _abandon_all()
         raise
     finally:
