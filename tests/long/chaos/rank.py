@@ -66,6 +66,7 @@ class Rank:
                 else:
                     time.sleep(_REST_SECONDS)
                 order = self.call_the_roll(comm)
+            self.since = time.monotonic()  # The oracle counts this rank as gone from here on.
             comm.close()
         except plait.PlaitError as error:
             self.report("error", error)

@@ -20,11 +20,12 @@ from plait.runtime import startup  # noqa: F401  Each rank would otherwise load 
 from plait.runtime.faults import shrinking  # noqa: F401  Each rank would otherwise load them anew.
 from testbed import hosts
 from tests.long.chaos import log, oracle, rank
-from tests.long.chaos.script import DEADLINE, FOR_GOOD, Script
+from tests.long.chaos.script import DEADLINE, DEATHS, FOR_GOOD, Script
 from tests.support import job
 
 _TICK = 0.01
 _NOTABLY_LATE = 0.1
+_STACK_SECONDS = 10.0  # For a hung rank to print its stack.
 _PR_SET_PDEATHSIG = 1
 
 
@@ -168,10 +169,18 @@ class _Round:
                 self.log.write(-1, "late", since=due)
         for number in self.unsettled() or self.running():
             self.log.write(number, "hung")
-            os.write(self.output.fileno(), f"rank {number} is at:\n".encode())
-            os.kill(self.pids[number], signal.SIGUSR1)
-            time.sleep(0.2)
+            self.dump_stack(number)
         return False
+
+    def dump_stack(self, number):
+        """Returns once the rank has printed its main thread's stack, which comes last."""
+        output = self.output.fileno()
+        os.write(output, f"rank {number} is at:\n".encode())
+        start, end = os.fstat(output).st_size, time.monotonic() + _STACK_SECONDS * self.pace
+        last_frame = f" in {self.become.__name__}\n".encode()
+        os.kill(self.pids[number], signal.SIGUSR1)
+        while last_frame not in os.pread(output, 1 << 20, start) and time.monotonic() < end:
+            time.sleep(0.2)
 
     def keep_up(self):
         for number, pid in list(self.pids.items()):
@@ -196,6 +205,15 @@ class _Round:
             self.agenda.append((when, self.cut, fault))
         elif fault.kind == "stop":
             self.agenda.append((when, self.see_stopped, fault))
+        elif fault.kind in DEATHS:
+            self.agenda.append((when, self.see_dead, fault))
+
+    def see_dead(self, fault):
+        """On a busy machine, the round could otherwise settle before the victim's timer fires."""
+        if fault.victim in self.pids:
+            self.agenda.append((0, self.see_dead, fault))
+        else:
+            self.calm = max(self.calm, time.monotonic())
 
     def see_stopped(self, fault):
         """On a busy machine, SIGCONT could otherwise come before the victim has set its timer."""

@@ -65,6 +65,7 @@ class Script:
     faults: tuple[Fault, ...]
     settings: dict[str, str] = field(default_factory=dict)
     deadline: float = DEADLINE  # From the last strike or healing.
+    min_heartbeat: float = HEARTBEAT
 
     @property
     def size(self):
@@ -87,7 +88,8 @@ class Script:
         """TCP and ARP may need seconds to get over the briefest cut."""
         silences = [fault for fault in self.faults if fault.silences]
         cuts = any(fault.kind == "cut" for fault in silences)
-        return 6 * HEARTBEAT if cuts and all(fault.is_brief for fault in silences) else HEARTBEAT
+        are_brief = all(fault.is_brief for fault in silences)
+        return max(self.min_heartbeat, 6 * HEARTBEAT if cuts and are_brief else HEARTBEAT)
 
     def environment(self, rank, pace):
         layout = {"shm": job.SHM, "tcp": job.TCP, "fabric": job.FABRIC}.get(self.layout, {})

@@ -10,11 +10,12 @@ from plait.runtime.communicator import Communicator
 from plait.runtime.faults.membership import MembershipAgreement
 from tests.long.chaos import rounds
 from tests.long.chaos.oracle import History
-from tests.long.chaos.script import CALLS_IN_A_PASS, Fault, Script
+from tests.long.chaos.script import CALLS_IN_A_PASS, DEADLINE, Fault, Script
 from tests.support.patching import patch
 
 LATE = CALLS_IN_A_PASS + 1  # After a roll call, and so after every rank's start-up.
-KILL = Script(1, "shm", (0, 0, 0), (Fault("kill", 2, number=LATE),))
+# Only FREEZE needs a heartbeat timeout. In the others, a starved rank must not seem silent.
+KILL = Script(1, "shm", (0, 0, 0), (Fault("kill", 2, number=LATE),), min_heartbeat=DEADLINE)
 PAUSE = replace(KILL, faults=(Fault("sleep", 2, length=0.02),))
 MISMATCH = replace(KILL, faults=(Fault("mismatch", 2),))
 FREEZE = Script(1, "tcp", (0, 0, 0), (Fault("stop", 2, number=LATE, wakes=True),))
@@ -43,8 +44,8 @@ def scribble(rank):
 
 
 def hang(rank):
-    if rank == 1:
-        patch(Communicator, "shrink", lambda comm, timeout: time.sleep(3600))
+    """In both survivors, since a real `shrink` would time out in a race with the deadline."""
+    patch(Communicator, "shrink", lambda comm, timeout: time.sleep(3600))
 
 
 def wrong_name(rank):
@@ -92,7 +93,8 @@ def deaf_to_mismatches(rank):
 
 
 CASES = {
-    hang: (replace(KILL, deadline=3), {"hang"}),
+    # A heartbeat timeout no longer than the deadline, so `stood_still` covers a stall that long.
+    hang: (replace(KILL, deadline=3, min_heartbeat=3), {"hang"}),
     no_need_of_a_majority: (FREEZE, {"two jobs", "disagreement"}),
     wrong_sum: (PAUSE, {"wrong result"}),
     scribble: (PAUSE, {"input changed"}),
@@ -118,4 +120,14 @@ def test_it_catches_a_planted_bug(bug, worker):
         pytest.skip("the machine stood still, and the oracle allows for that")
     assert {finding.rule for finding in outcome.findings} == rules, str(outcome)
     if bug is hang:  # And it was this hang, not a slow start.
-        assert "in <lambda>" in outcome.output, str(outcome)
+        assert outcome.output.count("in <lambda>") == 2, str(outcome)
+
+
+def test_a_rank_is_not_gone_during_its_last_roll_call(worker):
+    """Otherwise a second job that began in that pass would seem to have outlived the first."""
+    outcome = worker.apply_async(rounds.play, [PAUSE]).get(timeout=280)
+    history = History(PAUSE, outcome.pace, outcome.events)
+    assert not outcome.findings, str(outcome)
+    assert len(history.survivors) == PAUSE.size, str(outcome)
+    for rank, roll in history.survivors.items():
+        assert rank not in history.gone(roll.time), str(outcome)
