@@ -36,6 +36,7 @@ class Cost:
     crowding: float
     interfaces: int
     fixed: float = 0.0
+    pipelines: bool = False  # Channels shorten the slices, and every hop has a core of its own.
 
     def wire_time(self, block_bytes: int) -> float:
         return self.full.wire * block_bytes / self.parts / self.slice_bytes / self.interfaces
@@ -57,6 +58,11 @@ class Cost:
         if self.round_trips:  # Within a lane, the core and the wire take turns.
             first = max(first, core + more + striped)
         if self.one_way:
+            # Shorter slices cross the middle hops sooner. A single slice gets no such credit,
+            # which would send short calls down long chains.
+            if self.pipelines and slices > 1:
+                middle = span - empty.span - 2 * (core - empty.core)
+                first -= max(middle, 0) * (1 - 1 / channels)
             first = busiest + _AWAITED * (first - busiest)
         # A lane that waits for an answer starts its next slice only then. Meanwhile the lanes of
         # other channels can use the core and the wire.
@@ -88,6 +94,7 @@ def schedule_cost(
         schedule.collective.has_root and not answers and not zero_copy,
         topology.crowding,
         topology.network.interfaces,
+        pipelines=protocol is Protocol.simple and len(topology.members) == topology.crowding == 1,
     )
 
 

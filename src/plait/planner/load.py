@@ -19,6 +19,13 @@ _SWITCH = 1500.0  # For a core to change from one rank to another.
 # long been done with.
 _ONE_WAY_BYTE = 0.035
 
+# SHARED_MEMORY is for a pair of ranks, whose cache misses overlap with their waits. A rank with
+# several peers also pays these, which were fitted to `plait tune` on 8 and 16 cores of an Intel
+# Xeon. Ranks that share cores do not, since _SWITCH was fitted without them.
+_PEER = 90.0  # For each peer of a step after the first, whose flags lie in lines of their own.
+_CELL_BYTE = 0.1  # To write or read cells, whose lines change cores with every message.
+_UNTRADED_BYTE = 0.03  # For a rank that receives to send to one that never hands it a buffer.
+
 
 class Load(NamedTuple):
     span: float  # From the first step to the last, if every rank has a core.
@@ -104,10 +111,11 @@ def slice_load(
     hosts = topology.hosts
     near, far = SHARED_MEMORY[protocol], network_cost(topology.network)
     pairs = {(sender, receiver) for sender, receiver, _ in graph.sends}
-    senders = {sender for sender, _ in pairs}
-    runs_ahead = len(senders) == len(pairs) and not any(to in senders for _, to in pairs)
+    senders, receivers = {sender for sender, _ in pairs}, {receiver for _, receiver in pairs}
+    runs_ahead = len(senders) == len(pairs) and senders.isdisjoint(receivers)
     if protocol is Protocol.simple and runs_ahead:
         near = near._replace(write=_ONE_WAY_BYTE)
+    peers = Counter(rank for pair in set(map(frozenset, pairs)) for rank in pair)
     switch = (topology.crowding > 1) * _SWITCH * topology.crowding
     free, busy, calls = ([0.0] * topology.ranks for _ in range(3))
     carried: dict[tuple[int, bool], float] = defaultdict(float)  # Bytes, by host and direction.
@@ -126,6 +134,7 @@ def slice_load(
             work += _converting(step, form, quantization) * plain
             quantized = (*form.sources, *[form.result] * len(targets))
             lengths = [plain * quantization.wire if each else plain for each in quantized]
+        met: set[int] = set()
         for position, operand in enumerate((*step.sources, *targets)):
             length = lengths[position]
             if isinstance(operand, Place):
@@ -149,6 +158,12 @@ def slice_load(
                     sender = graph.borrower[graph.lend[node]]
                 start = max(start, end[sender] + link.latency + link.wire * length + switch)
                 work += link.take + link.read * length
+            if link is near and peers[rank] > 1 and topology.crowding == 1:
+                met.add(operand.peer)
+                if protocol is not Protocol.simple:
+                    work += _CELL_BYTE * length
+                elif sends and rank in receivers and (operand.peer, rank) not in pairs:
+                    work += _UNTRADED_BYTE * length
             if link is far:
                 carried[hosts[rank], sends] += length
                 if sends:
@@ -156,6 +171,7 @@ def slice_load(
                     if waves:
                         by_wave[waves[node]].append(_Message(node, rank, *pair, length))
                 calls[rank] += link.batches * (link.post if sends else link.take)
+        work += _PEER * max(len(met) - 1, 0)
         busy[rank] += work
         free[rank] = end[node] = start + work
     flows = max(Counter(host for host, _ in partners).values(), default=1)

@@ -22,6 +22,24 @@ def test_latency_decides_small_calls_and_bandwidth_large_ones():
     assert chosen("all_reduce", 2, 4 << 20)[:2] == ("two_shot", "simple")
 
 
+@pytest.mark.parametrize(
+    ("collective", "ranks", "nbytes", "expected"),
+    [
+        ("all_reduce", 16, 128, "recursive_doubling simple 1"),
+        ("all_reduce", 16, 4 << 10, "recursive_doubling simple 1"),
+        ("all_reduce", 16, 64 << 10, "two_shot simple 1"),
+        ("all_gather", 8, 128 << 10, "direct simple 1"),
+        ("all_to_all", 8, 4 << 10, "direct simple 1"),
+        ("broadcast", 8, 16 << 10, "chain simple 1"),
+        ("broadcast", 8, 1 << 20, "chain simple 2"),
+        ("broadcast", 16, 8 << 10, "binomial simple 1"),  # For its latency, which tuning hides.
+    ],
+)
+def test_ranks_with_a_core_each_get_what_measured_best(collective, ranks, nbytes, expected):
+    best = chosen(collective, Topology((0,) * ranks), nbytes)
+    assert f"{best.algorithm} {best.protocol} {best.channels}" == expected
+
+
 def test_many_hosts_get_few_messages():
     hosts = Topology(tuple(range(16)), network=Network(virtual=True))
     assert chosen("all_reduce", hosts, 8).algorithm == "recursive_doubling"
