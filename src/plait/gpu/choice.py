@@ -73,11 +73,11 @@ class GpuCandidate:
         return min(layout.SLICE_BYTES[self.protocol], room // _MIN_SLICE * _MIN_SLICE)
 
     def channels(self, block_bytes: int) -> int:
-        """As many as move a chunk in one round of each loop, if there are enough.
+        """As many as move a chunk with one access of each thread, if there are enough.
 
         In an alltoallv, no rank knows what the others have, so length cannot count.
         """
-        wanted = math.ceil(block_bytes / self.schedule.collective.parts / self._model.round_bytes)
+        wanted = math.ceil(block_bytes / self.schedule.collective.parts / self._model.access_bytes)
         wanted = self.forced_channels or (self.most_channels if self.is_alltoallv else wanted)
         return max(min(wanted, self.most_channels), 1)
 

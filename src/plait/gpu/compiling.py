@@ -55,7 +55,8 @@ def constants_of(variant: Variant, unrolling: int = 1) -> dict[str, object]:
         "ROWS": layout.ROWS[variant.protocol],
         "COPY_ACCESSES": variant.copying.accesses * unrolling,
         "ACCESSES": variant.computing.accesses * unrolling,
-        "AT_ONCE": variant.computing.sources,
+        "AHEAD": variant.computing.ahead,
+        "NARROW_ACCESSES": unrolling,
     }
 
 

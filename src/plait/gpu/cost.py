@@ -26,6 +26,7 @@ _BYTE = {Protocol.ll: 1 / 50e9, Protocol.simple: 1 / 100e9}  # For a block to lo
 
 class _Batch(NamedTuple):
     lane: tuple[int, int]  # With its rank.
+    rows: int
     round_bytes: int  # Of each slice, that one round of its loop moves.
     round_trips: int  # In such a round.
     operands: int
@@ -47,9 +48,9 @@ class Model:
         self._topology, self._links, self._wire = topology, topology.links or (), wire
 
     @cached_property
-    def round_bytes(self) -> int:
-        """The longest slice that every batch moves in one round."""
-        return min((batch.round_bytes for batch in self._batches), default=layout.ROW_ACCESS_BYTES)
+    def access_bytes(self) -> int:
+        """The longest slice that every batch moves with one access of each thread."""
+        return min((batch.rows for batch in self._batches), default=1) * layout.ROW_ACCESS_BYTES
 
     def time(self, slice_bytes: float, channels: int, turns: int) -> float:
         """Two turns are followed, and the later ones take as long as the second."""
@@ -97,8 +98,9 @@ class Model:
             batches.append(
                 _Batch(
                     graph.sites[nodes[0]][:2],
+                    rows,
                     rows * loop.accesses * layout.ROW_ACCESS_BYTES,
-                    math.ceil(sources / loop.sources),
+                    math.ceil(sources / (1 + loop.ahead)),
                     sum(operands),
                     [message for node in nodes for message in sends[node]],
                 )

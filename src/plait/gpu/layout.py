@@ -22,7 +22,10 @@ ROW_ACCESS_BYTES = 16 * COLUMNS
 CONNECTIONS = 64  # From one rank to another.
 LINE = 128  # Words with different writers are this far apart.
 
-# An inbox starts with these. The peer writes the first: how many messages it has finished with.
+NUMBERS = 1 << 31  # After so many messages, a connection's numbers come round.
+
+# An inbox starts with these. The peer writes the first: the flag of the last message that it has
+# finished with.
 FREED = 0
 SENT, RECEIVED = LINE, LINE + 8
 FIRST_SLOT = 2 * LINE

@@ -1,9 +1,9 @@
 """The step table: one rank's plan as the 64-bit words that a kernel reads. It knows no algorithm.
 
-It has the lanes one after another, all padded to one length. A lane is its batches, and a batch is
-a header and then a word for each row of the thread block and each operand of that row's step:
-sources first, then targets, then zeros up to the table's width. Rows that share a step each take
-a share of its slice.
+It has the lanes one after another, all padded to one length. A lane is its pages. A *page* is as
+many batches as a thread block can look up at once, with a thread for each operand. It has their
+headers, and then a word for each row and column of the block. Each batch has its own columns,
+sources first and then targets. Rows that share a step each take a share of its slice.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from plait.compiler.plan import BoundStep, Operand, Plan, Where
+from plait.compiler.plan import BoundStep, Operand, Plan, Precision, Where
 from plait.gpu import layout
 
 
@@ -27,9 +27,11 @@ class Field(NamedTuple):
         return value << self.shift
 
 
-# A batch's header.
-SOURCES, TARGETS, DIVISOR = Field(0, 6), Field(6, 6), Field(12, 16)
-COMPUTES, QUANTIZES, LAST = Field(28, 1), Field(29, 1), Field(30, 1)
+PAGE_BATCHES = 16
+
+# A batch's header. Its sources are in the columns from `FIRST` on, and its targets end at `END`.
+FIRST, FIRST_TARGET, END, DIVISOR = Field(0, 6), Field(6, 6), Field(12, 6), Field(18, 9)
+RECEIVES, COMPUTES, QUANTIZES, ENDS_PAGE, ENDS_TURN = (Field(shift, 1) for shift in range(27, 32))
 QUANTIZED_COLUMNS = Field(32, 32)
 
 # An operand. `NUMBER` is the block of an array, and else counts lines of the rank's peer memory.
@@ -46,7 +48,7 @@ Batch = Sequence[BoundStep]
 
 
 class StepTable(NamedTuple):
-    words: NDArray[np.uint64]  # By lane, batch and word.
+    words: NDArray[np.uint64]  # By lane, page and word.
     width: int
 
     @property
@@ -72,18 +74,50 @@ def share_rows(loads: Sequence[int], rows: int) -> list[int]:
     return shares
 
 
+def pages_of(plan: Plan, batches: Sequence[Batch]) -> list[list[Batch]]:
+    """A page reads each counter once, so it has one message at most for a connection's end.
+
+    Some have one batch only: an alltoallv may learn a batch's lengths from its messages, and a
+    kernel with a precision has no registers for more.
+    """
+    pages: list[list[Batch]] = []
+    looks_ahead = plan.precision is Precision.exact and not plan.is_alltoallv
+    for batch in batches:
+        joined = [*pages[-1], batch] if pages and looks_ahead else []
+        ends = [end for each in joined for step in each for end in _ends(step)]
+        fits = 0 < len(joined) <= PAGE_BATCHES and sum(map(_columns, joined)) <= layout.COLUMNS
+        if fits and len(set(ends)) == len(ends):
+            pages[-1] = joined
+        else:
+            pages.append([batch])
+    return pages
+
+
 def step_table(plan: Plan, sizes: Sequence[Sequence[int]], averages: bool) -> StepTable:
     """`sizes` are this rank's verified batches. A rank with no steps gets one empty batch."""
-    lanes = [lane or [[]] for lane in batches_of(plan, sizes)] or [[[]]]
+    lanes = [pages_of(plan, lane or [[]]) for lane in batches_of(plan, sizes) or [[]]]
     rows = layout.ROWS[plan.protocol]
-    width = max((_operands(step) for lane in plan.lanes for step in lane), default=0)
-    words = np.zeros((len(lanes), max(map(len, lanes)), 1 + rows * width), np.uint64)
-    for lane, batches in zip(words, lanes, strict=True):
-        for index, batch in enumerate(batches):
-            lane[index, 0] = _header(batch, averages) | LAST.of(index == len(batches) - 1)
-            for row, operands in enumerate(_rows(plan, batch, rows)):
-                lane[index, 1 + row * width :][: len(operands)] = operands
+    width = max(sum(map(_columns, page)) for pages in lanes for page in pages)
+    words = np.zeros((len(lanes), max(map(len, lanes)), PAGE_BATCHES + rows * width), np.uint64)
+    for lane, pages in zip(words, lanes, strict=True):
+        for target, page in zip(lane, pages, strict=False):
+            grid, first = target[PAGE_BATCHES:].reshape(rows, width), 0
+            for index, batch in enumerate(page):
+                target[index] = _header(batch, first, averages)
+                for row, operands in enumerate(_rows(plan, batch, rows)):
+                    grid[row, first:][: len(operands)] = operands
+                first += _columns(batch)
+            target[len(page) - 1] |= np.uint64(ENDS_PAGE.of(1) | ENDS_TURN.of(page is pages[-1]))
     return StepTable(words, width)
+
+
+def _ends(step: BoundStep) -> Iterator[tuple[int, int, int]]:
+    for side, operands in enumerate((step.sources, step.targets)):
+        yield from ((side, x.number, x.channel) for x in operands if x.where is Where.WIRE)
+
+
+def _columns(batch: Batch) -> int:
+    return max(map(_operands, batch), default=0)
 
 
 def _operands(step: BoundStep) -> int:
@@ -100,17 +134,19 @@ def _conversions(step: BoundStep) -> tuple[int, int, bool, int]:
     return len(step.sources), divisor, step.quantizes, _quantized_columns(step)
 
 
-def _header(batch: Batch, averages: bool) -> int:
+def _header(batch: Batch, first: int, averages: bool) -> int:
     if not batch:
         return 0
     sources, divisor, quantizes, quantized_columns = _conversions(batch[0])
     return (
-        SOURCES.of(sources)
-        | TARGETS.of(max(len(step.targets) for step in batch))
+        FIRST.of(first)
+        | FIRST_TARGET.of(first + sources)
+        | END.of(first + _columns(batch))
         | DIVISOR.of(divisor if averages else 1)
+        | RECEIVES.of(any(each.where is Where.WIRE for step in batch for each in step.sources))
         | COMPUTES.of(sources > 1 or quantizes or quantized_columns != 0)
         | QUANTIZES.of(quantizes)
-        | QUANTIZED_COLUMNS.of(quantized_columns)
+        | QUANTIZED_COLUMNS.of(quantized_columns << first)
     )
 
 

@@ -57,10 +57,10 @@ class Lengths(Enum):
 
 
 class Loop(NamedTuple):
-    """How many loads a thread has in flight: of each source, and from how many sources."""
+    """A thread's loads in flight: so many of a source, and of so many sources after that."""
 
     accesses: int
-    sources: int
+    ahead: int
 
 
 class Variant(NamedTuple):
@@ -74,16 +74,19 @@ class Variant(NamedTuple):
 
     @property
     def copying(self) -> Loop:
-        """`ll` copies in its other loop, since less code is fetched sooner."""
-        return self.computing if self.protocol is Protocol.ll else Loop(4, 1)
+        if self.protocol is Protocol.ll:
+            return Loop(2, 0)
+        return Loop(4 if self.precision or self.routed else 8, 0)
 
     @property
     def computing(self) -> Loop:
         """As many as fit in 64 registers. Each element has one, so short types leave fewer."""
-        if self.precision or (self.protocol is Protocol.ll and self.type in _BYTES):
+        if self.precision:
+            return Loop(1, 0)
+        if self.type in _BYTES:
             return Loop(1, 1)
-        is_crowded = self.type in _BYTES or (self.type in _HALVES and self.op != "sum")
-        return Loop(1, 2 if self.protocol is Protocol.ll or is_crowded else 4)
+        is_crowded = self.op != "sum" and self.type in (*_HALVES, "int64")
+        return Loop(1 if self.protocol is Protocol.ll or is_crowded else 2, 2)
 
     def __str__(self) -> str:
         words = [self.protocol.name, f"{self.op} of {self.type}"]

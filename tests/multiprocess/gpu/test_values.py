@@ -152,8 +152,12 @@ def set_counters(comm, number):
     words = comm._gpu._kernels.memory.own[
         layout.first_inbox(comm.rank, 1 - comm.rank, Protocol.ll) :
     ]
-    for offset in layout.FREED, layout.SENT, layout.RECEIVED:
-        words[offset : offset + 8] = tensor(np.array([number]).view(np.uint8))
+    for offset, word in (
+        (layout.FREED, number << 32),
+        (layout.SENT, number),
+        (layout.RECEIVED, number),
+    ):
+        words[offset : offset + 8] = tensor(np.array([word], np.uint64).view(np.uint8))
     comm.barrier()
 
 
@@ -173,9 +177,10 @@ def numbers_come_round(comm):
         number = (1 << 30) + cell * slots
         set_counters(comm, number - 1)
         add(1, 2)
+        comm.barrier()
         slot = array(comm._gpu._kernels.memory.own[first:][: layout.SLOT_BYTES[Protocol.ll]])
-        assert slot[layout.LINE :].view(np.uint64)[cell] >> 32 == number
-    for last in (1 << 31) - 2, (1 << 32) - 2:
+        assert slot[layout.LINE :].view(np.uint64)[cell] >> 32 == layout.NUMBERS + number
+    for last in layout.NUMBERS - 2, 2 * layout.NUMBERS - 2:
         set_counters(comm, last)
         for value in range(3, 7):
             add(2048, value)

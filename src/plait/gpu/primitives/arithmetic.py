@@ -60,8 +60,20 @@ def unpack(unit: tl.tuple, TYPE: tl.constexpr) -> tl.tuple:
     BITS: tl.constexpr = 64 if tl.int1 == TYPE else TYPE.primitive_bitwidth
     values: tl.tuple = ()
     for shift in tl.static_range(0, 128, BITS):
-        values += (widen(unit[shift // 64] >> shift % 64, TYPE),)
+        word = unit[shift // 64]
+        if BITS < 64:  # Or else an element would be shifted out of a pair of registers.
+            word = (word >> (shift & 32)).to(tl.int32) >> shift % 32
+        values += (widen(word, TYPE),)
     return values
+
+
+@triton.jit
+def _round_pair(low: tl.tensor, high: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """One instruction, which is also faster than that for a single element."""
+    CODE: tl.constexpr = (
+        "cvt.rn.bf16x2.f32 $0, $1, $2;" if tl.bfloat16 == TYPE else "cvt.rn.f16x2.f32 $0, $1, $2;"
+    )
+    return tl.inline_asm_elementwise(CODE, "=r,f,f", (high, low), tl.uint32, True, 1).to(tl.int64)
 
 
 @triton.jit
@@ -69,9 +81,13 @@ def pack_word(
     values: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, TYPE: tl.constexpr
 ) -> tl.tensor:
     BITS: tl.constexpr = 64 // COUNT
-    word = round_to(values[FIRST + COUNT - 1], TYPE)
-    for k in tl.static_range(FIRST + COUNT - 2, FIRST - 1, -1):
-        word = word << BITS | round_to(values[k], TYPE) & (1 << BITS) - 1
+    if TYPE.is_floating() and BITS == 16 and memory.backend() == "cuda":
+        low = _round_pair(values[FIRST], values[FIRST + 1], TYPE)
+        word = _round_pair(values[FIRST + 2], values[FIRST + 3], TYPE) << 32 | low
+    else:
+        word = round_to(values[FIRST + COUNT - 1], TYPE)
+        for k in tl.static_range(FIRST + COUNT - 2, FIRST - 1, -1):
+            word = word << BITS | round_to(values[k], TYPE) & (1 << BITS) - 1
     return word
 
 

@@ -13,14 +13,16 @@ def _packed(field: table.Field) -> tl.constexpr:
     return tl.constexpr(field.shift << 8 | field.bits)
 
 
-SOURCES, TARGETS, DIVISOR = map(_packed, (table.SOURCES, table.TARGETS, table.DIVISOR))
-COMPUTES, QUANTIZES, LAST = map(_packed, (table.COMPUTES, table.QUANTIZES, table.LAST))
+FIRST, FIRST_TARGET, END = map(_packed, (table.FIRST, table.FIRST_TARGET, table.END))
+DIVISOR, COMPUTES, QUANTIZES = map(_packed, (table.DIVISOR, table.COMPUTES, table.QUANTIZES))
+RECEIVES, ENDS_PAGE, ENDS_TURN = map(_packed, (table.RECEIVES, table.ENDS_PAGE, table.ENDS_TURN))
 NUMBER, KIND, PEER = map(_packed, (table.NUMBER, table.KIND, table.PEER))
 SHARE, FRACTION = map(_packed, (table.SHARE, table.FRACTION))
 LENGTH, PART = map(_packed, (table.LENGTH, table.PART))
 INPUT, OUTPUT, SCRATCH = map(tl.constexpr, (table.INPUT, table.OUTPUT, table.SCRATCH))
 INCOMING, OUTGOING = map(tl.constexpr, (table.INCOMING, table.OUTGOING))
 
+_PAGE_BATCHES = tl.constexpr(table.PAGE_BATCHES)
 _QUANTIZED_COLUMNS = tl.constexpr(table.QUANTIZED_COLUMNS.shift)
 
 
@@ -30,11 +32,26 @@ def columns() -> tl.tensor:
 
 
 @triton.jit
-def fetch(address: tl.tensor, width: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
-    """A batch's header, and its operands."""
-    index = 1 + tl.arange(0, ROWS)[None, :, None] * width + columns()
-    operands = memory.load(address + 8 * index, columns() < width, 8)
-    return tl.load(memory.word_at(address)), operands
+def fetch(lane: tl.tensor, index: tl.tensor, width: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """A batch's header, and its page's operands. `index` counts the places for headers."""
+    batch = index & _PAGE_BATCHES - 1
+    page = (index - batch) * (8 + ROWS * 8 // _PAGE_BATCHES * width)
+    width = memory.afresh(width.to(tl.int64)).to(tl.int32)
+    operand = _PAGE_BATCHES + tl.arange(0, ROWS)[None, :, None] * width + columns()
+    operands = memory.load(lane + (page + 8 * operand), columns() < width, 8)
+    return tl.load(memory.word_at(lane + (page + 8 * batch))), operands
+
+
+@triton.jit
+def following(header: tl.tensor, index: tl.tensor, turn: tl.tensor) -> tl.tuple:
+    """The next batch's index and turn."""
+    last = tl.where(field(header, ENDS_PAGE) != 0, index | _PAGE_BATCHES - 1, index)
+    return tl.where(field(header, ENDS_TURN) != 0, 0, last + 1), turn + field(header, ENDS_TURN)
+
+
+@triton.jit
+def has_column(header: tl.tensor) -> tl.tensor:
+    return (columns() >= field(header, FIRST)) & (columns() < field(header, END))
 
 
 @triton.jit

@@ -25,11 +25,11 @@ def load(
     """What stands for the unit at `offset` in a slice."""
     CODES: tl.constexpr = 8 if PRECISION == "bf16" else 16 // TYPE.itemsize
     SCALE: tl.constexpr = 1 if PRECISION == "fp8" else 2
-    codes = memory.load(start + (offset >> 4) * CODES, mask, CODES)
+    codes = memory.load(start + ((offset >> 4) * CODES).to(tl.uint32), mask, CODES)
     if PRECISION == "bf16":
         return codes, offset
     else:
-        scale_at = start + (slice_bytes // 2 + offset // (32 * TYPE.itemsize) * SCALE)
+        scale_at = start + (slice_bytes // 2 + offset // (32 * TYPE.itemsize) * SCALE).to(tl.uint32)
         return codes, memory.load(scale_at, mask, SCALE).to(tl.int32)
 
 
@@ -45,9 +45,9 @@ def store(
 ) -> None:
     CODES: tl.constexpr = 8 if PRECISION == "bf16" else 16 // TYPE.itemsize
     SCALE: tl.constexpr = 1 if PRECISION == "fp8" else 2
-    memory.store(start + (offset >> 4) * CODES, vector[0], mask, CODES)
+    memory.store(start + ((offset >> 4) * CODES).to(tl.uint32), vector[0], mask, CODES)
     if PRECISION != "bf16":
-        scale_at = start + (slice_bytes // 2 + offset // (32 * TYPE.itemsize) * SCALE)
+        scale_at = start + (slice_bytes // 2 + offset // (32 * TYPE.itemsize) * SCALE).to(tl.uint32)
         is_first = offset & 32 * TYPE.itemsize - 1 == 0
         memory.store(scale_at, vector[1].to(tl.int64), mask & is_first, SCALE)
 
@@ -71,7 +71,7 @@ def dequantize(vector: tl.tuple, TYPE: tl.constexpr, PRECISION: tl.constexpr) ->
         if PRECISION == "bf16":
             values += (as_float(vector[0] >> 16 * k << 16),)
         else:
-            code = (vector[0] >> 8 * k).to(tl.int8).to(tl.int32)
+            code = (vector[0] >> k // 4 * 32).to(tl.int32) << 24 - k % 4 * 8 >> 24
             values += (_decode(code, vector[1], PRECISION),)
     return values
 
@@ -107,19 +107,20 @@ def _quantize_blocks(values: tl.tuple, TYPE: tl.constexpr, PRECISION: tl.constex
     CEILING: tl.constexpr = OVERFLOW - 1 & -(1 << (20 if PRECISION == "fp8" else 16))
     LOST: tl.constexpr = 0x7F if PRECISION == "fp8" else 0x80
     finite: tl.tuple = ()
-    largest = tl.zeros(values[0].shape, tl.int32)
+    largest, codes = tl.zeros(values[0].shape, tl.int32), tl.zeros(values[0].shape, tl.int64)
     for k in tl.static_range(len(values)):
         magnitude = as_bits(values[k]) & 0x7FFFFFFF
-        kept = tl.where(magnitude < OVERFLOW, tl.minimum(magnitude, CEILING), 0)
-        finite += (as_float(as_bits(values[k]) ^ magnitude | kept),)
-        largest = tl.maximum(largest, kept)
+        kept = as_bits(values[k]) ^ magnitude | tl.minimum(magnitude, CEILING)
+        kept = tl.where(magnitude < OVERFLOW, kept, 0)  # Zero's code is zero.
+        codes |= tl.where(magnitude < OVERFLOW, 0, LOST).to(tl.int64) << 8 * k
+        finite += (as_float(kept),)
+        largest = tl.maximum(largest, kept & 0x7FFFFFFF)
+    codes = memory.afresh(codes)
     largest = batches.largest(largest, 2 * TYPE.itemsize)
     if PRECISION == "fp8":
         scale = tl.maximum((largest + 0x1FFFFF >> 23) - 8, 1)
     else:
         scale = largest + 0xFFFF >> 16
-    codes = tl.zeros(largest.shape, tl.int64)
     for k in tl.static_range(len(values)):
-        is_lost = as_bits(values[k]) & 0x7FFFFFFF >= OVERFLOW
-        codes |= tl.where(is_lost, LOST, _encode(finite[k], scale, PRECISION)).to(tl.int64) << 8 * k
+        codes |= _encode(finite[k], scale, PRECISION).to(tl.int64) << 8 * k
     return codes, scale

@@ -26,14 +26,14 @@ class Lengths(NamedTuple):
     block: tl.tensor  # Of every block, or negative if the call has counts.
     chunk: tl.tensor
     room: tl.tensor  # For a slice.
-    counts: tl.tensor  # A column for each block of the input, and then for each of the output.
+    counts: tl.tuple  # For each block of the input, and then for each of the output.
     cut: tl.tuple  # The other arguments of `places.cut`.
 
 
 @triton.jit
 def _as_columns(values: tl.tuple, ROWS: tl.constexpr) -> tl.tensor:
-    columns = batches.columns()
     vector = tl.zeros((1, ROWS, batches.COLUMNS), tl.int64)
+    columns = memory.afresh(vector + batches.columns()).to(tl.int32)
     for k in tl.static_range(len(values)):
         vector = tl.where(columns == k, values[k], vector)
     return vector
@@ -52,8 +52,9 @@ def _locate(
         if ROUTED:
             length, start = routing.extents(arrays.own, which, block)
         else:
-            starts = tl.cumsum(lengths.counts, 2) - lengths.counts
-            length = batches.pick(lengths.counts, which)
+            counts = _as_columns(lengths.counts, operands.shape[1])
+            starts = tl.cumsum(counts, 2) - counts
+            length = batches.pick(counts, which)
             start = batches.pick(starts, block) - batches.pick(starts, block & _RANKS)
         chunk, room = places.cut(length, *lengths.cut)
     else:
@@ -70,6 +71,14 @@ def _locate(
 
 
 @triton.jit
+def _prefetch(address: tl.tensor, nbytes: tl.tensor, ROWS: tl.constexpr) -> None:
+    """A line for each of the grid's threads, which comes while they look up their operands."""
+    row = waits.block_number() * ROWS + tl.arange(0, ROWS)[None, :, None]
+    at = (row * batches.COLUMNS + batches.columns()) * wires.LINE
+    memory.prefetch(address + at, at < nbytes)
+
+
+@triton.jit
 def run_plan(
     stamp: tl.tensor,
     input: tl.tensor,
@@ -78,7 +87,6 @@ def run_plan(
     length: tl.tensor,
     chunk: tl.tensor,
     room: tl.tensor,
-    counts: tl.tuple,
     own: tl.tensor,
     status: tl.tensor,
     table: tl.tensor,
@@ -90,6 +98,8 @@ def run_plan(
     scratch_bytes: tl.tensor,
     wire_channels: tl.tensor,
     is_alltoallv: tl.tensor,
+    input_blocks: tl.tensor,
+    counts: tl.tuple,
     LL: tl.constexpr,
     TYPE: tl.constexpr,
     OP: tl.constexpr,
@@ -98,91 +108,92 @@ def run_plan(
     ROWS: tl.constexpr,
     COPY_ACCESSES: tl.constexpr,
     ACCESSES: tl.constexpr,
-    AT_ONCE: tl.constexpr,
+    AHEAD: tl.constexpr,
+    NARROW_ACCESSES: tl.constexpr,
 ) -> None:
     """`scratch_bytes` and `wire_channels` are what one channel needs.
 
     `Lengths` says what the lengths are, and the last three constants are from `Variant`'s loops.
     """
-    channel, channels, lane = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
+    channel, lane = tl.program_id(0), tl.program_id(1)
     width, slice_bytes = width.to(tl.int32), slice_bytes.to(tl.int32)
     first = table + lane * lane_bytes
-    header, operands = batches.fetch(first, width, ROWS)
-    call = waits.begin(stamp, status, lane * channels + channel)
+    header, operands = batches.fetch(first, channel * 0, width, ROWS)
+    call = stamp, status
     ok = waits.enter(call, own)
-    by_column = tl.zeros(operands.shape, tl.int64)
-    if not ROUTED and length < 0:
-        by_column = _as_columns(counts, ROWS)
+    _prefetch(input, input_blocks * length, ROWS)
     arrays = Arrays(input, output, own, channel * scratch_bytes.to(tl.int32))
-    lengths = Lengths(
-        length, chunk, room, by_column, (parts, chunk_multiple, channels, slice_bytes)
-    )
+    lengths = Lengths(length, chunk, room, counts, (parts, chunk_multiple, slice_bytes))
     connections = channel * wire_channels.to(tl.int32) * _INBOXES
     index, turn = channel * 0, channel * 0
+    LOOKS_AHEAD: tl.constexpr = PRECISION == "exact" and not ROUTED  # As in `table.pages_of`.
     while turn < turns:
-        # Wait for the batch's messages, and for room for those that it sends.
-        ends = wires.find_ends(operands, own, connections, LL)
-        was_ok, progress, is_foreign = ok, (turn, index), ends.leads & False
+        # Look up all operands of a page.
+        ends = wires.find_ends(operands, own, connections)
+        inboxes = wires.read_inboxes(ends)
+        was_ok, is_foreign = ok, ends.leads & False
         if ROUTED and ok & (turn == 0):
-            ok, is_foreign = routing.hear(call, progress, own, operands, ends)
+            ok, is_foreign = routing.hear(call, (turn, index), own, operands, ends, inboxes)
         block_bytes, n, addresses = _locate(arrays, lengths, operands, turn, ROUTED)
         # A rank knows the lengths of its own blocks only, so slices that are empty are left out.
         leads = ends.leads & ((is_alltoallv == 0) | (turn == 0) | (n > 0))
         # A routed call's flags have no length. To wait for one that has shows the host a mismatch.
-        flags = wires.flag(call, ends.number, is_foreign.to(tl.int64) if ROUTED else block_bytes)
-        if ok:
-            ok = wires.wait(call, progress, ends, leads, flags, LL)
+        digest = wires.digest(call, is_foreign.to(tl.int64) if ROUTED else block_bytes)
         if ROUTED:
-            routing.state(own, ends, leads & ok, block_bytes)
             n = routing.kept(own, n)
-        leads &= ok
-        wires.count(ends, leads)
-        sends, receives = leads & ends.outgoing, leads & ends.incoming
-        notified, notices = wires.notices(ends, flags)
-        if LL:
-            ll.announce(ends, sends, flags, n)
+        messages, must_wait = wires.next_messages(ends, inboxes, digest, LL)
+        addresses = tl.where(messages.number != 0, messages.payload, addresses)
+        wires.count(ends, messages, leads & ok)
+        messages = wires.Messages(messages.number, addresses, digest)
 
-        # Move its data.
-        is_wire = ends.incoming | ends.outgoing
-        addresses = tl.where(is_wire, ends.slot + wires.LINE, addresses)
-        peers = tl.where(is_wire, ends.peer + 1, 0)
-        move = moves.Move(header, addresses, ends.number.to(tl.int32), peers, slice_bytes)
-        begin, end = moves.share(operands, n)
-        middle, longest, longest_rest = moves.wide_part(addresses, begin, end)
-        if ok:
-            wide, rest = (move, begin, middle, longest), (move, middle, end, longest_rest)
-            computes = batches.field(header, batches.COMPUTES) != 0
-            if PRECISION != "exact":
-                if computes | (longest_rest > 0):
-                    whole = move, begin, end, longest + longest_rest
-                    moves.convert(*whole, longest_rest == 0, ACCESSES, TYPE, PRECISION, not ROUTED)
+        is_open = turn < turns
+        while is_open:
+            # Wait for a batch's messages, and for room for those that it sends.
+            ends = wires.find_ends(operands, own, connections)
+            progress, is_own = (turn, index), batches.has_column(header)
+            begin, end = moves.share(operands, n, batches.field(header, batches.FIRST))
+            shape = moves.shape(is_own & (addresses.to(tl.int32) & 15 != 0), begin, end)
+            late = leads & is_own & must_wait & ok
+            has_come, worst = wires.wait(call, progress, ends, messages, late, shape, LL)
+            ok &= has_come
+            if ROUTED:
+                routing.state(own, messages, leads & ends.outgoing & ok, block_bytes)
+
+            # Move its data.
+            move = moves.Move(header, addresses, messages.number, ends.peer, slice_bytes)
+            middle, longest, longest_rest = moves.wide_part(worst, begin, end)
+            if ok:
+                wide = call, progress, move, begin, middle, longest
+                rest = call, progress, move, middle, end, longest_rest
+                computes = batches.field(header, batches.COMPUTES) != 0
+                if PRECISION != "exact":
+                    if computes | (longest_rest > 0):
+                        whole = move, begin, end, longest + longest_rest, longest_rest == 0
+                        moves.convert(*whole, ACCESSES, TYPE, PRECISION, not ROUTED)
+                    else:
+                        moves.run(ok, *wide, True, COPY_ACCESSES, 0, LL, TYPE, "copy")
                 else:
-                    moves.copy(*wide, True, COPY_ACCESSES)
-            elif ROUTED:  # An all-to-all computes nothing.
-                moves.copy(*wide, True, COPY_ACCESSES)
-                moves.copy(*rest, False, ACCESSES)
-            else:
-                if LL or computes:
-                    ok = moves.reduce(
-                        ok, call, progress, *wide, True, ACCESSES, AT_ONCE, LL, TYPE, OP
+                    if not ROUTED and computes:  # An all-to-all computes nothing.
+                        ok = moves.run(ok, *wide, True, ACCESSES, AHEAD, LL, TYPE, OP)
+                    else:
+                        ok = moves.run(ok, *wide, True, COPY_ACCESSES, 0, LL, TYPE, "copy")
+                    ok = moves.run(
+                        ok, *rest, False, NARROW_ACCESSES, 0, LL, TYPE, "copy" if ROUTED else OP
                     )
-                else:
-                    moves.copy(*wide, True, COPY_ACCESSES)
-                ok = moves.reduce(ok, call, progress, *rest, False, ACCESSES, 1, LL, TYPE, OP)
-        elif not was_ok:
-            moves.poison(move, operands, begin, end, longest + longest_rest)
+            elif not was_ok:
+                moves.poison(move, operands, begin, end, longest + longest_rest)
 
-        # A block that has just failed begins again, to poison all that it had to write.
-        is_last, restarts = batches.field(header, batches.LAST) != 0, was_ok & ~ok
-        index = tl.where(is_last | restarts, 0, index + 1)
-        turn = tl.where(restarts, 0, turn + is_last.to(tl.int32))
-        header, operands = batches.fetch(first + index * (8 + 8 * ROWS * width), width, ROWS)
-
-        # Tell the peers. A credit needs no fence, as all that the block has read has arrived.
-        memory.barrier()
-        memory.signal(notified, notices, receives & ok)
-        if not LL:
-            memory.release(notified, notices, sends)
+            # A block that has just failed begins again, to poison all that it had to write.
+            restarts = was_ok & ~ok
+            is_open = ~restarts & (batches.field(header, batches.ENDS_PAGE) == 0) & LOOKS_AHEAD
+            index, turn = batches.following(header, index, turn)
+            index, turn = tl.where(restarts, 0, index), tl.where(restarts, 0, turn)
+            ends = wires.find_ends(memory.afresh(operands), own, connections)
+            again = table + memory.afresh(lane.to(tl.int64)) * lane_bytes
+            header, operands = batches.fetch(again, index, width, ROWS)
+            wires.notify(ends, messages, leads & is_own & ok, LL)
+            if LL:
+                ll.refresh(messages, leads & is_own & ok & ends.outgoing, n)
     if ROUTED:
         routing.poison_counts(own, ok)
     waits.leave(ok, call, own)

@@ -15,16 +15,14 @@ _HALF = tl.constexpr(layout.SLICE_BYTES[Protocol.ll])
 
 
 @triton.jit
-def announce(ends: wires.Ends, mask: tl.tensor, flags: tl.tensor, n: tl.tensor) -> None:
-    """Send the flags, which may come before the cells.
+def refresh(messages: wires.Messages, mask: tl.tensor, n: tl.tensor) -> None:
+    """Each message also rewrites one of its slot's unused cells, a different one each time.
 
-    A cell has 32 bits for its number. Each message also rewrites one of its slot's unused cells,
-    a different one each time, so that none is old enough for its number to come round again.
+    So none is old enough for its number to come round again.
     """
-    memory.signal(ends.slot, flags, mask)
-    offset = ends.number.to(tl.uint32) // wires.LL_SLOTS * 8 % (2 * _HALF)
-    is_unused = (offset % _HALF).to(tl.int32) & -16 >= n
-    memory.signal(ends.slot + wires.LINE + offset, ends.number << 32, mask & is_unused)
+    offset = (messages.number.to(tl.uint32) // wires.LL_SLOTS * 8 % (2 * _HALF)).to(tl.int32)
+    is_unused = offset & _HALF - 16 >= n
+    memory.signal(messages.payload + offset, messages.number.to(tl.int64) << 32, mask & is_unused)
 
 
 @triton.jit
@@ -49,12 +47,13 @@ def load(address: tl.tensor, is_wire: tl.tensor, left: tl.tensor, WIDE: tl.const
 
 
 @triton.jit
-def decode(cells: tl.tuple, number: tl.tensor, is_wire: tl.tensor) -> tl.tuple:
+def decode(cells: tl.tuple, number: tl.tensor) -> tl.tuple:
     """The unit, and whether it is that of another message."""
     lower, upper = cells
     unit: tl.tuple = ()
     differs = tl.zeros(lower[0].shape, tl.int32)
     for k in tl.static_range(2):
-        unit += (tl.where(is_wire, upper[k] << 32 | lower[k] & 0xFFFFFFFF, lower[k]),)
+        unit += (tl.where(number != 0, upper[k] << 32 | lower[k] & 0xFFFFFFFF, lower[k]),)
         differs |= (lower[k] >> 32).to(tl.int32) ^ number | (upper[k] >> 32).to(tl.int32) ^ number
-    return unit, differs != 0
+    # A wire's number is negative. Of comparisons, the compiler would make three times the code.
+    return unit, (differs | -differs) & number < 0

@@ -106,6 +106,21 @@ def store_unit(address: tl.tensor, unit: tl.tuple, mask: tl.tensor) -> None:
 
 
 @triton.jit
+def afresh(word: tl.tensor) -> tl.tensor:
+    """The same word. What is computed from it cannot be moved out of a loop, to hold registers."""
+    if backend() == "cuda":
+        return tl.inline_asm_elementwise("mov.b64 $0, $1;", "=l,l", [word], tl.int64, False, 1)
+    else:
+        return word
+
+
+@triton.jit
+def prefetch(address: tl.tensor, mask: tl.tensor) -> None:
+    if backend() == "cuda":
+        _ptx("prefetch.global.L2 [$1]", (address,), mask)
+
+
+@triton.jit
 def read(address: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """A word that a peer may be writing, read whole and past the caches. It orders nothing."""
     if backend() == "cuda":

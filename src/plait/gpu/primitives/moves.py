@@ -13,40 +13,47 @@ from plait.gpu import layout
 from plait.gpu.primitives import arithmetic, batches, codec, ll, memory, places, waits
 
 _ACCESS = tl.constexpr(layout.ROW_ACCESS_BYTES)
-_RAGGED, _MISALIGNED = tl.constexpr(1 << 29), tl.constexpr(1 << 30)  # Longer than any slice.
+_RAGGED, _MISALIGNED = tl.constexpr(1 << 28), tl.constexpr(1 << 29)  # Longer than any slice.
 
 
 class Move(NamedTuple):
     header: tl.tensor
     addresses: tl.tensor  # Of each operand's slice.
-    numbers: tl.tensor  # For `ll`: the number of a wire's message,
-    peers: tl.tensor  # and its peer plus one.
+    numbers: tl.tensor  # For `ll`: of each wire's message,
+    peers: tl.tensor  # and its peer.
     slice_bytes: tl.tensor
 
 
 @triton.jit
-def share(operands: tl.tensor, n: tl.tensor) -> tl.tuple:
-    """Where each row's share of its step's slice begins and ends."""
+def share(operands: tl.tensor, n: tl.tensor, column: tl.tensor) -> tl.tuple:
+    """Where each row's share of that column's slice begins and ends."""
     fraction = batches.field(operands, batches.FRACTION)
-    each = ((tl.maximum(n - 1, 0) // _ACCESS) * fraction // batches.WHOLE + 1) * _ACCESS
+    last = tl.maximum(n - 1, 0).to(tl.uint32) // _ACCESS
+    each = (last * fraction // batches.WHOLE + 1).to(tl.int32) * _ACCESS
     begin = batches.field(operands, batches.SHARE) * each
-    return batches.pick(begin, 0), batches.pick(tl.maximum(tl.minimum(begin + each, n), begin), 0)
+    end = tl.maximum(tl.minimum(begin + each, n), begin)
+    return batches.pick(begin, column), batches.pick(end, column)
 
 
 @triton.jit
-def wide_part(addresses: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tl.tuple:
-    """Where the wide part of each row ends, and bounds on any row's bytes in it and after it."""
-    is_misaligned, is_ragged = addresses.to(tl.int32) & 15 != 0, end & 15 != 0
-    worst = batches.largest_of_block(
-        tl.where(is_misaligned, _MISALIGNED, tl.where(is_ragged, _RAGGED, end - begin))
-    )
+def shape(is_misaligned: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """Each row's length, unless something else decides which loops the batch needs."""
+    return tl.where(is_misaligned, _MISALIGNED, tl.where(end & 15 != 0, _RAGGED, end - begin))
+
+
+@triton.jit
+def wide_part(worst: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tl.tuple:
+    """Where the wide part of each row ends, and bounds on any row's bytes in it and after it.
+
+    `worst` is the block's largest `shape`.
+    """
     middle, longest, rest = end, worst, worst * 0
     if worst >= _RAGGED:
         longest = batches.largest_of_block(end - begin)
         if worst == _MISALIGNED:  # The other rows would only wait for that one.
             middle, longest, rest = begin, rest, longest
         else:  # The loops meet at the edge of a scale block.
-            middle, rest = tl.where(is_ragged, end & -_ACCESS, end), rest + _ACCESS
+            middle, rest = tl.where(end & 15 != 0, end & -_ACCESS, end), rest + _ACCESS
     return middle, longest, rest
 
 
@@ -68,24 +75,22 @@ def _load(
     LL: tl.constexpr,
 ) -> tl.tuple:
     """Start loading a source. Nothing waits for that before `_receive`."""
-    address = batches.pick(move.addresses, column) + window.start + window.strides
+    address = batches.pick(move.addresses, column) + window.start.to(tl.uint32) + window.strides
     if LL:
-        return ll.load(address, batches.pick(move.peers, column) != 0, left, is_wide)
+        number = batches.pick(move.numbers, column)
+        return ll.load(address, number != 0, left, is_wide), number
     else:
         return places.load(address, left, is_wide)
 
 
 @triton.jit
-def _receive(
-    move: Move, column: tl.tensor, window: Window, loaded: tl.tuple, LL: tl.constexpr
-) -> tl.tuple:
-    """A source's units, and for each the peer that it has yet to come from, plus one."""
+def _receive(column: tl.tensor, loaded: tl.tuple, late: tl.tensor, LL: tl.constexpr) -> tl.tuple:
+    """A source's units, and `late` with the column plus one for each that has yet to come."""
     if LL:
-        peer = batches.pick(move.peers, column)
-        unit, is_stale = ll.decode(loaded, batches.pick(move.numbers, column), peer != 0)
-        return unit, tl.where(is_stale & (window.left > 0), peer, 0)
+        unit, is_stale = ll.decode(*loaded)
+        return unit, tl.where(is_stale, column + 1, late)
     else:
-        return loaded, tl.zeros(window.left.shape, tl.int32)
+        return loaded, late
 
 
 @triton.jit
@@ -99,17 +104,23 @@ def _store(
 ) -> None:
     """A row whose step has fewer targets than the batch's others has address zero for the rest."""
     first = batches.pick(move.addresses, column)
-    address, left = first + window.start + window.strides, tl.where(first != 0, window.left, 0)
+    address = first + window.start.to(tl.uint32) + window.strides
+    left = tl.where(first != 0, window.left, 0)
     if LL:
-        is_wire = batches.pick(move.peers, column) != 0
-        ll.send(address, batches.pick(move.numbers, column), unit, is_wire & (left > 0))
-        left = tl.where(is_wire, 0, left)
+        number = batches.pick(move.numbers, column)
+        ll.send(address, number, unit, (number != 0) & (left > 0))
+        left = tl.where(number != 0, 0, left)
     places.store(address, unit, left, is_wide)
 
 
 @triton.jit
 def _no_unit(window: Window) -> tl.tuple:
     return tl.zeros(window.left.shape, tl.int64), tl.zeros(window.left.shape, tl.int64)
+
+
+@triton.jit
+def _none_late(window: Window) -> tl.tensor:
+    return tl.zeros(window.left.shape, tl.int32)
 
 
 @triton.jit
@@ -123,32 +134,50 @@ def _finish(header: tl.tensor, total: tl.tuple, TYPE: tl.constexpr, OP: tl.const
 
 @triton.jit
 def _reduce(
+    move: Move, window: Window, LL: tl.constexpr, TYPE: tl.constexpr, OP: tl.constexpr
+) -> tl.tuple:
+    """As `_receive`, of all sources in their order, at any address.
+
+    A single source keeps its value, and as float32 all its bits, so this can also copy any type.
+    """
+    start, stop = _sources(move)
+    total, late = arithmetic.unpack(_no_unit(window), TYPE), _none_late(window)
+    for column in range(start, stop):
+        unit, late = _receive(column, _load(move, column, window, window.left, False, LL), late, LL)
+        total = arithmetic.fold(total, arithmetic.unpack(unit, TYPE), column == start, OP)
+    return total, late
+
+
+@triton.jit
+def _reduce_ahead(
     move: Move,
     window: Window,
-    is_wide: tl.tensor,
-    AT_ONCE: tl.constexpr,
+    AHEAD: tl.constexpr,
     LL: tl.constexpr,
     TYPE: tl.constexpr,
     OP: tl.constexpr,
 ) -> tl.tuple:
-    """As `_receive`, of all sources in their order. `AT_ONCE` are loaded before any is used.
-
-    A single source keeps its value, and as float32 all its bits, so this can also copy any type.
-    """
-    sources = batches.field(move.header, batches.SOURCES)
-    total, late = arithmetic.unpack(_no_unit(window), TYPE), tl.zeros(window.left.shape, tl.int32)
-    for first in range(0, sources, AT_ONCE):
-        loaded: tl.tuple = ()
-        for k in tl.static_range(AT_ONCE):
-            left = window.left if k == 0 else tl.where(first + k < sources, window.left, 0)
-            loaded += (_load(move, first + k, window, left, is_wide, LL),)
-        for k in tl.static_range(AT_ONCE):
-            if k == 0 or first + k < sources:
-                unit, missing = _receive(move, first + k, window, loaded[k], LL)
-                late = tl.maximum(late, missing)
-                values = arithmetic.unpack(unit, TYPE)
-                total = arithmetic.fold(total, values, k == 0 and first == 0, OP)
-    return arithmetic.pack(_finish(move.header, total, TYPE, OP), TYPE), late
+    """As `_reduce`, of whole units, with the loads so many sources ahead of the arithmetic."""
+    start, stop = _sources(move)
+    loaded = _load(move, start, window, window.left, True, LL)
+    ahead: tl.tuple = ()
+    for k in tl.static_range(1, AHEAD + 1):
+        left = tl.where(start + k < stop, window.left, 0)
+        ahead += (_load(move, start + k, window, left, True, LL),)
+    unit, late = _receive(start, loaded, _none_late(window), LL)
+    total = arithmetic.unpack(unit, TYPE)
+    for first in range(start + 1, stop, AHEAD):
+        following: tl.tuple = ()
+        for k in tl.static_range(AHEAD):
+            column, loaded = first + k, ahead[k]
+            if k == 0 or column < stop:
+                unit, late = _receive(column, loaded, late, LL)
+                total = arithmetic.fold(total, arithmetic.unpack(unit, TYPE), False, OP)
+            if column + AHEAD < stop:
+                loaded = _load(move, column + AHEAD, window, window.left, True, LL)
+            following += (loaded,)
+        ahead = following
+    return total, late
 
 
 @triton.jit
@@ -165,9 +194,9 @@ def _convert(
     Unless it `ADDS`, it has one source, and needs no registers for a sum.
     """
     header, offset, mask = move.header, window.start + window.strides.to(tl.int32), window.left > 0
-    sources = batches.field(header, batches.SOURCES) if ADDS else tl.full((), 1, tl.int32)
+    first, stop = _sources(move)
     total = arithmetic.unpack(_no_unit(window), TYPE)
-    for column in range(sources):
+    for column in range(first, stop if ADDS else first + 1):
         if batches.is_quantized(header, column):
             start = batches.pick(move.addresses, column)
             source = codec.load(start, offset, mask, move.slice_bytes, TYPE, PRECISION)
@@ -177,17 +206,17 @@ def _convert(
             if not is_wide:  # What follows the array must not count for a scale.
                 unit = places.trim(unit, window.left)
             values = arithmetic.unpack(unit, TYPE)
-        total = arithmetic.fold(total, values, column == 0, "sum")
+        total = arithmetic.fold(total, values, column == first, "sum")
     if ADDS:
         total = _finish(header, total, TYPE, "sum")
     if batches.field(header, batches.QUANTIZES) != 0:
         vector = codec.quantize(total, TYPE, PRECISION)
         total = codec.dequantize(vector, TYPE, PRECISION)
     else:  # A quantized value is passed on as it came. Loading it again saves registers.
-        start, forwards = batches.pick(move.addresses, 0), batches.is_quantized(header, sources * 0)
+        start, forwards = batches.pick(move.addresses, first), batches.is_quantized(header, first)
         vector = codec.load(start, offset, mask & forwards, move.slice_bytes, TYPE, PRECISION)
     result = arithmetic.pack(total, TYPE)
-    for column in range(sources, _targets(move)[1]):
+    for column in range(stop, _targets(move)[1]):
         if batches.is_quantized(header, column):
             start = batches.pick(move.addresses, column)
             present = mask & (start != 0)
@@ -197,39 +226,62 @@ def _convert(
 
 
 @triton.jit
-def _window(start: tl.tensor, end: tl.tensor, ACCESSES: tl.constexpr) -> Window:
+def _window(start: tl.tensor, end: tl.tensor, ACCESSES: tl.constexpr, WIDE: tl.constexpr) -> Window:
     strides = tl.arange(0, ACCESSES)[:, None, None] * _ACCESS
-    start += 16 * batches.columns()
-    return Window(start, strides.to(tl.int64), end - start - strides)
+    # Whole units need only a mask, where a count would take a register for each access.
+    left = tl.where(end - start > strides, 16, 0) if WIDE else end - start - strides
+    return Window(start, strides.to(tl.int64), left)
+
+
+@triton.jit
+def _sources(move: Move) -> tl.tuple:
+    """Their columns, as the bounds of a range."""
+    return batches.field(move.header, batches.FIRST), _targets(move)[0]
 
 
 @triton.jit
 def _targets(move: Move) -> tl.tuple:
-    """The columns of the targets, as the bounds of a range."""
-    sources = batches.field(move.header, batches.SOURCES)
-    return sources, sources + batches.field(move.header, batches.TARGETS)
+    return batches.field(move.header, batches.FIRST_TARGET), batches.field(move.header, batches.END)
 
 
 @triton.jit
-def copy(
+def _rounds(
     move: Move,
-    begin: tl.tensor,
+    start: tl.tensor,
     end: tl.tensor,
     longest: tl.tensor,
-    is_wide: tl.tensor,
+    WIDE: tl.constexpr,
     ACCESSES: tl.constexpr,
-) -> None:
-    """Each row's bytes from `begin` to `end`, of which none has more than `longest`."""
+    AHEAD: tl.constexpr,
+    LL: tl.constexpr,
+    TYPE: tl.constexpr,
+    OP: tl.constexpr,
+) -> tl.tuple:
+    """How far each thread has come. One whose cells are late stays, and says in which column."""
     first, last = _targets(move)
-    for done in range(0, longest, ACCESSES * _ACCESS):
-        window = _window(begin + done, end, ACCESSES)
-        unit = _load(move, 0, window, window.left, is_wide, False)
+    late = tl.zeros(start.shape, tl.int32)
+    for _ in range(0, longest, ACCESSES * _ACCESS):
+        window = _window(start, end, ACCESSES, WIDE)
+        if OP == "copy":
+            loaded = _load(move, first - 1, window, window.left, WIDE, LL)
+            unit, missing = _receive(first - 1, loaded, _none_late(window), LL)
+        else:
+            if WIDE:
+                total, missing = _reduce_ahead(move, window, AHEAD, LL, TYPE, OP)
+            else:
+                total, missing = _reduce(move, window, LL, TYPE, OP)
+            unit = arithmetic.pack(_finish(move.header, total, TYPE, OP), TYPE)
+        if LL:
+            late = tl.max(tl.where(window.left > 0, missing, 0), 0, keep_dims=True)
+            window = Window(start, window.strides, tl.where(late == 0, window.left, 0))
         for column in range(first, last):
-            _store(move, column, window, unit, is_wide, False)
+            _store(move, column, window, unit, WIDE, LL)
+        start += tl.where(late == 0, ACCESSES * _ACCESS, 0)
+    return start, late
 
 
 @triton.jit
-def reduce(
+def run(
     ok: tl.tensor,
     call: tl.tuple,
     progress: tl.tuple,
@@ -237,30 +289,34 @@ def reduce(
     begin: tl.tensor,
     end: tl.tensor,
     longest: tl.tensor,
-    is_wide: tl.tensor,
+    WIDE: tl.constexpr,
     ACCESSES: tl.constexpr,
-    AT_ONCE: tl.constexpr,
+    AHEAD: tl.constexpr,
     LL: tl.constexpr,
     TYPE: tl.constexpr,
     OP: tl.constexpr,
 ) -> tl.tensor:
-    """As `copy`, from any number of sources. In `ll` it waits for their cells."""
-    first, last = _targets(move)
-    for done in range(0, longest, ACCESSES * _ACCESS):
-        window = _window(begin + done, end, ACCESSES)
-        if LL:
-            unit, spins, is_late = _no_unit(window), progress[0] * 0, ok
-            while ok & is_late:
-                unit, late = _reduce(move, window, is_wide, AT_ONCE, LL, TYPE, OP)
-                culprit = batches.largest_of_block(tl.max(late, 0, keep_dims=True))
-                is_late = culprit != 0
-                if is_late:
+    """Move each row's bytes from `begin` to `end`, of which none has more than `longest`.
+
+    `OP` may also be "copy". In `ll` a flag may overtake its cells, so it goes round
+    until every thread has had its own.
+    """
+    start = begin + 16 * batches.columns()
+    if LL:
+        spins = progress[0] * 0
+        while ok & (longest > 0):
+            start, late = _rounds(move, start, end, longest, WIDE, ACCESSES, AHEAD, LL, TYPE, OP)
+            longest *= 0
+            if batches.field(move.header, batches.RECEIVES) != 0:
+                longest = batches.largest_of_block(end - start)
+            if longest > 0:
+                culprits = tl.where(late != 0, batches.pick(move.peers, late - 1) + 1, 0)
+                culprit = batches.largest_of_block(culprits)
+                if culprit != 0:
                     ok, spins = waits.spin(call, progress, culprit, spins)
-            waits.end_wait(call, spins)
-        else:
-            unit, _ = _reduce(move, window, is_wide, AT_ONCE, LL, TYPE, OP)
-        for column in range(first, tl.where(ok, last, 0) if LL else last):
-            _store(move, column, window, unit, is_wide, LL)
+        waits.end_wait(call, spins)
+    else:
+        _rounds(move, start, end, longest, WIDE, ACCESSES, AHEAD, LL, TYPE, OP)
     return ok
 
 
@@ -276,9 +332,10 @@ def convert(
     PRECISION: tl.constexpr,
     ADDS: tl.constexpr,
 ) -> None:
-    """As `reduce`, with a precision. Its code is long, so `is_wide` is better no constant."""
+    """As `run`, with a precision. Its code is long, so `is_wide` is better no constant."""
     for done in range(0, longest, ACCESSES * _ACCESS):
-        _convert(move, _window(begin + done, end, ACCESSES), is_wide, TYPE, PRECISION, ADDS)
+        window = _window(begin + done + 16 * batches.columns(), end, ACCESSES, False)
+        _convert(move, window, is_wide, TYPE, PRECISION, ADDS)
 
 
 @triton.jit
@@ -289,11 +346,12 @@ def poison(
 
     In place, a chunk that is only copied from the input is that input, and stays.
     """
-    header, addresses = move.header, move.addresses
-    sources, kinds = batches.field(header, batches.SOURCES), batches.field(operands, batches.KIND)
-    kept = batches.pick(tl.where((kinds == batches.INPUT) & (sources == 1), addresses, 0), 0)
+    addresses, kinds = move.addresses, batches.field(operands, batches.KIND)
+    first, stop = _sources(move)
+    is_copied = (kinds == batches.INPUT) & (stop == first + 1)
+    kept = batches.pick(tl.where(is_copied, addresses, 0), first)
     offsets = begin + batches.columns()
-    for column in range(sources, _targets(move)[1]):
+    for column in range(stop, _targets(move)[1]):
         address = batches.pick(tl.where(kinds == batches.OUTPUT, addresses, 0), column)
         limit = tl.where((address != 0) & (address != kept), end, 0)
         for done in range(0, longest, batches.COLUMNS):

@@ -10,14 +10,9 @@ from plait.gpu.primitives import memory
 
 
 @triton.jit
-def cut(
-    length: tl.tensor,
-    parts: tl.tensor,
-    multiple: tl.tensor,
-    channels: tl.tensor,
-    longest: tl.tensor,
-) -> tl.tuple:
+def cut(length: tl.tensor, parts: tl.tensor, multiple: tl.tensor, longest: tl.tensor) -> tl.tuple:
     """The lengths of a block's chunks and slices, as `Launch.cut` finds them on the host."""
+    channels = memory.afresh(tl.num_programs(0).to(tl.int64)).to(tl.int32)
     chunk = (length + parts - 1) // parts + (multiple - 1) & -multiple
     lines = tl.minimum(chunk, channels * longest).to(tl.int32) + 127 >> 7
     return chunk, (lines + channels - 1) // channels << 7
@@ -53,6 +48,7 @@ def _load_anywhere(address: tl.tensor, left: tl.tensor) -> tl.tuple:
 def trim(unit: tl.tuple, left: tl.tensor) -> tl.tuple:
     """With zeros past the end, where a load may have given anything."""
     trimmed: tl.tuple = ()
+    left = memory.afresh(left.to(tl.int64)).to(tl.int32)
     for k in tl.static_range(2):
         bits = (8 * tl.maximum(left - 8 * k, 0)).to(tl.int64)
         trimmed += (tl.where(bits < 64, unit[k] & (1 << (bits & 63)) - 1, unit[k]),)
@@ -74,6 +70,8 @@ def _store_anywhere(address: tl.tensor, unit: tl.tuple, left: tl.tensor) -> None
     """In the widest pieces that its address and the array's end allow."""
     count = tl.minimum(left, 16)
     misfit = address.to(tl.int32) | count | 8
+    # Or else the pieces would be cut before the loop over targets, and each hold a register.
+    unit = tl.where(count > 0, unit[0], 0), tl.where(count > 0, unit[1], 0)
     for power in tl.static_range(4):
         _store_pieces(address, unit, tl.where(misfit & -misfit == 1 << power, count, 0), 1 << power)
 

@@ -18,6 +18,7 @@ _OWN_ERROR, _ANY_ERROR = tl.constexpr(layout.OWN_ERROR), tl.constexpr(layout.ANY
 _ROWS, _ROW_BYTES = tl.constexpr(layout.TOTAL_ROWS), tl.constexpr(layout.ROW_BYTES)
 _TO_HEAR = tl.constexpr(layout.TO_HEAR)
 
+_STATED = tl.constexpr(8 - layout.LINE)  # From a message's payload.
 _ERROR_SHIFT = tl.constexpr(56)  # An error code stands in the top byte of a stated length.
 _INDICES_AT_ONCE = tl.constexpr(4096)
 _ROW_UNITS = tl.constexpr(512)
@@ -93,15 +94,20 @@ def extents(table: tl.tensor, which: tl.tensor, block: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def state(table: tl.tensor, ends: wires.Ends, mask: tl.tensor, length: tl.tensor) -> None:
+def state(table: tl.tensor, messages: wires.Messages, mask: tl.tensor, length: tl.tensor) -> None:
     """Beside the flag, and like the payload before the fence."""
     stated = length | entry(table, _OWN_ERROR) << _ERROR_SHIFT
-    memory.store(ends.slot + 8, stated, mask & ends.outgoing, 8)
+    memory.store(messages.payload + _STATED, stated, mask, 8)
 
 
 @triton.jit
 def hear(
-    call: tl.tuple, progress: tl.tuple, table: tl.tensor, operands: tl.tensor, ends: wires.Ends
+    call: tl.tuple,
+    progress: tl.tuple,
+    table: tl.tensor,
+    operands: tl.tensor,
+    ends: wires.Ends,
+    inboxes: tl.tuple,
 ) -> tl.tuple:
     """Enter the lengths of the peers' blocks, from their first messages on this channel.
 
@@ -109,10 +115,14 @@ def hear(
     another call, since they have not the length that this one knows them to have.
     """
     hears = ends.leads & ends.incoming
-    ok = wires.wait(call, progress, ends, hears, wires.flag(call, ends.number, call[0] * 0), False)
+    messages = wires.next_messages(ends, inboxes, wires.digest(call, call[0] * 0), False)[0]
+    ok = wires.wait(call, progress, ends, messages, hears, 0, False)[0]
     hears &= ok
     length_at = table + _LENGTHS_0 + 8 * batches.field(operands, batches.LENGTH)
-    stated, expected = memory.load(ends.slot + 8, hears, 8), memory.read(length_at, hears)
+    stated, expected = (
+        memory.load(messages.payload + _STATED, hears, 8),
+        memory.read(length_at, hears),
+    )
     code = stated >> _ERROR_SHIFT
     memory.signal(call[1] + _ERROR_CODES + 8 * ends.peer, call[0] >> 32 << 32 | code, code != 0)
     memory.signal(table + _ANY_ERROR + code * 0, code, code != 0)

@@ -1,8 +1,8 @@
 """A call's life on the device: that it runs alone, and that its waits show and can be ended.
 
-A `call` is its stamp, the kernel status, and this block's report in that. A stamp has the call's
-number in its upper half, and a digest in its lower. Once `ok` is false the host has said stop, and
-nothing waits or is sent any more.
+A `call` is its stamp and the kernel status. A stamp has the call's number in its upper half, and a
+digest in its lower. Once `ok` is false the host has said stop, and nothing waits or is sent any
+more.
 """
 
 import triton
@@ -22,8 +22,13 @@ _SPINS_PER_LOOK = tl.constexpr(1024)
 
 
 @triton.jit
-def begin(stamp: tl.tensor, status: tl.tensor, block: tl.tensor) -> tl.tuple:
-    return stamp, status, status + _REPORTS + block * _REPORT_BYTES
+def block_number() -> tl.tensor:
+    return tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+
+
+@triton.jit
+def _report(call: tl.tuple) -> tl.tensor:
+    return call[1] + _REPORTS + memory.afresh(block_number().to(tl.int64)) * _REPORT_BYTES
 
 
 @triton.jit
@@ -35,7 +40,7 @@ def enter(call: tl.tuple, own: tl.tensor) -> tl.tensor:
     touches the word and the counters that it guards.
     """
     token = call[0] << 8 | 1
-    before = tl.atomic_add(memory.word_at(own + _RUNNING), token, sem="acquire", scope="gpu")
+    before = tl.atomic_add(memory.word_at(own + _RUNNING), token, sem="relaxed", scope="gpu")
     ok = before == (before & 0xFF) * token
     if not ok:
         memory.signal_once(call[1] + _REFUSED, token)
@@ -44,9 +49,14 @@ def enter(call: tl.tuple, own: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def leave(ok: tl.tensor, call: tl.tuple, own: tl.tensor) -> None:
-    """After a barrier. A failure leaves a remainder that no count explains."""
-    change = tl.where(ok, 0, 1 << 8) - (call[0] << 8 | 1)
-    tl.atomic_add(memory.word_at(own + _RUNNING), change, sem="release", scope="gpu")
+    """After a barrier. A failure leaves a remainder that no count explains.
+
+    There is no fence, which would add a tenth to a short call. Calls in stream order need none.
+    For one that only just follows on another stream, the counters were stored a whole batch ago.
+    """
+    change = tl.where(ok, 0, 1 << 8) - (memory.afresh(call[0]) << 8 | 1)
+    word = memory.word_at(memory.afresh(own) + _RUNNING)
+    tl.atomic_add(word, change, sem="relaxed", scope="gpu")
 
 
 @triton.jit
@@ -57,9 +67,9 @@ def spin(call: tl.tuple, progress: tl.tuple, culprit: tl.tensor, spins: tl.tenso
     """
     ok, spins = culprit != 0, spins + 1
     if (spins % _SPINS_PER_LOOK == 0) | (memory.backend() == "interpreter"):
-        memory.count_once(call[2] + 8)
+        memory.count_once(_report(call) + 8)
         where = (progress[0] * 251 + progress[1] & 0xFFFF).to(tl.int64) << 16 | culprit
-        memory.signal_once(call[2], call[0] >> 32 << 32 | where)
+        memory.signal_once(_report(call), call[0] >> 32 << 32 | where)
         ok, spins = memory.acquire_once(call[1] + _STOP) == 0, spins * 0 + _SPINS_PER_LOOK
     return ok, spins
 
@@ -67,4 +77,4 @@ def spin(call: tl.tuple, progress: tl.tuple, culprit: tl.tensor, spins: tl.tenso
 @triton.jit
 def end_wait(call: tl.tuple, spins: tl.tensor) -> None:
     if spins >= _SPINS_PER_LOOK:
-        memory.signal_once(call[2], call[2] * 0)
+        memory.signal_once(_report(call), call[0] * 0)

@@ -99,6 +99,7 @@ class Kernels:
                 candidate.wire_channels,
                 int(plan.is_alltoallv),
             ),
+            0 if plan.is_alltoallv else plan.input_blocks,
         )
         digest, lanes = (plan.digest + channels) % (1 << 64), max(len(plan.lanes), 1)
         return Launch(launcher, plan, digest, channels, lanes, lengths, address, arguments)
@@ -119,10 +120,8 @@ class Kernels:
             ranks, longest = len(self.memories), -1
             padding = _NO_COUNTS[: layout.MAX_RANKS - ranks]
             counts = lengths[:ranks] + padding + lengths[-ranks:] + padding
-        shape = turns, longest, chunk, room, counts
-        launch.launcher(
-            launch.channels, launch.lanes, stamp, source, target, *shape, *launch.arguments
-        )
+        call = stamp, source, target, turns, longest, chunk, room
+        launch.launcher(launch.channels, launch.lanes, *call, *launch.arguments, counts)
 
     def helper(self, function: Any, **constants: object) -> Launcher:
         """For a kernel that is no plan."""
@@ -155,7 +154,7 @@ class Kernels:
                 number = int(words[(inbox + layout.RECEIVED) // 8]) + 1
                 slot = number % layout.SLOTS[protocol] * layout.SLOT_BYTES[protocol]
                 flag = int(words[(inbox + layout.FIRST_SLOT + slot) // 8])
-                if flag and (flag >> 32) % (1 << 32) == number % (1 << 32):
+                if flag and ((flag >> 32) - number) % layout.NUMBERS == 0:
                     found.add(peer)
         return sorted(found)
 
