@@ -63,13 +63,18 @@ class Executor:
             launch = False
         if isinstance(launch, bool):
             launch = self._prepare(call, key)
-        if call.async_op or not (launch and (spans := call.spans)) or call.routing:
+        if not (launch and (spans := call.spans)) or call.routing:
             return self._submit_slowly(call, launch)
         if overlap(*spans) and not self._overlays(launch, spans, longest, lengths):
             return self._submit_slowly(call, launch)
-        self._streams.follow()
-        self._launch(launch, call, spans[0], spans[2], longest, lengths)
-        return call.result
+        if not call.async_op:
+            self._streams.follow()
+            self._launch(launch, call, spans[0], spans[2], longest, lengths)
+            return call.result
+        with self._streams.aside(arrays_of(call)):
+            self._streams.follow()
+            self._launch(launch, call, spans[0], spans[2], longest, lengths)
+        return self._watched(call, self._enqueued(call))
 
     def mail(self, letter: Any, dst: Any, box: Any, src: Any, tag: int, async_op: bool) -> Any:
         sides = [side for side in (letter, box) if side and side[2] >= 0]
@@ -278,9 +283,9 @@ class Executor:
         if not launch and not self._only_copies(call):
             handle: Any = self._host.collective(comm, call, waits=not runs_aside)
         elif runs_aside:
-            with self._streams.aside(arrays) as stream:
+            with self._streams.aside(arrays):
                 self._enqueue(call, launch)
-            handle = Enqueued(comm, call.name, stream, call.result)
+            handle = self._enqueued(call)
         else:
             self._enqueue(call, launch)
             if is_foreign:
@@ -289,9 +294,16 @@ class Executor:
             self._streams.follow()
             raise routing_error
         if runs_aside:
-            return Watched(handle, results_of(call, comm.rank), call.name, comm.rank)
+            return self._watched(call, handle)
         result = call.convert(call.result) if call.convert else call.result
         return Enqueued(comm, call.name, None, result) if call.async_op else result
+
+    def _enqueued(self, call: GpuCall) -> Enqueued:
+        return Enqueued(self._strongly(), call.name, self._streams.side, call.result)
+
+    def _watched(self, call: GpuCall, handle: Any) -> Watched:
+        rank = self._comm.rank
+        return Watched(handle, results_of(call, rank), call.name, rank)
 
     def _enqueue(self, call: GpuCall, launch: Launch | None) -> None:
         self._streams.follow()

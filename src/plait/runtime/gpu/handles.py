@@ -46,6 +46,6 @@ class Enqueued(Reached):
             super().wait(timeout)
         else:
             for event in self._events:
-                torch.cuda.current_stream(self.stream.device).wait_event(event)
+                torch.cuda.current_stream(self.stream.device_index).wait_event(event)
         self._comm._raise_if_failed()
         return self._result

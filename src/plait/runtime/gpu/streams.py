@@ -12,7 +12,22 @@ from plait.gpu.device import Device
 
 
 def using(stream: Any) -> AbstractContextManager[Any]:
-    return nullcontext() if stream is None else torch.cuda.stream(stream)
+    """As `torch.cuda.stream`, which takes several times as long to find the current device."""
+    if stream is None:
+        return nullcontext()
+    if stream.device_index != torch.cuda.current_device():
+        return torch.cuda.stream(stream)
+    return _switched(stream)
+
+
+@contextmanager
+def _switched(stream: Any) -> Iterator[None]:
+    before = torch.cuda.current_stream(stream.device_index)
+    torch.cuda.set_stream(stream)
+    try:
+        yield
+    finally:
+        torch.cuda.set_stream(before)
 
 
 def await_events(events: list[Any], meanwhile: Callable[[float], None]) -> None:
@@ -37,6 +52,11 @@ class Streams:
     def side(self) -> Any:
         return self._device.new_stream()
 
+    @cached_property
+    def _event(self) -> Any:
+        """A wait is for the record before it, so one event serves all."""
+        return torch.cuda.Event()  # type: ignore[no-untyped-call]
+
     def follow(self) -> None:
         """Make the current stream wait for the latest call."""
         if (number := self._device.stream_number()) == self._last_number:
@@ -47,19 +67,17 @@ class Streams:
                 last_captures = self._device.is_capturing()
             # A graph cannot wait for what is outside it. Its replay is the caller's to order.
             if last_captures == self._device.is_capturing():
-                current.wait_stream(last)
+                current.wait_event(last.record_event(self._event))
         self._last, self._last_number = current, number
 
-    @contextmanager
-    def aside(self, arrays: list[Any]) -> Iterator[Any]:
+    def aside(self, arrays: list[Any]) -> AbstractContextManager[Any]:
         """Work on the side stream, after what the current one has so far."""
-        if self.side is not None:
-            self.side.wait_stream(self._device.current_stream())
+        if (side := self.side) is not None:
+            side.wait_event(self._device.current_stream().record_event(self._event))
             for array in arrays:
                 if isinstance(array, torch.Tensor) and array.is_cuda:
-                    array.record_stream(self.side)
-        with using(self.side):
-            yield self.side
+                    array.record_stream(side)
+        return using(side)
 
     def ends(self) -> list[Any]:
         """Events after the latest call, and after any replay on the current stream."""
