@@ -1,7 +1,8 @@
 """The cost model for kernels: batches on thread blocks, and messages queueing on links.
 
-Times are in seconds. The constants are estimates from the compiled code and from published
-latencies of an H100.
+Times are in seconds. The constants were fitted to the times of the candidates for four collectives,
+on 2, 4 and 8 ranks that shared an H100 and left it memory bandwidth to spare. The error was 7%.
+One GPU has no links, so those are as the topology states them.
 """
 
 import math
@@ -18,19 +19,37 @@ from plait.gpu.variants import Variant
 from plait.language.schedule import Wire
 from plait.topology import Topology
 
-_BATCH = {Protocol.ll: 1.0e-6, Protocol.simple: 1.3e-6}  # With nothing to move.
-_FENCE = {Protocol.ll: 0.0, Protocol.simple: 1.5e-6}  # After a batch that sends.
-_ROUND_TRIP = 0.3e-6  # For the loads that a thread has in flight together.
-_BYTE = {Protocol.ll: 1 / 50e9, Protocol.simple: 1 / 100e9}  # For a block to load or store it.
+
+class _Prices(NamedTuple):
+    batch: float  # With nothing to move.
+    fence: float  # After a batch that sends.
+    round: float  # Of its loop,
+    operand: float  # and in that for each operand of a step.
+    byte: float  # For a block to load or store it.
+
+
+_LAUNCH = 1.7e-6  # In a graph.
+_PRICES = {
+    Protocol.ll: _Prices(batch=0.9e-6, fence=0, round=0.23e-6, operand=0.12e-6, byte=1 / 130e9),
+    Protocol.simple: _Prices(batch=1.65e-6, fence=0.8e-6, round=0, operand=0.11e-6, byte=1 / 110e9),
+}
+# Quantizing is bound by its instructions, and takes over three times as long as moving.
+_CONVERTING = _PRICES[Protocol.simple]._replace(round=0.53e-6, operand=0.26e-6, byte=0)
 
 
 class _Batch(NamedTuple):
     lane: tuple[int, int]  # With its rank.
-    rows: int
-    round_bytes: int  # Of each slice, that one round of its loop moves.
-    round_trips: int  # In such a round.
-    operands: int
+    prices: _Prices
+    rows: int  # Of the step that has the fewest.
+    accesses: int  # Of a thread, in a round.
+    operands: list[int]  # Of each step.
     sends: list[tuple[int, list[int], float]]  # Each receiving step, its route, and the latency.
+
+    def moving_time(self, slice_bytes: float) -> float:
+        prices = self.prices
+        rounds = math.ceil(slice_bytes / (self.rows * self.accesses * layout.ROW_ACCESS_BYTES))
+        each = prices.round + max(self.operands) * prices.operand
+        return rounds * each + slice_bytes * sum(self.operands) * prices.byte
 
 
 class Model:
@@ -54,7 +73,6 @@ class Model:
 
     def time(self, slice_bytes: float, channels: int, turns: int) -> float:
         """Two turns are followed, and the later ones take as long as the second."""
-        protocol = self._variant.protocol
         lanes: dict[tuple[int, int], float] = defaultdict(float)  # When each is free.
         links: dict[int, float] = defaultdict(float)
         ends = []
@@ -62,20 +80,18 @@ class Model:
             arrivals: dict[int, float] = defaultdict(float)  # By receiving step.
             for nodes, batch in zip(self._order, self._batches, strict=True):
                 start = max(lanes[batch.lane], *(arrivals[node] for node in nodes))
-                start += _BATCH[protocol]
-                rounds = math.ceil(slice_bytes / batch.round_bytes)
-                end = start + rounds * batch.round_trips * _ROUND_TRIP
-                end += slice_bytes * batch.operands * _BYTE[protocol]
+                start += batch.prices.batch
+                end = start + batch.moving_time(slice_bytes)
                 # All channels send at once, and a link carries one rank's messages after another's.
                 for link in (link for _, route, _ in batch.sends for link in route):
                     busy = slice_bytes * channels * self._wire / self._links[link].bandwidth
                     links[link] = max(links[link], start) + busy
                     end = max(end, links[link])
-                lanes[batch.lane] = end = end + _FENCE[protocol] * bool(batch.sends)
+                lanes[batch.lane] = end = end + batch.prices.fence * bool(batch.sends)
                 for receiver, _, latency in batch.sends:
                     arrivals[receiver] = max(arrivals[receiver], end + latency)
             ends.append(max(lanes.values(), default=0.0))
-        return ends[0] + (turns - 1) * (ends[-1] - ends[0])
+        return _LAUNCH + ends[0] + (turns - 1) * (ends[-1] - ends[0])
 
     @cached_property
     def _batches(self) -> list[_Batch]:
@@ -98,10 +114,10 @@ class Model:
             batches.append(
                 _Batch(
                     graph.sites[nodes[0]][:2],
+                    _CONVERTING if converts else _PRICES[variant.protocol],
                     rows,
-                    rows * loop.accesses * layout.ROW_ACCESS_BYTES,
-                    math.ceil(sources / (1 + loop.ahead)),
-                    sum(operands),
+                    loop.accesses,
+                    operands,
                     [message for node in nodes for message in sends[node]],
                 )
             )

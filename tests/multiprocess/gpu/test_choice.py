@@ -54,6 +54,7 @@ def test_the_choice_follows_length_and_links():
     allowed = {"precision": "fp8", "may_be_exact": True}
     assert chosen(switch(4, bandwidth=12e9), 64 << 20, **allowed).precision == "fp8"
     assert chosen(switch(4, bandwidth=12e9), 4096, **allowed).precision == "exact"
+    assert chosen(8, 64 << 20, **allowed).precision == "exact"  # An NVSwitch outruns quantizing.
 
 
 @pytest.mark.parametrize("call", [{"dtype": "int32"}, {"dtype": "float64"}, {"op": "max"}])

@@ -32,11 +32,13 @@ def columns() -> tl.tensor:
 
 
 @triton.jit
-def fetch(lane: tl.tensor, index: tl.tensor, width: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
-    """A batch's header, and its page's operands. `index` counts the places for headers."""
-    batch = index & _PAGE_BATCHES - 1
-    page = (index - batch) * (8 + ROWS * 8 // _PAGE_BATCHES * width)
-    width = memory.afresh(width.to(tl.int64)).to(tl.int32)
+def fetch(
+    table: tl.tensor, lane_bytes: tl.tensor, index: tl.tensor, width: tl.tensor, ROWS: tl.constexpr
+) -> tl.tuple:
+    """A batch's header, and its page's operands. `index` counts the lane's places for headers."""
+    lane = table + memory.afresh(tl.program_id(1).to(tl.int64)) * lane_bytes
+    batch, width = index & _PAGE_BATCHES - 1, memory.afresh(width).to(tl.int32)
+    page = (index.to(tl.uint32) // _PAGE_BATCHES).to(tl.int32) * 8 * (_PAGE_BATCHES + ROWS * width)
     operand = _PAGE_BATCHES + tl.arange(0, ROWS)[None, :, None] * width + columns()
     operands = memory.load(lane + (page + 8 * operand), columns() < width, 8)
     return tl.load(memory.word_at(lane + (page + 8 * batch))), operands

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from plait.gpu import layout
-from plait.gpu.primitives import batches, ll, memory, moves, places, routing, waits, wires
+from plait.gpu.primitives import batches, ll, memory, moves, places, rounds, routing, waits, wires
 
 _RANKS, _INBOXES = tl.constexpr(layout.MAX_RANKS), tl.constexpr(layout.INBOXES_BYTES)
 
@@ -113,19 +113,17 @@ def run_plan(
 ) -> None:
     """`scratch_bytes` and `wire_channels` are what one channel needs.
 
-    `Lengths` says what the lengths are, and the last three constants are from `Variant`'s loops.
+    `Lengths` says what the lengths are, and the last four constants are from `Variant`'s loops.
     """
-    channel, lane = tl.program_id(0), tl.program_id(1)
-    width, slice_bytes = width.to(tl.int32), slice_bytes.to(tl.int32)
-    first = table + lane * lane_bytes
-    header, operands = batches.fetch(first, channel * 0, width, ROWS)
+    channel, slice_bytes = tl.program_id(0), slice_bytes.to(tl.int32)
+    index, turn = channel * 0, channel * 0
+    header, operands = batches.fetch(table, lane_bytes, index, width, ROWS)
     call = stamp, status
     ok = waits.enter(call, own)
     _prefetch(input, input_blocks * length, ROWS)
     arrays = Arrays(input, output, own, channel * scratch_bytes.to(tl.int32))
     lengths = Lengths(length, chunk, room, counts, (parts, chunk_multiple, slice_bytes))
     connections = channel * wire_channels.to(tl.int32) * _INBOXES
-    index, turn = channel * 0, channel * 0
     LOOKS_AHEAD: tl.constexpr = PRECISION == "exact" and not ROUTED  # As in `table.pages_of`.
     while turn < turns:
         # Look up all operands of a page.
@@ -160,37 +158,47 @@ def run_plan(
                 routing.state(own, messages, leads & ends.outgoing & ok, block_bytes)
 
             # Move its data.
-            move = moves.Move(header, addresses, messages.number, ends.peer, slice_bytes)
-            middle, longest, longest_rest = moves.wide_part(worst, begin, end)
+            move = rounds.Move(header, addresses, messages.number, ends.peer, slice_bytes)
+            bounds = moves.find_bounds(worst, begin, end)
             if ok:
-                wide = call, progress, move, begin, middle, longest
-                rest = call, progress, move, middle, end, longest_rest
-                computes = batches.field(header, batches.COMPUTES) != 0
-                if PRECISION != "exact":
-                    if computes | (longest_rest > 0):
-                        whole = move, begin, end, longest + longest_rest, longest_rest == 0
-                        moves.convert(*whole, ACCESSES, TYPE, PRECISION, not ROUTED)
-                    else:
-                        moves.run(ok, *wide, True, COPY_ACCESSES, 0, LL, TYPE, "copy")
+                if LL:
+                    ok = moves.run_ll(
+                        call,
+                        progress,
+                        move,
+                        bounds,
+                        TYPE,
+                        OP,
+                        COPY_ACCESSES,
+                        ACCESSES,
+                        AHEAD,
+                        NARROW_ACCESSES,
+                    )
                 else:
-                    if not ROUTED and computes:  # An all-to-all computes nothing.
-                        ok = moves.run(ok, *wide, True, ACCESSES, AHEAD, LL, TYPE, OP)
-                    else:
-                        ok = moves.run(ok, *wide, True, COPY_ACCESSES, 0, LL, TYPE, "copy")
-                    ok = moves.run(
-                        ok, *rest, False, NARROW_ACCESSES, 0, LL, TYPE, "copy" if ROUTED else OP
+                    moves.run_simple(
+                        move,
+                        bounds,
+                        TYPE,
+                        OP,
+                        PRECISION,
+                        ROUTED,
+                        COPY_ACCESSES,
+                        ACCESSES,
+                        AHEAD,
+                        NARROW_ACCESSES,
                     )
             elif not was_ok:
-                moves.poison(move, operands, begin, end, longest + longest_rest)
+                moves.poison(move, operands, bounds)
 
             # A block that has just failed begins again, to poison all that it had to write.
             restarts = was_ok & ~ok
             is_open = ~restarts & (batches.field(header, batches.ENDS_PAGE) == 0) & LOOKS_AHEAD
             index, turn = batches.following(header, index, turn)
             index, turn = tl.where(restarts, 0, index), tl.where(restarts, 0, turn)
+
+            # Tell the peers, while the next batch is fetched.
             ends = wires.find_ends(memory.afresh(operands), own, connections)
-            again = table + memory.afresh(lane.to(tl.int64)) * lane_bytes
-            header, operands = batches.fetch(again, index, width, ROWS)
+            header, operands = batches.fetch(table, lane_bytes, index, width, ROWS)
             wires.notify(ends, messages, leads & is_own & ok, LL)
             if LL:
                 ll.refresh(messages, leads & is_own & ok & ends.outgoing, n)

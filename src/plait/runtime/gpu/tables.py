@@ -8,7 +8,7 @@ from plait.gpu import layout
 from plait.gpu.device import Device
 from plait.gpu.table import StepTable
 
-_ARENA_BYTES = 1 << 20  # A built-in algorithm's table has up to 97 KiB, and most have under 8.
+_ARENA_BYTES = 1 << 20  # A built-in algorithm's table has up to 100 KiB, and most have under 8.
 
 
 class TableStore:
