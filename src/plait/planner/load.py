@@ -24,7 +24,11 @@ _ONE_WAY_BYTE = 0.035
 # Xeon. Ranks that share cores do not, since _SWITCH was fitted without them.
 _PEER = 90.0  # For each peer of a step after the first, whose flags lie in lines of their own.
 _CELL_BYTE = 0.1  # To write or read cells, whose lines change cores with every message.
-_UNTRADED_BYTE = 0.03  # For a rank that receives to send to one that never hands it a buffer.
+
+# Where data flows one way between two ranks, they trade no staging buffers. A rank that passes data
+# on pays this as it sends, and one that only receives pays as it reads. The root of a direct reduce
+# took 0.07 to 0.11 in all for each byte of each peer, on 4 to 16 cores of that Xeon.
+_UNTRADED_BYTE = 0.03
 
 
 class Load(NamedTuple):
@@ -162,7 +166,9 @@ def slice_load(
                 met.add(operand.peer)
                 if protocol is not Protocol.simple:
                     work += _CELL_BYTE * length
-                elif sends and rank in receivers and (operand.peer, rank) not in pairs:
+                elif rank in receivers and (
+                    (operand.peer, rank) not in pairs if sends else rank not in senders
+                ):
                     work += _UNTRADED_BYTE * length
             if link is far:
                 carried[hosts[rank], sends] += length

@@ -33,6 +33,8 @@ def test_latency_decides_small_calls_and_bandwidth_large_ones():
         ("broadcast", 8, 16 << 10, "chain simple 1"),
         ("broadcast", 8, 1 << 20, "chain simple 2"),
         ("broadcast", 16, 8 << 10, "binomial simple 1"),  # For its latency, which tuning hides.
+        ("reduce", 4, 4 << 10, "binomial simple 1"),  # Likewise.
+        ("reduce", 4, 1 << 20, "two_shot simple 2"),
     ],
 )
 def test_ranks_with_a_core_each_get_what_measured_best(collective, ranks, nbytes, expected):
