@@ -27,7 +27,7 @@ class Field(NamedTuple):
         return value << self.shift
 
 
-PAGE_BATCHES = 16
+PAGE_BATCHES = layout.COLUMNS // 2  # A step that moves anything has two operands.
 
 # A batch's header. Its sources are in the columns from `FIRST` on, and its targets end at `END`.
 FIRST, FIRST_TARGET, END, DIVISOR = Field(0, 6), Field(6, 6), Field(12, 6), Field(18, 9)

@@ -103,22 +103,25 @@ def test_a_peer_that_never_comes(how, kind, words):
     assert found[:2] == (kind, [1]) and words in found[2], found
 
 
-def queued_behind(comm):
+def queued_behind(comm, ready):
     warm(comm)
     comm.broadcast(x := ones(8))
     comm.barrier()
     kernels, launch = comm._gpu._kernels, list(comm._gpu._launches.values())[-1]
     assert failure(comm, lambda: comm.all_reduce(ones(8 + comm.rank)))[0] == "MismatchError"
     # As a GPU would run what was enqueued before the host knew. The root has nothing to wait for.
-    sent = layout.first_inbox(comm.rank, 1 - comm.rank, launch.plan.protocol) + layout.SENT
-    before = array(kernels.memory.own[sent : sent + 8]).tobytes()
+    ready.wait()
+    before = array(kernels.memory.own[layout.FIRST_INBOX :])
+    ready.wait()
     kernels.run(launch, 0, x.data_ptr(), x.data_ptr(), 32, 32)
-    assert array(kernels.memory.own[sent : sent + 8]).tobytes() == before
+    array(x)  # It waits for the kernel.
+    ready.wait()
+    assert (array(kernels.memory.own[layout.FIRST_INBOX :]) == before).all()
     assert np.isnan(array(x)).all() if comm.rank else (array(x) == 1).all()
 
 
 def test_nothing_is_sent_after_a_failure():
-    ranks.run(2, queued_behind)
+    ranks.run(2, queued_behind, job.muster(2))
 
 
 def only_send(comm, ending, ready):

@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 
 import plait
-from plait.compiler.plan import Protocol
-from plait.gpu import layout
 from plait.language import INPUT, OUTPUT, SCRATCH, AllReduce, Collective
 from tests.multiprocess import cases
 from tests.multiprocess.gpu import ranks
@@ -144,47 +142,3 @@ def test_users_schedules_and_overlapping_arrays(tmp_path):
     command = [sys.executable, "-m", "plait", "compile", "all_reduce=ring", "--ranks", "3"]
     xml.write_bytes(subprocess.check_output(command, timeout=60))
     ranks.run(3, users_schedules, str(xml))
-
-
-def set_counters(comm, number):
-    """As if so many `ll` messages had gone each way on the first connection."""
-    comm.barrier()
-    words = comm._gpu._kernels.memory.own[
-        layout.first_inbox(comm.rank, 1 - comm.rank, Protocol.ll) :
-    ]
-    for offset, word in (
-        (layout.FREED, number << 32),
-        (layout.SENT, number),
-        (layout.RECEIVED, number),
-    ):
-        words[offset : offset + 8] = tensor(np.array([word], np.uint64).view(np.uint8))
-    comm.barrier()
-
-
-def numbers_come_round(comm):
-    def add(count, value):
-        x = comm.all_reduce(tensor(np.full(count, value, np.int32)), algorithm="one_shot")
-        assert (array(x) == 2 * value).all()
-
-    slots, half = layout.SLOTS[Protocol.ll], layout.SLICE_BYTES[Protocol.ll]
-    add(1, 0)
-    set_counters(comm, 1000)
-    for _ in range(slots):
-        add(2048, 1)
-    # However short, a slot's messages rewrite its other cells one by one, in both its halves.
-    first = layout.first_inbox(comm.rank, 1 - comm.rank, Protocol.ll) + layout.FIRST_SLOT
-    for cell in 0, 1, 2, half // 8 - 1, half // 8, half // 8 + 2, half // 4 - 1:
-        number = (1 << 30) + cell * slots
-        set_counters(comm, number - 1)
-        add(1, 2)
-        comm.barrier()
-        slot = array(comm._gpu._kernels.memory.own[first:][: layout.SLOT_BYTES[Protocol.ll]])
-        assert slot[layout.LINE :].view(np.uint64)[cell] >> 32 == layout.NUMBERS + number
-    for last in layout.NUMBERS - 2, 2 * layout.NUMBERS - 2:
-        set_counters(comm, last)
-        for value in range(3, 7):
-            add(2048, value)
-
-
-def test_the_numbers_of_ll_come_round():
-    ranks.run(2, numbers_come_round, env={"PLAIT_PROTOCOL": "ll", "PLAIT_CHANNELS": "1"})

@@ -27,7 +27,7 @@ def load(
     SCALE: tl.constexpr = 1 if PRECISION == "fp8" else 2
     codes = memory.load(start + ((offset >> 4) * CODES).to(tl.uint32), mask, CODES)
     if PRECISION == "bf16":
-        return codes, offset
+        return codes, offset  # There is no scale, but a vector has two parts.
     else:
         scale_at = start + (slice_bytes // 2 + offset // (32 * TYPE.itemsize) * SCALE).to(tl.uint32)
         return codes, memory.load(scale_at, mask, SCALE).to(tl.int32)

@@ -113,7 +113,7 @@ def run_plan(
 ) -> None:
     """`scratch_bytes` and `wire_channels` are what one channel needs.
 
-    `Lengths` says what the lengths are, and the last four constants are from `Variant`'s loops.
+    `Lengths` says what the lengths are, and the last four constants how deep the loops are.
     """
     channel, slice_bytes = tl.program_id(0), slice_bytes.to(tl.int32)
     index, turn = channel * 0, channel * 0
@@ -124,7 +124,8 @@ def run_plan(
     arrays = Arrays(input, output, own, channel * scratch_bytes.to(tl.int32))
     lengths = Lengths(length, chunk, room, counts, (parts, chunk_multiple, slice_bytes))
     connections = channel * wire_channels.to(tl.int32) * _INBOXES
-    LOOKS_AHEAD: tl.constexpr = PRECISION == "exact" and not ROUTED  # As in `table.pages_of`.
+    # Otherwise `table.pages_of` gives a page one batch, as it does for any alltoallv.
+    LOOKS_AHEAD: tl.constexpr = PRECISION == "exact" and not ROUTED
     while turn < turns:
         # Look up all operands of a page.
         ends = wires.find_ends(operands, own, connections)
@@ -142,9 +143,9 @@ def run_plan(
         messages, must_wait = wires.next_messages(ends, inboxes, digest, LL)
         addresses = tl.where(messages.number != 0, messages.payload, addresses)
         wires.count(ends, messages, leads & ok)
-        messages = wires.Messages(messages.number, addresses, digest)
+        messages = wires.Messages(messages.number, addresses, digest)  # To share the registers.
 
-        is_open = turn < turns
+        is_open = tl.full((), True, tl.int1)
         while is_open:
             # Wait for a batch's messages, and for room for those that it sends.
             ends = wires.find_ends(operands, own, connections)

@@ -96,12 +96,11 @@ def run_ll(
     """
     begin, middle, end, longest, longest_rest = bounds
     start, stop, spins = begin + 16 * batches.columns(), middle, progress[0] * 0
-    ok = spins == 0
-    is_wide = ok
+    ok, is_wide = tl.full((), True, tl.int1), tl.full((), True, tl.int1)
     while ok & ((longest > 0) | (longest_rest > 0)):
         if longest <= 0:
-            start, stop, is_wide = middle + 16 * batches.columns(), end, ~ok
-            longest, longest_rest = longest_rest, longest_rest * 0
+            start, stop, is_wide = middle + 16 * batches.columns(), end, ~is_wide
+            longest, longest_rest = longest_rest, tl.zeros_like(longest_rest)
         part = move, start, stop, longest
         if not is_wide:
             start, late = _sweep(*part, False, NARROW_ACCESSES, 0, True, TYPE, OP)
@@ -109,7 +108,7 @@ def run_ll(
             start, late = _sweep(*part, True, ACCESSES, AHEAD, True, TYPE, OP)
         else:
             start, late = _sweep(*part, True, COPY_ACCESSES, 0, True, TYPE, "copy")
-        longest *= 0
+        longest = tl.zeros_like(longest)
         if batches.field(move.header, batches.RECEIVES) != 0:
             longest = batches.largest_of_block(stop - start)
         if longest > 0:

@@ -32,6 +32,17 @@ def _report(call: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def _add(address: tl.tensor, change: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
+    """The order matters only to a call that the caller has failed to put behind the one before.
+
+    On NVIDIA's GPUs it would add a tenth to every short call, so there it rests on timing: the
+    counters went to the one L2 cache a whole batch earlier. AMD's have several such caches.
+    """
+    SEM: tl.constexpr = "relaxed" if memory.backend() == "cuda" else ORDER
+    return tl.atomic_add(memory.word_at(address), change, sem=SEM, scope="gpu")
+
+
+@triton.jit
 def enter(call: tl.tuple, own: tl.tensor) -> tl.tensor:
     """Whether this block may run: no other call's block is running, and none has failed.
 
@@ -40,7 +51,7 @@ def enter(call: tl.tuple, own: tl.tensor) -> tl.tensor:
     touches the word and the counters that it guards.
     """
     token = call[0] << 8 | 1
-    before = tl.atomic_add(memory.word_at(own + _RUNNING), token, sem="relaxed", scope="gpu")
+    before = _add(own + _RUNNING, token, "acquire")
     ok = before == (before & 0xFF) * token
     if not ok:
         memory.signal_once(call[1] + _REFUSED, token)
@@ -49,14 +60,9 @@ def enter(call: tl.tuple, own: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def leave(ok: tl.tensor, call: tl.tuple, own: tl.tensor) -> None:
-    """After a barrier. A failure leaves a remainder that no count explains.
-
-    There is no fence, which would add a tenth to a short call. Calls in stream order need none.
-    For one that only just follows on another stream, the counters were stored a whole batch ago.
-    """
+    """After a barrier. A failure leaves a remainder that no count explains."""
     change = tl.where(ok, 0, 1 << 8) - (memory.afresh(call[0]) << 8 | 1)
-    word = memory.word_at(memory.afresh(own) + _RUNNING)
-    tl.atomic_add(word, change, sem="relaxed", scope="gpu")
+    _add(memory.afresh(own) + _RUNNING, change, "release")
 
 
 @triton.jit

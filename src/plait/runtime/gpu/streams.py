@@ -52,11 +52,6 @@ class Streams:
     def side(self) -> Any:
         return self._device.new_stream()
 
-    @cached_property
-    def _event(self) -> Any:
-        """A wait is for the record before it, so one event serves all."""
-        return torch.cuda.Event()  # type: ignore[no-untyped-call]
-
     def follow(self) -> None:
         """Make the current stream wait for the latest call."""
         if (number := self._device.stream_number()) == self._last_number:
@@ -67,13 +62,13 @@ class Streams:
                 last_captures = self._device.is_capturing()
             # A graph cannot wait for what is outside it. Its replay is the caller's to order.
             if last_captures == self._device.is_capturing():
-                current.wait_event(last.record_event(self._event))
+                current.wait_stream(last)
         self._last, self._last_number = current, number
 
     def aside(self, arrays: list[Any]) -> AbstractContextManager[Any]:
         """Work on the side stream, after what the current one has so far."""
         if (side := self.side) is not None:
-            side.wait_event(self._device.current_stream().record_event(self._event))
+            side.wait_stream(self._device.current_stream())
             for array in arrays:
                 if isinstance(array, torch.Tensor) and array.is_cuda:
                     array.record_stream(side)
