@@ -84,7 +84,7 @@ class Variant(NamedTuple):
         if self.precision:
             return Loop(1, 0)
         if self.type in _BYTES:
-            return Loop(1, 0 if self.protocol is Protocol.ll and self.op in ("min", "max") else 1)
+            return Loop(1, 1)
         is_crowded = self.op != "sum" and self.type in (*_HALVES, "int64")
         return Loop(1 if self.protocol is Protocol.ll or is_crowded else 2, 2)
 

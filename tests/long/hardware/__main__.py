@@ -13,7 +13,7 @@ ROOT = Path(__file__).resolve().parents[3]
 
 # Seconds. Those of the build and the default stages, or of the build and one of the last two, add
 # up to less than nine minutes.
-LIMITS = {"build": 90, "values": 130, "speed": 110, "processes": 150, "nccl": 45}
+LIMITS = {"build": 90, "values": 110, "speed": 90, "enqueuing": 50, "processes": 140, "nccl": 45}
 DEFAULT = [name for name in LIMITS if name != "build"]
 LIMITS |= {"suite": 440, "cores": 440}
 

@@ -7,7 +7,6 @@ import argparse
 import os
 import statistics
 import tempfile
-import time
 import warnings
 from functools import partial
 
@@ -64,19 +63,6 @@ def _microseconds(comm, streams, collective, nbytes, options):
     return [statistics.median(times) / count * 1e6 for times in zip(*rounds, strict=True)]
 
 
-def _host_microseconds(comm, streams, calls):
-    """What enqueuing a short all-reduce costs the caller."""
-    x = torch.zeros(16, device=streams.device.torch_device)
-    comm.all_reduce(x)
-    comm.barrier()
-    start = time.perf_counter()
-    for _ in range(calls):
-        comm.all_reduce(x)
-    seconds = time.perf_counter() - start
-    comm.synchronize()
-    return seconds / calls * 1e6
-
-
 def _rank_main(comm, path, options):
     warnings.simplefilter("default")
     warnings.simplefilter("ignore", FutureWarning)  # PyTorch 2.13 renames two of these calls.
@@ -86,7 +72,6 @@ def _rank_main(comm, path, options):
     place = {"store": dist.FileStore(path, comm.size), "rank": comm.rank, "world_size": comm.size}
     dist.init_process_group("nccl" if streams.is_gpu else "gloo", **place)
     say(f"{comm.size} x {describe(streams)}")
-    say(f"Enqueuing a call takes {_host_microseconds(comm, streams, options.calls):.1f} us.")
     for collective in options.collectives:
         say(f"\n{collective} of bfloat16, in us\n{'Size':>8} {'Plait':>9} {'NCCL':>9} {'Ratio':>6}")
         for nbytes in options.sizes:

@@ -43,10 +43,11 @@ class Timing(NamedTuple):
         return statistics.median(self.microseconds)
 
 
-def case_of(collective, ranks, nbytes):
-    """`nbytes` is the larger array's."""
+def case_of(collective, ranks, nbytes, precision=None):
+    """`nbytes` is the larger array's. With a precision, the check needs to know the algorithm."""
     elements = nbytes // 2 // most_blocks(COLLECTIVES[collective](ranks))
-    return Case(collective, ranks, elements, "bfloat16")
+    algorithm = precision and ("two_shot" if collective == "all_reduce" else "direct")
+    return Case(collective, ranks, elements, "bfloat16", precision=precision, algorithm=algorithm)
 
 
 def calls_in_graph(nbytes, most):
@@ -138,7 +139,7 @@ def _table(streams, library, report, collective, ranks, options):
     sizes, dropped, faults = list(options.sizes), set(), 0
 
     def row(group, baselines, nbytes):
-        case = case_of(collective, ranks, nbytes)
+        case = case_of(collective, ranks, nbytes, options.precision)
         calls = [Arrays(draw, case) for _ in range(calls_in_graph(nbytes, options.calls))]
         divides = nbytes % (ranks * baseline.VECTOR_BYTES) == 0
         entrants = [
@@ -175,6 +176,7 @@ def _options(is_gpu):
     parser.add_argument("--sizes", type=parse_size, nargs="+", default=SIZES, help="larger array")
     parser.add_argument("--calls", type=int, default=32, help="in a graph")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--precision", choices=["fp8", "int8"], help="checked on the CPU, slowly")
     parser.add_argument("--no-baseline", action="store_true")
     if not is_gpu:
         parser.set_defaults(ranks=[2], collectives=names[:1], sizes=[1024], calls=1, rounds=1)
@@ -183,13 +185,16 @@ def _options(is_gpu):
 
 def _compile(streams, options):
     """Plait's kernels, and beside them the baseline's library, if there can be one."""
-    cases = [case_of(*each) for each in product(options.collectives, options.ranks, options.sizes)]
+    cases = [
+        case_of(*each, options.precision)
+        for each in product(options.collectives, options.ranks, options.sizes)
+    ]
     candidates = [
         (case, candidate)
         for case in cases
         for _, candidate in contenders.candidates_to_time(case, streams.multiprocessors)
     ]
-    if options.no_baseline:
+    if options.no_baseline or options.precision:
         return precompile(streams, candidates)
     if streams.is_gpu and not baseline.find_nvcc():
         print("There is no baseline, since nvcc is neither on PATH nor in CUDA_HOME.")

@@ -37,6 +37,9 @@ def widen(bits: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
         return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     elif tl.int1 == TYPE:
         return ((bits & _LOW_SEVEN) + _LOW_SEVEN | bits) >> 7 & _ONES
+    elif TYPE.primitive_bitwidth < 32:  # Shorter registers would cost instructions, and save none.
+        SPARE: tl.constexpr = 32 - TYPE.primitive_bitwidth
+        return (bits << SPARE).to(tl.int32 if TYPE.is_int_signed() else tl.uint32) >> SPARE
     else:
         return bits.to(TYPE)
 

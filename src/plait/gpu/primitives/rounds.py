@@ -117,21 +117,16 @@ def _finish(header: tl.tensor, total: tl.tuple, TYPE: tl.constexpr, OP: tl.const
 
 @triton.jit
 def _reduce(
-    move: Move,
-    window: Window,
-    WIDE: tl.constexpr,
-    LL: tl.constexpr,
-    TYPE: tl.constexpr,
-    OP: tl.constexpr,
+    move: Move, window: Window, LL: tl.constexpr, TYPE: tl.constexpr, OP: tl.constexpr
 ) -> tl.tuple:
-    """As `_receive`, of all sources in their order.
+    """As `_receive`, of all sources in their order, at any address.
 
     A single source keeps its value, and as float32 all its bits, so this can also copy any type.
     """
     start, stop = sources(move)
     total, late = arithmetic.unpack(_no_unit(window), TYPE), _none_late(window)
     for column in range(start, stop):
-        unit, late = _receive(column, _load(move, column, window, window.left, WIDE, LL), late, LL)
+        unit, late = _receive(column, _load(move, column, window, window.left, False, LL), late, LL)
         total = arithmetic.fold(total, arithmetic.unpack(unit, TYPE), column == start, OP)
     return total, late
 
@@ -184,10 +179,10 @@ def result(
         loaded = _load(move, column, window, window.left, WIDE, LL)
         return _receive(column, loaded, _none_late(window), LL)
     else:
-        if AHEAD:
+        if WIDE:
             total, late = _reduce_ahead(move, window, AHEAD, LL, TYPE, OP)
         else:
-            total, late = _reduce(move, window, WIDE, LL, TYPE, OP)
+            total, late = _reduce(move, window, LL, TYPE, OP)
         return arithmetic.pack(_finish(move.header, total, TYPE, OP), TYPE), late
 
 
