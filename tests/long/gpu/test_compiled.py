@@ -110,6 +110,12 @@ def test_for_other_gpus(target, soak):
         assert not faults(variant, target), variant
 
 
+@pytest.mark.parametrize("name", USUAL_TYPES)
+def test_the_usual_kernels_compile_for_a_t4(name):
+    """The first call loads them all, so one that fails would send every call through the host."""
+    assert ".target sm_75" in compile_variant(Variant(Protocol.simple, name), "sm_75").asm["ptx"]
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_kernels_round_a_routed_call(target):
     prepare = compile_for(routing.prepare, find_target(target))

@@ -84,7 +84,7 @@ def pack_word(
     values: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, TYPE: tl.constexpr
 ) -> tl.tensor:
     BITS: tl.constexpr = 64 // COUNT
-    if TYPE.is_floating() and BITS == 16 and memory.backend() == "cuda":
+    if TYPE.is_floating() and BITS == 16 and memory.capability() >= 80:
         low = _round_pair(values[FIRST], values[FIRST + 1], TYPE)
         word = _round_pair(values[FIRST + 2], values[FIRST + 3], TYPE) << 32 | low
     else:

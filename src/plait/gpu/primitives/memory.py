@@ -25,7 +25,13 @@ def backend(_semantic: Any = None) -> tl.constexpr:
     return tl.constexpr(_semantic.builder.options.backend_name if _semantic else "interpreter")
 
 
-backend.__triton_builtin__ = True  # type: ignore[attr-defined]
+def capability(_semantic: Any = None) -> tl.constexpr:
+    """The compute capability that it is being compiled for, such as 90, or zero if not NVIDIA's."""
+    is_cuda = backend(_semantic) == "cuda"
+    return tl.constexpr(int(_semantic.builder.options.arch.removeprefix("sm")) if is_cuda else 0)
+
+
+backend.__triton_builtin__ = capability.__triton_builtin__ = True  # type: ignore[attr-defined]
 
 
 @triton.constexpr_function
