@@ -1,8 +1,8 @@
 """The step table: one rank's plan as the 64-bit words that a kernel reads. It knows no algorithm.
 
-It has the lanes one after another, all padded to one length. A lane is its pages. A *page* is as
-many batches as a thread block can look up at once, with a thread for each operand. It has their
-headers, and then a word for each row and column of the block. Each batch has its own columns,
+It has the lanes one after another, all padded to one length. A lane is cut into *decode groups*:
+as many batches as a thread block can look up at once, with a thread for each operand. A group has
+their headers, and then a word for each row and column of the block. Each batch has its own columns,
 sources first and then targets. Rows that share a step each take a share of its slice.
 """
 
@@ -27,11 +27,11 @@ class Field(NamedTuple):
         return value << self.shift
 
 
-PAGE_BATCHES = layout.COLUMNS // 2  # A step that moves anything has two operands.
+GROUP_BATCHES = layout.COLUMNS // 2  # A step that moves anything has two operands.
 
 # A batch's header. Its sources are in the columns from `FIRST` on, and its targets end at `END`.
 FIRST, FIRST_TARGET, END, DIVISOR = Field(0, 6), Field(6, 6), Field(12, 6), Field(18, 9)
-RECEIVES, COMPUTES, QUANTIZES, ENDS_PAGE, ENDS_TURN = (Field(shift, 1) for shift in range(27, 32))
+RECEIVES, COMPUTES, QUANTIZES, ENDS_GROUP, ENDS_TURN = (Field(shift, 1) for shift in range(27, 32))
 QUANTIZED_COLUMNS = Field(32, 32)
 
 # An operand. `NUMBER` is the block of an array, and else counts lines of the rank's peer memory.
@@ -48,7 +48,7 @@ Batch = Sequence[BoundStep]
 
 
 class StepTable(NamedTuple):
-    words: NDArray[np.uint64]  # By lane, page and word.
+    words: NDArray[np.uint64]  # By lane, group and word.
     width: int
 
     @property
@@ -74,40 +74,42 @@ def share_rows(loads: Sequence[int], rows: int) -> list[int]:
     return shares
 
 
-def pages_of(plan: Plan, batches: Sequence[Batch]) -> list[list[Batch]]:
-    """A page reads each counter once, so it has one message at most for a connection's end.
+def decode_groups(plan: Plan, batches: Sequence[Batch]) -> list[list[Batch]]:
+    """A group reads each counter once, so it has one message at most for a connection's end.
 
     Some have one batch only: an alltoallv may learn a batch's lengths from its messages, and a
     kernel with a precision has no registers for more.
     """
-    pages: list[list[Batch]] = []
+    groups: list[list[Batch]] = []
     looks_ahead = plan.precision is Precision.exact and not plan.is_alltoallv
     for batch in batches:
-        joined = [*pages[-1], batch] if pages and looks_ahead else []
+        joined = [*groups[-1], batch] if groups and looks_ahead else []
         ends = [end for each in joined for step in each for end in _ends(step)]
-        fits = 0 < len(joined) <= PAGE_BATCHES and sum(map(_columns, joined)) <= layout.COLUMNS
+        fits = 0 < len(joined) <= GROUP_BATCHES and sum(map(_columns, joined)) <= layout.COLUMNS
         if fits and len(set(ends)) == len(ends):
-            pages[-1] = joined
+            groups[-1] = joined
         else:
-            pages.append([batch])
-    return pages
+            groups.append([batch])
+    return groups
 
 
 def step_table(plan: Plan, sizes: Sequence[Sequence[int]], averages: bool) -> StepTable:
     """`sizes` are this rank's verified batches. A rank with no steps gets one empty batch."""
-    lanes = [pages_of(plan, lane or [[]]) for lane in batches_of(plan, sizes) or [[]]]
+    lanes = [decode_groups(plan, lane or [[]]) for lane in batches_of(plan, sizes) or [[]]]
     rows = layout.ROWS[plan.protocol]
-    width = max(sum(map(_columns, page)) for pages in lanes for page in pages)
-    words = np.zeros((len(lanes), max(map(len, lanes)), PAGE_BATCHES + rows * width), np.uint64)
-    for lane, pages in zip(words, lanes, strict=True):
-        for target, page in zip(lane, pages, strict=False):
-            grid, first = target[PAGE_BATCHES:].reshape(rows, width), 0
-            for index, batch in enumerate(page):
+    width = max(sum(map(_columns, group)) for groups in lanes for group in groups)
+    words = np.zeros((len(lanes), max(map(len, lanes)), GROUP_BATCHES + rows * width), np.uint64)
+    for lane, groups in zip(words, lanes, strict=True):
+        for target, group in zip(lane, groups, strict=False):
+            grid, first = target[GROUP_BATCHES:].reshape(rows, width), 0
+            for index, batch in enumerate(group):
                 target[index] = _header(batch, first, averages)
                 for row, operands in enumerate(_rows(plan, batch, rows)):
                     grid[row, first:][: len(operands)] = operands
                 first += _columns(batch)
-            target[len(page) - 1] |= np.uint64(ENDS_PAGE.of(1) | ENDS_TURN.of(page is pages[-1]))
+            target[len(group) - 1] |= np.uint64(
+                ENDS_GROUP.of(1) | ENDS_TURN.of(group is groups[-1])
+            )
     return StepTable(words, width)
 
 

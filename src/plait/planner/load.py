@@ -164,11 +164,10 @@ def slice_load(
                 work += link.take + link.read * length
             if link is near and peers[rank] > 1 and topology.crowding == 1:
                 met.add(operand.peer)
+                is_untraded = (operand.peer, rank) not in pairs if sends else rank not in senders
                 if protocol is not Protocol.simple:
                     work += _CELL_BYTE * length
-                elif rank in receivers and (
-                    (operand.peer, rank) not in pairs if sends else rank not in senders
-                ):
+                elif is_untraded and rank in receivers:
                     work += _UNTRADED_BYTE * length
             if link is far:
                 carried[hosts[rank], sends] += length

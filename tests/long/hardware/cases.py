@@ -35,6 +35,11 @@ class Case(NamedTuple):
         options = [f"{k}={v}" for k, v in given if v != self._field_defaults.get(k, v)]
         return ", ".join([f"{self.collective} of {self.elements} on {self.ranks} ranks", *options])
 
+    def in_precision(self, precision):
+        """The algorithm is named too, since it decides what the check must quantize."""
+        algorithm = "two_shot" if self.collective == "all_reduce" else "direct"
+        return self._replace(precision=precision, algorithm=algorithm)
+
     @property
     def contract(self):
         return COLLECTIVES[self.collective](self.ranks, self.root)

@@ -89,13 +89,11 @@ class Coverage:
                 yield case._replace(elements=tuple(counts))
 
     def _precisions(self):
-        """The algorithms are named, since they decide what is quantized."""
         for precision, dtype in PRECISIONS:
             for name in "all_reduce", "reduce_scatter", "all_gather", "all_to_all":
                 length = min(self._longest(name), (1 << 20) // self._ranks)
                 case = self._case(name, length, self._rng.choice(_LAYOUTS), (dtype, "sum"))
-                algorithm = "two_shot" if name == "all_reduce" else "direct"
-                yield case._replace(precision=precision, algorithm=algorithm)
+                yield case.in_precision(precision)
 
     def _routed(self):
         for longest in 500, 6 << 20:

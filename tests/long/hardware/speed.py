@@ -44,10 +44,10 @@ class Timing(NamedTuple):
 
 
 def case_of(collective, ranks, nbytes, precision=None):
-    """`nbytes` is the larger array's. With a precision, the check needs to know the algorithm."""
+    """`nbytes` is the larger array's."""
     elements = nbytes // 2 // most_blocks(COLLECTIVES[collective](ranks))
-    algorithm = precision and ("two_shot" if collective == "all_reduce" else "direct")
-    return Case(collective, ranks, elements, "bfloat16", precision=precision, algorithm=algorithm)
+    case = Case(collective, ranks, elements, "bfloat16")
+    return case.in_precision(precision) if precision else case
 
 
 def calls_in_graph(nbytes, most):

@@ -29,19 +29,19 @@ def test_rows_go_where_the_work_is():
     assert table.share_rows([8, 2], 16) == [13, 3]
 
 
-def pages(collective, ranks, **options):
-    """How many batches each page of rank 1 has."""
+def groups(collective, ranks, **options):
+    """How many batches each decode group of rank 1 has."""
     chosen = plait.gpu.explain(collective, ranks, 64 << 20, **options)._chosen
     plan = chosen.plan(1)
     (batches,) = table.batches_of(plan, chosen.batches[1])
-    return [len(page) for page in table.pages_of(plan, batches)]
+    return [len(group) for group in table.decode_groups(plan, batches)]
 
 
-def test_a_page_has_the_batches_that_can_be_looked_up_together():
-    assert pages("all_reduce", 8, algorithm="two_shot") == [3]
-    assert pages("all_reduce", 16, algorithm="two_shot") == [1, 1, 1]  # The sum has 32 operands.
-    assert pages("all_reduce", 8, algorithm="two_shot", precision="fp8") == [1, 1, 1]
-    assert pages("all_gather", 5, algorithm="ring") == [1] * 5  # They use the same connections.
+def test_a_decode_group_has_the_batches_that_can_be_looked_up_together():
+    assert groups("all_reduce", 8, algorithm="two_shot") == [3]
+    assert groups("all_reduce", 16, algorithm="two_shot") == [1, 1, 1]  # The sum has 32 operands.
+    assert groups("all_reduce", 8, algorithm="two_shot", precision="fp8") == [1, 1, 1]
+    assert groups("all_gather", 5, algorithm="ring") == [1] * 5  # They use the same connections.
 
 
 class Capturing(Interpreter):

@@ -15,14 +15,14 @@ def _packed(field: table.Field) -> tl.constexpr:
 
 FIRST, FIRST_TARGET, END = map(_packed, (table.FIRST, table.FIRST_TARGET, table.END))
 DIVISOR, COMPUTES, QUANTIZES = map(_packed, (table.DIVISOR, table.COMPUTES, table.QUANTIZES))
-RECEIVES, ENDS_PAGE, ENDS_TURN = map(_packed, (table.RECEIVES, table.ENDS_PAGE, table.ENDS_TURN))
+RECEIVES, ENDS_GROUP, ENDS_TURN = map(_packed, (table.RECEIVES, table.ENDS_GROUP, table.ENDS_TURN))
 NUMBER, KIND, PEER = map(_packed, (table.NUMBER, table.KIND, table.PEER))
 SHARE, FRACTION = map(_packed, (table.SHARE, table.FRACTION))
 LENGTH, PART = map(_packed, (table.LENGTH, table.PART))
 INPUT, OUTPUT, SCRATCH = map(tl.constexpr, (table.INPUT, table.OUTPUT, table.SCRATCH))
 INCOMING, OUTGOING = map(tl.constexpr, (table.INCOMING, table.OUTGOING))
 
-_PAGE_BATCHES = tl.constexpr(table.PAGE_BATCHES)
+_GROUP_BATCHES = tl.constexpr(table.GROUP_BATCHES)
 _QUANTIZED_COLUMNS = tl.constexpr(table.QUANTIZED_COLUMNS.shift)
 
 
@@ -35,19 +35,21 @@ def columns() -> tl.tensor:
 def fetch(
     table: tl.tensor, lane_bytes: tl.tensor, index: tl.tensor, width: tl.tensor, ROWS: tl.constexpr
 ) -> tl.tuple:
-    """A batch's header, and its page's operands. `index` counts the lane's places for headers."""
-    lane = table + memory.afresh(tl.program_id(1).to(tl.int64)) * lane_bytes
-    batch, width = index & _PAGE_BATCHES - 1, memory.afresh(width).to(tl.int32)
-    page = (index.to(tl.uint32) // _PAGE_BATCHES).to(tl.int32) * 8 * (_PAGE_BATCHES + ROWS * width)
-    operand = _PAGE_BATCHES + tl.arange(0, ROWS)[None, :, None] * width + columns()
-    operands = memory.load(lane + (page + 8 * operand), columns() < width, 8)
-    return tl.load(memory.word_at(lane + (page + 8 * batch))), operands
+    """A batch's header and its decode group's operands. A group has `GROUP_BATCHES` indices."""
+    lane = table + memory.opaque(tl.program_id(1).to(tl.int64)) * lane_bytes
+    batch, width = index & _GROUP_BATCHES - 1, memory.opaque(width).to(tl.int32)
+    group = (
+        (index.to(tl.uint32) // _GROUP_BATCHES).to(tl.int32) * 8 * (_GROUP_BATCHES + ROWS * width)
+    )
+    operand = _GROUP_BATCHES + tl.arange(0, ROWS)[None, :, None] * width + columns()
+    operands = memory.load(lane + (group + 8 * operand), columns() < width, 8)
+    return tl.load(memory.word_at(lane + (group + 8 * batch))), operands
 
 
 @triton.jit
 def following(header: tl.tensor, index: tl.tensor, turn: tl.tensor) -> tl.tuple:
     """The next batch's index and turn."""
-    last = tl.where(field(header, ENDS_PAGE) != 0, index | _PAGE_BATCHES - 1, index)
+    last = tl.where(field(header, ENDS_GROUP) != 0, index | _GROUP_BATCHES - 1, index)
     return tl.where(field(header, ENDS_TURN) != 0, 0, last + 1), turn + field(header, ENDS_TURN)
 
 

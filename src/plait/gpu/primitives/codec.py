@@ -115,7 +115,7 @@ def _quantize_blocks(values: tl.tuple, TYPE: tl.constexpr, PRECISION: tl.constex
         codes |= tl.where(magnitude < OVERFLOW, 0, LOST).to(tl.int64) << 8 * k
         finite += (as_float(kept),)
         largest = tl.maximum(largest, kept & 0x7FFFFFFF)
-    codes = memory.afresh(codes)
+    codes = memory.opaque(codes)
     largest = batches.largest(largest, 2 * TYPE.itemsize)
     if PRECISION == "fp8":
         scale = tl.maximum((largest + 0x1FFFFF >> 23) - 8, 1)

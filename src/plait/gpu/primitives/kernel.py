@@ -33,7 +33,7 @@ class Lengths(NamedTuple):
 @triton.jit
 def _as_columns(values: tl.tuple, ROWS: tl.constexpr) -> tl.tensor:
     vector = tl.zeros((1, ROWS, batches.COLUMNS), tl.int64)
-    columns = memory.afresh(vector + batches.columns()).to(tl.int32)
+    columns = memory.opaque(vector + batches.columns()).to(tl.int32)
     for k in tl.static_range(len(values)):
         vector = tl.where(columns == k, values[k], vector)
     return vector
@@ -124,10 +124,10 @@ def run_plan(
     arrays = Arrays(input, output, own, channel * scratch_bytes.to(tl.int32))
     lengths = Lengths(length, chunk, room, counts, (parts, chunk_multiple, slice_bytes))
     connections = channel * wire_channels.to(tl.int32) * _INBOXES
-    # Otherwise `table.pages_of` gives a page one batch, as it does for any alltoallv.
+    # Otherwise `table.decode_groups` gives a group one batch, as it does for any alltoallv.
     LOOKS_AHEAD: tl.constexpr = PRECISION == "exact" and not ROUTED
     while turn < turns:
-        # Look up all operands of a page.
+        # Look up all operands of a decode group.
         ends = wires.find_ends(operands, own, connections)
         inboxes = wires.read_inboxes(ends)
         was_ok, is_foreign = ok, ends.leads & False
@@ -193,12 +193,13 @@ def run_plan(
 
             # A block that has just failed begins again, to poison all that it had to write.
             restarts = was_ok & ~ok
-            is_open = ~restarts & (batches.field(header, batches.ENDS_PAGE) == 0) & LOOKS_AHEAD
+            is_open = ~restarts & (batches.field(header, batches.ENDS_GROUP) == 0) & LOOKS_AHEAD
             index, turn = batches.following(header, index, turn)
             index, turn = tl.where(restarts, 0, index), tl.where(restarts, 0, turn)
 
-            # Tell the peers, while the next batch is fetched.
-            ends = wires.find_ends(memory.afresh(operands), own, connections)
+            # Tell the peers, while the next batch is fetched. The ends are found again, so that
+            # they hold no registers during the move.
+            ends = wires.find_ends(memory.opaque(operands), own, connections)
             header, operands = batches.fetch(table, lane_bytes, index, width, ROWS)
             wires.notify(ends, messages, leads & is_own & ok, LL)
             if LL:

@@ -112,8 +112,8 @@ def store_unit(address: tl.tensor, unit: tl.tuple, mask: tl.tensor) -> None:
 
 
 @triton.jit
-def afresh(word: tl.tensor) -> tl.tensor:
-    """The same word. What is computed from it cannot be moved out of a loop, to hold registers."""
+def opaque(word: tl.tensor) -> tl.tensor:
+    """An optimisation barrier: what is computed from the word is not hoisted, to hold registers."""
     if backend() == "cuda":
         return tl.inline_asm_elementwise("mov.b64 $0, $1;", "=l,l", [word], tl.int64, False, 1)
     else:

@@ -135,10 +135,8 @@ def run_simple(
 ) -> None:
     """Move a batch. A routed call is an all-to-all, and adds nothing."""
     begin, middle, end, longest, longest_rest = bounds
-    start, computes = (
-        begin + 16 * batches.columns(),
-        batches.field(move.header, batches.COMPUTES) != 0,
-    )
+    start = begin + 16 * batches.columns()
+    computes = batches.field(move.header, batches.COMPUTES) != 0
     if PRECISION != "exact":
         if computes | (longest_rest > 0):
             # Its code is long, so one loop serves wide and narrow.

@@ -12,7 +12,7 @@ from plait.gpu.primitives import memory
 @triton.jit
 def cut(length: tl.tensor, parts: tl.tensor, multiple: tl.tensor, longest: tl.tensor) -> tl.tuple:
     """The lengths of a block's chunks and slices, as `Launch.cut` finds them on the host."""
-    channels = memory.afresh(tl.num_programs(0).to(tl.int64)).to(tl.int32)
+    channels = memory.opaque(tl.num_programs(0).to(tl.int64)).to(tl.int32)
     chunk = (length + parts - 1) // parts + (multiple - 1) & -multiple
     lines = tl.minimum(chunk, channels * longest).to(tl.int32) + 127 >> 7
     return chunk, (lines + channels - 1) // channels << 7
@@ -48,7 +48,7 @@ def _load_anywhere(address: tl.tensor, left: tl.tensor) -> tl.tuple:
 def trim(unit: tl.tuple, left: tl.tensor) -> tl.tuple:
     """With zeros past the end, where a load may have given anything."""
     trimmed: tl.tuple = ()
-    left = memory.afresh(left.to(tl.int64)).to(tl.int32)
+    left = memory.opaque(left.to(tl.int64)).to(tl.int32)
     for k in tl.static_range(2):
         bits = (8 * tl.maximum(left - 8 * k, 0)).to(tl.int64)
         trimmed += (tl.where(bits < 64, unit[k] & (1 << (bits & 63)) - 1, unit[k]),)

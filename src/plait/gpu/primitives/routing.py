@@ -119,10 +119,8 @@ def hear(
     ok = wires.wait(call, progress, ends, messages, hears, 0, False)[0]
     hears &= ok
     length_at = table + _LENGTHS_0 + 8 * batches.field(operands, batches.LENGTH)
-    stated, expected = (
-        memory.load(messages.payload + _STATED, hears, 8),
-        memory.read(length_at, hears),
-    )
+    stated = memory.load(messages.payload + _STATED, hears, 8)
+    expected = memory.read(length_at, hears)
     code = stated >> _ERROR_SHIFT
     memory.signal(call[1] + _ERROR_CODES + 8 * ends.peer, call[0] >> 32 << 32 | code, code != 0)
     memory.signal(table + _ANY_ERROR + code * 0, code, code != 0)

@@ -28,7 +28,7 @@ def block_number() -> tl.tensor:
 
 @triton.jit
 def _report(call: tl.tuple) -> tl.tensor:
-    return call[1] + _REPORTS + memory.afresh(block_number().to(tl.int64)) * _REPORT_BYTES
+    return call[1] + _REPORTS + memory.opaque(block_number().to(tl.int64)) * _REPORT_BYTES
 
 
 @triton.jit
@@ -61,8 +61,8 @@ def enter(call: tl.tuple, own: tl.tensor) -> tl.tensor:
 @triton.jit
 def leave(ok: tl.tensor, call: tl.tuple, own: tl.tensor) -> None:
     """After a barrier. A failure leaves a remainder that no count explains."""
-    change = tl.where(ok, 0, 1 << 8) - (memory.afresh(call[0]) << 8 | 1)
-    _add(memory.afresh(own) + _RUNNING, change, "release")
+    change = tl.where(ok, 0, 1 << 8) - (memory.opaque(call[0]) << 8 | 1)
+    _add(memory.opaque(own) + _RUNNING, change, "release")
 
 
 @triton.jit

@@ -29,7 +29,7 @@ _TOP_BIT = tl.constexpr(-layout.NUMBERS)
 
 
 class Ends(NamedTuple):
-    """The connections' ends among a page's operands."""
+    """The connections' ends among a decode group's operands."""
 
     incoming: tl.tensor
     outgoing: tl.tensor
@@ -105,13 +105,13 @@ def wait(
     ends: Ends,
     messages: Messages,
     late: tl.tensor,
-    rider: tl.tensor,
+    piggyback: tl.tensor,
     LL: tl.constexpr,
 ) -> tl.tuple:
     """For these ends' messages and for room, each polled by a thread of its own.
 
-    Beside `ok` it returns the block's largest `rider`, which saves the caller a reduction. Riders
-    are less than `LATE`.
+    Beside `ok` it returns the block's largest `piggyback`, which saves the caller a reduction of
+    its own. Those must be less than `LATE`.
     """
     polled = tl.where(ends.incoming, messages.payload - LINE, ends.inbox + _FREED)
     spins = progress[0] * 0
@@ -123,7 +123,7 @@ def wait(
         has_come = is_next & (found.to(tl.int32) == messages.digest)
         late &= ~(has_come | ends.outgoing & _has_room(messages.number, found, LL))
         culprit = ends.peer + 1 + tl.where(is_next, waits.FOREIGN, 0)
-        largest = batches.largest_of_block(tl.where(late, LATE + culprit, rider))
+        largest = batches.largest_of_block(tl.where(late, LATE + culprit, piggyback))
         if largest >= LATE:
             ok, spins = waits.spin(call, progress, largest - LATE, spins)
     waits.end_wait(call, spins)
