@@ -86,7 +86,7 @@ def test_globals_are_finalised_beside_a_finished_call_or_a_pending_receive(tmp_p
 def run_beside_a_pending_receive(tmp_path, lines):
     """The receive keeps the globals from being finalised, so only Plait can flush their files."""
     source = f"""
-        import gzip, io, os, threading, time, numpy as np, plait
+        import gzip, io, os, select, threading, time, numpy as np, plait
 
         class Array(np.ndarray):
             def method(self): pass
@@ -95,10 +95,11 @@ def run_beside_a_pending_receive(tmp_path, lines):
             raise KeyboardInterrupt
 
         def block_a_thread(wrap):
-            reader, writer = os.pipe()
+            _, writer = os.pipe()
             write = wrap(open(writer, "wb")).write
             threading.Thread(target=write, args=[os.urandom(1 << 22)], daemon=True).start()
-            os.read(reader, 1)
+            while select.select([], [writer], [], 0)[1]:  # Until the pipe is full.
+                time.sleep(0.01)
 
         comm = plait.init(rank=0, size=1)
         {lines}

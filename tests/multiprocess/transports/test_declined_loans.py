@@ -10,7 +10,7 @@ import pytest
 
 import plait
 from tests.multiprocess.calls.test_sizes import deny_process_vm_readv
-from tests.multiprocess.restrictions import drop_capabilities, limit_address_space
+from tests.multiprocess.restrictions import drop_capabilities, limit_address_space, use_one_arena
 from tests.support import job
 
 # More slices than a connection holds, so that loans and staged messages wait behind a declined one.
@@ -176,15 +176,17 @@ def test_a_lender_that_dies_before_it_has_staged_its_loan_is_lost():
     run_pulling(2, lender_dies, may_die=[0])
 
 
-def beyond_the_address_space(world):
+def beyond_the_address_space(_):
+    use_one_arena()
+    world = plait.init()
     comms = [world.split(0) for _ in CALLS]
     # Arrays that lie so far into the heap are mapped in windows of 256 MiB.
     arrays = [[comm.empty(n, int) for n in (32 << 20, COUNT, COUNT)] for comm in comms]
     if world.rank:
-        limit_address_space(spare=200 << 20)
+        limit_address_space(spare=250 << 20)  # Staging and the checks take 190 MiB.
     for call, comm, (_, x, out) in zip(2 * CALLS, 2 * comms, 2 * arrays, strict=True):
         check(call, comm, x, out)
 
 
 def test_staging_serves_for_shared_arrays_that_a_peer_cannot_map():
-    job.run(3, beyond_the_address_space)
+    job.run(3, beyond_the_address_space, init=False)
