@@ -3,6 +3,11 @@
 // The steps for the last two may run after the interpreter has ended. They read the pending work,
 // which keeps itself and its arrays alive, but change no reference count and call no Python.
 
+#include "bindings/closing.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
 #include <cstdio>
 
 #include "bindings/communicator.h"
@@ -14,6 +19,10 @@ namespace plait {
 namespace {
 
 Work& work_of(const nb::object& handle) { return *nb::inst_ptr<Work>(handle); }
+
+struct Closing : Facet {
+  using Facet::Facet;
+};
 
 }  // namespace
 
@@ -106,12 +115,12 @@ void Communicator::audit(nb::handle self) {
   try {
     outlast(self, request, Time::max());
   } catch (nb::python_error& error) {
-    abort(self, "it was interrupted by " + kind_of(error.value()));
+    abort("it was interrupted by " + kind_of(error.value()));
     throw;
   }
   const Failure* failure = unseen_failure();
-  if (failure && failure != engine_->failure()) raise_failure(self, *failure);
-  if (failure) raise_if_failed(self);
+  if (failure && failure != engine_->failure()) raise_failure(*failure);
+  if (failure) raise_if_failed();
 }
 
 void Communicator::close() {
@@ -175,7 +184,7 @@ void Communicator::explain_delay() {
   if (requests.empty()) return;
   std::fprintf(stderr,
                "plait: rank %d cannot exit yet: %s is still waiting on communicator \"%s\"\n", rank,
-               requests[0]->call.name->text, name_.c_str());
+               requests[0]->call.name->text, name.c_str());
 }
 
 void Communicator::finish() {
@@ -187,10 +196,27 @@ void Communicator::finish() {
       report_failure(rank, request.call.name->text + (": " + request.routing->fault));
     }
     engine_->carry_out(Request::Kind::audit);
-    if (const Failure* failure = unseen_failure()) report_failure(rank, describe(*failure, name_));
+    if (const Failure* failure = unseen_failure()) report_failure(rank, describe(*failure, name));
   }
   failure_known = true;
   engine_->close();
+}
+
+void define_closing(nb::module_& module) {
+  using Of = const Closing&;
+  nb::class_<Closing>(module, "Closing")
+      .def(nb::init<Self>())
+      .def_prop_ro("has_pending", [](Of of) { return of->has_pending(); })
+      .def_prop_ro("is_open", [](Of of) { return of->is_open(); })
+      .def_prop_ro("is_pardoned", [](Of of) { return of->is_pardoned(); })
+      .def("pardon", [](Of of) { of->pardon(); })
+      .def("forget_finished", [](Of of) { Communicator::clear(of.communicator.ptr()); })
+      .def("watched_collectives", [](Of of) { return of->watched_collectives(); })
+      .def("leave", [](Of of) { return of->leave(); })
+      .def("linger", [](Of of) { return of->linger(); })
+      .def("audit", [](Of of) { of->audit(of.communicator); })
+      .def("close", [](Of of) { of->close(); });
+  module.def("outlast", &Work::outlast);
 }
 
 }  // namespace plait

@@ -4,6 +4,7 @@
 #include <list>
 #include <optional>
 
+#include "bindings/control.h"
 #include "bindings/exit.h"
 #include "bindings/gpu.h"
 #include "bindings/invocation.h"
@@ -52,8 +53,8 @@ class Turn {
   void take() { taken_ = true; }
 
   [[gnu::noinline]] nb::object take_on_gpu(nb::handle self, Operation& operation,
-                                           const CallSpec& spec, bool async) {
-    return call_on_gpu(self, operation, spec, async, taken_);
+                                           const PlanKey& key, bool async) {
+    return call_on_gpu(self, operation, key, async, taken_);
   }
 
  private:
@@ -97,7 +98,8 @@ class Occupancy {
     };
     if (rival(first) || std::ranges::any_of(others, rival)) {
       raise(plait_error.ptr(),
-            name.text + (" was called on communicator " + shown(self.attr("_name"))) +
+            name.text +
+                (" was called on communicator " + shown(lenient(Communicator::of(self).name))) +
                 " while another thread is in a collective on it, so ranks could pair the two calls "
                 "differently. Take turns in one order, or give each thread a communicator or "
                 "process group of its own");
@@ -119,7 +121,7 @@ template <const Signature& signature, void (Invocation::*prepare)(), Scalars sca
 nb::object collective(nb::handle self, PyObject* const* values, std::size_t count,
                       PyObject* keywords) {
   Communicator& communicator = Communicator::of(self);
-  Turn turn(communicator.engine(self), signature.name);
+  Turn turn(communicator.engine(), signature.name);
   const Arguments arguments(signature, values, count, keywords);
   const bool async = arguments.async();
   if (scalars && is_scalar(arguments.or_none(x))) [[unlikely]] {
@@ -129,7 +131,7 @@ nb::object collective(nb::handle self, PyObject* const* values, std::size_t coun
     }
     // Python checks the value and returns the array's call, which takes a turn of its own.
     const nb::object call =
-        call_python(self.attr("_scalar_call"), signature.name.text, arguments[x],
+        call_python(communicator.callbacks.scalar_call, self, signature.name.text, arguments[x],
                     kOperatorNames[static_cast<int>(arguments.op())],
                     arguments.rank(root, communicator.size, 0), arguments.or_none(out),
                     arguments.or_none(counts), arguments.or_none(algorithm));
@@ -141,7 +143,7 @@ nb::object collective(nb::handle self, PyObject* const* values, std::size_t coun
     Operation& operation = *operations.emplace_back(new Operation);
     Invocation invocation(self, communicator, arguments, operation);
     (invocation.*prepare)();
-    if (operation.on_gpu) return turn.take_on_gpu(self, operation, invocation.spec(), true);
+    if (operation.on_gpu) return turn.take_on_gpu(self, operation, invocation.key(), true);
     nb::object work = communicator.start(self, std::move(operations));
     turn.take();
     return work;
@@ -151,7 +153,7 @@ nb::object collective(nb::handle self, PyObject* const* values, std::size_t coun
   Invocation invocation(self, communicator, arguments, operation);
   (invocation.*prepare)();
   if (operation.on_gpu) [[unlikely]] {
-    return turn.take_on_gpu(self, operation, invocation.spec(), false);
+    return turn.take_on_gpu(self, operation, invocation.key(), false);
   }
   turn.take();
   return communicator.run(self, operation);
@@ -165,7 +167,7 @@ nb::object prepared(nb::handle self, PyObject* const* values, std::size_t count,
   const Arguments arguments(signature, values, count, keywords);
   Operation operation;
   (Invocation(self, communicator, arguments, operation).*prepare)();
-  return nb::cast(new Prepared(self, communicator.engine(self), operation.request),
+  return nb::cast(new Prepared(self, communicator.engine(), operation.request),
                   nb::rv_policy::take_ownership);
 }
 
@@ -232,14 +234,20 @@ std::span<PyMethodDef> collective_methods() {
           "barrier",
           "barrier($self, *, async_op=False, algorithm=None)\n--\n\n"
           "Return once every rank has made this call."),
-      define<collective<kCustom, &Invocation::custom, kArraysOnly>>("_run_custom", nullptr),
-      define<prepared<kAllReduce, &Invocation::all_reduce>>("_prepare_all_reduce", nullptr),
-      define<prepared<kAllGather, &Invocation::all_gather>>("_prepare_all_gather", nullptr),
-      define<prepared<kReduceScatter, &Invocation::reduce_scatter>>("_prepare_reduce_scatter",
-                                                                    nullptr),
-      define<prepared<kAllToAll, &Invocation::all_to_all>>("_prepare_all_to_all", nullptr),
   };
   return methods;
+}
+
+std::span<PyMethodDef> collective_functions() {
+  static PyMethodDef functions[] = {
+      define<collective<kCustom, &Invocation::custom, kArraysOnly>>("run_custom", nullptr),
+      define<prepared<kAllReduce, &Invocation::all_reduce>>("prepare_all_reduce", nullptr),
+      define<prepared<kAllGather, &Invocation::all_gather>>("prepare_all_gather", nullptr),
+      define<prepared<kReduceScatter, &Invocation::reduce_scatter>>("prepare_reduce_scatter",
+                                                                    nullptr),
+      define<prepared<kAllToAll, &Invocation::all_to_all>>("prepare_all_to_all", nullptr),
+  };
+  return functions;
 }
 
 }  // namespace plait

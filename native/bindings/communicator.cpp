@@ -44,7 +44,7 @@ Work::Work(nb::handle communicator, std::vector<std::unique_ptr<Operation>> oper
 
 bool Work::done() {
   Communicator& communicator = Communicator::of(communicator_);
-  Engine& engine = communicator.engine(communicator_);
+  communicator.engine();  // It raises in a forked child.
   bool ended = true;
   for (const auto& operation : operations_) {
     Request& request = operation->request;
@@ -59,7 +59,7 @@ bool Work::done() {
   }
   has_shown_end_ |= ended;
   if (succeeded()) communicator.forget(*this);
-  if (!ended && engine.claim_warning()) call_python(communicator_.attr("_warn"));
+  if (!ended) communicator.warn_if_due(communicator_);
   return ended;
 }
 
@@ -133,12 +133,11 @@ nb::object Work::wait(nb::handle timeout) {
     given_up_ = true;
     std::vector<int> ranks;
     if (request.kind == Request::Kind::collective) {
-      ranks = communicator.engine(communicator_).stragglers();
+      ranks = communicator.engine().stragglers();
     } else if (operation->named_peer >= 0) {
       ranks = {operation->named_peer};
     }
-    Communicator::raise_error(
-        call_python(communicator_.attr("_timeout_error"), request.call.name->text, seconds, ranks));
+    communicator.raise_timeout(request.call.name->text, seconds, ranks);
   }
   communicator.forget(*this);
   if (!communicator.is_leaving) require_delivery();
@@ -164,10 +163,13 @@ void Work::require_delivery() {
 
 Communicator::Communicator(std::unique_ptr<Connections> connections,
                            std::vector<Descriptor> control_sockets, const Settings& settings,
-                           std::unique_ptr<Trace> trace)
+                           std::unique_ptr<Trace> trace, CallSettings call_settings,
+                           nb::handle callbacks)
     : rank(connections->rank),
       size(connections->size()),
-      name_(settings.control.name),
+      name(settings.control.name),
+      call_settings(call_settings),
+      callbacks(callbacks),
       heap_(std::make_shared<Heap>(connections->own(), rank)),
       engine_(std::make_unique<Engine>(std::move(connections), std::move(control_sockets), settings,
                                        std::move(trace))) {
@@ -201,7 +203,7 @@ void Communicator::open_with_shape(View& view, Array& array, nb::handle object, 
 }
 
 void Communicator::place(View& view) {
-  if (interprets && view.is_tensor) [[unlikely]] {
+  if (call_settings.interprets && view.is_tensor) [[unlikely]] {
     view.gpu = 0;
   }
   has_met_gpu |= view.gpu >= 0;
@@ -259,7 +261,7 @@ nb::object Communicator::run(nb::handle self, Operation& first, Operation& last)
 
 nb::object Communicator::start(nb::handle self,
                                std::vector<std::unique_ptr<Operation>> operations) {
-  raise_if_failed(self);
+  raise_if_failed();
   forget_finished();
   nb::object handle =
       nb::cast(new Work(self, std::move(operations)), nb::rv_policy::take_ownership);
@@ -273,12 +275,12 @@ nb::object Communicator::start(nb::handle self,
 
 bool Communicator::await(nb::handle self, Request& request, Time deadline) {
   if (!outlast(self, request, deadline)) return false;
-  if (!is_done(request)) raise_if_failed(self);
+  if (!is_done(request)) raise_if_failed();
   return true;
 }
 
 bool Communicator::outlast(nb::handle self, Request& request, Time deadline) {
-  Engine& engine = this->engine(self);
+  Engine& engine = this->engine();
   struct Waiter {
     ~Waiter() { --request.waiters; }
     Request& request;
@@ -290,11 +292,14 @@ bool Communicator::outlast(nb::handle self, Request& request, Time deadline) {
     if (request.ended()) break;
     if (PyErr_CheckSignals()) throw nb::python_error();
     if (Clock::now() >= deadline) return false;
-    if (request.in_background && is_dismissed())
-      raise_failure(self, {.kind = Failure::Kind::closed});
-    if (engine.claim_warning()) call_python(self.attr("_warn"));
+    if (request.in_background && is_dismissed()) raise_failure({.kind = Failure::Kind::closed});
+    warn_if_due(self);
   }
   return true;
+}
+
+void Communicator::warn_if_due(nb::handle self) {
+  if (engine().claim_warning()) call_python(callbacks.warn_of_stall, self);
 }
 
 void Communicator::await_writers(nb::handle self, nb::handle object) {
@@ -319,36 +324,41 @@ void Communicator::await_or_abort(nb::handle self, Request& request) {
   try {
     await(self, request, Time::max());
   } catch (nb::python_error& error) {
-    interrupt(self, error);
+    interrupt(error);
     throw;
   }
 }
 
-void Communicator::interrupt(nb::handle self, const nb::python_error& error) {
+void Communicator::interrupt(const nb::python_error& error) {
   if (lingers_) return;  // The call was refused or given up, and the last sends must go on.
-  abort(self, std::string("it was interrupted by ") + kind_of(error.value()));
+  abort(std::string("it was interrupted by ") + kind_of(error.value()));
 }
 
-void Communicator::raise_if_failed(nb::handle self) {
-  Engine& engine = this->engine(self);
+void Communicator::raise_if_failed() {
+  Engine& engine = this->engine();
   if (watcher_ && watcher_->has_refusal()) watcher_->report_refusal();
   const Failure* failure = engine.failure();
-  if (!failure && lingers_) raise_failure(self, {.kind = Failure::Kind::closed});
+  if (!failure && lingers_) raise_failure({.kind = Failure::Kind::closed});
   if (!failure) return;
   if (!is_left_behind()) {
     has_raised_ = true;
     failure_known |= !hides_errors();
   }
-  raise_failure(self, *failure);
+  raise_failure(*failure);
 }
 
-void Communicator::raise_failure(nb::handle self, const Failure& failure) {
+void Communicator::raise_failure(const Failure& failure) const {
   nb::list calls;
   for (const std::string& call : failure.calls) calls.append(lenient(call));
   // Copies: the error may outlive the engine.
   const nb::object statuses = nb::cast(failure.statuses, nb::rv_policy::copy);
-  raise_error(call_python(self.attr("_error"), name_of(failure.kind), failure.subject,
-                          failure.ranks, calls, lenient(failure.detail), statuses));
+  raise_error(call_python(callbacks.error, name_of(failure.kind), failure.subject, failure.ranks,
+                          calls, lenient(failure.detail), statuses));
+}
+
+void Communicator::raise_timeout(const std::string& call, double seconds,
+                                 const std::vector<int>& ranks) const {
+  raise_error(call_python(callbacks.timeout_error, call, seconds, ranks));
 }
 
 void Communicator::forget(Work& work) {
@@ -379,8 +389,8 @@ void Communicator::forget_finished() {
     nb::inst_ptr<Work>(work)->each_view(&View::release_memory);
 }
 
-nb::object Communicator::empty(nb::handle self, std::size_t bytes) {
-  raise_if_failed(self);
+nb::object Communicator::empty(std::size_t bytes) {
+  raise_if_failed();
   struct Allocation {
     ~Allocation() { heap->free(data); }
     std::shared_ptr<Heap> heap;
@@ -394,14 +404,14 @@ nb::object Communicator::empty(nb::handle self, std::size_t bytes) {
   return array;
 }
 
-void Communicator::watch(nb::handle self, nb::object memory, KernelStatus& status) {
-  raise_if_failed(self);
-  watcher_ = std::make_unique<KernelWatcher>(engine(self), status, rank);
+void Communicator::watch(nb::object memory, KernelStatus& status) {
+  raise_if_failed();
+  watcher_ = std::make_unique<KernelWatcher>(engine(), status, rank);
   status_memory_ = std::move(memory);
 }
 
-void Communicator::abort(nb::handle self, std::string why, Request::Kind kind) {
-  Engine& engine = this->engine(self);
+void Communicator::abort(std::string why, Request::Kind kind) {
+  Engine& engine = this->engine();
   failure_known |= !is_left_behind();
   Failure reason{.kind = Failure::Kind::aborted, .ranks = {rank}, .detail = std::move(why)};
   without_gil([&] { engine.abort(std::move(reason), kind); });
@@ -415,8 +425,9 @@ int Communicator::traverse(PyObject* self, visitproc visit, void* arg) {
   for (const nb::object& work : of(self).pending_) {
     if (is_finalizing() || nb::inst_ptr<Work>(work)->succeeded()) Py_VISIT(work.ptr());
   }
+  Py_VISIT(of(self).interruption.ptr());
   Py_VISIT(of(self).plans.algorithms().ptr());
-  return 0;
+  return of(self).callbacks.traverse(visit, arg);
 }
 
 int Communicator::clear(PyObject* self) {

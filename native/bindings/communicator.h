@@ -5,7 +5,9 @@
 #include <functional>
 #include <list>
 #include <memory>
+#include <optional>
 
+#include "bindings/callbacks.h"
 #include "bindings/plans.h"
 #include "bindings/view.h"
 #include "engine/engine.h"
@@ -39,8 +41,6 @@ struct Operation {
   nb::object result;    // Null for a receive, which gives the source.
   nb::object convert;   // If not null, applied to the result once.
 };
-
-class Communicator;
 
 // The handle of an asynchronous call.
 class Work {
@@ -81,18 +81,24 @@ class Work {
   std::uint64_t calls_at_poll_ = 0;
 };
 
+// The settings that decide how a call's arguments are read.
+struct CallSettings {
+  bool reproducible, has_precision;  // Without these, floats and integers share their plans.
+  bool interprets;                   // PyTorch's tensors stand for a GPU's.
+};
+
 class Communicator {
  public:
   Communicator(std::unique_ptr<Connections>, std::vector<Descriptor> control_sockets,
-               const Settings&, std::unique_ptr<Trace>);
+               const Settings&, std::unique_ptr<Trace>, CallSettings, nb::handle callbacks);
   ~Communicator();
 
   static Communicator& of(nb::handle self) { return *nb::inst_ptr<Communicator>(self); }
 
   // Raises in a forked child, where the engine's locks cannot be trusted.
-  Engine& engine(nb::handle self) {
+  Engine& engine() {
     if (depth_ != fork_depth) [[unlikely]] {
-      raise_error(call_python(self.attr("_fork_error")));
+      raise_error(call_python(callbacks.fork_error));
     }
     return *engine_;
   }
@@ -120,10 +126,10 @@ class Communicator {
   // For those who read an array before the engine does: lets earlier collectives write it first.
   void await_writers(nb::handle self, nb::handle array);
 
-  nb::object empty(nb::handle self, std::size_t bytes);
-  void watch(nb::handle self, nb::object memory, KernelStatus&);
-  void abort(nb::handle self, std::string why, Request::Kind = Request::Kind::stop);
-  void interrupt(nb::handle self, const nb::python_error&);
+  nb::object empty(std::size_t bytes);
+  void watch(nb::object memory, KernelStatus&);
+  void abort(std::string why, Request::Kind = Request::Kind::stop);
+  void interrupt(const nb::python_error&);
 
   // In closing.cpp: the steps of `close()`. `leave` returns the work that peers still count on.
   nb::list leave();
@@ -151,16 +157,24 @@ class Communicator {
   static int clear(PyObject*);
 
   [[noreturn]] static void raise_error(nb::handle error);
-  [[noreturn]] static void raise_failure(nb::handle self, const Failure&);
-  void raise_if_failed(nb::handle self);
+  [[noreturn]] void raise_failure(const Failure&) const;
+  void raise_if_failed();
+  [[noreturn]] void raise_timeout(const std::string& call, double seconds,
+                                  const std::vector<int>& ranks) const;
+
+  // For a thread that waits or polls. Each stall is claimed for a warning once.
+  void warn_if_due(nb::handle self);
 
   const int rank, size;
+  const std::string name;
+  const CallSettings call_settings;
+  const Callbacks callbacks;
   bool ignores_shapes = false;  // Every array counts as flat, and its rows are its elements.
-  bool interprets = false;      // PyTorch's tensors stand for a GPU's.
   bool has_met_gpu = false;     // Until then no call need ask where its arrays are.
   bool is_leaving = false;      // Its waits are then for the peers' sake, and not for results.
   std::uint64_t gpu_calls = 0;  // A digest of all so far.
   bool failure_known = false;   // The program has seen or caused it, so closing need not report it.
+  nb::object interruption = nb::none();  // What a signal handler raised inside XLA's call.
   Plans plans;  // The engine points into these, so it is declared after them and ends first.
 
  private:
@@ -172,7 +186,6 @@ class Communicator {
   void say_farewell(bool at_exit);
   const Failure* unseen_failure();
 
-  const std::string name_;
   const unsigned depth_ = fork_depth;
   std::shared_ptr<Heap> heap_;
   std::unique_ptr<Engine> engine_;
@@ -184,6 +197,18 @@ class Communicator {
   bool has_raised_ = false;  // The failure, if only to Plait's own code.
   bool lingers_ = false;     // It is closed to the program, and its last sends go on.
   std::optional<std::uint64_t> pardoned_calls_;
+};
+
+// For a function of the module whose first argument is a communicator.
+using Self = nb::pointer_and_handle<Communicator>;
+
+// For a class of the module that is one side of a communicator. It keeps that alive, so Python
+// makes one where it needs it and does not store it in the communicator.
+struct Facet {
+  explicit Facet(Self self) : communicator(nb::borrow(self.h)) {}
+  Communicator* operator->() const { return &Communicator::of(communicator); }
+
+  nb::object communicator;
 };
 
 }  // namespace plait

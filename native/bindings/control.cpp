@@ -7,16 +7,17 @@ namespace plait {
 
 namespace {
 
-using Self = nb::pointer_and_handle<Communicator>;
-
 constexpr const char* kEndings[] = {"", "closed", "reset", "unreached"};
 
-template <typename Body>
-void with_control(const Self& self, Body body) {
-  if (!self.p->engine(self.h).with_control(body)) {
-    Communicator::raise_failure(self.h, {.kind = Failure::Kind::closed});
+struct ControlPlane : Facet {
+  using Facet::Facet;
+
+  template <typename Body>
+  void with_control(Body body) const {
+    if (!(*this)->engine().with_control(body))
+      (*this)->raise_failure({.kind = Failure::Kind::closed});
   }
-}
+};
 
 void define_rank_status(nb::module_& module) {
   nb::class_<RankStatus> type(module, "RankStatus");
@@ -56,10 +57,10 @@ nb::object read_overview(nb::bytes answer, int ranks) {
 }
 
 // The endings are read first, so that no rank seems to have left before its last control message.
-nb::tuple listen(Self self) {
+nb::tuple listen(const ControlPlane& plane) {
   PeerStates states;
   std::vector<std::pair<int, ControlMessage>> taken;
-  with_control(self, [&](Control& control) {
+  plane.with_control([&](Control& control) {
     control.reach_all();
     control.beat(0);
     states = control.peer_states();
@@ -78,6 +79,35 @@ nb::tuple listen(Self self) {
   return nb::make_tuple(messages, endings, silent);
 }
 
+void post(const ControlPlane& plane, nb::bytes text) {
+  plane.with_control([&](Control& control) { control.post({{text.c_str(), text.size()}}); });
+}
+
+void probe(const ControlPlane& plane, bool everyone) {
+  plane.with_control([&](Control& control) {
+    if (everyone) control.reach_all();
+    control.probe(0);
+  });
+}
+
+std::vector<RankStatus> statuses(const ControlPlane& plane) {
+  std::vector<RankStatus> found;
+  plane.with_control([&](Control& control) { found = control.statuses(); });
+  return found;
+}
+
+// A closed communicator has nobody to tell.
+void report_cause(const ControlPlane& plane, std::vector<int> ranks, std::string detail,
+                  bool silent) {
+  plane->engine().with_control([&](Control& control) {
+    control.report_cause({std::move(ranks), std::move(detail), silent});
+  });
+}
+
+void revoke(const ControlPlane& plane) {
+  plane->abort("it called shrink()", Request::Kind::revoke);
+}
+
 }  // namespace
 
 nb::str lenient(const std::string& text) {
@@ -85,32 +115,17 @@ nb::str lenient(const std::string& text) {
       checked(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace")).release());
 }
 
-void define_control(nb::module_& module, nb::class_<Communicator>& type) {
+void define_control(nb::module_& module) {
   define_rank_status(module);
   module.def("read_overview", read_overview);
-  type.def("_listen", listen)
-      .def("_post",
-           [](Self self, nb::bytes text) {
-             with_control(self, [&](Control& on) { on.post({{text.c_str(), text.size()}}); });
-           })
-      .def("_probe",
-           [](Self self, bool everyone) {
-             with_control(self, [&](Control& control) {
-               if (everyone) control.reach_all();
-               control.probe(0);
-             });
-           })
-      .def("_statuses",
-           [](Self self) {
-             std::vector<RankStatus> statuses;
-             with_control(self, [&](Control& control) { statuses = control.statuses(); });
-             return statuses;
-           })
-      .def("_report_cause", [](Self self, std::vector<int> ranks, std::string detail, bool silent) {
-        self.p->engine(self.h).with_control([&](Control& control) {
-          control.report_cause({std::move(ranks), std::move(detail), silent});
-        });
-      });
+  nb::class_<ControlPlane>(module, "ControlPlane")
+      .def(nb::init<Self>())
+      .def("listen", listen)
+      .def("post", post)
+      .def("probe", probe)
+      .def("statuses", statuses)
+      .def("report_cause", report_cause)
+      .def("revoke", revoke);
 }
 
 }  // namespace plait

@@ -6,7 +6,7 @@
 
 namespace plait {
 
-void define_control(nb::module_&, nb::class_<Communicator>&);
+void define_control(nb::module_&);
 
 // Peers' texts need not be UTF-8.
 nb::str lenient(const std::string&);

@@ -12,17 +12,17 @@ namespace {
 struct GpuCall {
   std::uint64_t issue(std::uint64_t plan_digest) {
     Communicator& owner = Communicator::of(communicator);
-    owner.raise_if_failed(communicator);
+    owner.raise_if_failed();
     Call record = call;
     record.digest = mix(call.digest, plan_digest);
     numbered = true;
     owner.gpu_calls = mix(owner.gpu_calls, record.digest);
-    return owner.engine(communicator).note(record);
+    return owner.engine().note(record);
   }
 
   nb::object communicator;
   Call call;
-  CallSpec spec;
+  PlanKey key;
   Blocks blocks;
   nb::object algorithm, x, out, result, convert, routing, spans;
   const ElementType* type;
@@ -86,15 +86,15 @@ bool is_on_gpu(const Operation& operation) {
   return first && first->gpu >= 0;
 }
 
-nb::object call_on_gpu(nb::handle self, Operation& operation, const CallSpec& spec, bool async,
+nb::object call_on_gpu(nb::handle self, Operation& operation, const PlanKey& key, bool async,
                        bool& numbered) {
   const View* any = nullptr;
   each_array(operation, [&](const View& view) { any = &view; });
   auto* call = new GpuCall{nb::borrow(self),
                            operation.request.call,
-                           spec,
+                           key,
                            std::move(operation.request.blocks),
-                           spec.algorithm ? nb::borrow(spec.algorithm) : nb::none(),
+                           key.algorithm ? nb::borrow(key.algorithm) : nb::none(),
                            side_of(operation, 0),
                            side_of(operation, 1),
                            operation.result,
@@ -106,7 +106,8 @@ nb::object call_on_gpu(nb::handle self, Operation& operation, const CallSpec& sp
                            async};
   const nb::object handle = nb::cast(call, nb::rv_policy::take_ownership);
   try {
-    const nb::object result = call_python(self.attr("_gpu").attr("submit"), handle);
+    const nb::object result =
+        call_python(Communicator::of(self).callbacks.gpu_collective, self, handle);
     numbered = call->numbered;
     return result;
   } catch (...) {
@@ -115,9 +116,9 @@ nb::object call_on_gpu(nb::handle self, Operation& operation, const CallSpec& sp
   }
 }
 
-void define_gpu(nb::module_& module, nb::class_<Communicator>& type) {
+void define_gpu(nb::module_& module) {
   module.attr("ROUTING_ERRORS") = std::vector<std::string>(kErrorTexts, std::end(kErrorTexts));
-  using Self = const GpuCall&;
+  using Of = const GpuCall&;
   nb::class_<GpuCall>(module, "GpuCall")
       .def("issue", &GpuCall::issue)
       .def_ro("algorithm", &GpuCall::algorithm)
@@ -129,20 +130,22 @@ void define_gpu(nb::module_& module, nb::class_<Communicator>& type) {
       .def_ro("spans", &GpuCall::spans)
       .def_ro("device", &GpuCall::device)
       .def_ro("async_op", &GpuCall::async)
-      .def_prop_ro("digest", [](Self self) { return self.call.digest; })
-      .def_prop_ro("name", [](Self self) { return self.call.name->text; })
+      .def_prop_ro("digest", [](Of self) { return self.call.digest; })
+      .def_prop_ro("name", [](Of self) { return self.call.name->text; })
       .def_prop_ro("text",
-                   [](Self self) {
+                   [](Of self) {
                      const std::string text = describe(self.call);
                      return text.substr(0, text.find('\t'));
                    })
       .def_prop_ro("op",
-                   [](Self self) { return self.call.op < 0 ? "" : kOperatorNames[self.call.op]; })
-      .def_prop_ro("type", [](Self self) { return self.type->name.text; })
-      .def_prop_ro("element_bytes", [](Self self) { return self.type->bytes; })
-      .def_prop_ro("need", [](Self self) { return arguments_of(self.spec, self.algorithm); })
-      .def_prop_ro("longest", [](Self self) { return self.blocks.longest; })
-      .def_prop_ro("lengths", [](Self self) {
+                   [](Of self) { return self.call.op < 0 ? "" : kOperatorNames[self.call.op]; })
+      .def_prop_ro("type", [](Of self) { return self.type->name.text; })
+      .def_prop_ro("element_bytes", [](Of self) { return self.type->bytes; })
+      .def_prop_ro("collective", [](Of self) { return name_of(self.key.collective); })
+      .def_prop_ro("root", [](Of self) { return self.key.root; })
+      .def_prop_ro("plan_key", [](Of self) { return arguments_of(self.key, self.algorithm); })
+      .def_prop_ro("longest", [](Of self) { return self.blocks.longest; })
+      .def_prop_ro("lengths", [](Of self) {
         std::vector<std::vector<std::uint64_t>> lengths(self.blocks.uneven() ? 2 : 0);
         for (std::size_t side = 0; side < lengths.size(); ++side) {
           for (const auto& extent : self.blocks.extents[side]) {
@@ -151,15 +154,10 @@ void define_gpu(nb::module_& module, nb::class_<Communicator>& type) {
         }
         return lengths;
       });
-  type.def_rw("_interprets", &Communicator::interprets)
-      .def(
-          "_watch",
-          [](nb::pointer_and_handle<Communicator> self, nb::object memory, std::uintptr_t address) {
-            self.p->watch(self.h, std::move(memory), *reinterpret_cast<KernelStatus*>(address));
-          })
-      .def("_claim_warning", [](nb::pointer_and_handle<Communicator> self) {
-        return self.p->engine(self.h).claim_warning();
-      });
+  module.def("watch_kernels",
+             [](Communicator& communicator, nb::object memory, std::uintptr_t address) {
+               communicator.watch(std::move(memory), *reinterpret_cast<KernelStatus*>(address));
+             });
 }
 
 }  // namespace plait

@@ -10,8 +10,8 @@ namespace plait {
 bool is_on_gpu(const Operation&);
 
 // `numbered` is set once the call has used up its number, whatever happens afterwards.
-nb::object call_on_gpu(nb::handle self, Operation&, const CallSpec&, bool async, bool& numbered);
+nb::object call_on_gpu(nb::handle self, Operation&, const PlanKey&, bool async, bool& numbered);
 
-void define_gpu(nb::module_&, nb::class_<Communicator>&);
+void define_gpu(nb::module_&);
 
 }  // namespace plait

@@ -129,8 +129,8 @@ void Invocation::all_to_all() {
     request_.blocks.longest = request_.input.bytes / size_;
     take_result(x_.shape);
     // PyTorch lets a rank that splits evenly meet one that gives counts.
-    spec_.is_alltoallv = communicator_.ignores_shapes;
-    return plan(Collective::all_to_all, x_.type, x_.shape, spec_.is_alltoallv);
+    key_.is_alltoallv = communicator_.ignores_shapes;
+    return plan(Collective::all_to_all, x_.type, x_.shape, key_.is_alltoallv);
   }
   const Counts sent =
       arguments_[send_counts]
@@ -139,7 +139,7 @@ void Invocation::all_to_all() {
   if (arguments_[out]) communicator_.open_destination(operation_, arguments_[out], "out");
   const nb::object given = arguments_[recv_counts]
                                ? nb::borrow(arguments_[recv_counts])
-                               : call_python(self_.attr("_exchange_counts"), sent);
+                               : call_python(communicator_.callbacks.exchange_counts, self_, sent);
   const Counts received = read_counts(given, recv_counts, size_);
   if (sent[rank_] != received[rank_]) {
     raise(PyExc_ValueError, "rank " + to_string(rank_) + " sends itself " + to_string(sent[rank_]) +
@@ -148,7 +148,7 @@ void Invocation::all_to_all() {
   lay_out(0, sent, row_bytes(x_));
   lay_out(1, received, row_bytes(x_));
   take_result(x_.shape.with_rows(total(received)));
-  spec_.is_alltoallv = true;
+  key_.is_alltoallv = true;
   plan(Collective::all_to_all, x_.type, x_.shape, true);
 }
 
@@ -177,23 +177,23 @@ void Invocation::all_to_all_lists() {
   require_blocks(1, own, received);
   lay_out(0, sent, row_bytes(own));
   lay_out(1, received, row_bytes(own));
-  spec_.is_alltoallv = true;
+  key_.is_alltoallv = true;
   plan(Collective::all_to_all, own.type, own.shape, true);
 }
 
 // Kernels that only send check nothing, and leave their messages where the engine does not look.
 void Invocation::barrier() {
   if (communicator_.has_met_gpu) [[unlikely]] {
-    if (!arguments_.async()) call_python(self_.attr("_await_gpu"));
+    if (!arguments_.async()) call_python(communicator_.callbacks.await_gpu, self_);
     request_.call.follows_gpu = (request_.call.counts = communicator_.gpu_calls);
   }
   plan(Collective::all_reduce, nullptr, x_.shape);
 }
 
 void Invocation::custom() {
-  spec_.collective = Collective::custom;
-  spec_.algorithm = arguments_[algorithm];
-  const Plan& any = communicator_.plans.find(self_, communicator_.engine(self_), spec_, 0);
+  key_.collective = Collective::custom;
+  key_.algorithm = arguments_[algorithm];
+  const Plan& any = communicator_.plans.find(communicator_, key_, 0);
   // The length of a block comes from the input, or on a rank without one from the output.
   const bool from_input = any.input_blocks || (!any.output_blocks && arguments_[x]);
   if (from_input) {
@@ -218,8 +218,8 @@ void Invocation::custom() {
 }
 
 inline bool Invocation::take_root() {
-  request_.call.root = spec_.root = arguments_.rank(root, size_, 0);
-  return spec_.root == rank_;
+  request_.call.root = key_.root = arguments_.rank(root, size_, 0);
+  return key_.root == rank_;
 }
 
 inline void Invocation::take_operator(const ElementType& type) {
@@ -238,11 +238,11 @@ inline void Invocation::take_operator(const ElementType& type) {
       (kind >= DataType::float8_e4m3fn && kind <= DataType::float16) || kind == DataType::complex32;
   const bool is_integer = kind <= DataType::uint64;
   if (kind == DataType::bfloat16) {
-    spec_.rounding = Rounding::seldom;
+    key_.rounding = Rounding::seldom;
   } else if (is_quantized || (is_integer && chosen == Operator::avg)) {
-    spec_.rounding = Rounding::once;
+    key_.rounding = Rounding::once;
   }
-  spec_.in_rank_order = communicator_.plans.settings(self_).reproducible && !is_integer;
+  key_.in_rank_order = communicator_.call_settings.reproducible && !is_integer;
 }
 
 // What the setting would pass over in silence, the argument refuses.
@@ -252,7 +252,7 @@ void Invocation::take_precision(const ElementType* type) {
   const bool adds =
       op < 0 || op == static_cast<int>(Operator::sum) || op == static_cast<int>(Operator::avg);
   if (arguments_[precision]) {
-    if ((spec_.precision = arguments_.precision()) == Precision::exact) return;
+    if ((key_.precision = arguments_.precision()) == Precision::exact) return;
     if (!is_float) {
       raise(PyExc_TypeError,
             std::string("precision= is for arrays of float32, bfloat16 and float16, not of ") +
@@ -263,7 +263,7 @@ void Invocation::take_precision(const ElementType* type) {
             std::string("precision= is for op 'sum' and 'avg', not '") + kOperatorNames[op] + "'");
     }
   }
-  if (is_float && adds) spec_.element_bytes = type->bytes;
+  if (is_float && adds) key_.element_bytes = type->bytes;
 }
 
 inline void Invocation::take_source() {
@@ -290,7 +290,7 @@ void Invocation::take_result(const Shape& shape) {
   } else {
     const Counts axes(shape.axes().begin(), shape.axes().end());
     const nb::object made =
-        call_python(self_.attr("_allocate"), x_.object, axes, x_.type->name.text, x_.gpu);
+        call_python(communicator_.callbacks.allocate, x_.object, axes, x_.type->name.text, x_.gpu);
     communicator_.open_destination(operation_, made[0], "out");
     require_fit(out_, "out", *x_.type, shape);
     if (!made[1].is_none()) operation_.convert = made[1];
@@ -322,7 +322,8 @@ Invocation::Counts Invocation::take_counts(const View* own_rows) {
   if (!is_auto(given)) return read_counts(given, counts, size_);
   if (!own_rows) raise(PyExc_ValueError, "counts='auto' needs out=, whose rows it exchanges");
   const Counts own(size_, own_rows->shape.rows());
-  return read_counts(call_python(self_.attr("_exchange_counts"), own), counts, size_);
+  return read_counts(call_python(communicator_.callbacks.exchange_counts, self_, own), counts,
+                     size_);
 }
 
 Invocation::Counts Invocation::split_rows(Parameter parameter, const Counts& rows) const {
@@ -336,7 +337,7 @@ Invocation::Counts Invocation::split_rows(Parameter parameter, const Counts& row
 std::int64_t Invocation::even_rows(const Shape& shape, int blocks) const {
   if (shape.rows() % blocks) {
     const bool takes_counts =
-        spec_.collective != Collective::custom && !communicator_.ignores_shapes;
+        key_.collective != Collective::custom && !communicator_.ignores_shapes;
     raise(PyExc_ValueError, "an array of " + describe(shape) + " does not split into " +
                                 to_string(blocks) + " equal parts along axis 0" +
                                 (takes_counts ? ". Give counts" : ""));
@@ -383,18 +384,17 @@ void Invocation::lay_out_shared(const Counts& rows, std::uint64_t row_bytes) {
 
 void Invocation::plan(Collective collective, const ElementType* type, const Shape& shape,
                       bool rows_differ) {
-  spec_.collective = collective;
-  spec_.algorithm = arguments_[algorithm];
-  if (arguments_[precision] || communicator_.plans.settings(self_).has_precision) [[unlikely]] {
+  key_.collective = collective;
+  key_.algorithm = arguments_[algorithm];
+  if (arguments_[precision] || communicator_.call_settings.has_precision) [[unlikely]] {
     take_precision(type);
   }
   if (communicator_.has_met_gpu) [[unlikely]] {
     operation_.on_gpu = is_on_gpu(operation_);
   }
   const Plan& plan = operation_.on_gpu
-                         ? gpu_plan(spec_.precision)
-                         : communicator_.plans.find(self_, communicator_.engine(self_), spec_,
-                                                    request_.blocks.longest);
+                         ? gpu_plan(key_.precision)
+                         : communicator_.plans.find(communicator_, key_, request_.blocks.longest);
   if (plan.precision != Precision::exact) [[unlikely]] {
     request_.codec = find_codec(type->arithmetic, plan.precision);
   }

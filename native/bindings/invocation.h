@@ -23,7 +23,7 @@ class Invocation {
   void barrier();
   void custom();
 
-  const CallSpec& spec() const { return spec_; }
+  const PlanKey& key() const { return key_; }
 
  private:
   using Counts = std::vector<std::int64_t>;
@@ -65,7 +65,7 @@ class Invocation {
   Request& request_;
   View &x_, &out_;
   const int rank_, size_;
-  CallSpec spec_{};
+  PlanKey key_{};
 };
 
 }  // namespace plait

@@ -54,15 +54,16 @@ nb::object through_host(nb::handle self, const Arguments& arguments, const Opera
     return nb::make_tuple(view.object, view.type->name.text, view.gpu);
   };
   const nb::object wanted = arguments.any_tag() ? nb::none() : nb::cast(arguments.tag());
-  return call_python(self.attr("_gpu").attr("mail"), array(send.x), arguments.or_none(dst),
-                     array(receive.out), arguments.or_none(src), wanted, arguments.async());
+  return call_python(Communicator::of(self).callbacks.gpu_p2p, self, array(send.x),
+                     arguments.or_none(dst), array(receive.out), arguments.or_none(src), wanted,
+                     arguments.async());
 }
 
 template <const Signature& signature, auto prepare>
 nb::object one_way(nb::handle self, PyObject* const* values, std::size_t count,
                    PyObject* keywords) {
   Communicator& communicator = Communicator::of(self);
-  communicator.engine(self);
+  communicator.engine();
   const Arguments arguments(signature, values, count, keywords);
   if (arguments.async()) {
     std::vector<std::unique_ptr<Operation>> operations;
@@ -89,7 +90,7 @@ void prepare_both(Communicator& communicator, const Arguments& arguments, Operat
 nb::object sendrecv(nb::handle self, PyObject* const* values, std::size_t count,
                     PyObject* keywords) {
   Communicator& communicator = Communicator::of(self);
-  communicator.engine(self);
+  communicator.engine();
   const Arguments arguments(kSendRecv, values, count, keywords);
   if (arguments.async()) {
     std::vector<std::unique_ptr<Operation>> operations;

@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "bindings/exit.h"
+#include "bindings/fields.h"
 
 namespace plait {
 
@@ -15,25 +16,6 @@ namespace {
 constexpr const char* kCollectiveNames[] = {"all_reduce", "reduce",     "broadcast",
                                             "all_gather", "gather",     "reduce_scatter",
                                             "scatter",    "all_to_all", "custom"};
-
-// Reads the attributes of one of plait.compiler.plan's records.
-struct Fields {
-  struct Field {
-    template <typename T>
-    operator T() const {
-      if constexpr (std::is_enum_v<T>) {
-        return static_cast<T>(nb::cast<int>(nb::int_(value)));
-      } else {
-        return nb::cast<T>(value);
-      }
-    }
-    nb::object value;
-  };
-
-  Field operator()(const char* name) const { return {record.attr(name)}; }
-
-  nb::handle record;
-};
 
 Operand read_operand(nb::handle record) {
   const Fields field{record};
@@ -101,16 +83,14 @@ Plan read_plan(nb::handle record) {
 
 }  // namespace
 
-nb::tuple arguments_of(const CallSpec& spec, nb::handle algorithm) {
-  return nb::make_tuple(kCollectiveNames[static_cast<int>(spec.collective)], spec.root,
-                        static_cast<int>(spec.rounding), spec.is_alltoallv, algorithm,
-                        spec.in_rank_order, spec.element_bytes, static_cast<int>(spec.precision));
+const char* name_of(Collective collective) {
+  return kCollectiveNames[static_cast<int>(collective)];
 }
 
-void Plans::read_settings(nb::handle communicator) {
-  const nb::object settings = communicator.attr("_planning").attr("settings");
-  settings_ = {nb::cast<bool>(settings.attr("reproducible")),
-               !settings.attr("precision").is_none()};
+nb::tuple arguments_of(const PlanKey& key, nb::handle algorithm) {
+  return nb::make_tuple(name_of(key.collective), key.root, static_cast<int>(key.rounding),
+                        key.is_alltoallv, algorithm, key.in_rank_order, key.element_bytes,
+                        static_cast<int>(key.precision));
 }
 
 std::uint32_t Plans::number_of(nb::handle algorithm) {
@@ -118,23 +98,23 @@ std::uint32_t Plans::number_of(nb::handle algorithm) {
     return PyLong_AsLong(number);
   }
   const std::uint32_t number = algorithms_.size() + 1;
-  // What cannot be a key is no algorithm either, as `_plans` will say.
+  // What cannot be a key is no algorithm either, as the planner will say.
   if (PyDict_SetItem(algorithms_.ptr(), algorithm.ptr(), nb::int_(number).ptr())) PyErr_Clear();
   return number;
 }
 
-const std::vector<Plans::Range>& Plans::table(nb::handle communicator, Engine& engine,
-                                              const CallSpec& spec, std::uint64_t key) {
-  if (const auto found = tables_.find(key); found != tables_.end()) return found->second;
+const std::vector<Plans::Range>& Plans::table(Communicator& communicator, const PlanKey& key,
+                                              std::uint64_t packed) {
+  if (const auto found = tables_.find(packed); found != tables_.end()) return found->second;
   const nb::tuple arguments =
-      arguments_of(spec, spec.algorithm ? spec.algorithm : nb::handle(Py_None));
+      arguments_of(key, key.algorithm ? key.algorithm : nb::handle(Py_None));
   nb::object choices;
   try {
-    choices = apply_python(communicator.attr("_plans"), arguments);
+    choices = apply_python(communicator.callbacks.plans, arguments);
   } catch (nb::python_error& error) {
     // By now Python may have cleared the planner's modules, and the means to print an error.
     if (!Py_IsInitialized() && !error.matches(PyExc_ValueError)) {
-      report_failure(Communicator::of(communicator).rank,
+      report_failure(communicator.rank,
                      "Python had ended too far to plan a finaliser's call. Make it from atexit");
     }
     throw;
@@ -142,11 +122,11 @@ const std::vector<Plans::Range>& Plans::table(nb::handle communicator, Engine& e
   std::vector<Range> ranges;
   for (nb::handle choice : choices) {
     Plan& plan = plans_.emplace_back(read_plan(choice[1]));
-    engine.connect(plan);
+    communicator.engine().connect(plan);
     ranges.push_back({nb::cast<std::uint64_t>(choice[0]), &plan});
   }
   ranges.at(ranges.size() - 1).up_to = std::numeric_limits<std::uint64_t>::max();
-  return tables_.try_emplace(key, std::move(ranges)).first->second;
+  return tables_.try_emplace(packed, std::move(ranges)).first->second;
 }
 
 }  // namespace plait

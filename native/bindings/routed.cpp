@@ -44,7 +44,7 @@ void Invocation::route(bool combines) {
   if (combines) request_.kernel = find_kernel(x_.type->arithmetic, Operator::sum);
   request_.blocks.longest = routing.capacity * routing.row_bytes;
   operation_.result = out_.object;
-  spec_.is_alltoallv = true;
+  key_.is_alltoallv = true;
   plan(Collective::all_to_all, x_.type, padded);
 }
 

@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from typing import ClassVar
 
 from plait._util.text import numbered
+
+# Called whenever a PlaitError is made. At exit, the runtime must watch where it goes.
+error_observers: list[Callable[[], None]] = []
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -14,12 +16,9 @@ def name_ranks(ranks: Iterable[int]) -> str:
 class PlaitError(RuntimeError):
     """A communicator or a schedule has failed."""
 
-    # Called whenever one is made. At exit, the runtime must watch where it goes.
-    _observers: ClassVar[list[Callable[[], None]]] = []
-
     def __init__(self, *arguments: object) -> None:
         super().__init__(*arguments)
-        for observer in self._observers:
+        for observer in error_observers:
             observer()
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 import plait._native
+from plait._native import ControlPlane
 from plait.bootstrap import root_address
 from testbed import hosts
 from tests.support.patching import patch
@@ -69,15 +70,15 @@ def until_ended(pid):
 
 def until_left(comm, rank):
     """For a rank: wait, in no call, until it has heard a peer leave, and so all that it said."""
-    wait_until(lambda: comm._statuses()[rank].left)
+    wait_until(lambda: ControlPlane(comm).statuses()[rank].left)
 
 
 def until_waiting(comm, rank):
     """For a rank: wait, in no call, until a peer's call stands still."""
 
     def is_waiting():
-        comm._probe(True)
-        return comm._statuses()[rank].waiting
+        ControlPlane(comm).probe(True)
+        return ControlPlane(comm).statuses()[rank].waiting
 
     wait_until(is_waiting)
 

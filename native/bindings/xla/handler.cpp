@@ -67,12 +67,13 @@ void attend_to_python(const Prepared& prepared) {
   PyGILState_STATE state;
   parked_at_shutdown([&] { state = PyGILState_Ensure(); });
   const nb::handle self = prepared.communicator;
+  Communicator& communicator = Communicator::of(self);
   try {
     if (PyErr_CheckSignals()) throw nb::python_error();
-    if (warns) call_python(self.attr("_warn"));
+    if (warns) call_python(communicator.callbacks.warn_of_stall, self);
   } catch (nb::python_error& error) {
-    self.attr("_interruption") = error.value();
-    Communicator::of(self).interrupt(self, error);
+    communicator.interruption = nb::borrow(error.value());
+    communicator.interrupt(error);
   }
   PyGILState_Release(state);
 }
@@ -139,6 +140,9 @@ xla::Error* handle(xla::CallFrame* frame) noexcept {
 void define_xla(nb::module_& module) {
   nb::class_<Prepared>(module, "Prepared");
   module.def("serve_xla", serve);
+  module.def("take_interruption", [](Communicator& communicator) {
+    return std::exchange(communicator.interruption, nb::none());
+  });
   module.def("xla_handler", [] { return nb::capsule(reinterpret_cast<void*>(handle)); });
 }
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from plait.runtime.arrays import numpy_dtype
+from plait._util.dtypes import numpy_dtype
 
 _ML_DTYPES = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "bfloat16")
 DTYPES = (

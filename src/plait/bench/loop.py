@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from plait.bench.lossy import Bounded, Normal
 from plait.bench.sweep import Case, Sweep
 from plait.bench.trial import Memory, Trial
 from plait.bench.values import Values
-from plait.runtime import objects
 
 if TYPE_CHECKING:
     from plait.runtime.communicator import Communicator
@@ -51,11 +50,18 @@ class Row:
 
 def measure(comm: "Communicator", sweep: Sweep) -> Iterator[Row]:
     """Every rank must take every row, and all get the same ones."""
-    cases = sweep.cases(comm.size, comm._planning.settings)
+    cases = sweep.cases(comm.size, comm.state.settings)
     size = max(case.size for case in cases)
     check_memory(size, comm.local_size)
     empty = comm.empty if sweep.shared else np.empty
     return _rows(comm, sweep, cases, (empty(size, np.uint8), empty(size, np.uint8)))
+
+
+def exchange(comm: "Communicator", name: str, value: object) -> Any:
+    """Every rank's value. Importing this package must not need the engine."""
+    from plait.runtime import objects
+
+    return objects.exchange(comm, name, value)
 
 
 def check_memory(size: int, local_ranks: int) -> None:
@@ -86,7 +92,7 @@ def _rows(comm: "Communicator", sweep: Sweep, cases: list[Case], memory: Memory)
             trial.call()
             wrong += trial.count_wrong(values)
         # Not `all_reduce`: a broken one must not be the one to add up its own errors.
-        times, wrongs = zip(*objects.exchange(comm, "bench", (seconds, int(wrong))), strict=True)
+        times, wrongs = zip(*exchange(comm, "bench", (seconds, int(wrong))), strict=True)
         seconds = sum(times) / comm.size
         algbw = case.size / seconds / 1e9
         busbw = algbw * sweep.subject.bus_factor(comm.size)
@@ -111,7 +117,7 @@ def _error(comm: "Communicator", case: Case, trial: Trial) -> float | None:
     values = Normal(case.dtype, case.op, comm.size, seed=0)
     trial.prepare(values)
     trial.call()
-    blocks = itertools.chain(*objects.exchange(comm, "bench", trial.squares(values)))
+    blocks = itertools.chain(*exchange(comm, "bench", trial.squares(values)))
     errors, exact = map(sum, zip(*blocks, strict=True))
     return math.sqrt(errors / exact) if exact and math.isfinite(errors) else None
 

@@ -18,13 +18,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from plait.bench.loop import check_memory
+from plait.bench.loop import check_memory, exchange
 from plait.errors import PlaitError
 from plait.language.collectives import COLLECTIVES, REDUCTIONS
 from plait.planner.candidates import Candidate, Choice, Flat
 from plait.planner.choice import Constraints, Ranking, find_candidates
 from plait.planner.tuning import Timings, layout_of, read_table, table_path, update_table
-from plait.runtime import objects
 from plait.topology import discovery
 
 if TYPE_CHECKING:
@@ -69,10 +68,10 @@ def tune(
     names = list(dict.fromkeys(collectives))
     check_request(names, comm.size, max_bytes)
     check_memory(max_bytes, comm.local_size)
-    file = table_path(str(path or comm._planning.settings.tuning))
+    file = table_path(str(path or comm.state.settings.tuning))
     _on_first_rank(comm, lambda: check_table(file))  # Before the work, which would be lost.
     memory = [np.full(max_bytes // 4, 0, np.float32) for _ in range(2)]
-    layout, findings = layout_of(comm._planning.topology, discovery.processor()), []
+    layout, findings = layout_of(comm.state.topology, discovery.processor()), []
 
     def store(timings: dict[str, Timings]) -> None:
         update_table(check_table(file), layout, timings)
@@ -115,9 +114,9 @@ def _on_first_rank(comm: "Communicator", action: Callable[[], object]) -> None:
         if comm.rank == 0:
             action()
     except (OSError, ValueError) as error:
-        objects.exchange(comm, "tune", str(error))
+        exchange(comm, "tune", str(error))
         raise
-    if problem := objects.exchange(comm, "tune", None)[0]:
+    if problem := exchange(comm, "tune", None)[0]:
         raise PlaitError(f"rank 0 cannot store the table: {problem}")
 
 
@@ -164,12 +163,12 @@ class _Contest:
         self._collective = collective
         self._memory = memory
         constraints = Constraints()  # A table outlasts the settings of the job that made it.
-        found = find_candidates(collective, comm._planning.topology, 0, constraints)
+        found = find_candidates(collective, comm.state.topology, 0, constraints)
         self._model = Ranking(found, constraints)
         contract = COLLECTIVES[collective](comm.size)
-        if comm._planning.settings.reproducible and isinstance(contract, REDUCTIONS):
+        if comm.state.settings.reproducible and isinstance(contract, REDUCTIONS):
             ordered = Constraints(in_rank_order=True)
-            found = [*found, *find_candidates(collective, comm._planning.topology, 0, ordered)]
+            found = [*found, *find_candidates(collective, comm.state.topology, 0, ordered)]
         # Among few ranks several algorithms come to one schedule, and the first stands for all.
         firsts: dict[object, Choice] = {}
         self._twins = {
@@ -186,7 +185,7 @@ class _Contest:
         for choice in entrants:  # Plans are made and connections opened.
             self._call(lengths[0], choice)()
         # Ranks that share a core take turns, and a burst must span several.
-        burst = _BURST_SECONDS * min(self._comm._planning.topology.crowding, 2) ** 2
+        burst = _BURST_SECONDS * min(self._comm.state.topology.crowding, 2) ** 2
         for number, length in enumerate(lengths):
             progress(number / len(lengths) / 2)
             favourite = self._twins[self._model.at(length)[0][0].choice]

@@ -5,6 +5,7 @@ A communicator applies the same rules in native/bindings/invocation.cpp, where n
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any, NamedTuple
 
 from plait.compiler.plan import Precision
 from plait.language.collectives import COLLECTIVES, OPERATORS, REDUCTIONS, operators_of
@@ -96,3 +97,16 @@ def find_precision(name: str | None) -> Precision:
     if name not in (None, *Precision.__members__):
         raise ValueError(f"unknown precision {name!r}: choose from fp8, int8, bf16, exact")
     return Precision[name or "exact"]
+
+
+class PlanKey(NamedTuple):
+    """What the rules make of a call: all that its plan depends on, but for the length."""
+
+    collective: str
+    root: int = 0
+    rounding: int = Rounding.ANY
+    is_alltoallv: bool = False
+    algorithm: Any = None
+    in_rank_order: bool = False
+    element_bytes: int = 0  # Zero for a call that must be exact.
+    precision: int = Precision.exact  # The call's own. Without one, PLAIT_PRECISION counts.

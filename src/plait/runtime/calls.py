@@ -1,13 +1,10 @@
 """What makes a collective that is written in Python behave like a native one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:  # `plait explain` imports this module, and needs no engine.
-    from plait import _native
+from plait import _native
 
 
 @contextmanager
@@ -16,7 +13,7 @@ def checking(comm: _native.Communicator, name: str) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        comm._refuse(name)
+        _native.refuse(comm, name)
         raise
 
 
@@ -29,5 +26,5 @@ def then(call: Callable[..., Any], convert: Callable[[Any], object], async_op: b
     if not async_op:
         return finish(call())
     work = call(async_op=True)
-    work._then(finish)
+    _native.convert_result(work, finish)
     return work

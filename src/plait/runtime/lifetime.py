@@ -11,65 +11,75 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 from weakref import WeakSet
 
 from plait import _native
-from plait.errors import PlaitError
+from plait._native import Closing
+from plait.errors import PlaitError, error_observers
 from plait.runtime import finalizing
+from plait.runtime.state import BaseCommunicator, close_at_once
 
 # How long `close` waits for a send's receive, where that wait could hold up other communicators.
 _GRACE_SECONDS = 1.0
 
-_open: WeakSet[_native.Communicator] = WeakSet()
+_open: WeakSet[BaseCommunicator] = WeakSet()
 _registered_in = 0  # A process id.
 
 # Closed to the program, with sends that nobody has received yet.
-_lingering: dict[_native.Communicator, list[_native.Work]] = {}
+_lingering: dict[BaseCommunicator, list[_native.Work]] = {}
 
-# The last steps at the end of a program that may still count on Python's threads.
-after_closing_all: list[Callable[[], None]] = []
+# Collected during the capture of a GPU's graph, which closing them would have spoilt.
+_collected: list[BaseCommunicator] = []
 
-
-def report_cause(lost: set[str], error: str, silent: bool = False) -> None:
-    """Tell all peers whom to blame if this process leaves. With no `error`, take that back.
-
-    Either follows a failure that the program knows of. What that has left undone on the lost ranks'
-    other communicators, or after `shrink` on any, is no new failure.
-    """
-    for comm in list(_open):
-        processes: tuple[str, ...] = getattr(comm, "_processes", ())
-        ranks = [rank for rank, each in enumerate(processes) if each in lost]
-        comm._report_cause(ranks, error, silent)
-        if not error or (ranks and not (_is_ending() or _native.hides_errors())):
-            comm._pardon()
+_last_steps: list[Callable[[], None]] = []
 
 
-def close(comm: _native.Communicator) -> None:
+def communicators() -> list[BaseCommunicator]:
+    return list(_open)
+
+
+def after_closing_all(step: Callable[[], None]) -> None:
+    """Add a last step at the end of the program that may still count on Python's threads."""
+    if step not in _last_steps:
+        _last_steps.append(step)
+
+
+def close(comm: BaseCommunicator) -> None:
     if comm in _lingering:
         return
     try:
         _finish_calls_in_python(comm)
-        owed = comm._leave()
+        owed = Closing(comm).leave()
         if _has_company(comm) and _starts_to_linger(comm, owed):
             _lingering[comm] = owed
         else:
             _finish(comm, owed)
     finally:
         if comm not in _lingering:
-            comm._close()
+            close_at_once(comm)
     _close_lingering(waits=not _has_company(comm))
 
 
-def close_or_fail(
-    comm: _native.Communicator, tell: Callable[[PlaitError], None] | None = None
-) -> None:
+def close_or_fail(comm: BaseCommunicator, tell: Callable[[PlaitError], None] | None = None) -> None:
     """For a caller that cannot raise. A failure is told, and fails the process at its end."""
     with _failing_the_process(comm, tell):
         close(comm)
 
 
-def close_at_exit(comm: _native.Communicator) -> None:
+def collect(comm: BaseCommunicator) -> None:
+    """The program has dropped a communicator whose kernels may still use its memory."""
+    if comm.state.gpu and comm.state.gpu.is_capturing():
+        _collected.append(comm)
+    else:
+        close_or_fail(comm)
+
+
+def close_collected() -> None:
+    for _ in range(len(_collected)):
+        collect(_collected.pop(0))
+
+
+def close_at_exit(comm: BaseCommunicator) -> None:
     """The package's first module has told `atexit` of `begin_exit`."""
     global _registered_in
     _open.add(comm)
@@ -98,7 +108,7 @@ def unseen() -> Iterator[None]:
 
 def _fail_if_uncaught() -> None:
     """An error is about to be raised. At exit, Python would only print it if nobody catches it."""
-    if _is_ending():
+    if is_ending():
         finalizing.on_uncaught(PlaitError, _native.fail_at_exit)
 
 
@@ -106,42 +116,42 @@ def is_clean(error: BaseException | None) -> bool:
     return error is None or (isinstance(error, SystemExit) and not error.code)
 
 
-def _finish_calls_in_python(comm: _native.Communicator) -> None:
-    for unfinished in list(getattr(comm, "_unfinished", ())):
+def _finish_calls_in_python(comm: BaseCommunicator) -> None:
+    for unfinished in list(comm.state.unfinished):
         unfinished.wait()
-    if gpu := vars(comm).get("_gpu"):
+    if gpu := comm.state.gpu:
         with unseen():  # Draining swallows the errors of its calls.
             gpu.drain(comm)
 
 
-def _finish(comm: _native.Communicator, owed: list[_native.Work]) -> None:
+def _finish(comm: BaseCommunicator, owed: list[_native.Work]) -> None:
     for work in owed:
         work.wait()
-    comm._audit()
-    if gpu := vars(comm).get("_gpu"):
+    Closing(comm).audit()
+    if gpu := comm.state.gpu:
         gpu.audit(comm)
 
 
-def _has_company(comm: _native.Communicator) -> bool:
-    return any(other is not comm and other._is_open for other in list(_open))
+def _has_company(comm: BaseCommunicator) -> bool:
+    return any(other is not comm and Closing(other).is_open for other in list(_open))
 
 
-def _starts_to_linger(comm: _native.Communicator, owed: list[_native.Work]) -> bool:
+def _starts_to_linger(comm: BaseCommunicator, owed: list[_native.Work]) -> bool:
     """A send's receiver may be waiting for this rank in another communicator."""
     for work in owed:
-        while not work._outlast(_GRACE_SECONDS):
-            if sends := comm._linger():
+        while not _native.outlast(work, _GRACE_SECONDS):
+            if sends := Closing(comm).linger():
                 _warn_of_lingering(comm, sends)
                 return True
     return False
 
 
-def _warn_of_lingering(comm: Any, sends: list[str]) -> None:
+def _warn_of_lingering(comm: BaseCommunicator, sends: list[str]) -> None:
     more = f" and {len(sends) - 1} more" if sends[1:] else ""
     message = (
-        f'plait: rank {comm.rank} closed communicator "{comm._name}" before anybody had received '
-        f"its {sends[0]}{more}. Sending goes on, and this process fails if the receiver leaves "
-        "first"
+        f'plait: rank {comm.rank} closed communicator "{comm.state.name}" before anybody had '
+        f"received its {sends[0]}{more}. Sending goes on, and this process fails if the receiver "
+        "leaves first"
     )
     if sys.is_finalizing():
         return print(message, file=sys.stderr)
@@ -152,19 +162,19 @@ def _warn_of_lingering(comm: Any, sends: list[str]) -> None:
 
 def _close_lingering(waits: bool) -> None:
     for comm, owed in list(_lingering.items()):
-        if (waits or all(work._outlast(0) for work in owed)) and _lingering.pop(comm, []):
+        if (waits or all(_native.outlast(work, 0) for work in owed)) and _lingering.pop(comm, []):
             try:
                 with _failing_the_process(comm):
                     _finish(comm, owed)
             finally:
-                comm._close()
+                close_at_once(comm)
 
 
 @contextmanager
 def _failing_the_process(
-    comm: _native.Communicator, tell: Callable[[PlaitError], None] | None = None
+    comm: BaseCommunicator, tell: Callable[[PlaitError], None] | None = None
 ) -> Iterator[None]:
-    is_pardoned = comm._is_pardoned
+    is_pardoned = Closing(comm).is_pardoned
     try:
         yield
     except PlaitError as error:
@@ -176,7 +186,7 @@ def _failing_the_process(
             print(f"plait: rank {comm.rank} found a failure in closing: {error}", file=sys.stderr)
 
 
-def _is_ending() -> bool:
+def is_ending() -> bool:
     return sys.is_finalizing() or not threading.main_thread().is_alive()
 
 
@@ -191,7 +201,7 @@ def _crashed() -> bool:
 def _abandon_all() -> None:
     """After a crash the peers are better off learning at once that this rank is gone."""
     for comm in list(_open):
-        comm._close()
+        close_at_once(comm)
 
 
 class _AfterHandlers:
@@ -203,7 +213,7 @@ class _AfterHandlers:
             _end_python_work()
             # After the futures' callbacks, which may write. Not in `_end_child`, where the buffers
             # hold the parent's data.
-            if any(comm._has_pending for comm in list(_open)):
+            if any(Closing(comm).has_pending for comm in list(_open)):
                 finalizing.flush_files()
         except BaseException:  # Ctrl-C, on which Python would go on to exit with 0.
             _native.fail_at_exit()
@@ -224,20 +234,19 @@ def _end_python_work() -> None:
         raise
     finally:
         _native.dismiss_waiters()
-        for step in after_closing_all:
+        for step in _last_steps:
             step()
         finalizing.keep_modules()
 
 
-def _settle(comm: Any) -> None:
+def _settle(comm: BaseCommunicator) -> None:
     _finish_calls_in_python(comm)
-    for work in comm._watched_collectives():  # Their futures may have callbacks.
-        work._outlast(float("inf"))
-    comm._forget_finished()  # Its arrays may keep the program's globals, and so its files, open.
-    comm._retained_parents.release()
-    comm._allocate = finalizing.with_imports(comm._allocate)  # It looks for PyTorch.
-    if gpu := vars(comm).get("_gpu"):
-        gpu.hold(comm)
+    for work in Closing(comm).watched_collectives():  # Their futures may have callbacks.
+        _native.outlast(work, float("inf"))
+    # Finished work's arrays may keep the program's globals, and so its files, open.
+    Closing(comm).forget_finished()
+    comm.state.retained_parents.release()
+    if gpu := comm.state.gpu:
         # Nobody could wait for a later kernel. Without any, the host path refuses later calls.
         try:
             gpu.audit(comm)
@@ -271,6 +280,6 @@ def _end_child() -> None:
     return None
 
 
-PlaitError._observers.append(_fail_if_uncaught)
+error_observers.append(_fail_if_uncaught)
 os.register_at_fork(after_in_child=_open.clear)
 os.register_at_fork(after_in_child=_lingering.clear)

@@ -1,64 +1,22 @@
 """Collectives on Python objects: first the lengths of their pickles, then the pickles."""
 
-from __future__ import annotations
-
-import hmac
 import json
 import pickle
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate, count, pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 
-from plait.bootstrap.macs import MAC_BYTES, mac
+from plait import _native
 from plait.errors import MismatchError
 from plait.runtime.calls import checking, then
-
-if TYPE_CHECKING:  # `plait explain` imports this module, and needs no engine.
-    from plait.runtime.communicator import Communicator
-
-
-class ObjectMacs:
-    """MACs on what a communicator decodes, so that only what a member has sent is ever unpickled.
-
-    Each holds for one sender and call. Shared memory needs none, as no stranger can write there.
-    """
-
-    def __init__(self, key: bytes | None) -> None:
-        self._key = key
-        self._calls = count()
-
-    def for_call(self) -> _CallMac:
-        """Every rank calls this for each collective, before anything that may fail on one alone."""
-        return _CallMac(self._key, next(self._calls))
+from plait.runtime.object_macs import CallMac
+from plait.runtime.state import BaseCommunicator
 
 
-class _CallMac(NamedTuple):
-    key: bytes | None
-    call: int
-
-    def add(self, rank: int, data: bytes) -> bytes:
-        return data + self._mac(self.key, rank, data) if self.key else data
-
-    def remove(self, rank: int, signed: Any) -> memoryview:
-        view = memoryview(signed)
-        if not self.key:
-            return view
-        data, code = view[:-MAC_BYTES], view[-MAC_BYTES:]
-        if not hmac.compare_digest(code, self._mac(self.key, rank, data)):
-            raise MismatchError(
-                f"an object from rank {rank} was altered on its way, and has not been loaded",
-                [rank],
-            )
-        return data
-
-    def _mac(self, key: bytes, rank: int, data: bytes | memoryview) -> bytes:
-        return mac(key, b"object", b"%d %d" % (self.call, rank), data)
-
-
-def _pickled(comm: Communicator, name: str, value: object) -> bytes:
+def _pickled(comm: BaseCommunicator, name: str, value: object) -> bytes:
     with checking(comm, name):
         try:
             return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
@@ -66,18 +24,18 @@ def _pickled(comm: Communicator, name: str, value: object) -> bytes:
             raise TypeError(f"{name} cannot pickle its argument: {error}") from error
 
 
-def _open(comm: Communicator, call_mac: _CallMac, rank: int, signed: Any) -> memoryview:
+def _open(comm: BaseCommunicator, call_mac: CallMac, rank: int, signed: Any) -> memoryview:
     try:
         return call_mac.remove(rank, signed)
     except MismatchError as error:
-        comm._abort(str(error))  # Its connections can no longer be trusted.
+        _native.abort(comm, str(error))  # Its connections can no longer be trusted.
         raise
 
 
 def broadcast(
-    comm: Communicator, value: object, root: int, async_op: bool, algorithm: object
+    comm: BaseCommunicator, value: object, root: int, async_op: bool, algorithm: object
 ) -> Any:
-    call_mac, is_root = comm._object_macs.for_call(), comm.rank == root
+    call_mac, is_root = comm.state.object_macs.for_call(), comm.rank == root
     data = call_mac.add(root, _pickled(comm, "broadcast_object", value)) if is_root else b""
     call = partial(
         comm.broadcast, root=root, algorithm=algorithm, _label=f"broadcast_object(root {root})"
@@ -91,7 +49,7 @@ def broadcast(
 
 
 def gather(
-    comm: Communicator,
+    comm: BaseCommunicator,
     name: str,
     value: object,
     root: int | None = None,
@@ -103,13 +61,13 @@ def gather(
     return _gather(comm, name, encode, pickle.loads, root, async_op, algorithm)
 
 
-def exchange(comm: Communicator, name: str, value: object) -> Any:
+def exchange(comm: BaseCommunicator, name: str, value: object) -> Any:
     """Every rank's value, for Plait's own needs. It goes as JSON, so that nothing is unpickled."""
     return _gather(comm, name, json.dumps(value).encode, lambda data: json.loads(bytes(data)))
 
 
 def _gather(
-    comm: Communicator,
+    comm: BaseCommunicator,
     name: str,
     encode: Callable[[], bytes],
     decode: Callable[[memoryview], object],
@@ -117,7 +75,7 @@ def _gather(
     async_op: bool = False,
     algorithm: object = None,
 ) -> Any:
-    call_mac = comm._object_macs.for_call()
+    call_mac = comm.state.object_macs.for_call()
     data = np.frombuffer(call_mac.add(comm.rank, encode()), np.uint8)
     label = name if root is None else f"{name}(root {root})"
     lengths = comm.all_gather(np.array([data.size]), _label=label).tolist()

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from plait._util.garbage import no_collection
 from plait.compiler import verify
@@ -11,6 +10,7 @@ from plait.compiler.plan import Plan, Precision
 from plait.planner.candidates import Choice, Flat
 from plait.planner.choice import Constraints, table
 from plait.planner.quantization import Quantization
+from plait.planner.spec import PlanKey
 from plait.planner.tuning import Timings
 from plait.settings import Settings
 from plait.topology import Topology
@@ -24,20 +24,10 @@ class Planning:
     settings: Settings
     tuning: Mapping[str, Timings] = field(default_factory=dict)
 
-    def constraints(
-        self,
-        collective: str,
-        root: int,
-        rounding: int,
-        is_alltoallv: bool,
-        algorithm: object,
-        in_rank_order: bool = False,
-        element_bytes: int = 0,
-        precision: int = Precision.exact,
-    ) -> Constraints:
-        """The arguments are a `CallSpec` of bindings/plans.h."""
+    def constraints(self, key: PlanKey) -> Constraints:
+        collective, _, rounding, is_alltoallv, algorithm, in_order, element_bytes, precision = key
         constraints = self._fixed(collective, rounding, is_alltoallv)
-        constraints = replace(constraints, in_rank_order=in_rank_order)
+        constraints = replace(constraints, in_rank_order=in_order)
         if element_bytes and (
             wanted := precision or (self.settings.precision or {}).get(collective)
         ):
@@ -51,12 +41,12 @@ class Planning:
             constraints = replace(constraints, algorithm=algorithm)
         return constraints
 
-    def plans(self, collective: str, root: int, *need: Any) -> list[tuple[int, Plan]]:
+    def plans(self, key: PlanKey) -> list[tuple[int, Plan]]:
         """Each plan, with the longest block that it is for."""
-        constraints = self.constraints(collective, root, *need)
+        collective, constraints = key.collective, self.constraints(key)
         is_alltoallv, timings = constraints.is_alltoallv, self.tuning.get(collective)
         with no_collection():
-            rows = table(collective, self.topology, root, constraints, timings)
+            rows = table(collective, self.topology, key.root, constraints, timings)
             plans = [(length, best.plan(self.rank, is_alltoallv)) for length, best in rows]
         for (length, best), (_, plan) in zip(rows, plans, strict=True):
             last = "any longer" if rows[1:] else "of any length"

@@ -9,15 +9,13 @@ import operator
 import struct
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from plait.planner.spec import Rounding
+from plait.planner.spec import PlanKey, Rounding
 from plait.runtime.calls import then
-
-if TYPE_CHECKING:
-    from plait.runtime.communicator import Communicator
+from plait.runtime.state import BaseCommunicator
 
 _INTEGER_BYTES = 23  # With a byte for the kind, a number travels in its message's header.
 _RECORD_BYTES = 1 + _INTEGER_BYTES
@@ -55,7 +53,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def scalar_call(
-    comm: "Communicator",
+    comm: BaseCommunicator,
     name: str,
     x: Any,
     op: str,
@@ -86,13 +84,13 @@ def scalar_call(
         _OPERATORS[op](*[_exact(_unpack_one(record))] * 2)
     except TypeError:
         raise TypeError(f"op {op!r} is not defined for a {type(x).__name__}") from None
-    settings = comm._planning.settings
+    settings = comm.state.settings
     as_array = settings.reproducible and op in ("sum", "avg", "prod")
     in_order = as_array and _is_inexact(x)
     # A forced algorithm must fit the call, though a gather serves in its place.
     if algorithm is not None or (in_order and name in (settings.algorithm or ())):
         rounding = Rounding.SELDOM if in_order and isinstance(x, np.float16) else Rounding.ANY
-        comm._plans(name, root, rounding, False, algorithm, in_order)
+        comm.state.planning.plans(PlanKey(name, root, rounding, False, algorithm, in_order))
     gather = comm.gather if rooted else comm.all_gather
     return partial(
         then, partial(gather, record, _label=label, **rooted), partial(_combine, op, as_array)

@@ -1,20 +1,19 @@
 """`split`: start-ups among groups of a communicator's ranks, with that as their rendezvous."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from plait.bootstrap.deadline import Deadline
 from plait.bootstrap.exit_stack import ForkSafeExitStack
 from plait.bootstrap.transports import handshake
 from plait.errors import PeerLostError, PlaitError
 from plait.runtime import objects
+from plait.runtime.monitor import rank_status
+from plait.runtime.state import BaseCommunicator, Comm, Derive, close_at_once
 
-if TYPE_CHECKING:
-    from plait.runtime.communicator import Communicator
 
-
-def split(parent: Communicator, color: int | str | None, key: int) -> Communicator | None:
+def split(
+    parent: Comm, color: int | str | None, key: int, name: str, derive: Derive[Comm]
+) -> Comm | None:
     choices = objects.exchange(parent, "split", (color, key))
     members = [rank for rank in range(parent.size) if choices[rank][0] == color]
     members.sort(key=lambda rank: choices[rank][1])
@@ -22,20 +21,22 @@ def split(parent: Communicator, color: int | str | None, key: int) -> Communicat
     if color is None:
         through.finish(None)
         return None
-    rank, settings = members.index(parent.rank), parent._planning.settings
+    rank, settings = members.index(parent.rank), parent.state.settings
     rendezvous = through if members[1:] else None
     deadline = Deadline(settings.timeout, through.check)
     try:
         with ForkSafeExitStack() as stack:
-            wiring = handshake.connect(rendezvous, rank, len(members), settings, deadline, stack)
-            child = parent._derive(f"{parent._name}/{color}", members, wiring)
+            connections = handshake.connect(
+                rendezvous, rank, len(members), settings, deadline, stack
+            )
+            child = derive(name, members, connections)
     except (PlaitError, OSError) as error:
         through.finish(error)
         raise
     try:
         through.finish(None)
     except BaseException:
-        child._close()
+        close_at_once(child)
         raise
     return child
 
@@ -48,8 +49,8 @@ class _GivenUp(PeerLostError):
 class _Through:
     """A rendezvous for some of a communicator's ranks, in which all of them take part."""
 
-    def __init__(self, parent: Communicator, members: list[int]) -> None:
-        self.host, self.secret = parent._host, parent._secret
+    def __init__(self, parent: BaseCommunicator, members: list[int]) -> None:
+        self.host, self.secret = parent.state.host, parent.state.secret
         self._parent, self._members = parent, members
         self._made = 0
 
@@ -60,8 +61,8 @@ class _Through:
         return [value for (value,) in values]
 
     def check(self) -> None:
-        positions = self._parent._statuses()
-        if any(positions[member].left for member in self._members):
+        statuses = rank_status.of_all(self._parent)
+        if any(statuses[member].left for member in self._members):
             raise _GivenUp
 
     def finish(self, error: Exception | None) -> None:
@@ -70,7 +71,7 @@ class _Through:
         If a rank has died, it is the parent that raises here, and names that rank. Otherwise a rank
         that has failed by itself is to blame, and not those that it left waiting.
         """
-        while self._made < self._parent._exchanges:
+        while self._made < self._parent.state.exchanges:
             self._swap(None)
         hearsay = isinstance(error, PeerLostError) + isinstance(error, _GivenUp)
         troubles = self._swap(error and [hearsay, str(error)])

@@ -19,6 +19,7 @@ from plait.bootstrap.transports.handshake import connect
 from plait.errors import PeerLostError, PlaitError
 from plait.runtime.communicator import Communicator
 from plait.runtime.monitor import status_sockets, tracing
+from plait.runtime.state import close_at_once
 from plait.settings import read_settings
 
 __all__ = ["init", "join", "launchers_place"]
@@ -67,16 +68,16 @@ def join(
         stack.enter_context(status_sockets.starting(name, rank, size))
         star = meet(rank, size, store, settings, deadline, stack)
         with star.sharing_failures():
-            wiring = connect(star, rank, size, settings, deadline, stack)
+            connections = connect(star, rank, size, settings, deadline, stack)
         try:
             # No rank goes on while another may yet give up, and then be blamed for leaving.
             with star.sharing_failures():
                 star.exchange(None)
         except PeerLostError as error:
             if rank and error.ranks == [0]:
-                _spread_loss_of_first(partial(make, wiring))
+                _spread_loss_of_first(partial(make, connections))
             raise
-        return make(wiring)
+        return make(connections)
 
 
 def _spread_loss_of_first(make: Callable[[], Communicator]) -> None:
@@ -86,7 +87,7 @@ def _spread_loss_of_first(make: Callable[[], Communicator]) -> None:
         try:
             comm.recv(bytearray(1), 0, async_op=True).wait(_SPREAD_SECONDS)
         finally:
-            comm._close()
+            close_at_once(comm)
 
 
 @contextmanager

@@ -14,11 +14,11 @@ __all__ = ["as_text", "survey"]
 
 def survey(comm: Communicator) -> dict[str, Any]:
     """Every rank calls this together, and gets the same report, which JSON can hold."""
-    topology = comm._planning.topology
+    topology = comm.state.topology
     peers: dict[tuple[str, tuple[tuple[str, str], ...]], list[int]] = defaultdict(list)
-    for peer, (transport, passed_over) in enumerate(comm._transports):
+    for peer, endpoint in enumerate(comm.state.endpoints):
         if peer != comm.rank:
-            peers[transport, tuple(passed_over.items())].append(peer)
+            peers[endpoint.transport, tuple(endpoint.passed_over.items())].append(peer)
     routes = [
         {"peers": ranks, "transport": transport, "passed_over": dict(reasons)}
         for (transport, reasons), ranks in peers.items()
@@ -26,7 +26,8 @@ def survey(comm: Communicator) -> dict[str, Any]:
     own = {"rank": comm.rank, "host": topology.hosts[comm.rank], **discovery.describe()}
     if found := gpus.describe():
         own["gpus"] = found
-    ranks = objects.exchange(comm, "survey", own | {"in_use": comm._addresses, "routes": routes})
+    in_use = [host for host, _ in comm.state.endpoints[comm.rank].ports]
+    ranks = objects.exchange(comm, "survey", own | {"in_use": in_use, "routes": routes})
 
     network = topology.network._asdict() | {"loopback": topology.network.speed == math.inf}
     if network["loopback"]:

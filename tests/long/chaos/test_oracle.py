@@ -6,6 +6,8 @@ from dataclasses import replace
 import pytest
 
 import plait
+from plait._native import ControlPlane
+from plait.runtime.callbacks import Callbacks
 from plait.runtime.communicator import Communicator
 from plait.runtime.faults.membership import MembershipAgreement
 from tests.long.chaos import rounds
@@ -49,18 +51,18 @@ def hang(rank):
 
 
 def wrong_name(rank):
-    patch(Communicator, "_error", lambda comm, *_: plait.PeerLostError("planted", [1]))
+    patch(Callbacks, "error", lambda *_: plait.PeerLostError("planted", [1]))
 
 
 def foreign_error(rank):
-    patch(Communicator, "_error", lambda comm, *_: OSError("planted"))
+    patch(Callbacks, "error", lambda *_: OSError("planted"))
 
 
 def no_need_of_a_majority(rank):
     """And on waking, rank 2 takes the others for silent rather than listen to them."""
     patch(MembershipAgreement, "unproved", set())
     if rank == 2:
-        patch(Communicator, "_listen", lambda comm: ([], {}, [0, 1]))
+        patch(ControlPlane, "listen", lambda _: ([], {}, [0, 1]))
 
 
 def false_alarm(rank):

@@ -15,7 +15,7 @@ import plait
 from plait.bootstrap.auth import keyfile
 from plait.bootstrap.launchers import ancestors
 from plait.bootstrap.rendezvous import direct, through_store
-from plait.runtime import objects
+from plait.runtime import object_macs
 from tests.multiprocess.bootstrap.test_startup import CheckedStore, FolderStore
 from tests.support import job
 from tests.support.patching import patch
@@ -276,13 +276,13 @@ class Trap:
 
 def altering_pickles(comm, call, file):
     """Rank 0's bytes change after they are signed, as they would on the wire."""
-    add = objects._CallMac.add
+    add = object_macs.CallMac.add
 
     def altered(call_mac, rank, data):
         return add(call_mac, rank, data).replace(b"harmless", b"executed")
 
     if not comm.rank:
-        patch(objects._CallMac, "add", altered)
+        patch(object_macs.CallMac, "add", altered)
     arguments = {"broadcast": {}, "gather": {"root": 1}, "all_gather": {}}[call]
     with pytest.raises(plait.PlaitError, match="an object from rank 0 was altered"):
         getattr(comm, f"{call}_object")(None if comm.rank else Trap(file), **arguments)
@@ -296,11 +296,11 @@ def test_an_altered_pickle_is_not_loaded(tmp_path, call):
 
 
 def test_a_mac_holds_for_one_sender_and_one_call():
-    macs = objects.ObjectMacs(b"key")
+    macs = object_macs.ObjectMacs(b"key")
     first, second = macs.for_call(), macs.for_call()
     signed = first.add(1, b"data")
     assert first.remove(1, signed) == b"data"
-    for call_mac, rank in (first, 0), (second, 1), (objects.ObjectMacs(b"other").for_call(), 1):
+    for call_mac, rank in (first, 0), (second, 1), (object_macs.ObjectMacs(b"other").for_call(), 1):
         with pytest.raises(plait.MismatchError):
             call_mac.remove(rank, signed)
 

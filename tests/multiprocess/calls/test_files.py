@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import plait
+from plait.planner.spec import PlanKey
 from tests.support import job, public
 from tests.unit.formats import files
 from tests.unit.formats.programs import random_program
@@ -175,7 +176,7 @@ def forced(comm):
     assert comm.all_reduce(x).tolist() == [2] * 3
     with pytest.raises(ValueError, match="mine is a schedule of all_reduce on 2 ranks"):
         comm.split(comm.rank).all_reduce(x)
-    return comm._plans("all_reduce", 0, 0, False, None, False)[0][1].name
+    return comm.state.planning.plans(PlanKey("all_reduce"))[0][1].name
 
 
 def test_the_setting_names_a_file(tmp_path):

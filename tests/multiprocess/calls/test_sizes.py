@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import plait
+from plait.runtime import config
 from tests.support import job
 from tests.support.patching import patch
 
@@ -48,7 +49,7 @@ def test_fewer_elements_than_ranks(protocol):
 
 
 def back_to_back(rank):
-    patch(plait.Communicator, "_FIRST_CALL", 2**32 - 1000)
+    patch(config, "FIRST_CALL", 2**32 - 1000)
     comm = plait.init()
     for turn in range(3000):
         # Small integers are what flags look like, so stale payloads would pass for them.

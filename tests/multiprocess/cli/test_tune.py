@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import plait
+from plait.planner.spec import PlanKey
 from tests.support import job
 
 
@@ -15,7 +16,7 @@ def first_choice(rank):
         warnings.simplefilter("always")
         comm = plait.init()
     assert (comm.all_reduce(np.ones(2, np.float32)) == 2).all()
-    (_, plan), *_ = comm._plans("all_reduce", 0, 0, False, None)
+    (_, plan), *_ = comm.state.planning.plans(PlanKey("all_reduce"))
     return plan.name, [str(warning.message) for warning in caught]
 
 

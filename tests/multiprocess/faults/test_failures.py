@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import plait
+from plait._native import ControlPlane
 from tests.support import job
 from tests.support.shell import wait_until
 
@@ -149,7 +150,7 @@ def interrupted(comm):
     work = comm.barrier(async_op=True)
 
     def interrupt(call):
-        wait_until(lambda: comm._statuses()[0].issued == call)
+        wait_until(lambda: ControlPlane(comm).statuses()[0].issued == call)
         os.kill(os.getpid(), signal.SIGINT)
 
     for call, wait in enumerate((work.wait, comm.barrier), 1):

@@ -9,6 +9,7 @@ import pytest
 
 import plait
 from plait.gpu import layout
+from plait.runtime import adapters
 from tests.multiprocess.gpu import ranks
 from tests.multiprocess.gpu.ranks import array, tensor
 from tests.support import job
@@ -79,7 +80,7 @@ def desert(comm, how, gone):
         gone.wait()
         return None
     if how == "late":
-        comm._set_timeout(1.0)
+        adapters.set_timeout(comm, 1.0)
     x = ones(8)
     found = failure(comm, lambda: comm.all_reduce(x))
     assert np.isnan(array(x)).all()
@@ -107,7 +108,7 @@ def queued_behind(comm, ready):
     warm(comm)
     comm.broadcast(x := ones(8))
     comm.barrier()
-    kernels, launch = comm._gpu._kernels, list(comm._gpu._launches.values())[-1]
+    kernels, launch = comm.state.gpu._kernels, list(comm.state.gpu._launches.values())[-1]
     assert failure(comm, lambda: comm.all_reduce(ones(8 + comm.rank)))[0] == "MismatchError"
     # As a GPU would run what was enqueued before the host knew. The root has nothing to wait for.
     ready.wait()
@@ -141,7 +142,7 @@ def test_ranks_that_only_send_find_out_later(ending):
 def collide(comm):
     warm(comm)
     if comm.rank == 0:  # As if one block of another call were running.
-        comm._gpu._kernels.memory.own[layout.RUNNING :][:8] = tensor(
+        comm.state.gpu._kernels.memory.own[layout.RUNNING :][:8] = tensor(
             np.array([0x4201]).view(np.uint8)
         )
     x = ones(8)

@@ -134,7 +134,7 @@ def test_a_process_group_compiles_ahead():
 
 def lengths_in_turn(comm):
     comm.compile_kernels()
-    streams, followers = comm._gpu._streams, []
+    streams, followers = comm.state.gpu._streams, []
     aside, is_aside = streams.aside, []
 
     @contextmanager
@@ -160,7 +160,7 @@ def test_a_new_kind_of_asynchronous_call_does_not_hold_up_the_callers_stream():
 def on_a_small_gpu(comm):
     with with_facts(multiprocessors=6 if comm.rank else 100, identity="one for both"):
         assert (comm.all_gather(ones(100_000, torch.float32)) == 1).all()
-    (launch,) = comm._gpu._launches.values()
+    (launch,) = comm.state.gpu._launches.values()
     return launch.channels * launch.lanes
 
 
@@ -175,7 +175,7 @@ def add(comm):
 def on_amd(comm):
     links = mock.patch("plait.runtime.gpu.startup._describe", return_value=("AMD", [], None))
     with with_facts(vendor="amd"), links:
-        return [text for text, _ in warnings_of(comm, add)], bool(comm._gpu._kernels)
+        return [text for text, _ in warnings_of(comm, add)], bool(comm.state.gpu._kernels)
 
 
 def test_amd_takes_the_host_path():
@@ -185,7 +185,7 @@ def test_amd_takes_the_host_path():
 
 def asks_for_kernels(comm):
     # In the interpreter the setting is taken, and has had its effect by now.
-    object.__setattr__(comm._planning.settings, "gpu", "kernels")
+    object.__setattr__(comm.state.settings, "gpu", "kernels")
     return on_amd(comm)
 
 

@@ -59,11 +59,11 @@ def routes(comm):
     """After calls that use them all: each peer's transport, and why it is not the fabric."""
     assert (comm.all_reduce(np.ones(300_000)) == comm.size).all()
     assert (comm.all_to_all(np.full(comm.size, comm.rank)) == np.arange(comm.size)).all()
-    return [(name, passed_over.get("fabric")) for name, passed_over in comm._transports]
+    return [(each.transport, each.passed_over.get("fabric")) for each in comm.state.endpoints]
 
 
 def network_kind(comm):
-    return comm._planning.topology.network.kind
+    return comm.state.topology.network.kind
 
 
 def unforced(rank, pretences):

@@ -16,6 +16,7 @@ from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.progress import find_order
 from plait.compiler.verifier.stable import find_stable
 from plait.planner import candidates
+from plait.planner.spec import PlanKey
 from tests.multiprocess.calls.test_random_collectives import every_algorithm
 from tests.multiprocess.cases import check_call
 from tests.support import job
@@ -38,7 +39,7 @@ def test_a_payload_lasts_only_if_nothing_can_overwrite_it_before_it_is_received(
 
 
 def is_zero_copy(comm, collective):
-    return comm._plans(collective, 0, 0, False, None)[-1][1].closing_barrier is not None
+    return comm.state.planning.plans(PlanKey(collective))[-1][1].closing_barrier is not None
 
 
 def always_zero_copy(rank, label, rounds):

@@ -7,8 +7,8 @@ import jax
 
 from plait.errors import PlaitError
 from plait.integrations.jax import internals
+from plait.runtime import adapters
 from plait.runtime.communicator import Communicator
-from plait.runtime.startup import join
 
 _communicators: dict[tuple[int, ...], Communicator] = {}
 
@@ -23,7 +23,9 @@ def communicator_of(members: tuple[int, ...]) -> Communicator:
             name += f" {listed if len(listed) <= len(mark) else mark}"
         rank, store = members.index(jax.process_index()), _Store(mark)
         try:
-            _communicators[members] = join(rank, len(members), store, None, name, list(members))
+            _communicators[members] = adapters.join(
+                rank, len(members), store, None, name, list(members)
+            )
         except PlaitError as error:
             error.add_note(
                 f"The ranks are JAX's processes {listed}, in that order. In place of init, each "

@@ -13,11 +13,12 @@ import jax
 import numpy as np
 
 from plait import _native
+from plait._util.dtypes import numpy_dtype
 from plait.errors import PlaitError
 from plait.graph.stablehlo.custom_calls import TARGET, Call
 from plait.integrations.jax import internals
 from plait.integrations.jax.communicators import communicator_of
-from plait.runtime.arrays import numpy_dtype
+from plait.runtime import adapters
 from plait.runtime.communicator import Communicator
 
 # One of these stands in every collective of XLA's own, in the text of an executable.
@@ -72,20 +73,20 @@ def _settle(communicators: list[Communicator], error: BaseException) -> BaseExce
     """See that no peer is left waiting for the calls that were not made, and choose the error."""
     cause = None if isinstance(error, Exception) else error
     for comm in communicators:
-        cause = cause or vars(comm).pop("_interruption", None)
+        cause = cause or _native.take_interruption(comm)
     for comm in communicators:
         try:
-            comm._raise_if_failed()
+            adapters.raise_if_failed(comm)
         except PlaitError as failure:
             cause = cause or failure
     for comm in communicators:
         with suppress(PlaitError):
             if cause is None:
                 # Ranks that all fail alike stay in step, and one that fails alone is named.
-                comm._refuse("a JAX program")
+                adapters.refuse(comm, "a JAX program")
             else:
                 why = f"{type(cause).__name__}: {cause}".partition("\n")[0].removesuffix(": ")
-                comm._abort(f"its JAX program ended in {why}")
+                adapters.abort(comm, f"its JAX program ended in {why}")
     return cause or error
 
 
@@ -98,7 +99,8 @@ def _serve(call: Call, gives_way: bool) -> Communicator:
         comm = communicator_of(members)
         sent = [len(x) * ((own, peer) in call.rows) for peer in members]
         received = [len(x) * ((peer, own) in call.rows) for peer in members]
-        prepared = comm._prepare_all_to_all(
+        prepared = _native.prepare_all_to_all(
+            comm,
             x[: sum(sent)],
             out=out[: sum(received)],
             send_counts=sent,
@@ -109,7 +111,7 @@ def _serve(call: Call, gives_way: bool) -> Communicator:
     else:
         comm = communicator_of(next(row for row in call.rows if own in row))
         options = {"op": call.operator} if call.operator else {}
-        prepared = getattr(comm, f"_prepare_{call.collective}")(x, out=out, **options)
+        prepared = getattr(_native, f"prepare_{call.collective}")(comm, x, out=out, **options)
     _native.serve_xla(call.number, prepared, out.nbytes, gives_way)
     return comm
 

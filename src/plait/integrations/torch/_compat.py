@@ -30,6 +30,7 @@ _NAMES = {
     "resolve_group": f"{_NATIVE_C10D}:_resolve_process_group",
     "work_from_future": f"{_NATIVE_C10D}:_create_work_from_future",
     "functional_operators": "torch:ops._c10d_functional",
+    "InductorBackend": "torch:_TorchCompileInductorWrapper",
     "NativeFuture": "torch._C:Future",
     "enter_profiler_event": "torch._C._autograd:_record_function_with_args_enter",
     "exit_profiler_event": "torch._C._autograd:_record_function_with_args_exit",
@@ -197,6 +198,11 @@ def hide_from_dynamo(function: FunctionType) -> None:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     vars(function)["_torchdynamo_disable"] = True  # So that no caller inlines it.
+
+
+def calling_frame(levels: int) -> FrameType | None:
+    """So many above the caller's. None if C++ made that call, on a thread of its own."""
+    return sys._getframe(levels).f_back
 
 
 def starts_backward(frame: FrameType) -> bool:

@@ -15,8 +15,7 @@ from plait.integrations.torch.gpus import uses_gpu
 from plait.integrations.torch.names import DEVICE_TYPES, NAME
 from plait.integrations.torch.options import seconds
 from plait.integrations.torch.untraced import untraced
-from plait.runtime import lifetime
-from plait.runtime.startup import join
+from plait.runtime import adapters
 from plait.settings import read_settings
 
 
@@ -32,13 +31,13 @@ class BaseGroup(dist.ProcessGroup):
         members = request.global_ranks_in_group  # Empty for the default group.
         name = f"group {request.group_id}" if members else "world"
         place = (request.group_rank, request.group_size)
-        self._comm = join(*place, self._store, self._timeout, name, members)
+        self._comm = adapters.join(*place, self._store, self._timeout, name, members)
         # With PyTorch's other backends, ranks need only agree on the number of elements.
-        self._comm._ignores_shapes = True
+        adapters.ignore_shapes(self._comm)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = seconds(timeout) or float("inf")
-        self._comm._set_timeout(self._timeout)
+        adapters.set_timeout(self._comm, self._timeout)
 
     def compile_kernels(
         self, dtype: Any = "float32", op: str = "sum", *, precision: str | None = None
@@ -49,7 +48,7 @@ class BaseGroup(dist.ProcessGroup):
     def shutdown(self) -> None:
         # Raising would stop PyTorch halfway through its groups, unable to start new ones.
         log = partial(logging.getLogger(__name__).error, "A call left pending has failed: %s")
-        lifetime.close_or_fail(self._comm, log)
+        adapters.close_or_fail(self._comm, log)
         threads.dismiss()
 
     def abort(self) -> None:

@@ -13,7 +13,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._guards import Guard, TracingContext
@@ -38,7 +37,7 @@ class _Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Any:
-        inductor: Any = torch._TorchCompileInductorWrapper(mode, options, None)  # type: ignore[no-untyped-call]
+        inductor = _compat.InductorBackend(mode, options, None)
         removal = JointPass(live_sizes())
         if reason := _fallback_reason(inductor.config):
             if removal.lone:

@@ -1,6 +1,5 @@
 """Futures for calls in flight. PyTorch only ever sleeps on one, so a thread must complete it."""
 
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -10,10 +9,10 @@ from typing import Any
 
 import torch
 
-from plait.integrations.torch import ddp, quotes, threads
+from plait.integrations.torch import _compat, ddp, quotes, threads
 from plait.integrations.torch.gpus import on_gpus
 from plait.integrations.torch.operations import Handle
-from plait.runtime import lifetime
+from plait.runtime import adapters
 
 Future = torch.futures.Future[Any]
 
@@ -74,7 +73,7 @@ def make_future(handle: Handle, tensors: list[Any], watcher: Watcher, number: in
         settled.set()
 
     if number is not None:
-        ddp.note_future(sys._getframe(1).f_back, handle.wait, partial(_outlast, handle), settled)
+        ddp.note_future(_compat.calling_frame(2), handle.wait, partial(_outlast, handle), settled)
     if handle.done():
         settle()
     else:
@@ -88,5 +87,5 @@ def _serve_alone(handle: Handle, ended: Callable[[], None]) -> None:
 
 
 def _outlast(handle: Handle) -> None:
-    with lifetime.unseen(), suppress(Exception):  # The next wait raises it again.
+    with adapters.unseen(), suppress(Exception):  # The next wait raises it again.
         handle.wait()

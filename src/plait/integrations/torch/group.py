@@ -30,7 +30,7 @@ from plait.integrations.torch.operations import Handle, Operator, Several, Tenso
 from plait.integrations.torch.options import OPERATORS, read_operator, read_options, seconds
 from plait.integrations.torch.untraced import untraced
 from plait.integrations.torch.work import FINISHED, Work
-from plait.runtime.watching import Watched
+from plait.runtime import adapters
 
 _OP, _ROOT = ("op",), ("root",)
 
@@ -239,18 +239,18 @@ class PlaitGroup(BaseGroup):
             return handle
         views = (x for x in results if x.layout == strided and not x.is_complex())
         bases = [base for base in map(base_of, views) if base is not None and base.is_complex()]
-        return Watched(handle, bases, name, self._comm.rank) if bases else handle
+        return adapters.Watched(handle, bases, name, self._comm.rank) if bases else handle
 
     def _start(
         self, operation: Callable[..., Handle], arguments: tuple[Any, ...], limit: float | None
     ) -> Handle:
         if limit is None:
             return operation(self._comm, *arguments, True)
-        self._comm._set_timeout(limit)
+        adapters.set_timeout(self._comm, limit)
         try:
             return operation(self._comm, *arguments, True)
         finally:
-            self._comm._set_timeout(self._timeout)
+            adapters.set_timeout(self._comm, self._timeout)
 
     def _post(
         self, name: str, method: Callable[..., Any], tensors: Tensors, peer: int | None, tag: int
@@ -282,7 +282,7 @@ class PlaitGroup(BaseGroup):
         if type(tensors) is not list and isinstance(tensors, Tensor):
             return tensors
         if len(tensors) != 1:
-            self._comm._refuse("a collective")
+            adapters.refuse(self._comm, "a collective")
             raise ValueError(f"a collective takes one tensor from each rank, not {len(tensors)}")
         return tensors[0]
 

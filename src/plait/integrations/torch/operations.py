@@ -15,9 +15,8 @@ import torch
 from torch import Tensor
 
 from plait import Communicator, PlaitError, StallError
-from plait._native import fault_in
 from plait.integrations.torch.gpus import stream_of
-from plait.runtime.calls import checking
+from plait.runtime import adapters
 
 Tensors = Sequence[Tensor]
 
@@ -143,7 +142,7 @@ def all_to_all_single(
     """Without its rows, a tensor is split evenly."""
     if len(out_rows) == len(x_rows) == 0 and x.dim() and not x.shape[0] % comm.size:
         return comm.all_to_all(x, out=out, async_op=async_op)
-    with checking(comm, "all_to_all"):
+    with adapters.checking(comm, "all_to_all"):
         sent = _elements("input", x, x_rows, comm.size)
         received = _elements("output", out, out_rows, comm.size)
     return comm.all_to_all(x, out=out, send_counts=sent, recv_counts=received, async_op=async_op)
@@ -151,12 +150,9 @@ def all_to_all_single(
 
 def barrier(comm: Communicator, async_op: bool) -> Any:
     """Once it has ended, so has every earlier call, a sparse one included."""
-    on_gpu = comm._gpu.unfinished(comm) if async_op and "_gpu" in vars(comm) else []
-    if not (comm._unfinished or on_gpu):
+    if not (earlier := adapters.earlier_calls(comm, async_op)):
         return comm.barrier(async_op=async_op)
-    if not async_op:
-        comm._await_gpu()
-    handle = Several([*comm._unfinished.copy(), *on_gpu, comm.barrier(async_op=True)])
+    handle = Several([*earlier, comm.barrier(async_op=True)])
     return handle if async_op else handle.wait()
 
 
@@ -169,7 +165,7 @@ def coalesced(
 ) -> Handle:
     """One call for each row of `columns`. Its name says which, so ranks must agree on how many."""
     name = operation.__name__
-    with checking(comm, name):
+    with adapters.checking(comm, name):
         if len(lengths := {len(column) for column in columns}) > 1:
             raise ValueError(f"a coalesced {name} needs as many outputs as inputs")
     (count,) = lengths
@@ -188,17 +184,14 @@ def _fault_in(out: object) -> None:
     if type(out) is not Tensor or out.layout != torch.strided or out.nbytes < _MIN_FRESH_BYTES:
         return
     if out.is_cpu and out.is_contiguous() and (address := out.data_ptr()):
-        fault_in(address, out.nbytes)
+        adapters.fault_in(address, out.nbytes)
 
 
 def _scaled(comm: Communicator, name: str, x: Tensor | Tensors, op: ScaledSum) -> Any:
-    with checking(comm, name):
+    with adapters.checking(comm, name):
         # The input is read here, and not in the call's turn.
         for block in [x] if isinstance(x, Tensor) else x:
-            if block.is_cpu and not comm._interprets:
-                comm._await_writers(block)
-            elif "_gpu" in vars(comm):
-                comm._gpu.follow_writers(block)
+            adapters.await_writers(comm, block)
         return op.scale(x) if isinstance(x, Tensor) else [op.scale(block) for block in x]
 
 

@@ -19,8 +19,7 @@ from plait import Communicator
 from plait.integrations.torch import _compat
 from plait.integrations.torch.futures import Watcher
 from plait.integrations.torch.operations import Operator, ScaledSum
-from plait.runtime import lifetime
-from plait.runtime.calls import checking
+from plait.runtime import adapters
 
 # The first of the communicator's tags that PyTorch's, which are signed, do not reach.
 FIRST_OWN_TAG = 1 << 31
@@ -32,10 +31,10 @@ class SparseSum:
     def __init__(
         self, comm: Communicator, x: Tensor, op: Operator, numbers: Iterator[int], watcher: Watcher
     ) -> None:
-        with checking(comm, "all_reduce"):
+        with adapters.checking(comm, "all_reduce"):
             # The entries are read here, and not in the call's turn.
-            for earlier in comm._unfinished.copy():
-                if _owner(earlier._x) is _owner(x):
+            for earlier in adapters.calls_in_python(comm).copy():
+                if earlier.writes(x):
                     earlier.wait()
             own = _entries(x, op)
         self._comm, self._x, self._average = comm, x, op == "avg"
@@ -55,8 +54,11 @@ class SparseSum:
         ]
         self._ended = threading.Event()
         self._error: Exception | None = None
-        comm._unfinished.add(self)
+        adapters.calls_in_python(comm).add(self)
         watcher.watch(self._counts, self._tag, self._finish)
+
+    def writes(self, x: Tensor) -> bool:
+        return _owner(self._x) is _owner(x)
 
     def done(self) -> bool:
         return self._ended.is_set()
@@ -66,14 +68,15 @@ class SparseSum:
         try:
             self._counts.wait(timeout)
         except BaseException:
-            self._comm._unfinished.discard(self)  # The end of the program must not wait again.
+            # The end of the program must not wait again.
+            adapters.calls_in_python(self._comm).discard(self)
             raise
         self._ended.wait()
         if self._error:
-            self._comm._raise_if_failed()  # Only now has the program seen it.
+            adapters.raise_if_failed(self._comm)  # Only now has the program seen it.
             raise self._error
 
-    @lifetime.unseen()
+    @adapters.unseen()
     def _finish(self) -> None:
         try:
             counts = self._counts.wait().tolist()
@@ -91,7 +94,7 @@ class SparseSum:
         except Exception as error:
             self._error = error
         self._ended.set()
-        self._comm._unfinished.discard(self)
+        adapters.calls_in_python(self._comm).discard(self)
 
     def _store(self, total: Tensor) -> None:
         self._x.copy_(total)

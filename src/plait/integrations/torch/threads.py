@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
-from plait.runtime import lifetime
+from plait.runtime import adapters
 
 # How long the end of a program waits for callbacks that are still running.
 _GRACE_SECONDS = 5.0
@@ -82,4 +82,4 @@ def _reset() -> None:
 
 _pool = _Pool()
 os.register_at_fork(after_in_child=_reset)
-lifetime.after_closing_all.append(lambda: _pool.drain())
+adapters.after_closing_all(lambda: _pool.drain())

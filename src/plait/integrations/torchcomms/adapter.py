@@ -12,8 +12,7 @@ from plait.integrations.torch import _compat, observers, operations
 from plait.integrations.torch.names import DEVICE_TYPES, NAME
 from plait.integrations.torch.operations import Handle, Tensors
 from plait.integrations.torch.untraced import untraced
-from plait.runtime.calls import checking
-from plait.runtime.startup import join, launchers_place
+from plait.runtime import adapters
 
 # Torchcomms takes None for a call that has finished.
 Result = Handle | None
@@ -28,7 +27,7 @@ class Adapter:
     def init(self, device: torch.device, name: str, options: Any) -> None:
         if device.type not in DEVICE_TYPES:
             raise ValueError(f'The "{NAME}" backend serves "cpu" and "cuda", and not {device}')
-        rank, size = launchers_place(("TORCHCOMM_RANK", "TORCHCOMM_SIZE"))
+        rank, size = adapters.launchers_place(("TORCHCOMM_RANK", "TORCHCOMM_SIZE"))
         if size is None and options.store is not None:
             raise ValueError(
                 "Torchcomms passes a backend neither rank nor size: set RANK and WORLD_SIZE, "
@@ -36,10 +35,10 @@ class Adapter:
             )
         # `torch.distributed` sets this hint.
         blocks = options.hints.get("persistent_store") == "true"
-        self._adopt(join(rank, size, options.store, options.timeout, name), name, blocks)
+        self.adopt(adapters.join(rank, size, options.store, options.timeout, name), name, blocks)
 
-    def _adopt(self, comm: Communicator, name: str, blocks: bool) -> None:
-        comm._ignores_shapes = True
+    def adopt(self, comm: Communicator, name: str, blocks: bool) -> None:
+        adapters.ignore_shapes(comm)
         self._comm, self._name, self._blocks = comm, name, blocks
 
     def finalize(self) -> None:
@@ -58,24 +57,23 @@ class Adapter:
         return self._name
 
     def set_timeout(self, timeout: Any) -> None:
-        self._comm._set_timeout(timeout.total_seconds())
+        adapters.set_timeout(self._comm, timeout.total_seconds())
 
     def split(self, ranks: Sequence[int], name: str, options: Any) -> Self | None:
         """Every rank calls this, with the ranks of its own new communicator or with none."""
         members, rank = list(ranks), self._comm.rank
-        with checking(self._comm, "split"):
+        with adapters.checking(self._comm, "split"):
             if members and rank not in members:
                 raise ValueError(f"rank {rank} must give ranks that include it, or none: {members}")
         color, key = (str(members), members.index(rank)) if members else (None, 0)
-        comm = self._comm.split(color, key)
+        comm = self._comm.split(color, key, _name=name)
         if comm is None:
             return None
         if comm.parent_ranks != members:
             comm.close()
             raise ValueError(f"of the ranks {members}, only {comm.parent_ranks} gave that list")
-        comm._name = name
         child = type(self)()
-        child._adopt(comm, name, self._blocks)
+        child.adopt(comm, name, self._blocks)
         child.set_timeout(options.timeout)
         return child
 
@@ -184,7 +182,7 @@ class Adapter:
 
     def _operator(self, op: Any) -> str:
         if (name := op.type.name) == "PREMUL_SUM":
-            self._comm._refuse("a reduction")
+            adapters.refuse(self._comm, "a reduction")
             raise NotImplementedError(
                 "Torchcomms does not show the factor of PREMUL_SUM to a backend in Python. "
                 "Multiply the tensor first, and use SUM"

@@ -26,7 +26,7 @@ class Failure(NamedTuple):
     ranks: list[int]
     calls: list[str]
     detail: str
-    positions: list[RankStatus]
+    statuses: list[RankStatus]
 
 
 def to_error(failure: Failure, communicator: str, rank: int) -> PlaitError:
@@ -83,12 +83,12 @@ def _mismatch(failure: Failure, call: str) -> MismatchError:
 
 
 def _stall(failure: Failure, call: str) -> StallError:
-    where = rank_status.summarise(failure.positions)
+    where = rank_status.summarise(failure.statuses)
     if not failure.subject:
         lines = [
             f"{failure.detail}, on {call}",
             # A large job has no links to most ranks, and these have not been asked.
-            *rows({rank: text for rank, text in where.items() if failure.positions[rank].pid}),
+            *rows({rank: text for rank, text in where.items() if failure.statuses[rank].pid}),
             "Check the ranks and tags. Ranks that both send first need sendrecv or async_op.",
         ]
     else:

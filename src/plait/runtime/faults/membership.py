@@ -53,7 +53,7 @@ class MembershipAgreement:
         self.view: View = tuple(range(comm.size))
         self.decision: View | None = None
         self.has_given_up = False
-        self._comm = comm
+        self._rank, self._control = comm.rank, _native.ControlPlane(comm)
         self._timeout = timeout
         self._rivals = rivals
         self._probe = PortProbe(ports)
@@ -81,7 +81,7 @@ class MembershipAgreement:
         return silent | (self._refusing - self._dead) if silent else set()
 
     def exchange(self, value: object) -> list[Any]:
-        turn = len(self._values[self._comm.rank])
+        turn = len(self._values[self._rank])
         self._say({"value": value})
         self._wait(lambda rank: self._views.get(rank) == self.view and self._has(rank, turn))
         return [self._values[rank][turn] for rank in self.view]
@@ -101,7 +101,7 @@ class MembershipAgreement:
 
     def check(self) -> None:
         """Take in the news. Raises ViewChanged, or PeerLostError if this rank cannot go on."""
-        notes, endings, silent = self._comm._listen()
+        notes, endings, silent = self._control.listen()
         for author, note in notes:
             self._take(author, json.loads(note))
         self._follow_decisions()
@@ -147,19 +147,19 @@ class MembershipAgreement:
 
     def _at_fault(self, missing: list[int]) -> list[int]:
         """A rank that has come may be waiting for one that has not, or for one that is frozen."""
-        found = self._comm._statuses()
+        found = self._control.statuses()
         frozen = [rank for rank in self.view if state_of(found[rank]) == "silent"]
         return [rank for rank in missing if rank not in self._views] or frozen or missing
 
     def _warn(self, missing: list[int], waited: float) -> None:
-        if self._comm.rank == min(set(self.view).difference(missing)):
+        if self._rank == min(set(self.view).difference(missing)):
             warn_of_wait(f"shrink has waited {waited:.3g} s for {name_ranks(missing)}")
         self._warned = True
 
     def _say(self, note: dict[str, Any]) -> None:
         text = json.dumps(note)
-        self._comm._post(text.encode())
-        self._take(self._comm.rank, json.loads(text))
+        self._control.post(text.encode())
+        self._take(self._rank, json.loads(text))
 
     def _say_view(self) -> None:
         note = {"view": self.view, "dead": sorted(self._dead), "silent": sorted(self._silent)}
@@ -180,7 +180,7 @@ class MembershipAgreement:
                 self._decisions[author] = tuple(members)
 
     def _follow_decisions(self) -> None:
-        if any(self._comm.rank not in members for members in self._decisions.values()):
+        if any(self._rank not in members for members in self._decisions.values()):
             raise self._dropped()
         if self.decision is None and (deciders := self._decisions.keys() & set(self.view)):
             self.decision = self._decisions[min(deciders)]
@@ -196,7 +196,7 @@ class MembershipAgreement:
         confirmed = set(filter(self._has_confirmed, self.view))  # These may close when they like.
         out = (self._dead | self._silent | self._refusing) - confirmed
         before, self.view = self.view, tuple(rank for rank in self.view if rank not in out)
-        if self._comm.rank in out:
+        if self._rank in out:
             raise self._dropped()
         if len(unproved := self.unproved - confirmed) >= len(self.view):
             self.has_given_up = True
@@ -219,7 +219,7 @@ class MembershipAgreement:
                 raise ViewChanged
 
     def _dropped(self) -> PeerLostError:
-        rank, self.has_given_up = self._comm.rank, True
+        rank, self.has_given_up = self._rank, True
         return PeerLostError(
             f"the others have shrunk the communicator without rank {rank}, this one, "
             "which was silent or did not call shrink in time",
@@ -229,4 +229,4 @@ class MembershipAgreement:
 
 def turn_away(comm: _native.Communicator) -> None:
     """Tell a rank that shrinks this communicator that it has been left behind."""
-    comm._post(json.dumps({"decision": ()}).encode())
+    _native.ControlPlane(comm).post(json.dumps({"decision": ()}).encode())

@@ -1,63 +1,56 @@
 """`shrink`: start a communicator among the survivors, as often as it takes for all to have one."""
 
-from __future__ import annotations
-
 from contextlib import ExitStack, closing, suppress
-from typing import TYPE_CHECKING
 
+from plait._native import ControlPlane
 from plait.bootstrap.deadline import Deadline
 from plait.bootstrap.exit_stack import ForkSafeExitStack
 from plait.bootstrap.transports import handshake
 from plait.errors import PeerLostError, PlaitError
 from plait.runtime.faults.membership import MembershipAgreement, View, ViewChanged, turn_away
-
-if TYPE_CHECKING:
-    from plait.runtime.communicator import Communicator
+from plait.runtime.state import Comm, Derive, close_at_once
 
 _SUFFIX = "/shrunk"
 
 
-def shrink(parent: Communicator, timeout: float) -> Communicator:
-    parent._revoke()
-    made: dict[View, Communicator] = {}
-    survivors = MembershipAgreement(
-        parent,
-        parent._ports,
-        parent._host,
-        parent._secret,
-        timeout,
-        parent._retained_parents.rivals(),
-    )
+def shrink(parent: Comm, timeout: float, derive: Derive[Comm]) -> Comm:
+    ControlPlane(parent).revoke()
+    state = parent.state
+    made: dict[View, Comm] = {}
+    ports = {peer: each.ports[0] for peer, each in enumerate(state.endpoints) if each.ports}
+    rivals = state.retained_parents.rivals()
+    survivors = MembershipAgreement(parent, ports, state.host, state.secret, timeout, rivals)
     with closing(survivors), ExitStack() as unless_kept:
         while survivors.decision is None:
             with suppress(ViewChanged):
                 view = survivors.view
-                made[view] = _start(parent, survivors, timeout)
-                unless_kept.callback(made[view]._close)
+                made[view] = _start(parent, survivors, timeout, derive)
+                unless_kept.callback(close_at_once, made[view])
                 survivors.exchange(None)  # From here on, all have it.
                 survivors.decision = view
         survivors.decide(survivors.decision)
         unless_kept.pop_all()
     successor = made.pop(survivors.decision)
     for other in made.values():  # A dropped rank may have decided on one of these.
-        other._revoke()
+        ControlPlane(other).revoke()
         turn_away(other)
-    successor._retained_parents.take_over(parent._retained_parents)
+    retained = successor.state.retained_parents
+    retained.take_over(state.retained_parents)
     for failed in (parent, *made.values()):
         if survivors.unproved:
-            successor._retained_parents.keep(
-                failed, survivors.unproved if failed is parent else set()
-            )
-        failed._close()
+            retained.keep(failed, survivors.unproved if failed is parent else set())
+        close_at_once(failed)
     return successor
 
 
-def _start(parent: Communicator, survivors: MembershipAgreement, timeout: float) -> Communicator:
-    members, settings = list(survivors.view), parent._planning.settings
+def _start(
+    parent: Comm, survivors: MembershipAgreement, timeout: float, derive: Derive[Comm]
+) -> Comm:
+    members, settings = list(survivors.view), parent.state.settings
     survivors.exchange(None)  # However long the last rank takes to come, the handshake is not late.
     try:
         with ForkSafeExitStack() as stack:
-            wiring = handshake.connect(
+            connections = handshake.connect(
                 survivors if len(members) > 1 else None,
                 members.index(parent.rank),
                 len(members),
@@ -65,7 +58,7 @@ def _start(parent: Communicator, survivors: MembershipAgreement, timeout: float)
                 Deadline(settings.timeout, survivors.check),
                 stack,
             )
-            return parent._derive(parent._name.removesuffix(_SUFFIX) + _SUFFIX, members, wiring)
+            return derive(parent.state.name.removesuffix(_SUFFIX) + _SUFFIX, members, connections)
     except (PlaitError, OSError) as error:
         if not survivors.has_given_up:
             # A peer that has an error of its own waits too, and must be the first to give up.

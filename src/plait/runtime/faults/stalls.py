@@ -3,18 +3,20 @@
 import sys
 import time
 
-from plait import _native, errors
+from plait import errors
+from plait._native import ControlPlane, RankStatus
 from plait.bootstrap.timeouts import warn_of_wait
 from plait.errors import name_ranks
 from plait.runtime.faults import diagnostics
 from plait.runtime.monitor import rank_status
+from plait.runtime.state import BaseCommunicator
 
 
-def warn(comm: _native.Communicator, name: str, job_ranks: list[int]) -> None:
+def warn(comm: BaseCommunicator) -> None:
     """For a rank whose engine has just taken the warning on."""
     # In a large job, a rank asks all only if those that it has links to leave the warning to it.
     for everyone in (False, True):
-        found = _ask(comm, everyone)
+        found = _ask(ControlPlane(comm), everyone)
         own = found[comm.rank]
         if not own.warned:  # The call has moved on meanwhile.
             return
@@ -27,18 +29,18 @@ def warn(comm: _native.Communicator, name: str, job_ranks: list[int]) -> None:
     rows = errors.rows(rank_status.summarise(found))
     what = (
         f"rank {comm.rank} has waited {own.waited:.3g} s for {name_ranks(awaited)} "
-        f'on communicator "{name}"'
+        f'on communicator "{comm.state.name}"'
     )
-    detail = "\n".join(rows + diagnostics.in_whole_job(awaited, job_ranks))
+    detail = "\n".join(rows + diagnostics.in_whole_job(awaited, comm.state.job_ranks))
     if sys.is_finalizing():  # `logging` can no longer be imported.
         print(f"plait: {what}\n{detail}", file=sys.stderr)
     else:
         warn_of_wait(what, detail)
 
 
-def _ask(comm: _native.Communicator, everyone: bool) -> list[_native.RankStatus]:
-    comm._probe(everyone)
+def _ask(control: ControlPlane, everyone: bool) -> list[RankStatus]:
+    control.probe(everyone)
     end = time.monotonic() + rank_status.PATIENCE_SECONDS
-    while not rank_status.all_answered(found := comm._statuses()) and time.monotonic() < end:
+    while not rank_status.all_answered(found := control.statuses()) and time.monotonic() < end:
         time.sleep(0.005)
     return found

@@ -1,21 +1,19 @@
 """The handles of calls that kernels run."""
 
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from plait._native import Communicator, raise_if_failed, raise_timeout, warn_if_due
 from plait.bootstrap.timeouts import patience
 from plait.runtime.gpu.streams import await_events
-
-if TYPE_CHECKING:
-    from plait.runtime.communicator import Communicator
 
 
 class Reached:
     """It is done when the GPU has reached some events, and makes the host wait for that."""
 
-    def __init__(self, comm: "Communicator", name: str, events: list[Any]) -> None:
+    def __init__(self, comm: Communicator, name: str, events: list[Any]) -> None:
         self._comm, self._name, self._events = comm, name, events
 
     def done(self) -> bool:
@@ -26,9 +24,8 @@ class Reached:
 
         def meanwhile(waited: float) -> None:
             if waited >= seconds:
-                raise self._comm._timeout_error(self._name, seconds, [])
-            if self._comm._claim_warning():
-                self._comm._warn()
+                raise_timeout(self._comm, self._name, seconds, [])
+            warn_if_due(self._comm)
 
         await_events(self._events, meanwhile)
 
@@ -36,7 +33,7 @@ class Reached:
 class Enqueued(Reached):
     """A call whose kernels are on `stream`."""
 
-    def __init__(self, comm: "Communicator", name: str, stream: Any, result: Any) -> None:
+    def __init__(self, comm: Communicator, name: str, stream: Any, result: Any) -> None:
         super().__init__(comm, name, [] if stream is None else [stream.record_event()])
         self.stream, self._result = stream, result
 
@@ -47,5 +44,5 @@ class Enqueued(Reached):
         else:
             for event in self._events:
                 torch.cuda.current_stream(self.stream.device_index).wait_event(event)
-        self._comm._raise_if_failed()
+        raise_if_failed(self._comm)
         return self._result

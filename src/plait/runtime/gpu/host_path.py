@@ -3,18 +3,15 @@
 import sys
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from plait._native import GpuCall
+from plait._native import Communicator, GpuCall, abort
 from plait.errors import PlaitError
 from plait.gpu.device import Device
 from plait.runtime.gpu import staging
 from plait.runtime.gpu.operands import Operands, arrays_of, extent, listed, overlap
 from plait.runtime.gpu.staging import Staged
 from plait.runtime.gpu.streams import Streams
-
-if TYPE_CHECKING:
-    from plait.runtime.communicator import Communicator
 
 
 class HostPath:
@@ -24,7 +21,7 @@ class HostPath:
         self.pending: list[tuple[Staged, list[tuple[int, int]]]] = []
         self._mail: list[Staged] = []
 
-    def collective(self, comm: "Communicator", call: GpuCall, waits: bool) -> Staged:
+    def collective(self, comm: Communicator, call: GpuCall, waits: bool) -> Staged:
         self._refuse_if_impossible()
         self._streams.follow()
         if call.routing:
@@ -42,7 +39,7 @@ class HostPath:
             self.pending.append((staged, list(map(extent, written))))
         return staged
 
-    def mail(self, comm: "Communicator", async_op: bool, arrays: list[Any], *parties: Any) -> Any:
+    def mail(self, comm: Communicator, async_op: bool, arrays: list[Any], *parties: Any) -> Any:
         """It does not follow the kernels, whose peers may be waiting for this message."""
         self.finish_writes_to(arrays)
         self._refuse_if_impossible()
@@ -82,11 +79,11 @@ class HostPath:
             raise PlaitError("this call goes through the host, so it cannot be captured in a graph")
 
 
-def _wait_or_abort(comm: "Communicator", staged: Staged) -> Any:
+def _wait_or_abort(comm: Communicator, staged: Staged) -> Any:
     try:
         return staged.wait()
     except Exception:
         raise
     except BaseException as error:  # As in any blocking call, the peers are left in mid-call.
-        comm._abort(f"it was interrupted by {type(error).__name__}")
+        abort(comm, f"it was interrupted by {type(error).__name__}")
         raise

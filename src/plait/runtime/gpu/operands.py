@@ -55,7 +55,7 @@ def arrays_of(call: GpuCall) -> list[Any]:
 
 def results_of(call: GpuCall, rank: int) -> list[Tensor]:
     """The tensors that it writes on this rank, a dispatch's counts among them."""
-    if call.need[:2] == ("broadcast", rank) and call.out is None:
+    if (call.collective, call.root) == ("broadcast", rank) and call.out is None:
         return []
     counts = [call.routing[1]] if call.name == "all_to_all_dynamic" else []
     results = call.result if isinstance(call.result, list | tuple) else [call.result]
@@ -63,7 +63,7 @@ def results_of(call: GpuCall, rank: int) -> list[Tensor]:
 
 
 def contract_of(call: GpuCall, ranks: int) -> Collective:
-    name, root = call.need[:2]
+    name, root = call.collective, call.root
     return call.algorithm.collective if name == "custom" else COLLECTIVES[name](ranks, root)
 
 
@@ -76,7 +76,7 @@ class Operands:
         targets = list(map(as_tensor, listed(out))) if contract.output_blocks(rank) else []
         self.input = _joined(sources, device)
         # These may leave parts of their output as they were.
-        keeps = call.routing or call.need[0] == "custom"
+        keeps = call.routing or call.collective == "custom"
         self._unpacks = [] if len(targets) == 1 and is_plain(targets[0]) else targets
         if keeps or not self._unpacks:
             self.output = _joined(targets, device)

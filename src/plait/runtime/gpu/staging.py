@@ -11,18 +11,19 @@ from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from plait._native import GpuCall
+from plait._native import Communicator, GpuCall, run_custom
+from plait._util.dtypes import numpy_dtype
 from plait.bootstrap.timeouts import patience
 from plait.compiler.plan import Precision
 from plait.errors import PlaitError
 from plait.gpu.device import Device
 from plait.planner.quantization import QUANTIZABLE
-from plait.runtime.arrays import numpy_dtype
+from plait.planner.spec import PlanKey
 from plait.runtime.gpu.operands import (
     Operands,
     as_bytes,
@@ -33,9 +34,6 @@ from plait.runtime.gpu.operands import (
     may_be_on_gpu,
 )
 from plait.runtime.gpu.streams import using
-
-if TYPE_CHECKING:
-    from plait.runtime.communicator import Communicator
 
 PIECE_BYTES = 4 << 20
 
@@ -98,25 +96,28 @@ class Staged:
 
 
 def stage_collective(
-    comm: "Communicator", device: Device, uploads: Any, call: GpuCall, operands: Operands
+    comm: Communicator, device: Device, uploads: Any, call: GpuCall, operands: Operands
 ) -> Staged:
     def finish(_: object) -> Any:
         operands.unpack()
         return call.result
 
     staged = Staged(device, uploads, finish)
-    name, _, _, private, _, _, quantizes, _ = call.need
-    dtype = numpy_dtype(call.type if call.op or quantizes else np.uint8)
+    key = PlanKey(*call.plan_key)
+    name = key.collective
+    dtype = numpy_dtype(call.type if call.op or key.element_bytes else np.uint8)
     contract = contract_of(call, comm.size)
     blocks = contract.input_blocks(comm.rank), contract.output_blocks(comm.rank)
     table = call.lengths or [[call.longest] * comm.size] * 2
     lengths = [
-        table[side] if private else [table[0][k] if call.lengths else call.longest for k in own]
+        table[side]
+        if key.is_alltoallv
+        else [table[0][k] if call.lengths else call.longest for k in own]
         for side, own in enumerate(blocks)
     ]
     # In an alltoallv, ranks could not agree on how many pieces there are.
     share = PIECE_BYTES // (1 if name in ("all_reduce", "reduce", "broadcast") else comm.size)
-    room = max(call.longest, 1) if private else max(share // 4096, 1) * 4096
+    room = max(call.longest, 1) if key.is_alltoallv else max(share // 4096, 1) * 4096
     firsts = range(0, max(call.longest, 1), room)
     inputs = _cut(operands.input, lengths[0], firsts, room, device)
     outputs = _cut(operands.output, lengths[1], firsts, room, device)
@@ -147,17 +148,18 @@ def _cut(
     return pieces
 
 
-def _start(comm: "Communicator", call: GpuCall, x: Any, out: Any, counts: list[list[int]]) -> Any:
-    name, root, _, private, algorithm, *_ = call.need
+def _start(comm: Communicator, call: GpuCall, x: Any, out: Any, counts: list[list[int]]) -> Any:
+    key = PlanKey(*call.plan_key)
+    name, algorithm = key.collective, key.algorithm
     # The label has the whole call's shape, on which ranks must agree before any piece counts.
     options: dict[str, Any] = {"out": out, "async_op": True, "_label": f"{call.text} on a GPU"}
     if call.op:
         options["op"] = call.op
     if name == "custom":
-        return comm._run_custom(algorithm, x, **options)
+        return run_custom(comm, algorithm, x, **options)
     if name in ("reduce", "broadcast", "gather", "scatter"):
-        options["root"] = root
-    if private:
+        options["root"] = key.root
+    if key.is_alltoallv:
         options |= {"send_counts": counts[0], "recv_counts": counts[1]}
     elif call.lengths:
         options["counts"] = counts[0]
@@ -167,8 +169,8 @@ def _start(comm: "Communicator", call: GpuCall, x: Any, out: Any, counts: list[l
 
 
 def _precision(call: GpuCall) -> str | None:
-    *_, quantizes, forced = call.need
-    return None if quantizes and not forced else Precision(forced).name
+    key = PlanKey(*call.plan_key)
+    return None if key.element_bytes and not key.precision else Precision(key.precision).name
 
 
 class Mirrors:
@@ -205,7 +207,7 @@ class Mirrors:
         return staged
 
 
-def stage_routed(comm: "Communicator", device: Device, uploads: Any, call: GpuCall) -> Staged:
+def stage_routed(comm: Communicator, device: Device, uploads: Any, call: GpuCall) -> Staged:
     mirrors, dispatches = Mirrors(device), call.name == "all_to_all_dynamic"
 
     def integers(array: Any, writes: bool = False) -> Any:
@@ -229,7 +231,7 @@ def stage_routed(comm: "Communicator", device: Device, uploads: Any, call: GpuCa
 
 
 def stage_mail(
-    comm: "Communicator",
+    comm: Communicator,
     device: Device,
     uploads: Any,
     letter: Any,

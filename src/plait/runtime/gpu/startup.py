@@ -9,11 +9,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
+from plait._native import Communicator, watch_kernels
 from plait.compiler.plan import Precision, Protocol
 from plait.errors import name_ranks
 from plait.gpu import layout
@@ -21,35 +22,32 @@ from plait.gpu.choice import Unsuitable, ranked_candidates
 from plait.gpu.device import Device
 from plait.gpu.variants import USUAL_TYPES, Arithmetic, Lengths, find_arithmetic, variants_for
 from plait.planner.choice import Constraints
-from plait.runtime import objects
 from plait.runtime.gpu.kernels import Kernels, stamp_of
+from plait.runtime.gpu.services import Services
 from plait.runtime.gpu.streams import await_events
 from plait.topology import Link, Topology
-
-if TYPE_CHECKING:
-    from plait.runtime.communicator import Communicator
 
 _LABEL = "the first call on a GPU"
 _SELF_TEST_SECONDS = 20.0
 
 
-def known_fallback_reason(comm: "Communicator") -> str | None:
+def known_fallback_reason(services: Services, ranks: int) -> str | None:
     """What rules kernels out before any rank has tried. It is empty if PLAIT_GPU does."""
-    if comm._planning.settings.gpu == "host":
+    if services.settings.gpu == "host":
         return ""
-    if comm.local_size < comm.size:
+    if not services.is_on_one_host:
         return "its ranks do not all share one host's memory"
-    if comm.size > layout.MAX_RANKS:
+    if ranks > layout.MAX_RANKS:
         return f"kernels serve up to {layout.MAX_RANKS} ranks"
     return None
 
 
-def start_kernels(comm: "Communicator", device: Device) -> Kernels:
+def start_kernels(comm: Communicator, services: Services, device: Device) -> Kernels:
     """Raises Unsuitable on all ranks or on none."""
     memory: Any = None
 
     def check() -> None:
-        if device.vendor == "amd" and comm._planning.settings.gpu != "kernels":
+        if device.vendor == "amd" and services.settings.gpu != "kernels":
             raise RuntimeError(
                 "on AMD's GPUs a running kernel need not see a peer's stores to cached memory. "
                 "PLAIT_GPU=host ends this warning, and PLAIT_GPU=kernels takes the risk"
@@ -76,9 +74,9 @@ def start_kernels(comm: "Communicator", device: Device) -> Kernels:
 
     try:
         memories: list[int] = []
-        _together(comm, "cannot run kernels", check)
-        cards = _together(comm, "cannot share its GPU's memory", offer)
-        name, switches, links = _together(comm, "cannot map its peers' memory", accept)[0]
+        _together(comm, services, "cannot run kernels", check)
+        cards = _together(comm, services, "cannot share its GPU's memory", offer)
+        name, switches, links = _together(comm, services, "cannot map its peers' memory", accept)[0]
         topology = Topology((0,) * comm.size, name=name, switches=tuple(switches))
         if links is not None:
             topology = replace(topology, links=tuple(Link(*link) for link in links))
@@ -87,23 +85,24 @@ def start_kernels(comm: "Communicator", device: Device) -> Kernels:
         def make() -> None:
             made.append(Kernels(device, comm.rank, topology, memory, memories, blocks))
 
-        _together(comm, "cannot allocate memory for its kernels", make)
+        _together(comm, services, "cannot allocate memory for its kernels", make)
         (kernels,) = made
-        precisions = {Precision.exact, *(comm._planning.settings.precision or {}).values()}
+        precisions = {Precision.exact, *(services.settings.precision or {}).values()}
         sums = [Arithmetic(name, "sum", False) for name in USUAL_TYPES]
-        load_together(comm, kernels, list(product(sums, sorted(precisions))))
-        _self_test(comm, kernels)
+        load_together(comm, services, kernels, list(product(sums, sorted(precisions))))
+        _self_test(comm, services, kernels)
     except BaseException:
         if memory:
             memory.close()
         raise
-    comm._watch(kernels.status_memory, kernels.status_memory.data_ptr())
-    comm._planning.log(f"kernels run on {topology}")
+    watch_kernels(comm, kernels.status_memory, kernels.status_memory.data_ptr())
+    services.log(f"kernels run on {topology}")
     return kernels
 
 
 def load_together(
-    comm: "Communicator",
+    comm: Communicator,
+    services: Services,
     kernels: Kernels,
     calls: list[tuple[Arithmetic, Precision]],
     label: str = _LABEL,
@@ -125,7 +124,7 @@ def load_together(
             each()
 
     for share in loads[comm.rank :: comm.size], loads:
-        _together(comm, "cannot compile a kernel", partial(load, share), label)
+        _together(comm, services, "cannot compile a kernel", partial(load, share), label)
 
 
 def _resident_blocks(cards: list[Any]) -> int:
@@ -138,14 +137,18 @@ def _resident_blocks(cards: list[Any]) -> int:
 
 
 def _together(
-    comm: "Communicator", trouble: str, step: Callable[[], Any], label: str = _LABEL
+    comm: Communicator,
+    services: Services,
+    trouble: str,
+    step: Callable[[], Any],
+    label: str = _LABEL,
 ) -> list[Any]:
     """Every rank's result."""
     try:
         outcome = [step(), None]
     except Exception as error:
         outcome = [None, str(error).strip().partition("\n")[0] or type(error).__name__]
-    outcomes = objects.exchange(comm, label, outcome)
+    outcomes = services.exchange(comm, label, outcome)
     if failed := [rank for rank, (_, why) in enumerate(outcomes) if why]:
         others = f" (as for {name_ranks(failed[1:])})" if failed[1:] else ""
         raise Unsuitable(f"rank {failed[0]} {trouble}: {outcomes[failed[0]][1]}{others}")
@@ -159,7 +162,7 @@ def _describe(vendor: str, buses: list[str]) -> Any:
     return found.name, found.switches, found.links
 
 
-def _self_test(comm: "Communicator", kernels: Kernels) -> None:
+def _self_test(comm: Communicator, services: Services, kernels: Kernels) -> None:
     """A sum in each protocol, long enough to use every slot again, against the engine's bits."""
     if comm.size == 1:
         return
@@ -203,5 +206,5 @@ def _self_test(comm: "Communicator", kernels: Kernels) -> None:
             if wrong := np.count_nonzero(x.cpu().numpy() != expected):
                 raise RuntimeError(f"{wrong} sums differ from the host's in {protocol.name}")
 
-    _together(comm, "cannot prepare the kernels' self-test", prepare)
-    _together(comm, "failed the kernels' self-test", run)
+    _together(comm, services, "cannot prepare the kernels' self-test", prepare)
+    _together(comm, services, "failed the kernels' self-test", run)

@@ -1,9 +1,9 @@
-"""Puts into words where ranks are, for warnings, errors and `plait status`."""
+"""Where ranks are, and that in words, for warnings, errors and `plait status`."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from plait._native import RankStatus
+from plait._native import Communicator, ControlPlane, RankStatus
 from plait.errors import name_ranks
 
 # A control thread answers well within this, also on a crowded machine.
@@ -16,6 +16,11 @@ _FAILURES = {
     "stall": "a stall",
     "aborted": "an abort",
 }
+
+
+def of_all(comm: Communicator) -> list[RankStatus]:
+    """What each rank last said of itself. This asks nobody."""
+    return ControlPlane(comm).statuses()
 
 
 def state_of(at: RankStatus) -> str:
@@ -31,8 +36,8 @@ def state_of(at: RankStatus) -> str:
     return "calling" if at.issued > at.finished else "busy"
 
 
-def all_answered(positions: Sequence[RankStatus]) -> bool:
-    return all(at.left or not at.unanswered for at in positions)
+def all_answered(statuses: Sequence[RankStatus]) -> bool:
+    return all(at.left or not at.unanswered for at in statuses)
 
 
 def describe(at: RankStatus, blockers: str = "") -> str:
@@ -57,22 +62,22 @@ def describe(at: RankStatus, blockers: str = "") -> str:
     return f"not in a collective; {last}"
 
 
-def summarise(positions: Sequence[RankStatus]) -> dict[int, str]:
+def summarise(statuses: Sequence[RankStatus]) -> dict[int, str]:
     """The same for all ranks that wait in one call, so that a large job takes few lines."""
     together = defaultdict(set)
-    for rank, at in enumerate(positions):
+    for rank, at in enumerate(statuses):
         if state_of(at) == "waiting":
             together[at.waiting].add(rank)
-    blockers = {call: _outside(positions, ranks) for call, ranks in together.items()}
-    return {rank: describe(at, blockers.get(at.waiting, "")) for rank, at in enumerate(positions)}
+    blockers = {call: _outside(statuses, ranks) for call, ranks in together.items()}
+    return {rank: describe(at, blockers.get(at.waiting, "")) for rank, at in enumerate(statuses)}
 
 
-def awaited_by(rank: int, positions: Sequence[RankStatus]) -> list[int]:
+def awaited_by(rank: int, statuses: Sequence[RankStatus]) -> list[int]:
     """Those that have not made the collective in which `rank` waits, or else its blockers."""
-    own = positions[rank]
+    own = statuses[rank]
     late = [
         peer
-        for peer, at in enumerate(positions)
+        for peer, at in enumerate(statuses)
         if at.issued <= own.finished or state_of(at) == "silent"
     ]
     return late if late and _in_collective(own) else own.blockers
@@ -82,6 +87,6 @@ def _in_collective(at: RankStatus) -> bool:
     return at.waiting.startswith("call ")
 
 
-def _outside(positions: Sequence[RankStatus], ranks: Collection[int]) -> str:
-    others = {peer for rank in ranks for peer in positions[rank].blockers if peer not in ranks}
+def _outside(statuses: Sequence[RankStatus], ranks: Collection[int]) -> str:
+    others = {peer for rank in ranks for peer in statuses[rank].blockers if peer not in ranks}
     return name_ranks(others) if others else "each other"

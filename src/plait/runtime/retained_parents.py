@@ -6,9 +6,11 @@ would take them for dead, and start a second job.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
 from weakref import WeakSet
 
-from plait._native import Communicator
+from plait._native import Communicator, ControlPlane
 
 _kept: WeakSet[Communicator] = WeakSet()
 
@@ -18,7 +20,8 @@ def is_kept(comm: Communicator) -> bool:
 
 
 class RetainedParents:
-    def __init__(self) -> None:
+    def __init__(self, close: Callable[[Any], None]) -> None:
+        self._close = close
         self._dropped: dict[Communicator, set[int]] = {}
 
     def keep(self, comm: Communicator, dropped: set[int]) -> None:
@@ -26,7 +29,11 @@ class RetainedParents:
         _kept.add(comm)
 
     def take_over(self, older: RetainedParents) -> None:
-        self._dropped, older._dropped = older._dropped | self._dropped, {}
+        self._dropped = older.hand_over() | self._dropped
+
+    def hand_over(self) -> dict[Communicator, set[int]]:
+        dropped, self._dropped = self._dropped, {}
+        return dropped
 
     def rivals(self) -> int:
         """The most ranks that were dropped together, and are not known to have ended since.
@@ -35,13 +42,13 @@ class RetainedParents:
         """
         counts = [0]
         for comm, dropped in self._dropped.items():
-            _, endings, _ = comm._listen()
+            _, endings, _ = ControlPlane(comm).listen()
             counts.append(sum(endings.get(rank) != "closed" for rank in dropped))
         return max(counts)
 
     def release(self) -> None:
         while self._dropped:
             _kept.discard(comm := self._dropped.popitem()[0])
-            comm._close()
+            self._close(comm)
 
     __del__ = release

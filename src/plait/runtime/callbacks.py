@@ -1,0 +1,96 @@
+"""All that a communicator's native half asks of Python. See native/bindings/callbacks.h."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from plait._native import GpuCall
+from plait.compiler.plan import Plan
+from plait.errors import PlaitError, StallError, name_ranks
+from plait.planner.spec import PlanKey
+from plait.runtime import arrays, finalizing, lifetime, objects, scalars
+from plait.runtime.faults import causes, diagnostics, stalls
+from plait.runtime.state import BaseCommunicator, State
+from plait.runtime.watching import Watched
+
+if TYPE_CHECKING:
+    from plait.runtime.gpu.executor import Executor
+
+
+class Callbacks:
+    """A method that needs the communicator is given it, as keeping it would make a cycle."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+
+    # For calls.
+
+    def plans(self, *key: Any) -> list[tuple[int, Plan]]:
+        return self._state.planning.plans(PlanKey(*key))
+
+    allocate = staticmethod(finalizing.with_imports(arrays.allocate_like))
+    scalar_call = staticmethod(scalars.scalar_call)
+
+    def exchange_counts(self, comm: BaseCommunicator, counts: list[int]) -> Any:
+        return comm.all_to_all(np.array(counts, np.int64), _label="an exchange of counts")
+
+    # For arrays on a GPU.
+
+    def gpu_collective(self, comm: BaseCommunicator, call: GpuCall) -> Any:
+        return (self._state.gpu or start_gpu(self._state)).submit(comm, call)
+
+    def gpu_p2p(self, comm: BaseCommunicator, *call: Any) -> Any:
+        return (self._state.gpu or start_gpu(self._state)).submit_p2p(comm, *call)
+
+    def await_gpu(self, comm: BaseCommunicator) -> None:
+        if self._state.gpu:
+            self._state.gpu.await_calls(comm)
+
+    # For failures. An error is returned, for the native half to raise.
+
+    def error(self, *fields: Any) -> PlaitError:
+        state, failure = self._state, diagnostics.Failure(*fields)
+        error = diagnostics.to_error(failure, state.name, state.rank)
+        diagnostics.name_job_ranks(error, state.job_ranks)
+        causes.report(state, failure, error)
+        return error
+
+    def timeout_error(self, call: str, timeout: float, ranks: list[int]) -> StallError:
+        who = name_ranks(ranks)
+        error = StallError(f"{call} is still waiting for {who} after {timeout:g} s", ranks)
+        diagnostics.name_job_ranks(error, self._state.job_ranks)
+        return error
+
+    def fork_error(self) -> PlaitError:
+        return PlaitError(
+            f'communicator "{self._state.name}" belongs to the parent of this forked process. '
+            "Only the process that made a communicator can use it"
+        )
+
+    warn_of_stall = staticmethod(stalls.warn)
+
+
+def start_gpu(state: State) -> Executor:
+    try:
+        from plait.runtime.gpu.executor import Executor
+    except ImportError as error:
+        raise TypeError(
+            f"arrays on a GPU need PyTorch: `pip install 'plait[gpu]'`. {error}"
+        ) from None
+    from plait.runtime.gpu.services import Services
+
+    lifetime.close_collected()
+    services = Services(
+        name=state.name,
+        settings=state.settings,
+        is_on_one_host=len(state.local_ranks) == state.topology.ranks,
+        constraints=state.planning.constraints,
+        log=state.planning.log,
+        exchange=objects.exchange,
+        watch=Watched,
+        at_exit=lifetime.after_closing_all,
+    )
+    state.gpu = Executor(services, state.topology.ranks)
+    return state.gpu
