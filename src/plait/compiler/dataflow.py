@@ -1,7 +1,7 @@
 """Read the program back from a verified schedule, so that it can be lowered for another target.
 
 Messages stay on their connections and in their order, and so do the operands of every reduction.
-The program obeys Plait's own rules whatever the schedule's terms: it moves single chunks,
+The program obeys Plait's own rules whatever its MSCCL attributes: it moves single chunks,
 never writes its input, and keeps in an output chunk only data of that chunk's length.
 """
 
@@ -78,7 +78,7 @@ class _Reader:
     """Lists the values that a schedule computes, in an order in which it can."""
 
     def __init__(self, schedule: Schedule, channels: int) -> None:
-        collective, terms = schedule.collective, schedule.terms
+        collective, attributes = schedule.collective, schedule.terms
         self.program = Program(collective, schedule.name)
         self.program.is_ordered = True
         self.values: list[_Value] = []
@@ -86,7 +86,7 @@ class _Reader:
         self._memory: dict[int, _Value] = {}
         self._cells = schedule.cells()
 
-        if not terms:
+        if not attributes:
             schedule = recall_loans(schedule)
         graph = Graph(schedule)
         self.program.fuses = any(step.forwards for step in graph.steps)

@@ -140,7 +140,7 @@ class Site(NamedTuple):
         return f"rank {self.rank}, lane {self.lane}, step {self.step}"
 
 
-class Terms(NamedTuple):
+class MscclAttributes(NamedTuple):
     """The calls that an MSCCL loader may run a schedule for, and how it does.
 
     A loader gives all chunks one length, so any place may hold any of them. In place it has one
@@ -158,14 +158,15 @@ class Terms(NamedTuple):
 class Schedule:
     """What every rank does in one collective. `lanes[r]` are the lanes of rank r.
 
-    One with `terms` is written for MSCCL's loaders, and is proved on those terms. Only such a
+    `terms` holds its MSCCL attributes: the modes, protocol and sizes for which a loader may run it.
+    One that has them is written for MSCCL's loaders, and is proved in those modes. Only such a
     schedule has steps of several chunks. The engine runs its dataflow, lowered once more.
     """
 
     name: str
     collective: Collective
     lanes: tuple[tuple[Lane, ...], ...]
-    terms: Terms | None = None
+    terms: MscclAttributes | None = None
 
     @property
     def capacity(self) -> int:

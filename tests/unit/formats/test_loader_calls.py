@@ -8,7 +8,7 @@ import pytest
 
 import plait
 from plait.language.collectives import Broadcast, Gather, Reduce, Scatter
-from plait.language.schedule import Terms
+from plait.language.schedule import MscclAttributes
 from tests.unit.formats.files import algo, block, exchange, step
 from tests.unit.formats.machine import fault_of, is_picked
 from tests.unit.formats.test_writing import heading
@@ -74,19 +74,19 @@ def test_a_send_is_for_one_peer(saved):
 
 
 @pytest.mark.parametrize(
-    ("name", "collective", "terms", "steps"),
+    ("name", "collective", "attributes", "steps"),
     [
-        ("gather", Gather(3, 1), Terms(True, True), 5),
-        ("scatter", Scatter(3, 2, parts=2), Terms(True, True, "Simple", 96, 6000), 10),
-        ("reduce", Reduce(3, 2), Terms(True, False, "Simple", 0, (1 << 40) - 1), 8),
-        ("broadcast", Broadcast(3, 1), Terms(True, True, "LL"), 5),
+        ("gather", Gather(3, 1), MscclAttributes(True, True), 5),
+        ("scatter", Scatter(3, 2, parts=2), MscclAttributes(True, True, "Simple", 96, 6000), 10),
+        ("reduce", Reduce(3, 2), MscclAttributes(True, False, "Simple", 0, (1 << 40) - 1), 8),
+        ("broadcast", Broadcast(3, 1), MscclAttributes(True, True, "LL"), 5),
     ],
 )
 def test_a_released_file_keeps_its_meaning_and_is_mended_by_writing_it_again(
-    saved, name, collective, terms, steps
+    saved, name, collective, attributes, steps
 ):
     schedule = plait.load(path := RELEASED / f"{name}.xml")
-    assert (schedule.collective, schedule.terms) == (collective, terms)
+    assert (schedule.collective, schedule.terms) == (collective, attributes)
     assert len(list(schedule.steps())) == steps
 
     report = plait.check(path, root=collective.root)

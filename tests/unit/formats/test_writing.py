@@ -73,7 +73,7 @@ def test_an_all_to_all_can_be_written_in_place():
     assert heading(text)["inplace"] == "1" and fault_of(text, random.Random(0)) is None
 
 
-def test_a_loaded_schedule_is_lowered_again_for_other_terms(loaded):
+def test_a_loaded_schedule_is_lowered_again_for_other_attributes(loaded):
     text = plait.to_xml(loaded(there_and_back()), in_place=False)
     assert heading(text)["inplace"] == "0" and fault_of(text, random.Random(0)) is None
 

@@ -76,7 +76,7 @@ def verify(schedule: Schedule) -> Verdict:
 
 
 def _prove(graph: Graph, order: list[int]) -> Verdict:
-    collective, terms = graph.schedule.collective, graph.schedule.terms
+    collective, attributes = graph.schedule.collective, graph.schedule.terms
     precedence = Precedence(graph, order)
 
     def run(cells: Cells) -> Values:
@@ -85,13 +85,13 @@ def _prove(graph: Graph, order: list[int]) -> Verdict:
         return check_results(graph, order, cells)
 
     runs = []
-    if not terms or terms.out_of_place:
+    if not attributes or attributes.out_of_place:
         runs.append(run(apart := cells_apart(collective)))
-    if not terms:
+    if not attributes:
         # Then every read of an input sees what it sees out of place, and so the values are those.
         cells = cells_overlaid(collective)
         in_place = cells == apart or not find_race(graph, order, precedence, cells, True)
-    elif in_place := terms.in_place:
+    elif in_place := attributes.in_place:
         try:
             runs.append(run(cells_in_one_array(collective)))
         except VerificationError as error:
@@ -108,5 +108,7 @@ def _prove(graph: Graph, order: list[int]) -> Verdict:
         _ordered_locally=not precedence.used_messages,
         _values=values,
         _order=order,
-        _proved=", ".join(proved + ["inputs untouched"] * (not terms or terms.out_of_place)),
+        _proved=", ".join(
+            proved + ["inputs untouched"] * (not attributes or attributes.out_of_place)
+        ),
     )

@@ -93,9 +93,9 @@ class Graph:
             starts.append(len(self.steps))
             self.steps += lane
             self.sites += [Site(rank, number, index) for index in range(len(lane))]
-        collective, terms = self.schedule.collective, self.schedule.terms
+        collective, attributes = self.schedule.collective, self.schedule.terms
         # A loader gives every rank buffers like the root's.
-        like = collective.root if terms and collective.has_root else rank
+        like = collective.root if attributes and collective.has_root else rank
         sizes = collective.chunks(like, INPUT), collective.chunks(like, OUTPUT), _MAX_SCRATCH
         for node in range(first, len(self.steps)):
             step = self.steps[node]
@@ -134,7 +134,7 @@ class Graph:
             raise self.error("malformed", node, "the step names a connection or a target twice")
 
     def _add_operands(self, node: int, step: Step, rank: int, sizes: tuple[int, ...]) -> None:
-        terms, sources = self.schedule.terms, len(step.sources)
+        attributes, sources = self.schedule.terms, len(step.sources)
         for position, operand in enumerate(step.sources + step.targets):
             if isinstance(operand, Place):
                 buffer, first = operand
@@ -143,10 +143,16 @@ class Graph:
                     if buffer is not SCRATCH:
                         problem += f": that buffer has {sizes[buffer]} chunks"
                     raise self.error("malformed", node, problem, operand)
-                if buffer is INPUT and position >= sources and (not terms or terms.out_of_place):
-                    remedy = "Copy it first, or be in place" if terms else "Use OUTPUT or SCRATCH"
+                if (
+                    buffer is INPUT
+                    and position >= sources
+                    and (not attributes or attributes.out_of_place)
+                ):
+                    remedy = (
+                        "Copy it first, or be in place" if attributes else "Use OUTPUT or SCRATCH"
+                    )
                     problem = f"it overwrites {operand}, which is the caller's"
-                    problem += " in a call that is out of place" * bool(terms) + f". {remedy}"
+                    problem += " in a call that is out of place" * bool(attributes) + f". {remedy}"
                     raise self.error("input", node, problem, operand)
                 continue
             peer, channel = operand.peer, operand.channel

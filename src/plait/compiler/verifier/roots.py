@@ -26,12 +26,12 @@ def verify_with_any_root(schedule: Schedule) -> Schedule:
 
 
 def _likeliest_root(schedule: Schedule) -> int:
-    graph, collective, terms = Graph(schedule), schedule.collective, schedule.terms
+    graph, collective, attributes = Graph(schedule), schedule.collective, schedule.terms
     order = find_order(graph)
     if isinstance(collective, Broadcast | Scatter):  # Only the root has data to start on.
         return next((graph.sites[node].rank for node in order if graph.steps[node].sources), 0)
-    assert terms
-    modes = [cells_apart] * terms.out_of_place + [cells_in_one_array] * terms.in_place
+    assert attributes
+    modes = [cells_apart] * attributes.out_of_place + [cells_in_one_array] * attributes.in_place
     with suppress(VerificationError):  # Then it is wrong for any root.
         counts = [count_finished(graph, order, cells(collective)) for cells in modes]
         return max(range(collective.ranks), key=lambda rank: sum(each[rank] for each in counts))

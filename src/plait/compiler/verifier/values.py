@@ -139,7 +139,8 @@ class Run:
         graph, table = self.graph, self.table
         step = graph.steps[node]
         if graph.schedule.terms or graph.borrower:
-            raise graph.error("malformed", node, "a schedule that quantizes has no loans or terms")
+            problem = "a schedule that quantizes has no loans or MSCCL attributes"
+            raise graph.error("malformed", node, problem)
         if step.quantizes or any(table[number].is_quantized for number in operands):
             reread = (each for each in step.targets if each in step.sources)
             if any(isinstance(each, Place) and each.buffer is SCRATCH for each in reread):

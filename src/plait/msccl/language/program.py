@@ -13,7 +13,7 @@ from plait._util.garbage import no_collection
 from plait.compiler import verify
 from plait.errors import VerificationError
 from plait.language import Program, Schedule
-from plait.language.schedule import Terms
+from plait.language.schedule import MscclAttributes
 from plait.language.tabulated import Tabulated
 from plait.msccl.language.collectives import Collective
 from plait.msccl.language.contents import Buffer
@@ -124,11 +124,12 @@ class MSCCLProgram:
         if not self._lowered or self._lowered[0] != key:
             in_place = bool(self.collective.inplace)
             one_array = has_one_array(self.collective, self.buffers, self._program)
-            program, terms = self._program, Terms(in_place, not in_place, self.protocol)
+            program = self._program
+            attributes = MscclAttributes(in_place, not in_place, self.protocol)
             program.collective = find_contract(self.collective, self.buffers, program, one_array)
             style = self.instances, self.interleaved_replication, self.instr_fusion
             try:
-                options = Options(terms, room, *style, one_array, keeps_channels=True)
+                options = Options(attributes, room, *style, one_array, keeps_channels=True)
                 self._lowered = key, lower_for_loaders(program, options)
             except VerificationError as error:
                 if str(error).startswith(f"{self.name} is wrong"):  # No one step is at fault.

@@ -11,7 +11,7 @@ from plait.compiler.verifier import verify
 from plait.errors import VerificationError
 from plait.language.cells import cells_apart, cells_in_one_array
 from plait.language.program import Operation, Program
-from plait.language.schedule import Schedule, Terms
+from plait.language.schedule import MscclAttributes, Schedule
 from plait.msccl.lowering.instances import Instances
 from plait.msccl.lowering.pairs import copy_inputs_first, in_pairs
 from plait.msccl.lowering.splitting import blocking_step, unfuse
@@ -35,7 +35,7 @@ class Room(NamedTuple):
 
 
 class Options(NamedTuple):
-    terms: Terms
+    attributes: MscclAttributes
     room: Room | None = None
     instances: int = 1
     interleaved: bool = True
@@ -67,25 +67,25 @@ def _proved(program: Program, operations: list[Operation], options: Options) -> 
     try:
         verify(schedule := _lower(program, operations, options))
     except VerificationError:
-        if options.one_array or not options.terms.in_place:
+        if options.one_array or not options.attributes.in_place:
             raise
         # The program may be right, and only read its input too late for one array.
-        apart = options.terms._replace(in_place=False, out_of_place=True)
-        verify(_lower(program, operations, options._replace(terms=apart)))
+        apart = options.attributes._replace(in_place=False, out_of_place=True)
+        verify(_lower(program, operations, options._replace(attributes=apart)))
         verify(schedule := _lower(program, copy_inputs_first(operations), options))
     return schedule
 
 
 def _lower(program: Program, operations: list[Operation], options: Options) -> Schedule:
-    collective, terms, room = program.collective, options.terms, options.room
+    collective, attributes, room = program.collective, options.attributes, options.room
     cells = (cells_in_one_array if options.one_array else cells_apart)(collective)
-    overlaid = cells_in_one_array(collective) if terms.in_place else cells
+    overlaid = cells_in_one_array(collective) if attributes.in_place else cells
     fuses = options.fuses and (not room or room.fused_steps)
     flows = Flows(operations, cells, options.keeps_channels)
 
     def attempt(spread: int, joins: bool = False) -> Schedule:
         placed, owners = place_lanes(program.name, flows.spread(spread))
-        schedule = Lowering(cells, overlaid, owners, fuses, joins).run(program, placed, terms)
+        schedule = Lowering(cells, overlaid, owners, fuses, joins).run(program, placed, attributes)
         return unfuse(schedule) if room and not room.fused_steps else schedule
 
     named = 1 + max(0, max((operation.channel for operation in operations), default=0))

@@ -20,11 +20,11 @@ from plait.language.schedule import (
     CAPACITY,
     Action,
     Lane,
+    MscclAttributes,
     Schedule,
     Source,
     Step,
     Target,
-    Terms,
     Wire,
 )
 from plait.msccl.lowering.wiring import End
@@ -85,7 +85,9 @@ class Lowering:
             self._lane_to = cache(self._lane_to)
         self._connection = cache(self._open)
 
-    def run(self, program: Program, operations: list[Operation], terms: Terms) -> Schedule:
+    def run(
+        self, program: Program, operations: list[Operation], attributes: MscclAttributes
+    ) -> Schedule:
         if any(operation.channel == ANY for operation in operations):
             operations = [op if op.channel >= 0 else op.on_channel(0) for op in operations]
         for turn, batch in enumerate(
@@ -96,8 +98,8 @@ class Lowering:
                 self._store(operation, connection, 2 * turn + 1)
         for rank in program.ranks:
             self._read(rank, Place(OUTPUT, 0), program.collective.chunks(rank, OUTPUT))
-        lanes = tuple(_freeze(self._deal(rank, terms)) for rank in program.ranks)
-        return Schedule(program.name, program.collective, lanes, terms)
+        lanes = tuple(_freeze(self._deal(rank, attributes)) for rank in program.ranks)
+        return Schedule(program.name, program.collective, lanes, attributes)
 
     def _open(self, sender: int, receiver: int, channel: int) -> _Connection:
         connection = _Connection(sender, receiver, channel)
@@ -163,7 +165,7 @@ class Lowering:
             if cell in self._writers:
                 self._writers[cell].is_read = True
 
-    def _deal(self, rank: int, terms: Terms) -> list[_Lane]:
+    def _deal(self, rank: int, attributes: MscclAttributes) -> list[_Lane]:
         """Give each of a rank's steps its lane, and the steps of other lanes that it waits for."""
         bases = self._overlaid[rank]
         writer: dict[int, _Draft] = {}
@@ -175,7 +177,7 @@ class Lowering:
                 place = draft.writes = None  # A partial sum that is only passed on.
             read = [bases[source.buffer] + source.position for source in draft.reads]
             written = place and bases[place.buffer] + place.position
-            if read == [written] and not draft.incoming and not terms.out_of_place:
+            if read == [written] and not draft.incoming and not attributes.out_of_place:
                 continue  # A copy onto itself.
             earlier = []
             for first in read:

@@ -62,12 +62,12 @@ def argument_hazard(document: Document, schedule: Schedule) -> str | None:
 
 
 def is_right_out_of_place(schedule: Schedule) -> bool:
-    """Whatever its terms claim."""
-    terms = schedule.terms
-    assert terms
+    """Whatever its attributes claim."""
+    attributes = schedule.terms
+    assert attributes
     try:
-        if not terms.out_of_place:
-            verify(replace(schedule, terms=terms._replace(in_place=False, out_of_place=True)))
+        if not attributes.out_of_place:
+            verify(replace(schedule, terms=attributes._replace(in_place=False, out_of_place=True)))
     except VerificationError:
         return False
     return True

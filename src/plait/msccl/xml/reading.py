@@ -15,7 +15,7 @@ from plait.compiler.verifier.roots import verify_with_any_root
 from plait.errors import VerificationError
 from plait.language.collectives import Collective, most_blocks
 from plait.language.places import SCRATCH, Buffer, Place, name_range
-from plait.language.schedule import Action, Lane, Schedule, Step, Terms, Wire
+from plait.language.schedule import Action, Lane, MscclAttributes, Schedule, Step, Wire
 from plait.language.tabulated import Tabulated
 from plait.msccl.xml.document import BUFFERS, COLLECTIVES, KINDS, Document, Gpu, ThreadBlock
 from plait.msccl.xml.parsing import parse
@@ -83,17 +83,17 @@ class _Reader:
         if document.outofplace is None:  # The original loader's upper end is exclusive.
             most = max(window_end(document) - 1, 0)
         blocks = document.ngpus if counts_one_block(document) else 1
-        terms = Terms(
+        attributes = MscclAttributes(
             in_place=bool(document.inplace),
             out_of_place=bool(document.outofplace) or not document.inplace,
             protocol=document.proto or "Simple",
             min_bytes=(document.minBytes or 0) * blocks,
             max_bytes=most * blocks if most else None,
         )
-        collective = self._collective(gpus, terms)
-        return Schedule(self._name, collective, tuple(map(self._lanes, gpus)), terms)
+        collective = self._collective(gpus, attributes)
+        return Schedule(self._name, collective, tuple(map(self._lanes, gpus)), attributes)
 
-    def _collective(self, gpus: list[Gpu], terms: Terms) -> Collective:
+    def _collective(self, gpus: list[Gpu], attributes: MscclAttributes) -> Collective:
         document = self._document
         ranks, chunks = document.ngpus, document.nchunksperloop
         if kind := COLLECTIVES[document.coll]:
@@ -103,7 +103,7 @@ class _Reader:
                 self._fail(document.line, problem)
             return kind(ranks, parts=chunks // blocks)
         sizes = [(max(gpu.i_chunks, 0), max(gpu.o_chunks, 0)) for gpu in gpus]
-        if not terms.out_of_place:
+        if not attributes.out_of_place:
             sizes = [(max(chunks, *both),) * 2 for both in sizes]
         return Tabulated(ranks, sizes=tuple(sizes), label=document.coll, per_loop=chunks)
 

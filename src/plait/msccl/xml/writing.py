@@ -10,7 +10,7 @@ from plait.compiler.verifier import verify
 from plait.language.collectives import AllToAll, Collective
 from plait.language.places import INPUT, OUTPUT, Place
 from plait.language.program import Program
-from plait.language.schedule import Lane, Schedule, Terms, Wire, scratch_chunks
+from plait.language.schedule import Lane, MscclAttributes, Schedule, Wire, scratch_chunks
 from plait.language.tabulated import Tabulated
 from plait.msccl.lowering import Options, blocking_step, lower_for_loaders, unfuse
 from plait.msccl.xml.document import (
@@ -68,14 +68,14 @@ def to_xml(
         raise ValueError(f"a schedule needs at least one instance, not {instances}")
     loader = find_loader(dialect)
     own = source.terms if isinstance(source, Schedule) else None
-    terms = _restated(
-        own or _usual_terms(source.collective, loader), protocol, min_bytes, max_bytes
+    attributes = _restated(
+        own or _usual_attributes(source.collective, loader), protocol, min_bytes, max_bytes
     )
     if in_place is not None:
-        terms = terms._replace(in_place=in_place, out_of_place=not in_place)
+        attributes = attributes._replace(in_place=in_place, out_of_place=not in_place)
     is_asked = (min_bytes, max_bytes) != (None, None)
     with no_collection():
-        schedule = _lowered(source, terms, loader, instances, limits)
+        schedule = _lowered(source, attributes, loader, instances, limits)
         document = _document(schedule, loader)
         if not is_asked and ignored_argument(document.coll, document.ngpus):
             _set_window(document, *EMPTY_WINDOW)
@@ -90,7 +90,11 @@ def to_xml(
 
 
 def _lowered(
-    source: Schedule | Program, terms: Terms, loader: Loader, instances: int, limits: bool
+    source: Schedule | Program,
+    attributes: MscclAttributes,
+    loader: Loader,
+    instances: int,
+    limits: bool,
 ) -> Schedule:
     """A schedule keeps its own thread blocks wherever a loader can run those."""
     # MSCCL runs every all-to-all out of place, whatever its file says.
@@ -98,16 +102,17 @@ def _lowered(
     if (
         isinstance(source, Schedule)
         and instances == 1
-        and _holds_on(source, terms)
+        and _holds_on(source, attributes)
         and (not runs_apart or is_right_out_of_place(source))
         and not blocking_step(source)
     ):
-        schedule = source if terms == source.terms else replace(source, terms=terms)
+        schedule = source if attributes == source.terms else replace(source, terms=attributes)
     else:
         program = program_of(source) if isinstance(source, Schedule) else source
-        terms = terms._replace(out_of_place=terms.out_of_place or runs_apart)
+        attributes = attributes._replace(out_of_place=attributes.out_of_place or runs_apart)
         room = loader.room if limits else None
-        schedule = lower_for_loaders(program, Options(terms, room, instances, fuses=program.fuses))
+        options = Options(attributes, room, instances, fuses=program.fuses)
+        schedule = lower_for_loaders(program, options)
     if not loader.room.fused_steps:
         schedule = unfuse(schedule)
     verify(schedule)
@@ -121,38 +126,41 @@ def find_protocol(name: str) -> str:
     raise ValueError(f"unknown protocol {name!r}: choose from {', '.join(PROTOCOLS)}")
 
 
-def _usual_terms(collective: Collective, loader: Loader) -> Terms:
+def _usual_attributes(collective: Collective, loader: Loader) -> MscclAttributes:
     in_place = type(collective) in COLLECTIVES.values() and not isinstance(collective, AllToAll)
-    return Terms(in_place, out_of_place=not (in_place and loader.is_original))
+    return MscclAttributes(in_place, out_of_place=not (in_place and loader.is_original))
 
 
-def _restated(terms: Terms, protocol: str | None, least: int | None, most: int | None) -> Terms:
-    terms = terms._replace(protocol=find_protocol(protocol or terms.protocol))
+def _restated(
+    attributes: MscclAttributes, protocol: str | None, least: int | None, most: int | None
+) -> MscclAttributes:
+    attributes = attributes._replace(protocol=find_protocol(protocol or attributes.protocol))
     if least is None and most is None:
-        return terms
-    if terms.max_bytes is not None and terms.max_bytes < terms.min_bytes:
-        terms = terms._replace(min_bytes=0, max_bytes=None)  # An empty window has no end to keep.
-    least = terms.min_bytes if least is None else least
-    most = terms.max_bytes if most is None else most
+        return attributes
+    if attributes.max_bytes is not None and attributes.max_bytes < attributes.min_bytes:
+        # An empty window has no end to keep.
+        attributes = attributes._replace(min_bytes=0, max_bytes=None)
+    least = attributes.min_bytes if least is None else least
+    most = attributes.max_bytes if most is None else most
     if least < 0 or (most is not None and most < max(least, 1)):
         raise ValueError(f"no call has from {least} to {most} bytes")
-    return terms._replace(min_bytes=least, max_bytes=most)
+    return attributes._replace(min_bytes=least, max_bytes=most)
 
 
-def _holds_on(schedule: Schedule, terms: Terms) -> bool:
-    """Whether its proof covers these terms too."""
+def _holds_on(schedule: Schedule, attributes: MscclAttributes) -> bool:
+    """Whether its proof covers these attributes too."""
     own = schedule.terms
     return (
         own is not None
-        and own.in_place >= terms.in_place
-        and own.out_of_place >= terms.out_of_place
-        and replace(schedule, terms=terms).capacity >= schedule.capacity
+        and own.in_place >= attributes.in_place
+        and own.out_of_place >= attributes.out_of_place
+        and replace(schedule, terms=attributes).capacity >= schedule.capacity
     )
 
 
 def _document(schedule: Schedule, loader: Loader) -> Document:
-    collective, terms = schedule.collective, schedule.terms
-    assert terms
+    collective, attributes = schedule.collective, schedule.terms
+    assert attributes
     names = [name for name, kind in COLLECTIVES.items() if kind is type(collective)]
     names.sort(key=lambda name: name not in loader.collectives)
     likes = [collective.root if collective.has_root else r for r in range(collective.ranks)]
@@ -170,18 +178,19 @@ def _document(schedule: Schedule, loader: Loader) -> Document:
     ]
     document = Document(
         name=schedule.name,
-        proto=terms.protocol,
+        proto=attributes.protocol,
         nchannels=max((block.chan + 1 for gpu in gpus for block in gpu.blocks), default=1),
         nchunksperloop=whole // blocks,
         ngpus=collective.ranks,
         coll=coll,
-        inplace=int(terms.in_place),
-        outofplace=None if loader.is_original else int(terms.out_of_place),
+        inplace=int(attributes.in_place),
+        outofplace=None if loader.is_original else int(attributes.out_of_place),
         minBytes=None,
         maxBytes=None,
         gpus=gpus,
     )
-    least, most = -(-terms.min_bytes // blocks), terms.max_bytes and terms.max_bytes // blocks
+    least = -(-attributes.min_bytes // blocks)
+    most = attributes.max_bytes and attributes.max_bytes // blocks
     if most is not None and most < max(least, 1):
         _set_window(document, *EMPTY_WINDOW)
     elif most is not None and most not in (NO_END, NO_END - 1):  # As a file with no end is read.
