@@ -64,7 +64,7 @@ class Communicator(_native.Communicator):
         with tracing.opened(settings.trace) as trace:
             super().__init__(
                 rank,
-                wiring.routes,
+                wiring.endpoints,
                 wiring.key,
                 list(wiring.listeners),
                 wiring.fabric,
@@ -76,7 +76,7 @@ class Communicator(_native.Communicator):
                 self._FIRST_CALL,
                 settings.heartbeat_timeout,
                 name.encode(errors="replace").decode(),
-                status_socket_name(wiring.key, rank, len(wiring.routes)),
+                status_socket_name(wiring.key, rank, len(wiring.endpoints)),
                 trace,
                 job_ranks[rank] if job_ranks else rank,
             )
@@ -93,11 +93,11 @@ class Communicator(_native.Communicator):
             wiring.key if len(set(wiring.topology.hosts)) > 1 else None
         )
         self._exchanges = wiring.exchanges
-        self._addresses = [host for host, _ in wiring.routes[rank].ports]
-        self._ports = {peer: to.ports[0] for peer, to in enumerate(wiring.routes) if to.ports}
+        self._addresses = [host for host, _ in wiring.endpoints[rank].ports]
+        self._ports = {peer: to.ports[0] for peer, to in enumerate(wiring.endpoints) if to.ports}
         self._processes = wiring.processes
         self._retained_parents = RetainedParents()
-        self._transports = [(route.transport, route.passed_over) for route in wiring.routes]
+        self._transports = [(each.transport, each.passed_over) for each in wiring.endpoints]
         self._planning = Planning(name, rank, wiring.topology, settings, wiring.timings)
         self._plans = self._planning.plans
         self._interprets = settings.gpu == "interpreter"

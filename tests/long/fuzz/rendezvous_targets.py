@@ -241,8 +241,8 @@ def peer_infos_and_offers(data):
         wiring = shake_hands(data)
         str(wiring.topology), buffer_bytes(wiring.topology)
         assert (speed := wiring.topology.network.speed) is None or float(speed) >= 1
-        for route in wiring.routes:
-            assert all(usable(host) and 0 <= port < 1 << 16 for host, port in route.ports)
+        for each in wiring.endpoints:
+            assert all(usable(host) and 0 <= port < 1 << 16 for host, port in each.ports)
         for timings in wiring.timings.values():
             for choice in timings.times:
                 timings.time(choice, 1000), timings.time(choice, 1 << 30)

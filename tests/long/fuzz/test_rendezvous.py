@@ -26,7 +26,7 @@ def test_a_short_seeded_run_finds_nothing(tmp_path):
 def test_a_sound_script_gets_through_the_handshake():
     wiring = targets.shake_hands(targets.script())
     assert list(wiring.timings) == ["all_reduce"]
-    assert [route.ports for route in wiring.routes] == [[("127.0.0.1", 6)]] * 3
+    assert [each.ports for each in wiring.endpoints] == [[("127.0.0.1", 6)]] * 3
 
 
 PEER_INFO, REACHED, OFFER, PROBLEM, ENDPOINT, MISSED = range(6)
@@ -71,7 +71,7 @@ def test_a_rank_without_an_endpoint_cannot_have_missed_a_greeting():
 
 
 def test_a_rank_whose_offer_comes_back_as_an_error_stays_on_tcp():
-    assert [route.transport for route in with_no_endpoint(0).routes[1:]] == ["tcp"] * 2
+    assert [each.transport for each in with_no_endpoint(0).endpoints[1:]] == ["tcp"] * 2
 
 
 @pytest.mark.parametrize("zone", ["x" * 70, "\ufffd", "a..b", "", "\0"])

@@ -31,7 +31,7 @@ class Startup:
 
     rendezvous: Rendezvous
     rank: int
-    routes: list[PeerEndpoint]
+    endpoints: list[PeerEndpoint]
     settings: Settings
     deadline: Deadline
     stack: ExitStack
@@ -39,7 +39,7 @@ class Startup:
 
     @property
     def size(self) -> int:
-        return len(self.routes)
+        return len(self.endpoints)
 
     def key(self, purpose: str, rank: int) -> bytes:
         """Known only to the job, and new for each start-up, since a rank's name is random."""

@@ -88,7 +88,7 @@ def why_not_try(startup: Startup, topology: Topology) -> str | None:
 def join(
     startup: Startup, topology: Topology, longest_message: int
 ) -> tuple[_native.Fabric | None, Network]:
-    """Move to the fabric every route that can go there. TCP must be ready for the others.
+    """Move to the fabric every peer that can go there. TCP must be ready for the others.
 
     Returns this rank's endpoint if it needs one, and what now joins the hosts.
     """
@@ -101,11 +101,11 @@ def join(
     needed = False
     for peer in far:
         if why := trial.why_not(peer):
-            startup.routes[peer].passed_over["fabric"] = why
+            startup.endpoints[peer].passed_over["fabric"] = why
             if trial.endpoint:
                 trial.endpoint.forget(peer)
         else:
-            startup.routes[peer].transport, needed = "fabric", True
+            startup.endpoints[peer].transport, needed = "fabric", True
     # A plan must suit the slowest pair.
     return trial.endpoint if needed else None, topology.network if trouble else trial.network()
 
@@ -145,7 +145,7 @@ def _choose(startup: Startup, one_machine: bool, longest_message: int) -> _nativ
     forced = startup.settings.transport == "fabric"
     if not forced and (why := startup.peer_infos[startup.rank]["no_rdma"]):
         raise RuntimeError(why)
-    own = startup.routes[startup.rank].ports[0][0]
+    own = startup.endpoints[startup.rank].ports[0][0]
     _configure_providers(startup.size)
     offers = _native.fabric_offers(longest_message)
     # A provider that runs on sockets may listen only where TCP does.
@@ -229,7 +229,7 @@ class _Trial:
         except (RuntimeError, OSError) as error:
             return {"error": str(error) or repr(error)}
         self.endpoint = endpoint
-        beside_tcp = offer.host == startup.routes[startup.rank].ports[0][0]
+        beside_tcp = offer.host == startup.endpoints[startup.rank].ports[0][0]
         speed = offer.speed or (tcp.speed if beside_tcp else None)
         return {"provider": offer.provider, "name": name.hex(), "speed": speed}
 

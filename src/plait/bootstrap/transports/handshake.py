@@ -55,7 +55,7 @@ _crowding_seen = 1.0
 
 
 class Connections(NamedTuple):
-    routes: list[PeerEndpoint]
+    endpoints: list[PeerEndpoint]
     topology: Topology
     neighbours: list[int]  # The ranks of this host, whatever the transport.
     host: str = "localhost"  # The rendezvous's.
@@ -77,18 +77,18 @@ def connect(
     stack: ExitStack,
 ) -> Connections:
     """The descriptors in the result are open until `stack` closes. One rank needs no rendezvous."""
-    routes = [PeerEndpoint() for _ in range(size)]
-    routes[rank].memory = owned(memfd.create("plait"), stack)
-    routes[rank].doorbell = owned(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), stack)
+    endpoints = [PeerEndpoint() for _ in range(size)]
+    endpoints[rank].memory = owned(memfd.create("plait"), stack)
+    endpoints[rank].doorbell = owned(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), stack)
     if rendezvous is not None:
-        return _shake_hands(Startup(rendezvous, rank, routes, settings, deadline, stack))
+        return _shake_hands(Startup(rendezvous, rank, endpoints, settings, deadline, stack))
     topology = Topology((0,), _crowding_seen)
-    _size_segment(routes[rank], rank, topology)
-    return Connections(routes, topology, [0])
+    _size_segment(endpoints[rank], rank, topology)
+    return Connections(endpoints, topology, [0])
 
 
 def _shake_hands(startup: Startup) -> Connections:
-    rank, routes, exchange = startup.rank, startup.routes, startup.rendezvous.exchange
+    rank, endpoints, exchange = startup.rank, startup.endpoints, startup.rendezvous.exchange
     forced, name = startup.settings.transport, os.urandom(16).hex()
     near = local_peers.LocalPeers(startup, name)
     table = {} if rank else {"table": tuning.offer(startup.settings, startup.size)}
@@ -114,11 +114,11 @@ def _shake_hands(startup: Startup) -> Connections:
 
     far = [peer for peer, host in enumerate(hosts) if host != hosts[rank]]
     for peer in far:
-        routes[peer].transport = "tcp"
+        endpoints[peer].transport = "tcp"
         why = (
             f"PLAIT_TRANSPORT is {forced}" if peer in neighbours else near.why_apart(peer, reached)
         )
-        routes[peer].passed_over = {"shm": why}
+        endpoints[peer].passed_over = {"shm": why}
     if far:
         listeners, between = tcp.join_far(startup, far, all(on_first_network))
     else:
@@ -133,27 +133,27 @@ def _shake_hands(startup: Startup) -> Connections:
         nodes if len(set(nodes)) > 1 else (),
         min(caches, default=Topology.cache_bytes),
     )
-    endpoint, exchanges = None, _EXCHANGES + tcp.EXCHANGES * bool(far)
+    own_fabric, exchanges = None, _EXCHANGES + tcp.EXCHANGES * bool(far)
     if far and (why_not := fabric.why_not_try(startup, topology)):
         for peer in far:
-            if why_not not in routes[peer].passed_over.values():  # A setting is named once.
-                routes[peer].passed_over["fabric"] = why_not
+            if why_not not in endpoints[peer].passed_over.values():  # A setting is named once.
+                endpoints[peer].passed_over["fabric"] = why_not
     elif far:
-        endpoint, between = fabric.join(startup, topology, buffer_bytes(topology))
+        own_fabric, between = fabric.join(startup, topology, buffer_bytes(topology))
         topology, exchanges = replace(topology, network=between), exchanges + fabric.EXCHANGES
-    _size_segment(routes[rank], rank, topology)
+    _size_segment(endpoints[rank], rank, topology)
     for peer in neighbours:  # Every rank goes in rising order, so no two wait for different thirds.
         if peer != rank and topology.shares_memory(rank, peer):
             near.share_memory(peer)
     return Connections(
-        routes,
+        endpoints,
         topology,
         neighbours,
         startup.rendezvous.host,
         startup.rendezvous.secret,
         startup.key("lines", 0),
         tuple(listeners),
-        endpoint,
+        own_fabric,
         exchanges,
         tuning.accept(peer_infos[0]["table"], topology),
         tuple(peer_info["process"] for peer_info in peer_infos),

@@ -105,7 +105,7 @@ class LocalPeers:
         if peer not in self._links:  # It says that it called a socket that this rank has not got.
             raise schema.malformed(peer)
         startup, link = self._startup, self._links[peer]
-        own, route = startup.routes[startup.rank], startup.routes[peer]
+        own, endpoint = startup.endpoints[startup.rank], startup.endpoints[peer]
         assert own.memory is not None and own.doorbell is not None
         sample = np.frombuffer(startup.key("sample", startup.rank), np.uint8)
         when_ready = partial(sockets.when_ready, peer, link, startup.deadline)
@@ -116,19 +116,19 @@ class LocalPeers:
             raise schema.malformed(peer)
         if len(descriptors) < 2:
             raise sockets.out_of_descriptors(startup.rank)
-        route.link = link.fileno()
-        route.memory, route.doorbell = descriptors
-        route.pid = sockets.credentials(link)[0]
-        seen = _native.read_memory(route.pid, _ADDRESS.unpack(where)[0], len(sample))
+        endpoint.link = link.fileno()
+        endpoint.memory, endpoint.doorbell = descriptors
+        endpoint.pid = sockets.credentials(link)[0]
+        seen = _native.read_memory(endpoint.pid, _ADDRESS.unpack(where)[0], len(sample))
         allowed = seen == startup.key("sample", peer)
         ability = (_PULLS if _native.cma_is_faster() else _SLOW) if allowed else _DENIED
         when_ready(POLLOUT, partial(link.send, bytes([ability])))
         (answer,), _ = when_ready(POLLIN, partial(self._receive, link, 1))
         if answer != _PULLS and answer not in _NO_PULLING:
             raise schema.malformed(peer)
-        route.pulls = answer == _PULLS
-        route.transport = "pull" if route.pulls else "shm"
-        route.passed_over = {} if route.pulls else {"pull": _NO_PULLING[answer]}
+        endpoint.pulls = answer == _PULLS
+        endpoint.transport = "pull" if endpoint.pulls else "shm"
+        endpoint.passed_over = {} if endpoint.pulls else {"pull": _NO_PULLING[answer]}
 
     def _receive(self, link: socket.socket, count: int) -> tuple[bytes, list[int]]:
         data, descriptors, _, _ = socket.recv_fds(link, count, 2)

@@ -57,10 +57,10 @@ def join_far(
         }
     )
     schema.check(offers, schema.either(schema.is_error, _is_offer))
-    for rank, (route, offer) in enumerate(zip(startup.routes, offers, strict=True)):
+    for rank, (endpoint, offer) in enumerate(zip(startup.endpoints, offers, strict=True)):
         if schema.is_error(offer):
             raise PeerLostError(f"rank {rank} cannot use the network: {offer['error']}", [rank])
-        route.ports = [(host, port) for host, port in offer["ports"]]
+        endpoint.ports = [(host, port) for host, port in offer["ports"]]
 
     first = _first_links(startup.rank, startup.size).intersection(far)
     links, problem = {}, None
@@ -78,7 +78,7 @@ def join_far(
     key, callers = startup.key("far", startup.rank), first - set(links)
     links |= sockets.greet(for_links, key, startup.size, callers, startup.deadline, startup.stack)
     for peer, link in links.items():
-        startup.routes[peer].link = link.fileno()
+        startup.endpoints[peer].link = link.fileno()
 
     speeds = [speed for offer in offers for speed in offer["speeds"] if speed]
     network = Network(
@@ -123,7 +123,7 @@ def _dial(startup: Startup, peer: int, port: int) -> socket.socket | str:
 
     The peer's other interfaces are tried too, or only a long call would find one out.
     """
-    (first, _), *others = startup.routes[peer].ports
+    (first, _), *others = startup.endpoints[peer].ports
     rank, seconds = startup.rank, min(startup.deadline.left() / 2, _DIAL_SECONDS)
     for address in (*others, (first, port)):
         link = startup.stack.enter_context(socket.socket(sockets.family_of(address[0])))
