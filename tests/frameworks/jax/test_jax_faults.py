@@ -14,7 +14,7 @@ from jax import lax
 
 import plait
 import plait.jax
-from plait.integrations.jax import communicators, internals
+from plait.integrations.jax import _compat, communicators
 from tests.frameworks.jax import jax_jobs
 from tests.frameworks.jax.jax_jobs import local, mapped, mesh_of, spread
 from tests.support import job
@@ -50,7 +50,7 @@ def with_no_secret_and_then_a_token():
     with pytest.raises(plait.MismatchError, match="export PLAIT_TOKEN="):
         connected()
     os.environ["PLAIT_TOKEN"] = "ours"
-    internals.coordinator()[0].wait_at_barrier("refused", 60_000)
+    _compat.coordinator()[0].wait_at_barrier("refused", 60_000)
     return local(connected()())[0].tolist()
 
 

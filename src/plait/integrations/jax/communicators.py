@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from plait.errors import PlaitError
-from plait.integrations.jax import internals
+from plait.integrations.jax import _compat
 from plait.runtime.communicator import Communicator
 from plait.runtime.startup import join
 
@@ -38,7 +38,7 @@ class _Store:
 
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
-        self._client, address = internals.coordinator()
+        self._client, address = _compat.coordinator()
         self.host = address.rpartition(":")[0].removeprefix("[").removesuffix("]")
 
     def set(self, key: str, value: bytes) -> None:

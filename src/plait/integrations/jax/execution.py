@@ -15,7 +15,7 @@ import numpy as np
 from plait import _native
 from plait.errors import PlaitError
 from plait.graph.stablehlo.custom_calls import TARGET, Call
-from plait.integrations.jax import internals
+from plait.integrations.jax import _compat
 from plait.integrations.jax.communicators import communicator_of
 from plait.runtime.arrays import numpy_dtype
 from plait.runtime.communicator import Communicator
@@ -58,7 +58,7 @@ class Execution:
             results = self._compiled(*args, **kwargs)
             # A gradient with respect to integers is no array of JAX's.
             arrays = [each for each in jax.tree.leaves(results) if isinstance(each, jax.Array)]
-            arrays = arrays or internals.contents_of_refs(self._compiled, (args, kwargs))
+            arrays = arrays or _compat.contents_of_refs(self._compiled, (args, kwargs))
             for array in arrays:
                 array.block_until_ready()
             if not arrays:

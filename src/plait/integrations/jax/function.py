@@ -10,7 +10,7 @@ from typing import Any, overload
 
 import jax
 
-from plait.integrations.jax import internals
+from plait.integrations.jax import _compat
 from plait.integrations.jax.stages import Compiled, Lowered, Traced
 
 _MAX_PROGRAMS = 4096
@@ -52,13 +52,13 @@ class Function:
         # So that `fun` is traced no more often than under `jax.jit`.
         self._traced_once: Any = jax.jit(fun, inline=True, **static)
         self._programs: dict[Hashable, tuple[Any, Compiled]] = {}
-        self._is_pmap = internals.is_pmap(fun)
+        self._is_pmap = _compat.is_pmap(fun)
         self._global: dict[Callable[..., Any], Function] = {}
-        self.__call__ = internals.dispatcher(fun, self._positions, self._names, self._call)
+        self.__call__ = _compat.dispatcher(fun, self._positions, self._names, self._call)
 
     def _call(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """The results, and the shortcut by which the dispatcher makes such a call from now on."""
-        if not internals.outside_transformations() or internals.is_jit_disabled():
+        if not _compat.outside_transformations() or _compat.is_jit_disabled():
             return self._leave_to_jax(args, kwargs), None
         if self._is_pmap and jax.process_count() > 1:
             function, call = self._across_processes(args, kwargs)
@@ -68,7 +68,7 @@ class Function:
             given, named, static = self._split(args, kwargs)
         try:
             leaves, tree = jax.tree_util.tree_flatten((given, named))
-            key = (tree, static, internals.context(), *map(_kind_of, leaves))
+            key = (tree, static, _compat.context(), *map(_kind_of, leaves))
             program = self._programs.get(key)
         except TypeError:
             self._plain.trace(*args, **kwargs)  # Its error names the argument.
@@ -81,13 +81,13 @@ class Function:
         jaxpr, compiled = program
         try:
             results = compiled.run(*given, **named)
-        except internals.NotFinite as error:
+        except _compat.NotFinite as error:
             if compiled.calls_engine:  # One process cannot run it again alone.
                 raise FloatingPointError(f"invalid value ({error.ty}) in {self._name()}") from None
-            internals.locate_not_finite(error, self._fun, args, kwargs)
+            _compat.locate_not_finite(error, self._fun, args, kwargs)
         if compiled.calls_engine:
             return results, None
-        return results, internals.shortcut(jaxpr, compiled, leaves, results)
+        return results, _compat.shortcut(jaxpr, compiled, leaves, results)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Traced:
         if self._is_pmap and jax.process_count() > 1:
@@ -105,7 +105,7 @@ class Function:
                 _within_plait.reset(outer)
 
         traced = jax.jit(unshared, **self._options).trace(*args, **kwargs)
-        if internals.has_local_pmap(traced.jaxpr):
+        if _compat.has_local_pmap(traced.jaxpr):
             warnings.warn(
                 f"{self._name()} calls a pmap, whose collectives then join only the devices of "
                 "this process, as under jax.jit. To join all processes, write "
@@ -140,20 +140,20 @@ class Function:
 
     def _across_processes(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple["Function", internals.GlobalCall]:
+    ) -> tuple["Function", _compat.GlobalCall]:
         """A traced `pmap` loses the other processes, so this compiles what it would call."""
         if others := sorted(name for name in self._options if not name.startswith("static_")):
             raise ValueError(
                 f"{self._name()} cannot take {' or '.join(others)}: it is a pmap across "
                 "processes, which has options of its own"
             )
-        call = internals.global_call(self._fun, args, kwargs)
+        call = _compat.global_call(self._fun, args, kwargs)
         if call.function not in self._global:
             self._global[call.function] = Function(call.function, call.options)
         return self._global[call.function], call
 
     def _leave_to_jax(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not _within_plait.get() and not internals.is_jit_disabled():
+        if not _within_plait.get() and not _compat.is_jit_disabled():
             warnings.warn(
                 f"{self._name()} is inside another transformation, so JAX compiles it "
                 "without Plait. Put plait.jax.jit outermost, as in plait.jax.jit(jax.grad(f))",
@@ -181,7 +181,7 @@ def _kind_of(leaf: Any) -> Hashable:
     is_placed = getattr(leaf, "committed", None)
     if is_placed is None:
         is_placed = hasattr(leaf, "sharding")
-    return jax.typeof(leaf), (leaf.sharding, internals.layout_of(leaf)) if is_placed else None
+    return jax.typeof(leaf), (leaf.sharding, _compat.layout_of(leaf)) if is_placed else None
 
 
 def _is_many(value: object) -> bool:

@@ -7,7 +7,7 @@ from plait.graph.findings import Optimized
 from plait.graph.stablehlo.custom_calls import Call, call_engine
 from plait.graph.stablehlo.flattening import flatten
 from plait.graph.stablehlo.passes import run_passes
-from plait.integrations.jax import internals
+from plait.integrations.jax import _compat
 
 
 class _Stage:
@@ -32,7 +32,7 @@ class Traced(_Stage):
         for earlier in self._lowered:
             if earlier.compiler_ir("stablehlo") is module:
                 return earlier
-        self._lowered.append(Lowered(lowered, internals.is_for_export(options)))
+        self._lowered.append(Lowered(lowered, _compat.is_for_export(options)))
         return self._lowered[-1]
 
 
@@ -42,7 +42,7 @@ class Lowered(_Stage):
     def __init__(self, stage: Any, is_for_export: bool) -> None:
         super().__init__(stage)
         module = stage.compiler_ir("stablehlo").operation
-        devices = [] if is_for_export else internals.devices_of(stage)
+        devices = [] if is_for_export else _compat.devices_of(stage)
         processes = [device.process_index for device in devices]
         if len(devices) > 1:
             flatten(module)
