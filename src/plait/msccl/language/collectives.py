@@ -37,7 +37,7 @@ class Collective:
 
     def check(self, prog: MSCCLProgram) -> bool:
         """Whether `prog.buffers` ends as it should, beyond what the verifier proves."""
-        return prog._is_proved()
+        return prog.is_proved()
 
     def get_buffer_index(self, rank: int, buffer: Hashable, index: int) -> tuple[Hashable, int]:
         """The one name of a place that has two in an in-place call."""

@@ -37,18 +37,19 @@ class Chunk:
 class ReduceChunk:
     """A sum. Two are equal if they have the same `chunks`."""
 
-    __slots__ = ("_terms", "creation_rank")
+    __slots__ = ("creation_rank", "operands")
 
     def __init__(self, creation_rank: int, chunks: Iterable[Content]) -> None:
         self.creation_rank = creation_rank
-        self._terms = tuple(chunks)  # Sums among them stay nested, so that adding copies nothing.
+        # Sums among them stay nested, so that adding copies nothing.
+        self.operands = tuple(chunks)
 
     @property
     def chunks(self) -> list[Chunk]:
-        found, pending = [], list(self._terms)
+        found, pending = [], list(self.operands)
         while pending:
             if isinstance(term := pending.pop(), ReduceChunk):
-                pending += term._terms
+                pending += term.operands
             else:
                 found.append(term)
         return sorted(found)

@@ -91,8 +91,8 @@ class MSCCLProgram:
         if not isinstance(self.buffers, list) or len(self.buffers) != ranks:
             refuse(f"init_buffers must return a list with a dict for each of the {ranks} ranks")
         self._origin = origin()
-        self._is_manual = self.threadblock_policy is ThreadblockPolicy.manual
-        self._program = Program(Tabulated(ranks), self.name)  # Its contract comes when it is done.
+        self.is_manual = self.threadblock_policy is ThreadblockPolicy.manual
+        self.traced = Program(Tabulated(ranks), self.name)  # Its contract comes when it is done.
         self._scratch: dict[Hashable, int] = {}
         self._lowered: tuple[object, Schedule | VerificationError] | None = None
         self._stack = ExitStack()
@@ -109,7 +109,7 @@ class MSCCLProgram:
 
     def check(self) -> bool:
         """Whether the schedule is right. If not, the reason goes to standard error."""
-        is_right = self._is_proved()
+        is_right = self.is_proved()
         if is_right and (error := self._own_fault()):
             _output().report(error)
             is_right = False
@@ -120,11 +120,11 @@ class MSCCLProgram:
     def lower(self, dialect: str | None = None, *, limits: bool | None = None) -> Schedule:
         """The verified schedule, which `algorithm=` takes too. Raises VerificationError."""
         room = find_loader(dialect or _output().dialect).room if _limits(limits) else None
-        key = len(self._program.operations), room
+        key = len(self.traced.operations), room
         if not self._lowered or self._lowered[0] != key:
             in_place = bool(self.collective.inplace)
-            one_array = has_one_array(self.collective, self.buffers, self._program)
-            program = self._program
+            one_array = has_one_array(self.collective, self.buffers, self.traced)
+            program = self.traced
             attributes = MscclAttributes(in_place, not in_place, self.protocol)
             program.collective = find_contract(self.collective, self.buffers, program, one_array)
             style = self.instances, self.interleaved_replication, self.instr_fusion
@@ -159,6 +159,10 @@ class MSCCLProgram:
         dialect, limits = dialect or _output().dialect, _limits(limits)
         return to_xml(schedule, dialect, min_bytes=min_bytes, max_bytes=max_bytes, limits=limits)
 
+    def scratch_number(self, buffer: Hashable) -> int:
+        """Scratch buffers are numbered in the order of their first use."""
+        return self._scratch.setdefault(buffer, len(self._scratch))
+
     def _own_fault(self) -> VerificationError | None:
         """What a custom collective's `check` finds."""
         if type(self.collective).check is Collective.check:
@@ -168,7 +172,8 @@ class MSCCLProgram:
         problem = f"{origin()}: {self.name} fails {type(self.collective).__name__}.check"
         return None if verdict is None or verdict else VerificationError(problem, "result")
 
-    def _is_proved(self) -> bool:
+    def is_proved(self) -> bool:
+        """As `check`, but without a custom collective's own check."""
         try:
             self.lower()
         except VerificationError as error:
@@ -194,9 +199,7 @@ def _current() -> MSCCLProgram:
 def chunk(rank: int, buffer: Buffer | Hashable, index: int, size: int = 1) -> Ref | None:
     """Refer to `size` chunks. It is None if the first of them holds nothing yet."""
     found = Ref(rank, buffer, index, size, _CURRENT.get() or _current())
-    if found.index >= len(found._slots):
-        found._content(0)  # No copy has reached this far into the scratch buffer.
-    return None if found._slots[found.index] is None else found
+    return found if found.is_written() else None
 
 
 def Check() -> bool:
@@ -218,4 +221,4 @@ def XML(
 
 def Print() -> None:
     """Print the operations so far."""
-    print(*_current()._program.operations, sep="\n")
+    print(*_current().traced.operations, sep="\n")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import os
-import sys
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, NoReturn
 
@@ -12,6 +11,7 @@ from plait import language
 from plait.errors import VerificationError
 from plait.language.places import INPUT, OUTPUT, SCRATCH, Place
 from plait.language.program import ANY, Operation
+from plait.msccl.language._compat import frame_at
 from plait.msccl.language.collectives import ReduceScatter
 from plait.msccl.language.contents import Buffer, Chunk, Content
 
@@ -29,7 +29,7 @@ _origins: dict[tuple[str, int], str] = {}
 
 def origin(skipped: int = 0) -> str:
     """The line of the author's code that is running, which is `skipped` frames up or further."""
-    frame = sys._getframe(skipped + 1)
+    frame = frame_at(skipped + 1)
     while frame.f_code.co_filename.startswith(_FOLDER) and frame.f_back:
         frame = frame.f_back
     place = frame.f_code.co_filename, frame.f_lineno
@@ -64,11 +64,11 @@ class Ref:
         if (own := _CALLERS.get(buffer)) is not None:
             place, length = Place(own, index), len(slots)
         else:
-            number = prog._scratch.setdefault(buffer, len(prog._scratch))
+            number = prog.scratch_number(buffer)
             place, length = Place(SCRATCH, number * _MAX_SCRATCH + index), _MAX_SCRATCH
         if index + size > length:
             refuse(f"{self._name(size - 1)} does not exist: that buffer has room for {length}")
-        self._chunk = language.Chunk(prog._program, rank, place)
+        self._chunk = language.Chunk(prog.traced, rank, place)
 
     def copy(
         self,
@@ -88,7 +88,8 @@ class Ref:
         if index == -1 and (buffer is None or buffer in _CALLERS):
             buffer, index = buffer or self.buffer, self.index
         elif index == -1:
-            index = len(Ref(dst, buffer, 0, 1, prog)._slots)
+            start = Ref(dst, buffer, 0, 1, prog)
+            index = len(start._slots)
         elif _whole("index", index) >= 0 and not isinstance(prog.collective, ReduceScatter):
             # In MSCCLang, the input of an in-place all-gather is the sender's on every rank.
             buffer, index = prog.collective.get_buffer_index(self.rank, buffer, index)
@@ -107,11 +108,11 @@ class Ref:
         self, other_chunkref: Ref, sendtb: int = ANY, recvtb: int = ANY, ch: int = ANY
     ) -> Ref:
         """Add the other chunks into these, and return these."""
-        other = self._partner(other_chunkref, "reduce")
-        if other.size != self.size:
-            refuse(f"cannot reduce {other.size} chunks into {self.size}")
-        own, theirs = self._contents(), other._contents()
-        other._record((self._chunk, other._chunk), self, sendtb, recvtb, ch)
+        self._check_partner(other_chunkref, "reduce")
+        if other_chunkref.size != self.size:
+            refuse(f"cannot reduce {other_chunkref.size} chunks into {self.size}")
+        own, theirs = self._contents(), other_chunkref._contents()
+        other_chunkref._record((self._chunk, other_chunkref._chunk), self, sendtb, recvtb, ch)
         for offset, content in enumerate(own):
             self._slots[self.index + offset] = content.reduce(self.rank, theirs[offset])
         return self
@@ -125,7 +126,7 @@ class Ref:
 
     def group(self, other: Ref) -> Ref:
         """The range that covers both, and whatever lies between."""
-        other = self._partner(other, "group")
+        self._check_partner(other, "group")
         if (other.rank, other.buffer) != (self.rank, self.buffer):
             refuse(f"cannot group {self._name()} with {other._name()}: they are in two buffers")
         start = min(self.index, other.index)
@@ -147,6 +148,12 @@ class Ref:
     def print_chunk_info(self, index: int = 0) -> None:
         print(self._content(index))
 
+    def is_written(self) -> bool:
+        """Whether the first place holds a chunk. One past the end of its buffer is an error."""
+        if self.index >= len(self._slots):
+            self._content(0)  # No copy has reached this far into the scratch buffer.
+        return self._slots[self.index] is not None
+
     def _record(
         self, sources: tuple[language.Chunk, ...], target: Ref, sendtb: int, recvtb: int, ch: int
     ) -> None:
@@ -162,10 +169,10 @@ class Ref:
             sendtb, recvtb, ch = map(_whole, ("sendtb", "recvtb", "ch"), (sendtb, recvtb, ch))
             if min(sendtb, recvtb, ch) < ANY:
                 refuse("a thread block or a channel is a number from 0, or -1 for any")
-            if not prog._is_manual:
+            if not prog.is_manual:
                 sendtb = recvtb = ANY
         operation = Operation(sources, target._chunk, ch, self.size, sendtb, recvtb, origin(2))
-        prog._program.operations.append(operation)
+        prog.traced.operations.append(operation)
 
     def _contents(self) -> list[Content]:
         if self.size == 1:
@@ -184,7 +191,7 @@ class Ref:
             refuse(f"{self._name(offset)} holds a sum, which has no one origin or destination")
         return content
 
-    def _partner(self, other: object, method: str) -> Ref:
+    def _check_partner(self, other: object, method: str) -> None:
         if other is None:
             refuse(
                 f"{method} got None, which chunk() gives for a place that holds nothing",
@@ -192,7 +199,6 @@ class Ref:
             )
         if not isinstance(other, Ref) or other.prog is not self.prog:
             refuse(f"{method} takes a chunk of this program, not {other!r}")
-        return other
 
     def _name(self, offset: int = 0) -> str:
         return f"chunk {self.index + offset} of rank {self.rank}'s {_title(self.buffer)}"
