@@ -125,7 +125,7 @@ class DeepSpeed(TorchDistributed):
         self.barrier = plait.init().barrier  # Ranks leave Gloo's far apart.
 
     def bind(self, x: np.ndarray) -> tuple:
-        return self.torch.ops.deepspeed.inference_all_reduce_.default._op, as_tensor(x)
+        return self.torch.ops.deepspeed.inference_all_reduce_.default.op, as_tensor(x)
 
     def close(self) -> None:
         super().close()

@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from torch.distributed import _functional_collectives as functional
+
+from ranks._compat import functional_collectives as functional
 
 WIDTH = 64
 LAYERS = 8
@@ -62,7 +63,7 @@ class Rank:
 
     def __init__(self, rank: int, size: int) -> None:
         dist.init_process_group("plait")
-        torch._dynamo.config.recompile_limit = 256  # Every case is a graph of the same function.
+        torch.compiler.config.recompile_limit = 256  # Every case is a graph of the same function.
         self.cases: dict[tuple[int, str], tuple[Step, list[torch.Tensor]]] = {}
 
     def burst(self, nbytes: int, form: str, calls: int, batches: int) -> list[tuple[int, int]]:

@@ -1,7 +1,6 @@
 """The choice of a rendezvous, from what the launcher and the program provide."""
 
 import os
-import sys
 from contextlib import ExitStack
 from datetime import timedelta
 from importlib import import_module
@@ -11,7 +10,7 @@ from plait.bootstrap import root_address
 from plait.bootstrap.auth.challenge import Member
 from plait.bootstrap.auth.credentials import Credentials
 from plait.bootstrap.deadline import Deadline
-from plait.bootstrap.launchers import ancestors, environment, ray
+from plait.bootstrap.launchers import _compat, ancestors, environment, ray
 from plait.bootstrap.launchers.environment import HYDRA, OPEN_MPI, PMIX, SRUN
 from plait.bootstrap.rendezvous.direct import meet_at
 from plait.bootstrap.rendezvous.star import StarRendezvous
@@ -42,7 +41,7 @@ def meet(
     world = environment.torch_world()
     if store is None and world and (world.rank(), world.size()) == (rank, size):
         # PyTorch's store is already on MASTER_PORT.
-        store = sys.modules["torch.distributed.distributed_c10d"]._get_default_store()
+        store = _compat.torch_default_store()
     if store is None and host and (port := _master_port()):
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
             where = root_address.named(host, port, rank, local, member.is_confined, deadline)

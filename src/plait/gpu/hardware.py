@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from plait.gpu import layout
+from plait.gpu import _compat, layout
 from plait.gpu.device import Device, Launcher, PeerMemory
 
 
@@ -18,8 +18,7 @@ class Gpu(Device):
         facts: Any = torch.cuda.get_device_properties(number)
         self.bus = f"{facts.pci_domain_id:04x}:{facts.pci_bus_id:02x}:{facts.pci_device_id:02x}.0"
         self.identity, self.multiprocessors = str(facts.uuid), facts.multi_processor_count
-        # As Inductor does. `torch.cuda.current_stream` takes microseconds.
-        self._raw_stream = torch._C._cuda_getCurrentRawStream
+        self._raw_stream = _compat.raw_stream_getter()
 
     def allocate(self, nbytes: int) -> PeerMemory:
         return _SharedBuffer(self.torch_device, nbytes)
@@ -40,7 +39,8 @@ class Gpu(Device):
         # What `kernel[grid]` passes, less the hooks of Triton's profiler.
         run = kernel.run
         fixed = kernel.function, kernel.packed_metadata, None, None, None
-        number, raw_stream, current = self._number, self._raw_stream, torch._C._cuda_getDevice
+        number, raw_stream = self._number, self._raw_stream
+        current = _compat.current_device_getter()
         trailing = tuple(constants.values())
 
         def launch(columns: int, rows: int, *arguments: int) -> None:
@@ -87,7 +87,7 @@ _offered: WeakValueDictionary[str, torch.Tensor] = WeakValueDictionary()
 
 
 class _SharedBuffer:
-    """PyTorch's own count of importers is not used: it complains when an owner exits first."""
+    """Each peer says in the buffer itself when it has released it."""
 
     @torch.inference_mode(False)  # Or else it could be written only in that mode.
     def __init__(self, device: torch.device, nbytes: int) -> None:
@@ -100,9 +100,7 @@ class _SharedBuffer:
 
     @cached_property
     def _handle(self) -> tuple[str, int, int]:
-        storage: Any = self.own.untyped_storage()
-        _, handle, nbytes, offset, counter, position, _, _ = storage._share_cuda_()
-        storage._release_ipc_counter_cuda(counter, position)
+        handle, nbytes, offset = _compat.export_storage(self.own.untyped_storage())
         return handle.hex(), nbytes, offset
 
     def offer(self) -> Any:
@@ -117,8 +115,7 @@ class _SharedBuffer:
         if (buffer := _offered.get(name)) is None:
             # It is opened on this rank's device and not the owner's, which turns on peer access.
             where = self.own.device.index, bytes.fromhex(handle), nbytes, offset
-            storage = torch.UntypedStorage._new_shared_cuda(*where, b"/plait-none", 0, b"", False)
-            buffer = self.own.new_empty(0).set_(storage)
+            buffer = self.own.new_empty(0).set_(_compat.import_storage(*where))
         elif buffer.device != self.own.device:
             raise RuntimeError("ranks on different GPUs need a process each")
         self._mapped.append((buffer, number))

@@ -22,6 +22,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from plait._util import memfd
+from plait.gpu import _compat
 from plait.gpu.device import Device, Launcher, PeerMemory
 from plait.gpu.primitives import waits
 
@@ -106,7 +107,7 @@ class _Interpreting:
     def __enter__(self) -> None:
         with self._lock:
             if not self._launches:
-                self._patches = interpreter._patch_lang(_launch)
+                self._patches = _compat.patch_languages(_launch)
                 # Triton 3.6's own fails from NumPy 2.4 on.
                 self._patches.set_attr(tl.tensor, "__index__", lambda x: x.handle.data.item())
                 self._refusal, JITFunction.__call__ = JITFunction.__call__, _call

@@ -20,6 +20,7 @@ from plait.bootstrap.launchers import ancestors, pmix_client
 from plait.errors import PlaitError
 
 _NAMES = ("libpmix.", "libpmix-")
+_SYSTEM_LIBRARY = "libpmix.so.2"
 _FAREWELL_SECONDS = 10.0
 
 
@@ -29,7 +30,8 @@ def find_library() -> str | None:
         if os.path.exists(path):  # The launcher may be outside this rank's container.
             return path
     with suppress(OSError):
-        return str(ctypes.CDLL("libpmix.so.2")._name)
+        ctypes.CDLL(_SYSTEM_LIBRARY)
+        return _SYSTEM_LIBRARY
     return None
 
 

@@ -3,12 +3,12 @@
 import os
 import sys
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from plait.bootstrap import schema
 from plait.bootstrap.exchange import Rendezvous
+from plait.bootstrap.launchers import _compat
 from plait.errors import MismatchError
 
 _NAMESPACE = "plait"
@@ -65,20 +65,9 @@ def refuse_if_ambiguous(rendezvous: Rendezvous, rank: int, size: int) -> None:
 
 
 def _count_actors() -> int | None:
-    """The job's live actors in this process's placement group, or like it in none.
-
-    Ray's public listing needs its dashboard, which a cluster may not have.
-    """
-    job = sys.modules["ray"].JobID.from_hex(context().get_job_id())
-    try:
-        table = import_module("ray._private.state").state._connect_and_get_accessor()
-        record = import_module("ray.core.generated.gcs_pb2").ActorTableData
-        actors = [record.FromString(each) for each in table.get_actor_table(job, None)]
-    except (ImportError, AttributeError, TypeError):
-        return None
-    own = context().get_placement_group_id() or ""
-    groups = (each.placement_group_id.hex() for each in actors if each.state != record.DEAD)
-    return sum((group if group.strip("f") else "") == own for group in groups)  # All ones is nil.
+    """The job's live actors in this process's placement group, or like it in none."""
+    groups = _compat.ray_actor_groups(context().get_job_id())
+    return None if groups is None else groups.count(context().get_placement_group_id() or "")
 
 
 class RayStore:
@@ -88,26 +77,26 @@ class RayStore:
         found = context()
         if name is None and in_worker() and not found.get_actor_id():
             raise ValueError(f"Ray's tasks cannot tell their group from another. {_REMEDY}")
-        self._table = import_module("ray.experimental.internal_kv")
+        self._table = _compat.RayTable(_NAMESPACE)
         group = found.get_placement_group_id() if name is None else repr(name)
         self._prefix = f"{found.get_job_id()}/{group}/{size}/"
         self._present: set[str] = set()
         self.host = found.gcs_address.rpartition(":")[0].strip("[]")
 
     def set(self, key: str, value: bytes) -> None:
-        self._table._internal_kv_put(self._prefix + key, value, namespace=_NAMESPACE)
+        self._table.put(self._prefix + key, value)
 
     def get(self, key: str) -> Any:
-        return self._table._internal_kv_get(self._prefix + key, namespace=_NAMESPACE)
+        return self._table.get(self._prefix + key)
 
     def delete_key(self, key: str) -> None:
-        self._table._internal_kv_del(self._prefix + key, namespace=_NAMESPACE)
+        self._table.delete(self._prefix + key)
         self._present.discard(key)
 
     def check(self, keys: list[str]) -> bool:
         for key in keys:
             if key not in self._present:
-                if not self._table._internal_kv_exists(self._prefix + key, namespace=_NAMESPACE):
+                if not self._table.has(self._prefix + key):
                     return False
                 self._present.add(key)
         return True

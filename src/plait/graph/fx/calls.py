@@ -4,9 +4,9 @@ import operator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import torch
 from torch.fx import Node
 
+from plait.graph.fx import _compat
 from plait.graph.fx.nodes import named_arguments, overload
 
 FUNCTIONAL = ("_c10d_functional", "_c10d_functional_autograd")
@@ -60,13 +60,13 @@ class Call:
 def find(node: Node) -> Call | None:
     if node.op != "call_function":
         return None
-    wrapped = isinstance(node.target, torch._ops.HigherOrderOperator)
+    wrapped = isinstance(node.target, _compat.HigherOrderOperator)
     if wrapped and node.target.__name__ not in _WRAPPERS:  # type: ignore[union-attr]
         return None
     operation = next(filter(None, map(overload, node.args if wrapped else [node.target])), None)
     if operation is None:
         return None
-    namespace, name = operation._schema.name.split("::")
+    namespace, name = _compat.schema(operation).name.split("::")
     communicates = namespace in FUNCTIONAL + _OTHER_NAMESPACES and name not in _HELPERS
     if not communicates and (namespace, name) != ("_dtensor", "shard_dim_alltoall"):
         return None
@@ -76,7 +76,8 @@ def find(node: Node) -> Call | None:
 
 def is_wait(node: Node) -> bool:
     operation = overload(node.target)
-    return operation is not None and operation._schema.name.endswith("c10d_functional::wait_tensor")
+    name = _compat.schema(operation).name if operation is not None else ""
+    return name.endswith("c10d_functional::wait_tensor")
 
 
 def is_in_flight(node: Node) -> bool:

@@ -6,10 +6,10 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node, map_arg
 
-from plait.graph.fx import calls
+from plait.graph.fx import _compat, calls
+from plait.graph.fx._compat import OpOverload, OpOverloadPacket, schema
 from plait.graph.fx.nodes import named_arguments, traced
 
 # A composite operator may return its argument whatever its schema says, as `dropout` and `type_as`
@@ -50,9 +50,9 @@ def effects_of(node: Node) -> Effects:
             return Effects()
         return Effects(inputs, inputs)
     candidates = _candidates(node)
-    if not candidates or any(part in each._opname for each in candidates for part in _UNDECLARED):
+    if not candidates or any(part in _name(each) for each in candidates for part in _UNDECLARED):
         return Effects(inputs, inputs, known=False)
-    if any(each._schema.is_mutable for each in candidates):
+    if any(schema(each).is_mutable for each in candidates):
         written = _written(node, candidates[0]) if len(candidates) == 1 else inputs
         return Effects(written, written)
     return Effects() if all(map(_is_fresh, candidates)) else Effects(shares=inputs)
@@ -60,6 +60,11 @@ def effects_of(node: Node) -> Effects:
 
 def _is_number(node: Node) -> bool:
     return isinstance(traced(node), int | float | torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def _name(operation: OpOverload) -> str:
+    """As in "add", for `aten.add.Tensor`."""
+    return str(operation.overloadpacket.__name__)
 
 
 def _candidates(node: Node) -> list[OpOverload]:
@@ -71,13 +76,12 @@ def _candidates(node: Node) -> list[OpOverload]:
         return []
     if not isinstance(target, OpOverloadPacket):
         name = target if isinstance(target, str) else getattr(target, "__name__", "")
-        homes = (torch._C._VariableFunctions, torch._C._nn)
         if target in _ARITHMETIC:
             name = _ARITHMETIC[target]
-        elif node.op != "call_method" and all(getattr(h, name, None) is not target for h in homes):
+        elif node.op != "call_method" and not _compat.is_native_function(target, name):
             return []
         target = getattr(torch.ops.aten, name, None)
-    if isinstance(target, OpOverloadPacket) and target._qualified_op_name.startswith("aten::"):
+    if isinstance(target, OpOverloadPacket) and str(target).startswith("aten."):
         return _tensor_overloads(target)
     return []
 
@@ -89,14 +93,14 @@ def _tensor_overloads(packet: Any) -> list[OpOverload]:
     return [
         each
         for each in overloads
-        if torch._C._dispatch_has_kernel(each.name())
-        and not any(argument.is_out for argument in each._schema.arguments)
+        if _compat.is_dispatched(each)
+        and not any(argument.is_out for argument in schema(each).arguments)
     ]
 
 
 def _written(node: Node, operation: OpOverload) -> tuple[Node, ...]:
     given, found = named_arguments(node, operation), list[Node]()
-    for argument in operation._schema.arguments:
+    for argument in schema(operation).arguments:
         if argument.alias_info and argument.alias_info.is_write:
             if argument.name not in given:
                 return tuple(node.all_input_nodes)
@@ -106,7 +110,6 @@ def _written(node: Node, operation: OpOverload) -> tuple[Node, ...]:
 
 @cache
 def _is_fresh(operation: OpOverload) -> bool:
-    if any(result.alias_info for result in operation._schema.returns):
+    if any(result.alias_info for result in schema(operation).returns):
         return False
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    return operation._opname in _FRESH_COMPOSITES or not operation.has_kernel_for_dispatch_key(key)
+    return _name(operation) in _FRESH_COMPOSITES or not _compat.is_composite(operation)

@@ -6,23 +6,22 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._library.effects import EffectType
-from torch.distributed import distributed_c10d as c10d
 from torch.fx import Graph
 
 from plait.errors import PlaitError
+from plait.graph.fx import _compat
 
 
 def size_of(name: str) -> int | None:
     """As a collective would find it now. `None` if no group has that name."""
     try:
-        return c10d._get_group_size_by_name(c10d.GroupName(name))
+        return _compat.group_size(name)
     except RuntimeError:
         return None
 
 
 def live_sizes() -> dict[str, int]:
-    names = c10d._world.pg_names.values() if dist.is_available() else ()
+    names = _compat.group_names().values() if dist.is_available() else ()
     return {name: size for name in names if (size := size_of(name))}
 
 
@@ -31,8 +30,8 @@ def stays_group_of_one(name: str) -> Callable[[object], bool]:
 
     A group never changes size, and keeps its name for as long as PyTorch lists it.
     """
-    group = weakref.ref(torch._C._distributed_c10d._resolve_process_group(c10d.GroupName(name)))
-    return lambda _: group() in c10d._world.pg_names or size_of(name) == 1
+    group = weakref.ref(_compat.find_group(name))
+    return lambda _: group() in _compat.group_names() or size_of(name) == 1
 
 
 def _require_group_of_one(name: str) -> None:
@@ -50,7 +49,7 @@ _library.define("require_group_of_one(str name) -> ()")
 _library.impl("require_group_of_one", _require_group_of_one, "CompositeExplicitAutograd")
 torch.library.register_fake("plait::require_group_of_one", lambda name: None, lib=_library)
 # It has no result, so without an effect every later compiler would drop it as dead code.
-_library._register_effectful_op("plait::require_group_of_one", EffectType.ORDERED)
+_compat.give_ordered_effect(_library, "plait::require_group_of_one")
 
 
 def insert_checks(graph: Graph, names: Iterable[str]) -> None:

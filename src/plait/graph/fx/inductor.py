@@ -10,11 +10,9 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch._inductor.fx_passes.post_grad import noop_registry
 from torch.fx import Graph, Node
 
-from plait.graph.fx import calls
+from plait.graph.fx import _compat, calls
 from plait.graph.fx.calls import Call
 from plait.graph.fx.effects import Effects, effects_of
 from plait.graph.fx.nodes import has_fresh_strides, surely_equal, tensor
@@ -28,7 +26,7 @@ log = logging.getLogger("plait.graph")
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.convolution.default)
 
 
-class JointPass(CustomGraphPass):
+class JointPass(_compat.CustomGraphPass):
     """Sees only the sizes that it is given, so that `uuid` covers all that its result rests on."""
 
     def __init__(self, sizes: Mapping[str, int]) -> None:
@@ -57,14 +55,11 @@ def _source_digest() -> str:
 class _JointRemoval(Removal):
     def effects(self, node: Node) -> Effects:
         """Inductor drops what it takes for no-ops, even clones that keep two outputs apart."""
-        if node.target in noop_registry:
-            place = noop_registry[node.target][1]
-            source = node.args[place] if isinstance(place, int) else place(node.args)
-            if isinstance(source, Node):
-                old, new = tensor(source), tensor(node)
-                alike = old is not None and new is not None and old.dtype == new.dtype
-                if alike and surely_equal(old.shape, new.shape):  # type: ignore[union-attr]
-                    return Effects(shares=(source,))
+        if isinstance(source := _compat.noop_operand(node), Node):
+            old, new = tensor(source), tensor(node)
+            alike = old is not None and new is not None and old.dtype == new.dtype
+            if alike and surely_equal(old.shape, new.shape):  # type: ignore[union-attr]
+                return Effects(shares=(source,))
         return effects_of(node)
 
     def may_be_held(self, operand: Node) -> bool:

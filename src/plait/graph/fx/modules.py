@@ -7,6 +7,7 @@ from torch.fx import GraphModule, Node
 from torch.nn import Module, Parameter
 
 from plait.graph.findings import Finding, Optimized
+from plait.graph.fx._compat import submodules
 from plait.graph.fx.groups import insert_checks, live_sizes
 from plait.graph.fx.nodes import tensor
 from plait.graph.fx.removal import Removal
@@ -31,8 +32,8 @@ def duplicate(module: GraphModule) -> GraphModule:
                 vars(new)[name] = (
                     copy.copy(value) if isinstance(value, dict | list | set) else value
                 )
-            new._modules.update(
-                {name: visit(m) for name, m in old._modules.items() if m is not None}
+            submodules(new).update(
+                {name: visit(m) for name, m in submodules(old).items() if m is not None}
             )
             if isinstance(old, GraphModule) and isinstance(new, GraphModule):
                 type(new).__name__ = type(old).__name__  # Each has a class of its own.

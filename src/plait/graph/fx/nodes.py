@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from plait.graph.fx._compat import OpOverload, OpOverloadPacket, schema
 
 
 def overload(target: object) -> OpOverload | None:
@@ -17,7 +18,7 @@ def overload(target: object) -> OpOverload | None:
 
 
 def named_arguments(node: Node, operation: OpOverload) -> dict[str, Any]:
-    names = (argument.name for argument in operation._schema.arguments)
+    names = (argument.name for argument in schema(operation).arguments)
     return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
 
 

@@ -7,6 +7,7 @@ from torch.export.graph_signature import TensorArgument
 from torch.fx import Node
 
 from plait.graph.findings import Optimized
+from plait.graph.fx import _compat
 from plait.graph.fx.modules import duplicate, remove_in_place
 
 
@@ -30,7 +31,7 @@ def optimize_program(program: ExportedProgram) -> Optimized[ExportedProgram]:
         for node in module.graph.find_nodes(op="placeholder")
         if node.name in parameters
     }
-    with module._set_replace_hook(rename):
+    with _compat.on_replacement(module, rename):
         findings = remove_in_place(module, weights)
     result = ExportedProgram(
         root=module,
@@ -43,6 +44,5 @@ def optimize_program(program: ExportedProgram) -> Optimized[ExportedProgram]:
         constants=dict(program.constants),
         verifiers=program.verifiers,
     )
-    # A loaded program has these from its file alone.
-    result._guards_code = list(program._guards_code)
+    _compat.copy_guards(program, result)
     return Optimized(result, findings)

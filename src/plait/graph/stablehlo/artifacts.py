@@ -5,14 +5,13 @@ none of them.
 """
 
 import struct
-from typing import Any
 
 import jax.export
-from jax._src.export.serialization_generated import Exported
+
+from plait.graph.stablehlo import _compat
 
 # A FlatBuffers vector is a length and then its items. A field holds the distance on to that length.
 _WORD = struct.Struct("<I")
-_MODULE_FIELD = 30  # Where a table's list of fields has `mlir_module_serialized`.
 
 
 class Artifact:
@@ -22,13 +21,14 @@ class Artifact:
         self.data = bytearray(data)
         self.exports: list[tuple[bytes, int]] = []
         self._fields: list[int] = []
+        read = _compat.export_reader()
         try:
             _check(self.data)
-            table: Any = Exported.GetRootAs(data)  # type: ignore[no-untyped-call]
+            table = read(data)
             while table is not None:
                 module = table.MlirModuleSerializedAsNumpy().tobytes()
                 self.exports.append((module, table.NrDevices() or table.NrDevicesShort()))
-                self._fields.append(table._tab.Pos + table._tab.Offset(_MODULE_FIELD))
+                self._fields.append(_compat.module_field_position(table))
                 table = table.Vjp()
         except ImportError:
             raise

@@ -12,7 +12,8 @@ from jaxlib.mlir.dialects import stablehlo
 
 from plait.formats.text import read_text
 from plait.graph.findings import Finding, Optimized
-from plait.graph.stablehlo import parsing
+from plait.graph.stablehlo import _compat, parsing
+from plait.graph.stablehlo.artifacts import Artifact
 from plait.graph.stablehlo.devices import miscount
 from plait.graph.stablehlo.editing import body
 from plait.graph.stablehlo.passes import run_passes
@@ -60,7 +61,7 @@ class _Job:
 
     def file(self, data: bytes) -> bytes:
         if data.startswith(_BYTECODE):
-            return self._bytecode(data)
+            return self.bytecode(data)
         if data.startswith(_ZIP):
             raise ValueError(
                 f"{self.source} is a ZIP archive, not StableHLO. If it is a program of PyTorch's, "
@@ -86,17 +87,14 @@ class _Job:
 
     def exported(self, exported: jax.export.Exported) -> jax.export.Exported:
         module = self._module_for(exported.mlir_module_serialized, exported.nr_devices)
-        changes: dict[str, Any] = {"mlir_module_serialized": module}
-        if exported.has_vjp():
-            # JAX may not have traced the derivative yet, so that waits until it is wanted.
-            later = _Job(self.source, None, False)
-            changes["_get_vjp"] = lambda _: later.exported(exported.vjp())
-        return dataclasses.replace(exported, **changes)
+        result = dataclasses.replace(exported, mlir_module_serialized=module)
+        if not exported.has_vjp():
+            return result
+        # JAX may not have traced the derivative yet, so that waits until it is wanted.
+        later = _Job(self.source, None, False)
+        return _compat.with_vjp(result, lambda: later.exported(exported.vjp()))
 
     def _artifact(self, data: bytes) -> bytes:
-        # Only here, since it needs FlatBuffers, which JAX itself does not install.
-        from plait.graph.stablehlo.artifacts import Artifact
-
         artifact = Artifact(data, self.source)
         if self.as_text:
             return self._module_for(*artifact.exports[0])
@@ -107,9 +105,9 @@ class _Job:
     def _module_for(self, module: bytes, devices: int) -> bytes:
         if self.devices not in (None, devices):
             raise miscount(self.devices, devices)
-        return dataclasses.replace(self, devices=devices)._bytecode(module)
+        return dataclasses.replace(self, devices=devices).bytecode(module)
 
-    def _bytecode(self, data: bytes) -> bytes:
+    def bytecode(self, data: bytes) -> bytes:
         module = parsing.parse(data, self.source)
         if is_portable := parsing.is_versioned(module):
             module = parsing.unversioned(data, self.source)

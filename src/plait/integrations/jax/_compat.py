@@ -48,6 +48,10 @@ def dispatcher(
     return made
 
 
+def clear_dispatcher(dispatcher: Any) -> None:
+    dispatcher._clear_cache()
+
+
 def shortcut(jaxpr: Any, compiled: Any, arguments: Sequence[Any], results: Any) -> Any:
     """Lets a dispatcher run `compiled` by itself. None for a program that needs Python."""
     params = compiled._params

@@ -123,7 +123,7 @@ class Function:
         return self.trace(*args, **kwargs).out_info
 
     def clear_cache(self) -> None:
-        self.__call__._clear_cache()
+        _compat.clear_dispatcher(self.__call__)
         self._programs.clear()
         self._global.clear()
         self._traced_once.clear_cache()
