@@ -21,7 +21,7 @@ Handshake = Generator[int, bytes, Identity | None]
 _ROOM_FOR_STRANGERS = 128
 # When the room is full, a caller loses its place after this long. Until then others wait in the
 # kernel's queue, so a flood cannot push out a member whose bytes are on their way.
-_PATIENCE_SECONDS = 0.5
+_GRACE_SECONDS = 0.5
 
 
 @dataclass
@@ -93,7 +93,7 @@ class Acceptor(Generic[Identity]):
         if not self._is_full():
             return 0
         oldest = next(iter(self._callers.values()))
-        return max(oldest.since + _PATIENCE_SECONDS - time.monotonic(), 0)
+        return max(oldest.since + _GRACE_SECONDS - time.monotonic(), 0)
 
     def _accept(self, listener: socket.socket) -> bool:
         if self._is_full():

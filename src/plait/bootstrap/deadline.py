@@ -56,11 +56,16 @@ class Deadline:
             )
 
     def wait(
-        self, peer: int, link: socket.socket, event: int, detail: str = "", seconds: float = TICK
+        self,
+        peer: int,
+        connection: socket.socket,
+        event: int,
+        detail: str = "",
+        seconds: float = TICK,
     ) -> bool:
-        """Whether `link` has become ready in that time."""
+        """Whether `connection` has become ready in that time."""
         poller = select.poll()
-        poller.register(link, event)
+        poller.register(connection, event)
         if poller.poll(1000 * seconds):
             return True
         self.attend([peer], detail)

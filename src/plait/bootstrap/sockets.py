@@ -28,16 +28,20 @@ def lost(peer: int) -> PeerLostError:
     return PeerLostError(f"rank {peer} left during start-up", [peer])
 
 
-def credentials(link: socket.socket) -> tuple[int, ...]:
+def credentials(connection: socket.socket) -> tuple[int, ...]:
     """The process, user and group at the other end of a Unix socket."""
-    return struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
 
 
 def when_ready(
-    peer: int, link: socket.socket, deadline: Deadline, event: int, action: Callable[[], Result]
+    peer: int,
+    connection: socket.socket,
+    deadline: Deadline,
+    event: int,
+    action: Callable[[], Result],
 ) -> Result:
-    """Do `action` on a link as soon as it does not block. It raises EOFError at the link's end."""
-    link.setblocking(False)
+    """Do `action` as soon as it does not block. It raises EOFError at the connection's end."""
+    connection.setblocking(False)
     while True:
         try:
             return action()
@@ -45,12 +49,12 @@ def when_ready(
             pass
         except (ConnectionError, EOFError):
             break
-        deadline.wait(peer, link, event)
+        deadline.wait(peer, connection, event)
     deadline.check()  # The peer may have given up because of another.
     raise lost(peer)
 
 
-def dial(
+def connect(
     connection: socket.socket, address: Any, seconds: float, wait: Callable[[int], bool]
 ) -> OSError | None:
     """Returns what went wrong, so that it cannot be confused with what `wait` raises."""
@@ -124,7 +128,7 @@ def say_hello(connection: socket.socket, key: bytes, rank: int, size: int) -> No
     no_delay(connection).sendall(_hello(key, rank, size))
 
 
-def greet(
+def accept_peers(
     listener: socket.socket,
     key: bytes,
     size: int,

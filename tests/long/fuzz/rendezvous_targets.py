@@ -65,7 +65,7 @@ def authenticator(data):
 
 def caller(data):
     with holding(data) as connection, suppress(EOFError, PlaitError):
-        challenge.enter(connection, MEMBER, challenge.knock(connection, LABEL, list), list)
+        challenge.enter(connection, MEMBER, challenge.request_hello(connection, LABEL, list), list)
         raise AssertionError("an impostor passed for rank 0")
 
 
@@ -87,7 +87,7 @@ class OneCaller:
 
 def hello(data):
     with patch.object(sockets, "Acceptor", partial(OneCaller, data)), suppress(PlaitError):
-        list(sockets.greet(None, os.urandom(16), 3, [1, 2], Deadline(0), None))
+        list(sockets.accept_peers(None, os.urandom(16), 3, [1, 2], Deadline(0), None))
 
 
 def converse(star):
@@ -217,17 +217,17 @@ class Endpoint:
 def shake_hands(data):
     """A whole handshake, as rank 0, which dials nobody."""
 
-    def greet(listener, key, size, expected, deadline, stack):
+    def accept_peers(listener, key, size, expected, deadline, stack):
         return {peer: stack.enter_context(holding(b"")) for peer in expected}
 
     offer = SimpleNamespace(provider="efa", host="", speed=0)
     with ExitStack() as stack:
         for owner, name, stand_in in [
-            (sockets, "greet", greet),
+            (sockets, "accept_peers", accept_peers),
             (sockets, "listen", lambda _: socket.socket()),
             (tcp, "_interfaces", lambda *_: [Interface("lo", "127.0.0.1", None)]),
             (handshake, "_peer_info", lambda *_: {}),
-            (handshake, "_crowding_seen", 1.0),
+            (handshake, "_oversubscription_seen", 1.0),
             (fabric, "_has_worked", None),
             (fabric, "_choose", lambda *_: offer),
             (fabric._native, "Fabric", Endpoint),

@@ -191,7 +191,7 @@ def test_a_members_malformed_message_is_an_error(threads, stack, kind):
     port = free_port()
     first = threads.submit(lambda: star(port, 0, 2, stack).exchange(0))
     line = dial(port, stack)
-    key, _ = challenge.enter(line, member(1, 2), challenge.knock(line, LABEL, list), list)
+    key, _ = challenge.enter(line, member(1, 2), challenge.request_hello(line, LABEL, list), list)
     FramedConnection(0, line, key, 0, 60).send(MALFORMED[kind])
     with pytest.raises(plait.MismatchError, match="rank 1 sent a malformed"):
         first.result()
@@ -219,7 +219,7 @@ def test_a_hello_counts_once_and_only_under_its_key(stack):
     ]:
         callers.append(dial(listener.getsockname()[1], stack))
         sockets.say_hello(callers[-1], *hello)
-    greeted = list(sockets.greet(listener, key, 3, [1, 2], Deadline(20), stack))
+    greeted = list(sockets.accept_peers(listener, key, 3, [1, 2], Deadline(20), stack))
     assert [(rank, link.getpeername()) for rank, link in greeted] == [
         (1, callers[3].getsockname()),
         (2, callers[5].getsockname()),

@@ -47,10 +47,10 @@ def skip_sharing(monkeypatch, stack):
 def dial_a_full_queue(monkeypatch, stack):
     full, dial = (
         stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=0)),
-        tcp._dial,
+        tcp._connect,
     )
     stack.enter_context(socket.create_connection(full.getsockname()))
-    monkeypatch.setattr(tcp, "_dial", lambda *args: dial(*args[:2], full.getsockname()[1]))
+    monkeypatch.setattr(tcp, "_connect", lambda *args: dial(*args[:2], full.getsockname()[1]))
     return 1
 
 

@@ -234,7 +234,7 @@ def test_a_busy_rank_is_not_taken_for_dead():
 
 def cut_off(rank, store, place):
     if rank == 2:
-        before(tcp, "join_far", lambda: place.configure("ip link set eth0 down"))
+        before(tcp, "connect_inter_node", lambda: place.configure("ip link set eth0 down"))
     return outcome(store=store)
 
 

@@ -1,7 +1,7 @@
 """A caller and rank 0 prove to each other that they belong to one job.
 
     caller   the start-up's label, a nonce
-    rank 0   the label, and a greeting: a nonce, the name of its Unix socket, its job's identity
+    rank 0   the label, and a hello: a nonce, the name of its Unix socket, its job's identity
     caller   its rank and size, and a proof over these and all of the above
     rank 0   an empty frame, which asks for another proof; or the job's secret, and its own proof
 
@@ -46,7 +46,7 @@ class Member(NamedTuple):
     is_confined: bool = False  # Its launcher has put all ranks on this network namespace.
 
 
-class Greeting(NamedTuple):
+class Hello(NamedTuple):
     """What rank 0 says to anyone. It is proved only once the caller has entered."""
 
     transcript: bytes
@@ -82,9 +82,9 @@ class Authenticator:
         if (label := (yield _LABEL_BYTES)) not in self._labels:
             return None
         theirs = yield _NONCE_BYTES
-        greeting = json.dumps([os.urandom(_NONCE_BYTES).hex(), self._socket_name, member.job])
-        no_delay(connection).sendall(label + _frame(greeting.encode()))
-        transcript, same_user = label + theirs + greeting.encode(), is_same_user(connection)
+        hello = json.dumps([os.urandom(_NONCE_BYTES).hex(), self._socket_name, member.job])
+        no_delay(connection).sendall(label + _frame(hello.encode()))
+        transcript, same_user = label + theirs + hello.encode(), is_same_user(connection)
         for _ in METHODS:
             (length,) = _LENGTH.unpack((yield _LENGTH.size))
             if not 0 < length <= _LONGEST_FRAME:
@@ -113,16 +113,16 @@ class Authenticator:
             self.refused.setdefault(rank, time.monotonic())
 
 
-def knock(connection: socket.socket, label: bytes, wait: Callable[[], object]) -> Greeting:
+def request_hello(connection: socket.socket, label: bytes, wait: Callable[[], object]) -> Hello:
     """Up to here a caller may give up and try elsewhere. EOFError means that this is no rank 0."""
     nonce = os.urandom(_NONCE_BYTES)
     no_delay(connection).sendall(label + nonce)
     if receive_exactly(connection, len(label), wait) == label:
-        match _parse(greeting := _receive_frame(connection, wait)):
+        match _parse(hello := _receive_frame(connection, wait)):
             case [str(), name, dict(job)] if schema.is_name(name) and all(
                 map(schema.is_text, job.values())
             ):
-                return Greeting(label + nonce + greeting, name, job)
+                return Hello(label + nonce + hello, name, job)
     raise EOFError
 
 
@@ -133,11 +133,11 @@ def leave(connection: socket.socket) -> None:
 
 
 def enter(
-    connection: socket.socket, member: Member, greeting: Greeting, wait: Callable[[], object]
+    connection: socket.socket, member: Member, hello: Hello, wait: Callable[[], object]
 ) -> tuple[bytes, bytes]:
     """The connection's key, and the job's secret."""
     peer = connection.getpeername()
-    statement = _statement(greeting.transcript, member.rank, member.size)
+    statement = _statement(hello.transcript, member.rank, member.size)
     for proof in member.credentials.prove(statement, is_same_user(connection)):
         claim = [member.rank, member.size, proof.method, proof.text]
         connection.sendall(_frame(json.dumps(claim).encode()))

@@ -81,8 +81,8 @@ def _publish(share: _Share, size: int, settings: Settings, deadline: Deadline) -
     text = ",".join([network, secret, str(port), *addresses.offer(settings.interface)])
     with share(text, deadline) as read:
         # A late rank may be anywhere, unless the launcher says otherwise.
-        near = (network, "") if OPEN_MPI.is_on_one_host(size) else (network,)
-        inside = all(read(peer) in near for peer in range(1, size))
+        same_network = (network, "") if OPEN_MPI.is_on_one_host(size) else (network,)
+        inside = all(read(peer) in same_network for peer in range(1, size))
     return _RootInfo(
         RootAddress([LOOPBACK if inside else EVERYWHERE], [port], f"port {port}"), secret
     )

@@ -10,7 +10,7 @@ from functools import partial
 
 from plait.bootstrap import addresses, sockets
 from plait.bootstrap.auth import challenge
-from plait.bootstrap.auth.challenge import Greeting, Member
+from plait.bootstrap.auth.challenge import Hello, Member
 from plait.bootstrap.deadline import Deadline
 from plait.bootstrap.exit_stack import ForkSafeExitStack
 from plait.bootstrap.launchers import environment
@@ -59,7 +59,7 @@ class Connector:
         self._description = description
         self._advice = advice
         self._trouble = ""
-        self._patience = 1.0
+        self._attempt_seconds = 1.0
         self._give_up_at = 0.0  # On the present address.
 
     def call(
@@ -88,7 +88,7 @@ class Connector:
                     if hang_ups > _MAX_HANG_UPS * len(socket_addresses):
                         raise OSError(self._trouble)
                 elif isinstance(outcome, TimeoutError):
-                    self._patience = min(self._patience * 1.5, 30)
+                    self._attempt_seconds = min(self._attempt_seconds * 1.5, 30)
                 elif outcome.errno != errno.EAGAIN:
                     continue
                 hopeless = False
@@ -104,10 +104,10 @@ class Connector:
 
     def other_job_at(self, address: Address) -> OtherJobError | None:
         """For a rank 0 whose port is taken."""
-        self._give_up_at = time.monotonic() + self._patience
+        self._give_up_at = time.monotonic() + self._attempt_seconds
         with ForkSafeExitStack() as attempt:
             try:
-                self._knock(self._dial(address, attempt))
+                self._request_hello(self._connect(address, attempt))
             except OtherJobError as other:
                 return other
             except (OSError, EOFError) as error:
@@ -121,17 +121,19 @@ class Connector:
         self, address: Address, alone: bool, stack: ExitStack
     ) -> RendezvousClient | OSError | EOFError:
         # One address that never answers must not hide the others.
-        patience = self._deadline.seconds + 1 if alone else self._patience
-        self._give_up_at = time.monotonic() + patience
+        seconds = self._deadline.seconds + 1 if alone else self._attempt_seconds
+        self._give_up_at = time.monotonic() + seconds
         with ForkSafeExitStack() as attempt:
             try:
-                greeting = self._knock(connection := self._dial(address, attempt))
-                if not isinstance(address, str) and (near := self._dial_near(greeting, attempt)):
+                hello = self._request_hello(connection := self._connect(address, attempt))
+                if not isinstance(address, str) and (
+                    local := self._connect_locally(hello, attempt)
+                ):
                     challenge.leave(connection)
-                    greeting = self._knock(connection := near)
+                    hello = self._request_hello(connection := local)
                 self._give_up_at = float("inf")  # From here on rank 0 may count this rank as come.
                 more = partial(self._wait, connection, select.POLLIN)
-                key, secret = challenge.enter(connection, self._member, greeting, more)
+                key, secret = challenge.enter(connection, self._member, hello, more)
             except (OSError, EOFError) as error:
                 return _unless_fatal(error)
             stack.enter_context(attempt.pop_all())
@@ -142,33 +144,33 @@ class Connector:
         client.secret = secret
         return client
 
-    def _dial_near(self, greeting: Greeting, attempt: ExitStack) -> socket.socket | None:
+    def _connect_locally(self, hello: Hello, attempt: ExitStack) -> socket.socket | None:
         """On a Unix socket the kernel says who calls, so one host needs no secret."""
         with ForkSafeExitStack() as folders:
-            for address in unix_addresses(greeting.socket_name, self._settings, folders):
+            for address in unix_addresses(hello.socket_name, self._settings, folders):
                 with suppress(ConnectionRefusedError, FileNotFoundError, PermissionError):
-                    return self._dial(address, attempt)
+                    return self._connect(address, attempt)
         return None
 
-    def _dial(self, address: Address, attempt: ExitStack) -> socket.socket:
+    def _connect(self, address: Address, attempt: ExitStack) -> socket.socket:
         family = socket.AF_UNIX if isinstance(address, str) else sockets.family_of(address[0])
         with ForkSafeExitStack() as unless_kept:
             connection: socket.socket = unless_kept.enter_context(socket.socket(family))
             wait = partial(self._wait, connection)
-            if error := sockets.dial(connection, address, self._deadline.seconds, wait):
+            if error := sockets.connect(connection, address, self._deadline.seconds, wait):
                 raise error
-            # With nobody listening, the kernel may pick the very port that is being dialled.
+            # With nobody listening, the kernel may pick the very port that is being connected to.
             if connection.getsockname() == connection.getpeername():
                 raise ConnectionRefusedError("nobody listens")
             attempt.enter_context(unless_kept.pop_all())
         return connection
 
-    def _knock(self, connection: socket.socket) -> Greeting:
+    def _request_hello(self, connection: socket.socket) -> Hello:
         more = partial(self._wait, connection, select.POLLIN)
-        greeting = challenge.knock(connection, self._label, more)
-        if difference := environment.difference(self._member.job, greeting.job):
+        hello = challenge.request_hello(connection, self._label, more)
+        if difference := environment.difference(self._member.job, hello.job):
             raise OtherJobError(difference)
-        return greeting
+        return hello
 
     def _wait(self, connection: socket.socket, event: int) -> bool:
         if time.monotonic() > self._give_up_at:

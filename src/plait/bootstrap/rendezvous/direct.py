@@ -41,7 +41,7 @@ def meet_at(
             name = os.urandom(16).hex()
             star = server = RendezvousServer(member.size, deadline, settings.heartbeat_timeout)
             with ForkSafeExitStack() as listening:
-                listeners = listen_near(name, settings, listening)
+                listeners = listen_locally(name, settings, listening)
                 listeners.append(listening.enter_context(_listen(root, caller, deadline)))
                 admit_all(server, listeners, Authenticator(member, [label], name), stack)
             ends = (framed.connection.getsockname() for framed in server.framed_connections)
@@ -56,7 +56,7 @@ def meet_at(
     return star
 
 
-def listen_near(name: str, settings: Settings, listening: ExitStack) -> list[socket.socket]:
+def listen_locally(name: str, settings: Settings, listening: ExitStack) -> list[socket.socket]:
     listeners = [local_peers.listen(f"\0plait-{name}", listening)]
     if settings.socket_dir:
         listeners.append(local_peers.listen_in(settings.socket_dir, f"plait-{name}", 0, listening))

@@ -121,7 +121,7 @@ class _StoreServer:
     def run(self, stack: ExitStack) -> None:
         server, name = self._server, self._root_info.name
         with self._listening:
-            self._listeners += direct.listen_near(name, self._settings, self._listening)
+            self._listeners += direct.listen_locally(name, self._settings, self._listening)
             self._tasks.append(StoreTask(self._store, 0, self._answer_join_requests))
             try:
                 direct.admit_all(
@@ -246,15 +246,15 @@ class _StoreClient:
         """Also returns an address of rank 0's, if that is on another network."""
         try:
             task = StoreTask(self._store, self._member.rank, self._fetch)
-            root_info, is_near = task.result(self._deadline, " to answer through the store")
-            hosts = [] if is_near else addresses.choose(list(root_info.offered))
+            root_info, is_local = task.result(self._deadline, " to answer through the store")
+            hosts = [] if is_local else addresses.choose(list(root_info.offered))
             where = f"port {root_info.port} of {' or '.join(root_info.offered) or 'no address'}"
             caller = Connector(
                 self._member,
                 root_info.label(),
                 self._settings,
                 self._deadline,
-                "its socket" if is_near else where,
+                "its socket" if is_local else where,
             )
             with ForkSafeExitStack() as folders:
                 socket_addresses = unix_addresses(root_info.name, self._settings, folders)
@@ -282,10 +282,10 @@ class _StoreClient:
             first = _read_root_info(task.get(f"root_info/{task.count_use()}", 0))
         self._root_info = first
         keys = (f"{first.name}/{rank}/{turn}" for turn in count())
-        if (is_near := self._is_near(first)) or first.port:
+        if (is_local := self._is_local(first)) or first.port:
             if not self._can_check:
                 task.set(f"join_request/{next(keys)}", [])
-            return first, is_near
+            return first, is_local
         if first.is_confined:
             raise PlaitError(
                 f"rank {rank} is not on the host where the launcher of rank 0 has put all ranks. "
@@ -314,7 +314,7 @@ class _StoreClient:
             if self._root_info and task.has(f"verdict/{self._root_info.name}"):
                 raise sockets.lost(0)
 
-    def _is_near(self, root_info: _RootInfo) -> bool:
+    def _is_local(self, root_info: _RootInfo) -> bool:
         folder = self._settings.socket_dir
         is_in_folder = bool(folder) and os.path.exists(f"{folder}/plait-{root_info.name}")
         return is_in_folder or root_info.network == _network() or _listens_here(root_info.name)

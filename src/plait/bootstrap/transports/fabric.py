@@ -92,14 +92,16 @@ def join(
 
     Returns this rank's endpoint if it needs one, and what now joins the hosts.
     """
-    far = [peer for peer in range(startup.size) if not topology.shares_memory(startup.rank, peer)]
+    inter_node = [
+        peer for peer in range(startup.size) if not topology.shares_memory(startup.rank, peer)
+    ]
     trial = _Trial(startup, topology)
-    trial.run(far, longest_message)
+    trial.run(inter_node, longest_message)
     trouble = next(trial.troubles(), None)
     if trouble and startup.settings.transport == "fabric":
         raise PlaitError(f"PLAIT_TRANSPORT is fabric, but {trouble}")
     needed = False
-    for peer in far:
+    for peer in inter_node:
         if why := trial.why_not(peer):
             startup.endpoints[peer].passed_over["fabric"] = why
             if trial.endpoint:
@@ -184,12 +186,12 @@ class _Trial:
     # For a rank and a host, why they cannot use the fabric.
     failures: dict[tuple[int, int], str] = field(default_factory=dict)
 
-    def run(self, far: Collection[int], longest_message: int) -> None:
+    def run(self, inter_node: Collection[int], longest_message: int) -> None:
         exchange, hosts = self.startup.rendezvous.exchange, self.topology.hosts
         self.offers = exchange(self._open(longest_message))
         schema.check(self.offers, _is_offer)
         self.errors = _with_ranks([offer.get("error") for offer in self.offers])
-        reports = exchange(self._greet(far))
+        reports = exchange(self._greet(inter_node))
         schema.check(reports, lambda missed: schema.are_ranks(missed, self.startup.size))
         for rank, missed in enumerate(reports):
             if missed and "error" in self.offers[rank]:
@@ -241,12 +243,12 @@ class _Trial:
         ours, theirs = self.offers[low]["provider"], self.offers[high]["provider"]
         return None if ours == theirs else f"rank {low} has {ours}, and rank {high} has {theirs}"
 
-    def _greet(self, far: Collection[int]) -> list[int]:
+    def _greet(self, inter_node: Collection[int]) -> list[int]:
         """Returns the peers whose addresses are of no use, or whose greetings do not come."""
         global _has_worked
         if not (endpoint := self.endpoint) or "error" in self.offers[self.startup.rank]:
             return []
-        fitting = [peer for peer in far if not self._misfit(self.startup.rank, peer)]
+        fitting = [peer for peer in inter_node if not self._misfit(self.startup.rank, peer)]
         partners, missed = self._partners(), set(fitting)
         for peer in fitting:
             with suppress(RuntimeError, OSError):

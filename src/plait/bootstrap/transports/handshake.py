@@ -51,7 +51,7 @@ _is_peer_info = schema.record(
 )
 
 # A communicator over some of a job's ranks still competes with the others for cores.
-_crowding_seen = 1.0
+_oversubscription_seen = 1.0
 
 
 class Connections(NamedTuple):
@@ -60,7 +60,7 @@ class Connections(NamedTuple):
     neighbours: list[int]  # The ranks of this host, whatever the transport.
     host: str = "localhost"  # The rendezvous's.
     secret: bytes = b""  # The job's.
-    key: bytes = b""  # This communicator's, for lines.
+    key: bytes = b""  # This communicator's, for data sockets.
     listeners: tuple[int, ...] = ()
     fabric: _native.Fabric | None = None
     exchanges: int = _EXCHANGES  # No start-up among some of these ranks makes more.
@@ -82,7 +82,7 @@ def connect(
     endpoints[rank].doorbell = owned(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), stack)
     if rendezvous is not None:
         return _shake_hands(Startup(rendezvous, rank, endpoints, settings, deadline, stack))
-    topology = Topology((0,), _crowding_seen)
+    topology = Topology((0,), _oversubscription_seen)
     _size_segment(endpoints[rank], rank, topology)
     return Connections(endpoints, topology, [0])
 
@@ -90,7 +90,7 @@ def connect(
 def _shake_hands(startup: Startup) -> Connections:
     rank, endpoints, exchange = startup.rank, startup.endpoints, startup.rendezvous.exchange
     forced, name = startup.settings.transport, os.urandom(16).hex()
-    near = local_peers.LocalPeers(startup, name)
+    local = local_peers.LocalPeers(startup, name)
     table = {} if rank else {"table": tuning.offer(startup.settings, startup.size)}
     peer_infos = startup.peer_infos = exchange(_peer_info(name, startup.settings) | table)
     schema.check(peer_infos, _has_agreed)
@@ -98,7 +98,7 @@ def _shake_hands(startup: Startup) -> Connections:
     schema.check(peer_infos, _is_peer_info)
     schema.check(peer_infos[:1], schema.record({"table": tuning.is_offer}))
 
-    answers = exchange([near.reach(), near.shares_network_with_first()])
+    answers = exchange([local.reach(), local.shares_network_with_first()])
     local_peers.check_reached(answers)
     reached, on_first_network = map(list, zip(*answers, strict=True))
     hosts = local_peers.find_hosts(reached)
@@ -106,21 +106,21 @@ def _shake_hands(startup: Startup) -> Connections:
     if forced == "shm" and (apart := [peer for peer, host in enumerate(hosts) if host]):
         raise PlaitError(
             f"PLAIT_TRANSPORT is shm, but {name_ranks(apart)} cannot share memory with rank 0: "
-            + near.why_apart(0 if hosts[rank] else apart[0], reached)
+            + local.why_apart(0 if hosts[rank] else apart[0], reached)
         )
-    near.greet(reached)
+    local.accept(reached)
     if forced in ("tcp", "fabric"):
         hosts = tuple(range(startup.size))
 
-    far = [peer for peer, host in enumerate(hosts) if host != hosts[rank]]
-    for peer in far:
+    inter_node = [peer for peer, host in enumerate(hosts) if host != hosts[rank]]
+    for peer in inter_node:
         endpoints[peer].transport = "tcp"
         why = (
-            f"PLAIT_TRANSPORT is {forced}" if peer in neighbours else near.why_apart(peer, reached)
+            f"PLAIT_TRANSPORT is {forced}" if peer in neighbours else local.why_apart(peer, reached)
         )
         endpoints[peer].passed_over = {"shm": why}
-    if far:
-        listeners, between = tcp.join_far(startup, far, all(on_first_network))
+    if inter_node:
+        listeners, between = tcp.connect_inter_node(startup, inter_node, all(on_first_network))
     else:
         listeners, between = [], Network()
 
@@ -128,23 +128,23 @@ def _shake_hands(startup: Startup) -> Connections:
     caches = [peer_info["cache"] for peer_info in peer_infos if peer_info["cache"]]
     topology = Topology(
         hosts,
-        _crowding(peer_infos),
+        _oversubscription(peer_infos),
         between,
         nodes if len(set(nodes)) > 1 else (),
         min(caches, default=Topology.cache_bytes),
     )
-    own_fabric, exchanges = None, _EXCHANGES + tcp.EXCHANGES * bool(far)
-    if far and (why_not := fabric.why_not_try(startup, topology)):
-        for peer in far:
+    own_fabric, exchanges = None, _EXCHANGES + tcp.EXCHANGES * bool(inter_node)
+    if inter_node and (why_not := fabric.why_not_try(startup, topology)):
+        for peer in inter_node:
             if why_not not in endpoints[peer].passed_over.values():  # A setting is named once.
                 endpoints[peer].passed_over["fabric"] = why_not
-    elif far:
+    elif inter_node:
         own_fabric, between = fabric.join(startup, topology, buffer_bytes(topology))
         topology, exchanges = replace(topology, network=between), exchanges + fabric.EXCHANGES
     _size_segment(endpoints[rank], rank, topology)
     for peer in neighbours:  # Every rank goes in rising order, so no two wait for different thirds.
         if peer != rank and topology.shares_memory(rank, peer):
-            near.share_memory(peer)
+            local.share_memory(peer)
     return Connections(
         endpoints,
         topology,
@@ -178,7 +178,7 @@ def _peer_info(name: str, settings: Settings) -> dict[str, object]:
         "node": discovery.numa_node(),
         "cache": discovery.cache_bytes(level=2),
         "no_rdma": fabric.why_unavailable(),
-        "crowding": _crowding_seen,
+        "crowding": _oversubscription_seen,
         "agreed": {"wire version": str(_WIRE_VERSION)} | settings.agreed(),
     }
 
@@ -206,9 +206,9 @@ def _check_agreement(peer_infos: list[Any]) -> None:
             raise disagreement(f"ranks disagree on {name}", values, remedy)
 
 
-def _crowding(peer_infos: list[Any]) -> float:
+def _oversubscription(peer_infos: list[Any]) -> float:
     """Ranks compete for the cores of their machine, and for the quota of their container."""
-    global _crowding_seen
+    global _oversubscription_seen
     machines, containers = defaultdict(list), defaultdict(list)
     for peer_info in peer_infos:
         mask = int(peer_info["cores"], 16)
@@ -216,9 +216,9 @@ def _crowding(peer_infos: list[Any]) -> float:
             [c for c in range(mask.bit_length()) if mask >> c & 1]
         )
         containers[peer_info["machine"], peer_info["container"]].append(peer_info["quota"])
-    _crowding_seen = max(
+    _oversubscription_seen = max(
         *(peer_info["crowding"] for peer_info in peer_infos),
         *(discovery.crowding(cores, float("inf")) for cores in machines.values()),
         *(len(quotas) / max(min(quotas), 1.0) for quotas in containers.values()),
     )
-    return float(_crowding_seen)
+    return float(_oversubscription_seen)

@@ -24,8 +24,8 @@ from plait.bootstrap.transports.endpoints import Startup
 from plait.errors import PlaitError
 
 _ADDRESS = struct.Struct("<Q")
-_PULLS, _DENIED, _SLOW = range(3)
-_NO_PULLING = {
+_CMA_WORKS, _DENIED, _SLOW = range(3)
+_WHY_NO_CMA = {
     _DENIED: "the kernel does not let the processes read each other's memory",
     _SLOW: "process_vm_readv is slower than staging on this machine",
 }
@@ -34,7 +34,7 @@ _NO_PULLING = {
 class LocalPeers:
     def __init__(self, startup: Startup, name: str) -> None:
         self._startup = startup
-        self._links: dict[int, socket.socket] = {}
+        self._control_sockets: dict[int, socket.socket] = {}
         self._places = {"abstract": "\0"}
         self._files = startup.stack.enter_context(ExitStack())
         self._listeners = {"abstract": listen(f"\0plait-{name}", startup.stack)}
@@ -52,7 +52,7 @@ class LocalPeers:
             if startup.peer_infos[peer]["host_id"] != startup.settings.host_id:
                 continue
             for kind in self._places:
-                if (link := self._call(kind, peer)) and self._introduce(link, peer):
+                if (connection := self._call(kind, peer)) and self._introduce(connection, peer):
                     reached[kind].append(peer)
                     break
         return reached
@@ -67,71 +67,74 @@ class LocalPeers:
         return False
 
     def _call(self, kind: str, peer: int) -> socket.socket | None:
-        link = socket.socket(socket.AF_UNIX)
-        link.setblocking(False)
-        error = link.connect_ex(
+        connection = socket.socket(socket.AF_UNIX)
+        connection.setblocking(False)
+        error = connection.connect_ex(
             f"{self._places[kind]}plait-{self._startup.peer_infos[peer]['name']}"
         )
         if error:
-            link.close()
+            connection.close()
             if error == errno.EAGAIN:
                 raise PlaitError(
                     f"more ranks share a host with rank {peer} than its socket can keep waiting: "
                     "raise the kernel's net.core.somaxconn"
                 )
             return None
-        return self._startup.stack.enter_context(link)
+        return self._startup.stack.enter_context(connection)
 
-    def _introduce(self, link: socket.socket, peer: int) -> bool:
+    def _introduce(self, connection: socket.socket, peer: int) -> bool:
         startup = self._startup
         with suppress(OSError):
-            if sockets.credentials(link)[1] == os.geteuid():
-                sockets.say_hello(link, startup.key("near", peer), startup.rank, startup.size)
-                self._links[peer] = link
-        return peer in self._links
+            if sockets.credentials(connection)[1] == os.geteuid():
+                sockets.say_hello(connection, startup.key("near", peer), startup.rank, startup.size)
+                self._control_sockets[peer] = connection
+        return peer in self._control_sockets
 
-    def greet(self, reached: list[dict[str, list[int]]]) -> None:
+    def accept(self, reached: list[dict[str, list[int]]]) -> None:
         """Answer the higher ranks, given every rank's result of `reach`."""
         startup = self._startup
         self._files.close()  # All have called, and from here on not even a SIGKILL leaves a file.
         key = startup.key("near", startup.rank)
         for kind, listener in self._listeners.items():
             peers = [r for r, theirs in enumerate(reached) if startup.rank in theirs.get(kind, ())]
-            self._links |= sockets.greet(
+            self._control_sockets |= sockets.accept_peers(
                 listener, key, startup.size, peers, startup.deadline, startup.stack
             )
 
     def share_memory(self, peer: int) -> None:
-        if peer not in self._links:  # It says that it called a socket that this rank has not got.
+        if peer not in self._control_sockets:
+            # It says that it called a socket that this rank has not got.
             raise schema.malformed(peer)
-        startup, link = self._startup, self._links[peer]
+        startup, connection = self._startup, self._control_sockets[peer]
         own, endpoint = startup.endpoints[startup.rank], startup.endpoints[peer]
         assert own.memory is not None and own.doorbell is not None
         sample = np.frombuffer(startup.key("sample", startup.rank), np.uint8)
-        when_ready = partial(sockets.when_ready, peer, link, startup.deadline)
+        when_ready = partial(sockets.when_ready, peer, connection, startup.deadline)
         where = _ADDRESS.pack(sample.__array_interface__["data"][0])
-        when_ready(POLLOUT, partial(socket.send_fds, link, [where], [own.memory, own.doorbell]))
-        where, descriptors = when_ready(POLLIN, partial(self._receive, link, _ADDRESS.size))
+        when_ready(
+            POLLOUT, partial(socket.send_fds, connection, [where], [own.memory, own.doorbell])
+        )
+        where, descriptors = when_ready(POLLIN, partial(self._receive, connection, _ADDRESS.size))
         if len(where) < _ADDRESS.size:
             raise schema.malformed(peer)
         if len(descriptors) < 2:
             raise sockets.out_of_descriptors(startup.rank)
-        endpoint.link = link.fileno()
+        endpoint.link = connection.fileno()
         endpoint.memory, endpoint.doorbell = descriptors
-        endpoint.pid = sockets.credentials(link)[0]
+        endpoint.pid = sockets.credentials(connection)[0]
         seen = _native.read_memory(endpoint.pid, _ADDRESS.unpack(where)[0], len(sample))
         allowed = seen == startup.key("sample", peer)
-        ability = (_PULLS if _native.cma_is_faster() else _SLOW) if allowed else _DENIED
-        when_ready(POLLOUT, partial(link.send, bytes([ability])))
-        (answer,), _ = when_ready(POLLIN, partial(self._receive, link, 1))
-        if answer != _PULLS and answer not in _NO_PULLING:
+        ability = (_CMA_WORKS if _native.cma_is_faster() else _SLOW) if allowed else _DENIED
+        when_ready(POLLOUT, partial(connection.send, bytes([ability])))
+        (answer,), _ = when_ready(POLLIN, partial(self._receive, connection, 1))
+        if answer != _CMA_WORKS and answer not in _WHY_NO_CMA:
             raise schema.malformed(peer)
-        endpoint.pulls = answer == _PULLS
+        endpoint.pulls = answer == _CMA_WORKS
         endpoint.transport = "pull" if endpoint.pulls else "shm"
-        endpoint.passed_over = {} if endpoint.pulls else {"pull": _NO_PULLING[answer]}
+        endpoint.passed_over = {} if endpoint.pulls else {"pull": _WHY_NO_CMA[answer]}
 
-    def _receive(self, link: socket.socket, count: int) -> tuple[bytes, list[int]]:
-        data, descriptors, _, _ = socket.recv_fds(link, count, 2)
+    def _receive(self, connection: socket.socket, count: int) -> tuple[bytes, list[int]]:
+        data, descriptors, _, _ = socket.recv_fds(connection, count, 2)
         for descriptor in descriptors:
             os.set_inheritable(owned(descriptor, self._startup.stack), False)
         if not data:

@@ -14,7 +14,7 @@ from plait.topology.interfaces import Interface
 EXCHANGES = 2  # That a start-up makes here.
 
 # A peer that is listening answers at once. Without a route, the kernel would try for minutes.
-_DIAL_SECONDS = 20.0
+_CONNECT_SECONDS = 20.0
 
 
 def _is_listener(value: object) -> bool:
@@ -33,26 +33,29 @@ _is_offer = schema.record(
 )
 
 
-def join_far(
-    startup: Startup, far: Collection[int], one_network: bool
+def connect_inter_node(
+    startup: Startup, inter_node: Collection[int], one_network: bool
 ) -> tuple[list[int], Network]:
-    """Listen, tell all ranks where, and open the first links. Returns the listeners for lines."""
+    """Listen, tell all ranks where, and open the first control sockets.
+
+    Returns the listeners for data sockets, and what joins the hosts.
+    """
     try:
         own = _interfaces(startup, one_network)
-        # Peers that are quick may dial a line while this rank still waits for links.
-        for_links, *for_lines = (
+        # A quick peer may open a data socket while this rank still waits for control sockets.
+        control_listener, *data_listeners = (
             startup.stack.enter_context(sockets.listen(each.address)) for each in (own[0], *own)
         )
     except (OSError, ValueError) as error:
         startup.rendezvous.exchange({"error": str(error) or repr(error)})
         raise PlaitError(f"rank {startup.rank} cannot use the network: {error}") from None
-    for listener in for_lines:
+    for listener in data_listeners:
         listener.setblocking(False)
-    acceptor.allow_descriptors(16 * startup.size)  # A few lines to every peer.
+    acceptor.allow_descriptors(16 * startup.size)  # A few data sockets to every peer.
     offers = startup.rendezvous.exchange(
         {
-            "links": for_links.getsockname()[1],
-            "ports": [listener.getsockname()[:2] for listener in for_lines],
+            "links": control_listener.getsockname()[1],
+            "ports": [listener.getsockname()[:2] for listener in data_listeners],
             "speeds": [each.speed for each in own],
         }
     )
@@ -62,23 +65,25 @@ def join_far(
             raise PeerLostError(f"rank {rank} cannot use the network: {offer['error']}", [rank])
         endpoint.ports = [(host, port) for host, port in offer["ports"]]
 
-    first = _first_links(startup.rank, startup.size).intersection(far)
-    links, problem = {}, None
+    first = _first_control_peers(startup.rank, startup.size).intersection(inter_node)
+    control_sockets, problem = {}, None
     for peer in sorted(peer for peer in first if peer < startup.rank):
-        if isinstance(link := _dial(startup, peer, offers[peer]["links"]), str):
-            problem = [link, [peer]]
+        if isinstance(connection := _connect(startup, peer, offers[peer]["links"]), str):
+            problem = [connection, [peer]]
             break
-        links[peer] = link
+        control_sockets[peer] = connection
     for rank, found in enumerate(startup.rendezvous.exchange(problem)):
         match found:
             case [str(text), ranks] if schema.are_ranks(ranks, startup.size):
                 raise PeerLostError(text, ranks)
         if found is not None:
             raise schema.malformed(rank)
-    key, callers = startup.key("far", startup.rank), first - set(links)
-    links |= sockets.greet(for_links, key, startup.size, callers, startup.deadline, startup.stack)
-    for peer, link in links.items():
-        startup.endpoints[peer].link = link.fileno()
+    key, callers = startup.key("far", startup.rank), first - set(control_sockets)
+    control_sockets |= sockets.accept_peers(
+        control_listener, key, startup.size, callers, startup.deadline, startup.stack
+    )
+    for peer, connection in control_sockets.items():
+        startup.endpoints[peer].link = connection.fileno()
 
     speeds = [speed for offer in offers for speed in offer["speeds"] if speed]
     network = Network(
@@ -86,7 +91,7 @@ def join_far(
         interfaces=min(len(offer["ports"]) for offer in offers),
         virtual=len({peer_info["machine"] for peer_info in startup.peer_infos}) == 1,
     )
-    return [listener.fileno() for listener in for_lines], network
+    return [listener.fileno() for listener in data_listeners], network
 
 
 def _interfaces(startup: Startup, one_network: bool) -> list[Interface]:
@@ -112,32 +117,32 @@ def _interfaces(startup: Startup, one_network: bool) -> list[Interface]:
     return [interfaces.holding(outward[0])]
 
 
-def _first_links(rank: int, size: int) -> set[int]:
+def _first_control_peers(rank: int, size: int) -> set[int]:
     """Enough for news to reach every rank in few hops, and round any one that is gone."""
     strides = [4**power for power in range(size.bit_length()) if 4**power < size]
     return {(rank + sign * stride) % size for stride in strides for sign in (1, -1)}
 
 
-def _dial(startup: Startup, peer: int, port: int) -> socket.socket | str:
-    """The link, or why there is none.
+def _connect(startup: Startup, peer: int, port: int) -> socket.socket | str:
+    """The control socket, or why there is none.
 
     The peer's other interfaces are tried too, or only a long call would find one out.
     """
     (first, _), *others = startup.endpoints[peer].ports
-    rank, seconds = startup.rank, min(startup.deadline.left() / 2, _DIAL_SECONDS)
+    rank, seconds = startup.rank, min(startup.deadline.left() / 2, _CONNECT_SECONDS)
     for address in (*others, (first, port)):
-        link = startup.stack.enter_context(socket.socket(sockets.family_of(address[0])))
-        if error := sockets.dial(
-            link, address, seconds, partial(startup.deadline.wait, peer, link)
+        connection = startup.stack.enter_context(socket.socket(sockets.family_of(address[0])))
+        if error := sockets.connect(
+            connection, address, seconds, partial(startup.deadline.wait, peer, connection)
         ):
             return (
                 f"rank {rank} cannot reach rank {peer} at {address[0]}: {error}. "
                 "If that is the wrong interface, name another in PLAIT_INTERFACE"
             )
         if address != (first, port):
-            link.close()
+            connection.close()
     try:
-        sockets.say_hello(link, startup.key("far", peer), rank, startup.size)
+        sockets.say_hello(connection, startup.key("far", peer), rank, startup.size)
     except OSError:
         return str(sockets.lost(peer))
-    return link
+    return connection
