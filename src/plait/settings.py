@@ -9,11 +9,12 @@ from functools import cache
 from typing import Any
 
 from plait import algorithms
-from plait._util.text import is_schedule_path
+from plait._util.text import alternatives, is_schedule_path
 from plait.compiler.plan import Precision, Protocol
 from plait.language import Schedule
 from plait.language.collectives import COLLECTIVES
 from plait.planner.quantization import QUANTIZABLE, REDUCING
+from plait.topology.transports import TRANSPORTS
 
 _PREFIX = "PLAIT_"
 _MAX_CHANNELS = 16
@@ -160,8 +161,8 @@ class Settings:
     )
     transport: str | None = _setting(
         None,
-        _one_of({name: name for name in ("shm", "fabric", "tcp")}),
-        "shm, fabric or tcp",
+        _one_of({name: name for name in TRANSPORTS}),
+        alternatives(TRANSPORTS),
         "Forces a transport between all ranks. Start-up fails if some pair cannot use it.",
         agreed=True,
     )

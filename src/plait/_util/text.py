@@ -25,6 +25,12 @@ def numbered(noun: str, numbers: Iterable[int]) -> str:
     return f"{noun}{'s' * (len(distinct) != 1)} {runs(distinct)}"
 
 
+def alternatives(words: Iterable[str]) -> str:
+    """As in "shm, fabric or tcp"."""
+    *others, last = words
+    return f"{', '.join(others)} or {last}" if others else last
+
+
 def printable(text: str) -> str:
     """For a name that is kept, and so must not grow: each control character becomes "?"."""
     return "".join(c if c.isprintable() else "?" for c in text)

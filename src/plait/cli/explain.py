@@ -160,13 +160,15 @@ def _topology(
     ranks: int, hosts: int | None, cores: int | None, gbits: float | None, transport: str | None
 ) -> "Topology":
     """Consecutive ranks share a host, as launchers place them."""
+    from plait.topology.transports import NETWORK_TRANSPORTS
+
     if gbits is not None and not gbits > 0:
         raise ValueError(f"--gbits must be positive, not {gbits}")
-    network = plait.topology.Network(
-        "fabric" if transport == "fabric" else "tcp", gbits and gbits * 1e9
-    )
+    network = plait.topology.Network(speed=gbits and gbits * 1e9)
+    if transport in NETWORK_TRANSPORTS:
+        network = network._replace(kind=transport)
     if hosts is None:
-        hosts = ranks if transport in ("tcp", "fabric") else 1
+        hosts = ranks if transport in NETWORK_TRANSPORTS else 1
         if gbits is None:
             network = network._replace(speed=math.inf, virtual=True)
     if ranks < 1:

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from plait._util.units import exact_bandwidth, exact_seconds
-from plait.topology.links import Link, check_speed, check_transport
+from plait.topology.links import Link, check_speed
 from plait.topology.placement import Topology
+from plait.topology.transports import NETWORK_TRANSPORTS, check_transport
 
 
 def with_failed_link(topology: Topology, a: int, b: int, *, one_way: bool = False) -> Topology:
@@ -59,9 +60,9 @@ def with_transport(topology: Topology, transport: str) -> Topology:
     if old and all(link.transport for link in old):
         raise ValueError(f"every link of {topology} already has a transport")
     links = [link._replace(transport=link.transport or transport) for link in old]
-    if transport != "shm":
+    if transport in NETWORK_TRANSPORTS:
         topology = replace(topology, network=topology.network._replace(kind=transport))
-    elif all(link.transport == "shm" for link in links):
+    elif all(link.transport == transport for link in links):
         topology = replace(topology, hosts=(0,) * topology.ranks)
     return _changed(topology, f"transport={transport}", links)
 

@@ -6,11 +6,12 @@ from functools import cache
 from heapq import heappop, heappush
 from typing import NamedTuple
 
+from plait.topology.transports import check_transport
+
 Route = tuple[int, ...]  # Positions in the list of links, in the order of travel.
 
 MAX_RANKS = 4096
 MAX_LINKS = 1 << 20  # Each direction counts. Every pair of 1,024 ranks is just within it.
-TRANSPORTS = ("shm", "tcp", "fabric")
 
 _TYPICAL_BYTES = 1 << 20  # Routes are the quickest for a message of this length.
 
@@ -48,11 +49,6 @@ def check_speed(latency: float | None, bandwidth: float | None) -> None:
         raise ValueError(f"a latency must be finite and at least 0 seconds, not {latency}")
     if bandwidth is not None and not bandwidth >= 1:
         raise ValueError(f"a bandwidth must be at least 1 byte a second, not {bandwidth}")
-
-
-def check_transport(transport: object) -> None:
-    if transport not in TRANSPORTS:
-        raise ValueError(f"a transport is shm, tcp or fabric, not {transport!r:.60}")
 
 
 def check_links(links: Sequence[Link], vertices: int) -> None:

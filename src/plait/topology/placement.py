@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from plait._util.text import counted
 from plait.topology.links import Link, Routes, check_links
+from plait.topology.transports import TRANSPORTS
 
 
 class Network(NamedTuple):
@@ -101,7 +102,7 @@ class Topology:
         if hosts == 1:
             where = "over shared memory"
         elif hosts == self.ranks:
-            where = "over TCP" if self.network.kind == "tcp" else "over libfabric"
+            where = f"over {TRANSPORTS[self.network.kind].title}"
         else:
             where = f"on {hosts} hosts"
         crowded = f", {self.crowding:.3g} to a core" if self.crowding > 1 else ""

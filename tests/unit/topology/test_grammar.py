@@ -92,7 +92,7 @@ def test_clusters_of_clusters_and_other_networks():
         ("ring:4,fail=0-9", "no rank or switch 9"),
         ("ring:4,fail=0", "like 0-1"),
         ("ring:4,slow=0-1", "one bandwidth, one latency or both"),
-        ("ring:4,transport=udp", "shm, tcp or fabric"),
+        ("ring:4,transport=udp", "shm, fabric or tcp"),
         ("ring:4,transport=tcp,transport=shm", "already"),
     ],
 )

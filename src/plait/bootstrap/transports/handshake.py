@@ -23,6 +23,7 @@ from plait.planner.candidates import buffer_bytes
 from plait.planner.tuning import Timings
 from plait.settings import Settings
 from plait.topology import Network, Topology, discovery
+from plait.topology.transports import NETWORK_TRANSPORTS
 
 # Every start-up makes this many, and those of the network and the fabric if it needs them.
 _EXCHANGES = 2
@@ -109,7 +110,7 @@ def _shake_hands(startup: Startup) -> Connections:
             + local.why_apart(0 if hosts[rank] else apart[0], reached)
         )
     local.accept(reached)
-    if forced in ("tcp", "fabric"):
+    if forced in NETWORK_TRANSPORTS:
         hosts = tuple(range(startup.size))
 
     inter_node = [peer for peer, host in enumerate(hosts) if host != hosts[rank]]

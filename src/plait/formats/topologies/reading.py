@@ -10,11 +10,12 @@ from functools import cache
 from itertools import islice
 from typing import Any, TypeVar
 
-from plait._util.text import printable
+from plait._util.text import alternatives, printable
 from plait._util.units import parse_bandwidth, parse_seconds
 from plait.formats.text import line_at
 from plait.topology import Link, Network, Topology, shapes
-from plait.topology.links import check_size, check_speed, check_transport
+from plait.topology.links import check_size, check_speed
+from plait.topology.transports import NETWORK_TRANSPORTS, check_transport
 
 VERSION = 1
 FIRST_LINE = f"plait-topology = {VERSION}"
@@ -250,8 +251,8 @@ def _numbered(names: list[str]) -> dict[str, int]:
 
 def _network(value: object) -> Network:
     given = _table(value, ("kind", "speed", "interfaces", "virtual"))
-    if (kind := given.get("kind", "tcp")) not in ("tcp", "fabric"):
-        raise ValueError(f"its kind is tcp or fabric, not {kind!r:.60}")
+    if (kind := given.get("kind", "tcp")) not in NETWORK_TRANSPORTS:
+        raise ValueError(f"its kind is {alternatives(NETWORK_TRANSPORTS)}, not {kind!r:.60}")
     speed = _at_least(1, 8 * parse_bandwidth(str(given["speed"]))) if "speed" in given else None
     interfaces, virtual = given.get("interfaces", 1), given.get("virtual", False)
     return Network(kind, speed, _positive(interfaces), _of(bool, virtual))
