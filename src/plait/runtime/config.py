@@ -49,7 +49,7 @@ def configure(state: State, connections: Connections, trace: TraceFile | None) -
         job_rank=state.job_ranks[rank],
         epoch=state.epoch,
         first_sequence=FIRST_CALL,
-        endpoints=connections.routes,
+        endpoints=connections.endpoints,
         key=connections.key,
         listeners=connections.listeners,
         fabric=connections.fabric,

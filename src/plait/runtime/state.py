@@ -34,7 +34,7 @@ class State:
         self.planning = Planning(name, rank, self.topology, settings, connections.timings)
 
         # What start-up found. The endpoints' descriptors have been closed since.
-        self.endpoints, self.processes = connections.routes, connections.processes
+        self.endpoints, self.processes = connections.endpoints, connections.processes
         self.local_ranks = connections.neighbours
         self.host, self.secret = connections.host, connections.secret
         self.exchanges = connections.exchanges
