@@ -5,14 +5,14 @@ from collections import defaultdict
 from typing import Any
 
 from plait.runtime import objects
-from plait.runtime.communicator import Communicator
-from plait.runtime.survey_text import as_text
+from plait.runtime.monitor.survey_text import as_text
+from plait.runtime.state import BaseCommunicator
 from plait.topology import discovery, gpus
 
 __all__ = ["as_text", "survey"]
 
 
-def survey(comm: Communicator) -> dict[str, Any]:
+def survey(comm: BaseCommunicator) -> dict[str, Any]:
     """Every rank calls this together, and gets the same report, which JSON can hold."""
     topology = comm.state.topology
     peers: dict[tuple[str, tuple[tuple[str, str], ...]], list[int]] = defaultdict(list)
