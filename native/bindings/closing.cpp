@@ -192,7 +192,7 @@ void Communicator::finish() {
   if (!is_finished() && !is_pardoned()) {
     for (const nb::object* handle : owed(true)) {
       const Request& request = work_of(*handle).first();
-      if (!request.ended() || !is_misrouted(request)) continue;
+      if (!request.ended() || !has_routing_error(request)) continue;
       report_failure(rank, request.call.name->text + (": " + request.routing->fault));
     }
     engine_->carry_out(Request::Kind::audit);

@@ -33,13 +33,14 @@ const Signature kAllToAll{
     {out, send_counts, recv_counts, async_op, algorithm, precision, label, alias},
     {x}};
 
-Signature routed(const char* name) {
+Signature with_dynamic_counts(const char* name) {
   return {name,
           {x, send_counts},
           {out, recv_counts, indices, async_op, algorithm, precision},
           {x, send_counts, out, recv_counts}};
 }
-const Signature kDynamic = routed("all_to_all_dynamic"), kCombine = routed("all_to_all_combine");
+const Signature kDynamic = with_dynamic_counts("all_to_all_dynamic"),
+                kCombine = with_dynamic_counts("all_to_all_combine");
 const Signature kBarrier{"barrier", {}, {async_op, algorithm}, {}};
 const Signature kCustom{"run", {algorithm, x}, {out, op, async_op, label}, {algorithm}};
 

@@ -23,7 +23,7 @@ bool is_done(const Request& request) {
 }  // namespace
 
 nb::object Operation::outcome() {
-  if (is_misrouted(request)) [[unlikely]] {
+  if (has_routing_error(request)) [[unlikely]] {
     const Routing& routing = *request.routing;
     Communicator::raise_error(call_python(
         routing_error, request.call.name->text + (": " + routing.fault), routing.culprits));
@@ -101,7 +101,7 @@ int Work::traverse(PyObject* self, visitproc visit, void* arg) {
 
 bool Work::succeeded() const {
   return std::ranges::all_of(operations_, [](const auto& each) {
-    return is_done(each->request) && !is_misrouted(each->request);
+    return is_done(each->request) && !has_routing_error(each->request);
   });
 }
 
@@ -311,7 +311,8 @@ void Communicator::await_writers(nb::handle self, nb::handle object) {
   // Collectives end in order, so the latest stands for all.
   const auto latest = std::find_if(pending_.rbegin(), pending_.rend(), [&](nb::handle work) {
     const Request& request = nb::inst_ptr<Work>(work)->operations_[0]->request;
-    // The engine rearranges the output of a routed call, which nobody may read meanwhile.
+    // The engine rearranges the output of a call with dynamic counts, which nobody may read
+    // meanwhile.
     return request.kind == Request::Kind::collective && !request.routing &&
            std::ranges::any_of(request.arrays(1), overlaps);
   });

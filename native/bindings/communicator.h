@@ -21,7 +21,7 @@ inline constexpr Duration kSignalCheck = 50ms;
 
 // For a request that has ended. Such a call has run to its end, and leaves the communicator in
 // order.
-inline bool is_misrouted(const Request& request) {
+inline bool has_routing_error(const Request& request) {
   return request.routing && !request.routing->culprits.empty();
 }
 

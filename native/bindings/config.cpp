@@ -76,7 +76,7 @@ void construct(Communicator* self, nb::handle config, nb::handle callbacks) {
   const Settings settings = read_settings(config);
   std::vector<Descriptor> control_sockets;
   for (nb::handle record : config.attr("endpoints")) {
-    control_sockets.push_back(duplicate(record.attr("link")));
+    control_sockets.push_back(duplicate(record.attr("control_socket")));
   }
   std::unique_ptr<Trace> trace = read_trace(config, settings.control.name);
   const CallSettings calls{.reproducible = field("reproducible"),

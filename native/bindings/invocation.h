@@ -55,7 +55,7 @@ class Invocation {
   void reduce_scatter_list();
   void all_to_all_lists();
 
-  void route(bool combines);
+  void take_dynamic_counts(bool combines);
   void take_integers(Parameter, Integers&, bool is_written);
 
   const nb::handle self_;

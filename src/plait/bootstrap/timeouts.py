@@ -28,7 +28,7 @@ def warn_of_wait(what: str, detail: str = "") -> None:
     logging.getLogger("plait").warning("%s", message.rstrip())
 
 
-def patience(timeout: float | timedelta | None) -> float:
+def wait_limit(timeout: float | timedelta | None) -> float:
     """The seconds of one `wait`, which may be none at all, or without a timeout for ever."""
     if timeout is None:
         return float("inf")

@@ -139,12 +139,12 @@ class Communicator(BaseCommunicator):
         """
         from plait.runtime.faults.shrinking import shrink
 
-        patience = self.state.settings.timeout if timeout is None else as_seconds(timeout)
+        seconds = self.state.settings.timeout if timeout is None else as_seconds(timeout)
         if self.state.is_shrunk:
             raise PlaitError(f'communicator "{self.state.name}" has already ended in shrink()')
         self.state.is_shrunk = True
         try:
-            successor = shrink(self, patience, self._derive)
+            successor = shrink(self, seconds, self._derive)
             causes.withdraw()
             return successor
         except PeerLostError as error:

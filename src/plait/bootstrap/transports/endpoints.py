@@ -14,7 +14,7 @@ from plait.settings import Settings
 class PeerEndpoint:
     """How the engine reaches one rank. The numbers are descriptors, which it duplicates."""
 
-    link: int | None = None  # The control socket.
+    control_socket: int | None = None
     memory: int | None = None
     doorbell: int | None = None
     pid: int = 0

@@ -119,7 +119,7 @@ class LocalPeers:
             raise schema.malformed(peer)
         if len(descriptors) < 2:
             raise sockets.out_of_descriptors(startup.rank)
-        endpoint.link = connection.fileno()
+        endpoint.control_socket = connection.fileno()
         endpoint.memory, endpoint.doorbell = descriptors
         endpoint.pid = sockets.credentials(connection)[0]
         seen = _native.read_memory(endpoint.pid, _ADDRESS.unpack(where)[0], len(sample))

@@ -83,7 +83,7 @@ def connect_inter_node(
         control_listener, key, startup.size, callers, startup.deadline, startup.stack
     )
     for peer, connection in control_sockets.items():
-        startup.endpoints[peer].link = connection.fileno()
+        startup.endpoints[peer].control_socket = connection.fileno()
 
     speeds = [speed for offer in offers for speed in offer["speeds"] if speed]
     network = Network(

@@ -87,7 +87,7 @@ def _stall(failure: Failure, call: str) -> StallError:
     if not failure.subject:
         lines = [
             f"{failure.detail}, on {call}",
-            # A large job has no links to most ranks, and these have not been asked.
+            # A large job has no control sockets to most ranks, and these have not been asked.
             *rows({rank: text for rank, text in where.items() if failure.statuses[rank].pid}),
             "Check the ranks and tags. Ranks that both send first need sendrecv or async_op.",
         ]

@@ -1,15 +1,15 @@
 """How the survivors of a failure agree on who they are, with no leader and no store.
 
-Ranks send each other notes over the links of the failed communicator. Each has a *view*: the ranks
-that it still counts on. A view only shrinks, and takes up the losses that its members report, so
-views become equal. An exchange needs a value from every member under the same view, and begins
-again whenever the view changes.
+Ranks send each other messages over the failed communicator's control sockets. Each has a *view*:
+the ranks that it still counts on. A view only shrinks, and takes up the losses that its members
+report, so views become equal. An exchange needs a value from every member under the same view, and
+begins again whenever the view changes.
 
 A rank that has seen the last exchange through has *decided*, and says so. Another that has moved on
 to a smaller view follows that decision if the decider is still in its view, since nothing else can
 then be decided without it. If the decider is not, it is dead or on the losing side of a majority.
 
-Giving up is always safe: the rank closes its links, and so counts as dead.
+Giving up is always safe: the rank closes its control sockets, and so counts as dead.
 """
 
 import json
@@ -59,8 +59,8 @@ class MembershipAgreement:
         self._probe = PortProbe(ports)
         self._dead: set[int] = set()
         self._silent: set[int] = set()  # Frozen, cut off, or not here within the timeout.
-        # Ranks that never had a link to this one, and whose ports refuse. A firewall can make them
-        # seem so, but would leave some link silent. So they count as dead only if no rank is.
+        # Ranks that never connected to this one, and whose ports refuse. A firewall can make them
+        # seem so, but would leave some rank silent. So they count as dead only if no rank is.
         self._refusing: set[int] = set()
         self._doubted_since: dict[int, float] = {}
         self._views: dict[int, View] = {}
@@ -87,7 +87,7 @@ class MembershipAgreement:
         return [self._values[rank][turn] for rank in self.view]
 
     def decide(self, members: View) -> None:
-        """Returns once no member needs this rank's links any more."""
+        """Returns once no member needs this rank's control sockets any more."""
         self.decision = members
         self._say({"decision": members})
         self._wait(self._has_confirmed)
@@ -101,9 +101,9 @@ class MembershipAgreement:
 
     def check(self) -> None:
         """Take in the news. Raises ViewChanged, or PeerLostError if this rank cannot go on."""
-        notes, endings, silent = self._control.listen()
-        for author, note in notes:
-            self._take(author, json.loads(note))
+        messages, endings, silent = self._control.listen()
+        for author, message in messages:
+            self._take(author, json.loads(message))
         self._follow_decisions()
         self._note_endings(endings)
         self._silent.update(rank for rank in silent if rank not in endings or self._eludes(rank))
@@ -113,7 +113,7 @@ class MembershipAgreement:
         self._review()
 
     def _eludes(self, rank: int) -> bool:
-        """For a silent rank whose link has ended: whether it is too late to hope for a refusal.
+        """For a silent rank whose socket has ended: whether it is too late to hope for a refusal.
 
         One that does refuse is in doubt only while some member still counts on it.
         """
@@ -156,19 +156,19 @@ class MembershipAgreement:
             warn_of_wait(f"shrink has waited {waited:.3g} s for {name_ranks(missing)}")
         self._warned = True
 
-    def _say(self, note: dict[str, Any]) -> None:
-        text = json.dumps(note)
+    def _say(self, message: dict[str, Any]) -> None:
+        text = json.dumps(message)
         self._control.post(text.encode())
         self._take(self._rank, json.loads(text))
 
     def _say_view(self) -> None:
-        note = {"view": self.view, "dead": sorted(self._dead), "silent": sorted(self._silent)}
-        if note != self._said:
-            self._said = note
-            self._say(note)
+        message = {"view": self.view, "dead": sorted(self._dead), "silent": sorted(self._silent)}
+        if message != self._said:
+            self._said = message
+            self._say(message)
 
-    def _take(self, author: int, note: dict[str, Any]) -> None:
-        match note:
+    def _take(self, author: int, message: dict[str, Any]) -> None:
+        match message:
             case {"value": value}:
                 self._values[author].append(value)
             case {"view": view, "dead": dead, "silent": silent}:

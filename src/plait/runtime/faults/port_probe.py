@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from plait.bootstrap.sockets import family_of
 
-# A dying process closes its listener a moment after its links, so one answer does not settle it.
+# A dying process closes its listener a moment after its other sockets, so one answer is too few.
 _AGAIN_SECONDS = 0.05
 
 

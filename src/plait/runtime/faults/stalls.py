@@ -14,7 +14,7 @@ from plait.runtime.state import BaseCommunicator
 
 def warn(comm: BaseCommunicator) -> None:
     """For a rank whose engine has just taken the warning on."""
-    # In a large job, a rank asks all only if those that it has links to leave the warning to it.
+    # In a large job, a rank asks all only if those that it is connected to leave the warning to it.
     for everyone in (False, True):
         found = _ask(ControlPlane(comm), everyone)
         own = found[comm.rank]

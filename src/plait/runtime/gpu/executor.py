@@ -70,22 +70,24 @@ class Executor:
     def submit_p2p(
         self,
         comm: Communicator,
-        letter: Any,
+        outgoing: Any,
         dst: Any,
-        box: Any,
+        incoming: Any,
         src: Any,
         tag: int,
         async_op: bool,
     ) -> Any:
-        sides = [side for side in (letter, box) if side and side[2] >= 0]
+        sides = [side for side in (outgoing, incoming) if side and side[2] >= 0]
         for _, _, number in sides:
             if number != self._number:
                 self._adopt(number)
         self._warn("send and recv have no kernels", 4)
         arrays = [array for array, _, _ in sides]
-        sent = self._host.mail(comm, async_op, arrays, letter, dst, box, src, tag)
-        if async_op and box and isinstance(box[0], torch.Tensor):
-            return self._services.watch(sent, [box[0]], "sendrecv" if letter else "recv", comm.rank)
+        sent = self._host.p2p(comm, async_op, arrays, outgoing, dst, incoming, src, tag)
+        if async_op and incoming and isinstance(incoming[0], torch.Tensor):
+            return self._services.watch(
+                sent, [incoming[0]], "sendrecv" if outgoing else "recv", comm.rank
+            )
         return sent
 
     def follow_writers(self, array: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from plait._native import Communicator, raise_if_failed, raise_timeout, warn_if_due
-from plait.bootstrap.timeouts import patience
+from plait.bootstrap.timeouts import wait_limit
 from plait.runtime.gpu.streams import await_events
 
 
@@ -20,7 +20,7 @@ class Reached:
         return all(event.query() for event in self._events)
 
     def wait(self, timeout: float | timedelta | None = None) -> Any:
-        seconds = patience(timeout)
+        seconds = wait_limit(timeout)
 
         def meanwhile(waited: float) -> None:
             if waited >= seconds:

@@ -19,7 +19,7 @@ class HostPath:
         self._device, self._streams = device, streams
         # Collectives, each with the memory that it has yet to write.
         self.pending: list[tuple[Staged, list[tuple[int, int]]]] = []
-        self._mail: list[Staged] = []
+        self._p2p: list[Staged] = []
 
     def collective(self, comm: Communicator, call: GpuCall, waits: bool) -> Staged:
         self._refuse_if_impossible()
@@ -39,14 +39,14 @@ class HostPath:
             self.pending.append((staged, list(map(extent, written))))
         return staged
 
-    def mail(self, comm: Communicator, async_op: bool, arrays: list[Any], *parties: Any) -> Any:
+    def p2p(self, comm: Communicator, async_op: bool, arrays: list[Any], *call: Any) -> Any:
         """It does not follow the kernels, whose peers may be waiting for this message."""
         self.finish_writes_to(arrays)
         self._refuse_if_impossible()
-        staged = staging.stage_mail(comm, self._device, self._uploads, *parties)
+        staged = staging.stage_p2p(comm, self._device, self._uploads, *call)
         if not async_op:
             return _wait_or_abort(comm, staged)
-        self._mail = [*(each for each in self._mail if not each.done()), staged]
+        self._p2p = [*(each for each in self._p2p if not each.done()), staged]
         return staged
 
     def finish_writes_to(self, arrays: list[Any]) -> None:
@@ -63,7 +63,7 @@ class HostPath:
             with suppress(PlaitError):
                 self.pending[0][0].wait()
             del self.pending[0]
-        self._mail = [each for each in self._mail if not each.done()]
+        self._p2p = [each for each in self._p2p if not each.done()]
 
     @cached_property
     def _uploads(self) -> Any:

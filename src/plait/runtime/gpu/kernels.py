@@ -112,7 +112,7 @@ class Kernels:
     def run(
         self, launch: Launch, stamp: int, source: int, target: int, longest: int, *lengths: int
     ) -> None:
-        """With counts, `lengths` are the blocks'. Private ones are the input's and the output's."""
+        """With counts, `lengths` are the blocks'. An alltoallv has the input's and output's."""
         self.upload(launch)
         turns, chunk, room = launch.cut(longest)
         counts = _NO_COUNTS

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from plait._native import Communicator, GpuCall, run_custom
 from plait._util.dtypes import numpy_dtype
-from plait.bootstrap.timeouts import patience
+from plait.bootstrap.timeouts import wait_limit
 from plait.compiler.plan import Precision
 from plait.errors import PlaitError
 from plait.gpu.device import Device
@@ -72,7 +72,7 @@ class Staged:
         return True
 
     def wait(self, timeout: float | timedelta | None = None) -> Any:
-        end = time.monotonic() + patience(timeout)
+        end = time.monotonic() + wait_limit(timeout)
         while pieces := self._pieces.copy():
             pieces[0][0].wait(None if timeout is None else max(end - time.monotonic(), 0))
             self._upload(pieces[0])
@@ -230,25 +230,29 @@ def stage_routed(comm: Communicator, device: Device, uploads: Any, call: GpuCall
     return mirrors.stage(uploads, start, call.result)
 
 
-def stage_mail(
+def stage_p2p(
     comm: Communicator,
     device: Device,
     uploads: Any,
-    letter: Any,
+    outgoing: Any,
     dst: Any,
-    box: Any,
+    incoming: Any,
     src: Any,
     tag: int,
 ) -> Staged:
-    """`letter` and `box` are each an array, its type's name and its GPU, or else None."""
+    """`outgoing` and `incoming` are each an array, its type's name and its GPU, or else None."""
     mirrors = Mirrors(device)
     x, out = (
         side
-        and (mirrors.of(side[0], side[1], side is letter, side is box) if side[2] >= 0 else side[0])
-        for side in (letter, box)
+        and (
+            mirrors.of(side[0], side[1], side is outgoing, side is incoming)
+            if side[2] >= 0
+            else side[0]
+        )
+        for side in (outgoing, incoming)
     )
-    if letter and box:
+    if outgoing and incoming:
         start = partial(comm.sendrecv, x, dst, out, src, tag, async_op=True)
-        return mirrors.stage(uploads, start, box[0])
-    start = partial(comm.send, x, dst) if letter else partial(comm.recv, out, src)
+        return mirrors.stage(uploads, start, incoming[0])
+    start = partial(comm.send, x, dst) if outgoing else partial(comm.recv, out, src)
     return mirrors.stage(uploads, partial(start, tag, async_op=True), None)

@@ -62,25 +62,29 @@ def start_kernels(comm: Communicator, services: Services, device: Device) -> Ker
         return facts | {"bus": device.bus, "offers": offers}
 
     def accept() -> Any:
-        for peer, card in enumerate(cards):
-            if not device.reaches(card["identity"]):
+        for peer, peer_info in enumerate(peer_infos):
+            if not device.reaches(peer_info["identity"]):
                 raise RuntimeError(f"its GPU has no peer access to rank {peer}'s")
             own = peer == comm.rank
             memories.append(
-                memory.own.data_ptr() if own else memory.accept(card["offers"][comm.rank])
+                memory.own.data_ptr() if own else memory.accept(peer_info["offers"][comm.rank])
             )
         # One rank asks, since those in other containers might get other answers.
-        return None if comm.rank else _describe(device.vendor, [card["bus"] for card in cards])
+        return (
+            None
+            if comm.rank
+            else _describe(device.vendor, [peer_info["bus"] for peer_info in peer_infos])
+        )
 
     try:
         memories: list[int] = []
         _together(comm, services, "cannot run kernels", check)
-        cards = _together(comm, services, "cannot share its GPU's memory", offer)
+        peer_infos = _together(comm, services, "cannot share its GPU's memory", offer)
         name, switches, links = _together(comm, services, "cannot map its peers' memory", accept)[0]
         topology = Topology((0,) * comm.size, name=name, switches=tuple(switches))
         if links is not None:
             topology = replace(topology, links=tuple(Link(*link) for link in links))
-        blocks, made = _resident_blocks(cards), []
+        blocks, made = _resident_blocks(peer_infos), []
 
         def make() -> None:
             made.append(Kernels(device, comm.rank, topology, memory, memories, blocks))
@@ -127,10 +131,12 @@ def load_together(
         _together(comm, services, "cannot compile a kernel", partial(load, share), label)
 
 
-def _resident_blocks(cards: list[Any]) -> int:
+def _resident_blocks(peer_infos: list[Any]) -> int:
     """A multiprocessor for each, of those that a rank has to itself if ranks share a GPU."""
-    sharing = Counter(card["identity"] for card in cards)
-    room = min(card["multiprocessors"] // sharing[card["identity"]] for card in cards)
+    sharing = Counter(peer_info["identity"] for peer_info in peer_infos)
+    room = min(
+        peer_info["multiprocessors"] // sharing[peer_info["identity"]] for peer_info in peer_infos
+    )
     if not room:
         raise Unsuitable("more ranks share a GPU than it has multiprocessors")
     return min(room, layout.MAX_BLOCKS)

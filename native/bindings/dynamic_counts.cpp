@@ -7,10 +7,10 @@ namespace plait {
 using enum Parameter;
 using std::to_string;
 
-void Invocation::all_to_all_dynamic() { route(false); }
-void Invocation::all_to_all_combine() { route(true); }
+void Invocation::all_to_all_dynamic() { take_dynamic_counts(false); }
+void Invocation::all_to_all_combine() { take_dynamic_counts(true); }
 
-void Invocation::route(bool combines) {
+void Invocation::take_dynamic_counts(bool combines) {
   // Rows have their meaning here even for a communicator that ignores shapes.
   communicator_.open_with_shape(x_, request_.input, arguments_[x], "x");
   communicator_.open_with_shape(out_, request_.output, arguments_[out], "out");
