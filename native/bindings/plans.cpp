@@ -13,10 +13,6 @@ namespace plait {
 
 namespace {
 
-constexpr const char* kCollectiveNames[] = {"all_reduce", "reduce",     "broadcast",
-                                            "all_gather", "gather",     "reduce_scatter",
-                                            "scatter",    "all_to_all", "custom"};
-
 Operand read_operand(nb::handle record) {
   const Fields field{record};
   return {field("where"), field("number"), field("channel"), field("quantized")};
@@ -82,10 +78,6 @@ Plan read_plan(nb::handle record) {
 }
 
 }  // namespace
-
-const char* name_of(Collective collective) {
-  return kCollectiveNames[static_cast<int>(collective)];
-}
 
 nb::tuple arguments_of(const PlanKey& key, nb::handle algorithm) {
   return nb::make_tuple(name_of(key.collective), key.root, static_cast<int>(key.rounding),

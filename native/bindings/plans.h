@@ -10,22 +10,9 @@
 
 namespace plait {
 
-enum class Collective : std::uint8_t {
-  all_reduce,
-  reduce,
-  broadcast,
-  all_gather,
-  gather,
-  reduce_scatter,
-  scatter,
-  all_to_all,
-  custom,
-};
-
-const char* name_of(Collective);
-
-// What a call asks of partial sums. plait/planner/choice.py has the same.
-enum class Rounding : std::uint8_t { any, seldom, once };
+inline const char* name_of(Collective collective) {
+  return kCollectiveNames[static_cast<int>(collective)];
+}
 
 // All that the choice of a plan depends on, but for the length.
 struct PlanKey {

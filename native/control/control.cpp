@@ -106,7 +106,8 @@ void Control::send_probes(std::uint64_t subject) {
       continue;
     }
     // One that has never spoken may still be in the last steps of start-up.
-    const Duration limit = std::max(heartbeat_timeout, heartbeat.heard ? 0s : kHeartbeatTimeout);
+    const Duration limit =
+        std::max<Duration>(heartbeat_timeout, heartbeat.heard ? 0s : kHeartbeatTimeout);
     if ((heartbeat.missed += tick) < limit || std::exchange(peer_state.silent, true)) continue;
     changed_ = true;
     ring(connections_.own().doorbell);

@@ -3,11 +3,10 @@
 
 #include <string>
 
+#include "constants.h"
 #include "system/clock.h"
 
 namespace plait {
-
-inline constexpr Duration kHeartbeatTimeout = 8s;
 
 struct ControlSettings {
   Duration heartbeat_timeout = kHeartbeatTimeout;

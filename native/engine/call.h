@@ -38,11 +38,6 @@ struct ElementType {
 // For every type but the opaque ones.
 const ElementType& element_type(DataType);
 
-inline constexpr const char* kOperatorNames[] = {"sum", "prod", "min", "max",
-                                                 "avg", "band", "bor", "bxor"};
-
-inline constexpr const char* kPrecisionNames[] = {"exact", "fp8", "int8", "bf16"};
-
 struct Call {
   static constexpr int kShownAxes = 6;
 

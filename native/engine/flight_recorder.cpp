@@ -6,13 +6,6 @@
 
 namespace plait {
 
-namespace {
-
-// A warning comes after half the timeout, or after this long if that is sooner.
-constexpr Duration kLatestWarning = 60s;
-
-}  // namespace
-
 [[gnu::noinline]] void FlightRecorder::grow() {
   std::vector<Call> larger(2 * calls_.size());
   oldest_ = oldest();
@@ -93,7 +86,7 @@ bool FlightRecorder::note_wait(const Request* request, Time since, std::vector<i
 
 bool FlightRecorder::claim_warning(bool first_rank) {
   if (!still_ || wait_.warned) return false;
-  const Duration delay = std::min(wait_.timeout / 2, kLatestWarning);
+  const Duration delay = std::min<Duration>(wait_.timeout / 2, kLatestWarning);
   // Rank 0 gets the first turn: its output is the one that people read.
   if (Clock::now() - wait_.since < delay + (first_rank ? 0s : delay / 8)) return false;
   wait_.warned = to_seconds(std::chrono::system_clock::now().time_since_epoch());

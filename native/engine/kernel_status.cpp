@@ -11,15 +11,13 @@ constexpr Duration kGlance = 40ms;
 // Nothing rings when a kernel goes on.
 constexpr Duration kGlanceWhileStuck = 10ms;
 
-constexpr std::uint64_t kForeign = 1 << 15;
-
 constexpr Name kWait = "a kernel's wait";
 
 }  // namespace
 
 KernelStatus::Waits KernelStatus::waits() const {
   Waits found;
-  for (std::size_t block = 0; block < kBlocks; ++block) {
+  for (std::size_t block = 0; block < kKernelBlocks; ++block) {
     found[block] = reports[block].wait.load(std::memory_order_relaxed);
   }
   return found;
@@ -43,10 +41,10 @@ StuckKernel::StuckKernel(const KernelStatus& status, const KernelStatus::Waits& 
   for (std::size_t block = 0; block < waits.size(); ++block) {
     const std::uint64_t wait = waits[block];
     if (!wait) continue;
-    const int peer = static_cast<int>(wait % kForeign) - 1;
+    const int peer = static_cast<int>(wait % kKernelForeign) - 1;
     sequence = issued - static_cast<std::uint32_t>(issued - (wait >> 32));
     blockers.push_back(&ends_.emplace_back(peer, status.reports[block]));
-    if (!(wait & kForeign)) continue;
+    if (!(wait & kKernelForeign)) continue;
     Header ours{};
     ours.sequence = sequence;
     Header theirs = ours;

@@ -1,5 +1,5 @@
 // The kernel status: host memory on which a GPU's thread blocks say what they wait for, and are
-// told to stop. plait/gpu/layout.py has the same layout.
+// told to stop. plait/gpu/layout.py says where things lie.
 //
 // A kernel judges nothing. It waits until its message comes or the kernel status says stop, and a
 // thread here puts any wait that stands still before the watchdog, as a collective of the engine's
@@ -20,8 +20,6 @@ namespace plait {
 class Engine;
 
 struct KernelStatus {
-  static constexpr std::size_t kBlocks = 32;
-
   struct Report {
     // Zero, or from the top: 32 bits of the call's number, 16 of the message's, one for having
     // found another call's message in its place, and 15 for the peer plus one.
@@ -29,14 +27,19 @@ struct KernelStatus {
     std::atomic<std::uint64_t> looks;  // It grows for as long as the block keeps looking.
   };
 
-  using Waits = std::array<std::uint64_t, kBlocks>;
+  using Waits = std::array<std::uint64_t, kKernelBlocks>;
   Waits waits() const;
 
   std::atomic<std::uint64_t> stop;
   std::atomic<std::uint64_t> refused;  // Set by a block that found another call's running.
   std::uint64_t padding[14];
-  Report reports[kBlocks];
+  Report reports[kKernelBlocks];
 };
+
+static_assert(offsetof(KernelStatus, stop) == kKernelStopAt);
+static_assert(offsetof(KernelStatus, refused) == kKernelRefusedAt);
+static_assert(offsetof(KernelStatus, reports) == kKernelReportsAt);
+static_assert(sizeof(KernelStatus::Report) == kKernelReportBytes);
 
 // What stands in a call's record for the plan of a kernel, or of a way through the host.
 const Plan& gpu_plan(Precision);

@@ -12,8 +12,6 @@
 
 namespace plait {
 
-enum class Where : std::uint8_t { input, output, scratch, wire, back };
-
 struct Operand {
   Where where;
   std::uint32_t index;  // A block's position in its array, a chunk's in scratch, or a peer.
@@ -28,8 +26,6 @@ struct Operand {
 struct Dependency {
   std::uint32_t lane, step, lag;
 };
-
-enum class Action : std::uint8_t { move, lend, reclaim };
 
 struct Step {
   Action action;

@@ -143,7 +143,7 @@ void PlanExecutor::withdraw_loans() {
 // scale.
 inline std::uint64_t PlanExecutor::chunk_of(std::uint64_t block_bytes, std::uint64_t parts) const {
   const std::uint64_t unit =
-      plan_->precision == Precision::exact ? 64 : kScaleBlock * sizeof(float);
+      plan_->precision == Precision::exact ? kChunkMultiple : kQuantizedChunkMultiple;
   const std::uint64_t share = parts == 1 ? block_bytes : (block_bytes + parts - 1) / parts;
   return (share + unit - 1) & -unit;
 }

@@ -26,7 +26,6 @@ constexpr unsigned kTracks = 256;  // Any more messages in flight share the last
 
 // Every event is a line of its own, and the file ends like this.
 constexpr std::string_view kEnd = "\n]\n";
-constexpr off_t kWritersByte = 1;
 
 std::string quoted(const std::string& text) {
   std::string result = "\"";
@@ -52,7 +51,7 @@ std::string microseconds(Duration span) {
 bool set_lock(const Descriptor& file, short type) {
   struct flock range{};
   range.l_type = type;
-  range.l_start = kWritersByte;
+  range.l_start = kTraceWritersByte;
   range.l_len = 1;
   return !fcntl(file.get(), F_OFD_SETLK, &range);
 }

@@ -8,11 +8,6 @@
 
 namespace plait {
 
-// plait/compiler/plan.py has the same.
-enum class Precision : std::uint8_t { exact, fp8, int8, bf16 };
-
-inline constexpr std::size_t kScaleBlock = 32;
-
 // Adds the sources from left to right in float32, and divides. With a quantized target, it
 // quantizes the result into that, and a plain target gets that dequantized. Without one,
 // the plain target gets the result, rounded once.

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "constants.h"
+
 namespace plait {
 
 enum class DataType : std::uint8_t {
@@ -31,8 +33,6 @@ enum class DataType : std::uint8_t {
   clongdouble,
   opaque,  // Moves, but has no arithmetic.
 };
-
-enum class Operator : std::uint8_t { sum, prod, min, max, avg, band, bor, bxor };
 
 // Pointers need no alignment. A target may be exactly one of the sources; no other overlap occurs.
 struct Operands {

@@ -8,18 +8,14 @@
 #include <stdexcept>
 #include <vector>
 
+#include "constants.h"
 #include "kernels/copy.h"
 #include "system/clock.h"
 
 namespace plait {
 
-enum class Protocol : std::uint8_t { ll, ll128, simple };
-
-// The longest message of `ll` and `ll128`.
-inline constexpr std::size_t kCellMessageBytes = 4096;
-
 // Schedules use channels below this number, and point-to-point messages this one.
-inline constexpr unsigned kP2pChannel = 64;
+inline constexpr unsigned kP2pChannel = kChannelLimit;
 
 // Where the payload of a message is. The sender alone decides.
 enum class Form : std::uint8_t {

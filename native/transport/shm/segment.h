@@ -26,8 +26,9 @@ constexpr std::uint64_t whole_pages(std::uint64_t bytes) {
   return (bytes + kPage - 1) / kPage * kPage;
 }
 
-inline constexpr unsigned kSlots = 8;    // Messages that an inbox holds.
-inline constexpr unsigned kBuffers = 4;  // For those that are staged.
+inline constexpr unsigned kSlots = 8;            // Messages that an inbox holds.
+inline constexpr unsigned kBuffers = 4;          // For those that are staged.
+static_assert(kBuffers >= kConnectionCapacity);  // The verifier counts on room for so many.
 
 // Every flag has one writer, and holds the number of a message on its connection. Numbers start at
 // one and have 64 bits, so a stale flag never looks fresh. The writer stores a flag with release

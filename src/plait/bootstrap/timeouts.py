@@ -3,8 +3,8 @@
 from datetime import timedelta
 from numbers import Real
 
-# native/engine/flight_recorder.cpp has the same.
-_LATEST_WARNING = 60.0
+# A warning comes after half the timeout, or after so many seconds if that is sooner.
+LATEST_WARNING = 60.0
 
 
 def as_seconds(timeout: object) -> float:
@@ -18,7 +18,7 @@ def as_seconds(timeout: object) -> float:
 
 
 def warning_delay(timeout: float) -> float:
-    return min(timeout / 2, _LATEST_WARNING)
+    return min(timeout / 2, LATEST_WARNING)
 
 
 def warn_of_wait(what: str, detail: str = "") -> None:

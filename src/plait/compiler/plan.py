@@ -3,7 +3,7 @@
 from enum import IntEnum
 from typing import NamedTuple
 
-# The engine's limits.
+# The engine's limits. After a change to these or to an enumeration, run generate_constants.py.
 CHANNEL_LIMIT = 64
 CELL_MESSAGE_BYTES = 4096  # The longest message of `ll` and `ll128`.
 
@@ -19,6 +19,14 @@ class Precision(IntEnum):
     fp8 = 1
     int8 = 2
     bf16 = 3
+
+
+SCALE_BLOCK = 32  # So many consecutive elements of a quantized chunk share a scale.
+
+
+def chunk_multiple(precision: Precision) -> int:
+    """Of a chunk's bytes: whole cache lines, and with a precision whole scale blocks of float32."""
+    return SCALE_BLOCK * 4 if precision else 64
 
 
 class Where(IntEnum):

@@ -9,7 +9,6 @@ from plait.compiler.plan import Protocol
 MAX_RANKS = 16
 
 # Thread blocks wait for those of their peers, so all must be resident at once, beside other work.
-# native/engine/kernel_status.h has the same.
 MAX_BLOCKS = 32
 
 # A thread block is rows of 32 threads, each a warp on NVIDIA's GPUs. A row works on one step of a
@@ -59,6 +58,7 @@ FIRST_INBOX = SCRATCH_AT + SCRATCH_BYTES
 
 # The kernel status. After what the engine reads, it has each rank's latest routing error.
 STOP, REFUSED, REPORTS, REPORT_BYTES = 0, 8, LINE, 16
+FOREIGN = 1 << 15  # native/engine/kernel_status.h says what a report holds.
 ERROR_CODES = REPORTS + MAX_BLOCKS * REPORT_BYTES
 STATUS_BYTES = ERROR_CODES + 8 * MAX_RANKS
 

@@ -112,8 +112,3 @@ def variants_for(arithmetic: Arithmetic, precision: Precision) -> list[Variant]:
     variants = [Variant(each, arithmetic.type, arithmetic.op, precision) for each in protocols]
     routed = variants[0] if precision else Variant(Protocol.simple)
     return [*variants, routed._replace(routed=True)]
-
-
-def chunk_multiple(precision: Precision) -> int:
-    """Of a chunk's bytes. It is the engine's, so that a schedule gives the same bits on both."""
-    return 64 if precision is Precision.exact else 128

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from plait.compiler.plan import Precision
+from plait.compiler.plan import SCALE_BLOCK, Precision
 
 # The collectives that can have a precision. PLAIT_PRECISION covers the first two unless it says.
 REDUCING = ("all_reduce", "reduce_scatter")
@@ -14,8 +14,8 @@ ALWAYS_EXACT_BYTES = 4096
 # For an element: bytes on the wire, with its share of a scale, and the nanoseconds to
 # quantize it and to dequantize it, as measured with AVX2 on an AMD EPYC.
 _COSTS = {
-    Precision.fp8: (1 + 1 / 32, 0.27, 0.17),
-    Precision.int8: (1 + 2 / 32, 0.19, 0.14),
+    Precision.fp8: (1 + 1 / SCALE_BLOCK, 0.27, 0.17),
+    Precision.int8: (1 + 2 / SCALE_BLOCK, 0.19, 0.14),
     Precision.bf16: (2.0, 0.13, 0.07),
 }
 

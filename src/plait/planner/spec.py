@@ -16,7 +16,7 @@ _FLOAT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
 class Rounding(IntEnum):
-    """What a call asks of partial sums. native/bindings/plans.h has the same."""
+    """What a call asks of partial sums."""
 
     ANY = 0
     SELDOM = 1  # bfloat16, which has float32's range: once, or else once for each level.

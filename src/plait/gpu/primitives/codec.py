@@ -7,9 +7,11 @@ In memory the codes come first, and the scales start half a slice further on.
 import triton
 import triton.language as tl
 
+from plait.compiler.plan import SCALE_BLOCK
 from plait.gpu.primitives import batches, memory
 from plait.gpu.primitives.arithmetic import as_bits, as_float, pack_word
 
+_BLOCK = tl.constexpr(SCALE_BLOCK)
 _ANCHOR = tl.constexpr(float(3 << 22))  # Floats near it are 1 apart, so adding it rounds.
 
 
@@ -29,7 +31,9 @@ def load(
     if PRECISION == "bf16":
         return codes, offset  # There is no scale, but a vector has two parts.
     else:
-        scale_at = start + (slice_bytes // 2 + offset // (32 * TYPE.itemsize) * SCALE).to(tl.uint32)
+        scale_at = start + (slice_bytes // 2 + offset // (_BLOCK * TYPE.itemsize) * SCALE).to(
+            tl.uint32
+        )
         return codes, memory.load(scale_at, mask, SCALE).to(tl.int32)
 
 
@@ -47,8 +51,10 @@ def store(
     SCALE: tl.constexpr = 1 if PRECISION == "fp8" else 2
     memory.store(start + ((offset >> 4) * CODES).to(tl.uint32), vector[0], mask, CODES)
     if PRECISION != "bf16":
-        scale_at = start + (slice_bytes // 2 + offset // (32 * TYPE.itemsize) * SCALE).to(tl.uint32)
-        is_first = offset & 32 * TYPE.itemsize - 1 == 0
+        scale_at = start + (slice_bytes // 2 + offset // (_BLOCK * TYPE.itemsize) * SCALE).to(
+            tl.uint32
+        )
+        is_first = offset & _BLOCK * TYPE.itemsize - 1 == 0
         memory.store(scale_at, vector[1].to(tl.int64), mask & is_first, SCALE)
 
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from plait.gpu import layout
 from plait.gpu.primitives import memory
 
-FOREIGN = tl.constexpr(1 << 15)  # native/engine/kernel_status.h says what a report holds.
+FOREIGN = tl.constexpr(layout.FOREIGN)
 
 _STOP, _REPORTS = tl.constexpr(layout.STOP), tl.constexpr(layout.REPORTS)
 _REPORT_BYTES, _REFUSED = tl.constexpr(layout.REPORT_BYTES), tl.constexpr(layout.REFUSED)

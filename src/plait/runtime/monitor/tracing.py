@@ -16,7 +16,7 @@ from plait.errors import PlaitError
 _DEFAULT_NAME = "plait-trace.json"
 
 # Whoever traces holds a shared lock on the first of these bytes, and a writer locks the second.
-_PRESENT, _WRITING = 0, 1
+_PRESENCE_BYTE, WRITERS_BYTE = 0, 1
 _LOCK = struct.Struct("hhqqi4x")
 _PATIENCE_SECONDS = 10.0
 
@@ -57,17 +57,17 @@ def _join(descriptor: int, afresh: bool) -> int:
         raise OSError("it is not a regular file")
     end = time.monotonic() + _PATIENCE_SECONDS
     if not afresh and (origin := _origin(descriptor)):  # A frozen writer need not hold this up.
-        _lock(descriptor, fcntl.F_RDLCK, _PRESENT)
+        _lock(descriptor, fcntl.F_RDLCK, _PRESENCE_BYTE)
         return origin
-    while not _lock(descriptor, fcntl.F_WRLCK, _WRITING):
+    while not _lock(descriptor, fcntl.F_WRLCK, WRITERS_BYTE):
         if time.monotonic() > end:
             raise OSError("another process keeps it locked")
         time.sleep(0.001)
-    if _lock(descriptor, fcntl.F_WRLCK, _PRESENT) or not (origin := _origin(descriptor)):
+    if _lock(descriptor, fcntl.F_WRLCK, _PRESENCE_BYTE) or not (origin := _origin(descriptor)):
         os.ftruncate(descriptor, 0)
         os.pwrite(descriptor, _HEADER % b"%d" % (origin := time.time_ns()) + b"]\n", 0)
-    _lock(descriptor, fcntl.F_RDLCK, _PRESENT)
-    _lock(descriptor, fcntl.F_UNLCK, _WRITING)
+    _lock(descriptor, fcntl.F_RDLCK, _PRESENCE_BYTE)
+    _lock(descriptor, fcntl.F_UNLCK, WRITERS_BYTE)
     return origin
 
 
