@@ -20,7 +20,7 @@ from plait.compiler.plan import (
     Protocol,
     Where,
 )
-from plait.compiler.verifier import verify
+from plait.compiler.verifier import analyze
 from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.stable import find_stable
 from plait.compiler.verifier.values import trace_values
@@ -61,12 +61,12 @@ def bind(
     With a `closing_barrier`, the rank's plan of a barrier, stable payloads are zero-copy sends.
     `precision` is that of the schedule's quantized values, if it has any.
     """
-    verdict = verify(schedule)
+    verdict, order, values, _ = analyze(schedule)
     _check_limits(schedule, is_alltoallv)
-    lanes, values = schedule.lanes[rank], verdict._values
+    lanes = schedule.lanes[rank]
     nodes = count(sum(len(lane) for own in schedule.lanes[:rank] for lane in own))
     quantizes = verdict.quantisations > 0
-    forms = trace_values(Graph(schedule), verdict._order).forms() if quantizes else {}
+    forms = trace_values(Graph(schedule), order).forms() if quantizes else {}
     tasks = [
         [
             Task(*(values.pieces[n] or (0, 0)), n in values.completes, forms.get(n))
@@ -80,7 +80,7 @@ def bind(
         plan = _lay_out(proved, rank, is_alltoallv, precision)
         return _with_protocol(plan, protocol, slice_bytes)
     graph = Graph(schedule)
-    stable = find_stable(graph, verdict._order)
+    stable = find_stable(graph, order)
     proved = proved._replace(
         identity=f"{proved.identity} {closing_barrier.digest}",
         stable={
@@ -229,9 +229,9 @@ def _check_limits(schedule: Schedule, is_alltoallv: bool) -> None:
             f"{schedule.name} needs {schedule.channels()} channels with those for replies, "
             f"but the limit is {CHANNEL_LIMIT}"
         )
-    verdict, collective = verify(schedule), schedule.collective
+    analysis, collective = analyze(schedule), schedule.collective
     is_built_in, ranks = type(collective) in COLLECTIVES.values(), collective.ranks
-    if verdict._values.reduces and is_built_in and not isinstance(collective, REDUCTIONS):
+    if analysis.values.reduces and is_built_in and not isinstance(collective, REDUCTIONS):
         raise ValueError(
             f"{schedule.name} reduces chunks, but {collective.name} has no operator to do it with. "
             "Remove that step, whose result nothing uses"
@@ -240,10 +240,10 @@ def _check_limits(schedule: Schedule, is_alltoallv: bool) -> None:
         return
     forwards = any(
         piece and site.rank not in divmod(piece.block, ranks)
-        for (site, _), piece in zip(schedule.steps(), verdict._values.pieces, strict=True)
+        for (site, _), piece in zip(schedule.steps(), analysis.values.pieces, strict=True)
     )
     # Empty slices are left out, and with them any order that their messages gave.
-    if forwards or not verdict._ordered_locally:
+    if forwards or not analysis.is_ordered_locally:
         raise _cannot_forward(schedule.name)
 
 

@@ -10,7 +10,7 @@ from functools import cache
 from itertools import count
 
 from plait.compiler.passes.recall import recall_loans
-from plait.compiler.verifier import verify
+from plait.compiler.verifier import analyze, verify
 from plait.compiler.verifier.graph import Graph
 from plait.language.outcome import tabulate
 from plait.language.places import INPUT, OUTPUT, SCRATCH, Place
@@ -91,7 +91,7 @@ class _Reader:
         graph = Graph(schedule)
         self.program.fuses = any(step.forwards for step in graph.steps)
         sent: dict[tuple[int, int], _Value] = {}  # By step, and chunk of it.
-        for node in verify(schedule)._order:
+        for node in analyze(schedule).order:
             step, rank = graph.steps[node], graph.sites[node].rank
             wire = next((source for source in step.sources if isinstance(source, Wire)), None)
             places = [target for target in step.targets if isinstance(target, Place)]

@@ -20,7 +20,7 @@ from plait.compiler.passes.quantization import (
     rewrite,
 )
 from plait.compiler.passes.timeline import Draft, Timeline
-from plait.compiler.verifier import verify
+from plait.compiler.verifier import analyze, verify
 from plait.compiler.verifier.phases import Proof, check_phases
 from plait.compiler.verifier.relays import check_relay
 from plait.errors import VerificationError
@@ -152,11 +152,11 @@ def _write_relay(relay: Relay, scratch: Iterator[Place]) -> dict[Draft, Task]:
 def _steps_of(
     schedule: Schedule, rank: int, quantized: tuple[bool, bool]
 ) -> list[tuple[Step, Task]]:
-    verdict, steps = verify(schedule), list(schedule.steps())
-    values, forms = verdict._values, phase_forms(schedule, *quantized) if any(quantized) else {}
+    analysis, steps = analyze(schedule), list(schedule.steps())
+    values, forms = analysis.values, phase_forms(schedule, *quantized) if any(quantized) else {}
     return [
         (steps[node][1], Task(*piece, node in values.completes, forms.get(node)))
-        for node in verdict._order
+        for node in analysis.order
         if steps[node][0].rank == rank and (piece := values.pieces[node])
     ]
 

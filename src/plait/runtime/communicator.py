@@ -17,8 +17,8 @@ from plait import _native
 from plait._native import Work
 from plait.bootstrap.timeouts import as_seconds
 from plait.bootstrap.transports import handshake
-from plait.compiler import verify
 from plait.compiler.plan import Precision
+from plait.compiler.verifier import analyze
 from plait.errors import MismatchError, PeerLostError, PlaitError, StallError, name_ranks
 from plait.language import AllReduce, Reduce, ReduceScatter, Schedule
 from plait.language.collectives import COLLECTIVES
@@ -142,7 +142,7 @@ class Communicator(_native.Communicator):
             if not isinstance(schedule, Schedule):
                 raise TypeError(f"expected a schedule from plait.compile or load, not {schedule!r}")
             if isinstance(schedule.collective, Tabulated):
-                values = verify(schedule)._values
+                values = analyze(schedule).values
                 if op == "avg" and values.reduces:
                     raise ValueError(f"{schedule.name} does not say what an average divides by")
                 if out is None and self.rank in values.gaps:

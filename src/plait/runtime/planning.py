@@ -8,6 +8,7 @@ from typing import Any
 from plait._util.garbage import no_collection
 from plait.compiler import verify
 from plait.compiler.plan import Plan, Precision
+from plait.compiler.verifier import analyze
 from plait.planner.candidates import Choice, Flat
 from plait.planner.choice import Constraints, table
 from plait.planner.quantization import Quantization
@@ -66,7 +67,7 @@ class Planning:
         if isinstance(first := rows[0][1], Flat) and not verify(first.schedule).same_bits:
             warnings.warn(
                 f"{first.base.name} may give ranks different bits: "
-                f"{verify(first.schedule)._values.disagreement}",
+                f"{analyze(first.schedule).values.disagreement}",
                 stacklevel=3,
             )
         return plans

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from plait._util.text import counted
 from plait._util.units import bytes_text, seconds_text
-from plait.compiler.verifier import verify
+from plait.compiler.verifier import analyze
 from plait.compiler.verifier.expressions import Expression
 from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.values import find_contents
@@ -82,7 +82,7 @@ class Simulation:
     def _contents(self) -> list[list[Expression]]:
         """For each step, the piece and the contributors of each chunk that it moves."""
         schedule = self.schedule
-        return find_contents(Graph(schedule), verify(schedule)._order, schedule.cells())
+        return find_contents(Graph(schedule), analyze(schedule).order, schedule.cells())
 
     def link_name(self, link: Link) -> str:
         return " -> ".join(map(self.topology.vertex_name, link[:2]))

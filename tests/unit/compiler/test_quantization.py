@@ -9,6 +9,7 @@ import plait
 from plait import algorithms
 from plait.compiler.expansion import prove, whole_schedule
 from plait.compiler.passes.quantization import quantize, quantize_composition
+from plait.compiler.verifier import analyze
 from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.values import trace_values
 from plait.language.composition import Composer
@@ -66,7 +67,7 @@ def test_a_rank_of_a_large_job_proves_the_bound_from_phases(hosts, each):
 def quantized_messages(schedule):
     """For each pair of ranks, whether each of its messages is quantized."""
     graph = Graph(schedule)
-    forms = trace_values(graph, plait.verify(schedule)._order).forms()
+    forms = trace_values(graph, analyze(schedule).order).forms()
     return [
         (a, b, forms[node].result) for (a, b, _), nodes in graph.sends.items() for node in nodes
     ]

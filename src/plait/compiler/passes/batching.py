@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import groupby
 
-from plait.compiler.verifier import verify
+from plait.compiler.verifier import analyze
 from plait.compiler.verifier.batches import BatchSizes
 from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.progress import remote_waits
@@ -49,7 +49,7 @@ def _levels(schedule: Schedule) -> list[int]:
     # The least level at which something may next be read, and written.
     readable: dict[object, int] = defaultdict(int)
     writable: dict[object, int] = defaultdict(int)
-    for node in verify(schedule)._order:
+    for node in analyze(schedule).order:
         reads, writes = _uses(graph.steps[node], graph.sites[node].rank, views)
         level = levels[node] = max(
             *(levels[other] + 1 for other in waits[node]),

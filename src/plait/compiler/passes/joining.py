@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from plait._util.union_find import Partition
-from plait.compiler.verifier import verify
+from plait.compiler.verifier import analyze
 from plait.language.cells import cells_overlaid
 from plait.language.places import Place
 from plait.language.schedule import Lane, Schedule, Step
@@ -19,7 +19,7 @@ def join_lanes(schedule: Schedule, most: int) -> Schedule:
     groups = [_groups(schedule, rank, most) for rank in range(len(schedule.lanes))]
     joined: list[dict[int, list[Step]]] = [defaultdict(list) for _ in groups]
     steps = list(schedule.steps())
-    for site, step in map(steps.__getitem__, verify(schedule)._order):
+    for site, step in map(steps.__getitem__, analyze(schedule).order):
         if step.sources:
             joined[site.rank][groups[site.rank][site.lane]].append(replace(step, after=()))
     lanes: tuple[tuple[Lane, ...], ...] = tuple(

@@ -15,7 +15,7 @@ from plait.compiler.passes.lanes import assign_lanes
 from plait.compiler.passes.pipeline import phase_schedule
 from plait.compiler.passes.recall import recall_loans
 from plait.compiler.passes.timeline import Draft, Timeline
-from plait.compiler.verifier import verify
+from plait.compiler.verifier import analyze
 from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.values import Trace, trace_values
 from plait.errors import VerificationError
@@ -95,7 +95,7 @@ class _Flow:
     """The values that the steps of an exact schedule without loans read and make."""
 
     def __init__(self, schedule: Schedule) -> None:
-        self._order = verify(schedule)._order
+        self._order = analyze(schedule).order
         self._graph = Graph(schedule)
         self.trace: Trace = trace_values(self._graph, self._order)
 

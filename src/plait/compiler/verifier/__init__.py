@@ -7,6 +7,7 @@ the next slice can only queue its messages behind those of this one.
 """
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from plait._util.garbage import no_collection
@@ -19,7 +20,7 @@ from plait.errors import VerificationError
 from plait.language.cells import Cells, cells_apart, cells_in_one_array, cells_overlaid
 from plait.language.schedule import Schedule
 
-__all__ = ["Verdict", "verify"]
+__all__ = ["Analysis", "Verdict", "analyze", "verify"]
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,7 @@ class Verdict:
     in_place: bool
     in_rank_order: bool
     quantisations: int = 0
-    _ordered_locally: bool = field(default=False, repr=False)
-    _values: Values = field(default_factory=lambda: Values([], set()), repr=False)
-    _order: list[int] = field(default_factory=list, repr=False)  # In which the steps can run.
+    _disagreement: str = field(default="", repr=False)
     _proved: str = field(default="right result, no race, no deadlock, inputs untouched", repr=False)
 
     def __str__(self) -> str:
@@ -52,8 +51,8 @@ class Verdict:
             "runs in place": self.in_place,
         }
         lines = [f"  {claim}: {'yes' if holds else 'no'}" for claim, holds in answers.items()]
-        if self._values.disagreement:
-            lines[0] += f" ({self._values.disagreement})"
+        if self._disagreement:
+            lines[0] += f" ({self._disagreement})"
         if self.quantisations:
             lines.append(
                 f"  quantizes a value: at most {('once', 'twice')[self.quantisations - 1]}"
@@ -61,21 +60,35 @@ class Verdict:
         return "\n".join([self._proved, *lines])
 
 
-_verdicts: WeakKeyDictionary[Schedule, Verdict] = WeakKeyDictionary()
+class Analysis(NamedTuple):
+    """A schedule's verdict, with what the proof found on its way and the passes build on."""
+
+    verdict: Verdict
+    order: list[int]  # In which the steps can run, by their places in `Schedule.steps`.
+    values: Values
+    is_ordered_locally: bool  # No step needs a message to order it after another of its rank.
+
+
+_analyses: WeakKeyDictionary[Schedule, Analysis] = WeakKeyDictionary()
 
 
 def verify(schedule: Schedule) -> Verdict:
     """Prove a schedule right, or raise a VerificationError that says where it is wrong."""
+    return analyze(schedule).verdict
+
+
+def analyze(schedule: Schedule) -> Analysis:
+    """Verify a schedule, and return all that the proof found."""
     if not isinstance(schedule, Schedule):
         raise TypeError(f"expected a schedule, such as plait.compile returns, not {schedule!r}")
-    if schedule not in _verdicts:
+    if schedule not in _analyses:
         with no_collection():
             graph = Graph(schedule)
-            _verdicts[schedule] = _prove(graph, find_order(graph))
-    return _verdicts[schedule]
+            _analyses[schedule] = _prove(graph, find_order(graph))
+    return _analyses[schedule]
 
 
-def _prove(graph: Graph, order: list[int]) -> Verdict:
+def _prove(graph: Graph, order: list[int]) -> Analysis:
     collective, terms = graph.schedule.collective, graph.schedule.terms
     precedence = Precedence(graph, order)
 
@@ -99,14 +112,13 @@ def _prove(graph: Graph, order: list[int]) -> Verdict:
             raise
     values = next((each for each in runs if each.disagreement), runs[0])
     proved = ["right result"] * values.is_checked + ["no race", "no deadlock"]
-    return Verdict(
+    verdict = Verdict(
         same_bits=not values.disagreement,
         rounds_once=all(each.rounds_once for each in runs),
         in_place=in_place,
         in_rank_order=all(each.in_rank_order for each in runs),
         quantisations=values.quantisations,
-        _ordered_locally=not precedence.used_messages,
-        _values=values,
-        _order=order,
+        _disagreement=values.disagreement,
         _proved=", ".join(proved + ["inputs untouched"] * (not terms or terms.out_of_place)),
     )
+    return Analysis(verdict, order, values, not precedence.used_messages)

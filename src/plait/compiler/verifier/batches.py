@@ -7,7 +7,7 @@ what remains to be shown is that no batch races with itself, and that the longer
 
 from itertools import pairwise
 
-from plait.compiler.verifier import verify
+from plait.compiler.verifier import analyze
 from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.progress import order_steps, remote_waits
 from plait.compiler.verifier.races import Precedence, find_race
@@ -31,7 +31,7 @@ class _BetweenBatches(Precedence):
 
 def verify_batches(schedule: Schedule, sizes: BatchSizes) -> list[range]:
     """The batches in an order in which they can run, each as the numbers of its steps."""
-    verdict, graph = verify(schedule), Graph(schedule)
+    analysis, graph = analyze(schedule), Graph(schedule)
     lengths = [[len(lane) for lane in own] for own in schedule.lanes]
     if [[sum(lane) for lane in own] for own in sizes] != lengths:
         raise VerificationError(f"the batches of {schedule.name} do not cover its lanes")
@@ -44,10 +44,10 @@ def verify_batches(schedule: Schedule, sizes: BatchSizes) -> list[range]:
             if earlier in batch_of[node]:
                 problem = f"its batch uses the same connection in\n  {graph.describe(earlier)}"
                 raise graph.error("race", node, problem)
-    views = [cells_apart, cells_overlaid] if verdict.in_place else [cells_apart]
+    views = [cells_apart, cells_overlaid] if analysis.verdict.in_place else [cells_apart]
     for view in views:
         cells = view(schedule.collective)
-        if race := find_race(graph, verdict._order, _BetweenBatches(batch_of), cells, False):
+        if race := find_race(graph, analysis.order, _BetweenBatches(batch_of), cells, False):
             raise race
 
     waits: list[list[int]] = [[] for _ in graph.steps]

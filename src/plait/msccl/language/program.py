@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from plait._util.garbage import no_collection
-from plait.compiler import verify
+from plait.compiler.verifier import analyze
 from plait.errors import VerificationError
 from plait.language import Program, Schedule
 from plait.language.schedule import Terms
@@ -113,7 +113,7 @@ class MSCCLProgram:
         if is_right and (error := self._own_fault()):
             _output().report(error)
             is_right = False
-        if is_right and (disagreement := verify(self.lower())._values.disagreement):
+        if is_right and (disagreement := analyze(self.lower()).values.disagreement):
             print(f"{origin()}: warning: in {self.name}, {disagreement}", file=sys.stderr)
         return is_right
 

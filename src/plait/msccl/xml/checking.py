@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 
 from plait._util.text import counted
-from plait.compiler.verifier import Verdict, verify
+from plait.compiler.verifier import Analysis, Verdict, analyze
 from plait.compiler.verifier.links import check_links
 from plait.errors import VerificationError
 from plait.language.schedule import Schedule
@@ -84,7 +84,7 @@ def check(
             check_links(schedule, topology)
     except VerificationError as error:
         return Report(error=error)
-    verdict = verify(schedule)
+    analysis = analyze(schedule)
     refused = {name: refusals(document, loader) for name, loader in LOADERS.items()}
     is_original = document.outofplace is None
     loaders = {
@@ -93,13 +93,13 @@ def check(
         if (loader is wanted if wanted else loader.is_original == is_original)
     }
     risks, hazards = _risks(document, schedule, list(loaders.values()), root is not None)
-    warnings = [*_doubts(document, verdict), *risks] + [
+    warnings = [*_doubts(document, analysis), *risks] + [
         f"{loader.title} would refuse it: {'; '.join(refused[name])}"
         for name, loader in loaders.items()
         if refused[name]
     ]
     is_picked = not has_empty_window(document)
-    return Report(schedule, verdict, None, warnings, refused, hazards, is_picked)
+    return Report(schedule, analysis.verdict, None, warnings, refused, hazards, is_picked)
 
 
 def _risks(
@@ -118,13 +118,13 @@ def _risks(
     return [*risks, argument], risks if has_one_root else [*risks, argument]
 
 
-def _doubts(document: Document, verdict: Verdict) -> list[str]:
+def _doubts(document: Document, analysis: Analysis) -> list[str]:
     doubts = []
-    if not verdict._values.is_checked:
+    if not analysis.values.is_checked:
         doubts.append(f'coll="{document.coll}" states no contract, so its result is not checked')
-    if not verdict.same_bits:
+    if not analysis.verdict.same_bits:
         doubts.append(
-            f"{verdict._values.disagreement}, so their results may differ in the last bits"
+            f"{analysis.values.disagreement}, so their results may differ in the last bits"
         )
     rows = (pair for gpu in document.gpus for block in gpu.blocks for pair in enumerate(block.rows))
     for index, row in rows:
