@@ -22,7 +22,8 @@ from plait.bench.loop import check_memory
 from plait.errors import PlaitError
 from plait.language.collectives import COLLECTIVES, REDUCTIONS
 from plait.planner.candidates import Candidate, Choice, Flat
-from plait.planner.choice import Constraints, Ranking, find_candidates
+from plait.planner.choice import Ranking, find_candidates
+from plait.planner.spec import Constraints
 from plait.planner.tuning import Timings, layout_of, read_table, table_path, update_table
 from plait.runtime import objects
 from plait.topology import discovery

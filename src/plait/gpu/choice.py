@@ -14,14 +14,9 @@ from plait.gpu import layout, table
 from plait.gpu.cost import Model
 from plait.gpu.variants import Variant
 from plait.language.schedule import Schedule, scratch_chunks
-from plait.planner.choice import (
-    WORTH_QUANTIZING,
-    Constraints,
-    find_candidates,
-    length_for,
-    planned_length,
-)
+from plait.planner.choice import WORTH_QUANTIZING, find_candidates, length_for, planned_length
 from plait.planner.quantization import ALWAYS_EXACT_BYTES, Quantization
+from plait.planner.spec import Constraints
 from plait.topology import Topology
 
 _MAX_LANES = 8

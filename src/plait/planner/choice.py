@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 
 from plait import algorithms
@@ -17,8 +17,8 @@ from plait.language import Algorithm, Schedule
 from plait.language.collectives import COLLECTIVES
 from plait.language.composition import Composer
 from plait.planner.candidates import Candidate, Choice, Composed, Flat
-from plait.planner.quantization import ALWAYS_EXACT_BYTES, REDUCING, Quantization
-from plait.planner.spec import Rounding
+from plait.planner.quantization import ALWAYS_EXACT_BYTES, REDUCING
+from plait.planner.spec import Constraints, Rounding
 from plait.planner.tuning import Timings
 from plait.topology import Topology
 
@@ -35,26 +35,6 @@ _WORTH_ROUNDING = 2.5
 
 # Exactness is given up unasked only for this gain, which is more than the model's usual error.
 WORTH_QUANTIZING = 1.3
-
-
-@dataclass(frozen=True)
-class Constraints:
-    """What the caller or the settings have fixed. None leaves the choice to the planner."""
-
-    algorithm: object = None  # A name, an algorithm or a schedule.
-    protocol: Protocol | None = None
-    channels: int | None = None
-    rounding: int = Rounding.ANY  # Yields to `algorithm`.
-    is_alltoallv: bool = False
-    in_rank_order: bool = False  # Yields to nothing, and with it any `rounding` means once.
-    quantization: Quantization | None = None
-    may_be_exact: bool = False  # `quantization` is the setting's, and so only for a gain.
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.algorithm, str | Algorithm | Composer | Schedule | None):
-            raise TypeError(
-                f"algorithm must be a name, an algorithm or a schedule, not {self.algorithm!r}"
-            )
 
 
 def length_for(constraints: Constraints, block_bytes: int) -> int:

@@ -12,9 +12,9 @@ from plait.language import Algorithm, Schedule
 from plait.language.collectives import COLLECTIVES, most_blocks
 from plait.language.composition import Composer
 from plait.planner.candidates import Candidate
-from plait.planner.choice import Constraints, length_for, ranker
+from plait.planner.choice import length_for, ranker
 from plait.planner.quantization import Quantization
-from plait.planner.spec import CallSpec, Rounding, find_precision
+from plait.planner.spec import CallSpec, Constraints, Rounding, find_precision
 from plait.planner.tuning import Timings
 from plait.topology import Topology
 

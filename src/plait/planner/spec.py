@@ -6,9 +6,11 @@ A communicator applies the same rules in native/bindings/invocation.cpp, where n
 from dataclasses import dataclass
 from enum import IntEnum
 
-from plait.compiler.plan import Precision
+from plait.compiler.plan import Precision, Protocol
+from plait.language import Algorithm, Schedule
 from plait.language.collectives import COLLECTIVES, OPERATORS, REDUCTIONS, operators_of
-from plait.planner.quantization import QUANTIZABLE
+from plait.language.composition import Composer
+from plait.planner.quantization import QUANTIZABLE, Quantization
 
 # The types that can have a precision, with their bytes.
 _FLOAT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -90,6 +92,26 @@ class CallSpec:
     @property
     def _is_integer(self) -> bool:
         return self.dtype.startswith(("bool", "int", "uint"))
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """What the caller or the settings have fixed. None leaves the choice to the planner."""
+
+    algorithm: object = None  # A name, an algorithm or a schedule.
+    protocol: Protocol | None = None
+    channels: int | None = None
+    rounding: int = Rounding.ANY  # Yields to `algorithm`.
+    is_alltoallv: bool = False
+    in_rank_order: bool = False  # Yields to nothing, and with it any `rounding` means once.
+    quantization: Quantization | None = None
+    may_be_exact: bool = False  # `quantization` is the setting's, and so only for a gain.
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.algorithm, str | Algorithm | Composer | Schedule | None):
+            raise TypeError(
+                f"algorithm must be a name, an algorithm or a schedule, not {self.algorithm!r}"
+            )
 
 
 def find_precision(name: str | None) -> Precision:

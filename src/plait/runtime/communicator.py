@@ -23,7 +23,7 @@ from plait.errors import MismatchError, PeerLostError, PlaitError, StallError, n
 from plait.language import AllReduce, Reduce, ReduceScatter, Schedule
 from plait.language.collectives import COLLECTIVES
 from plait.language.tabulated import Tabulated
-from plait.planner.candidates import buffer_bytes, stream_from
+from plait.planner.buffers import buffer_bytes, stream_from
 from plait.runtime import arrays, finalizing, lifetime, objects, scalars, splitting
 from plait.runtime.calls import checking
 from plait.runtime.faults import diagnostics, stalls

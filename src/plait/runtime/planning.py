@@ -10,8 +10,9 @@ from plait.compiler import verify
 from plait.compiler.plan import Plan, Precision
 from plait.compiler.verifier import analyze
 from plait.planner.candidates import Choice, Flat
-from plait.planner.choice import Constraints, table
+from plait.planner.choice import table
 from plait.planner.quantization import Quantization
+from plait.planner.spec import Constraints
 from plait.planner.tuning import Timings
 from plait.settings import Settings
 from plait.topology import Topology

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from plait.compiler.verifier.graph import Graph
 from plait.errors import VerificationError
 from plait.language.places import Place
-from plait.planner.links import LOCAL_BYTE, STEP, TRANSPORTS, slowdown
+from plait.planner.cost.links import LOCAL_BYTE, STEP, TRANSPORTS, slowdown
 from plait.simulator.results import CriticalPath, LinkUse, Message
 from plait.topology import Topology
 from plait.topology.links import Route

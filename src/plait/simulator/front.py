@@ -16,8 +16,8 @@ from plait.language.composition import Composer
 from plait.language.places import INPUT, OUTPUT
 from plait.language.program import Algorithm
 from plait.language.schedule import Schedule
-from plait.planner.candidates import usual_slice_bytes
-from plait.planner.links import with_links
+from plait.planner.buffers import usual_slice_bytes
+from plait.planner.cost.links import with_links
 from plait.simulator.bounds import lower_bound
 from plait.simulator.events import Run
 from plait.simulator.results import Simulation

@@ -21,7 +21,7 @@ from plait.language.collectives import (
 )
 from plait.language.program import Program
 from plait.language.schedule import Schedule
-from plait.planner.links import with_links
+from plait.planner.cost.links import with_links
 from plait.synthesis import exact
 from plait.synthesis.errors import Infeasible, OutOfTime
 from plait.synthesis.fast import FastSearch

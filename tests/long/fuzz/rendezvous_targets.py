@@ -27,7 +27,7 @@ from plait.bootstrap.rendezvous.framing import Frame, FramedConnection, encode
 from plait.bootstrap.rendezvous.star import RendezvousClient, RendezvousServer
 from plait.bootstrap.rendezvous.store import StoreTask
 from plait.bootstrap.transports import fabric, handshake, tcp
-from plait.planner.candidates import buffer_bytes
+from plait.planner.buffers import buffer_bytes
 from plait.settings import read_settings
 from plait.topology.interfaces import Interface
 

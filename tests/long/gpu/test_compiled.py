@@ -25,8 +25,9 @@ from plait.gpu.variants import (
     variants_for,
 )
 from plait.language.collectives import COLLECTIVES
-from plait.planner.choice import LENGTHS, Constraints
+from plait.planner.choice import LENGTHS
 from plait.planner.quantization import QUANTIZABLE, Quantization
+from plait.planner.spec import Constraints
 from tests.long.gpu.machine_code import gcn_faults, ptx_faults, wide_loops
 from tests.multiprocess import cases
 

@@ -11,9 +11,8 @@ from plait.gpu import layout
 from plait.gpu.choice import ranked_candidates
 from plait.gpu.variants import Lengths, find_arithmetic
 from plait.language.collectives import COLLECTIVES, REDUCTIONS
-from plait.planner.choice import Constraints
 from plait.planner.quantization import Quantization
-from plait.planner.spec import Rounding
+from plait.planner.spec import Constraints, Rounding
 
 
 class Case(NamedTuple):

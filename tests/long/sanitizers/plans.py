@@ -7,7 +7,8 @@ from plait import algorithms
 from plait.compiler.plan import Protocol
 from plait.language.collectives import COLLECTIVES
 from plait.planner.candidates import Candidate
-from plait.planner.choice import Constraints, find_candidates
+from plait.planner.choice import find_candidates
+from plait.planner.spec import Constraints
 from plait.topology import Topology
 
 ROOT = 1

@@ -18,7 +18,7 @@ from plait.compiler.plan import Protocol
 from plait.gpu import layout
 from plait.gpu.choice import GpuCandidate, ranked_candidates
 from plait.language.collectives import COLLECTIVES
-from plait.planner.choice import Constraints
+from plait.planner.spec import Constraints
 from plait.topology import ring, switch
 from tests.support.shell import PLAIT
 

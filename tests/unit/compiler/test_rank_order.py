@@ -11,8 +11,8 @@ from plait.algorithms.hierarchical import COMPOSERS
 from plait.algorithms.ordered import RELAYS
 from plait.compiler.expansion import prove
 from plait.language.collectives import REDUCTIONS
-from plait.planner.choice import Constraints, find_candidates, table
-from plait.planner.spec import Rounding
+from plait.planner.choice import find_candidates, table
+from plait.planner.spec import Constraints, Rounding
 from plait.planner.tuning import Timings
 from plait.topology import Network, Topology
 from tests.unit.compiler.test_compositions import LAYOUTS, label, messages

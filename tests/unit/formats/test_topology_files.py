@@ -9,7 +9,7 @@ import pytest
 
 import plait
 from plait.formats.topologies import loading
-from plait.planner.links import with_links
+from plait.planner.cost.links import with_links
 from plait.topology import Link, Network, Topology, parse
 from tests.support import public
 

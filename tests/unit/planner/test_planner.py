@@ -6,9 +6,9 @@ import pytest
 import plait
 from plait.compiler.plan import Protocol
 from plait.language.collectives import COLLECTIVES
-from plait.planner.candidates import stream_from
-from plait.planner.choice import Constraints, find_candidates, table
-from plait.planner.spec import Rounding
+from plait.planner.buffers import stream_from
+from plait.planner.choice import find_candidates, table
+from plait.planner.spec import Constraints, Rounding
 from plait.planner.tuning import Timings
 from plait.topology import Network, Topology, discovery
 

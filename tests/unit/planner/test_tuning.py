@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from plait.planner.choice import Constraints, table
-from plait.planner.spec import Rounding
+from plait.planner.choice import table
+from plait.planner.spec import Constraints, Rounding
 from plait.planner.tuning import Timings, layout_of, read_table, timings_for, update_table
 from plait.topology import Network, Topology
 

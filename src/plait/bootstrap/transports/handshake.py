@@ -19,7 +19,7 @@ from plait.bootstrap.transports import fabric, local_peers, tcp, tuning
 from plait.bootstrap.transports.endpoints import PeerEndpoint, Startup
 from plait.bootstrap.transports.segment import size_segment
 from plait.errors import PlaitError, disagreement, name_ranks
-from plait.planner.candidates import buffer_bytes
+from plait.planner.buffers import buffer_bytes
 from plait.planner.tuning import Timings
 from plait.settings import Settings
 from plait.topology import Network, Topology, discovery

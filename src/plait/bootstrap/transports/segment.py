@@ -6,7 +6,7 @@ import resource
 from plait import _native
 from plait.compiler.plan import CHANNEL_LIMIT
 from plait.errors import PlaitError
-from plait.planner.candidates import buffer_bytes
+from plait.planner.buffers import buffer_bytes
 from plait.topology import Topology
 
 # No job does without the first channel and the one for messages.

@@ -20,7 +20,7 @@ from plait.gpu import layout
 from plait.gpu.choice import Unsuitable, ranked_candidates
 from plait.gpu.device import Device
 from plait.gpu.variants import USUAL_TYPES, Arithmetic, Lengths, find_arithmetic, variants_for
-from plait.planner.choice import Constraints
+from plait.planner.spec import Constraints
 from plait.runtime import objects
 from plait.runtime.gpu.kernels import Kernels, stamp_of
 from plait.runtime.gpu.streams import await_events

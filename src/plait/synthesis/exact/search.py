@@ -18,7 +18,7 @@ from plait.language.collectives import (
     Reduce,
     ReduceScatter,
 )
-from plait.planner.links import with_links
+from plait.planner.cost.links import with_links
 from plait.synthesis.errors import Infeasible, OutOfTime
 from plait.synthesis.exact.bounds import Cut, longest_distance, narrowest_cut
 from plait.synthesis.exact.encoding import Answer, ask

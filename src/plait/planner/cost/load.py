@@ -8,7 +8,7 @@ from plait.compiler.plan import Protocol
 from plait.compiler.verifier.graph import Graph
 from plait.language.places import OUTPUT, Place
 from plait.language.schedule import Action, Back, Form, Step
-from plait.planner.links import LOCAL_BYTE, SHARED_MEMORY, STEP, network_cost, slowdown
+from plait.planner.cost.links import LOCAL_BYTE, SHARED_MEMORY, STEP, network_cost, slowdown
 from plait.planner.quantization import Quantization
 from plait.topology import Topology
 

@@ -15,7 +15,7 @@ from plait.compiler.verifier.stable import find_stable
 from plait.compiler.verifier.values import trace_values
 from plait.language.composition import Bundle, Composition, Relay
 from plait.language.schedule import Schedule, Wire
-from plait.planner.load import Load, local_sum, slice_load
+from plait.planner.cost.load import Load, local_sum, slice_load
 from plait.planner.quantization import Quantization
 from plait.topology import Topology
 
