@@ -22,10 +22,13 @@ from plait.language import (
     ReduceScatter,
     algorithm,
 )
-from plait.language.composition import Composer, Composition, Relay
+from plait.language.composition import Addition, Bundle, Composer, Composition, Phase
 from plait.topology import Topology
 
 _Leg = tuple[type[Collective], str]
+
+# Past the two that phases use, so that one slice's sums can leave while the next one's inputs come.
+_OUTWARD_CHANNEL = 2
 
 
 def _fold_into(p: Program, index: int, into: Chunk) -> Chunk:
@@ -58,18 +61,33 @@ def fold_reduce_scatter(p: Program) -> None:
         _fold_into(p, owner, p.chunk(owner, OUTPUT, 0))
 
 
+def _transposed(phase: Phase) -> Phase:
+    """A gather has a column for each sender, where an addition wants a row."""
+    return phase._replace(bundles=tuple(Bundle(columns, rows) for rows, columns in phase.bundles))
+
+
 def _relay(
     name: str, kind: type[Collective], inward: _Leg, outward: _Leg | None = None
 ) -> Composer:
-    def compose(topology: Topology, root: int, rank: int) -> Relay:
-        def leg(collective: type[Collective], name: str) -> Composition:
-            moves = _MOVERS[collective, name].compose(topology, root * collective.has_root, rank)
-            assert isinstance(moves, Composition)
-            return moves
+    def compose(topology: Topology, root: int, rank: int) -> Composition:
+        def phases_of(collective: type[Collective], name: str) -> tuple[Phase, ...]:
+            mover = _MOVERS[collective, name]
+            return mover.compose(topology, root * collective.has_root, rank).phases
 
-        is_cut = inward[0] is AllToAll and kind is not ReduceScatter
-        job = kind(topology.ranks, root, parts=topology.ranks if is_cut else 1)
-        return Relay(name, job, rank, leg(*inward), leg(*outward) if outward else None)
+        ranks, phases = topology.ranks, phases_of(*inward)
+        if inward[0] is Gather:
+            job, phases = kind(ranks, root), tuple(map(_transposed, phases))
+            columns = tuple(int(each == root) for each in range(ranks))
+        else:
+            job = kind(ranks, root, parts=1 if kind is ReduceScatter else ranks)
+            columns = tuple(1 << each for each in range(ranks))
+        stage = max((phase.stage for phase in phases), default=0) + 1
+        if outward:
+            phases += tuple(
+                p._replace(stage=stage + 1 + p.stage, channel=_OUTWARD_CHANNEL + p.channel)
+                for p in phases_of(*outward)
+            )
+        return Composition(name, job, rank, phases, Addition(columns, stage))
 
     return Composer(name, kind, compose)
 

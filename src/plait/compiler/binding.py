@@ -26,7 +26,7 @@ from plait.compiler.verifier.stable import find_stable
 from plait.compiler.verifier.values import trace_values
 from plait.language import AllToAll, Collective
 from plait.language.collectives import COLLECTIVES, REDUCTIONS
-from plait.language.composition import EMPTY, Bundle, Composition, Phase, Relay
+from plait.language.composition import EMPTY, Bundle, Composition, Phase
 from plait.language.places import SCRATCH, Place
 from plait.language.schedule import Action, Form, Lane, Schedule, Source, Target, Wire
 
@@ -94,7 +94,7 @@ def bind(
 
 
 def bind_composition(
-    composition: Composition | Relay,
+    composition: Composition,
     channels: int,
     protocol: Protocol,
     slice_bytes: int,
@@ -107,12 +107,10 @@ def bind_composition(
 
 @lru_cache(maxsize=8)
 def _lay_out_composition(
-    composition: Composition | Relay, channels: int, is_alltoallv: bool, precision: Precision
+    composition: Composition, channels: int, is_alltoallv: bool, precision: Precision
 ) -> Plan:
     name, collective = composition.name, composition.collective
-    if is_alltoallv and (
-        isinstance(composition, Relay) or not all(map(_goes_straight, composition.phases))
-    ):
+    if is_alltoallv and not all(map(_goes_straight, composition.phases)):
         raise _cannot_forward(name)
     lanes, tasks, rounds_once, quantizes = expand(composition)
     if channels > 1:

@@ -22,18 +22,12 @@ from plait.compiler.passes.quantization import (
 from plait.compiler.passes.timeline import Draft, Timeline
 from plait.compiler.verifier import analyze, verify
 from plait.compiler.verifier.phases import Proof, check_phases
-from plait.compiler.verifier.relays import check_relay
 from plait.errors import VerificationError
 from plait.language.collectives import REDUCTIONS, AllToAll, Collective
-from plait.language.composition import Composer, Composition, Phase, Relay
+from plait.language.composition import Addition, Bundle, Composer, Composition, Phase, Piece
 from plait.language.places import INPUT, OUTPUT, SCRATCH, Buffer, Place
 from plait.language.schedule import Form, Lane, Schedule, Source, Step, Wire
 from plait.topology import Topology
-
-_Piece = tuple[int, int]  # block, part
-
-# Past the two that phases use, so that one slice's sums can leave while the next one's inputs come.
-_OUTWARD_CHANNEL = 2
 
 
 class Task(NamedTuple):
@@ -63,12 +57,8 @@ def whole_schedule(
 
 
 @lru_cache(maxsize=64)
-def prove(composition: Composition | Relay) -> Proof:
+def prove(composition: Composition) -> Proof:
     """Both halves of the proof: of the phases' schedules, and of how they are put together."""
-    if isinstance(composition, Relay):
-        check_relay(composition)
-        times = sum(prove(leg).quantisations for leg in composition.legs())
-        return Proof(set(), rounds_once=True, in_rank_order=not times, quantisations=times)
     completing, rounds_once, in_rank_order, times = check_phases(composition)
     kinds = {
         (phase.algorithm, len(phase.group), quantized_values(composition, phase, completing))
@@ -91,20 +81,18 @@ def quantized_values(
     composition: Composition, phase: Phase, completing: set[int]
 ) -> tuple[bool, bool]:
     """Whether the operands that a phase sends are quantized, and whether its results are."""
+    if composition.carries_inputs(phase):
+        return False, composition.quantizes_inputs
     return phase.quantizes, composition.is_quantized and (
         not phase.reduces or phase.stage in completing
     )
 
 
 @lru_cache(maxsize=16)
-def expand(composition: Composition | Relay) -> Expansion:
+def expand(composition: Composition) -> Expansion:
     proof, job, rank = prove(composition), composition.collective, composition.rank
     scratch = (Place(SCRATCH, position) for position in count())
-    if isinstance(composition, Relay):
-        tasks = _write_relay(composition, scratch)
-    else:
-        inputs, homes = _places(job, rank, INPUT), _places(job, rank, OUTPUT)
-        tasks = _Writer(composition, inputs, homes, scratch).write_all()
+    tasks = _Writer(composition, scratch).write_all()
     if proof.quantisations:
         forms = {d: t.form or Form((False,) * len(d.sources), False) for d, t in tasks.items()}
         steps = rewrite(forms, {rank: scratch})
@@ -116,36 +104,12 @@ def expand(composition: Composition | Relay) -> Expansion:
     return Expansion(freeze(drafts, lanes), dealt, proof.rounds_once, proof.quantisations > 0)
 
 
-def _places(collective: Collective, rank: int, buffer: Buffer) -> dict[_Piece, Place]:
+def _places(
+    collective: Collective, rank: int, buffer: Buffer, sender: int | None = None
+) -> dict[Piece, Place]:
     blocks = collective.blocks(rank, buffer)
-    pieces = ((block, part) for block in blocks for part in range(collective.parts))
+    pieces = (Piece(block, part, sender) for block in blocks for part in range(collective.parts))
     return {piece: Place(buffer, position) for position, piece in enumerate(pieces)}
-
-
-def _write_relay(relay: Relay, scratch: Iterator[Place]) -> dict[Draft, Task]:
-    job, rank, inward, own = relay.collective, relay.rank, relay.inward, check_relay(relay)
-    chunks, homes = job.chunks(rank, INPUT), _places(job, rank, OUTPUT)
-
-    def in_job(tasks: dict[Draft, Task]) -> dict[Draft, Task]:
-        """A leg's block has the length of the job's chunk that it carries."""
-        return {
-            d: Task(*divmod(t.block % chunks, job.parts), False, t.form) for d, t in tasks.items()
-        }
-
-    writer = _Writer(inward, _places(inward.collective, rank, INPUT), {}, scratch)
-    tasks, sums = in_job(writer.write_all()), {}
-    if own is not None:
-        piece = divmod(own, job.parts)
-        total = sums[own, 0] = homes.get(piece) or next(scratch)
-        blocks = inward.collective.output_blocks(rank)
-        terms = [writer.latest[block, 0] for block in blocks]
-        arrived = tuple(inward.is_quantized and term.buffer is SCRATCH for term in terms)
-        form = Form(arrived, bool(relay.outward and relay.outward.is_quantized))
-        tasks[Draft(rank, 0, list(terms), [total])] = Task(*piece, True, form)
-    if outward := relay.outward:
-        ends = _places(outward.collective, rank, OUTPUT)
-        tasks |= in_job(_Writer(outward, sums, ends, scratch, _OUTWARD_CHANNEL).write_all())
-    return tasks
 
 
 @lru_cache(maxsize=256)
@@ -162,28 +126,35 @@ def _steps_of(
 
 
 class _Writer:
-    def __init__(
-        self,
-        composition: Composition,
-        inputs: dict[_Piece, Place],
-        homes: dict[_Piece, Place],
-        scratch: Iterator[Place],
-        first_channel: int = 0,
-    ) -> None:
+    def __init__(self, composition: Composition, scratch: Iterator[Place]) -> None:
+        job, rank = composition.collective, composition.rank
         self._composition = composition
         self._proof = prove(composition)
-        self._rank = composition.rank
-        self._homes = homes
+        self._rank = rank
+        self._homes = _places(job, rank, OUTPUT)
         self._scratch = scratch
-        self._first_channel = first_channel
         self._tasks: dict[Draft, Task] = {}
-        self.latest = dict(inputs)  # Where the rank has each chunk.
+        # Where the rank has each chunk.
+        self._latest = _places(job, rank, INPUT, rank if composition.addition else None)
 
     def write_all(self) -> dict[Draft, Task]:
-        for phase in self._composition.own_phases():
-            self._write(phase)
+        for each in self._composition.sequence():
+            if isinstance(each, Addition):
+                self._add_inputs(each)
+            elif self._rank in each.group:
+                self._write(each)
         self._copy_what_stayed()
         return self._tasks
+
+    def _add_inputs(self, addition: Addition) -> None:
+        whole = self._composition
+        for piece in whole.pieces(Bundle(1, addition.columns[self._rank])):
+            senders = range(whole.collective.ranks)
+            inputs = [self._latest[piece._replace(sender=sender)] for sender in senders]
+            total = self._latest[piece] = self._homes.get(piece) or next(self._scratch)
+            arrived = tuple(whole.quantizes_inputs and each.buffer is SCRATCH for each in inputs)
+            task = Task(piece.block, piece.part, True, Form(arrived, whole.is_quantized))
+            self._tasks[Draft(self._rank, 0, list(inputs), [total])] = task
 
     def _write(self, phase: Phase) -> None:
         schedule = phase_schedule(phase.algorithm, len(phase.group))
@@ -191,29 +162,29 @@ class _Writer:
         steps = _steps_of(
             schedule, member, quantized_values(self._composition, phase, self._proof.completing)
         )
+        of_inputs = self._composition.carries_inputs(phase)
         pieces = {
-            block: self._composition.pieces(phase.bundles[block])
+            block: self._composition.pieces(phase.bundles[block], of_inputs)
             for block in {task.block for _, task in steps}
         }
         # A chunk that this rank has and only passes on stays where it is.
         stays = () if isinstance(contract, REDUCTIONS) else contract.input_blocks(member)
         completes = phase.stage in self._proof.completing
-        channel = self._first_channel + phase.channel
         fixed: dict[object, Source] = {}
-        results: dict[_Piece, Place] = {}
+        results: dict[Piece, Place] = {}
 
-        def operands(originals: tuple[object, ...], piece: _Piece, moves: bool) -> Iterator[Source]:
+        def operands(originals: tuple[object, ...], piece: Piece, moves: bool) -> Iterator[Source]:
             for each in originals:
                 if isinstance(each, Wire):
                     if each not in fixed:
-                        fixed[each] = Wire(phase.group[each.peer], each.channel + channel)
+                        fixed[each] = Wire(phase.group[each.peer], each.channel + phase.channel)
                     yield fixed[each]
                     continue
                 assert isinstance(each, Place)
                 if each.buffer is SCRATCH:
                     yield fixed.get(each) or fixed.setdefault(each, next(self._scratch))
                 elif each.buffer is INPUT or not moves:
-                    yield self.latest[piece]
+                    yield self._latest[piece]
                 else:
                     if piece not in results:
                         results[piece] = self._homes.get(piece) or next(self._scratch)
@@ -228,20 +199,21 @@ class _Writer:
                 targets = [
                     target
                     for target in operands(step.targets, piece, moves)
-                    if moves or target != self.latest[piece]
+                    if moves or target != self._latest[piece]
                 ]
                 if targets:
                     draft = Draft(self._rank, 0, sources, list(targets))
-                    self._tasks[draft] = Task(*piece, completes and last, form)
+                    self._tasks[draft] = Task(piece.block, piece.part, completes and last, form)
                 elif any(isinstance(source, Wire) for source in sources):
                     raise VerificationError(f"{schedule.name} sends a rank its own chunk")
-        self.latest |= results
+        self._latest |= results
 
     def _copy_what_stayed(self) -> None:
         # What others get quantized, its owner must too.
         job = self._composition
         is_quantized = job.is_quantized and not isinstance(job.collective, AllToAll)
         for piece, home in self._homes.items():
-            if self.latest[piece] != home:
-                draft = Draft(self._rank, 0, [self.latest[piece]], [home])
-                self._tasks[draft] = Task(*piece, False, Form((is_quantized,), is_quantized))
+            if self._latest[piece] != home:
+                draft = Draft(self._rank, 0, [self._latest[piece]], [home])
+                form = Form((is_quantized,), is_quantized)
+                self._tasks[draft] = Task(piece.block, piece.part, False, form)

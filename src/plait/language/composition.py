@@ -14,7 +14,8 @@ class Bundle(NamedTuple):
     """A set of the job's chunks: those with any of some rows and any of some columns, as masks.
 
     For all-to-all, the row is the sender and the column the receiver. Other collectives have one
-    row, and a column for each part of each block.
+    row, and a column for each part of each block. Before a reduction's `Addition`, it too has a row
+    for each sender.
     """
 
     rows: int
@@ -46,6 +47,33 @@ class Phase(NamedTuple):
     def reduces(self) -> bool:
         return issubclass(self.algorithm.collective, REDUCTIONS)
 
+    def __str__(self) -> str:
+        chunks = counted(sum(map(Bundle.chunks, self.bundles)), "chunk")
+        name = f"{self.algorithm.name} {self.algorithm.collective.name}"
+        return f"{name} of {chunks} on ranks {', '.join(map(str, self.group))}"
+
+
+class Addition(NamedTuple):
+    """Rank r adds all ranks' inputs for the chunks of `columns[r]`, in one step and in rank order.
+
+    The phases of earlier stages bring it those inputs, so there are no partial sums.
+    """
+
+    columns: tuple[int, ...]
+    stage: int
+
+    def __str__(self) -> str:
+        owners = (str(rank) for rank, columns in enumerate(self.columns) if columns)
+        return f"add all inputs on ranks {', '.join(owners)}"
+
+
+class Piece(NamedTuple):
+    """One of the job's chunks. With a `sender`, it is that rank's input, bound for the addition."""
+
+    block: int
+    part: int
+    sender: int | None = None
+
 
 @dataclass(frozen=True, eq=False)
 class Composition:
@@ -55,49 +83,34 @@ class Composition:
     collective: Collective
     rank: int
     phases: tuple[Phase, ...]
+    addition: Addition | None = None  # For a reduction whose phases only move data.
     is_quantized: bool = False  # Its finished chunks are quantized, once, and travel so.
+    quantizes_inputs: bool = False  # Likewise the inputs that go to the addition.
 
     def own_phases(self) -> list[Phase]:
         return [phase for phase in self.phases if self.rank in phase.group]
 
-    def pieces(self, bundle: Bundle) -> list[tuple[int, int]]:
-        """A bundle's chunks in order, each as its block and its part."""
-        columns, collective = list(bits(bundle.columns)), self.collective
-        if isinstance(collective, AllToAll):
-            return [(row * collective.ranks + c, 0) for row in bits(bundle.rows) for c in columns]
-        return [divmod(column, collective.parts) for column in columns]
+    def carries_inputs(self, phase: Phase) -> bool:
+        """Whether the phase comes before the addition."""
+        return self.addition is not None and phase.stage < self.addition.stage
+
+    def sequence(self) -> list[Phase | Addition]:
+        """The phases and the addition, in the order in which they are proved and run."""
+        before = [phase for phase in self.phases if self.carries_inputs(phase)]
+        after = [phase for phase in self.phases if not self.carries_inputs(phase)]
+        return [*before, *filter(None, [self.addition]), *after]
+
+    def pieces(self, bundle: Bundle, of_inputs: bool = False) -> list[Piece]:
+        """A bundle's chunks in order. `of_inputs` is for one from before the addition."""
+        columns, job = list(bits(bundle.columns)), self.collective
+        if isinstance(job, AllToAll):
+            return [Piece(row * job.ranks + c, 0) for row in bits(bundle.rows) for c in columns]
+        senders = bits(bundle.rows) if of_inputs else [None]
+        return [Piece(*divmod(c, job.parts), sender) for sender in senders for c in columns]
 
     def __str__(self) -> str:
         lines = [f"composition {self.name}: {self.collective}"]
-        for algorithm, group, bundles, *_ in self.phases:
-            chunks = sum(map(Bundle.chunks, bundles))
-            lines.append(
-                f"  {algorithm.name} {algorithm.collective.name} of {counted(chunks, 'chunk')} "
-                f"on ranks {', '.join(map(str, group))}"
-            )
-        return "\n".join(lines)
-
-
-@dataclass(frozen=True, eq=False)
-class Relay:
-    """A reduction without partial sums, whatever the way that its data takes.
-
-    `inward` only moves data: it brings every rank's version of a chunk to one rank, which adds them
-    in one step. `outward`, unless the sums are already where they belong, hands them on.
-    """
-
-    name: str
-    collective: Collective
-    rank: int
-    inward: Composition
-    outward: Composition | None
-
-    def legs(self) -> list[Composition]:
-        return [self.inward, self.outward] if self.outward else [self.inward]
-
-    def __str__(self) -> str:
-        inward, *outward = map(str, self.legs())
-        return "\n".join([f"relay {self.name}: {self.collective}", inward, "add", *outward])
+        return "\n".join([*lines, *(f"  {each}" for each in self.sequence())])
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +119,7 @@ class Composer:
 
     name: str
     collective: type[Collective]
-    compose: Callable[[Topology, int, int], Composition | Relay]  # Given also root and rank.
+    compose: Callable[[Topology, int, int], Composition]  # Given also root and rank.
 
     def __repr__(self) -> str:
         return f"<{self.collective.name} algorithm {self.name}>"

@@ -14,9 +14,9 @@ from plait.compiler.passes.quantization import quantize_composition
 from plait.compiler.passes.recall import recall_loans
 from plait.compiler.plan import CHANNEL_LIMIT, Plan, Precision, Protocol
 from plait.language import Schedule
-from plait.language.composition import Bundle, Composer, Composition, Relay
+from plait.language.composition import Bundle, Composer, Composition
 from plait.planner.buffers import usual_slice_bytes
-from plait.planner.cost.cpu import Cost, composition_cost, relay_cost, schedule_cost
+from plait.planner.cost.cpu import Cost, composition_cost, schedule_cost
 from plait.planner.quantization import Quantization
 from plait.topology import Topology
 
@@ -153,7 +153,7 @@ class Composed(Candidate):
             self.composer, self.choice.protocol, self.topology, self.root, self.quantization
         )
 
-    def _of(self, rank: int) -> Composition | Relay:
+    def _of(self, rank: int) -> Composition:
         return _composed(self.composer, self.topology, self.root, rank, bool(self.quantization))
 
     @cached_property
@@ -177,8 +177,6 @@ class Composed(Candidate):
 
     def roundings(self) -> int | None:
         composition = self._of(self.root)
-        if isinstance(composition, Relay):
-            return 1
         sums = [phase for phase in composition.phases if phase.reduces]
         kinds = {(phase.algorithm, len(phase.group)) for phase in sums}
         if all(verify(phase_schedule(*kind)).rounds_once for kind in kinds):
@@ -217,7 +215,7 @@ def _flat_cost(
 @lru_cache(maxsize=64)
 def _composed(
     composer: Composer, topology: Topology, root: int, rank: int, quantizes: bool
-) -> Composition | Relay:
+) -> Composition:
     composition = composer.compose(topology, root, rank)
     return quantize_composition(composition, topology) if quantizes else composition
 
@@ -232,20 +230,17 @@ def _composed_cost(
 ) -> Cost:
     composition = _composed(composer, topology, root, root, bool(quantization))
     slice_bytes = usual_slice_bytes(protocol, topology, 1, quantization=quantization)
-    if isinstance(composition, Relay):
-        widest = max(_widest(composition.inward), topology.ranks)
-        slice_bytes = _within_scratch(slice_bytes, widest)
-        return relay_cost(composition, protocol, topology, slice_bytes, quantization)
-    # These pass chunks on from their output, unless the chunks are quantized.
-    if quantization or composer.collective.name not in ("all_reduce", "all_gather", "broadcast"):
+    # These pass chunks on from their output, unless the chunks are quantized or not yet added.
+    has_room = composer.collective.name in ("all_reduce", "all_gather", "broadcast")
+    if quantization or composition.addition or not has_room:
         slice_bytes = _within_scratch(slice_bytes, _widest(composition))
     return composition_cost(composition, protocol, topology, slice_bytes, quantization)
 
 
 def _widest(composition: Composition) -> int:
-    """The most chunks that one of the rank's phases has for each of its members."""
-    phases = composition.own_phases()
-    return max((sum(map(Bundle.chunks, p.bundles)) // len(p.group) for p in phases), default=0)
+    """The most chunks that the rank adds at once, or that a phase has for each of its members."""
+    widths = [sum(map(Bundle.chunks, p.bundles)) // len(p.group) for p in composition.own_phases()]
+    return max([*widths, composition.collective.ranks if composition.addition else 0])
 
 
 def _within_scratch(slice_bytes: int, chunks: int) -> int:

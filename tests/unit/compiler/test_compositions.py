@@ -8,6 +8,7 @@ import pytest
 
 import plait
 from plait.algorithms.hierarchical import COMPOSERS
+from plait.algorithms.ordered import RELAYS
 from plait.compiler.expansion import expand
 from plait.compiler.verifier.phases import check_phases
 from plait.language.composition import EMPTY, Bundle
@@ -104,12 +105,15 @@ def damaged(composition, rng):
     return replace(composition, phases=tuple(phases))
 
 
-def test_the_proof_from_contracts_passes_no_wrong_composition(soak):
+@pytest.mark.parametrize("composers", [COMPOSERS, RELAYS], ids=["hierarchies", "relays"])
+def test_the_proof_from_contracts_passes_no_wrong_composition(composers, soak):
+    # All ranks share one damaged list of phases, where a pairwise exchange has one for each.
+    composers = [each for each in composers if "pairwise" not in each.name]
     refused = 0
     for seed in range(400 * soak):
         rng = random.Random(seed)
         topology = Topology(rng.choice(LAYOUTS[3:7]))
-        composition = damaged(rng.choice(COMPOSERS[:-1]).compose(topology, 0, 0), rng)
+        composition = damaged(rng.choice(composers).compose(topology, 0, 0), rng)
         views = [replace(composition, rank=rank) for rank in range(topology.ranks)]
         try:
             for view in views:

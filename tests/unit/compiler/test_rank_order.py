@@ -83,22 +83,36 @@ def test_a_relay_written_out_adds_once_in_rank_order(relay):
         assert verdict.same_bits and verdict.in_place
 
 
-def test_a_relay_whose_legs_do_not_meet_is_refused():
+def test_a_relay_whose_parts_do_not_meet_is_refused():
     cut, whole, rooted = (
         algorithms.get(*which).compose(PAIRS, 0, 1)
         for which in [("all_reduce", "relay"), ("all_reduce", "relay_gather"), ("reduce", "relay")]
     )
+
+    def inward(relay):
+        return tuple(filter(relay.carries_inputs, relay.phases))
+
+    def outward(relay):
+        return relay.phases[len(inward(relay)) :]
+
     sums = algorithms.get("reduce_scatter", "hierarchical").compose(PAIRS, 0, 1)
-    for legs in [
-        {"outward": None},
-        {"outward": whole.outward},
-        {"outward": rooted.outward},
-        {"inward": whole.inward},
-        {"inward": sums},
-        {"inward": replace(cut.inward, phases=cut.inward.phases[:2])},
+    prove(replace(cut, phases=inward(cut) + outward(cut)))
+    for fault in [
+        {"phases": inward(cut)},
+        {"phases": inward(cut) + outward(whole)},
+        {"phases": inward(cut) + outward(rooted)},
+        {"phases": inward(whole) + outward(cut)},
+        {"phases": sums.phases + outward(cut)},
+        {"phases": inward(cut)[:2] + outward(cut)},
+        {"addition": None},
+        {"addition": cut.addition._replace(stage=1)},
+        {"addition": cut.addition._replace(stage=1 << 20)},
+        {"addition": cut.addition._replace(columns=(2, 1, 4, 8))},
+        {"addition": cut.addition._replace(columns=(1, 2, 4, 8 | 4))},
+        {"collective": plait.AllToAll(4)},
     ]:
         with pytest.raises(plait.VerificationError):
-            prove(replace(cut, **legs))
+            prove(replace(cut, **fault))
 
 
 def test_a_fold_crosses_between_two_hosts_once_each_way():

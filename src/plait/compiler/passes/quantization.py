@@ -21,7 +21,7 @@ from plait.compiler.verifier.values import Trace, trace_values
 from plait.errors import VerificationError
 from plait.language import AllReduce
 from plait.language.collectives import REDUCTIONS
-from plait.language.composition import Composition, Phase, Relay
+from plait.language.composition import Composition, Phase
 from plait.language.places import SCRATCH, Place
 from plait.language.schedule import Form, Schedule, scratch_chunks
 from plait.topology import Topology
@@ -47,13 +47,10 @@ def quantize(schedule: Schedule, topology: Topology) -> Schedule:
     return flow.rewritten(chosen)
 
 
-def quantize_composition(whole: Composition | Relay, topology: Topology) -> Composition | Relay:
+def quantize_composition(whole: Composition, topology: Topology) -> Composition:
     """The same choice, made for whole phases. Not yet proved."""
-    if isinstance(whole, Relay):
-        outward = whole.outward and _quantized_moves(whole.outward)
-        return replace(whole, inward=_quantized_moves(whole.inward), outward=outward)
     if not isinstance(whole.collective, REDUCTIONS):
-        return _quantized_moves(whole)
+        return replace(whole, is_quantized=whole.collective.ranks > 1)
 
     def crosses(phase: Phase) -> bool:
         return is_slow(topology, phase.group[0], phase.group[-1])
@@ -61,12 +58,13 @@ def quantize_composition(whole: Composition | Relay, topology: Topology) -> Comp
     adding = [p for p in whole.phases if crosses(p) and p.reduces]
     first = min((phase.stage for phase in adding), default=0)
     phases = tuple(p._replace(quantizes=p.stage == first and p in adding) for p in whole.phases)
-    hands_on = any(crosses(phase) and _sends_results(phase) for phase in phases)
-    return replace(whole, phases=phases, is_quantized=hands_on)
-
-
-def _quantized_moves(moves: Composition) -> Composition:
-    return replace(moves, is_quantized=moves.collective.ranks > 1)
+    later = [phase for phase in phases if not whole.carries_inputs(phase)]
+    return replace(
+        whole,
+        phases=phases,
+        is_quantized=any(crosses(phase) and _sends_results(phase) for phase in later),
+        quantizes_inputs=any(map(whole.carries_inputs, phases)),
+    )
 
 
 def _sends_results(phase: Phase) -> bool:

@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn
 from plait.compiler.verifier.expressions import MAX_QUANTISATIONS
 from plait.errors import VerificationError, name_ranks
 from plait.language.collectives import REDUCTIONS, AllToAll
-from plait.language.composition import EMPTY, Bundle, Composition, Phase, bits
+from plait.language.composition import EMPTY, Addition, Bundle, Composition, Phase, bits
 
 
 class Proof(NamedTuple):
@@ -22,15 +22,18 @@ class Proof(NamedTuple):
 
 class _Holding(NamedTuple):
     bundle: Bundle
-    contributors: int  # A mask of ranks; zero in a collective that only moves data.
+    contributors: int  # A mask of ranks; zero for data that is only moved.
     quantisations: int = 0
 
 
 def check_phases(composition: Composition) -> Proof:
     """For the result of the composition's rank. Every rank proves its own."""
     run = _Run(composition)
-    for phase in composition.phases:
-        run.apply(phase)
+    for each in composition.sequence():
+        if isinstance(each, Addition):
+            run.add_inputs(each)
+        else:
+            run.apply(each)
     wanted = run.of_job(composition.rank, is_input=False)
     if wanted.chunks() and (
         missing := run.everyone & ~run.find(composition.rank, wanted).contributors
@@ -91,7 +94,8 @@ class _Run:
         if not held:
             return
         inputs, times = [each.contributors for each in held], max(h.quantisations for h in held)
-        is_quantized = self._composition.is_quantized
+        whole = self._composition
+        is_quantized = whole.is_quantized and not whole.carries_inputs(phase)
         if reduces:
             result = self._add_up(phase, inputs, union(contract.input_blocks(0)))
             times += phase.quantizes + (is_quantized and result == self.everyone)
@@ -106,6 +110,27 @@ class _Run:
             if (bundle := union(contract.output_blocks(member))).rows:
                 self._hold(rank, _Holding(bundle, result, times))
 
+    def add_inputs(self, addition: Addition) -> None:
+        """Only the composition's rank is shown to have its operands. Each other proves its own."""
+        composition = self._composition
+        if not self.everyone:
+            self.fail(f"{self._collective} has nothing to add")
+        if own := addition.columns[composition.rank]:
+            self.find(composition.rank, Bundle(self.everyone, own))
+        self.quantisations += composition.quantizes_inputs
+        self.completing.add(addition.stage)
+        # In place, the sums overwrite the inputs. So from here on no rank holds anything else.
+        for rank in range(self._collective.ranks):
+            sums = Bundle(1, addition.columns[rank])
+            self._finish([rank], sums)
+            self._held[rank] = [_Holding(sums, self.everyone, self.quantisations)]
+
+    def _finish(self, ranks: Iterable[int], bundle: Bundle) -> None:
+        """Each chunk is finished in one place, so all ranks get the same bits."""
+        if self._finished & bundle.columns:
+            self.fail(f"{name_ranks(ranks)} finish chunks that others have finished")
+        self._finished |= bundle.columns
+
     def _add_up(self, phase: Phase, inputs: list[int], bundle: Bundle) -> int:
         total = 0
         for contributors in inputs:
@@ -115,10 +140,7 @@ class _Run:
                 self.in_rank_order &= contributors.bit_count() == 1 and contributors > total
             total |= contributors
         if total == self.everyone:
-            # One phase finishes each chunk, so all ranks get the same bits.
-            if self._finished & bundle.columns:
-                self.fail(f"{name_ranks(phase.group)} finish chunks that others have finished")
-            self._finished |= bundle.columns
+            self._finish(phase.group, bundle)
             self.completing.add(phase.stage)
         else:
             self.partial_stages.add(phase.stage)
@@ -133,16 +155,25 @@ class _Run:
             if rows & bundle.rows and columns & bundle.columns:
                 if rows & bundle.rows == bundle.rows and columns & bundle.columns == bundle.columns:
                     return holding
-                if self.everyone:  # Data that is only moved is the same in every version.
+                if holding.contributors:  # Data that is only moved is the same in every version.
                     break
         self.fail(f"rank {rank} is to pass on or end with chunks that it does not hold")
 
     def _holdings(self, rank: int) -> list[_Holding]:
         if rank not in self._held:
-            self._held[rank] = [_Holding(self.of_job(rank, True), self.everyone & 1 << rank)]
-            if isinstance(self._collective, AllToAll):  # What arrives for the rank joins this.
-                self._held[rank].append(_Holding(Bundle(1 << rank, 1 << rank), 0))
+            self._held[rank] = self._inputs(rank)
         return self._held[rank]
+
+    def _inputs(self, rank: int) -> list[_Holding]:
+        given, row = self.of_job(rank, True), 1 << rank
+        if addition := self._composition.addition:
+            kept = addition.columns[rank]
+        elif isinstance(self._collective, AllToAll):
+            kept = 1 << rank
+        else:
+            return [_Holding(given, self.everyone & row)]
+        # What arrives for the rank joins the second.
+        return [_Holding(Bundle(row, given.columns), 0), _Holding(Bundle(row, kept), 0)]
 
     def _hold(self, rank: int, new: _Holding) -> None:
         held = self._holdings(rank)

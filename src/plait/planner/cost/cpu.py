@@ -13,7 +13,7 @@ from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.progress import find_order
 from plait.compiler.verifier.stable import find_stable
 from plait.compiler.verifier.values import trace_values
-from plait.language.composition import Bundle, Composition, Relay
+from plait.language.composition import Bundle, Composition
 from plait.language.schedule import Schedule, Wire
 from plait.planner.cost.load import Load, local_sum, slice_load
 from plait.planner.quantization import Quantization
@@ -132,45 +132,24 @@ def composition_cost(
             mean *= work / core * len(active[stage]) / topology.ranks
             load = Load(span, work, mean, runs * wire * sharing, 0, incast * sharing)
             stages[stage] += [load] * phases
-        sums = []
+        length = slice_bytes if is_full else 0
+        sums = [local_sum(topology.ranks, length)] if composition.addition else []
         for loads in stages.values():
             _, core, mean, wire, _, incast = map(sum, zip(*loads, strict=True))
             span = max(core + max(load.span - load.core for load in loads), wire)
             sums.append(Load(span, core, mean, wire, 0, incast))
         return Load(*map(sum, zip(Load(0, 0, 0, 0, 0), *sums, strict=True)))
 
+    are_rooted = all(phase.algorithm.collective.has_root for phase in composition.phases)
     return Cost(
         total(False),
         total(True),
         slice_bytes,
         composition.collective.parts,
         round_trips=False,  # Stages have their own lanes, so one waits while the others work.
-        one_way=composition.collective.has_root,
+        one_way=composition.collective.has_root and are_rooted,
         crowding=topology.crowding,
         interfaces=topology.network.interfaces,
-    )
-
-
-def relay_cost(
-    relay: Relay,
-    protocol: Protocol,
-    topology: Topology,
-    slice_bytes: int,
-    quantization: Quantization | None,
-) -> Cost:
-    legs = [
-        composition_cost(leg, protocol, topology, slice_bytes, quantization) for leg in relay.legs()
-    ]
-
-    def total(loads: list[Load], length: int) -> Load:
-        return Load(*map(sum, zip(local_sum(topology.ranks, length), *loads, strict=True)))
-
-    return replace(
-        legs[0],
-        empty=total([leg.empty for leg in legs], 0),
-        full=total([leg.full for leg in legs], slice_bytes),
-        parts=relay.collective.parts,
-        one_way=relay.collective.has_root and all(leg.one_way for leg in legs),
     )
 
 
