@@ -1,6 +1,7 @@
 """The built-in algorithms. Each gives every rank the same bits."""
 
 from plait.algorithms import butterfly, direct, hierarchical, mesh, ordered, ring, tree
+from plait.algorithms.applicability import Situation, is_applicable
 from plait.language import Algorithm
 from plait.language.collectives import COLLECTIVES
 from plait.language.composition import Composer
@@ -53,6 +54,11 @@ def names(collective: str, topology: Topology | None = None) -> list[str]:
     if topology is not None:
         check_topology(topology)
     return list(_family(collective, mesh.algorithms_for(topology) if topology else ()))
+
+
+def applicable(collective: str, situation: Situation) -> list[Algorithm | Composer]:
+    """Those that the planner considers."""
+    return [each for each in _family(collective, ()).values() if is_applicable(each, situation)]
 
 
 def get(collective: str, name: str) -> Algorithm | Composer:

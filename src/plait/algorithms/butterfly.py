@@ -4,6 +4,7 @@ They need a power of two. Each rank beyond it folds its input into a partner fir
 result from that partner last.
 """
 
+from plait.algorithms.applicability import applies, on_few_ranks
 from plait.language import INPUT, OUTPUT, SCRATCH, AllReduce, Chunk, Program, algorithm
 
 
@@ -31,6 +32,7 @@ def _unfold(p: Program, index: int) -> None:
         p.chunk(rank, OUTPUT, index).copy(core + rank, OUTPUT, index)
 
 
+@applies(on_few_ranks)
 @algorithm(AllReduce, chunks=1)
 def recursive_doubling(p: Program) -> None:
     """Partners swap and add all they have. Both put the lower rank first, for the same bits."""
@@ -44,6 +46,7 @@ def recursive_doubling(p: Program) -> None:
     _unfold(p, 0)
 
 
+@applies(on_few_ranks)
 @algorithm(AllReduce, chunks=_core)
 def recursive_halving(p: Program) -> None:
     """Partners split what they hold and each sum a half; then the sums retrace those steps."""

@@ -1,5 +1,6 @@
 """Direct data access: every chunk goes straight to the rank that needs it."""
 
+from plait.algorithms.applicability import MAX_DIRECT, Situation, applies
 from plait.language import (
     INPUT,
     OUTPUT,
@@ -17,11 +18,17 @@ from plait.language import (
 )
 
 
+def _within_reach(situation: Situation) -> bool:
+    """They have no partial sums and forward nothing, so they suit every kind of call."""
+    return situation.ranks <= MAX_DIRECT
+
+
 def _from_root(p: Program) -> list[int]:
     """The ranks in rotation. The compiler rotates only where several send to one."""
     return [*p.ranks[p.root :], *p.ranks[: p.root]]
 
 
+@applies(_within_reach)
 @algorithm(AllReduce, chunks=1)
 def one_shot(p: Program) -> None:
     """Each rank sums everyone's whole input."""
@@ -30,6 +37,7 @@ def one_shot(p: Program) -> None:
         p.reduce(inputs, into=p.chunk(rank, OUTPUT, 0))
 
 
+@applies(_within_reach)
 @algorithm(AllReduce)
 def two_shot(p: Program) -> None:
     """Each rank sums one share of everyone's input, then hands the sum to all."""
@@ -40,12 +48,14 @@ def two_shot(p: Program) -> None:
             total.copy(peer, OUTPUT, owner)
 
 
+@applies(_within_reach)
 @algorithm(Reduce, chunks=1, name="direct")
 def direct_reduce(p: Program) -> None:
     """The root sums everyone's whole input."""
     p.reduce([p.chunk(peer, INPUT, 0) for peer in p.ranks], into=p.chunk(p.root, OUTPUT, 0))
 
 
+@applies(_within_reach)
 @algorithm(Reduce, name="two_shot")
 def two_shot_reduce(p: Program) -> None:
     """Each rank sums one share of everyone's input, then hands the sum to the root."""
@@ -57,6 +67,7 @@ def two_shot_reduce(p: Program) -> None:
             p.reduce(shares, into=p.chunk(owner, SCRATCH, 0)).copy(p.root, OUTPUT, owner)
 
 
+@applies(_within_reach)
 @algorithm(Broadcast, chunks=1, name="direct")
 def direct_broadcast(p: Program) -> None:
     """The root hands its input to every rank."""
@@ -64,6 +75,7 @@ def direct_broadcast(p: Program) -> None:
         p.chunk(p.root, INPUT, 0).copy(rank, OUTPUT, 0)
 
 
+@applies(_within_reach)
 @algorithm(AllGather, name="direct")
 def direct_all_gather(p: Program) -> None:
     """Each rank hands its input to every rank."""
@@ -72,6 +84,7 @@ def direct_all_gather(p: Program) -> None:
             p.chunk(owner, INPUT, 0).copy(rank, OUTPUT, owner)
 
 
+@applies(_within_reach)
 @algorithm(Gather, name="direct")
 def direct_gather(p: Program) -> None:
     """Each rank hands its input to the root."""
@@ -79,6 +92,7 @@ def direct_gather(p: Program) -> None:
         p.chunk(owner, INPUT, 0).copy(p.root, OUTPUT, owner)
 
 
+@applies(_within_reach)
 @algorithm(ReduceScatter, name="direct")
 def direct_reduce_scatter(p: Program) -> None:
     """Each rank sums its own share of everyone's input."""
@@ -87,6 +101,7 @@ def direct_reduce_scatter(p: Program) -> None:
         p.reduce(shares, into=p.chunk(owner, OUTPUT, 0))
 
 
+@applies(_within_reach)
 @algorithm(Scatter, name="direct")
 def direct_scatter(p: Program) -> None:
     """The root hands each rank its share."""
@@ -94,6 +109,7 @@ def direct_scatter(p: Program) -> None:
         p.chunk(p.root, INPUT, owner).copy(owner, OUTPUT, 0)
 
 
+@applies(_within_reach)
 @algorithm(AllToAll, name="direct")
 def direct_all_to_all(p: Program) -> None:
     """Each rank hands each rank its share."""

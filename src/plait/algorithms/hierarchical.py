@@ -14,6 +14,7 @@ from operator import or_
 from typing import NamedTuple
 
 from plait.algorithms import butterfly, direct, ring, tree
+from plait.algorithms.applicability import MAX_DIRECT, Condition, Situation, applies
 from plait.language import AllGather, AllReduce, AllToAll, Broadcast, Reduce, ReduceScatter
 from plait.language.composition import EMPTY, Bundle, Composer, Composition, Phase
 from plait.language.program import Algorithm
@@ -22,6 +23,9 @@ from plait.topology import Topology
 # The most ranks in a phase: most schedules grow with the square of their rank count.
 _WIDEST = 16
 _WIDEST_TREE = 256
+
+# A butterfly of this radix does what Bruck's algorithm does: few messages, each with many blocks.
+_RADIX = 4
 
 _LAST_STAGE = 1 << 10  # Stages count up from zero on the way out, and up to this on the way back.
 
@@ -195,7 +199,20 @@ def _padded(shares: list[Bundle], group: _Group) -> list[Bundle]:
     return shares + [EMPTY] * (len(group) - len(shares))
 
 
-def _composer(name: str, style: _Style) -> Composer:
+def _may_forward(situation: Situation) -> bool:
+    """Whether a rank may pass on other ranks' blocks, and their partial sums."""
+    return not (situation.is_alltoallv or situation.forbids_partial_sums)
+
+
+def _with_levels(situation: Situation) -> bool:
+    return _may_forward(situation) and situation.has_levels
+
+
+def _on_many_hosts(situation: Situation) -> bool:
+    return _may_forward(situation) and len(situation.topology.members) > _RADIX
+
+
+def _composer(name: str, style: _Style, condition: Condition = _with_levels) -> Composer:
     kind = style.top.collective
 
     @lru_cache(maxsize=2)
@@ -216,7 +233,10 @@ def _composer(name: str, style: _Style) -> Composer:
         phases = sorted(writer.phases, key=lambda phase: phase.stage)
         return Composition(name, collective, root, tuple(phases))
 
-    return Composer(name, kind, lambda job, root, rank: replace(whole(job, root), rank=rank))
+    def compose(topology: Topology, root: int, rank: int) -> Composition:
+        return replace(whole(topology, root), rank=rank)
+
+    return applies(condition)(Composer(name, kind, compose))
 
 
 def _pairwise(topology: Topology, root: int, rank: int) -> Composition:
@@ -241,28 +261,28 @@ _DIRECT = {
     )
 }
 
-# A butterfly of radix 4 does what Bruck's algorithm does: few messages, each with many blocks.
-_STYLES = (
-    ("hierarchical", _Style(ring.ring, rings=True)),
-    ("hierarchical_two_shot", _Style(direct.two_shot)),
-    ("hierarchical_halving", _Style(butterfly.recursive_halving)),
-    ("hierarchical_one_shot", _Style(direct.one_shot, width=8, leaders=True)),
-    ("hierarchical_doubling", _Style(butterfly.recursive_doubling, leaders=True)),
-    ("hierarchical", _Style(tree.binomial_reduce, _WIDEST_TREE)),
-    ("hierarchical_chain", _Style(ring.chain_reduce, _WIDEST_TREE)),
-    ("hierarchical_direct", _Style(direct.direct_reduce)),
-    ("hierarchical", _Style(tree.binomial_broadcast, _WIDEST_TREE)),
-    ("hierarchical_chain", _Style(ring.chain_broadcast, _WIDEST_TREE)),
-    ("hierarchical", _Style(ring.ring_all_gather, rings=True)),
-    ("hierarchical_direct", _Style(direct.direct_all_gather)),
-    ("butterfly", _Style(direct.direct_all_gather, width=4)),
-    ("hierarchical", _Style(direct.direct_gather)),
-    ("hierarchical", _Style(ring.ring_reduce_scatter, rings=True)),
-    ("hierarchical_direct", _Style(direct.direct_reduce_scatter)),
-    ("butterfly", _Style(direct.direct_reduce_scatter, width=4)),
-    ("hierarchical", _Style(direct.direct_scatter)),
-    ("hierarchical", _Style(direct.direct_all_to_all)),
-    ("butterfly", _Style(direct.direct_all_to_all, width=4)),
+COMPOSERS = (
+    _composer("hierarchical", _Style(ring.ring, rings=True)),
+    _composer("hierarchical_two_shot", _Style(direct.two_shot)),
+    _composer("hierarchical_halving", _Style(butterfly.recursive_halving)),
+    _composer("hierarchical_one_shot", _Style(direct.one_shot, width=8, leaders=True)),
+    _composer("hierarchical_doubling", _Style(butterfly.recursive_doubling, leaders=True)),
+    _composer("hierarchical", _Style(tree.binomial_reduce, _WIDEST_TREE)),
+    _composer("hierarchical_chain", _Style(ring.chain_reduce, _WIDEST_TREE)),
+    _composer("hierarchical_direct", _Style(direct.direct_reduce)),
+    _composer("hierarchical", _Style(tree.binomial_broadcast, _WIDEST_TREE)),
+    _composer("hierarchical_chain", _Style(ring.chain_broadcast, _WIDEST_TREE)),
+    _composer("hierarchical", _Style(ring.ring_all_gather, rings=True)),
+    _composer("hierarchical_direct", _Style(direct.direct_all_gather)),
+    _composer("butterfly", _Style(direct.direct_all_gather, width=_RADIX), _on_many_hosts),
+    _composer("hierarchical", _Style(direct.direct_gather)),
+    _composer("hierarchical", _Style(ring.ring_reduce_scatter, rings=True)),
+    _composer("hierarchical_direct", _Style(direct.direct_reduce_scatter)),
+    _composer("butterfly", _Style(direct.direct_reduce_scatter, width=_RADIX), _on_many_hosts),
+    _composer("hierarchical", _Style(direct.direct_scatter)),
+    _composer("hierarchical", _Style(direct.direct_all_to_all)),
+    _composer("butterfly", _Style(direct.direct_all_to_all, width=_RADIX), _on_many_hosts),
+    applies(lambda situation: situation.ranks > MAX_DIRECT)(
+        Composer("pairwise", AllToAll, _pairwise)
+    ),
 )
-
-COMPOSERS = (*(_composer(*entry) for entry in _STYLES), Composer("pairwise", AllToAll, _pairwise))

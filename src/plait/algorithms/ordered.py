@@ -6,6 +6,7 @@ hierarchies, and adds them in one step. So it also serves types whose partial su
 """
 
 from plait.algorithms import hierarchical
+from plait.algorithms.applicability import MAX_DIRECT, Situation, applies
 from plait.language import (
     INPUT,
     OUTPUT,
@@ -31,6 +32,15 @@ _Leg = tuple[type[Collective], str]
 _OUTWARD_CHANNEL = 2
 
 
+def _wants_fold(situation: Situation) -> bool:
+    """With one chunk, a fold has only a few steps for each rank, and so suits any count."""
+    return situation.has_levels and situation.in_rank_order and not situation.avoids_partial_sums
+
+
+def _wants_relay(situation: Situation) -> bool:
+    return situation.has_levels and (situation.in_rank_order or situation.forbids_partial_sums)
+
+
 def _fold_into(p: Program, index: int, into: Chunk) -> Chunk:
     total = p.chunk(0, INPUT, index)
     for rank in p.ranks[1:]:
@@ -40,6 +50,7 @@ def _fold_into(p: Program, index: int, into: Chunk) -> Chunk:
     return total if total == into else p.reduce([total], into=into, channel=1)
 
 
+@applies(_wants_fold)
 @algorithm(AllReduce, chunks=1)
 def fold(p: Program) -> None:
     """The sum goes from the first rank to the last, slice after slice, and the result goes back."""
@@ -48,12 +59,14 @@ def fold(p: Program) -> None:
         total = total.copy(rank, OUTPUT, 0, channel=1)
 
 
+@applies(_wants_fold)
 @algorithm(Reduce, chunks=1, name="fold")
 def fold_reduce(p: Program) -> None:
     """The sum goes from the first rank to the last, which hands it to the root."""
     _fold_into(p, 0, p.chunk(p.root, OUTPUT, 0))
 
 
+@applies(lambda situation: _wants_fold(situation) and situation.ranks <= MAX_DIRECT)
 @algorithm(ReduceScatter, name="fold")
 def fold_reduce_scatter(p: Program) -> None:
     """Each share goes from the first rank to the last, which hands it to its owner."""
@@ -89,7 +102,7 @@ def _relay(
             )
         return Composition(name, job, rank, phases, Addition(columns, stage))
 
-    return Composer(name, kind, compose)
+    return applies(_wants_relay)(Composer(name, kind, compose))
 
 
 _MOVERS = {(each.collective, each.name): each for each in hierarchical.COMPOSERS}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from plait.algorithms.applicability import Situation, applies, on_few_ranks
 from plait.language import (
     INPUT,
     OUTPUT,
@@ -59,11 +60,17 @@ def share_input(p: Program, owner: int, paths: Iterable[Path]) -> None:
     pass_along(paths, p.chunk(owner, INPUT, 0).copy(owner, OUTPUT, owner), owner)
 
 
+def _only_by_name(situation: Situation) -> bool:
+    """Going both ways gains only where each neighbour has a wire of its own."""
+    return False
+
+
 def _sum_around(p: Program, index: int, into: Chunk) -> Chunk:
     # A sum travels towards the start of its path, so this one goes up the ranks.
     return sum_along(one_way(p.ranks[::-1], into.rank), inputs(p, index), index, into)
 
 
+@applies(on_few_ranks)
 @algorithm(AllReduce)
 def ring(p: Program) -> None:
     """Each share goes around once to be summed, and once more to be handed out."""
@@ -72,6 +79,7 @@ def ring(p: Program) -> None:
         pass_along(one_way(p.ranks, owner), total, owner)
 
 
+@applies(_only_by_name)
 @algorithm(AllReduce)
 def two_way_ring(p: Program) -> None:
     """Each share is summed towards its owner from both sides, and handed out to both sides."""
@@ -81,6 +89,7 @@ def two_way_ring(p: Program) -> None:
         pass_along(paths, total, owner)
 
 
+@applies(on_few_ranks)
 @algorithm(ReduceScatter, name="ring")
 def ring_reduce_scatter(p: Program) -> None:
     """Each share goes around once, and ends at its owner as the sum."""
@@ -88,6 +97,7 @@ def ring_reduce_scatter(p: Program) -> None:
         _sum_around(p, owner, p.chunk(owner, OUTPUT, 0))
 
 
+@applies(on_few_ranks)
 @algorithm(AllGather, name="ring")
 def ring_all_gather(p: Program) -> None:
     """Each input goes around once."""
@@ -95,6 +105,7 @@ def ring_all_gather(p: Program) -> None:
         share_input(p, owner, one_way(p.ranks, owner))
 
 
+@applies(_only_by_name)
 @algorithm(AllGather, name="two_way_ring")
 def two_way_ring_all_gather(p: Program) -> None:
     """Each input goes halfway around in both directions."""
@@ -102,12 +113,14 @@ def two_way_ring_all_gather(p: Program) -> None:
         share_input(p, owner, two_ways(p.ranks, owner))
 
 
+@applies(on_few_ranks)
 @algorithm(Reduce, chunks=1, name="chain")
 def chain_reduce(p: Program) -> None:
     """The sum goes around once, slice after slice, and ends at the root."""
     _sum_around(p, 0, p.chunk(p.root, OUTPUT, 0))
 
 
+@applies(on_few_ranks)
 @algorithm(Broadcast, chunks=1, name="chain")
 def chain_broadcast(p: Program) -> None:
     """The root's input goes around once, slice after slice."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from plait.algorithms.applicability import applies, on_few_ranks
 from plait.language import (
     INPUT,
     OUTPUT,
@@ -57,6 +58,7 @@ def _binary(order: list[int]) -> tuple[int, _Children]:
     return build(0, len(order))[0], below.__getitem__
 
 
+@applies(on_few_ranks)
 @algorithm(AllReduce, chunks=2)
 def double_tree(p: Program) -> None:
     """Each half goes up and down a tree of its own, and a rank forwards in one tree at most."""
@@ -65,6 +67,7 @@ def double_tree(p: Program) -> None:
         _hand_down(children, _sum_up(p, children, p.chunk(top, OUTPUT, half), half), half)
 
 
+@applies(on_few_ranks)
 @algorithm(Broadcast, chunks=1, name="binomial")
 def binomial_broadcast(p: Program) -> None:
     """The ranks that have the data double in number with each hop."""
@@ -73,6 +76,7 @@ def binomial_broadcast(p: Program) -> None:
     _hand_down(_binomial(p), source, 0)
 
 
+@applies(on_few_ranks)
 @algorithm(Reduce, chunks=1, name="binomial")
 def binomial_reduce(p: Program) -> None:
     """The ranks that hold a partial sum halve in number with each hop."""

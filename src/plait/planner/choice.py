@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from plait import algorithms
 from plait._util.text import counted, is_schedule_path
-from plait.algorithms.ordered import FOLDS, RELAYS
+from plait.algorithms.applicability import MAX_FLAT, Situation, is_applicable
 from plait.compiler import verify
 from plait.compiler.passes.pipeline import lower
 from plait.compiler.passes.quantization import quantize
@@ -24,11 +24,6 @@ from plait.topology import Topology
 
 # A length is planned as the next of these, so that few plans serve all lengths.
 LENGTHS = (0, *(step << power for power in range(3, 30) for step in (2, 3)))
-
-# A flat schedule is compiled for all ranks, which takes too long beyond these counts.
-_MAX_FLAT = 16
-_MAX_DIRECT = 32
-_DIRECT = ("one_shot", "two_shot", "direct")
 
 # bfloat16 is rounded at each level of a hierarchy only where that is this much faster.
 _WORTH_ROUNDING = 2.5
@@ -136,7 +131,11 @@ class Ranking:
         needed = {
             str(each.choice)
             for each in candidates
-            if constraints.in_rank_order or (isinstance(each, Composed) and each.composer in RELAYS)
+            if constraints.in_rank_order
+            or (
+                isinstance(each, Composed)
+                and not is_applicable(each.composer, Situation(each.topology))
+            )
         }
         if timings and not needed <= timings.times.keys():
             self._timings = None
@@ -223,7 +222,7 @@ def table(
 
 @lru_cache(maxsize=16)
 def _closing_barrier(topology: Topology) -> Candidate | None:
-    if len(topology.members) == 1 or topology.network.kind != "tcp" or topology.ranks > _MAX_FLAT:
+    if len(topology.members) == 1 or topology.network.kind != "tcp" or topology.ranks > MAX_FLAT:
         return None
     barriers = find_candidates(
         "all_reduce", topology, 0, Constraints(channels=1), allows_zero_copy=False
@@ -251,14 +250,8 @@ def _sources(
 ) -> Iterator[Schedule | Composer]:
     chosen, ranks = wanted.algorithm, topology.ranks
     if chosen is None:
-        for name in algorithms.names(collective):
-            algorithm = algorithms.get(collective, name)
-            if _suits(algorithm, topology, wanted):
-                yield (
-                    _lowered(algorithm, ranks, root)
-                    if isinstance(algorithm, Algorithm)
-                    else algorithm
-                )
+        for each in algorithms.applicable(collective, _situation(collective, topology, wanted)):
+            yield _lowered(each, ranks, root) if isinstance(each, Algorithm) else each
         return
     if isinstance(chosen, str) and is_schedule_path(chosen):
         raise ValueError(f"algorithm= takes a name or a schedule: pass plait.load({chosen!r})")
@@ -278,30 +271,15 @@ def _sources(
     yield _for_engine(chosen) if chosen.terms else chosen
 
 
-def _suits(algorithm: Algorithm | Composer, topology: Topology, wanted: Constraints) -> bool:
-    """Whether it is worth compiling. What it may be used for is the verifier's to say."""
-    ranks, name = topology.ranks, algorithm.name
-    has_levels = ranks > _MAX_FLAT or 1 < topology.most_per_host < ranks
-    once = wanted.rounding == Rounding.ONCE
-    if name == "two_way_ring":  # It gains only where each neighbour has a wire of its own.
-        return False
-    if algorithm in RELAYS:
-        return has_levels and (wanted.in_rank_order or once)
-    if algorithm in FOLDS:  # With one chunk, a fold has only a few steps for each rank.
-        is_short = ranks <= _MAX_DIRECT or algorithm.collective.name != "reduce_scatter"
-        return wanted.in_rank_order and wanted.rounding == Rounding.ANY and has_levels and is_short
-    if isinstance(algorithm, Algorithm):
-        quantizes_sums = wanted.quantization and algorithm.collective.name in REDUCING
-        if (once or quantizes_sums) and name not in _DIRECT:
-            return False
-        return ranks <= (_MAX_DIRECT if name in _DIRECT else _MAX_FLAT)
-    if name == "pairwise":
-        return ranks > _MAX_DIRECT
-    if wanted.is_alltoallv or once:
-        return False
-    if name == "butterfly":
-        return len(topology.members) > 4
-    return has_levels
+def _situation(collective: str, topology: Topology, constraints: Constraints) -> Situation:
+    return Situation(
+        topology,
+        in_rank_order=constraints.in_rank_order,
+        avoids_partial_sums=constraints.rounding != Rounding.ANY,
+        forbids_partial_sums=constraints.rounding == Rounding.ONCE,
+        quantizes_sums=bool(constraints.quantization) and collective in REDUCING,
+        is_alltoallv=constraints.is_alltoallv,
+    )
 
 
 def check_fit(schedule: Schedule, collective: str, ranks: int, root: int) -> None:

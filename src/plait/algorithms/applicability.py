@@ -1,0 +1,61 @@
+"""Where each built-in algorithm applies, which is where the planner compiles and costs it.
+
+That only saves work. What an algorithm may be used for is the verifier's to say.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from plait.language import Algorithm
+from plait.language.composition import Composer
+from plait.topology import Topology
+
+# A flat schedule is compiled for all ranks, which takes too long beyond these counts.
+MAX_FLAT = 16
+MAX_DIRECT = 32  # For one with few steps between a rank's input and its output.
+
+
+class Situation(NamedTuple):
+    """A call on a topology. The defaults are those of a float32 call without settings."""
+
+    topology: Topology
+    in_rank_order: bool = False
+    avoids_partial_sums: bool = False  # Each would be rounded to a narrow type.
+    forbids_partial_sums: bool = False  # One could overflow where the result does not.
+    quantizes_sums: bool = False
+    is_alltoallv: bool = False
+
+    @property
+    def ranks(self) -> int:
+        return self.topology.ranks
+
+    @property
+    def has_levels(self) -> bool:
+        """Whether there are many ranks, or several hosts of which one has several."""
+        return self.ranks > MAX_FLAT or 1 < self.topology.most_per_host < self.ranks
+
+
+Condition = Callable[[Situation], bool]
+_BuiltIn = TypeVar("_BuiltIn", Algorithm, Composer)
+
+_conditions: dict[Algorithm | Composer, Condition] = {}
+
+
+def applies(condition: Condition) -> Callable[[_BuiltIn], _BuiltIn]:
+    """Say where a built-in algorithm applies. One that is named or passed runs anywhere."""
+
+    def decorate(algorithm: _BuiltIn) -> _BuiltIn:
+        _conditions[algorithm] = condition
+        return algorithm
+
+    return decorate
+
+
+def is_applicable(algorithm: Algorithm | Composer, situation: Situation) -> bool:
+    return _conditions[algorithm](situation)
+
+
+def on_few_ranks(situation: Situation) -> bool:
+    """For a flat algorithm whose chunks take several hops, and whose sums are partial on them."""
+    needs_one_step = situation.forbids_partial_sums or situation.quantizes_sums
+    return situation.ranks <= MAX_FLAT and not needs_one_step
