@@ -11,10 +11,10 @@ from plait.compiler.plan import Plan, Precision, Protocol
 from plait.compiler.verifier.batches import BatchSizes, verify_batches
 from plait.compiler.verifier.graph import Graph
 from plait.gpu import layout, table
-from plait.gpu.cost import Model
-from plait.gpu.variants import Variant
+from plait.gpu.limits import LIMITS
 from plait.language.schedule import Schedule, scratch_chunks
 from plait.planner.choice import WORTH_QUANTIZING, find_candidates, length_for, planned_length
+from plait.planner.cost.gpu import Model
 from plait.planner.quantization import ALWAYS_EXACT_BYTES, Quantization
 from plait.planner.spec import Constraints
 from plait.topology import Topology
@@ -92,16 +92,8 @@ class GpuCandidate:
 
     @cached_property
     def _model(self) -> Model:
-        wire = (
-            self.quantization.wire
-            if self.quantization
-            else 2
-            if self.protocol is Protocol.ll
-            else 1
-        )
-        variant = Variant(self.protocol, precision=self._precision)
-        order = _proved(self.schedule, self.batches)
-        return Model(Graph(self.schedule), order, variant, self.topology, wire)
+        graph, order = Graph(self.schedule), _proved(self.schedule, self.batches)
+        return Model(graph, order, self.protocol, self.topology, self.quantization, LIMITS)
 
 
 _proved = lru_cache(maxsize=256)(verify_batches)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from plait.compiler.passes.batching import share_rows
 from plait.compiler.plan import BoundStep, Operand, Plan, Precision, Where
 from plait.gpu import layout
 
@@ -64,14 +65,6 @@ def batches_of(plan: Plan, sizes: Sequence[Sequence[int]]) -> list[list[Batch]]:
         proved = [list(islice(steps, count)) for count in counts]
         lanes.append([list(run) for batch in proved for _, run in groupby(batch, _conversions)])
     return lanes
-
-
-def share_rows(loads: Sequence[int], rows: int) -> list[int]:
-    """How many rows each step of a batch gets, so that the busiest row has the least to do."""
-    shares = [1] * len(loads)
-    for _ in range(rows - len(loads) if loads else 0):
-        shares[max(range(len(loads)), key=lambda k: loads[k] / shares[k])] += 1
-    return shares
 
 
 def decode_groups(plan: Plan, batches: Sequence[Batch]) -> list[list[Batch]]:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import plait
+from plait.compiler.passes.batching import share_rows
 from plait.gpu import layout, table
 from plait.gpu.interpreter import Interpreter
 from plait.runtime.gpu.tables import TableStore
@@ -25,8 +26,8 @@ def test_the_largest_job_fits_the_fields():
 
 
 def test_rows_go_where_the_work_is():
-    assert table.share_rows([2] * 7, 16) == [3, 3, 2, 2, 2, 2, 2]
-    assert table.share_rows([8, 2], 16) == [13, 3]
+    assert share_rows([2] * 7, 16) == [3, 3, 2, 2, 2, 2, 2]
+    assert share_rows([8, 2], 16) == [13, 3]
 
 
 def groups(collective, ranks, **options):

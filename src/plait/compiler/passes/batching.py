@@ -1,6 +1,7 @@
 """Gather each lane's independent steps into batches, which a thread block runs side by side."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -30,6 +31,14 @@ def batch_steps(schedule: Schedule, most: int) -> tuple[Schedule, BatchSizes]:
         runs = [[len(list(run)) for _, run in groupby(key for key, _ in lane)] for lane in keyed]
         sizes.append(tuple(tuple(n for run in lane for n in _cut(run, most)) for lane in runs))
     return replace(schedule, lanes=tuple(lanes)), tuple(sizes)
+
+
+def share_rows(loads: Sequence[int], rows: int) -> list[int]:
+    """How many rows each step of a batch gets, so that the busiest row has the least to do."""
+    shares = [1] * len(loads)
+    for _ in range(rows - len(loads) if loads else 0):
+        shares[max(range(len(loads)), key=lambda k: loads[k] / shares[k])] += 1
+    return shares
 
 
 def _shape(step: Step) -> tuple[int, bool]:

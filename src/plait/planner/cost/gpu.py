@@ -7,17 +7,31 @@ One GPU has no links, so those are as the topology states them.
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from plait.compiler.plan import Protocol
+from plait.compiler.passes.batching import share_rows
+from plait.compiler.plan import Precision, Protocol
 from plait.compiler.verifier.graph import Graph
-from plait.gpu import layout
-from plait.gpu.table import share_rows
-from plait.gpu.variants import Variant
 from plait.language.schedule import Wire
+from plait.planner.quantization import Quantization
 from plait.topology import Topology
+
+
+@dataclass(frozen=True, eq=False)
+class KernelLimits:
+    """What the planner must know of the kernel. plait.gpu.limits has the values."""
+
+    rows: Mapping[Protocol, int]  # Of a thread block, for each protocol that the kernel has.
+    slice_bytes: Mapping[Protocol, int]
+    row_access_bytes: int  # What a row moves with one access of each thread.
+    accesses: Callable[[Protocol, Precision, bool], int]  # In a round, given whether it computes.
+    operands: int  # Of a step.
+    parts: int  # Of a block.
+    connections: int  # From one rank to another.
+    scratch_bytes: int
 
 
 class _Prices(NamedTuple):
@@ -40,36 +54,41 @@ _CONVERTING = _PRICES[Protocol.simple]._replace(round=0.53e-6, operand=0.26e-6, 
 class _Batch(NamedTuple):
     lane: tuple[int, int]  # With its rank.
     prices: _Prices
-    rows: int  # Of the step that has the fewest.
+    access_bytes: int  # What one access of each thread moves, in the step with the fewest rows.
     accesses: int  # Of a thread, in a round.
     operands: list[int]  # Of each step.
     sends: list[tuple[int, list[int], float]]  # Each receiving step, its route, and the latency.
 
     def moving_time(self, slice_bytes: float) -> float:
         prices = self.prices
-        rounds = math.ceil(slice_bytes / (self.rows * self.accesses * layout.ROW_ACCESS_BYTES))
+        rounds = math.ceil(slice_bytes / (self.accesses * self.access_bytes))
         each = prices.round + max(self.operands) * prices.operand
         return rounds * each + slice_bytes * sum(self.operands) * prices.byte
 
 
 class Model:
-    """Of one schedule. `wire` is the bytes on a link for each of the caller's."""
+    """Of one schedule, whose `batches` are in an order in which they can run."""
 
     def __init__(
         self,
         graph: Graph,
         batches: Sequence[range],
-        variant: Variant,
+        protocol: Protocol,
         topology: Topology,
-        wire: float,
+        quantization: Quantization | None,
+        limits: KernelLimits,
     ) -> None:
-        self._graph, self._order, self._variant = graph, batches, variant
-        self._topology, self._links, self._wire = topology, topology.links or (), wire
+        self._graph, self._order, self._protocol, self._limits = graph, batches, protocol, limits
+        self._topology, self._links = topology, topology.links or ()
+        self._precision = quantization.precision if quantization else Precision.exact
+        # The bytes on a link for each of the caller's. Half of an `ll` cell is its flag.
+        self._wire = quantization.wire if quantization else 2 if protocol is Protocol.ll else 1
 
     @cached_property
     def access_bytes(self) -> int:
         """The longest slice that every batch moves with one access of each thread."""
-        return min((batch.rows for batch in self._batches), default=1) * layout.ROW_ACCESS_BYTES
+        lengths = (batch.access_bytes for batch in self._batches)
+        return min(lengths, default=self._limits.row_access_bytes)
 
     def time(self, slice_bytes: float, channels: int, turns: int) -> float:
         """Two turns are followed, and the later ones take as long as the second."""
@@ -95,7 +114,7 @@ class Model:
 
     @cached_property
     def _batches(self) -> list[_Batch]:
-        graph, variant = self._graph, self._variant
+        graph, protocol, limits = self._graph, self._protocol, self._limits
         sends = defaultdict(list)
         for send, receive in graph.messages():
             ranks = graph.sites[send].rank, graph.sites[receive].rank
@@ -106,17 +125,16 @@ class Model:
             steps = [graph.steps[node] for node in nodes]
             operands = [len(step.sources) + len(step.targets) for step in steps]
             sources = len(steps[0].sources)
-            converts = variant.precision and any(
+            converts = self._precision and any(
                 isinstance(each, Wire) for step in steps for each in step.sources + step.targets
             )
-            loop = variant.computing if sources > 1 or converts else variant.copying
-            rows = min(share_rows(operands, layout.ROWS[variant.protocol]))
+            rows = min(share_rows(operands, limits.rows[protocol]))
             batches.append(
                 _Batch(
                     graph.sites[nodes[0]][:2],
-                    _CONVERTING if converts else _PRICES[variant.protocol],
-                    rows,
-                    loop.accesses,
+                    _CONVERTING if converts else _PRICES[protocol],
+                    rows * limits.row_access_bytes,
+                    limits.accesses(protocol, self._precision, sources > 1 or bool(converts)),
                     operands,
                     [message for node in nodes for message in sends[node]],
                 )
