@@ -16,7 +16,7 @@ from plait.compiler import compile, verify
 from plait.language import Schedule
 from plait.language.collectives import OPERATORS, operators_of
 from plait.msccl.xml import name_or_schedule
-from plait.planner.choice import check_fit
+from plait.planner.selection import check_fit
 from plait.planner.spec import find_precision
 from plait.settings import Settings
 

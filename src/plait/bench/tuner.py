@@ -22,8 +22,9 @@ from plait.bench.loop import check_memory
 from plait.errors import PlaitError
 from plait.language.collectives import COLLECTIVES, REDUCTIONS
 from plait.planner.candidates import Candidate, Choice, Flat
-from plait.planner.choice import Ranking, find_candidates
+from plait.planner.choice import find_candidates, ranked_candidates
 from plait.planner.spec import Constraints
+from plait.planner.targets.cpu import Cpu
 from plait.planner.tuning import Timings, layout_of, read_table, table_path, update_table
 from plait.runtime import objects
 from plait.topology import discovery
@@ -124,7 +125,8 @@ def _on_first_rank(comm: "Communicator", action: Callable[[], object]) -> None:
 
 def _essence(candidate: Candidate) -> object:
     if isinstance(candidate, Flat):
-        return candidate.base.lanes, candidate.base.collective, *candidate.choice[1:]
+        schedule = candidate.source.schedule
+        return schedule.lanes, schedule.collective, *candidate.choice[1:]
     return candidate.choice
 
 
@@ -165,12 +167,13 @@ class _Contest:
         self._collective = collective
         self._memory = memory
         constraints = Constraints()  # A table outlasts the settings of the job that made it.
-        found = find_candidates(collective, comm._planning.topology, 0, constraints)
-        self._model = Ranking(found, constraints)
+        call = collective, comm._planning.topology, 0
+        found = find_candidates(*call, constraints, Cpu())
+        self._model = partial(ranked_candidates, *call, constraints, target=Cpu())
         contract = COLLECTIVES[collective](comm.size)
         if comm._planning.settings.reproducible and isinstance(contract, REDUCTIONS):
             ordered = Constraints(in_rank_order=True)
-            found = [*found, *find_candidates(collective, comm._planning.topology, 0, ordered)]
+            found = [*found, *find_candidates(*call, ordered, Cpu())]
         # Among few ranks several algorithms come to one schedule, and the first stands for all.
         firsts: dict[object, Choice] = {}
         self._twins = {
@@ -190,7 +193,7 @@ class _Contest:
         burst = _BURST_SECONDS * min(self._comm._planning.topology.crowding, 2) ** 2
         for number, length in enumerate(lengths):
             progress(number / len(lengths) / 2)
-            favourite = self._twins[self._model.at(length)[0][0].choice]
+            favourite = self._twins[self._model(length)[0].candidate.choice]
             pace = min(self._measure(length, [favourite] * 2, 2))
             pace = min(pace, *self._measure(length, [favourite], math.ceil(burst / pace / 4)))
             calls = math.ceil(burst / pace)

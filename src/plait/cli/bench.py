@@ -111,7 +111,7 @@ def bench(
 def _start(sweep: "Sweep", ranks: int, output_file: Path | None, arguments: list[str]) -> None:
     from plait.bench.loop import check_memory
     from plait.language import Schedule
-    from plait.planner.choice import check_fit
+    from plait.planner.selection import check_fit
     from plait.settings import read_settings
 
     # The ranks check all this too, but each would then print the same complaint.

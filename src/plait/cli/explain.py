@@ -15,7 +15,7 @@ from plait.cli.sources import TOPOLOGY_HELP, check_algorithm, read_topology
 
 if TYPE_CHECKING:
     from plait.gpu.explanation import GpuExplanation
-    from plait.planner import Explanation
+    from plait.planner.explanation import CpuExplanation, Explanation
     from plait.topology import Topology
 
 _MAX_PRINTED = 128
@@ -186,7 +186,7 @@ def _topology(
 
 
 def _text(
-    explanation: "Explanation",
+    explanation: "Explanation[Any]",
     reason: str | None,
     settings: dict[str, str],
     schedule: bool,
@@ -196,14 +196,15 @@ def _text(
     if settings:
         sections.append("Settings: " + " ".join(f"{k}={value}" for k, value in settings.items()))
     if stages:
-        sections += [f"== {name} ==\n{text}" for name, text in explanation.stages().items()]
+        texts = cast("CpuExplanation", explanation).stages()
+        sections += [f"== {name} ==\n{text}" for name, text in texts.items()]
     if schedule:
         sections.append(f"== schedule ==\n{explanation.schedule}")
     return "\n\n".join(sections)
 
 
 def _document(
-    explanation: "Explanation", reason: str | None, schedule: bool, stages: bool
+    explanation: "Explanation[Any]", reason: str | None, schedule: bool, stages: bool
 ) -> dict[str, Any]:
     chosen, *others = (option._asdict() for option in explanation.options)
     verdict = explanation.verdict
@@ -228,5 +229,5 @@ def _document(
     if schedule:
         document["schedule"] = str(explanation.schedule)
     if stages:
-        document["stages"] = explanation.stages()
+        document["stages"] = cast("CpuExplanation", explanation).stages()
     return document

@@ -14,13 +14,13 @@ if TYPE_CHECKING:
 
 
 def with_precision(
-    explain: Callable[..., "Explanation"],
+    explain: Callable[..., "Explanation[Any]"],
     collective: str,
     dtype: np.dtype[Any],
     op: str,
     forced: str | None,
     settings: "Settings",
-) -> tuple["Explanation", str | None]:
+) -> tuple["Explanation[Any]", str | None]:
     """`explain` is `plait.explain`, bound to the call. No sentence if no precision is asked for."""
     find_precision(forced)
     if forced == "exact":
@@ -46,7 +46,7 @@ def with_precision(
     return explanation, sentence
 
 
-def _weighed(explanation: "Explanation", allowed: str) -> str:
+def _weighed(explanation: "Explanation[Any]", allowed: str) -> str:
     exact, quantized = (
         min((each.seconds for each in explanation.options if each.precision == name), default=0)
         for name in ("exact", allowed)

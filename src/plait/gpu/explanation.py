@@ -4,9 +4,8 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from plait._util.text import counted
-from plait.compiler import Verdict, verify
 from plait.gpu import layout
-from plait.gpu.choice import GpuCandidate, Unsuitable, ranked_candidates
+from plait.gpu.limits import LIMITS
 from plait.gpu.requirements import require_triton
 from plait.gpu.table import batches_of
 from plait.gpu.variants import (
@@ -16,10 +15,12 @@ from plait.gpu.variants import (
     find_arithmetic,
     variant_of,
 )
-from plait.language import Schedule
 from plait.language.collectives import COLLECTIVES
-from plait.planner.explanation import Option, options_text, read_call
+from plait.planner.arguments import read_call
+from plait.planner.choice import ranked_candidates
+from plait.planner.explanation import Explanation, Option
 from plait.planner.spec import CallSpec
+from plait.planner.targets.gpu import Gpu, GpuCandidate, Unsuitable
 from plait.topology import Topology, switch
 
 if TYPE_CHECKING:
@@ -29,39 +30,19 @@ _NVSWITCH = 360e9  # Bytes a second that an H100 sends through one.
 
 
 @dataclass(frozen=True)
-class GpuExplanation:
-    """`options` are all the ways to run the call, the chosen one first."""
-
-    collective: str
-    nbytes: int
-    topology: Topology
-    options: list[Option]
-    reproducible: bool
-    _chosen: GpuCandidate = field(repr=False)
+class GpuExplanation(Explanation[GpuCandidate]):
     _arithmetic: Arithmetic | None = field(repr=False)
-
-    @property
-    def schedule(self) -> Schedule:
-        return self._chosen.schedule
-
-    @property
-    def verdict(self) -> Verdict:
-        return verify(self.schedule)
-
-    @property
-    def slice_bytes(self) -> int:
-        return self._chosen.slice_bytes
 
     def kernel(self, rank: int = 0) -> str:
         """Which kernel the call gets, and the batches of steps that this rank gives it."""
         if not 0 <= rank < self.topology.ranks:
             raise ValueError(f"rank {rank} is not among ranks 0 to {self.topology.ranks - 1}")
-        plan = self._chosen.plan(rank)
+        plan = self.candidate.plan(rank)
         lines = [
             f"kernel: {self._variant}",
             f"plan {plan.name}: rank {rank} of {self.topology.ranks}",
         ]
-        for lane, batches in enumerate(batches_of(plan, self._chosen.batches[rank])):
+        for lane, batches in enumerate(batches_of(plan, self.candidate.batches[rank])):
             for index, batch in enumerate(batches):
                 lines.append(f"lane {lane}, batch {index}: {counted(len(batch), 'step')}")
                 lines += [f"  {step}" for step in batch]
@@ -76,12 +57,7 @@ class GpuExplanation:
 
     @property
     def _variant(self) -> Variant:
-        return variant_of(self._chosen.plan(0), self._arithmetic, Lengths.EVEN)
-
-    def __str__(self) -> str:
-        return options_text(
-            self.collective, self.nbytes, self.topology, self.options, self.reproducible
-        )
+        return variant_of(self.candidate.plan(0), self._arithmetic, Lengths.EVEN)
 
 
 def explain(
@@ -110,17 +86,16 @@ def explain(
     arithmetic = find_arithmetic(dtype, op if reduces else "sum")
     if reduces and not arithmetic:
         raise Unsuitable(f"no kernel has the {op} of {dtype}")
-    candidates = [
-        candidate
-        for candidate, _ in ranked_candidates(collective, machine, root, constraints, block)
-    ]
+    target = Gpu(LIMITS, layout.MAX_BLOCKS)
+    ranked = ranked_candidates(collective, machine, root, constraints, block, target)
+    candidates = [each.candidate for each in ranked]
     rows = [
         Option(
             candidate.schedule.name + f", {candidate.lanes} lanes" * (candidate.lanes > 1),
             candidate.protocol.name,
             candidate.channels(block),
             candidate.time(block),
-            precision=candidate.quantization.precision.name if candidate.quantization else "exact",
+            precision=candidate.precision.name,
         )
         for candidate in candidates
     ]

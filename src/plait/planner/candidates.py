@@ -1,23 +1,21 @@
-"""One way to run a call: an algorithm, a protocol and a number of channels."""
+"""One way for the engine to run a call: an algorithm, a protocol and a number of channels."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from plait.compiler import Verdict, verify
 from plait.compiler.binding import bind, bind_composition
-from plait.compiler.expansion import prove, whole_schedule
 from plait.compiler.passes.channels import split_channels
-from plait.compiler.passes.pipeline import phase_schedule
-from plait.compiler.passes.quantization import quantize_composition
 from plait.compiler.passes.recall import recall_loans
 from plait.compiler.plan import CHANNEL_LIMIT, Plan, Precision, Protocol
 from plait.language import Schedule
-from plait.language.composition import Bundle, Composer, Composition
+from plait.language.composition import Bundle, Composition
 from plait.planner.buffers import usual_slice_bytes
 from plait.planner.cost.cpu import Cost, composition_cost, schedule_cost
 from plait.planner.quantization import Quantization
+from plait.planner.sources import ComposedSource, Source
 from plait.topology import Topology
 
 # The most scratch that a phase may fill with chunks that it only passes on.
@@ -40,9 +38,10 @@ class Choice(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Candidate(ABC):
     choice: Choice
+    source: Source
     topology: Topology
     root: int
-    quantization: Quantization | None = field(default=None, kw_only=True)
+    quantization: Quantization | None
 
     @property
     def precision(self) -> Precision:
@@ -75,14 +74,6 @@ class Candidate(ABC):
     def verdict(self) -> Verdict: ...
 
     @abstractmethod
-    def in_rank_order(self) -> bool:
-        """The same as the verdict's, which channels and protocols do not change."""
-
-    @abstractmethod
-    def roundings(self) -> int | None:
-        """How often a sum is rounded. None if that is more than once within a phase."""
-
-    @abstractmethod
     def plan(self, rank: int, is_alltoallv: bool = False) -> Plan: ...
 
     def within_limit(self) -> bool:
@@ -91,13 +82,12 @@ class Candidate(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Flat(Candidate):
-    base: Schedule
     closing_barrier: Candidate | None = None  # It lets TCP make zero-copy sends.
 
     @cached_property
     def _cost(self) -> Cost:
         cost = _flat_cost(
-            self.base,
+            self.source.schedule,
             self.choice.protocol,
             self.topology,
             bool(self.closing_barrier),
@@ -111,17 +101,11 @@ class Flat(Candidate):
 
     @cached_property
     def schedule(self) -> Schedule:
-        split = split_channels(self.base, self.choice.channels)
+        split = split_channels(self.source.schedule, self.choice.channels)
         return _fit(split, self.choice.protocol is Protocol.simple, self.topology)
 
     def verdict(self) -> Verdict:
         return verify(self.schedule)
-
-    def in_rank_order(self) -> bool:
-        return verify(self.base).in_rank_order
-
-    def roundings(self) -> int | None:
-        return 1 if verify(self.base).rounds_once else None
 
     def plan(self, rank: int, is_alltoallv: bool = False) -> Plan:
         protocol, closing_barrier = (
@@ -139,54 +123,36 @@ class Flat(Candidate):
         )
 
     def within_limit(self) -> bool:
-        at_most = 2 * _channels(self.base) * self.choice.channels  # Each may need one for replies.
+        # Each channel may need another for replies.
+        at_most = 2 * _channels(self.source.schedule) * self.choice.channels
         return at_most <= CHANNEL_LIMIT or self.schedule.channels() <= CHANNEL_LIMIT
 
 
 @dataclass(frozen=True, eq=False)
 class Composed(Candidate):
-    composer: Composer
+    source: ComposedSource
 
     @cached_property
     def _cost(self) -> Cost:
-        return _composed_cost(
-            self.composer, self.choice.protocol, self.topology, self.root, self.quantization
-        )
-
-    def _of(self, rank: int) -> Composition:
-        return _composed(self.composer, self.topology, self.root, rank, bool(self.quantization))
+        composition = self.source.composition(self.root)
+        return _composed_cost(composition, self.choice.protocol, self.topology, self.quantization)
 
     @cached_property
     def schedule(self) -> Schedule:
-        whole = whole_schedule(self.composer, self.topology, self.root, bool(self.quantization))
-        return split_channels(whole, self.choice.channels)
+        return split_channels(self.source.schedule, self.choice.channels)
 
     def verdict(self) -> Verdict:
-        """The root's proof. It fails unless all get the same bits, in place or not."""
-        proof = prove(self._of(self.root))
-        return Verdict(
-            same_bits=True,
-            rounds_once=proof.rounds_once,
-            in_place=True,
-            in_rank_order=proof.in_rank_order,
-            quantisations=proof.quantisations,
-        )
-
-    def in_rank_order(self) -> bool:
-        return self.verdict().in_rank_order
-
-    def roundings(self) -> int | None:
-        composition = self._of(self.root)
-        sums = [phase for phase in composition.phases if phase.reduces]
-        kinds = {(phase.algorithm, len(phase.group)) for phase in sums}
-        if all(verify(phase_schedule(*kind)).rounds_once for kind in kinds):
-            return max(len({phase.stage for phase in sums}), 1)
-        return None
+        return self.source.verdict()
 
     def plan(self, rank: int, is_alltoallv: bool = False) -> Plan:
         _, protocol, channels = self.choice
         return bind_composition(
-            self._of(rank), channels, protocol, self.slice_bytes, is_alltoallv, self.precision
+            self.source.composition(rank),
+            channels,
+            protocol,
+            self.slice_bytes,
+            is_alltoallv,
+            self.precision,
         )
 
 
@@ -212,26 +178,16 @@ def _flat_cost(
     return schedule_cost(fitted, protocol, topology, slice_bytes, zero_copy, quantization)
 
 
-@lru_cache(maxsize=64)
-def _composed(
-    composer: Composer, topology: Topology, root: int, rank: int, quantizes: bool
-) -> Composition:
-    composition = composer.compose(topology, root, rank)
-    return quantize_composition(composition, topology) if quantizes else composition
-
-
 @lru_cache(maxsize=256)
 def _composed_cost(
-    composer: Composer,
+    composition: Composition,
     protocol: Protocol,
     topology: Topology,
-    root: int,
     quantization: Quantization | None,
 ) -> Cost:
-    composition = _composed(composer, topology, root, root, bool(quantization))
     slice_bytes = usual_slice_bytes(protocol, topology, 1, quantization=quantization)
     # These pass chunks on from their output, unless the chunks are quantized or not yet added.
-    has_room = composer.collective.name in ("all_reduce", "all_gather", "broadcast")
+    has_room = composition.collective.name in ("all_reduce", "all_gather", "broadcast")
     if quantization or composition.addition or not has_room:
         slice_bytes = _within_scratch(slice_bytes, _widest(composition))
     return composition_cost(composition, protocol, topology, slice_bytes, quantization)

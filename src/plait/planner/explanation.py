@@ -1,22 +1,22 @@
 """What the planner would choose for a call, and what it passes over."""
 
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from plait import algorithms
 from plait.compiler import Verdict, stages
-from plait.compiler.plan import Protocol
 from plait.language import Algorithm, Schedule
-from plait.language.collectives import COLLECTIVES, most_blocks
 from plait.language.composition import Composer
+from plait.planner.arguments import read_call
 from plait.planner.candidates import Candidate
-from plait.planner.choice import length_for, ranker
-from plait.planner.quantization import Quantization
-from plait.planner.spec import CallSpec, Constraints, Rounding, find_precision
+from plait.planner.choice import ranked_candidates
+from plait.planner.targets.cpu import Cpu
 from plait.planner.tuning import Timings
 from plait.topology import Topology
+
+if TYPE_CHECKING:
+    from plait.planner.targets.gpu import GpuCandidate
 
 
 class Option(NamedTuple):
@@ -28,33 +28,61 @@ class Option(NamedTuple):
     precision: str = "exact"
 
 
+_CandidateT = TypeVar("_CandidateT", Candidate, "GpuCandidate")
+
+
 @dataclass(frozen=True)
-class Explanation:
-    """`options` are all the ways to run the call, the chosen one first."""
+class Explanation(Generic[_CandidateT]):
+    """`options` are all the ways to run the call. The first is the chosen one, `candidate`."""
 
     collective: str
     nbytes: int
     topology: Topology
     options: list[Option]
     reproducible: bool
-    _chosen: Candidate = field(repr=False)
-    _own: Algorithm | Composer | Schedule | None = field(repr=False)
+    candidate: _CandidateT = field(repr=False)
 
     @property
     def schedule(self) -> Schedule:
-        return self._chosen.schedule
+        return self.candidate.schedule
 
     @property
     def verdict(self) -> Verdict:
-        return self._chosen.verdict()
+        return self.candidate.verdict()
 
     @property
     def slice_bytes(self) -> int:
-        return self._chosen.slice_bytes
+        return self.candidate.slice_bytes
+
+    def __str__(self) -> str:
+        shown = self.options[:6]
+        lines = [f"{self.collective} of {self.nbytes} bytes, {self.topology}"]
+        if self.reproducible:
+            lines[0] += ", reproducible: only algorithms that add in rank order"
+        shows_precision = any(option.precision != "exact" for option in self.options)
+        names = max(21, *(len(option.algorithm) for option in shown))
+        width = max(len(str(option.channels)) for option in shown)
+        for place, option in enumerate(shown):
+            algorithm, protocol, channels, seconds, measured, precision = option
+            lines.append(
+                f"  {'runner-up' if place else 'chosen':9}  {algorithm:{names}}  {protocol:6}  "
+                f"{channels:{width}} channel{'s' if channels > 1 else ' '}  "
+                f"{seconds * 1e6:10.2f} us"
+            )
+            if shows_precision:
+                lines[-1] += f"  {precision}"
+            if measured:
+                lines[-1] += "  measured"
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class CpuExplanation(Explanation[Candidate]):
+    _own: Algorithm | Composer | Schedule | None = field(repr=False)
 
     def stages(self) -> dict[str, str]:
         """The chosen algorithm's text after each pass, down to every rank's plan."""
-        chosen, ranks = self._chosen, self.topology.ranks
+        chosen, ranks = self.candidate, self.topology.ranks
         name, _, channels = chosen.choice
         algorithm = self._own or algorithms.get(self.collective, name)
         if isinstance(algorithm, Schedule):
@@ -64,30 +92,6 @@ class Explanation:
         plans = map(chosen.plan, range(ranks))
         last = "quantize" if chosen.quantization else "recall_loans"
         return texts | {last: str(self.schedule), "bind": "\n".join(map(str, plans))}
-
-    def __str__(self) -> str:
-        return options_text(
-            self.collective, self.nbytes, self.topology, self.options, self.reproducible
-        )
-
-
-def options_text(
-    collective: str, nbytes: int, topology: Topology, options: list[Option], reproducible: bool
-) -> str:
-    lines = [f"{collective} of {nbytes} bytes, {topology}"]
-    lines[0] += ", reproducible: only algorithms that add in rank order" * reproducible
-    shows_precision = any(option.precision != "exact" for option in options)
-    names = max(21, *(len(option.algorithm) for option in options[:6]))
-    width = max(len(str(option.channels)) for option in options[:6])
-    for place, option in enumerate(options[:6]):
-        algorithm, protocol, channels, seconds, measured, precision = option
-        lines.append(
-            f"  {'runner-up' if place else 'chosen':9}  {algorithm:{names}}  {protocol:6}  "
-            f"{channels:{width}} channel{'s' if channels > 1 else ' '}  {seconds * 1e6:10.2f} us"
-            + f"  {precision}" * shows_precision
-            + "  measured" * measured
-        )
-    return "\n".join(lines)
 
 
 def explain(
@@ -108,7 +112,7 @@ def explain(
     element_bytes: int | None = None,
     may_be_exact: bool = False,
     _timings: Timings | None = None,
-) -> Explanation:
+) -> CpuExplanation:
     """Plan a call without running it.
 
     `ranks` is a topology, or a number of ranks on one host with a core each. `nbytes` is the length
@@ -138,85 +142,23 @@ def explain(
         may_be_exact=may_be_exact,
     )
     ranks, root, block, constraints = call
-    planned = length_for(constraints, block)
-    ranked = ranker(collective, ranks, root, constraints, _timings)(planned)
+    ranked = ranked_candidates(collective, ranks, root, constraints, block, Cpu(_timings))
     # Lengths are planned in ranges: the prediction is for the range's end, scaled to this length.
-    best = ranked[0][0]
-    scale = best.time(block) / best.time(planned) * 1e-9 if best.time(planned) else 0.0
+    best, at_end, _ = ranked[0]
+    scale = best.time(block) / at_end * 1e-9 if at_end else 0.0
+    # Where precision is open, the other kind is shown by its best alone, in second place.
+    alike = [each for each in ranked if each.candidate.precision is best.precision]
+    shown = [alike[0], *ranked[len(alike) :][:1], *alike[1:]]
     rows = [
         Option(
-            name,
-            protocol.name,
-            count,
-            (measured or each.time(planned)) * scale,
+            each.choice.algorithm,
+            each.choice.protocol.name,
+            each.choice.channels,
+            (measured or predicted) * scale,
             bool(measured),
             each.precision.name,
         )
-        for each, measured in ranked
-        for name, protocol, count in [each.choice]
+        for each, predicted, measured in shown
     ]
     own = algorithm if not isinstance(algorithm, str) else None
-    return Explanation(collective, nbytes, ranks, rows, constraints.in_rank_order, best, own)
-
-
-def read_call(
-    collective: str,
-    ranks: int | Topology,
-    nbytes: int,
-    *,
-    root: int = 0,
-    dtype: str = "float32",
-    op: str = "sum",
-    counts: Sequence[int] | None = None,
-    rounds_once: bool = False,
-    reproducible: bool = False,
-    algorithm: str | Algorithm | Composer | Schedule | None = None,
-    protocol: str | None = None,
-    channels: int | None = None,
-    precision: str | None = None,
-    element_bytes: int | None = None,
-    may_be_exact: bool = False,
-) -> tuple[Topology, int, int, Constraints]:
-    """From `explain`'s arguments: the topology, the root, a block's bytes and what is fixed."""
-    algorithms.names(collective)  # Refuses an unknown one.
-    if not isinstance(ranks, Topology):
-        ranks = Topology((0,) * COLLECTIVES[collective](ranks).ranks)
-    if not hasattr(nbytes, "__index__"):
-        raise TypeError(f"nbytes must be a whole number of bytes, not {nbytes!r}")
-    if nbytes < 0:
-        raise ValueError(f"an array cannot have {nbytes} bytes")
-    if protocol is not None and protocol not in Protocol.__members__:
-        raise ValueError(f"unknown protocol {protocol!r}: choose from ll, ll128, simple")
-    if channels is not None and operator.index(channels) < 1:
-        raise ValueError(f"a schedule needs at least one channel, not {channels}")
-    if element_bytes not in (None, 2, 4) and find_precision(precision):
-        raise ValueError(f"a precision is for floats of 2 or 4 bytes, not {element_bytes}")
-
-    spec, wanted = CallSpec(collective, dtype, op, counts is not None), find_precision(precision)
-    spec.check(wanted)
-    contract = COLLECTIVES[collective](ranks.ranks, root)
-    block = nbytes // most_blocks(contract)
-    if counts is not None:
-        block = _longest_block(nbytes, counts, ranks.ranks)
-    constraints = Constraints(
-        algorithm,
-        None if protocol is None else Protocol[protocol],
-        channels,
-        max(spec.rounding, Rounding.SELDOM if rounds_once else Rounding.ANY),
-        spec.is_alltoallv,
-        in_rank_order=reproducible and spec.depends_on_order,
-        quantization=Quantization(wanted, element_bytes or spec.float_bytes) if wanted else None,
-        may_be_exact=may_be_exact and bool(wanted),
-    )
-    return ranks, root if contract.has_root else 0, block, constraints
-
-
-def _longest_block(nbytes: int, counts: Sequence[int], ranks: int) -> int:
-    rows = list(map(operator.index, counts))
-    if len(rows) != ranks:
-        raise ValueError(f"counts needs one number for each of {ranks} ranks, not {len(rows)}")
-    if min(rows) < 0:
-        raise ValueError(f"a count cannot be {min(rows)}")
-    if sum(rows) > nbytes or (nbytes and not any(rows)):
-        raise ValueError(f"an array of {nbytes} bytes cannot have {sum(rows)} rows")
-    return nbytes * max(rows) // max(sum(rows), 1)
+    return CpuExplanation(collective, nbytes, ranks, rows, constraints.in_rank_order, best, own)

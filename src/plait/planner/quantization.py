@@ -11,6 +11,9 @@ QUANTIZABLE = (*REDUCING, "all_gather", "all_to_all")
 # The setting leaves arrays up to this length exact on any link: losses, norms and counts.
 ALWAYS_EXACT_BYTES = 4096
 
+# Exactness is given up unasked only for this gain, which is more than the model's usual error.
+WORTH_QUANTIZING = 1.3
+
 # For an element: bytes on the wire, with its share of a scale, and the nanoseconds to
 # quantize it and to dequantize it, as measured with AVX2 on an AMD EPYC.
 _COSTS = {

@@ -13,6 +13,7 @@ from plait.planner.candidates import Choice, Flat
 from plait.planner.choice import table
 from plait.planner.quantization import Quantization
 from plait.planner.spec import Constraints
+from plait.planner.targets.cpu import Cpu
 from plait.planner.tuning import Timings
 from plait.settings import Settings
 from plait.topology import Topology
@@ -58,7 +59,7 @@ class Planning:
         constraints = self.constraints(collective, root, *need)
         is_alltoallv, timings = constraints.is_alltoallv, self.tuning.get(collective)
         with no_collection():
-            rows = table(collective, self.topology, root, constraints, timings)
+            rows = table(collective, self.topology, root, constraints, Cpu(timings))
             plans = [(length, best.plan(self.rank, is_alltoallv)) for length, best in rows]
         for (length, best), (_, plan) in zip(rows, plans, strict=True):
             last = "any longer" if rows[1:] else "of any length"
@@ -67,7 +68,7 @@ class Planning:
             self.log(f"{collective}, blocks {reach}: {plan.name} on {channels} channel(s)")
         if isinstance(first := rows[0][1], Flat) and not verify(first.schedule).same_bits:
             warnings.warn(
-                f"{first.base.name} may give ranks different bits: "
+                f"{first.source.name} may give ranks different bits: "
                 f"{analyze(first.schedule).values.disagreement}",
                 stacklevel=3,
             )

@@ -13,8 +13,9 @@ import triton.language as tl
 
 import plait
 from plait.compiler.plan import Precision, Protocol
-from plait.gpu.choice import ranked_candidates
+from plait.gpu import layout
 from plait.gpu.compiling import TARGETS, compile_for, compile_variant, find_target, report
+from plait.gpu.limits import LIMITS
 from plait.gpu.primitives import memory, routing
 from plait.gpu.variants import (
     USUAL_TYPES,
@@ -25,9 +26,10 @@ from plait.gpu.variants import (
     variants_for,
 )
 from plait.language.collectives import COLLECTIVES
-from plait.planner.choice import LENGTHS
+from plait.planner.choice import LENGTHS, ranked_candidates
 from plait.planner.quantization import QUANTIZABLE, Quantization
 from plait.planner.spec import Constraints
+from plait.planner.targets.gpu import Gpu
 from tests.long.gpu.machine_code import gcn_faults, ptx_faults, wide_loops
 from tests.multiprocess import cases
 
@@ -73,12 +75,12 @@ def timed_report(variant):
 @pytest.mark.parametrize("ranks", range(2, 9))
 def test_the_planner_chooses_no_other_kernels(ranks):
     topology = plait.gpu.explain("all_reduce", ranks, 0).topology
-    chosen = set()
+    chosen, target = set(), Gpu(LIMITS, layout.MAX_BLOCKS)
     for collective in COLLECTIVES:
         quantizations = [None, *[Quantization(Precision.fp8, 2)] * (collective in QUANTIZABLE)]
         for quantization, length in product(quantizations, LENGTHS[::6]):
             wanted = Constraints(quantization=quantization)
-            chosen.add(ranked_candidates(collective, topology, 0, wanted, length)[0][0])
+            chosen.add(ranked_candidates(collective, topology, 0, wanted, length, target)[0][0])
     arithmetic = find_arithmetic("bfloat16", "avg")
     variants = {
         variant_of(candidate.plan(rank), arithmetic, Lengths.EVEN)

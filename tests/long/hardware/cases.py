@@ -8,11 +8,13 @@ import torch
 import plait
 from plait.compiler.plan import Precision
 from plait.gpu import layout
-from plait.gpu.choice import ranked_candidates
+from plait.gpu.limits import LIMITS
 from plait.gpu.variants import Lengths, find_arithmetic
 from plait.language.collectives import COLLECTIVES, REDUCTIONS
+from plait.planner.choice import ranked_candidates
 from plait.planner.quantization import Quantization
 from plait.planner.spec import Constraints, Rounding
+from plait.planner.targets.gpu import Gpu
 
 
 class Case(NamedTuple):
@@ -94,9 +96,9 @@ def candidates_of(case, multiprocessors):
         quantization=case.precision and Quantization(Precision[case.precision], case.itemsize),
     )
     place = case.collective, topology(case.ranks), case.root
-    return ranked_candidates(
-        *place, constraints, case.longest, block_budget(multiprocessors, case.ranks)
-    )
+    target = Gpu(LIMITS, block_budget(multiprocessors, case.ranks))
+    ranked = ranked_candidates(*place, constraints, case.longest, target)
+    return [(each.candidate, each.predicted) for each in ranked]
 
 
 def candidate_of(case, multiprocessors):

@@ -9,6 +9,7 @@ from plait.language.collectives import COLLECTIVES
 from plait.planner.candidates import Candidate
 from plait.planner.choice import find_candidates
 from plait.planner.spec import Constraints
+from plait.planner.targets.cpu import Cpu
 from plait.topology import Topology
 
 ROOT = 1
@@ -22,7 +23,7 @@ def candidates(topology: Topology, channels=(1, 2)) -> Iterator[tuple[str, Candi
         for name in algorithms.names(collective):
             for protocol in Protocol if topology.most_per_host > 1 else [Protocol.simple]:
                 constraints = Constraints(name, protocol, next(counts))
-                for candidate in find_candidates(collective, topology, ROOT, constraints):
+                for candidate in find_candidates(collective, topology, ROOT, constraints, Cpu()):
                     yield collective, candidate
 
 

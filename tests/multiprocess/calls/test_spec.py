@@ -9,7 +9,7 @@ import pytest
 
 import plait
 from plait.language.collectives import OPERATORS
-from plait.planner.explanation import read_call
+from plait.planner.arguments import read_call
 from plait.runtime import planning
 from tests.multiprocess import cases
 

@@ -16,9 +16,11 @@ from plait.compiler.passes.pipeline import lower
 from plait.compiler.passes.recall import recall_loans
 from plait.compiler.plan import Protocol
 from plait.gpu import layout
-from plait.gpu.choice import GpuCandidate, ranked_candidates
+from plait.gpu.limits import LIMITS
 from plait.language.collectives import COLLECTIVES
+from plait.planner.choice import ranked_candidates
 from plait.planner.spec import Constraints
+from plait.planner.targets.gpu import Gpu, GpuCandidate
 from plait.topology import ring, switch
 from tests.support.shell import PLAIT
 
@@ -67,12 +69,9 @@ def test_a_precision_is_refused_as_by_a_communicator(call):
 @pytest.mark.parametrize("collective", COLLECTIVES)
 def test_all_blocks_are_resident_together(collective, blocks):
     wanted = Constraints(channels=64)
-    used = [
-        candidate.lanes * candidate.channels(1 << 30)
-        for candidate, _ in ranked_candidates(
-            collective, replace(switch(5), hosts=(0,) * 5), 0, wanted, 1, blocks
-        )
-    ]
+    topology = replace(switch(5), hosts=(0,) * 5)
+    ranked = ranked_candidates(collective, topology, 0, wanted, 1, Gpu(LIMITS, blocks))
+    used = [each.candidate.lanes * each.candidate.channels(1 << 30) for each in ranked]
     assert max(used) == blocks
 
 
@@ -83,9 +82,9 @@ def one_send_at_a_time(rotates):
     schedule = join_lanes(recall_loans(lower(program)), 1)
     schedule, sizes = batch_steps(schedule, 1)
     topology = replace(switch(8, bandwidth=10e9), hosts=(0,) * 8)
-    return GpuCandidate(schedule, sizes, Protocol.simple, topology, None, False, None, 32).time(
-        4 << 20
-    )
+    target = Gpu(LIMITS, layout.MAX_BLOCKS)
+    candidate = GpuCandidate(schedule, sizes, Protocol.simple, topology, None, False, None, target)
+    return candidate.time(4 << 20)
 
 
 def test_the_model_sees_what_rotation_saves():

@@ -32,7 +32,7 @@ def test_rows_go_where_the_work_is():
 
 def groups(collective, ranks, **options):
     """How many batches each decode group of rank 1 has."""
-    chosen = plait.gpu.explain(collective, ranks, 64 << 20, **options)._chosen
+    chosen = plait.gpu.explain(collective, ranks, 64 << 20, **options).candidate
     plan = chosen.plan(1)
     (batches,) = table.batches_of(plan, chosen.batches[1])
     return [len(group) for group in table.decode_groups(plan, batches)]

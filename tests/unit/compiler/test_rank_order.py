@@ -13,6 +13,7 @@ from plait.compiler.expansion import prove
 from plait.language.collectives import REDUCTIONS
 from plait.planner.choice import find_candidates, table
 from plait.planner.spec import Constraints, Rounding
+from plait.planner.targets.cpu import Cpu
 from plait.planner.tuning import Timings
 from plait.topology import Network, Topology
 from tests.unit.compiler.test_compositions import LAYOUTS, label, messages
@@ -129,7 +130,7 @@ def test_the_planner_considers_only_what_has_the_order(collective, rounding):
     wanted = Constraints(channels=1, rounding=rounding, in_rank_order=True)
     for hosts in LAYOUTS[:8]:
         root = len(hosts) // 2 if collective == "reduce" else 0
-        found = find_candidates(collective, Topology(hosts), root, wanted)
+        found = find_candidates(collective, Topology(hosts), root, wanted, Cpu())
         assert found
         for verdict in (plait.verify(each.schedule) for each in found):
             assert verdict.in_rank_order and (verdict.rounds_once or rounding == Rounding.ANY)
@@ -139,7 +140,7 @@ def test_a_tuning_table_cannot_bring_in_another_order_or_hide_a_fold():
     timings = Timings([16, 1 << 30], {"ring simple 1": [1, 1], "two_shot simple 1": [9, 9e9]})
 
     def longest(**constraints):
-        rows = table("all_reduce", PAIRS, 0, Constraints(**constraints), timings)
+        rows = table("all_reduce", PAIRS, 0, Constraints(**constraints), Cpu(timings))
         return next(best for length, best in rows if length >= 1 << 26).choice.algorithm
 
     assert (longest(), longest(in_rank_order=True)) == ("ring", "fold")
@@ -149,6 +150,6 @@ def test_a_tuning_table_cannot_bring_in_another_order_or_hide_a_fold():
 def test_one_rank_of_a_thousand_plans_a_narrow_sum_without_the_others(collective):
     topology = Topology(tuple(rank // 8 for rank in range(1024)))
     wanted = Constraints(rounding=Rounding.SELDOM, in_rank_order=True)
-    best = table(collective, topology, 0, wanted)[-1][1]
+    best = table(collective, topology, 0, wanted, Cpu())[-1][1]
     assert 0 < sum(map(len, best.plan(77).lanes)) < 16 * 1024
-    assert "schedule" not in vars(best)
+    assert "schedule" not in vars(best) | vars(best.source)

@@ -9,7 +9,7 @@ import pytest
 import plait
 from plait.compiler.verifier import analyze
 from plait.msccl.lowering import blocking_step
-from plait.planner.choice import _for_engine
+from plait.planner.selection import _for_engine
 from tests.unit.compiler import interpreter
 from tests.unit.compiler.programs import random_algorithm
 from tests.unit.compiler.test_random_schedules import BUILT_IN

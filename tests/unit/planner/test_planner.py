@@ -9,6 +9,7 @@ from plait.language.collectives import COLLECTIVES
 from plait.planner.buffers import stream_from
 from plait.planner.choice import find_candidates, table
 from plait.planner.spec import Constraints, Rounding
+from plait.planner.targets.cpu import Cpu
 from plait.planner.tuning import Timings
 from plait.topology import Network, Topology, discovery
 
@@ -68,7 +69,7 @@ def test_channels_are_striped_over_interfaces():
 def test_narrow_floats_are_rounded_at_each_level_only_for_a_large_gain():
     topology = Topology((0,) * 4 + (1,) * 4, network=Network(speed=1e9))
     long = plait.explain("all_reduce", topology, 64 << 20, rounds_once=True)
-    assert long._chosen.roundings() == 2
+    assert long.candidate.source.roundings == 2
     assert plait.explain(
         "all_reduce", Topology((0, 0, 1, 1)), 8, rounds_once=True
     ).verdict.rounds_once
@@ -79,7 +80,7 @@ def test_narrow_floats_are_rounded_at_each_level_only_for_a_large_gain():
 def test_types_of_little_range_get_no_partial_sums(collective, hosts, each):
     topology = Topology(tuple(rank // each for rank in range(hosts * each)))
     wanted = Constraints(protocol=Protocol.simple, channels=1, rounding=Rounding.ONCE)
-    found = find_candidates(collective, topology, 0, wanted)
+    found = find_candidates(collective, topology, 0, wanted, Cpu())
     assert found and all(candidate.verdict().rounds_once for candidate in found)
 
 
@@ -96,9 +97,9 @@ def test_a_relay_saves_float16_bytes_between_hosts_whatever_a_table_has():
 @pytest.mark.parametrize("collective", COLLECTIVES)
 def test_one_rank_of_a_thousand_is_planned_without_the_others(collective):
     topology = Topology(tuple(rank // 8 for rank in range(1024)))
-    best = table(collective, topology, 0, Constraints())[-1][1]
+    best = table(collective, topology, 0, Constraints(), Cpu())[-1][1]
     assert 0 < sum(map(len, best.plan(77).lanes)) < 16 * 1024
-    assert "schedule" not in vars(best)
+    assert "schedule" not in vars(best) | vars(best.source)
 
 
 def test_narrow_floats_are_not_summed_in_stages():
@@ -109,7 +110,7 @@ def test_narrow_floats_are_not_summed_in_stages():
 @pytest.mark.parametrize("collective", COLLECTIVES)
 @pytest.mark.parametrize("topology", [Topology((0, 0)), Topology((0, 0, 0, 1, 1), 2.5)], ids=str)
 def test_explain_shows_what_the_runtime_would_choose(collective, topology):
-    rows = table(collective, topology, 0, Constraints())
+    rows = table(collective, topology, 0, Constraints(), Cpu())
     blocks = 1 if collective in ("all_reduce", "reduce", "broadcast") else topology.ranks
     for length in {edge + step for edge, _ in rows for step in (0, 1)}:
         best = next((candidate for edge, candidate in rows if length <= edge), rows[-1][1])

@@ -10,6 +10,7 @@ import pytest
 
 from plait.planner.choice import table
 from plait.planner.spec import Constraints, Rounding
+from plait.planner.targets.cpu import Cpu
 from plait.planner.tuning import Timings, layout_of, read_table, timings_for, update_table
 from plait.topology import Network, Topology
 
@@ -24,7 +25,7 @@ def stored(topology, path=VERSION_1, processor="Any"):
 
 def choices(collective, topology, **constraints):
     timings = stored(topology)[collective]
-    rows = table(collective, topology, 0, Constraints(**constraints), timings)
+    rows = table(collective, topology, 0, Constraints(**constraints), Cpu(timings))
     return [(length, str(best.choice)) for length, best in rows]
 
 

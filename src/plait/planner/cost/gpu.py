@@ -33,6 +33,11 @@ class KernelLimits:
     connections: int  # From one rank to another.
     scratch_bytes: int
 
+    @property
+    def scratch_chunks(self) -> int:
+        """On all channels together, in the shortest slices."""
+        return self.scratch_bytes // min(self.slice_bytes.values())
+
 
 class _Prices(NamedTuple):
     batch: float  # With nothing to move.

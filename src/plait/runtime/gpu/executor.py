@@ -11,9 +11,11 @@ import torch
 from plait._native import GpuCall
 from plait.compiler.plan import Precision
 from plait.errors import MismatchError, PlaitError, name_ranks
-from plait.gpu.choice import Unsuitable, ranked_candidates
 from plait.gpu.device import Device
+from plait.gpu.limits import LIMITS
 from plait.gpu.variants import Lengths, find_arithmetic
+from plait.planner.choice import ranked_candidates
+from plait.planner.targets.gpu import Gpu, Unsuitable
 from plait.runtime import lifetime, objects
 from plait.runtime.gpu.handles import Enqueued, Reached
 from plait.runtime.gpu.host_path import HostPath
@@ -216,8 +218,8 @@ class Executor:
         arithmetic = find_arithmetic(call.type, call.op or "sum")
         if computes and not arithmetic:
             raise Unsuitable(f"no kernel has the {call.op or 'sum'} of {call.type}")
-        wanted = root, constraints, call.longest, kernels.blocks
-        (candidate, _), *_ = ranked_candidates(name, kernels.topology, *wanted)
+        wanted = root, constraints, call.longest, Gpu(LIMITS, kernels.blocks)
+        candidate = ranked_candidates(name, kernels.topology, *wanted)[0].candidate
         form = Lengths.ROUTED if call.routing else Lengths.COUNTED if call.lengths else Lengths.EVEN
         launch = kernels.prepare(candidate, call.longest, arithmetic, form)
         grid = f"{launch.channels} channel(s) of {launch.lanes} lane(s)"

@@ -11,10 +11,10 @@ from plait._native import ROUTING_ERRORS
 from plait.compiler.plan import Plan
 from plait.errors import RoutingError
 from plait.gpu import layout
-from plait.gpu.choice import GpuCandidate, Unsuitable
 from plait.gpu.device import Device, Launcher, PeerMemory
 from plait.gpu.table import step_table
 from plait.gpu.variants import Arithmetic, Lengths, Variant, chunk_multiple, variant_of
+from plait.planner.targets.gpu import GpuCandidate, Unsuitable
 from plait.runtime.gpu.tables import TableStore
 from plait.topology import Topology
 

@@ -17,10 +17,12 @@ import torch
 from plait.compiler.plan import Precision, Protocol
 from plait.errors import name_ranks
 from plait.gpu import layout
-from plait.gpu.choice import Unsuitable, ranked_candidates
 from plait.gpu.device import Device
+from plait.gpu.limits import LIMITS
 from plait.gpu.variants import USUAL_TYPES, Arithmetic, Lengths, find_arithmetic, variants_for
+from plait.planner.choice import ranked_candidates
 from plait.planner.spec import Constraints
+from plait.planner.targets.gpu import Gpu, Unsuitable
 from plait.runtime import objects
 from plait.runtime.gpu.kernels import Kernels, stamp_of
 from plait.runtime.gpu.streams import await_events
@@ -174,8 +176,8 @@ def _self_test(comm: "Communicator", kernels: Kernels) -> None:
     def prepare() -> None:
         for protocol, x, _ in trials:
             wanted = Constraints("one_shot", Protocol(protocol), channels=2)
-            call = wanted, x.nbytes, kernels.blocks
-            (candidate, _), *_ = ranked_candidates("all_reduce", kernels.topology, 0, *call)
+            call = wanted, x.nbytes, Gpu(LIMITS, kernels.blocks)
+            candidate = ranked_candidates("all_reduce", kernels.topology, 0, *call)[0].candidate
             launch = kernels.prepare(
                 candidate, x.nbytes, find_arithmetic("float32", "sum"), Lengths.EVEN
             )

@@ -1,0 +1,76 @@
+"""Checks the arguments of `plait.explain` and `plait.gpu.explain`, and states them as a call."""
+
+import operator
+from collections.abc import Sequence
+
+from plait import algorithms
+from plait.compiler.plan import Protocol
+from plait.language import Algorithm, Schedule
+from plait.language.collectives import COLLECTIVES, most_blocks
+from plait.language.composition import Composer
+from plait.planner.quantization import Quantization
+from plait.planner.spec import CallSpec, Constraints, Rounding, find_precision
+from plait.topology import Topology
+
+
+def read_call(
+    collective: str,
+    ranks: int | Topology,
+    nbytes: int,
+    *,
+    root: int = 0,
+    dtype: str = "float32",
+    op: str = "sum",
+    counts: Sequence[int] | None = None,
+    rounds_once: bool = False,
+    reproducible: bool = False,
+    algorithm: str | Algorithm | Composer | Schedule | None = None,
+    protocol: str | None = None,
+    channels: int | None = None,
+    precision: str | None = None,
+    element_bytes: int | None = None,
+    may_be_exact: bool = False,
+) -> tuple[Topology, int, int, Constraints]:
+    """From `explain`'s arguments: the topology, the root, a block's bytes and what is fixed."""
+    algorithms.names(collective)  # Refuses an unknown one.
+    if not isinstance(ranks, Topology):
+        ranks = Topology((0,) * COLLECTIVES[collective](ranks).ranks)
+    if not hasattr(nbytes, "__index__"):
+        raise TypeError(f"nbytes must be a whole number of bytes, not {nbytes!r}")
+    if nbytes < 0:
+        raise ValueError(f"an array cannot have {nbytes} bytes")
+    if protocol is not None and protocol not in Protocol.__members__:
+        raise ValueError(f"unknown protocol {protocol!r}: choose from ll, ll128, simple")
+    if channels is not None and operator.index(channels) < 1:
+        raise ValueError(f"a schedule needs at least one channel, not {channels}")
+    if element_bytes not in (None, 2, 4) and find_precision(precision):
+        raise ValueError(f"a precision is for floats of 2 or 4 bytes, not {element_bytes}")
+
+    spec, wanted = CallSpec(collective, dtype, op, counts is not None), find_precision(precision)
+    spec.check(wanted)
+    contract = COLLECTIVES[collective](ranks.ranks, root)
+    block = nbytes // most_blocks(contract)
+    if counts is not None:
+        block = _longest_block(nbytes, counts, ranks.ranks)
+    constraints = Constraints(
+        algorithm,
+        None if protocol is None else Protocol[protocol],
+        channels,
+        max(spec.rounding, Rounding.SELDOM if rounds_once else Rounding.ANY),
+        spec.is_alltoallv,
+        in_rank_order=reproducible and spec.depends_on_order,
+        quantization=Quantization(wanted, element_bytes or spec.float_bytes) if wanted else None,
+        may_be_exact=may_be_exact and bool(wanted),
+    )
+    return ranks, root if contract.has_root else 0, block, constraints
+
+
+def _longest_block(nbytes: int, counts: Sequence[int], ranks: int) -> int:
+    rows = list(map(operator.index, counts))
+    if len(rows) != ranks:
+        raise ValueError(f"counts needs one number for each of {ranks} ranks, not {len(rows)}")
+    if min(rows) < 0:
+        raise ValueError(f"a count cannot be {min(rows)}")
+    if sum(rows) > nbytes or (nbytes and not any(rows)):
+        raise ValueError(f"an array of {nbytes} bytes cannot have {sum(rows)} rows")
+    return nbytes * max(rows) // max(sum(rows), 1)

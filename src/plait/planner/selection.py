@@ -1,0 +1,133 @@
+"""Which algorithms may run a call: those that apply or are forced, if their sums are allowed."""
+
+from functools import lru_cache
+
+from plait import algorithms
+from plait._util.text import counted, is_schedule_path
+from plait.algorithms.applicability import Situation
+from plait.compiler import verify
+from plait.compiler.passes.pipeline import lower
+from plait.compiler.passes.quantization import quantize
+from plait.compiler.plan import CHANNEL_LIMIT
+from plait.language import Algorithm, Schedule
+from plait.language.collectives import COLLECTIVES
+from plait.language.composition import Composer
+from plait.planner.quantization import REDUCING
+from plait.planner.sources import ComposedSource, FlatSource, Source
+from plait.planner.spec import Constraints, Rounding
+from plait.topology import Topology
+
+
+def find_sources(
+    collective: str, topology: Topology, root: int, constraints: Constraints
+) -> list[Source]:
+    """`collective` is a built-in one's name, or "custom" for that of a given schedule."""
+    quantization = constraints.quantization
+    if quantization and constraints.in_rank_order:
+        raise ValueError(
+            f"PLAIT_REPRODUCIBLE is set, but in {quantization.precision.name} a sum's bits "
+            "depend on its place in the array. Leave out precision="
+        )
+
+    def source_of(algorithm: Algorithm | Composer | Schedule, is_tuned: bool = True) -> Source:
+        if isinstance(algorithm, Composer):
+            return ComposedSource(algorithm, topology, root, bool(quantization), is_tuned)
+        if isinstance(algorithm, Algorithm):
+            algorithm = _lowered(algorithm, topology.ranks, root)
+        return FlatSource(_quantized(algorithm, topology) if quantization else algorithm, is_tuned)
+
+    if constraints.algorithm is not None:
+        forced = source_of(_forced(constraints.algorithm, collective, topology, root))
+        if constraints.in_rank_order and (reason := _why_unordered(forced, constraints)):
+            raise _unordered(forced.name, reason, collective, topology.ranks)
+        return [forced]
+    usual = algorithms.applicable(collective, Situation(topology))
+    applicable = algorithms.applicable(collective, _situation(collective, topology, constraints))
+    sources = (source_of(each, is_tuned=each in usual) for each in applicable)
+    return [source for source in sources if _adds_as_asked(source, constraints)]
+
+
+def _situation(collective: str, topology: Topology, constraints: Constraints) -> Situation:
+    return Situation(
+        topology,
+        in_rank_order=constraints.in_rank_order,
+        avoids_partial_sums=constraints.rounding != Rounding.ANY,
+        forbids_partial_sums=constraints.rounding == Rounding.ONCE,
+        quantizes_sums=bool(constraints.quantization) and collective in REDUCING,
+        is_alltoallv=constraints.is_alltoallv,
+    )
+
+
+def _adds_as_asked(source: Source, constraints: Constraints) -> bool:
+    if constraints.in_rank_order:
+        return not _why_unordered(source, constraints)
+    if constraints.rounding == Rounding.ONCE:
+        return source.roundings == 1
+    # With a precision, a phase's partial sums would have to travel exact.
+    if constraints.rounding == Rounding.SELDOM or constraints.quantization:
+        return source.roundings is not None
+    return True
+
+
+def _why_unordered(source: Source, constraints: Constraints) -> str | None:
+    """What keeps its results from having the bits that PLAIT_REPRODUCIBLE promises."""
+    if not source.verdict().in_rank_order:
+        return "does not add in the order of ranks"
+    if constraints.rounding != Rounding.ANY and source.roundings != 1:
+        return "would round the partial sums of this narrow type"
+    return None
+
+
+def _unordered(name: str, reason: str, collective: str, ranks: int) -> ValueError:
+    remedy = "Reduce each chunk in one step, with the inputs in the order of ranks"
+    if collective != "custom":
+        remedy = "Leave the choice to the planner, by giving neither algorithm= nor PLAIT_ALGORITHM"
+    return ValueError(
+        f"PLAIT_REPRODUCIBLE is set, but {name} {reason} "
+        f"in this {collective} on {ranks} ranks. {remedy}"
+    )
+
+
+def _forced(chosen: object, collective: str, topology: Topology, root: int) -> Schedule | Composer:
+    if isinstance(chosen, str) and is_schedule_path(chosen):
+        raise ValueError(f"algorithm= takes a name or a schedule: pass plait.load({chosen!r})")
+    if isinstance(chosen, str):
+        chosen = algorithms.get(collective, chosen)
+    if isinstance(chosen, Composer):
+        if chosen.collective.name != collective:
+            raise ValueError(f"{chosen!r} cannot run {collective}")
+        return chosen
+    if isinstance(chosen, Algorithm):
+        chosen = _lowered(chosen, topology, root)
+    assert isinstance(chosen, Schedule)
+    check_fit(chosen, collective, topology.ranks, root)
+    if verify(chosen).quantisations:
+        raise ValueError(f"{chosen.name} is already quantized. Give the exact one, and precision=")
+    return _for_engine(chosen) if chosen.terms else chosen
+
+
+def check_fit(schedule: Schedule, collective: str, ranks: int, root: int) -> None:
+    actual = schedule.collective
+    call = f"on {counted(ranks, 'rank')}"
+    fits = actual.ranks == ranks
+    if collective != "custom":
+        kind = COLLECTIVES[collective]
+        call = str(kind(ranks, root))
+        fits = fits and type(actual) is kind and (actual.root == root or not kind.has_root)
+    if not fits:
+        raise ValueError(f"{schedule.name} is a schedule of {actual}, but the call is {call}")
+
+
+@lru_cache(maxsize=256)
+def _lowered(algorithm: Algorithm, ranks: int | Topology, root: int) -> Schedule:
+    return lower(algorithm.trace(ranks, root=root))
+
+
+_quantized = lru_cache(maxsize=64)(quantize)
+
+
+@lru_cache(maxsize=16)
+def _for_engine(schedule: Schedule) -> Schedule:
+    from plait.compiler.dataflow import program_of
+
+    return lower(program_of(schedule, CHANNEL_LIMIT // 2))  # Each may need another for replies.
