@@ -48,10 +48,12 @@ def read_call(
 
     spec, wanted = CallSpec(collective, dtype, op, counts is not None), find_precision(precision)
     spec.check(wanted)
+    if not (wanted and element_bytes):
+        element_bytes = spec.element_bytes
     contract = COLLECTIVES[collective](ranks.ranks, root)
     block = nbytes // most_blocks(contract)
     if counts is not None:
-        block = _longest_block(nbytes, counts, ranks.ranks)
+        block = _longest_block(nbytes, element_bytes, counts, ranks.ranks)
     constraints = Constraints(
         algorithm,
         None if protocol is None else Protocol[protocol],
@@ -59,18 +61,21 @@ def read_call(
         max(spec.rounding, Rounding.SELDOM if rounds_once else Rounding.ANY),
         spec.is_alltoallv,
         in_rank_order=reproducible and spec.depends_on_order,
-        quantization=Quantization(wanted, element_bytes or spec.float_bytes) if wanted else None,
+        quantization=Quantization(wanted, element_bytes) if wanted else None,
         may_be_exact=may_be_exact and bool(wanted),
     )
     return ranks, root if contract.has_root else 0, block, constraints
 
 
-def _longest_block(nbytes: int, counts: Sequence[int], ranks: int) -> int:
+def _longest_block(nbytes: int, element_bytes: int, counts: Sequence[int], ranks: int) -> int:
     rows = list(map(operator.index, counts))
     if len(rows) != ranks:
         raise ValueError(f"counts needs one number for each of {ranks} ranks, not {len(rows)}")
     if min(rows) < 0:
         raise ValueError(f"a count cannot be {min(rows)}")
-    if sum(rows) > nbytes or (nbytes and not any(rows)):
-        raise ValueError(f"an array of {nbytes} bytes cannot have {sum(rows)} rows")
+    if sum(rows) > nbytes // element_bytes or (nbytes and not any(rows)):
+        raise ValueError(
+            f"an array of {nbytes} bytes cannot have {sum(rows)} rows "
+            f"of {element_bytes}-byte elements"
+        )
     return nbytes * max(rows) // max(sum(rows), 1)

@@ -3,6 +3,7 @@
 A communicator applies the same rules in native/bindings/invocation.cpp, where no Python may run.
 """
 
+import re
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -12,8 +13,7 @@ from plait.language.collectives import COLLECTIVES, OPERATORS, REDUCTIONS, opera
 from plait.language.composition import Composer
 from plait.planner.quantization import QUANTIZABLE, Quantization
 
-# The types that can have a precision, with their bytes.
-_FLOAT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+_QUANTIZABLE_TYPES = ("float32", "bfloat16", "float16")
 
 
 class Rounding(IntEnum):
@@ -71,15 +71,16 @@ class CallSpec:
         return Rounding.ONCE if is_short or is_average else Rounding.ANY
 
     @property
-    def float_bytes(self) -> int:
-        """Of an element, for a call that can have a precision."""
-        return _FLOAT_BYTES[self.dtype]
+    def element_bytes(self) -> int:
+        """From the bits in the type's name. A bool has none there, and takes a byte."""
+        bits = re.search(r"\d+", self.dtype)
+        return max(int(bits[0]) // 8, 1) if bits else 1
 
     def why_exact(self) -> str | None:
         """Why it can have no precision."""
         if self.collective not in QUANTIZABLE:
             return f"a precision is for {', '.join(QUANTIZABLE)}, not {self.collective}"
-        if self.dtype not in _FLOAT_BYTES:
+        if self.dtype not in _QUANTIZABLE_TYPES:
             return f"a precision is for float32, bfloat16 and float16, not {self.dtype}"
         if self.reduces and self.op not in ("sum", "avg"):
             return f"a precision is for sum and avg, not {self.op}"

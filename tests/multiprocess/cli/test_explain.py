@@ -7,6 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 import plait
+from plait.bench.dtypes import DTYPES, find_dtype
 from plait.cli import app
 from plait.language.collectives import COLLECTIVES
 
@@ -40,6 +41,15 @@ def test_counts_plan_for_the_longest_block():
     assert uneven["chosen"] == explained("all_gather", "--bytes", "256K")["chosen"]
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_counts_need_an_element_for_each_row(capfd, dtype):
+    call = "gather", "--counts", "2,1,0,1", "--dtype", dtype
+    least = 4 * find_dtype(dtype).itemsize
+    assert explain(*call, "--bytes", least).exit_code == 0
+    assert explain(*call, "--bytes", least - 1).exit_code == 2
+    assert f"{least - 1} bytes cannot have 4 rows" in capfd.readouterr().err
+
+
 def test_an_all_to_all_with_counts_has_one_choice_for_all_lengths():
     short = explained("all_to_all", "--bytes", 16, "--counts", "1,1,1,1")["chosen"]
     assert (short["protocol"], explained("all_to_all", "--bytes", 16)["chosen"]["protocol"]) == (
@@ -57,7 +67,6 @@ def test_an_all_to_all_with_counts_has_one_choice_for_all_lengths():
         ("gather --counts 1,1", "one number for each of 4 ranks, not 2"),
         ("gather --counts 1,1,1,-1", "a count cannot be -1"),
         ("gather --counts 0,0,0,0", "cannot have 0 rows"),
-        ("gather --bytes 3 --counts 1,1,1,1", "3 bytes cannot have 4 rows"),
         ("allreduce --op max", "unknown collective"),
         ("gather --op max", "--op is for reductions"),
         ("gather --counts 1,x", "--counts takes whole numbers"),
