@@ -6,6 +6,7 @@ hierarchies, and adds them in one step. So it also serves types whose partial su
 """
 
 from plait.algorithms import hierarchical
+from plait.algorithms.applicability import MAX_DIRECT, Situation, applies
 from plait.language import (
     INPUT,
     OUTPUT,
@@ -22,10 +23,22 @@ from plait.language import (
     ReduceScatter,
     algorithm,
 )
-from plait.language.composition import Composer, Composition, Relay
+from plait.language.composition import Addition, Bundle, Composer, Composition, Phase
 from plait.topology import Topology
 
 _Leg = tuple[type[Collective], str]
+
+# Past the two that phases use, so that one slice's sums can leave while the next one's inputs come.
+_OUTWARD_CHANNEL = 2
+
+
+def _wants_fold(situation: Situation) -> bool:
+    """With one chunk, a fold has only a few steps for each rank, and so suits any count."""
+    return situation.has_levels and situation.in_rank_order and not situation.avoids_partial_sums
+
+
+def _wants_relay(situation: Situation) -> bool:
+    return situation.has_levels and (situation.in_rank_order or situation.forbids_partial_sums)
 
 
 def _fold_into(p: Program, index: int, into: Chunk) -> Chunk:
@@ -37,6 +50,7 @@ def _fold_into(p: Program, index: int, into: Chunk) -> Chunk:
     return total if total == into else p.reduce([total], into=into, channel=1)
 
 
+@applies(_wants_fold)
 @algorithm(AllReduce, chunks=1)
 def fold(p: Program) -> None:
     """The sum goes from the first rank to the last, slice after slice, and the result goes back."""
@@ -45,12 +59,14 @@ def fold(p: Program) -> None:
         total = total.copy(rank, OUTPUT, 0, channel=1)
 
 
+@applies(_wants_fold)
 @algorithm(Reduce, chunks=1, name="fold")
 def fold_reduce(p: Program) -> None:
     """The sum goes from the first rank to the last, which hands it to the root."""
     _fold_into(p, 0, p.chunk(p.root, OUTPUT, 0))
 
 
+@applies(lambda situation: _wants_fold(situation) and situation.ranks <= MAX_DIRECT)
 @algorithm(ReduceScatter, name="fold")
 def fold_reduce_scatter(p: Program) -> None:
     """Each share goes from the first rank to the last, which hands it to its owner."""
@@ -58,20 +74,35 @@ def fold_reduce_scatter(p: Program) -> None:
         _fold_into(p, owner, p.chunk(owner, OUTPUT, 0))
 
 
+def _transposed(phase: Phase) -> Phase:
+    """A gather has a column for each sender, where an addition wants a row."""
+    return phase._replace(bundles=tuple(Bundle(columns, rows) for rows, columns in phase.bundles))
+
+
 def _relay(
     name: str, kind: type[Collective], inward: _Leg, outward: _Leg | None = None
 ) -> Composer:
-    def compose(topology: Topology, root: int, rank: int) -> Relay:
-        def leg(collective: type[Collective], name: str) -> Composition:
-            moves = _MOVERS[collective, name].compose(topology, root * collective.has_root, rank)
-            assert isinstance(moves, Composition)
-            return moves
+    def compose(topology: Topology, root: int, rank: int) -> Composition:
+        def phases_of(collective: type[Collective], name: str) -> tuple[Phase, ...]:
+            mover = _MOVERS[collective, name]
+            return mover.compose(topology, root * collective.has_root, rank).phases
 
-        is_cut = inward[0] is AllToAll and kind is not ReduceScatter
-        job = kind(topology.ranks, root, parts=topology.ranks if is_cut else 1)
-        return Relay(name, job, rank, leg(*inward), leg(*outward) if outward else None)
+        ranks, phases = topology.ranks, phases_of(*inward)
+        if inward[0] is Gather:
+            job, phases = kind(ranks, root), tuple(map(_transposed, phases))
+            columns = tuple(int(each == root) for each in range(ranks))
+        else:
+            job = kind(ranks, root, parts=1 if kind is ReduceScatter else ranks)
+            columns = tuple(1 << each for each in range(ranks))
+        stage = max((phase.stage for phase in phases), default=0) + 1
+        if outward:
+            phases += tuple(
+                p._replace(stage=stage + 1 + p.stage, channel=_OUTWARD_CHANNEL + p.channel)
+                for p in phases_of(*outward)
+            )
+        return Composition(name, job, rank, phases, Addition(columns, stage))
 
-    return Composer(name, kind, compose)
+    return applies(_wants_relay)(Composer(name, kind, compose))
 
 
 _MOVERS = {(each.collective, each.name): each for each in hierarchical.COMPOSERS}

@@ -17,8 +17,8 @@ from plait._native import Work
 from plait._util.dtypes import numpy_dtype
 from plait.bootstrap.timeouts import as_seconds
 from plait.bootstrap.transports.handshake import Connections
-from plait.compiler import verify
 from plait.compiler.plan import Precision
+from plait.compiler.verifier import analyze
 from plait.errors import PeerLostError, PlaitError
 from plait.language import AllReduce, Reduce, ReduceScatter, Schedule
 from plait.language.collectives import COLLECTIVES
@@ -102,7 +102,7 @@ class Communicator(BaseCommunicator):
             if not isinstance(schedule, Schedule):
                 raise TypeError(f"expected a schedule from plait.compile or load, not {schedule!r}")
             if isinstance(schedule.collective, Tabulated):
-                values = verify(schedule)._values
+                values = analyze(schedule).values
                 if op == "avg" and values.reduces:
                     raise ValueError(f"{schedule.name} does not say what an average divides by")
                 if out is None and self.rank in values.gaps:

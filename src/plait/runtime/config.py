@@ -6,7 +6,7 @@ from typing import NamedTuple
 from plait import _native
 from plait.bootstrap.transports.endpoints import PeerEndpoint
 from plait.bootstrap.transports.handshake import Connections
-from plait.planner.candidates import buffer_bytes, stream_from
+from plait.planner.buffers import buffer_bytes, stream_from
 from plait.runtime.monitor.status_sockets import status_socket_name
 from plait.runtime.monitor.tracing import TraceFile
 from plait.runtime.state import State

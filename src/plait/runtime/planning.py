@@ -7,10 +7,12 @@ from dataclasses import dataclass, field, replace
 from plait._util.garbage import no_collection
 from plait.compiler import verify
 from plait.compiler.plan import Plan, Precision
+from plait.compiler.verifier import analyze
 from plait.planner.candidates import Choice, Flat
-from plait.planner.choice import Constraints, table
+from plait.planner.choice import table
 from plait.planner.quantization import Quantization
-from plait.planner.spec import PlanKey
+from plait.planner.spec import Constraints, PlanKey
+from plait.planner.targets.cpu import Cpu
 from plait.planner.tuning import Timings
 from plait.settings import Settings
 from plait.topology import Topology
@@ -46,7 +48,7 @@ class Planning:
         collective, constraints = key.collective, self.constraints(key)
         is_alltoallv, timings = constraints.is_alltoallv, self.tuning.get(collective)
         with no_collection():
-            rows = table(collective, self.topology, key.root, constraints, timings)
+            rows = table(collective, self.topology, key.root, constraints, Cpu(timings))
             plans = [(length, best.plan(self.rank, is_alltoallv)) for length, best in rows]
         for (length, best), (_, plan) in zip(rows, plans, strict=True):
             last = "any longer" if rows[1:] else "of any length"
@@ -55,8 +57,8 @@ class Planning:
             self.log(f"{collective}, blocks {reach}: {plan.name} on {channels} channel(s)")
         if isinstance(first := rows[0][1], Flat) and not verify(first.schedule).same_bits:
             warnings.warn(
-                f"{first.base.name} may give ranks different bits: "
-                f"{verify(first.schedule)._values.disagreement}",
+                f"{first.source.name} may give ranks different bits: "
+                f"{analyze(first.schedule).values.disagreement}",
                 stacklevel=3,
             )
         return plans

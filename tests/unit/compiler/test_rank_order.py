@@ -11,8 +11,9 @@ from plait.algorithms.hierarchical import COMPOSERS
 from plait.algorithms.ordered import RELAYS
 from plait.compiler.expansion import prove
 from plait.language.collectives import REDUCTIONS
-from plait.planner.choice import Constraints, find_candidates, table
-from plait.planner.spec import Rounding
+from plait.planner.choice import find_candidates, table
+from plait.planner.spec import Constraints, Rounding
+from plait.planner.targets.cpu import Cpu
 from plait.planner.tuning import Timings
 from plait.topology import Network, Topology
 from tests.unit.compiler.test_compositions import LAYOUTS, label, messages
@@ -83,22 +84,36 @@ def test_a_relay_written_out_adds_once_in_rank_order(relay):
         assert verdict.same_bits and verdict.in_place
 
 
-def test_a_relay_whose_legs_do_not_meet_is_refused():
+def test_a_relay_whose_parts_do_not_meet_is_refused():
     cut, whole, rooted = (
         algorithms.get(*which).compose(PAIRS, 0, 1)
         for which in [("all_reduce", "relay"), ("all_reduce", "relay_gather"), ("reduce", "relay")]
     )
+
+    def inward(relay):
+        return tuple(filter(relay.carries_inputs, relay.phases))
+
+    def outward(relay):
+        return relay.phases[len(inward(relay)) :]
+
     sums = algorithms.get("reduce_scatter", "hierarchical").compose(PAIRS, 0, 1)
-    for legs in [
-        {"outward": None},
-        {"outward": whole.outward},
-        {"outward": rooted.outward},
-        {"inward": whole.inward},
-        {"inward": sums},
-        {"inward": replace(cut.inward, phases=cut.inward.phases[:2])},
+    prove(replace(cut, phases=inward(cut) + outward(cut)))
+    for fault in [
+        {"phases": inward(cut)},
+        {"phases": inward(cut) + outward(whole)},
+        {"phases": inward(cut) + outward(rooted)},
+        {"phases": inward(whole) + outward(cut)},
+        {"phases": sums.phases + outward(cut)},
+        {"phases": inward(cut)[:2] + outward(cut)},
+        {"addition": None},
+        {"addition": cut.addition._replace(stage=1)},
+        {"addition": cut.addition._replace(stage=1 << 20)},
+        {"addition": cut.addition._replace(columns=(2, 1, 4, 8))},
+        {"addition": cut.addition._replace(columns=(1, 2, 4, 8 | 4))},
+        {"collective": plait.AllToAll(4)},
     ]:
         with pytest.raises(plait.VerificationError):
-            prove(replace(cut, **legs))
+            prove(replace(cut, **fault))
 
 
 def test_a_fold_crosses_between_two_hosts_once_each_way():
@@ -115,7 +130,7 @@ def test_the_planner_considers_only_what_has_the_order(collective, rounding):
     wanted = Constraints(channels=1, rounding=rounding, in_rank_order=True)
     for hosts in LAYOUTS[:8]:
         root = len(hosts) // 2 if collective == "reduce" else 0
-        found = find_candidates(collective, Topology(hosts), root, wanted)
+        found = find_candidates(collective, Topology(hosts), root, wanted, Cpu())
         assert found
         for verdict in (plait.verify(each.schedule) for each in found):
             assert verdict.in_rank_order and (verdict.rounds_once or rounding == Rounding.ANY)
@@ -125,7 +140,7 @@ def test_a_tuning_table_cannot_bring_in_another_order_or_hide_a_fold():
     timings = Timings([16, 1 << 30], {"ring simple 1": [1, 1], "two_shot simple 1": [9, 9e9]})
 
     def longest(**constraints):
-        rows = table("all_reduce", PAIRS, 0, Constraints(**constraints), timings)
+        rows = table("all_reduce", PAIRS, 0, Constraints(**constraints), Cpu(timings))
         return next(best for length, best in rows if length >= 1 << 26).choice.algorithm
 
     assert (longest(), longest(in_rank_order=True)) == ("ring", "fold")
@@ -135,6 +150,6 @@ def test_a_tuning_table_cannot_bring_in_another_order_or_hide_a_fold():
 def test_one_rank_of_a_thousand_plans_a_narrow_sum_without_the_others(collective):
     topology = Topology(tuple(rank // 8 for rank in range(1024)))
     wanted = Constraints(rounding=Rounding.SELDOM, in_rank_order=True)
-    best = table(collective, topology, 0, wanted)[-1][1]
+    best = table(collective, topology, 0, wanted, Cpu())[-1][1]
     assert 0 < sum(map(len, best.plan(77).lanes)) < 16 * 1024
-    assert "schedule" not in vars(best)
+    assert "schedule" not in vars(best) | vars(best.source)

@@ -1,10 +1,11 @@
 """Gather each lane's independent steps into batches, which a thread block runs side by side."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from plait.compiler.verifier import verify
+from plait.compiler.verifier import analyze
 from plait.compiler.verifier.batches import BatchSizes
 from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.progress import remote_waits
@@ -32,6 +33,14 @@ def batch_steps(schedule: Schedule, most: int) -> tuple[Schedule, BatchSizes]:
     return replace(schedule, lanes=tuple(lanes)), tuple(sizes)
 
 
+def share_rows(loads: Sequence[int], rows: int) -> list[int]:
+    """How many rows each step of a batch gets, so that the busiest row has the least to do."""
+    shares = [1] * len(loads)
+    for _ in range(rows - len(loads) if loads else 0):
+        shares[max(range(len(loads)), key=lambda k: loads[k] / shares[k])] += 1
+    return shares
+
+
 def _shape(step: Step) -> tuple[int, bool]:
     return len(step.sources), step.quantizes
 
@@ -49,7 +58,7 @@ def _levels(schedule: Schedule) -> list[int]:
     # The least level at which something may next be read, and written.
     readable: dict[object, int] = defaultdict(int)
     writable: dict[object, int] = defaultdict(int)
-    for node in verify(schedule)._order:
+    for node in analyze(schedule).order:
         reads, writes = _uses(graph.steps[node], graph.sites[node].rank, views)
         level = levels[node] = max(
             *(levels[other] + 1 for other in waits[node]),

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from plait.planner.choice import Constraints
-from plait.planner.spec import PlanKey
+from plait.planner.spec import Constraints, PlanKey
 from plait.settings import Settings
 
 
