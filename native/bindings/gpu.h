@@ -1,5 +1,5 @@
 // A collective on a GPU's arrays is checked like any other, and then handed to
-// plait.runtime.gpu.
+// plait.gpu.executor.
 #pragma once
 
 #include "bindings/communicator.h"

@@ -16,7 +16,7 @@ from plait.runtime.state import BaseCommunicator, State
 from plait.runtime.watching import Watched
 
 if TYPE_CHECKING:
-    from plait.runtime.gpu.executor import Executor
+    from plait.gpu.executor.calls import Executor
 
 
 class Callbacks:
@@ -74,12 +74,12 @@ class Callbacks:
 
 def start_gpu(state: State) -> Executor:
     try:
-        from plait.runtime.gpu.executor import Executor
+        from plait.gpu.executor.calls import Executor
     except ImportError as error:
         raise TypeError(
             f"arrays on a GPU need PyTorch: `pip install 'plait[gpu]'`. {error}"
         ) from None
-    from plait.runtime.gpu.services import Services
+    from plait.gpu.executor.services import Services
 
     lifetime.close_collected()
     services = Services(

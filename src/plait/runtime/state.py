@@ -16,7 +16,7 @@ from plait.runtime.retained_parents import RetainedParents, is_kept
 from plait.settings import Settings
 
 if TYPE_CHECKING:
-    from plait.runtime.gpu.executor import Executor
+    from plait.gpu.executor.calls import Executor
 
 
 class State:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from itertools import count
 
 from plait.gpu import layout
-from plait.runtime.gpu.kernels import Kernels, stamp_of
+from plait.gpu.executor.kernels import Kernels, stamp_of
 from tests.long.hardware import cases
 
 

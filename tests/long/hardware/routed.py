@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from plait.runtime.gpu.routed import Routing, launch_routed, load_helpers
+from plait.gpu.executor.routed import Routing, launch_routed, load_helpers
 from tests.long.hardware.arrays import Guarded
 
 ROW_ELEMENTS = 515

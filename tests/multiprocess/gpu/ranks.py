@@ -31,7 +31,7 @@ def _environment(more, rank):
 
 
 def _on_device(function, first, *arguments):
-    from plait.runtime.gpu import startup
+    from plait.gpu.executor import startup
 
     if not ON_GPU:  # Beside other tests, the interpreter may get a small share of a core.
         patch(startup, "_SELF_TEST_SECONDS", 200.0)

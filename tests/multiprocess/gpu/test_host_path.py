@@ -28,7 +28,7 @@ def warnings_of(comm, function):
 
 
 def everything(comm):
-    from plait.runtime.gpu import staging
+    from plait.gpu.executor import staging
 
     assert array(comm.sendrecv(own := tensor([7]), comm.rank, own)) == 7
     patch(staging, "PIECE_BYTES", 1 << 20 if ranks.ON_GPU else 4096)
@@ -109,7 +109,7 @@ def test_calls_that_have_no_kernel():
 
 def sabotaged(comm, how):
     from plait.gpu.device import Device
-    from plait.runtime.gpu import kernels, startup
+    from plait.gpu.executor import kernels, startup
 
     if how == "silence":
         patch(startup, "_SELF_TEST_SECONDS", 2.0)

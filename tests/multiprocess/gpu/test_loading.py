@@ -173,7 +173,7 @@ def add(comm):
 
 
 def on_amd(comm):
-    links = mock.patch("plait.runtime.gpu.startup._describe", return_value=("AMD", [], None))
+    links = mock.patch("plait.gpu.executor.startup._describe", return_value=("AMD", [], None))
     with with_facts(vendor="amd"), links:
         return [text for text, _ in warnings_of(comm, add)], bool(comm.state.gpu._kernels)
 

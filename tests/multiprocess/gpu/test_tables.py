@@ -8,8 +8,8 @@ import pytest
 import plait
 from plait.compiler.passes.batching import share_rows
 from plait.gpu import layout, table
+from plait.gpu.executor.tables import TableStore
 from plait.gpu.interpreter import Interpreter
-from plait.runtime.gpu.tables import TableStore
 
 
 def test_a_fraction_divides_any_slice_exactly():

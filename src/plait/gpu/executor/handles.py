@@ -7,7 +7,7 @@ import torch
 
 from plait._native import Communicator, raise_if_failed, raise_timeout, warn_if_due
 from plait.bootstrap.timeouts import wait_limit
-from plait.runtime.gpu.streams import await_events
+from plait.gpu.executor.streams import await_events
 
 
 class Reached:

@@ -8,10 +8,10 @@ from typing import Any
 from plait._native import Communicator, GpuCall, abort
 from plait.errors import PlaitError
 from plait.gpu.device import Device
-from plait.runtime.gpu import staging
-from plait.runtime.gpu.operands import Operands, arrays_of, extent, listed, overlap
-from plait.runtime.gpu.staging import Staged
-from plait.runtime.gpu.streams import Streams
+from plait.gpu.executor import staging
+from plait.gpu.executor.operands import Operands, arrays_of, extent, listed, overlap
+from plait.gpu.executor.staging import Staged
+from plait.gpu.executor.streams import Streams
 
 
 class HostPath:

@@ -12,10 +12,10 @@ from plait.compiler.plan import Plan, chunk_multiple
 from plait.errors import RoutingError
 from plait.gpu import layout
 from plait.gpu.device import Device, Launcher, PeerMemory
+from plait.gpu.executor.tables import TableStore
 from plait.gpu.table import step_table
 from plait.gpu.variants import Arithmetic, Lengths, Variant, variant_of
 from plait.planner.targets.gpu import GpuCandidate, Unsuitable
-from plait.runtime.gpu.tables import TableStore
 from plait.topology import Topology
 
 _NO_COUNTS = (0,) * layout.COLUMNS

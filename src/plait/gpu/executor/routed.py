@@ -10,10 +10,10 @@ import triton.language as tl
 from plait._native import GpuCall
 from plait.gpu import layout
 from plait.gpu.device import Launcher
+from plait.gpu.executor.kernels import Kernels, Launch, stamp_of
+from plait.gpu.executor.operands import Operands, as_tensor, may_be_on_gpu
 from plait.gpu.primitives import routing
 from plait.gpu.variants import find_arithmetic
-from plait.runtime.gpu.kernels import Kernels, Launch, stamp_of
-from plait.runtime.gpu.operands import Operands, as_tensor, may_be_on_gpu
 
 
 class Routing(NamedTuple):

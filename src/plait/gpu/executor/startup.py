@@ -19,14 +19,14 @@ from plait.compiler.plan import Precision, Protocol
 from plait.errors import name_ranks
 from plait.gpu import layout
 from plait.gpu.device import Device
+from plait.gpu.executor.kernels import Kernels, stamp_of
+from plait.gpu.executor.services import Services
+from plait.gpu.executor.streams import await_events
 from plait.gpu.limits import LIMITS
 from plait.gpu.variants import USUAL_TYPES, Arithmetic, Lengths, find_arithmetic, variants_for
 from plait.planner.choice import ranked_candidates
 from plait.planner.spec import Constraints
 from plait.planner.targets.gpu import Gpu, Unsuitable
-from plait.runtime.gpu.kernels import Kernels, stamp_of
-from plait.runtime.gpu.services import Services
-from plait.runtime.gpu.streams import await_events
 from plait.topology import Link, Topology
 
 _LABEL = "the first call on a GPU"
@@ -118,7 +118,7 @@ def load_together(
     Loading waits for the GPU's running kernels, and those may be waiting for a peer. Ranks first
     compile a share each, and then find the others' in Triton's cache on disk.
     """
-    from plait.runtime.gpu.routed import load_helpers
+    from plait.gpu.executor.routed import load_helpers
 
     variants = dict.fromkeys(each for call in calls for each in variants_for(*call))
     loads: list[Callable[[], object]] = [partial(kernels.load, each) for each in variants]

@@ -22,9 +22,7 @@ from plait.bootstrap.timeouts import wait_limit
 from plait.compiler.plan import Precision
 from plait.errors import PlaitError
 from plait.gpu.device import Device
-from plait.planner.quantization import QUANTIZABLE
-from plait.planner.spec import PlanKey
-from plait.runtime.gpu.operands import (
+from plait.gpu.executor.operands import (
     Operands,
     as_bytes,
     as_tensor,
@@ -33,7 +31,9 @@ from plait.runtime.gpu.operands import (
     is_plain,
     may_be_on_gpu,
 )
-from plait.runtime.gpu.streams import using
+from plait.gpu.executor.streams import using
+from plait.planner.quantization import QUANTIZABLE
+from plait.planner.spec import PlanKey
 
 PIECE_BYTES = 4 << 20
 

@@ -10,18 +10,18 @@ from plait._native import Communicator, ControlPlane, GpuCall, raise_if_failed
 from plait.compiler.plan import Precision
 from plait.errors import MismatchError, PlaitError, name_ranks
 from plait.gpu.device import Device
+from plait.gpu.executor.handles import Enqueued, Reached
+from plait.gpu.executor.host_path import HostPath
+from plait.gpu.executor.kernels import Kernels, Launch, stamp_of
+from plait.gpu.executor.operands import Operands, arrays_of, listed, overlap, results_of
+from plait.gpu.executor.services import Services
+from plait.gpu.executor.startup import known_fallback_reason, load_together, start_kernels
+from plait.gpu.executor.streams import Streams
 from plait.gpu.limits import LIMITS
 from plait.gpu.variants import Lengths, find_arithmetic
 from plait.planner.choice import ranked_candidates
 from plait.planner.spec import PlanKey
 from plait.planner.targets.gpu import Gpu, Unsuitable
-from plait.runtime.gpu.handles import Enqueued, Reached
-from plait.runtime.gpu.host_path import HostPath
-from plait.runtime.gpu.kernels import Kernels, Launch, stamp_of
-from plait.runtime.gpu.operands import Operands, arrays_of, listed, overlap, results_of
-from plait.runtime.gpu.services import Services
-from plait.runtime.gpu.startup import known_fallback_reason, load_together, start_kernels
-from plait.runtime.gpu.streams import Streams
 
 _MAX_REMEMBERED = 4096  # Kinds and lengths of calls.
 
@@ -315,7 +315,7 @@ class Executor:
                 operands.separate()
                 operands.output.copy_(operands.input)
         elif call.routing:
-            from plait.runtime.gpu.routed import run_routed
+            from plait.gpu.executor.routed import run_routed
 
             assert self._kernels
             operands.separate()
