@@ -51,7 +51,7 @@ def constants_of(variant: Variant, unrolling: int = 1) -> dict[str, object]:
         "TYPE": getattr(tl, variant.type),
         "OP": variant.op,
         "PRECISION": variant.precision.name,
-        "ROUTED": variant.routed,
+        "DYNAMIC": variant.dynamic,
         "ROWS": layout.ROWS[variant.protocol],
         "COPY_ACCESSES": variant.copying.accesses * unrolling,
         "ACCESSES": variant.computing.accesses * unrolling,

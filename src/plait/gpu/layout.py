@@ -44,7 +44,7 @@ INBOX_AT = {
 }
 INBOXES_BYTES = sum(FIRST_SLOT + SLOTS[each] * SLOT_BYTES[each] for each in SLOTS)
 
-# A routed call's table of 64-bit words: its starts, lengths and counts for each peer, and errors.
+# A dynamic call's table of 64-bit words: its starts, lengths and counts for each peer, and errors.
 STARTS = (0, 8 * MAX_RANKS)
 LENGTHS = (16 * MAX_RANKS, 24 * MAX_RANKS)
 COUNTS = 32 * MAX_RANKS

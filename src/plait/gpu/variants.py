@@ -53,7 +53,7 @@ class Lengths(Enum):
 
     EVEN = 0  # One argument.
     COUNTED = 1  # An argument for each rank, or in an alltoallv for each rank and side.
-    ROUTED = 2  # From the routing table and the peers.
+    DYNAMIC = 2  # From the routing table and the peers.
 
 
 class Loop(NamedTuple):
@@ -70,13 +70,13 @@ class Variant(NamedTuple):
     type: str = "float32"
     op: str = "sum"
     precision: Precision = Precision.exact
-    routed: bool = False
+    dynamic: bool = False
 
     @property
     def copying(self) -> Loop:
         if self.protocol is Protocol.ll:
             return Loop(2, 0)
-        return Loop(4 if self.precision or self.routed else 8, 0)
+        return Loop(4 if self.precision or self.dynamic else 8, 0)
 
     @property
     def computing(self) -> Loop:
@@ -92,13 +92,13 @@ class Variant(NamedTuple):
         words = [self.protocol.name, f"{self.op} of {self.type}"]
         if self.precision:
             words.append(self.precision.name)
-        if self.routed:
-            words.append("routed")
+        if self.dynamic:
+            words.append("dynamic")
         return ", ".join(words)
 
 
 def variant_of(plan: Plan, arithmetic: Arithmetic | None, lengths: Lengths) -> Variant:
-    variant = Variant(plan.protocol, precision=plan.precision, routed=lengths is Lengths.ROUTED)
+    variant = Variant(plan.protocol, precision=plan.precision, dynamic=lengths is Lengths.DYNAMIC)
     if arithmetic and (plan.reduces or plan.precision):
         return variant._replace(type=arithmetic.type, op=arithmetic.op)
     return variant
@@ -110,5 +110,5 @@ def variants_for(arithmetic: Arithmetic, precision: Precision) -> list[Variant]:
         precision = Precision.exact
     protocols = [Protocol.simple] if precision else list(layout.SLOTS)
     variants = [Variant(each, arithmetic.type, arithmetic.op, precision) for each in protocols]
-    routed = variants[0] if precision else Variant(Protocol.simple)
-    return [*variants, routed._replace(routed=True)]
+    dynamic = variants[0] if precision else Variant(Protocol.simple)
+    return [*variants, dynamic._replace(dynamic=True)]

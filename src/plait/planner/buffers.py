@@ -20,7 +20,7 @@ def buffer_bytes(topology: Topology) -> int:
     return min(max(1 << (max(share, 1).bit_length() - 1), 16 << 10), 256 << 10)
 
 
-def stream_from(shared_cache_bytes: int | None) -> int:
+def non_temporal_from(shared_cache_bytes: int | None) -> int:
     """The length at which an output has left the cache by the time that its caller reads it."""
     # Two ranks' inputs and outputs then fill it. The bounds keep this near what was measured,
     # with a cache of 32 MiB.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from plait import _native
 from plait.bootstrap.transports.endpoints import PeerEndpoint
 from plait.bootstrap.transports.handshake import Connections
-from plait.planner.buffers import buffer_bytes, stream_from
+from plait.planner.buffers import buffer_bytes, non_temporal_from
 from plait.runtime.monitor.status_sockets import status_socket_name
 from plait.runtime.monitor.tracing import TraceFile
 from plait.runtime.state import State
@@ -54,7 +54,7 @@ def configure(state: State, connections: Connections, trace: TraceFile | None) -
         listeners=connections.listeners,
         fabric=connections.fabric,
         buffer_bytes=buffer_bytes(state.topology),
-        non_temporal_from=stream_from(discovery.cache_bytes(level=3)),
+        non_temporal_from=non_temporal_from(discovery.cache_bytes(level=3)),
         oversubscribed=state.topology.crowding > 1,
         timeout=settings.timeout,
         heartbeat_timeout=settings.heartbeat_timeout,

@@ -47,7 +47,7 @@ EVERY = sorted({variant for call in CALLS for variant in variants_for(*call)})
 SAMPLE = [
     Variant(Protocol.ll, "bfloat16"),
     Variant(Protocol.simple, "bfloat16"),
-    Variant(Protocol.simple, "float16", precision=Precision.fp8, routed=True),
+    Variant(Protocol.simple, "float16", precision=Precision.fp8, dynamic=True),
 ]
 
 
@@ -98,7 +98,7 @@ def test_for_an_h100(variant, tmp_path):
     assert compiled.registers <= 64 and compiled.stack_bytes == 0
     assert not ptx_faults(variant, compiled.code)
     # `simple` has one loop for copies and one for sums. Quantized values give a thread fewer bits.
-    has_two = variant.protocol is Protocol.simple and not (variant.precision or variant.routed)
+    has_two = variant.protocol is Protocol.simple and not (variant.precision or variant.dynamic)
     assert wide_loops(machine_code(variant, tmp_path)) >= 1 + has_two
 
 
@@ -120,7 +120,7 @@ def test_the_usual_kernels_compile_for_a_t4(name):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_the_kernels_round_a_routed_call(target):
+def test_the_kernels_round_a_dynamic_call(target):
     prepare = compile_for(routing.prepare, find_target(target))
     add_rows = compile_for(routing.add_rows, find_target(target), TYPE=tl.bfloat16, OP="sum")
     assert prepare.kernel and add_rows.kernel

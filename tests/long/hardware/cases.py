@@ -29,7 +29,7 @@ class Case(NamedTuple):
     precision: str | None = None
     algorithm: str | None = None
     choice: int = 0  # The planner's first, or a runner-up.
-    routed: bool = False  # An all-to-all of rows, of which a block has room for `elements` in all.
+    dynamic: bool = False  # An all-to-all of rows, of which a block has room for `elements` in all.
 
     def __str__(self):
         given = self._asdict().items()
@@ -60,7 +60,11 @@ class Case(NamedTuple):
     @property
     def lengths(self):
         return (
-            Lengths.ROUTED if self.routed else Lengths.COUNTED if self.has_counts else Lengths.EVEN
+            Lengths.DYNAMIC
+            if self.dynamic
+            else Lengths.COUNTED
+            if self.has_counts
+            else Lengths.EVEN
         )
 
     @property
@@ -92,7 +96,7 @@ def candidates_of(case, multiprocessors):
     constraints = Constraints(
         case.algorithm,
         rounding=Rounding.SELDOM if case.reduces and "float16" in case.dtype else Rounding.ANY,
-        is_alltoallv=case.collective == "all_to_all" and (case.has_counts or case.routed),
+        is_alltoallv=case.collective == "all_to_all" and (case.has_counts or case.dynamic),
         quantization=case.precision and Quantization(Precision[case.precision], case.itemsize),
     )
     place = case.collective, topology(case.ranks), case.root

@@ -5,7 +5,7 @@ from itertools import cycle
 from plait.language.collectives import COLLECTIVES, most_blocks
 from plait.planner.choice import LENGTHS
 from tests.long.hardware.cases import Case, candidates_of
-from tests.long.hardware.routed import ROW_ELEMENTS
+from tests.long.hardware.dynamic_counts import ROW_ELEMENTS
 
 # Each of these costs a kernel for each protocol. The GPU tests have all types and operators.
 REDUCED = [("float32", "sum"), ("bfloat16", "sum"), ("float16", "avg"), ("int32", "sum")]
@@ -33,7 +33,7 @@ class Coverage:
             "runners-up": [case for name in COLLECTIVES for case in self._runners_up(name)],
             "counts": list(self._counted()),
             "precisions": list(self._precisions()),
-            "routed": list(self._routed()),
+            "dynamic": list(self._dynamic()),
         }
 
     def random_call(self):
@@ -95,7 +95,7 @@ class Coverage:
                 case = self._case(name, length, self._rng.choice(_LAYOUTS), (dtype, "sum"))
                 yield case.in_precision(precision)
 
-    def _routed(self):
+    def _dynamic(self):
         for longest in 500, 6 << 20:
             capacity = max(min(longest, self._longest("all_to_all")) // (2 * ROW_ELEMENTS), 2)
-            yield Case("all_to_all", self._ranks, capacity * ROW_ELEMENTS, "bfloat16", routed=True)
+            yield Case("all_to_all", self._ranks, capacity * ROW_ELEMENTS, "bfloat16", dynamic=True)

@@ -12,9 +12,9 @@ from tests.long.hardware import planted
 from tests.long.hardware.arrays import Arrays, Draw
 from tests.long.hardware.cases import candidate_of, describe_candidate
 from tests.long.hardware.coverage import Coverage
+from tests.long.hardware.dynamic_counts import RoundTrip
 from tests.long.hardware.group import Group, Stalled
 from tests.long.hardware.precompile import precompile
-from tests.long.hardware.routed import RoundTrip
 from tests.long.hardware.streams import MAX_RANKS, describe, open_streams, require_device
 
 BATCH = 50  # Calls that run with no pause between them.
@@ -46,7 +46,7 @@ class Checker:
             steps = [self._delayed(step, is_first=not k) for k, step in enumerate(steps)]
         self.calls += len(calls)
         try:
-            if any(case.routed for case in cases):
+            if any(case.dynamic for case in cases):
                 for step in steps:
                     group.replay(group.capture([step]))
             elif in_graph:
@@ -73,7 +73,7 @@ class Checker:
             f"{case} ({describe_candidate(candidate, case.longest)})",
             verify(candidate.schedule),
         )
-        if case.routed:
+        if case.dynamic:
             trip = RoundTrip(self.draw, case)
             return name, trip, trip.steps(self._group, candidate)
         case = case._replace(in_place=case.in_place and verdict.in_place)

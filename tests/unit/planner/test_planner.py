@@ -6,7 +6,7 @@ import pytest
 import plait
 from plait.compiler.plan import Protocol
 from plait.language.collectives import COLLECTIVES
-from plait.planner.buffers import stream_from
+from plait.planner.buffers import non_temporal_from
 from plait.planner.choice import find_candidates, table
 from plait.planner.spec import Constraints, Rounding
 from plait.planner.targets.cpu import Cpu
@@ -168,4 +168,4 @@ def test_a_phase_is_costed_without_the_links_of_the_whole_job(shape):
 
 def test_outputs_are_streamed_from_a_quarter_of_the_shared_cache():
     caches = [None, 1 << 20, 32 << 20, 384 << 20]
-    assert [stream_from(cache) >> 20 for cache in caches] == [16, 4, 8, 16]
+    assert [non_temporal_from(cache) >> 20 for cache in caches] == [16, 4, 8, 16]

@@ -219,7 +219,9 @@ class Executor:
             raise Unsuitable(f"no kernel has the {call.op or 'sum'} of {call.type}")
         wanted = root, constraints, call.longest, Gpu(LIMITS, kernels.blocks)
         candidate = ranked_candidates(name, kernels.topology, *wanted)[0].candidate
-        form = Lengths.ROUTED if call.routing else Lengths.COUNTED if call.lengths else Lengths.EVEN
+        form = (
+            Lengths.DYNAMIC if call.routing else Lengths.COUNTED if call.lengths else Lengths.EVEN
+        )
         launch = kernels.prepare(candidate, call.longest, arithmetic, form)
         grid = f"{launch.channels} channel(s) of {launch.lanes} lane(s)"
         self._services.log(f"{call.text} on a GPU: {launch.plan.name} on {grid}")
@@ -315,11 +317,11 @@ class Executor:
                 operands.separate()
                 operands.output.copy_(operands.input)
         elif call.routing:
-            from plait.gpu.executor.routed import run_routed
+            from plait.gpu.executor.dynamic_counts import run_dynamic
 
             assert self._kernels
             operands.separate()
-            run_routed(self._kernels, launch, call, operands)
+            run_dynamic(self._kernels, launch, call, operands)
         else:
             if not self._overlays(launch, spans, longest, lengths):
                 operands.separate()

@@ -25,7 +25,7 @@ class HostPath:
         self._refuse_if_impossible()
         self._streams.follow()
         if call.routing:
-            staged = staging.stage_routed(comm, self._device, self._uploads, call)
+            staged = staging.stage_dynamic(comm, self._device, self._uploads, call)
         else:
             operands = Operands(call, comm.rank, comm.size, self._device.torch_device)
             if call.out is not None:  # In place, a piece is read before it is written.

@@ -131,7 +131,7 @@ class Kernels:
         return self._launchers[key]
 
     def take_routing_error(self) -> RoutingError | None:
-        """Those of the routed calls that have run since the last look."""
+        """Those of the dynamic calls that have run since the last look."""
         words = self.status[layout.ERROR_CODES // 8 :]
         if not words.any():
             return None

@@ -207,7 +207,7 @@ class Mirrors:
         return staged
 
 
-def stage_routed(comm: Communicator, device: Device, uploads: Any, call: GpuCall) -> Staged:
+def stage_dynamic(comm: Communicator, device: Device, uploads: Any, call: GpuCall) -> Staged:
     mirrors, dispatches = Mirrors(device), call.name == "all_to_all_dynamic"
 
     def integers(array: Any, writes: bool = False) -> Any:

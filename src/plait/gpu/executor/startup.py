@@ -118,7 +118,7 @@ def load_together(
     Loading waits for the GPU's running kernels, and those may be waiting for a peer. Ranks first
     compile a share each, and then find the others' in Triton's cache on disk.
     """
-    from plait.gpu.executor.routed import load_helpers
+    from plait.gpu.executor.dynamic_counts import load_helpers
 
     variants = dict.fromkeys(each for call in calls for each in variants_for(*call))
     loads: list[Callable[[], object]] = [partial(kernels.load, each) for each in variants]

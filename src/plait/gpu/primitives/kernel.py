@@ -41,15 +41,15 @@ def _as_columns(values: tl.tuple, ROWS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _locate(
-    arrays: Arrays, lengths: Lengths, operands: tl.tensor, turn: tl.tensor, ROUTED: tl.constexpr
+    arrays: Arrays, lengths: Lengths, operands: tl.tensor, turn: tl.tensor, DYNAMIC: tl.constexpr
 ) -> tl.tuple:
     """For each operand: its step's block's length, its slice's, and its address if no wire's."""
     kind, number = batches.field(operands, batches.KIND), batches.field(operands, batches.NUMBER)
     is_output, which = kind == batches.OUTPUT, batches.field(operands, batches.LENGTH)
     is_array = is_output | (kind == batches.INPUT)
     block = tl.where(is_output, _RANKS, 0) + (number & _RANKS - 1)
-    if ROUTED or lengths.block < 0:
-        if ROUTED:
+    if DYNAMIC or lengths.block < 0:
+        if DYNAMIC:
             length, start = routing.extents(arrays.own, which, block)
         else:
             counts = _as_columns(lengths.counts, operands.shape[1])
@@ -104,7 +104,7 @@ def run_plan(
     TYPE: tl.constexpr,
     OP: tl.constexpr,
     PRECISION: tl.constexpr,
-    ROUTED: tl.constexpr,
+    DYNAMIC: tl.constexpr,
     ROWS: tl.constexpr,
     COPY_ACCESSES: tl.constexpr,
     ACCESSES: tl.constexpr,
@@ -125,20 +125,20 @@ def run_plan(
     lengths = Lengths(length, chunk, room, counts, (parts, chunk_multiple, slice_bytes))
     connections = channel * wire_channels.to(tl.int32) * _INBOXES
     # Otherwise `table.decode_groups` gives a group one batch, as it does for any alltoallv.
-    LOOKS_AHEAD: tl.constexpr = PRECISION == "exact" and not ROUTED
+    LOOKS_AHEAD: tl.constexpr = PRECISION == "exact" and not DYNAMIC
     while turn < turns:
         # Look up all operands of a decode group.
         ends = wires.find_ends(operands, own, connections)
         inboxes = wires.read_inboxes(ends)
         was_ok, is_foreign = ok, ends.leads & False
-        if ROUTED and ok & (turn == 0):
+        if DYNAMIC and ok & (turn == 0):
             ok, is_foreign = routing.hear(call, (turn, index), own, operands, ends, inboxes)
-        block_bytes, n, addresses = _locate(arrays, lengths, operands, turn, ROUTED)
+        block_bytes, n, addresses = _locate(arrays, lengths, operands, turn, DYNAMIC)
         # A rank knows the lengths of its own blocks only, so slices that are empty are left out.
         leads = ends.leads & ((is_alltoallv == 0) | (turn == 0) | (n > 0))
-        # A routed call's flags have no length. To wait for one that has shows the host a mismatch.
-        digest = wires.digest(call, is_foreign.to(tl.int64) if ROUTED else block_bytes)
-        if ROUTED:
+        # A dynamic call's flags have no length. To wait for one that has shows the host a mismatch.
+        digest = wires.digest(call, is_foreign.to(tl.int64) if DYNAMIC else block_bytes)
+        if DYNAMIC:
             n = routing.kept(own, n)
         messages, must_wait = wires.next_messages(ends, inboxes, digest, LL)
         addresses = tl.where(messages.number != 0, messages.payload, addresses)
@@ -155,7 +155,7 @@ def run_plan(
             late = leads & is_own & must_wait & ok
             has_come, worst = wires.wait(call, progress, ends, messages, late, shape, LL)
             ok &= has_come
-            if ROUTED:
+            if DYNAMIC:
                 routing.state(own, messages, leads & ends.outgoing & ok, block_bytes)
 
             # Move its data.
@@ -182,7 +182,7 @@ def run_plan(
                         TYPE,
                         OP,
                         PRECISION,
-                        ROUTED,
+                        DYNAMIC,
                         COPY_ACCESSES,
                         ACCESSES,
                         AHEAD,
@@ -204,6 +204,6 @@ def run_plan(
             wires.notify(ends, messages, leads & is_own & ok, LL)
             if LL:
                 ll.refresh(messages, leads & is_own & ok & ends.outgoing, n)
-    if ROUTED:
+    if DYNAMIC:
         routing.poison_counts(own, ok)
     waits.leave(ok, call, own)

@@ -127,13 +127,13 @@ def run_simple(
     TYPE: tl.constexpr,
     OP: tl.constexpr,
     PRECISION: tl.constexpr,
-    ROUTED: tl.constexpr,
+    DYNAMIC: tl.constexpr,
     COPY_ACCESSES: tl.constexpr,
     ACCESSES: tl.constexpr,
     AHEAD: tl.constexpr,
     NARROW_ACCESSES: tl.constexpr,
 ) -> None:
-    """Move a batch. A routed call is an all-to-all, and adds nothing."""
+    """Move a batch. A dynamic call is an all-to-all, and adds nothing."""
     begin, middle, end, longest, longest_rest = bounds
     start = begin + 16 * batches.columns()
     computes = batches.field(move.header, batches.COMPUTES) != 0
@@ -142,16 +142,16 @@ def run_simple(
             # Its code is long, so one loop serves wide and narrow.
             for done in range(0, longest + longest_rest, ACCESSES * ACCESS):
                 window = rounds.window_at(start + done, end, ACCESSES, False)
-                rounds.convert(move, window, longest_rest == 0, TYPE, PRECISION, not ROUTED)
+                rounds.convert(move, window, longest_rest == 0, TYPE, PRECISION, not DYNAMIC)
         else:
             _sweep(move, start, middle, longest, True, COPY_ACCESSES, 0, False, TYPE, "copy")
     else:
-        if not ROUTED and computes:
+        if not DYNAMIC and computes:
             _sweep(move, start, middle, longest, True, ACCESSES, AHEAD, False, TYPE, OP)
         else:
             _sweep(move, start, middle, longest, True, COPY_ACCESSES, 0, False, TYPE, "copy")
         rest = move, middle + 16 * batches.columns(), end, longest_rest
-        _sweep(*rest, False, NARROW_ACCESSES, 0, False, TYPE, "copy" if ROUTED else OP)
+        _sweep(*rest, False, NARROW_ACCESSES, 0, False, TYPE, "copy" if DYNAMIC else OP)
 
 
 @triton.jit

@@ -17,7 +17,7 @@ from plait.gpu.variants import find_arithmetic
 
 
 class Routing(NamedTuple):
-    """A routed call's arguments. Counts and indices are contiguous int64 on the device."""
+    """A dynamic call's arguments. Counts and indices are contiguous int64 on the device."""
 
     combines: bool
     type: str
@@ -28,7 +28,7 @@ class Routing(NamedTuple):
     indices: torch.Tensor | None
 
 
-def run_routed(kernels: Kernels, launch: Launch, call: GpuCall, operands: Operands) -> None:
+def run_dynamic(kernels: Kernels, launch: Launch, call: GpuCall, operands: Operands) -> None:
     combines, device = call.name == "all_to_all_combine", operands.input.device
     sent, received, indices = call.routing
     arguments = Routing(
@@ -44,7 +44,7 @@ def run_routed(kernels: Kernels, launch: Launch, call: GpuCall, operands: Operan
     def issue() -> int:
         return stamp_of(call.issue(launch.digest), call.digest + launch.digest)
 
-    launch_routed(kernels, launch, arguments, operands.input, operands.output, issue)
+    launch_dynamic(kernels, launch, arguments, operands.input, operands.output, issue)
 
 
 def load_helpers(kernels: Kernels, summed: str | None) -> tuple[Launcher, Launcher | None]:
@@ -56,7 +56,7 @@ def load_helpers(kernels: Kernels, summed: str | None) -> tuple[Launcher, Launch
     return prepare, kernels.helper(routing.add_rows, TYPE=kind, OP=arithmetic.op)
 
 
-def launch_routed(
+def launch_dynamic(
     kernels: Kernels,
     launch: Launch,
     call: Routing,

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from plait.gpu.executor.routed import Routing, launch_routed, load_helpers
+from plait.gpu.executor.dynamic_counts import Routing, launch_dynamic, load_helpers
 from tests.long.hardware.arrays import Guarded
 
 ROW_ELEMENTS = 515
@@ -64,7 +64,7 @@ class RoundTrip:
         arrays = (inbox, result) if combines else (rows, inbox)
         shape = self._case.dtype, self._capacity, ROW_ELEMENTS * self._case.itemsize
         routing = Routing(combines, *shape, *counts, self._indices[rank])
-        launch_routed(group.kernels[rank], launches[rank], routing, *arrays, lambda: stamp)
+        launch_dynamic(group.kernels[rank], launches[rank], routing, *arrays, lambda: stamp)
 
 
 def _added_up(x, indices, unchanged):
