@@ -20,6 +20,7 @@ from plait.planner.cost.links import LOCAL_BYTE, STEP, TRANSPORTS, slowdown
 from plait.simulator.results import CriticalPath, LinkUse, Message
 from plait.topology import Topology
 from plait.topology.links import Route
+from plait.topology.transports import NETWORK_TRANSPORTS
 
 # Besides what is on the wire, a connection holds this much, or the messages that it was proved for.
 _WINDOW_BYTES = 256 << 10
@@ -82,7 +83,7 @@ class Run:
                     STEP + LOCAL_BYTE * places * self._slice_bytes * step.chunks
                 ) * 1e-9
         return [
-            (slowdown(flows[number] or 1) if link.transport in ("tcp", "fabric") else 1)
+            (slowdown(flows[number] or 1) if link.transport in NETWORK_TRANSPORTS else 1)
             / link.bandwidth
             for number, link in enumerate(self._links)
         ]

@@ -1,15 +1,10 @@
 """What a simulation finds. Times are in seconds from the start of the call."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 from plait._util.text import counted
 from plait._util.units import bytes_text, seconds_text
-from plait.compiler.verifier import analyze
-from plait.compiler.verifier.expressions import Expression
-from plait.compiler.verifier.graph import Graph
-from plait.compiler.verifier.values import find_contents
 from plait.language.schedule import Schedule
 from plait.simulator.bounds import Bound
 from plait.topology import Link, Topology
@@ -77,12 +72,6 @@ class Simulation:
         if self.bound.seconds:
             return self.seconds / self.bound.seconds
         return float("inf") if self.seconds else 1.0
-
-    @cached_property
-    def _contents(self) -> list[list[Expression]]:
-        """For each step, the piece and the contributors of each chunk that it moves."""
-        schedule = self.schedule
-        return find_contents(Graph(schedule), analyze(schedule).order, schedule.cells())
 
     def link_name(self, link: Link) -> str:
         return " -> ".join(map(self.topology.vertex_name, link[:2]))

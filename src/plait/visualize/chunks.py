@@ -3,7 +3,10 @@
 from collections import Counter
 from typing import NamedTuple
 
+from plait.compiler.verifier import analyze
 from plait.compiler.verifier.expressions import Expression, Piece
+from plait.compiler.verifier.graph import Graph
+from plait.compiler.verifier.values import find_contents
 from plait.errors import name_ranks
 from plait.language.collectives import AllToAll
 from plait.language.composition import bits
@@ -53,7 +56,9 @@ class Chunks:
         self._known: dict[object, Chunk] = {}
         self.inputs = [self._buffer(rank, INPUT) for rank in ranks]
         self.outputs = [self._buffer(rank, OUTPUT) for rank in ranks]
-        self.loads = [[self._load(each) for each in step] for step in simulation._contents]
+        schedule = simulation.schedule
+        contents = find_contents(Graph(schedule), analyze(schedule).order, schedule.cells())
+        self.loads = [[self._load(each) for each in step] for step in contents]
 
     def in_order(self) -> list[Chunk]:
         return list(self._known.values())

@@ -3,13 +3,14 @@
 import random
 import re
 from itertools import combinations
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
 
 import plait
 from plait.topology import Link, Topology
-from plait.visualize import show
+from plait.visualize import chunks, show
 from plait.visualize.chunks import Chunks
 from plait.visualize.curves import beginning
 from plait.visualize.layout import lay_out
@@ -108,9 +109,12 @@ def test_the_page_refers_to_nothing_outside():
 
 def test_refusals_give_advice():
     simulation = simulated("all_gather=ring", "ring:4", slice_bytes=150)
-    with pytest.raises(ValueError, match=r"messages are too many .* 20,000\. Use longer slices"):
+    with (
+        mock.patch.object(chunks, "find_contents") as find_contents,
+        pytest.raises(ValueError, match=r"messages are too many .* 20,000\. Use longer slices"),
+    ):
         show(simulation)
-    assert "_contents" not in vars(simulation)
+    assert not find_contents.called
     with pytest.raises(ValueError, match="choose from html, svg"):
         show(simulation, "png")
     with pytest.raises(TypeError, match=r"plait\.simulate"):

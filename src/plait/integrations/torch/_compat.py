@@ -225,3 +225,36 @@ def shares_values(sparse: Any) -> bool:
     storage = sparse._values().untyped_storage()
     users: int = _find("torch._C:_storage_Use_Count")(storage._cdata)
     return users > 2  # `sparse` and `storage` make two.
+
+
+def keeps_guards() -> bool:
+    """`aot_compile` calls a backend under a new context, whose guards nobody reads."""
+    context = _find("torch._guards:TracingContext").try_get()
+    guards = context and context.guards_context
+    return bool(guards and not guards.skip_install and guards.dynamo_guards)
+
+
+def guard(holds: Callable[..., object], text: str) -> None:
+    """Have Dynamo compile the current graph again once `holds` is false."""
+    add = functools.partial(_add_guard, holds=holds, text=text)
+    source = _find("torch._dynamo.source:GlobalStateSource")()
+    _find("torch._dynamo.guards:install_guard")(_find("torch._guards:Guard")(source, add))
+
+
+def _add_guard(builder: Any, guard: Any, holds: Callable[..., object], text: str) -> None:
+    builder.guard_manager.root.add_lambda_guard(holds, [text], guard.user_stack)
+
+
+def inductor_setting(options: dict[str, Any], name: str) -> Any:
+    return options.get(name, _find(f"torch._inductor.config:{name}"))
+
+
+def graph_passes(options: dict[str, Any], hook: str) -> Any:
+    """Those that the program has given to one of Inductor's hooks."""
+    as_list = _find("torch._inductor.custom_graph_pass:get_custom_graph_passes")
+    return as_list(inductor_setting(options, hook))
+
+
+def free_cuda_graphs() -> None:
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()

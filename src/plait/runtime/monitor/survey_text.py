@@ -6,6 +6,7 @@ from typing import Any
 
 from plait._util.text import counted, numbered, runs, visible
 from plait._util.units import bandwidth_text
+from plait.topology.transports import TRANSPORTS
 
 Rank = Mapping[str, Any]
 Peers = dict[int, frozenset[int]]  # For each rank, those that it reaches in one way.
@@ -13,9 +14,7 @@ Peers = dict[int, frozenset[int]]  # For each rank, those that it reaches in one
 # From the fastest.
 _TRANSPORTS = {
     "pull": "shared memory, and peers' arrays read in place",
-    "shm": "shared memory",
-    "fabric": "libfabric",
-    "tcp": "TCP",
+    **{name: each.title for name, each in TRANSPORTS.items()},
 }
 
 
