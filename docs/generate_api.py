@@ -58,7 +58,7 @@ def signature(name: str, function: ast.FunctionDef, module: str) -> str:
             each = f"{parameter}={value_of(default, module)}"
         if parameter not in ("self", "cls") and not parameter.startswith("_"):
             shown.append(each)
-    return f"{name}({', '.join(shown)})"
+    return f"{name}({', '.join(shown).removesuffix(', *')})"
 
 
 def value_of(name: str, module: str) -> str:
@@ -87,7 +87,7 @@ def describe_class(name: str, cls: type) -> Iterator[str]:
     node, bases = syntax(cls), list(filter(is_shown_base, cls.__mro__[1:]))
     attributes = [ast.unparse(each.target) for each in node.body if isinstance(each, ast.AnnAssign)]
     methods = []
-    for owner in [*(base for base in cls.__bases__ if base.__module__ == NATIVE), cls]:
+    for owner in [*(base for base in cls.__mro__[1:] if base.__module__ == NATIVE), cls]:
         for member, function in definitions(syntax(owner).body).items():
             if member.startswith("_") or not isinstance(function, ast.FunctionDef):
                 continue

@@ -8,6 +8,9 @@
 namespace plait::kernels {
 namespace {
 
+// From this length a loop works on both halves of an array at once, to keep more misses in flight.
+constexpr std::size_t kTwoRunsFrom = 64 * 1024;
+
 // The running total of one register of elements.
 template <class Format, class Op>
 struct Total {

@@ -74,8 +74,8 @@ template <class Format, class Op, std::size_t Targets>
   std::byte* const targets[] = {operands.targets[0], operands.targets[Targets - 1]};
   const Operands pair{sources, 2, targets, Targets, operands.bytes, operands.divisor};
   std::size_t half = 0;
-  // Two runs at once keep more misses in flight than one. With two targets that gained nothing.
-  if (!kPrefetches && Targets == 1 && pair.bytes >= 64 * 1024) {
+  // With two targets, two runs gained nothing.
+  if (!kPrefetches && Targets == 1 && pair.bytes >= kTwoRunsFrom) {
     half = pair.bytes / (2 * kBlockBytes<Format>)*kBlockBytes<Format>;
     for (std::size_t at = 0; at < half; at += kBlockBytes<Format>) {
       reduce_block<Format, Op>(pair, at);

@@ -99,7 +99,7 @@ void PLAIT_COPY(std::byte* target, const std::byte* source, std::size_t bytes) {
   };
   copy_block(0);
   std::size_t at = kBlock - reinterpret_cast<std::uintptr_t>(target) % 64;
-  if (bytes >= 64 * 1024) {  // Two runs at once keep more misses in flight than one.
+  if (bytes >= kTwoRunsFrom) {
     const std::size_t half = (bytes - at) / (2 * kBlock) * kBlock;
     for (const std::size_t end = at + half; at < end; at += kBlock) {
       copy_block(at);

@@ -59,7 +59,7 @@ class Planning:
             warnings.warn(
                 f"{first.source.name} may give ranks different bits: "
                 f"{analyze(first.schedule).values.disagreement}",
-                stacklevel=3,
+                stacklevel=4,
             )
         return plans
 

@@ -15,6 +15,7 @@ from jax import lax
 import plait
 import plait.jax
 from plait.integrations.jax import _compat, communicators
+from plait.runtime import adapters
 from tests.frameworks.jax import jax_jobs
 from tests.frameworks.jax.jax_jobs import local, mapped, mesh_of, spread
 from tests.support import job
@@ -118,7 +119,7 @@ def test_a_killed_process():
 
 def absent(done):
     call = connected()
-    comm()._set_timeout(1)
+    adapters.set_timeout(comm(), 1)
     if jax.process_index() == 0:
         with pytest.raises(plait.StallError) as caught:
             call()

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import plait
+from plait.runtime.callbacks import start_gpu
 from tests.multiprocess.gpu import ranks
 from tests.multiprocess.gpu.ranks import array, tensor
 from tests.multiprocess.gpu.test_host_path import warnings_of
@@ -184,7 +185,7 @@ def test_amd_takes_the_host_path():
 
 
 def asks_for_kernels(comm):
-    # In the interpreter the setting is taken, and has had its effect by now.
+    start_gpu(comm.state)  # The interpreter needs the setting until here.
     object.__setattr__(comm.state.settings, "gpu", "kernels")
     return on_amd(comm)
 
