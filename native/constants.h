@@ -64,6 +64,11 @@ enum class Operator : std::uint8_t {
   bxor = 7,
 };
 
+enum class NetworkTransport : std::uint8_t {
+  fabric = 0,
+  tcp = 1,
+};
+
 inline constexpr const char* kCollectiveNames[] = {
   "all_reduce",
   "reduce",
@@ -85,6 +90,11 @@ inline constexpr const char* kOperatorNames[] = {
   "band",
   "bor",
   "bxor",
+};
+
+inline constexpr const char* kNetworkTransportNames[] = {
+  "fabric",
+  "tcp",
 };
 
 inline constexpr const char* kPrecisionNames[] = {

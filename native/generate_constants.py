@@ -15,6 +15,7 @@ from plait.language.schedule import CAPACITY, Action
 from plait.planner.spec import Rounding
 from plait.runtime.monitor import tracing
 from plait.settings import Settings
+from plait.topology.transports import NETWORK_TRANSPORTS
 
 HEADER = Path(__file__).with_name("constants.h")
 
@@ -24,6 +25,7 @@ ENUMERATIONS: list[type[Enum]] = [plan.Protocol, plan.Precision, plan.Where, Act
 NAMED = {
     "Collective": [*COLLECTIVES, "custom"],
     "Operator": list(OPERATORS),
+    "NetworkTransport": list(NETWORK_TRANSPORTS),
 }
 
 SIZES = {

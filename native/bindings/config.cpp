@@ -29,7 +29,11 @@ PeerEndpoint read_endpoint(nb::handle record, const Layout& layout) {
   for (nb::handle port : record.attr("ports")) {
     endpoint.address.push_back({nb::cast<std::string>(port[0]), nb::cast<int>(port[1])});
   }
-  endpoint.over_fabric = nb::cast<std::string>(record.attr("transport")) == "fabric";
+  const auto name = nb::cast<std::string>(record.attr("transport"));
+  const auto found = std::ranges::find(kNetworkTransportNames, name);
+  if (found != std::end(kNetworkTransportNames)) {
+    endpoint.network = static_cast<NetworkTransport>(found - kNetworkTransportNames);
+  }
   return endpoint;
 }
 

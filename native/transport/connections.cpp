@@ -30,27 +30,40 @@ Sender& Connections::sender(int peer, unsigned channel) {
 }
 
 Sender& Connections::open_sender(int peer, unsigned channel) {
-  const PeerEndpoint& endpoint = endpoints_.at(peer);
   auto& end = senders_[{peer, channel}];
-  if (!end) {
-    end = endpoint.segment       ? shm_sender(rank, peer, channel, own(), *endpoint.segment)
-          : endpoint.over_fabric ? fabric_->sender(peer, channel, backlog)
-                                 : tcp_sender(rank, peer, channel, connector, pipes_, backlog);
-  }
+  if (!end) end = make_sender(peer, channel);
   return *end;
 }
 
 Receiver& Connections::receiver(int peer, unsigned channel) {
   std::lock_guard lock(mutex_);
-  const PeerEndpoint& endpoint = endpoints_.at(peer);
   auto& end = receivers_[{peer, channel}];
-  if (!end) {
-    end = endpoint.segment ? shm_receiver(open_sender(peer, channel), *endpoint.segment)
-          : endpoint.over_fabric
-              ? fabric_->receiver(peer, channel)
-              : tcp_receiver(rank, peer, channel, connector, own().layout.buffer_bytes);
-  }
+  if (!end) end = make_receiver(peer, channel);
   return *end;
+}
+
+std::unique_ptr<Sender> Connections::make_sender(int peer, unsigned channel) {
+  const PeerEndpoint& endpoint = endpoints_.at(peer);
+  if (endpoint.segment) return shm_sender(rank, peer, channel, own(), *endpoint.segment);
+  switch (endpoint.network) {
+    case NetworkTransport::fabric:
+      return fabric_->sender(peer, channel, backlog);
+    case NetworkTransport::tcp:
+      return tcp_sender(rank, peer, channel, connector, pipes_, backlog);
+  }
+  throw std::logic_error("a transport without a sender");
+}
+
+std::unique_ptr<Receiver> Connections::make_receiver(int peer, unsigned channel) {
+  const PeerEndpoint& endpoint = endpoints_.at(peer);
+  if (endpoint.segment) return shm_receiver(open_sender(peer, channel), *endpoint.segment);
+  switch (endpoint.network) {
+    case NetworkTransport::fabric:
+      return fabric_->receiver(peer, channel);
+    case NetworkTransport::tcp:
+      return tcp_receiver(rank, peer, channel, connector, own().layout.buffer_bytes);
+  }
+  throw std::logic_error("a transport without a receiver");
 }
 
 std::optional<std::uint64_t> Connections::issued_by(int peer) const {
@@ -59,7 +72,7 @@ std::optional<std::uint64_t> Connections::issued_by(int peer) const {
 }
 
 void Connections::note_departure(int peer) {
-  if (endpoints_[peer].over_fabric) fabric_->forget(peer);
+  if (endpoints_[peer].network == NetworkTransport::fabric) fabric_->forget(peer);
 }
 
 bool Connections::restage_all() {

@@ -19,7 +19,8 @@ class Fabric;
 struct PeerEndpoint {
   std::unique_ptr<Segment> segment;  // Null for a peer on another host.
   Address address;
-  bool over_fabric = false;  // For data. The control socket is TCP all the same.
+  // For data, if there is no segment. The control socket is TCP all the same.
+  NetworkTransport network = NetworkTransport::tcp;
 };
 
 class Connections {
@@ -54,7 +55,11 @@ class Connections {
   Backlog backlog;
 
  private:
-  Sender& open_sender(int peer, unsigned channel);  // Under the mutex.
+  // These three need the mutex.
+  Sender& open_sender(int peer, unsigned channel);
+  std::unique_ptr<Sender> make_sender(int peer, unsigned channel);
+  std::unique_ptr<Receiver> make_receiver(int peer, unsigned channel);
+
   bool restage_all();
 
   const std::vector<PeerEndpoint> endpoints_;

@@ -1,4 +1,4 @@
-"""The PLAIT_* environment variables. docs/reference/settings.md holds `documentation()`."""
+"""The PLAIT_* environment variables."""
 
 import os
 import warnings
@@ -10,6 +10,7 @@ from typing import Any
 
 from plait import algorithms
 from plait._util.text import alternatives, is_schedule_path
+from plait.algorithms.applicability import serves_alltoallv
 from plait.compiler.plan import Precision, Protocol
 from plait.language import Schedule
 from plait.language.collectives import COLLECTIVES
@@ -273,9 +274,9 @@ class Settings:
     def algorithm_for(self, collective: str, is_alltoallv: bool) -> Any:
         """A name or a schedule, if PLAIT_ALGORITHM has one for such a call."""
         chosen = (self.algorithm or {}).get(collective)
-        # The other built-in ones forward blocks. A file that does is an error, like any misfit.
-        if is_alltoallv and isinstance(chosen, str) and chosen not in ("direct", "pairwise"):
-            return None
+        # A file that forwards blocks is an error, like any other that does not fit its call.
+        if is_alltoallv and isinstance(chosen, str):
+            return chosen if serves_alltoallv(algorithms.get(collective, chosen)) else None
         return chosen
 
     def agreed(self) -> dict[str, str]:
@@ -315,12 +316,3 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
             )
             warnings.warn(f"{name} is not a setting. {hint}", stacklevel=3)
     return Settings(**values)
-
-
-def documentation() -> str:
-    rows = ["| Variable | Values | Meaning |", "| --- | --- | --- |"]
-    for setting in fields(Settings):
-        facts = setting.metadata
-        meaning = facts["meaning"] + " All ranks must agree." * facts["agreed"]
-        rows.append(f"| `{_PREFIX}{setting.name.upper()}` | {facts['values']} | {meaning} |")
-    return "\n".join(rows)

@@ -39,19 +39,31 @@ Condition = Callable[[Situation], bool]
 _BuiltIn = TypeVar("_BuiltIn", Algorithm, Composer)
 
 _conditions: dict[Algorithm | Composer, Condition] = {}
+_for_alltoallv: set[Algorithm | Composer] = set()
 
 
-def applies(condition: Condition) -> Callable[[_BuiltIn], _BuiltIn]:
-    """Say where a built-in algorithm applies. One that is named or passed runs anywhere."""
+def applies(condition: Condition, *, alltoallv: bool = False) -> Callable[[_BuiltIn], _BuiltIn]:
+    """Say where a built-in algorithm applies. One that is named or passed runs anywhere.
+
+    `alltoallv` is for an all-to-all that forwards no block, and so needs only a rank's own counts.
+    """
 
     def decorate(algorithm: _BuiltIn) -> _BuiltIn:
         _conditions[algorithm] = condition
+        if alltoallv:
+            _for_alltoallv.add(algorithm)
         return algorithm
 
     return decorate
 
 
+def serves_alltoallv(algorithm: Algorithm | Composer) -> bool:
+    return algorithm in _for_alltoallv
+
+
 def is_applicable(algorithm: Algorithm | Composer, situation: Situation) -> bool:
+    if situation.is_alltoallv and not serves_alltoallv(algorithm):
+        return False
     return _conditions[algorithm](situation)
 
 

@@ -109,7 +109,7 @@ def direct_scatter(p: Program) -> None:
         p.chunk(p.root, INPUT, owner).copy(owner, OUTPUT, 0)
 
 
-@applies(_within_reach)
+@applies(_within_reach, alltoallv=True)
 @algorithm(AllToAll, name="direct")
 def direct_all_to_all(p: Program) -> None:
     """Each rank hands each rank its share."""

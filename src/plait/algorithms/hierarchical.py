@@ -199,17 +199,12 @@ def _padded(shares: list[Bundle], group: _Group) -> list[Bundle]:
     return shares + [EMPTY] * (len(group) - len(shares))
 
 
-def _may_forward(situation: Situation) -> bool:
-    """Whether a rank may pass on other ranks' blocks, and their partial sums."""
-    return not (situation.is_alltoallv or situation.forbids_partial_sums)
-
-
 def _with_levels(situation: Situation) -> bool:
-    return _may_forward(situation) and situation.has_levels
+    return not situation.forbids_partial_sums and situation.has_levels
 
 
 def _on_many_hosts(situation: Situation) -> bool:
-    return _may_forward(situation) and len(situation.topology.members) > _RADIX
+    return not situation.forbids_partial_sums and len(situation.topology.members) > _RADIX
 
 
 def _composer(name: str, style: _Style, condition: Condition = _with_levels) -> Composer:
@@ -282,7 +277,7 @@ COMPOSERS = (
     _composer("hierarchical", _Style(direct.direct_scatter)),
     _composer("hierarchical", _Style(direct.direct_all_to_all)),
     _composer("butterfly", _Style(direct.direct_all_to_all, width=_RADIX), _on_many_hosts),
-    applies(lambda situation: situation.ranks > MAX_DIRECT)(
+    applies(lambda situation: situation.ranks > MAX_DIRECT, alltoallv=True)(
         Composer("pairwise", AllToAll, _pairwise)
     ),
 )

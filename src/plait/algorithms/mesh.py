@@ -72,6 +72,7 @@ def mesh_hierarchical(p: Program) -> None:
 
 
 ALGORITHMS = (mesh_hierarchical, mesh_ring, mesh_two_way_ring)
+_NEED_A_CYCLE = (mesh_ring, mesh_two_way_ring)
 
 
 def algorithms_for(topology: Topology) -> tuple[Algorithm, ...]:
@@ -81,5 +82,5 @@ def algorithms_for(topology: Topology) -> tuple[Algorithm, ...]:
     try:
         hamiltonian_cycle(*topology.sides)
     except ValueError:
-        return (mesh_hierarchical,)
+        return tuple(each for each in ALGORITHMS if each not in _NEED_A_CYCLE)
     return ALGORITHMS

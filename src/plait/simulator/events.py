@@ -16,7 +16,7 @@ from typing import NamedTuple
 from plait.compiler.verifier.graph import Graph
 from plait.errors import VerificationError
 from plait.language.places import Place
-from plait.planner.cost.links import LOCAL_BYTE, STEP, TRANSPORTS, slowdown
+from plait.planner.cost.links import LINK_COSTS, LOCAL_BYTE, STEP, slowdown
 from plait.simulator.results import CriticalPath, LinkUse, Message
 from plait.topology import Topology
 from plait.topology.links import Route
@@ -67,7 +67,7 @@ class Run:
                 routes[sender, receiver] = route
                 flows.update(route)
             transports = (self._links[number].transport for number in route)
-            cost = TRANSPORTS.get(next(filter(None, transports), ""))
+            cost = LINK_COSTS.get(next(filter(None, transports), ""))
             if route[1:] and not cost:
                 self._waiting.setdefault(route[0], [])
             for send, receive in zip(sends, graph.receives[sender, receiver, channel], strict=True):

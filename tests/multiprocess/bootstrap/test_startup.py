@@ -308,13 +308,6 @@ def test_forced_choices_reach_the_plans(no_launcher, monkeypatch, caplog):
     assert chosen == [f"{name} (simple) on 3 channel(s)" for name in ("ring", "binomial", "direct")]
 
 
-def test_the_manual_has_the_table_of_settings():
-    assert (
-        settings.documentation()
-        in (Path(__file__).parents[3] / "docs/reference/settings.md").read_text()
-    )
-
-
 class Impatient:
     """A store whose `get` does not wait."""
 

@@ -41,7 +41,7 @@ LOCAL_BYTE = 0.015  # To read or write a rank's own memory.
 _RIVALRY = 0.08
 _FRAMING = 1514 / 1448  # An Ethernet frame, and the TCP payload in it.
 
-TRANSPORTS = {"shm": SHARED_MEMORY[Protocol.simple], "tcp": _TCP, "fabric": _FABRIC}
+LINK_COSTS = {"shm": SHARED_MEMORY[Protocol.simple], "tcp": _TCP, "fabric": _FABRIC}
 
 
 def slowdown(flows: int) -> float:
