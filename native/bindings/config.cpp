@@ -24,7 +24,7 @@ PeerEndpoint read_endpoint(nb::handle record, const Layout& layout) {
   if (!record.attr("memory").is_none()) {
     endpoint.segment = std::make_unique<Segment>(
         layout, duplicate(record.attr("memory")), duplicate(record.attr("doorbell")),
-        nb::cast<pid_t>(record.attr("pid")), nb::cast<bool>(record.attr("pulls")));
+        nb::cast<pid_t>(record.attr("pid")), nb::cast<bool>(record.attr("uses_cma")));
   }
   for (nb::handle port : record.attr("ports")) {
     endpoint.address.push_back({nb::cast<std::string>(port[0]), nb::cast<int>(port[1])});

@@ -87,7 +87,10 @@ NB_MODULE(_native, module) {
   auto type = nb::class_<Communicator>(module, "Communicator", nb::type_slots(communicator_slots))
                   .def("__init__", construct)
                   .def_ro("rank", &Communicator::rank)
-                  .def_ro("size", &Communicator::size);
+                  .def_ro("size", &Communicator::size)
+                  .def(
+                      "abort", [](Communicator& self) { self.abort("it called abort()"); },
+                      "End every pending and later call with an error, here and on the peers.");
   const auto define_on = [&](nb::handle owner, std::span<PyMethodDef> methods) {
     for (PyMethodDef& method : methods) {
       auto* raw = reinterpret_cast<PyTypeObject*>(type.ptr());

@@ -13,7 +13,7 @@ namespace {
 
 using Ints = Vector<std::int32_t>;
 using Shorts = Vector<std::int16_t>;
-using Bytes = Vector<std::int8_t, (kWidth < 32 ? kWidth : 32)>;  // Never more than a tile.
+using Bytes = Vector<std::int8_t, (kWidth < 32 ? kWidth : 32)>;  // Never more than a scale block.
 
 // Reads half a register of signed bytes.
 PLAIT_INLINE Shorts bytes_to_shorts(const std::byte* from) {

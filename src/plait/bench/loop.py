@@ -50,7 +50,7 @@ class Row:
 
 def measure(comm: "Communicator", sweep: Sweep) -> Iterator[Row]:
     """Every rank must take every row, and all get the same ones."""
-    cases = sweep.cases(comm.size, comm.state.settings)
+    cases = sweep.cases(comm.size, comm.internal.settings)
     size = max(case.size for case in cases)
     check_memory(size, comm.local_size)
     empty = comm.empty if sweep.shared else np.empty

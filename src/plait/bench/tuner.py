@@ -70,10 +70,10 @@ def tune(
     names = list(dict.fromkeys(collectives))
     check_request(names, comm.size, max_bytes)
     check_memory(max_bytes, comm.local_size)
-    file = table_path(str(path or comm.state.settings.tuning))
+    file = table_path(str(path or comm.internal.settings.tuning))
     _on_first_rank(comm, lambda: check_table(file))  # Before the work, which would be lost.
     memory = [np.full(max_bytes // 4, 0, np.float32) for _ in range(2)]
-    layout, findings = layout_of(comm.state.topology, discovery.processor()), []
+    layout, findings = layout_of(comm.internal.topology, discovery.processor()), []
 
     def store(timings: dict[str, Timings]) -> None:
         update_table(check_table(file), layout, timings)
@@ -166,11 +166,11 @@ class _Contest:
         self._collective = collective
         self._memory = memory
         constraints = Constraints()  # A table outlasts the settings of the job that made it.
-        call = collective, comm.state.topology, 0
+        call = collective, comm.internal.topology, 0
         found = find_candidates(*call, constraints, Cpu())
         self._model = partial(ranked_candidates, *call, constraints, target=Cpu())
         contract = COLLECTIVES[collective](comm.size)
-        if comm.state.settings.reproducible and isinstance(contract, REDUCTIONS):
+        if comm.internal.settings.reproducible and isinstance(contract, REDUCTIONS):
             ordered = Constraints(in_rank_order=True)
             found = [*found, *find_candidates(*call, ordered, Cpu())]
         # Among few ranks several algorithms come to one schedule, and the first stands for all.
@@ -189,7 +189,7 @@ class _Contest:
         for choice in entrants:  # Plans are made and connections opened.
             self._call(lengths[0], choice)()
         # Ranks that share a core take turns, and a burst must span several.
-        burst = _BURST_SECONDS * min(self._comm.state.topology.crowding, 2) ** 2
+        burst = _BURST_SECONDS * min(self._comm.internal.topology.crowding, 2) ** 2
         for number, length in enumerate(lengths):
             progress(number / len(lengths) / 2)
             favourite = self._twins[self._model(length)[0].candidate.choice]

@@ -61,11 +61,11 @@ def meet(
         )
     from plait.bootstrap.rendezvous.through_store import meet_through
 
-    star = meet_through(store, host_of(store) or host, member, settings, deadline, stack)
+    rendezvous = meet_through(store, host_of(store) or host, member, settings, deadline, stack)
     if is_unnamed:
-        with star.sharing_failures():
-            ray.refuse_if_ambiguous(star, rank, size)
-    return star
+        with rendezvous.sharing_failures():
+            ray.refuse_if_ambiguous(rendezvous, rank, size)
+    return rendezvous
 
 
 def _from_launcher(

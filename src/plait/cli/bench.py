@@ -146,7 +146,7 @@ def _join(sweep: "Sweep", output_file: Path | None, as_json: bool) -> None:
         if comm.size == 1 and not as_json:
             typer.echo("plait: one rank has nobody to send to: --ranks N starts more", err=True)
         rows, measured = [], measure(comm, sweep)
-        precision = report.precision_of(sweep.cases(comm.size, comm.state.settings))
+        precision = report.precision_of(sweep.cases(comm.size, comm.internal.settings))
         if reports and not as_json:
             typer.echo(report.heading(sweep, comm.size, precision))
         for row in measured:

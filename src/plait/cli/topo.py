@@ -19,7 +19,7 @@ def topo(
 ) -> None:
     """Show the hosts, containers, cores, interfaces and GPUs, and the transport between ranks."""
     needs_engine()
-    from plait.runtime.monitor.survey import as_text, survey
+    from plait.runtime.survey import as_text, survey
 
     with reported_errors():
         if ranks is not None:

@@ -68,7 +68,7 @@ def tune(
         with comm, _bars(comm.rank == 0, terminal) as progress:
             findings = tuner.tune(comm, names, max_bytes=max_bytes, path=path, progress=progress)
         if comm.rank == 0:
-            layout = str(comm.state.topology)
+            layout = str(comm.internal.topology)
             document = {"table": str(path), "layout": layout, "findings": [*map(asdict, findings)]}
             summary = f"{_text(findings)}\nStored for {layout} in {path}"
             typer.echo(json.dumps(document, indent=2) if as_json else summary)

@@ -190,7 +190,7 @@ class AllToAll(Collective):
         return (block // self.ranks,)
 
 
-def most_blocks(collective: Collective) -> int:
+def max_blocks(collective: Collective) -> int:
     """How many blocks the root's larger buffer has. A call's length is stated for that buffer."""
     return max(len(collective.blocks(collective.root, buffer)) for buffer in (INPUT, OUTPUT))
 

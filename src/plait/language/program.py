@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from plait._util.text import counted
-from plait.language.collectives import Collective, most_blocks
+from plait.language.collectives import Collective, max_blocks
 from plait.language.places import SCRATCH, Buffer, Place, name_range
 from plait.topology import Topology
 
@@ -133,7 +133,7 @@ class Algorithm:
     def parts(self, ranks: int, root: int = 0) -> int:
         """How many chunks it cuts a block into."""
         collective = self.collective(ranks, root)
-        blocks = max(most_blocks(collective), 1)
+        blocks = max(max_blocks(collective), 1)
         chunks = self.chunks(collective.ranks) if callable(self.chunks) else self.chunks
         if chunks < 1 or chunks % blocks:
             raise ValueError(

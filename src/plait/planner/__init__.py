@@ -3,10 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["Explanation", "explain"]
+__all__ = ["CpuExplanation", "Explanation", "explain"]
 
 if TYPE_CHECKING:
-    from plait.planner.explanation import Explanation, explain
+    from plait.planner.explanation import CpuExplanation, Explanation, explain
 else:
 
     def __getattr__(name: str) -> object:

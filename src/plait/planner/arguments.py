@@ -4,11 +4,10 @@ import operator
 from collections.abc import Sequence
 
 from plait import algorithms
-from plait.compiler.plan import Protocol
+from plait.compiler.plan import Precision, Protocol
 from plait.language import Algorithm, Schedule
-from plait.language.collectives import COLLECTIVES, most_blocks
+from plait.language.collectives import COLLECTIVES, max_blocks
 from plait.language.composition import Composer
-from plait.planner.quantization import Quantization
 from plait.planner.spec import CallSpec, Constraints, Rounding, find_precision
 from plait.topology import Topology
 
@@ -51,18 +50,16 @@ def read_call(
     if not (wanted and element_bytes):
         element_bytes = spec.element_bytes
     contract = COLLECTIVES[collective](ranks.ranks, root)
-    block = nbytes // most_blocks(contract)
+    block = nbytes // max_blocks(contract)
     if counts is not None:
         block = _longest_block(nbytes, element_bytes, counts, ranks.ranks)
-    constraints = Constraints(
-        algorithm,
-        None if protocol is None else Protocol[protocol],
-        channels,
-        max(spec.rounding, Rounding.SELDOM if rounds_once else Rounding.ANY),
-        spec.is_alltoallv,
-        in_rank_order=reproducible and spec.depends_on_order,
-        quantization=Quantization(wanted, element_bytes) if wanted else None,
-        may_be_exact=may_be_exact and bool(wanted),
+    key = spec.plan_key(root, reproducible)._replace(
+        rounding=max(spec.rounding, Rounding.SELDOM if rounds_once else Rounding.ANY),
+        element_bytes=element_bytes,
+        precision=Precision.exact if may_be_exact else wanted,
+    )
+    constraints = key.constraints(
+        algorithm, Protocol[protocol] if protocol else None, channels, wanted
     )
     return ranks, root if contract.has_root else 0, block, constraints
 

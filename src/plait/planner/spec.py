@@ -1,6 +1,7 @@
 """What a call asks of the planner, and the rules for its type, operator and precision.
 
-A communicator applies the same rules in native/bindings/invocation.cpp, where no Python may run.
+The rules turn a `CallSpec` into a `PlanKey`, and that, with the settings, into `Constraints`. A
+communicator makes its keys in native/bindings/invocation.cpp, since a repeated call runs no Python.
 """
 
 import re
@@ -26,6 +27,59 @@ class Rounding(IntEnum):
 
 
 @dataclass(frozen=True)
+class Constraints:
+    """What the caller or the settings have fixed. None leaves the choice to the planner."""
+
+    algorithm: object = None  # A name, an algorithm or a schedule.
+    protocol: Protocol | None = None
+    channels: int | None = None
+    rounding: int = Rounding.ANY  # Yields to `algorithm`.
+    is_alltoallv: bool = False
+    in_rank_order: bool = False  # Yields to nothing, and with it any `rounding` means once.
+    quantization: Quantization | None = None
+    may_be_exact: bool = False  # `quantization` is the setting's, and so only for a gain.
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.algorithm, str | Algorithm | Composer | Schedule | None):
+            raise TypeError(
+                f"algorithm must be a name, an algorithm or a schedule, not {self.algorithm!r}"
+            )
+
+
+class PlanKey(NamedTuple):
+    """What the rules make of a call: all that its plan depends on, but for the length."""
+
+    collective: str
+    root: int = 0
+    rounding: int = Rounding.ANY
+    is_alltoallv: bool = False
+    algorithm: Any = None
+    in_rank_order: bool = False
+    element_bytes: int = 0  # Zero for a call that must be exact.
+    precision: int = Precision.exact  # The call's own. Without one, PLAIT_PRECISION counts.
+
+    def constraints(
+        self,
+        algorithm: object = None,
+        protocol: Protocol | None = None,
+        channels: int | None = None,
+        allowed: Precision = Precision.exact,
+    ) -> Constraints:
+        """The arguments are the settings'. The call's own algorithm and precision overrule them."""
+        wanted = Precision(self.precision or allowed) if self.element_bytes else Precision.exact
+        return Constraints(
+            algorithm if self.algorithm is None else self.algorithm,
+            protocol,
+            channels,
+            self.rounding,
+            self.is_alltoallv,
+            self.in_rank_order,
+            quantization=Quantization(wanted, self.element_bytes) if wanted else None,
+            may_be_exact=bool(wanted) and not self.precision,
+        )
+
+
+@dataclass(frozen=True)
 class CallSpec:
     """`dtype` is a type's name. `op` counts only for a reduction."""
 
@@ -46,6 +100,17 @@ class CallSpec:
             raise ValueError(f"{self.collective} takes no counts")
         if precision and (reason := self.why_exact()):
             raise ValueError(reason)
+
+    def plan_key(self, root: int = 0, reproducible: bool = False) -> PlanKey:
+        """For a call that names no algorithm and no precision."""
+        return PlanKey(
+            self.collective,
+            root,
+            self.rounding,
+            self.is_alltoallv,
+            in_rank_order=reproducible and self.depends_on_order,
+            element_bytes=0 if self.why_exact() else self.element_bytes,
+        )
 
     @property
     def reduces(self) -> bool:
@@ -96,40 +161,7 @@ class CallSpec:
         return self.dtype.startswith(("bool", "int", "uint"))
 
 
-@dataclass(frozen=True)
-class Constraints:
-    """What the caller or the settings have fixed. None leaves the choice to the planner."""
-
-    algorithm: object = None  # A name, an algorithm or a schedule.
-    protocol: Protocol | None = None
-    channels: int | None = None
-    rounding: int = Rounding.ANY  # Yields to `algorithm`.
-    is_alltoallv: bool = False
-    in_rank_order: bool = False  # Yields to nothing, and with it any `rounding` means once.
-    quantization: Quantization | None = None
-    may_be_exact: bool = False  # `quantization` is the setting's, and so only for a gain.
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.algorithm, str | Algorithm | Composer | Schedule | None):
-            raise TypeError(
-                f"algorithm must be a name, an algorithm or a schedule, not {self.algorithm!r}"
-            )
-
-
 def find_precision(name: str | None) -> Precision:
     if name not in (None, *Precision.__members__):
         raise ValueError(f"unknown precision {name!r}: choose from fp8, int8, bf16, exact")
     return Precision[name or "exact"]
-
-
-class PlanKey(NamedTuple):
-    """What the rules make of a call: all that its plan depends on, but for the length."""
-
-    collective: str
-    root: int = 0
-    rounding: int = Rounding.ANY
-    is_alltoallv: bool = False
-    algorithm: Any = None
-    in_rank_order: bool = False
-    element_bytes: int = 0  # Zero for a call that must be exact.
-    precision: int = Precision.exact  # The call's own. Without one, PLAIT_PRECISION counts.

@@ -5,7 +5,17 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from plait import _native
-from plait._native import abort, fault_in, raise_if_failed, refuse, set_timeout
+from plait._native import (
+    abort,
+    fault_in,
+    ignore_shapes,
+    raise_if_failed,
+    refuse,
+    serve_xla,
+    set_timeout,
+    take_interruption,
+    xla_handler,
+)
 from plait.runtime.calls import checking
 from plait.runtime.communicator import Communicator
 from plait.runtime.lifetime import after_closing_all, close_or_fail, unseen
@@ -28,21 +38,28 @@ __all__ = [
     "ignore_shapes",
     "join",
     "launchers_place",
+    "prepare",
     "raise_if_failed",
     "refuse",
+    "serve_xla",
     "set_timeout",
+    "take_interruption",
     "unseen",
+    "xla_handler",
 ]
 
-
-def ignore_shapes(comm: Communicator) -> None:
-    """From now on ranks need only agree on the number of elements, as in PyTorch."""
-    _native.ignore_shapes(comm)
+# For each collective, what checks and plans a call without making it, for XLA's handler to run.
+prepare = {
+    "all_reduce": _native.prepare_all_reduce,
+    "all_gather": _native.prepare_all_gather,
+    "reduce_scatter": _native.prepare_reduce_scatter,
+    "all_to_all": _native.prepare_all_to_all,
+}
 
 
 def calls_in_python(comm: Communicator) -> set[Any]:
     """The handles of calls that an adapter is still finishing. Closing waits for them."""
-    return comm.state.unfinished
+    return comm.internal.unfinished
 
 
 def earlier_calls(comm: Communicator, async_op: bool) -> list[Any]:
@@ -50,7 +67,7 @@ def earlier_calls(comm: Communicator, async_op: bool) -> list[Any]:
 
     For a caller that blocks, those on a GPU are waited for here if any is left.
     """
-    gpu, handles = comm.state.gpu, list(comm.state.unfinished.copy())
+    gpu, handles = comm.internal.gpu, list(comm.internal.unfinished.copy())
     if gpu and async_op:
         return handles + gpu.unfinished(comm)
     if gpu and handles:
@@ -60,7 +77,7 @@ def earlier_calls(comm: Communicator, async_op: bool) -> list[Any]:
 
 def await_writers(comm: Communicator, tensor: Tensor) -> None:
     """For one who reads a tensor before its call's turn: earlier collectives write it first."""
-    if tensor.is_cpu and comm.state.settings.gpu != "interpreter":
+    if tensor.is_cpu and comm.internal.settings.gpu != "interpreter":
         _native.await_writers(comm, tensor)
-    elif comm.state.gpu:
-        comm.state.gpu.follow_writers(tensor)
+    elif comm.internal.gpu:
+        comm.internal.gpu.follow_writers(tensor)

@@ -92,5 +92,6 @@ def start_gpu(state: State) -> Executor:
         watch=Watched,
         at_exit=lifetime.after_closing_all,
     )
-    state.gpu = Executor(services, state.topology.ranks)
+    with state.gpu_lock:
+        state.gpu = state.gpu or Executor(services, state.topology.ranks)
     return state.gpu

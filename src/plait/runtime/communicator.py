@@ -57,7 +57,7 @@ class Communicator(BaseCommunicator):
         state = State(name, rank, job_ranks, epoch, connections, settings)
         with tracing.opened(settings.trace) as trace:
             super().__init__(configure(state, connections, trace), Callbacks(state))
-        self.state = state
+        self.internal = state
         self.local_rank = state.local_ranks.index(rank)
         self.local_size = len(state.local_ranks)
         self.parent_ranks = parent_ranks
@@ -128,7 +128,7 @@ class Communicator(BaseCommunicator):
             if not isinstance(color, str | None):
                 color = _integer("color", int(color) if isinstance(color, np.bool_) else color)
             key = _integer("key", key)
-        name = _name or f"{self.state.name}/{color}"
+        name = _name or f"{self.internal.name}/{color}"
         return splitting.split(self, color, key, name, self._derive)
 
     def shrink(self, *, timeout: float | timedelta | None = None) -> Communicator:
@@ -139,16 +139,16 @@ class Communicator(BaseCommunicator):
         """
         from plait.runtime.faults.shrinking import shrink
 
-        seconds = self.state.settings.timeout if timeout is None else as_seconds(timeout)
-        if self.state.is_shrunk:
-            raise PlaitError(f'communicator "{self.state.name}" has already ended in shrink()')
-        self.state.is_shrunk = True
+        seconds = self.internal.settings.timeout if timeout is None else as_seconds(timeout)
+        if self.internal.is_shrunk:
+            raise PlaitError(f'communicator "{self.internal.name}" has already ended in shrink()')
+        self.internal.is_shrunk = True
         try:
             successor = shrink(self, seconds, self._derive)
             causes.withdraw()
             return successor
         except PeerLostError as error:
-            diagnostics.name_job_ranks(error, self.state.job_ranks)
+            diagnostics.name_job_ranks(error, self.internal.job_ranks)
             raise
         finally:
             close_at_once(self)
@@ -171,8 +171,8 @@ class Communicator(BaseCommunicator):
 
     def synchronize(self) -> None:
         """Wait until the calls on a GPU's arrays have ended, and raise if any has failed."""
-        if self.state.gpu:
-            self.state.gpu.synchronize(self)
+        if self.internal.gpu:
+            self.internal.gpu.synchronize(self)
 
     def compile_kernels(
         self, dtype: Any = "float32", op: str = "sum", *, precision: str | None = None
@@ -192,11 +192,7 @@ class Communicator(BaseCommunicator):
                 raise TypeError(f"a GPU has no arrays of type {element}")
             call = element.name, op, Precision[precision or "exact"]
             check_arithmetic(*call)
-        (self.state.gpu or start_gpu(self.state)).compile_kernels(self, *call)
-
-    def abort(self) -> None:
-        """End every pending and later call with an error, here and on the peers."""
-        _native.abort(self, "it called abort()")
+        (self.internal.gpu or start_gpu(self.internal)).compile_kernels(self, *call)
 
     def close(self) -> None:
         """Finish pending collectives and sends, give up pending receives, and leave."""
@@ -212,16 +208,20 @@ class Communicator(BaseCommunicator):
         raise TypeError("a communicator belongs to its process, and cannot be pickled or copied")
 
     def __repr__(self) -> str:
-        return f'<communicator "{self.state.name}": rank {self.rank} of {self.state.topology}>'
+        return (
+            f'<communicator "{self.internal.name}": rank {self.rank} of {self.internal.topology}>'
+        )
 
     def __del__(self) -> None:
-        if hasattr(self, "state") and self.state.gpu and not sys.is_finalizing():
+        if hasattr(self, "internal") and self.internal.gpu and not sys.is_finalizing():
             lifetime.collect(self)
 
     def _derive(self, name: str, members: list[int], connections: Connections) -> Communicator:
-        rank, epoch = members.index(self.rank), (self.state.epoch + 1) % (1 << 16)
-        job_ranks = [self.state.job_ranks[member] for member in members]
-        return Communicator(rank, connections, self.state.settings, name, epoch, members, job_ranks)
+        rank, epoch = members.index(self.rank), (self.internal.epoch + 1) % (1 << 16)
+        job_ranks = [self.internal.job_ranks[member] for member in members]
+        return Communicator(
+            rank, connections, self.internal.settings, name, epoch, members, job_ranks
+        )
 
     def _check_root(self, name: str, root: int) -> int:
         with checking(self, name):

@@ -68,7 +68,7 @@ def close_or_fail(comm: BaseCommunicator, tell: Callable[[PlaitError], None] | N
 
 def collect(comm: BaseCommunicator) -> None:
     """The program has dropped a communicator whose kernels may still use its memory."""
-    if comm.state.gpu and comm.state.gpu.is_capturing():
+    if comm.internal.gpu and comm.internal.gpu.is_capturing():
         _collected.append(comm)
     else:
         close_or_fail(comm)
@@ -117,9 +117,9 @@ def is_clean(error: BaseException | None) -> bool:
 
 
 def _finish_calls_in_python(comm: BaseCommunicator) -> None:
-    for unfinished in list(comm.state.unfinished):
+    for unfinished in list(comm.internal.unfinished):
         unfinished.wait()
-    if gpu := comm.state.gpu:
+    if gpu := comm.internal.gpu:
         with unseen():  # Draining swallows the errors of its calls.
             gpu.drain(comm)
 
@@ -128,7 +128,7 @@ def _finish(comm: BaseCommunicator, owed: list[_native.Work]) -> None:
     for work in owed:
         work.wait()
     Closing(comm).audit()
-    if gpu := comm.state.gpu:
+    if gpu := comm.internal.gpu:
         gpu.audit(comm)
 
 
@@ -149,7 +149,7 @@ def _starts_to_linger(comm: BaseCommunicator, owed: list[_native.Work]) -> bool:
 def _warn_of_lingering(comm: BaseCommunicator, sends: list[str]) -> None:
     more = f" and {len(sends) - 1} more" if sends[1:] else ""
     message = (
-        f'plait: rank {comm.rank} closed communicator "{comm.state.name}" before anybody had '
+        f'plait: rank {comm.rank} closed communicator "{comm.internal.name}" before anybody had '
         f"received its {sends[0]}{more}. Sending goes on, and this process fails if the receiver "
         "leaves first"
     )
@@ -245,8 +245,8 @@ def _settle(comm: BaseCommunicator) -> None:
         _native.outlast(work, float("inf"))
     # Finished work's arrays may keep the program's globals, and so its files, open.
     Closing(comm).forget_finished()
-    comm.state.retained_parents.release()
-    if gpu := comm.state.gpu:
+    comm.internal.retained_parents.release()
+    if gpu := comm.internal.gpu:
         # Nobody could wait for a later kernel. Without any, the host path refuses later calls.
         try:
             gpu.audit(comm)

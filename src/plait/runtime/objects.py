@@ -35,7 +35,7 @@ def _open(comm: BaseCommunicator, call_mac: CallMac, rank: int, signed: Any) -> 
 def broadcast(
     comm: BaseCommunicator, value: object, root: int, async_op: bool, algorithm: object
 ) -> Any:
-    call_mac, is_root = comm.state.object_macs.for_call(), comm.rank == root
+    call_mac, is_root = comm.internal.object_macs.for_call(), comm.rank == root
     data = call_mac.add(root, _pickled(comm, "broadcast_object", value)) if is_root else b""
     call = partial(
         comm.broadcast, root=root, algorithm=algorithm, _label=f"broadcast_object(root {root})"
@@ -75,7 +75,7 @@ def _gather(
     async_op: bool = False,
     algorithm: object = None,
 ) -> Any:
-    call_mac = comm.state.object_macs.for_call()
+    call_mac = comm.internal.object_macs.for_call()
     data = np.frombuffer(call_mac.add(comm.rank, encode()), np.uint8)
     label = name if root is None else f"{name}(root {root})"
     lengths = comm.all_gather(np.array([data.size]), _label=label).tolist()

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from plait._util.garbage import no_collection
 from plait.compiler import verify
@@ -10,7 +10,6 @@ from plait.compiler.plan import Plan, Precision
 from plait.compiler.verifier import analyze
 from plait.planner.candidates import Choice, Flat
 from plait.planner.choice import table
-from plait.planner.quantization import Quantization
 from plait.planner.spec import Constraints, PlanKey
 from plait.planner.targets.cpu import Cpu
 from plait.planner.tuning import Timings
@@ -27,21 +26,12 @@ class Planning:
     tuning: Mapping[str, Timings] = field(default_factory=dict)
 
     def constraints(self, key: PlanKey) -> Constraints:
-        collective, _, rounding, is_alltoallv, algorithm, in_order, element_bytes, precision = key
-        constraints = self._fixed(collective, rounding, is_alltoallv)
-        constraints = replace(constraints, in_rank_order=in_order)
-        if element_bytes and (
-            wanted := precision or (self.settings.precision or {}).get(collective)
-        ):
-            quantization = Quantization(Precision(wanted), element_bytes)
-            constraints = replace(
-                constraints, quantization=quantization, may_be_exact=not precision
-            )
-        if isinstance(algorithm, Choice):  # The tuner's, which keeps the time and not the result.
-            constraints = Constraints(*algorithm, rounding, is_alltoallv)
-        elif algorithm is not None:
-            constraints = replace(constraints, algorithm=algorithm)
-        return constraints
+        if isinstance(key.algorithm, Choice):  # The tuner's, which wants the time and no result.
+            return Constraints(*key.algorithm, key.rounding, key.is_alltoallv)
+        settings = self.settings
+        name = settings.algorithm_for(key.collective, key.is_alltoallv)
+        allowed = (settings.precision or {}).get(key.collective, Precision.exact)
+        return key.constraints(name, settings.protocol, settings.channels, allowed)
 
     def plans(self, key: PlanKey) -> list[tuple[int, Plan]]:
         """Each plan, with the longest block that it is for."""
@@ -59,15 +49,9 @@ class Planning:
             warnings.warn(
                 f"{first.source.name} may give ranks different bits: "
                 f"{analyze(first.schedule).values.disagreement}",
-                stacklevel=4,
+                stacklevel=3,
             )
         return plans
-
-    def _fixed(self, collective: str, rounding: int, is_alltoallv: bool) -> Constraints:
-        """What the settings fix."""
-        settings = self.settings
-        name = settings.algorithm_for(collective, is_alltoallv)
-        return Constraints(name, settings.protocol, settings.channels, rounding, is_alltoallv)
 
     def log(self, message: str) -> None:
         if not self.settings.debug:

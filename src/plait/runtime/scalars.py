@@ -84,13 +84,13 @@ def scalar_call(
         _OPERATORS[op](*[_exact(_unpack_one(record))] * 2)
     except TypeError:
         raise TypeError(f"op {op!r} is not defined for a {type(x).__name__}") from None
-    settings = comm.state.settings
+    settings = comm.internal.settings
     as_array = settings.reproducible and op in ("sum", "avg", "prod")
     in_order = as_array and _is_inexact(x)
     # A forced algorithm must fit the call, though a gather serves in its place.
     if algorithm is not None or (in_order and name in (settings.algorithm or ())):
         rounding = Rounding.SELDOM if in_order and isinstance(x, np.float16) else Rounding.ANY
-        comm.state.planning.plans(PlanKey(name, root, rounding, False, algorithm, in_order))
+        comm.internal.planning.plans(PlanKey(name, root, rounding, False, algorithm, in_order))
     gather = comm.gather if rooted else comm.all_gather
     return partial(
         then, partial(gather, record, _label=label, **rooted), partial(_combine, op, as_array)

@@ -21,7 +21,7 @@ def split(
     if color is None:
         through.finish(None)
         return None
-    rank, settings = members.index(parent.rank), parent.state.settings
+    rank, settings = members.index(parent.rank), parent.internal.settings
     rendezvous = through if members[1:] else None
     deadline = Deadline(settings.timeout, through.check)
     try:
@@ -50,7 +50,7 @@ class _Through:
     """A rendezvous for some of a communicator's ranks, in which all of them take part."""
 
     def __init__(self, parent: BaseCommunicator, members: list[int]) -> None:
-        self.host, self.secret = parent.state.host, parent.state.secret
+        self.host, self.secret = parent.internal.host, parent.internal.secret
         self._parent, self._members = parent, members
         self._made = 0
 
@@ -71,7 +71,7 @@ class _Through:
         If a rank has died, it is the parent that raises here, and names that rank. Otherwise a rank
         that has failed by itself is to blame, and not those that it left waiting.
         """
-        while self._made < self._parent.state.exchanges:
+        while self._made < self._parent.internal.exchanges:
             self._swap(None)
         hearsay = isinstance(error, PeerLostError) + isinstance(error, _GivenUp)
         troubles = self._swap(error and [hearsay, str(error)])

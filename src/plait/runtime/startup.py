@@ -66,13 +66,13 @@ def join(
         if size == 1:
             return make(connect(None, rank, size, settings, deadline, stack))
         stack.enter_context(status_sockets.starting(name, rank, size))
-        star = meet(rank, size, store, settings, deadline, stack)
-        with star.sharing_failures():
-            connections = connect(star, rank, size, settings, deadline, stack)
+        rendezvous = meet(rank, size, store, settings, deadline, stack)
+        with rendezvous.sharing_failures():
+            connections = connect(rendezvous, rank, size, settings, deadline, stack)
         try:
             # No rank goes on while another may yet give up, and then be blamed for leaving.
-            with star.sharing_failures():
-                star.exchange(None)
+            with rendezvous.sharing_failures():
+                rendezvous.exchange(None)
         except PeerLostError as error:
             if rank and error.ranks == [0]:
                 _spread_loss_of_first(partial(make, connections))

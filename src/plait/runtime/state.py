@@ -1,10 +1,11 @@
 """What Python keeps for a communicator. It is Plait's own, and may change in any release.
 
-Nothing here refers back to the communicator, which so closes as soon as the program drops it.
+Only calls in flight refer back to the communicator, so it closes as soon as the program drops it.
 """
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -44,12 +45,13 @@ class State:
         self.is_shrunk = False
         self.unfinished: set[Any] = set()  # Calls that Python is finishing. Closing waits for them.
         self.gpu: Executor | None = None  # From the first call on a GPU's arrays.
+        self.gpu_lock = threading.Lock()  # Two threads may each make such a first call.
 
 
 class BaseCommunicator(_native.Communicator):
     """A communicator as the modules below `Communicator` see it: native calls, and state."""
 
-    state: State
+    internal: State
 
 
 Comm = TypeVar("Comm", bound=BaseCommunicator)
@@ -62,6 +64,6 @@ def close_at_once(comm: BaseCommunicator) -> None:
     """Without finishing what it owes. Its peers take this rank for lost."""
     if not is_kept(comm):
         _native.Closing(comm).close()
-        if comm.state.gpu:
-            comm.state.gpu.release()
-        comm.state.retained_parents.release()
+        if comm.internal.gpu:
+            comm.internal.gpu.release()
+        comm.internal.retained_parents.release()

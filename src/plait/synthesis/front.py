@@ -17,7 +17,7 @@ from plait.language.collectives import (
     Gather,
     Reduce,
     Scatter,
-    most_blocks,
+    max_blocks,
 )
 from plait.language.program import Program
 from plait.language.schedule import Schedule
@@ -141,7 +141,7 @@ class Search:
 
         def seconds(solution: exact.Solution) -> float:
             collective = solution.collective
-            edges = routes.for_chunks(nbytes / most_blocks(collective) / collective.parts)
+            edges = routes.for_chunks(nbytes / max_blocks(collective) / collective.parts)
             return finish_time(solution.moves, edges)
 
         return self._written(min(found.solutions, key=seconds))

@@ -30,7 +30,7 @@ def candidates_to_time(case, multiprocessors):
             candidates.append(("runner-up" if place else "choice", candidate))
         protocols.add(candidate.protocol)
     channels = choice.channels(case.longest)
-    for count in sorted({max(channels // 2, 1), min(2 * channels, choice.most_channels)}):
+    for count in sorted({max(channels // 2, 1), min(2 * channels, choice.max_channels)}):
         if count != channels:
             candidates.append(("channels", _on_channels(choice, count)))
     return candidates

@@ -2,7 +2,7 @@
 
 from itertools import cycle
 
-from plait.language.collectives import COLLECTIVES, most_blocks
+from plait.language.collectives import COLLECTIVES, max_blocks
 from plait.planner.choice import LENGTHS
 from tests.long.hardware.cases import Case, candidates_of
 from tests.long.hardware.dynamic_counts import ROW_ELEMENTS
@@ -44,7 +44,7 @@ class Coverage:
         return self._case(name, int(longest ** rng.uniform(0.3, 1)), rng.choice(_LAYOUTS))
 
     def _longest(self, name):
-        return self._largest // most_blocks(COLLECTIVES[name](self._ranks))
+        return self._largest // max_blocks(COLLECTIVES[name](self._ranks))
 
     def _case(self, name, block_bytes, layout, kind=None):
         """With up to `block_bytes` in a block, and nearly so many."""

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from plait.cli.sizes import parse_size, size_name
-from plait.language.collectives import COLLECTIVES, most_blocks
+from plait.language.collectives import COLLECTIVES, max_blocks
 from tests.long.hardware import baseline, contenders
 from tests.long.hardware.arrays import Arrays, Draw
 from tests.long.hardware.cases import Case, block_budget
@@ -45,7 +45,7 @@ class Timing(NamedTuple):
 
 def case_of(collective, ranks, nbytes, precision=None):
     """`nbytes` is the larger array's."""
-    elements = nbytes // 2 // most_blocks(COLLECTIVES[collective](ranks))
+    elements = nbytes // 2 // max_blocks(COLLECTIVES[collective](ranks))
     case = Case(collective, ranks, elements, "bfloat16")
     return case.in_precision(precision) if precision else case
 

@@ -176,7 +176,7 @@ def forced(comm):
     assert comm.all_reduce(x).tolist() == [2] * 3
     with pytest.raises(ValueError, match="mine is a schedule of all_reduce on 2 ranks"):
         comm.split(comm.rank).all_reduce(x)
-    return comm.state.planning.plans(PlanKey("all_reduce"))[0][1].name
+    return comm.internal.planning.plans(PlanKey("all_reduce"))[0][1].name
 
 
 def test_the_setting_names_a_file(tmp_path):

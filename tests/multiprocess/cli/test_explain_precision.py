@@ -78,7 +78,7 @@ def quantized_calls(comm):
         count = size // dtype.itemsize // (comm.size if collective == "all_gather" else 1)
         x = np.random.default_rng(comm.rank).standard_normal(count).astype(dtype)
         found.append(method(x.copy()).tobytes() != method(x, precision="exact").tobytes())
-    return comm.state.topology, found
+    return comm.internal.topology, found
 
 
 def test_it_agrees_with_a_job(cluster, monkeypatch):

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from plait.runtime.monitor.survey import as_text, survey
+from plait.runtime.survey import as_text, survey
 from plait.topology import discovery
 from testbed import hosts
 from tests.support import job

@@ -16,7 +16,7 @@ def first_choice(rank):
         warnings.simplefilter("always")
         comm = plait.init()
     assert (comm.all_reduce(np.ones(2, np.float32)) == 2).all()
-    (_, plan), *_ = comm.state.planning.plans(PlanKey("all_reduce"))
+    (_, plan), *_ = comm.internal.planning.plans(PlanKey("all_reduce"))
     return plan.name, [str(warning.message) for warning in caught]
 
 

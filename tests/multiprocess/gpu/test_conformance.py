@@ -20,7 +20,7 @@ def check_all(comm, first_seed, repeats):
     for seed, (collective, name) in enumerate(EVERY * repeats, first_seed):
         check_call(comm, seed, collective, name, kind=ranks.Placed)
     comm.synchronize()
-    return len(comm.state.gpu._kernels._tables)
+    return len(comm.internal.gpu._kernels._tables)
 
 
 @pytest.mark.parametrize("protocol", ["ll", "simple"])

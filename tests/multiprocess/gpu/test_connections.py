@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 def set_counters(comm, number, protocol=Protocol.ll):
     """As if so many messages had gone each way on the first connection."""
     comm.barrier()
-    words = comm.state.gpu._kernels.memory.own[
+    words = comm.internal.gpu._kernels.memory.own[
         layout.first_inbox(comm.rank, 1 - comm.rank, protocol) :
     ]
     for offset, word in (
@@ -48,7 +48,9 @@ def numbers_come_round(comm):
         set_counters(comm, number - 1)
         add(1, 2)
         comm.barrier()
-        slot = array(comm.state.gpu._kernels.memory.own[first:][: layout.SLOT_BYTES[Protocol.ll]])
+        slot = array(
+            comm.internal.gpu._kernels.memory.own[first:][: layout.SLOT_BYTES[Protocol.ll]]
+        )
         assert slot[layout.LINE :].view(np.uint64)[cell] >> 32 == layout.NUMBERS + number
     set_counters(comm, layout.NUMBERS - 2)
     for value in range(3, 7):
@@ -83,7 +85,7 @@ def hide_cells(comm):
     """The interpreter stores in order, so a cell comes after its flag only if loads miss it."""
     from plait.gpu.primitives import memory
 
-    own, rng, hidden = comm.state.gpu._kernels.memory.own, np.random.default_rng(comm.rank), []
+    own, rng, hidden = comm.internal.gpu._kernels.memory.own, np.random.default_rng(comm.rank), []
     read_unit = memory.read_unit
 
     def read_some(address, mask):

@@ -108,7 +108,7 @@ def queued_behind(comm, ready):
     warm(comm)
     comm.broadcast(x := ones(8))
     comm.barrier()
-    kernels, launch = comm.state.gpu._kernels, list(comm.state.gpu._launches.values())[-1]
+    kernels, launch = comm.internal.gpu._kernels, list(comm.internal.gpu._launches.values())[-1]
     assert failure(comm, lambda: comm.all_reduce(ones(8 + comm.rank)))[0] == "MismatchError"
     # As a GPU would run what was enqueued before the host knew. The root has nothing to wait for.
     ready.wait()
@@ -142,7 +142,7 @@ def test_ranks_that_only_send_find_out_later(ending):
 def collide(comm):
     warm(comm)
     if comm.rank == 0:  # As if one block of another call were running.
-        comm.state.gpu._kernels.memory.own[layout.RUNNING :][:8] = tensor(
+        comm.internal.gpu._kernels.memory.own[layout.RUNNING :][:8] = tensor(
             np.array([0x4201]).view(np.uint8)
         )
     x = ones(8)

@@ -91,7 +91,7 @@ def without_kernels(comm):
             work.wait()
 
     # The peers of a pending kernel may be waiting for a message, so only collectives follow it.
-    with mock.patch.object(comm.state.gpu._streams, "follow") as follow:
+    with mock.patch.object(comm.internal.gpu._streams, "follow") as follow:
         comm.sendrecv(box, peer, box)
         assert not follow.called
         comm.all_reduce(small)

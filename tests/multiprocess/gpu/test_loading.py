@@ -135,7 +135,7 @@ def test_a_process_group_compiles_ahead():
 
 def lengths_in_turn(comm):
     comm.compile_kernels()
-    streams, followers = comm.state.gpu._streams, []
+    streams, followers = comm.internal.gpu._streams, []
     aside, is_aside = streams.aside, []
 
     @contextmanager
@@ -161,7 +161,7 @@ def test_a_new_kind_of_asynchronous_call_does_not_hold_up_the_callers_stream():
 def on_a_small_gpu(comm):
     with with_facts(multiprocessors=6 if comm.rank else 100, identity="one for both"):
         assert (comm.all_gather(ones(100_000, torch.float32)) == 1).all()
-    (launch,) = comm.state.gpu._launches.values()
+    (launch,) = comm.internal.gpu._launches.values()
     return launch.channels * launch.lanes
 
 
@@ -176,7 +176,7 @@ def add(comm):
 def on_amd(comm):
     links = mock.patch("plait.gpu.executor.startup._describe", return_value=("AMD", [], None))
     with with_facts(vendor="amd"), links:
-        return [text for text, _ in warnings_of(comm, add)], bool(comm.state.gpu._kernels)
+        return [text for text, _ in warnings_of(comm, add)], bool(comm.internal.gpu._kernels)
 
 
 def test_amd_takes_the_host_path():
@@ -185,8 +185,8 @@ def test_amd_takes_the_host_path():
 
 
 def asks_for_kernels(comm):
-    start_gpu(comm.state)  # The interpreter needs the setting until here.
-    object.__setattr__(comm.state.settings, "gpu", "kernels")
+    start_gpu(comm.internal)  # The interpreter needs the setting until here.
+    object.__setattr__(comm.internal.settings, "gpu", "kernels")
     return on_amd(comm)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import plait
 from plait.language.collectives import COLLECTIVES
-from plait.runtime.monitor.survey import survey
+from plait.runtime.survey import survey
 from tests.multiprocess.calls.test_sizes import deny_process_vm_readv
 from tests.multiprocess.cases import check_call
 from tests.support import job

@@ -90,7 +90,7 @@ def start_pulling():
     job.pull_regardless()
     prctl(SET_PTRACER, ANY_PTRACER)  # For Yama, if there is one.
     comm = plait.init()
-    pulls = [each.transport for each in comm.state.endpoints].count("pull") == comm.size - 1
+    pulls = [each.transport for each in comm.internal.endpoints].count("pull") == comm.size - 1
     return comm if comm.all_reduce(pulls, "min") else None
 
 

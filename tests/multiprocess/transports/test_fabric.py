@@ -59,11 +59,11 @@ def routes(comm):
     """After calls that use them all: each peer's transport, and why it is not the fabric."""
     assert (comm.all_reduce(np.ones(300_000)) == comm.size).all()
     assert (comm.all_to_all(np.full(comm.size, comm.rank)) == np.arange(comm.size)).all()
-    return [(each.transport, each.passed_over.get("fabric")) for each in comm.state.endpoints]
+    return [(each.transport, each.passed_over.get("fabric")) for each in comm.internal.endpoints]
 
 
 def network_kind(comm):
-    return comm.state.topology.network.kind
+    return comm.internal.topology.network.kind
 
 
 def unforced(rank, pretences):
@@ -115,7 +115,7 @@ def test_only_the_pairs_of_a_rank_without_a_device_fall_back(installed):
 
 def without_a_route(rank, strict):
     pretend()
-    patch(fabric, "_GREETING_SECONDS", 2)
+    patch(fabric, "_HELLO_SECONDS", 2)
     if rank == 2:
         libfabric.load_strict(strict).stall_sends()
     return routes(plait.init())
@@ -130,7 +130,7 @@ def test_a_pair_whose_greeting_never_comes_falls_back(strict):
 
 def without_long_packets(rank, strict):
     pretend()
-    patch(fabric, "_GREETING_SECONDS", 0.5)
+    patch(fabric, "_HELLO_SECONDS", 0.5)
     libfabric.load_strict(strict).lose_sends_over(8928)
     return routes(plait.init())[1 - rank]
 
@@ -209,7 +209,7 @@ def test_providers_get_only_the_settings_that_they_need_and_lack(
 
 def cut_off(rank, strict):
     pretend()
-    patch(fabric, "_GREETING_SECONDS", 0.3)
+    patch(fabric, "_HELLO_SECONDS", 0.3)
     libfabric.load_strict(strict).stall_sends()
     return [routes(plait.init())[1 - rank][1] for _ in range(2)]
 

@@ -13,7 +13,7 @@ import pytest
 
 import plait
 from plait.language.collectives import COLLECTIVES
-from plait.runtime.monitor.survey import survey
+from plait.runtime.survey import survey
 from testbed import hosts
 from tests.multiprocess.calls.test_random_collectives import every_algorithm
 from tests.support import job

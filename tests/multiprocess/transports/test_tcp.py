@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import plait
-from plait.runtime.monitor.survey import survey
+from plait.runtime.survey import survey
 from tests.support import job
 from tests.support.patching import patch
 

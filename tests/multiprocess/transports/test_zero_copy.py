@@ -39,7 +39,7 @@ def test_a_payload_lasts_only_if_nothing_can_overwrite_it_before_it_is_received(
 
 
 def is_zero_copy(comm, collective):
-    return comm.state.planning.plans(PlanKey(collective))[-1][1].closing_barrier is not None
+    return comm.internal.planning.plans(PlanKey(collective))[-1][1].closing_barrier is not None
 
 
 def always_zero_copy(rank, label, rounds):

@@ -163,7 +163,7 @@ def test_plait_topo_lists_them(with_nvml):
 @pytest.mark.skipif(nvidia.has_driver() or amd.has_driver(), reason="this host has a GPU driver")
 def test_without_a_driver_plait_topo_imports_no_library():
     source = (
-        "import json, sys, plait, plait.runtime.monitor.survey as s\n"
+        "import json, sys, plait, plait.runtime.survey as s\n"
         "with plait.init() as comm: print(json.dumps([*s.survey(comm)['ranks'][0], *sys.modules]))"
     )
     assert not {"gpus", "pynvml", "amdsmi"} & set(json.loads(python("-c", source)))

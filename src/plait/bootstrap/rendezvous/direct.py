@@ -1,4 +1,4 @@
-"""Rank 0 listens until all ranks have called, and the calls become a star."""
+"""Rank 0 listens until all ranks have called, and the calls become a rendezvous."""
 
 import errno
 import os
@@ -32,14 +32,16 @@ def meet_at(
 ) -> StarRendezvous:
     label = label_of(root.name)
     caller = Connector(member, label, settings, deadline, root.description, root.advice)
-    star: StarRendezvous
+    rendezvous: StarRendezvous
     try:
         if member.rank:
-            star = caller.call(root.socket_addresses, stack, may_be_taken=len(root.ports) > 1)
+            rendezvous = caller.call(root.socket_addresses, stack, may_be_taken=len(root.ports) > 1)
             host: str | None = caller.host
         else:
             name = os.urandom(16).hex()
-            star = server = RendezvousServer(member.size, deadline, settings.heartbeat_timeout)
+            rendezvous = server = RendezvousServer(
+                member.size, deadline, settings.heartbeat_timeout
+            )
             with ForkSafeExitStack() as listening:
                 listeners = listen_locally(name, settings, listening)
                 listeners.append(listening.enter_context(_listen(root, caller, deadline)))
@@ -51,9 +53,9 @@ def meet_at(
         raise
     except (OSError, UnicodeError) as error:
         raise PlaitError(f"rank {member.rank} cannot use {root.description}: {error}") from None
-    with star.sharing_failures():
-        star.host = agree_on_host(star, host)
-    return star
+    with rendezvous.sharing_failures():
+        rendezvous.host = agree_on_host(rendezvous, host)
+    return rendezvous
 
 
 def listen_locally(name: str, settings: Settings, listening: ExitStack) -> list[socket.socket]:
@@ -78,9 +80,9 @@ def _listen(root: RootAddress, caller: Connector, deadline: Deadline) -> socket.
             time.sleep(0.1)
 
 
-def agree_on_host(star: StarRendezvous, own: str | None) -> str:
+def agree_on_host(rendezvous: StarRendezvous, own: str | None) -> str:
     """Ranks that came by loopback need the address of rank 0 that those of other hosts came to."""
-    hosts = star.exchange(own)
+    hosts = rendezvous.exchange(own)
     schema.check(hosts, schema.optional(addresses.is_address))
     return addresses.first_outside([own, *hosts]) or own or hosts[1] or addresses.LOOPBACK
 

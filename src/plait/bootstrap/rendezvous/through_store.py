@@ -1,4 +1,4 @@
-"""Ranks that have a store learn from it where rank 0 listens, and then form a star.
+"""Ranks that have a store learn from it where rank 0 listens, and then form a rendezvous.
 
 A store cannot tell a dead rank from a late one, and a connection can. So the store carries only
 join requests from the ranks, and rank 0's answers, each a `_RootInfo` that says where it listens.
@@ -77,16 +77,18 @@ def meet_through(
     """`host` is one that every rank reaches, if any is known."""
     known = _resolve(host)
     outside = addresses.first_outside(known)
-    star: StarRendezvous
+    rendezvous: StarRendezvous
     if member.rank:
-        star, found = _StoreClient(store, member, settings, deadline).join(stack)
+        rendezvous, found = _StoreClient(store, member, settings, deadline).join(stack)
         outside = outside or found
     else:
-        star = server = RendezvousServer(member.size, deadline, settings.heartbeat_timeout)
+        rendezvous = server = RendezvousServer(member.size, deadline, settings.heartbeat_timeout)
         _StoreServer(server, store, member, settings, outside).run(stack)
-    with star.sharing_failures():
-        star.host = direct.agree_on_host(star, outside or (known[0] if known else LOOPBACK))
-    return star
+    with rendezvous.sharing_failures():
+        rendezvous.host = direct.agree_on_host(
+            rendezvous, outside or (known[0] if known else LOOPBACK)
+        )
+    return rendezvous
 
 
 class _StoreServer:

@@ -18,7 +18,7 @@ class PeerEndpoint:
     memory: int | None = None
     doorbell: int | None = None
     pid: int = 0
-    pulls: bool = False  # That rank reads long loans from this one's private memory.
+    uses_cma: bool = False  # That rank reads long loans from this one's private memory.
     ports: list[tuple[str, int]] = field(default_factory=list)
     # For people: "pull", "shm", "fabric" or "tcp", and why not each of the faster ones.
     transport: str = "shm"

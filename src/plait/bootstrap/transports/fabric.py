@@ -35,7 +35,7 @@ _FORK_SAFE_KERNEL = (5, 12)
 _USUAL_UNIVERSE = 1024
 
 # A working fabric connects in milliseconds. One without a route may never report an error.
-_GREETING_SECONDS = 10.0
+_HELLO_SECONDS = 10.0
 
 _is_endpoint = schema.record(
     {
@@ -256,7 +256,7 @@ class _Trial:
                 if peer in partners:
                     endpoint.greet(peer)
                 missed.remove(peer)
-        end = time.monotonic() + min(_GREETING_SECONDS, self.startup.deadline.left() / 2)
+        end = time.monotonic() + min(_HELLO_SECONDS, self.startup.deadline.left() / 2)
         silent = partners
         while silent and time.monotonic() < end:
             self.startup.deadline.check()

@@ -129,9 +129,9 @@ class LocalPeers:
         (answer,), _ = when_ready(POLLIN, partial(self._receive, connection, 1))
         if answer != _CMA_WORKS and answer not in _WHY_NO_CMA:
             raise schema.malformed(peer)
-        endpoint.pulls = answer == _CMA_WORKS
-        endpoint.transport = "pull" if endpoint.pulls else "shm"
-        endpoint.passed_over = {} if endpoint.pulls else {"pull": _WHY_NO_CMA[answer]}
+        endpoint.uses_cma = answer == _CMA_WORKS
+        endpoint.transport = "pull" if endpoint.uses_cma else "shm"
+        endpoint.passed_over = {} if endpoint.uses_cma else {"pull": _WHY_NO_CMA[answer]}
 
     def _receive(self, connection: socket.socket, count: int) -> tuple[bytes, list[int]]:
         data, descriptors, _, _ = socket.recv_fds(connection, count, 2)

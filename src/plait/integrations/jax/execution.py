@@ -12,7 +12,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from plait import _native
 from plait._util.dtypes import numpy_dtype
 from plait.errors import PlaitError
 from plait.graph.stablehlo.custom_calls import TARGET, Call
@@ -26,7 +25,7 @@ _COLLECTIVE_MARKS = ("replica_groups=", "source_target_pairs=")
 
 _running = threading.Lock()
 
-jax.ffi.register_ffi_target(TARGET, _native.xla_handler(), platform="cpu")
+jax.ffi.register_ffi_target(TARGET, adapters.xla_handler(), platform="cpu")
 
 
 class Execution:
@@ -73,7 +72,7 @@ def _settle(communicators: list[Communicator], error: BaseException) -> BaseExce
     """See that no peer is left waiting for the calls that were not made, and choose the error."""
     cause = None if isinstance(error, Exception) else error
     for comm in communicators:
-        cause = cause or _native.take_interruption(comm)
+        cause = cause or adapters.take_interruption(comm)
     for comm in communicators:
         try:
             adapters.raise_if_failed(comm)
@@ -99,7 +98,7 @@ def _serve(call: Call, gives_way: bool) -> Communicator:
         comm = communicator_of(members)
         sent = [len(x) * ((own, peer) in call.rows) for peer in members]
         received = [len(x) * ((peer, own) in call.rows) for peer in members]
-        prepared = _native.prepare_all_to_all(
+        prepared = adapters.prepare["all_to_all"](
             comm,
             x[: sum(sent)],
             out=out[: sum(received)],
@@ -111,8 +110,8 @@ def _serve(call: Call, gives_way: bool) -> Communicator:
     else:
         comm = communicator_of(next(row for row in call.rows if own in row))
         options = {"op": call.operator} if call.operator else {}
-        prepared = getattr(_native, f"prepare_{call.collective}")(comm, x, out=out, **options)
-    _native.serve_xla(call.number, prepared, out.nbytes, gives_way)
+        prepared = adapters.prepare[call.collective](comm, x, out=out, **options)
+    adapters.serve_xla(call.number, prepared, out.nbytes, gives_way)
     return comm
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from plait import language
-from plait.language.collectives import most_blocks
+from plait.language.collectives import max_blocks
 from plait.language.outcome import tabulate
 from plait.language.places import SCRATCH
 from plait.language.program import Program
@@ -40,7 +40,7 @@ def find_contract(
     kind = COLLECTIVES[label]
     if kind is None:
         return tabulate(program, table, one_array)
-    blocks = most_blocks(kind(ranks))
+    blocks = max_blocks(kind(ranks))
     root = getattr(collective, "root", None) if kind.has_root else 0
     if root is None and kind in (language.Broadcast, language.Scatter):
         root = next((operation.sources[-1].rank for operation in program.operations), 0)

@@ -13,7 +13,7 @@ from plait._util.text import is_schedule_path
 from plait.compiler.verifier import verify
 from plait.compiler.verifier.roots import verify_with_any_root
 from plait.errors import VerificationError
-from plait.language.collectives import Collective, most_blocks
+from plait.language.collectives import Collective, max_blocks
 from plait.language.places import SCRATCH, Buffer, Place, name_range
 from plait.language.schedule import Action, Lane, MscclAttributes, Schedule, Step, Wire
 from plait.language.tabulated import Tabulated
@@ -97,7 +97,7 @@ class _Reader:
         document = self._document
         ranks, chunks = document.ngpus, document.nchunksperloop
         if kind := COLLECTIVES[document.coll]:
-            blocks = 1 if counts_one_block(document) else most_blocks(kind(ranks))
+            blocks = 1 if counts_one_block(document) else max_blocks(kind(ranks))
             if chunks % blocks:
                 problem = f"{document.coll} needs nchunksperloop to be a multiple of {blocks}"
                 self._fail(document.line, problem)

@@ -56,7 +56,7 @@ class GpuCandidate:
         return max(*map(scratch_chunks, self.schedule.lanes), 1)
 
     @cached_property
-    def most_channels(self) -> int:
+    def max_channels(self) -> int:
         """Zero if it does not fit at all."""
         limits = self.target.limits
         return min(
@@ -68,7 +68,7 @@ class GpuCandidate:
     @cached_property
     def slice_bytes(self) -> int:
         limits = self.target.limits
-        room = limits.scratch_bytes // (self._scratch * self.most_channels)
+        room = limits.scratch_bytes // (self._scratch * self.max_channels)
         return min(limits.slice_bytes[self.protocol], room // _MIN_SLICE * _MIN_SLICE)
 
     def channels(self, block_bytes: int) -> int:
@@ -77,8 +77,8 @@ class GpuCandidate:
         In an alltoallv, no rank knows what the others have, so length cannot count.
         """
         wanted = math.ceil(block_bytes / self.schedule.collective.parts / self._model.access_bytes)
-        wanted = self.forced_channels or (self.most_channels if self.is_alltoallv else wanted)
-        return max(min(wanted, self.most_channels), 1)
+        wanted = self.forced_channels or (self.max_channels if self.is_alltoallv else wanted)
+        return max(min(wanted, self.max_channels), 1)
 
     @property
     def precision(self) -> Precision:
@@ -132,7 +132,7 @@ class Gpu(Target[GpuCandidate]):
             if self._fits_a_table(schedule)
             for protocol in self._protocols(constraints)
         ]
-        if not (found := [candidate for candidate in found if candidate.most_channels]):
+        if not (found := [candidate for candidate in found if candidate.max_channels]):
             raise Unsuitable(
                 f"a kernel runs steps of up to {limits.operands} operands, on up to "
                 f"{limits.connections} channels, {limits.parts} chunks of a block and "

@@ -19,7 +19,7 @@ def report(state: State, failure: diagnostics.Failure, error: PlaitError) -> Non
     headline = str(error).partition("\n")[0]
     quote = "\n".join([headline, *diagnostics.in_whole_job(error.ranks, state.job_ranks)])
     for comm in lifetime.communicators():
-        ranks = [rank for rank, each in enumerate(comm.state.processes) if each in lost]
+        ranks = [rank for rank, each in enumerate(comm.internal.processes) if each in lost]
         ControlPlane(comm).report_cause(ranks, quote, failure.kind == "silent")
         if ranks and not (lifetime.is_ending() or hides_errors()):
             Closing(comm).pardon()

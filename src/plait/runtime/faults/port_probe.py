@@ -20,7 +20,7 @@ class PortProbe:
         self._next = 0.0
 
     def refusals(self, peers: Collection[int]) -> set[int]:
-        """Keep knocking at these peers' ports. Returns those that have just refused."""
+        """Keep trying these peers' ports. Returns those that have just refused."""
         errors = {}
         if time.monotonic() >= self._next and peers:
             self._next = time.monotonic() + _AGAIN_SECONDS

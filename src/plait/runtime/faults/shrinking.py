@@ -15,53 +15,55 @@ _SUFFIX = "/shrunk"
 
 def shrink(parent: Comm, timeout: float, derive: Derive[Comm]) -> Comm:
     ControlPlane(parent).revoke()
-    state = parent.state
+    state = parent.internal
     made: dict[View, Comm] = {}
     ports = {peer: each.ports[0] for peer, each in enumerate(state.endpoints) if each.ports}
     rivals = state.retained_parents.rivals()
-    survivors = MembershipAgreement(parent, ports, state.host, state.secret, timeout, rivals)
-    with closing(survivors), ExitStack() as unless_kept:
-        while survivors.decision is None:
+    agreement = MembershipAgreement(parent, ports, state.host, state.secret, timeout, rivals)
+    with closing(agreement), ExitStack() as unless_kept:
+        while agreement.decision is None:
             with suppress(ViewChanged):
-                view = survivors.view
-                made[view] = _start(parent, survivors, timeout, derive)
+                view = agreement.view
+                made[view] = _start(parent, agreement, timeout, derive)
                 unless_kept.callback(close_at_once, made[view])
-                survivors.exchange(None)  # From here on, all have it.
-                survivors.decision = view
-        survivors.decide(survivors.decision)
+                agreement.exchange(None)  # From here on, all have it.
+                agreement.decision = view
+        agreement.decide(agreement.decision)
         unless_kept.pop_all()
-    successor = made.pop(survivors.decision)
+    successor = made.pop(agreement.decision)
     for other in made.values():  # A dropped rank may have decided on one of these.
         ControlPlane(other).revoke()
         turn_away(other)
-    retained = successor.state.retained_parents
+    retained = successor.internal.retained_parents
     retained.take_over(state.retained_parents)
     for failed in (parent, *made.values()):
-        if survivors.unproved:
-            retained.keep(failed, survivors.unproved if failed is parent else set())
+        if agreement.unproved:
+            retained.keep(failed, agreement.unproved if failed is parent else set())
         close_at_once(failed)
     return successor
 
 
 def _start(
-    parent: Comm, survivors: MembershipAgreement, timeout: float, derive: Derive[Comm]
+    parent: Comm, agreement: MembershipAgreement, timeout: float, derive: Derive[Comm]
 ) -> Comm:
-    members, settings = list(survivors.view), parent.state.settings
-    survivors.exchange(None)  # However long the last rank takes to come, the handshake is not late.
+    members, settings = list(agreement.view), parent.internal.settings
+    agreement.exchange(None)  # However long the last rank takes to come, the handshake is not late.
     try:
         with ForkSafeExitStack() as stack:
             connections = handshake.connect(
-                survivors if len(members) > 1 else None,
+                agreement if len(members) > 1 else None,
                 members.index(parent.rank),
                 len(members),
                 settings,
-                Deadline(settings.timeout, survivors.check),
+                Deadline(settings.timeout, agreement.check),
                 stack,
             )
-            return derive(parent.state.name.removesuffix(_SUFFIX) + _SUFFIX, members, connections)
+            return derive(
+                parent.internal.name.removesuffix(_SUFFIX) + _SUFFIX, members, connections
+            )
     except (PlaitError, OSError) as error:
-        if not survivors.has_given_up:
+        if not agreement.has_given_up:
             # A peer that has an error of its own waits too, and must be the first to give up.
             turns = 2 if isinstance(error, PeerLostError) else 1
-            survivors.await_change(turns * (min(settings.heartbeat_timeout, timeout) + 1))
+            agreement.await_change(turns * (min(settings.heartbeat_timeout, timeout) + 1))
         raise

@@ -29,9 +29,9 @@ def warn(comm: BaseCommunicator) -> None:
     rows = errors.rows(rank_status.summarise(found))
     what = (
         f"rank {comm.rank} has waited {own.waited:.3g} s for {name_ranks(awaited)} "
-        f'on communicator "{comm.state.name}"'
+        f'on communicator "{comm.internal.name}"'
     )
-    detail = "\n".join(rows + diagnostics.in_whole_job(awaited, comm.state.job_ranks))
+    detail = "\n".join(rows + diagnostics.in_whole_job(awaited, comm.internal.job_ranks))
     if sys.is_finalizing():  # `logging` can no longer be imported.
         print(f"plait: {what}\n{detail}", file=sys.stderr)
     else:
@@ -40,7 +40,7 @@ def warn(comm: BaseCommunicator) -> None:
 
 def _ask(control: ControlPlane, everyone: bool) -> list[RankStatus]:
     control.probe(everyone)
-    end = time.monotonic() + rank_status.PATIENCE_SECONDS
+    end = time.monotonic() + rank_status.ANSWER_SECONDS
     while not rank_status.all_answered(found := control.statuses()) and time.monotonic() < end:
         time.sleep(0.005)
     return found

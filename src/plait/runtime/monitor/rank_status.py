@@ -7,7 +7,7 @@ from plait._native import Communicator, ControlPlane, RankStatus
 from plait.errors import name_ranks
 
 # A control thread answers well within this, also on a crowded machine.
-PATIENCE_SECONDS = 0.3
+ANSWER_SECONDS = 0.3
 
 _FAILURES = {
     "mismatch": "a mismatch",
@@ -27,7 +27,7 @@ def state_of(at: RankStatus) -> str:
     """One word. See docs/guides/faults.md."""
     if at.left:
         return "left"
-    if not at.pid or at.unanswered >= PATIENCE_SECONDS * 0.9:
+    if not at.pid or at.unanswered >= ANSWER_SECONDS * 0.9:
         return "silent"
     if at.failure:
         return "failed"

@@ -16,7 +16,7 @@ from plait.runtime.monitor import rank_status
 from plait.runtime.monitor.status_sockets import STATUS_SOCKET
 
 _LOOK, _PROBE = b".", b"?"
-_PATIENCE_SECONDS = 1.0
+_TIMEOUT_SECONDS = 1.0
 _LONGEST_ANSWER = 17 << 20
 _LISTENING = "00010000"
 _STARTING = {"state": "starting", "description": "in start-up"}
@@ -86,7 +86,7 @@ class _Visitor:
                 for status_socket, call in calls.items()
                 if self._put(status_socket, call, question)
             ]
-            end = time.monotonic() + _PATIENCE_SECONDS
+            end = time.monotonic() + _TIMEOUT_SECONDS
             for status_socket in asked:
                 try:
                     if answer := _native.read_overview(
@@ -156,7 +156,7 @@ def _report(status_sockets: list[_StatusSocket], visitor: _Visitor) -> dict[str,
 
 def _through(status_socket: _StatusSocket, visitor: _Visitor) -> list[RankStatus]:
     """What one rank can find out about the others."""
-    end = time.monotonic() + _PATIENCE_SECONDS
+    end = time.monotonic() + _TIMEOUT_SECONDS
     answer = visitor.ask([status_socket], _PROBE).get(status_socket)
     while answer and not rank_status.all_answered(answer.positions) and time.monotonic() < end:
         time.sleep(0.02)

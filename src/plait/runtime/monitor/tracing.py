@@ -18,7 +18,7 @@ _DEFAULT_NAME = "plait-trace.json"
 # Whoever traces holds a shared lock on the first of these bytes, and a writer locks the second.
 _PRESENCE_BYTE, WRITERS_BYTE = 0, 1
 _LOCK = struct.Struct("hhqqi4x")
-_PATIENCE_SECONDS = 10.0
+_TIMEOUT_SECONDS = 10.0
 
 _HEADER = b'[{"ph":"M","pid":1,"name":"plait","args":{"origin_ns":"%s"}}\n'
 
@@ -55,7 +55,7 @@ def opened(setting: str) -> Iterator[TraceFile | None]:
 def _join(descriptor: int, afresh: bool) -> int:
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         raise OSError("it is not a regular file")
-    end = time.monotonic() + _PATIENCE_SECONDS
+    end = time.monotonic() + _TIMEOUT_SECONDS
     if not afresh and (origin := _origin(descriptor)):  # A frozen writer need not hold this up.
         _lock(descriptor, fcntl.F_RDLCK, _PRESENCE_BYTE)
         return origin

@@ -14,9 +14,9 @@ __all__ = ["as_text", "survey"]
 
 def survey(comm: BaseCommunicator) -> dict[str, Any]:
     """Every rank calls this together, and gets the same report, which JSON can hold."""
-    topology = comm.state.topology
+    topology = comm.internal.topology
     peers: dict[tuple[str, tuple[tuple[str, str], ...]], list[int]] = defaultdict(list)
-    for peer, endpoint in enumerate(comm.state.endpoints):
+    for peer, endpoint in enumerate(comm.internal.endpoints):
         if peer != comm.rank:
             peers[endpoint.transport, tuple(endpoint.passed_over.items())].append(peer)
     routes = [
@@ -26,7 +26,7 @@ def survey(comm: BaseCommunicator) -> dict[str, Any]:
     own = {"rank": comm.rank, "host": topology.hosts[comm.rank], **discovery.describe()}
     if found := gpus.describe():
         own["gpus"] = found
-    in_use = [host for host, _ in comm.state.endpoints[comm.rank].ports]
+    in_use = [host for host, _ in comm.internal.endpoints[comm.rank].ports]
     ranks = objects.exchange(comm, "survey", own | {"in_use": in_use, "routes": routes})
 
     network = topology.network._asdict() | {"loopback": topology.network.speed == math.inf}
