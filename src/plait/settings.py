@@ -128,6 +128,12 @@ _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True)
 _SWITCH |= dict.fromkeys(("0", "false", "no", "off"), False)
 
 
+def _trace_path(text: str) -> str:
+    if text.lower() not in _SWITCH:
+        return text
+    return "." if _SWITCH[text.lower()] else ""
+
+
 @dataclass(frozen=True)
 class Settings:
     timeout: float = _setting(
@@ -265,7 +271,7 @@ class Settings:
     )
     trace: str = _setting(
         "",
-        lambda text: "." * _SWITCH[text.lower()] if text.lower() in _SWITCH else text,
+        _trace_path,
         "a file, a directory, 0 or 1",
         "Writes a timeline of all ranks' calls, which Perfetto opens. In a directory, or with 1 in "
         "the current one, the file is `plait-trace.json`.",

@@ -7,7 +7,7 @@ from itertools import groupby
 
 def counted(count: int, noun: str) -> str:
     """As in "1 rank" or "3 ranks"."""
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}{'s' if count != 1 else ''}"
 
 
 def runs(numbers: set[int]) -> str:
@@ -22,7 +22,7 @@ def runs(numbers: set[int]) -> str:
 def numbered(noun: str, numbers: Iterable[int]) -> str:
     """As in "rank 3" or "ranks 0-2, 5"."""
     distinct = set(numbers)
-    return f"{noun}{'s' * (len(distinct) != 1)} {runs(distinct)}"
+    return f"{noun}{'s' if len(distinct) != 1 else ''} {runs(distinct)}"
 
 
 def alternatives(words: Iterable[str]) -> str:

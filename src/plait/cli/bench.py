@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import plait
+from plait._util.text import counted
 from plait.cli.exits import FAULT_FOUND, fail, needs_engine, reported_errors
 from plait.cli.ranks import run_on_local_ranks
 from plait.cli.sizes import parse_size
@@ -162,7 +163,7 @@ def _join(sweep: "Sweep", output_file: Path | None, as_json: bool) -> None:
         output_file.write_text(document + "\n")
     if wrong := report.count_wrong(rows):
         if reports:
-            fail(f"{sweep.collective} left {wrong} wrong element{'s' * (wrong != 1)}", FAULT_FOUND)
+            fail(f"{sweep.collective} left {counted(wrong, 'wrong element')}", FAULT_FOUND)
         raise typer.Exit(FAULT_FOUND)
 
 

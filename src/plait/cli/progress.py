@@ -24,4 +24,4 @@ def progress_line() -> Iterator[Callable[[str], None]]:
     try:
         yield show
     finally:
-        sys.stderr.write("\r\x1b[K" * is_terminal)
+        sys.stderr.write("\r\x1b[K" if is_terminal else "")

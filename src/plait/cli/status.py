@@ -52,7 +52,7 @@ def _lines(communicator: Mapping[str, Any], calls: int) -> Iterator[str]:
         title = "A start-up"
     longest = max(rank["waited"] or 0 for rank in ranks)
     who = name_ranks(communicator["awaited"])
-    wait = f": waiting for {who}, for {longest:.1f} s" * bool(communicator["awaited"])
+    wait = f": waiting for {who}, for {longest:.1f} s" if communicator["awaited"] else ""
     yield f"{title} of {len(ranks)} ranks{wait}"
     keys = ("rank", "host", "pid")
     cells = [list(keys), *([str("?" if r[k] is None else r[k]) for k in keys] for r in ranks)]

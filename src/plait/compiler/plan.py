@@ -45,7 +45,8 @@ class Operand(NamedTuple):
 
     def __str__(self) -> str:
         channel = f"/{self.channel}" if self.channel else ""
-        return f"{'quantized ' * self.quantized}{self.where.name.lower()} {self.number}{channel}"
+        form = "quantized " if self.quantized else ""
+        return f"{form}{self.where.name.lower()} {self.number}{channel}"
 
 
 class Dependency(NamedTuple):
@@ -75,7 +76,7 @@ class BoundStep(NamedTuple):
         if self.sources:
             verb = ("move", "lend", "reclaim")[self.action]
             text = f"{verb} part {self.part} of {' + '.join(map(str, self.sources))}"
-        text += " quantized" * self.quantizes
+        text += " quantized" if self.quantizes else ""
         if self.targets:
             text += f" -> {', '.join(map(str, self.targets))}"
         text += f"  (stable in {self.stable})" if self.stable else ""

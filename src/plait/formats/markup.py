@@ -59,5 +59,6 @@ class Markup:
             return f"the file ends before </{self._tag}>, so it may have been cut short"
         row = self.body.split("\n", error.lineno)[error.lineno - 1]
         near = row[max(error.offset - 20, 0) : error.offset + 20].strip()
-        hints = ". Quotes must be straight" * any(quote in near for quote in _CURLY)
-        return f"bad XML near {near!r}: {cause}{hints}" + ". Write & as &amp;" * ("&" in near)
+        hints = ". Quotes must be straight" if any(quote in near for quote in _CURLY) else ""
+        hints += ". Write & as &amp;" if "&" in near else ""
+        return f"bad XML near {near!r}: {cause}{hints}"

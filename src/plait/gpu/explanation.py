@@ -76,7 +76,7 @@ def explain(
     if not isinstance(ranks, Topology):
         count = COLLECTIVES["all_reduce"](ranks).ranks
         ranks = switch(count, bandwidth=_NVSWITCH) if count > 1 else Topology((0,))
-        ranks = replace(ranks, name=f"{count} GPU{'s on NVSwitch' * (count > 1)}")
+        ranks = replace(ranks, name=f"{count} GPUs on NVSwitch" if count > 1 else "1 GPU")
     if ranks.ranks > layout.MAX_RANKS:
         raise Unsuitable(f"kernels serve up to {layout.MAX_RANKS} ranks, not {ranks.ranks}")
     machine = replace(ranks, hosts=(0,) * ranks.ranks)
@@ -91,7 +91,7 @@ def explain(
     candidates = [each.candidate for each in ranked]
     rows = [
         Option(
-            candidate.schedule.name + f", {candidate.lanes} lanes" * (candidate.lanes > 1),
+            candidate.schedule.name + (f", {candidate.lanes} lanes" if candidate.lanes > 1 else ""),
             candidate.protocol.name,
             candidate.channels(block),
             candidate.time(block),

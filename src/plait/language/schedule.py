@@ -88,7 +88,7 @@ class Step:
         elif not self.sources and not self.targets:
             text = "wait"
         else:
-            text = f"{self._verb()} {sources} {'quantized ' * self.quantizes}-> {targets}"
+            text = f"{self._verb()} {sources} {'quantized ' if self.quantizes else ''}-> {targets}"
         waits = ", ".join(f"{lane}.{step}" for lane, step in self.after)
         return f"{text}  (after {waits})" if waits else text
 

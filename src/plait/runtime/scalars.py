@@ -76,7 +76,8 @@ def scalar_call(
         return partial(then, partial(method, np.array(x)), operator.itemgetter(()))
 
     reduces = name in ("all_reduce", "reduce")
-    label = f"{name}(scalar{f', {op}' * reduces}{f', root {root}' * bool(rooted)})"
+    shown = ["scalar", op if reduces else "", f"root {root}" if rooted else ""]
+    label = f"{name}({', '.join(filter(None, shown))})"
     if not reduces:
         unpack = (lambda records: np.array(_unpack(records))) if gathers else _unpack_one
         return partial(then, partial(method, record, _label=label), unpack)

@@ -80,7 +80,7 @@ class Simulation:
         path, used = self.critical_path, [use for use in self.links if use.messages]
         lines = [
             f"{self.schedule.name} {self.schedule.collective.name} of {bytes_text(self.nbytes)} "
-            f"on {self.topology}" + f", in {self.slices} slices" * (self.slices > 1),
+            f"on {self.topology}" + (f", in {self.slices} slices" if self.slices > 1 else ""),
             f"  time           {seconds_text(self.seconds)}",
             f"  lower bound    {seconds_text(self.bound.seconds)}, from {self.bound.reason}",
         ]

@@ -83,7 +83,7 @@ def _chosen(topology: Topology, a: int, b: int, one_way: bool) -> tuple[list[Lin
     if chosen := [link for link in links if link[:2] in wanted]:
         return chosen, f"{a}{'to' if one_way else '-'}{b}"
     near = [name(link.target) for link in links if link.source == a]
-    listed = ", ".join(near[:12]) + ", ..." * (len(near) > 12)
+    listed = ", ".join(near[:12]) + (", ..." if len(near) > 12 else "")
     hint = f"{name(a)} is linked to {listed}" if near else f"no link leaves {name(a)}"
     raise ValueError(f"{topology} has no link from {name(a)} to {name(b)}: {hint}")
 

@@ -59,9 +59,9 @@ def cluster(
     hosts, stride = (one.hosts, max(one.hosts) + 1) if grouped else ((0,) * size, 1)
     copies = [f"{'group' if grouped else 'host'}{copy}" for copy in range(count)]
     network = [*(f"{copy}/router" for copy in copies), *outer.switches] if outer else ["network"]
-    name += f",network={exact_bandwidth(speed)}" * (bandwidth is not None)
-    name += f",network-latency={exact_seconds(latency)}" * (latency != shapes.LATENCY)
-    name += f",nics={nics}" * (nics is not None)
+    name += f",network={exact_bandwidth(speed)}" if bandwidth is not None else ""
+    name += f",network-latency={exact_seconds(latency)}" if latency != shapes.LATENCY else ""
+    name += f",nics={nics}" if nics is not None else ""
     name += f",between={outer.name.partition(',')[0]}" if outer else ""
     return replace(
         one,

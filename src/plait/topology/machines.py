@@ -143,4 +143,4 @@ def _pci_trees(devices: Sequence[Device], path: Callable[[int, int], str]) -> li
 
 def _distinct(devices: Sequence[Device]) -> tuple[str, ...]:
     counts = Counter(device.name for device in devices)
-    return tuple(d.name + f"@{k}" * (counts[d.name] > 1) for k, d in enumerate(devices))
+    return tuple(d.name + (f"@{k}" if counts[d.name] > 1 else "") for k, d in enumerate(devices))

@@ -163,8 +163,8 @@ def _grid(sides: Sequence[int], wraps: bool) -> Iterator[_Pair]:
 
 def _options(latency: float, bandwidth: float) -> str:
     check_speed(latency, bandwidth)
-    text = f",bandwidth={exact_bandwidth(bandwidth)}" * (bandwidth != BANDWIDTH)
-    return text + f",latency={exact_seconds(latency)}" * (latency != LATENCY)
+    text = f",bandwidth={exact_bandwidth(bandwidth)}" if bandwidth != BANDWIDTH else ""
+    return text + (f",latency={exact_seconds(latency)}" if latency != LATENCY else "")
 
 
 def _shape(

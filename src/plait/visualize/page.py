@@ -91,7 +91,9 @@ def _holdings(chunks: Chunks, slices: int) -> list[list[dict[str, object]]]:
     """For each rank, a cell for each chunk that it ever has, with its history."""
     histories: list[dict[str, list[object]]] = [{} for _ in chunks.inputs]
     for gain in chunks.gains():
-        text = str(gain.load) + f", in {gain.slices} of {slices} slices" * (gain.slices < slices)
+        text = str(gain.load) + (
+            f", in {gain.slices} of {slices} slices" if gain.slices < slices else ""
+        )
         is_partial = gain.share < 1 and gain.load.chunk.contributors > 1
         entry = gain.time, gain.share, is_partial, text
         histories[gain.rank].setdefault(gain.load.chunk.name, []).append(entry)

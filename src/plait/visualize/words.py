@@ -22,7 +22,7 @@ def title(simulation: Simulation) -> str:
 def facts(simulation: Simulation) -> list[tuple[str, str]]:
     bound, path = simulation.bound, simulation.critical_path
     over = f", {simulation.over_bound:.2f} times the bound" if bound.seconds else ""
-    slices = f", in {simulation.slices} slices" * (simulation.slices > 1)
+    slices = f", in {simulation.slices} slices" if simulation.slices > 1 else ""
     spent = "".join(f", {share}" for share in path.shares())
     return [
         ("Time", seconds_text(simulation.seconds) + over + slices),
@@ -55,7 +55,7 @@ def vertex_title(topology: Topology, vertex: int) -> str:
     name = topology.vertex_name(vertex)
     if vertex >= topology.ranks:
         return name
-    return f"rank {vertex}" + f" ({name})" * bool(topology.labels)
+    return f"rank {vertex}" + (f" ({name})" if topology.labels else "")
 
 
 def link_details(simulation: Simulation, use: LinkUse) -> str:
@@ -68,7 +68,7 @@ def link_details(simulation: Simulation, use: LinkUse) -> str:
 
 def move_details(simulation: Simulation, move: Move) -> str:
     message, name = move.message, simulation.topology.vertex_name
-    slice = f", slice {message.slice + 1} of {simulation.slices}" * (simulation.slices > 1)
+    slice = f", slice {message.slice + 1} of {simulation.slices}" if simulation.slices > 1 else ""
     lines = [
         f"rank {message.sender} to rank {message.receiver}: {bytes_text(message.nbytes)}{slice}"
     ]

@@ -1,6 +1,8 @@
 """Kernels are loaded before any can spin, and launched only where all their blocks are resident."""
 
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
@@ -10,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import plait
+from plait.runtime import lifetime
 from plait.runtime.callbacks import start_gpu
 from tests.multiprocess.gpu import ranks
 from tests.multiprocess.gpu.ranks import array, tensor
@@ -202,3 +205,12 @@ def with_old_triton(comm):
 def test_an_old_triton_is_named():
     for ((text, _),) in ranks.run(2, with_old_triton):
         assert "kernels need Triton 3.6 or later, not 3.5.1" in text
+
+
+def test_two_threads_first_calls_get_one_executor(no_launcher):
+    both = threading.Barrier(2, timeout=30)
+    # Each has by then found that there is no executor.
+    meet = mock.patch.object(lifetime, "close_collected", both.wait)
+    with plait.init(rank=0, size=1) as comm, meet, ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(start_gpu, [comm.internal] * 2)
+        assert first is second is comm.internal.gpu

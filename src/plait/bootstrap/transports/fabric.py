@@ -167,7 +167,9 @@ def _choose(startup: Startup, one_machine: bool, longest_message: int) -> _nativ
         return offer
     wanted = f"provider for {own}" if forced else "RDMA provider"
     named = os.environ.get("FI_PROVIDER")
-    raise RuntimeError(f"libfabric has no {wanted}" + (f" with FI_PROVIDER={named}" * bool(named)))
+    raise RuntimeError(
+        f"libfabric has no {wanted}" + (f" with FI_PROVIDER={named}" if named else "")
+    )
 
 
 @dataclass

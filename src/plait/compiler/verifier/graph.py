@@ -152,7 +152,8 @@ class Graph:
                         "Copy it first, or be in place" if attributes else "Use OUTPUT or SCRATCH"
                     )
                     problem = f"it overwrites {operand}, which is the caller's"
-                    problem += " in a call that is out of place" * bool(attributes) + f". {remedy}"
+                    mode = " in a call that is out of place" if attributes else ""
+                    problem += f"{mode}. {remedy}"
                     raise self.error("input", node, problem, operand)
                 continue
             peer, channel = operand.peer, operand.channel

@@ -37,7 +37,7 @@ class Removal:
                     continue
                 group = call.arguments["group_name"]
                 self.groups.add(group)
-                copied = "; a copy stands in for it" * self._remove(call)
+                copied = "; a copy stands in for it" if self._remove(call) else ""
                 reason = f"group {group!r} has one rank{copied}"
                 findings.append(Finding(call.name, where, "removed", reason))
         return findings

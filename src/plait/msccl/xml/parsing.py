@@ -223,7 +223,7 @@ class _Parser:
         for word in words:
             if word.lower() == text.strip().lower():
                 return word
-        hint = '. A collective of your own is "custom"' * (name == "coll")
+        hint = '. A collective of your own is "custom"' if name == "coll" else ""
         self._fail(f"{name} must be one of {', '.join(words)}, not {text[:40]!r}{hint}")
 
     def _fail(self, problem: str) -> NoReturn:

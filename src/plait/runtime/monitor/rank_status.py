@@ -47,7 +47,7 @@ def describe(at: RankStatus, blockers: str = "") -> str:
         case "left":
             return f"has left; {last}" if at.last else "has left"
         case "silent":
-            known = f"; its last known call was {at.last}" * bool(at.last)
+            known = f"; its last known call was {at.last}" if at.last else ""
             return f"does not answer, and may be frozen{known}"
         case "failed":
             return f"stopped by {_FAILURES.get(at.failure, 'an error')}; {last}"

@@ -45,7 +45,7 @@ def _model(rank: Rank) -> list[str]:
     caches = []
     for cache in rank["caches"]:
         unit, scale = ("MiB", 1 << 20) if cache["bytes"] >= 1 << 20 else ("KiB", 1 << 10)
-        sharing = f" for {len(cache['cores'])} cores" * (len(cache["cores"]) > 1)
+        sharing = f" for {len(cache['cores'])} cores" if len(cache["cores"]) > 1 else ""
         caches.append(f"L{cache['level']} {cache['bytes'] / scale:g} {unit}{sharing}")
     return [rank["processor"], ", ".join(caches) or "unknown"]
 
@@ -157,7 +157,7 @@ def _network(network: Mapping[str, Any]) -> str:
     if network["loopback"]:
         return "Network: loopback"
     count, speed = network["interfaces"], _speed(network["speed"])
-    virtual = ", all within one machine" * network["virtual"]
+    virtual = ", all within one machine" if network["virtual"] else ""
     return f"Network: {counted(count, 'interface')} a host, {speed}{virtual}"
 
 

@@ -46,7 +46,7 @@ def narrowest_cut(problem: Problem) -> Cut:
                 blocks / bandwidth,
                 f"{counted(blocks, 'block')} must {way} "
                 f"{name_ranks(side if is_small else ranks - side)} over links that carry "
-                f"{float(bandwidth):g} chunk{'s' * (bandwidth != 1)} a round",
+                f"{float(bandwidth):g} chunk{'s' if bandwidth != 1 else ''} a round",
             )
     return best
 

@@ -207,7 +207,7 @@ def solve(
             f"{search.shares}, not {chunks}"
         )
     request = f"{kind.name} on {topology} in {point}"
-    verdict = f"{request} is proved impossible" + f" for {FAMILY}" * (kind is AllReduce)
+    verdict = f"{request} is proved impossible" + (f" for {FAMILY}" if kind is AllReduce else "")
     if steps < search.fewest_steps:
         raise Infeasible(
             f"{verdict}: it needs {search.fewest_steps} steps, as {search.steps_reason}"
@@ -223,7 +223,7 @@ def solve(
         if search.least_rounds(steps, chunks) > rounds:
             raise Infeasible(f"{verdict}: the solver has ruled out every schedule")
         number, effort = next(tries)
-        progress(f"solving for {point}" + f" (try {number})" * (number > 1))
+        progress(f"solving for {point}" + (f" (try {number})" if number > 1 else ""))
         try:
             search.attempt(point, effort, deadline, minimises=False)
         except OutOfTime:

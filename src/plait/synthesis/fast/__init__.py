@@ -101,7 +101,7 @@ class FastSearch:
 
     def _attempt(self, parts: int, seed: int) -> Found:
         kind, origins = self._kind, self._origins(parts)
-        manner = f"in {counted(parts, 'chunk')}" + f", try {seed + 1}" * bool(seed)
+        manner = f"in {counted(parts, 'chunk')}" + (f", try {seed + 1}" if seed else "")
         edges, moves = self._edges.for_chunks(self._nbytes / len(origins)), []
         if kind is AllToAll:
             self._doing = f"routing {manner}"

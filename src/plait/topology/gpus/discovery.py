@@ -143,4 +143,4 @@ def _name(vendor: str, gpus: dict[str, Gpu]) -> str:
 
     kinds = {kind(a, b) for a, b in combinations(gpus, 2)}
     joined = " and ".join(sorted(kinds, key=lambda each: (each == "PCIe", each)))
-    return counted(len(gpus), "GPU") + f" on {joined}" * bool(kinds)
+    return counted(len(gpus), "GPU") + (f" on {joined}" if kinds else "")
