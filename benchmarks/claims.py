@@ -23,8 +23,14 @@ SIDES = (2, 4, 6, 8, 12, 16)
 HEAD = """\
 # Three claims, simulated
 
-`make claims` writes this page with the [simulator](../guides/simulator.md). Every link has
-1 µs and 25 GB/s each way, chunks travel whole, and sizes are those of the larger array."""
+`make claims` writes this page from runs of the [simulator](../guides/simulator.md). In all of them:
+
+- Every link has a latency of 1 µs, and a bandwidth of 25 GB/s in each direction.
+- Each chunk of an array is sent whole, not pipelined in slices.
+- A size is that of the call's input or output, whichever is larger.
+
+A cell of times compares two algorithms, and gives the first time over the second in brackets.
+The *critical path* is the chain of messages that determines a call's time."""
 
 
 class Claim(NamedTuple):
@@ -63,8 +69,8 @@ def two_ways(most: int) -> Claim:
             )
             rows.append([collective, ranks, f"{paths[0]}, {paths[1]}", *beside(one, two)])
     finding = (
-        "Each cell has `ring`, then `two_way_ring`, on a ring, and the ratio of their times. "
-        f"The path is that at {bytes_text(SIZES[0])}."
+        "Each cell gives `ring`, then `two_way_ring`, on ranks that are linked in a ring. "
+        f"The messages on the critical path are counted at {bytes_text(SIZES[0])}."
     )
     return Claim("A two-way ring shortens the critical path", holds, finding, rows)
 
@@ -79,9 +85,11 @@ def along_the_mesh(most: int) -> Claim:
         hops = f"{by_rank[0].critical_path.hops}, {laid[0].critical_path.hops}"
         rows.append([f"{side}x{side}", hops, *beside(by_rank, laid)])
     finding = (
-        "Each cell has the all-gather `ring`, then `mesh_ring`. In rank order, the step from the "
-        "end of a row to the start of the next is routed back along the row. Those links carry "
-        "nothing else that way, so the detours cost only latency. The gain fades for long arrays."
+        "Each cell gives the all-gather `ring`, which visits the ranks in order, then `mesh_ring`, "
+        "which follows the mesh's links. In rank order, a message from the end of one row to the "
+        "start of the next must travel back along the row. No other message uses those links in "
+        "that direction, so the detour costs only latency. The gain therefore fades for long "
+        "arrays."
     )
     return Claim("A ring laid along the mesh beats one in rank order", holds, finding, rows)
 
@@ -96,9 +104,10 @@ def hierarchy(most: int) -> Claim:
     short = [row[0] for row in ratios]
     holds = all(a < b for a, b in pairwise(short)) and min(map(min, ratios)) > 1
     finding = (
-        "Each cell has the all-reduce `ring`, then `mesh_hierarchical`. A ring's hops grow with "
-        "the number of ranks, and the hierarchy's with the side. For long arrays both are bound "
-        "by bandwidth, and the gain is small at any size of mesh."
+        "Each cell gives the all-reduce `ring`, then `mesh_hierarchical`. The ring's hop count "
+        "grows with the number of ranks, but the hierarchical algorithm's grows only with the "
+        "length of the mesh's side. For long arrays both are limited by bandwidth, so the gain is "
+        "small on a mesh of any size."
     )
     return Claim("Hierarchical all-reduce scales better than a ring", holds, finding, rows)
 
