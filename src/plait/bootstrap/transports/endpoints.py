@@ -20,7 +20,7 @@ class PeerEndpoint:
     pid: int = 0
     uses_cma: bool = False  # That rank reads long loans from this one's private memory.
     ports: list[tuple[str, int]] = field(default_factory=list)
-    # For people: "pull", "shm", "fabric" or "tcp", and why not each of the faster ones.
+    # "pull", or a name in `topology.transports`. `passed_over` says why not each faster one.
     transport: str = "shm"
     passed_over: dict[str, str] = field(default_factory=dict)
 
