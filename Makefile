@@ -68,8 +68,7 @@ test-core:  ## The core's quick tests on PYTHON, in a clean environment without 
 	REQUIRE_PLAIT_ENGINE=1 build/core-venv/bin/pip install --quiet --disable-pip-version-check \
 		pytest pytest-timeout .
 	PATH="$(CURDIR)/build/core-venv/bin:$$PATH" \
-	build/core-venv/bin/pytest -q -m 'not slow' $(CORE) \
-		$(addprefix --ignore=tests/multiprocess/,gpu cli/test_optimize.py)
+	build/core-venv/bin/pytest -q -m 'not slow' $(CORE) --ignore=tests/multiprocess/gpu
 
 soak: build $(VENV)/dev.stamp  ## The property tests with thirty times the cases, and the longest tests.
 	$(BIN)/pytest -q --soak 30 --timeout 0 $$(find tests -name 'test_random_*.py') \

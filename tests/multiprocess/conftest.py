@@ -1,10 +1,12 @@
 import os
+from contextlib import closing
 
 import pytest
 
 import plait
 from tests.multiprocess import libfabric
 from tests.support import job
+from tests.support.shell import Shell
 
 
 @pytest.fixture(params=job.TRANSPORTS)
@@ -13,6 +15,12 @@ def transport(request):
     if request.param == "fabric":
         libfabric.require()
     return job.TRANSPORTS[request.param]
+
+
+@pytest.fixture
+def shell(tmp_path):
+    with closing(Shell(tmp_path)) as shell:
+        yield shell
 
 
 @pytest.fixture

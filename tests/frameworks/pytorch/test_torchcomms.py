@@ -239,7 +239,7 @@ def test_ddp_over_the_package(shell, torchrun):
     source = """
         import torch, torch.distributed as dist
         from tests.frameworks.pytorch.tensors import total
-        from tests.frameworks.pytorch.training import assert_trained, make_model, train
+        from tests.frameworks.training.model import assert_trained, make_model, train
         dist.init_process_group("plait")
         wrapper = dist.group.WORLD._get_backend(torch.device("cpu"))
         assert wrapper.get_comm().get_backend() == "plait"
@@ -254,7 +254,7 @@ def test_ddp_over_the_package(shell, torchrun):
 def test_ddp_over_a_mesh_of_the_package(shell, torchrun):
     source = """
         import torch, torchcomms.device_mesh
-        from tests.frameworks.pytorch.training import assert_trained, make_model, train
+        from tests.frameworks.training.model import assert_trained, make_model, train
         comm = torchcomms.new_comm("plait", torch.device("cpu"), name="dp")
         group = torchcomms.device_mesh.init_device_mesh((comm,), ("dp",)).get_group()
         model = torch.nn.parallel.DistributedDataParallel(make_model(), process_group=group)

@@ -27,10 +27,9 @@ BACKEND = [
     f"tests/frameworks/pytorch/test_{name}.py"
     for name in (
         *("torch_loading", "torch_collectives", "torch_groups", "torch_work", "torch_errors"),
-        *("torch_faults", "torch_hygiene", "torch_precision", "torch_reproducible", "torch_ddp"),
-        *("torch_sharding", "torch_compile", "torchcomms"),
+        *("torch_faults", "torch_hygiene", "torch_reproducible", "torchcomms"),
     )
-]
+] + ["tests/frameworks/training"]
 GPU_PATH = ["tests/multiprocess/gpu/test_frameworks.py", "tests/multiprocess/gpu/test_host_path.py"]
 FX_PASS = [f"tests/frameworks/fx/test_fx_{name}.py" for name in ("removal", "groups", "compile")]
 

@@ -12,7 +12,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from tests.frameworks.pytorch.training import (
+from tests.frameworks.training.model import (
     BATCH,
     STEPS,
     assert_trained,

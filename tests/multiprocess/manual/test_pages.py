@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.multiprocess.cli.test_tutorial import follow
+from tests.multiprocess.manual.test_tutorial import follow
 
 DOCS = Path(__file__).parents[3] / "docs"
 GUIDES = DOCS / "guides"

@@ -10,8 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tests.frameworks.pytorch.spellings import gathered, reduce_scattered
 from tests.frameworks.pytorch.tensors import everyone, values
-from tests.frameworks.pytorch.test_torch_sharding import mesh_of, split
-from tests.frameworks.pytorch.training import assert_trained, make_model, train
+from tests.frameworks.training.model import assert_trained, make_model, train
+from tests.frameworks.training.test_torch_sharding import mesh_of, split
 
 operators = torch.ops._c10d_functional
 

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from tests.frameworks.pytorch.training import (
+from tests.frameworks.training.model import (
     STEPS,
     assert_trained,
     batch,

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.frameworks.pytorch.training import train, weights
+from tests.frameworks.training.model import train, weights
 
 LONG, WIDTH, BOUND = 1 << 20, 1024, 0.012
 
