@@ -1,10 +1,12 @@
 import os
+from contextlib import closing
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from testbed import hosts
+from tests.support.shell import Shell
 from tests.support.skips import AllowedSkips
 
 LONG = Path(__file__).with_name("long")
@@ -56,6 +58,12 @@ def store(request, tmp_path):
 
     kinds = {"store": CheckedStore, "store-without-check": FolderStore}
     return kinds[request.param](tmp_path) if request.param in kinds else None
+
+
+@pytest.fixture
+def shell(tmp_path):
+    with closing(Shell(tmp_path)) as shell:
+        yield shell
 
 
 @pytest.fixture

@@ -1,30 +1,15 @@
-import os
 import sys
-from contextlib import closing
-from pathlib import Path
 
 import pytest
 
 from plait.bootstrap import root_address
-from tests.support.shell import Shell
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
-def shell(tmp_path):
-    with closing(Shell(tmp_path)) as shell:
-        shell.deadline = 280
-        paths = [shell.env["PYTHONPATH"], str(ROOT), os.getenv("PYTHONPATH")]
-        shell.env |= {
-            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-            "MASTER_ADDR": "127.0.0.1",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "OMP_NUM_THREADS": "1",
-            "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor"),
-            "TORCHINDUCTOR_COMPILE_THREADS": "1",
-        }
-        yield shell
+def shell(shell):
+    shell.deadline = 280
+    shell.env |= {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    return shell
 
 
 @pytest.fixture
@@ -52,13 +37,11 @@ def torchrun(python):
 
 
 @pytest.fixture
-def on_ranks(python):
-    """Call functions of one test module, in turn, on every rank of a "plait" process group."""
+def on_ranks(tmp_path):
+    """Call functions in turn, with the rank and the size, on every rank of a "plait" group."""
+    from tests.frameworks.pytorch import ranks  # JAX's tests need no PyTorch.
 
-    def run(size, *functions, env=None):
-        names = [function.__name__ for function in functions]
-        python(
-            "-m", "tests.frameworks.pytorch.ranks", size, functions[0].__module__, *names, env=env
-        )
+    def run(size, *functions, **options):
+        ranks.run(tmp_path, size, ranks.call_in_turn, size, functions, **options)
 
     return run

@@ -1,12 +1,11 @@
 import os
-from contextlib import closing
 
 import pytest
 
 import plait
 from tests.multiprocess import libfabric
 from tests.support import job
-from tests.support.shell import Shell
+from tests.support.shell import LAUNCHERS
 
 
 @pytest.fixture(params=job.TRANSPORTS)
@@ -18,14 +17,8 @@ def transport(request):
 
 
 @pytest.fixture
-def shell(tmp_path):
-    with closing(Shell(tmp_path)) as shell:
-        yield shell
-
-
-@pytest.fixture
 def no_launcher(monkeypatch):
-    for name in [name for name in os.environ if name.startswith(job.LAUNCHERS)]:
+    for name in [name for name in os.environ if name.startswith(LAUNCHERS)]:
         monkeypatch.delenv(name)
 
 

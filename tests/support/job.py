@@ -18,11 +18,10 @@ import plait._native
 from plait.bootstrap import root_address
 from testbed import hosts
 from tests.support.patching import patch
-from tests.support.shell import wait_until
+from tests.support.shell import LAUNCHERS, PYTHONPATH, wait_until
 
 _context = multiprocessing.get_context("forkserver")
 
-LAUNCHERS = ("PLAIT_", "MASTER_", "TORCHELASTIC_", "OMPI_", "PMI", "SLURM_", "RANK", "WORLD_SIZE")
 DIED = "died"
 
 # The transports, as settings for each rank.
@@ -127,7 +126,9 @@ def _rank_main(place, environment, function, arguments, init, results):
 def _server(preload):
     """`multiprocessing` has only one, and most ranks must not have PyTorch or JAX."""
     server = forkserver.ForkServer()
-    server.set_forkserver_preload(["plait.runtime.startup", "ml_dtypes", "pytest", *preload])
+    server.set_forkserver_preload([*preload, "tests.support.preload"])
+    with mock.patch.dict(os.environ, PYTHONPATH=PYTHONPATH, OMP_NUM_THREADS="1"):
+        server.ensure_running()
     return server
 
 

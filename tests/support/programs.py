@@ -6,15 +6,13 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from tests.support import job
+from tests.support.shell import ROOT, environment
 
-ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples/launchers"
 RANK = [sys.executable, Path(__file__).with_name("rank.py")]
 DEADLINE = 120
@@ -36,20 +34,13 @@ def add_docker0(*places):
         )
 
 
-def wait_for(condition, what):
-    end = time.monotonic() + DEADLINE / 2
-    while not condition():
-        assert time.monotonic() < end, f"gave up waiting for {what}"
-        time.sleep(0.1)
-
-
 class Program:
-    def __init__(self, command, environment):
+    def __init__(self, command, env):
         # Not a pipe, which a daemon would hold open or fill.
         self._output = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
         self.process = subprocess.Popen(
             [str(word) for word in command],
-            env=environment,
+            env=env,
             stdin=subprocess.DEVNULL,
             stdout=self._output,
             stderr=subprocess.STDOUT,
@@ -79,9 +70,8 @@ class Program:
 class Programs:
     def __init__(self, **variables):
         self._started = []
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(job.LAUNCHERS)}
-        own = {"PATH": _PATH, "PLAIT_TIMEOUT": str(DEADLINE / 2), "PLAIT_TUNING": "off"}
-        self.environment = inherited | own | variables
+        own = {"PATH": _PATH, "PLAIT_TIMEOUT": str(DEADLINE / 2)}
+        self.environment = environment() | own | variables
 
     def start(self, place, *command, **variables):
         self._started.append(Program([*place.prefix(), *command], self.environment | variables))

@@ -1,4 +1,4 @@
-"""Run the `plait` command as a user would, with a deadline, and find what it left behind."""
+"""Run commands as a user would, with a deadline, and find what they left behind."""
 
 import os
 import select
@@ -14,6 +14,24 @@ import plait
 
 DEADLINE = 60
 PLAIT = [sys.executable, "-m", "plait"]
+ROOT = Path(__file__).parents[2]
+
+# This Plait, and the tests themselves, wherever a process starts.
+PYTHONPATH = os.pathsep.join(
+    filter(None, [str(Path(plait.__file__).parents[1]), str(ROOT), os.getenv("PYTHONPATH")])
+)
+
+# How the variables begin that no job may inherit from whatever has started the tests.
+LAUNCHERS = ("PLAIT_", "MASTER_", "TORCHELASTIC_", "OMPI_", "PMI", "SLURM_", "RANK", "WORLD_SIZE")
+
+
+def environment():
+    """For a process that a test starts."""
+    dropped = (*LAUNCHERS, "OMP_NUM_THREADS", "PYTHONUNBUFFERED")
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
+    # OpenBLAS's threads would spin for a third of the time that NumPy takes to import.
+    own = {"PLAIT_TUNING": "off", "PYTHONPATH": PYTHONPATH, "OPENBLAS_NUM_THREADS": "1"}
+    return inherited | own
 
 
 def plait_after(source):
@@ -25,11 +43,11 @@ def plait_after(source):
     ]
 
 
-def wait_until(condition, seconds=DEADLINE):
+def wait_until(condition, seconds=DEADLINE, pause=0.01):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the deadline passed"
-        time.sleep(0.01)
+        time.sleep(pause)
 
 
 def read_until(source, text, count=1):
@@ -50,14 +68,7 @@ class Shell:
     def __init__(self, folder):
         self.folder = folder
         self.deadline = DEADLINE
-        self.env = {
-            name: value
-            for name, value in os.environ.items()
-            if name not in ("OMP_NUM_THREADS", "PYTHONUNBUFFERED") and not name.startswith("PLAIT_")
-        }
-        self.env["PLAIT_TUNING"] = "off"
-        self.env["PYTHONPATH"] = str(Path(plait.__file__).parents[1])
-        self.env["STARTED_BY_TEST"] = f"{os.getpid()}:{folder}"
+        self.env = environment() | {"STARTED_BY_TEST": f"{os.getpid()}:{folder}"}
         self._started = []
 
     def script(self, source, name="job.py"):

@@ -6,7 +6,7 @@ from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from tests.frameworks.fx import fx_cases as cases
-from tests.frameworks.fx.fx_ranks import Checks
+from tests.frameworks.fx.fx_checks import Checks
 from tests.frameworks.fx.fx_tracing import (
     compiled_without_collectives,
     logged,

@@ -7,8 +7,8 @@ from torch._dynamo.utils import counters
 
 import plait
 from tests.frameworks.fx import fx_cases as cases
+from tests.frameworks.fx.fx_checks import Checks
 from tests.frameworks.fx.fx_programs import generate
-from tests.frameworks.fx.fx_ranks import Checks, join
 from tests.frameworks.fx.fx_tracing import (
     TRACERS,
     Wrapper,
@@ -19,6 +19,7 @@ from tests.frameworks.fx.fx_tracing import (
     total,
     with_make_fx,
 )
+from tests.frameworks.pytorch.ranks import join
 
 check = Checks(size=2)
 

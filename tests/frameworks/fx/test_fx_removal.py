@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import plait
 from tests.frameworks.fx import fx_cases as cases
-from tests.frameworks.fx.fx_ranks import Checks, join
+from tests.frameworks.fx.fx_checks import Checks
 from tests.frameworks.fx.fx_tracing import (
     TRACERS,
     Wrapper,
@@ -31,6 +31,7 @@ from tests.frameworks.fx.fx_tracing import (
     with_make_fx,
     without_collectives,
 )
+from tests.frameworks.pytorch.ranks import join
 
 check = Checks()
 

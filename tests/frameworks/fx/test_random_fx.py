@@ -4,8 +4,8 @@ import os
 from contextlib import contextmanager
 
 from tests.frameworks.fx import fx_cases as cases
+from tests.frameworks.fx.fx_checks import Checks
 from tests.frameworks.fx.fx_programs import generate
-from tests.frameworks.fx.fx_ranks import Checks
 from tests.frameworks.fx.fx_tracing import (
     copies,
     with_dynamo,

@@ -1,31 +1,45 @@
-"""`python -m tests.frameworks.pytorch.ranks SIZE MODULE FUNCTION ...` runs each on all ranks.
+"""Jobs whose ranks share a "plait" process group, and a folder to work in."""
 
-A function gets the rank and the size.
-
-The ranks share a "plait" group. They are forked, so that PyTorch's slow import is paid once.
-"""
-
-import importlib
-import sys
+import os
+import warnings
 from datetime import timedelta
 
 import torch.distributed as dist
-import torch.multiprocessing
+
+from tests.support import job
+
+PLAIN = ("torch",)
+WITH_COMPILER = ("tests.frameworks.pytorch.preload_compiler",)
 
 
-def rank_main(rank, size, functions):
-    store = dist.FileStore("store", size)
-    dist.init_process_group(
-        "plait", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120)
+def run(folder, size, function, *arguments, env=None, deadline=280, preload=PLAIN, **options):
+    """Each rank's `function(rank, *arguments)`. No group has been made yet."""
+    env = {"GLOO_SOCKET_IFNAME": "lo", "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor")} | (
+        env or {}
     )
+    options |= {"env": env, "deadline": deadline, "preload": preload}
+    return job.run(size, _in_folder, folder, function, *arguments, init=False, **options)
+
+
+def _in_folder(rank, folder, function, *arguments):
+    os.chdir(folder)
+    warnings.simplefilter("default", UserWarning)  # PyTorch has many of its own.
+    result = function(rank, *arguments)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    return result
+
+
+def join(store, rank=0, size=1, backend="plait"):
+    """Make the default group anew. PyTorch then numbers the groups from "0" again."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    place = {"store": dist.FileStore(store, size), "rank": rank, "world_size": size}
+    dist.init_process_group(backend, timeout=timedelta(seconds=120), **place)
+
+
+def call_in_turn(rank, size, functions):
+    join("store", rank, size)
     assert dist.get_backend() == dist.group.WORLD.name() == "plait"
     for function in functions:
         function(rank, size)
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    size, module = int(sys.argv[1]), importlib.import_module(sys.argv[2])
-    functions = [getattr(module, name) for name in sys.argv[3:]]
-    torch.multiprocessing.start_processes(rank_main, (size, functions), size, start_method="fork")

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import plait
 from tests.frameworks.pytorch import spellings
+from tests.frameworks.pytorch.ranks import WITH_COMPILER
 from tests.frameworks.pytorch.test_torchcomms import Direct
 
 SIZE, ODD = 3, 2
@@ -192,7 +193,13 @@ def mismatches_through_torchcomms(rank, size):
 
 
 def test_mismatches(on_ranks):
-    on_ranks(SIZE, every_mismatch, mismatches_in_training, mismatches_through_torchcomms)
+    on_ranks(
+        SIZE,
+        every_mismatch,
+        mismatches_in_training,
+        mismatches_through_torchcomms,
+        preload=WITH_COMPILER,
+    )
 
 
 def a_killed_rank(rank, size):
@@ -200,7 +207,7 @@ def a_killed_rank(rank, size):
     dist.destroy_process_group()
     if rank == ODD and (child := os.fork()):
         assert os.waitpid(child, 0)[1] == signal.SIGKILL
-        os._exit(0)
+        return
     dist.init_process_group("plait", store=dist.FileStore("lost", -1), rank=rank, world_size=size)
     calls = {name: before_backward(trainer)[1] for name, trainer in TRAINERS.items()}
     calls["forward"] = partial(fsdp(dist.new_group()), torch.ones(2, 4))
@@ -231,4 +238,4 @@ def a_killed_rank(rank, size):
 
 
 def test_a_killed_rank(on_ranks):
-    on_ranks(SIZE, a_killed_rank)
+    on_ranks(SIZE, a_killed_rank, preload=WITH_COMPILER)

@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from datetime import timedelta
+from functools import partial
 from logging.handlers import BufferingHandler
 from multiprocessing import get_context
 
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 import plait
+from tests.frameworks.pytorch import ranks
 from tests.support.shell import wait_until
 
 LONG = 3_000_000  # 12 MB.
@@ -115,21 +117,24 @@ def worker(case, rank):
         os._exit(2)
 
 
-def run_all():
-    """Forked, so that PyTorch's slow import is paid once."""
+def run_all(_):
+    """Each case's ranks are children of `multiprocessing`, whose exit statuses it tests."""
     for case, fails in CASES.items():
-        ranks = [get_context("fork").Process(target=worker, args=(case, r)) for r in range(2)]
-        for rank in ranks:
-            rank.start()
-        for rank in ranks:
-            rank.join()
-        statuses = [rank.exitcode for rank in ranks]
+        fork = partial(get_context("fork").Process, target=worker)
+        workers = [fork(args=(case, rank)) for rank in range(2)]
+        try:
+            for each in workers:
+                each.start()
+            wait_until(lambda workers=workers: not any(each.is_alive() for each in workers))
+        finally:
+            for each in workers:
+                each.kill()
+        statuses = [each.exitcode for each in workers]
         assert max(statuses) == fails and min(statuses) >= 0, (case.__name__, statuses)
 
 
-def test_the_status_says_whether_a_call_failed_unseen(shell, python):
-    shell.deadline = 120
-    python("-c", f"from {__name__} import run_all; run_all()")
+def test_the_status_says_whether_a_call_failed_unseen(tmp_path):
+    ranks.run(tmp_path, 1, run_all)
 
 
 def test_collectives_work_in_finalisers(shell):

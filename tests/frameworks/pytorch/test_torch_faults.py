@@ -226,7 +226,7 @@ def a_killed_rank(rank, size):
 
 
 def test_failures(on_ranks):
-    on_ranks(2, disagreements, bad_arguments, a_sleeping_rank, ctrl_c, a_killed_rank)
+    on_ranks(2, disagreements, bad_arguments, a_sleeping_rank, ctrl_c, a_killed_rank, may_die=[1])
 
 
 @pytest.mark.parametrize("ending", ["pass", "dist.destroy_process_group()"])

@@ -129,10 +129,12 @@ def killed_with_loaders(rank, size):
     dist.destroy_process_group()
     if rank == 1 and (child := os.fork()):
         assert os.waitpid(child, 0)[1] == signal.SIGKILL
-        wait_until(Path("noticed").exists, 30)
-        for worker in Path("workers").read_text().split():
-            with suppress(ProcessLookupError):
-                os.kill(int(worker), signal.SIGKILL)
+        try:
+            wait_until(Path("noticed").exists)
+        finally:
+            for worker in Path("workers").read_text().split():
+                with suppress(ProcessLookupError):
+                    os.kill(int(worker), signal.SIGKILL)
         return
     dist.init_process_group("plait", store=dist.FileStore("lost", -1), rank=rank, world_size=size)
     dist.barrier(async_op=True).wait()

@@ -1,7 +1,5 @@
 """PLAIT_PRECISION under `torch.distributed`, on two hosts."""
 
-import sys
-
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
@@ -104,29 +102,11 @@ def fsdp_saves_its_own_bits(rank, size):
     assert model.weight.equal(whole)
 
 
-def test_gradients_are_quantized_and_nothing_else(cluster, shell):
-    script = shell.script(f"""
-        import torch.distributed as dist
-        import {__name__} as checks
-        dist.init_process_group("plait")
-        checks.long_sums_are_quantized(rank, 2)
-        checks.the_rest_is_exact(rank, 2)
-        checks.ddp_trains_and_sees_an_overflow(rank, 2)
-        checks.fsdp_saves_its_own_bits(rank, 2)
-        dist.destroy_process_group()
-    """)
-    hosts = [cluster.host(), cluster.host()]
-    env = {
-        "PLAIT_PRECISION": "int8",
-        "PLAIT_TIMEOUT": "60",
-        "WORLD_SIZE": "2",
-        "MASTER_ADDR": hosts[0].address(),
-        "MASTER_PORT": "29500",  # The host is this test's own.
-    }
-    command = ["env", f"--chdir={shell.folder}", sys.executable, script]
-    ranks = [
-        shell.start(*command, program=host.prefix(), env=env | {"RANK": str(rank)})
-        for rank, host in enumerate(hosts)
-    ]
-    errors = [process.communicate(timeout=shell.deadline)[1].decode() for process in ranks]
-    assert [process.returncode for process in ranks] == [0, 0], "\n".join(errors)
+def test_gradients_are_quantized_and_nothing_else(cluster, on_ranks):
+    on_ranks(
+        2,
+        *(long_sums_are_quantized, the_rest_is_exact),
+        *(ddp_trains_and_sees_an_overflow, fsdp_saves_its_own_bits),
+        env={"PLAIT_PRECISION": "int8"},
+        places=[cluster.host(), cluster.host()],
+    )

@@ -22,6 +22,7 @@ from testbed import hosts
 from tests.long.chaos import log, oracle, rank
 from tests.long.chaos.script import DEADLINE, DEATHS, FOR_GOOD, Script
 from tests.support import job
+from tests.support.shell import LAUNCHERS
 
 _TICK = 0.01
 _NOTABLY_LATE = 0.1
@@ -133,7 +134,7 @@ class _Round:
             os.dup2(self.output.fileno(), stream)
         faulthandler.enable(2)
         faulthandler.register(signal.SIGUSR1, 2)
-        for name in [name for name in os.environ if name.startswith(job.LAUNCHERS)]:
+        for name in [name for name in os.environ if name.startswith(LAUNCHERS)]:
             del os.environ[name]
         os.environ.update(common | self.script.environment(number, self.pace))
         if self.places:

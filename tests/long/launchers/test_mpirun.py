@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.support.programs import EXAMPLES, RANK, ROOT, add_docker0, need
+from tests.support.programs import EXAMPLES, RANK, add_docker0, need
+from tests.support.shell import ROOT
 
 pytestmark = pytest.mark.slow
 

@@ -11,7 +11,8 @@ import pytest
 from plait.bootstrap.launchers import slurm
 from testbed import hosts
 from tests.long.launchers.test_mpirun import debians_mpich, needs_mpi4py
-from tests.support.programs import EXAMPLES, RANK, Programs, add_docker0, need, wait_for
+from tests.support.programs import EXAMPLES, RANK, Programs, add_docker0, need
+from tests.support.shell import wait_until
 
 _CONFIGURATION = """
 ClusterName=test
@@ -69,7 +70,7 @@ def _start_daemons(programs, nodes, key):
     for name, place in nodes.items():
         programs.start(place, "slurmd", "-D", "-N", name)
     asking = ["sh", "-c", "sinfo -h -N -o %t || true"]
-    wait_for(lambda: programs.run(nodes["node01"], *asking).split() == ["idle"] * 3, "Slurm")
+    wait_until(lambda: programs.run(nodes["node01"], *asking).split() == ["idle"] * 3, pause=0.1)
 
 
 def srun(site, options, steps, **variables):
@@ -83,7 +84,7 @@ def test_the_example(site):
     output = site.folder / "output"
     options = [f"--chdir={EXAMPLES}", f"--output={output}", "--nodelist=node01,node02"]
     site.programs.run(site.head, "sbatch", *options, EXAMPLES / "slurm.sh")
-    wait_for(lambda: not site.programs.run(site.head, "squeue", "--noheader"), "the job")
+    wait_until(lambda: not site.programs.run(site.head, "squeue", "--noheader"), pause=0.1)
     assert "4 ranks, 2 of them here, sum to 10" in output.read_text()
 
 

@@ -25,7 +25,7 @@ from plait.settings import Settings
 from tests.multiprocess.bootstrap.test_startup import FolderStore
 from tests.support import job
 from tests.support.patching import patch
-from tests.support.programs import wait_for
+from tests.support.shell import wait_until
 
 TOKEN = "a token that must never travel"
 LABEL = challenge.label_of("")
@@ -63,7 +63,7 @@ def star(port, rank, size, stack, token=TOKEN, seconds=20):
 
 def dial(port, stack):
     caller = stack.enter_context(socket.socket())
-    wait_for(lambda: not caller.connect_ex(("127.0.0.1", port)), "rank 0")
+    wait_until(lambda: not caller.connect_ex(("127.0.0.1", port)))
     caller.settimeout(20)
     return caller
 

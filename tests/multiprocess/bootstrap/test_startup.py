@@ -3,7 +3,6 @@
 import logging
 import os
 import socket
-import subprocess
 import sys
 import time
 from collections import Counter
@@ -102,24 +101,17 @@ def beside_gloo(rank):
 
 @pytest.mark.slow
 def test_init_works_before_and_after_pytorchs():
-    job.run(2, beside_gloo, init=False)
+    job.run(2, beside_gloo, init=False, preload=("torch",))
 
 
 @pytest.mark.slow
-def test_torchrun(tmp_path, no_launcher):
-    script = tmp_path / "script.py"
-    script.write_text("import plait\nprint(f'sum {plait.init(timeout=60).all_reduce(21)}')")
-    command = [
-        "timeout",
-        "120",
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-    ]
+def test_torchrun(shell):
+    script = shell.script("import plait; print(f'sum {plait.init(timeout=60).all_reduce(21)}')")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    shell.deadline = 120
     with root_address.reserve() as port:
-        command += ["--master-addr=127.0.0.1", f"--master-port={port.getsockname()[1]}", script]
-        done = subprocess.run(command, capture_output=True, text=True)
+        where = ["--master-addr=127.0.0.1", f"--master-port={port.getsockname()[1]}"]
+        done = shell.run(*where, script, program=torchrun, text=True)
     assert (done.returncode, done.stdout.count("sum 42")) == (0, 2), done.stderr
 
 
@@ -200,17 +192,17 @@ _MPI = "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE"
         ("RANK=0 WORLD_SIZE=1", "MV2_COMM_WORLD_RANK=1 MV2_COMM_WORLD_SIZE=2", "(1, 2)"),
     ],
 )
-def test_the_inner_launcher_counts_unless_it_is_in_doubt(no_launcher, outer, inner, found):
+def test_the_inner_launcher_counts_unless_it_is_in_doubt(shell, outer, inner, found):
     code = "from plait.bootstrap.launchers.environment import launchers_place as p; print(p())"
     command = ["env", *outer.split(), "sh", "-c", f'{inner} "$@" 2>&1; true', "sh"]
-    said = subprocess.check_output([*command, sys.executable, "-c", code], text=True, timeout=60)
+    said = shell.run(sys.executable, "-c", code, program=command, text=True).stdout
     assert found in said.splitlines()[-1]
 
 
-def test_a_programs_defaults_make_no_world_of_one(no_launcher):
+def test_a_programs_defaults_make_no_world_of_one(shell):
     code = "import os, plait; os.environ.update(RANK='0', WORLD_SIZE='1'); plait.init()"
     command = ["env", *f"{_MPI}=2".split(), sys.executable, "-c", code]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    done = shell.run(program=command, text=True)
     assert "but also OMPI_COMM_WORLD_RANK=0" in done.stderr
 
 

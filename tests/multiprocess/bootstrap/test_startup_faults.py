@@ -320,6 +320,9 @@ def through_pytorch(rank, victim, where):
     return caught.value
 
 
+WITH_PYTORCH = {"init": False, "may_die": [0], "preload": ("torch",)}
+
+
 def in_sharing():
     return SHARING
 
@@ -330,13 +333,11 @@ def with_a_join_request_unanswered():
 
 @pytest.mark.slow
 def test_pytorch_names_rank_0_although_its_store_dies_with_it():
-    errors = job.run(3, through_pytorch, 0, in_sharing, init=False, may_die=[0])[1:]
+    errors = job.run(3, through_pytorch, 0, in_sharing, **WITH_PYTORCH)[1:]
     assert [(type(error), error.ranks) for error in errors] == [(plait.PeerLostError, [0])] * 2
 
 
 @pytest.mark.slow
 def test_a_store_that_dies_before_ranks_have_met_is_named():
-    error = job.run(2, through_pytorch, 0, with_a_join_request_unanswered, init=False, may_die=[0])[
-        1
-    ]
+    error = job.run(2, through_pytorch, 0, with_a_join_request_unanswered, **WITH_PYTORCH)[1]
     assert "rank 1 cannot use the store" in str(error)

@@ -87,7 +87,7 @@ def tensors(comm):
 
 def test_pytorch_tensors():
     pytest.importorskip("torch")
-    job.run(2, tensors)
+    job.run(2, tensors, preload=("torch",))
 
 
 def classes_that_come_and_go(comm):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -19,17 +18,16 @@ if (size := os.environ.get("WORLD_SIZE")) in ("2", "3"):
 """
 
 
-def scaling(folder, *options, **variables):
-    command = [sys.executable, SCRIPT, "--out", folder, "--oversubscribe", *options]
-    done = subprocess.run(
-        command, env=os.environ | variables, capture_output=True, text=True, timeout=240
-    )
+def scaling(shell, *options, **variables):
+    shell.deadline, folder = 240, shell.folder / "out"
+    command = [sys.executable, SCRIPT, "--out", folder, "--oversubscribe"]
+    done = shell.run(*options, program=command, env=variables, text=True)
     assert sorted(file.name for file in folder.iterdir()) == ["scaling.json", "scaling.txt"]
     return done, json.loads((folder / "scaling.json").read_text())
 
 
-def test_every_collective_is_timed_beside_the_peers(tmp_path):
-    done, found = scaling(tmp_path, "--ranks", "2", "--sizes", "64K", "--rounds", "2")
+def test_every_collective_is_timed_beside_the_peers(shell):
+    done, found = scaling(shell, "--ranks", "2", "--sizes", "64K", "--rounds", "2")
     assert done.returncode == 0, done.stderr
     has_mpi = "mpi" in found["machine"]
     assert has_mpi or "MPI is left out" in done.stdout
@@ -40,12 +38,12 @@ def test_every_collective_is_timed_beside_the_peers(tmp_path):
     assert found["machine"]["processor"] in done.stdout.splitlines()[-1]
 
 
-def test_a_wrong_value_or_a_hang_fails_the_run_but_not_the_next_job(tmp_path):
+def test_a_wrong_value_or_a_hang_fails_the_run_but_not_the_next_job(shell, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(FAULTS)
-    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join([str(tmp_path), shell.env["PYTHONPATH"]])
     options = "--ranks 2,3,4 --sizes 1K --collectives gather --rounds 1 --contenders plait,mpi"
     done, found = scaling(
-        tmp_path / "out", *options.split(), "--patience", "4", PYTHONPATH=path, PATH=str(tmp_path)
+        shell, *options.split(), "--patience", "4", PYTHONPATH=path, PATH=str(tmp_path)
     )
     assert done.returncode == 2
     wrong, hung = found["failures"]

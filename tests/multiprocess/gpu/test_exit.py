@@ -1,7 +1,5 @@
 """The end of a program that has used a GPU."""
 
-from contextlib import closing
-
 import numpy as np
 import pytest
 
@@ -9,7 +7,6 @@ import plait
 from tests.multiprocess.gpu import ranks
 from tests.multiprocess.gpu.ranks import array, tensor
 from tests.support import job
-from tests.support.shell import Shell
 
 
 def apart(rank):
@@ -36,40 +33,38 @@ def test_the_host_path_takes_any_tag_and_hides_no_failure_from_close():
     ranks.run(2, any_tag_and_an_unseen_failure, job.muster(2), env=apart)
 
 
-def test_a_communicator_that_is_dropped_is_checked(tmp_path):
-    with closing(Shell(tmp_path)) as shell:
-        shell.deadline = 120
-        script = shell.script("""
-            import plait, torch
+def test_a_communicator_that_is_dropped_is_checked(shell):
+    shell.deadline = 120
+    script = shell.script("""
+        import plait, torch
 
-            def main():
-                comm = plait.init()
-                comm.all_reduce(torch.ones(3 + comm.rank), async_op=True)
+        def main():
+            comm = plait.init()
+            comm.all_reduce(torch.ones(3 + comm.rank), async_op=True)
 
-            main()
-        """)
-        env = {"PLAIT_GPU": "interpreter", "PLAIT_TRANSPORT": "tcp"}
-        done = shell.run("run", "-n", 2, script, env=env)
+        main()
+    """)
+    env = {"PLAIT_GPU": "interpreter", "PLAIT_TRANSPORT": "tcp"}
+    done = shell.run("run", "-n", 2, script, env=env)
     assert done.returncode == 1 and b"ranks disagree" in done.stderr, done.stderr.decode()
 
 
-def test_exit_handlers_may_use_the_gpu_and_a_later_finaliser_only_the_host(tmp_path):
-    with closing(Shell(tmp_path)) as shell:
-        shell.deadline = 120
-        script = shell.script("""
-            import atexit
-            atexit.register(lambda: print("handler", comm.all_reduce(x).tolist()))
-            import numpy as np, plait, torch
+def test_exit_handlers_may_use_the_gpu_and_a_later_finaliser_only_the_host(shell):
+    shell.deadline = 120
+    script = shell.script("""
+        import atexit
+        atexit.register(lambda: print("handler", comm.all_reduce(x).tolist()))
+        import numpy as np, plait, torch
 
-            class Global:
-                def __del__(self):
-                    try:
-                        comm.all_reduce(x)
-                    except plait.PlaitError as error:
-                        print(error, comm.all_reduce(np.ones(1)).tolist(), flush=True)
+        class Global:
+            def __del__(self):
+                try:
+                    comm.all_reduce(x)
+                except plait.PlaitError as error:
+                    print(error, comm.all_reduce(np.ones(1)).tolist(), flush=True)
 
-            last, comm, x = Global(), plait.init(), torch.ones(2)
-        """)
-        done = shell.run("run", "-n", 2, script, env={"PLAIT_GPU": "interpreter"})
+        last, comm, x = Global(), plait.init(), torch.ones(2)
+    """)
+    done = shell.run("run", "-n", 2, script, env={"PLAIT_GPU": "interpreter"})
     counts = [done.stdout.count(text) for text in (b"handler [2.0, 2.0]", b"from __del__ [2.0]")]
     assert done.returncode == 0 and counts == [2, 2], done.stderr.decode()

@@ -1,8 +1,5 @@
 """Kernels give the engine's bits, in every type, operator and precision, for any schedule."""
 
-import subprocess
-import sys
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -137,8 +134,7 @@ def users_schedules(comm, xml):
     assert_same(array(comm.all_gather(tensor(z).conj())), comm.all_gather(z.conj()), "conjugate")
 
 
-def test_users_schedules_and_overlapping_arrays(tmp_path):
-    xml = tmp_path / "ring.xml"
-    command = [sys.executable, "-m", "plait", "compile", "all_reduce=ring", "--ranks", "3"]
-    xml.write_bytes(subprocess.check_output(command, timeout=60))
+def test_users_schedules_and_overlapping_arrays(shell):
+    xml = shell.folder / "ring.xml"
+    xml.write_bytes(shell.run("compile", "all_reduce=ring", "--ranks", 3).stdout)
     ranks.run(3, users_schedules, str(xml))

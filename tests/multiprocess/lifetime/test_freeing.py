@@ -111,7 +111,7 @@ def tensors(comm):
 
 def test_a_tensors_memory_lasts_as_long_as_its_call_and_no_longer():
     pytest.importorskip("torch")
-    job.run(2, tensors)
+    job.run(2, tensors, preload=("torch",))
 
 
 def resized(comm, received):
