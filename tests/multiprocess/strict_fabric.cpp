@@ -56,7 +56,8 @@ fid_ep* endpoint;
 std::atomic<int> send_result, region_count;
 std::atomic<std::size_t> longest_delivered = SIZE_MAX, queue_length = SIZE_MAX;
 std::atomic<int> max_regions = INT32_MAX;
-unsigned sends, lost_sends;
+unsigned sends;
+std::atomic<unsigned> lost_sends;
 
 void require(bool kept, const char* rule) {
   if (kept) return;
@@ -222,6 +223,7 @@ void resume_sends() { send_result = 0; }
 
 // Longer sends are accepted, and never complete. They stay in the queue that all peers share.
 void lose_sends_over(int bytes) { longest_delivered = bytes; }
+int count_lost_sends() { return static_cast<int>(lost_sends); }
 void limit_queue(int length) { queue_length = length; }
 
 void limit_regions(int count) { max_regions = count; }

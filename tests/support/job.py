@@ -4,6 +4,7 @@ import ctypes
 import multiprocessing
 import os
 import signal
+import threading
 import time
 import traceback
 import warnings
@@ -35,6 +36,10 @@ def two_hosts(rank):
 
 FABRIC = {"PLAIT_TRANSPORT": "fabric", "FI_PROVIDER": "tcp"}
 TRANSPORTS = {"shm": SHM, "tcp": TCP, "fabric": FABRIC, "mixed": two_hosts}
+
+# A rank that a busy machine holds up for longer than this is taken for lost.
+HEARTBEAT_SECONDS = 4
+SHORT_HEARTBEAT = {"PLAIT_HEARTBEAT_TIMEOUT": str(HEARTBEAT_SECONDS)}
 
 
 def pull_regardless():
@@ -81,12 +86,22 @@ def until_waiting(comm, rank):
     wait_until(is_waiting)
 
 
+def when_waiting(comm, action):
+    """For a rank: have a thread act once this rank's next call stands still."""
+    threading.Thread(target=lambda: (until_waiting(comm, comm.rank), action())).start()
+
+
 def muster(size):
     """A barrier that does not depend on Plait, to give to `run` as an argument.
 
     A rank that is through a collective cannot tell from that whether its peers are.
     """
     return _context.Barrier(size, timeout=30)
+
+
+def event():
+    """To give to `run` as an argument. A rank that may be killed must not be in a call of it."""
+    return _context.Event()
 
 
 def _once_all_are_there(ready, function, *arguments):

@@ -3,7 +3,6 @@
 import os
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -18,6 +17,7 @@ from plait.integrations.jax import communicators, internals
 from tests.frameworks.jax import jax_jobs
 from tests.frameworks.jax.jax_jobs import local, mapped, mesh_of, spread
 from tests.support import job
+from tests.support.shell import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -180,8 +180,7 @@ def two_threads(refused):
     with ThreadPoolExecutor(2) as pool:
         if jax.process_index() == 0:
             calls = [pool.submit(call) for _ in range(2)]
-            while not any(each.done() for each in calls):
-                time.sleep(0.01)
+            wait_until(lambda: any(each.done() for each in calls))
             second, first = sorted(calls, key=lambda each: not each.done())
             assert "from one thread" in str(second.exception())
             refused.wait()

@@ -2,8 +2,8 @@
 
 import os
 import signal
-import time
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +18,7 @@ import plait
 from tests.frameworks.pytorch import spellings
 from tests.frameworks.pytorch.ranks import WITH_COMPILER
 from tests.frameworks.pytorch.test_torchcomms import Direct
+from tests.support.shell import wait_until
 
 SIZE, ODD = 3, 2
 SUM, MAX = dist.ReduceOp.SUM, dist.ReduceOp.MAX
@@ -227,10 +228,11 @@ def a_killed_rank(rank, size):
     pending = dist.new_group()
     dist.barrier()
     if rank == ODD:
-        time.sleep(0.3)
+        wait_until(lambda: Path("waits 0").exists() and Path("waits 1").exists())
         os.kill(os.getpid(), signal.SIGKILL)
     work = dist.barrier(pending, async_op=True)
     future = work.get_future()
+    Path(f"waits {rank}").touch()
     for name, call in (calls | {"a pending work": work.wait}).items():
         check(plait.PeerLostError, name, call)
     with pytest.raises(RuntimeError, match=f"PeerLostError: rank {ODD} left"):

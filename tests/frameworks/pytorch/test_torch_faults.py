@@ -13,6 +13,7 @@ import torch.distributed as dist
 import plait
 from tests.frameworks.pytorch import spellings
 from tests.frameworks.pytorch.tensors import both_ways, everyone, total, values
+from tests.support import startup_clock
 from tests.support.shell import wait_until
 
 
@@ -184,9 +185,10 @@ def bad_arguments(rank, size):
 
 
 def a_sleeping_rank(rank, size):
-    group = dist.new_group(timeout=timedelta(seconds=2))
+    startup_clock.no_timeout()
+    group = dist.new_group(timeout=timedelta(seconds=0.5))
     if rank == 0:
-        with pytest.raises(plait.StallError, match="waited 2 s for rank 1") as caught:
+        with pytest.raises(plait.StallError, match=r"waited 0\.5 s for rank 1") as caught:
             total(1, group)
         assert caught.value.ranks == [1]
     dist.barrier()
@@ -203,10 +205,11 @@ def ctrl_c(rank, size):
     x = torch.ones(1)
     for prepare in (lambda g: lambda: total(1, g), lambda g: lambda: dist.recv(x, 1, g), backward):
         call = prepare(group := dist.new_group())
+        dist.barrier()
         if rank == 0:
             signal.signal(signal.SIGALRM, signal.default_int_handler)
-            signal.setitimer(signal.ITIMER_REAL, 0.5)
             with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 0.5)
                 call()
             group.abort()
         dist.barrier()

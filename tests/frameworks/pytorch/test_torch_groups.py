@@ -12,6 +12,7 @@ import torch.distributed as dist
 import plait
 from tests.frameworks.pytorch import spellings
 from tests.frameworks.pytorch.tensors import total
+from tests.support import startup_clock
 
 
 def subgroups(rank, size):
@@ -117,13 +118,14 @@ def barrier_waits(rank, size):
 
 def stalls_name_the_missing(rank, size):
     brief = timedelta(seconds=0.2)
+    startup_clock.no_timeout()
 
     def shortened(group):
         group.set_timeout(brief)
         total(1, group)
 
     for limit, call in [
-        (timedelta(seconds=2), lambda group: total(1, group)),
+        (brief, lambda group: total(1, group)),
         (None, shortened),
         (None, lambda group: spellings.barrier(group, timeout=brief)),
         (None, lambda group: spellings.barrier(group, async_op=True, timeout=brief).wait()),
@@ -143,6 +145,7 @@ def a_call_may_outwait_its_group(rank, size):
     group.set_timeout(timedelta(seconds=0.1))
     time.sleep(rank * 0.5)
     spellings.barrier(group, timeout=timedelta(seconds=60))
+    dist.barrier()
     if rank == 0:
         with pytest.raises(plait.StallError, match=r"waited 0\.1 s"):
             dist.barrier(group)
@@ -150,10 +153,11 @@ def a_call_may_outwait_its_group(rank, size):
 
 
 def the_setting_replaces_only_the_default(rank, size):
-    os.environ["PLAIT_TIMEOUT"] = "1.5"
+    startup_clock.no_timeout()
+    os.environ["PLAIT_TIMEOUT"] = "0.5"
     default, chosen = dist.new_group(), dist.new_group(timeout=timedelta(seconds=60))
     if rank == 0:
-        with pytest.raises(plait.StallError, match=r"waited 1\.5 s"):
+        with pytest.raises(plait.StallError, match=r"waited 0\.5 s"):
             dist.barrier(default)
     dist.barrier(chosen)
 
@@ -179,5 +183,5 @@ def test_torchrun_restarts_a_job_that_died_while_joining(shell, torchrun):
         dist.all_reduce(x)
         print(f"attempt {attempt} summed {x.item()}")
     """)
-    done = torchrun(2, "--max-restarts", 1, script, env={"PLAIT_TIMEOUT": "20"})
+    done = torchrun(2, "--max-restarts", 1, script, env={"PLAIT_TIMEOUT": "60"})
     assert done.stdout.count(b"attempt 1 summed 2.0") == 2

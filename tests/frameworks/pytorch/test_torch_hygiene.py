@@ -14,10 +14,12 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import plait
+from plait.integrations.torch import threads
 from tests.frameworks.pytorch.spellings import premul_sum
 from tests.frameworks.pytorch.tensors import total
 from tests.multiprocess.calls.test_concurrency import holdings
 from tests.multiprocess.lifetime.test_freeing import BYTES, MOVED
+from tests.support.patching import patch
 from tests.support.shell import wait_until
 
 
@@ -99,7 +101,7 @@ def two_threads_at_once(rank, size):
     group = dist.new_group()
     if rank == 0:
         with ThreadPoolExecutor(2) as pool:
-            done, _ = wait([pool.submit(total, 1, group) for _ in range(2)], 10, FIRST_COMPLETED)
+            done, _ = wait([pool.submit(total, 1, group) for _ in range(2)], 60, FIRST_COMPLETED)
             group.abort()
         with pytest.raises(plait.PlaitError, match="another thread is in a collective"):
             done.pop().result()
@@ -110,6 +112,7 @@ def nothing_outlives_a_group(rank, size):
     def futures_threads():
         return [thread for thread in threading.enumerate() if thread.name == "plait-future"]
 
+    patch(threads, "_IDLE_SECONDS", 600)  # Or the thread would end by itself.
     for end in (dist.destroy_process_group, dist.distributed_c10d._abort_process_group):
         before, group = holdings(), dist.new_group()
         if rank:
@@ -121,7 +124,7 @@ def nothing_outlives_a_group(rank, size):
         future.wait()
         dist.barrier()
         end(group)
-        wait_until(lambda: not futures_threads(), 5)
+        wait_until(lambda: not futures_threads())
         assert holdings()[0] == before[0]
 
 

@@ -120,7 +120,7 @@ if os.environ["SLURM_PROCID"] == "1":
     import encodings.idna  # That user may be unable to read it.
     os.seteuid(65534)
 try:
-    plait.init(timeout=2)
+    plait.init(timeout=8)
 except plait.PlaitError as error:
     os.write(1, f"{error}\\n".encode())
 """

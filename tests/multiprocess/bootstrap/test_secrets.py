@@ -5,20 +5,22 @@ import os
 import socket
 import stat
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import plait
+from plait.bootstrap import deadline
+from plait.bootstrap.acceptor import Acceptor
 from plait.bootstrap.auth import keyfile
 from plait.bootstrap.launchers import ancestors
 from plait.bootstrap.rendezvous import direct, through_store
 from plait.runtime import objects
 from tests.multiprocess.bootstrap.test_startup import CheckedStore, FolderStore
-from tests.support import job
+from tests.support import job, startup_clock
 from tests.support.patching import patch
+from tests.support.shell import wait_until
 
 NOBODY = 65534
 REMEDY = "\n    export PLAIT_TOKEN=$("
@@ -31,14 +33,31 @@ def homes(tmp_path_factory):
     return lambda host, **more: {"XDG_CONFIG_HOME": str(folder / str(host)), **more}
 
 
-def joined(rank, store=None, patience=0.5):
+def joined(rank, store=None):
     """The job's size, or else the error."""
-    patch(direct, "_REFUSAL_SECONDS", patience)
+    patch(direct, "_REFUSAL_SECONDS", 60)
     try:
         with plait.init(store=store) as comm:
             return len(comm.all_gather_object(rank))
     except plait.PlaitError as error:
         return error
+
+
+def give_up_once_all_have_called():
+    """Rank 0 waits for as long as a rank has been neither admitted nor refused, and little more."""
+    check = direct._check_refusals
+
+    def check_late(server, authenticator):
+        if server.missing <= authenticator.refused.keys():
+            patch(direct, "_REFUSAL_SECONDS", 0.2)
+            check(server, authenticator)
+
+    patch(direct, "_check_refusals", check_late)
+
+
+def refused(rank, store=None):
+    give_up_once_all_have_called()
+    return joined(rank, store)
 
 
 def on_two_hosts(cluster, env, *arguments, function=joined, **options):
@@ -64,7 +83,7 @@ def test_hosts_with_no_secret_in_common_fail_on_all_ranks(cluster, store, homes)
     def env(rank):  # A rank that waited for its timeout would pass the job's deadline.
         return homes(rank // 2, PLAIT_TIMEOUT="600")
 
-    assert_refused(on_two_hosts(cluster, env, store))
+    assert_refused(on_two_hosts(cluster, env, store, function=refused))
 
 
 @pytest.mark.parametrize("setting", [{"PLAIT_TOKEN": "ours"}, {"PLAIT_TRUST_NETWORK": "1"}])
@@ -76,35 +95,36 @@ def test_a_setting_opens_a_job_if_all_ranks_have_it(cluster, store, homes, setti
         def env(rank, host=host):
             return homes(rank // 2) | (setting if rank // 2 == host else {})
 
-        assert_refused(on_two_hosts(cluster, env, store))
+        assert_refused(on_two_hosts(cluster, env, store, function=refused))
 
 
 def test_a_key_that_a_site_has_set_for_open_mpi_is_no_secret(cluster, homes):
     key = {"OMPI_MCA_orte_precondition_transports": "0123456789abcdef-0123456789abcdef"}
-    assert_refused(on_two_hosts(cluster, lambda rank: homes(rank // 2) | key))
+    assert_refused(on_two_hosts(cluster, lambda rank: homes(rank // 2) | key, function=refused))
 
 
 def test_tokens_that_differ_on_one_host_fail_on_all_ranks(store):
     def env(rank):
         return {"PLAIT_TOKEN": "ours" if rank < 2 else "theirs", "LOCAL_WORLD_SIZE": "3"}
 
-    assert_refused(job.run(3, job.together(3, joined), store, init=False, env=env))
+    assert_refused(job.run(3, refused, store, init=False, env=env))
 
 
 def through_pytorch(rank):
     import torch.distributed as dist
 
-    start = time.monotonic()
+    give_up_once_all_have_called()
     with pytest.raises(plait.PlaitError) as caught:
         dist.init_process_group("plait")
-    assert time.monotonic() - start < 25
     return caught.value
 
 
 @pytest.mark.slow
-def test_pytorch_fails_on_all_ranks_within_seconds(cluster, homes):
+def test_pytorch_fails_on_all_ranks_without_waiting_for_its_timeout(cluster, homes):
     options = {"function": through_pytorch, "preload": ("torch",), "deadline": 120}
-    assert_refused(on_two_hosts(cluster, lambda rank: homes(rank // 2), **options))
+    assert_refused(
+        on_two_hosts(cluster, lambda rank: homes(rank // 2, PLAIT_TIMEOUT="600"), **options)
+    )
 
 
 def test_one_host_needs_no_home_folder(store):
@@ -121,21 +141,21 @@ def test_containers_need_no_secret(cluster, store, homes, tmp_path, shared):
     assert seen == [2, 2] and not os.path.exists(homes(0)["XDG_CONFIG_HOME"])
 
 
-def after_a_stranger(process, store, refused, user):
+def after_a_stranger(process, store, gone, user):
     """Process 2 claims rank 1 before the real one comes."""
     ports = []
     sys.addaudithook(lambda event, args: event == "socket.bind" and ports.append(args[1]))
     os.environ.update(WORLD_SIZE="2", RANK=str(min(process, 1)))
     if process == 1:
-        refused.wait(20)
+        wait_until(gone.is_set)
     if process == 2 and user:
         import encodings.idna  # noqa: F401  That user may be unable to read these.
 
         from plait.bootstrap.auth import munge  # noqa: F401
 
         os.seteuid(user)
-    found = joined(process, store, patience=20)
-    refused.set()
+    found = joined(process, store)
+    gone.set()
     return found, [each[0] for each in ports if isinstance(each, tuple)]
 
 
@@ -147,7 +167,7 @@ def test_another_host_that_writes_the_store_opens_no_port(cluster, tmp_path, hom
     def run(process):
         return homes("all" if local else process, LOCAL_WORLD_SIZE=local)
 
-    arguments = (CheckedStore(tmp_path), job._context.Event(), None)
+    arguments = (CheckedStore(tmp_path), job.event(), None)
     places = [ours, ours, theirs]
     *members, (error, _) = job.run(
         3, as_if_launched, *arguments, init=False, places=places, env=run
@@ -188,14 +208,14 @@ def test_a_host_whose_addresses_change_during_start_up_is_still_one(cluster, tmp
 
 def test_another_host_takes_no_place_at_the_port(cluster, homes):
     ours, theirs = cluster.host(), cluster.host()
-    arguments, places = (None, job._context.Event(), None), [ours, ours, theirs]
+    arguments, places = (None, job.event(), None), [ours, ours, theirs]
     seen = job.run(3, after_a_stranger, *arguments, init=False, places=places, env=homes)
     assert [seen[0][0], seen[1][0]] == [2, 2] and "no secret in common" in str(seen[2][0])
 
 
 @pytest.mark.skipif(os.geteuid(), reason="only root can be another user")
 def test_another_user_takes_no_place():
-    seen = job.run(3, after_a_stranger, None, job._context.Event(), NOBODY, init=False)
+    seen = job.run(3, after_a_stranger, None, job.event(), NOBODY, init=False)
     assert [seen[0][0], seen[1][0]] == [2, 2] and "no secret in common" in str(seen[2][0])
 
 
@@ -209,41 +229,52 @@ class AlteringStore(CheckedStore):
         return json.dumps(value).encode()
 
 
+def until_turned_away(rank, store, gone):
+    acceptors, enter = [], Acceptor.__enter__
+    patch(Acceptor, "__enter__", lambda self: acceptors.append(self) or enter(self))
+    startup_clock.no_timeout(lambda: gone.is_set() or any(each.strangers for each in acceptors))
+    found = joined(rank, store)
+    gone.set()
+    return found
+
+
 def test_an_altered_root_info_admits_nobody(cluster, tmp_path):
-    places, env = [cluster.host(), cluster.host()], {"PLAIT_TOKEN": "ours", "PLAIT_TIMEOUT": "2"}
-    each = job.together(2, joined)
-    seen = job.run(2, each, AlteringStore(tmp_path), init=False, places=places, env=env)
+    places, env = [cluster.host(), cluster.host()], {"PLAIT_TOKEN": "ours", "PLAIT_TIMEOUT": "1"}
+    arguments = AlteringStore(tmp_path), job.event()
+    seen = job.run(2, until_turned_away, *arguments, init=False, places=places, env=env)
     assert isinstance(seen[0], plait.StallError) and "turned away" in str(seen[0])
     assert isinstance(seen[1], plait.PlaitError)
 
 
-def late_on_one_host(rank, store):
+def late_on_one_host(rank, store, overdue):
     bound = []
     sys.addaudithook(lambda event, args: event == "socket.bind" and bound.append(args[0].family))
-    time.sleep(1.3 * (rank == 1))
-    with plait.init(store=store, timeout=2 if not rank else 20):
+    if rank == 0:
+        patch(deadline, "warning_delay", lambda _: 0.2)
+        patch(deadline, "warn_of_wait", lambda _: overdue.set())
+    if rank == 1:
+        wait_until(overdue.is_set)
+    with plait.init(store=store):
         return set(bound)
 
 
 def test_an_overdue_start_up_on_one_host_opens_no_port(tmp_path):
-    each = job.together(3, late_on_one_host)
-    assert job.run(3, each, FolderStore(tmp_path), init=False) == [{socket.AF_UNIX}] * 3
+    seen = job.run(3, late_on_one_host, FolderStore(tmp_path), job.event(), init=False)
+    assert seen == [{socket.AF_UNIX}] * 3
 
 
 def of_two_jobs(process, store, gone):
     """Process 2 is rank 1 of another of Slurm's jobs, and comes first."""
     os.environ.update(WORLD_SIZE="2", RANK=str(min(process, 1)), SLURM_JOB_ID=str(process // 2))
     if process == 1:
-        gone.wait(20)
+        wait_until(gone.is_set)
     found = joined(process, store)
     gone.set()
     return found
 
 
 def test_another_job_that_has_the_same_store_is_named(tmp_path):
-    *members, error = job.run(
-        3, of_two_jobs, CheckedStore(tmp_path), job._context.Event(), init=False
-    )
+    *members, error = job.run(3, of_two_jobs, CheckedStore(tmp_path), job.event(), init=False)
     assert members == [2, 2] and "SLURM_JOB_ID is '0' for it, and '1' here" in str(error)
 
 

@@ -14,7 +14,7 @@ import pytest
 import plait
 from plait import settings
 from plait.bootstrap import root_address
-from tests.support import job
+from tests.support import job, startup_clock
 
 
 def sockets():
@@ -123,8 +123,15 @@ def failed_start(rank, absent=None, **arguments):
     return caught.value
 
 
+def without_rank_2(rank, admitted):
+    startup_clock.set_once_admitted(admitted, 1)
+    startup_clock.no_timeout(until=admitted.is_set)
+    startup_clock.long_roll_calls()
+    return failed_start(rank, 2, timeout=0.3)
+
+
 def test_start_up_names_the_missing_rank():
-    errors = job.run(3, job.together(3, failed_start), 2, init=False, env={"PLAIT_TIMEOUT": "1.5"})
+    errors = job.run(3, without_rank_2, job.event(), init=False)
     assert [(type(error), error.ranks) for error in errors[:2]] == [(plait.StallError, [2])] * 2
 
 

@@ -14,7 +14,7 @@ from itertools import count
 import pytest
 
 import plait
-from plait.bootstrap import root_address
+from plait.bootstrap import deadline, root_address
 from plait.bootstrap.auth import challenge
 from plait.bootstrap.rendezvous import direct, star, through_store
 from plait.bootstrap.transports import fabric, local_peers, tcp
@@ -22,8 +22,9 @@ from plait.bootstrap.transports.endpoints import Startup
 from plait.runtime import startup
 from tests.multiprocess import libfabric
 from tests.multiprocess.bootstrap.test_startup import CheckedStore, FolderStore
-from tests.support import job
+from tests.support import job, startup_clock
 from tests.support.patching import patch
+from tests.support.shell import wait_until
 
 
 def outcome(**arguments):
@@ -70,11 +71,12 @@ def die_at(step):
 def killed_at_each_step(rank, victim, store, together):
     """The survivors start again at once, as a program that retries would."""
     outcomes = []
+    patch(direct, "_LINGER_SECONDS", 30)  # It ends when all have come.
     for step in count():
         if store and not isinstance(store, CheckedStore):
             store = FolderStore(store.folder / "next")
             store.folder.mkdir(exist_ok=True)
-        together.wait(20)
+        together.wait()
         if rank != victim:
             outcomes.append(outcome(store=store))
             if isinstance(outcomes[-1], int):
@@ -89,7 +91,7 @@ def killed_at_each_step(rank, victim, store, together):
 
 
 def check_each_step(victim, store, env, size=4):
-    arguments = (victim, store, job._context.Barrier(size))
+    arguments = (victim, store, job.muster(size))
     results = job.run(size, killed_at_each_step, *arguments, init=False, env=env, deadline=100)
     for *failures, last in filter(None, results):
         assert len(failures) >= 6 and last == size
@@ -107,20 +109,14 @@ def test_a_rank_killed_at_any_step_is_named_with_a_store_without_check(tmp_path)
     check_each_step(1, FolderStore(tmp_path), job.two_hosts)
 
 
-def struck(rank, victim, where, fault, arguments):
-    """The outcome, and the warnings."""
-    logging.getLogger("plait").addHandler(heard := logging.handlers.BufferingHandler(10))
-    if rank == victim and not where:
-        return None
+def struck(rank, victim, where, fault):
     if rank == victim:
         before(*where, fault)
-    return outcome(**arguments), [record.getMessage() for record in heard.buffer]
+    return outcome()
 
 
-def others(victim, where, fault, env=None, size=3, **arguments):
-    arguments = (victim, where, fault, arguments)
-    each = job.together(size, struck)
-    results = job.run(size, each, *arguments, init=False, env=env, may_die=[victim])
+def others(victim, where, fault, env):
+    results = job.run(3, struck, victim, where, fault, init=False, env=env, may_die=[victim])
     return results[:victim] + results[victim + 1 :]
 
 
@@ -131,38 +127,41 @@ GREETING = (Startup, "key")
 def test_a_rank_killed_in_the_fabrics_trial_is_named():
     libfabric.require()
     where = (fabric._Trial, "_greet")
-    assert others(1, where, die, job.FABRIC) == [(("PeerLostError", [1]), [])] * 2
+    assert others(1, where, die, job.FABRIC) == [("PeerLostError", [1])] * 2
 
 
-def one_dies_and_one_is_late(rank, store, gone):
-    """Rank 1 dies as soon as it has come. Rank 2 comes after that, and rank 3 never."""
+def one_dies_and_two_are_late(rank, store, gone, heard):
+    """Rank 1 dies as soon as it has come. Rank 2 comes after that, and rank 3 once 2 has heard."""
+    patch(direct, "_LINGER_SECONDS", 30)
     if rank == 0:
         before(star.RendezvousServer, "settle", gone.set)
     if rank == 1:
         before(star.RendezvousClient, "exchange", die)
-    if rank == 2:
-        gone.wait(20)
-    return rank != 3 and outcome(store=store)
+    if rank > 1:
+        wait_until((gone if rank == 2 else heard).is_set)
+    found = outcome(store=store)
+    heard.set()
+    return found
 
 
 def test_a_loss_is_known_while_others_are_still_to_come(store):
-    each = job.together(4, one_dies_and_one_is_late)
-    seen = job.run(4, each, store, job._context.Event(), init=False, may_die=[1])
-    assert seen[0] == seen[2] == ("PeerLostError", [1])
+    events = job.event(), job.event()
+    seen = job.run(4, one_dies_and_two_are_late, store, *events, init=False, may_die=[1])
+    assert seen[0] == seen[2] == seen[3] == ("PeerLostError", [1])
 
 
 def after_rank_0_has_given_up(rank, store, gone):
     if rank == 1:
         before(star.RendezvousClient, "exchange", die)
     if rank == 2:
-        gone.wait(20)
+        wait_until(gone.is_set)
     found = outcome(store=store)
     gone.set()
     return found
 
 
 def test_a_rank_that_has_an_answer_hears_why_it_is_too_late(tmp_path):
-    arguments = (FolderStore(tmp_path), job._context.Event())
+    arguments = (FolderStore(tmp_path), job.event())
     seen = job.run(3, after_rank_0_has_given_up, *arguments, init=False, may_die=[1])
     assert seen[0] == seen[2] == ("PeerLostError", [1])
 
@@ -182,7 +181,7 @@ def short_of_descriptors(rank, victim, together):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, 600), min(hard, 600)))
         before(startup, "connect", use_up_descriptors)
     while not outcomes or outcomes[-1] != 3:
-        together.wait(20)
+        together.wait()
         outcomes.append(outcome())
         while held:
             os.close(held.pop())
@@ -191,13 +190,38 @@ def short_of_descriptors(rank, victim, together):
 
 
 def test_a_rank_without_descriptors_is_named_wherever_they_run_out():
-    arguments = (1, job._context.Barrier(3))
+    arguments = (1, job.muster(3))
     first, own, last = job.run(3, short_of_descriptors, *arguments, init=False, env=job.two_hosts)
     assert len(own) > 5 and first == last == [("PeerLostError", [1])] * len(own)
 
 
+def stalled(rank, victim, where, store, is_stuck, have_warned):
+    """The victim stops at `where`, or never comes. Gives the outcome, and the warnings."""
+    if rank == victim:
+        if where:
+            before(*where, lambda: (is_stuck.set(), stop()))
+            startup_clock.no_timeout()
+            outcome()
+        return None
+    if not where:
+        startup_clock.set_once_admitted(is_stuck, len(have_warned) - 1)
+        startup_clock.long_roll_calls()
+    logging.getLogger("plait").addHandler(heard := logging.handlers.BufferingHandler(10))
+    before(deadline, "warn_of_wait", have_warned[rank].set)
+    startup_clock.no_warning(until=is_stuck.is_set)
+    startup_clock.no_timeout(until=lambda: all(each.is_set() for each in have_warned.values()))
+    return outcome(store=store, timeout=1), [record.getMessage() for record in heard.buffer]
+
+
+def stalled_by(victim, size, where=None, store=None, env=None):
+    have_warned = {rank: job.event() for rank in range(size) if rank != victim}
+    arguments = victim, where, store, job.event(), have_warned
+    results = job.run(size, stalled, *arguments, init=False, env=env, may_die=[victim])
+    return [results[rank] for rank in have_warned]
+
+
 def test_a_missing_rank_is_named_in_one_warning_and_then_in_the_error(store):
-    for found, warnings in others(1, None, None, timeout=2, store=store):
+    for found, warnings in stalled_by(1, 3, store=store):
         assert found == ("StallError", [1])
         assert len(warnings) == 1 and " s for rank 1" in warnings[0]
 
@@ -207,19 +231,20 @@ def test_a_missing_rank_is_named_in_one_warning_and_then_in_the_error(store):
     [(0, SHARING, job.SHM), (1, SHARING, job.SHM), (2, GREETING, job.TCP)],
 )
 def test_a_stopped_rank_is_named_and_not_its_neighbour(victim, where, env):
-    # A warning waits a second for rank 0's roll call, and is lost if the timeout comes meanwhile.
-    for found, warnings in others(victim, where, stop, env, size=4, timeout=4 if victim else 2):
+    for found, warnings in stalled_by(victim, 4, where, env=env):
         assert found == ("StallError", [victim])
         assert len(warnings) == 1 and f" s for rank {victim}," in warnings[0]
 
 
-def impatient_and_early(rank):
-    time.sleep(0.5 * (not rank))
-    return rank != 2 and outcome(timeout=2 if rank else 50)
+def one_is_impatient(rank, admitted):
+    startup_clock.set_once_admitted(admitted, 1)
+    startup_clock.no_timeout(until=admitted.is_set)
+    startup_clock.long_roll_calls()
+    return rank != 2 and outcome(timeout=0.3 if rank else 600)
 
 
 def test_the_first_timeout_ends_start_up_for_all():
-    seen = job.run(3, job.together(3, impatient_and_early), init=False)
+    seen = job.run(3, one_is_impatient, job.event(), init=False)
     assert seen[:2] == [("StallError", [2])] * 2
 
 
@@ -229,7 +254,7 @@ def dawdle():
 
 def test_a_busy_rank_is_not_taken_for_dead():
     env = job.TCP | {"PLAIT_HEARTBEAT_TIMEOUT": "0.5"}
-    assert others(1, (Startup, "__init__"), dawdle, env) == [(3, [])] * 2
+    assert others(1, (Startup, "__init__"), dawdle, env) == [3, 3]
 
 
 def cut_off(rank, store, place):
@@ -239,7 +264,7 @@ def cut_off(rank, store, place):
 
 
 def test_a_host_that_falls_silent_is_lost(cluster, store):
-    places, env = [cluster.host() for _ in range(3)], {"PLAIT_HEARTBEAT_TIMEOUT": "1.5"}
+    places, env = [cluster.host() for _ in range(3)], job.SHORT_HEARTBEAT
     seen = job.run(3, cut_off, store, places[2], init=False, places=places, env=env)
     assert seen[:2] == [("PeerLostError", [2])] * 2 and seen[2][0] == "PeerLostError"
 

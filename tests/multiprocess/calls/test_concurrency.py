@@ -2,7 +2,6 @@
 
 import gc
 import os
-import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -23,8 +22,7 @@ def in_issue_order(comm):
     assert all(work.done() and work.wait() is x for work in works)
 
     work = comm.all_reduce(x, async_op=True)
-    while not work.done():  # Only the progress thread can finish it.
-        time.sleep(0.001)
+    wait_until(work.done)  # Only the progress thread can finish it.
     assert (x == 3**6).all()
 
 
@@ -147,7 +145,7 @@ def holdings():
 def until_holdings_are(expected):
     """A joined thread stays listed for a moment."""
     with suppress(AssertionError):
-        wait_until(lambda: holdings() == expected, 10)
+        wait_until(lambda: holdings() == expected, 30)
     assert holdings() == expected
 
 
@@ -172,7 +170,7 @@ def closed_under_a_waiter(comm):
         with pytest.raises(plait.PeerLostError):
             comm.recv(np.empty(1), 0)
         return
-    threading.Timer(0.1, comm.close).start()
+    job.when_waiting(comm, comm.close)
     with pytest.raises(plait.PlaitError, match="is closed"):
         comm.barrier()
 
@@ -189,12 +187,12 @@ def never_waited(comm):
         time.sleep(0.1)
         comm.barrier()
     del group
-    for _ in range(100):
+
+    def is_collected():
         gc.collect()
-        if holdings()[0] <= before[0] and holdings()[1] == before[1]:
-            return
-        time.sleep(0.05)
-    raise AssertionError(f"{holdings()} are held, and {before} were")
+        return holdings()[0] <= before[0] and holdings()[1] == before[1]
+
+    wait_until(is_collected, 30, pause=0.05)
 
 
 def test_a_dropped_communicator_is_collected_with_its_finished_work():

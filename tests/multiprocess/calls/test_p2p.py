@@ -8,6 +8,7 @@ import pytest
 import plait
 from tests.support import job
 from tests.support.patching import patch
+from tests.support.shell import wait_until
 
 LENGTHS = (0, 1, 2049, 8192, 8193, 300_000)
 
@@ -137,8 +138,7 @@ def from_anyone(comm):
         return comm.send(np.full(30_000, comm.rank), 0, tag=7)
     buffers = [np.empty(30_000, int) for _ in range(3)]
     receives = [comm.recv(x, tag=7, async_op=True) for x in buffers]
-    while not all(receive.done() for receive in receives):  # Nobody waits.
-        time.sleep(0.001)
+    wait_until(lambda: all(receive.done() for receive in receives))  # Nobody waits.
     assert sorted(x[-1] for x in buffers) == [1, 2, 3]
     assert [receive.wait() for receive in receives] == [x[0] for x in buffers]
 

@@ -10,8 +10,10 @@ import pytest
 
 import plait
 from plait.bootstrap.transports.local_peers import LocalPeers
+from tests.multiprocess.transports.test_tcp import tcp_sockets
 from tests.support import job
 from tests.support.patching import patch
+from tests.support.shell import wait_until
 
 NOTHING = np.empty(0)
 
@@ -32,7 +34,7 @@ def late_borrower(comm):
         comm.all_reduce(x, async_op=True)
         comm.abort()
         x.fill(100)
-    time.sleep(0.5)
+    job.until_ended(borrower)
     assert (x == 100).all()
 
 
@@ -40,11 +42,12 @@ def test_no_peer_writes_to_a_shared_array_after_its_call_has_failed():
     job.run(2, late_borrower)
 
 
-def relayed(comm):
+def relayed(comm, ready):
     comm.barrier()
+    ready.wait()
     if comm.rank == 0:
         comm.gather(np.ones(1), 1)
-        time.sleep(0.2)
+        job.until_waiting(comm, 1)
         return comm.abort()
     with pytest.raises(plait.PeerLostError, match="rank 0 aborted"):
         comm.gather(np.ones(1), 1) if comm.rank == 1 else comm.recv(NOTHING, 0)
@@ -52,7 +55,7 @@ def relayed(comm):
 
 
 def test_a_failure_ends_an_earlier_call_that_a_stopped_rank_never_made():
-    job.run(3, relayed, may_die=[2])
+    job.run(3, relayed, job.muster(3), may_die=[2])
 
 
 def amid_traffic(comm):
@@ -89,12 +92,12 @@ def test_a_mismatch_is_found_behind_many_pending_calls():
 def unwanted_receive(comm):
     if comm.rank == 1:
         work = comm.recv(NOTHING, 0, async_op=True)
-    time.sleep(0.5 * (comm.rank == 2))
+    if comm.rank == 2:
+        job.until_left(comm, 0)
     gathered = comm.gather(comm.rank, 1)
     if comm.rank == 1:
         assert gathered.tolist() == [0, 1, 2]
-        while not work.done():
-            time.sleep(0.01)
+        wait_until(work.done)
         with pytest.raises(plait.PeerLostError, match="rank 0 left"):
             work.wait()
 
@@ -112,10 +115,13 @@ def test_a_waiter_that_gives_up_leaves_the_other_its_timeout(no_launcher):
         other.join()
 
 
-def out_of_descriptors(comm, spare):
+def out_of_descriptors(comm, spare, ready):
+    before = tcp_sockets()[1]
+    ready.wait()
+    if comm.rank:  # If both connected at once, one socket would be closed at some later time.
+        wait_until(lambda: tcp_sockets()[1] > before)
     comm.barrier()
     if comm.rank == 0:
-        time.sleep(0.2)  # Where both ranks dialled, one socket is yet to be closed.
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
         taken = []
         with pytest.raises(OSError):
@@ -129,9 +135,9 @@ def out_of_descriptors(comm, spare):
         comm.barrier()
 
 
-@pytest.mark.parametrize("spare", [0, 1])  # Mail needs two lines.
+@pytest.mark.parametrize("spare", [0, 1])  # Messages need two data sockets.
 def test_a_rank_without_descriptors_takes_the_blame(spare):
-    job.run(2, out_of_descriptors, spare, env=job.TCP)
+    job.run(2, out_of_descriptors, spare, job.muster(2), env=job.TCP)
 
 
 def last_call_differs(comm, sent):

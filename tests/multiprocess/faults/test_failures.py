@@ -92,8 +92,9 @@ def test_all_to_all_counts_must_fit_each_other(transport):
     job.run(2, private_counts, env=transport)
 
 
-def one_leaves(comm, how):
+def one_leaves(comm, how, ready):
     comm.barrier()
+    ready.wait()
     if comm.rank == 2 and how == "exit":
         return None
     if comm.rank == 2:
@@ -109,7 +110,7 @@ def one_leaves(comm, how):
 
 @pytest.mark.parametrize("how", ["exit", "kill", "abort"])
 def test_every_survivor_names_the_rank_that_left(how, transport):
-    errors = job.run(4, one_leaves, how, env=transport, may_die=[2])
+    errors = job.run(4, one_leaves, how, job.muster(4), env=transport, may_die=[2])
     del errors[2]
     assert [(type(error), error.ranks) for error in errors] == [(plait.PeerLostError, [2])] * 3
 
@@ -127,7 +128,8 @@ def test_a_receive_ends_when_its_senders_have_left(source, transport):
 
 
 def root_leaves_first(comm):
-    time.sleep(0.4 * bool(comm.rank))
+    if comm.rank:
+        job.until_left(comm, 0)
     assert comm.broadcast(np.full(100, comm.rank + 5))[-1] == 5
 
 

@@ -10,13 +10,14 @@ import pytest
 import plait
 from tests.multiprocess import libfabric
 from tests.support import job
+from tests.support.shell import wait_until
 
-QUICK = {"PLAIT_HEARTBEAT_TIMEOUT": "1.5"}
+QUICK = job.SHORT_HEARTBEAT
+TOO_LONG = job.HEARTBEAT_SECONDS + 1
 
 
 def poll(work):
-    while not work.done():
-        time.sleep(0.01)
+    wait_until(work.done)
     work.wait()
 
 
@@ -54,7 +55,9 @@ def far_rank_freezes(comm, source):
     comm.barrier()
     if comm.rank == 1:
         os.kill(os.getpid(), signal.SIGSTOP)
-    with pytest.raises(plait.PeerLostError, match=r"rank 1 fell silent.* 1\.5 s") as caught:
+    with pytest.raises(
+        plait.PeerLostError, match=rf"rank 1 fell silent.* {job.HEARTBEAT_SECONDS} s"
+    ) as caught:
         comm.barrier() if source == "all" else comm.recv(np.ones(1))
     assert caught.value.ranks == [1]
 
@@ -70,16 +73,17 @@ def test_a_frozen_rank_on_another_host_is_silent(kind, source):
 def held_up(comm):
     pids = comm.all_gather(os.getpid())
     if comm.rank == 0:
-        job.hold_the_gil(3.5)
+        job.hold_the_gil(TOO_LONG + 1)
     assert comm.all_reduce(1) == 3
     if comm.rank == 2:  # The others wait for it, and all are suspended together.
-        time.sleep(0.3)
+        job.until_waiting(comm, 0)
+        job.until_waiting(comm, 1)
         if not (child := os.fork()):
             for number in (signal.SIGSTOP, signal.SIGCONT):
                 for pid in pids:
                     os.kill(pid, number)
                     time.sleep(0.2)
-                time.sleep(2 * (number == signal.SIGSTOP))
+                time.sleep(TOO_LONG * (number == signal.SIGSTOP))
             os._exit(0)
         os.waitpid(child, 0)
     assert comm.all_reduce(1) == 3
@@ -97,7 +101,7 @@ def frozen_for_a_while(comm):
         return comm.barrier()
     job.until_stopped(pids[1])
     work = comm.barrier(async_op=True)
-    time.sleep(2.5)
+    time.sleep(TOO_LONG)
     assert not work.done()
     os.kill(pids[1], signal.SIGCONT)
     return work.wait()
@@ -113,7 +117,7 @@ def outage(comm, ready, cut, mend):
     time.sleep(0.3)
     if comm.rank == 0:
         cut()
-    time.sleep(2.5)
+    time.sleep(TOO_LONG)
     if comm.rank == 0:
         mend()
     ready.wait()

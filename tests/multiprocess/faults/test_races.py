@@ -6,12 +6,14 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 
 import plait
 from tests.support import job
+from tests.support.shell import wait_until
 
 NOTHING = np.empty(0)
 
@@ -27,9 +29,7 @@ def two_collectives_at_once(comm):
         return
     with ThreadPoolExecutor(2) as pool:
         calls = [pool.submit(comm.all_reduce, np.array([1.0])) for _ in range(2)]
-        deadline = time.monotonic() + 10
-        while not any(call.done() for call in calls) and time.monotonic() < deadline:
-            time.sleep(0.01)
+        wait_until(lambda: any(call.done() for call in calls))
         comm.send(NOTHING, 1)
     (error,) = filter(None, (call.exception() for call in calls))
     assert isinstance(error, plait.PlaitError) and "another thread is in a collective" in str(error)
@@ -59,9 +59,9 @@ def test_threads_start_and_plan_on_a_communicator_each(transport):
     job.run(2, first_calls, env=transport)
 
 
-def soon(handler):
+def interrupt_next_wait(comm, handler):
     signal.signal(signal.SIGALRM, lambda *_: handler())
-    signal.setitimer(signal.ITIMER_REAL, 0.1)
+    job.when_waiting(comm, partial(signal.pthread_kill, threading.get_ident(), signal.SIGALRM))
 
 
 def handlers(comm):
@@ -71,13 +71,13 @@ def handlers(comm):
         assert [comm.all_reduce(np.array([value])) for value in (10.0, 20.0)] == [11, 22]
     else:
         inner = np.array([2.0])
-        soon(lambda: (comm.send(NOTHING, 1), comm.all_reduce(inner)))
+        interrupt_next_wait(comm, lambda: (comm.send(NOTHING, 1), comm.all_reduce(inner)))
         assert comm.all_reduce(np.array([1.0])) == 11 and inner == 22
 
     for end, text in (("close", "is closed"), ("abort", "abort")):
         group = comm.split(0)
         if comm.rank == 0:
-            soon(getattr(group, end))
+            interrupt_next_wait(group, getattr(group, end))
             with pytest.raises(plait.PlaitError, match=text):
                 group.recv(NOTHING, 1)
         else:
@@ -105,8 +105,8 @@ def interrupted_between_halves(comm):
 
     y = x.copy()
     work, out = comm.sendrecv(x, 1, y, 1, async_op=True), weakref.ref(y)
-    soon(outlast_the_send)
     with pytest.raises(KeyboardInterrupt):
+        interrupt_next_wait(comm, outlast_the_send)
         work.wait()
     del work, y
     gc.collect()

@@ -15,8 +15,9 @@ from plait.runtime.faults.membership import MembershipAgreement
 from tests.multiprocess.calls.test_concurrency import holdings, until_holdings_are
 from tests.support import job
 from tests.support.patching import patch
+from tests.support.shell import wait_until
 
-QUICK = {"PLAIT_HEARTBEAT_TIMEOUT": "2"}
+QUICK = job.SHORT_HEARTBEAT
 
 
 def die():
@@ -134,7 +135,7 @@ def one_is_busy(comm):
     if comm.rank == 3:
         die()
     if comm.rank == 1:
-        job.hold_the_gil(3.5)
+        job.hold_the_gil(job.HEARTBEAT_SECONDS + 1.5)
     until_loss(comm)
     return members_of(comm.shrink())
 
@@ -154,7 +155,7 @@ def one_comes_back(comm, how):
         with pytest.raises(plait.PeerLostError, match="without rank 1, this one"):
             comm.shrink()
         return None
-    with comm.shrink(timeout=2 if how == "late" else None) as rest:
+    with comm.shrink(timeout=job.HEARTBEAT_SECONDS if how == "late" else None) as rest:
         members = members_of(rest)
     # Their sockets are closed by the time that it looks, and yet it does not go on alone.
     with suppress(ProcessLookupError):  # The other has woken it, and it has ended already.
@@ -187,7 +188,7 @@ def freezing_meanwhile(comm):
     if comm.rank == 1:
         patch(LocalPeers, "share_memory", lambda *_: os.kill(os.getpid(), signal.SIGSTOP))
     comm.barrier()
-    return members_of(comm.shrink(timeout=2))
+    return members_of(comm.shrink(timeout=job.HEARTBEAT_SECONDS))
 
 
 def test_the_timeout_drops_the_frozen_rank_and_not_those_behind_it():
@@ -242,8 +243,7 @@ def after_the_partition(comm, ready, cut, mend, forget, folder):
     comm.barrier()
     ready.wait()
     if comm.rank == 2:
-        while not (folder / "mended").exists():
-            time.sleep(0.02)
+        wait_until((folder / "mended").exists)
         with pytest.raises(plait.PeerLostError, match=r"majority|this one"):
             comm.shrink()
         return (folder / "gave up").touch()
@@ -256,8 +256,7 @@ def after_the_partition(comm, ready, cut, mend, forget, folder):
         forget()
         mend()
         (folder / "mended").touch()
-    while not (folder / "gave up").exists():
-        time.sleep(0.02)
+    wait_until((folder / "gave up").exists)
     return members_of(rest)
 
 

@@ -11,20 +11,28 @@ import pytest
 
 import plait
 from tests.support import job
+from tests.support.shell import wait_until
 
 
-def start(timeout):
-    plait.init().barrier()  # So that slow starts do not count against the short timeout.
+def start():
     logging.getLogger("plait").addHandler(log := BufferingHandler(100))
-    return plait.init(timeout=timeout), log.buffer
+    return plait.init(), log.buffer
 
 
-def one_is_late(rank, how):
-    comm, log = start(2.5)
+def shorten_timeouts(ready, seconds, *comms):
+    """Only once all ranks are here, so that nothing before counts against the timeout."""
+    ready.wait()
+    for comm in comms:
+        comm._set_timeout(seconds)
+
+
+def one_is_late(rank, how, ready):
+    comm, log = start()
     comm.all_gather(np.ones(3))
+    shorten_timeouts(ready, 5, comm)
     if rank == 1:
         time.sleep(60) if how == "asleep" else os.kill(os.getpid(), signal.SIGSTOP)
-    with pytest.raises(plait.StallError, match=r"call 2 .* waited 2.5 s for rank 1") as caught:
+    with pytest.raises(plait.StallError, match=r"call 2 .* waited 5 s for rank 1") as caught:
         comm.all_reduce(np.ones(4), algorithm="ring")
     assert caught.value.ranks == [1]
     return str(caught.value), [record.getMessage() for record in log]
@@ -32,7 +40,7 @@ def one_is_late(rank, how):
 
 @pytest.mark.parametrize(("how", "env"), [("asleep", job.TCP), ("asleep", {}), ("frozen", {})])
 def test_one_warning_and_then_an_error_name_the_rank_that_never_came(how, env):
-    results = job.run(4, one_is_late, how, init=False, env=env, may_die=[1])
+    results = job.run(4, one_is_late, how, job.muster(4), init=False, env=env, may_die=[1])
     del results[1]
     (warning,) = [text for _, log in results for text in log]
     assert "s for rank 1 on communicator" in warning
@@ -46,17 +54,18 @@ def test_one_warning_and_then_an_error_name_the_rank_that_never_came(how, env):
 
 
 def late_but_in_time(rank, warned):
-    comm, log = start(4)
+    comm, log = start()
     for turn in range(2):
         if rank:
             warned.wait()
+        else:
+            comm._set_timeout(4)
         work = comm.barrier(async_op=True)
         if not rank:
-            while not work.done() and len(log) == turn:
-                time.sleep(0.01)
+            wait_until(lambda work=work, turn=turn: work.done() or len(log) > turn)
+            comm._set_timeout(60)
             warned.wait()
-        while not work.done():
-            time.sleep(0.01)
+        wait_until(work.done)
     comm.barrier()
     return len(log)
 
@@ -65,19 +74,20 @@ def test_each_long_wait_has_one_warning_also_if_it_is_polled():
     assert job.run(2, late_but_in_time, job.muster(2), init=False) == [2, 0]
 
 
-def deadlock(rank, how, failed):
-    comm, log = start(2)
+def deadlock(rank, how, together):
+    comm, log = start()
     other = comm.split("other")
+    shorten_timeouts(together, 4, comm, other)
     with pytest.raises(plait.StallError) as caught:
-        if how == "mail":
+        if how == "p2p":
             comm.recv(np.ones(2), 1 - rank, tag=rank)
         (other if rank else comm).barrier()
-    failed.wait()  # Or the peer may find this one gone, before its own timeout.
+    together.wait()  # Or the peer may find this one gone, before its own timeout.
     return str(caught.value), [record.getMessage() for record in log]
 
 
 def test_ranks_that_both_receive_are_shown_doing_so():
-    results = job.run(2, deadlock, "mail", job.muster(2), init=False)
+    results = job.run(2, deadlock, "p2p", job.muster(2), init=False)
     (warning,) = [text for _, log in results for text in log]
     for text in (warning, results[0][0]):
         assert "rank 0  waiting in recv(float64[2], from rank 1, tag 0)" in text
@@ -90,12 +100,12 @@ def test_a_rank_that_waits_in_another_communicator_is_shown_there():
 
 
 def polling(rank, ended):
-    comm, _ = start(0.5)
+    comm, _ = start()
+    shorten_timeouts(ended, 0.5, comm)
     if rank:
         return ended.wait()
-    work, began = comm.recv(np.ones(2), 1, tag=None, async_op=True), time.monotonic()
-    while not work.done():
-        time.sleep(0.01)
+    began = time.monotonic()
+    wait_until((work := comm.recv(np.ones(2), 1, tag=None, async_op=True)).done)
     waited = time.monotonic() - began
     ended.wait()
     with pytest.raises(plait.StallError, match=r"with any tag waited 0\.5 s for rank 1") as caught:

@@ -2,22 +2,25 @@
 
 import os
 import socket
-import time
 from pathlib import Path
 
 import plait
 from tests.support import job
+from tests.support.shell import wait_until
 
 
 def waiting_for_rank_0(comm):
+    seen = []
+
+    def all_others_wait():
+        seen[:] = plait.status()
+        return [rank["state"] for rank in seen[0]["ranks"]] == ["busy"] + ["waiting"] * 5
+
     comm.barrier()
-    for _ in range(200 * (comm.rank == 0)):
-        (world,) = plait.status()
-        if [rank["state"] for rank in world["ranks"]] == ["busy"] + ["waiting"] * 5:
-            break
-        time.sleep(0.05)
+    if comm.rank == 0:
+        wait_until(all_others_wait, 20)
     comm.barrier()
-    return os.getpid(), comm.rank or world
+    return os.getpid(), comm.rank or seen[0]
 
 
 def test_it_sees_the_ranks_on_other_hosts(cluster):

@@ -70,8 +70,9 @@ def test_mismatch(how, words):
 
 def desert(comm, how, gone):
     warm(comm)
+    gone.wait()
     if comm.rank == 1:
-        time.sleep(0.3)
+        time.sleep(0.3)  # So that its peer's kernel is most likely spinning.
         if how == "killed":
             os.kill(os.getpid(), signal.SIGKILL)
         if how == "aborts":

@@ -66,6 +66,6 @@ def test_sigterm_comes_before_sigkill_even_for_a_stopped_rank(shell):
     """
     pieces = []
     command = ["sh", "-c", script, shell.folder / "ready"]
-    outcome = launch(command, 2, env=shell.env, stdout=pieces.append, grace=0.2, kill_after=1)
+    outcome = launch(command, 2, env=shell.env, stdout=pieces.append, grace=0.2, kill_after=4)
     assert (outcome, pieces) == (Outcome(3, (Failure(1, 3),)), [b"[0] ignored\n"])
     assert not shell.running()

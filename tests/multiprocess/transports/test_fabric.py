@@ -21,9 +21,10 @@ from tests.multiprocess import libfabric
 from tests.multiprocess.cases import check_call
 from tests.support import job
 from tests.support.patching import patch
+from tests.support.shell import wait_until
 
 PROVIDER = {"FI_PROVIDER": "tcp"}
-QUICK = job.FABRIC | {"PLAIT_HEARTBEAT_TIMEOUT": "1.5"}
+QUICK = job.FABRIC | job.SHORT_HEARTBEAT
 
 # Offers for the strict library to make: provider, fabric, `max_msg_size`, and whether it has an IP.
 EFA_DIRECT = (b"efa", b"efa-direct", 8928, False)
@@ -115,7 +116,7 @@ def test_only_the_pairs_of_a_rank_without_a_device_fall_back(installed):
 
 def without_a_route(rank, strict):
     pretend()
-    patch(fabric, "_GREETING_SECONDS", 2)
+    patch(fabric, "_GREETING_SECONDS", 5)
     if rank == 2:
         libfabric.load_strict(strict).stall_sends()
     return routes(plait.init())
@@ -264,10 +265,11 @@ def test_a_provider_that_demands_registration_and_has_no_wait_object(strict):
     job.run(3, demanding, strict, init=False, env=job.FABRIC)
 
 
-def failing(rank, strict):
+def failing(rank, strict, ready):
     library = libfabric.load_strict(strict)
     comm = plait.init()
     comm.barrier()
+    ready.wait()
     if rank == 0:
         library.fail_sends()
     with pytest.raises(plait.PeerLostError, match="its connection with rank 0 failed"):
@@ -275,7 +277,7 @@ def failing(rank, strict):
 
 
 def test_a_send_that_fails_between_live_ranks_ends_the_call_on_both(strict):
-    job.run(2, failing, strict, init=False, env=job.FABRIC)
+    job.run(2, failing, strict, job.muster(2), init=False, env=job.FABRIC)
 
 
 def refused_connection(rank):
@@ -302,16 +304,17 @@ def test_a_connection_that_cannot_be_made_is_a_loss_on_both_ranks(installed):
     assert job.run(2, refused_connection, init=False, env=QUICK) == [[1], [1]]
 
 
-def never_completing(rank, strict):
+def never_completing(rank, strict, ready):
     library = libfabric.load_strict(strict)
     comm = plait.init()
     comm.barrier()
+    ready.wait()
     with pytest.raises(plait.PeerLostError, match="its connection with rank 0 is cut") as caught:
         if rank == 0:
             library.lose_sends_over(1000)
             library.limit_queue(1)
             pending = comm.send(np.ones(200), 2, async_op=True)
-            time.sleep(0.2)
+            wait_until(library.count_lost_sends)
             comm.send(np.ones(200), 1)
             pending.wait()
         else:
@@ -320,12 +323,12 @@ def never_completing(rank, strict):
 
 
 def test_a_send_that_never_completes_is_a_loss_of_its_peer_and_not_of_those_behind_it(strict):
-    assert job.run(3, never_completing, strict, init=False, env=QUICK) == [[2]] * 3
+    assert job.run(3, never_completing, strict, job.muster(3), init=False, env=QUICK) == [[2]] * 3
 
 
 def late(comm):
     comm.barrier()
-    job.hold_the_gil(3 * comm.rank)
+    job.hold_the_gil((job.HEARTBEAT_SECONDS + 1.5) * comm.rank)
     return comm.broadcast(np.arange(3_000_000) * (comm.rank == 0))[-1]
 
 
@@ -341,8 +344,9 @@ def suspended(rank, strict):
         return comm.broadcast(np.zeros(1))[0]
     library.stall_sends()
     pending = comm.broadcast(np.ones(1), async_op=True)
-    script = f"sleep 0.3; kill -STOP {pids}; sleep 2.6; kill -CONT {pids}; sleep 0.3"
-    subprocess.run(["sh", "-c", script], check=True, timeout=20)
+    seconds = job.HEARTBEAT_SECONDS + 1
+    script = f"sleep 0.3; kill -STOP {pids}; sleep {seconds}; kill -CONT {pids}; sleep 0.3"
+    subprocess.run(["sh", "-c", script], check=True, timeout=60)
     library.resume_sends()
     return pending.wait()[0]
 
@@ -351,35 +355,33 @@ def test_a_job_that_is_suspended_while_it_connects_goes_on(strict):
     assert job.run(2, suspended, strict, init=False, env=QUICK) == [1, 1]
 
 
-def out_of_locked_memory(rank, strict):
+def out_of_locked_memory(rank, strict, limited):
     library = libfabric.load_strict(strict)
     comm = plait.init()
     comm.barrier()
     if rank == 1:
         library.limit_regions(library.open_regions())
-        time.sleep(0.3)  # So it is `plait-fabric` that needs more.
+    limited.wait()
+    time.sleep(0.3 * rank)  # So it is `plait-fabric` that needs more.
     with pytest.raises(plait.PlaitError, match=r"rank 1 failed.*`ulimit -l`"):
         comm.broadcast(np.ones(3_000_000))
 
 
 def test_a_rank_that_can_register_no_more_ends_the_call_on_both(strict):
-    job.run(2, out_of_locked_memory, strict, init=False, env=job.FABRIC)
+    job.run(2, out_of_locked_memory, strict, job.muster(2), init=False, env=job.FABRIC)
 
 
-def root_vanishes(comm, folder):
+def root_vanishes(comm):
     x = np.arange(40_000) * (comm.rank == 0)
     if comm.rank == 0:
         comm.broadcast(x)
-        (folder / "sent").touch()
         os.kill(os.getpid(), signal.SIGKILL)
-    while not (folder / "sent").exists():  # So the root gets no help from a call here.
-        time.sleep(0.01)
-    time.sleep(0.3)
+    job.until_left(comm, 0)  # So the root gets no help from a call here.
     assert np.array_equal(comm.broadcast(x), np.arange(40_000))
 
 
-def test_what_a_call_sent_needs_neither_its_sender_nor_a_call_of_its_receiver(installed, tmp_path):
-    job.run(2, root_vanishes, tmp_path, env=job.FABRIC, may_die=[0], deadline=20)
+def test_what_a_call_sent_needs_neither_its_sender_nor_a_call_of_its_receiver(installed):
+    job.run(2, root_vanishes, env=job.FABRIC, may_die=[0])
 
 
 def resident_bytes():
@@ -448,8 +450,7 @@ def strangers(_):
     time.sleep(0.5)
     member.meet(0, host.name())
     member.greet(0)
-    while not host.has_heard(2):
-        time.sleep(0.01)
+    wait_until(lambda: host.has_heard(2))
     assert not host.has_heard(1)
     for each in (host, stranger, member):
         each.close()

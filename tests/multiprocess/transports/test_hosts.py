@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -142,10 +141,11 @@ def test_a_job_on_one_host_listens_on_no_outside_address(cluster, transport, mee
     assert found and all(ipaddress.ip_address(address).is_loopback for address in found), found
 
 
-def one_is_killed(comm):
+def one_is_killed(comm, ready):
     comm.barrier()
+    ready.wait()
     if comm.rank == 3:
-        time.sleep(0.2)
+        job.until_waiting(comm, 0)
         os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(plait.PeerLostError) as caught:
         comm.all_reduce(np.ones(MIB))
@@ -154,17 +154,18 @@ def one_is_killed(comm):
 
 def test_every_host_learns_which_rank_has_died(cluster):
     a, b, c = (cluster.host() for _ in range(3))
-    seen = job.run(5, one_is_killed, places=[a, a, b, b, c], may_die=[3])
+    seen = job.run(5, one_is_killed, job.muster(5), places=[a, a, b, b, c], may_die=[3])
     assert seen == [[3], [3], [3], job.DIED, [3]]
 
 
 def cut_off(rank, switch, port, ready):
-    comm = plait.init(timeout=4)
+    comm = plait.init()
     comm.all_reduce(np.ones(MIB))
     ready.wait()
     if rank == 1:
         switch.configure(f"ip link set {port} nomaster")
     ready.wait()
+    comm._set_timeout(1)
     with pytest.raises(plait.StallError) as caught:
         comm.all_reduce(np.ones(MIB))
     return list(caught.value.ranks)

@@ -16,6 +16,7 @@ import plait
 from plait.runtime.survey import survey
 from tests.support import job
 from tests.support.patching import patch
+from tests.support.shell import wait_until
 
 
 def tcp_sockets():
@@ -34,16 +35,14 @@ def tcp_sockets():
     return listening, connected
 
 
-def count_sockets(comm, folder):
+def count_sockets(comm, counted):
     before = tcp_sockets()[1]
-    (folder / str(comm.rank)).touch()
-    while len(list(folder.iterdir())) < comm.size:
-        time.sleep(0.01)
+    counted.wait()
     return before
 
 
-def test_start_up_opens_no_full_mesh(tmp_path):
-    assert job.run(12, count_sockets, tmp_path, env=job.TCP) == [4] * 12
+def test_start_up_opens_no_full_mesh():
+    assert job.run(12, count_sockets, job.muster(12), env=job.TCP) == [4] * 12
 
 
 def both_dial(comm):
@@ -52,9 +51,8 @@ def both_dial(comm):
             before = tcp_sockets()[1]
             assert fresh.all_reduce(np.full(3, turn), algorithm="one_shot")[0] == 2 * turn
             fresh.barrier(algorithm="one_shot")
-            deadline = time.monotonic() + 5
-            while tcp_sockets()[1] > before + 1:  # The control thread closes the spare one.
-                assert time.monotonic() < deadline
+            # The control thread closes the spare one.
+            wait_until(lambda before=before: tcp_sockets()[1] <= before + 1, 20, pause=0.001)
             comm.barrier()
 
 
@@ -138,15 +136,14 @@ def second_hand(comm, folder):
     if comm.rank == 6:
         os.kill(os.getpid(), signal.SIGKILL)
     if comm.rank in (0, 2):
-        while comm.rank == 0 and not (folder / "2").exists():
-            time.sleep(0.01)
+        if comm.rank == 0:
+            wait_until((folder / "2").exists)
         with pytest.raises(plait.PeerLostError) as caught:
             comm.recv(np.empty(1), 6 if comm.rank else 2)
         comm.close()
         (folder / str(comm.rank)).touch()
         return caught.value.ranks
-    while not (folder / "0").exists():
-        time.sleep(0.01)
+    wait_until((folder / "0").exists)
 
 
 def test_news_of_a_loss_reaches_ranks_that_have_no_link_to_its_witness(tmp_path):
@@ -191,8 +188,7 @@ def spending_credit(comm, folder):
                 comm.recv(x, 0)
         if comm.rank == (mark == "received"):
             (folder / mark).touch()
-        while not (folder / mark).exists():
-            time.sleep(0.01)
+        wait_until((folder / mark).exists)
     for _ in range(14 * comm.rank):
         comm.recv(x, 0)
 

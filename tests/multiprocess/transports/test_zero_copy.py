@@ -3,7 +3,6 @@
 import os
 import resource
 import signal
-import threading
 import time
 
 import numpy as np
@@ -81,36 +80,37 @@ def test_an_array_is_the_callers_again_once_the_call_returns(descriptors):
     job.run(2, changing_it_afterwards, descriptors, env=env)
 
 
-def giving_up(rank):
+def giving_up(rank, ready):
     patch(candidates, "_CLOSING_OVERHEAD", -1e9)
     comm = plait.init()
     x = np.ones(48 << 7) * (rank == 0)  # It fits the sockets' buffers.
     pids = comm.all_gather(os.getpid())
     comm.broadcast(x.copy())
+    ready.wait()
     if rank == 0:
-        time.sleep(0.2)
+        job.until_waiting(comm, 1)
         with job.frozen(pids[1]):
-            threading.Timer(0.2, comm.abort).start()
+            job.when_waiting(comm, comm.abort)
             with pytest.raises(plait.PlaitError):
                 comm.broadcast(x)
             x[:] = 666
-        time.sleep(0.5)
+        job.until_ended(pids[1])
     else:
         with pytest.raises(plait.PeerLostError):
             comm.broadcast(x)
 
 
 def test_a_rank_that_gives_up_cannot_change_what_its_peer_returns():
-    job.run(2, giving_up, init=False, env=job.TCP)
+    job.run(2, giving_up, job.muster(2), init=False, env=job.TCP)
 
 
 def into_a_closed_socket(comm):
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    x = np.ones(LONG)
+    x, receiver = np.ones(LONG), comm.broadcast(os.getpid(), 1)
     comm.broadcast(x)
     if comm.rank:
         os.kill(os.getpid(), signal.SIGKILL)
-    time.sleep(0.2)
+    job.until_ended(receiver)
     with pytest.raises(plait.PeerLostError):
         comm.broadcast(x)
 
