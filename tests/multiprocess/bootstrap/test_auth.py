@@ -109,7 +109,8 @@ def test_replayed_bytes_let_no_caller_in(threads, stack, over_tcp):
     recording, port = overheard_start_up(threads)[0], free_port()
     first = threads.submit(star, port, 0, 2, stack)
     (stranger := dial(port, stack)).sendall(recording)
-    stranger.shutdown(socket.SHUT_WR)
+    with suppress(OSError):  # Rank 0 may have refused it, and hung up, already.
+        stranger.shutdown(socket.SHUT_WR)
     assert until_closed(stranger).endswith(b"{}]\0\0")  # The greeting, and a refusal.
     assert star(port, 1, 2, stack).secret == first.result().secret
 

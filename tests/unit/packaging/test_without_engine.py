@@ -1,5 +1,6 @@
 """What a student gets from `pip install .` on a laptop."""
 
+import re
 import shutil
 import sys
 from functools import partial
@@ -33,7 +34,8 @@ def laptop(installation):
 
 
 def output(done):
-    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+    complaints = re.sub(r"(?m)^\d+ s: .*\n", "", done.stderr)  # A slow command shows its progress.
+    assert (done.returncode, complaints) == (0, ""), done.stderr
     return done.stdout
 
 
