@@ -32,8 +32,9 @@ quick: bytecode  ## The tests for the edit loop.
 	$(PYTEST) -x -m 'not slow' --ignore tests/unit/kernels tests/unit \
 		tests/multiprocess/calls/test_values.py
 
+# In the order of their folders, which has the slowest files first and the unit tests last.
 test: bytecode  ## The tests for a change.
-	$(PYTEST) -m 'not long' --ignore tests/long
+	$(PYTEST) --no-loadscope-reorder -m 'not long' --ignore tests/long
 
 test-long: bytecode  ## Chaos, fuzzing, launchers' daemons and the wide matrices.
 	$(PYTEST) -m long --timeout 900

@@ -15,6 +15,8 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from unittest import mock
 
+import pytest
+
 import plait._native
 from plait.bootstrap import root_address
 from testbed import hosts
@@ -36,6 +38,9 @@ def two_hosts(rank):
 
 FABRIC = {"PLAIT_TRANSPORT": "fabric", "FI_PROVIDER": "tcp"}
 TRANSPORTS = {"shm": SHM, "tcp": TCP, "fabric": FABRIC, "mixed": two_hosts}
+
+# For a test in which the transport only decides the plan. The fabric gets the plans of TCP.
+every_layout = pytest.mark.parametrize("transport", ["shm", "tcp", "mixed"], indirect=True)
 
 # A rank that a busy machine holds up for longer than this is taken for lost.
 HEARTBEAT_SECONDS = 4

@@ -1,5 +1,7 @@
 """`torch.compile(backend="plait")` against eager PyTorch, in a job of one rank."""
 
+import os
+
 import pytest
 import torch
 from torch._inductor import config
@@ -48,7 +50,8 @@ def aliasing_and_strides_stay_the_same():
 
 @check
 def aliasing_and_strides_stay_the_same_transposed():
-    for function in cases.ALIASING:
+    """Each compilation takes a second. The pass alone has all of these in test_fx_removal.py."""
+    for function in cases.ALIASING[:: 3 if os.environ["SOAK"] == "1" else 1]:
         compiled_without_collectives(function, cases.transposed)
 
 

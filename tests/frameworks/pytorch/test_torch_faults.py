@@ -122,7 +122,7 @@ def over_two_gibibytes(rank, size):
     assert x.min() == x.max() == 3
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(("size", "check"), [(8, odd_length_and_start), (2, over_two_gibibytes)])
 def test_sizes(on_ranks, size, check):
     on_ranks(size, check)
@@ -232,19 +232,26 @@ def test_failures(on_ranks):
     on_ranks(2, disagreements, bad_arguments, a_sleeping_rank, ctrl_c, a_killed_rank, may_die=[1])
 
 
-@pytest.mark.parametrize("ending", ["pass", "dist.destroy_process_group()"])
-def test_a_dropped_send_is_delivered_at_exit(shell, ending):
+def a_dropped_send(rank, size):
+    for length in (1, 1_000_000):
+        if rank == 0:
+            dist.isend(torch.full((length,), 7), 1)
+        else:
+            time.sleep(0.3)
+            dist.recv(x := torch.zeros(length, dtype=torch.int64), 0)
+            assert x.eq(7).all()
+
+
+def test_a_dropped_send_is_delivered_when_its_group_is_destroyed(on_ranks):
+    on_ranks(2, a_dropped_send)
+
+
+def test_a_dropped_send_is_delivered_at_exit(shell):
     script = shell.script(f"""
-        import torch, torch.distributed as dist
+        import torch.distributed as dist
+        from {__name__} import a_dropped_send
         dist.init_process_group("plait")
-        for length in (1, 1_000_000):
-            if rank == 0:
-                dist.isend(torch.full((length,), 7), 1)
-            else:
-                time.sleep(0.3)
-                dist.recv(x := torch.zeros(length, dtype=torch.int64), 0)
-                assert x.eq(7).all()
-        {ending}
+        a_dropped_send(rank, 2)
     """)
     done = shell.run("run", "-n", 2, script)
     assert done.returncode == 0, done.stderr.decode()

@@ -170,7 +170,7 @@ def test_timeouts(on_ranks):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_torchrun_restarts_a_job_that_died_while_joining(shell, torchrun):
     script = shell.script("""
         import torch, torch.distributed as dist

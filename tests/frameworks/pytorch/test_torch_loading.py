@@ -1,6 +1,11 @@
 """What installing Plait does to `import torch`."""
 
 import pytest
+import torch
+import torch.distributed as dist
+
+from plait.integrations.torch import register
+from tests.frameworks.pytorch import ranks
 
 
 def test_import_of_torch_registers_the_backend_and_loads_no_more(python):
@@ -37,30 +42,37 @@ register()
     assert b"PyTorch refused the 'plait' backend" in done.stderr
 
 
-REQUESTS = """
-import os
-os.environ["PLAIT_REPLACE_GLOO"] = {setting!r}
-import torch, torch.distributed as dist
-dist.init_process_group({first!r})
-groups = [dist.group.WORLD, *(dist.new_group(backend=b) for b in (None, "gloo", "cpu:gloo"))]
-for group in groups:
-    dist.all_reduce(x := torch.ones(1), group=group)
-    assert x.item() == 2
-dist.monitored_barrier(groups[2])
-print(dist.get_backend(groups[2]), *(group.name() for group in groups))
-dist.destroy_process_group()
-"""
+def requests(rank, first):
+    dist.init_process_group(first)
+    groups = [dist.group.WORLD, *(dist.new_group(backend=b) for b in (None, "gloo", "cpu:gloo"))]
+    for group in groups:
+        dist.all_reduce(x := torch.ones(1), group=group)
+        assert x.item() == 2
+    dist.monitored_barrier(groups[2])
+    return [dist.get_backend(groups[2]), *(group.name() for group in groups)]
+
+
+def registered_again(rank, first):
+    """A forked rank has imported PyTorch before it got the setting."""
+    register()
+    return requests(rank, first)
+
+
+def test_the_setting_is_read_when_torch_is_imported(shell):
+    script = shell.script(f"from {__name__} import requests; print(*requests(rank, 'gloo'))")
+    done = shell.run("run", "-n", 2, script, env={"PLAIT_REPLACE_GLOO": "1"})
+    assert done.stdout.decode().count(" ".join(["plait"] * 5)) == 2, done.stderr.decode()
+    (line,) = done.stderr.decode().splitlines()
+    assert "PLAIT_REPLACE_GLOO" in line
 
 
 @pytest.mark.parametrize(
     ("setting", "first", "served_by"),
-    [("1", "gloo", "plait"), ("1", None, "plait"), ("0", "cpu:gloo", "gloo")],
+    [("1", None, "plait"), ("0", "cpu:gloo", "gloo")],
 )
-def test_requests_for_gloo(shell, setting, first, served_by):
-    done = shell.run("run", "-n", 2, shell.script(REQUESTS.format(setting=setting, first=first)))
-    assert done.stdout.decode().count(" ".join([served_by] * 5)) == 2, done.stderr.decode()
-    said = done.stderr.decode().splitlines()
-    assert ["PLAIT_REPLACE_GLOO" in line for line in said] == [True] * int(setting)
+def test_requests_for_gloo(tmp_path, setting, first, served_by):
+    env = {"PLAIT_REPLACE_GLOO": setting}
+    assert ranks.run(tmp_path, 2, registered_again, first, env=env) == [[served_by] * 5] * 2
 
 
 def test_a_program_that_sets_the_variable_late_registers_again(python):
@@ -92,6 +104,6 @@ for asked in ("cpu:plait,cuda:nccl", "cpu:gloo,cuda:plait", "CUDA:gloo,CPU:Plait
     python("-c", source)
 
 
-def test_a_bad_value_of_the_setting_is_an_error(shell):
-    done = shell.run("run", "-n", 1, shell.script(REQUESTS.format(setting="ja", first="gloo")))
-    assert b"PLAIT_REPLACE_GLOO is 'ja', but must be 0 or 1" in done.stderr
+def test_a_bad_value_of_the_setting_is_an_error(tmp_path):
+    with pytest.raises(AssertionError, match="PLAIT_REPLACE_GLOO is 'ja', but must be 0 or 1"):
+        ranks.run(tmp_path, 1, registered_again, "gloo", env={"PLAIT_REPLACE_GLOO": "ja"})

@@ -1,6 +1,7 @@
 """Schedules from MSCCL-IR XML, on the engine."""
 
 import warnings
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -102,13 +103,17 @@ def test_released_files_of_rooted_collectives_run():
     job.run(3, run_files, paths, (1, 1000))
 
 
+@cache
+def published_sizes():
+    right = (path for path, is_right in public.verdicts().items() if is_right)
+    return {path: plait.load(path).collective.ranks for path in right}
+
+
 @public.needs_data
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [2, 4, 8, 16])
+@pytest.mark.parametrize("ranks", [2, 4, 8, pytest.param(16, marks=pytest.mark.long)])
 def test_every_right_published_file_gives_numpys_result(ranks):
-    sizes = {
-        path: plait.load(path).collective.ranks for path, ok in public.verdicts().items() if ok
-    }
+    sizes = published_sizes()
     assert set(sizes.values()) == {2, 4, 8, 16}
     paths = [path for path in sizes if sizes[path] == ranks]
     job.run(ranks, run_files, paths, (1, 50_001), deadline=280)

@@ -27,6 +27,7 @@ def strided(comm):
         assert np.array_equal(comm.all_reduce(expanded, out=x), 2 * expanded)
 
 
+@job.every_layout
 def test_columns_and_transposes_reduce_by_logical_position(transport):
     job.run(2, strided, env=transport)
 
@@ -55,6 +56,7 @@ def overlapping(comm):
         assert np.array_equal(x, whole + (rank - 1) % size)
 
 
+@job.every_layout
 def test_input_and_output_may_overlap_in_any_way(transport):
     job.run(3, overlapping, env=transport)
 

@@ -93,6 +93,7 @@ def by_every_algorithm(comm):
     return digest.hexdigest()
 
 
+@job.every_layout
 def test_every_algorithm_gives_all_ranks_the_same_bits(transport):
     assert (
         len(set(job.run(4 if callable(transport) else 3, by_every_algorithm, env=transport))) == 1
@@ -193,6 +194,7 @@ def disagree(comm):
     return str(caught.value)
 
 
+@job.every_layout
 def test_ranks_that_disagree_on_the_precision_are_told(transport):
     for text in job.run(3, disagree, env=transport):
         for call in (", fp8)", ", int8)", ")"):

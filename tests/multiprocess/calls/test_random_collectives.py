@@ -34,11 +34,15 @@ def every_algorithm(comm, label, rounds):
 
 
 def jobs():
-    """From five ranks on, each count has every other setting, and the rest only in a soak."""
+    """Two and three ranks have every setting, and the counts from five on share them out.
+
+    One and four have every other setting. Only a soak has the rest.
+    """
     for size in range(1, 9):
+        stride = 4 if size > 4 else 1 if size in (2, 3) else 2
         for number, label in enumerate(SETTINGS):
             marks = [pytest.mark.slow] * (size > 3)
-            marks += [pytest.mark.soak] * (size > 4 and (size + number) % 2)
+            marks += [pytest.mark.soak] * bool((size + 1 - number) % stride)
             yield pytest.param(size, label, marks=marks)
 
 

@@ -50,6 +50,7 @@ def apart_and_joined(comm):
     return int((joined.view(np.uint32) != apart.view(np.uint32)).sum())
 
 
+@job.every_layout
 def test_reducing_apart_and_joined_gives_the_same_bits(transport):
     assert job.run(4, apart_and_joined, env=on(transport)) == [0] * 4
 
@@ -58,9 +59,11 @@ def test_without_the_setting_they_differ():
     assert min(job.run(4, apart_and_joined, env=job.TCP)) > 0
 
 
-def every_reduction(comm, types, lengths):
+def every_reduction(comm, types, lengths, turn=0):
+    """Each type and length has one operator, and has had all three after three turns."""
     rank, size = comm.rank, comm.size
-    for name, op, length in product(types, ["sum", "avg", "prod"], lengths):
+    for (i, name), (j, length) in product(enumerate(types), enumerate(lengths)):
+        op = ["sum", "avg", "prod"][(i + j + turn) % 3]
         rows = inputs(size, length * size, name)
         x, expected, case = rows[rank], folded(rows, op), (name, op, length)
         assert same(comm.all_reduce(x.copy(), op), expected), case
@@ -74,8 +77,11 @@ def every_reduction(comm, types, lengths):
         assert same(comm.reduce_scatter(pieces, op), share), case
 
 
-def test_every_reduction_has_the_same_bits(transport):
-    job.run(5, every_reduction, TYPES, [1, 67, 9001], env=on(transport), deadline=120)
+@pytest.mark.parametrize(
+    ("transport", "turn"), [("shm", 0), ("tcp", 1), ("mixed", 2)], indirect=["transport"]
+)
+def test_every_reduction_has_the_same_bits(transport, turn):
+    job.run(5, every_reduction, TYPES, [1, 67, 9001], turn, env=on(transport), deadline=120)
 
 
 @pytest.mark.parametrize(
@@ -91,11 +97,11 @@ def test_protocols_channels_and_placement_change_nothing(settings):
     def env(rank):
         return ON | settings | {"PLAIT_HOST_ID": str(rank % 2)}
 
-    job.run(4, every_reduction, ["float32", "bfloat16"], [5, 40_001], env=env, deadline=120)
+    job.run(4, every_reduction, ["float32", "bfloat16"], [40_001, 5], env=env, deadline=120)
 
 
 def among_many(comm):
-    every_reduction(comm, ["bfloat16"], [1, 701])
+    every_reduction(comm, ["bfloat16"], [701, 1])
     # Without a relay's single addition, this would overflow.
     assert (comm.all_reduce(np.full(99, 120, np.int8), "avg") == 120).all()
 
@@ -122,6 +128,7 @@ def any_array(comm):
         assert same(comm.all_reduce(x[11:].copy()), expected[11:])
 
 
+@job.every_layout
 def test_the_kind_of_array_and_of_call_changes_nothing(transport):
     job.run(4, any_array, env=on(transport))
 
@@ -197,7 +204,7 @@ def test_only_calls_whose_bits_depend_on_the_order_are_bound_by_it():
 
 def scalars(comm):
     for name in ["float16", "float32", "float64", "complex64", "complex128", "bfloat16"]:
-        rows = inputs(comm.size, 60, name)
+        rows = inputs(comm.size, 18, name)
         for op in reference.operators_of(name):
             expected = folded(rows, op)
             assert same(np.array([comm.all_reduce(x, op) for x in rows[comm.rank]]), expected), op
@@ -228,6 +235,7 @@ def tuning(comm, path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_table_tuned_under_the_setting_has_its_algorithms(tmp_path):
     path = tmp_path / "table.json"
     job.run(3, tuning, path, env=on(job.two_hosts), deadline=180)

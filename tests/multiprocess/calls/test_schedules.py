@@ -95,6 +95,7 @@ def own_schedules(comm):
     comm.barrier()
 
 
+@job.every_layout
 def test_own_schedules_run_and_wrong_ones_do_not(transport):
     job.run(3, own_schedules, env=transport)
 

@@ -50,6 +50,7 @@ def narrow_sums(comm):
         comm.all_reduce(np.ones(3, np.int8), "avg", algorithm="ring")
 
 
+@job.every_layout
 def test_narrow_types_round_once(transport):
     job.run(5, narrow_sums, env=transport)
 
@@ -136,5 +137,6 @@ def python_objects(comm):
     assert comm.all_gather_object(None) == [None] * 3
 
 
+@job.every_layout
 def test_objects(transport):
     job.run(3, python_objects, env=transport)

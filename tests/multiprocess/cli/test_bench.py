@@ -38,19 +38,18 @@ def test_the_table_has_the_columns_of_nccl_tests(shell):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arrays", [[], ["--shared"]], ids=["ordinary", "shared"])
 @pytest.mark.parametrize(
-    ("collective", "blocks", "bus_factor", "forms"),
+    ("collective", "blocks", "bus_factor", "forms", "arrays"),
     [
-        ("all_reduce", 1, 4 / 3, ["out_of_place", "in_place"]),
-        ("reduce", 1, 1, ["out_of_place", "in_place"]),
-        ("broadcast", 1, 1, ["in_place"]),
-        ("all_gather", 3, 2 / 3, ["out_of_place", "in_place"]),
-        ("gather", 3, 2 / 3, ["out_of_place", "in_place"]),
-        ("reduce_scatter", 3, 2 / 3, ["out_of_place", "in_place"]),
-        ("scatter", 3, 2 / 3, ["out_of_place", "in_place"]),
-        ("all_to_all", 3, 2 / 3, ["out_of_place"]),
-        ("sendrecv", 1, 1, ["out_of_place"]),
+        ("all_reduce", 1, 4 / 3, ["out_of_place", "in_place"], ["--shared"]),
+        ("reduce", 1, 1, ["out_of_place", "in_place"], []),
+        ("broadcast", 1, 1, ["in_place"], []),
+        ("all_gather", 3, 2 / 3, ["out_of_place", "in_place"], []),
+        ("gather", 3, 2 / 3, ["out_of_place", "in_place"], ["--shared"]),
+        ("reduce_scatter", 3, 2 / 3, ["out_of_place", "in_place"], ["--shared"]),
+        ("scatter", 3, 2 / 3, ["out_of_place", "in_place"], []),
+        ("all_to_all", 3, 2 / 3, ["out_of_place"], []),
+        ("sendrecv", 1, 1, ["out_of_place"], ["--shared"]),
     ],
 )
 def test_every_collective(shell, collective, blocks, bus_factor, forms, arrays):

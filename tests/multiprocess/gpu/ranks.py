@@ -14,6 +14,8 @@ from tests.support.patching import patch
 
 ON_GPU = os.environ.get("TEST_ON_GPU") == "1"
 PRELOAD = ("torch", "triton")
+if not ON_GPU:
+    PRELOAD += ("plait.gpu.interpreter", "plait.gpu.primitives.kernel")
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="`make test-gpu` runs it")
 
 
@@ -30,18 +32,21 @@ def _environment(more, rank):
     return mode | (more(rank) if callable(more) else more or {})
 
 
-def _on_device(function, first, *arguments):
+def _on_device(function, self_test, first, *arguments):
     from plait.runtime.gpu import startup
 
     if not ON_GPU:  # Beside other tests, the interpreter may get a small share of a core.
         patch(startup, "_SELF_TEST_SECONDS", 200.0)
+        if not self_test:
+            patch(startup, "_self_test", lambda *_: None)
     torch.set_num_threads(1)
     device(int(os.environ["RANK"]))
     return function(first, *arguments)
 
 
-def run(size, function, *arguments, env=None, deadline=280, **options):
-    main = partial(_on_device, function)
+def run(size, function, *arguments, env=None, deadline=280, self_test=False, **options):
+    """Start-up's self-test takes the interpreter a second a rank, so there it must be asked for."""
+    main = partial(_on_device, function, self_test)
     env = partial(_environment, env)
     return job.run(size, main, *arguments, env=env, deadline=deadline, preload=PRELOAD, **options)
 

@@ -27,5 +27,5 @@ def check_all(comm, first_seed, repeats):
 @pytest.mark.parametrize("size", [2, *(pytest.param(n, marks=pytest.mark.long) for n in (3, 4))])
 def test_every_algorithm(size, protocol, soak):
     seed = 10_000 * size + 5000 * (protocol == "ll")
-    plans = ranks.run(size, check_all, seed, soak, env={"PLAIT_PROTOCOL": protocol})
+    plans = ranks.run(size, check_all, seed, soak, env={"PLAIT_PROTOCOL": protocol}, self_test=True)
     assert min(plans) > len(EVERY) * 0.9

@@ -142,5 +142,5 @@ def sabotaged(comm, how):
     ],
 )
 def test_a_rank_whose_kernels_do_not_work(how, words):
-    for ((text, _),) in ranks.run(2, sabotaged, how):
+    for ((text, _),) in ranks.run(2, sabotaged, how, self_test=True):
         assert words in text

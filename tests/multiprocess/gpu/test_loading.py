@@ -68,7 +68,9 @@ def usual_calls(comm):
 
 
 def test_the_first_call_loads_the_usual_kernels():
-    ranks.run(2, usual_calls, env={"PLAIT_PRECISION": "int8", "PLAIT_CHANNELS": "1"})
+    ranks.run(
+        2, usual_calls, env={"PLAIT_PRECISION": "int8", "PLAIT_CHANNELS": "1"}, self_test=True
+    )
 
 
 def ahead(comm):
