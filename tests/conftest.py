@@ -1,4 +1,3 @@
-import gc
 import os
 from contextlib import closing
 from pathlib import Path
@@ -31,14 +30,6 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--soak") == 1:
         config.hook.pytest_deselected(items=[item for item in items if _is_for_soak(item)])
         items[:] = [item for item in items if not _is_for_soak(item)]
-
-
-def pytest_collection_finish():
-    gc.freeze()  # Or every full collection would visit all of PyTorch and JAX.
-
-
-def pytest_sessionfinish():
-    gc.unfreeze()  # Triton reports whatever is not freed at exit.
 
 
 def _is_for_soak(item):
