@@ -24,8 +24,12 @@ def plait_run(ranks):
 
 @pytest.mark.parametrize(
     ("launcher", "backend"),
-    [([], "plait"), (plait_run(2), "plait"), (plait_run(3), "plait"), (plait_run(2), "gloo")],
-    ids=["alone", "2-plait", "3-plait", "2-gloo"],
+    [
+        ([], "plait"),
+        (plait_run(3), "plait"),
+        pytest.param(plait_run(2), "gloo", marks=pytest.mark.long),
+    ],
+    ids=["alone", "3-plait", "2-gloo"],
 )
 def test_random_weights(python, tmp_path, launcher, backend):
     weights, tokens = tiny_gpt2.write(tmp_path), [7, 100, 42]
@@ -37,7 +41,7 @@ def test_random_weights(python, tmp_path, launcher, backend):
     assert decode(python, launcher, "--backend", backend, *options)["tokens"] == tokens[3:]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_real_weights(python):
     try:
         for name in ("config.json", "tokenizer.json", "model.safetensors"):

@@ -17,6 +17,8 @@ from tests.frameworks.fx.fx_tracing import (
     total,
 )
 
+pytestmark = pytest.mark.long  # test_fx_groups.py uses the backend too, and compiles far less.
+
 check = Checks()
 
 

@@ -229,7 +229,7 @@ def test_a_program_may_end_with_futures_pending(shell):
     assert done.returncode == 0 and b"1.0 1.0" in done.stdout, done.stderr.decode()
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.long)])
 def test_groups_outlast_the_threads_and_exit_handlers_of_a_worker(shell, python, method):
     (shell.folder / "workers.py").write_text(
         textwrap.dedent(f"""

@@ -111,7 +111,9 @@ def published_sizes():
 
 @public.needs_data
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [2, 4, 8, pytest.param(16, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "ranks", [2, 4, *(pytest.param(n, marks=pytest.mark.long) for n in (8, 16))]
+)
 def test_every_right_published_file_gives_numpys_result(ranks):
     sizes = published_sizes()
     assert set(sizes.values()) == {2, 4, 8, 16}

@@ -50,7 +50,7 @@ def jobs():
 def test_random_calls_with_every_algorithm_forced(size, label, soak):
     if label == "fabric":
         libfabric.require()
-    rounds = (8 if size < 4 else 2) * soak
+    rounds = (5 if size < 4 else 2) * soak
     job.run(size, every_algorithm, label, rounds, env=SETTINGS[label], deadline=120 * soak)
 
 

@@ -107,6 +107,7 @@ def among_many(comm):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_more_ranks_than_direct_access_serves():
     def env(rank):
         return ON | {"PLAIT_HOST_ID": str(rank // 9)}

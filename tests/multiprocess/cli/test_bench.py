@@ -6,7 +6,9 @@ import signal
 
 import pytest
 
-from plait.bench import Sweep
+from plait.bench import Sweep, measure
+from plait.bench.report import document
+from tests.support import job
 from tests.support.shell import read_until
 
 BRIEF = ["-n", 2, "-w", 1]
@@ -37,31 +39,40 @@ def test_the_table_has_the_columns_of_nccl_tests(shell):
             assert list(map(float, cells)) == pytest.approx(expected, rel=1e-3, abs=0.006)
 
 
-@pytest.mark.slow
+def report_of(comm, sweep):
+    return document(sweep, comm.size, list(measure(comm, sweep)))
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["ordinary", "shared"])
 @pytest.mark.parametrize(
-    ("collective", "blocks", "bus_factor", "forms", "arrays"),
+    ("collective", "blocks", "bus_factor", "forms"),
     [
-        ("all_reduce", 1, 4 / 3, ["out_of_place", "in_place"], ["--shared"]),
-        ("reduce", 1, 1, ["out_of_place", "in_place"], []),
-        ("broadcast", 1, 1, ["in_place"], []),
-        ("all_gather", 3, 2 / 3, ["out_of_place", "in_place"], []),
-        ("gather", 3, 2 / 3, ["out_of_place", "in_place"], ["--shared"]),
-        ("reduce_scatter", 3, 2 / 3, ["out_of_place", "in_place"], ["--shared"]),
-        ("scatter", 3, 2 / 3, ["out_of_place", "in_place"], []),
-        ("all_to_all", 3, 2 / 3, ["out_of_place"], []),
-        ("sendrecv", 1, 1, ["out_of_place"], ["--shared"]),
+        ("all_reduce", 1, 4 / 3, ["out_of_place", "in_place"]),
+        ("reduce", 1, 1, ["out_of_place", "in_place"]),
+        ("broadcast", 1, 1, ["in_place"]),
+        ("all_gather", 3, 2 / 3, ["out_of_place", "in_place"]),
+        ("gather", 3, 2 / 3, ["out_of_place", "in_place"]),
+        ("reduce_scatter", 3, 2 / 3, ["out_of_place", "in_place"]),
+        ("scatter", 3, 2 / 3, ["out_of_place", "in_place"]),
+        ("all_to_all", 3, 2 / 3, ["out_of_place"]),
+        ("sendrecv", 1, 1, ["out_of_place"]),
     ],
 )
-def test_every_collective(shell, collective, blocks, bus_factor, forms, arrays):
-    sizes = ["-b", 0, "-e", "1M", "-f", 1000]
-    report = measured(shell, collective, "--ranks", 3, *sizes, "-r", "all", *arrays)
-    assert (report["ranks"], report["wrong"], report["shared"]) == (3, 0, bool(arrays))
+def test_every_collective(collective, blocks, bus_factor, forms, shared):
+    options = {"factor": 1000, "iterations": 2, "warmups": 1, "root": "all", "shared": shared}
+    report = job.run(3, report_of, Sweep(collective, 0, 1 << 20, **options))[0]
+    assert (report["ranks"], report["wrong"], report["shared"]) == (3, 0, shared)
     for row in report["results"]:
         assert row["size"] == row["count"] * blocks * 4
         assert [form for form in ("out_of_place", "in_place") if row[form]] == forms
         for timing in map(row.get, forms):
             assert timing["algbw"] == pytest.approx(row["size"] / timing["seconds"] / 1e9)
             assert timing["busbw"] == pytest.approx(timing["algbw"] * bus_factor)
+
+
+def test_every_root_on_shared_arrays(shell):
+    report = measured(shell, "gather", "--ranks", 2, "-b", 64, "-e", 64, "-r", "all", "--shared")
+    assert report["shared"] and [row["root"] for row in report["results"]] == [0, 1]
 
 
 @pytest.mark.slow

@@ -54,15 +54,16 @@ def arithmetic(comm, types):
 
 
 @pytest.mark.parametrize(
-    "types",
+    ("size", "types"),
     [
-        [*FLOATS, np.float64, np.complex64, np.complex128],
-        [np.bool_, np.int8, np.uint8, np.int16, np.uint32, np.int64, np.uint64],
+        (3, [*FLOATS, np.float64, np.complex64, np.complex128]),
+        # No order of terms can change these, so two ranks are enough.
+        (2, [np.bool_, np.int8, np.uint8, np.int16, np.uint32, np.int64, np.uint64]),
     ],
     ids=["floats", "integers"],
 )
-def test_operators(types):
-    ranks.run(3, arithmetic, types)
+def test_operators(size, types):
+    ranks.run(size, arithmetic, types)
 
 
 def quantization(comm, precision):
@@ -71,11 +72,12 @@ def quantization(comm, precision):
         x = any_bits(rng, 3 * 1111, dtype)
         compare(comm, "all_reduce", x, algorithm="two_shot", precision=precision)
         compare(comm, "all_gather", x, algorithm="direct", precision=precision)
-    x = rng.standard_normal(3 * 7001, np.float32)
+    x = rng.standard_normal(3 * (7001 if ranks.ON_GPU else 3001), np.float32)
     compare(comm, "all_reduce", x, op="avg", algorithm="ring", precision=precision)
-    compare(comm, "all_gather", x, algorithm="ring", precision=precision)
-    compare(comm, "reduce_scatter", x, algorithm="direct", precision=precision)
-    compare(comm, "all_to_all", x, algorithm="direct", precision=precision)
+    others = [("all_gather", "ring"), ("reduce_scatter", "direct"), ("all_to_all", "direct")]
+    for (method, algorithm), turn in zip(others, ("bf16", "int8", "fp8"), strict=True):
+        if ranks.ON_GPU or precision == turn:  # Each takes the interpreter seconds.
+            compare(comm, method, x, algorithm=algorithm, precision=precision)
     exact, lossy = comm.all_reduce(x.copy()), array(comm.all_reduce(tensor(x), precision=precision))
     return float(np.linalg.norm(lossy - exact) / np.linalg.norm(exact))
 

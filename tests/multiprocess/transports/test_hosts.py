@@ -206,6 +206,7 @@ def many_ranks(comm):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_64_ranks_on_8_hosts(cluster):
     places = [host for host in [cluster.host() for _ in range(8)] for _ in range(8)]
     seen = job.run(64, many_ranks, places=places, deadline=280)

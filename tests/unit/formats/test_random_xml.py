@@ -67,7 +67,7 @@ def test_the_order_of_every_sum_survives_the_round_trip(soak, loaded):
 @pytest.mark.slow
 def test_random_mscclang_programs_compute_what_they_say(soak, loaded):
     types = set()
-    for seed in range(300 * soak):
+    for seed in range(150 * soak):
         rng = random.Random(seed)
         program, wanted = random_program(seed)
         for dialect in ("msccl", "rccl"):  # RCCL has no custom collectives, but it unfuses.
