@@ -6,6 +6,7 @@ import socket
 import stat
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -43,21 +44,23 @@ def joined(rank, store=None):
         return error
 
 
-def give_up_once_all_have_called():
-    """Rank 0 waits for as long as a rank has been neither admitted nor refused, and little more."""
+def refusing(ended, function, rank, *arguments):
     check = direct._check_refusals
 
     def check_late(server, authenticator):
-        if server.missing <= authenticator.refused.keys():
-            patch(direct, "_REFUSAL_SECONDS", 0.2)
+        if all(ended[each].is_set() for each in server.missing):
+            patch(direct, "_REFUSAL_SECONDS", 0)
             check(server, authenticator)
 
     patch(direct, "_check_refusals", check_late)
+    found = function(rank, *arguments)
+    ended[rank].set()
+    return found
 
 
-def refused(rank, store=None):
-    give_up_once_all_have_called()
-    return joined(rank, store)
+def refused(function=joined):
+    """For one job. Rank 0 gives up as soon as every rank that it has not admitted has failed."""
+    return partial(refusing, [job.event() for _ in range(4)], function)
 
 
 def on_two_hosts(cluster, env, *arguments, function=joined, **options):
@@ -83,7 +86,7 @@ def test_hosts_with_no_secret_in_common_fail_on_all_ranks(cluster, store, homes)
     def env(rank):  # A rank that waited for its timeout would pass the job's deadline.
         return homes(rank // 2, PLAIT_TIMEOUT="600")
 
-    assert_refused(on_two_hosts(cluster, env, store, function=refused))
+    assert_refused(on_two_hosts(cluster, env, store, function=refused()))
 
 
 @pytest.mark.parametrize("setting", [{"PLAIT_TOKEN": "ours"}, {"PLAIT_TRUST_NETWORK": "1"}])
@@ -95,25 +98,24 @@ def test_a_setting_opens_a_job_if_all_ranks_have_it(cluster, store, homes, setti
         def env(rank, host=host):
             return homes(rank // 2) | (setting if rank // 2 == host else {})
 
-        assert_refused(on_two_hosts(cluster, env, store, function=refused))
+        assert_refused(on_two_hosts(cluster, env, store, function=refused()))
 
 
 def test_a_key_that_a_site_has_set_for_open_mpi_is_no_secret(cluster, homes):
     key = {"OMPI_MCA_orte_precondition_transports": "0123456789abcdef-0123456789abcdef"}
-    assert_refused(on_two_hosts(cluster, lambda rank: homes(rank // 2) | key, function=refused))
+    assert_refused(on_two_hosts(cluster, lambda rank: homes(rank // 2) | key, function=refused()))
 
 
 def test_tokens_that_differ_on_one_host_fail_on_all_ranks(store):
     def env(rank):
         return {"PLAIT_TOKEN": "ours" if rank < 2 else "theirs", "LOCAL_WORLD_SIZE": "3"}
 
-    assert_refused(job.run(3, refused, store, init=False, env=env))
+    assert_refused(job.run(3, refused(), store, init=False, env=env))
 
 
 def through_pytorch(rank):
     import torch.distributed as dist
 
-    give_up_once_all_have_called()
     with pytest.raises(plait.PlaitError) as caught:
         dist.init_process_group("plait")
     return caught.value
@@ -121,7 +123,7 @@ def through_pytorch(rank):
 
 @pytest.mark.slow
 def test_pytorch_fails_on_all_ranks_without_waiting_for_its_timeout(cluster, homes):
-    options = {"function": through_pytorch, "preload": ("torch",), "deadline": 120}
+    options = {"function": refused(through_pytorch), "preload": ("torch",), "deadline": 120}
     assert_refused(
         on_two_hosts(cluster, lambda rank: homes(rank // 2, PLAIT_TIMEOUT="600"), **options)
     )

@@ -52,6 +52,9 @@ MISMATCHES = {
 
 def mismatching(comm, case):
     comm.barrier()
+    if comm.rank == 2:  # The error shows a rank's call only if that rank has made it by then.
+        job.until_waiting(comm, 0)
+        job.until_waiting(comm, 1)
     with pytest.raises(plait.MismatchError) as caught:
         MISMATCHES[case][comm.rank == 2](comm)
     with pytest.raises(plait.MismatchError):
