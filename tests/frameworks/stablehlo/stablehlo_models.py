@@ -125,8 +125,8 @@ def exported(name):
     step, args = globals()[name]()
     export = jax.export.export(jax.jit(step))(*args)
     command = [sys.executable, "-m", "plait", "optimize", "-"]
-    lean = subprocess.run(command, input=export.serialize(), stdout=subprocess.PIPE, check=True)
-    texts = export.mlir_module(), lean.stdout.decode()
+    lean = subprocess.check_output(command, input=export.serialize(), timeout=120)
+    texts = export.mlir_module(), lean.decode()
     return [(collectives_in(text), _in_iree(text, args)) for text in texts]
 
 

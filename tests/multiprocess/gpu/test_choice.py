@@ -2,9 +2,9 @@
 
 import json
 import re
-import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -20,7 +20,6 @@ from plait.gpu.choice import GpuCandidate, ranked_candidates
 from plait.language.collectives import COLLECTIVES
 from plait.planner.choice import Constraints
 from plait.topology import ring, switch
-from tests.support.shell import PLAIT
 
 
 @pytest.mark.parametrize("collective", COLLECTIVES)
@@ -104,27 +103,28 @@ def test_a_step_with_too_many_operands_has_no_kernel():
         chosen(2, 64, algorithm=many_copies)
 
 
-def explain(*arguments, command=PLAIT):
-    line = [*command, "explain", "all_reduce", "--bytes", "1M", *arguments]
-    return subprocess.run(line, capture_output=True, text=True, timeout=200)
+@pytest.fixture
+def explain(shell):
+    shell.deadline = 200
+    return partial(shell.run, "explain", "all_reduce", "--bytes", "1M", text=True)
 
 
-def test_the_command_prints_the_kernel():
+def test_the_command_prints_the_kernel(explain):
     blocked = (
         "import sys; sys.modules.update(torch=None, triton=None); import plait.cli as c; c.main()"
     )
     arguments = "--ranks", "8", "--gpu", "--rank", "3", "--topology", "dgx1", "--precision", "fp8"
-    printed = explain(*arguments, command=[sys.executable, "-c", blocked])
+    printed = explain(*arguments, program=[sys.executable, "-c", blocked])
     assert printed.returncode == 0, printed.stderr
     kernel = printed.stdout.partition("== kernel ==\n")[2]
     assert "rank 3 of 8" in kernel and "sum of float32, fp8" in kernel and "quantized" in kernel
     assert json.loads(explain(*arguments, "--json").stdout)["kernel"] == kernel
-    refused = explain(*arguments, "--target", "sm_90", command=[sys.executable, "-c", blocked])
+    refused = explain(*arguments, "--target", "sm_90", program=[sys.executable, "-c", blocked])
     assert refused.returncode == 2 and "Triton is missing" in refused.stderr
 
 
 @pytest.mark.slow
-def test_the_command_compiles_the_kernel():
+def test_the_command_compiles_the_kernel(explain):
     printed = explain("--ranks", "8", "--gpu", "--target", "sm_90")
     figures, _, code = printed.stdout.partition("== compiled ==\n")[2].partition("\n")
     assert re.fullmatch(r"sm_90: \d\d registers, 0 bytes of stack, compiled in [\d.]+ s", figures)
@@ -146,6 +146,6 @@ def test_the_command_compiles_the_kernel():
         ("--ranks 2 --gpu --dtype float8_e4m3fn", "no kernel has the sum of float8_e4m3fn"),
     ],
 )
-def test_the_command_refuses(arguments, words):
+def test_the_command_refuses(explain, arguments, words):
     refused = explain(*arguments.split())
     assert refused.returncode == 2 and words in refused.stderr and not refused.stdout
