@@ -5,6 +5,7 @@ import pytest
 import plait
 from tests.multiprocess import libfabric
 from tests.support import job
+from tests.support.shell import LAUNCHERS
 
 
 @pytest.fixture(params=job.TRANSPORTS)
@@ -17,7 +18,7 @@ def transport(request):
 
 @pytest.fixture
 def no_launcher(monkeypatch):
-    for name in [name for name in os.environ if name.startswith(job.LAUNCHERS)]:
+    for name in [name for name in os.environ if name.startswith(LAUNCHERS)]:
         monkeypatch.delenv(name)
 
 

@@ -4,6 +4,7 @@ import ctypes
 import multiprocessing
 import os
 import signal
+import threading
 import time
 import traceback
 import warnings
@@ -14,16 +15,17 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from unittest import mock
 
+import pytest
+
 import plait._native
 from plait._native import ControlPlane
 from plait.bootstrap import root_address
 from testbed import hosts
 from tests.support.patching import patch
-from tests.support.shell import wait_until
+from tests.support.shell import LAUNCHERS, PYTHONPATH, wait_until
 
 _context = multiprocessing.get_context("forkserver")
 
-LAUNCHERS = ("PLAIT_", "MASTER_", "TORCHELASTIC_", "OMPI_", "PMI", "SLURM_", "RANK", "WORLD_SIZE")
 DIED = "died"
 
 # The transports, as settings for each rank.
@@ -37,6 +39,13 @@ def two_hosts(rank):
 
 FABRIC = {"PLAIT_TRANSPORT": "fabric", "FI_PROVIDER": "tcp"}
 TRANSPORTS = {"shm": SHM, "tcp": TCP, "fabric": FABRIC, "mixed": two_hosts}
+
+# For a test in which the transport only decides the plan. The fabric gets the plans of TCP.
+every_layout = pytest.mark.parametrize("transport", ["shm", "tcp", "mixed"], indirect=True)
+
+# A rank that a busy machine holds up for longer than this is taken for lost.
+HEARTBEAT_SECONDS = 4
+SHORT_HEARTBEAT = {"PLAIT_HEARTBEAT_TIMEOUT": str(HEARTBEAT_SECONDS)}
 
 
 def pull_regardless():
@@ -83,12 +92,22 @@ def until_waiting(comm, rank):
     wait_until(is_waiting)
 
 
+def when_waiting(comm, action):
+    """For a rank: have a thread act once this rank's next call stands still."""
+    threading.Thread(target=lambda: (until_waiting(comm, comm.rank), action())).start()
+
+
 def muster(size):
     """A barrier that does not depend on Plait, to give to `run` as an argument.
 
     A rank that is through a collective cannot tell from that whether its peers are.
     """
     return _context.Barrier(size, timeout=30)
+
+
+def event():
+    """To give to `run` as an argument. A rank that may be killed must not be in a call of it."""
+    return _context.Event()
 
 
 def _once_all_are_there(ready, function, *arguments):
@@ -128,7 +147,9 @@ def _rank_main(place, environment, function, arguments, init, results):
 def _server(preload):
     """`multiprocessing` has only one, and most ranks must not have PyTorch or JAX."""
     server = forkserver.ForkServer()
-    server.set_forkserver_preload(["plait.runtime.startup", "ml_dtypes", "pytest", *preload])
+    server.set_forkserver_preload([*preload, "tests.support.preload"])
+    with mock.patch.dict(os.environ, PYTHONPATH=PYTHONPATH, OMP_NUM_THREADS="1"):
+        server.ensure_running()
     return server
 
 

@@ -1,12 +1,14 @@
 """`torch.compile(backend="plait")` against eager PyTorch, in a job of one rank."""
 
+import os
+
 import pytest
 import torch
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from tests.frameworks.fx import fx_cases as cases
-from tests.frameworks.fx.fx_ranks import Checks
+from tests.frameworks.fx.fx_checks import Checks
 from tests.frameworks.fx.fx_tracing import (
     compiled_without_collectives,
     logged,
@@ -14,6 +16,8 @@ from tests.frameworks.fx.fx_tracing import (
     profiled,
     total,
 )
+
+pytestmark = pytest.mark.long  # test_fx_groups.py uses the backend too, and compiles far less.
 
 check = Checks()
 
@@ -48,7 +52,8 @@ def aliasing_and_strides_stay_the_same():
 
 @check
 def aliasing_and_strides_stay_the_same_transposed():
-    for function in cases.ALIASING:
+    """Each compilation takes a second. The pass alone has all of these in test_fx_removal.py."""
+    for function in cases.ALIASING[:: 3 if os.environ["SOAK"] == "1" else 1]:
         compiled_without_collectives(function, cases.transposed)
 
 

@@ -2,8 +2,8 @@
 
 import os
 import signal
-import time
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,7 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import plait
 from tests.frameworks.pytorch import spellings
+from tests.frameworks.pytorch.ranks import WITH_COMPILER
 from tests.frameworks.pytorch.test_torchcomms import Direct
+from tests.support.shell import wait_until
 
 SIZE, ODD = 3, 2
 SUM, MAX = dist.ReduceOp.SUM, dist.ReduceOp.MAX
@@ -192,7 +194,13 @@ def mismatches_through_torchcomms(rank, size):
 
 
 def test_mismatches(on_ranks):
-    on_ranks(SIZE, every_mismatch, mismatches_in_training, mismatches_through_torchcomms)
+    on_ranks(
+        SIZE,
+        every_mismatch,
+        mismatches_in_training,
+        mismatches_through_torchcomms,
+        preload=WITH_COMPILER,
+    )
 
 
 def a_killed_rank(rank, size):
@@ -200,7 +208,7 @@ def a_killed_rank(rank, size):
     dist.destroy_process_group()
     if rank == ODD and (child := os.fork()):
         assert os.waitpid(child, 0)[1] == signal.SIGKILL
-        os._exit(0)
+        return
     dist.init_process_group("plait", store=dist.FileStore("lost", -1), rank=rank, world_size=size)
     calls = {name: before_backward(trainer)[1] for name, trainer in TRAINERS.items()}
     calls["forward"] = partial(fsdp(dist.new_group()), torch.ones(2, 4))
@@ -220,10 +228,11 @@ def a_killed_rank(rank, size):
     pending = dist.new_group()
     dist.barrier()
     if rank == ODD:
-        time.sleep(0.3)
+        wait_until(lambda: Path("waits 0").exists() and Path("waits 1").exists())
         os.kill(os.getpid(), signal.SIGKILL)
     work = dist.barrier(pending, async_op=True)
     future = work.get_future()
+    Path(f"waits {rank}").touch()
     for name, call in (calls | {"a pending work": work.wait}).items():
         check(plait.PeerLostError, name, call)
     with pytest.raises(RuntimeError, match=f"PeerLostError: rank {ODD} left"):
@@ -231,4 +240,4 @@ def a_killed_rank(rank, size):
 
 
 def test_a_killed_rank(on_ranks):
-    on_ranks(SIZE, a_killed_rank)
+    on_ranks(SIZE, a_killed_rank, preload=WITH_COMPILER)

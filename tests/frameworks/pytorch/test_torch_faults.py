@@ -13,6 +13,7 @@ import torch.distributed as dist
 import plait
 from tests.frameworks.pytorch import spellings
 from tests.frameworks.pytorch.tensors import both_ways, everyone, total, values
+from tests.support import startup_clock
 from tests.support.shell import wait_until
 
 
@@ -121,7 +122,7 @@ def over_two_gibibytes(rank, size):
     assert x.min() == x.max() == 3
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(("size", "check"), [(8, odd_length_and_start), (2, over_two_gibibytes)])
 def test_sizes(on_ranks, size, check):
     on_ranks(size, check)
@@ -184,9 +185,10 @@ def bad_arguments(rank, size):
 
 
 def a_sleeping_rank(rank, size):
-    group = dist.new_group(timeout=timedelta(seconds=2))
+    startup_clock.no_timeout()
+    group = dist.new_group(timeout=timedelta(seconds=0.5))
     if rank == 0:
-        with pytest.raises(plait.StallError, match="waited 2 s for rank 1") as caught:
+        with pytest.raises(plait.StallError, match=r"waited 0\.5 s for rank 1") as caught:
             total(1, group)
         assert caught.value.ranks == [1]
     dist.barrier()
@@ -203,10 +205,11 @@ def ctrl_c(rank, size):
     x = torch.ones(1)
     for prepare in (lambda g: lambda: total(1, g), lambda g: lambda: dist.recv(x, 1, g), backward):
         call = prepare(group := dist.new_group())
+        dist.barrier()
         if rank == 0:
             signal.signal(signal.SIGALRM, signal.default_int_handler)
-            signal.setitimer(signal.ITIMER_REAL, 0.5)
             with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 0.5)
                 call()
             group.abort()
         dist.barrier()
@@ -226,22 +229,29 @@ def a_killed_rank(rank, size):
 
 
 def test_failures(on_ranks):
-    on_ranks(2, disagreements, bad_arguments, a_sleeping_rank, ctrl_c, a_killed_rank)
+    on_ranks(2, disagreements, bad_arguments, a_sleeping_rank, ctrl_c, a_killed_rank, may_die=[1])
 
 
-@pytest.mark.parametrize("ending", ["pass", "dist.destroy_process_group()"])
-def test_a_dropped_send_is_delivered_at_exit(shell, ending):
+def a_dropped_send(rank, size):
+    for length in (1, 1_000_000):
+        if rank == 0:
+            dist.isend(torch.full((length,), 7), 1)
+        else:
+            time.sleep(0.3)
+            dist.recv(x := torch.zeros(length, dtype=torch.int64), 0)
+            assert x.eq(7).all()
+
+
+def test_a_dropped_send_is_delivered_when_its_group_is_destroyed(on_ranks):
+    on_ranks(2, a_dropped_send)
+
+
+def test_a_dropped_send_is_delivered_at_exit(shell):
     script = shell.script(f"""
-        import torch, torch.distributed as dist
+        import torch.distributed as dist
+        from {__name__} import a_dropped_send
         dist.init_process_group("plait")
-        for length in (1, 1_000_000):
-            if rank == 0:
-                dist.isend(torch.full((length,), 7), 1)
-            else:
-                time.sleep(0.3)
-                dist.recv(x := torch.zeros(length, dtype=torch.int64), 0)
-                assert x.eq(7).all()
-        {ending}
+        a_dropped_send(rank, 2)
     """)
     done = shell.run("run", "-n", 2, script)
     assert done.returncode == 0, done.stderr.decode()

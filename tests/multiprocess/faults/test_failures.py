@@ -53,6 +53,9 @@ MISMATCHES = {
 
 def mismatching(comm, case):
     comm.barrier()
+    if comm.rank == 2:  # The error shows a rank's call only if that rank has made it by then.
+        job.until_waiting(comm, 0)
+        job.until_waiting(comm, 1)
     with pytest.raises(plait.MismatchError) as caught:
         MISMATCHES[case][comm.rank == 2](comm)
     with pytest.raises(plait.MismatchError):
@@ -93,8 +96,9 @@ def test_all_to_all_counts_must_fit_each_other(transport):
     job.run(2, private_counts, env=transport)
 
 
-def one_leaves(comm, how):
+def one_leaves(comm, how, ready):
     comm.barrier()
+    ready.wait()
     if comm.rank == 2 and how == "exit":
         return None
     if comm.rank == 2:
@@ -110,7 +114,7 @@ def one_leaves(comm, how):
 
 @pytest.mark.parametrize("how", ["exit", "kill", "abort"])
 def test_every_survivor_names_the_rank_that_left(how, transport):
-    errors = job.run(4, one_leaves, how, env=transport, may_die=[2])
+    errors = job.run(4, one_leaves, how, job.muster(4), env=transport, may_die=[2])
     del errors[2]
     assert [(type(error), error.ranks) for error in errors] == [(plait.PeerLostError, [2])] * 3
 
@@ -128,7 +132,8 @@ def test_a_receive_ends_when_its_senders_have_left(source, transport):
 
 
 def root_leaves_first(comm):
-    time.sleep(0.4 * bool(comm.rank))
+    if comm.rank:
+        job.until_left(comm, 0)
     assert comm.broadcast(np.full(100, comm.rank + 5))[-1] == 5
 
 

@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +12,11 @@ import pytest
 
 import plait
 from plait.language.collectives import COLLECTIVES
+from plait.runtime import adapters
 from plait.runtime.survey import survey
 from testbed import hosts
 from tests.multiprocess.calls.test_random_collectives import every_algorithm
+from tests.multiprocess.cases import check_call
 from tests.support import job
 
 MIB = 1 << 20
@@ -25,8 +26,12 @@ def host_numbers(comm):
     return [rank["host"] for rank in survey(comm)["ranks"]]
 
 
-def conform(comm, label):
-    every_algorithm(comm, label, 2)
+def conform(comm, version):
+    if version == 4:
+        every_algorithm(comm, "IPv4", 2)
+    else:  # Once ranks are connected, the kind of address makes no difference.
+        for seed, collective in enumerate(COLLECTIVES):
+            check_call(comm, seed, collective, None)
     left, right = (comm.rank - 1) % comm.size, (comm.rank + 1) % comm.size
     x, out = np.full(100_000, comm.rank), np.empty(100_000, int)
     comm.sendrecv(x, right, out, left)
@@ -44,7 +49,7 @@ def test_random_calls_across_unequal_hosts(cluster, version):
     for host in (a, b, c):
         host.configure(f"ip -{10 - version} address flush dev eth0 scope global")
     env = {"MASTER_ADDR": a.address(version=version)}
-    seen = job.run(5, conform, f"IPv{version}", places=[a, b, a, c, a], env=env, deadline=120)
+    seen = job.run(5, conform, version, places=[a, b, a, c, a], env=env, deadline=120)
     assert [each[0] for each in seen] == [[0, 1, 0, 2, 0]] * 5
     assert [each[1:] for each in seen] == [(0, 3), (0, 1), (1, 3), (0, 1), (2, 3)]
 
@@ -142,10 +147,11 @@ def test_a_job_on_one_host_listens_on_no_outside_address(cluster, transport, mee
     assert found and all(ipaddress.ip_address(address).is_loopback for address in found), found
 
 
-def one_is_killed(comm):
+def one_is_killed(comm, ready):
     comm.barrier()
+    ready.wait()
     if comm.rank == 3:
-        time.sleep(0.2)
+        job.until_waiting(comm, 0)
         os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(plait.PeerLostError) as caught:
         comm.all_reduce(np.ones(MIB))
@@ -154,17 +160,18 @@ def one_is_killed(comm):
 
 def test_every_host_learns_which_rank_has_died(cluster):
     a, b, c = (cluster.host() for _ in range(3))
-    seen = job.run(5, one_is_killed, places=[a, a, b, b, c], may_die=[3])
+    seen = job.run(5, one_is_killed, job.muster(5), places=[a, a, b, b, c], may_die=[3])
     assert seen == [[3], [3], [3], job.DIED, [3]]
 
 
 def cut_off(rank, switch, port, ready):
-    comm = plait.init(timeout=4)
+    comm = plait.init()
     comm.all_reduce(np.ones(MIB))
     ready.wait()
     if rank == 1:
         switch.configure(f"ip link set {port} nomaster")
     ready.wait()
+    adapters.set_timeout(comm, 1)
     with pytest.raises(plait.StallError) as caught:
         comm.all_reduce(np.ones(MIB))
     return list(caught.value.ranks)
@@ -200,6 +207,7 @@ def many_ranks(comm):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_64_ranks_on_8_hosts(cluster):
     places = [host for host in [cluster.host() for _ in range(8)] for _ in range(8)]
     seen = job.run(64, many_ranks, places=places, deadline=280)

@@ -25,7 +25,7 @@ from plait.settings import Settings
 from tests.multiprocess.bootstrap.test_startup import FolderStore
 from tests.support import job
 from tests.support.patching import patch
-from tests.support.programs import wait_for
+from tests.support.shell import wait_until
 
 TOKEN = "a token that must never travel"
 LABEL = challenge.label_of("")
@@ -63,7 +63,7 @@ def star(port, rank, size, stack, token=TOKEN, seconds=20):
 
 def dial(port, stack):
     caller = stack.enter_context(socket.socket())
-    wait_for(lambda: not caller.connect_ex(("127.0.0.1", port)), "rank 0")
+    wait_until(lambda: not caller.connect_ex(("127.0.0.1", port)))
     caller.settimeout(20)
     return caller
 
@@ -109,7 +109,8 @@ def test_replayed_bytes_let_no_caller_in(threads, stack, over_tcp):
     recording, port = overheard_start_up(threads)[0], free_port()
     first = threads.submit(star, port, 0, 2, stack)
     (stranger := dial(port, stack)).sendall(recording)
-    stranger.shutdown(socket.SHUT_WR)
+    with suppress(OSError):  # Rank 0 may have refused it, and hung up, already.
+        stranger.shutdown(socket.SHUT_WR)
     assert until_closed(stranger).endswith(b"{}]\0\0")  # The greeting, and a refusal.
     assert star(port, 1, 2, stack).secret == first.result().secret
 
