@@ -9,7 +9,7 @@ import numpy as np
 import plait
 from plait.language.collectives import COLLECTIVES
 
-MAIL = ("sendrecv", "send and recv")
+P2P = ("sendrecv", "send and recv")
 ROOTED = ("reduce", "broadcast", "gather", "scatter")
 REDUCING = ("all_reduce", "reduce", "reduce_scatter")
 OPERATORS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
@@ -29,7 +29,7 @@ class Call:
     label: str
     name: str
     algorithm: str | None
-    root: int  # For mail, how many ranks on it goes.
+    root: int  # For p2p, how many ranks on it goes.
     op: str
     dtype: str
     block: int
@@ -51,7 +51,7 @@ class Call:
             inputs = [x[rank * self.block : (rank + 1) * self.block] for x in inputs]
         if self.name in REDUCING:
             return reduce(OPERATORS[self.op], inputs)
-        if self.name in MAIL:
+        if self.name in P2P:
             return inputs[rank - self.root]
         return inputs[self.root] if self.name in ("broadcast", "scatter") else np.hstack(inputs)
 
@@ -62,7 +62,7 @@ def repertoire(seed):
     for name in ["all_reduce", *dice.sample(sorted(COLLECTIVES), 2)]:
         algorithm = dice.choice([None, *plait.algorithms.names(name)])
         kinds += [(name, algorithm, dice.randrange(60))] * 2
-    return [*kinds, ("barrier", None, 0), (dice.choice(MAIL), None, dice.randrange(60))]
+    return [*kinds, ("barrier", None, 0), (dice.choice(P2P), None, dice.randrange(60))]
 
 
 def choose(kinds, label, size):
@@ -73,7 +73,7 @@ def choose(kinds, label, size):
         label,
         name,
         algorithm,
-        (dice.randrange(size) if name in MAIL else root) % size,
+        (dice.randrange(size) if name in P2P else root) % size,
         dice.choice(["sum", *OPERATORS]),
         dice.choice(TYPES),
         dice.randint(0, longest // size),
@@ -113,7 +113,7 @@ class Attempt:
 
     def start(self):
         call, comm = self.call, self._comm
-        if call.name in MAIL:
+        if call.name in P2P:
             started = self._post((comm.rank + call.root) % comm.size)
         elif call.name == "barrier":
             started = comm.barrier(async_op=call.async_op)

@@ -28,7 +28,7 @@ class Event(NamedTuple):
     time: float  # CLOCK_MONOTONIC, which all processes have in common.
     rank: int
     what: str
-    # The members of the rank's communicator, after those of each forebear. Here and in `ranks`,
+    # The members of the rank's communicator, after those of each parent. Here and in `ranks`,
     # all are numbered as in the first.
     lineage: tuple[tuple[int, ...], ...] = ()
     since: float = 0.0  # When the step that this ends began.

@@ -133,8 +133,8 @@ class Rank:
         return fault and fault.moment == moment and self.calls_made >= fault.number
 
     def perhaps_distort(self, call, size):
-        # A collective in place of mail would be a deadlock of the program's own making.
-        if not self.is_due("call") or self.fault.kind != "mismatch" or call.name in calls.MAIL:
+        # A collective in place of p2p would be a deadlock of the program's own making.
+        if not self.is_due("call") or self.fault.kind != "mismatch" or call.name in calls.P2P:
             return call
         self.fault = None
         if size == 1:

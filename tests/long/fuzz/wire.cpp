@@ -12,7 +12,7 @@ using namespace plait::testing;
 namespace {
 
 const std::map<std::string_view, void (*)(Input&, World&)> kParsers = {
-    {"frames", fuzz_frames}, {"link", fuzz_control_socket}, {"greeting", fuzz_hello},
+    {"frames", fuzz_frames}, {"control", fuzz_control_socket}, {"hello", fuzz_hello},
     {"stream", fuzz_stream}, {"packets", fuzz_packets},
 };
 

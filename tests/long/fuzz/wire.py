@@ -11,7 +11,7 @@ from tests.long.sanitizers import BUILD, ROOT, plans
 FOLDER = ROOT / "build" / "fuzz"  # The corpus grows from run to run.
 
 # Each one's share of the time. Those that need sockets are slower, and have more to explore.
-PARSERS = {"frames": 0.1, "link": 0.2, "greeting": 0.1, "stream": 0.5, "packets": 0.1}
+PARSERS = {"frames": 0.1, "control": 0.2, "hello": 0.1, "stream": 0.5, "packets": 0.1}
 
 # No input is longer than a kilobyte, so an allocation of this size is one that a peer has dictated.
 _LIMITS = ["-max_len=1024", "-len_control=0", "-malloc_limit_mb=32", "-timeout=30"]

@@ -16,7 +16,7 @@ SLICE = 64 << 10  # The least with which a loan is pulled.
 SCENARIOS = [
     "collectives",
     "background",
-    "mail",
+    "p2p",
     "several_threads",
     "late_rank",
     "abort",
@@ -72,7 +72,7 @@ def test_there_is_no_race(run, transport, scenario):
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("scenario", ["collectives", "mail"])
+@pytest.mark.parametrize("scenario", ["collectives", "p2p"])
 @pytest.mark.parametrize("flag", ["slot", "consumed"])
 def test_a_flag_stored_without_release_is_reported(run, flag, scenario):
     result = run("shm", scenario, weakened=flag)

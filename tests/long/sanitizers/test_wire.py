@@ -4,13 +4,13 @@ import pytest
 
 from tests.long.fuzz import wire
 
-RUNS = {"frames": 3000, "link": 300, "greeting": 300, "stream": 1500, "packets": 3000}
+RUNS = {"frames": 3000, "control": 300, "hello": 300, "stream": 1500, "packets": 3000}
 
 # As tests/long/fuzz/stream.cpp reads them: rank 1 sends 16 words, and rank 0 receives them.
-A_LETTER = [1, 1, 0, 0, 3, 1]
+A_MESSAGE = [1, 1, 0, 0, 3, 1]
 ALTER_IT = [0, 4, 1, 0, 0]
 FINDINGS = {
-    "a letter with one word of its sixteen": ("stream", [*A_LETTER, *ALTER_IT, 3, 1]),
+    "a message with one word of its sixteen": ("stream", [*A_MESSAGE, *ALTER_IT, 3, 1]),
     "the same before its receive": (
         "stream",
         [1, 1, 2, 0, 3, 1, *ALTER_IT, 3, 1, 0, 0, 5, 1, 1, 1, 0, 3, 1],

@@ -34,7 +34,7 @@ def there_and_back(_):
     )  # Or they would be lent where that is faster.
     comm = plait.init()
     for length in (65_537, 98_303, 98_304, 262_143, 262_144, 262_145, 400_001, 1_048_577):
-        # Short letters ahead leave fewer places for the slices. Each turn trades a buffer.
+        # Short sends ahead leave fewer places for the slices. Each turn trades a buffer.
         for ahead in (0, 3, 7, 0):
             x = np.random.default_rng([length, ahead]).integers(256, size=length, dtype=np.uint8)
             for sender in (0, 1):

@@ -62,8 +62,8 @@ def test_one_file_has_every_ranks_calls_and_only_this_jobs(tmp_path):
         facts = calls[0]["args"]
         assert (facts["number"], facts["bytes"]) == (1, 4000) and "ring" in facts["algorithm"]
         assert facts["call"] == "all_reduce(float32[1000], sum)"
-        mail = sorted(event["name"] for event in found[rank, "world: messages"])
-        assert mail == ["recv"] * 3 + ["send"] * 3
+        messages = sorted(event["name"] for event in found[rank, "world: messages"])
+        assert messages == ["recv"] * 3 + ["send"] * 3
         assert found[rank, "world"][-1]["name"] == "broadcast"
     waiting, early, late = (
         next(event for event in found[rank, f"world/{ODD_NAME}"] if event["ph"] == phase)

@@ -207,7 +207,7 @@ void run_scenario(std::string_view name, Rank& rank) {
   const std::map<std::string_view, void (*)(Rank&)> scenarios = {
       {"collectives", collectives},
       {"background", background},
-      {"mail", p2p},
+      {"p2p", p2p},
       {"several_threads", several_threads},
       {"late_rank", late_rank},
       {"abort", [](Rank& rank) { abort_midway(rank, nullptr); }},
