@@ -22,17 +22,17 @@ ABSENT = -1
 REDUCTION, CONVERSION = range(2)
 
 
-def _enumerators(name: str, file: str = "reduce.h") -> list[str]:
-    header = re.sub(r"//.*", "", (ROOT / "native/kernels" / file).read_text())
+def _enumerators(name: str, file: str) -> list[str]:
+    header = re.sub(r"//.*", "", (ROOT / "native" / file).read_text())
     body = re.search(rf"enum class {name}\b[^{{]*{{([^}}]*)}}", header)
     assert body, f"{file} has no enum {name}"
-    return re.findall(r"\w+", body[1])
+    return re.findall(r"[a-z]\w*", body[1])
 
 
 # Read from the header, so that a new type or operator cannot go untested.
-TYPES = _enumerators("DataType")
-OPERATORS = _enumerators("Operator")
-PRECISIONS = _enumerators("Precision", "quantization.h")
+TYPES = _enumerators("DataType", "kernels/reduce.h")
+OPERATORS = _enumerators("Operator", "constants.h")
+PRECISIONS = _enumerators("Precision", "constants.h")
 
 
 def build(name: str, *options: str) -> Path:
