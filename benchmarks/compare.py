@@ -16,29 +16,31 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-import choice
-import churn
-import compiling
-import decoding
-import faults
-import footprint
-import inference
-import jax_graphs
-import network
-import one_device_torch
-import perplexity
-import placements
-import predictions
-import pytorch
-import reproducible
-import speed
-import synthesis
-import training
-import variety
-from command import add_common_options, hardware, machine, open_console, run
-from interleave import CONTENDERS
-from jobs import JobError
-from report import show_figures, show_table, show_targets
+from harness.command import add_common_options, hardware, machine, open_console, run
+from harness.interleave import CONTENDERS
+from harness.jobs import JobError
+from harness.report import show_figures, show_table, show_targets
+from sections import (
+    choice,
+    churn,
+    compiling,
+    decoding,
+    faults,
+    footprint,
+    inference,
+    jax_graphs,
+    network,
+    one_device_torch,
+    perplexity,
+    placements,
+    predictions,
+    pytorch,
+    reproducible,
+    speed,
+    synthesis,
+    training,
+    variety,
+)
 
 SECTIONS = {
     "all-reduce": speed.all_reduce,

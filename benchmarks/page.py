@@ -15,12 +15,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from command import run
 from compare import lacking
-from jobs import HERE
-from report import cell, figure_row
+from harness.command import run
+from harness.jobs import BENCHMARKS
+from harness.report import cell, figure_row
 
-PAGE, PLOT = HERE.parent / "docs/reference/performance.md", HERE.parent / "docs/reference/speed.svg"
+PAGE, PLOT = (
+    BENCHMARKS.parent / "docs/reference/performance.md",
+    BENCHMARKS.parent / "docs/reference/speed.svg",
+)
 MARKED = re.compile(r"<!-- ([\w -]+) -->\n.*?<!-- end -->", re.DOTALL)
 
 # Of the tables that are too long for the page, the rows that it shows, with tabs between cells.
@@ -70,7 +73,7 @@ def markdown(arguments: str, more: str, processor: str, results: list[dict[str, 
 
 def remake(arguments: str, text: Path | None) -> bool:
     """In a process of its own, so that no section inherits another's memory."""
-    command = [sys.executable, HERE / "compare.py", *arguments.split(), "--json"]
+    command = [sys.executable, BENCHMARKS / "compare.py", *arguments.split(), "--json"]
     done = subprocess.run([*command, *["--text", text] * bool(text)], stdout=subprocess.PIPE)
     if done.returncode or not done.stdout:
         return False
@@ -82,7 +85,7 @@ def remake(arguments: str, text: Path | None) -> bool:
         MARKED.sub(lambda old: new if old[1] == arguments else old[0], PAGE.read_text())
     )
     if arguments == "all-reduce":
-        from plot import draw_all_reduce
+        from harness.plot import draw_all_reduce
 
         draw_all_reduce(results[0]["samples"], PLOT)
     return True

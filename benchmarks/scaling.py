@@ -25,13 +25,13 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Self
 
-import command
-from interleave import Series, paired
-from jobs import Job, JobError, direct, separate_cores
-from peers import SystemMpi
-from report import cell, show_table
+from harness import command
+from harness.interleave import Series, paired
+from harness.jobs import Job, JobError, direct, separate_cores
+from harness.peers import SystemMpi
+from harness.report import cell, show_table
 from rich.console import Console
-from speed import KIB, MIB
+from sections.speed import KIB, MIB
 
 from plait._util.text import counted
 from plait.cli.sizes import size_name
@@ -143,8 +143,8 @@ def table(title: str, columns: list[str], rows: list[list[object]]) -> str:
 class Contest:
     """The contenders' jobs at one rank count. One that fails is ended, and the others go on."""
 
-    def __init__(self, ranks: int, report: Report, deadline: float, patience: float) -> None:
-        self.ranks, self.report, self.deadline, self.patience = ranks, report, deadline, patience
+    def __init__(self, ranks: int, report: Report, deadline: float, timeout: float) -> None:
+        self.ranks, self.report, self.deadline, self.timeout = ranks, report, deadline, timeout
         self.jobs: list[Job] = []
         self.order = random.Random(0)  # So that nobody always inherits the same one's caches.
 
@@ -154,11 +154,11 @@ class Contest:
             launchers, title = [mpi.launcher(self.ranks, self.ranks > len(cores))], mpi.name
         else:
             launchers = direct(self.ranks, PLAIN_TORCH if name == "gloo" else None)
-        program, patience = ["every", name], self._within_deadline(START[name])
-        if not patience:
+        program, timeout = ["every", name], self._within_deadline(START[name])
+        if not timeout:
             return self.report.fail(self.ranks, f"no time was left to start {title}")
         try:
-            self.jobs.append(Job(title, self.ranks, program, launchers, (), cores, patience))
+            self.jobs.append(Job(title, self.ranks, program, launchers, (), cores, timeout))
         except (JobError, OSError) as error:
             self.report.fail(self.ranks, error)
 
@@ -169,9 +169,9 @@ class Contest:
             series = case.get(job.name) or Series(job, nbytes, collective)
             try:
                 if not series.rounds:  # Gloo's calls are too long for the first use to mislead.
-                    job.patience = self._within_deadline(self.patience)
+                    job.timeout = self._within_deadline(self.timeout)
                     series.calibrate(tries=1 if job.name == "gloo" else 3)
-                job.patience = self._within_deadline(self.patience)
+                job.timeout = self._within_deadline(self.timeout)
                 series.rounds.append(series.burst())
                 case[job.name] = series
             except JobError as error:
@@ -199,7 +199,7 @@ def measure(contest: Contest, options: argparse.Namespace, share: float) -> None
     """
     report, ranks, began = contest.report, contest.ranks, time.monotonic()
     last = contest.deadline - min(
-        contest.patience, options.seconds / 4
+        contest.timeout, options.seconds / 4
     )  # The last burst must fit too.
     until = began + share * (last - began)
     for done in range(options.rounds):
@@ -280,7 +280,7 @@ def parse() -> argparse.Namespace:
         "--rounds", type=command.rounds, default=11, help="turns for each contender, if time allows"
     )
     add("--seconds", type=float, default=WHOLE_RUN, help="the limit for the whole run")
-    add("--patience", type=float, default=BURST, help="the seconds that one burst may take")
+    add("--timeout", type=float, default=BURST, help="the seconds that one burst may take")
     options, cores = parser.parse_args(), len(processors())
     if unknown := [name for name in options.contenders if name not in CONTENDERS]:
         parser.error(f"unknown name {unknown[0]!r}; choose from {', '.join(CONTENDERS)}")
@@ -307,7 +307,7 @@ def main() -> int:
         # More ranks take longer. What one count does not use goes to the later ones.
         weights = [count**0.5 for count in options.ranks[position:]]
         began = time.monotonic()
-        with Contest(ranks, report, deadline, options.patience) as contest:
+        with Contest(ranks, report, deadline, options.timeout) as contest:
             for name in names:
                 contest.start(name, mpi)
             measure(contest, options, weights[0] / sum(weights))

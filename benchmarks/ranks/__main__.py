@@ -1,4 +1,4 @@
-"""One rank: `python -m ranks SOCKET CORES PROGRAM [ARGUMENT ...]`, started by jobs.py."""
+"""One rank: `python -m ranks SOCKET CORES PROGRAM [ARGUMENT ...]`, started by harness/jobs.py."""
 
 import importlib
 import os

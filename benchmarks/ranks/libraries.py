@@ -139,7 +139,7 @@ class Idle(TorchDistributed):
 
     def __init__(self) -> None:
         import plait
-        from ranks import idle
+        from ranks.frameworks import idle
 
         idle.register(idle.Idle)
         super().__init__("idle")

@@ -7,9 +7,9 @@
 #include <memory>
 #include <optional>
 
+#include "bindings/arrays/view.h"
 #include "bindings/callbacks.h"
 #include "bindings/plans.h"
-#include "bindings/view.h"
 #include "engine/engine.h"
 #include "engine/kernel_status.h"
 #include "transport/shm/heap.h"

@@ -43,7 +43,7 @@ def test_a_wrong_value_or_a_hang_fails_the_run_but_not_the_next_job(shell, tmp_p
     path = os.pathsep.join([str(tmp_path), shell.env["PYTHONPATH"]])
     options = "--ranks 2,3,4 --sizes 1K --collectives gather --rounds 1 --contenders plait,mpi"
     done, found = scaling(
-        shell, *options.split(), "--patience", "4", PYTHONPATH=path, PATH=str(tmp_path)
+        shell, *options.split(), "--timeout", "4", PYTHONPATH=path, PATH=str(tmp_path)
     )
     assert done.returncode == 2
     wrong, hung = found["failures"]

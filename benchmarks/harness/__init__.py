@@ -1,0 +1,1 @@
+"""What the sections share: jobs, peers, interleaved timing and reports."""

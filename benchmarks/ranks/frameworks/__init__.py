@@ -1,0 +1,1 @@
+"""The programs of ranks that use PyTorch or JAX."""
