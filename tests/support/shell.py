@@ -1,6 +1,7 @@
 """Run commands as a user would, with a deadline, and find what they left behind."""
 
 import os
+import re
 import select
 import signal
 import subprocess
@@ -41,6 +42,11 @@ def plait_after(source):
         "-c",
         f"{source}; import runpy; runpy.run_module('plait', {{}}, '__main__')",
     ]
+
+
+def without_progress(stderr):
+    """`plait simulate` and `plait synthesize` log their progress if the machine is slow."""
+    return re.sub(r"(?m)^\d+ s: .*\n", "", stderr)
 
 
 def wait_until(condition, seconds=DEADLINE, pause=0.01):

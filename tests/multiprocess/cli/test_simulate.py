@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.multiprocess.cli.test_compile import output
+from tests.support.shell import without_progress
 
 ROOT = Path(__file__).parents[3]
 SMI = "\tGPU0\tGPU1\nGPU0\t X \tNV2\nGPU1\tNV2\t X \n"
@@ -15,7 +16,7 @@ SMI = "\tGPU0\tGPU1\nGPU0\t X \tNV2\nGPU1\tNV2\t X \n"
 
 def plait(shell, command, status=0):
     done = shell.run(*command.split())
-    return output(done, status), done.stderr.decode()
+    return output(done, status), without_progress(done.stderr.decode())
 
 
 def test_from_a_topology_to_a_schedule_that_is_checked_simulated_drawn_and_run(shell):

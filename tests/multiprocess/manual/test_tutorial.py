@@ -4,6 +4,8 @@ import re
 import shlex
 from pathlib import Path
 
+from tests.support.shell import without_progress
+
 TEXT = (Path(__file__).parents[3] / "docs/guides/tutorial.md").read_text()
 
 
@@ -18,7 +20,7 @@ def follow(shell, command, shown):
     done = shell.run(*shlex.split(words)[1:])
     if target:
         (shell.folder / target).write_bytes(done.stdout)
-    printed = (done.stderr + done.stdout * (not target)).decode()
+    printed = without_progress(done.stderr.decode()) + ("" if target else done.stdout.decode())
     pattern = ".*".join(map(re.escape, shown.replace("\n...", "...").split("...")))
     assert re.fullmatch(pattern, printed, re.DOTALL), printed
     assert done.returncode == ("is wrong" in shown)

@@ -1,6 +1,5 @@
 """What a student gets from `pip install .` on a laptop."""
 
-import re
 import shutil
 import sys
 from functools import partial
@@ -10,6 +9,7 @@ from pathlib import Path
 import pytest
 from scikit_build_core.settings.skbuild_read_settings import SettingsReader
 
+from tests.support.shell import without_progress
 from tests.unit.packaging.installation import ROOT, Installation
 
 pytestmark = pytest.mark.slow
@@ -34,8 +34,7 @@ def laptop(installation):
 
 
 def output(done):
-    complaints = re.sub(r"(?m)^\d+ s: .*\n", "", done.stderr)  # A slow command shows its progress.
-    assert (done.returncode, complaints) == (0, ""), done.stderr
+    assert (done.returncode, without_progress(done.stderr)) == (0, ""), done.stderr
     return done.stdout
 
 
