@@ -42,10 +42,11 @@ def read_call(
         raise ValueError(f"unknown protocol {protocol!r}: choose from ll, ll128, simple")
     if channels is not None and operator.index(channels) < 1:
         raise ValueError(f"a schedule needs at least one channel, not {channels}")
-    if element_bytes not in (None, 2, 4) and find_precision(precision):
+    wanted = find_precision(precision)
+    if wanted and element_bytes not in (None, 2, 4):
         raise ValueError(f"a precision is for floats of 2 or 4 bytes, not {element_bytes}")
 
-    spec, wanted = CallSpec(collective, dtype, op, counts is not None), find_precision(precision)
+    spec = CallSpec(collective, dtype, op, counts is not None)
     spec.check(wanted)
     if not (wanted and element_bytes):
         element_bytes = spec.element_bytes

@@ -102,14 +102,13 @@ class CallSpec:
             raise ValueError(reason)
 
     def plan_key(self, root: int = 0, reproducible: bool = False) -> PlanKey:
-        """For a call that names no algorithm and no precision."""
+        """For an exact call that names no algorithm."""
         return PlanKey(
             self.collective,
             root,
             self.rounding,
             self.is_alltoallv,
             in_rank_order=reproducible and self.depends_on_order,
-            element_bytes=0 if self.why_exact() else self.element_bytes,
         )
 
     @property
