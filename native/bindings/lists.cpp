@@ -1,5 +1,7 @@
 // The part of Invocation that takes in a list of one array for each rank.
 
+#include <nanobind/stl/vector.h>
+
 #include "bindings/invocation.h"
 
 namespace plait {
@@ -45,6 +47,14 @@ Invocation::Counts Invocation::take_list(unsigned side) {
     communicator_.require_writable(views[rank], arrays[rank], role.c_str(), false);
     for (int earlier = 0; earlier < rank; ++earlier) {
       if (!surely_overlap(arrays[earlier], arrays[rank])) continue;
+      // PyTorch lets a list repeat a tensor, which then keeps the last of those ranks' blocks.
+      if (communicator_.ignores_shapes && arrays[earlier].same_view(arrays[rank])) {
+        View& view = views[earlier];
+        const nb::object spare = call_python(communicator_.callbacks.allocate, view.object,
+                                             Counts{rows[earlier]}, view.type->name.text, view.gpu);
+        communicator_.open(view, arrays[earlier], spare[0], "out");
+        continue;
+      }
       raise(PyExc_ValueError, item_name(side, earlier) + " and " + role +
                                   " share memory, but each rank's block needs its own");
     }

@@ -29,6 +29,7 @@ nb::object read_memory(pid_t pid, std::uint64_t address, std::size_t bytes) {
 void define_call_support(nb::module_& module) {
   using Of = Communicator&;
   module.def("refuse", [](Of of, const std::string& name) { of.engine().refuse(intern(name)); });
+  module.def("count_collectives", [](Of of) { return of.engine().issued(); });
   module.def("abort", [](Of of, std::string why) { of.abort(std::move(why)); });
   module.def("raise_if_failed", &Communicator::raise_if_failed);
   module.def("raise_timeout", &Communicator::raise_timeout);

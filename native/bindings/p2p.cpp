@@ -9,7 +9,7 @@ namespace {
 using enum Parameter;
 
 const Signature kSend{"send", {x, dst, tag}, {async_op}, {x, dst}};
-const Signature kRecv{"recv", {x, src, tag}, {async_op}, {x}};
+const Signature kRecv{"recv", {x, src, tag}, {async_op, at_most}, {x}};
 const Signature kSendRecv{"sendrecv", {x, dst, out, src, tag}, {async_op}, {x, dst, out}};
 
 void address(Operation& operation, Request::Kind kind, int peer, const Arguments& arguments) {
@@ -40,6 +40,7 @@ void prepare_receive(Communicator& communicator, const Arguments& arguments, Ope
 
 void prepare_recv(Communicator& communicator, const Arguments& arguments, Operation& operation) {
   prepare_receive(communicator, arguments, operation, x);
+  operation.request.takes_less = arguments[at_most].is(Py_True);
 }
 
 bool is_on_gpu(const Operation& send, const Operation& receive) {

@@ -196,7 +196,9 @@ bool P2pEngine::take_in(int rank) try {
 void P2pEngine::match(Request& receive, int sender, const Header& message,
                       const std::byte* payload) {
   const ElementType& type = *receive.call.type;
-  if (message.extent != receive.output.bytes || (message.digest & kTypeMask) != type_code(type)) {
+  const bool fits = receive.takes_less ? message.extent <= receive.output.bytes
+                                       : message.extent == receive.output.bytes;
+  if (!fits || (message.digest & kTypeMask) != type_code(type)) {
     throw MessageMismatch{
         sender, "rank " + std::to_string(sender) + " sent " + describe_message(message) +
                     " with tag " + std::to_string(tag_of(message)) + ", but rank " +
@@ -204,6 +206,7 @@ void P2pEngine::match(Request& receive, int sender, const Header& message,
                     std::to_string(receive.output.bytes / std::max<std::size_t>(type.bytes, 1)) +
                     "]"};
   }
+  if (receive.takes_less) receive.output.bytes = message.extent;
   Peer& peer = peers_[sender];
   if (receive.peer < 0) {
     receive.peer = sender;

@@ -256,6 +256,7 @@ class Closing:
 # For the calls that Python makes or finishes.
 
 def refuse(comm: Communicator, name: str, /) -> None: ...  # Uses up a collective's number.
+def count_collectives(comm: Communicator, /) -> int: ...  # Those issued, refused ones too.
 def abort(comm: Communicator, why: str, /) -> None: ...
 def raise_if_failed(comm: Communicator, /) -> None: ...
 def raise_timeout(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from plait import _native
 from plait._native import (
     abort,
+    count_collectives,
     fault_in,
     ignore_shapes,
     raise_if_failed,
@@ -33,7 +34,9 @@ __all__ = [
     "calls_in_python",
     "checking",
     "close_or_fail",
+    "count_collectives",
     "earlier_calls",
+    "ends_within",
     "fault_in",
     "ignore_shapes",
     "join",
@@ -73,6 +76,11 @@ def earlier_calls(comm: Communicator, async_op: bool) -> list[Any]:
     if gpu and handles:
         gpu.await_calls(comm)
     return handles
+
+
+def ends_within(handle: Any, seconds: float) -> bool:
+    """Work on a call for so long, if it is the engine's alone. It raises only for a signal."""
+    return _native.outlast(handle, seconds) if type(handle) is _native.Work else handle.done()
 
 
 def await_writers(comm: Communicator, tensor: Tensor) -> None:

@@ -14,6 +14,8 @@ from tests.frameworks.pytorch import spellings
 from tests.frameworks.pytorch.tensors import total
 from tests.support import startup_clock
 
+GPU = torch.device("cuda", 0)
+
 
 def subgroups(rank, size):
     for members, backend in (
@@ -64,23 +66,20 @@ def starting_again(rank, size):
         assert total(1) == size
 
 
-def mixed_strings_are_refused(rank, size):
-    for asked in (
-        "cpu:plait,cuda:nccl",
-        "cuda:gloo,cpu:plait",
-        "cpu:gloo,cuda:plait",
-        "cpu:plait,xpu:plait",
-    ):
+def mixed_strings_need_a_backend(rank, size):
+    mixed = ("cpu:plait,cuda:nccl", "cuda:gloo,cpu:plait", "cpu:gloo,cuda:plait")
+    for asked in () if spellings.HAS_BACKEND else (*mixed, "cpu:plait,xpu:plait"):
         with pytest.raises(ValueError, match=f'(cannot share a group|and not).*"{asked}"'):
             dist.new_group([0, 1], backend=asked)
     assert total(1, dist.new_group()) == size
 
 
 def groups_may_name_a_gpu(rank, size):
-    for asked in ("cuda:plait", "cpu:plait,cuda:plait"):
-        assert total(1, dist.new_group(backend=asked)) == size
-    group = dist.new_group(device_id=torch.device("cuda", 0))
-    assert total(1, group) == size and group._device_types == [torch.device("cpu")]
+    assert total(1, dist.new_group(backend="cpu:plait,cuda:plait")) == size
+    assert total(1, dist.new_group([0, 1, 2], None, "cpu:plait,cuda:plait", device_id=GPU)) == size
+    if not spellings.HAS_BACKEND:  # Such a group serves the CPU, whatever it was asked for.
+        assert total(1, dist.new_group(backend="cuda:plait")) == size
+        assert total(1, dist.new_group(device_id=GPU)) == size
 
 
 def test_groups(on_ranks):
@@ -89,7 +88,7 @@ def test_groups(on_ranks):
         subgroups,
         destroying_releases_descriptors,
         starting_again,
-        mixed_strings_are_refused,
+        mixed_strings_need_a_backend,
         groups_may_name_a_gpu,
         a_group_that_only_its_members_make,
     )

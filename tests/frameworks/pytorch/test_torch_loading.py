@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from plait.integrations.torch import register
-from tests.frameworks.pytorch import ranks
+from tests.frameworks.pytorch import ranks, spellings
 
 
 def test_import_of_torch_registers_the_backend_and_loads_no_more(python):
@@ -24,7 +24,7 @@ print(*sorted(name for name in sys.modules if name.startswith("plait")))
 
 def test_the_backend_may_be_imported_before_torch(python):
     source = """
-import plait.integrations.torch.group, torch
+import plait.integrations.torch.collectives, torch
 assert "plait" in torch.distributed.Backend.backend_list
 """
     python("-c", source)
@@ -49,7 +49,7 @@ def requests(rank, first):
         dist.all_reduce(x := torch.ones(1), group=group)
         assert x.item() == 2
     dist.monitored_barrier(groups[2])
-    return [dist.get_backend(groups[2]), *(group.name() for group in groups)]
+    return [group.name() for group in groups]
 
 
 def registered_again(rank, first):
@@ -61,7 +61,7 @@ def registered_again(rank, first):
 def test_the_setting_is_read_when_torch_is_imported(shell):
     script = shell.script(f"from {__name__} import requests; print(*requests(rank, 'gloo'))")
     done = shell.run("run", "-n", 2, script, env={"PLAIT_REPLACE_GLOO": "1"})
-    assert done.stdout.decode().count(" ".join(["plait"] * 5)) == 2, done.stderr.decode()
+    assert done.stdout.decode().count(" ".join(["plait"] * 4)) == 2, done.stderr.decode()
     (line,) = done.stderr.decode().splitlines()
     assert "PLAIT_REPLACE_GLOO" in line
 
@@ -72,22 +72,25 @@ def test_the_setting_is_read_when_torch_is_imported(shell):
 )
 def test_requests_for_gloo(tmp_path, setting, first, served_by):
     env = {"PLAIT_REPLACE_GLOO": setting}
-    assert ranks.run(tmp_path, 2, registered_again, first, env=env) == [[served_by] * 5] * 2
+    assert ranks.run(tmp_path, 2, registered_again, first, env=env) == [[served_by] * 4] * 2
 
 
 def test_a_program_that_sets_the_variable_late_registers_again(python):
     source = """
 import os, torch.distributed as dist
 from plait.integrations.torch import register
+from tests.frameworks.pytorch import spellings
 os.environ["PLAIT_REPLACE_GLOO"] = "1"
 dist.init_process_group("plait", store=dist.HashStore(), rank=0, world_size=1)
 assert dist.new_group(backend="gloo").name() == "gloo"
 register()
-assert dist.new_group(backend="gloo").name() == "plait"
+assert (group := dist.new_group(backend="gloo")).name() == "plait"
+assert dist.get_backend(group) == ("gloo" if spellings.HAS_BACKEND else "plait")
 """
     python("-c", source)
 
 
+@pytest.mark.skipif(spellings.HAS_BACKEND, reason="it is new enough")
 def test_a_mixed_string_is_refused_when_it_is_the_first_to_name_plait(python):
     source = """
 import os, pytest, torch.distributed as dist

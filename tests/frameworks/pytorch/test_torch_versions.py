@@ -22,7 +22,7 @@ def test_installing_plait_adds_a_name_and_changes_nothing_else(python):
 
     without, installed = census("0"), census("1", "--use-plait")
     assert not without["loaded"]
-    assert "plait.integrations.torch.selection" not in installed["loaded"]
+    assert "plait.integrations.torch.groups" not in installed["loaded"]
     assert "gloo" in without["behaviour"]["cpu:gloo"]
     assert installed["behaviour"] == without["behaviour"]
     assert installed["behaviour after use"] == without["behaviour"]
@@ -61,13 +61,13 @@ start("gloo")
 dist.barrier()
 os.environ["PLAIT_REPLACE_GLOO"] = "1"
 register()
-with refused("PLAIT_REPLACE_GLOO"):
+with refused('(PLAIT_REPLACE_GLOO|The "plait" backend)'):
     dist.new_group(backend="gloo")
 """
 
 
 def test_an_old_pytorch_is_refused_only_when_plait_is_asked_for(python):
-    """On one that is new enough, the floors are raised."""
+    """The floors are raised, to make this one old."""
     major, minor = _compat.version()
     python("-c", TOO_OLD.format(newer=(major, minor + 1)))
 
@@ -88,12 +88,11 @@ def test_the_graph_pass_names_the_version_that_it_needs():
         plait.optimize(graph)
 
 
-@pytest.mark.skipif(_compat.version() < _compat.MIN_FOR_BACKEND, reason="it is too old")
 def test_the_private_names_exist():
-    for path in (_compat._NAMES | _compat._WRAPPED).values():
-        _compat._find(path)
+    for path in _compat._NAMES.values():
+        _compat.find(path)
     with pytest.raises(ImportError, match=r"needs torch\._C\.absent, which PyTorch 2.* lacks"):
-        _compat._find("torch._C:absent")
+        _compat.find("torch._C:absent")
 
 
 class Wrapper(torch.Tensor):

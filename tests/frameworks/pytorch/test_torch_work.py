@@ -188,7 +188,7 @@ def comm_debug_mode_counts_as_for_gloo(rank, size):
     assert counts[0] == counts[1] and sum(counts[0].values()) == 3
 
 
-def fake_tensors_pass_and_tracers_are_refused(rank, size):
+def fake_tensors_pass_and_no_trace_drops_a_call(rank, size):
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -198,9 +198,12 @@ def fake_tensors_pass_and_tracers_are_refused(rank, size):
 
     with FakeTensorMode():
         assert summed(torch.ones(3 + rank)).shape == (3 + rank,)
-    for trace in (make_fx(summed), lambda x: torch.jit.trace(summed, x)):
-        with pytest.raises(NotImplementedError, match="would leave out all_reduce"):
-            trace(torch.ones(3))
+    if spellings.HAS_BACKEND:
+        assert make_fx(summed)(torch.ones(3))(torch.ones(3)).tolist() == [size + 1] * 3
+    else:
+        for trace in (make_fx(summed), lambda x: torch.jit.trace(summed, x)):
+            with pytest.raises(NotImplementedError, match="would leave out allreduce"):
+                trace(torch.ones(3))
     assert total(1) == size
 
 
@@ -208,7 +211,7 @@ def test_tools(on_ranks):
     on_ranks(
         2,
         *(the_profiler_sees_calls, comm_debug_mode_counts_as_for_gloo),
-        fake_tensors_pass_and_tracers_are_refused,
+        fake_tensors_pass_and_no_trace_drops_a_call,
     )
 
 

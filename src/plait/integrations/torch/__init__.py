@@ -6,16 +6,31 @@ heavy, and nothing of PyTorch's at the top: that would be circular for whoever i
 
 import logging
 import os
-from typing import TYPE_CHECKING, Any
+from collections import UserList
+from functools import cached_property
+from typing import Any
 
 from plait.integrations.torch import _compat
 from plait.integrations.torch.names import DEVICE_TYPES, NAME
 
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
-
 # The spellings of the settings table, which is too heavy to load with every `import torch`.
 _OFF = ("", "0", "false", "no", "off")
+
+
+class _Devices(UserList[str]):
+    """Those that the backend claims. Parts of PyTorch put their tensors on any GPU listed here.
+
+    Counting the GPUs loads a vendor's library, so it waits until a program asks for Plait.
+    """
+
+    def __init__(self) -> None:
+        pass
+
+    @cached_property
+    def data(self) -> list[str]:  # type: ignore[override]
+        import torch
+
+        return list(DEVICE_TYPES) if torch.cuda.device_count() else ["cpu"]
 
 
 def register() -> None:
@@ -24,43 +39,32 @@ def register() -> None:
     Without that setting it only adds the name. It never raises, as that would fail the import.
     """
     try:
-        import torch
         import torch.distributed as dist
 
         if not dist.is_available():
             return
         if NAME not in dist.Backend.backend_list:
-            # Asking whether there is a GPU would start its driver, which forks cannot then use.
-            has_cuda = torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
-            devices = list(DEVICE_TYPES) if has_cuda else ["cpu"]
-            dist.Backend.register_backend(NAME, _create_group, extended_api=True, devices=devices)
-            _compat.defer_plugin(NAME, _review_requests)
+            _compat.register_backend(NAME, _create)
+            dist.Backend.backend_capability[NAME] = _Devices()  # type: ignore[assignment]
+            if not _compat.has_backend_class():
+                _compat.defer_plugin(NAME, _review_requests)
         # A bad value counts as set, so that the first group reports it.
         if os.environ.get("PLAIT_REPLACE_GLOO", "").strip().lower() not in _OFF:
-            from plait.integrations.torch.selection import heed_replace_gloo
+            from plait.integrations.torch.groups import replace_gloo
 
-            heed_replace_gloo()
+            replace_gloo(announce=True)
     except Exception as error:
         # Not `warnings.warn`, which a filter can turn into an exception.
         logging.getLogger(__name__).warning("PyTorch refused the %r backend: %r", NAME, error)
 
 
 def _review_requests() -> None:
-    from plait.integrations.torch.selection import review_requests
+    from plait.integrations.torch.groups import review_requests
 
     review_requests()
 
 
-def _create_group(request: Any, _options: object) -> "ProcessGroup":
-    from plait.integrations.torch.selection import refuse_mixed, review_requests
-    from plait.runtime.engine import require_engine
+def _create(given: Any, options: object) -> Any:
+    from plait.integrations.torch.groups import create
 
-    _compat.require(_compat.MIN_FOR_BACKEND, f'The "{NAME}" backend')
-    review_requests()
-    refuse_mixed(_compat.backend_being_made())  # This request may have begun before the review.
-    require_engine()
-    from plait.integrations.torch import detours
-    from plait.integrations.torch.group import PlaitGroup
-
-    detours.install()
-    return PlaitGroup(request)
+    return create(given, options)

@@ -1,20 +1,24 @@
 """PyTorch's private names, and what differs between its versions.
 
 Every `import torch` loads this module, on any version. So it imports nothing of PyTorch's at the
-top, and looks a private name up only when a module of the backend imports it from here.
+top, and looks a private name up only when a module of the backend imports it from here. What a
+Plait group needs only before PyTorch 2.14 is in `legacy/_compat.py`.
 """
 
 import functools
+import inspect
 import re
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable
+from datetime import timedelta
 from importlib import import_module
-from types import FrameType, FunctionType
+from types import FrameType
 from typing import Any
 
 Version = tuple[int, int]
 
-MIN_FOR_BACKEND = (2, 10)
+MIN_FOR_BACKEND = (2, 8)
 MIN_FOR_COMPILE = (2, 13)
 _MAX_TESTED = (2, 14)
 
@@ -24,38 +28,37 @@ _NATIVE_C10D = "torch._C._distributed_c10d"
 # What the backend's modules import from here, as "module:attribute".
 _NAMES = {
     "AllreduceOptions": f"{_NATIVE_C10D}:AllreduceOptions",
+    "Backend": f"{_NATIVE_C10D}:Backend",
     "allows_inflight_inputs": f"{_NATIVE_C10D}:_allow_inflight_collective_as_graph_input",
     "make_premul_sum": f"{_NATIVE_C10D}:_make_nccl_premul_sum",
     "register_work": f"{_NATIVE_C10D}:_register_work",
-    "resolve_group": f"{_NATIVE_C10D}:_resolve_process_group",
-    "work_from_future": f"{_NATIVE_C10D}:_create_work_from_future",
     "functional_operators": "torch:ops._c10d_functional",
-    "InductorBackend": "torch:_TorchCompileInductorWrapper",
     "NativeFuture": "torch._C:Future",
     "enter_profiler_event": "torch._C._autograd:_record_function_with_args_enter",
     "exit_profiler_event": "torch._C._autograd:_record_function_with_args_exit",
     "profiling": "torch._C._autograd:_profiler_enabled",
-    "jit_tracing": "torch._C:_is_tracing",
-    "count_dispatch_modes": "torch._C:_len_torch_dispatch_stack",
-    "dispatch_modes": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
 }
 
-# What Plait wraps, once a program has asked for it.
-_WRAPPED = {
-    "make_group": f"{_C10D}:_new_process_group_helper",
-    "ddp_register_hook": "torch.distributed:_register_comm_hook",
-    "ddp_register_builtin_hook": (
-        "torch.nn.parallel:DistributedDataParallel._register_builtin_comm_hook"
-    ),
-    "ddp_keep_work": f"{_NATIVE_C10D}:Reducer._set_forward_pass_work_handle",
-    "ddp_first_static_reduction": f"{_NATIVE_C10D}:Reducer._delay_all_reduce",
-}
+_NOT_FORWARDED = (
+    "is_completed",
+    "is_success",
+    "exception",
+    "result",
+    "source_rank",
+    "_source_rank",
+)
+_CALL_REDUCER = ("_engine_run_backward", "_match_all_reduce_for_bwd_pass")
 
 
 @functools.cache
 def version() -> Version:
     major, minor = re.findall(r"\d+", import_module("torch").__version__)[:2]
     return int(major), int(minor)
+
+
+def has_backend_class() -> bool:
+    """Whether Python can subclass `Backend`. A PyTorch newer than any known is assumed to."""
+    return version() >= (2, 14)
 
 
 def require(minimum: Version, what: str) -> None:
@@ -71,10 +74,10 @@ def require(minimum: Version, what: str) -> None:
 def __getattr__(name: str) -> Any:
     if name not in _NAMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return globals().setdefault(name, _find(_NAMES[name]))
+    return globals().setdefault(name, find(_NAMES[name]))
 
 
-def _find(path: str) -> Any:
+def find(path: str) -> Any:
     module, _, attributes = path.partition(":")
     try:
         return functools.reduce(getattr, filter(None, attributes.split(".")), import_module(module))
@@ -87,23 +90,27 @@ def _find(path: str) -> Any:
         ) from error
 
 
-def wrap(name: str, wrapper: Callable[[Any], Any]) -> None:
-    """Replace the function that `_WRAPPED` lists as `name` with `wrapper(function)`."""
-    function = _find(_WRAPPED[name])
-    module, _, attributes = _WRAPPED[name].partition(":")
+def wrap(path: str, wrapper: Callable[[Any], Any]) -> None:
+    """Replace the function at "module:attribute" with `wrapper(function)`."""
+    module, _, attributes = path.partition(":")
     owner, _, attribute = attributes.rpartition(".")
-    setattr(_find(f"{module}:{owner}"), attribute, wrapper(function))
+    setattr(find(f"{module}:{owner}"), attribute, wrapper(find(path)))
 
 
-# Registration and the making of groups.
+# Registration. What older versions need of it is here too, since it must not load the backend.
 
 
-def _plugins_hide_gloo() -> bool:
-    """Whether a group such as "cpu:gloo" gets no default backend once any plug-in is registered.
+def register_backend(name: str, create: Callable[[Any, object], Any]) -> None:
+    """A name that PyTorch has already keeps its devices.
 
-    Such a group is named "undefined", and has no sequence numbers.
+    A group has room for one backend of each type, and silently drops a second. All third-party
+    backends and some of NCCL's have the type CUSTOM, so Plait takes that of UCC, which PyTorch's
+    wheels lack. It must not be GLOO: DDP would then take the backend for Gloo's, and crash.
     """
-    return version() < (2, 14)
+    c10d = import_module(_C10D)
+    devices = c10d.Backend.backend_capability.get(name, ["cpu"])
+    kind = {"_backend_type": c10d.ProcessGroup.BackendType.UCC} if has_backend_class() else {}
+    c10d.Backend.register_backend(name, create, extended_api=True, devices=devices, **kind)
 
 
 class _DeferredName:
@@ -122,98 +129,196 @@ class _DeferredName:
 def defer_plugin(name: str, on_first_use: Callable[[], None]) -> None:
     """Keep a backend that was just registered out of the table of plug-ins until it is named.
 
-    `on_first_use` must see to `restore_default_backend`. Where the table does no harm, this does
-    nothing.
+    Once that table has any entry, a group such as "cpu:gloo" gets no default backend: it is named
+    "undefined", and has no sequence numbers. `on_first_use` must call `choose_backends`.
     """
-    if _plugins_hide_gloo():
-        backends, key = _find(f"{_C10D}:Backend"), name.upper()
-        setattr(backends, key, _DeferredName(name, backends._plugins.pop(key), on_first_use))
+    backends, key = find(f"{_C10D}:Backend"), name.upper()
+    setattr(backends, key, _DeferredName(name, backends._plugins.pop(key), on_first_use))
 
 
-def restore_default_backend(group: Any, asked: str, plugin: str) -> None:
-    """Give a new group the default backend that it would have had without `plugin`."""
+def choose_backends(choose: Callable[[str, int | None], str], plugin: str) -> None:
+    """Pass each new group's backend string through `choose`, with this rank's number in it.
+
+    The group also gets the default backend that it would have had without `plugin`.
+    """
     c10d = import_module(_C10D)
-    if (
-        _plugins_hide_gloo()
-        and list(c10d.Backend._plugins) == [plugin.upper()]
-        and type(group) is c10d.ProcessGroup
-        and ":" in asked
-        and plugin not in asked
-        and group.name() == "undefined"
-    ):
-        group._set_default_backend(c10d.ProcessGroup.BackendType.GLOO)
+
+    def choosing(make: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(make)
+        def choose_and_make(*arguments: Any, **named: Any) -> Any:
+            call = inspect.signature(make).bind(*arguments, **named)
+            asked = call.arguments["backend"]
+            # The backends of Torchcomms do share a group, by device.
+            if not (version() >= (2, 11) and c10d._use_torchcomms_enabled()):
+                asked = call.arguments["backend"] = choose(asked, call.arguments["group_rank"])
+            group, store = make(*call.args, **call.kwargs)
+            if (
+                list(c10d.Backend._plugins) == [plugin.upper()]
+                and type(group) is c10d.ProcessGroup
+                and ":" in asked
+                and plugin not in asked
+                and group.name() == "undefined"
+            ):
+                group._set_default_backend(c10d.ProcessGroup.BackendType.GLOO)
+            return group, store
+
+        return choose_and_make
+
+    wrap(f"{_C10D}:_new_process_group_helper", choosing)
 
 
-def uses_torchcomms() -> bool:
-    return version() >= (2, 11) and _find(f"{_C10D}:_use_torchcomms_enabled")()
+# Groups from PyTorch 2.14.
 
 
-def backends_by_device(asked: str) -> dict[str, str]:
-    return dict(_find(f"{_C10D}:BackendConfig")(asked).get_device_backend_map())
+def add_backend(group: Any, backend: Any, devices: Iterable[Any]) -> None:
+    """As the group's only one."""
+    kind = group.BackendType.CUSTOM
+    for device in devices:
+        group._register_backend(import_module("torch").device(device), kind, backend)
+    group._set_default_backend(kind)
 
 
-def backend_being_made() -> str:
-    """The backend string of the group that this thread is making. A backend is not told it."""
-    maker = _WRAPPED["make_group"].partition(":")[2]
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        if frame.f_globals.get("__name__") == _C10D and frame.f_code.co_name == maker:
-            return str(frame.f_locals["backend"])
-        frame = frame.f_back
-    raise RuntimeError("Make Plait's groups with init_process_group or new_group")
+def backends_of(group: Any) -> dict[Any, Any]:
+    """By device."""
+    return {device: group._get_backend(device) for device in group._device_types}
 
 
-def live_backends() -> list[Any]:
-    groups = list(_find(f"{_C10D}:_world").pg_map)
-    return [group._get_backend(device) for group in groups for device in group._device_types]
+def attach_flight_recorder(group: Any) -> Any:
+    """The group's calls are recorded until the result's `remove` is called."""
+    return find(f"{_NATIVE_C10D}:FlightRecorderHook").attach(group)
+
+
+def timeout_of(options: object) -> timedelta | None:
+    """That of a backend's options."""
+    return getattr(options, "_timeout", None)
+
+
+class PrivateBackendMethods:
+    """The methods with private names that PyTorch calls on a backend."""
+
+    count_collectives: Callable[[], int]
+    named: Callable[[str], None]
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self.count_collectives()
+
+    def _set_sequence_number_for_group(self) -> None:
+        """All ranks count from zero."""
+
+    def _set_group_uid(self, name: str) -> None:
+        super()._set_group_uid(name)  # type: ignore[misc]
+        self.named(name)
+
+
+class PrivateWorkMethods:
+    source_rank: Callable[[], int]
+
+    def _source_rank(self) -> int:
+        return self.source_rank()
+
+
+def name_groups(is_ours: Callable[[Any], bool], name: str, uses_gpu: Callable[[], bool]) -> None:
+    """Wrap the two methods that name a group's backend, which know only PyTorch's own.
+
+    ShardedTensor asks the private one whether a group is Gloo's, and otherwise asks for a GPU.
+    """
+
+    def naming(choose: Callable[[], str], method: Callable[[Any], str]) -> Callable[[Any], str]:
+        return functools.wraps(method)(lambda group: choose() if is_ours(group) else method(group))
+
+    group = f"{_NATIVE_C10D}:ProcessGroup"
+    wrap(f"{group}.name", functools.partial(naming, lambda: name))
+    private = functools.partial(naming, lambda: name if uses_gpu() else "gloo")
+    wrap(f"{group}._get_backend_name", private)
+
+
+class _Unwrapping(threading.local):
+    works: list[Any] | None = None  # A list while this thread looks inside a holder.
+
+
+def forward_to_held_works(work_class: Any) -> None:
+    """Make all methods of `Work` reach an instance of `work_class` that a backend has returned.
+
+    PyTorch hands the program a holder in its place, which passes on only `wait` and `get_future`.
+    Polling would never end, and `dist.recv` from any rank would raise. Nothing shows what a holder
+    holds, so this calls its `get_future`, and has the work inside name itself.
+    """
+    base, unknown = find(f"{_NATIVE_C10D}:Work"), find(f"{_NATIVE_C10D}:OpType.UNKNOWN")
+    unwrapping, get_future, no_future = _Unwrapping(), work_class.get_future, find("torch:Future")
+
+    def get_future_or_tell(work: Any) -> Any:
+        if unwrapping.works is None:
+            return get_future(work)
+        unwrapping.works.append(work)
+        return no_future([])
+
+    def held_by(holder: Any) -> Any:
+        # The works of PyTorch's own backends know their operation.
+        if type(holder) is not base or int(holder._get_op_type()) != int(unknown):
+            return None
+        works = unwrapping.works = []
+        try:
+            holder.get_future()
+        except RuntimeError:  # Another library's work, which has no future.
+            pass
+        finally:
+            unwrapping.works = None
+        return works[0] if works else None
+
+    def forwarding(name: str, method: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        @functools.wraps(method)
+        def forward(holder: Any) -> Any:
+            work = held_by(holder)
+            return method(holder) if work is None else getattr(work, name)()
+
+        return forward
+
+    hide_from_dynamo(get_future_or_tell)
+    work_class.get_future = get_future_or_tell
+    for name in _NOT_FORWARDED:
+        wrap(f"{_NATIVE_C10D}:Work.{name}", functools.partial(forwarding, name))
 
 
 # Calls.
 
 
-def option_types() -> set[type]:
-    native = vars(import_module(_NATIVE_C10D))
-    return {kind for name, kind in native.items() if name.endswith("Options")}
+def live_backends() -> list[Any]:
+    groups = list(find(f"{_C10D}:_world").pg_map)
+    return [backend for group in groups for backend in backends_of(group).values()]
 
 
-def functional_library() -> Any:
-    """For replacing the kernels of the functional collectives."""
-    return import_module("torch.library").Library("_c10d_functional", "IMPL")
-
-
-def built_in_kernel(operator: Any) -> Callable[..., Any]:
-    key = _find("torch._C:DispatchKey.CompositeExplicitAutograd")
-    return functools.partial(operator._op_dk, key)
-
-
-def in_dispatch_mode(key: str) -> bool:
-    """`key` is "PROXY" for the tracer of `make_fx`, or "FAKE" for fake tensors."""
-    native = import_module("torch._C")
-    return bool(native._get_dispatch_mode(getattr(native._TorchDispatchModeKey, key)))
-
-
-def hide_from_dynamo(function: FunctionType) -> None:
+def hide_from_dynamo(function: Any) -> None:
     """Dynamo then skips the function's frames and those of its callees."""
-    frames = _find("torch._C._dynamo:eval_frame")
+    frames = find("torch._C._dynamo:eval_frame")
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     vars(function)["_torchdynamo_disable"] = True  # So that no caller inlines it.
 
 
-def calling_frame(levels: int) -> FrameType | None:
-    """So many above the caller's. None if C++ made that call, on a thread of its own."""
-    return sys._getframe(levels).f_back
+def frames_under_ddp() -> list[FrameType] | None:
+    """The frames of other packages between DDP's reducer and here, the outermost first.
+
+    There are none if the reducer's own C++ made the call. None means that no reducer can have.
+    The reducer is called by the backward pass, or by DDP to stand in for one. On the thread that
+    autograd keeps for a GPU, the backward pass has no frame.
+    """
+    frames: list[FrameType] = []
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name not in _CALL_REDUCER:
+        if not frame.f_globals.get("__name__", "").startswith("plait."):
+            frames.append(frame)
+        frame = frame.f_back
+    return frames[::-1] if frame or in_backward() else None
 
 
-def starts_backward(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "_engine_run_backward"
+def in_backward() -> bool:
+    return bool(sys.modules["torch"]._C._current_graph_task_id() >= 0)
 
 
 def after_backward(callback: Callable[[], None]) -> None:
     """Call it at the end of this thread's backward pass, if there is one."""
-    torch = sys.modules["torch"]
-    if torch._C._current_graph_task_id() >= 0:
-        torch.autograd.Variable._execution_engine.queue_callback(callback)
+    if in_backward():
+        sys.modules["torch"].autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def base_of(view: Any) -> Any:
@@ -223,38 +328,5 @@ def base_of(view: Any) -> Any:
 def shares_values(sparse: Any) -> bool:
     """Whether another tensor has the memory of this sparse tensor's values."""
     storage = sparse._values().untyped_storage()
-    users: int = _find("torch._C:_storage_Use_Count")(storage._cdata)
+    users: int = find("torch._C:_storage_Use_Count")(storage._cdata)
     return users > 2  # `sparse` and `storage` make two.
-
-
-def keeps_guards() -> bool:
-    """`aot_compile` calls a backend under a new context, whose guards nobody reads."""
-    context = _find("torch._guards:TracingContext").try_get()
-    guards = context and context.guards_context
-    return bool(guards and not guards.skip_install and guards.dynamo_guards)
-
-
-def guard(holds: Callable[..., object], text: str) -> None:
-    """Have Dynamo compile the current graph again once `holds` is false."""
-    add = functools.partial(_add_guard, holds=holds, text=text)
-    source = _find("torch._dynamo.source:GlobalStateSource")()
-    _find("torch._dynamo.guards:install_guard")(_find("torch._guards:Guard")(source, add))
-
-
-def _add_guard(builder: Any, guard: Any, holds: Callable[..., object], text: str) -> None:
-    builder.guard_manager.root.add_lambda_guard(holds, [text], guard.user_stack)
-
-
-def inductor_setting(options: dict[str, Any], name: str) -> Any:
-    return options.get(name, _find(f"torch._inductor.config:{name}"))
-
-
-def graph_passes(options: dict[str, Any], hook: str) -> Any:
-    """Those that the program has given to one of Inductor's hooks."""
-    as_list = _find("torch._inductor.custom_graph_pass:get_custom_graph_passes")
-    return as_list(inductor_setting(options, hook))
-
-
-def free_cuda_graphs() -> None:
-    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
-        trees.reset_cudagraph_trees()

@@ -1,43 +1,74 @@
-"""A process group apart from its operations: its communicator, names, timeout and end."""
+"""A group apart from its operations: its communicator, timeout and end."""
 
 import logging
 import os
+from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple
 
-import torch
-import torch.distributed as dist
 from torch.distributed.constants import default_pg_timeout
 
-from plait.integrations.torch import threads
-from plait.integrations.torch.gpus import uses_gpu
-from plait.integrations.torch.names import DEVICE_TYPES, NAME
-from plait.integrations.torch.options import seconds
+from plait.integrations.torch import _compat, threads
+from plait.integrations.torch.names import NAME
 from plait.integrations.torch.untraced import untraced
+from plait.integrations.torch.work import seconds
 from plait.runtime import adapters
 from plait.settings import read_settings
 
 
+class Request(NamedTuple):
+    """This rank's place in a new group."""
+
+    store: Any
+    rank: int
+    size: int
+    timeout: timedelta | None = None  # None for the default.
+    name: str = ""  # PyTorch's.
+    members: Sequence[int] = ()  # Their ranks in the job, unless the group is the whole job.
+
+
+def read_request(given: Any, options: object) -> Request:
+    """From what PyTorch gives a backend. It passes its default timeout as if that were chosen."""
+    timeouts = (given.timeout, _compat.timeout_of(options))
+    timeout = next((each for each in timeouts if each not in (None, default_pg_timeout)), None)
+    place = (given.group_rank, given.group_size)
+    return Request(given.store, *place, timeout, given.group_id, given.global_ranks_in_group)
+
+
 @untraced
-class BaseGroup(dist.ProcessGroup):
-    def __init__(self, request: Any) -> None:
-        """`request` is what PyTorch gives a backend that is registered with `extended_api`."""
-        # The stubs list only the form that takes the store, which a subclass cannot use.
-        super().__init__(request.group_rank, request.group_size)  # type: ignore[call-arg]
-        self._store = request.store
-        self._name = self._description = ""
-        self._timeout = _choose_timeout(request.timeout)
-        members = request.global_ranks_in_group  # Empty for the default group.
-        name = f"group {request.group_id}" if members else "world"
-        place = (request.group_rank, request.group_size)
-        self._comm = adapters.join(*place, self._store, self._timeout, name, members)
+class Base:
+    """A subclass also inherits from PyTorch's `Backend` or `ProcessGroup`, after this class."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request.rank, request.size)  # type: ignore[call-arg]
+        if request.timeout is not None:
+            self._timeout = seconds(request.timeout) or float("inf")
+        elif os.environ.get("PLAIT_TIMEOUT", "").strip():
+            self._timeout = read_settings().timeout
+        else:
+            self._timeout = default_pg_timeout.total_seconds()
+        self._request, members = request, list(request.members)
+        name = f"group {request.name}" if members else "world"
+        place = (request.rank, request.size)
+        self._comm = adapters.join(*place, request.store, self._timeout, name, members)
         # With PyTorch's other backends, ranks need only agree on the number of elements.
         adapters.ignore_shapes(self._comm)
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    @property
+    def timeout(self) -> timedelta:
+        """Zero for none."""
+        return timedelta(seconds=0 if self._timeout == float("inf") else self._timeout)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = seconds(timeout) or float("inf")
         adapters.set_timeout(self._comm, self._timeout)
+
+    def count_collectives(self) -> int:
+        return adapters.count_collectives(self._comm)
 
     def compile_kernels(
         self, dtype: Any = "float32", op: str = "sum", *, precision: str | None = None
@@ -55,46 +86,16 @@ class BaseGroup(dist.ProcessGroup):
         self._comm.abort()
         self.shutdown()  # PyTorch forgets a group that it has aborted, and never shuts it down.
 
-    # PyTorch keeps the rest in an inner backend, which a group written in Python cannot have.
-
-    supports_coalescing = supports_splitting = supports_time_estimate = False
-
-    # `bound_device_id` stays None: with one, a device mesh would insist on `split_group`.
-
-    def supports_tensor_alloc(self, device: torch.device) -> bool:
-        return False
-
-    def _get_backend(self, device: torch.device) -> Self:  # type: ignore[override]
-        if device.type not in DEVICE_TYPES:
-            raise RuntimeError(f'The "{NAME}" backend serves "cpu" and "cuda", and not {device}')
-        return self
-
-    @property
-    def _device_types(self) -> list[torch.device]:
-        """PyTorch warns about a group with two, which a program without a GPU should be spared."""
-        return [torch.device(kind) for kind in (DEVICE_TYPES if uses_gpu() else ["cpu"])]
-
-    def get_group_store(self) -> Any:
-        return self._store
-
-    def getBackendName(self) -> str:
-        return NAME
-
-    def getGroupName(self) -> str:
-        return self._name
-
-    def setGroupName(self, name: str) -> None:
-        self._name = name
-
-    def getGroupDesc(self) -> str:
-        return self._description
-
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description
-
-
-def _choose_timeout(given: timedelta) -> float:
-    """PyTorch passes its default as if the program had chosen it."""
-    if given == default_pg_timeout and os.environ.get("PLAIT_TIMEOUT", "").strip():
-        return read_settings().timeout
-    return seconds(given) or float("inf")
+    def _request_part(
+        self, store: Any, ranks: Sequence[int], timeout: timedelta, name: str
+    ) -> Request | None:
+        """For the group of some of this one's ranks, in their order. None on any other rank."""
+        everyone = self._request.members or range(self._comm.size)
+        if len({*ranks} & {*range(len(everyone))}) != len(ranks) or not ranks:
+            raise ValueError(
+                f"a split takes different ranks from 0 to {len(everyone) - 1}, not {list(ranks)}"
+            )
+        if self._comm.rank not in ranks:
+            return None
+        members = [everyone[rank] for rank in ranks]
+        return Request(store, ranks.index(self._comm.rank), len(ranks), timeout, name, members)

@@ -9,12 +9,16 @@ from typing import Any
 
 import torch
 
-from plait.integrations.torch import _compat, ddp, quotes, threads
-from plait.integrations.torch.gpus import on_gpus
+from plait.integrations.torch import ddp, threads
+from plait.integrations.torch._compat import NativeFuture
+from plait.integrations.torch.gpus import on_gpus, uses_gpu
 from plait.integrations.torch.operations import Handle
 from plait.runtime import adapters
 
 Future = torch.futures.Future[Any]
+
+# A short collective of ranks in step ends sooner than another thread could be woken to watch it.
+_SECONDS_BEFORE_WATCHING = 100e-6
 
 
 class Watcher:
@@ -23,6 +27,9 @@ class Watcher:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._line: deque[tuple[int, Handle, Callable[[], None]]] = deque()
+
+    def is_idle(self) -> bool:
+        return not self._line
 
     def watch(self, handle: Handle, number: int | None, ended: Callable[[], None]) -> None:
         """`number` is a collective's place in the order of issue."""
@@ -52,18 +59,33 @@ def future_on_stream(stream: torch.cuda.Stream, tensors: list[Any]) -> Future:
 
 
 def make_future(handle: Handle, tensors: list[Any], watcher: Watcher, number: int | None) -> Future:
-    """For a call that the host carries out. The caller must be `get_future`, whose own counts."""
+    """For a call that the host carries out."""
+    # With devices, a future orders the streams of its callbacks with those of their successors.
+    devices: list[Any] = list({x.device for x in on_gpus(tensors)}) if uses_gpu() else []
+    patience = _SECONDS_BEFORE_WATCHING if number is not None and watcher.is_idle() else 0
+    if not devices and adapters.ends_within(handle, patience):
+        try:
+            handle.wait()
+        except Exception:
+            pass  # The next wait raises it again.
+        else:
+            complete: Future = NativeFuture(devices)
+            complete.set_result(tensors)
+            return complete
+    return _watched_future(handle, tensors, devices, watcher, number)
 
-    def result() -> list[Any]:
+
+def _watched_future(
+    handle: Handle, tensors: list[Any], devices: list[Any], watcher: Watcher, number: int | None
+) -> Future:
+    def result(_: object) -> list[Any]:
         handle.wait()
         return tensors
 
-    # With devices, a future orders the streams of its callbacks with those of their successors.
-    devices: list[Any] = list({x.device for x in on_gpus(tensors)})
     # `set_exception` leaves the C++ future holding the error as its value, on which DDP crashes.
     # Only a callback that raises fails a future for both languages.
     gate: Future = torch.futures.Future(devices=devices)
-    future = gate.then(lambda _: quotes.remembering(result))
+    future = gate.then(result)
     settled = threading.Event()
 
     def settle() -> None:
@@ -73,7 +95,7 @@ def make_future(handle: Handle, tensors: list[Any], watcher: Watcher, number: in
         settled.set()
 
     if number is not None:
-        ddp.note_future(_compat.calling_frame(2), handle.wait, partial(_outlast, handle), settled)
+        ddp.note_future(handle.wait, partial(_outlast, handle), settled)
     if handle.done():
         settle()
     else:

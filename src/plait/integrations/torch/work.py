@@ -9,19 +9,27 @@ import torch.distributed as dist
 
 from plait.integrations.torch import observers
 from plait.integrations.torch._compat import (
+    PrivateWorkMethods,
     allows_inflight_inputs,
     functional_operators,
+    has_backend_class,
     register_work,
 )
 from plait.integrations.torch.futures import Future, Watcher, future_on_stream, make_future
 from plait.integrations.torch.gpus import stream_of
 from plait.integrations.torch.operations import Handle, Several
-from plait.integrations.torch.options import seconds
 from plait.integrations.torch.untraced import untraced
+
+_ZERO = timedelta(0)
+
+
+def seconds(timeout: timedelta | None) -> float | None:
+    """PyTorch spells "no limit of its own" as None, as zero and as -1 ms."""
+    return timeout.total_seconds() if timeout is not None and timeout > _ZERO else None
 
 
 @untraced
-class Work(dist.Work):
+class Work(PrivateWorkMethods, dist.Work):
     """A call that may be in flight, and the tensors that it writes."""
 
     _future: Future | None = None
@@ -37,7 +45,7 @@ class Work(dist.Work):
         self._number = number
         if allows_inflight_inputs():  # Compiled code may wait in our place.
             self._registered = list(observers.tensors_in(tensors))
-            for tensor in self._registered:
+            for tensor in () if has_backend_class() else self._registered:  # Or PyTorch does.
                 register_work(tensor, self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -77,12 +85,10 @@ class Work(dist.Work):
                 self._future = make_future(self.handle, self.tensors, self._watcher, self._number)
         return self._future
 
-    def _source_rank(self) -> int:
+    def source_rank(self) -> int:
         if not isinstance(source := self.handle.wait(), int):
             raise RuntimeError("only the work of a receive has a source rank")
         return source
-
-    source_rank = _source_rank
 
 
 @untraced
