@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._dynamo.utils import counters
+from torch.distributed.nn import functional as nn
 
 import plait
 from tests.frameworks.fx import fx_cases as cases
@@ -12,6 +13,7 @@ from tests.frameworks.fx.fx_programs import generate
 from tests.frameworks.fx.fx_tracing import (
     TRACERS,
     Wrapper,
+    logged,
     numbers,
     optimized,
     profiled,
@@ -62,6 +64,30 @@ def random_programs_mix_both_groups():
             each.outcome for each in optimized(with_make_fx, function, own_inputs).findings
         }
     assert outcomes == {"removed", "kept"}
+
+
+@check
+def only_the_calls_of_the_group_of_one_are_reported_outside_graphs():
+    lone = dist.new_subgroups(1)[0]
+
+    def breaks(x, group):
+        dist.all_reduce(x, group=group, async_op=True).wait()
+        dist.barrier()
+
+    def given_up(x, group):
+        nn.all_reduce(x, group=group)
+        dist.barrier(group)
+        dist.barrier()
+
+    for function, expected in [
+        (breaks, ["dist.all_reduce"]),
+        (given_up, ["dist.nn.functional.all_reduce", "dist.barrier"]),
+    ]:
+        for group, names in [(None, []), (dist.group.WORLD, []), (lone, expected)]:
+            torch.compiler.reset()
+            with logged() as report:
+                torch.compile(function, backend="plait")(numbers(4), group)
+            assert [line.split()[1] for line in report] == names, report
 
 
 def plus_one(x):

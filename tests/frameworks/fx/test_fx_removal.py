@@ -265,6 +265,7 @@ def classic_collectives_under_make_fx_are_kept():
     result = optimized(with_make_fx, lambda x, y: [dist.all_reduce(x), x + y][1:], cases.plain)
     (finding,) = result.findings
     assert finding.outcome == "kept" and "opaque" in finding.reason
+    assert "use torch.distributed._functional_collectives" in finding.reason
 
 
 @check

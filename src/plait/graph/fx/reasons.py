@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import torch
 from torch.fx import Node
 
+from plait.graph.fx._compat import FUNCTIONAL_MODULE
 from plait.graph.fx.calls import FUNCTIONAL, KINDS, Call, is_in_flight
 from plait.graph.fx.nodes import has_fresh_strides, surely_equal, tensor, traced
 
@@ -30,7 +31,10 @@ def reason_to_keep(call: Call, sizes: Mapping[str, int]) -> str | None:
 
 def _about_form(call: Call) -> str | None:
     if call.namespace == "c10d":
-        return "it is not a functional collective, and its group is an opaque object"
+        return (
+            "it is not a functional collective, and its group is an opaque object; "
+            f"use {FUNCTIONAL_MODULE}, or avoid the call in a group of one"
+        )
     if call.namespace not in FUNCTIONAL:
         return f"the operators of {call.namespace} are not examined"
     if call.name not in KINDS:

@@ -13,6 +13,8 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from plait.graph.fx import _compat as fx_compat
+from plait.graph.fx.breaks import BreakReporter
 from plait.graph.fx.groups import live_sizes, stays_group_of_one
 from plait.graph.fx.inductor import JointPass
 
@@ -22,6 +24,11 @@ _HOOK = "joint_custom_pre_pass"
 class _Backend:
     __name__ = "plait"
 
+    def __init__(self) -> None:
+        # From the start, since a function that only communicates never reaches a backend.
+        self._breaks = BreakReporter(self.__name__)
+        self._breaks.listen()
+
     def __call__(
         self,
         graph: GraphModule,
@@ -30,7 +37,8 @@ class _Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Any:
-        inductor = _compat.InductorBackend(mode, options, None)
+        self._breaks.listen()  # PyTorch's `set_logs` resets every logger's level.
+        inductor = fx_compat.InductorBackend(mode, options, None)
         removal = JointPass(live_sizes())
         if reason := _fallback_reason(inductor.config):
             if removal.lone:
@@ -39,21 +47,21 @@ class _Backend:
         # Every group of one is guarded: autograd and tensor subclasses add collectives that this
         # graph does not show, and on a hit in the cache the pass does not run to name them.
         for name in removal.lone:
-            _compat.guard(stays_group_of_one(name), f"process group {name!r} has one rank")
-        theirs = _compat.graph_passes(inductor.config, _HOOK)
+            fx_compat.guard(stays_group_of_one(name), f"process group {name!r} has one rank")
+        theirs = fx_compat.graph_passes(inductor.config, _HOOK)
         return inductor(graph, inputs, config_patches={_HOOK: [*theirs, removal]})
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`, which must free CUDA graphs as it does for Inductor."""
-        _compat.free_cuda_graphs()
+        fx_compat.free_cuda_graphs()
 
 
 def _fallback_reason(options: dict[str, Any]) -> str | None:
-    if not _compat.keeps_guards():
+    if not fx_compat.keeps_guards():
         return (
             "the graph is compiled without guards, so nothing would notice a group that has grown"
         )
-    if not _compat.inductor_setting(options, "use_joint_graph_passes"):
+    if not fx_compat.inductor_setting(options, "use_joint_graph_passes"):
         return "Inductor's use_joint_graph_passes is off"
     return None
 
