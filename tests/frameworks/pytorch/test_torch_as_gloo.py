@@ -228,7 +228,7 @@ def the_flight_recorder_and_profiler_see_calls(rank, size):
         dist.all_reduce(torch.ones(3, 7))
     assert {"c10d::allreduce_", "plait:all_reduce"} <= {event.name for event in profile.events()}
     last = pickle.loads(torch._C._distributed_c10d._dump_fr_trace())["entries"][-1]
-    assert last["input_sizes"] == [[3, 7]] and "all_reduce" in last["profiling_name"]
+    assert last["input_sizes"] == [[3, 7]] and last["profiling_name"] == "c10d:allreduce"
 
 
 def memory_is_tracked_with_fake_tensors(rank, size):

@@ -198,11 +198,21 @@ def fake_tensors_pass_and_no_trace_drops_a_call(rank, size):
 
     with FakeTensorMode():
         assert summed(torch.ones(3 + rank)).shape == (3 + rank,)
+
+    class Spread(torch.nn.Module):
+        def forward(self, x):
+            dist.broadcast(y := x + rank, 1)
+            return y
+
+    def export(x):
+        return torch.export.export(Spread(), (x,)).module()
+
     if spellings.HAS_BACKEND:
         assert make_fx(summed)(torch.ones(3))(torch.ones(3)).tolist() == [size + 1] * 3
+        assert export(torch.ones(3))(torch.ones(3)).tolist() == [2] * 3
     else:
-        for trace in (make_fx(summed), lambda x: torch.jit.trace(summed, x)):
-            with pytest.raises(NotImplementedError, match="would leave out allreduce"):
+        for trace in (make_fx(summed), lambda x: torch.jit.trace(summed, x), export):
+            with pytest.raises(NotImplementedError, match="a trace would leave out"):
                 trace(torch.ones(3))
     assert total(1) == size
 

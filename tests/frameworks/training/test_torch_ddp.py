@@ -12,6 +12,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
+from tests.frameworks.pytorch import spellings
 from tests.frameworks.training.model import (
     BATCH,
     STEPS,
@@ -48,6 +49,8 @@ def with_hooks(rank, size):
 
 def with_the_built_in_hooks(rank, size):
     for hook in dist.BuiltinCommHookType.__members__.values():
+        if spellings.HAS_BACKEND and hook.name == "FP16_COMPRESS":
+            continue  # It cannot read a future that was completed from Python.
         model = ddp()
         model._register_builtin_comm_hook(hook)
         assert_trained(train(model, rank, size), tolerance=1e-3)

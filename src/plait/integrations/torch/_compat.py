@@ -315,6 +315,11 @@ def in_backward() -> bool:
     return bool(sys.modules["torch"]._C._current_graph_task_id() >= 0)
 
 
+def is_finishing_backward() -> bool:
+    """Whether this thread has computed the gradients, and is running what was to come after."""
+    return in_backward() and sys.modules["torch"]._C._current_autograd_node() is None
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Call it at the end of this thread's backward pass, if there is one."""
     if in_backward():

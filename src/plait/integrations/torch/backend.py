@@ -22,6 +22,9 @@ _RECORDER_LENGTHS = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 @untraced
 class PlaitBackend(Collectives, _compat.PrivateBackendMethods, _compat.Backend):  # type: ignore[misc]
     supports_splitting = True
+    # PyTorch's own answers to these call themselves for ever on a subclass.
+    supports_coalescing = supports_time_estimate = supports_shrinking = False
+    supports_reconfigure = supports_window = False
 
     def __init__(self, request: Request, group: dist.ProcessGroup | None = None) -> None:
         _fill_gaps()

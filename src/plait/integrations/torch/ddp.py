@@ -32,8 +32,10 @@ def note_future(
         is_pytorchs = frames[0].f_globals.get("__name__", "").startswith(_PYTORCHS_HOOKS)
         if not (is_pytorchs and frames[0].f_code.co_name in _PLAIN_HOOKS):
             hook_callbacks.setdefault(threading.get_ident(), []).append(settled)
-        if not is_pytorchs:
-            wait = outlast  # The program's hook may handle a failure itself.
+        if not is_pytorchs:  # The program's hook may handle a failure itself.
+            return _compat.after_backward(outlast)
+    if _compat.is_finishing_backward():  # As in a static graph's first step, which waits next.
+        return wait()
     _compat.after_backward(wait)
 
 

@@ -156,7 +156,9 @@ def _admit(name: str, operator: str | None, x: object) -> bool:
     """Does as the dispatcher's modes would, and says whether the call's tensors are real."""
     if _len_torch_dispatch_stack() or _is_tracing():
         keys = torch._C._TorchDispatchModeKey
-        if _is_tracing() or torch._C._get_dispatch_mode(keys.PROXY):
+        # `torch.export` traces ahead of the dispatcher's modes.
+        proxies = (torch._C._get_dispatch_mode, torch._ops._get_dispatch_mode_pre_dispatch)
+        if _is_tracing() or any(find(keys.PROXY) for find in proxies):
             raise NotImplementedError(
                 f'Before PyTorch 2.14, a trace would leave out {name} on the "{NAME}" backend. '
                 "Use torch.compile, or the functional collectives"
