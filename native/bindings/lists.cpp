@@ -2,6 +2,9 @@
 
 #include <nanobind/stl/vector.h>
 
+#include <array>
+#include <deque>
+
 #include "bindings/invocation.h"
 
 namespace plait {
@@ -10,8 +13,14 @@ namespace {
 
 const char* side_name(unsigned side) { return side ? "out" : "x"; }
 
-std::string item_name(unsigned side, std::size_t index) {
-  return side_name(side) + ("[" + std::to_string(index) + "]");
+// Every call needs these for errors that it seldom raises, so they are kept. The GIL guards them.
+const char* item_name(unsigned side, std::size_t index) {
+  static auto& names = *new std::array<std::deque<std::string>, 2>;
+  std::deque<std::string>& known = names[side];
+  while (known.size() <= index) {
+    known.push_back(side_name(side) + ("[" + std::to_string(known.size()) + "]"));
+  }
+  return known[index].c_str();
 }
 
 // Strided arrays whose bounds cross may only interleave, as the columns of a matrix do.
@@ -38,13 +47,13 @@ Invocation::Counts Invocation::take_list(unsigned side) {
   Counts rows(size_);
   std::uint64_t bytes = 0;
   for (int rank = 0; rank < size_; ++rank) {
-    const std::string role = item_name(side, rank);
+    const char* role = item_name(side, rank);
     communicator_.open(views[rank], arrays[rank], PyTuple_GET_ITEM(items.ptr(), rank),
-                       role.c_str());
+                       role);
     rows[rank] = views[rank].shape.rows();
     bytes += arrays[rank].bytes;
     if (side == 0) continue;
-    communicator_.require_writable(views[rank], arrays[rank], role.c_str(), false);
+    communicator_.require_writable(views[rank], arrays[rank], role, false);
     for (int earlier = 0; earlier < rank; ++earlier) {
       if (!surely_overlap(arrays[earlier], arrays[rank])) continue;
       // PyTorch lets a list repeat a tensor, which then keeps the last of those ranks' blocks.
@@ -55,7 +64,7 @@ Invocation::Counts Invocation::take_list(unsigned side) {
         communicator_.open(view, arrays[earlier], spare[0], "out");
         continue;
       }
-      raise(PyExc_ValueError, item_name(side, earlier) + " and " + role +
+      raise(PyExc_ValueError, item_name(side, earlier) + std::string(" and ") + role +
                                   " share memory, but each rank's block needs its own");
     }
   }
@@ -67,7 +76,7 @@ Invocation::Counts Invocation::take_list(unsigned side) {
 // Without `rows`, each must have as many as `like`.
 void Invocation::require_blocks(unsigned side, const View& like, const Counts& rows) const {
   for (int rank = 0; rank < size_; ++rank) {
-    require_fit(operation_.lists[side][rank], item_name(side, rank).c_str(), *like.type,
+    require_fit(operation_.lists[side][rank], item_name(side, rank), *like.type,
                 like.shape.with_rows(rows.empty() ? like.shape.rows() : rows[rank]));
   }
 }

@@ -13,6 +13,9 @@ constexpr SpinPolicy kWithOwnCore{20us, 2ms}, kOversubscribed{0us, 500us};
 // The progress thread shares a core with the caller's computation.
 constexpr SpinPolicy kInBackground{0us, 20us};
 
+// A short collective of ranks in step ends within about the time that waking that thread takes.
+constexpr Duration kBeforeWaking = 4us;
+
 constexpr std::size_t kHistory = 64;  // Calls that `plait status` can show.
 
 // A GPU may be this many calls behind its host, whose driver then makes a launch wait.
@@ -134,10 +137,17 @@ void Engine::submit_to_background(Request& request) {
   enqueue(request);
   if (driving_) return;
   // The first messages leave now, and a call that need not wait is over before any thread wakes.
+  const bool is_alone = in_background_ == 1 && request.kind == Request::Kind::collective;
   driving_ = true;
   lock.unlock();
   take_requests();
   progress_->pass();
+  if (is_alone && !request.ended() && spin_policy_.spin > Duration::zero()) {
+    const Time until = Clock::now() + kBeforeWaking;
+    do {
+      progress_->pass();
+    } while (!request.ended() && Clock::now() < until);
+  }
   lock.lock();
   step_down();
 }

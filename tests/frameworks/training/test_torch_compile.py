@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed import _functional_collectives as functional
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.frameworks.pytorch.spellings import gathered, reduce_scattered
+from tests.frameworks.pytorch.spellings import HAS_BACKEND, gathered, reduce_scattered
 from tests.frameworks.pytorch.tensors import everyone, values
 from tests.frameworks.training.model import assert_trained, make_model, train
 from tests.frameworks.training.test_torch_sharding import mesh_of, split
@@ -70,6 +70,8 @@ def eager_calls_may_be_waited_for_as_tensors(rank, size):
 
 
 def raw_operators_fail_loudly(rank, size):
+    if HAS_BACKEND:  # There they work.
+        return
     with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
         torch.ops.c10d.barrier(torch.ones(1), dist.group.WORLD.boxed(), [])
 

@@ -33,6 +33,7 @@ _NAMES = {
     "make_premul_sum": f"{_NATIVE_C10D}:_make_nccl_premul_sum",
     "register_work": f"{_NATIVE_C10D}:_register_work",
     "functional_operators": "torch:ops._c10d_functional",
+    "increment_versions": "torch._C:_increment_version",
     "NativeFuture": "torch._C:Future",
     "enter_profiler_event": "torch._C._autograd:_record_function_with_args_enter",
     "exit_profiler_event": "torch._C._autograd:_record_function_with_args_exit",

@@ -7,12 +7,16 @@ from itertools import count, zip_longest
 from typing import Any, NamedTuple
 
 from torch import Tensor, strided
-from torch.autograd.graph import increment_version
 from torch.distributed import ReduceOp
 from torch.nn import Parameter
 
 from plait.integrations.torch import observers, operations, sparse
-from plait.integrations.torch._compat import allows_inflight_inputs, base_of, profiling
+from plait.integrations.torch._compat import (
+    allows_inflight_inputs,
+    base_of,
+    increment_versions,
+    profiling,
+)
 from plait.integrations.torch.base import Base, Request
 from plait.integrations.torch.ddp import await_hook_callbacks, hook_callbacks
 from plait.integrations.torch.futures import Watcher
@@ -52,7 +56,7 @@ _OPERATORS = {
 # raises if autograd had saved one. It hides the others from autograd, and programs rely on that.
 _SEEN_BY_AUTOGRAD = frozenset(
     {
-        *("all_gather", "all_gather_coalesced", "all_gather_single", "all_gather_single_coalesced"),
+        *("all_gather", "all_gather_single", "all_gather_single_coalesced"),
         *("reduce_scatter", "reduce_scatter_single", "reduce_scatter_single_coalesced"),
         *("all_reduce_coalesced", "all_to_all", "gather"),
     }
@@ -145,7 +149,9 @@ class Collectives(Base):
     ) -> Work:
         """`outputs` has a list for each rank."""
         arguments = (operations.all_gather, [list(zip_longest(*outputs)), inputs], ())
-        return self._issue("all_gather_coalesced", coalesced, arguments, opts, list(outputs))
+        work = self._issue("all_gather_coalesced", coalesced, arguments, opts, list(outputs))
+        increment_versions(list(observers.tensors_in(outputs)))
+        return work
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = _DEFAULTS
@@ -201,7 +207,7 @@ class Collectives(Base):
         # Not before, since a call that is refused writes nothing. Nor in `wait`, which may never
         # be called, or only after the result has been saved.
         if seen_by_autograd or name in _SEEN_BY_AUTOGRAD:
-            _mark_written(results)
+            increment_versions(results)
         if is_async:
             handle = self._watch_bases(handle, name, results)
             return self._work(handle, results, next(self._numbers))
@@ -271,11 +277,6 @@ def _scaled_sum(op: Any) -> ScaledSum:
 def _scales(operator: Operator) -> bool:
     """Gloo divides an average in place, which autograd sees as well."""
     return operator == "avg" or not isinstance(operator, str)
-
-
-def _mark_written(results: list[Any]) -> None:
-    is_flat = bool(results) and isinstance(results[0], Tensor)
-    increment_version(results if is_flat else list(observers.tensors_in(results)))
 
 
 def _distinct(tensors: Tensors) -> list[Tensor]:

@@ -21,6 +21,7 @@ from plait.runtime import adapters
 Tensors = Sequence[Tensor]
 
 _MIN_FRESH_BYTES = 4 << 20  # Below this, a tensor mostly gets memory that has been used before.
+_MIN_FRESH_ELEMENTS = _MIN_FRESH_BYTES // 16  # Of the widest type. They are quicker to count.
 
 
 class Handle(Protocol):
@@ -83,10 +84,14 @@ def operator_name(pytorch_name: str) -> str:
     return "prod" if pytorch_name == "PRODUCT" else pytorch_name.lower()
 
 
-def all_reduce(comm: Communicator, x: Tensor, op: Operator, async_op: bool, **more: Any) -> Any:
+def all_reduce(
+    comm: Communicator, x: Tensor, op: Operator, async_op: bool, alias: str | None = None
+) -> Any:
     if isinstance(op, str):
-        return comm.all_reduce(x, op, async_op=async_op, **more)
-    return comm.all_reduce(_scaled(comm, "all_reduce", x, op), out=x, async_op=async_op, **more)
+        return comm.all_reduce(x, op, async_op=async_op, _alias=alias)
+    return comm.all_reduce(
+        _scaled(comm, "all_reduce", x, op), out=x, async_op=async_op, _alias=alias
+    )
 
 
 def reduce(comm: Communicator, x: Tensor, root: int, op: Operator, async_op: bool) -> Any:
@@ -100,11 +105,11 @@ def broadcast(comm: Communicator, x: Tensor, root: int, async_op: bool) -> Any:
 
 
 def all_gather(
-    comm: Communicator, out: Tensor | Tensors, x: Tensor, async_op: bool, **more: Any
+    comm: Communicator, out: Tensor | Tensors, x: Tensor, async_op: bool, alias: str | None = None
 ) -> Any:
-    if not async_op:
+    if not async_op and type(out) is Tensor and out.numel() >= _MIN_FRESH_ELEMENTS:
         _fault_in(out)
-    return comm.all_gather(x, out=out, async_op=async_op, **more)
+    return comm.all_gather(x, out=out, async_op=async_op, _alias=alias)
 
 
 def gather(
@@ -118,13 +123,18 @@ def scatter(comm: Communicator, out: Tensor, x: Tensors | None, root: int, async
 
 
 def reduce_scatter(
-    comm: Communicator, out: Tensor, x: Tensor | Tensors, op: Operator, async_op: bool, **more: Any
+    comm: Communicator,
+    out: Tensor,
+    x: Tensor | Tensors,
+    op: Operator,
+    async_op: bool,
+    alias: str | None = None,
 ) -> Any:
     if not isinstance(op, str):
         x, op = _scaled(comm, "reduce_scatter", x, op), "sum"
-    if not async_op:
+    if not async_op and type(out) is Tensor and out.numel() >= _MIN_FRESH_ELEMENTS:
         _fault_in(out)
-    return comm.reduce_scatter(x, op, out=out, async_op=async_op, **more)
+    return comm.reduce_scatter(x, op, out=out, async_op=async_op, _alias=alias)
 
 
 def all_to_all(comm: Communicator, out: Tensors, x: Tensors, async_op: bool) -> Any:
@@ -170,18 +180,18 @@ def coalesced(
             raise ValueError(f"a coalesced {name} needs as many outputs as inputs")
     (count,) = lengths
     handles = [
-        operation(comm, *row, *common, async_op, _alias=f"coalesced {name} {number} of {count}")
+        operation(comm, *row, *common, async_op, f"coalesced {name} {number} of {count}")
         for number, row in enumerate(zip(*columns, strict=True), 1)
     ]
     return Several(handles if async_op else [])
 
 
-def _fault_in(out: object) -> None:
+def _fault_in(out: Tensor) -> None:
     """FSDP2 allocates every output afresh, and its page faults would outlast the transfer.
 
     This changes no contents, so the call that follows is still free to refuse `out`.
     """
-    if type(out) is not Tensor or out.layout != torch.strided or out.nbytes < _MIN_FRESH_BYTES:
+    if out.layout != torch.strided or out.nbytes < _MIN_FRESH_BYTES:
         return
     if out.is_cpu and out.is_contiguous() and (address := out.data_ptr()):
         adapters.fault_in(address, out.nbytes)
