@@ -13,7 +13,7 @@ NATIVE := $(shell find native -type f)
 C_SOURCES := $(shell find native tests benchmarks -name '*.h' -o -name '*.c' -o -name '*.cpp' -o -name '*.cu')
 
 .DELETE_ON_ERROR:
-.PHONY: demo build bytecode test test-long test-gpu test-cores test-torch test-install test-core quick soak chaos sanitizers sanitize fuzz lint format compare bench claims clean
+.PHONY: demo build bytecode test test-long test-gpu test-cores test-torch test-torch-quick test-install test-core quick soak chaos sanitizers sanitize fuzz lint format compare bench claims clean
 
 demo: build  ## A checked all-reduce benchmark on two local ranks.
 	$(BIN)/plait bench all_reduce --ranks 2
@@ -52,10 +52,15 @@ test-gpu:  ## Values, speed and separate processes on this machine's GPU, within
 test-cores:  ## The CPU engine with a core for each rank, beside Gloo and MPI.
 	$(HARDWARE) --stages cores
 
-TORCH ?= 2.8.0 2.10.0 2.11.0 2.12.1 2.14.1
+TORCH ?= 2.8.0 2.9.1 2.10.0 2.11.0 2.12.1 2.14.1
+MATRIX = $(PYTHON) tests/frameworks/pytorch/torch_matrix.py
+IN_PARALLEL = -- -q --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder $(PYTEST_OPTIONS)
 
 test-torch:  ## The tests that depend on PyTorch, on each version or interpreter in TORCH.
-	$(PYTHON) tests/frameworks/pytorch/torch_matrix.py $(TORCH)
+	$(MATRIX) $(TORCH) $(IN_PARALLEL)
+
+test-torch-quick: bytecode  ## The backend on the oldest and the newest PyTorch.
+	$(MATRIX) --quick 2.8.0 2.14.1 $(IN_PARALLEL)
 
 INSTALLS ?= wheel source_distribution git_url
 

@@ -53,7 +53,7 @@ SECTIONS = {
     "oversubscribed": partial(speed.oversubscribed, ranks=4),
     "oversubscribed-8": partial(speed.oversubscribed, ranks=8),
     "torch": pytorch.collectives,
-    "torch-small": pytorch.overhead,
+    "torch-small": pytorch.fixed_costs,
     "gpt2": decoding.gpt2,
     "ddp": training.ddp,
     "fsdp2": training.fsdp2,

@@ -30,7 +30,7 @@ FIRST = {
     "Writing algorithms": "algorithm Algorithm Program Chunk INPUT OUTPUT SCRATCH Collective "
     "AllReduce Reduce Broadcast AllGather Gather ReduceScatter Scatter AllToAll",
 }
-MODULES = ["plait.algorithms", "plait.topology", "plait.gpu", "plait.bench"]
+MODULES = ["plait.algorithms", "plait.topology", "plait.gpu", "plait.bench", "plait.torch"]
 
 
 def definitions(body: list[ast.stmt]) -> dict[str, Any]:

@@ -30,7 +30,6 @@ def connect(rank: int, name: str, *arguments: str) -> libraries.Library:
         "plait-tensor": libraries.PlaitTensor,
         "plait-dist": lambda: libraries.TorchDistributed("plait"),
         "deepspeed": libraries.DeepSpeed,
-        "idle": libraries.Idle,
         "bare": lambda: bare.Bare(rank, *arguments),
         "bare-shared": lambda: bare.BareShared(rank, *arguments),
     }[name]()
@@ -61,8 +60,6 @@ class Rank:
         warm_up = max(1, calls // 10)
         first = self.input.astype(x.dtype)
         last = (self.sum * float(self.size) ** (warm_up + calls - 1)).astype(x.dtype)
-        if isinstance(self.library, libraries.Idle):
-            last = first
 
         spans = []
         for _ in range(batches):

@@ -132,15 +132,3 @@ class DeepSpeed(TorchDistributed):
         # It leaves its segment behind.
         names = (os.getuid(), *map(os.environ.get, ("MASTER_ADDR", "MASTER_PORT", "RANK")))
         Path("/dev/shm/deepspeed_allreduce_buffer_{}_{}_{}_{}".format(*names)).unlink(True)
-
-
-class Idle(TorchDistributed):
-    """The cost of `torch.distributed` itself. Plait only lines the ranks up between batches."""
-
-    def __init__(self) -> None:
-        import plait
-        from ranks.frameworks import idle
-
-        idle.register(idle.Idle)
-        super().__init__("idle")
-        self.barrier = plait.init().barrier

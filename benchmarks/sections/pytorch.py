@@ -2,7 +2,8 @@
 
 from argparse import Namespace
 from contextlib import ExitStack
-from operator import truediv
+from importlib.metadata import version
+from operator import sub, truediv
 from statistics import geometric_mean, median
 
 from harness.interleave import Series, measure, paired, take_turns
@@ -10,12 +11,17 @@ from harness.jobs import Job
 from harness.report import Figure, Result
 
 from plait.cli.sizes import size_name
-from sections.speed import KIB, SIZES, tabulate
+from sections.speed import KIB, SIZES
 
 FORMS = [
     *("all_gather", "all_gather_single", "reduce_scatter", "reduce_scatter_single"),
     *("all_to_all", "all_to_all_single", "broadcast"),
 ]
+SMALL_FORMS = [
+    *("all_reduce", "reduce", "barrier", "gather", "scatter", *FORMS),
+    *("async all_reduce, wait", "async all_reduce, future"),
+]
+DDP = "DDP step of four small layers, less its compute"
 
 
 def collectives(options: Namespace) -> Result:
@@ -46,18 +52,24 @@ def collectives(options: Namespace) -> Result:
     return result
 
 
-def overhead(options: Namespace) -> Result:
-    names = ["plait-dist", "plait-tensor", "idle"]
-    timings = measure(names, 2, options.sizes or [8, KIB], options.rounds or 201)
-    result = tabulate("What the backend adds to a small all-reduce, 2 ranks", timings)
-    gaps = {
-        nbytes: median(a - b - c for a, b, c in zip(*(at[n].rounds for n in names), strict=True))
-        for nbytes, at in timings.items()
-    }
-    result.rows.append([" - ".join(names), *gaps.values()])
-    result.figures = [
-        Figure(f"The backend's own time, {size_name(nbytes)}", gap, "at most", 2, "µs")
-        for nbytes, gap in gaps.items()
-        if nbytes <= KIB
-    ]
+def fixed_costs(options: Namespace) -> Result:
+    """PyTorch's own share of each figure is that of a backend which does nothing."""
+    (nbytes, *_), rounds = options.sizes or [KIB], options.rounds or 101
+    with ExitStack() as stack:
+        jobs = [
+            stack.enter_context(Job(b, 2, ["frameworks.small_calls", b])) for b in ("plait", "idle")
+        ]
+        rows = {form: [Series(job, nbytes, form) for job in jobs] for form in SMALL_FORMS}
+        steps = [*(Series(job, nbytes, "ddp") for job in jobs), Series(jobs[0], nbytes, "compute")]
+        take_turns([*rows.values(), steps], rounds)
+
+    title = f"Calls of {size_name(nbytes)} through torch.distributed {version('torch')}, 2 ranks"
+    result = Result(title, ["µs", "Plait", "idle", "Plait - idle"], [])
+    times = {form: [series.rounds for series in pair] for form, pair in rows.items()}
+    times[DDP] = [list(map(sub, series.rounds, steps[2].rounds)) for series in steps[:2]]
+    for form, (ours, idle) in times.items():
+        result.rows.append([form, median(ours), median(idle), median(map(sub, ours, idle))])
+        target = 130 if form == DDP else 12 if "async" in form else 7
+        result.figures.append(Figure(form, median(ours), "at most", target, "µs"))
+        result.samples[form] = {"plait": ours, "idle": idle}
     return result

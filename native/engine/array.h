@@ -9,6 +9,8 @@ namespace plait {
 
 class Array {
  public:
+  Array() {}  // Leaves the axes uninitialised, even in a vector.
+
   // Strides are in bytes.
   void assign(std::byte* start, std::size_t element_bytes, std::span<const std::int64_t> shape,
               const std::int64_t* strides);

@@ -17,7 +17,7 @@ class Rank:
             example.keep_freed_memory()
         # Without collectives FSDP2 computes on whatever memory held, and denormals would slow it.
         torch.set_flush_denormal(True)
-        idle.register(idle.IdleInTraining)
+        idle.register()
         dist.init_process_group(backend)
         sequences = example.load_sequences(model, None, example.LENGTH)
         self.run = example.Run(model, parallel, sequences, example.BATCH, example.LEARNING_RATE)

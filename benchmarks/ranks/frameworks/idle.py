@@ -3,6 +3,8 @@
 import torch
 import torch.distributed as dist
 
+from ranks.frameworks._compat import BackendBase
+
 
 class Done(dist.Work):
     def __init__(self, tensors: list[torch.Tensor]) -> None:
@@ -12,8 +14,8 @@ class Done(dist.Work):
     def wait(self, timeout: object = None) -> bool:
         return True
 
-    def get_future(self) -> torch.futures.Future:
-        future = torch.futures.Future()
+    def get_future(self) -> torch.Future:
+        future = torch.Future([])
         future.set_result(self.tensors)
         return future
 
@@ -21,14 +23,26 @@ class Done(dist.Work):
 DONE = Done([])
 
 
-class Idle(dist.ProcessGroup):
-    """Its all-reduce is the cheapest that C++ callers survive: one work serves every call."""
+class Idle(BackendBase):
+    """Its calls are the cheapest that C++ callers survive: one work serves all that it can."""
 
     def __init__(self, _: object, rank: int, size: int, __: object) -> None:
         super().__init__(rank, size)
 
-    def allreduce(self, tensors: list[torch.Tensor], opts: object) -> dist.Work:
+    def allreduce(self, tensors: list[torch.Tensor], opts: dist.AllreduceOptions) -> dist.Work:
+        return Done(tensors) if opts.asyncOp else DONE  # DDP takes its gradients from the future.
+
+    def allgather(self, outputs: list, inputs: list[torch.Tensor], opts: object) -> dist.Work:
+        if opts.asyncOp:  # At start-up, DDP compares the ranks' numbers of parameters.
+            for part in outputs[0]:
+                part.copy_(inputs[0])
         return DONE
+
+    def broadcast(self, *arguments: object, opts: object = None) -> dist.Work:
+        return DONE
+
+    reduce = barrier = gather = scatter = alltoall = reduce_scatter = broadcast
+    all_gather_single = reduce_scatter_single = all_to_all_single = broadcast
 
     def getBackendName(self) -> str:
         return "idle"
@@ -46,20 +60,5 @@ class Idle(dist.ProcessGroup):
         pass
 
 
-class IdleInTraining(Idle):
-    def allreduce(self, tensors: list[torch.Tensor], opts: object) -> dist.Work:
-        return Done(tensors)  # DDP takes its gradients from the future.
-
-    def allgather(self, outputs: list, inputs: list[torch.Tensor], opts: object) -> dist.Work:
-        for part in outputs[0]:  # At start-up, DDP compares the ranks' numbers of parameters.
-            part.copy_(inputs[0])
-        return DONE
-
-    def broadcast(self, *arguments: object) -> dist.Work:
-        return DONE
-
-    all_gather_single = reduce_scatter_single = broadcast
-
-
-def register(kind: type[Idle]) -> None:
-    dist.Backend.register_backend("idle", kind, devices=["cpu"])
+def register() -> None:
+    dist.Backend.register_backend("idle", Idle, devices=["cpu"])

@@ -9,6 +9,8 @@
 namespace plait {
 
 struct View {
+  View() {}  // Leaves the shape uninitialised, even in a vector.
+
   // Describes `object` here and in `array`. `role` is the argument's name, for errors.
   void open(nb::handle object, const char* role, Array& array);
 

@@ -7,6 +7,7 @@ import pytest
 
 
 @pytest.mark.long
+@pytest.mark.pytorch_suite
 @pytest.mark.timeout(900)
 def test_the_general_suite_passes(shell, python):
     shell.deadline = 420
