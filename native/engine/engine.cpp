@@ -13,9 +13,6 @@ constexpr SpinPolicy kWithOwnCore{20us, 2ms}, kOversubscribed{0us, 500us};
 // The progress thread shares a core with the caller's computation.
 constexpr SpinPolicy kInBackground{0us, 20us};
 
-// A short collective of ranks in step ends within about the time that waking that thread takes.
-constexpr Duration kBeforeWaking = 4us;
-
 constexpr std::size_t kHistory = 64;  // Calls that `plait status` can show.
 
 // A GPU may be this many calls behind its host, whose driver then makes a launch wait.
@@ -142,11 +139,10 @@ void Engine::submit_to_background(Request& request) {
   lock.unlock();
   take_requests();
   progress_->pass();
-  if (is_alone && !request.ended() && spin_policy_.spin > Duration::zero()) {
-    const Time until = Clock::now() + kBeforeWaking;
-    do {
-      progress_->pass();
-    } while (!request.ended() && Clock::now() < until);
+  // A short collective of ranks in step ends sooner than a thread could take it over and back.
+  if (is_alone && !request.ended()) {
+    const Time until = Clock::now() + spin_policy_.spin;
+    while (!request.ended() && Clock::now() < until) progress_->pass();
   }
   lock.lock();
   step_down();

@@ -141,7 +141,7 @@ def _begin_exit() -> None:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("algorithms", "gpu", "jax", "msccl", "topology"):
+        if name in ("algorithms", "gpu", "jax", "msccl", "topology", "torch"):
             return import_module(f"plait.{name}")
         if name == "__version__":
             return import_module("importlib.metadata").version("plait")

@@ -5,6 +5,8 @@ from collections import Counter
 
 import pytest
 
+from tests.frameworks.pytorch import spellings
+
 
 @pytest.mark.long
 @pytest.mark.pytorch_suite
@@ -19,6 +21,10 @@ def test_the_general_suite_passes(shell, python):
     report = run(2)
     # The tests of subgroups skip themselves in a smaller world.
     report |= run(8, *(name for name, test in report.items() if test["outcome"] == "skipped"))
+    if spellings.HAS_BACKEND:  # DDP's logger, in C++, has one name for all third-party backends.
+        logged = report["test_ddp_logging_data_cpu"]
+        assert "'custom' != 'plait'" in logged["outcome"]
+        logged["outcome"] = "passed"
     assert not {name: test for name, test in report.items() if test["outcome"] != "passed"}
     kinds = Counter(test["kind"] for test in report.values())
     assert kinds["general"] >= 80 and kinds["named"] >= 36

@@ -1,5 +1,7 @@
 """What programs that were written for Gloo expect, beyond the results of collectives."""
 
+import gc
+import os
 import pickle
 from datetime import timedelta
 
@@ -13,6 +15,7 @@ from tests.frameworks.pytorch import ranks, spellings
 from tests.frameworks.pytorch.spellings import cpu_backend
 from tests.frameworks.pytorch.tensors import total
 from tests.support import startup_clock
+from tests.support.shell import wait_until
 
 BRIEF = timedelta(seconds=0.2)
 
@@ -154,8 +157,30 @@ def sharded_tensors_stay_on_the_cpu(rank, size):
     assert loaded(torch.ones(4)).equal(saved(torch.ones(4)))
 
 
+def a_destroyed_group_is_closed(rank, size):
+    before = len(os.listdir("/proc/self/fd"))
+    group = dist.new_group()
+    gc.collect()
+    assert total(1, group) == size
+    work = dist.irecv(torch.ones(1), group=group) if rank else dist.isend(torch.ones(1), 1, group)
+    wait_until(work.is_completed)
+    dist.destroy_process_group(group)
+    del group, work
+    gc.collect()
+    assert len(os.listdir("/proc/self/fd")) <= before
+
+
 def test_parts_of_pytorch_that_look_for_gloo(on_ranks):
     on_ranks(2, sharded_tensors_stay_on_the_cpu)
+
+
+def in_pytorchs_checking_wrapper(rank):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    ranks.call_in_turn(rank, 2, [a_destroyed_group_is_closed])
+
+
+def test_the_most_detailed_debugging(tmp_path):
+    ranks.run(tmp_path, 2, in_pytorchs_checking_wrapper)
 
 
 def in_gloos_place(rank):

@@ -14,6 +14,7 @@ import torch.distributed as dist
 import plait
 from plait.runtime import lifetime
 from plait.runtime.callbacks import start_gpu
+from tests.frameworks.pytorch.spellings import cpu_backend
 from tests.multiprocess.gpu import ranks
 from tests.multiprocess.gpu.ranks import array, tensor
 from tests.multiprocess.gpu.test_host_path import warnings_of
@@ -129,7 +130,7 @@ def test_compiling_needs_a_gpu_unless_there_are_to_be_no_kernels(setting):
 def through_pytorch(rank):
     dist.init_process_group("plait", store=dist.HashStore(), rank=0, world_size=1)
     with mock.patch.object(device_class(), "load") as load:
-        dist.group.WORLD.compile_kernels(torch.int32, "max")
+        cpu_backend().compile_kernels(torch.int32, "max")
     assert {call.kwargs.get("OP") for call in load.call_args_list} >= {"sum", "max"}
     dist.destroy_process_group()
 

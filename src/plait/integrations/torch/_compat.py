@@ -180,8 +180,9 @@ def add_backend(group: Any, backend: Any, devices: Iterable[Any]) -> None:
 
 
 def backends_of(group: Any) -> dict[Any, Any]:
-    """By device."""
-    return {device: group._get_backend(device) for device in group._device_types}
+    """By device, and without the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL."""
+    backends = {device: group._get_backend(device) for device in group._device_types}
+    return {device: getattr(each, "wrapped_pg", each) for device, each in backends.items()}
 
 
 def attach_flight_recorder(group: Any) -> Any:

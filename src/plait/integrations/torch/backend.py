@@ -18,6 +18,9 @@ from plait.integrations.torch.work import Work
 # PyTorch's flight recorder takes its length from the first of these that is set.
 _RECORDER_LENGTHS = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 
+# Open backends inside PyTorch's checking wrapper, which keeps only their C++ half alive.
+_wrapped: set["PlaitBackend"] = set()
+
 
 @untraced
 class PlaitBackend(Collectives, _compat.PrivateBackendMethods, _compat.Backend):  # type: ignore[misc]
@@ -54,6 +57,7 @@ class PlaitBackend(Collectives, _compat.PrivateBackendMethods, _compat.Backend):
 
     def shutdown(self) -> None:
         super().shutdown()
+        _wrapped.discard(self)
         recorder, self._recorder, self._group = self._recorder, None, None
         if recorder:
             recorder.remove()
@@ -81,7 +85,10 @@ class _Outsider(_compat.Backend):  # type: ignore[misc]
 
 
 def create(given: Any, options: object) -> PlaitBackend:
-    return PlaitBackend(read_request(given, options), given.process_group)
+    backend = PlaitBackend(read_request(given, options), given.process_group)
+    if dist.get_debug_level() == dist.DebugLevel.DETAIL:  # type: ignore[attr-defined]
+        _wrapped.add(backend)
+    return backend
 
 
 def standalone_group(request: Request) -> dist.ProcessGroup:
