@@ -7,6 +7,7 @@ heavy, and nothing of PyTorch's at the top: that would be circular for whoever i
 import logging
 import os
 from collections import UserList
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -23,8 +24,9 @@ class _Devices(UserList[str]):
     Counting the GPUs loads a vendor's library, so it waits until a program asks for Plait.
     """
 
-    def __init__(self) -> None:
-        pass
+    def __init__(self, devices: Iterable[str] | None = None) -> None:
+        if devices is not None:  # As for a slice.
+            super().__init__(devices)
 
     @cached_property
     def data(self) -> list[str]:  # type: ignore[override]

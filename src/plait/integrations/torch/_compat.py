@@ -11,6 +11,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import timedelta
 from importlib import import_module
 from types import FrameType
@@ -181,7 +182,10 @@ def add_backend(group: Any, backend: Any, devices: Iterable[Any]) -> None:
 
 def backends_of(group: Any) -> dict[Any, Any]:
     """By device, and without the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL."""
-    backends = {device: group._get_backend(device) for device in group._device_types}
+    backends = {}
+    for device in group._device_types:
+        with suppress(RuntimeError):  # A group may list a device, and have no backend for it.
+            backends[device] = group._get_backend(device)
     return {device: getattr(each, "wrapped_pg", each) for device, each in backends.items()}
 
 
@@ -219,14 +223,20 @@ class PrivateWorkMethods:
         return self.source_rank()
 
 
-def name_groups(is_ours: Callable[[Any], bool], name: str, uses_gpu: Callable[[], bool]) -> None:
-    """Wrap the two methods that name a group's backend, which know only PyTorch's own.
+def name_groups(ours: type, name: str, uses_gpu: Callable[[], bool]) -> None:
+    """Wrap the two methods that name a group's default backend, which know only PyTorch's own.
 
     ShardedTensor asks the private one whether a group is Gloo's, and otherwise asks for a GPU.
     """
 
     def naming(choose: Callable[[], str], method: Callable[[Any], str]) -> Callable[[Any], str]:
-        return functools.wraps(method)(lambda group: choose() if is_ours(group) else method(group))
+        @functools.wraps(method)
+        def named(group: Any) -> str:
+            kind, kinds = method(group), {type(each) for each in backends_of(group).values()}
+            return choose() if kinds == {ours} or (kind == "ucc" and ours in kinds) else kind
+
+        hide_from_dynamo(named)
+        return named
 
     group = f"{_NATIVE_C10D}:ProcessGroup"
     wrap(f"{group}.name", functools.partial(naming, lambda: name))
@@ -260,9 +270,8 @@ def forward_to_held_works(work_class: Any) -> None:
             return None
         works = unwrapping.works = []
         try:
-            holder.get_future()
-        except RuntimeError:  # Another library's work, which has no future.
-            pass
+            with suppress(Exception):  # Another library's work may have no future.
+                holder.get_future()
         finally:
             unwrapping.works = None
         return works[0] if works else None
@@ -273,6 +282,7 @@ def forward_to_held_works(work_class: Any) -> None:
             work = held_by(holder)
             return method(holder) if work is None else getattr(work, name)()
 
+        hide_from_dynamo(forward)
         return forward
 
     hide_from_dynamo(get_future_or_tell)

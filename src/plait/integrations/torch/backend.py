@@ -49,8 +49,9 @@ class PlaitBackend(Collectives, _compat.PrivateBackendMethods, _compat.Backend):
         group, self._group = self._group, None
         if group is None:
             return
-        if _is_plaits(group):  # It shares with no other backend, so it can have its true type.
-            _compat.add_backend(group, self, _compat.backends_of(group))
+        backends = _compat.backends_of(group)
+        if all(each is self for each in backends.values()):  # So it needs no borrowed type.
+            _compat.add_backend(group, self, backends)
         # Recording takes longer than a small collective, so it waits to be asked for.
         if next(filter(None, map(os.environ.get, _RECORDER_LENGTHS)), "0") != "0":
             self._recorder = _compat.attach_flight_recorder(group)
@@ -97,11 +98,6 @@ def standalone_group(request: Request) -> dist.ProcessGroup:
     return group
 
 
-def _is_plaits(group: dist.ProcessGroup) -> bool:
-    kinds = {type(backend) for backend in _compat.backends_of(group).values()}
-    return kinds == {PlaitBackend}
-
-
 @functools.cache
 def _fill_gaps() -> None:
     """Wrap what PyTorch does not pass between a program and a backend in Python.
@@ -109,7 +105,7 @@ def _fill_gaps() -> None:
     The wrappers leave the calls on other backends as they were.
     """
     _compat.forward_to_held_works(Work)
-    _compat.name_groups(_is_plaits, NAME, uses_gpu)
+    _compat.name_groups(PlaitBackend, NAME, uses_gpu)
     _compat.wrap("torch.distributed:ProcessGroup.split_group", _leaving_out)
 
 
