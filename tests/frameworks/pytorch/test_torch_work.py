@@ -209,7 +209,8 @@ def fake_tensors_pass_and_no_trace_drops_a_call(rank, size):
 
     if spellings.HAS_BACKEND:
         assert make_fx(summed)(torch.ones(3))(torch.ones(3)).tolist() == [size + 1] * 3
-        assert export(torch.ones(3))(torch.ones(3)).tolist() == [2] * 3
+        with pytest.raises(Exception, match="broadcast_"):  # As on Gloo.
+            export(torch.ones(3))
     else:
         for trace in (make_fx(summed), lambda x: torch.jit.trace(summed, x), export):
             with pytest.raises(NotImplementedError, match="a trace would leave out"):
