@@ -117,7 +117,7 @@ def main() -> None:
         if speaks and not args.json:
             print(f"step {step:3}  loss {losses[-1]:.4f}  {times[-1]:6.0f} ms", flush=True)
 
-    backend, each = dist.group.WORLD.name(), statistics.median(times)
+    backend, each = dist.get_backend(), statistics.median(times)
     if speaks and args.json:
         print(json.dumps({"backend": backend, "losses": losses, "step_ms": each}))
     elif speaks:

@@ -8,9 +8,10 @@ namespace plait {
 
 namespace {
 
-constexpr const char* kNames[] = {
-    "x",   "out", "op",       "root",      "counts",    "send_counts", "recv_counts", "dst",
-    "src", "tag", "async_op", "algorithm", "precision", "indices",     "_label",      "_alias", "_at_most"};
+constexpr const char* kNames[] = {"x",           "out",         "op",        "root",    "counts",
+                                  "send_counts", "recv_counts", "dst",       "src",     "tag",
+                                  "async_op",    "algorithm",   "precision", "indices", "_label",
+                                  "_alias",      "_at_most"};
 static_assert(std::size(kNames) == static_cast<unsigned>(Parameter::kCount));
 
 // The position of `text` among `names`, or their number. Literals in a program are interned, so

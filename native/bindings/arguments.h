@@ -24,8 +24,8 @@ enum class Parameter : unsigned {
   precision,
   indices,
   // Private, for a call that Python makes for the user. Ranks must agree on them.
-  label,  // All that errors say of it.
-  alias,  // Its name in errors, which go on to show its arguments.
+  label,    // All that errors say of it.
+  alias,    // Its name in errors, which go on to show its arguments.
   at_most,  // Private too: a receive's array may be longer than the message.
   kCount,
 };

@@ -48,8 +48,7 @@ Invocation::Counts Invocation::take_list(unsigned side) {
   std::uint64_t bytes = 0;
   for (int rank = 0; rank < size_; ++rank) {
     const char* role = item_name(side, rank);
-    communicator_.open(views[rank], arrays[rank], PyTuple_GET_ITEM(items.ptr(), rank),
-                       role);
+    communicator_.open(views[rank], arrays[rank], PyTuple_GET_ITEM(items.ptr(), rank), role);
     rows[rank] = views[rank].shape.rows();
     bytes += arrays[rank].bytes;
     if (side == 0) continue;

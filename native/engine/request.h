@@ -93,7 +93,7 @@ struct Request {
 
   int peer = -1;  // For a receive from any rank, negative until a message matches.
   std::uint32_t tag = 0;
-  bool any_tag = false;  // For a receive, which then ignores `tag`.
+  bool any_tag = false;     // For a receive, which then ignores `tag`.
   bool takes_less = false;  // For a receive: a shorter message fills the start of `output`.
   std::uint64_t transferred = 0;
   Ticket loan;  // The latest slice of a send that was lent.

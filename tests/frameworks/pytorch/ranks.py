@@ -6,6 +6,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from tests.frameworks.pytorch import spellings
 from tests.support import job
 
 PLAIN = ("torch",)
@@ -40,6 +41,6 @@ def join(store, rank=0, size=1, backend="plait"):
 
 def call_in_turn(rank, size, functions):
     join("store", rank, size)
-    assert dist.get_backend() == dist.group.WORLD.name() == "plait"
+    assert dist.get_backend() == spellings.served_by() == "plait"
     for function in functions:
         function(rank, size)

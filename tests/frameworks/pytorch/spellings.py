@@ -35,3 +35,7 @@ def barrier(group, timeout, async_op=False):
 def cpu_backend(group=None):
     """Before PyTorch 2.14, a Plait group is its own backend."""
     return (group or dist.group.WORLD)._get_backend(torch.device("cpu"))
+
+
+def served_by(group=None):
+    return cpu_backend(group).name()

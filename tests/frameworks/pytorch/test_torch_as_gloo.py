@@ -1,5 +1,6 @@
 """What programs that were written for Gloo expect, beyond the results of collectives."""
 
+import functools
 import gc
 import os
 import pickle
@@ -114,7 +115,11 @@ def splits(rank, size):
     if rank == 1:
         assert group is None
     else:
-        assert (group.rank(), group.size(), group.name()) == ([2, 0].index(rank), 2, "plait")
+        assert (group.rank(), group.size(), spellings.served_by(group)) == (
+            [2, 0].index(rank),
+            2,
+            "plait",
+        )
         assert cpu_backend(group).options._timeout.seconds == 55
         group.allreduce([x := torch.tensor([10**rank])]).wait()
         assert x.item() == 101
@@ -206,7 +211,7 @@ def from_a_store(rank):
     store = dist.FileStore("store", 2)
     for timeout in (None, 50, timedelta(seconds=50)):
         group = plait.torch.ProcessGroupPlait(store, rank, 2, timeout)
-        assert (group.rank(), group.size(), group.name()) == (rank, 2, "plait")
+        assert (group.rank(), group.size(), spellings.served_by(group)) == (rank, 2, "plait")
         assert cpu_backend(group).options._timeout.seconds == (50 if timeout else 66)
         work = group.allreduce([x := torch.tensor([rank + 1.0])])
         assert work.get_future().wait()[0].item() == 3 and work.is_completed()
@@ -241,6 +246,25 @@ def devices_have_their_own_backends(rank, size):
         plait.torch.replace_gloo()
 
 
+def another_backend_may_wrap_plaits_works(rank, size):
+    """Polling such a work must not spoil the future that it keeps."""
+
+    class Keeping(dist.Work):
+        def __init__(self, inner):
+            super().__init__()
+            self.get_future = functools.cache(lambda: inner.get_future())
+
+    class Wrapping(torch._C._distributed_c10d.Backend):
+        def allreduce(self, tensors, opts):
+            return Keeping(dist.all_reduce(tensors[0], async_op=True))
+
+    dist.Backend.register_backend("wrapping", lambda _, r, n, __: Wrapping(r, n), devices=["cpu"])
+    work = dist.all_reduce(torch.ones(1), group=dist.new_group(backend="wrapping"), async_op=True)
+    work.is_completed()
+    wait_until(work.get_future().done, 20)
+    assert work.get_future().value()[0].item() == size
+
+
 def raw_operators(rank, size):
     group, op = dist.group.WORLD.boxed(), torch.classes.c10d.ReduceOp()
     for async_op in (True, False):
@@ -273,6 +297,7 @@ def test_a_backend_is_reached_as_pytorchs_own_are(on_ranks):
     on_ranks(
         2,
         *(raw_operators, the_flight_recorder_and_profiler_see_calls),
+        another_backend_may_wrap_plaits_works,
         *(memory_is_tracked_with_fake_tensors, devices_have_their_own_backends),
         env={"TORCH_FR_BUFFER_SIZE": "100"},
     )

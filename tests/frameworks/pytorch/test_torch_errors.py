@@ -153,17 +153,14 @@ def before_backward(trainer):
 def check(kind, name, call):
     with pytest.raises(RuntimeError) as caught:
         call()
-    if name == "a hook of one's own" and spellings.HAS_BACKEND:  # Its future can only quote.
-        assert f"{kind.__name__}: rank" in str(caught.value)
-    else:
-        assert type(caught.value) is kind and caught.value.ranks == [ODD], (name, caught.value)
+    assert type(caught.value) is kind and caught.value.ranks == [ODD], (name, caught.value)
 
 
 def mismatches_in_training(rank, size):
     for name, trainer in TRAINERS.items():
         group, backward = before_backward(trainer)
         strays = partial(make, "all_reduce", group, False)
-        check(plait.MismatchError, *(("", strays) if rank == ODD else (name, backward)))
+        check(plait.MismatchError, name, strays if rank == ODD else backward)
         dist.barrier()
 
     def steps(trained):

@@ -29,7 +29,8 @@ def subgroups(rank, size):
         group = dist.new_group(members, backend=backend, group_desc="some", **order)
         members = members if order else sorted(members)
         if rank in members:
-            assert group.name() == (backend or "plait").removeprefix("cpu:")
+            assert spellings.served_by(group) == (backend or "plait").removeprefix("cpu:")
+            assert "gloo" not in str(backend) or group.name() == "gloo"
             assert (group.rank(), group.group_desc) == (members.index(rank), "some")
             assert total(10**rank, group) == sum(10**member for member in members)
             x = torch.tensor([rank])
@@ -96,7 +97,7 @@ def test_groups(on_ranks):
 
 def meshes(rank, size):
     mesh = dist.device_mesh.init_device_mesh("cpu", (2, 2), mesh_dim_names=("across", "along"))
-    assert [group.name() for group in mesh.get_all_groups()] == ["plait"] * 2
+    assert [spellings.served_by(group) for group in mesh.get_all_groups()] == ["plait"] * 2
     assert total(rank, mesh.get_group("across")) == (2, 4)[rank % 2]
     assert total(rank, mesh.get_group("along")) == (1, 5)[rank // 2]
     assert total(rank, mesh._flatten().get_group()) == 6

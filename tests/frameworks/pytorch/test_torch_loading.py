@@ -49,7 +49,7 @@ def requests(rank, first):
         dist.all_reduce(x := torch.ones(1), group=group)
         assert x.item() == 2
     dist.monitored_barrier(groups[2])
-    return [group.name() for group in groups]
+    return [spellings.served_by(group) for group in groups]
 
 
 def registered_again(rank, first):
@@ -82,9 +82,9 @@ from plait.integrations.torch import register
 from tests.frameworks.pytorch import spellings
 os.environ["PLAIT_REPLACE_GLOO"] = "1"
 dist.init_process_group("plait", store=dist.HashStore(), rank=0, world_size=1)
-assert dist.new_group(backend="gloo").name() == "gloo"
+assert spellings.served_by(dist.new_group(backend="gloo")) == "gloo"
 register()
-assert (group := dist.new_group(backend="gloo")).name() == "plait"
+assert spellings.served_by(group := dist.new_group(backend="gloo")) == "plait"
 assert dist.get_backend(group) == ("gloo" if spellings.HAS_BACKEND else "plait")
 """
     python("-c", source)

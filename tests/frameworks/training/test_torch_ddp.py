@@ -1,5 +1,6 @@
 """DistributedDataParallel and what builds on it, each against a run in one process."""
 
+import functools
 import time
 from pathlib import Path
 
@@ -12,7 +13,6 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from tests.frameworks.pytorch import spellings
 from tests.frameworks.training.model import (
     BATCH,
     STEPS,
@@ -49,8 +49,6 @@ def with_hooks(rank, size):
 
 def with_the_built_in_hooks(rank, size):
     for hook in dist.BuiltinCommHookType.__members__.values():
-        if spellings.HAS_BACKEND and hook.name == "FP16_COMPRESS":
-            continue  # It cannot read a future that was completed from Python.
         model = ddp()
         model._register_builtin_comm_hook(hook)
         assert_trained(train(model, rank, size), tolerance=1e-3)
@@ -146,12 +144,32 @@ def the_backward_pass_runs_ahead(rank, size):
         assert gradients[0].equal(gradients[1])
 
 
+def summed(x):
+    return dist.all_reduce(x, async_op=True).get_future()
+
+
+def a_decorated_hooks_callbacks_keep_their_order(rank, size):
+    """The callback's collective looks just like the next bucket's."""
+
+    @functools.wraps(default_hooks.allreduce_hook, assigned=())
+    def hook(*arguments):
+        gradients = arguments[1].buffer()
+        other = torch.full_like(gradients, 100)
+        return summed(gradients).then(lambda _: summed(other).wait() and gradients / size)
+
+    def late(step, *place):
+        time.sleep(0.05 * rank)
+        return batch(step, *place)
+
+    model = ddp()
+    model.register_comm_hook(None, hook)
+    assert_trained(train(model, rank, size, data=late))
+
+
 def futures_of_other_hooks_hold_nothing_up(rank, size):
     x, futures = torch.ones(1, requires_grad=True), []
     for _ in range(2):
-        x.register_hook(
-            lambda g: futures.append(dist.all_reduce(g.clone(), async_op=True).get_future())
-        )
+        x.register_hook(lambda bucket: futures.append(summed(bucket.clone())))
     if rank == 1:
         wait_until(Path("ended").exists)
     x.sum().backward()
@@ -160,4 +178,8 @@ def futures_of_other_hooks_hold_nothing_up(rank, size):
 
 
 def test_overlap(on_ranks):
-    on_ranks(2, the_backward_pass_runs_ahead, futures_of_other_hooks_hold_nothing_up)
+    on_ranks(
+        2,
+        *(the_backward_pass_runs_ahead, futures_of_other_hooks_hold_nothing_up),
+        a_decorated_hooks_callbacks_keep_their_order,
+    )

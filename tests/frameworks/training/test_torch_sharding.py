@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from tests.frameworks.pytorch import spellings
 from tests.frameworks.training.model import (
     STEPS,
     assert_trained,
@@ -24,7 +25,7 @@ from tests.frameworks.training.model import (
 
 def mesh_of(*shape, names=None):
     mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
-    assert all(group.name() == "plait" for group in mesh.get_all_groups())
+    assert all(spellings.served_by(group) == "plait" for group in mesh.get_all_groups())
     return mesh
 
 

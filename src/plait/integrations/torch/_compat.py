@@ -49,7 +49,6 @@ _NOT_FORWARDED = (
     "source_rank",
     "_source_rank",
 )
-_CALL_REDUCER = ("_engine_run_backward", "_match_all_reduce_for_bwd_pass")
 
 
 @functools.cache
@@ -204,6 +203,10 @@ class PrivateBackendMethods:
 
     count_collectives: Callable[[], int]
     named: Callable[[str], None]
+    set_timeout: Callable[[timedelta], None]
+
+    def _set_default_timeout(self, timeout: timedelta) -> None:
+        self.set_timeout(timeout)
 
     def _get_sequence_number_for_group(self) -> int:
         return self.count_collectives()
@@ -223,25 +226,18 @@ class PrivateWorkMethods:
         return self.source_rank()
 
 
-def name_groups(ours: type, name: str, uses_gpu: Callable[[], bool]) -> None:
-    """Wrap the two methods that name a group's default backend, which know only PyTorch's own.
+def pass_for_gloo(ours: type, uses_gpu: Callable[[], bool]) -> None:
+    """Tell ShardedTensor that a CPU job's group is Gloo's. For any other, it asks for a GPU."""
 
-    ShardedTensor asks the private one whether a group is Gloo's, and otherwise asks for a GPU.
-    """
-
-    def naming(choose: Callable[[], str], method: Callable[[Any], str]) -> Callable[[Any], str]:
-        @functools.wraps(method)
+    def naming(method: Callable[[Any], str]) -> Callable[[Any], str]:
         def named(group: Any) -> str:
-            kind, kinds = method(group), {type(each) for each in backends_of(group).values()}
-            return choose() if kinds == {ours} or (kind == "ucc" and ours in kinds) else kind
+            is_ours = {type(each) for each in backends_of(group).values()} == {ours}
+            return "gloo" if is_ours and not uses_gpu() else method(group)
 
         hide_from_dynamo(named)
         return named
 
-    group = f"{_NATIVE_C10D}:ProcessGroup"
-    wrap(f"{group}.name", functools.partial(naming, lambda: name))
-    private = functools.partial(naming, lambda: name if uses_gpu() else "gloo")
-    wrap(f"{group}._get_backend_name", private)
+    wrap(f"{_NATIVE_C10D}:ProcessGroup._get_backend_name", naming)
 
 
 class _Unwrapping(threading.local):
@@ -259,7 +255,8 @@ def forward_to_held_works(work_class: Any) -> None:
     unwrapping, get_future, no_future = _Unwrapping(), work_class.get_future, find("torch:Future")
 
     def get_future_or_tell(work: Any) -> Any:
-        if unwrapping.works is None:
+        # Another library's work may be between, which must get a real future.
+        if unwrapping.works is None or sys._getframe(1).f_code is not held_by.__code__:
             return get_future(work)
         unwrapping.works.append(work)
         return no_future([])
@@ -307,20 +304,20 @@ def hide_from_dynamo(function: Any) -> None:
     vars(function)["_torchdynamo_disable"] = True  # So that no caller inlines it.
 
 
-def frames_under_ddp() -> list[FrameType] | None:
-    """The frames of other packages between DDP's reducer and here, the outermost first.
+def wrap_hook_registration(of_python: Callable[..., Any], of_built_in: Callable[..., Any]) -> None:
+    wrap("torch.distributed:_register_comm_hook", of_python)
+    wrap("torch.nn.parallel:DistributedDataParallel._register_builtin_comm_hook", of_built_in)
 
-    There are none if the reducer's own C++ made the call. None means that no reducer can have.
-    The reducer is called by the backward pass, or by DDP to stand in for one. On the thread that
-    autograd keeps for a GPU, the backward pass has no frame.
+
+def is_called_by_backward() -> bool:
+    """Whether C++ called Plait from a backward pass, with none of the program's Python between.
+
+    On the thread that autograd keeps for a GPU, the backward pass has no frame.
     """
-    frames: list[FrameType] = []
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_name not in _CALL_REDUCER:
-        if not frame.f_globals.get("__name__", "").startswith("plait."):
-            frames.append(frame)
+    while frame and frame.f_globals.get("__name__", "").startswith("plait."):
         frame = frame.f_back
-    return frames[::-1] if frame or in_backward() else None
+    return frame.f_code.co_name == "_engine_run_backward" if frame else in_backward()
 
 
 def in_backward() -> bool:

@@ -74,10 +74,6 @@ class PlaitBackend(Collectives, _compat.PrivateBackendMethods, _compat.Backend):
     def perform_nocolor_split(self, device: object) -> None:
         """For ranks outside a `new_group`, of which Plait needs nothing."""
 
-    def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
-        """Any barrier's error names all the ranks that are missing."""
-        self.barrier(opts).wait()
-
     allreduce_sparse = Collectives.allreduce
 
 
@@ -105,7 +101,7 @@ def _fill_gaps() -> None:
     The wrappers leave the calls on other backends as they were.
     """
     _compat.forward_to_held_works(Work)
-    _compat.name_groups(PlaitBackend, NAME, uses_gpu)
+    _compat.pass_for_gloo(PlaitBackend, uses_gpu)
     _compat.wrap("torch.distributed:ProcessGroup.split_group", _leaving_out)
 
 

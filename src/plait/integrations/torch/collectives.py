@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from functools import partial
 from itertools import count, zip_longest
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from plait.integrations.torch._compat import (
     profiling,
 )
 from plait.integrations.torch.base import Base, Request
-from plait.integrations.torch.ddp import await_hook_callbacks, hook_callbacks
+from plait.integrations.torch.ddp import await_hook_callbacks, hook_callbacks, watch_hooks
 from plait.integrations.torch.futures import Watcher
 from plait.integrations.torch.gpus import capturing, on_gpus
 from plait.integrations.torch.operations import (
@@ -66,6 +67,7 @@ _SEEN_BY_AUTOGRAD = frozenset(
 @untraced
 class Collectives(Base):
     def __init__(self, request: Request) -> None:
+        watch_hooks()
         super().__init__(request)
         self._all_reduce = self._comm.all_reduce
         self._receive = partial(self._comm.recv, _at_most=True)  # type: ignore[call-arg]
@@ -139,6 +141,12 @@ class Collectives(Base):
 
     def barrier(self, opts: Any = _DEFAULTS) -> Work:
         return self._issue("barrier", operations.barrier, (), opts, [])
+
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        """`timeout` may come in options. Any barrier's error names all the missing ranks."""
+        limit = getattr(timeout, "timeout", timeout)
+        opts = Options(timeout=timedelta(seconds=limit) if isinstance(limit, float) else limit)
+        self._issue("barrier", operations.barrier, (), opts, []).wait()
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work:
         arguments = (operations.all_reduce, [_distinct(tensors)], [_operator(opts)])

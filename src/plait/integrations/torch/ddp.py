@@ -1,20 +1,45 @@
-"""What DistributedDataParallel needs of a future that it, or its communication hook, asks for."""
+"""What DistributedDataParallel needs beyond a group's operations. Other backends see no change."""
 
+import copy
+import functools
 import threading
+from collections import deque
 from collections.abc import Callable
-from types import FrameType
+from typing import Any
 
+from plait import PlaitError
 from plait.integrations.torch import _compat
+from plait.integrations.torch.names import NAME
 
 # By thread: set once the futures that its last hook asked for have run their callbacks.
 hook_callbacks: dict[int, list[threading.Event]] = {}
 
-_PYTORCHS_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks."
-
-# Those of them whose callbacks issue no collectives.
-_PLAIN_HOOKS = {f"{name}_hook" for name in ("allreduce", "fp16_compress", "bf16_compress")} | {
-    "post_localSGD_hook"
+# PyTorch's hooks whose callbacks issue no collectives, by module and name.
+_PLAIN_HOOKS = {
+    (f"torch.distributed.algorithms.ddp_comm_hooks.{module}", f"{name}_hook")
+    for module, name in [
+        *(("default_hooks", name) for name in ("allreduce", "fp16_compress", "bf16_compress")),
+        ("post_localSGD_hook", "post_localSGD"),
+    ]
 }
+
+# The errors that futures failed with. These are copies, whose lack of a traceback keeps no tensors
+# alive. All calls of a group fail alike, so a few are enough.
+_failures: deque[PlaitError] = deque(maxlen=64)
+
+
+class _Thread(threading.local):
+    hook: Callable[..., Any] | None = None  # The communication hook that it is running.
+    futures = 0  # How many unfinished ones of Plait's its hooks have asked for.
+
+
+_this = _Thread()
+
+
+@functools.cache
+def watch_hooks() -> None:
+    """Nothing but its registration tells a hook from other code in a backward pass."""
+    _compat.wrap_hook_registration(_marking, _compressing_in_python)
 
 
 def note_future(
@@ -25,18 +50,14 @@ def note_future(
     DDP's own wait for it is deaf to Ctrl-C, and knows no error but RuntimeError. So the backward
     pass gets a wait of Plait's just before that one.
     """
-    frames = _compat.frames_under_ddp()
-    if frames is None or (frames and not any(map(_is_hook, frames))):
-        return
-    if frames:
-        is_pytorchs = frames[0].f_globals.get("__name__", "").startswith(_PYTORCHS_HOOKS)
-        if not (is_pytorchs and frames[0].f_code.co_name in _PLAIN_HOOKS):
+    if hook := _this.hook:
+        _this.futures += 1
+        if (getattr(hook, "__module__", ""), getattr(hook, "__name__", "")) not in _PLAIN_HOOKS:
             hook_callbacks.setdefault(threading.get_ident(), []).append(settled)
-        if not is_pytorchs:  # The program's hook may handle a failure itself.
-            return _compat.after_backward(outlast)
-    if _compat.is_finishing_backward():  # As in a static graph's first step, which waits next.
-        return wait()
-    _compat.after_backward(wait)
+        _compat.after_backward(outlast)  # A hook in Python may handle a failure itself.
+    elif _compat.is_called_by_backward():  # So by DDP's hook in C++.
+        # In the first step of a static graph, DDP reduces all buckets at the end and waits at once.
+        wait() if _compat.is_finishing_backward() else _compat.after_backward(wait)
 
 
 def await_hook_callbacks() -> None:
@@ -46,7 +67,55 @@ def await_hook_callbacks() -> None:
         settled.wait()
 
 
-def _is_hook(frame: FrameType) -> bool:
-    """DDP insists on this name for a hook's parameter."""
-    code = frame.f_code
-    return "bucket" in code.co_varnames[: code.co_argcount]
+def note_failure(error: PlaitError) -> None:
+    _failures.appendleft(copy.copy(error))
+
+
+def with_own_errors(wait: Callable[..., Any]) -> Callable[..., Any]:
+    """For what waits on futures, which pass on only the text of an error."""
+
+    def waiting(*arguments: Any) -> Any:
+        try:
+            return wait(*arguments)
+        except RuntimeError as quote:
+            for error in _failures.copy():
+                if f"{type(error).__name__}: {error}" in str(quote):
+                    raise copy.copy(error) from None
+            raise
+
+    return waiting
+
+
+def _marking(register: Callable[..., None]) -> Callable[..., None]:
+    def registering(reducer: object, state: object, hook: Callable[..., Any]) -> None:
+        def marked(*arguments: object) -> Any:
+            outer, _this.hook = _this.hook, hook
+            before = _this.futures
+            try:
+                future = hook(*arguments)
+            finally:
+                _this.hook = outer
+            if _this.futures != before and isinstance(future, _compat.NativeFuture):
+                _compat.after_backward(with_own_errors(future.wait))
+            return future
+
+        register(reducer, state, marked)
+
+    return registering
+
+
+def _compressing_in_python(register: Callable[..., None]) -> Callable[..., None]:
+    """The hook in C++ cannot read a future that was completed from Python."""
+
+    @functools.wraps(register)
+    def registering(model: Any, comm_hook_type: Any) -> None:
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+        backends = _compat.backends_of(group := model.process_group)
+        here = [each for device, each in backends.items() if device.type == model.device_type]
+        if comm_hook_type.name == "FP16_COMPRESS" and any(each.name() == NAME for each in here):
+            model.register_comm_hook(group, fp16_compress_hook)
+        else:
+            register(model, comm_hook_type)
+
+    return registering

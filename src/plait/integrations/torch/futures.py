@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from plait import PlaitError
 from plait.integrations.torch import ddp, threads
 from plait.integrations.torch._compat import NativeFuture
 from plait.integrations.torch.gpus import on_gpus, uses_gpu
@@ -79,7 +80,11 @@ def _watched_future(
     handle: Handle, tensors: list[Any], devices: list[Any], watcher: Watcher, number: int | None
 ) -> Future:
     def result(_: object) -> list[Any]:
-        handle.wait()
+        try:
+            handle.wait()
+        except PlaitError as error:
+            ddp.note_failure(error)
+            raise
         return tensors
 
     # `set_exception` leaves the C++ future holding the error as its value, on which DDP crashes.

@@ -11,11 +11,10 @@ wrappers leave the calls on other groups as they were.
 import functools
 import inspect
 import sys
-import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from types import FrameType, SimpleNamespace
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 import torch.distributed as dist
@@ -25,19 +24,16 @@ from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.distributed import distributed_c10d as c10d
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from plait import PlaitError
 from plait.integrations.torch import _compat
 from plait.integrations.torch.base import Request, read_request
 from plait.integrations.torch.collectives import Collectives, Options
+from plait.integrations.torch.ddp import with_own_errors
 from plait.integrations.torch.gpus import uses_gpu
 from plait.integrations.torch.names import DEVICE_TYPES, NAME
 from plait.integrations.torch.observers import tensors_in
 from plait.integrations.torch.operations import Several
 from plait.integrations.torch.untraced import untraced
 from plait.integrations.torch.work import Work
-from plait.runtime import adapters
-
-_groups: weakref.WeakSet["PlaitGroup"] = weakref.WeakSet()
 
 
 def create(given: Any, options: object) -> "PlaitGroup":
@@ -178,7 +174,6 @@ class PlaitGroup(Collectives, _compat.PrivateBackendMethods, dist.ProcessGroup):
         _wrap_pytorch()
         super().__init__(request)
         self._description = ""
-        _groups.add(self)
 
     allreduce = _overloaded(Collectives.allreduce, "allreduce_", [1], "op")
     reduce = _overloaded(Collectives.reduce, "reduce_", [1], "root", "op")
@@ -217,12 +212,6 @@ class PlaitGroup(Collectives, _compat.PrivateBackendMethods, dist.ProcessGroup):
     def nothing_done(self, arguments: Sequence[Any]) -> Work:
         return self._work(Several([]), list(tensors_in(arguments[:1])), None)
 
-    def monitored_barrier(
-        self, timeout: timedelta | float | None = None, wait_all_ranks: bool = False
-    ) -> None:
-        """Any barrier's error names all the ranks that are missing."""
-        self.barrier(timedelta(seconds=timeout) if isinstance(timeout, float) else timeout).wait()
-
     def split_group(
         self,
         ranks: Sequence[int],
@@ -242,6 +231,11 @@ class PlaitGroup(Collectives, _compat.PrivateBackendMethods, dist.ProcessGroup):
         return group
 
     splitGroup = split_group
+
+    def merge_remote_group(self, *_: object, **__: object) -> NoReturn:
+        raise NotImplementedError(f'Merging "{NAME}" groups needs PyTorch 2.14')
+
+    mergeRemoteGroup = merge_remote_group
 
     # PyTorch keeps the rest in the inner backend.
 
@@ -273,8 +267,6 @@ class PlaitGroup(Collectives, _compat.PrivateBackendMethods, dist.ProcessGroup):
             group_name=self._request.name,
             global_ranks_in_group=list(self._request.members),
         )
-
-    _set_default_timeout = Collectives.set_timeout
 
     def _start_coalescing(self, device: object) -> None:
         self.start_coalescing()
@@ -314,11 +306,8 @@ def _wrap_pytorch() -> object:
     )
     c10d._set_pg_timeout = _instead(c10d._set_pg_timeout, PlaitGroup.set_timeout)
     reducer = "torch.distributed:Reducer"
-    _compat.wrap("torch.distributed:_register_comm_hook", _with_own_errors_of_hooks)
-    _compat.wrap(f"{reducer}._delay_all_reduce", _with_own_errors)
+    _compat.wrap(f"{reducer}._delay_all_reduce", with_own_errors)
     _compat.wrap(f"{reducer}._set_forward_pass_work_handle", _pass_work_from_cpp)
-    ddp = "torch.nn.parallel:DistributedDataParallel"
-    _compat.wrap(f"{ddp}._register_builtin_comm_hook", _compress_in_python)
     return library
 
 
@@ -368,43 +357,6 @@ def _instead(function: Callable[..., None], method: Callable[[Any, Any], None]) 
     return either
 
 
-def _with_own_errors(wait: Callable[..., Any]) -> Callable[..., Any]:
-    """For what waits on futures, which pass on only the text of an error."""
-
-    def waiting(*arguments: Any) -> Any:
-        try:
-            return wait(*arguments)
-        except RuntimeError as quote:
-            for group in list(_groups):
-                try:
-                    with adapters.unseen():
-                        adapters.raise_if_failed(group._comm)
-                except PlaitError as error:
-                    if f"{type(error).__name__}: {error}" in str(quote):
-                        raise error from None
-            raise
-
-    return waiting
-
-
-def _with_own_errors_of_hooks(register: Callable[..., None]) -> Callable[..., None]:
-    def registering(reducer: object, state: object, hook: Callable[..., Any]) -> None:
-        def watched(*arguments: object) -> Any:
-            before = _count_calls()
-            future = hook(*arguments)
-            if _count_calls() != before and isinstance(future, _compat.NativeFuture):
-                _compat.after_backward(_with_own_errors(future.wait))
-            return future
-
-        register(reducer, state, watched)
-
-    return registering
-
-
-def _count_calls() -> int:
-    return sum(group.count_collectives() for group in list(_groups))
-
-
 def _pass_work_from_cpp(keep: Callable[..., None]) -> Callable[..., None]:
     """With uneven inputs, DDP keeps only the C++ half of a work, whose own `wait` never returns."""
 
@@ -415,18 +367,3 @@ def _pass_work_from_cpp(keep: Callable[..., None]) -> Callable[..., None]:
         keep(reducer, work, *rest)
 
     return passing
-
-
-def _compress_in_python(register: Callable[..., None]) -> Callable[..., None]:
-    """The hook in C++ cannot read a future that was completed from Python."""
-
-    @functools.wraps(register)
-    def registering(model: Any, comm_hook_type: Any) -> None:
-        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
-
-        if isinstance(model.process_group, PlaitGroup) and comm_hook_type.name == "FP16_COMPRESS":
-            model.register_comm_hook(model.process_group, fp16_compress_hook)
-        else:
-            register(model, comm_hook_type)
-
-    return registering
