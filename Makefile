@@ -57,6 +57,25 @@ TORCH ?= 2.8.0 2.10.0 2.11.0 2.12.1 2.14.1
 test-torch:  ## The tests that depend on PyTorch, on each version or interpreter in TORCH.
 	$(PYTHON) tests/frameworks/pytorch/torch_matrix.py $(TORCH)
 
+STACKS := build/stacks
+
+.PHONY: test-stacks
+test-stacks: $(STACKS)/plait.stamp  ## DeepSpeed, Lightning and torchft, in an environment of their own.
+	PATH="$(CURDIR)/$(STACKS)/bin:$$PATH" TORCH_EXTENSIONS_DIR="$(CURDIR)/$(STACKS)/extensions" \
+	$(STACKS)/bin/pytest -q $(PYTEST_OPTIONS) \
+		$(patsubst %,tests/stacks/test_%.py,deepspeed lightning torchft)
+
+$(STACKS)/packages.stamp: requirements/build.txt requirements/stacks.txt
+	$(PYTHON) -m venv $(STACKS)
+	$(STACKS)/bin/pip install --quiet --disable-pip-version-check $(^:%=-r %)
+	touch $@
+
+$(STACKS)/plait.stamp: $(STACKS)/packages.stamp pyproject.toml CMakeLists.txt $(NATIVE)
+	PATH="$(CURDIR)/$(STACKS)/bin:$$PATH" REQUIRE_PLAIT_ENGINE=1 \
+	$(STACKS)/bin/pip install --quiet --disable-pip-version-check --no-build-isolation --no-deps \
+		--config-settings build-dir=$(STACKS)/native --editable .
+	touch $@
+
 INSTALLS ?= wheel source_distribution git_url
 
 test-install: build $(VENV)/dev.stamp  ## Install in each way into a clean environment, and use it.
@@ -74,7 +93,8 @@ test-core:  ## The core's quick tests on PYTHON, in a clean environment without 
 soak: build $(VENV)/dev.stamp  ## The property tests with thirty times the cases, and the longest tests.
 	$(BIN)/pytest -q --soak 30 --timeout 0 $$(find tests -name 'test_random_*.py') \
 		tests/multiprocess/gpu/test_conformance.py tests/long/gpu/test_compiled.py \
-		tests/frameworks/examples/test_finetune_example.py
+		tests/frameworks/examples/test_finetune_example.py \
+		tests/frameworks/examples/test_tensor_parallel_example.py
 
 chaos: build $(VENV)/dev.stamp  ## 1,000 jobs, each struck by random faults.
 	$(BIN)/python -m tests.long.chaos --rounds 1000

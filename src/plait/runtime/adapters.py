@@ -18,7 +18,7 @@ from plait._native import (
 )
 from plait.runtime.calls import checking
 from plait.runtime.communicator import Communicator
-from plait.runtime.lifetime import after_closing_all, close_or_fail, unseen
+from plait.runtime.lifetime import after_closing_all, close_or_fail, forgiving, unseen
 from plait.runtime.startup import join, launchers_place
 from plait.runtime.watching import Watched
 
@@ -35,6 +35,7 @@ __all__ = [
     "close_or_fail",
     "earlier_calls",
     "fault_in",
+    "forgiving",
     "ignore_shapes",
     "join",
     "launchers_place",

@@ -10,7 +10,8 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from weakref import WeakSet
 
 from plait import _native
@@ -32,6 +33,8 @@ _lingering: dict[BaseCommunicator, list[_native.Work]] = {}
 _collected: list[BaseCommunicator] = []
 
 _last_steps: list[Callable[[], None]] = []
+
+_forgives = ContextVar("forgives", default=False)
 
 
 def communicators() -> list[BaseCommunicator]:
@@ -62,8 +65,18 @@ def close(comm: BaseCommunicator) -> None:
 
 def close_or_fail(comm: BaseCommunicator, tell: Callable[[PlaitError], None] | None = None) -> None:
     """For a caller that cannot raise. A failure is told, and fails the process at its end."""
-    with _failing_the_process(comm, tell):
+    with suppress(PlaitError) if _forgives.get() else _failing_the_process(comm, tell):
         close(comm)
+
+
+@contextmanager
+def forgiving() -> Iterator[None]:
+    """For a framework that recovers by replacing groups: `close_or_fail` ignores what it finds."""
+    token = _forgives.set(True)
+    try:
+        yield
+    finally:
+        _forgives.reset(token)
 
 
 def collect(comm: BaseCommunicator) -> None:

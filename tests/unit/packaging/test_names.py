@@ -4,6 +4,7 @@ import pkgutil
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,8 @@ def names_in(text):
 def missing_names(text):
     missing = set()
     for name in names_in(text):
+        if name.startswith("plait.torchft") and not find_spec("torchft"):
+            continue  # `make test-stacks` has it, and checks these names.
         try:
             pkgutil.resolve_name(name)
         except AttributeError:
@@ -59,3 +62,9 @@ def test_subpackages_load_on_first_use():
     script = "import plait; plait.msccl.MSCCLProgram; plait.topology.gpus.discover_gpus"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_without_torchft_its_module_says_what_to_install():
+    script = "import sys; sys.modules['torchft'] = None; import plait.torchft"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stderr.endswith("plait.torchft needs torchft: pip install torchft\n")

@@ -1,0 +1,1 @@
+"""The parts of `plait.torchft`, a process group that torchft can reconfigure."""

@@ -1,0 +1,531 @@
+"""`plait.torchft`: the group by itself, under torchft's Manager, and in the example."""
+
+import gc
+import os
+import runpy
+import signal
+import sys
+import threading
+import time
+import weakref
+from contextlib import nullcontext
+from datetime import timedelta
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torchft
+from torch.distributed import distributed_c10d as c10d
+from torchft.checkpointing.pg_transport import PGTransport
+from torchft.coordination import LighthouseServer
+from torchft.local_sgd import DiLoCo, LocalSGD
+from torchft.process_group import ErrorSwallowingProcessGroupWrapper
+
+import plait
+from plait.torchft import ProcessGroupPlait
+from tests.stacks import replicas
+from tests.stacks.replicas import HOST, TIMEOUT, configure
+from tests.stacks.training import EXAMPLES, LOCAL_AND_QUIET, losses_in
+from tests.support import job
+from tests.support.shell import ROOT, read_until, wait_until
+from tests.support.traces import calls_in
+from tests.unit.packaging.test_names import missing_names
+
+SUM = dist.ReduceOp.SUM
+on_both_transports = pytest.mark.parametrize("env", [job.SHM, job.TCP], ids=["shm", "tcp"])
+
+
+def joined(rank, size):
+    return configure(ProcessGroupPlait(TIMEOUT), rank, size)
+
+
+def total(group, value, length=1):
+    x = torch.full((length,), float(value))
+    group.allreduce([x], SUM).wait()
+    return x[-1].item()
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+# The group by itself.
+
+
+def every_call(rank):
+    group, x = joined(rank, 2), torch.tensor([1.0, 2.0]) + 10 * rank
+    results = {}
+
+    def make(name, out, *arguments):
+        getattr(group, name)(*arguments).get_future().wait()
+        results[name] = out.tolist()
+
+    gather, scatter = c10d.AllgatherOptions(), c10d.ReduceScatterOptions()
+    make("allreduce", out := x.clone(), [out], c10d.AllreduceOptions())
+    make("allreduce_coalesced", out := x.clone(), [out], c10d.AllreduceCoalescedOptions())
+    make("allgather", out := torch.empty(2, 2), [list(out)], [x], gather)
+    make("allgather_into_tensor_coalesced", out := torch.empty(4), [out], [x], gather)
+    make("alltoall_base", out := torch.empty(2), out, x, [1, 1], [1, 1], c10d.AllToAllOptions())
+    make("broadcast_one", out := x.clone(), out, 1)
+    make("reduce_scatter", out := torch.empty(1), [out], [list(x.split(1))], scatter)
+    make("reduce_scatter_tensor_coalesced", out := torch.empty(1), [out], [x], scatter)
+    group.barrier(c10d.BarrierOptions()).wait()
+    dist.all_reduce(out := x.clone(), group=group)
+    results["blocking"] = out.tolist()
+    assert (group.size(), group.errored()) == (2, None)
+    return results
+
+
+def test_every_call_of_torchfts_groups(cluster):
+    for rank, results in enumerate(replicas.run(cluster, 2, every_call)):
+        assert results == {
+            "allreduce": [12, 14],
+            "allreduce_coalesced": [12, 14],
+            "allgather": [[1, 2], [11, 12]],
+            "allgather_into_tensor_coalesced": [1, 2, 11, 12],
+            "alltoall_base": [1 + rank, 11 + rank],
+            "broadcast_one": [11, 12],
+            "reduce_scatter": [12 + 2 * rank],
+            "reduce_scatter_tensor_coalesced": [12 + 2 * rank],
+            "blocking": [12, 14],
+        }
+
+
+def registered(rank):
+    from torch.distributed._functional_collectives import all_reduce
+
+    dist.init_process_group("plait", store=dist.HashStore(), rank=0, world_size=1)
+    group = joined(rank, 2)
+    group.register("replicas")
+    result = all_reduce(torch.tensor([rank + 1.0]), "sum", group).tolist()
+    group.unregister()
+    return result
+
+
+def test_a_registered_group_serves_functional_collectives(cluster):
+    assert replicas.run(cluster, 2, registered) == [[3], [3]]
+
+
+MEMBERSHIPS = [[0, 1, 2], [2, 0], [1], [3, 2, 1, 0], [1, 3]]
+
+
+def come_and_go(rank):
+    group, sums = ProcessGroupPlait(TIMEOUT), []
+    for number, members in enumerate(MEMBERSHIPS):
+        if rank in members:
+            configure(group, members.index(rank), len(members), f"quorum{number}")
+            sums.append((group.size(), total(group, 10**rank), group.errored()))
+    group.shutdown()
+    return sums
+
+
+@on_both_transports
+def test_fewer_replicas_and_more(cluster, env):
+    for rank, sums in enumerate(replicas.run(cluster, 4, come_and_go, env=env)):
+        assert sums == [(len(m), sum(10**r for r in m), None) for m in MEMBERSHIPS if rank in m]
+
+
+def receive_late(rank, has_left):
+    group, x = joined(rank, 2), torch.tensor([7.0 * rank])
+    if rank == 1:
+        group.broadcast_one(x, 1).wait()
+        configure(group, 0, 1, "alone")
+        has_left.set()
+    else:
+        assert has_left.wait(30)
+        time.sleep(0.5)  # For the news of its leaving to come first.
+        group.broadcast_one(x, 1).wait()
+    return x.item()
+
+
+@on_both_transports
+def test_reconfiguring_lets_a_slower_peer_finish(cluster, env):
+    assert replicas.run(cluster, 2, receive_late, job.event(), env=env) == [7, 7]
+
+
+def leave_undone(rank, what, ready):
+    group = joined(rank, 2)
+    if rank == 0 and what == "message":
+        group.send([torch.ones(1)], 1, 0).wait()
+    elif rank == 0 and what == "broadcast":
+        group.broadcast_one(torch.ones(1), 0).wait()
+    elif rank == 0:
+        group.allreduce([torch.ones(1)], SUM)
+    ready.wait()
+    started = time.monotonic()
+    configure(group, rank, 2)
+    assert time.monotonic() - started < TIMEOUT.total_seconds() / 2
+    return total(group, 1), group.errored()
+
+
+@pytest.mark.parametrize("what", ["message", "broadcast", "pending_call"])
+def test_what_an_old_group_left_undone_does_not_fail_the_process(cluster, what):
+    assert replicas.run(cluster, 2, leave_undone, what, job.muster(2)) == [(2, None)] * 2
+
+
+def lose_one(rank, way):
+    group, x = joined(rank, 3), torch.zeros(1 << 20)
+    total(group, 1, len(x))
+    if rank == 2:
+        threading.Timer(0.1, die).start()
+    with pytest.raises(RuntimeError, match="rank 2"):
+        while True:
+            work = group.allreduce([x], SUM)
+            if way == "wait":
+                work.wait()
+            elif way == "future":
+                work.get_future().wait()
+            else:
+                wait_until(work.is_completed)
+                if error := group.errored():
+                    raise error
+    assert "rank 2" in str(group.errored())
+    configure(group, rank, 2)
+    return total(group, rank + 1), group.errored()
+
+
+@on_both_transports
+@pytest.mark.parametrize("way", ["wait", "future", "errored"])
+def test_survivors_of_a_death_in_mid_collective_recover_and_exit_cleanly(cluster, env, way):
+    results = replicas.run(cluster, 3, lose_one, way, env=env, may_die=[2])
+    assert results == [(3, None), (3, None), job.DIED]
+
+
+def swallow(rank):
+    group = configure(ErrorSwallowingProcessGroupWrapper(ProcessGroupPlait(TIMEOUT)), rank, 2)
+    if rank == 1:
+        die()
+    total(group, 1)
+    assert "rank 1" in str(group.error())
+    configure(group, 0, 1)
+    return total(group, 5), group.error()
+
+
+def test_inside_the_wrapper_that_swallows_errors(cluster):
+    assert replicas.run(cluster, 2, swallow, may_die=[1]) == [(5, None), job.DIED]
+
+
+def abort_a_wait(rank, has_aborted):
+    group = joined(rank, 2)
+    if rank == 0:
+        work = group.allreduce([torch.ones(1)], SUM)
+        (timer := threading.Timer(0.2, group.abort)).start()
+        with pytest.raises(RuntimeError, match="abort"):
+            work.wait()
+        timer.join()
+        group.abort()
+        has_aborted.set()
+    else:
+        assert has_aborted.wait(30)
+        with pytest.raises(RuntimeError, match="rank 0 aborted"):
+            for _ in range(2):  # Rank 0's part of the first may have come.
+                total(group, 1)
+    assert "aborted" in str(group.errored())
+    configure(group, rank, 2)
+    return total(group, 1), group.errored()
+
+
+def test_another_thread_aborts(cluster):
+    assert replicas.run(cluster, 2, abort_a_wait, job.event()) == [(2, None)] * 2
+
+
+def stall(rank, has_timed_out):
+    group = joined(rank, 2)
+    if rank == 0:
+        group.set_timeout(timedelta(seconds=0.5))
+        started = time.monotonic()
+        with pytest.raises(RuntimeError, match="rank 1"):
+            total(group, 1)
+        assert group.errored() and time.monotonic() - started < 10
+        group.set_timeout(TIMEOUT)
+        has_timed_out.set()
+    assert has_timed_out.wait(60)
+    configure(group, rank, 2)
+    return total(group, 1), group.errored()
+
+
+def test_a_call_times_out(cluster):
+    assert replicas.run(cluster, 2, stall, job.event()) == [(2, None)] * 2
+
+
+def wait_for_nobody(rank):
+    group = ProcessGroupPlait(timedelta(seconds=1))
+    with pytest.raises(plait.StallError, match="rank 1"):
+        group.create_group(dist.HashStore(), 0, 2)
+    assert isinstance(group.errored(), plait.StallError)
+    return total(configure(group, 0, 1), 4), group.errored()
+
+
+def test_a_reconfiguration_times_out(cluster):
+    assert replicas.run(cluster, 1, wait_for_nobody) == [(4, None)]
+
+
+def shut_down(rank, has_issued):
+    group, x = joined(rank, 2), torch.ones(1 << 20)
+    if rank == 1:
+        assert has_issued.wait(30)
+        time.sleep(0.2)
+    group.allreduce([x], SUM)
+    has_issued.set()
+    group.shutdown()
+    group.shutdown()
+    return x[-1].item(), total(configure(group, rank, 2), 2)
+
+
+def test_shutdown_finishes_pending_calls(cluster):
+    assert replicas.run(cluster, 2, shut_down, job.event()) == [(2, 4)] * 2
+
+
+def never_look(rank):
+    group = joined(rank, 2)
+    group.allreduce([torch.ones(1 + rank)], SUM)
+    group.shutdown()
+
+
+def test_a_failure_that_was_neither_seen_nor_recovered_from_fails_the_process(cluster):
+    with pytest.raises(AssertionError, match="did not exit cleanly"):
+        replicas.run(cluster, 2, never_look)
+
+
+def held():
+    segments = Path("/proc/self/maps").read_text().count("/memfd:")
+    return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), segments
+
+
+def reconfigure_often(rank, ready):
+    group = ProcessGroupPlait(TIMEOUT)
+
+    def rounds(number):
+        for turn in range(number):
+            configure(group, rank, 3)
+            group.allreduce([torch.ones(1 << 16)], SUM).get_future().wait()
+            ready.wait()
+            if turn % 3 == 1:
+                group.abort()
+            elif turn % 3 == 2 and rank:  # Rank 0 reconfigures instead, and so fails the call.
+                with pytest.raises(RuntimeError):
+                    total(group, 1)
+        configure(group, rank, 3)
+        group.shutdown()
+        ready.wait()
+
+    gc.disable()  # A job should not have to wait for the collector.
+    rounds(3)
+    before = held()
+    rounds(60)
+    try:
+        wait_until(lambda: all(now <= then for now, then in zip(held(), before, strict=True)), 5)
+    except AssertionError:
+        pytest.fail(f"descriptors, threads and segments have grown from {before} to {held()}")
+
+
+@on_both_transports
+def test_many_reconfigurations_leak_nothing(cluster, env):
+    replicas.run(cluster, 3, reconfigure_often, job.muster(3), env=env)
+
+
+def drop_tensors(rank):
+    group, tensors = joined(rank, 2), []
+    for _ in range(100):
+        tensors.append(weakref.ref(x := torch.ones(1)))
+        group.allreduce([x], SUM).wait()
+    return sum(each() is not None for each in tensors)
+
+
+def test_finished_calls_do_not_keep_their_tensors(cluster):
+    assert max(replicas.run(cluster, 2, drop_tensors)) <= 2
+
+
+def transfer(rank, in_place):
+    state = {"weight": torch.arange(1 << 20).view(1024, -1).t(), "empty": torch.ones(0), "step": 3}
+    blank = {"weight": torch.zeros_like(state["weight"]), "empty": torch.ones(0), "step": 0}
+    into = (lambda: blank) if in_place else None
+    transport = PGTransport(joined(rank, 3), TIMEOUT, torch.device("cpu"), into)
+    if rank == 1:
+        return transport.send_checkpoint([0, 2], 3, state, TIMEOUT)
+    torch.testing.assert_close(transport.recv_checkpoint(1, "", 3, TIMEOUT), state)
+    return torch.equal(blank["weight"], state["weight"])
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_checkpoint_travels_through_the_group(cluster, in_place):
+    assert replicas.run(cluster, 3, transfer, in_place) == [in_place, None, in_place]
+
+
+def join_unless_refused(rank):
+    try:
+        return total(configure(ProcessGroupPlait(timedelta(seconds=5)), rank, 2), 1)
+    except plait.PlaitError as error:
+        return str(error)
+
+
+def test_replicas_that_are_separate_slurm_jobs_need_one_job_id(cluster):
+    def separate(rank, **more):
+        return {"SLURM_JOB_ID": str(100 + rank)} | more
+
+    assert "another job" in replicas.run(cluster, 2, join_unless_refused, env=separate)[1]
+    joint = partial(separate, PLAIT_JOB_ID="training")
+    assert replicas.run(cluster, 2, join_unless_refused, env=joint) == [2, 2]
+
+
+# Under a Manager, with a real lighthouse.
+
+LIGHTHOUSE = f"{HOST}:29510"
+STEPS, FATAL_STEP = 5, 2
+
+
+def make_manager(rank, group, model, **options):
+    if rank == 0:
+        timing = {"join_timeout_ms": 30_000, "heartbeat_timeout_ms": 3000}
+        replicas.keep(LighthouseServer(bind=LIGHTHOUSE, min_replicas=2, **timing))
+    store = replicas.keep(dist.TCPStore(HOST, 0, is_master=True, wait_for_workers=False))
+    return torchft.Manager(
+        group,
+        model.load_state_dict,
+        model.state_dict,
+        min_replica_size=2,
+        replica_id=str(rank),
+        rank=0,
+        world_size=1,
+        hostname=HOST,
+        store_addr=HOST,
+        store_port=store.port,
+        lighthouse_addr=f"http://{LIGHTHOUSE}",
+        **options,
+    )
+
+
+def train(rank, kind, method, dies, ready):
+    """Replicas start with different weights, so the first step also transfers a checkpoint."""
+
+    class Mortal(kind):
+        def allreduce(self, tensors, opts):
+            if rank == 2 and dies == "in_a_step" and manager.current_step() == FATAL_STEP:
+                die()
+            return super().allreduce(tensors, opts)
+
+    torch.manual_seed(rank)
+    model = forward = torch.nn.Linear(6, 3)
+    optimizer, context = torch.optim.SGD(model.parameters(), lr=0.1), nullcontext()
+    manager = make_manager(rank, Mortal(TIMEOUT), model, use_async_quorum=method == "ddp")
+    if method == "ddp":
+        forward = torchft.DistributedDataParallel(manager, model)
+        optimizer = torchft.Optimizer(manager, optimizer)
+    elif method == "local_sgd":
+        context = LocalSGD(manager, model, optimizer, sync_every=2)
+    else:
+        outer = torch.optim.SGD(model.parameters(), lr=0.7, momentum=0.9)
+        context = DiLoCo(manager, [model], optimizer, outer, sync_every=2, pin_memory=False)
+    ready.wait()
+    time.sleep(1)  # The lighthouse waits for every replica whose heartbeat it has had.
+    with context:
+        while manager.current_step() < STEPS:
+            if rank == 2 and dies == "between_steps" and manager.current_step() == FATAL_STEP:
+                die()
+            optimizer.zero_grad()
+            forward(torch.randn(4, 6)).square().mean().backward()
+            optimizer.step()
+    assert manager.num_participants() == 2
+    manager.shutdown()
+    return model.weight.tolist()
+
+
+@pytest.mark.parametrize(
+    ("method", "dies"),
+    [
+        ("ddp", "between_steps"),
+        ("ddp", "in_a_step"),
+        ("local_sgd", "in_a_step"),
+        ("diloco", "in_a_step"),
+    ],
+)
+def test_training_through_a_death_has_gloos_weights(cluster, tmp_path, method, dies):
+    def run(kind):
+        env = {"PLAIT_TRACE": str(tmp_path / "trace.json")}
+        arguments = (kind, method, dies, job.muster(3))
+        return replicas.run(cluster, 3, train, *arguments, env=env, may_die=[2])
+
+    try:
+        expected = run(torchft.ProcessGroupGloo)
+    except AssertionError as error:
+        if "assert fut._fut" in str(error):
+            pytest.skip("this torchft's DDP raises if an all-reduce fails, on Gloo too")
+        raise
+    first, second, third = run(ProcessGroupPlait)
+    assert (second, third) == (first, job.DIED)
+    torch.testing.assert_close(first, expected[0], atol=1e-5, rtol=0)
+    length = 6 * 3 + 3 * (method == "ddp")  # DDP's bucket also has the bias.
+    assert calls_in(tmp_path / "trace.json")[f"all_reduce(float32[{length}], sum)"] == STEPS
+
+
+# As a user would.
+
+
+def losses_of_one_process(steps):
+    example = runpy.run_path(str(EXAMPLES / "torchft_replica.py"))
+    model, losses = example["make_model"](), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for batch in map(example["batch_of"], range(steps)):
+        optimizer.zero_grad()
+        (loss := torch.nn.functional.mse_loss(model(batch), batch)).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+def test_the_example_survives_a_killed_replica_and_takes_it_back(shell, cluster):
+    steps, inside = 300, replicas.isolated_host(cluster).prefix()
+    shell.deadline = 200
+    shell.env |= LOCAL_AND_QUIET | {
+        "TORCHFT_LIGHTHOUSE": f"http://{LIGHTHOUSE}",
+        "PLAIT_TRACE": str(shell.folder / "trace.json"),
+    }
+
+    def start(program, *arguments):
+        with open(shell.folder / f"errors-{next(numbers)}.txt", "w") as errors:
+            return shell.start(*arguments, program=[*inside, program], stderr=errors)
+
+    def start_replica(name):
+        return start(sys.executable, EXAMPLES / "torchft_replica.py", name, "--steps", steps)
+
+    numbers = count()
+    command = Path(sys.executable).with_name("torchft_lighthouse")
+    lighthouse = start(command, "--bind", LIGHTHOUSE, "--min_replicas", 2)
+    victim, *others = map(start_replica, range(3))
+    read_until(victim.stdout, b"on 3 replicas", 3)
+    victim.kill()
+    seen = b""
+    while b"on 2 replicas" not in seen.partition(b"on 3 replicas")[2]:
+        seen += read_until(others[0].stdout, b"\n")
+    returned = start_replica(0)
+
+    outputs = [each.communicate(timeout=shell.deadline)[0] for each in (*others, returned)]
+    assert [each.returncode for each in (*others, returned)] == [0, 0, 0]
+    lighthouse.kill()
+    shell.finish(lighthouse)
+
+    outputs[0] = seen + outputs[0]
+    expected = losses_of_one_process(steps)
+    for output in outputs:
+        assert output.endswith(b"on 3 replicas\n")
+        losses = losses_in(output.decode())
+        assert losses == pytest.approx({step: expected[step] for step in losses}, abs=1e-4)
+    assert min(losses) > 3 and max(losses) == steps - 1
+    calls = calls_in(shell.folder / "trace.json")
+    # The killed replica was rank 0, and the end of its trace may have died with it.
+    assert calls["all_reduce(float32[1024], sum)"] >= 2 * (steps - 5)
+    assert sum(n for call, n in calls.items() if call.startswith("recv(uint8[4096]")) >= 2
+
+
+def test_the_guides_names_exist():
+    assert not missing_names((ROOT / "docs/guides/frameworks.md").read_text())
+
+
+@pytest.mark.parametrize("hook", ["_create_pg", "_wrap_work", "_run_context"])
+def test_a_torchft_without_a_hook_is_refused(shell, hook):
+    source = f"import torchft; del torchft.process_group.ProcessGroupWrapper.{hook}"
+    done = shell.run("-c", f"{source}; import plait.torchft", program=[sys.executable])
+    assert f"ProcessGroupWrapper lacks {hook}." in done.stderr.decode()
