@@ -56,7 +56,7 @@ class ProcessGroupPlait(HookedWrapper):
                 error = self.errored() or PlaitError("the process group was aborted")
                 self._plait_error = error
             elif self._plait_calls.have_succeeded():
-                # An abort would also fail a slower peer's half of the calls that ended here.
+                # An abort would also fail the sends and receives that slower peers still make.
                 self.shutdown()
             self._plait_group = None
             super().abort(errored)

@@ -128,22 +128,22 @@ def test_fewer_replicas_and_more(cluster, env):
         assert sums == [(len(m), sum(10**r for r in m), None) for m in MEMBERSHIPS if rank in m]
 
 
-def receive_late(rank, has_left):
-    group, x = joined(rank, 2), torch.tensor([7.0 * rank])
-    if rank == 1:
-        group.broadcast_one(x, 1).wait()
+def finish_late(rank, has_left):
+    """Rank 2 has done its part, as one of two that get a checkpoint may have."""
+    group, x = joined(rank, 3), torch.tensor([7.0 * rank])
+    if rank == 2:
         configure(group, 0, 1, "alone")
-        has_left.set()
-    else:
+        return has_left.set()
+    if rank == 1:
         assert has_left.wait(30)
         time.sleep(0.5)  # For the news of its leaving to come first.
-        group.broadcast_one(x, 1).wait()
+    (group.send if rank else group.recv)([x], 1 - rank, 0).wait()
     return x.item()
 
 
 @on_both_transports
-def test_reconfiguring_lets_a_slower_peer_finish(cluster, env):
-    assert replicas.run(cluster, 2, receive_late, job.event(), env=env) == [7, 7]
+def test_reconfiguring_lets_slower_peers_finish(cluster, env):
+    assert replicas.run(cluster, 3, finish_late, job.event(), env=env) == [7, 7, None]
 
 
 def leave_undone(rank, what, ready):
@@ -305,7 +305,9 @@ def reconfigure_often(rank, ready):
             ready.wait()
             if turn % 3 == 1:
                 group.abort()
-            elif turn % 3 == 2 and rank:  # Rank 0 reconfigures instead, and so fails the call.
+            elif turn % 3 == 2 and rank == 0:
+                group.shutdown()
+            elif turn % 3 == 2:
                 with pytest.raises(RuntimeError):
                     total(group, 1)
         configure(group, rank, 3)
