@@ -522,6 +522,24 @@ def test_the_example_survives_a_killed_replica_and_takes_it_back(shell, cluster)
     assert sum(n for call, n in calls.items() if call.startswith("recv(uint8[4096]")) >= 2
 
 
+def test_replacing_gloo_does_not_reach_torchfts_own_group(shell, cluster):
+    source = """
+import torch, torchft
+from tests.stacks import replicas
+
+store = torch.distributed.TCPStore(replicas.HOST, replicas.STORE_PORT, is_master=True)
+replicas.configure(torchft.ProcessGroupGloo(), 0, 1).broadcast_one(torch.ones(1), 0).wait()
+"""
+    env = LOCAL_AND_QUIET | {
+        "PLAIT_REPLACE_GLOO": "1",
+        "PLAIT_TRACE": str(shell.folder / "trace.json"),
+    }
+    program = [*replicas.isolated_host(cluster).prefix(), sys.executable]
+    done = shell.run("-c", source, program=program, env=env)
+    assert done.returncode == 0, done.stderr.decode()
+    assert not (shell.folder / "trace.json").exists()
+
+
 def test_the_guides_names_exist():
     assert not missing_names((ROOT / "docs/guides/frameworks.md").read_text())
 
