@@ -134,10 +134,16 @@ void Engine::submit_to_background(Request& request) {
   enqueue(request);
   if (driving_) return;
   // The first messages leave now, and a call that need not wait is over before any thread wakes.
+  const bool is_alone = in_background_ == 1 && request.kind == Request::Kind::collective;
   driving_ = true;
   lock.unlock();
   take_requests();
   progress_->pass();
+  // A short collective of ranks in step ends sooner than a thread could take it over and back.
+  if (is_alone && !request.ended()) {
+    const Time until = Clock::now() + spin_policy_.spin;
+    while (!request.ended() && Clock::now() < until) progress_->pass();
+  }
   lock.lock();
   step_down();
 }

@@ -188,7 +188,7 @@ def comm_debug_mode_counts_as_for_gloo(rank, size):
     assert counts[0] == counts[1] and sum(counts[0].values()) == 3
 
 
-def fake_tensors_pass_and_tracers_are_refused(rank, size):
+def fake_tensors_pass_and_no_trace_drops_a_call(rank, size):
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -198,9 +198,22 @@ def fake_tensors_pass_and_tracers_are_refused(rank, size):
 
     with FakeTensorMode():
         assert summed(torch.ones(3 + rank)).shape == (3 + rank,)
-    for trace in (make_fx(summed), lambda x: torch.jit.trace(summed, x)):
-        with pytest.raises(NotImplementedError, match="would leave out all_reduce"):
-            trace(torch.ones(3))
+
+    class Spread(torch.nn.Module):
+        def forward(self, x):
+            dist.broadcast(y := x + rank, 1)
+            return y
+
+    def export(x):
+        return torch.export.export(Spread(), (x,)).module()
+
+    if spellings.HAS_BACKEND:
+        assert make_fx(summed)(torch.ones(3))(torch.ones(3)).tolist() == [size + 1] * 3
+        assert export(torch.ones(3))(torch.ones(3)).tolist() == [2] * 3
+    else:
+        for trace in (make_fx(summed), lambda x: torch.jit.trace(summed, x), export):
+            with pytest.raises(NotImplementedError, match="a trace would leave out"):
+                trace(torch.ones(3))
     assert total(1) == size
 
 
@@ -208,7 +221,7 @@ def test_tools(on_ranks):
     on_ranks(
         2,
         *(the_profiler_sees_calls, comm_debug_mode_counts_as_for_gloo),
-        fake_tensors_pass_and_tracers_are_refused,
+        fake_tensors_pass_and_no_trace_drops_a_call,
     )
 
 
