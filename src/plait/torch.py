@@ -25,7 +25,8 @@ def ProcessGroupPlait(
         raise TypeError(f"store must be a torch.distributed.Store, not {type(store).__name__}")
     if timeout is not None and not isinstance(timeout, timedelta):
         timeout = timedelta(seconds=timeout)
-    group: ProcessGroup = module.standalone_group(Request(store, rank, size, timeout))
+    request = Request(store, rank, size, timeout, spans_jobs=True)
+    group: ProcessGroup = module.standalone_group(request)
     return group
 
 

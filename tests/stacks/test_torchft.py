@@ -10,7 +10,6 @@ import time
 import weakref
 from contextlib import nullcontext
 from datetime import timedelta
-from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -364,13 +363,11 @@ def join_unless_refused(rank):
         return str(error)
 
 
-def test_replicas_that_are_separate_slurm_jobs_need_one_job_id(cluster):
-    def separate(rank, **more):
-        return {"SLURM_JOB_ID": str(100 + rank)} | more
+def test_replicas_may_be_separate_slurm_jobs(cluster):
+    def separate(rank):
+        return {"SLURM_JOB_ID": str(100 + rank)}
 
-    assert "another job" in replicas.run(cluster, 2, join_unless_refused, env=separate)[1]
-    joint = partial(separate, PLAIT_JOB_ID="training")
-    assert replicas.run(cluster, 2, join_unless_refused, env=joint) == [2, 2]
+    assert replicas.run(cluster, 2, join_unless_refused, env=separate) == [2, 2]
 
 
 # Under a Manager, with a real lighthouse.

@@ -26,14 +26,16 @@ def meet(
     settings: Settings,
     deadline: Deadline,
     stack: ExitStack,
+    spans_jobs: bool = False,
 ) -> StarRendezvous:
+    """With `spans_jobs`, the ranks may have been launched apart, so no launcher counts."""
     host = os.environ.get("MASTER_ADDR", "").strip().removeprefix("[").removesuffix("]")
-    local = environment.all_local(rank, size)
+    local = None if spans_jobs else environment.all_local(rank, size)
     member = Member(
         rank,
         size,
         Credentials(settings, environment.launchers_secret()),
-        environment.identity(rank, size, settings),
+        environment.identity(rank, size, settings, spans_jobs),
         is_confined=not rank and local is not None and ancestors.shares_launchers_network(local),
     )
     if isinstance(store, str):

@@ -51,8 +51,12 @@ def join(
     timeout: float | timedelta | None,
     name: str = "world",
     job_ranks: list[int] | None = None,
+    spans_jobs: bool = False,
 ) -> Communicator:
-    """`init`, for a framework that names its groups and may make them of some ranks only."""
+    """`init`, for a framework that names its groups and may make them of some ranks only.
+
+    With `spans_jobs`, ranks of different jobs may meet in `store`.
+    """
     settings = read_settings()
     if timeout is not None:
         settings = replace(settings, timeout=as_seconds(timeout))
@@ -66,7 +70,7 @@ def join(
         if size == 1:
             return make(connect(None, rank, size, settings, deadline, stack))
         stack.enter_context(status_sockets.starting(name, rank, size))
-        rendezvous = meet(rank, size, store, settings, deadline, stack)
+        rendezvous = meet(rank, size, store, settings, deadline, stack, spans_jobs)
         with rendezvous.sharing_failures():
             connections = connect(rendezvous, rank, size, settings, deadline, stack)
         try:

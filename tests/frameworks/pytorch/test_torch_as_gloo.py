@@ -207,7 +207,8 @@ def test_gloos_options_are_honoured(tmp_path):
 
 
 def from_a_store(rank):
-    """With no default group, and with the same store again."""
+    """With no default group, across jobs, and with the same store again."""
+    os.environ["SLURM_JOB_ID"] = str(100 + rank)
     store = dist.FileStore("store", 2)
     for timeout in (None, 50, timedelta(seconds=50)):
         group = plait.torch.ProcessGroupPlait(store, rank, 2, timeout)

@@ -197,10 +197,11 @@ def launchers_secret() -> str:
     return key if is_made else ""
 
 
-def identity(rank: int, size: int, settings: Settings) -> Identity:
+def identity(rank: int, size: int, settings: Settings, spans_jobs: bool = False) -> Identity:
     """A scheduler's job always counts. A launcher's counts if it has started all these ranks."""
     found = {"PLAIT_JOB_ID": settings.job_id}
-    if not (settings.job_id or ray.in_worker()):  # A worker's variables are those of Ray's start.
+    # The variables of Ray's workers are those of Ray's start.
+    if not (settings.job_id or spans_jobs or ray.in_worker()):
         found |= {name: value for name, value in _job_variables(rank, size).items() if value}
     return {name: _shortened(value) for name, value in found.items()}
 

@@ -69,7 +69,8 @@ class PlaitBackend(Collectives, _compat.PrivateBackendMethods, _compat.Backend):
         return PlaitBackend(request) if request else _Outsider(-1, len(ranks))
 
     def merge(self, store: Any, options: Any, rank: int, size: int) -> "PlaitBackend":
-        return PlaitBackend(Request(store, rank, size, _compat.timeout_of(options)))
+        timeout = _compat.timeout_of(options)
+        return PlaitBackend(Request(store, rank, size, timeout, spans_jobs=True))
 
     def perform_nocolor_split(self, device: object) -> None:
         """For ranks outside a `new_group`, of which Plait needs nothing."""

@@ -26,6 +26,7 @@ class Request(NamedTuple):
     timeout: timedelta | None = None  # None for the default.
     name: str = ""  # PyTorch's.
     members: Sequence[int] = ()  # Their ranks in the job, unless the group is the whole job.
+    spans_jobs: bool = False  # Whether its ranks may have been launched apart.
 
 
 def read_request(given: Any, options: object) -> Request:
@@ -51,7 +52,9 @@ class Base:
         self._request, members = request, list(request.members)
         name = f"group {request.name}" if members else "world"
         place = (request.rank, request.size)
-        self._comm = adapters.join(*place, request.store, self._timeout, name, members)
+        self._comm = adapters.join(
+            *place, request.store, self._timeout, name, members, request.spans_jobs
+        )
         # With PyTorch's other backends, ranks need only agree on the number of elements.
         adapters.ignore_shapes(self._comm)
 
@@ -98,4 +101,5 @@ class Base:
         if self._comm.rank not in ranks:
             return None
         members = [everyone[rank] for rank in ranks]
-        return Request(store, ranks.index(self._comm.rank), len(ranks), timeout, name, members)
+        place = (ranks.index(self._comm.rank), len(ranks))
+        return Request(store, *place, timeout, name, members, self._request.spans_jobs)
