@@ -263,6 +263,13 @@ class Settings:
         "0 or 1",
         "Serves PyTorch's requests for a Gloo group with Plait, and says so in one line.",
     )
+    vllm: bool = _setting(
+        False,
+        _one_of(_SWITCH),
+        "0 or 1",
+        "Turns on [the vLLM plug-in](../guides/vllm.md).",
+        agreed=True,
+    )
     debug: bool = _setting(
         False,
         _one_of(_SWITCH),
