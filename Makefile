@@ -13,7 +13,7 @@ NATIVE := $(shell find native -type f)
 C_SOURCES := $(shell find native tests benchmarks -name '*.h' -o -name '*.c' -o -name '*.cpp' -o -name '*.cu')
 
 .DELETE_ON_ERROR:
-.PHONY: demo build bytecode test test-long test-gpu test-cores test-torch test-torch-quick test-install test-core quick soak chaos sanitizers sanitize fuzz lint format compare bench claims clean
+.PHONY: demo build bytecode test test-long test-gpu test-cores test-torch test-torch-quick test-install test-core test-vllm vllm-venv quick soak chaos sanitizers sanitize fuzz lint format compare bench claims clean
 
 demo: build  ## A checked all-reduce benchmark on two local ranks.
 	$(BIN)/plait bench all_reduce --ranks 2
@@ -76,6 +76,13 @@ test-core:  ## The core's quick tests on PYTHON, in a clean environment without 
 	PATH="$(CURDIR)/build/core-venv/bin:$$PATH" \
 	build/core-venv/bin/pytest -q -m 'not slow' $(CORE) --ignore=tests/multiprocess/gpu
 
+VLLM := build/vllm/venv
+
+vllm-venv: $(VLLM)/plait.stamp  ## An environment with a CPU build of vLLM, and this Plait.
+
+test-vllm: vllm-venv  ## The vLLM plug-in, under vLLM itself.
+	$(VLLM)/bin/pytest -q tests/stacks/test_vllm.py $(PYTEST_OPTIONS)
+
 soak: build $(VENV)/dev.stamp  ## The property tests with thirty times the cases, and the longest tests.
 	$(BIN)/pytest -q --soak 30 --timeout 0 $$(find tests -name 'test_random_*.py') \
 		tests/multiprocess/gpu/test_conformance.py tests/long/gpu/test_compiled.py \
@@ -130,6 +137,21 @@ $(VENV)/plait.stamp: $(VENV)/build.stamp pyproject.toml CMakeLists.txt $(NATIVE)
 	REQUIRE_PLAIT_ENGINE=1 \
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-build-isolation --no-deps \
 		--config-settings build-dir=build/native --config-settings install.strip=false --editable .
+	touch $@
+
+# vLLM's command looks up the version of a package named "vllm", and this build has another name.
+$(VLLM)/vllm.stamp: requirements/vllm.txt requirements/build.txt
+	$(PYTHON) -m venv --clear $(VLLM)
+	$(VLLM)/bin/pip install --quiet --disable-pip-version-check -r requirements/build.txt
+	$(VLLM)/bin/pip install --quiet --disable-pip-version-check --no-deps -r $<
+	cd $(VLLM)/lib/python*/site-packages && mkdir vllm-0.dist-info && \
+		printf 'Name: vllm\nVersion: 0+cpu\n' > vllm-0.dist-info/METADATA
+	touch $@
+
+$(VLLM)/plait.stamp: $(VLLM)/vllm.stamp pyproject.toml CMakeLists.txt $(NATIVE)
+	REQUIRE_PLAIT_ENGINE=1 PATH="$(CURDIR)/$(VLLM)/bin:$$PATH" \
+	$(VLLM)/bin/pip install --quiet --disable-pip-version-check --no-build-isolation --no-deps \
+		--config-settings build-dir=build/vllm/native --editable .
 	touch $@
 
 build/sanitizers/build.ninja: | $(VENV)/build.stamp

@@ -36,6 +36,7 @@ from sections import (
     predictions,
     pytorch,
     reproducible,
+    serving,
     speed,
     synthesis,
     training,
@@ -57,6 +58,8 @@ SECTIONS = {
     "gpt2": decoding.gpt2,
     "ddp": training.ddp,
     "fsdp2": training.fsdp2,
+    "vllm": serving.one_host,
+    "vllm-hosts": serving.two_hosts,
     "memory": footprint.memory,
     "large": footprint.large,
     "growth": footprint.growth,
@@ -91,6 +94,8 @@ def lacking(section: str, text: Path | None) -> str | None:
         return "DeepSpeed is not installed"
     if section == "deepspeed" and hardware().endswith("AVX2"):
         return "DeepSpeed's operator crashes without AVX-512"
+    if section.startswith("vllm") and not serving.PYTHON.exists():
+        return "it needs `make vllm-venv`"
     return None
 
 
@@ -109,6 +114,7 @@ def parse() -> argparse.Namespace:
         default="keeping",
         help="in training: keep freed memory, as the example does, or leave glibc as it is",
     )
+    add("--parallel", choices=["tensor", "pipeline"], default="tensor", help="for vLLM")
     add("--check", action="store_true", help="show the targets, and exit with 1 if one is missed")
     add_common_options(parser)
     options = parser.parse_args()

@@ -45,6 +45,7 @@ SUMMARIES = {
     **dict.fromkeys(["choice", "churn", "faults", "idle", "memory", "scale"], ""),
     **dict.fromkeys(["ddp", "fsdp2", "growth", "placements"], ""),
     "gpt2": "time",
+    **dict.fromkeys(["vllm", "vllm-hosts"], "texts"),
     "perplexity": "against 1 rank",
     "predictions": "Ring / synthesised",
 }

@@ -31,7 +31,7 @@ def install(register: Callable[[], None]) -> None:
         # A compiled model calls one communicator's operators, and vLLM would reuse it with another.
         _compat.add_to_compile_cache_key("PLAIT_VLLM")
         served = "collectives"
-    if not multiprocessing.parent_process():  # Printed, since vLLM has not set up its logging yet.
+    if multiprocessing.current_process().name == "MainProcess":  # vLLM's logging is not yet set up.
         news = f"Plait serves vLLM's {served}. Every node must have PLAIT_VLLM=1"
         print(f"plait: {news}", file=sys.stderr, flush=True)
 
