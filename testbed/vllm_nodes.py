@@ -20,9 +20,12 @@ def variables(cores, place=None):
         "VLLM_CPU_OMP_THREADS_BIND": "|".join(map(str, cores)),
         "VLLM_MQ_MAX_CHUNK_BYTES_MB": "1",  # Its default queues would not fit a container's 64 MB.
         "HF_HUB_OFFLINE": "1",
+        "SPT_NOENV": "1",  # Or a process's new title overwrites the variables that tests find it by.
     }
 
 
 def options(places):
     """Those that make one deployment of a node in each place. Each also needs its --node-rank."""
-    return [f"--nnodes={len(places)}", f"--master-addr={places[0].address()}"]
+    # `LLM` and `vllm serve` have different defaults for these, and nodes must warm up alike.
+    batches = ["--max-num-batched-tokens=4096", "--max-num-seqs=128"]
+    return [f"--nnodes={len(places)}", f"--master-addr={places[0].address()}", *batches]

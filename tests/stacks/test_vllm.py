@@ -187,7 +187,7 @@ def test_a_server_with_experts_on_two_ranks_agrees_with_transformers(shell):
     port = free_port()
     options = ["--host=127.0.0.1", f"--port={port}", "--api-server-count=1", "-dp=2"]
     options += ["--skip-tokenizer-init", "--dtype=float32", "--kv-cache-memory-bytes=16777216"]
-    run = Run(shell, *vllm_nodes.SERVE, "mixtral", *options, env=ON)
+    run = Run(shell, *vllm_nodes.SERVE, "mixtral", "--enforce-eager", *options, env=ON)
 
     def has_started():
         assert run.process.poll() is None, run.log.read_text()[-6000:]

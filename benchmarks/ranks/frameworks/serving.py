@@ -15,6 +15,7 @@ class Rank:
     def __init__(self, node: int, nodes: int, cores: str, *options: str) -> None:
         # vLLM pins its workers itself, and leaves its scheduler free to use any core.
         os.sched_setaffinity(0, map(int, cores.split(",")))
+        del os.environ["RANK"], os.environ["WORLD_SIZE"]  # These count nodes, not vLLM's ranks.
         self.llm = self.headless = None
         options = (*options, f"--node-rank={node}")
         if node:
