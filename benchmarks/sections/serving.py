@@ -56,7 +56,7 @@ def _compare(
             for shape in LOADS.values():
                 job.ask("generate", *shape)
         order = random.Random(0)
-        for _ in range(options.rounds or 21):
+        for _ in range(options.rounds or (15 if rival == GLOO else 21)):
             for job in order.sample(jobs, len(jobs)):
                 time.sleep(SPIN_SECONDS)
                 job.ask("generate", 1, 8, 4)  # It wakes the job, and refills the caches.
