@@ -20,7 +20,7 @@ def variables(cores, place=None):
         "VLLM_CPU_OMP_THREADS_BIND": "|".join(map(str, cores)),
         "VLLM_MQ_MAX_CHUNK_BYTES_MB": "1",  # Its default queues would not fit a container's 64 MB.
         "HF_HUB_OFFLINE": "1",
-        "SPT_NOENV": "1",  # Or a process's new title overwrites the variables that tests find it by.
+        "SPT_NOENV": "1",  # Or a process's title overwrites the variables that tests find it by.
     }
 
 

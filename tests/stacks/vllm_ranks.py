@@ -53,6 +53,7 @@ def operations(rank, size, folder):
         with group_of_all(rank, size, folder / f"store{attempt}") as group, torch.inference_mode():
             check_collectives(group.device_communicator, rank, size, lambda call: call)
             check_rooted_calls_and_messages(group, rank, size)
+        group.device_communicator.destroy()  # A second time.
         # `group` is still alive, so it is `destroy` that must have closed the communicator.
         with pytest.raises(plait.PlaitError, match="closed"):
             group.device_communicator.broadcast(torch.ones(1))

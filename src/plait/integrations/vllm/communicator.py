@@ -11,8 +11,8 @@ from torch.compiler import is_compiling
 from torch.distributed.constants import default_pg_timeout
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 
-from plait.integrations.vllm import _compat, messages, operators
-from plait.integrations.vllm.operators import Counts
+from plait.integrations.vllm import _compat, messages
+from plait.integrations.vllm.operators import Collectives, Counts, Operators
 from plait.runtime import adapters
 
 
@@ -24,7 +24,8 @@ class PlaitCommunicator(DeviceCommunicatorBase):  # type: ignore[misc]
         store = dist.PrefixStore("vllm", cpu_group.get_group_store())  # type: ignore[attr-defined]
         place, name = (self.rank_in_group, self.world_size), f"vllm {self.unique_name}"
         self._comm = adapters.join(*place, store, _timeout(), name, self.ranks)
-        operators.communicators[self.unique_name] = self._comm
+        self._eager = Collectives(self._comm)
+        self._traced = Operators(self.unique_name, self._eager)
         # Between hosts vLLM's general path is better, since each tensor-parallel rank sends only a
         # slice there. That path uses the CPU group, which is Plait's too.
         self.supports_tensor_dict = self._comm.local_size == self.world_size
@@ -32,17 +33,19 @@ class PlaitCommunicator(DeviceCommunicatorBase):  # type: ignore[misc]
             self.all2all_manager = _compat.expert_router(cpu_group)
 
     def destroy(self) -> None:
-        # Raising would stop vLLM halfway through its groups.
-        if operators.communicators.pop(self.unique_name, None):
-            adapters.close_or_fail(self._comm)
+        adapters.close_or_fail(self._comm)  # Raising would stop vLLM halfway through its groups.
+
+    def _collectives(self) -> Any:
+        """Outside a graph, PyTorch's dispatcher would only add to each call's time."""
+        return self._traced if is_compiling() else self._eager
 
     def all_reduce(self, input_: Tensor) -> Tensor:
-        _operators().all_reduce(input_, self.unique_name)
+        self._collectives().all_reduce(input_)
         return input_
 
     def all_gather(self, input_: Tensor, dim: int = -1) -> Tensor:
         dim %= input_.dim()
-        parts = _operators().all_gather(input_[None], self.unique_name, self.world_size, None)
+        parts = self._collectives().all_gather(input_[None], self.world_size, None)
         return _concatenated(parts, dim)
 
     def all_gatherv(
@@ -55,9 +58,7 @@ class PlaitCommunicator(DeviceCommunicatorBase):  # type: ignore[misc]
     def _all_gatherv(self, x: Tensor, dim: int, sizes: Counts) -> Tensor:
         if sizes is None:
             return self.all_gather(x, dim)
-        out: Tensor = _operators().all_gather(
-            x.movedim(dim, 0), self.unique_name, sum(sizes), sizes
-        )
+        out: Tensor = self._collectives().all_gather(x.movedim(dim, 0), sum(sizes), sizes)
         return out.movedim(0, dim).contiguous()
 
     def reduce_scatter(self, input_: Tensor, dim: int = -1) -> Tensor:
@@ -66,7 +67,7 @@ class PlaitCommunicator(DeviceCommunicatorBase):  # type: ignore[misc]
     def reduce_scatterv(self, input_: Tensor, dim: int = -1, sizes: Counts = None) -> Tensor:
         x = input_.movedim(dim, 0)
         rows = x.shape[0] // self.world_size if sizes is None else sizes[self.rank_in_group]
-        out: Tensor = _operators().reduce_scatter(x, self.unique_name, rows, sizes)
+        out: Tensor = self._collectives().reduce_scatter(x, rows, sizes)
         return out.movedim(0, dim).contiguous()
 
     def all_to_all_single(
@@ -79,7 +80,7 @@ class PlaitCommunicator(DeviceCommunicatorBase):  # type: ignore[misc]
             sent = [input_.shape[0] // self.world_size] * self.world_size
         if received is None and sent is not None:
             received = [rows // self.world_size] * self.world_size
-        out: Tensor = _operators().all_to_all(input_, self.unique_name, rows, sent, received)
+        out: Tensor = self._collectives().all_to_all(input_, rows, sent, received)
         return out
 
     def gather(self, input_: Tensor, dst: int = 0, dim: int = -1) -> Tensor | None:
@@ -120,11 +121,6 @@ class PlaitCommunicator(DeviceCommunicatorBase):  # type: ignore[misc]
 
     def combine(self, *arguments: Any, **named: Any) -> Any:
         return self.all2all_manager.combine(*arguments, **named)
-
-
-def _operators() -> Any:
-    """Outside a graph, PyTorch's dispatcher would only add to each call's time."""
-    return torch.ops.plait_vllm if is_compiling() else operators
 
 
 def _concatenated(parts: Tensor, dim: int) -> Tensor:

@@ -1,10 +1,7 @@
-"""The collectives of a model's forward pass, which `torch.compile` can put in a graph.
+"""The collectives of a model's forward pass, as methods and as operators for `torch.compile`."""
 
-A graph cannot hold a communicator, so each operator takes a group's name. All of them split and
-concatenate along axis 0, and `counts` are each rank's rows.
-"""
-
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,49 +9,61 @@ from torch import Tensor
 
 from plait.runtime.communicator import Communicator
 
-communicators: dict[str, Communicator] = {}
-
 Counts = Sequence[int] | None
 
-# `torch.library.custom_op` would add several layers of Python to every call.
-_library = torch.library.Library("plait_vllm", "DEF")  # type: ignore[no-untyped-call]
+
+class Collectives:
+    """All split and concatenate along axis 0. `rows` are the result's, and `counts` each rank's."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+
+    def all_reduce(self, x: Tensor) -> None:
+        self._comm.all_reduce(x)
+
+    def all_gather(self, x: Tensor, rows: int, counts: Counts) -> Tensor:
+        out = _result(x, rows)
+        self._comm.all_gather(x, out=out, counts=counts)
+        return out
+
+    def reduce_scatter(self, x: Tensor, rows: int, counts: Counts) -> Tensor:
+        out = _result(x, rows)
+        self._comm.reduce_scatter(x, out=out, counts=counts)
+        return out
+
+    def all_to_all(self, x: Tensor, rows: int, sent: Counts, received: Counts) -> Tensor:
+        out = _result(x, rows)
+        self._comm.all_to_all(x, out=out, send_counts=sent, recv_counts=received)
+        return out
 
 
-def all_reduce(x: Tensor, group: str) -> None:
-    communicators[group].all_reduce(x)
-
-
-def all_gather(x: Tensor, group: str, rows: int, counts: Counts) -> Tensor:
-    out = _result(x, group, rows)
-    communicators[group].all_gather(x, out=out, counts=counts)
-    return out
-
-
-def reduce_scatter(x: Tensor, group: str, rows: int, counts: Counts) -> Tensor:
-    out = _result(x, group, rows)
-    communicators[group].reduce_scatter(x, out=out, counts=counts)
-    return out
-
-
-def all_to_all(x: Tensor, group: str, rows: int, sent: Counts, received: Counts) -> Tensor:
-    out = _result(x, group, rows)
-    communicators[group].all_to_all(x, out=out, send_counts=sent, recv_counts=received)
-    return out
-
-
-def _result(x: Tensor, group: str, rows: int, *counts: Counts) -> Tensor:
+def _result(x: Tensor, rows: int, *counts: Counts) -> Tensor:
     return x.new_empty((rows, *x.shape[1:]))
 
 
-def _define(function: Callable[..., Any], schema: str, fake: Callable[..., Any]) -> None:
-    name = function.__name__
-    _library.define(name + schema)  # type: ignore[no-untyped-call]
-    _library.impl(name, function, "CPU")  # type: ignore[no-untyped-call]
-    torch.library.register_fake(f"plait_vllm::{name}", fake, lib=_library)
+# Each operator's schema, and what stands for it while a graph is traced.
+_OPERATORS: dict[str, tuple[str, Any]] = {
+    "all_reduce": ("(Tensor(a!) x) -> ()", lambda x: None),
+    "all_gather": ("(Tensor x, SymInt rows, SymInt[]? counts) -> Tensor", _result),
+    "reduce_scatter": ("(Tensor x, SymInt rows, SymInt[]? counts) -> Tensor", _result),
+    "all_to_all": ("(Tensor x, SymInt rows, SymInt[]? sent, SymInt[]? got) -> Tensor", _result),
+}
 
 
-_COMMON = "Tensor x, str group, SymInt rows"
-_define(all_reduce, "(Tensor(a!) x, str group) -> ()", lambda x, group: None)
-_define(all_gather, f"({_COMMON}, SymInt[]? counts) -> Tensor", _result)
-_define(reduce_scatter, f"({_COMMON}, SymInt[]? counts) -> Tensor", _result)
-_define(all_to_all, f"({_COMMON}, SymInt[]? sent, SymInt[]? received) -> Tensor", _result)
+class Operators:
+    """The methods of `collectives` as operators, which exist for as long as this object.
+
+    Each group has its own, named after it so that a cached graph finds them in the next run. An
+    argument that named the group would add a microsecond to each call, and `torch.library.custom_op`
+    several layers of Python.
+    """
+
+    def __init__(self, group: str, collectives: Collectives) -> None:
+        namespace = "plait_vllm_" + re.sub(r"\W", "_", group)
+        library: Any = torch.library.Library
+        self._library = library(namespace, "DEF")
+        for name, (schema, fake) in _OPERATORS.items():
+            self._library.define(name + schema)
+            self._library.impl(name, getattr(collectives, name), "CPU")
+            torch.library.register_fake(f"{namespace}::{name}", fake, lib=self._library)
+            setattr(self, name, getattr(getattr(torch.ops, namespace), name))
