@@ -54,8 +54,8 @@ class Operators:
     """The methods of `collectives` as operators, which exist for as long as this object.
 
     Each group has its own, named after it so that a cached graph finds them in the next run. An
-    argument that named the group would add a microsecond to each call, and `torch.library.custom_op`
-    several layers of Python.
+    argument that named the group would add a microsecond to each call, and
+    `torch.library.custom_op` several layers of Python.
     """
 
     def __init__(self, group: str, collectives: Collectives) -> None:
