@@ -114,7 +114,6 @@ def parse() -> argparse.Namespace:
         default="keeping",
         help="in training: keep freed memory, as the example does, or leave glibc as it is",
     )
-    add("--parallel", choices=["tensor", "pipeline"], default="tensor", help="for vLLM")
     add("--check", action="store_true", help="show the targets, and exit with 1 if one is missed")
     add_common_options(parser)
     options = parser.parse_args()

@@ -46,10 +46,7 @@ def _compare(
     folder = _download(model)
     times, texts = defaultdict(list), defaultdict(set)
     with ExitStack() as stack:
-        jobs = [
-            stack.enter_context(_start(name, folder, options.parallel, places[name]))
-            for name in places
-        ]
+        jobs = [stack.enter_context(_start(name, folder, places[name])) for name in places]
         for job in jobs:
             if set(used := job.ask("communicators")[0]) != {job.name}:
                 raise JobError(f"the job for {job.name} runs on {used}")
@@ -70,7 +67,7 @@ def _compare(
     ratios = {load: median(map(truediv, times[load, rival], times[load, PLAIT])) for load in LOADS}
     differing = sum(len(found) - 1 for found in texts.values())
     return Result(
-        f"vLLM with {model}, 2 {options.parallel}-parallel ranks on {where}",
+        f"vLLM with {model}, 2 tensor-parallel ranks on {where}",
         ["", f"{rival}, ms", "Plait, ms", f"{rival} / Plait"],
         [
             [load, median(times[load, rival]), median(times[load, PLAIT]), ratios[load]]
@@ -95,11 +92,11 @@ def _download(model: str) -> str:
     return snapshot_download(model, allow_patterns=["*.json", "merges.txt", "*.safetensors"])
 
 
-def _start(name: str, folder: str, parallel: str, places: list[Place]) -> Job:
+def _start(name: str, folder: str, places: list[Place]) -> Job:
     cores = two_cores()
     options = [
         f"--model={folder}",
-        f"--{parallel}-parallel-size=2",
+        "--tensor-parallel-size=2",
         f"--kv-cache-memory-bytes={1 << 28}",
         "--no-enable-prefix-caching",  # Or only the first round would have a prefill.
         "--worker-extension-cls=ranks.frameworks.serving.Inspection",

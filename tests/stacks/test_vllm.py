@@ -27,7 +27,8 @@ CORES = sorted(os.sched_getaffinity(0))[:2]
 EXAMPLE = ROOT / "examples" / "vllm_generate.py"
 ON = {"PLAIT_VLLM": "1", "PLAIT_TRACE": "trace.json"}
 LAYERS, TOKENS = 6, 24  # Of the example's model and text.
-PIPELINE = ["-tp=1", "-pp=2"]
+TENSOR = ["-tp=2", "--enforce-eager"]
+PIPELINE = ["-tp=1", "-pp=2"]  # Compiled, since vLLM 0.32's eager pipelines fail on a CPU.
 
 
 class Run:
@@ -90,14 +91,13 @@ def model():
 
 @pytest.fixture(scope="module")
 def own_text(model, tmp_path_factory):
-    """Of two eager ranks without the plug-in. Each kind of parallelism rounds in its own way."""
+    """Of two ranks without the plug-in. Each kind of parallelism rounds in its own way."""
     found = {}
 
     def text(*options):
         if options not in found:
             with closing(Shell(tmp_path_factory.mktemp("own"))) as shell:
-                run = Run(shell, EXAMPLE, model, "--enforce-eager", *options, env={})
-                found[options] = run.text()
+                found[options] = Run(shell, EXAMPLE, model, *options, env={}).text()
         return found[options]
 
     return text
@@ -153,18 +153,18 @@ def test_a_compiled_model_gives_the_same_text(shell, model):
 
 
 def test_a_pipeline_gives_the_same_text(shell, model, own_text):
-    run = Run(shell, EXAMPLE, model, "--enforce-eager", *PIPELINE, env=ON)
+    run = Run(shell, EXAMPLE, model, *PIPELINE, env=ON)
     assert run.text() == own_text(*PIPELINE)
     assert traced(shell, 0, "vllm pp")["send"] >= TOKENS
 
 
 @pytest.mark.parametrize(
-    ("options", "call"), [(["-tp=2"], "all_reduce"), (PIPELINE, "send")], ids=["tensor", "pipeline"]
+    ("options", "call"), [(TENSOR, "all_reduce"), (PIPELINE, "send")], ids=["tensor", "pipeline"]
 )
 def test_two_hosts_give_the_same_text(shell, cluster, model, own_text, options, call):
     expected = own_text(*options)
     first, second = places = [cluster.container(), cluster.container()]
-    common = [model, "--enforce-eager", "--kv-cache-memory-bytes=268435456", *options]
+    common = [model, "--kv-cache-memory-bytes=268435456", *options]
     common += vllm_nodes.options(places)
     Run(shell, *vllm_nodes.HEADLESS, *common, "--node-rank=1", env=ON, place=second)
     assert Run(shell, EXAMPLE, *common, env=ON, place=first).text() == expected

@@ -60,9 +60,9 @@ class Inspection:
     """What vLLM adds to each worker's class, given --worker-extension-cls."""
 
     def communicator(self) -> str:
-        from vllm.distributed import get_pp_group, get_tp_group
+        from vllm.distributed import get_tp_group
 
-        found = get_tp_group().device_communicator or get_pp_group().device_communicator
+        found = get_tp_group().device_communicator
         if type(found).__module__.startswith("plait."):
             return "Plait"
         return "vLLM's shared memory" if found.supports_tensor_dict else "Gloo"
