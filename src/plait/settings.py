@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from plait import algorithms
-from plait._util.text import alternatives, is_schedule_path
+from plait._util.text import SWITCH, alternatives, is_schedule_path
 from plait.algorithms.applicability import serves_alltoallv
 from plait.compiler.plan import Precision, Protocol
 from plait.language import Schedule
@@ -124,14 +124,10 @@ def _setting(
     return field(default=default, metadata=facts, repr=not secret)
 
 
-_SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True)
-_SWITCH |= dict.fromkeys(("0", "false", "no", "off"), False)
-
-
 def _trace_path(text: str) -> str:
-    if text.lower() not in _SWITCH:
+    if text.lower() not in SWITCH:
         return text
-    return "." if _SWITCH[text.lower()] else ""
+    return "." if SWITCH[text.lower()] else ""
 
 
 @dataclass(frozen=True)
@@ -193,7 +189,7 @@ class Settings:
     )
     reproducible: bool = _setting(
         False,
-        _one_of(_SWITCH),
+        _one_of(SWITCH),
         "0 or 1",
         "Reduces floats in the order of ranks, so that a result's bits depend on the values and "
         "the rank count alone. "
@@ -237,7 +233,7 @@ class Settings:
     )
     trust_network: bool = _setting(
         False,
-        _one_of(_SWITCH),
+        _one_of(SWITCH),
         "0 or 1",
         "Lets hosts that share no secret form a job, if all ranks have it. Anyone who can reach "
         "them can then join, read the data and run code in the ranks.",
@@ -259,20 +255,20 @@ class Settings:
     )
     replace_gloo: bool = _setting(
         False,
-        _one_of(_SWITCH),
+        _one_of(SWITCH),
         "0 or 1",
         "Serves PyTorch's requests for a Gloo group with Plait, and says so in one line.",
     )
     vllm: bool = _setting(
         False,
-        _one_of(_SWITCH),
+        _one_of(SWITCH),
         "0 or 1",
         "Turns on [the vLLM plug-in](../guides/vllm.md).",
         agreed=True,
     )
     debug: bool = _setting(
         False,
-        _one_of(_SWITCH),
+        _one_of(SWITCH),
         "0 or 1",
         "Logs the topology and each choice of plans, through the logger `plait`.",
     )

@@ -4,6 +4,9 @@ import os
 from collections.abc import Iterable
 from itertools import groupby
 
+SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True)
+SWITCH |= dict.fromkeys(("0", "false", "no", "off"), False)
+
 
 def counted(count: int, noun: str) -> str:
     """As in "1 rank" or "3 ranks"."""
@@ -44,3 +47,9 @@ def visible(text: str) -> str:
 def is_schedule_path(text: str) -> bool:
     """Whether a word that stands for an algorithm means a file, and not a built-in one's name."""
     return text.lower().endswith(".xml") or os.sep in text
+
+
+def may_be_on(variable: str) -> bool:
+    """For a plug-in that must not load the settings while it is idle, even to judge a bad value."""
+    text = os.environ.get(variable, "").strip().lower()
+    return SWITCH.get(text, bool(text))

@@ -5,17 +5,14 @@ heavy, and nothing of PyTorch's at the top: that would be circular for whoever i
 """
 
 import logging
-import os
 from collections import UserList
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
+from plait._util.text import may_be_on
 from plait.integrations.torch import _compat
 from plait.integrations.torch.names import DEVICE_TYPES, NAME
-
-# The spellings of the settings table, which is too heavy to load with every `import torch`.
-_OFF = ("", "0", "false", "no", "off")
 
 
 class _Devices(UserList[str]):
@@ -51,7 +48,7 @@ def register() -> None:
             if not _compat.has_backend_class():
                 _compat.defer_plugin(NAME, _review_requests)
         # A bad value counts as set, so that the first group reports it.
-        if os.environ.get("PLAIT_REPLACE_GLOO", "").strip().lower() not in _OFF:
+        if may_be_on("PLAIT_REPLACE_GLOO"):
             from plait.integrations.torch.groups import replace_gloo
 
             replace_gloo(announce=True)

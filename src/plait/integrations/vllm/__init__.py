@@ -3,15 +3,12 @@
 Every process of vLLM loads this module and calls `register`, so it imports nothing heavy.
 """
 
-import os
-
-# The spellings of the settings table, which is too heavy to load for a plug-in that stays idle.
-_OFF = ("", "0", "false", "no", "off")
+from plait._util.text import may_be_on
 
 
 def register() -> None:
     """Put this process's vLLM on Plait, if PLAIT_VLLM says so. It may be called many times."""
-    if os.environ.get("PLAIT_VLLM", "").strip().lower() in _OFF:
+    if not may_be_on("PLAIT_VLLM"):
         return
     from plait.runtime.engine import require_engine
     from plait.settings import read_settings
