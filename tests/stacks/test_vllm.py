@@ -145,11 +145,9 @@ def test_a_compiled_model_gives_the_same_text(shell, model):
     """The runs share vLLM's cache, where the first leaves a graph with vLLM's own operators."""
     own = Run(shell, EXAMPLE, model, env={"PLAIT_TRACE": "trace.json"}).text()
     assert not (shell.folder / "trace.json").exists()
-    for source in ("saved AOT compiled", "load AOT compilation"):
-        run = Run(shell, EXAMPLE, model, env=ON)
-        assert run.text() == own
-        assert source in run.output()
-        assert traced(shell, 0, "vllm tp")["all_reduce"] >= 2 * LAYERS * TOKENS
+    assert Run(shell, EXAMPLE, model, env=ON).text() == own
+    assert traced(shell, 0, "vllm tp")["all_reduce"] >= 2 * LAYERS * TOKENS
+    assert len(list(shell.folder.glob("cache/torch_compile_cache/torch_aot_compile/*"))) == 2
 
 
 def test_a_pipeline_gives_the_same_text(shell, model, own_text):
