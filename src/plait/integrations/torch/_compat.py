@@ -324,6 +324,15 @@ def in_backward() -> bool:
     return bool(sys.modules["torch"]._C._current_graph_task_id() >= 0)
 
 
+def is_accumulating_gradient() -> bool:
+    """C++ then calls a group only for DDP, which waits for the future when the pass has ended.
+
+    That wait is queued after the last bucket's call, in all versions that have been tested.
+    """
+    node = sys.modules["torch"]._C._current_autograd_node()
+    return type(node).__name__ == "AccumulateGrad" and version() <= _MAX_TESTED
+
+
 def is_finishing_backward() -> bool:
     """Whether this thread has computed the gradients, and is running what was to come after."""
     return in_backward() and sys.modules["torch"]._C._current_autograd_node() is None

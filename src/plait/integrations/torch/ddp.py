@@ -42,6 +42,21 @@ def watch_hooks() -> None:
     _compat.wrap_hook_registration(_marking, _compressing_in_python)
 
 
+def future_for_default_hook(wait: Callable[[], object], tensors: list[Any]) -> Any:
+    """None unless DDP's hook in C++ is asking. Its future needs no thread to complete it: nobody
+    looks before the end of the backward pass."""
+    if not (_compat.is_accumulating_gradient() and _compat.is_called_by_backward()) or _this.hook:
+        return None
+    future = _compat.NativeFuture([])
+
+    def complete() -> None:
+        wait()  # An error ends the backward pass, so DDP does not wait either.
+        future.set_result(tensors)
+
+    _compat.after_backward(complete)
+    return future
+
+
 def note_future(
     wait: Callable[[], None], outlast: Callable[[], None], settled: threading.Event
 ) -> None:

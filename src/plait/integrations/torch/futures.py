@@ -63,6 +63,10 @@ def make_future(handle: Handle, tensors: list[Any], watcher: Watcher, number: in
     """For a call that the host carries out."""
     # With devices, a future orders the streams of its callbacks with those of their successors.
     devices: list[Any] = list({x.device for x in on_gpus(tensors)}) if uses_gpu() else []
+    if number is not None and not devices and not handle.done():
+        future: Future | None = ddp.future_for_default_hook(handle.wait, tensors)
+        if future is not None:
+            return future
     patience = _SECONDS_BEFORE_WATCHING if number is not None and watcher.is_idle() else 0
     if not devices and adapters.ends_within(handle, patience):
         try:
