@@ -132,12 +132,26 @@ def splits(rank, size):
     assert cpu_backend().options._timeout.seconds == 120 and total(1) == size
 
 
+def merges(rank, size):
+    if not hasattr(dist.ProcessGroup, "merge_remote_group"):
+        return
+    own, _ = dist.new_subgroups(1)
+    merge = functools.partial(own.merge_remote_group, dist.FileStore("merge", size), size)
+    if spellings.HAS_BACKEND:
+        (group := merge(group_name="merged")).allreduce([x := torch.ones(1)]).wait()
+        assert x.item() == size
+        group.shutdown()
+    else:
+        with pytest.raises(NotImplementedError, match=r"needs PyTorch 2\.14"):
+            merge()
+
+
 def test_differences_that_are_gone(on_ranks):
     on_ranks(
         3,
         *(a_list_may_repeat_a_tensor, a_receive_may_be_longer_than_its_message),
         *(meta_tensors_do_not_travel, sequence_numbers_count_collectives),
-        *(options_show_the_timeout, methods_take_every_form, splits),
+        *(options_show_the_timeout, methods_take_every_form, splits, merges),
     )
 
 
