@@ -198,7 +198,10 @@ def launchers_secret() -> str:
 
 
 def identity(rank: int, size: int, settings: Settings, spans_jobs: bool = False) -> Identity:
-    """A scheduler's job always counts. A launcher's counts if it has started all these ranks."""
+    """A scheduler's job counts, and a launcher's if it has started all these ranks.
+
+    With `spans_jobs`, neither does.
+    """
     found = {"PLAIT_JOB_ID": settings.job_id}
     # The variables of Ray's workers are those of Ray's start.
     if not (settings.job_id or spans_jobs or ray.in_worker()):

@@ -28,10 +28,8 @@ _NATIVE_C10D = "torch._C._distributed_c10d"
 
 # What the backend's modules import from here, as "module:attribute".
 _NAMES = {
-    "AllreduceOptions": f"{_NATIVE_C10D}:AllreduceOptions",
     "Backend": f"{_NATIVE_C10D}:Backend",
     "allows_inflight_inputs": f"{_NATIVE_C10D}:_allow_inflight_collective_as_graph_input",
-    "make_premul_sum": f"{_NATIVE_C10D}:_make_nccl_premul_sum",
     "register_work": f"{_NATIVE_C10D}:_register_work",
     "functional_operators": "torch:ops._c10d_functional",
     "increment_versions": "torch._C:_increment_version",

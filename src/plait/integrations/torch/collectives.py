@@ -76,8 +76,7 @@ class Collectives(Base):
         self._batch: deque[Work] | None = None  # The calls since `start_coalescing`.
 
     def allreduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work:
-        x, op = self._one(tensors), opts.reduceOp
-        operator = _OPERATORS.get(hash(op)) or _scaled_sum(op)
+        x, operator = self._one(tensors), _operator(opts)
         if x.is_sparse:
             summed = (x, operator, self._sparse_numbers, self._sparse_watcher)
             return self._issue("sparse_all_reduce", sparse.all_reduce, summed, opts, [x])
@@ -274,12 +273,8 @@ class Collectives(Base):
 
 def _operator(opts: Any) -> Operator:
     op = opts.reduceOp
-    return _OPERATORS.get(hash(op)) or _scaled_sum(op)
-
-
-def _scaled_sum(op: Any) -> ScaledSum:
-    """Its state ends with the factor, which older versions of PyTorch show in no other way."""
-    return ScaledSum(op.__getstate__()[1])
+    # Its state ends with the factor, which older versions of PyTorch show in no other way.
+    return _OPERATORS.get(hash(op)) or ScaledSum(op.__getstate__()[1])
 
 
 def _scales(operator: Operator) -> bool:
