@@ -68,7 +68,7 @@ STACKS := build/stacks
 test-stacks: $(STACKS)/plait.stamp  ## DeepSpeed, Lightning and torchft, in an environment of their own.
 	PATH="$(CURDIR)/$(STACKS)/bin:$$PATH" TORCH_EXTENSIONS_DIR="$(CURDIR)/$(STACKS)/extensions" \
 	$(STACKS)/bin/pytest -q $(PYTEST_OPTIONS) \
-		$(patsubst %,tests/stacks/test_%.py,deepspeed lightning torchft)
+		$(patsubst %,tests/stacks/test_%.py,deepspeed lightning torchft torchft_training)
 
 $(STACKS)/packages.stamp: requirements/build.txt requirements/stacks.txt
 	$(PYTHON) -m venv $(STACKS)

@@ -3,6 +3,8 @@
 So each job has a network of its own, with nothing but loopback. Any port is free there.
 """
 
+import os
+import signal
 import warnings
 from datetime import timedelta
 from itertools import count
@@ -18,6 +20,10 @@ TIMEOUT = timedelta(seconds=30)
 
 _configurations = count()
 _servers = []  # They last as long as the process.
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def isolated_host(cluster):
