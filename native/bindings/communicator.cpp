@@ -161,8 +161,7 @@ void Work::require_delivery() {
                       ".data"));
 }
 
-Communicator::Communicator(std::unique_ptr<Connections> connections,
-                           std::vector<Descriptor> control_sockets, const Settings& settings,
+Communicator::Communicator(std::shared_ptr<Pool> pool, std::unique_ptr<Connections> connections, const Settings& settings,
                            std::unique_ptr<Trace> trace, CallSettings call_settings,
                            nb::handle callbacks)
     : rank(connections->rank),
@@ -170,8 +169,8 @@ Communicator::Communicator(std::unique_ptr<Connections> connections,
       name(settings.control.name),
       call_settings(call_settings),
       callbacks(callbacks),
-      heap_(std::make_shared<Heap>(connections->own(), rank)),
-      engine_(std::make_unique<Engine>(std::move(connections), std::move(control_sockets), settings,
+      heap_(connections->heap),
+      engine_(std::make_unique<Engine>(std::move(pool), std::move(connections), settings,
                                        std::move(trace))) {
   finish_at_exit(*this);
 }

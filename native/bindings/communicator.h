@@ -89,7 +89,7 @@ struct CallSettings {
 
 class Communicator {
  public:
-  Communicator(std::unique_ptr<Connections>, std::vector<Descriptor> control_sockets,
+  Communicator(std::shared_ptr<Pool>, std::unique_ptr<Connections>,
                const Settings&, std::unique_ptr<Trace>, CallSettings, nb::handle callbacks);
   ~Communicator();
 

@@ -41,14 +41,29 @@ void define_rank_status(nb::module_& module) {
   }
 }
 
+std::optional<Frame> read_answer(nb::bytes answer, int ranks) try {
+  std::string bytes(answer.c_str(), answer.size());
+  return decode(bytes, ranks);
+} catch (const std::runtime_error&) {
+  return std::nullopt;
+}
+
+// Empty for bytes that are no listing.
+nb::list read_listing(nb::bytes answer) {
+  const std::optional<Frame> frame = read_answer(answer, 0);
+  nb::list entries;
+  if (const Listing* listing = frame ? std::get_if<Listing>(&*frame) : nullptr) {
+    for (const ListingEntry& entry : listing->entries) {
+      entries.append(nb::make_tuple(entry.context, entry.size, entry.first_process,
+                                    entry.first_context, entry.processes, entry.ranks));
+    }
+  }
+  return entries;
+}
+
 // None for bytes that are no overview of so many ranks.
 nb::object read_overview(nb::bytes answer, int ranks) {
-  std::string bytes(answer.c_str(), answer.size());
-  std::optional<Frame> frame;
-  try {
-    frame = decode(bytes, ranks);
-  } catch (const std::runtime_error&) {
-  }
+  const std::optional<Frame> frame = read_answer(answer, ranks);
   const Overview* overview = frame ? std::get_if<Overview>(&*frame) : nullptr;
   if (!overview || std::ssize(overview->statuses) != ranks) return nb::none();
   nb::list history;
@@ -117,6 +132,7 @@ nb::str lenient(const std::string& text) {
 
 void define_control(nb::module_& module) {
   define_rank_status(module);
+  module.def("read_listing", read_listing);
   module.def("read_overview", read_overview);
   nb::class_<ControlPlane>(module, "ControlPlane")
       .def(nb::init<Self>())

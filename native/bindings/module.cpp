@@ -11,6 +11,7 @@
 #include "bindings/fabric.h"
 #include "bindings/gpu.h"
 #include "bindings/methods.h"
+#include "bindings/pool.h"
 #include "bindings/xla/handler.h"
 #include "system/pages.h"
 #include "transport/shm/cma.h"
@@ -65,11 +66,9 @@ NB_MODULE(_native, module) {
   });
   module.def("cma_is_faster", cma_is_faster);
   module.def("read_memory", read_memory);
-  module.def("segment_bytes", [](int ranks, std::size_t buffer_bytes, std::uint64_t inboxes) {
-    return Layout{ranks, buffer_bytes}.inbox(inboxes);
-  });
   define_exit(module);
   define_fabric(module);
+  define_pool(module);
   define_xla(module);
 
   static PyType_Slot work_slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(Work::traverse)}, {}};

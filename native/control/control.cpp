@@ -1,9 +1,6 @@
 #include "control/control.h"
 
-#include <sys/socket.h>
-
 #include <algorithm>
-#include <cerrno>
 
 #include "control/control_thread.h"
 
@@ -11,55 +8,59 @@ namespace plait {
 
 namespace {
 
-// A peer that left before it had a control socket could not say why. Others get this long to pass
-// that on.
-constexpr Duration kHearsayGrace = 200ms;
-
 constexpr Duration kLongestHeartbeat = 400ms;
 
 // A rank that only sends may close while this many of its calls have yet to be checked.
 constexpr std::uint64_t kGoodbyeRecords = 32;
 
-std::unique_lock<std::mutex> hold() { return std::unique_lock(ControlThread::get().mutex); }
+constexpr auto hold = ControlThread::hold;
 
 }  // namespace
 
-Control::Control(Connections& connections, std::vector<Descriptor> sockets,
-                 StatusProvider& provider, const ControlSettings& settings)
+Control::Control(Connections& connections, ControlSockets& sockets, StatusProvider& provider,
+                 const ControlSettings& settings)
     : heartbeat_timeout(settings.heartbeat_timeout),
       connections_(connections),
+      sockets_(sockets),
       provider_(provider),
       name_(settings.name),
+      context_(connections.members[connections.rank].context.number),
       heartbeat_interval_(std::clamp<Duration>(heartbeat_timeout / 8, 1ms, kLongestHeartbeat)),
-      heartbeats_(sockets.size()),
-      statuses_(sockets.size()),
-      status_server_(sockets.size() > 1 ? settings.status_socket : "") {
-  for (Descriptor& socket : sockets) {
-    const int peer = sockets_.size();
-    const bool has_socket = states_.peers.emplace_back().has_socket =
-        socket || peer == connections.rank;
-    PeerSocket* pending =
-        has_socket ? nullptr : &connections.connector.socket_for(peer, kControlSocket);
-    sockets_.push_back({std::move(socket), {}, {}, pending});
-  }
-  if (sockets_.size() == 1) return;
-  // From this frame on, peers may take this rank's silence for its host's.
-  const std::string hello = encode(Report{{}, provider_.status()});
-  ControlThread::get().add(*this);
+      heartbeats_(size()) {
+  states_.peers.resize(size());
+  states_.peers[connections.rank].has_socket = true;
+  if (size() == 1) return;
+  for (int peer = 0; peer < size(); ++peer) ranks_.emplace_back(process_of(peer), peer);
+  std::ranges::sort(ranks_);
   const auto lock = hold();
-  for (ControlSocket& socket : sockets_) send(socket, hello);
+  // A peer may have said its last words and left by now.
+  sockets_.attach(context_, *this);
+  for (const auto& [process, peer] : ranks_) review(process, false);
 }
 
 Control::~Control() {
-  if (sockets_.size() == 1) return;
+  // A peer that gets the goodbye frees its FIFOs, if it finds this rank closed.
+  connections_.stop();
+  connections_.close();
+  if (size() == 1) return;
   Goodbye goodbye{{}, provider_.status()};
   const std::uint64_t issued = goodbye.status.issued;
   for (std::uint64_t back = 0; back < std::min(kGoodbyeRecords, issued); ++back) {
     goodbye.records.push_back(provider_.record(issued - back));
   }
-  const std::string bytes = encode(goodbye);
-  for (const auto lock = hold(); ControlSocket& socket : sockets_) send(socket, bytes);
-  ControlThread::get().remove(*this);
+  const auto lock = hold();
+  for (int peer = 0; peer < size(); ++peer) {
+    if (peer == connections_.rank) continue;
+    goodbye.sent = connections_.sent_to(peer);
+    if (!goodbye.sent.empty()) connect(peer);
+    if (states_.peers[peer].has_socket) send(peer, encode(goodbye));
+  }
+  sockets_.detach(context_);
+}
+
+int Control::rank_of(int process) const {
+  const auto found = std::ranges::lower_bound(ranks_, std::pair(process, 0));
+  return found != ranks_.end() && found->first == process ? found->second : -1;
 }
 
 void Control::reach(int peer) {
@@ -69,13 +70,12 @@ void Control::reach(int peer) {
 
 void Control::reach_all() {
   const auto lock = hold();
-  for (int peer = 0; peer < std::ssize(sockets_); ++peer) connect(peer);
+  for (int peer = 0; peer < size(); ++peer) connect(peer);
 }
 
-void Control::connect(int peer) {
-  if (std::exchange(states_.peers[peer].has_socket, true)) return;
-  changed_ = true;
-  connections_.connector.connect(peer, kControlSocket);
+// Start-up has done this for the pool's first communicator.
+void Control::connect_first_peers() {
+  for (int peer : first_control_peers(connections_.rank, size())) connect(peer);
 }
 
 void Control::probe(std::uint64_t subject) {
@@ -90,16 +90,16 @@ Time Control::beat(std::uint64_t subject) {
 }
 
 void Control::send_probes(std::uint64_t subject) {
-  const std::string bytes = encode(Probe{subject});
+  const std::string frame = encode(Probe{subject});
   const Time now = Clock::now();
   // A longer gap is this rank's own: it was not waiting, or the whole job was suspended.
   const Duration tick = std::min(now - std::exchange(probed_, now), 2 * heartbeat_interval_);
-  for (int peer = 0; peer < std::ssize(sockets_); ++peer) {
+  for (int peer = 0; peer < size(); ++peer) {
     PeerState& peer_state = states_.peers[peer];
     if (!peer_state.has_socket || peer == connections_.rank || peer_state.ending == Ending::closed)
       continue;
-    // With bytes unsent the peer is frozen, and probes would pile up.
-    if (sockets_[peer].unsent.empty()) send(sockets_[peer], bytes);
+    if (!sockets_.is_backed_up(process_of(peer))) send(peer, frame);
+    if (note_life(peer)) note_change();
     Heartbeat& heartbeat = heartbeats_[peer];
     if (!heartbeat.asked) {
       heartbeat.asked = now;
@@ -107,11 +107,23 @@ void Control::send_probes(std::uint64_t subject) {
     }
     // One that has never spoken may still be in the last steps of start-up.
     const Duration limit =
-        std::max<Duration>(heartbeat_timeout, heartbeat.heard ? 0s : kHeartbeatTimeout);
-    if ((heartbeat.missed += tick) < limit || std::exchange(peer_state.silent, true)) continue;
-    changed_ = true;
-    ring(connections_.own().doorbell);
+        std::max<Duration>(heartbeat_timeout, heartbeat.reads ? 0s : kHeartbeatTimeout);
+    if ((heartbeat.missed += tick) >= limit && !std::exchange(peer_state.silent, true)) note_change();
   }
+}
+
+// Whatever a process says shows that it is there. Returns whether the peer was taken for silent.
+bool Control::note_life(int peer) {
+  Heartbeat& heartbeat = heartbeats_[peer];
+  const std::uint64_t reads = sockets_.peer(process_of(peer)).reads;
+  if (std::exchange(heartbeat.reads, reads) == reads) return false;
+  heartbeat.missed = {};
+  return std::exchange(states_.peers[peer].silent, false);
+}
+
+void Control::note_change() {
+  changed_ = true;
+  connections_.doorbell.ring();
 }
 
 void Control::forget_records() {
@@ -126,33 +138,33 @@ void Control::announce(const Failure& failure) {
 }
 
 void Control::spread(const Failure& failure) {
-  announced_ = encode(failure);
-  for (ControlSocket& socket : sockets_) send(socket, announced_);
+  connect_first_peers();
+  send_to_all(announced_ = encode(failure));
 }
 
 void Control::report_cause(const FailureCause& cause) {
   const auto lock = hold();
-  cause_ = encode(cause);
-  for (ControlSocket& socket : sockets_) send(socket, cause_);
+  if (!cause.detail.empty()) connect_first_peers();
+  send_to_all(cause_ = encode(cause));
 }
 
-void Control::publish(std::vector<Tally> tallies) {
+void Control::publish(std::vector<Tally> tallies, bool wants_answers) {
   const auto lock = hold();
   tallies_ = std::move(tallies);
-  for (int peer = 0; peer < std::ssize(sockets_); ++peer) {
+  if (wants_answers) connect_first_peers();
+  for (int peer = 0; peer < size(); ++peer) {
     Tally tally = tallies_[peer];
     if (tally.sent) connect(peer);
-    tally.wants_answer = true;
-    send(sockets_[peer], encode(tally));
+    tally.wants_answer = wants_answers;
+    if (states_.peers[peer].has_socket) send(peer, encode(tally));
   }
 }
 
 void Control::post(const ControlMessage& message) {
-  const std::string bytes = encode(message);
   const auto lock = hold();
-  posted_ += bytes;
-  for (ControlSocket& socket : sockets_) {
-    if (socket.fd) send(socket, bytes);
+  const std::string& frame = posted_.emplace_back(encode(message));
+  for (int peer = 0; peer < size(); ++peer) {
+    if (sockets_.is_open(process_of(peer))) send(peer, frame);
   }
 }
 
@@ -179,19 +191,26 @@ std::vector<RankStatus> Control::statuses() {
 RankStatus Control::own_status() {
   RankStatus status = provider_.status();
   if (!status.waiting.empty()) return status;
-  for (Control* other : ControlThread::get().controls()) {
-    const std::string waiting = other->provider_.status().waiting;
-    if (!waiting.empty()) status.elsewhere = waiting + " of communicator \"" + other->name_ + '"';
+  for (const ControlSockets* pool : ControlThread::get().pools()) {
+    for (const auto& [context, other] : pool->controls()) {
+      if (!other->provider_.is_waiting()) continue;
+      const std::string waiting = other->provider_.status().waiting;
+      if (waiting.empty()) continue;
+      status.elsewhere = waiting + " of communicator \"" + other->name_ + '"';
+      return status;
+    }
   }
   return status;
 }
 
 std::vector<RankStatus> Control::all_statuses() {
-  std::vector<RankStatus> statuses = statuses_;
+  std::vector<RankStatus> statuses(size());
   const RankStatus& own = statuses[connections_.rank] = own_status();
-  for (int peer = 0; peer < std::ssize(sockets_); ++peer) {
+  for (int peer = 0; peer < size(); ++peer) {
     if (peer == connections_.rank) continue;
-    RankStatus& status = statuses[peer];
+    const auto given = statuses_.find(peer);
+    RankStatus& status = statuses[peer] =
+        given == statuses_.end() ? sockets_.peer(process_of(peer)).identity : given->second;
     const std::optional<Time>& asked = heartbeats_[peer].asked;
     status.left = states_.peers[peer].has_left();
     status.unanswered = asked ? to_seconds(Clock::now() - *asked) : 0;
@@ -207,95 +226,74 @@ std::vector<RankStatus> Control::all_statuses() {
 }
 
 // A status client asks once for the peers to be probed, and then comes back for their answers.
-std::string Control::answer_client(char question) {
-  if (question == '?') {
-    for (int peer = 0; peer < std::ssize(sockets_); ++peer) connect(peer);
+std::string Control::answer_client(bool probes) {
+  if (probes) {
+    for (int peer = 0; peer < size(); ++peer) connect(peer);
     send_probes(0);
   }
   return encode(Overview{name_, provider_.history(), all_statuses()});
 }
 
-void Control::send(ControlSocket& socket, const std::string& bytes) {
-  if (socket.pending && socket.pending->state() != PeerSocket::State::unused)
-    socket.unsent += bytes;
-  if (!socket.fd) return;
-  const bool was_waiting = !socket.unsent.empty();
-  socket.unsent += bytes;
-  const ssize_t sent = ::send(socket.fd.get(), socket.unsent.data(), socket.unsent.size(),
-                              MSG_NOSIGNAL | MSG_DONTWAIT);
-  // A socket's end is noticed by reading it, after whatever the peer said last. The kernel reports
-  // an error only once, though, and the read would then take it for an orderly close.
-  socket.has_erred |= sent < 0 && errno != EAGAIN;
-  socket.unsent.erase(0, sent >= 0 ? sent : socket.has_erred ? socket.unsent.size() : 0);
-  if (!was_waiting && !socket.unsent.empty()) ControlThread::get().wake();
-}
-
-void Control::watch(std::vector<pollfd>& fds) const {
-  for (const ControlSocket& socket : sockets_) {
-    const short events = socket.unsent.empty() ? POLLIN : POLLIN | POLLOUT;
-    if (socket.fd) fds.push_back({socket.fd.get(), events, 0});
+ListingEntry Control::entry() const {
+  const Member& first = connections_.members[0];
+  ListingEntry entry{context_, static_cast<std::uint32_t>(size()),
+                     static_cast<std::uint32_t>(first.process), first.context.number};
+  // Ranks may be on one machine and yet use the network.
+  const std::string host = own_identity().host;
+  for (int peer = 0; peer < size(); ++peer) {
+    const std::string& theirs = sockets_.peer(process_of(peer)).identity.host;
+    if (!connections_.shares_memory(peer) && theirs != host) continue;
+    entry.processes.push_back(process_of(peer));
+    entry.ranks.push_back(peer);
   }
-  connections_.connector.watch(fds);
-  status_server_.watch(fds);
+  return entry;
 }
 
-void Control::serve() {
-  bool changed = connections_.connector.serve();
-  for (std::size_t peer = 0; peer < sockets_.size(); ++peer) changed |= serve(peer);
-  changed_ |= changed;
-  if (changed) ring(connections_.own().doorbell);
-  status_server_.serve([&](char question) { return answer_client(question); });
+void Control::send(int peer, std::span<const std::string> frames) {
+  const Member& member = connections_.members[peer];
+  sockets_.send(member.process, {member.context.number, context_}, frames);
 }
 
-bool Control::take_socket(int peer) {
-  ControlSocket& socket = sockets_[peer];
-  const PeerSocket::State state = socket.pending->state();
-  if (state == PeerSocket::State::open) {
-    socket.fd = std::move(std::exchange(socket.pending, nullptr)->fd);
-    states_.peers[peer].has_socket = heartbeats_[peer].heard = true;
-    send(socket, announced_ + cause_ + posted_);
-    if (!socket.unsent.empty()) ControlThread::get().wake();
-  } else if (state == PeerSocket::State::failed) {
-    end(peer, Ending::unreached, Clock::now() + kHearsayGrace);
+void Control::send_to_all(const std::string& frame) {
+  for (int peer = 0; peer < size(); ++peer) send(peer, frame);
+}
+
+// Something has changed about that process's socket.
+void Control::review(int process, bool has_opened) {
+  const int peer = rank_of(process);
+  if (peer < 0) return;
+  const ControlSockets::Peer& known = sockets_.peer(process);
+  PeerState& peer_state = states_.peers[peer];
+  peer_state.has_socket = known.has_socket;
+  if (!peer_state.has_left()) {
+    peer_state.ending = known.ending;
+    peer_state.left = known.left;
   }
-  return !socket.pending;
+  note_life(peer);
+  note_change();
+  if (!has_opened) return;
+  // The report draws a goodbye from a peer that has closed the communicator.
+  const std::string frames[] = {encode(Report{{}, provider_.status()}), announced_, cause_};
+  send(peer, frames);
+  send(peer, posted_);
 }
 
-void Control::end(int peer, Ending ending, Time from) {
-  sockets_[peer] = {};
-  connections_.note_departure(peer);
-  states_.peers[peer].ending = ending;
-  states_.peers[peer].left = from;
+bool Control::take(int process, std::string& bytes) try {
+  const int peer = rank_of(process);
+  std::optional<Frame> frame = decode(bytes, size());
+  if (peer < 0 || !frame) return false;
+  if (note_life(peer) | take(peer, *frame)) note_change();
+  return true;
+} catch (const std::runtime_error&) {
+  return false;
 }
 
-bool Control::serve(int peer) {
-  ControlSocket& socket = sockets_[peer];
-  if (socket.pending) return take_socket(peer);
-  if (!socket.fd) return false;
-  if (!socket.unsent.empty()) send(socket, {});
-  char bytes[16384];
-  const ssize_t count = recv(socket.fd.get(), bytes, sizeof bytes, MSG_DONTWAIT);
-  if (count < 0 && errno == EAGAIN) return false;
-  if (count <= 0) {
-    const bool closed = (count == 0 && !socket.has_erred) || connections_.shares_memory(peer) ||
-                        states_.peers[peer].goodbye;
-    end(peer, closed ? Ending::closed : Ending::reset, Clock::now());
-    return true;
-  }
-
-  bool changed = std::exchange(states_.peers[peer].silent, false);
-  heartbeats_[peer].missed = {};
-  heartbeats_[peer].heard = true;
-  socket.received.append(bytes, count);
-  try {
-    while (std::optional<Frame> frame = decode(socket.received, sockets_.size())) {
-      changed |= take(peer, *frame);
-    }
-  } catch (const std::exception&) {
-    end(peer, Ending::reset, Clock::now());
-    return true;
-  }
-  return changed;
+void Control::take_goodbye(int peer, Goodbye& goodbye) {
+  PeerState& peer_state = states_.peers[peer];
+  peer_state.ending = Ending::closed;
+  peer_state.left = Clock::now() + (goodbye.is_belated ? kHearsayGrace : 0ms);
+  if (!goodbye.is_belated) peer_state.goodbye = std::move(goodbye.records);
+  peer_state.sent = std::move(goodbye.sent);
 }
 
 // Returns whether the watchdog should hear of it.
@@ -308,27 +306,28 @@ bool Control::take(int peer, Frame& frame) {
     heartbeats_[peer].asked.reset();
   };
   if (const auto* probe = std::get_if<Probe>(&frame)) {
-    send(sockets_[peer], encode(Report{provider_.record(probe->subject), own_status()}));
+    send(peer, encode(Report{provider_.record(probe->subject), own_status()}));
   } else if (auto* report = std::get_if<Report>(&frame)) {
     locate(report->status);
     if (report->record.subject) peer_state.record = std::move(report->record);
     return true;
   } else if (auto* goodbye = std::get_if<Goodbye>(&frame)) {
-    locate(goodbye->status);
-    peer_state.goodbye = std::move(goodbye->records);
+    if (peer_state.has_left()) return false;
+    if (!goodbye->is_belated) locate(goodbye->status);
+    take_goodbye(peer, *goodbye);
     return true;
   } else if (auto* cause = std::get_if<FailureCause>(&frame)) {
     peer_state.cause_at = Clock::now();
     std::erase(cause->ranks, connections_.rank);
     for (int rank : cause->ranks) {
       connect(rank);
-      send(sockets_[rank], encode(Probe{}));
+      send(rank, encode(Probe{}));
     }
     peer_state.cause = cause->detail.empty() ? std::nullopt : std::optional(std::move(*cause));
     return true;
   } else if (auto* tally = std::get_if<Tally>(&frame)) {
     if (tally->wants_answer)
-      send(sockets_[peer], encode(tallies_.empty() ? Tally{} : tallies_[peer]));
+      send(peer, encode(tallies_.empty() ? Tally{} : tallies_[peer]));
     peer_state.tally = std::move(*tally);
     return true;
   } else if (auto* message = std::get_if<ControlMessage>(&frame)) {

@@ -1,8 +1,4 @@
-// A communicator's control plane: a control socket to each peer, which carries frames and closes
-// when the peer leaves.
-//
-// Start-up connects a rank to those on its host and to a few others, enough for a failure to be
-// passed on to all. Any other control socket opens when the rank first waits for that peer.
+// A communicator's control plane: what its ranks tell each other over their pool's control sockets.
 //
 // Only a rank that waits sends heartbeats. An idle job is silent, and outlives an outage of the
 // network that ends before its next call.
@@ -13,9 +9,8 @@
 #include <optional>
 #include <vector>
 
-#include "control/peer_states.h"
 #include "control/settings.h"
-#include "control/status_server.h"
+#include "control/sockets.h"
 #include "transport/connections.h"
 
 namespace plait {
@@ -25,6 +20,7 @@ class StatusProvider {
  public:
   virtual Record record(std::uint64_t subject) = 0;
   virtual RankStatus status() = 0;
+  virtual bool is_waiting() const = 0;  // A hint that `status` would say so. It takes no lock.
   virtual std::vector<std::string> history() = 0;
 
  protected:
@@ -33,7 +29,7 @@ class StatusProvider {
 
 class Control {
  public:
-  Control(Connections&, std::vector<Descriptor> sockets, StatusProvider&, const ControlSettings&);
+  Control(Connections&, ControlSockets&, StatusProvider&, const ControlSettings&);
   ~Control();
 
   // Opens the control socket to a peer, if there is none yet.
@@ -51,7 +47,7 @@ class Control {
   void report_cause(const FailureCause&);
 
   // Sends every connected peer its final tally, and answers with that from now on.
-  void publish(std::vector<Tally>);
+  void publish(std::vector<Tally>, bool wants_answers);
 
   // Every peer gets all of a rank's control messages in order, even if its socket opens later.
   void post(const ControlMessage&);
@@ -70,50 +66,53 @@ class Control {
   const Duration heartbeat_timeout;
 
  private:
-  friend class ControlThread;
-
-  struct ControlSocket {
-    Descriptor fd;
-    std::string received, unsent;
-    PeerSocket* pending = nullptr;  // Until the connector has opened it.
-    bool has_erred = false;
-  };
+  friend class ControlSockets;
 
   struct Heartbeat {
     std::optional<Time> asked;  // When the oldest probe that is unanswered was sent.
     Duration missed{};          // The time since, less any in which this rank was not asking.
-    bool heard = false;
+    std::uint64_t reads = 0;    // The socket's count, as of then.
   };
 
-  // These need the thread's mutex.
-  void watch(std::vector<pollfd>&) const;
-  void serve();
-  bool serve(int peer);
-  bool take_socket(int peer);
+  // All the rest needs the control thread's mutex. These four are for the sockets.
+  void review(int process, bool has_opened);
+  bool take(int process, std::string& frame);  // False if it is malformed.
+  ListingEntry entry() const;
+  std::string answer_client(bool probes);
+
+  int rank_of(int process) const;  // Negative if it is no member.
+  int process_of(int peer) const { return connections_.members[peer].process; }
+  int size() const { return connections_.size(); }
+  void note_change();
+  bool note_life(int peer);
   bool take(int peer, Frame&);
-  void end(int peer, Ending, Time from);
-  void connect(int peer);
+  void take_goodbye(int peer, Goodbye&);
+  void connect(int peer) { sockets_.connect(process_of(peer)); }
+  void connect_first_peers();
   void send_probes(std::uint64_t subject);
   void spread(const Failure&);
-  void send(ControlSocket&, const std::string& bytes);
+  void send(int peer, std::span<const std::string> frames);
+  void send(int peer, const std::string& frame) { send(peer, {&frame, 1}); }
+  void send_to_all(const std::string& frame);
   RankStatus own_status();
   std::vector<RankStatus> all_statuses();
-  std::string answer_client(char question);
 
   Connections& connections_;
+  ControlSockets& sockets_;
   StatusProvider& provider_;
   const std::string name_;
+  const std::uint64_t context_;
   const Duration heartbeat_interval_;
   std::atomic<std::uint64_t> failed_from_ = std::numeric_limits<std::uint64_t>::max();
-  // The rest is under the thread's mutex.
-  std::vector<ControlSocket> sockets_;
+  std::vector<std::pair<int, int>> ranks_;  // Processes in rising order, each with its rank.
   std::vector<Heartbeat> heartbeats_;
-  std::vector<RankStatus> statuses_;
-  StatusServer status_server_;
+  std::map<int, RankStatus> statuses_;  // Of the peers that have given theirs.
   PeerStates states_;
   std::vector<std::pair<int, ControlMessage>> messages_;
-  std::vector<Tally> tallies_;              // By peer, once published.
-  std::string announced_, cause_, posted_;  // For sockets that open later.
+  std::vector<Tally> tallies_;  // By peer, once published.
+  // For sockets that open later.
+  std::string announced_, cause_;
+  std::vector<std::string> posted_;
   Time probed_;
   bool changed_ = true;
 };

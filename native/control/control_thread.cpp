@@ -1,6 +1,6 @@
 #include "control/control_thread.h"
 
-#include "control/control.h"
+#include "control/sockets.h"
 
 namespace plait {
 
@@ -12,22 +12,22 @@ ControlThread& ControlThread::get() {
   return *current.load();
 }
 
-void ControlThread::add(Control& control) {
+void ControlThread::add(ControlSockets& pool) {
   std::scoped_lock lock(membership_, mutex);
-  if (controls_.empty()) {
+  if (pools_.empty()) {
     doorbell_ = make_doorbell();
     thread_ = start_thread("plait-control", [this] { run(); });
   }
-  controls_.push_back(&control);
+  pools_.push_back(&pool);
   wake();
 }
 
-void ControlThread::remove(Control& control) {
+void ControlThread::remove(ControlSockets& pool) {
   std::lock_guard membership(membership_);
   std::unique_lock lock(mutex);
-  std::erase(controls_, &control);
+  std::erase(pools_, &pool);
   wake();
-  if (!controls_.empty()) return;
+  if (!pools_.empty()) return;
   lock.unlock();
   thread_.join();
   doorbell_.reset();
@@ -36,15 +36,15 @@ void ControlThread::remove(Control& control) {
 void ControlThread::run() {
   std::vector<pollfd> fds;
   std::unique_lock lock(mutex);
-  while (!controls_.empty()) {
+  while (!pools_.empty()) {
     fds.assign({{doorbell_.get(), POLLIN, 0}});
-    for (const Control* control : controls_) control->watch(fds);
+    for (const ControlSockets* pool : pools_) pool->watch(fds);
     lock.unlock();
     poll(fds.data(), fds.size(), -1);
     lock.lock();
     // Members may have changed meanwhile. Frames are rare, so trying every socket costs little.
     clear(doorbell_);
-    for (Control* control : controls_) control->serve();
+    for (ControlSockets* pool : pools_) pool->serve();
   }
 }
 

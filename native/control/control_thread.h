@@ -1,4 +1,4 @@
-// The one thread that serves the control sockets of all communicators in the process. It never
+// The one thread that serves the control sockets of all pools in the process. It never
 // takes the GIL, so a rank answers for itself however busy or stuck its program is.
 #pragma once
 
@@ -10,19 +10,21 @@
 
 namespace plait {
 
-class Control;
+class ControlSockets;
 
-// Runs while the process has a communicator with peers.
+// Runs while the process has a pool with peers.
 class ControlThread {
  public:
   static ControlThread& get();
 
-  void add(Control&);
-  void remove(Control&);
+  static std::unique_lock<std::mutex> hold() { return std::unique_lock(get().mutex); }
+
+  void add(ControlSockets&);
+  void remove(ControlSockets&);
   void wake() { ring(doorbell_); }
 
   // Needs the mutex.
-  const std::vector<Control*>& controls() const { return controls_; }
+  const std::vector<ControlSockets*>& pools() const { return pools_; }
 
   // Held while the thread serves. An engine's mutex may be taken under it, and never the reverse.
   std::mutex mutex;
@@ -32,7 +34,7 @@ class ControlThread {
 
   const unsigned depth_ = fork_depth;
   std::mutex membership_;
-  std::vector<Control*> controls_;
+  std::vector<ControlSockets*> pools_;
   Descriptor doorbell_;
   std::thread thread_;
 };

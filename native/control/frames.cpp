@@ -13,7 +13,18 @@ constexpr std::uint32_t kLongestFrame = 16 << 20;
 // One list of fields serves both directions. Numbers are little-endian, as on every platform.
 void fields(auto& visit, Probe& probe) { visit(probe.subject); }
 void fields(auto& visit, Report& report) { visit(report.record), visit(report.status); }
-void fields(auto& visit, Goodbye& goodbye) { visit(goodbye.records), visit(goodbye.status); }
+void fields(auto& visit, SentCount& count) { visit(count.channel), visit(count.messages); }
+void fields(auto& visit, Goodbye& goodbye) {
+  visit(goodbye.records), visit(goodbye.status), visit(goodbye.sent), visit(goodbye.is_belated);
+}
+void fields(auto& visit, FlowNotice& notice) {
+  visit(notice.kind), visit(notice.socket), visit(notice.context);
+}
+void fields(auto& visit, Listing& listing) { visit(listing.entries); }
+void fields(auto& visit, ListingEntry& entry) {
+  visit(entry.context), visit(entry.size), visit(entry.first_process), visit(entry.first_context);
+  visit(entry.processes), visit(entry.ranks);
+}
 void fields(auto& visit, FailureCause& cause) {
   visit.ranks(cause.ranks), visit(cause.detail), visit(cause.silent);
 }
@@ -130,6 +141,30 @@ std::optional<Frame> decode(std::string& bytes, int ranks) {
   }
   bytes.erase(0, sizeof length + length);
   return frame;
+}
+
+std::string address(Addressing addressing, const std::string& frame) {
+  Writer write;
+  write(addressing.to), write(addressing.from);
+  return write.bytes + frame;
+}
+
+std::optional<std::pair<Addressing, std::string>> take_addressed(std::string& bytes) {
+  Addressing addressing;
+  std::uint32_t length;
+  if (bytes.size() < sizeof addressing + sizeof length) return std::nullopt;
+  Reader read{bytes, 0};
+  read(addressing.to), read(addressing.from), read(length);
+  require(length <= kLongestFrame);
+  if (read.rest.size() < length) return std::nullopt;
+  std::string frame = bytes.substr(sizeof addressing, sizeof length + length);
+  bytes.erase(0, sizeof addressing + frame.size());
+  return std::pair(addressing, std::move(frame));
+}
+
+bool is_goodbye(const std::string& frame) {
+  constexpr std::size_t kIndexAt = sizeof(std::uint32_t);
+  return frame.size() > kIndexAt && frame[kIndexAt] == static_cast<char>(Frame(Goodbye{}).index());
 }
 
 }  // namespace plait

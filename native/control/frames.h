@@ -9,6 +9,7 @@
 
 #include "control/failure.h"
 #include "control/rank_status.h"
+#include "transport/tcp/wire.h"
 
 namespace plait {
 
@@ -30,8 +31,11 @@ struct Report {
 
 // The last frame of a rank that closes: the answers to the probes that may yet come.
 struct Goodbye {
-  std::vector<Record> records;
-  RankStatus status;
+  std::vector<Record> records = {};
+  RankStatus status = {};
+  std::vector<SentCount> sent = {};  // To the rank that gets this frame.
+  // It only answers a frame that came after the close, and says nothing more.
+  std::uint8_t is_belated = false;
 };
 
 // Why another communicator of the rank has failed. If the rank then leaves this one, its peers
@@ -47,7 +51,21 @@ struct ControlMessage {
   std::string text;
 };
 
-// The answer to `plait status`.
+// A communicator, as `plait status` finds it.
+struct ListingEntry {
+  std::uint64_t context = 0;
+  std::uint32_t size = 0;
+  std::uint32_t first_process = 0;  // These two are the same for all its ranks, and so name it.
+  std::uint64_t first_context = 0;
+  std::vector<std::uint32_t> processes = {}, ranks = {};  // Of its members on this host.
+};
+
+// The answer to `plait status` for a pool.
+struct Listing {
+  std::vector<ListingEntry> entries;
+};
+
+// The answer to `plait status` for a communicator.
 struct Overview {
   std::string name;
   std::vector<std::string> history;  // This rank's last calls, the oldest first.
@@ -64,12 +82,24 @@ struct Tally {
 };
 
 using Frame =
-    std::variant<Probe, Report, Failure, Goodbye, FailureCause, ControlMessage, Overview, Tally>;
+    std::variant<Probe, Report, Failure, Goodbye, FailureCause, ControlMessage, Overview, Tally, FlowNotice, Listing>;
 
 std::string encode(const Frame&);
 
 // Takes the first frame off `bytes`, if all of it is there. Throws on anything that is not a frame
 // for a communicator of `ranks` ranks.
 std::optional<Frame> decode(std::string& bytes, int ranks);
+
+// On a control socket, this precedes each frame. With no context, the frame is about the pool.
+struct Addressing {
+  std::uint64_t to = 0, from = 0;
+};
+
+std::string address(Addressing, const std::string& frame);
+
+// Takes the first addressed frame off `bytes`, if all of it is there. Throws if it is too long.
+std::optional<std::pair<Addressing, std::string>> take_addressed(std::string& bytes);
+
+bool is_goodbye(const std::string& frame);
 
 }  // namespace plait

@@ -8,7 +8,11 @@
 
 namespace plait {
 
-// How a control socket ended. Only the first proves that the peer has let go of the communicator.
+// A peer that left before it had a control socket could not say why. Others get this long to pass
+// that on.
+inline constexpr Duration kHearsayGrace = 200ms;
+
+// How a peer left, or its control socket ended. Only the first proves that the peer has let go of the communicator.
 enum class Ending : std::uint8_t {
   none,
   closed,     // By the peer or its kernel, after all that it had sent.
@@ -23,6 +27,7 @@ struct PeerState {
   bool silent = false;           // It has left heartbeats unanswered for their timeout.
   std::optional<Record> record;  // The latest.
   std::optional<std::vector<Record>> goodbye;
+  std::optional<std::vector<SentCount>> sent;  // From a goodbye, even a belated one.
   std::optional<FailureCause> cause;
   std::optional<Tally> tally;  // The latest.
   Time cause_at, answered;     // When `cause` came, and when its latest report did.

@@ -28,6 +28,9 @@ struct RankStatus {
   std::uint8_t left = false;
 };
 
+// This process's pid and host, and nothing else.
+RankStatus own_identity();
+
 // As in "call 7: barrier", from what `describe` gave for the call, or from nothing.
 inline std::string numbered(std::uint64_t sequence, const std::string& described) {
   const std::string number = "call " + std::to_string(sequence);

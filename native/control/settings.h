@@ -11,7 +11,6 @@ namespace plait {
 struct ControlSettings {
   Duration heartbeat_timeout = kHeartbeatTimeout;
   std::string name = {};           // The communicator's.
-  std::string status_socket = {};  // The abstract socket at which `plait status` may ask, if any.
 };
 
 }  // namespace plait

@@ -52,16 +52,16 @@ void StatusServer::admit() {
   clients_.push_back({std::move(socket)});
 }
 
-void StatusServer::serve(const std::function<std::string(char)>& answer) {
+void StatusServer::serve(const std::function<std::string(StatusQuestion)>& answer) {
   admit();
   clients_.remove_if([&](Client& client) {
     const int fd = client.socket.get();
     std::string& unsent = client.unsent;
     if (unsent.empty()) {
-      char question;
-      const ssize_t count = recv(fd, &question, 1, 0);
-      if (count <= 0) return count == 0 || errno != EAGAIN;
-      unsent = answer(question);
+      std::uint64_t question;
+      const ssize_t count = recv(fd, &question, sizeof question, 0);
+      if (count != sizeof question) return count >= 0 || errno != EAGAIN;
+      unsent = answer({question / 2, question % 2 == 1});
     }
     const ssize_t sent = send(fd, unsent.data(), unsent.size(), MSG_NOSIGNAL);
     return sent < 0 ? errno != EAGAIN : unsent.erase(0, sent).empty();

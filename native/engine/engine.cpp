@@ -21,20 +21,25 @@ constexpr std::size_t kQueuedKernels = 4096;
 // Passes between two looks at the clock, which costs more than a pass that finds nothing.
 constexpr unsigned kPassesPerLook = 32;
 
+// The progress thread looks at least this often, to notice that a receive has come to be wanted.
+constexpr Duration kLongestBackgroundSleep = 100ms;
+
 }  // namespace
 
-Engine::Engine(std::unique_ptr<Connections> connections, std::vector<Descriptor> control_sockets,
+Engine::Engine(std::shared_ptr<Pool> pool, std::unique_ptr<Connections> connections,
                const Settings& settings, std::unique_ptr<Trace> trace)
-    : spin_policy_(settings.oversubscribed ? kOversubscribed : kWithOwnCore),
+    : ProgressThread::Client(connections->doorbell),
+      spin_policy_(settings.oversubscribed ? kOversubscribed : kWithOwnCore),
       rank_(connections->rank),
-      shown_issued_(connections->own().status().issued),
+      shown_issued_(connections->status.issued),
+      pool_(std::move(pool)),
       trace_(std::move(trace)),
       timeout_(settings.timeout),
       recorder_(settings.first_sequence) {
   shown_issued_.store(recorder_.issued(), std::memory_order_relaxed);
   // Last, because the control thread may ask for a report at once.
   progress_ = std::make_unique<ProgressEngine>(static_cast<Host&>(*this), std::move(connections),
-                                               std::move(control_sockets), settings);
+                                               pool_->control, settings);
 }
 
 Engine::~Engine() { close(); }
@@ -74,7 +79,7 @@ inline bool Engine::issue(Request& request) {
 void Engine::enqueue(Request& request) {
   incoming_.push(request);
   has_incoming_.store(true, std::memory_order_relaxed);
-  if (driving_) ring(progress_->connections().own().doorbell);
+  if (driving_) progress_->connections().doorbell.ring();
 }
 
 std::uint64_t Engine::pass_over(const Call& call) {
@@ -122,8 +127,7 @@ void Engine::submit(Request& request) {
 
 void Engine::start_background() {
   std::lock_guard lock(mutex_);
-  if (failure_ || background_.joinable()) return;
-  background_ = start_thread("plait-progress", [this] { serve_in_background(); });
+  if (!failure_) pool_->progress_thread.start();
 }
 
 void Engine::submit_to_background(Request& request) {
@@ -175,19 +179,20 @@ bool Engine::wait(Request& request, Time until) {
   std::unique_lock lock(mutex_);
   if (driving_ && !request.ended()) {
     followers_.fetch_add(1, std::memory_order_relaxed);
-    ring(progress_->connections().own().doorbell);  // The progress thread gives way.
+    progress_->connections().doorbell.ring();  // The progress thread gives way.
     followers_wake_.wait_until(lock, until, [&] { return !driving_ || request.ended(); });
     followers_.fetch_sub(1, std::memory_order_relaxed);
     if (driving_) return request.ended();
   }
   if (request.ended()) {
-    if (!driving_ && in_background_) background_wake_.notify_one();
+    if (!driving_) hand_to_progress_thread();
     return true;
   }
   driving_ = true;
   lock.unlock();
 
   goal_ = &request;
+  progress_->connections().doorbell.disarm();  // The progress thread may have gone to sleep on it.
   drive(spin_policy_, until, [&] { return request.ended(); });
   std::vector<int> stragglers;
   if (!request.ended()) stragglers = progress_->stragglers();
@@ -222,33 +227,63 @@ void Engine::take_requests() {
   while (Request* request = requests.pop()) progress_->start(*request);
 }
 
-void Engine::serve_in_background() {
+ProgressThread::Turn Engine::take_turn(bool is_alone, std::vector<pollfd>& fds) {
+  using enum ProgressThread::Turn::State;
+  const auto is_needless = [&] {
+    return !in_background_ || followers_.load(std::memory_order_relaxed);
+  };
   std::unique_lock lock(mutex_);
-  const auto followed = [&] { return followers_.load(std::memory_order_relaxed) > 0; };
-  while (true) {
-    background_wake_.wait(lock,
-                          [&] { return failure_ || (!driving_ && !followed() && in_background_); });
-    if (failure_) return;
-    driving_ = true;
-    lock.unlock();
-    // The limit lets it notice that a receive has come to be wanted.
-    drive(kInBackground, Clock::now() + 100ms, [&] { return !in_background_ || followed(); });
-    lock.lock();
-    step_down();
+  // Another thread that drives hands back what it leaves.
+  if (failure_ || driving_ || is_needless()) return {done};
+  driving_ = true;
+  lock.unlock();
+
+  ProgressEngine& progress = *progress_;
+  if (has_incoming_.load(std::memory_order_relaxed)) take_requests();
+  ProgressThread::Turn turn{moving};
+  unsigned passes = 0;
+  while (passes < (is_alone ? kPassesPerLook : 1) && !is_needless() && progress.pass()) ++passes;
+  if (passes) progress.connections().doorbell.disarm();
+  if (!is_needless()) {
+    const Time now = Clock::now();
+    const ProgressEngine::Pause pause = progress.consider(kInBackground, now);
+    if (pause == ProgressEngine::Pause::yield && !passes) turn = {waiting};
+    if (pause == ProgressEngine::Pause::sleep) {
+      turn = {asleep, std::min(progress.prepare_sleep(fds), now + kLongestBackgroundSleep)};
+    }
   }
+
+  lock.lock();
+  step_down(true);
+  if (failure_ || is_needless()) return {done};
+  return turn;
 }
 
-inline void Engine::step_down() {
+inline void Engine::step_down(bool is_progress_thread) {
   if (progress_->failure()) [[unlikely]] {
     settle();
+  } else if (progress_->footprint() != footprint_) [[unlikely]] {
+    pool_->trimmer.note(*this, footprint_ = progress_->footprint());
   }
   goal_ = nullptr;
   driving_ = false;
   if (followers_.load(std::memory_order_relaxed)) {
     followers_wake_.notify_all();
-  } else if (in_background_) {
-    background_wake_.notify_one();
+  } else if (!is_progress_thread) {
+    hand_to_progress_thread();
   }
+}
+
+inline void Engine::hand_to_progress_thread() {
+  if (in_background_ && !failure_) pool_->progress_thread.add(*this);
+}
+
+bool Engine::try_trim() {
+  std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock || failure_ || driving_ || !progress_->idle()) return false;
+  progress_->trim();
+  footprint_ = 0;
+  return true;
 }
 
 void Engine::settle() {
@@ -256,13 +291,13 @@ void Engine::settle() {
   unmatched_ = progress_->unmatched();
   refuses_calls_ = true;
   recorder_.note_wait(nullptr);
+  is_waiting_.store(false, std::memory_order_relaxed);
   std::vector<Request*> requests = progress_->abandon();
   while (Request* request = incoming_.pop()) requests.push_back(request);
   for (Request* request : requests) {
     if (trace_) trace_->add_end(*request, false);
     request->state.store(Request::State::failed, std::memory_order_release);
   }
-  background_wake_.notify_one();
 }
 
 void Engine::finish(Request& request) {
@@ -295,6 +330,7 @@ void Engine::cancel(Request& request) {
 void Engine::note_wait(const Wait& wait) {
   if (!wait.request && !recorder_.still()) return;
   std::lock_guard lock(mutex_);
+  is_waiting_.store(wait.request, std::memory_order_relaxed);
   if (recorder_.note_wait(wait.request, wait.since, wait.blockers) && trace_) {
     trace_->add_wait(*wait.request, wait.blockers);
   }
@@ -351,12 +387,15 @@ void Engine::close() {
   // From here on nothing is issued, so no thread drives or touches the progress engine.
   std::unique_lock closing(closing_);
   std::unique_lock lock(mutex_);
-  std::thread background = std::move(background_);
-  std::unique_ptr<Trace> trace = std::move(trace_);  // Peers need not wait for its last write.
-  std::unique_ptr<ProgressEngine> progress = std::move(progress_);
+  // They end in the opposite order: peers need not wait for the trace's last write.
+  const std::unique_ptr<Trace> trace = std::move(trace_);
+  const std::shared_ptr<Pool> pool = std::move(pool_);
+  const std::unique_ptr<ProgressEngine> progress = std::move(progress_);
   lock.unlock();
   closing.unlock();
-  if (background.joinable()) background.join();
+  if (!pool) return;
+  pool->progress_thread.remove(*this);
+  pool->trimmer.remove(*this);
 }
 
 const Failure* Engine::failure() {

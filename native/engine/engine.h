@@ -1,22 +1,22 @@
 // One communicator's engine, for use by any number of threads.
 //
 // Whoever waits drives all requests, and other waiters follow: they sleep until theirs has ended or
-// the driving thread steps down. While nobody waits, a progress thread drives.
+// the driving thread steps down. While nobody waits, the pool's progress thread drives.
 #pragma once
 
 #include <condition_variable>
 #include <mutex>
-#include <thread>
 
 #include "engine/flight_recorder.h"
+#include "engine/pool.h"
 #include "engine/progress_engine.h"
 #include "engine/trace.h"
 
 namespace plait {
 
-class Engine final : ProgressEngine::Host {
+class Engine final : ProgressEngine::Host, ProgressThread::Client, Trimmer::Client {
  public:
-  Engine(std::unique_ptr<Connections>, std::vector<Descriptor> control_sockets, const Settings&,
+  Engine(std::shared_ptr<Pool>, std::unique_ptr<Connections>, const Settings&,
          std::unique_ptr<Trace> = {});
   ~Engine();
 
@@ -55,7 +55,7 @@ class Engine final : ProgressEngine::Host {
   // From now on calls fail as they are issued, while those that are pending go on.
   void refuse_calls();
 
-  // Ends every request. Closing also lets go of threads, descriptors and mappings.
+  // Ends every request. Closing also lets go of mappings, and of the pool.
   void abort(Failure, Request::Kind = Request::Kind::stop);
   void close();
 
@@ -81,26 +81,30 @@ class Engine final : ProgressEngine::Host {
   void note_wait(const Wait&) override;
   Record record(std::uint64_t subject) override;
   RankStatus status() override;
+  bool is_waiting() const override { return is_waiting_.load(std::memory_order_relaxed); }
   std::vector<std::string> history() override;
+  ProgressThread::Turn take_turn(bool is_alone, std::vector<pollfd>&) override;
+  bool try_trim() override;
 
   // These need the mutex.
   bool issue(Request&);
   void enqueue(Request&);
   std::uint64_t pass_over(const Call&);
-  void step_down();
+  void step_down(bool is_progress_thread = false);
+  void hand_to_progress_thread();
   void settle();
 
   // These are for the driving thread only.
   void take_requests();
   template <typename Done>
   void drive(const SpinPolicy&, Time until, Done);
-  void serve_in_background();
 
   const SpinPolicy spin_policy_;
   const int rank_;
   Flag& shown_issued_;  // For peers on this host. It ends with `progress_`.
   // Keeps `progress_` alive. It is not `mutex_`, under which the control thread's cannot be taken.
   std::mutex closing_;
+  std::shared_ptr<Pool> pool_;  // Null once closed.
   std::unique_ptr<Trace> trace_;              // Null if there is none. It ends with `progress_`.
   std::unique_ptr<ProgressEngine> progress_;  // Null once closed.
   const Request* goal_ = nullptr;             // The request that the driving thread waits for.
@@ -108,7 +112,7 @@ class Engine final : ProgressEngine::Host {
   std::atomic<std::size_t> in_background_ = 0;  // Requests that nobody may ever wait for.
 
   std::mutex mutex_;
-  std::condition_variable followers_wake_, background_wake_;
+  std::condition_variable followers_wake_;
   Duration timeout_;
   bool driving_ = false;
   bool refuses_calls_ = false;  // Also after a failure, so that a call tests one flag.
@@ -120,7 +124,8 @@ class Engine final : ProgressEngine::Host {
   std::vector<int> stragglers_;
   FlightRecorder recorder_;
   std::uint64_t passed_after_ = 0, passed_to_ = 0;  // The latest run of calls that were not its.
-  std::thread background_;
+  std::size_t footprint_ = 0;  // As the trimmer knows it.
+  std::atomic<bool> is_waiting_ = false;
 };
 
 }  // namespace plait

@@ -1,7 +1,5 @@
 #include "engine/flight_recorder.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 
 namespace plait {
@@ -53,11 +51,7 @@ std::vector<std::string> FlightRecorder::history(std::size_t max_calls) const {
 }
 
 RankStatus FlightRecorder::status() const {
-  RankStatus status;
-  char host[256] = {};
-  gethostname(host, sizeof host - 1);
-  status.host = host;
-  status.pid = getpid();
+  RankStatus status = own_identity();
   status.issued = issued_;
   status.finished = finished.load(std::memory_order_relaxed);
   for (std::string& call : history(1)) status.last = std::move(call);

@@ -36,11 +36,12 @@ std::string describe(const P2pCall&);
 class FlightRecorder {
  public:
   explicit FlightRecorder(std::uint64_t first)
-      : finished(first - 1), issued_(first - 1), oldest_(first), calls_(2 * kFinishedKept) {}
+      : finished(first - 1), issued_(first - 1), oldest_(first), calls_(kFirstRoom) {}
 
   // Returns the call's number.
   std::uint64_t add(const Call& call) {
-    if (issued_ - finished.load(std::memory_order_relaxed) + kFinishedKept >= calls_.size()) grow();
+    const std::uint64_t done = finished.load(std::memory_order_relaxed);
+    if (issued_ - done + std::min(done + 1 - oldest_, kFinishedKept) >= calls_.size()) grow();
     calls_[++issued_ & (calls_.size() - 1)] = call;
     return issued_;
   }
@@ -72,7 +73,7 @@ class FlightRecorder {
   std::atomic<std::uint64_t> finished;  // The progress engine sets this without a lock.
 
  private:
-  static constexpr std::size_t kFinishedKept = 128;  // A power of two.
+  static constexpr std::size_t kFinishedKept = 128, kFirstRoom = 8;  // Powers of two.
 
   struct Wait {
     std::string call;

@@ -55,7 +55,7 @@ StuckKernel::StuckKernel(const KernelStatus& status, const KernelStatus::Waits& 
 
 // A GPU that serves several processes in turn may not have run the block since the peer's last
 // message. So only a whole look that began after the peer had left shows that none will come.
-bool StuckKernel::Blocker::in_transit() const {
+bool StuckKernel::Blocker::in_transit(std::optional<std::uint64_t>) const {
   const std::uint64_t looks = report_.looks.load(std::memory_order_relaxed);
   looks_at_departure_ = looks_at_departure_.value_or(looks);
   return looks < *looks_at_departure_ + 3;

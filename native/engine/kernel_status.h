@@ -59,7 +59,7 @@ class StuckKernel {
   class Blocker final : public Endpoint {
    public:
     Blocker(int peer, const KernelStatus::Report& report) : Endpoint(peer, 0), report_(report) {}
-    bool in_transit() const override;
+    bool in_transit(std::optional<std::uint64_t>) const override;
 
    private:
     const KernelStatus::Report& report_;

@@ -3,7 +3,8 @@
 // A rank that only had to send has checked nothing, and has no later call in which it would. So it
 // ends with an audit: it sends each connected peer a tally of its calls, waits for the answers, and
 // compares them with its own. A rank publishes its tallies before it reads any, and answers with
-// them from then on. So of two ranks that close, at least one sees the other's final tally.
+// them from then on. So of two ranks that close, at least one sees the other's final tally. That
+// holds if only one of them waits for answers, so a rank that has made no call does not.
 
 #include "engine/progress_engine.h"
 
@@ -75,9 +76,10 @@ void ProgressEngine::continue_audit(Time now) {
     if (failure_ || (p2p_.is_filling() && now < audit_deadline_)) return;
     std::vector<Tally> tallies;
     for (int peer = 0; peer < size; ++peer) tallies.push_back(tally_for(peer, audit_->sequence));
-    if (size > 1) control_.publish(std::move(tallies));
+    const bool waits = !host_.status().last.empty();
+    if (size > 1) control_.publish(std::move(tallies), waits);
     has_published_ = true;
-    audit_deadline_ = Clock::now() + kAnswerTimeout;
+    audit_deadline_ = waits ? Clock::now() + kAnswerTimeout : now;
   }
   watchdog_.refresh();
   bool all_answered = true;

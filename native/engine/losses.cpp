@@ -26,13 +26,19 @@ constexpr Duration kCauseLasts = 60s;
 // A heartbeat timeout of this or more means none.
 constexpr Duration kNever = 24h * 365;
 
+std::optional<std::uint64_t> sent_on(unsigned channel, const PeerState& peer_state) {
+  if (!peer_state.sent) return std::nullopt;
+  const auto found = std::ranges::find(*peer_state.sent, channel, &SentCount::channel);
+  return found == peer_state.sent->end() ? 0 : found->messages;
+}
+
 bool from_anyone(const Request* request) { return request->peer < 0 && request->wanted; }
 
 }  // namespace
 
 bool Watchdog::is_lost(const Endpoint* end, Time now) {
   const PeerState& peer_state = states_.peers[end->peer];
-  if (!peer_state.has_left() || end->in_transit()) return false;
+  if (!peer_state.has_left() || end->in_transit(sent_on(end->channel, peer_state))) return false;
   const Duration grace = peer_state.goodbye ? kGoodbyeGrace : kDeathGrace;
   return due(peer_state.left + (end->tracks_transit() ? 0ms : grace), now);
 }

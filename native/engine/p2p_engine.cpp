@@ -90,7 +90,7 @@ P2pEngine::P2pEngine(Connections& connections, const Settings& settings, Finish 
       epoch_(settings.epoch),
       non_temporal_from_(settings.non_temporal_from),
       finish_(std::move(finish)),
-      buffer_bytes_(connections.own().layout.buffer_bytes),
+      buffer_bytes_(connections.buffer_bytes),
       peers_(connections.size()) {
   for (Peer& peer : peers_) peer.credit = kCredit;
 }

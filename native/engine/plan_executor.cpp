@@ -132,10 +132,14 @@ void PlanExecutor::find_blockers(std::vector<Endpoint*>& blockers) {
   }
 }
 
-void PlanExecutor::withdraw_loans() {
+bool PlanExecutor::withdraw_loans() {
+  bool any = false;
   for (const OpenLoan& loan : std::exchange(loans_, {})) {
-    if (!loan.exposed.empty()) make_private(loan.exposed.data(), loan.exposed.size());
+    if (loan.exposed.empty()) continue;
+    make_private(loan.exposed.data(), loan.exposed.size());
+    any = true;
   }
+  return any;
 }
 
 // Chunks are whole cache lines, which also keeps every element that can be reduced in one piece.

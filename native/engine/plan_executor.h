@@ -32,8 +32,12 @@ class PlanExecutor {
   void find_blockers(std::vector<Endpoint*>&);
 
   // For a plan that will never finish: a borrower that is late must not write to the caller's
-  // array.
-  void withdraw_loans();
+  // array. Returns whether any loan was open for writing.
+  bool withdraw_loans();
+
+  // Between calls: see Footprint.
+  std::size_t footprint() const { return scratch_.size() + spares_.size(); }
+  void trim() { scratch_ = {}, spares_ = {}; }
 
  private:
   struct OpenLoan {

@@ -9,7 +9,7 @@ namespace plait {
 
 namespace {
 
-// The most that a missed ring can cost. See Segment::wake.
+// The most that a missed ring can cost. See ring_if_armed.
 constexpr Duration kFirstSleep = 1ms;
 
 // How often the watchdog gets a look while other traffic keeps the progress engine from sleeping.
@@ -18,10 +18,10 @@ constexpr Duration kReview = 10ms;
 }  // namespace
 
 ProgressEngine::ProgressEngine(Host& host, std::unique_ptr<Connections> connections,
-                               std::vector<Descriptor> control_sockets, const Settings& settings)
+                               ControlSockets& sockets, const Settings& settings)
     : host_(host),
       connections_(std::move(connections)),
-      control_(*connections_, std::move(control_sockets), host, settings.control),
+      control_(*connections_, sockets, host, settings.control),
       watchdog_(control_, host, *connections_),
       executor_(settings),
       p2p_(*connections_, settings, [&host](Request& request) { host.finish(request); }),
@@ -127,19 +127,24 @@ bool ProgressEngine::spinning(const SpinPolicy& policy, Time now) {
   return now - still_since_ < policy.spin;
 }
 
-bool ProgressEngine::wait(const SpinPolicy& policy, Time now, Time until) {
+ProgressEngine::Pause ProgressEngine::consider(const SpinPolicy& policy, Time now) {
   if (audit_) [[unlikely]] {
     continue_audit(now);
-    if (!audit_) return true;
+    if (!audit_) return Pause::none;
   }
   if (now >= next_review_) review(now);
-  if (failure_ || spinning(policy, now)) return true;
-  if (now - still_since_ >= policy.spin + policy.yield) return sleep(until);
-  sched_yield();
+  if (failure_ || spinning(policy, now)) return Pause::none;
+  if (now - still_since_ >= policy.spin + policy.yield) return Pause::sleep;
   // A peer that is late may be held up by a message for this rank. Over TCP a look costs system
   // calls.
-  if (now - still_since_ >= policy.spin + policy.yield / 8) pass(true);
-  return true;
+  return now - still_since_ >= policy.spin + policy.yield / 8 && pass(true) ? Pause::none
+                                                                            : Pause::yield;
+}
+
+bool ProgressEngine::wait(const SpinPolicy& policy, Time now, Time until) {
+  const Pause pause = consider(policy, now);
+  if (pause == Pause::yield) sched_yield();
+  return pause != Pause::sleep || sleep(until);
 }
 
 void ProgressEngine::review(Time now) {
@@ -154,31 +159,39 @@ void ProgressEngine::judge(bool p2p_is_drained, Time now) {
   if (failure) fail(std::move(*failure));
 }
 
-bool ProgressEngine::sleep(Time until) {
-  Status& status = connections_->own().status();
-  const Descriptor& doorbell = connections_->own().doorbell;
-  status.nap.store(++naps_, std::memory_order_seq_cst);
-  bool interrupted = false;
-  for (Duration longest : {kFirstSleep, Duration::max()}) {
-    survey();
-    if (pass(true) || failure_) break;
-    const Time now = Clock::now();
-    judge(true, now);
-    if (failure_) break;
-    fds_.assign({{doorbell.get(), POLLIN, 0}});
-    for (const Endpoint* end : blockers_) end->watch(fds_);
-    for (const Endpoint* end : p2p_receivers_) end->watch(fds_);
-    for (const Endpoint* end : connections_->backlog) end->watch(fds_);
-    const Duration span = std::clamp(std::min(until, watchdog_.next_alarm()) - now, {}, longest);
-    const timespec limit = to_timespec(span);
-    if (const int ready = ppoll(fds_.data(), fds_.size(), &limit, nullptr)) {
-      interrupted = ready < 0 && errno == EINTR;
-      if (fds_[0].revents) clear(doorbell);
-      break;
-    }
+Time ProgressEngine::prepare_sleep(std::vector<pollfd>& fds) {
+  Doorbell& doorbell = connections_->doorbell;
+  fds.clear();
+  if (!doorbell.is_armed()) armed_at_ = Clock::now();
+  const bool is_quiet = doorbell.arm();
+  const bool is_settled = Clock::now() >= armed_at_ + kFirstSleep;
+  survey();
+  const bool moved = pass(true);
+  if (!moved && !failure_) judge(true, Clock::now());
+  if (moved || failure_ || !is_quiet) {
+    doorbell.disarm();
+    return {};
   }
-  status.nap.store(0, std::memory_order_relaxed);
-  return !interrupted;
+  for (const Endpoint* end : blockers_) end->watch(fds);
+  for (const Endpoint* end : p2p_receivers_) end->watch(fds);
+  for (const Endpoint* end : connections_->backlog) end->watch(fds);
+  return std::min(watchdog_.next_alarm(), is_settled ? Time::max() : armed_at_ + kFirstSleep);
+}
+
+bool ProgressEngine::sleep(Time until) {
+  Doorbell& doorbell = connections_->doorbell;
+  const auto is_rung = [&] { return !doorbell.is_armed(); };
+  bool undisturbed = true;
+  // Twice, if only the short first sleep has ended.
+  for (bool again = true; again;) {
+    const Time alarm = std::min(prepare_sleep(fds_), until);
+    if (is_rung()) break;
+    undisturbed = connections_->pool.sleepers.sleep(fds_, alarm, is_rung);
+    again = undisturbed && alarm == armed_at_ + kFirstSleep && !is_rung() &&
+            std::ranges::none_of(fds_, &pollfd::revents);
+  }
+  doorbell.disarm();
+  return undisturbed;
 }
 
 // Peers' states first, then blockers: see Watchdog::refresh.
@@ -217,10 +230,12 @@ std::vector<int> ProgressEngine::stragglers() {
 
 void ProgressEngine::fail(Failure failure) {
   if (failure_) return;
-  // The fence keeps this store ahead of the caller's next writes to the arrays that it has lent.
-  connections_->own().status().aborted.store(1, std::memory_order_relaxed);
-  std::atomic_thread_fence(std::memory_order_seq_cst);
-  executor_.withdraw_loans();
+  connections_->stop();
+  if (executor_.withdraw_loans()) connections_->heap->quarantine();
+  using enum Failure::Kind;
+  for (const Failure::Kind kind : {lost, silent, stall, broken}) {
+    if (failure.kind == kind) connections_->pool.is_suspect = true;
+  }
   // This rank may be behind the one that failed first, and will not do its part in the calls
   // between.
   failure.sequence = std::min(failure.sequence, unfinished_from_);

@@ -30,8 +30,7 @@ class ProgressEngine {
     ~Host() = default;
   };
 
-  ProgressEngine(Host&, std::unique_ptr<Connections>, std::vector<Descriptor> control_sockets,
-                 const Settings&);
+  ProgressEngine(Host&, std::unique_ptr<Connections>, ControlSockets&, const Settings&);
 
   void start(Request&);
 
@@ -41,6 +40,13 @@ class ProgressEngine {
   // Waits a little, as befits the time since anything last moved: one round of spinning, one yield,
   // or one sleep that ends by `until`. Returns false if a signal ended it.
   bool wait(const SpinPolicy&, Time now, Time until);
+
+  // The two halves of `wait`, for a thread that serves several engines. The first does all but
+  // yield or sleep, and says which is due. The second fills in what to poll, and returns until when:
+  // the doorbell is then armed, unless there is more to do at once.
+  enum class Pause { none, yield, sleep };
+  Pause consider(const SpinPolicy&, Time now);
+  Time prepare_sleep(std::vector<pollfd>&);
 
   // Whether it is too early for anything but spinning.
   bool spinning(const SpinPolicy&, Time now);
@@ -56,6 +62,10 @@ class ProgressEngine {
   const std::optional<Failure>& unmatched() const { return unmatched_; }
   Connections& connections() const { return *connections_; }
   Control& control() { return control_; }  // For any thread.
+
+  // Only while it is idle: see Footprint.
+  std::size_t footprint() const { return connections_->footprint.bytes + executor_.footprint(); }
+  void trim() { connections_->trim(), executor_.trim(); }
 
   // The ranks that the running collective is waiting for.
   std::vector<int> stragglers();
@@ -101,8 +111,7 @@ class ProgressEngine {
   std::uint64_t unfinished_from_;
   std::optional<Failure> failure_, unmatched_;
   bool moved_ = true;  // Since `still_since_` was set.
-  Time still_since_, next_review_;
-  std::uint64_t naps_ = 0;
+  Time still_since_, next_review_, armed_at_;
   std::vector<Endpoint*> blockers_, p2p_receivers_;
   std::vector<pollfd> fds_;
 };

@@ -4,12 +4,21 @@
 #include <cstdlib>
 #include <memory>
 #include <new>
+#include <utility>
 
 namespace plait {
 
 // Private memory that starts on a cache line and only grows.
 class Buffer {
  public:
+  Buffer() = default;
+  Buffer(Buffer&& other) noexcept { *this = std::move(other); }
+  Buffer& operator=(Buffer&& other) noexcept {
+    data_ = std::move(other.data_);
+    size_ = std::exchange(other.size_, 0);
+    return *this;
+  }
+
   // Growing loses the contents.
   std::byte* at_least(std::size_t bytes) {
     if (bytes > size_) [[unlikely]] {
@@ -23,6 +32,7 @@ class Buffer {
   }
 
   std::byte* data() const { return data_.get(); }
+  std::size_t size() const { return size_; }
 
  private:
   struct Free {

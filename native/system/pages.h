@@ -1,4 +1,4 @@
-// Memory that an allocator has just taken from the kernel.
+// Advice to the kernel on which pages are needed.
 #pragma once
 
 #include <cstddef>
@@ -8,5 +8,9 @@ namespace plait {
 // For private memory of which all is about to be written. Taking a fault on each small page costs
 // several times as much as a collective that fills it. This is advice, and changes no byte.
 void fault_in(std::byte* data, std::size_t bytes);
+
+// For shared memory whose contents nobody needs: frees the whole pages among these bytes, which then
+// read as zeros.
+void discard_shared(std::byte* data, std::size_t bytes);
 
 }  // namespace plait

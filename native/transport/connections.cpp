@@ -6,90 +6,121 @@
 
 namespace plait {
 
-namespace {
-
-std::vector<Address> addresses(const std::vector<PeerEndpoint>& endpoints) {
-  std::vector<Address> found;
-  for (const PeerEndpoint& endpoint : endpoints) found.push_back(endpoint.address);
-  return found;
+Connections::Connections(std::unique_ptr<Context> context, int rank, std::vector<Member> ranks,
+                         std::size_t buffer_bytes)
+    : rank(rank),
+      members(std::move(ranks)),
+      buffer_bytes(buffer_bytes),
+      pool(context->pool),
+      status(context->status),
+      doorbell(context->doorbell),
+      heap(std::make_shared<Heap>(pool.heap_space, rank)),
+      context_(std::move(context)),
+      declines_seen_(status.declines.load(std::memory_order_relaxed)) {
+  for (int peer = 0; peer < size(); ++peer) {
+    if (pool.endpoints.at(members[peer].process).segment) local_ranks_.push_back(local(peer));
+  }
+  if (buffer_bytes > (local_ranks_.size() > 1 ? kLongestLoan : kLongestTcpMessage)) {
+    throw std::logic_error("a staging buffer is longer than a message may be");
+  }
 }
 
-}  // namespace
-
-Connections::Connections(int rank, std::vector<PeerEndpoint> endpoints, const Key& key,
-                         std::vector<Descriptor> listeners, std::shared_ptr<Fabric> fabric)
-    : rank(rank),
-      connector(rank, key, addresses(endpoints), std::move(listeners)),
-      endpoints_(std::move(endpoints)),
-      fabric_(std::move(fabric)),
-      declines_(own().status().declines) {}
+Connections::~Connections() {
+  stop();
+  close();
+  pool.arena.retire(context_->id, std::move(local_ranks_));
+}
 
 Sender& Connections::sender(int peer, unsigned channel) {
   std::lock_guard lock(mutex_);
-  return open_sender(peer, channel);
-}
-
-Sender& Connections::open_sender(int peer, unsigned channel) {
-  auto& end = senders_[{peer, channel}];
-  if (!end) end = make_sender(peer, channel);
-  return *end;
+  if (const auto found = senders_.find({peer, channel}); found != senders_.end()) {
+    return *found->second;
+  }
+  return *senders_.emplace(Place{peer, channel}, make_sender(peer, channel)).first->second;
 }
 
 Receiver& Connections::receiver(int peer, unsigned channel) {
   std::lock_guard lock(mutex_);
-  auto& end = receivers_[{peer, channel}];
-  if (!end) end = make_receiver(peer, channel);
-  return *end;
+  if (const auto found = receivers_.find({peer, channel}); found != receivers_.end()) {
+    return *found->second;
+  }
+  return *receivers_.emplace(Place{peer, channel}, make_receiver(peer, channel)).first->second;
+}
+
+Route Connections::route(int peer, unsigned channel) const {
+  return {peer, channel, members[rank], members[peer], doorbell};
+}
+
+Staging& Connections::staging(int peer, unsigned channel) {
+  return stagings_
+      .try_emplace({peer, channel}, local(rank), local(peer), rank, peer, channel, buffer_bytes)
+      .first->second;
 }
 
 std::unique_ptr<Sender> Connections::make_sender(int peer, unsigned channel) {
-  const PeerEndpoint& endpoint = endpoints_.at(peer);
-  if (endpoint.segment) return shm_sender(rank, peer, channel, own(), *endpoint.segment);
+  const PeerEndpoint& endpoint = pool.endpoints[members.at(peer).process];
+  if (endpoint.segment) return shm_sender(staging(peer, channel), pool.arena, footprint);
   switch (endpoint.network) {
     case NetworkTransport::fabric:
-      return fabric_->sender(peer, channel, backlog);
+      return pool.fabric->sender(route(peer, channel), backlog);
     case NetworkTransport::tcp:
-      return tcp_sender(rank, peer, channel, connector, pipes_, backlog);
+      return tcp_sender(route(peer, channel), pool.sockets, backlog, footprint);
   }
   throw std::logic_error("a transport without a sender");
 }
 
 std::unique_ptr<Receiver> Connections::make_receiver(int peer, unsigned channel) {
-  const PeerEndpoint& endpoint = endpoints_.at(peer);
-  if (endpoint.segment) return shm_receiver(open_sender(peer, channel), *endpoint.segment);
+  const PeerEndpoint& endpoint = pool.endpoints[members.at(peer).process];
+  if (endpoint.segment) return shm_receiver(staging(peer, channel));
   switch (endpoint.network) {
     case NetworkTransport::fabric:
-      return fabric_->receiver(peer, channel);
+      return pool.fabric->receiver(route(peer, channel));
     case NetworkTransport::tcp:
-      return tcp_receiver(rank, peer, channel, connector, own().layout.buffer_bytes);
+      return tcp_receiver(route(peer, channel), pool.sockets);
   }
   throw std::logic_error("a transport without a receiver");
 }
 
 std::optional<std::uint64_t> Connections::issued_by(int peer) const {
   if (!shares_memory(peer)) return std::nullopt;
-  return endpoints_[peer].segment->status().issued.load(std::memory_order_relaxed);
+  return local(peer).status.issued.load(std::memory_order_relaxed);
 }
 
-void Connections::note_departure(int peer) {
-  if (endpoints_[peer].network == NetworkTransport::fabric) fabric_->forget(peer);
+std::vector<SentCount> Connections::sent_to(int peer) {
+  std::lock_guard lock(mutex_);
+  std::vector<SentCount> counts;
+  for (auto end = senders_.lower_bound({peer, 0}); end != senders_.end(); ++end) {
+    if (end->first.first != peer) break;
+    if (const std::uint64_t sent = end->second->sent()) counts.push_back({end->first.second, sent});
+  }
+  return counts;
 }
 
 bool Connections::restage_all() {
-  declines_seen_ = declines_.load(std::memory_order_acquire);
+  declines_seen_ = status.declines.load(std::memory_order_acquire);
   std::lock_guard lock(mutex_);
   bool moved = false;
-  for (const auto& [connection, sender] : senders_) {
-    if (sender) moved |= sender->restage();  // Null if it could not be opened.
-  }
+  for (const auto& [place, sender] : senders_) moved |= sender->restage();
   return moved;
 }
 
 bool Connections::flush() {
   bool moved = false;
   for (Sender* sender : backlog) moved |= sender->flush();
-  std::erase_if(backlog, [](const Sender* sender) { return sender->flushed(); });
-  return moved;
+  return std::erase_if(backlog, [](const Sender* sender) { return sender->flushed(); }) || moved;
+}
+
+void Connections::trim() {
+  std::lock_guard lock(mutex_);
+  for (const auto& [place, sender] : senders_) sender->trim();
+  footprint = {};
+}
+
+void Connections::stop() {
+  std::lock_guard lock(mutex_);
+  for (const auto& [place, sender] : senders_) sender->stop();
+  for (const auto& [place, receiver] : receivers_) receiver->stop();
+  context_->stop();
 }
 
 }  // namespace plait

@@ -1,4 +1,4 @@
-// How one rank reaches each of its peers, and the connections that it has opened.
+// One communicator's ends of its pool's connections.
 #pragma once
 
 #include <map>
@@ -7,26 +7,15 @@
 #include <optional>
 #include <vector>
 
-#include "transport/shm/segment.h"
-#include "transport/tcp/connector.h"
-#include "transport/tcp/splicer.h"
+#include "transport/pool.h"
+#include "transport/shm/staging.h"
 
 namespace plait {
 
-class Fabric;
-
-// How this rank reaches one peer.
-struct PeerEndpoint {
-  std::unique_ptr<Segment> segment;  // Null for a peer on another host.
-  Address address;
-  // For data, if there is no segment. The control socket is TCP all the same.
-  NetworkTransport network = NetworkTransport::tcp;
-};
-
 class Connections {
  public:
-  Connections(int rank, std::vector<PeerEndpoint> endpoints, const Key&,
-              std::vector<Descriptor> listeners, std::shared_ptr<Fabric>);
+  Connections(std::unique_ptr<Context>, int rank, std::vector<Member>, std::size_t buffer_bytes);
+  ~Connections();
 
   // Any thread may ask for an end. Only the progress engine uses one.
   Sender& sender(int peer, unsigned channel);
@@ -37,39 +26,55 @@ class Connections {
 
   // Stages the loans that peers have declined. Returns whether there were any.
   bool restage() {
-    return declines_.load(std::memory_order_relaxed) != declines_seen_ && restage_all();
+    return status.declines.load(std::memory_order_relaxed) != declines_seen_ && restage_all();
   }
 
-  // For the control thread: that peer will take no more messages.
-  void note_departure(int peer);
+  // Between calls: see Footprint.
+  void trim();
 
-  Segment& own() const { return *endpoints_[rank].segment; }
-  int size() const { return endpoints_.size(); }
-  bool shares_memory(int peer) const { return endpoints_[peer].segment != nullptr; }
+  // See Context. No end may be used after the first.
+  void stop();
+  void close() { context_->close(); }
+
+  std::vector<SentCount> sent_to(int peer);
+
+  int size() const { return members.size(); }
+  bool shares_memory(int peer) const { return segment_of(peer); }
 
   // The number of the latest collective of a peer on this host, whatever has become of it.
   std::optional<std::uint64_t> issued_by(int peer) const;
 
   const int rank;
-  TcpConnector connector;
+  const std::vector<Member> members;
+  const std::size_t buffer_bytes;  // Of a staging buffer. No message is longer.
+  ConnectionPool& pool;
+  Status& status;
+  Doorbell& doorbell;
+  const std::shared_ptr<Heap> heap;
   Backlog backlog;
+  Footprint footprint;
 
  private:
+  using Place = std::pair<int, unsigned>;  // A peer and a channel.
+
+  Segment* segment_of(int peer) const { return pool.endpoints[members[peer].process].segment.get(); }
+  LocalRank local(int peer) const { return {*segment_of(peer), members[peer].context}; }
+  Route route(int peer, unsigned channel) const;
+
   // These three need the mutex.
-  Sender& open_sender(int peer, unsigned channel);
+  Staging& staging(int peer, unsigned channel);
   std::unique_ptr<Sender> make_sender(int peer, unsigned channel);
   std::unique_ptr<Receiver> make_receiver(int peer, unsigned channel);
 
   bool restage_all();
 
-  const std::vector<PeerEndpoint> endpoints_;
-  const std::shared_ptr<Fabric> fabric_;  // Null if no peer needs it.
-  const std::atomic<std::uint64_t>& declines_;
-  std::uint64_t declines_seen_ = 0;
-  Pipes pipes_;
+  const std::unique_ptr<Context> context_;
+  std::vector<LocalRank> local_ranks_;
+  std::uint64_t declines_seen_;
   std::mutex mutex_;
-  std::map<std::pair<int, unsigned>, std::unique_ptr<Sender>> senders_;
-  std::map<std::pair<int, unsigned>, std::unique_ptr<Receiver>> receivers_;
+  std::map<Place, Staging> stagings_;
+  std::map<Place, std::unique_ptr<Sender>> senders_;
+  std::map<Place, std::unique_ptr<Receiver>> receivers_;
 };
 
 }  // namespace plait

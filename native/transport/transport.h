@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <stdexcept>
 #include <vector>
 
@@ -55,8 +56,9 @@ class Endpoint {
   // False if the transport cannot tell whether anything is on its way, so that only time will.
   virtual bool tracks_transit() const { return true; }
 
-  // Whether what a departed peer sent may still be on its way.
-  virtual bool in_transit() const { return false; }
+  // Whether what a departed peer sent may still be on its way. A peer that has closed only the
+  // communicator says how many messages it sent on this channel, since the connection lives on.
+  virtual bool in_transit(std::optional<std::uint64_t> /*sent*/) const { return false; }
 
   // Whether the connection has ended, whatever has become of the peer.
   virtual bool broken() const { return false; }
@@ -65,10 +67,25 @@ class Endpoint {
   // makes this rank's kernel keep asking.
   virtual bool is_cut(Duration) const { return false; }
 
+  // The communicator has ended, and the connection may serve others. From now on the transport
+  // must not touch the callers' arrays.
+  virtual void stop() {}
+
   const int peer;
   const unsigned channel;
   // Payloads pass through memory of the transport's. If not, any memory serves as well.
   bool has_own_memory = true;
+};
+
+// About how much memory a communicator's calls have touched, and could do without between calls.
+struct Footprint {
+  std::size_t bytes = 0;
+};
+
+// See Sender::sent.
+struct SentCount {
+  std::uint32_t channel;
+  std::uint64_t messages;
 };
 
 struct Loan {
@@ -116,6 +133,12 @@ class Sender : public Endpoint {
   // Only for a sender that has put itself in the backlog. Returns whether any bytes left.
   virtual bool flush() { return false; }
   virtual bool flushed() const { return true; }
+
+  // The messages that have left whole, where the receiver cannot tell that without being told.
+  virtual std::uint64_t sent() const { return 0; }
+
+  // Gives back the memory that it has added to its Footprint. Only between calls.
+  virtual void trim() {}
 
   // Whether the peer would read a long loan where it lies, in a shared array or in any other.
   virtual bool lends_in_place(bool /*shared*/) const { return false; }

@@ -2,6 +2,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NoReturn
 
+from plait.bootstrap.transports.handshake import Connections
 from plait.runtime.callbacks import Callbacks
 from plait.runtime.config import Config
 
@@ -19,11 +20,24 @@ def read_memory(pid: int, address: int, count: int, /) -> bytes | None: ...
 def read_overview(
     answer: bytes, ranks: int, /
 ) -> tuple[str, list[str], list[RankStatus]] | None: ...
-def segment_bytes(ranks: int, buffer_bytes: int, inboxes: int, /) -> int: ...
+def read_listing(answer: bytes, /) -> list[tuple[int, int, int, int, list[int], list[int]]]: ...
+def segment_bytes(processes: int, buffer_bytes: int, fifos: int, /) -> int: ...
+def first_control_peers(rank: int, size: int, /) -> list[int]: ...
+def open_pool(rank: int, made: Connections, status_socket: str, /) -> Reservation: ...
 
 ROUTING_ERRORS: list[str]
 
 class Prepared: ...
+
+class Pool:
+    is_open: bool
+    is_suspect: bool  # A connection may have been lost.
+    def reserve(self) -> Reservation | None: ...  # None once the pool has closed.
+
+class Reservation:
+    pool: Pool
+    context: tuple[int, int]
+    def cancel(self) -> None: ...
 
 class GpuCall:
     name: str

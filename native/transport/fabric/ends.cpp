@@ -12,13 +12,13 @@ namespace plait {
 
 class FabricSender final : public Sender {
  public:
-  FabricSender(Fabric& fabric, Duplex& duplex, Backlog& backlog)
-      : Sender(duplex.peer, duplex.channel), fabric_(fabric), duplex_(duplex), backlog_(backlog) {}
+  FabricSender(Fabric& fabric, const Route& route, Backlog& backlog)
+      : Sender(route.peer, route.channel), fabric_(fabric), duplex_(fabric.flow_.open(route)), backlog_(backlog) {}
 
   bool ready(Protocol) override {
     std::lock_guard lock(fabric_.mutex_);
-    if (!duplex_.has_room()) fabric_.drive();
-    return duplex_.has_room();
+    if (!duplex_->has_room()) fabric_.drive();
+    return duplex_->has_room();
   }
 
   std::byte* reserve(Protocol, std::size_t bytes) override {
@@ -37,7 +37,7 @@ class FabricSender final : public Sender {
     std::lock_guard lock(fabric_.mutex_);
     fabric_.take_over();
     fabric_.stirred_ = true;
-    fabric_.flow_.send(duplex_, *std::exchange(next_, nullptr), header);
+    fabric_.flow_.send(*duplex_, *std::exchange(next_, nullptr), header);
     if (unflushed_++ == 0) backlog_.push_back(this);
   }
 
@@ -45,8 +45,8 @@ class FabricSender final : public Sender {
   // shared memory, what was sent to a rank that has left counts as delivered.
   bool flush() override {
     std::lock_guard lock(fabric_.mutex_);
-    if (duplex_.travelling) fabric_.drive();
-    const std::uint32_t left = fabric_.flow_.peer(peer).gone ? 0 : duplex_.travelling;
+    if (duplex_->travelling) fabric_.drive();
+    const std::uint32_t left = fabric_.flow_.peer(duplex_->peer).gone ? 0 : duplex_->travelling;
     return std::exchange(unflushed_, left) != left;
   }
 
@@ -54,21 +54,26 @@ class FabricSender final : public Sender {
 
   void watch(std::vector<pollfd>& fds) const override { fabric_.watch(fds); }
   bool tracks_transit() const override { return false; }
-  bool in_transit() const override { return !flushed(); }
+  bool in_transit(std::optional<std::uint64_t>) const override { return !flushed(); }
+
+  void stop() override {
+    std::lock_guard lock(fabric_.mutex_);
+    if (next_) fabric_.flow_.port().give_back(*std::exchange(next_, nullptr));
+  }
 
   bool broken() const override {
     std::lock_guard lock(fabric_.mutex_);
-    return fabric_.flow_.peer(peer).broken;
+    return fabric_.flow_.peer(duplex_->peer).broken;
   }
 
   bool is_cut(Duration span) const override {
     std::lock_guard lock(fabric_.mutex_);
-    return fabric_.flow_.is_cut(peer, span);
+    return fabric_.flow_.is_cut(duplex_->peer, span);
   }
 
  private:
   Fabric& fabric_;
-  Duplex& duplex_;
+  const std::shared_ptr<Duplex> duplex_;
   Backlog& backlog_;
   Packet* next_ = nullptr;
   // Only the progress engine changes this, so it is positive exactly while this is in the backlog.
@@ -77,14 +82,14 @@ class FabricSender final : public Sender {
 
 class FabricReceiver final : public Receiver {
  public:
-  FabricReceiver(Fabric& fabric, Duplex& duplex)
-      : Receiver(duplex.peer, duplex.channel), fabric_(fabric), duplex_(duplex) {}
+  FabricReceiver(Fabric& fabric, const Route& route)
+      : Receiver(route.peer, route.channel), fabric_(fabric), duplex_(fabric.flow_.open(route)) {}
 
   const Header* peek() override {
     if (!current_) {
       std::lock_guard lock(fabric_.mutex_);
-      if (!duplex_.next()) fabric_.drive();
-      current_ = duplex_.next();
+      if (!duplex_->next()) fabric_.drive();
+      current_ = duplex_->next();
     }
     return current_ ? &envelope_of(*current_).header : nullptr;
   }
@@ -95,7 +100,7 @@ class FabricReceiver final : public Receiver {
     std::lock_guard lock(fabric_.mutex_);
     fabric_.take_over();
     current_ = nullptr;
-    fabric_.flow_.release(duplex_);
+    fabric_.flow_.release(*duplex_);
   }
 
   void watch(std::vector<pollfd>& fds) const override { fabric_.watch(fds); }
@@ -103,29 +108,31 @@ class FabricReceiver final : public Receiver {
 
   bool broken() const override {
     std::lock_guard lock(fabric_.mutex_);
-    return fabric_.flow_.peer(peer).broken;
+    return fabric_.flow_.peer(duplex_->peer).broken;
   }
+
+  void stop() override { current_ = nullptr; }
 
   // The sender may be waiting for word of this end's releases.
   bool is_cut(Duration span) const override {
     std::lock_guard lock(fabric_.mutex_);
-    return fabric_.flow_.is_cut(peer, span);
+    return fabric_.flow_.is_cut(duplex_->peer, span);
   }
 
  private:
   Fabric& fabric_;
-  Duplex& duplex_;
+  const std::shared_ptr<Duplex> duplex_;
   Packet* current_ = nullptr;  // Nothing else touches it until it is released.
 };
 
-std::unique_ptr<Sender> Fabric::sender(int peer, unsigned channel, Backlog& backlog) {
+std::unique_ptr<Sender> Fabric::sender(const Route& route, Backlog& backlog) {
   std::lock_guard lock(mutex_);
-  return std::make_unique<FabricSender>(*this, flow_.duplex(peer, channel), backlog);
+  return std::make_unique<FabricSender>(*this, route, backlog);
 }
 
-std::unique_ptr<Receiver> Fabric::receiver(int peer, unsigned channel) {
+std::unique_ptr<Receiver> Fabric::receiver(const Route& route) {
   std::lock_guard lock(mutex_);
-  return std::make_unique<FabricReceiver>(*this, flow_.duplex(peer, channel));
+  return std::make_unique<FabricReceiver>(*this, route);
 }
 
 }  // namespace plait

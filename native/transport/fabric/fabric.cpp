@@ -80,6 +80,17 @@ void Fabric::forget(int peer) {
   publish();
 }
 
+void Fabric::serve(const OpenContexts* contexts) {
+  std::lock_guard lock(mutex_);
+  flow_.serve(contexts);
+}
+
+void Fabric::close(std::uint64_t context) {
+  std::lock_guard lock(mutex_);
+  if (std::exchange(attended_, false)) ring(bell_);
+  flow_.close(context);
+}
+
 // Any call of the provider may undo what the attendant did to be woken, so it must start again.
 void Fabric::take_over() {
   if (trouble_) std::rethrow_exception(trouble_);

@@ -1,4 +1,5 @@
-// Connections through libfabric: one endpoint for each communicator, shared by all its peers.
+// Connections through libfabric: one endpoint for each pool, shared by all its peers and
+// communicators.
 //
 // A provider works only while it is called, even to accept a connection or to acknowledge a
 // message. The progress engine calls it whenever it looks at an end. The rest of the time, an
@@ -32,9 +33,13 @@ class Fabric {
   // The peer has left, or is reached in another way. Any thread may say so.
   void forget(int peer);
 
+  // See Flow.
+  void serve(const OpenContexts*);
+  void close(std::uint64_t context);
+
   // The ends must not outlive this.
-  std::unique_ptr<Sender> sender(int peer, unsigned channel, Backlog&);
-  std::unique_ptr<Receiver> receiver(int peer, unsigned channel);
+  std::unique_ptr<Sender> sender(const Route&, Backlog&);
+  std::unique_ptr<Receiver> receiver(const Route&);
 
  private:
   friend class FabricSender;

@@ -25,8 +25,42 @@ Flow::Flow(std::unique_ptr<FabricPort> port, int rank, int ranks, const Key& key
   }
 }
 
-Duplex& Flow::duplex(int peer, unsigned channel) {
-  return duplexes_.try_emplace({peer, channel}, Duplex{peer, channel}).first->second;
+bool Flow::has_closed(std::uint64_t context) const {
+  return contexts_ ? contexts_->has_closed(context) : context != kFirstContext.number;
+}
+
+const std::shared_ptr<Duplex>& Flow::duplex(const Place& place) {
+  std::shared_ptr<Duplex>& found = duplexes_[place];
+  if (!found) found = std::make_shared<Duplex>(Duplex{std::get<1>(place), std::get<2>(place)});
+  return found;
+}
+
+std::shared_ptr<Duplex> Flow::open(const Route& route) {
+  const int peer = route.theirs.process;
+  const std::uint64_t context = route.own.context.number;
+  if (has_closed(context)) return std::make_shared<Duplex>(Duplex{peer, route.channel});
+  const std::shared_ptr<Duplex>& found = duplex({context, peer, route.channel});
+  found->their_context = route.theirs.context.number;
+  found->doorbell = &route.doorbell;
+  by_their_context_[{found->their_context, peer, route.channel}] = found.get();
+  return found;
+}
+
+void Flow::close(std::uint64_t context) {
+  const auto first = duplexes_.lower_bound({context, 0, 0});
+  const auto last = duplexes_.lower_bound({context + 1, 0, 0});
+  for (auto each = first; each != last; ++each) {
+    Duplex& duplex = *each->second;
+    by_their_context_.erase({duplex.their_context, duplex.peer, duplex.channel});
+    for (Packet*& packet : duplex.arrived) {
+      if (packet) port_->give_back(*std::exchange(packet, nullptr));
+    }
+  }
+  duplexes_.erase(first, last);
+}
+
+void Flow::set_broken(Peer& peer) {
+  if (!std::exchange(peer.broken, true) && contexts_) contexts_->ring_all();
 }
 
 void Flow::meet(int peer, const std::string& name) {
@@ -61,6 +95,7 @@ void Flow::release(Duplex& duplex) {
 }
 
 void Flow::dispatch(Duplex& duplex, Packet& packet, std::size_t length) {
+  envelope_of(packet).context = duplex.their_context;
   envelope_of(packet).released = duplex.told = duplex.released;
   enqueue(duplex.peer, duplex.channel, packet, length);
 }
@@ -134,9 +169,13 @@ bool Flow::is_cut(int rank, Duration span) const {
 void Flow::sent(Packet& packet, bool failed) {
   peers_[packet.peer].end_stall();
   if (failed) {
-    peers_[packet.peer].broken = true;
+    set_broken(peers_[packet.peer]);
   } else if (packet.length > kBareLength && packet.channel != kHelloChannel) {
-    --duplex(packet.peer, packet.channel).travelling;
+    const Place place{envelope_of(packet).context, packet.peer, packet.channel};
+    if (const auto found = by_their_context_.find(place); found != by_their_context_.end()) {
+      --found->second->travelling;
+      found->second->doorbell->ring();
+    }
   }
   port_->give_back(packet);
 }
@@ -153,7 +192,9 @@ bool Flow::admit(Packet& packet) {
     peer.heard |= packet.length == port_->packet_bytes();
     return false;
   }
-  Duplex& from = duplex(envelope.rank, envelope.channel);
+  if (has_closed(envelope.context)) return false;
+  Duplex& from = *duplex({envelope.context, envelope.rank, envelope.channel});
+  if (from.doorbell) from.doorbell->ring();
   // A count outside this range has been overtaken by a later one.
   if (envelope.released - from.acknowledged <= from.sent - from.acknowledged) {
     from.acknowledged = envelope.released;
@@ -163,7 +204,7 @@ bool Flow::admit(Packet& packet) {
   Packet*& place = from.arrived[envelope.number % kWindow];
   if (packet.length != sizeof(Envelope) + envelope.header.length ||
       envelope.number - from.released >= kWindow || place) {
-    peer.broken = true;
+    set_broken(peer);
     return false;
   }
   place = &packet;

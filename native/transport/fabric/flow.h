@@ -8,6 +8,7 @@
 #include <deque>
 #include <map>
 
+#include "transport/context.h"
 #include "transport/fabric/port.h"
 #include "transport/proof.h"
 #include "transport/transport.h"
@@ -27,6 +28,7 @@ struct Envelope {
   std::uint32_t rank, channel;
   std::uint32_t number;    // Of this message on its connection.
   std::uint32_t released;  // Messages of the opposite connection.
+  std::uint64_t context;   // The receiver's.
   alignas(32) Header header;
 };
 static_assert(sizeof(Envelope) == 64, "the payload starts on a cache line");
@@ -37,10 +39,13 @@ inline Envelope& envelope_of(const Packet& packet) {
 
 inline std::byte* payload_of(const Packet& packet) { return packet.data + sizeof(Envelope); }
 
-// The two connections with one peer on one channel.
+// One context's two connections with one peer on one channel.
 struct Duplex {
-  int peer;
+  int peer;  // Its rank in the pool.
   unsigned channel;
+  // These two are set once the context has an end here. Packets may come before that.
+  std::uint64_t their_context = 0;
+  Doorbell* doorbell = nullptr;
   std::uint32_t sent = 0, acknowledged = 0;
   std::uint32_t travelling = 0;  // Messages that still depend on this process.
   std::uint32_t released = 0, told = 0;
@@ -73,7 +78,13 @@ class Flow {
 
   FabricPort& port() const { return *port_; }
   const Peer& peer(int rank) const { return peers_.at(rank); }
-  Duplex& duplex(int peer, unsigned channel);
+
+  // Says which contexts take packets. Until then, and with null, only the first does.
+  void serve(const OpenContexts* contexts) { contexts_ = contexts; }
+
+  // After `close`, a duplex gets nothing more, and must not be used to send or release.
+  std::shared_ptr<Duplex> open(const Route&);
+  void close(std::uint64_t context);
 
   void meet(int peer, const std::string& name);
   void send_hello(int peer);
@@ -99,6 +110,11 @@ class Flow {
   bool is_cut(int peer, Duration) const;
 
  private:
+  using Place = std::tuple<std::uint64_t, int, unsigned>;  // A context, a peer and a channel.
+
+  bool has_closed(std::uint64_t context) const;
+  const std::shared_ptr<Duplex>& duplex(const Place&);
+  void set_broken(Peer&);
   void dispatch(Duplex&, Packet&, std::size_t length);
   void enqueue(int peer, unsigned channel, Packet&, std::size_t length);
   bool drain(Peer&);
@@ -110,7 +126,9 @@ class Flow {
   std::vector<Peer> peers_;
   std::vector<int> held_up_;   // The peers with waiting packets.
   std::size_t in_flight_ = 0;  // The sum over all peers.
-  std::map<std::pair<int, unsigned>, Duplex> duplexes_;
+  const OpenContexts* contexts_ = nullptr;
+  std::map<Place, std::shared_ptr<Duplex>> duplexes_;
+  std::map<Place, Duplex*> by_their_context_;  // For a packet that has been sent.
 };
 
 }  // namespace plait

@@ -28,8 +28,8 @@ void make_private(std::byte* data, std::size_t bytes) {
   }
 }
 
-Heap::Heap(const Segment& own, int rank)
-    : memory_(own.memory), layout_(own.layout), stagger_(stagger(rank)) {}
+Heap::Heap(std::shared_ptr<HeapSpace> space, int rank)
+    : space_(std::move(space)), stagger_(stagger(rank)) {}
 
 std::byte* Heap::allocate(std::size_t bytes) {
   // The kernel would grant any size, and kill the process once it came to use the pages.
@@ -37,7 +37,7 @@ std::byte* Heap::allocate(std::size_t bytes) {
   if (sysinfo(&machine) == 0 && bytes / machine.mem_unit > machine.totalram + machine.totalswap) {
     throw std::bad_alloc();
   }
-  const std::shared_ptr<Descriptor> memory = memory_.lock();
+  const std::shared_ptr<Descriptor> memory = space_->memory.lock();
   if (!memory) throw std::runtime_error("the communicator is closed");
   release_due();
   try {
@@ -56,8 +56,8 @@ Heap::SharedArray Heap::map(const Descriptor& memory, std::uint64_t size) {
   if (!offset) return {0, std::make_shared<Mapping>(size)};
   const std::uint64_t first_fork = track_forks();
   try {
-    auto mapping = std::make_shared<Mapping>(memory, start_ + offset, size, /*inherited=*/true);
-    taken_.emplace(offset, Extent{offset + size, mapping});
+    auto mapping = std::make_shared<Mapping>(memory, space_->start + offset, size, /*inherited=*/true);
+    space_->taken.emplace(offset, HeapSpace::Extent{offset + size, mapping});
     return {offset, std::move(mapping), first_fork};
   } catch (...) {
     release_after_children(first_fork, [] {});
@@ -68,15 +68,15 @@ Heap::SharedArray Heap::map(const Descriptor& memory, std::uint64_t size) {
 // Returns the first offset with so much room, or zero if the file cannot grow to hold it.
 std::uint64_t Heap::make_room(const Descriptor& memory, std::uint64_t size) {
   std::uint64_t offset = kPage;  // Zero means no offset.
-  for (auto next = taken_.begin(); next != taken_.end() && next->first - offset < size;) {
-    if (next->second.mapping.expired()) {
-      next = taken_.erase(next);
+  auto& taken = space_->taken;
+  for (auto next = taken.begin(); next != taken.end() && next->first - offset < size;) {
+    if (next->second.mapping.expired() && !next->second.is_quarantined) {
+      next = taken.erase(next);
     } else {
       offset = next++->second.end;
     }
   }
-  if (!start_ && !(start_ = place_heap(layout_, memory, offset + size))) return 0;
-  const std::uint64_t end = start_ + offset + size;
+  const std::uint64_t end = space_->start + offset + size;
   if (end <= memory.file_size()) return offset;
   return end <= file_size_limit() && ftruncate(memory.get(), end) == 0 ? offset : 0;
 }
@@ -85,9 +85,10 @@ void Heap::free(std::byte* data) {
   SharedArray array = std::move(arrays_.extract(data - stagger_).mapped());
   // The kernel counts the users of an array outside the heap. The others are not a child's to free.
   if (!array.offset || depth_ != fork_depth) return;
+  space_->taken.at(array.offset).is_quarantined = is_quarantined_;
   array.mapping->stop_inheriting();
   // Peers keep their windows, so only a hole gives the pages back.
-  auto punch_hole = [file = memory_, at = start_ + array.offset,
+  auto punch_hole = [file = space_->memory, at = space_->start + array.offset,
                      mapping = std::move(array.mapping)] {
     if (const std::shared_ptr<Descriptor> memory = file.lock()) {
       fallocate(memory->get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, at, mapping->size());

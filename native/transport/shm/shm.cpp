@@ -6,7 +6,6 @@
 #include "system/buffer.h"
 #include "transport/shm/cma.h"
 #include "transport/shm/stager.h"
-#include "transport/shm/staging.h"
 
 namespace plait {
 
@@ -46,13 +45,12 @@ void copy_short(std::byte* target, const std::byte* source, std::size_t bytes) {
 
 class ShmSender final : public Sender {
  public:
-  ShmSender(int rank, int peer, unsigned channel, const Segment& own, Segment& theirs)
-      : Sender(peer, channel),
-        staging_(rank, peer, channel, own, theirs),
-        inbox_(staging_.outward()),
-        theirs_(theirs) {}
-
-  Staging& staging() { return staging_; }
+  ShmSender(Staging& staging, Arena& arena, Footprint& footprint)
+      : Sender(staging.peer, staging.channel),
+        staging_(staging),
+        fifo_(staging.open_outward(arena)),
+        theirs_(staging.theirs),
+        footprint_(footprint) {}
 
   bool ready(Protocol protocol) override {
     if (has_room(protocol)) return true;
@@ -69,11 +67,14 @@ class ShmSender final : public Sender {
     if (length <= sizeof(Slot::payload)) {
       copy_short(slot().payload, payload, length);
       publish(header, Form::in_header);
+    } else if (is_short(protocol, length)) {
+      std::memcpy(slot().longer_payload, payload, length);
+      publish(header, Form::in_header);
     } else if (protocol == Protocol::ll) {
-      pack(inbox_.ll[next_ % kSlots], payload, length);
+      pack(fifo_.ll[next_ % kSlots], payload, length);
       publish(header, Form::ll);
     } else if (protocol == Protocol::ll128) {
-      pack(inbox_.ll128[next_ % kSlots], payload, length);
+      pack(fifo_.ll128[next_ % kSlots], payload, length);
       publish(header, Form::ll128);
     } else {
       stage(header, payload, false);
@@ -92,13 +93,13 @@ class ShmSender final : public Sender {
   }
 
   bool lends_in_place(bool shared) const override {
-    return (shared && theirs_.maps_heap) || theirs_.uses_cma;
+    return (shared && theirs_.segment.maps_heap) || theirs_.segment.uses_cma;
   }
 
   Ticket lend(const Header& header, const Loan& loan) override {
     const std::uint64_t message = next_;
     if (loan.shared_source && (loan.shared_reply || !loan.wants_reply) &&
-        header.length >= kShareFrom && theirs_.maps_heap) {
+        header.length >= kShareFrom && theirs_.segment.maps_heap) {
       lent_[message % kSlots] = {loan.source, loan.reply};
       slot().loan = {loan.shared_source, loan.shared_reply};
       publish(header, Form::shared);
@@ -108,7 +109,7 @@ class ShmSender final : public Sender {
       stage(header, loan.source, true);
       return {message, buffer()};
     }
-    if (loan.lasts && theirs_.uses_cma && header.length >= kCmaFrom) {
+    if (loan.lasts && theirs_.segment.uses_cma && header.length >= kCmaFrom) {
       lent_[message % kSlots] = {loan.source, nullptr};
       slot().loan = {reinterpret_cast<std::uint64_t>(loan.source), 0};
       publish(header, Form::cma);
@@ -128,18 +129,28 @@ class ShmSender final : public Sender {
 
   // A declined loan has not been consumed, so its slot and its source are as they were.
   bool restage() override {
-    const std::uint64_t message = inbox_.declined.load(std::memory_order_acquire);
+    const std::uint64_t message = fifo_.declined.load(std::memory_order_acquire);
     if (message == restaged_) return false;
     staging_.refresh();
     collect_reply();  // The peer has consumed the one before, so this empties the spare buffer.
-    const Header& header = inbox_.slots[message % kSlots].header;
+    const Header& header = fifo_.slots[message % kSlots].header;
     const Lent& lent = lent_[message % kSlots];
-    (header.form == Form::cma ? theirs_.uses_cma : theirs_.maps_heap) = false;
-    copy_bytes(staging_.spare_buffer(inbox_), lent.source, header.length);
+    (header.form == Form::cma ? theirs_.segment.uses_cma : theirs_.segment.maps_heap) = false;
+    copy_bytes(staging_.spare_buffer(fifo_), lent.source, header.length);
     if (lent.reply) awaited_reply_ = {lent.reply, header.length};
-    inbox_.restaged.store(restaged_ = message, std::memory_order_release);
+    fifo_.restaged.store(restaged_ = message, std::memory_order_release);
     theirs_.wake();
     return true;
+  }
+
+  void trim() override {
+    if (!longest_staged_ && !longest_packed_) return;
+    staging_.trim();
+    if (free_slots() == kSlots) {
+      discard_shared(reinterpret_cast<std::byte*>(fifo_.ll), sizeof(Fifo) - offsetof(Fifo, ll));
+    }
+    longest_staged_ = longest_packed_ = 0;
+    local_ = {};
   }
 
  private:
@@ -148,16 +159,29 @@ class ShmSender final : public Sender {
     std::byte* reply;
   };
 
+  static bool is_short(Protocol protocol, std::size_t length) {
+    return protocol != Protocol::simple && length <= sizeof(Slot::longer_payload);
+  }
+
+  // Messages of this length will in time touch so many places of that length.
+  void note_length(std::size_t length, std::size_t& longest, unsigned places) {
+    if (length <= longest) [[likely]] {
+      return;
+    }
+    const std::size_t pages = (length + 4095) & -4096;
+    footprint_.bytes += places * (pages - std::exchange(longest, pages));
+  }
+
   // Moves the reply to a restaged loan to where the borrower would have written it.
   void collect_reply() {
     if (awaited_reply_.empty() || staging_.consumed() < restaged_) [[likely]] {
       return;
     }
-    copy_bytes(awaited_reply_.data(), staging_.spare_buffer(inbox_), awaited_reply_.size());
+    copy_bytes(awaited_reply_.data(), staging_.spare_buffer(fifo_), awaited_reply_.size());
     awaited_reply_ = {};
   }
 
-  Slot& slot() const { return inbox_.slots[next_ % kSlots]; }
+  Slot& slot() const { return fifo_.slots[next_ % kSlots]; }
   std::byte* buffer() const { return staging_.buffer(staging_.chosen()); }
 
   std::size_t free_slots() const { return kSlots - (next_ - 1 - staging_.consumed()); }
@@ -172,17 +196,20 @@ class ShmSender final : public Sender {
     if (length > kClaimUpTo || !ready(protocol)) return;
     claim(&slot(), 1);
     if (length <= sizeof(Slot::payload)) return;
-    if (protocol == Protocol::ll) {
-      claim(inbox_.ll[next_ % kSlots], Cell<64>::bytes_for(length));
+    if (is_short(protocol, length)) {
+      claim(slot().longer_payload, length);
+    } else if (protocol == Protocol::ll) {
+      claim(fifo_.ll[next_ % kSlots], Cell<64>::bytes_for(length));
     } else if (protocol == Protocol::ll128) {
-      claim(inbox_.ll128[next_ % kSlots], Cell<128>::bytes_for(length));
+      claim(fifo_.ll128[next_ % kSlots], Cell<128>::bytes_for(length));
     } else {
       claim(buffer(), length);
     }
   }
 
   template <typename Cell>
-  void pack(Cell* cell, const std::byte* payload, std::size_t length) const {
+  void pack(Cell* cell, const std::byte* payload, std::size_t length) {
+    note_length(length, longest_packed_, kSlots);
     const std::uint64_t message = next_;
     for (; length > Cell::kPayload; length -= Cell::kPayload, payload += Cell::kPayload, ++cell) {
       std::memcpy(cell->payload, payload, Cell::kPayload);
@@ -194,6 +221,7 @@ class ShmSender final : public Sender {
 
   void stage(const Header& header, const std::byte* payload, bool wants_reply,
              std::size_t slices = 1) {
+    note_length(header.length, longest_staged_, kBuffers);
     std::byte* const buffer = this->buffer();
     // A reply is written into the lines that were just read, so those must be in a cache.
     const bool may_bypass_cache = header.length >= Stager::kWorthFrom && payload != buffer &&
@@ -223,9 +251,11 @@ class ShmSender final : public Sender {
     theirs_.wake();
   }
 
-  Staging staging_;
-  Inbox& inbox_;
-  Segment& theirs_;
+  Staging& staging_;
+  Fifo& fifo_;
+  const LocalRank theirs_;
+  Footprint& footprint_;
+  std::size_t longest_staged_ = 0, longest_packed_ = 0;  // Since the last trim.
   std::uint64_t next_ = 1;  // The number of the next message.
   Buffer local_;
   Stager stager_;
@@ -236,20 +266,20 @@ class ShmSender final : public Sender {
 
 class ShmReceiver final : public Receiver {
  public:
-  ShmReceiver(ShmSender& back, Segment& theirs)
-      : Receiver(back.peer, back.channel),
-        staging_(back.staging()),
-        inbox_(staging_.inward()),
-        theirs_(theirs) {}
+  explicit ShmReceiver(Staging& staging)
+      : Receiver(staging.peer, staging.channel), staging_(staging), theirs_(staging.theirs) {}
 
   const Header* peek() override {
+    if (!fifo_ && !(fifo_ = staging_.find_inward())) [[unlikely]] {
+      return nullptr;
+    }
     const Slot& slot = this->slot();
     if (arrived_) return &slot.header;
     if (slot.flag.load(std::memory_order_acquire) != next_) return nullptr;
     const Header& header = slot.header;
-    if (header.form == Form::ll && !unpack(inbox_.ll[next_ % kSlots], header.length))
+    if (header.form == Form::ll && !unpack(fifo_->ll[next_ % kSlots], header.length))
       return nullptr;
-    if (header.form == Form::ll128 && !unpack(inbox_.ll128[next_ % kSlots], header.length)) {
+    if (header.form == Form::ll128 && !unpack(fifo_->ll128[next_ % kSlots], header.length)) {
       return nullptr;
     }
     if (header.form >= Form::shared && !borrow(slot)) return nullptr;
@@ -261,7 +291,7 @@ class ShmReceiver final : public Receiver {
     const Slot& slot = this->slot();
     switch (slot.header.form) {
       case Form::in_header:
-        return slot.payload;
+        return slot.header.length <= sizeof slot.payload ? slot.payload : slot.longer_payload;
       case Form::staged:
         return staging_.buffer(slot.header.buffer) + slot.staged.offset;
       case Form::shared:
@@ -278,7 +308,7 @@ class ShmReceiver final : public Receiver {
   void copy_to(std::byte* target, std::size_t bytes) override {
     if (!needs_cma()) {
       copy_bytes(target, payload(), bytes);
-    } else if (!cma_read(theirs_.pid, target, slot().loan.source, bytes)) {
+    } else if (!cma_read(theirs_.segment.pid, target, slot().loan.source, bytes)) {
       if (errno == ESRCH || lender_aborted()) throw VoidLoan{peer};
       // Either process may have changed its user, its seccomp filter or whether it is dumpable, and
       // some memory cannot be pinned.
@@ -307,30 +337,30 @@ class ShmReceiver final : public Receiver {
     if (header.form == Form::staged && slot().staged.is_last) {
       // The sender claims the lines of a short message ahead, and so gains nothing by a trade.
       const bool trades = !replied_ && header.length > kClaimUpTo;
-      inbox_.handed_back[next_ % kSlots] = trades ? staging_.trade(header.buffer) : header.buffer;
+      fifo_->handed_back[next_ % kSlots] = trades ? staging_.trade(header.buffer) : header.buffer;
     }
     arrived_ = replied_ = false;
-    inbox_.consumed.store(next_++, std::memory_order_release);
+    fifo_->consumed.store(next_++, std::memory_order_release);
     theirs_.wake();
   }
 
  private:
-  const Slot& slot() const { return inbox_.slots[next_ % kSlots]; }
+  const Slot& slot() const { return fifo_->slots[next_ % kSlots]; }
 
   bool needs_cma() const { return slot().header.form == Form::cma && !source_; }
 
   // Finds where a loan and its reply lie. Returns false while it waits for the lender to stage it.
   bool borrow(const Slot& slot) {
     if (declined_ == next_) [[unlikely]] {
-      source_ = reply_ = staging_.spare_buffer(inbox_);
-      return inbox_.restaged.load(std::memory_order_acquire) == next_;
+      source_ = reply_ = staging_.spare_buffer(*fifo_);
+      return fifo_->restaged.load(std::memory_order_acquire) == next_;
     }
     if (slot.header.form == Form::cma) {
       source_ = nullptr;
       return true;
     }
-    source_ = theirs_.heap_at(slot.loan.source);
-    reply_ = slot.loan.reply ? theirs_.heap_at(slot.loan.reply) : source_;
+    source_ = heap_at(slot.loan.source);
+    reply_ = slot.loan.reply ? heap_at(slot.loan.reply) : source_;
     if (source_ && reply_) [[likely]] {
       return true;
     }
@@ -338,10 +368,20 @@ class ShmReceiver final : public Receiver {
     return false;
   }
 
+  // Good for the length of one message. Null if it cannot be mapped.
+  std::byte* heap_at(std::uint64_t offset) {
+    if (!window_.holds(offset)) {
+      // The flag of the loan's message covers the start.
+      const std::uint64_t start = theirs_.status.heap.load(std::memory_order_relaxed);
+      window_ = theirs_.segment.windows.around(start, offset);
+    }
+    return window_.at(offset);
+  }
+
   [[gnu::cold]] void decline() {
     arrived_ = false;
-    inbox_.declined.store(declined_ = next_, std::memory_order_release);
-    theirs_.status().declines.fetch_add(1, std::memory_order_release);
+    fifo_->declined.store(declined_ = next_, std::memory_order_release);
+    theirs_.status.declines.fetch_add(1, std::memory_order_release);
     theirs_.wake();
   }
 
@@ -349,7 +389,7 @@ class ShmReceiver final : public Receiver {
   // reads of the array ahead of its read of the flag.
   bool lender_aborted() const {
     std::atomic_thread_fence(std::memory_order_acquire);
-    return theirs_.status().aborted.load(std::memory_order_relaxed);
+    return theirs_.has_aborted();
   }
 
   template <typename Cell>
@@ -364,8 +404,9 @@ class ShmReceiver final : public Receiver {
   }
 
   Staging& staging_;
-  Inbox& inbox_;
-  Segment& theirs_;
+  Fifo* fifo_ = nullptr;
+  const LocalRank theirs_;
+  Window window_;  // The latest.
   std::uint64_t next_ = 1;
   Buffer local_;
   bool arrived_ = false, replied_ = false;
@@ -375,13 +416,12 @@ class ShmReceiver final : public Receiver {
 
 }  // namespace
 
-std::unique_ptr<Sender> shm_sender(int rank, int peer, unsigned channel, const Segment& own,
-                                   Segment& theirs) {
-  return std::make_unique<ShmSender>(rank, peer, channel, own, theirs);
+std::unique_ptr<Sender> shm_sender(Staging& staging, Arena& arena, Footprint& footprint) {
+  return std::make_unique<ShmSender>(staging, arena, footprint);
 }
 
-std::unique_ptr<Receiver> shm_receiver(Sender& back, Segment& theirs) {
-  return std::make_unique<ShmReceiver>(static_cast<ShmSender&>(back), theirs);
+std::unique_ptr<Receiver> shm_receiver(Staging& staging) {
+  return std::make_unique<ShmReceiver>(staging);
 }
 
 }  // namespace plait

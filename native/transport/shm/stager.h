@@ -11,7 +11,7 @@
 
 #include "kernels/copy.h"
 #include "system/clock.h"
-#include "transport/shm/segment.h"
+#include "transport/shm/fifo.h"
 
 namespace plait {
 

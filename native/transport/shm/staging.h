@@ -1,4 +1,4 @@
-// The staging buffers of two ranks on one channel, as one of them sees them.
+// The two FIFOs between two ranks on one channel, and their staging buffers, as one rank sees them.
 //
 // Each rank owns half of them at any time, and fills only its own. A core that has just read a
 // buffer has its cache lines, so it writes that one up to twice as fast as any other. Where both
@@ -7,7 +7,8 @@
 
 #include <limits>
 
-#include "transport/shm/segment.h"
+#include "system/pages.h"
+#include "transport/shm/arena.h"
 
 namespace plait {
 
@@ -15,26 +16,46 @@ class Staging {
  public:
   static constexpr std::uint64_t kHeld = std::numeric_limits<std::uint64_t>::max();
 
-  Staging(int rank, int peer, unsigned channel, const Segment& own, const Segment& theirs)
-      : outward_(theirs.map_inbox(peer, rank, channel)),
-        inward_(own.map_inbox(rank, peer, channel)),
-        buffer_bytes_(own.layout.buffer_bytes) {
-    const unsigned first = rank < peer ? 0 : kBuffers;
-    halves_[first / kBuffers] = outward_.data() + kFirstBuffer;
-    halves_[1 - first / kBuffers] = inward_.data() + kFirstBuffer;
-    for (unsigned place = 0; place < kBuffers; ++place) owned_[place].number = first + place;
+  Staging(const LocalRank& own, const LocalRank& theirs, int rank, int peer, unsigned channel,
+          std::size_t buffer_bytes)
+      : own(own),
+        theirs(theirs),
+        rank(rank),
+        peer(peer),
+        channel(channel),
+        buffer_bytes_(buffer_bytes),
+        own_half_(rank >= peer) {
+    for (unsigned place = 0; place < kBuffers; ++place) {
+      owned_[place].number = own_half_ * kBuffers + place;
+    }
   }
 
-  Inbox& outward() const { return *reinterpret_cast<Inbox*>(outward_.data()); }
-  Inbox& inward() const { return *reinterpret_cast<Inbox*>(inward_.data()); }
+  // Any thread may open it while the receiver is at work, which has no use for it before a send.
+  Fifo& open_outward(Arena& arena) {
+    DirectoryEntry& entry = own.entry(theirs.segment, channel);
+    outward_ = arena.open_fifo(own, entry, fifo_bytes(buffer_bytes_), rank);
+    halves_[own_half_] = outward_.data() + kFirstBuffer;
+    return outward();
+  }
+
+  // Null until the peer has opened it.
+  Fifo* find_inward() {
+    if (!inward_.data()) {
+      const std::uint64_t page = theirs.entry(own.segment, channel).load(std::memory_order_relaxed);
+      if (!page) return nullptr;
+      inward_ = Mapping(*theirs.segment.memory, page * kPage, fifo_bytes(buffer_bytes_));
+      halves_[!own_half_] = inward_.data() + kFirstBuffer;
+    }
+    return reinterpret_cast<Fifo*>(inward_.data());
+  }
 
   std::byte* buffer(unsigned number) const {
     return halves_[number / kBuffers % 2] + number % kBuffers * buffer_bytes_;
   }
 
   // For a declined loan, since all the others may hold messages that wait behind it.
-  std::byte* spare_buffer(Inbox& inbox) const {
-    return reinterpret_cast<std::byte*>(&inbox) + kFirstBuffer + kBuffers * buffer_bytes_;
+  std::byte* spare_buffer(Fifo& fifo) const {
+    return reinterpret_cast<std::byte*>(&fifo) + kFirstBuffer + kBuffers * buffer_bytes_;
   }
 
   // The last message that the peer is known to have finished with.
@@ -46,6 +67,10 @@ class Staging {
     for (Owned& each : owned_) {
       if (!each.message || each.message > consumed_) continue;
       each.number = outward().handed_back[std::exchange(each.message, 0) % kSlots];
+      // A peer that trades has sent something, which this rank may not have looked for yet.
+      if (each.number / kBuffers != own_half_ && !inward_.data()) [[unlikely]] {
+        find_inward();
+      }
     }
   }
 
@@ -87,6 +112,20 @@ class Staging {
     return std::exchange(spare->number, number);
   }
 
+  // Gives back the pages of the buffers that this rank owns and has no message in.
+  void trim() {
+    refresh();
+    for (Owned& each : owned_) {
+      if (each.message) continue;
+      discard_shared(buffer(each.number), buffer_bytes_);
+      each.is_kept = false;
+    }
+  }
+
+  const LocalRank own, theirs;
+  const int rank, peer;
+  const unsigned channel;
+
  private:
   // A rank that exchanges slices may be one ahead of its peer, and so send two in a row.
   static constexpr unsigned kMaxTradesDue = 2;
@@ -97,6 +136,8 @@ class Staging {
     bool is_kept = false;
   };
 
+  Fifo& outward() const { return *reinterpret_cast<Fifo*>(outward_.data()); }
+
   Owned* find_spare() {
     for (Owned& each : owned_) {
       if (!each.message && !each.is_kept) return &each;
@@ -104,9 +145,10 @@ class Staging {
     return nullptr;
   }
 
-  const Mapping outward_, inward_;
+  Mapping outward_, inward_;
   const std::size_t buffer_bytes_;
-  std::byte* halves_[2];  // The lower rank's first buffers are numbered from zero.
+  const bool own_half_;  // The buffers in the lower rank's FIFO are numbered from zero.
+  std::byte* halves_[2] = {};
   Owned owned_[kBuffers];
   Owned* next_ = owned_;
   std::uint64_t consumed_ = 0;

@@ -1,5 +1,8 @@
 #include "transport/shm/windows.h"
 
+#include <algorithm>
+#include <atomic>
+#include <bit>
 #include <system_error>
 
 #include "system/limits.h"
@@ -12,6 +15,8 @@ namespace {
 // of a process's together get at most one part in this many of what would be free without them.
 constexpr std::uint64_t kParts = 4;
 
+constexpr std::uint64_t kShortest = 1 << 20, kLongest = 256 << 20;
+
 std::atomic<std::uint64_t> mapped_bytes = 0;
 
 }  // namespace
@@ -22,13 +27,22 @@ Windows::~Windows() {
   }
 }
 
-bool Windows::map(Mapping& window, std::uint64_t first, std::uint64_t bytes) {
-  bytes += message_bytes_;
+Window Windows::around(std::uint64_t start, std::uint64_t offset) {
+  // Each is as long as all before it, so a heap takes at most twice the address space that it has
+  // at its owner. The cap keeps that excess small, and leaves a large heap few mappings.
+  const std::uint64_t bytes = std::bit_floor(std::clamp(offset, kShortest, kLongest));
+  const std::uint64_t first = offset & -bytes;
+  std::lock_guard lock(mutex_);
+  Mapping& window = windows_[first];
+  if (!window.data() && !map(window, start + first, bytes + kLongestLoan)) return {};
+  return {first, bytes, window.data()};
+}
+
+bool Windows::map(Mapping& window, std::uint64_t position, std::uint64_t bytes) {
   const std::uint64_t mapped = mapped_bytes.load(std::memory_order_relaxed);
   if ((mapped + bytes) * kParts - mapped > address_space_left()) return false;
   try {
-    // The flag of the loan's message covers the start.
-    window = Mapping(file_, start_.load(std::memory_order_relaxed) + first, bytes);
+    window = Mapping(file_, position, bytes);
   } catch (const std::system_error&) {
     return false;
   }

@@ -2,47 +2,42 @@
 // allocates.
 #pragma once
 
-#include <algorithm>
-#include <atomic>
-#include <bit>
 #include <cstdint>
+#include <mutex>
 #include <unordered_map>
 
 #include "system/process.h"
 
 namespace plait {
 
+// Windows overlap by this much, so that no loan is cut in two.
+inline constexpr std::size_t kLongestLoan = 256 << 10;
+
+// A part of the heap. Its mapping lasts as long as the Windows.
+struct Window {
+  bool holds(std::uint64_t offset) const { return offset - first < bytes; }
+  std::byte* at(std::uint64_t offset) const { return data ? data + (offset - first) : nullptr; }
+
+  std::uint64_t first = 0, bytes = 0;
+  std::byte* data = nullptr;
+};
+
+// Any thread may use it.
 class Windows {
  public:
-  // The heap is the part of `file` from `start` on. Windows overlap by `message_bytes`, so that no
-  // message is cut in two.
-  Windows(const Descriptor& file, const std::atomic<std::uint64_t>& start,
-          std::size_t message_bytes)
-      : file_(file), start_(start), message_bytes_(message_bytes) {}
+  explicit Windows(const Descriptor& file) : file_(file) {}
   Windows(const Windows&) = delete;
   ~Windows();
 
-  // Null if there is no address space to spare for it.
-  std::byte* at(std::uint64_t offset) {
-    // Each is as long as all before it, so a heap takes at most twice the address space that it has
-    // at its owner. The cap keeps that excess small, and leaves a large heap few mappings.
-    const std::uint64_t bytes = std::bit_floor(std::clamp(offset, kShortest, kLongest));
-    const std::uint64_t first = offset & -bytes;
-    Mapping& window = windows_[first];
-    if (!window.data() && !map(window, first, bytes)) [[unlikely]] {
-      return nullptr;
-    }
-    return window.data() + (offset - first);
-  }
+  // The heap is the part of the file from `start` on. The window is empty if there is no address
+  // space to spare for it.
+  Window around(std::uint64_t start, std::uint64_t offset);
 
  private:
-  static constexpr std::uint64_t kShortest = 1 << 20, kLongest = 256 << 20;
-
-  bool map(Mapping& window, std::uint64_t first, std::uint64_t bytes);
+  bool map(Mapping& window, std::uint64_t position, std::uint64_t bytes);
 
   const Descriptor& file_;
-  const std::atomic<std::uint64_t>& start_;
-  const std::size_t message_bytes_;
+  std::mutex mutex_;
   std::unordered_map<std::uint64_t, Mapping> windows_;
 };
 

@@ -36,7 +36,13 @@ ssize_t splice_quietly(const Descriptor& pipe, const Descriptor& socket, std::si
 
 }  // namespace
 
+void Pipes::give_back(Pipe pipe) {
+  std::lock_guard lock(mutex_);
+  spare_.push_back(std::move(pipe));
+}
+
 std::optional<Pipe> Pipes::take() {
+  std::lock_guard lock(mutex_);
   if (!spare_.empty()) {
     Pipe pipe = std::move(spare_.back());
     spare_.pop_back();

@@ -7,6 +7,7 @@
 #include <sys/types.h>
 
 #include <cstddef>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <vector>
@@ -19,13 +20,14 @@ struct Pipe {
   Descriptor out, in;
 };
 
-// Pages pass through a pipe. A user may have only so many long ones, so a rank's senders share few.
+// Pages pass through a pipe. A user may have only so many long ones, so a pool's sockets share few.
 class Pipes {
  public:
   std::optional<Pipe> take();
-  void give_back(Pipe pipe) { spare_.push_back(std::move(pipe)); }
+  void give_back(Pipe);
 
  private:
+  std::mutex mutex_;
   std::vector<Pipe> spare_;
   unsigned made_ = 0;
 };

@@ -3,15 +3,11 @@
 
 #include <memory>
 
-#include "transport/tcp/connector.h"
-#include "transport/tcp/splicer.h"
-#include "transport/transport.h"
+#include "transport/tcp/data_sockets.h"
 
 namespace plait {
 
-std::unique_ptr<Sender> tcp_sender(int rank, int peer, unsigned channel, TcpConnector&, Pipes&,
-                                   Backlog&);
-std::unique_ptr<Receiver> tcp_receiver(int rank, int peer, unsigned channel, TcpConnector&,
-                                       std::size_t longest_message);
+std::unique_ptr<Sender> tcp_sender(const Route&, DataSockets&, Backlog&, Footprint&);
+std::unique_ptr<Receiver> tcp_receiver(const Route&, DataSockets&);
 
 }  // namespace plait

@@ -11,6 +11,11 @@ _COPIED_BYTES = 60 << 10
 
 def buffer_bytes(topology: Topology) -> int:
     """The length of a staging buffer. Those that a rank fills at once stay in its cache."""
+    wanted = _best_buffer_bytes(topology)
+    return min(wanted, topology.max_message or wanted)
+
+
+def _best_buffer_bytes(topology: Topology) -> int:
     # With no staging and few peers, system calls count for more. This still fits a splicer's pipe.
     if topology.most_per_host == 1 and 1 < topology.ranks <= 4:
         return 956 << 10

@@ -16,7 +16,6 @@ from plait import _native
 from plait._native import Work
 from plait._util.dtypes import numpy_dtype
 from plait.bootstrap.timeouts import as_seconds
-from plait.bootstrap.transports.handshake import Connections
 from plait.compiler.plan import Precision
 from plait.compiler.verifier import analyze
 from plait.errors import PeerLostError, PlaitError
@@ -29,6 +28,7 @@ from plait.runtime.calls import checking
 from plait.runtime.config import configure
 from plait.runtime.faults import causes, diagnostics
 from plait.runtime.monitor import tracing
+from plait.runtime.pools import Group
 from plait.runtime.state import BaseCommunicator, State, close_at_once
 from plait.settings import Settings
 
@@ -46,23 +46,24 @@ class Communicator(BaseCommunicator):
     def __init__(
         self,
         rank: int,
-        connections: Connections,
+        group: Group,
         settings: Settings,
         name: str = "world",
         epoch: int = 0,
         parent_ranks: list[int] | None = None,
         job_ranks: list[int] | None = None,
     ) -> None:
-        job_ranks = job_ranks or list(range(connections.topology.ranks))
-        state = State(name, rank, job_ranks, epoch, connections, settings)
+        job_ranks = job_ranks or list(range(len(group.members)))
+        state = State(name, rank, job_ranks, epoch, group, settings)
         with tracing.opened(settings.trace) as trace:
-            super().__init__(configure(state, connections, trace), Callbacks(state))
+            super().__init__(configure(state, group, trace), Callbacks(state))
         self.internal = state
         self.local_rank = state.local_ranks.index(rank)
         self.local_size = len(state.local_ranks)
         self.parent_ranks = parent_ranks
-        tuned = f", tuned for {', '.join(connections.timings)}" if connections.timings else ""
-        state.planning.log(f"{state.topology}{tuned}")
+        if settings.debug:
+            tuned = ", ".join(state.planning.tuning)
+            state.planning.log(f"{state.topology}, tuned for {tuned}" if tuned else str(state.topology))
         lifetime.close_at_exit(self)
 
     @finalizing.with_imports
@@ -216,11 +217,11 @@ class Communicator(BaseCommunicator):
         if hasattr(self, "internal") and self.internal.gpu and not sys.is_finalizing():
             lifetime.collect(self)
 
-    def _derive(self, name: str, members: list[int], connections: Connections) -> Communicator:
+    def _derive(self, name: str, members: list[int], group: Group) -> Communicator:
         rank, epoch = members.index(self.rank), (self.internal.epoch + 1) % (1 << 16)
         job_ranks = [self.internal.job_ranks[member] for member in members]
         return Communicator(
-            rank, connections, self.internal.settings, name, epoch, members, job_ranks
+            rank, group, self.internal.settings, name, epoch, members, job_ranks
         )
 
     def _check_root(self, name: str, root: int) -> int:

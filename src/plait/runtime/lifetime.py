@@ -53,14 +53,15 @@ def close(comm: BaseCommunicator) -> None:
     try:
         _finish_calls_in_python(comm)
         owed = Closing(comm).leave()
-        if _has_company(comm) and _starts_to_linger(comm, owed):
+        if owed and _has_company(comm) and _starts_to_linger(comm, owed):
             _lingering[comm] = owed
         else:
             _finish(comm, owed)
     finally:
         if comm not in _lingering:
             close_at_once(comm)
-    _close_lingering(waits=not _has_company(comm))
+    if _lingering:
+        _close_lingering(waits=not _has_company(comm))
 
 
 def close_or_fail(comm: BaseCommunicator, tell: Callable[[PlaitError], None] | None = None) -> None:

@@ -15,10 +15,10 @@ from plait.bootstrap.rendezvous.store import Store
 from plait.bootstrap.selection import meet
 from plait.bootstrap.sockets import lacks_descriptors, out_of_descriptors
 from plait.bootstrap.timeouts import as_seconds
-from plait.bootstrap.transports.handshake import connect
 from plait.errors import PeerLostError, PlaitError
 from plait.runtime.communicator import Communicator
 from plait.runtime.monitor import status_sockets, tracing
+from plait.runtime.pools import connect
 from plait.runtime.state import close_at_once
 from plait.settings import read_settings
 
@@ -72,16 +72,16 @@ def join(
         stack.enter_context(status_sockets.starting(name, rank, size))
         rendezvous = meet(rank, size, store, settings, deadline, stack, spans_jobs)
         with rendezvous.sharing_failures():
-            connections = connect(rendezvous, rank, size, settings, deadline, stack)
+            group = connect(rendezvous, rank, size, settings, deadline, stack)
         try:
             # No rank goes on while another may yet give up, and then be blamed for leaving.
             with rendezvous.sharing_failures():
                 rendezvous.exchange(None)
         except PeerLostError as error:
             if rank and error.ranks == [0]:
-                _spread_loss_of_first(partial(make, connections))
+                _spread_loss_of_first(partial(make, group))
             raise
-        return make(connections)
+        return make(group)
 
 
 def _spread_loss_of_first(make: Callable[[], Communicator]) -> None:

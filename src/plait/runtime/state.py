@@ -10,9 +10,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from plait import _native
-from plait.bootstrap.transports.handshake import Connections
+from plait.bootstrap.macs import mac
+from plait.bootstrap.transports.endpoints import PeerEndpoint
 from plait.runtime.object_macs import ObjectMacs
 from plait.runtime.planning import Planning
+from plait.runtime.pools import Group
 from plait.runtime.retained_parents import RetainedParents, is_kept
 from plait.settings import Settings
 
@@ -27,25 +29,34 @@ class State:
         rank: int,
         job_ranks: list[int],
         epoch: int,
-        connections: Connections,
+        group: Group,
         settings: Settings,
     ) -> None:
         self.name, self.rank, self.job_ranks, self.epoch = name, rank, job_ranks, epoch
-        self.settings, self.topology = settings, connections.topology
-        self.planning = Planning(name, rank, self.topology, settings, connections.timings)
+        self.settings, self.pool = settings, group.pool
+        self.pool_ranks = tuple(member[0] for member in group.members)
+        self.topology, self.local_ranks, timings = self.pool.placement(self.pool_ranks)
+        self.planning = Planning(name, rank, self.topology, settings, timings)
 
-        # What start-up found. The endpoints' descriptors have been closed since.
-        self.endpoints, self.processes = connections.endpoints, connections.processes
-        self.local_ranks = connections.neighbours
-        self.host, self.secret = connections.host, connections.secret
-        self.exchanges = connections.exchanges
-
-        self.object_macs = ObjectMacs(connections.key if len(self.topology.members) > 1 else None)
+        key = None
+        if len(self.topology.members) > 1:
+            key = mac(self.pool.connections.key, b"communicator", b"%d %d %d" % group.members[0])
+        self.object_macs = ObjectMacs(key)
         self.retained_parents = RetainedParents(close_at_once)
         self.is_shrunk = False
         self.unfinished: set[Any] = set()  # Calls that Python is finishing. Closing waits for them.
         self.gpu: Executor | None = None  # From the first call on a GPU's arrays.
         self.gpu_lock = threading.Lock()  # Two threads may each make such a first call.
+
+    @property
+    def endpoints(self) -> list[PeerEndpoint]:
+        """What start-up found out about each rank."""
+        return [self.pool.connections.endpoints[each] for each in self.pool_ranks]
+
+    @property
+    def processes(self) -> list[str]:
+        """A name for each rank's process, which is the same in all pools."""
+        return [self.pool.connections.processes[each] for each in self.pool_ranks]
 
 
 class BaseCommunicator(_native.Communicator):
@@ -56,8 +67,8 @@ class BaseCommunicator(_native.Communicator):
 
 Comm = TypeVar("Comm", bound=BaseCommunicator)
 
-# Makes a communicator of some of a parent's ranks, given its name, those ranks and the connections.
-Derive = Callable[[str, list[int], Connections], Comm]
+# Makes a communicator of some of a parent's ranks, given its name, those ranks and their group.
+Derive = Callable[[str, list[int], Group], Comm]
 
 
 def close_at_once(comm: BaseCommunicator) -> None:

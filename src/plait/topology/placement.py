@@ -1,5 +1,6 @@
 """The facts about a job's placement that all of its ranks share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -30,7 +31,8 @@ class Topology:
     `hosts[r]` numbers the host of rank r: ranks of one host share memory, others use the network.
     `crowding` is the most ranks for each usable core on any machine, and at least 1.
     `nodes[r]`, if given, is rank r's NUMA node within its host. `cache_bytes` is the least cache
-    that any rank's core has to itself.
+    that any rank's core has to itself. `max_message`, if given, is the longest payload that the
+    network's packets can hold.
 
     A machine that is described link by link also has a `name` and `links`. Their vertices are the
     ranks and then the `switches`, given by name. `labels` names the ranks, if their source does.
@@ -50,6 +52,7 @@ class Topology:
     sides: tuple[int, ...] = ()
     assumptions: tuple[str, ...] = field(default=(), repr=False)
     nics: tuple[tuple[int, float], ...] = field(default=(), repr=False)
+    max_message: int | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.links:
@@ -75,6 +78,21 @@ class Topology:
     @cached_property
     def most_per_host(self) -> int:
         return max(map(len, self.members))
+
+    def among(self, ranks: Sequence[int]) -> "Topology":
+        """Of a running job: the placement of some of its ranks, numbered in this order."""
+        numbers: dict[int, int] = {}
+        hosts = tuple(numbers.setdefault(self.hosts[rank], len(numbers)) for rank in ranks)
+        nodes = tuple(self.nodes[rank] for rank in ranks) if self.nodes else ()
+        spans_hosts = len(numbers) > 1
+        return Topology(
+            hosts,
+            self.crowding,
+            self.network if spans_hosts else Network(),
+            nodes if len(set(nodes)) > 1 else (),
+            self.cache_bytes,
+            max_message=self.max_message if spans_hosts else None,
+        )
 
     def shares_memory(self, a: int, b: int) -> bool:
         return self.hosts[a] == self.hosts[b]

@@ -15,21 +15,18 @@ from plait.bootstrap import schema
 from plait.bootstrap.deadline import Deadline
 from plait.bootstrap.exchange import Rendezvous
 from plait.bootstrap.exit_stack import owned
-from plait.bootstrap.transports import fabric, local_peers, tcp, tuning
+from plait.bootstrap.transports import fabric, local_peers, sharing, tcp, tuning
 from plait.bootstrap.transports.endpoints import PeerEndpoint, Startup
 from plait.bootstrap.transports.segment import size_segment
+from plait.bootstrap.transports.sharing import Member, Shared
 from plait.errors import PlaitError, disagreement, name_ranks
 from plait.planner.buffers import buffer_bytes
-from plait.planner.tuning import Timings
 from plait.settings import Settings
 from plait.topology import Network, Topology, discovery
 from plait.topology.transports import NETWORK_TRANSPORTS
 
-# Every start-up makes this many, and those of the network and the fabric if it needs them.
-_EXCHANGES = 2
-
 # Raised by any change to what ranks send each other or lay out in shared memory.
-_WIRE_VERSION = 5
+_WIRE_VERSION = 6
 
 _has_agreed = schema.record(
     {"agreed": lambda value: isinstance(value, dict) and all(map(schema.is_text, value.values()))}
@@ -48,6 +45,7 @@ _is_peer_info = schema.record(
         "cache": schema.optional(schema.whole(0, 1 << 40)),
         "no_rdma": schema.optional(schema.is_text),
         "crowding": schema.number(1, 1 << 32),
+        "pools": sharing.is_offer,
     }
 )
 
@@ -61,12 +59,11 @@ class Connections(NamedTuple):
     neighbours: list[int]  # The ranks of this host, whatever the transport.
     host: str = "localhost"  # The rendezvous's.
     secret: bytes = b""  # The job's.
-    key: bytes = b""  # This communicator's, for data sockets.
+    key: bytes = b""  # This pool's, for data sockets.
     listeners: tuple[int, ...] = ()
     fabric: _native.Fabric | None = None
-    exchanges: int = _EXCHANGES  # No start-up among some of these ranks makes more.
-    timings: Mapping[str, Timings] = {}
-    processes: tuple[str, ...] = ("",)  # Each is the same in all communicators of a process.
+    table: Mapping[str, Any] = {}  # See `tuning.offer`.
+    processes: tuple[str, ...] = ("",)  # Each is the same in all pools of a process.
 
 
 def connect(
@@ -76,28 +73,37 @@ def connect(
     settings: Settings,
     deadline: Deadline,
     stack: ExitStack,
-) -> Connections:
-    """The descriptors in the result are open until `stack` closes. One rank needs no rendezvous."""
+    pools: Mapping[str, Member] | None = None,
+) -> Connections | Shared:
+    """Connect the ranks, unless all are in one of `pools`. One rank needs no rendezvous.
+
+    The descriptors in the result are open until `stack` closes.
+    """
+    if rendezvous is None and (shared := sharing.find_shared([pools or {}])):
+        return shared
     endpoints = [PeerEndpoint() for _ in range(size)]
     endpoints[rank].memory = owned(memfd.create("plait"), stack)
     endpoints[rank].doorbell = owned(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), stack)
     if rendezvous is not None:
-        return _shake_hands(Startup(rendezvous, rank, endpoints, settings, deadline, stack))
+        startup = Startup(rendezvous, rank, endpoints, settings, deadline, stack)
+        return _shake_hands(startup, pools or {})
     topology = Topology((0,), _oversubscription_seen)
     _size_segment(endpoints[rank], rank, topology)
-    return Connections(endpoints, topology, [0])
+    return Connections(endpoints, topology, [0], key=os.urandom(16))
 
 
-def _shake_hands(startup: Startup) -> Connections:
+def _shake_hands(startup: Startup, pools: Mapping[str, Member]) -> Connections | Shared:
     rank, endpoints, exchange = startup.rank, startup.endpoints, startup.rendezvous.exchange
     forced, name = startup.settings.transport, os.urandom(16).hex()
     local = local_peers.LocalPeers(startup, name)
     table = {} if rank else {"table": tuning.offer(startup.settings, startup.size)}
-    peer_infos = startup.peer_infos = exchange(_peer_info(name, startup.settings) | table)
+    peer_infos = startup.peer_infos = exchange(_peer_info(name, startup.settings, pools) | table)
     schema.check(peer_infos, _has_agreed)
     _check_agreement(peer_infos)  # First, since another version's peer info may have any shape.
     schema.check(peer_infos, _is_peer_info)
     schema.check(peer_infos[:1], schema.record({"table": tuning.is_offer}))
+    if shared := sharing.find_shared([peer_info["pools"] for peer_info in peer_infos]):
+        return shared
 
     answers = exchange([local.reach(), local.shares_network_with_first()])
     local_peers.check_reached(answers)
@@ -134,14 +140,15 @@ def _shake_hands(startup: Startup) -> Connections:
         nodes if len(set(nodes)) > 1 else (),
         min(caches, default=Topology.cache_bytes),
     )
-    own_fabric, exchanges = None, _EXCHANGES + tcp.EXCHANGES * bool(inter_node)
+    own_fabric = None
     if inter_node and (why_not := fabric.why_not_try(startup, topology)):
         for peer in inter_node:
             if why_not not in endpoints[peer].passed_over.values():  # A setting is named once.
                 endpoints[peer].passed_over["fabric"] = why_not
     elif inter_node:
-        own_fabric, between = fabric.join(startup, topology, buffer_bytes(topology))
-        topology, exchanges = replace(topology, network=between), exchanges + fabric.EXCHANGES
+        longest = buffer_bytes(topology)
+        own_fabric, between = fabric.join(startup, topology, longest)
+        topology = replace(topology, network=between, max_message=longest)
     _size_segment(endpoints[rank], rank, topology)
     for peer in neighbours:  # Every rank goes in rising order, so no two wait for different thirds.
         if peer != rank and topology.shares_memory(rank, peer):
@@ -155,8 +162,7 @@ def _shake_hands(startup: Startup) -> Connections:
         startup.key("lines", 0),
         tuple(listeners),
         own_fabric,
-        exchanges,
-        tuning.accept(peer_infos[0]["table"], topology),
+        peer_infos[0]["table"],
         tuple(peer_info["process"] for peer_info in peer_infos),
     )
 
@@ -166,7 +172,7 @@ def _size_segment(own: PeerEndpoint, rank: int, topology: Topology) -> None:
     size_segment(own.memory, rank, topology)
 
 
-def _peer_info(name: str, settings: Settings) -> dict[str, object]:
+def _peer_info(name: str, settings: Settings, pools: Mapping[str, Member]) -> dict[str, object]:
     return {
         "name": name,
         "process": _process_name(os.getpid()),
@@ -180,6 +186,7 @@ def _peer_info(name: str, settings: Settings) -> dict[str, object]:
         "cache": discovery.cache_bytes(level=2),
         "no_rdma": fabric.why_unavailable(),
         "crowding": _oversubscription_seen,
+        "pools": pools,
         "agreed": {"wire version": str(_WIRE_VERSION)} | settings.agreed(),
     }
 

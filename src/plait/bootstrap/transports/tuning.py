@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from plait.bootstrap import schema
@@ -9,7 +10,7 @@ from plait.planner.tuning import Timings, is_entry, layout_of, read_table, table
 from plait.settings import Settings
 from plait.topology import Topology, discovery
 
-# Of the layouts of one size, the latest. They travel in a message of bounded length.
+# The latest layouts, and those of the job's own size first. They travel in a message of bounded length.
 _MOST = 24
 
 is_offer = schema.either(
@@ -19,7 +20,10 @@ is_offer = schema.either(
 
 
 def offer(settings: Settings, ranks: int) -> dict[str, Any]:
-    """The entries that may turn out to fit a job of this size. A table is never worth a job."""
+    """The entries that may turn out to fit a job of this size, or a group within it.
+
+    A table is never worth a job.
+    """
     path, entries = table_path(settings.tuning), []
     # Most users have no table, and a home that cannot be searched gives no sign of one.
     if path and (settings.tuning or os.path.exists(path)):
@@ -28,11 +32,13 @@ def offer(settings: Settings, ranks: int) -> dict[str, Any]:
         except (OSError, ValueError) as error:
             cause = f"{path}: {error.strerror}" if isinstance(error, OSError) else error
             warnings.warn_explicit(f"{cause}. Plait goes on untuned", UserWarning, "plait", 0)
-    entries = [entry for entry in entries if entry["layout"].get("ranks") == ranks][-_MOST:]
+    sizes = range(ranks + 1)
+    entries = [entry for entry in entries if entry["layout"].get("ranks") in sizes]
+    entries = sorted(entries, key=lambda entry: entry["layout"]["ranks"] == ranks)[-_MOST:]
     return {"entries": entries, "processor": discovery.processor()} if entries else {}
 
 
-def accept(offered: dict[str, Any], topology: Topology) -> dict[str, Timings]:
+def accept(offered: Mapping[str, Any], topology: Topology) -> dict[str, Timings]:
     """By collective."""
     if not offered:
         return {}

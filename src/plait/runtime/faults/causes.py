@@ -15,7 +15,8 @@ def report(state: State, failure: diagnostics.Failure, error: PlaitError) -> Non
     """
     if not isinstance(error, PeerLostError | MismatchError | StallError):
         return
-    lost = {state.processes[rank] for rank in error.ranks if failure.kind in ("lost", "silent")}
+    processes = state.processes
+    lost = {processes[rank] for rank in error.ranks if failure.kind in ("lost", "silent")}
     headline = str(error).partition("\n")[0]
     quote = "\n".join([headline, *diagnostics.in_whole_job(error.ranks, state.job_ranks)])
     for comm in lifetime.communicators():

@@ -5,8 +5,8 @@ from contextlib import ExitStack, closing, suppress
 from plait._native import ControlPlane
 from plait.bootstrap.deadline import Deadline
 from plait.bootstrap.exit_stack import ForkSafeExitStack
-from plait.bootstrap.transports import handshake
 from plait.errors import PeerLostError, PlaitError
+from plait.runtime import pools
 from plait.runtime.faults.membership import MembershipAgreement, View, ViewChanged, turn_away
 from plait.runtime.state import Comm, Derive, close_at_once
 
@@ -15,11 +15,11 @@ _SUFFIX = "/shrunk"
 
 def shrink(parent: Comm, timeout: float, derive: Derive[Comm]) -> Comm:
     ControlPlane(parent).revoke()
-    state = parent.internal
+    state, found = parent.internal, parent.internal.pool.connections
     made: dict[View, Comm] = {}
     ports = {peer: each.ports[0] for peer, each in enumerate(state.endpoints) if each.ports}
     rivals = state.retained_parents.rivals()
-    agreement = MembershipAgreement(parent, ports, state.host, state.secret, timeout, rivals)
+    agreement = MembershipAgreement(parent, ports, found.host, found.secret, timeout, rivals)
     with closing(agreement), ExitStack() as unless_kept:
         while agreement.decision is None:
             with suppress(ViewChanged):
@@ -50,16 +50,17 @@ def _start(
     agreement.exchange(None)  # However long the last rank takes to come, the handshake is not late.
     try:
         with ForkSafeExitStack() as stack:
-            connections = handshake.connect(
+            group = pools.connect(
                 agreement if len(members) > 1 else None,
                 members.index(parent.rank),
                 len(members),
                 settings,
                 Deadline(settings.timeout, agreement.check),
                 stack,
+                may_share=False,  # The failure may have taken connections with it.
             )
             return derive(
-                parent.internal.name.removesuffix(_SUFFIX) + _SUFFIX, members, connections
+                parent.internal.name.removesuffix(_SUFFIX) + _SUFFIX, members, group
             )
     except (PlaitError, OSError) as error:
         if not agreement.has_given_up:

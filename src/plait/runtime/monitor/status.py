@@ -15,7 +15,7 @@ from plait.bootstrap import sockets
 from plait.runtime.monitor import rank_status
 from plait.runtime.monitor.status_sockets import STATUS_SOCKET
 
-_LOOK, _PROBE = b".", b"?"
+_LOOK, _PROBE = 0, 1
 _TIMEOUT_SECONDS = 1.0
 _LONGEST_ANSWER = 17 << 20
 _LISTENING = "00010000"
@@ -28,6 +28,7 @@ class _StatusSocket(NamedTuple):
     rank: int
     size: int
     starting: bool
+    context: int = 0  # Of the communicator to ask about. Without one, the question is for a listing.
 
 
 class _Answer(NamedTuple):
@@ -42,7 +43,11 @@ def status(pid: int | None = None) -> list[dict[str, Any]]:
     With `pid`, only the communicators of that process and of those that it has started.
     """
     visitor = _Visitor(pid)
-    found = (_report(status_sockets, visitor) for status_sockets in _find_status_sockets())
+    found = (
+        _report(status_sockets, visitor)
+        for pool in _find_status_sockets()
+        for status_sockets in _communicators_of(pool, visitor)
+    )
     return sorted(filter(None, found), key=_order)
 
 
@@ -52,7 +57,7 @@ def _order(communicator: dict[str, Any]) -> tuple[int, int, str]:
 
 
 def _find_status_sockets() -> Iterable[list[_StatusSocket]]:
-    """For each communicator."""
+    """For each pool, and each start-up."""
     found = defaultdict(list)
     with open("/proc/net/unix", encoding="latin-1") as table:
         for line in table:
@@ -65,6 +70,23 @@ def _find_status_sockets() -> Iterable[list[_StatusSocket]]:
     return map(sorted, found.values())
 
 
+def _communicators_of(pool: list[_StatusSocket], visitor: "_Visitor") -> list[list[_StatusSocket]]:
+    """The pool's sockets as each of its communicators has them. If none answers, it counts as one."""
+    listings = visitor.fetch(pool, _LOOK)
+    if not listings:
+        return [pool]
+    addresses = {each.rank: each.address for each in pool}
+    frozen = {each.rank for each in pool if each not in listings}
+    found = defaultdict[tuple[int, int], dict[int, _StatusSocket]](dict)
+    for asked, listing in listings.items():
+        for context, size, first, its_context, processes, ranks in _native.read_listing(listing):
+            for process, rank in zip(processes, ranks, strict=False):
+                if rank < size and (process == asked.rank or process in frozen):
+                    own = context if process == asked.rank else 0
+                    found[first, its_context][rank] = _StatusSocket(addresses[process], rank, size, False, own)
+    return [sorted(each.values()) for each in found.values()]
+
+
 class _Visitor:
     def __init__(self, pid: int | None) -> None:
         self.wanted = pid
@@ -73,8 +95,19 @@ class _Visitor:
         self._frozen: set[int] = set()  # Waiting for them once is enough.
 
     def ask(
-        self, status_sockets: Iterable[_StatusSocket], question: bytes
+        self, status_sockets: Iterable[_StatusSocket], question: int
     ) -> dict[_StatusSocket, _Answer]:
+        answers = {}
+        for status_socket, text in self.fetch(status_sockets, question).items():
+            if answer := _native.read_overview(text, status_socket.size):
+                answers[status_socket] = _Answer(*answer)
+            elif status_socket.context:  # It has just closed.
+                del self.pids[status_socket]
+        return answers
+
+    def fetch(
+        self, status_sockets: Iterable[_StatusSocket], question: int
+    ) -> dict[_StatusSocket, bytes]:
         answers = {}
         with ExitStack() as stack:
             calls = {
@@ -89,17 +122,14 @@ class _Visitor:
             end = time.monotonic() + _TIMEOUT_SECONDS
             for status_socket in asked:
                 try:
-                    if answer := _native.read_overview(
-                        _read(calls[status_socket], end), status_socket.size
-                    ):
-                        answers[status_socket] = _Answer(*answer)
+                    answers[status_socket] = _read(calls[status_socket], end)
                 except TimeoutError:
                     self._frozen.add(self.pids[status_socket])
                 except OSError:  # It has just closed.
                     del self.pids[status_socket]
         return answers
 
-    def _put(self, status_socket: _StatusSocket, call: socket.socket, question: bytes) -> bool:
+    def _put(self, status_socket: _StatusSocket, call: socket.socket, question: int) -> bool:
         with suppress(OSError):
             call.setblocking(False)
             call.connect(status_socket.address)
@@ -109,7 +139,7 @@ class _Visitor:
                 return (
                     not status_socket.starting
                     and pid not in self._frozen
-                    and call.send(question) > 0
+                    and call.send((2 * status_socket.context + question).to_bytes(8, "little")) > 0
                 )
         return False
 

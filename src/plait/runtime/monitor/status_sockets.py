@@ -1,4 +1,4 @@
-"""The names of the abstract sockets at which `plait status` finds ranks."""
+"""The names of the abstract sockets at which `plait status` finds the processes of a pool."""
 
 import os
 import socket
@@ -9,14 +9,14 @@ from plait.bootstrap.exit_stack import ForkSafeExitStack
 from plait.bootstrap.macs import mac
 
 # The number is the version of what is said there.
-_PREFIX = "plait-status-1"
+_PREFIX = "plait-status-2"
 STATUS_SOCKET = (
     _PREFIX + r"/(?P<id>\w+)/(?P<rank>\d{1,6})/(?P<size>\d{1,6})(?P<starting>/starting-\w+)?"
 )
 
 
 def status_socket_name(key: bytes, rank: int, size: int) -> str:
-    """Any user can read the name, so it shows nothing of the communicator's key."""
+    """Any user can read the name, so it shows nothing of the pool's key."""
     return f"{_PREFIX}/{mac(key, b'plait status').hex()[:16]}/{rank}/{size}"
 
 

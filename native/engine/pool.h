@@ -1,0 +1,23 @@
+// All that the communicators of one start-up share. It closes with the last of them.
+#pragma once
+
+#include "control/sockets.h"
+#include "engine/progress_thread.h"
+#include "engine/trimmer.h"
+
+namespace plait {
+
+struct Pool {
+  Pool(std::unique_ptr<ConnectionPool> opened, std::vector<Descriptor> control_sockets,
+       const std::string& status_socket)
+      : connections(std::move(opened)),
+        control(*connections, std::move(control_sockets), status_socket),
+        progress_thread(connections->sleepers) {}
+
+  const std::unique_ptr<ConnectionPool> connections;
+  ControlSockets control;
+  ProgressThread progress_thread;
+  Trimmer trimmer;
+};
+
+}  // namespace plait
