@@ -161,9 +161,9 @@ void Work::require_delivery() {
                       ".data"));
 }
 
-Communicator::Communicator(std::shared_ptr<Pool> pool, std::unique_ptr<Connections> connections, const Settings& settings,
-                           std::unique_ptr<Trace> trace, CallSettings call_settings,
-                           nb::handle callbacks)
+Communicator::Communicator(std::shared_ptr<Pool> pool, std::unique_ptr<Connections> connections,
+                           const Settings& settings, std::unique_ptr<Trace> trace,
+                           CallSettings call_settings, nb::handle callbacks)
     : rank(connections->rank),
       size(connections->size()),
       name(settings.control.name),

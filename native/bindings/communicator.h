@@ -89,8 +89,8 @@ struct CallSettings {
 
 class Communicator {
  public:
-  Communicator(std::shared_ptr<Pool>, std::unique_ptr<Connections>,
-               const Settings&, std::unique_ptr<Trace>, CallSettings, nb::handle callbacks);
+  Communicator(std::shared_ptr<Pool>, std::unique_ptr<Connections>, const Settings&,
+               std::unique_ptr<Trace>, CallSettings, nb::handle callbacks);
   ~Communicator();
 
   static Communicator& of(nb::handle self) { return *nb::inst_ptr<Communicator>(self); }

@@ -49,8 +49,8 @@ void construct(Communicator* self, nb::handle config, nb::handle callbacks) {
   Reservation reserved = take_reservation(config.attr("reservation"));
   auto connections = std::make_unique<Connections>(std::move(reserved.context), field("rank"),
                                                    read_members(config), field("buffer_bytes"));
-  new (self) Communicator(reserved.pool, std::move(connections), settings,
-                          std::move(trace), calls, callbacks);
+  new (self) Communicator(reserved.pool, std::move(connections), settings, std::move(trace), calls,
+                          callbacks);
 }
 
 }  // namespace plait

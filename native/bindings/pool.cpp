@@ -115,7 +115,8 @@ void define_pool(nb::module_& module) {
         return !pool || pool->connections->is_suspect;
       });
   nb::class_<ReservationHandle>(module, "Reservation")
-      .def_prop_ro("pool", [](const ReservationHandle& self) { return PoolHandle{self.get().pool}; })
+      .def_prop_ro("pool",
+                   [](const ReservationHandle& self) { return PoolHandle{self.get().pool}; })
       .def_prop_ro("context",
                    [](const ReservationHandle& self) {
                      const ContextId id = self.get().context->id;
@@ -124,9 +125,10 @@ void define_pool(nb::module_& module) {
       .def("cancel", &ReservationHandle::cancel);
   module.def("open_pool", open_pool);
   module.def("first_control_peers", first_control_peers);
-  module.def("segment_bytes", [](std::size_t processes, std::size_t buffer_bytes, std::size_t fifos) {
-    return whole_pages(record_bytes(processes)) + fifos * fifo_bytes(buffer_bytes);
-  });
+  module.def("segment_bytes",
+             [](std::size_t processes, std::size_t buffer_bytes, std::size_t fifos) {
+               return whole_pages(record_bytes(processes)) + fifos * fifo_bytes(buffer_bytes);
+             });
 }
 
 }  // namespace plait

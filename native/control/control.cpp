@@ -108,7 +108,8 @@ void Control::send_probes(std::uint64_t subject) {
     // One that has never spoken may still be in the last steps of start-up.
     const Duration limit =
         std::max<Duration>(heartbeat_timeout, heartbeat.reads ? 0s : kHeartbeatTimeout);
-    if ((heartbeat.missed += tick) >= limit && !std::exchange(peer_state.silent, true)) note_change();
+    if ((heartbeat.missed += tick) >= limit && !std::exchange(peer_state.silent, true))
+      note_change();
   }
 }
 
@@ -326,8 +327,7 @@ bool Control::take(int peer, Frame& frame) {
     peer_state.cause = cause->detail.empty() ? std::nullopt : std::optional(std::move(*cause));
     return true;
   } else if (auto* tally = std::get_if<Tally>(&frame)) {
-    if (tally->wants_answer)
-      send(peer, encode(tallies_.empty() ? Tally{} : tallies_[peer]));
+    if (tally->wants_answer) send(peer, encode(tallies_.empty() ? Tally{} : tallies_[peer]));
     peer_state.tally = std::move(*tally);
     return true;
   } else if (auto* message = std::get_if<ControlMessage>(&frame)) {

@@ -81,8 +81,8 @@ struct Tally {
   Record finished = {};                  // The latest that its engine has run to the end.
 };
 
-using Frame =
-    std::variant<Probe, Report, Failure, Goodbye, FailureCause, ControlMessage, Overview, Tally, FlowNotice, Listing>;
+using Frame = std::variant<Probe, Report, Failure, Goodbye, FailureCause, ControlMessage, Overview,
+                           Tally, FlowNotice, Listing>;
 
 std::string encode(const Frame&);
 

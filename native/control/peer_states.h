@@ -12,7 +12,8 @@ namespace plait {
 // that on.
 inline constexpr Duration kHearsayGrace = 200ms;
 
-// How a peer left, or its control socket ended. Only the first proves that the peer has let go of the communicator.
+// How a peer left, or its control socket ended. Only the first proves that the peer has let go of
+// the communicator.
 enum class Ending : std::uint8_t {
   none,
   closed,     // By the peer or its kernel, after all that it had sent.

@@ -10,7 +10,7 @@ namespace plait {
 
 struct ControlSettings {
   Duration heartbeat_timeout = kHeartbeatTimeout;
-  std::string name = {};           // The communicator's.
+  std::string name = {};  // The communicator's.
 };
 
 }  // namespace plait

@@ -72,7 +72,8 @@ void ControlSockets::tell_controls(int process, bool has_opened) {
 
 void ControlSockets::send(int process, Addressing addressing, std::span<const std::string> frames) {
   Socket& socket = sockets_[process];
-  if (!socket.fd && !(socket.pending && socket.pending->state() != PeerSocket::State::unused)) return;
+  if (!socket.fd && !(socket.pending && socket.pending->state() != PeerSocket::State::unused))
+    return;
   const bool was_waiting = !socket.unsent.empty();
   for (const std::string& frame : frames) {
     if (!frame.empty()) socket.unsent += address(addressing, frame);

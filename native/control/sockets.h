@@ -50,7 +50,9 @@ class ControlSockets {
 
   // The frames are dropped unless the socket is open or opening.
   void send(int process, Addressing, std::span<const std::string> frames);
-  void send(int process, Addressing to, const std::string& frame) { send(process, to, {&frame, 1}); }
+  void send(int process, Addressing to, const std::string& frame) {
+    send(process, to, {&frame, 1});
+  }
 
   // For the control thread.
   void watch(std::vector<pollfd>&) const;

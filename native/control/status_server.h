@@ -1,6 +1,7 @@
 // Answers `plait status` on an abstract Unix socket, so that not even SIGKILL leaves a trace.
 //
-// A client of the same user, or root, sends one question and gets one answer. It can hold up nothing.
+// A client of the same user, or root, sends one question and gets one answer. It can hold up
+// nothing.
 #pragma once
 
 #include <poll.h>

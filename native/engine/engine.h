@@ -104,7 +104,7 @@ class Engine final : ProgressEngine::Host, ProgressThread::Client, Trimmer::Clie
   Flag& shown_issued_;  // For peers on this host. It ends with `progress_`.
   // Keeps `progress_` alive. It is not `mutex_`, under which the control thread's cannot be taken.
   std::mutex closing_;
-  std::shared_ptr<Pool> pool_;  // Null once closed.
+  std::shared_ptr<Pool> pool_;                // Null once closed.
   std::unique_ptr<Trace> trace_;              // Null if there is none. It ends with `progress_`.
   std::unique_ptr<ProgressEngine> progress_;  // Null once closed.
   const Request* goal_ = nullptr;             // The request that the driving thread waits for.
@@ -124,7 +124,7 @@ class Engine final : ProgressEngine::Host, ProgressThread::Client, Trimmer::Clie
   std::vector<int> stragglers_;
   FlightRecorder recorder_;
   std::uint64_t passed_after_ = 0, passed_to_ = 0;  // The latest run of calls that were not its.
-  std::size_t footprint_ = 0;  // As the trimmer knows it.
+  std::size_t footprint_ = 0;                       // As the trimmer knows it.
   std::atomic<bool> is_waiting_ = false;
 };
 

@@ -36,9 +36,9 @@ std::vector<std::string> FlightRecorder::history(std::size_t max_calls) const {
   std::vector<std::string> calls;
   std::uint64_t sequence = issued_, p2p_count = p2p_count_;
   while (calls.size() < std::min(max_calls, kFinishedKept)) {
-    if (const P2pCall& p2p = p2p_calls_[(p2p_count - 1) % p2p_calls_.size()];
-        p2p_count && p2p.after == sequence) {
-      calls.push_back(describe(p2p));
+    const P2pCall* p2p = p2p_count ? &p2p_calls_[(p2p_count - 1) % kFinishedKept] : nullptr;
+    if (p2p && p2p->after == sequence) {
+      calls.push_back(describe(*p2p));
       --p2p_count;
     } else if (sequence + 1 != oldest()) {
       calls.push_back(name_of(sequence--));

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <vector>
 
@@ -51,7 +50,8 @@ class FlightRecorder {
   }
 
   void add_p2p(const Request& request) {
-    (p2p_calls_[p2p_count_++ % p2p_calls_.size()] = p2p_call_of(request)).after = issued_;
+    if (p2p_calls_.size() < kFinishedKept) p2p_calls_.emplace_back();
+    (p2p_calls_[p2p_count_++ % kFinishedKept] = p2p_call_of(request)).after = issued_;
   }
 
   std::uint64_t issued() const { return issued_; }
@@ -94,7 +94,7 @@ class FlightRecorder {
   std::uint64_t issued_, oldest_, p2p_count_ = 0;
   std::vector<Call> calls_;
   const Request* still_ = nullptr;
-  std::array<P2pCall, kFinishedKept> p2p_calls_;
+  std::vector<P2pCall> p2p_calls_;
   Wait wait_{};
 };
 

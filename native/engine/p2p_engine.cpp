@@ -114,7 +114,7 @@ void P2pEngine::start(Request& request) {
   ++(request.peer < 0 ? from_anyone_ : peers_[request.peer].requests);
   if (request.kind == Request::Kind::send) {
     request.sequence = ++sends_;
-    peers_[request.peer].unsent.push_back(&request);
+    peers_[request.peer].unsent.push(request);
     return;
   }
   const auto message = std::ranges::find_if(unexpected_, [&](const UnexpectedMessage& each) {
@@ -158,7 +158,7 @@ bool P2pEngine::take_in(int rank) try {
       peer.last_collective = header->extent;
       break;
     case Kind::cts:
-      peer.sending_data.push_back(&look_up(peer.awaiting_cts, *header));
+      peer.sending_data.push(look_up(peer.awaiting_cts, *header));
       peer.awaiting_cts.erase(header->sequence);
       break;
     case Kind::data: {
@@ -303,8 +303,7 @@ bool P2pEngine::send_out(int rank) {
       peer.replies.pop_front();
     }
     for (; !peer.unsent.empty() && peer.out->ready(Protocol::simple); moved = true) {
-      Request& send = *peer.unsent.front();
-      peer.unsent.pop_front();
+      Request& send = *peer.unsent.pop();
       if (send.input.bytes <= std::min(kEagerBytes, buffer_bytes_) &&
           send.input.bytes + kMessageOverhead <= peer.credit) {
         ++peer.eager_sent;
@@ -316,11 +315,10 @@ bool P2pEngine::send_out(int rank) {
       }
     }
     if (!peer.sending_data.empty() && peer.out->ready(Protocol::simple)) {
-      Request& send = *peer.sending_data.front();
+      Request& send = *peer.sending_data.pop();
       post_data(rank, send);
       // Long messages take turns, a buffer each.
-      peer.sending_data.pop_front();
-      if (send.transferred < send.input.bytes) peer.sending_data.push_back(&send);
+      if (send.transferred < send.input.bytes) peer.sending_data.push(send);
       moved = true;
     }
   }
@@ -333,9 +331,7 @@ bool P2pEngine::send_out(int rank) {
     moved = true;
   }
   for (; !peer.lent.empty() && peer.out->returned(peer.lent.front()->loan); moved = true) {
-    Request& send = *peer.lent.front();
-    peer.lent.pop_front();
-    finish(send);
+    finish(*peer.lent.pop());
   }
   return moved;
 }
@@ -374,7 +370,7 @@ void P2pEngine::post(Peer& peer, Header header, Request& send, std::uint32_t len
   }
   ++send.moves;
   if ((send.transferred += length) < input.bytes) return;
-  send.loan.message ? peer.lent.push_back(&send) : peer.flushing.push_back(&send);
+  send.loan.message ? peer.lent.push(send) : peer.flushing.push_back(&send);
 }
 
 void P2pEngine::finish(Request& request) {

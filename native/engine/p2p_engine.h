@@ -87,15 +87,15 @@ class P2pEngine {
     std::size_t requests = 0;
     std::uint64_t credit = 0, owed = 0;
     std::uint64_t eager_sent = 0, eager_received = 0;
-    std::deque<Header> replies;
+    std::list<Header> replies;
     bool owes_farewell = false, has_refused = false;
     std::optional<std::uint64_t> last_collective;  // From its farewell.
     // A send is in one of these, in this order. It ends in either of the last two.
-    std::deque<Request*> unsent;
+    Queue unsent;
     std::map<std::uint64_t, Request*> awaiting_cts;
-    std::deque<Request*> sending_data;
+    Queue sending_data;
     std::vector<Request*> flushing;
-    std::deque<Request*> lent;
+    Queue lent;
     std::map<std::uint64_t, Request*> filling;  // Receives that have answered with a CTS.
   };
 

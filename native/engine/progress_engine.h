@@ -42,8 +42,8 @@ class ProgressEngine {
   bool wait(const SpinPolicy&, Time now, Time until);
 
   // The two halves of `wait`, for a thread that serves several engines. The first does all but
-  // yield or sleep, and says which is due. The second fills in what to poll, and returns until when:
-  // the doorbell is then armed, unless there is more to do at once.
+  // yield or sleep, and says which is due. The second fills in what to poll, and returns until
+  // when: the doorbell is then armed, unless there is more to do at once.
   enum class Pause { none, yield, sleep };
   Pause consider(const SpinPolicy&, Time now);
   Time prepare_sleep(std::vector<pollfd>&);

@@ -76,7 +76,7 @@ struct Request {
   std::atomic<unsigned> waiters = 0;
   std::atomic<Time> polled_at = Time{};
   std::atomic<bool> poller_is_busy = false;  // It has made other calls between two polls.
-  Request* next = nullptr;                   // In the engine's queue.
+  Request* next = nullptr;                   // In the one Queue that it is in.
   std::uint64_t sequence = 0;
 
   Call call;
@@ -111,6 +111,7 @@ struct Request {
 class Queue {
  public:
   Request* front() const { return head_; }
+  bool empty() const { return !head_; }
 
   void push(Request& request) {
     request.next = nullptr;

@@ -38,7 +38,8 @@ void fault_in(std::byte* data, std::size_t bytes) {
 
 void discard_shared(std::byte* data, std::size_t bytes) {
   const std::uintptr_t page = getpagesize(), address = reinterpret_cast<std::uintptr_t>(data);
-  const std::uintptr_t from = (address + page - 1) / page * page, to = (address + bytes) / page * page;
+  const std::uintptr_t from = (address + page - 1) / page * page,
+                       to = (address + bytes) / page * page;
   if (from < to) madvise(at(from), to - from, MADV_REMOVE);
 }
 

@@ -57,7 +57,9 @@ class Connections {
  private:
   using Place = std::pair<int, unsigned>;  // A peer and a channel.
 
-  Segment* segment_of(int peer) const { return pool.endpoints[members[peer].process].segment.get(); }
+  Segment* segment_of(int peer) const {
+    return pool.endpoints[members[peer].process].segment.get();
+  }
   LocalRank local(int peer) const { return {*segment_of(peer), members[peer].context}; }
   Route route(int peer, unsigned channel) const;
 

@@ -37,7 +37,8 @@ class Doorbell {
     ring_if_armed(armed_, eventfd_, std::memory_order_seq_cst);
   }
 
-  // Comes before the last look for work. Returns false if this process has rung since the last call.
+  // Comes before the last look for work. Returns false if this process has rung since the last
+  // call.
   bool arm() {
     armed_.store(1);
     return !has_rung_.exchange(false);

@@ -13,7 +13,10 @@ namespace plait {
 class FabricSender final : public Sender {
  public:
   FabricSender(Fabric& fabric, const Route& route, Backlog& backlog)
-      : Sender(route.peer, route.channel), fabric_(fabric), duplex_(fabric.flow_.open(route)), backlog_(backlog) {}
+      : Sender(route.peer, route.channel),
+        fabric_(fabric),
+        duplex_(fabric.flow_.open(route)),
+        backlog_(backlog) {}
 
   bool ready(Protocol) override {
     std::lock_guard lock(fabric_.mutex_);

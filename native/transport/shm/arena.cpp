@@ -27,7 +27,8 @@ std::uint64_t Arena::take_record(int rank) {
   if (free_records_.empty()) {
     const std::uint64_t each = record_bytes(own_.processes), bytes = whole_pages(each);
     const std::uint64_t start = take(bytes, rank);
-    for (std::uint64_t place = bytes / each; place--;) free_records_.push_back(start + place * each);
+    for (std::uint64_t place = bytes / each; place--;)
+      free_records_.push_back(start + place * each);
   }
   const std::uint64_t record = free_records_.back();
   free_records_.pop_back();

@@ -47,8 +47,9 @@ class Arena {
   std::mutex mutex_;
   std::uint64_t unused_from_ = 0;
   std::vector<std::uint64_t> free_records_;
-  std::map<std::uint64_t, std::vector<std::uint64_t>> free_fifos_;  // By length, of which few occur.
-  std::multimap<std::uint64_t, OpenFifo> fifos_;                    // By their context's number.
+  std::map<std::uint64_t, std::vector<std::uint64_t>>
+      free_fifos_;                                // By length, of which few occur.
+  std::multimap<std::uint64_t, OpenFifo> fifos_;  // By their context's number.
   std::list<Retired> retired_;
 };
 

@@ -56,7 +56,8 @@ Heap::SharedArray Heap::map(const Descriptor& memory, std::uint64_t size) {
   if (!offset) return {0, std::make_shared<Mapping>(size)};
   const std::uint64_t first_fork = track_forks();
   try {
-    auto mapping = std::make_shared<Mapping>(memory, space_->start + offset, size, /*inherited=*/true);
+    auto mapping =
+        std::make_shared<Mapping>(memory, space_->start + offset, size, /*inherited=*/true);
     space_->taken.emplace(offset, HeapSpace::Extent{offset + size, mapping});
     return {offset, std::move(mapping), first_fork};
   } catch (...) {

@@ -24,8 +24,8 @@ struct HeapSpace {
     bool is_quarantined = false;
   };
 
-  const std::weak_ptr<Descriptor> memory;  // It closes with the pool; arrays stay mapped.
-  const std::uint64_t start;               // In the segment.
+  const std::weak_ptr<Descriptor> memory;      // It closes with the pool; arrays stay mapped.
+  const std::uint64_t start;                   // In the segment.
   std::map<std::uint64_t, Extent> taken = {};  // By offset.
 };
 

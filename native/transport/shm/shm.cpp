@@ -256,7 +256,7 @@ class ShmSender final : public Sender {
   const LocalRank theirs_;
   Footprint& footprint_;
   std::size_t longest_staged_ = 0, longest_packed_ = 0;  // Since the last trim.
-  std::uint64_t next_ = 1;  // The number of the next message.
+  std::uint64_t next_ = 1;                               // The number of the next message.
   Buffer local_;
   Stager stager_;
   std::uint64_t restaged_ = 0;  // The latest loan that was.

@@ -58,7 +58,8 @@ void DataSockets::obey(int process, const FlowNotice& notice) {
 }
 
 // If a socket closes with bytes unread, or more come later, the kernel drops what it has yet to
-// send. A communicator that has failed may leave such bytes, and must not cost another its messages.
+// send. A communicator that has failed may leave such bytes, and must not cost another its
+// messages.
 void DataSockets::linger() {
   const Time until = Clock::now() + kLongestLinger;
   for (DataSocket* each : all()) {

@@ -139,12 +139,14 @@ class TcpReceiver final : public Receiver {
   }
 
   void watch(std::vector<pollfd>& fds) const override {
-    if (is_open(data_.socket) && !found_.is_broken) fds.push_back({data_.socket.fd.get(), POLLIN, 0});
+    if (is_open(data_.socket) && !found_.is_broken)
+      fds.push_back({data_.socket.fd.get(), POLLIN, 0});
   }
 
   // These go by what this end has seen, since another thread may have brought a message meanwhile.
   bool in_transit(std::optional<std::uint64_t> sent) const override {
-    return !broken() && (sent ? released_ < *sent : data_.socket.state() != PeerSocket::State::unused);
+    return !broken() &&
+           (sent ? released_ < *sent : data_.socket.state() != PeerSocket::State::unused);
   }
   bool broken() const override { return found_.is_broken || has_failed(data_.socket); }
 
@@ -163,7 +165,8 @@ class TcpReceiver final : public Receiver {
 
 }  // namespace
 
-std::unique_ptr<Sender> tcp_sender(const Route& route, DataSockets& sockets, Backlog& backlog, Footprint& footprint) {
+std::unique_ptr<Sender> tcp_sender(const Route& route, DataSockets& sockets, Backlog& backlog,
+                                   Footprint& footprint) {
   return std::make_unique<TcpSender>(route, sockets, backlog, footprint);
 }
 

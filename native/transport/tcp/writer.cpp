@@ -149,7 +149,8 @@ void SocketWriter::end_batch(const Outbox* own) {
   }
   batch.kept.clear();
   batch = {.kept = std::move(batch.kept)};
-  if (spare_.size() < kConnectionCapacity) return spare_.splice(spare_.end(), queue_, queue_.begin());
+  if (spare_.size() < kConnectionCapacity)
+    return spare_.splice(spare_.end(), queue_, queue_.begin());
   queue_.pop_front();
 }
 

@@ -63,7 +63,9 @@ class Communicator(BaseCommunicator):
         self.parent_ranks = parent_ranks
         if settings.debug:
             tuned = ", ".join(state.planning.tuning)
-            state.planning.log(f"{state.topology}, tuned for {tuned}" if tuned else str(state.topology))
+            state.planning.log(
+                f"{state.topology}, tuned for {tuned}" if tuned else str(state.topology)
+            )
         lifetime.close_at_exit(self)
 
     @finalizing.with_imports
@@ -220,9 +222,7 @@ class Communicator(BaseCommunicator):
     def _derive(self, name: str, members: list[int], group: Group) -> Communicator:
         rank, epoch = members.index(self.rank), (self.internal.epoch + 1) % (1 << 16)
         job_ranks = [self.internal.job_ranks[member] for member in members]
-        return Communicator(
-            rank, group, self.internal.settings, name, epoch, members, job_ranks
-        )
+        return Communicator(rank, group, self.internal.settings, name, epoch, members, job_ranks)
 
     def _check_root(self, name: str, root: int) -> int:
         with checking(self, name):

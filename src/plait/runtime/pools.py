@@ -70,7 +70,7 @@ def connect(
 ) -> Group:
     """The reservation lasts until `stack` closes. One rank needs no rendezvous."""
     reserved = _reserve_in_all(settings, size, stack) if may_share else {}
-    offers = {name: group.members[0] for name, group in reserved.items()}
+    offers = {name: list(group.members[0]) for name, group in reserved.items()}
     made = handshake.connect(rendezvous, rank, size, settings, deadline, stack, offers)
     if isinstance(made, Shared):
         return reserved[made.pool]._replace(members=made.members)

@@ -25,7 +25,7 @@ def split(
         choices = objects.exchange(parent, "split", [color, key, *reservation.context])
         ranks = [rank for rank, choice in enumerate(choices) if choice[0] == color]
         ranks.sort(key=lambda rank: choices[rank][1])
-        members = [(processes[rank], *choices[rank][2:]) for rank in ranks]
+        members = [(processes[rank], choices[rank][2], choices[rank][3]) for rank in ranks]
         return derive(name, ranks, Group(pool, reservation, members))
     finally:
         reservation.cancel()  # Unless the new communicator has taken it over.

@@ -26,7 +26,7 @@ from plait.bootstrap.rendezvous import direct, through_store
 from plait.bootstrap.rendezvous.framing import Frame, FramedConnection, encode
 from plait.bootstrap.rendezvous.star import RendezvousClient, RendezvousServer
 from plait.bootstrap.rendezvous.store import StoreTask
-from plait.bootstrap.transports import fabric, handshake, tcp
+from plait.bootstrap.transports import fabric, handshake, tcp, tuning
 from plait.planner.buffers import buffer_bytes
 from plait.settings import read_settings
 from plait.topology.interfaces import Interface
@@ -243,7 +243,7 @@ def peer_infos_and_offers(data):
         assert (speed := wiring.topology.network.speed) is None or float(speed) >= 1
         for each in wiring.endpoints:
             assert all(usable(host) and 0 <= port < 1 << 16 for host, port in each.ports)
-        for timings in wiring.timings.values():
+        for timings in tuning.accept(wiring.table, wiring.topology).values():
             for choice in timings.times:
                 timings.time(choice, 1000), timings.time(choice, 1 << 30)
 
@@ -289,6 +289,7 @@ def script(no_rdma=None, reached=()):
         "cache": 1 << 20,
         "no_rdma": no_rdma,
         "crowding": 1.0,
+        "pools": {},
         "agreed": {"a": "b"},
     }
     peer_info["process"] = "p"

@@ -11,6 +11,7 @@ import pytest
 import plait
 from plait.bootstrap import addresses
 from plait.bootstrap.launchers import slurm
+from plait.bootstrap.transports import tuning
 from tests.long.fuzz import rendezvous_targets as targets
 
 
@@ -25,7 +26,7 @@ def test_a_short_seeded_run_finds_nothing(tmp_path):
 
 def test_a_sound_script_gets_through_the_handshake():
     wiring = targets.shake_hands(targets.script())
-    assert list(wiring.timings) == ["all_reduce"]
+    assert list(tuning.accept(wiring.table, wiring.topology)) == ["all_reduce"]
     assert [each.ports for each in wiring.endpoints] == [[("127.0.0.1", 6)]] * 3
 
 

@@ -180,9 +180,9 @@ def test_close_ends_another_threads_wait():
 
 
 def never_waited(comm):
-    before = holdings()
+    references = []
     for _ in range(3):
-        group = comm.split(0)
+        references.append(weakref.ref(group := comm.split(0)))
         group.barrier(async_op=True)
         time.sleep(0.1)
         comm.barrier()
@@ -190,7 +190,7 @@ def never_waited(comm):
 
     def is_collected():
         gc.collect()
-        return holdings()[0] <= before[0] and holdings()[1] == before[1]
+        return not any(reference() for reference in references)
 
     wait_until(is_collected, 30, pause=0.05)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import plait
-from plait.bootstrap.transports.local_peers import LocalPeers
+from plait.runtime import communicator
 from tests.multiprocess.transports.test_tcp import tcp_sockets
 from tests.support import job
 from tests.support.patching import patch
@@ -221,27 +221,28 @@ def test_a_report_of_a_mismatch_ends_the_next_message_too():
 
 
 def splitting_with_trouble(comm, how):
-    def share_memory(self, peer):
+    def configure(*_):
         if how == "dies":
             os._exit(1)
         raise plait.PlaitError("no room")
 
     if comm.rank == 3:
-        patch(LocalPeers, "share_memory", share_memory)
+        patch(communicator, "configure", configure)
     try:
-        comm.split(comm.rank > 0, key=-comm.rank)
+        comm.split(comm.rank > 0, key=comm.rank).barrier()
     except plait.PeerLostError as error:
         return error.ranks
     except plait.PlaitError as error:
         return str(error)
+    finally:
+        if how == "fails":
+            comm.barrier()
 
 
-@pytest.mark.parametrize(
-    ("how", "results"),
-    [("dies", [[3], [3], [3], job.DIED]), ("fails", [None, [3], [3], "no room"])],
-)
-def test_a_split_names_the_rank_that_failed_in_it(how, results):
-    assert job.run(4, splitting_with_trouble, how, may_die=[3] * (how == "dies")) == results
+@pytest.mark.parametrize(("how", "last"), [("dies", job.DIED), ("fails", "no room")])
+def test_a_new_group_names_the_rank_that_failed_in_making_it(how, last):
+    results = job.run(4, splitting_with_trouble, how, may_die=[3] * (how == "dies"))
+    assert results == [None, [2], [2], last]
 
 
 def over_it(comm):

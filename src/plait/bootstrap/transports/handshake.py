@@ -18,7 +18,7 @@ from plait.bootstrap.exit_stack import owned
 from plait.bootstrap.transports import fabric, local_peers, sharing, tcp, tuning
 from plait.bootstrap.transports.endpoints import PeerEndpoint, Startup
 from plait.bootstrap.transports.segment import size_segment
-from plait.bootstrap.transports.sharing import Member, Shared
+from plait.bootstrap.transports.sharing import Offers, Shared
 from plait.errors import PlaitError, disagreement, name_ranks
 from plait.planner.buffers import buffer_bytes
 from plait.settings import Settings
@@ -73,7 +73,7 @@ def connect(
     settings: Settings,
     deadline: Deadline,
     stack: ExitStack,
-    pools: Mapping[str, Member] | None = None,
+    pools: Offers | None = None,
 ) -> Connections | Shared:
     """Connect the ranks, unless all are in one of `pools`. One rank needs no rendezvous.
 
@@ -92,7 +92,7 @@ def connect(
     return Connections(endpoints, topology, [0], key=os.urandom(16))
 
 
-def _shake_hands(startup: Startup, pools: Mapping[str, Member]) -> Connections | Shared:
+def _shake_hands(startup: Startup, pools: Offers) -> Connections | Shared:
     rank, endpoints, exchange = startup.rank, startup.endpoints, startup.rendezvous.exchange
     forced, name = startup.settings.transport, os.urandom(16).hex()
     local = local_peers.LocalPeers(startup, name)
@@ -172,7 +172,7 @@ def _size_segment(own: PeerEndpoint, rank: int, topology: Topology) -> None:
     size_segment(own.memory, rank, topology)
 
 
-def _peer_info(name: str, settings: Settings, pools: Mapping[str, Member]) -> dict[str, object]:
+def _peer_info(name: str, settings: Settings, pools: Offers) -> dict[str, object]:
     return {
         "name": name,
         "process": _process_name(os.getpid()),

@@ -5,8 +5,11 @@ from typing import Any, NamedTuple
 
 from plait.bootstrap import schema
 
-# A rank's number in a pool, and the number and the record of the context that it has reserved there.
+# A rank's number in a pool, and the number and record of the context that it has reserved there.
 Member = tuple[int, int, int]
+
+# A rank's pools by name, each with the rank's Member there.
+Offers = Mapping[str, list[int]]
 
 MAX_OFFERS = 16
 
@@ -17,7 +20,6 @@ class Shared(NamedTuple):
 
 
 def is_offer(value: object) -> bool:
-    """A rank's pools, by name."""
     is_member = schema.list_of(schema.whole(0, 1 << 63))
     return isinstance(value, dict) and all(
         is_member(member) and len(member) == 3 for member in value.values()

@@ -10,7 +10,7 @@ from plait.planner.tuning import Timings, is_entry, layout_of, read_table, table
 from plait.settings import Settings
 from plait.topology import Topology, discovery
 
-# The latest layouts, and those of the job's own size first. They travel in a message of bounded length.
+# The latest layouts, above all of the job's own size. They travel in a message of bounded length.
 _MOST = 24
 
 is_offer = schema.either(

@@ -59,9 +59,7 @@ def _start(
                 stack,
                 may_share=False,  # The failure may have taken connections with it.
             )
-            return derive(
-                parent.internal.name.removesuffix(_SUFFIX) + _SUFFIX, members, group
-            )
+            return derive(parent.internal.name.removesuffix(_SUFFIX) + _SUFFIX, members, group)
     except (PlaitError, OSError) as error:
         if not agreement.has_given_up:
             # A peer that has an error of its own waits too, and must be the first to give up.

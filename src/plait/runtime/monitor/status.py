@@ -28,7 +28,7 @@ class _StatusSocket(NamedTuple):
     rank: int
     size: int
     starting: bool
-    context: int = 0  # Of the communicator to ask about. Without one, the question is for a listing.
+    context: int = 0  # Of the communicator to ask about. Zero asks for a listing.
 
 
 class _Answer(NamedTuple):
@@ -71,7 +71,7 @@ def _find_status_sockets() -> Iterable[list[_StatusSocket]]:
 
 
 def _communicators_of(pool: list[_StatusSocket], visitor: "_Visitor") -> list[list[_StatusSocket]]:
-    """The pool's sockets as each of its communicators has them. If none answers, it counts as one."""
+    """The pool's sockets, as each communicator has them. A pool that is all frozen counts as one."""
     listings = visitor.fetch(pool, _LOOK)
     if not listings:
         return [pool]
@@ -83,7 +83,9 @@ def _communicators_of(pool: list[_StatusSocket], visitor: "_Visitor") -> list[li
             for process, rank in zip(processes, ranks, strict=False):
                 if rank < size and (process == asked.rank or process in frozen):
                     own = context if process == asked.rank else 0
-                    found[first, its_context][rank] = _StatusSocket(addresses[process], rank, size, False, own)
+                    found[first, its_context][rank] = _StatusSocket(
+                        addresses[process], rank, size, False, own
+                    )
     return [sorted(each.values()) for each in found.values()]
 
 

@@ -1,0 +1,280 @@
+"""Communicators share their process's connections, and yet do not get in each other's way."""
+
+import os
+import random
+import resource
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import plait
+from tests.multiprocess.calls.test_layouts import shared_bytes
+from tests.support import job
+from tests.support.shell import wait_until
+
+MIB = 1 << 20
+
+
+def held():
+    return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+
+def use(comm, x):
+    comm.sendrecv(x, (comm.rank + 1) % comm.size, x.copy(), (comm.rank - 1) % comm.size)
+    return comm.all_reduce(x, async_op=True)
+
+
+def many_groups(rank, count):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    comm = plait.init()
+    use(comm, np.ones(4)).wait()
+    groups = [comm.split(0, (rank + number) % comm.size) for number in range(count)]
+    if rank == 0:
+        time.sleep(0.3)  # The others' calls are all pending at once.
+    works = [use(group, np.full(4, number)) for number, group in enumerate(groups)]
+    assert [work.wait()[0] for work in works] == [comm.size * each for each in range(count)]
+    return held()
+
+
+@pytest.mark.parametrize(
+    ("transport", "size", "count"),
+    [("shm", 8, 300), ("mixed", 4, 300), ("fabric", 2, 300)],
+    indirect=["transport"],
+)
+def test_groups_outnumber_descriptors_and_threads(transport, size, count):
+    for descriptors, threads in job.run(size, many_groups, count, init=False, env=transport):
+        assert descriptors < 100 and threads < 10
+
+
+def opening(comm):
+    comm.all_gather_object(None)
+    before = held()
+    made = [comm.split(0), comm.split(comm.rank), plait.init(), plait.init(rank=0, size=1)]
+    assert held()[0] <= before[0]
+    assert [each.all_reduce(1) for each in made] == [2, 1, 2, 1]
+    comm.close()
+    assert [each.all_reduce(1) for each in made] == [2, 1, 2, 1]
+
+
+def test_opening_a_communicator_takes_no_descriptor(transport):
+    job.run(2, opening, env=transport)
+
+
+def started_again(comm):
+    reverse = plait.init(rank=comm.size - 1 - comm.rank, size=comm.size)
+    assert reverse.internal.pool is comm.internal.pool
+    assert reverse.all_gather_object(comm.rank) == [2, 1, 0]
+    assert reverse.local_size == comm.local_size
+
+    os.environ["PLAIT_TRANSPORT"] = "tcp"
+    apart = plait.init()
+    assert apart.internal.pool is not comm.internal.pool
+    assert "over TCP" in repr(apart) and apart.all_reduce(1) == 3
+
+
+def test_a_start_up_shares_connections_unless_the_settings_differ():
+    job.run(3, started_again, env=job.two_hosts)
+
+
+def after_a_loss(comm):
+    group = comm.split(0)
+    if comm.rank:
+        group.close()
+    else:
+        with pytest.raises(plait.PeerLostError) as caught:
+            group.recv(np.empty(1), 1)
+        assert caught.value.ranks == [1]
+    assert comm.all_reduce(1) == comm.split(0).all_reduce(1) == 2
+    assert plait.init().internal.pool is not comm.internal.pool
+
+
+def test_a_rank_that_closes_one_group_is_lost_only_there(transport):
+    job.run(2, after_a_loss, env=transport)
+
+
+def closed_before_any_contact(comm):
+    """Start-up has given ranks 0 and 3 no control socket."""
+    pair = comm.split(0 if comm.rank in (0, 3) else None)
+    if comm.rank == 3:
+        pair.close()
+    if comm.rank == 0:
+        time.sleep(0.2)
+        with pytest.raises(plait.PeerLostError) as caught:
+            pair.recv(np.empty(1), 1)
+        assert caught.value.ranks == [1]
+    comm.barrier()
+
+
+def test_a_group_that_was_closed_before_its_ranks_ever_spoke_is_found_out():
+    job.run(6, closed_before_any_contact, env=job.TCP)
+
+
+def sent_and_closed(comm):
+    x = np.arange(20_000.0) * (comm.rank == 0)
+    for _ in range(3):  # Each group may get the memory of the one before.
+        group = comm.split(0)
+        if comm.rank:
+            job.until_left(group, 0)
+            x.fill(0)
+        group.broadcast(x, algorithm="direct")
+        if comm.rank == 0:
+            group.send(x[:100], 1)
+        else:
+            assert group.recv(y := np.empty(100), 0) == 0 and (y == x[:100]).all()
+        assert (x == np.arange(20_000)).all()
+        group.close()
+
+
+def test_what_a_rank_sent_before_it_closed_a_group_arrives(transport):
+    job.run(2, sent_and_closed, env=transport)
+
+
+def behind_a_flood(comm, sent):
+    flooded, x = comm.split(0), np.ones(256 * MIB, np.uint8) * comm.rank
+    small = np.ones(10_000)
+    comm.all_reduce(small.copy())
+    before = resident_bytes()
+    if comm.rank:
+        work = flooded.broadcast(x, 1, async_op=True)
+        job.until_waiting(flooded, 1)
+        comm.broadcast(small, 1)
+        sent.set()
+    else:
+        assert sent.wait(20)  # This rank is in no call.
+        comm.broadcast(small, 1)
+    for _ in range(200):
+        assert comm.all_reduce(1) == 2
+    assert resident_bytes() - before < 64 * MIB
+    comm.barrier()
+    assert (work.wait() if comm.rank else flooded.broadcast(x, 1)).min() == 1
+
+
+def test_a_group_whose_receiver_is_late_holds_up_no_other(transport):
+    job.run(2, behind_a_flood, job.event(), env=transport)
+
+
+def beside_aborts(comm):
+    rng, x = random.Random(comm.rank), np.empty(8 * MIB, np.float32)
+    for turn in range(12):
+        doomed = comm.split(0)
+        doomed.all_reduce(x[:0].copy())
+        x.fill(1)
+        work = doomed.all_reduce(x, async_op=True)
+        if turn % comm.size == comm.rank:
+            time.sleep(rng.random() / 50)
+            doomed.abort()
+        y = np.arange(300_000.0)
+        assert (comm.all_reduce(y) == comm.size * np.arange(300_000)).all()
+        with suppress(plait.PlaitError):
+            assert (work.wait() == comm.size).all()
+        x.fill(7)
+        assert comm.all_reduce(1) == comm.size
+        assert (x == 7).all()  # Nothing lands there any more.
+        doomed.abort()
+
+
+def test_a_group_that_fails_in_mid_message_leaves_the_others_whole(transport):
+    job.run(3, beside_aborts, env=transport)
+
+
+def leaving_with_bytes_unread(comm, left):
+    doomed, x = comm.split(0), np.empty(16_000, np.uint8)
+    if comm.rank == 0:
+        doomed.broadcast(np.ones(16 * MIB), 0, async_op=True)
+        job.until_waiting(doomed, 0)
+    comm.send(np.ones(1), 1) if comm.rank == 0 else comm.recv(np.ones(1), 0)
+    doomed.abort()
+    doomed.close()
+    if comm.rank == 0:
+        assert left.wait(20)
+    for turn in range(30):  # More than the receiver's kernel takes, and less than the sender's.
+        x.fill(turn * comm.rank)
+        assert comm.broadcast(x, 1).min() == turn
+    comm.close()
+    left.set()
+
+
+def test_a_failed_groups_bytes_do_not_cost_the_last_message_of_another():
+    job.run(2, leaving_with_bytes_unread, job.event(), env=job.TCP)
+
+
+def on_threads(comm):
+    def work(number):
+        group, shared, own = (
+            groups[number],
+            random.Random(number),
+            random.Random(comm.rank + number),
+        )
+        for turn in range(40):
+            x = np.full(shared.choice([1, 100, 5000, 70_000, 400_000]), turn + number, np.int32)
+            time.sleep(0.004 * (own.random() < 0.2))  # The others fall asleep.
+            if shared.random() < 0.3:
+                y, rank = np.empty_like(x), group.rank
+                group.sendrecv(x, (rank + 1) % group.size, y, (rank - 1) % group.size)
+                assert (y == turn + number).all()
+            result = group.all_reduce(x, async_op=(waits := own.random() < 0.5))
+            assert ((result.wait() if waits else result) == group.size * (turn + number)).all()
+
+    groups = [comm.split(0, comm.rank * (-1) ** number) for number in range(4)]
+    with ThreadPoolExecutor(len(groups)) as threads:
+        list(threads.map(work, range(len(groups))))
+
+
+def test_threads_use_groups_side_by_side(transport):
+    job.run(3, on_threads, env=transport)
+
+
+def using_groups_in_turn(comm):
+    x = np.ones(MIB, np.float32)
+    groups = [comm.split(0) for _ in range(150)]
+    for _ in range(2):
+        for group in groups:
+            x.fill(1)
+            assert group.all_reduce(x).max() == x.min() == 2
+            assert group.all_reduce(np.ones(100)).sum() == 200
+    assert shared_bytes() < 80 * MIB  # Both ranks' memory.
+    for group in groups:
+        group.close()
+    wait_until(lambda: shared_bytes() < MIB)
+
+
+def test_idle_and_closed_groups_give_their_memory_back():
+    job.run(2, using_groups_in_turn)
+
+
+def late_borrower(comm):
+    doomed = comm.split(0)
+    x = doomed.empty(100_000, np.float64)
+    x.fill(1)
+    doomed.all_reduce(x, algorithm="two_shot")
+    place = heap_offset(x)
+    if comm.rank == 0:
+        doomed.all_reduce(x, algorithm="two_shot", async_op=True)  # It lends the array.
+        doomed.abort()
+        doomed.close()
+        del x, doomed
+        assert heap_offset(comm.empty(100_000, np.float64)) != place
+    comm.barrier()
+    if comm.rank:
+        doomed.abort()
+
+
+def heap_offset(array):
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, _, offset, *_ = line.split()
+        start, end = (int(each, 16) for each in span.split("-"))
+        if start <= array.ctypes.data < end:
+            return int(offset, 16)
+    raise AssertionError("the array is mapped")
+
+
+def test_no_new_array_takes_the_place_of_one_that_a_failed_call_had_lent():
+    job.run(2, late_borrower)
