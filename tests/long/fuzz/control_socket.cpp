@@ -62,15 +62,20 @@ void fuzz_control_socket(Input& input, World& world) {
   const Descriptor theirs(ends[1]);
   // With no time to wait, the rank asks its peer at once, and so looks at the reports.
   const Duration timeout = input.below(2) ? 0s : 60s;
+  const std::shared_ptr<Pool> pool = make_pool(connect_sites(near, sites, 0), {-1, ends[0]});
   const std::unique_ptr<Engine> engine =
-      make_engine(make_connections(near, sites, 0), {-1, ends[0]}, timeout, true);
+      make_engine(pool, make_connections(near, *pool->connections), timeout, true);
   engine->connect(only_waits.plan);
   Collective call(only_waits, 0, 0, 0);
   engine->submit(call.request);
   engine->wait(call.request, Clock::now());
 
   std::string bytes;
-  while (input) bytes += next_frame(input);
+  // For the pool, for the communicator, or for a context that does not exist.
+  while (input) {
+    const Addressing to{input.below(3), kFirstContext.number};
+    bytes += address(to, next_frame(input));
+  }
   send(theirs.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
   shutdown(theirs.get(), SHUT_WR);
   while (!engine->wait(call.request, Clock::now() + 1s)) {  // The fuzzer reports a hang.
@@ -80,9 +85,9 @@ void fuzz_control_socket(Input& input, World& world) {
 
   engine->with_control([](Control& control) { control.statuses(); });
 
-  for (std::string answers = drain(theirs); !answers.empty();) {
-    if (!decode(answers, near.size())) break;  // It throws if the rank has said nonsense.
-  }
+  // These throw if the rank has said nonsense.
+  std::string answers = drain(theirs);
+  while (auto answer = take_addressed(answers)) decode(answer->second, near.size());
 }
 
 }  // namespace plait::testing

@@ -53,9 +53,9 @@ void fuzz_hello(Input& input, World& world) {
   const unsigned number = input.below(kControlSocket + 1);
   std::vector<Site> diverted = world.sites;
   diverted[other].port = relay.port;
-  const std::unique_ptr<Connections> connections[] = {
-      make_connections(world.script, diverted, initiator),
-      make_connections(world.script, world.sites, other)};
+  const std::unique_ptr<ConnectionPool> connections[] = {
+      connect_sites(world.script, diverted, initiator),
+      connect_sites(world.script, world.sites, other)};
   TcpConnector &client = connections[0]->connector, &server = connections[1]->connector;
   client.connect(other, number);
   client.serve();

@@ -54,7 +54,9 @@ void deliver(Input& input, Port& port, const Flow& flow) {
   if (input.below(2)) {
     packet.length = input.piece().copy(reinterpret_cast<char*>(packet.data), kPacketBytes);
   } else {
-    envelope = {0, input.below(kRanks), input.below(2), input.below(32), input.below(32), {}};
+    envelope = {
+        0, input.below(kRanks), input.below(2), input.below(32), input.below(32), input.below(3),
+        {}};
     if (!input.below(8)) envelope.channel = kHelloChannel;
     packet.length = sizeof envelope + (envelope.header.length = input.below(256));
   }
@@ -68,9 +70,13 @@ void deliver(Input& input, Port& port, const Flow& flow) {
 void fuzz_packets(Input& input, World&) {
   Flow flow(std::make_unique<Port>(), 0, kRanks, kKey);
   Port& port = static_cast<Port&>(flow.port());
+  std::atomic<std::uint64_t> armed = 0;
+  const Descriptor no_eventfd;
+  Doorbell doorbell(armed, no_eventfd);
   for (int turn = 0; input && turn < 128; ++turn) {
     const unsigned choice = input.below(16);
-    Duplex& duplex = flow.duplex(1 + choice % 2, 0);
+    const int peer = 1 + choice % 2;
+    Duplex& duplex = *flow.open({peer, 0, {0, kFirstContext}, {peer, kFirstContext}, doorbell});
     if (choice < 6) {
       deliver(input, port, flow);
     } else if (choice < 10) {

@@ -25,14 +25,15 @@ constexpr std::size_t kLengths[] = {0, 1, 7, 16, 40, 300, 2100, 4200};
 // Changes one message, and keeps its payload as long as its header says.
 void alter_message(std::string& bytes, Input& input) {
   std::size_t at = 0;
-  Header header{};
-  for (unsigned skip = input.below(4);; at += sizeof header + header.length) {
-    header = Input(std::string_view(bytes).substr(at)).as<Header>();
-    if (!skip-- || at + sizeof header + header.length >= bytes.size()) break;
+  WireHeader wire{};
+  Header& header = wire.header;
+  for (unsigned skip = input.below(4);; at += sizeof wire + header.length) {
+    wire = Input(std::string_view(bytes).substr(at)).as<WireHeader>();
+    if (!skip-- || at + sizeof wire + header.length >= bytes.size()) break;
   }
-  const std::size_t before = sizeof header + header.length;
-  std::string payload = bytes.substr(std::min(at + sizeof header, bytes.size()), header.length);
-  switch (input.below(4)) {
+  const std::size_t before = sizeof wire + header.length;
+  std::string payload = bytes.substr(std::min(at + sizeof wire, bytes.size()), header.length);
+  switch (input.below(5)) {
     case 0:
       header.digest ^= std::uint64_t{input.below(8)} << 61;  // The kind of a p2p message.
       break;
@@ -42,11 +43,14 @@ void alter_message(std::string& bytes, Input& input) {
     case 2:
       header.extent = 4 * kLengths[input.below(std::size(kLengths))];
       break;
+    case 3:
+      wire.context = input.below(4);
+      break;
     default:
       header.length = 4 * kLengths[input.below(std::size(kLengths))];
   }
   payload.resize(std::min<std::size_t>(header.length, 1 << 15));
-  bytes.replace(at, before, std::string(reinterpret_cast<char*>(&header), sizeof header) + payload);
+  bytes.replace(at, before, std::string(reinterpret_cast<char*>(&wire), sizeof wire) + payload);
 }
 
 void alter(std::string& bytes, Input& input) {
@@ -62,12 +66,14 @@ void alter(std::string& bytes, Input& input) {
 
 struct Party {
   Party(World& world, int rank)
-      : connections(make_connections(world.script, world.sites, rank)),
+      : pool(connect_sites(world.script, world.sites, rank)),
+        connections(make_connections(world.script, *pool)),
+        idle(*pool),
         p2p(*connections, Settings{},
             [](Request& request) { request.state = Request::State::done; }) {}
 
   const PeerSocket& data_socket(unsigned number) {
-    return connections->connector.socket_for(1 - connections->rank, number);
+    return pool->connector.socket_for(1 - connections->rank, number);
   }
   bool busy() const { return collective && !executor.finished(); }
 
@@ -95,7 +101,9 @@ struct Party {
     stopped = true;
   }
 
+  const std::unique_ptr<ConnectionPool> pool;
   const std::unique_ptr<Connections> connections;
+  Context idle;  // Altered messages may be set aside for it.
   PlanExecutor executor{Settings{}};
   P2pEngine p2p;
   std::optional<Collective> collective;
@@ -106,10 +114,10 @@ struct Party {
 class Conversation {
  public:
   explicit Conversation(World& world) : world_(world), parties_{{world, 0}, {world, 1}} {
-    for (unsigned number : kDataSockets) parties_[0].connections->connector.connect(1, number);
+    for (unsigned number : kDataSockets) parties_[0].pool->connector.connect(1, number);
     for (unsigned number : kDataSockets) {
       while (parties_[0].data_socket(number).state() != PeerSocket::State::open) {
-        for (Party& party : parties_) party.connections->connector.serve();
+        for (Party& party : parties_) party.pool->connector.serve();
       }
       for (Party& party : parties_) never_linger(party.data_socket(number).fd);
     }

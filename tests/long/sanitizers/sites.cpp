@@ -6,9 +6,13 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 namespace plait::testing {
 
 namespace {
+
+constexpr std::size_t kArenaBytes = 256 << 20;
 
 Site make_site(std::size_t bytes) {
   Site site{memfd_create("plait", 0), eventfd(0, EFD_NONBLOCK),
@@ -27,40 +31,53 @@ Site make_site(std::size_t bytes) {
 }  // namespace
 
 std::vector<Site> make_sites(const Script& script) {
-  const Layout layout{script.size(), script.buffer_bytes};
   std::vector<Site> sites(script.size());
-  for (Site& site : sites) site = make_site(layout.inbox(layout.max_inboxes()));
+  for (Site& site : sites) site = make_site(kArenaBytes);
   return sites;
 }
 
-std::unique_ptr<Connections> make_connections(const Script& script, const std::vector<Site>& sites,
+std::unique_ptr<ConnectionPool> connect_sites(const Script& script, const std::vector<Site>& sites,
                                               int rank) {
   std::vector<PeerEndpoint> endpoints(script.size());
-  for (int peer = 0; peer < script.size(); ++peer) {
+  const std::size_t locals = std::ranges::count(script.hosts, script.hosts[rank]);
+  for (int peer = 0, index = 0; peer < script.size(); ++peer) {
     const Site& site = sites[peer];
     endpoints[peer].address = {{"127.0.0.1", site.port}};
     if (script.hosts[peer] != script.hosts[rank]) continue;
-    endpoints[peer].segment = std::make_unique<Segment>(
-        Layout{script.size(), script.buffer_bytes}, Descriptor(dup(site.memory)),
-        Descriptor(dup(site.doorbell)), getpid(), site.uses_cma);
+    endpoints[peer].segment =
+        std::make_unique<Segment>(Descriptor(dup(site.memory)), Descriptor(dup(site.doorbell)),
+                                  getpid(), site.uses_cma, index++, locals);
   }
   std::vector<Descriptor> listeners;
   listeners.emplace_back(dup(sites[rank].listener));
-  return std::make_unique<Connections>(rank, std::move(endpoints), kKey, std::move(listeners),
-                                       nullptr);
+  return std::make_unique<ConnectionPool>(rank, std::move(endpoints), kKey, std::move(listeners),
+                                          nullptr);
 }
 
-std::unique_ptr<Engine> make_engine(std::unique_ptr<Connections> connections,
-                                    const std::vector<int>& control_sockets, Duration timeout,
-                                    bool oversubscribed, std::string status_socket) {
+std::shared_ptr<Pool> make_pool(std::unique_ptr<ConnectionPool> connections,
+                                const std::vector<int>& control_sockets,
+                                const std::string& status_socket) {
   std::vector<Descriptor> sockets;
   for (int fd : control_sockets) sockets.emplace_back(fd);
+  return std::make_shared<Pool>(std::move(connections), std::move(sockets), status_socket);
+}
+
+std::unique_ptr<Connections> make_connections(const Script& script, ConnectionPool& pool) {
+  auto context = std::make_unique<Context>(pool);
+  std::vector<Member> members;
+  for (int peer = 0; peer < script.size(); ++peer) members.push_back({peer, context->id});
+  return std::make_unique<Connections>(std::move(context), pool.process, std::move(members),
+                                       script.buffer_bytes);
+}
+
+std::unique_ptr<Engine> make_engine(std::shared_ptr<Pool> pool,
+                                    std::unique_ptr<Connections> connections, Duration timeout,
+                                    bool oversubscribed) {
   Settings settings{};
   settings.timeout = timeout;
   settings.oversubscribed = oversubscribed;
-  settings.control.status_socket = std::move(status_socket);
   settings.first_sequence = 1;
-  return std::make_unique<Engine>(std::move(connections), std::move(sockets), settings);
+  return std::make_unique<Engine>(std::move(pool), std::move(connections), settings);
 }
 
 }  // namespace plait::testing

@@ -71,7 +71,7 @@ def _find_status_sockets() -> Iterable[list[_StatusSocket]]:
 
 
 def _communicators_of(pool: list[_StatusSocket], visitor: "_Visitor") -> list[list[_StatusSocket]]:
-    """The pool's sockets, as each communicator has them. A pool that is all frozen counts as one."""
+    """The pool's sockets, as each communicator has them. A frozen pool counts as one."""
     listings = visitor.fetch(pool, _LOOK)
     if not listings:
         return [pool]

@@ -11,7 +11,7 @@ namespace plait::testing {
 
 namespace {
 
-// Enough for the inboxes and a peer's window on the heap. The pages are sparse.
+// Enough for the FIFOs and a peer's window on the heap. The pages are sparse.
 constexpr std::size_t kMapped = std::size_t{1} << 30;
 
 struct Whole {
@@ -20,8 +20,8 @@ struct Whole {
 };
 
 std::vector<Whole> segments;
-Layout layout;
-std::size_t weak_from = 0, weak_to = 0;  // Offsets in an inbox.
+std::size_t fifo_length;
+std::size_t weak_from = 0, weak_to = 0;  // Offsets in a FIFO.
 
 ino_t inode_of(int fd) {
   struct stat status;
@@ -40,15 +40,15 @@ std::optional<std::size_t> offset_in_segment(const volatile void* address) {
 
 bool is_weakened(const volatile void* flag) {
   const std::optional<std::size_t> offset = weak_to ? offset_in_segment(flag) : std::nullopt;
-  if (!offset || *offset < layout.inbox(0)) return false;
-  const std::size_t within = (*offset - layout.inbox(0)) % layout.inbox_bytes();
+  if (!offset || *offset < kPage) return false;
+  const std::size_t within = (*offset - kPage) % fifo_length;  // One page of records comes first.
   return weak_from <= within && within < weak_to;
 }
 
 }  // namespace
 
 void map_once(const Script& script, const std::vector<Site>& sites) {
-  layout = {script.size(), script.buffer_bytes};
+  fifo_length = fifo_bytes(script.buffer_bytes);
   for (const Site& site : sites) {
     void* data = mmap(nullptr, kMapped, PROT_READ | PROT_WRITE, MAP_SHARED, site.memory, 0);
     check(data != MAP_FAILED, "a segment can be mapped");
@@ -58,11 +58,11 @@ void map_once(const Script& script, const std::vector<Site>& sites) {
 
 void weaken(std::string_view flag) {
   if (flag == "slot") {
-    weak_from = offsetof(Inbox, slots);
-    weak_to = weak_from + sizeof(Inbox::slots);
+    weak_from = offsetof(Fifo, slots);
+    weak_to = weak_from + sizeof(Fifo::slots);
   } else if (flag == "consumed") {
-    weak_from = offsetof(Inbox, consumed);
-    weak_to = weak_from + sizeof(Inbox::consumed);
+    weak_from = offsetof(Fifo, consumed);
+    weak_to = weak_from + sizeof(Fifo::consumed);
   } else {
     check(flag == "nothing", "the flag is known");
   }

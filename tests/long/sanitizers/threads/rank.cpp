@@ -22,6 +22,14 @@ bool copies_without_fetching() { return false; }
 
 namespace plait::testing {
 
+namespace {
+
+std::string status_socket(int rank) {
+  return "plait-sanitizers-" + std::to_string(getpid()) + "-" + std::to_string(rank);
+}
+
+}  // namespace
+
 void plait_rank(const Launch& launch) {
   Rank rank(launch);
   run_scenario(launch.scenario, rank);
@@ -29,18 +37,26 @@ void plait_rank(const Launch& launch) {
 }
 
 Rank::Rank(const Launch& launch)
+    : Rank(launch, make_pool(connect_sites(read_script(launch.script), launch.sites, launch.rank),
+                             launch.control_sockets, status_socket(launch.rank))) {}
+
+Rank::Rank(const Launch& launch, std::shared_ptr<Pool> pool)
     : script(read_script(launch.script)),
       number(launch.rank),
       size(script.size()),
       exercises(script.exercises[number]),
-      status_socket_("plait-sanitizers-" + std::to_string(getpid()) + "-" + std::to_string(number)),
+      launch_(launch),
+      pool_(pool),
       arrivals_(*launch.arrivals) {
-  std::unique_ptr<Connections> connections = make_connections(script, launch.sites, number);
-  heap = std::make_unique<Heap>(connections->own(), number);
+  std::unique_ptr<Connections> connections = make_connections(script, *pool->connections);
+  heap = connections->heap;
   // Half of the ranks spin.
-  engine =
-      make_engine(std::move(connections), launch.control_sockets, 60s, number % 2, status_socket_);
+  engine = make_engine(std::move(pool), std::move(connections), 60s, number % 2);
   for (Exercise& exercise : exercises) engine->connect(exercise.plan);
+}
+
+std::unique_ptr<Rank> Rank::split() const {
+  return std::unique_ptr<Rank>(new Rank(launch_, pool_.lock()));
 }
 
 const Exercise& Rank::exercise(std::string_view plan) const {
@@ -101,13 +117,15 @@ std::jthread Rank::observe() {
 
 void Rank::query_status() const {
   sockaddr_un address{AF_UNIX, {}};
-  const socklen_t length = offsetof(sockaddr_un, sun_path) + 1 +
-                           status_socket_.copy(address.sun_path + 1, status_socket_.size());
+  const std::string name = status_socket(number);
+  const socklen_t length =
+      offsetof(sockaddr_un, sun_path) + 1 + name.copy(address.sun_path + 1, name.size());
   const int client = socket(AF_UNIX, SOCK_STREAM, 0);
+  const std::uint64_t question = 2 * kFirstContext.number + 1;
   char answer;
   if (connect(client, reinterpret_cast<sockaddr*>(&address), length)) {
     check(engine->failure(), "a rank answers status queries until it closes");
-  } else if (send(client, "?", 1, MSG_NOSIGNAL) == 1) {
+  } else if (send(client, &question, sizeof question, MSG_NOSIGNAL) > 0) {
     recv(client, &answer, 1, 0);
   }
   close(client);

@@ -24,6 +24,10 @@ class Rank {
  public:
   explicit Rank(const Launch&);
 
+  // The same rank in another communicator, which shares the connections. All ranks must have made
+  // it before any uses it, and before any closes another.
+  std::unique_ptr<Rank> split() const;
+
   const Exercise& exercise(std::string_view plan) const;
 
   // These return whether the request succeeded.
@@ -45,13 +49,16 @@ class Rank {
   Script script;
   const int number, size;
   std::vector<Exercise>& exercises;
-  std::unique_ptr<Heap> heap;
+  std::shared_ptr<Heap> heap;
   std::unique_ptr<Engine> engine;
 
  private:
+  Rank(const Launch&, std::shared_ptr<Pool>);
+
   void query_status() const;
 
-  const std::string status_socket_;
+  const Launch& launch_;
+  std::weak_ptr<Pool> pool_;
   std::atomic<int>& arrivals_;
   int meetings_ = 0;
 };

@@ -195,6 +195,20 @@ void close_under_waiters(Rank& rank) {
   rank.expect_failure(rank.number ? Failure::Kind::lost : Failure::Kind::closed);
 }
 
+// Threads read and write each other's sockets, and sleep on one eventfd. One group fails meanwhile.
+// Only one uses shared arrays, since the GIL would keep the others from the heap at the same time.
+void several_groups(Rank& rank) {
+  const std::unique_ptr<Rank> messages = rank.split(), late = rank.split(), doomed = rank.split();
+  rank.meet();
+  const std::jthread first([&] { p2p(*messages); });
+  const std::jthread second([&] { late_rank(*late); });
+  const std::jthread third([&] {
+    abort_midway(*doomed, nullptr);
+    doomed->engine->close();
+  });
+  background(rank);
+}
+
 }  // namespace
 
 // An observer takes the engine's locks all the time, which may hide races, so it is optional.
@@ -209,6 +223,7 @@ void run_scenario(std::string_view name, Rank& rank) {
       {"background", background},
       {"p2p", p2p},
       {"several_threads", several_threads},
+      {"several_groups", several_groups},
       {"late_rank", late_rank},
       {"abort", [](Rank& rank) { abort_midway(rank, nullptr); }},
       {"abort_with_loans", [](Rank& rank) { abort_midway(rank, rank.heap.get()); }},
