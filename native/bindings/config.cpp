@@ -29,12 +29,16 @@ Settings read_settings(nb::handle config) {
           .non_temporal_from = field("non_temporal_from")};
 }
 
-std::unique_ptr<Trace> read_trace(nb::handle config, const std::string& name) {
-  const nb::object file = config.attr("trace");
-  if (file.is_none()) return nullptr;
-  return std::make_unique<Trace>(TraceSettings{duplicate(file.attr("descriptor")),
-                                               Fields{file}("origin"), Fields{config}("job_rank"),
-                                               name});
+std::unique_ptr<Trace> read_trace(nb::handle config, const std::string& name, Pool& pool) {
+  const nb::object opened = config.attr("trace");
+  if (opened.is_none()) return nullptr;
+  const int job_rank = Fields{config}("job_rank");
+  std::shared_ptr<TraceFile> file = pool.trace_file.lock();
+  if (!file) {
+    pool.trace_file = file =
+        std::make_shared<TraceFile>(duplicate(opened.attr("descriptor")), job_rank);
+  }
+  return std::make_unique<Trace>(TraceSettings{file, Fields{opened}("origin"), job_rank, name});
 }
 
 }  // namespace
@@ -42,11 +46,11 @@ std::unique_ptr<Trace> read_trace(nb::handle config, const std::string& name) {
 void construct(Communicator* self, nb::handle config, nb::handle callbacks) {
   const Fields field{config};
   const Settings settings = read_settings(config);
-  std::unique_ptr<Trace> trace = read_trace(config, settings.control.name);
   const CallSettings calls{.reproducible = field("reproducible"),
                            .has_precision = field("has_precision"),
                            .interprets = field("interprets")};
   Reservation reserved = take_reservation(config.attr("reservation"));
+  std::unique_ptr<Trace> trace = read_trace(config, settings.control.name, *reserved.pool);
   auto connections = std::make_unique<Connections>(std::move(reserved.context), field("rank"),
                                                    read_members(config), field("buffer_bytes"));
   new (self) Communicator(reserved.pool, std::move(connections), settings, std::move(trace), calls,

@@ -3,6 +3,7 @@
 
 #include "control/sockets.h"
 #include "engine/progress_thread.h"
+#include "engine/trace_file.h"
 #include "engine/trimmer.h"
 
 namespace plait {
@@ -18,6 +19,7 @@ struct Pool {
   ControlSockets control;
   ProgressThread progress_thread;
   Trimmer trimmer;
+  std::weak_ptr<TraceFile> trace_file;  // The bindings set it, under the GIL.
 };
 
 }  // namespace plait

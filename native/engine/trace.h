@@ -1,20 +1,16 @@
 // Adds a communicator's calls to a timeline in Chrome's JSON format, which Perfetto opens.
-//
-// All ranks share one file, which plait/runtime/monitor/tracing.py begins. Each addition, made
-// under a lock, leaves it whole, so that the trace of a job that is killed can be read too.
 #pragma once
 
-#include <condition_variable>
+#include <memory>
 #include <mutex>
-#include <thread>
 
 #include "engine/flight_recorder.h"
-#include "system/process.h"
+#include "engine/trace_file.h"
 
 namespace plait {
 
 struct TraceSettings {
-  Descriptor file;
+  std::shared_ptr<TraceFile> file;
   std::int64_t origin;  // The timeline's zero, in nanoseconds of the wall clock.
   int job_rank;
   std::string name;
@@ -29,6 +25,9 @@ class Trace {
   void add_end(const Request&, bool done);
   void add_wait(const Request&, const std::vector<int>& blockers);
 
+  // For the file: the events since the last call.
+  std::string take_text();
+
  private:
   struct Event {
     enum class Kind : std::uint8_t { done, failed, wait };
@@ -42,27 +41,22 @@ class Trace {
   };
 
   void add(Event::Kind, const Request&, std::vector<int> blockers);
-  void run();
   void spell(const Event&);
   unsigned track_for(const Event&);
   void begin(char phase, unsigned track, const std::string& name, Time);
   void name_track(unsigned track);
-  bool append(Duration timeout);
 
   const TraceSettings settings_;
   const Time zero_;
   const unsigned first_track_;
 
   std::mutex mutex_;
-  std::condition_variable wake_;
   std::vector<Event> events_;
   std::uint64_t dropped_ = 0;
-  bool stopping_ = false;
 
-  // The writer's own.
+  // Under the file's mutex.
   std::string text_;
   std::vector<Time> busy_until_;  // By track. Collectives have the first.
-  std::thread writer_;
 };
 
 }  // namespace plait

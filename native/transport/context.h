@@ -56,10 +56,10 @@ class OpenContexts {
     return found == doorbells_.end() ? nullptr : found->second;
   }
 
-  // Peers may be ahead of this process only with the first context.
+  // Not the same as not open: peers may use the first context before this process has it.
   bool has_closed(std::uint64_t number) const {
     std::lock_guard lock(mutex_);
-    return !doorbells_.contains(number) && (number != kFirstContext.number || next_ > number);
+    return number < next_ && !doorbells_.contains(number);
   }
 
   bool has_had_several() const {

@@ -68,6 +68,10 @@ def test_opening_a_communicator_takes_no_descriptor(transport):
     job.run(2, opening, env=transport)
 
 
+def test_traced_communicators_share_one_descriptor(tmp_path):
+    job.run(2, opening, env={"PLAIT_TRACE": str(tmp_path)})
+
+
 def started_again(comm):
     reverse = plait.init(rank=comm.size - 1 - comm.rank, size=comm.size)
     assert reverse.internal.pool is comm.internal.pool

@@ -1,4 +1,4 @@
-"""Opens the file of PLAIT_TRACE, which all ranks share. native/engine/trace.cpp adds to it."""
+"""Opens the file of PLAIT_TRACE, which all ranks share. native/engine/trace_file.cpp adds to it."""
 
 import fcntl
 import os
