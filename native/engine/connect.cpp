@@ -7,6 +7,9 @@ namespace plait {
 
 namespace {
 
+// Up to here, to look at all costs less than to keep track of those that are ready.
+constexpr std::size_t kFewLanes = 64, kFewSockets = 2;
+
 void find_ends(Step& step, Connections& connections) {
   for (Operand& source : step.sources) {
     if (source.where != Where::wire) continue;
@@ -50,14 +53,19 @@ void mark_bursts(std::vector<Step>& lane) {
 }  // namespace
 
 void connect(Plan& plan, Connections& connections) {
+  std::unordered_set<const Receiver*> sockets;
   for (std::vector<Step>& lane : plan.lanes) {
     for (Step& step : lane) {
       find_ends(step, connections);
       count_stores(step);
+      for (const Operand& source : step.sources) {
+        if (source.receiver && !source.receiver->has_own_memory) sockets.insert(source.receiver);
+      }
       step.converts = step.quantizes || std::ranges::any_of(step.sources, &Operand::quantized);
     }
     mark_bursts(lane);
   }
+  plan.tracks_ready_lanes = plan.lanes.size() > kFewLanes || sockets.size() > kFewSockets;
   if (plan.closing_barrier) connect(*plan.closing_barrier, connections);
 }
 

@@ -63,6 +63,7 @@ struct Plan {
   // barrier, twice. After the first, every payload has been received. After the second, no rank had
   // failed by then, and so let its caller change a payload that was still to be read.
   std::unique_ptr<Plan> closing_barrier = {};
+  bool tracks_ready_lanes = false;         // See ReadyLanes.
   Precision precision = Precision::exact;  // Of its quantized operands.
 };
 

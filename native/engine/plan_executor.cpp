@@ -44,6 +44,9 @@ inline void PlanExecutor::begin(const Plan& plan, const Blocks& blocks) {
   make_room(targets_, plan_->widest_step);
   for (std::size_t lane = 0; lane < unfinished_; ++lane) cursors_[lane] = {0, 0};
   scratch_.at_least(plan_->scratch_chunks * room_);
+  if (plan_->tracks_ready_lanes) [[unlikely]] {
+    ready_lanes_.start(unfinished_);
+  }
 }
 
 // The verifier has proved the plan for arrays that are apart, and perhaps for one overlay. Any
@@ -80,26 +83,57 @@ void PlanExecutor::separate_lists() {
   }
 }
 
+[[gnu::always_inline]] inline bool PlanExecutor::take_turn(const std::vector<Step>& lane,
+                                                           Cursor& at) {
+  if (at.slice == slices_) return false;
+  bool moved = false;
+  while (attempt(lane[at.step], at.slice)) {
+    moved = true;
+    if (++at.step < lane.size()) continue;
+    at.step = 0;
+    if (++at.slice == slices_) {
+      --unfinished_;
+    } else if (lane[0].action == Action::lend && loans_[lane[0].loan].ticket.message) {
+      // Or the borrower would stand idle while this rank works on its other lanes. A loan that
+      // ended at once is not hurried: the next is better staged in a buffer that was just read.
+      // The verifier has made sure that a reclaim follows, so there is a second step.
+      at.step = attempt(lane[0], at.slice);
+    }
+    break;
+  }
+  return moved;
+}
+
+[[gnu::noinline]] bool PlanExecutor::advance_ready_lanes() {
+  bool moved = false;
+  const std::uint64_t slices = slices_;
+  for (const std::uint32_t lane : ready_lanes_.take()) {
+    Cursor& at = cursors_[lane];
+    const std::uint64_t slice = at.slice;
+    if (take_turn(plan_->lanes[lane], at)) {
+      moved = true;
+      ready_lanes_.note_move(lane);
+    }
+    if (at.slice == slices_) continue;
+    const Step& step = plan_->lanes[lane][at.step];
+    if (const Dependency* unmet = find_unmet(step, at.slice)) {
+      ready_lanes_.await_lane(lane, unmet->lane);
+    } else if (at.slice != slice || !ready_lanes_.await_message(lane, step)) {
+      ready_lanes_.keep(lane);
+    }
+  }
+  // A block of a dynamic length has given finished lanes more to do.
+  if (slices_ != slices) ready_lanes_.start(plan_->lanes.size());
+  return moved;
+}
+
 bool PlanExecutor::advance() {
   bool moved = false;
-  Cursor* cursor = cursors_.data();
-  for (const std::vector<Step>& lane : plan_->lanes) {
-    Cursor& at = *cursor++;
-    if (at.slice == slices_) continue;
-    while (attempt(lane[at.step], at.slice)) {
-      moved = true;
-      if (++at.step < lane.size()) continue;
-      at.step = 0;
-      if (++at.slice == slices_) {
-        --unfinished_;
-      } else if (lane[0].action == Action::lend && loans_[lane[0].loan].ticket.message) {
-        // Or the borrower would stand idle while this rank works on its other lanes. A loan that
-        // ended at once is not hurried: the next is better staged in a buffer that was just read.
-        // The verifier has made sure that a reclaim follows, so there is a second step.
-        at.step = attempt(lane[0], at.slice);
-      }
-      break;
-    }
+  if (plan_->tracks_ready_lanes) [[unlikely]] {
+    moved = advance_ready_lanes();
+  } else {
+    Cursor* cursor = cursors_.data();
+    for (const std::vector<Step>& lane : plan_->lanes) moved |= take_turn(lane, *cursor++);
   }
   if (barriers_left_ && unfinished_ == 0) [[unlikely]] {
     --barriers_left_;
@@ -176,14 +210,15 @@ inline const Header* PlanExecutor::arrival(const Operand& source, const Span& sp
   return theirs;
 }
 
-inline bool PlanExecutor::may_start(const Step& step, std::uint64_t slice) const {
-  for (const auto& [lane, index, lag] : step.after) {
+inline const Dependency* PlanExecutor::find_unmet(const Step& step, std::uint64_t slice) const {
+  for (const Dependency& dependency : step.after) {
+    const auto& [lane, index, lag] = dependency;
     const Cursor& other = cursors_[lane];
     if (other.slice + lag < slice || (other.slice + lag == slice && other.step <= index)) {
-      return false;
+      return &dependency;
     }
   }
-  return true;
+  return nullptr;
 }
 
 inline bool PlanExecutor::attempt(const Step& step, std::uint64_t slice) {

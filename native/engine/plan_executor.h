@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "engine/ready_lanes.h"
 #include "engine/request.h"
 #include "engine/settings.h"
 
@@ -25,6 +26,9 @@ class PlanExecutor {
   // Gives each lane one turn, of at most one slice and the next one's loan. Returns whether any
   // step ran.
   bool advance();
+
+  // Whether the transports must be polled for it to learn of messages.
+  bool needs_poll() const { return ready_lanes_.awaits_messages(); }
 
   bool finished() const { return unfinished_ == 0; }
 
@@ -66,7 +70,10 @@ class PlanExecutor {
   std::uint64_t slices_of(std::uint64_t block_bytes) const;
   Header header_of(const Operand&, const Span&) const;
   const Header* arrival(const Operand& source, const Span&) const;
-  bool may_start(const Step&, std::uint64_t slice) const;
+  bool take_turn(const std::vector<Step>& lane, Cursor&);
+  bool advance_ready_lanes();
+  const Dependency* find_unmet(const Step&, std::uint64_t slice) const;
+  bool may_start(const Step& step, std::uint64_t slice) const { return !find_unmet(step, slice); }
   bool attempt(const Step&, std::uint64_t slice);
   bool hear(const Step&);
   bool discard(const Step&, const Span&);
@@ -102,6 +109,7 @@ class PlanExecutor {
   bool same_view_ = false;
   bool non_temporal_ = false;  // Copies to the output use non-temporal stores.
   std::vector<Cursor> cursors_;
+  ReadyLanes ready_lanes_;
   std::vector<OpenLoan> loans_;
   std::vector<const std::byte*> sources_;
   std::vector<std::byte*> targets_;

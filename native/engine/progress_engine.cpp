@@ -96,6 +96,9 @@ bool ProgressEngine::pass(bool all_p2p) {
 }
 
 inline bool ProgressEngine::advance_collective() {
+  if (executor_.needs_poll()) [[unlikely]] {
+    connections_->poll();
+  }
   const bool moved = executor_.advance();
   running_->moves += moved;
   // Once the call returns, nobody may be left to pass on what its senders still hold.

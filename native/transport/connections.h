@@ -24,6 +24,9 @@ class Connections {
   // Passes on what senders hold. Returns whether any bytes left.
   bool flush();
 
+  // See Receiver::report_to.
+  void poll() { pool.sockets.poll(); }
+
   // Stages the loans that peers have declined. Returns whether there were any.
   bool restage() {
     return status.declines.load(std::memory_order_relaxed) != declines_seen_ && restage_all();

@@ -23,7 +23,7 @@ ConnectionPool::ConnectionPool(int process, std::vector<PeerEndpoint> peers, con
       arena(own()),
       heap_space(std::make_shared<HeapSpace>(HeapSpace{own().memory, arena.end})),
       connector(process, key, addresses(endpoints), std::move(listeners)),
-      sockets(connector, contexts) {
+      sockets(connector, contexts, !endpoints[process].address.empty()) {
   if (fabric) fabric->serve(&contexts);
 }
 

@@ -12,6 +12,7 @@
 #include "constants.h"
 #include "kernels/copy.h"
 #include "system/clock.h"
+#include "transport/arrivals.h"
 
 namespace plait {
 
@@ -176,6 +177,10 @@ class Receiver : public Endpoint {
   // The next message, once all of it is here. The other methods work on that message.
   virtual const Header* peek() = 0;
 
+  // After a `peek` that found nothing: returns whether the transport will add the lane once
+  // something may have come. Connections::poll must be called meanwhile.
+  virtual bool report_to(Arrivals&, std::uint32_t /*lane*/) { return false; }
+
   virtual const std::byte* payload() = 0;
   virtual void copy_to(std::byte* target, std::size_t bytes) {
     copy_bytes(target, payload(), bytes);
@@ -193,6 +198,9 @@ class Receiver : public Endpoint {
   virtual void vouch() const {}
 
   virtual void release() = 0;
+
+  // Set by the engine until it has taken that report. `peek` need not look meanwhile.
+  bool is_awaited = false;
 };
 
 }  // namespace plait

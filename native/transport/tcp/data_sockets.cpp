@@ -1,6 +1,7 @@
 #include "transport/tcp/data_sockets.h"
 
 #include <linux/sockios.h>
+#include <sys/epoll.h>
 #include <sys/ioctl.h>
 
 #include <thread>
@@ -14,10 +15,23 @@ constexpr Duration kLongestLinger = 1s;
 bool has_unsent(const PeerSocket& socket) {
   int bytes = 0;
   pollfd ended{socket.fd.get(), POLLRDHUP, 0};
-  return !ioctl(ended.fd, SIOCOUTQNSD, &bytes) && bytes && !poll(&ended, 1, 0);
+  return !ioctl(ended.fd, SIOCOUTQNSD, &bytes) && bytes && !::poll(&ended, 1, 0);
 }
 
 }  // namespace
+
+DataSockets::DataSockets(TcpConnector& connector, const OpenContexts& contexts, bool is_needed)
+    : connector(connector),
+      epoll(is_needed ? epoll_create1(EPOLL_CLOEXEC) : -1),
+      contexts_(contexts) {}
+
+void DataSockets::poll() {
+  epoll_event events[64];
+  const int count = epoll_wait(epoll.get(), events, std::size(events), 0);
+  for (int index = 0; index < count; ++index) {
+    static_cast<SocketReader*>(events[index].data.ptr)->note_event();
+  }
+}
 
 DataSocket& DataSockets::get(int process, unsigned number) {
   std::lock_guard lock(mutex_);

@@ -18,14 +18,16 @@ struct DataSocket {
 // Any thread may use it.
 class DataSockets {
  public:
-  DataSockets(TcpConnector& connector, const OpenContexts& contexts)
-      : connector(connector), contexts_(contexts) {}
+  DataSockets(TcpConnector&, const OpenContexts&, bool is_needed);
 
   // It lasts as long as this does, and opens on its first send.
   DataSocket& get(int process, unsigned number);
 
   // See SocketReader::close.
   void close(std::uint64_t context);
+
+  // Tells the readers that have asked for it that their sockets can be read.
+  void poll();
 
   // For the control thread, which `on_notice` must wake.
   std::vector<std::pair<int, FlowNotice>> take_notices();
@@ -36,6 +38,7 @@ class DataSockets {
   void linger();
 
   TcpConnector& connector;
+  const Descriptor epoll;  // Without one, sockets are polled one by one.
 
  private:
   std::vector<DataSocket*> all();

@@ -1,5 +1,6 @@
 #include "transport/tcp/reader.h"
 
+#include <sys/epoll.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -22,6 +23,11 @@ constexpr std::size_t kPauseFrom = 2 * kResumeBelow;
 
 // The control thread has other things to do. A sender that is still held up asks again.
 constexpr std::size_t kMaxDrainedBytes = 8 << 20;
+
+void ring(SocketReader::Inbox& inbox) {
+  if (inbox.arrivals) std::exchange(inbox.arrivals, nullptr)->add(inbox.lane);
+  inbox.doorbell->ring();
+}
 
 }  // namespace
 
@@ -80,6 +86,27 @@ void SocketReader::release(Inbox& inbox) {
   }
 }
 
+bool SocketReader::report_to(Inbox& inbox, Arrivals& arrivals, std::uint32_t lane,
+                             const Descriptor& epoll) {
+  std::lock_guard lock(mutex_);
+  if (!inbox.is_waiting || !inbox.messages.empty() || broken_) return false;
+  if (!is_armed_) {
+    epoll_event event{EPOLLIN | EPOLLONESHOT, {.ptr = this}};
+    const int change = is_in_epoll_ ? EPOLL_CTL_MOD : EPOLL_CTL_ADD;
+    if (epoll_ctl(epoll.get(), change, socket_.fd.get(), &event)) return false;
+    is_in_epoll_ = is_armed_ = true;
+  }
+  inbox.arrivals = &arrivals;
+  inbox.lane = lane;
+  return true;
+}
+
+void SocketReader::note_event() {
+  std::lock_guard lock(mutex_);
+  is_armed_ = false;
+  wake_waiters();
+}
+
 void SocketReader::drain() {
   std::lock_guard lock(mutex_);
   if (socket_.state() != PeerSocket::State::open) return;
@@ -91,7 +118,7 @@ void SocketReader::drain() {
 void SocketReader::wake_waiters() {
   for (Inbox* waiter : waiters_) {
     waiter->is_waiting = false;
-    waiter->doorbell->ring();
+    ring(*waiter);
   }
   waiters_.clear();
 }
@@ -138,7 +165,7 @@ void SocketReader::deliver(const Inbox* own) {
     Message& message = inbox.messages.emplace_back(
         Message{header, landing_ ? landing_ : buffer_.data() + begin_, std::move(aside_)});
     if (!landing_ && header.length) borrower_ = &message;
-    if (&inbox != own) inbox.doorbell->ring();
+    if (&inbox != own) ring(inbox);
     if ((inbox.bytes += header.length + kMessageOverhead) >= kPauseFrom &&
         !std::exchange(inbox.is_paused, true)) {
       notify_(FlowNotice::Kind::pause, inbox.context);

@@ -32,6 +32,8 @@ class SocketReader {
     std::list<Message> messages = {};
     std::size_t bytes = 0;
     bool is_paused = false, is_waiting = false;
+    Arrivals* arrivals = nullptr;  // If not null, it is to get `lane` when the inbox is next rung.
+    std::uint32_t lane = 0;
   };
 
   // See Receiver::expect.
@@ -58,6 +60,10 @@ class SocketReader {
   Found peek(Inbox&, const Expected&);
   void release(Inbox&);
 
+  // See Receiver::report_to. The socket joins the epoll set, for one event that points at this.
+  bool report_to(Inbox&, Arrivals&, std::uint32_t lane, const Descriptor& epoll);
+  void note_event();
+
   // Sets aside all that the socket holds.
   void drain();
 
@@ -79,6 +85,7 @@ class SocketReader {
   std::unordered_map<std::uint64_t, std::shared_ptr<Inbox>> inboxes_;
   std::vector<Inbox*> waiters_;  // They found no message, and may be asleep on the socket.
   bool broken_ = false;
+  bool is_in_epoll_ = false, is_armed_ = false;
 
   Buffer buffer_;
   std::size_t room_ = 0, begin_ = 0, end_ = 0;

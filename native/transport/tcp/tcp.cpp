@@ -102,6 +102,7 @@ class TcpReceiver final : public Receiver {
   TcpReceiver(const Route& route, DataSockets& sockets)
       : Receiver(route.peer, route.channel),
         connector_(sockets.connector),
+        epoll_(sockets.epoll),
         data_(sockets.get(route.theirs.process, socket_number(route.theirs, route.own, channel))),
         back_(connector_.socket_for(route.theirs.process,
                                     socket_number(route.own, route.theirs, channel))),
@@ -113,6 +114,7 @@ class TcpReceiver final : public Receiver {
 
   const Header* peek() override {
     if (found_.message) return &found_.message->header;
+    if (is_awaited) return nullptr;
     // The sender writes nothing until the way back is open too.
     if (!is_open(data_.socket) || !is_open(back_)) [[unlikely]] {
       connector_.check();
@@ -120,6 +122,11 @@ class TcpReceiver final : public Receiver {
     }
     found_ = data_.reader.peek(*inbox_, expected_);
     return found_.message ? &found_.message->header : nullptr;
+  }
+
+  bool report_to(Arrivals& arrivals, std::uint32_t lane) override {
+    return !found_.message && is_open(data_.socket) &&
+           data_.reader.report_to(*inbox_, arrivals, lane, epoll_);
   }
 
   const std::byte* payload() override { return found_.message->payload; }
@@ -139,6 +146,7 @@ class TcpReceiver final : public Receiver {
   }
 
   void watch(std::vector<pollfd>& fds) const override {
+    if (is_awaited) return fds.push_back({epoll_.get(), POLLIN, 0});
     if (is_open(data_.socket) && !found_.is_broken)
       fds.push_back({data_.socket.fd.get(), POLLIN, 0});
   }
@@ -155,6 +163,7 @@ class TcpReceiver final : public Receiver {
 
  private:
   TcpConnector& connector_;
+  const Descriptor& epoll_;
   DataSocket& data_;
   const PeerSocket& back_;
   const std::shared_ptr<SocketReader::Inbox> inbox_;

@@ -80,6 +80,7 @@ struct Party {
   // The exceptions are those that the progress engine takes for a verdict.
   bool advance() try {
     if (stopped) return false;
+    connections->poll();
     const bool moved = connections->flush() | p2p.advance(true) | (busy() && executor.advance());
     std::vector<Endpoint*> blockers;
     if (busy()) executor.find_blockers(blockers);
