@@ -39,6 +39,7 @@ enum class Rounding : std::uint8_t {
   any = 0,
   seldom = 1,
   once = 2,
+  wide = 3,
 };
 
 enum class Collective : std::uint8_t {
@@ -106,6 +107,7 @@ inline constexpr const char* kPrecisionNames[] = {
 
 inline constexpr std::size_t kChannelLimit = 64;
 inline constexpr std::size_t kCellMessageBytes = 4096;
+inline constexpr std::size_t kWhereBits = 3;
 inline constexpr std::size_t kScaleBlock = 32;
 inline constexpr std::size_t kChunkMultiple = 64;
 inline constexpr std::size_t kQuantizedChunkMultiple = 128;

@@ -31,6 +31,7 @@ NAMED = {
 SIZES = {
     "kChannelLimit": plan.CHANNEL_LIMIT,
     "kCellMessageBytes": plan.CELL_MESSAGE_BYTES,
+    "kWhereBits": plan.WHERE_BITS,
     "kScaleBlock": plan.SCALE_BLOCK,
     "kChunkMultiple": plan.chunk_multiple(plan.Precision.exact),
     "kQuantizedChunkMultiple": plan.chunk_multiple(plan.Precision.fp8),

@@ -239,6 +239,8 @@ inline void Invocation::take_operator(const ElementType& type) {
   const bool is_integer = kind <= DataType::uint64;
   if (kind == DataType::bfloat16) {
     key_.rounding = Rounding::seldom;
+  } else if (chosen != Operator::prod && find_widening_codec(kind)) {
+    key_.rounding = Rounding::wide;
   } else if (is_quantized || (is_integer && chosen == Operator::avg)) {
     key_.rounding = Rounding::once;
   }
@@ -397,6 +399,8 @@ void Invocation::plan(Collective collective, const ElementType* type, const Shap
                          : communicator_.plans.find(communicator_, key_, request_.blocks.longest);
   if (plan.precision != Precision::exact) [[unlikely]] {
     request_.codec = find_codec(type->arithmetic, plan.precision);
+  } else if (plan.widens) [[unlikely]] {
+    request_.codec = find_widening_codec(type->arithmetic);
   }
   Call& call = request_.call;
   if (call.op == static_cast<int>(Operator::avg) && type->arithmetic <= DataType::uint64 &&

@@ -44,6 +44,80 @@ Step read_step(nb::handle record) {
   return step;
 }
 
+// `Numbers` in plait/compiler/plan.py: one for each step of a sweep, or one for them all.
+class Numbers {
+ public:
+  Numbers(nb::handle record, const char* name) {
+    const nb::object value = record.attr(name);
+    if (PyLong_Check(value.ptr())) {
+      all_ = nb::cast<std::uint32_t>(value);
+    } else {
+      for (nb::handle number : value) each_.push_back(nb::cast<std::uint32_t>(number));
+    }
+  }
+
+  bool is_single() const { return each_.empty(); }
+  std::uint32_t operator[](std::size_t step) const { return is_single() ? all_ : each_.at(step); }
+
+ private:
+  std::uint32_t all_ = 0;
+  std::vector<std::uint32_t> each_;
+};
+
+void add_operand(nb::handle record, const std::vector<Step*>& steps,
+                 std::vector<Operand> Step::*side) {
+  const Fields field{record};
+  const Numbers codes(record, "codes");
+  const std::uint32_t channel = field("channel");
+  const bool quantized = field("quantized");
+  for (std::size_t i = 0; i < steps.size(); ++i) {
+    const auto where = static_cast<Where>(codes[i] & ((1 << kWhereBits) - 1));
+    (steps[i]->*side).push_back({where, codes[i] >> kWhereBits, channel, quantized});
+  }
+}
+
+// As `BoundSweep.at` in plait/compiler/plan.py.
+void read_sweep(nb::handle record, std::vector<std::vector<Step>>& lanes) {
+  const Fields field{record};
+  const Numbers lane(record, "lane"), position(record, "position");
+  const Numbers block(record, "block"), part(record, "part");
+  Step model{Action::move, field("side"), 0, 0, field("divisor"), 0, {}, {}, {}};
+  model.quantizes = field("quantizes");
+  std::vector<Step*> steps(nb::cast<std::size_t>(record.attr("steps")));
+  for (std::size_t i = 0; i < steps.size(); ++i) {
+    Step& step = lanes.at(lane[i]).at(position[i]) = model;
+    step.block = block[i];
+    step.part = part[i];
+    steps[i] = &step;
+  }
+  for (nb::handle source : record.attr("sources")) add_operand(source, steps, &Step::sources);
+  for (nb::handle target : record.attr("targets")) add_operand(target, steps, &Step::targets);
+  for (nb::handle other : record.attr("after")) {
+    const Fields dependency{other};
+    const std::uint32_t theirs = dependency("lane"), lag = dependency("lag");
+    const Numbers awaited(other, "steps");
+    for (std::size_t i = 0; i < (awaited.is_single() ? 1 : steps.size()); ++i) {
+      steps[i]->after.push_back({theirs, awaited[i], lag});
+    }
+  }
+}
+
+std::vector<std::vector<Step>> read_lanes(nb::handle record) {
+  std::vector<std::vector<Step>> lanes;
+  if (nb::hasattr(record, "sweeps")) {
+    for (nb::handle length : record.attr("lengths")) {
+      lanes.emplace_back(nb::cast<std::size_t>(length));
+    }
+    for (nb::handle sweep : record.attr("sweeps")) read_sweep(sweep, lanes);
+    return lanes;
+  }
+  for (nb::handle lane : record) {
+    std::vector<Step>& steps = lanes.emplace_back();
+    for (nb::handle step : lane) steps.push_back(read_step(step));
+  }
+  return lanes;
+}
+
 Plan read_plan(nb::handle record) {
   const Fields field{record};
   Plan plan{nb::cast<std::string>(record.attr("name")),
@@ -61,12 +135,10 @@ Plan read_plan(nb::handle record) {
             field("reads_output"),
             field("is_alltoallv"),
             nb::cast<decltype(Plan::overlay)>(record.attr("overlay")),
-            {}};
-  for (nb::handle lane : record.attr("lanes")) {
-    std::vector<Step>& steps = plan.lanes.emplace_back();
-    for (nb::handle step : lane) {
-      const Step& added = steps.emplace_back(read_step(step));
-      const std::uint32_t operands = added.sources.size() + added.targets.size();
+            read_lanes(record.attr("lanes"))};
+  for (const std::vector<Step>& lane : plan.lanes) {
+    for (const Step& step : lane) {
+      const std::uint32_t operands = step.sources.size() + step.targets.size();
       plan.widest_step = std::max(plan.widest_step, operands);
     }
   }
@@ -74,6 +146,7 @@ Plan read_plan(nb::handle record) {
     plan.closing_barrier = std::make_unique<Plan>(read_plan(record.attr("closing_barrier")));
   }
   plan.precision = field("precision");
+  plan.widens = field("widens");
   return plan;
 }
 
@@ -95,7 +168,13 @@ std::uint32_t Plans::number_of(nb::handle algorithm) {
   return number;
 }
 
-const std::vector<Plans::Range>& Plans::table(Communicator& communicator, const PlanKey& key,
+void Plans::load(Communicator& communicator, Range& range) {
+  auto plan = std::make_unique<Plan>(read_plan(range.record));
+  communicator.engine().connect(*plan);
+  range.plan = std::move(plan);
+}
+
+std::vector<Plans::Range>& Plans::table(Communicator& communicator, const PlanKey& key,
                                               std::uint64_t packed) {
   if (const auto found = tables_.find(packed); found != tables_.end()) return found->second;
   const nb::tuple arguments =
@@ -113,9 +192,7 @@ const std::vector<Plans::Range>& Plans::table(Communicator& communicator, const 
   }
   std::vector<Range> ranges;
   for (nb::handle choice : choices) {
-    Plan& plan = plans_.emplace_back(read_plan(choice[1]));
-    communicator.engine().connect(plan);
-    ranges.push_back({nb::cast<std::uint64_t>(choice[0]), &plan});
+    ranges.push_back({nb::cast<std::uint64_t>(choice[0]), choice[1], nullptr});
   }
   ranges.at(ranges.size() - 1).up_to = std::numeric_limits<std::uint64_t>::max();
   return tables_.try_emplace(packed, std::move(ranges)).first->second;

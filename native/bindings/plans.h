@@ -1,7 +1,7 @@
 // The plans that Python has chosen, kept by range of lengths.
 #pragma once
 
-#include <list>
+#include <memory>
 #include <unordered_map>
 #include <vector>
 
@@ -45,8 +45,11 @@ class Plans {
       last_ = &table(communicator, key, packed);
       last_packed_ = packed;
     }
-    const Range* range = last_->data();
+    Range* range = last_->data();
     while (block_bytes > range->up_to) ++range;
+    if (!range->plan) [[unlikely]] {
+      load(communicator, *range);
+    }
     return *range->plan;
   }
 
@@ -55,17 +58,19 @@ class Plans {
  private:
   struct Range {
     std::uint64_t up_to;
-    const Plan* plan;
+    nb::object record;  // Python's, which communicators of one shape share.
+    // From the range's first call on, so that a plan which never runs takes no memory or peers.
+    std::unique_ptr<const Plan> plan;
   };
 
   std::uint32_t number_of(nb::handle algorithm);
-  const std::vector<Range>& table(Communicator&, const PlanKey&, std::uint64_t packed);
+  static void load(Communicator&, Range&);
+  std::vector<Range>& table(Communicator&, const PlanKey&, std::uint64_t packed);
 
-  std::list<Plan> plans_;
   std::unordered_map<std::uint64_t, std::vector<Range>> tables_;
   nb::dict algorithms_;
   std::uint64_t last_packed_ = 0;
-  const std::vector<Range>* last_ = nullptr;
+  std::vector<Range>* last_ = nullptr;
 };
 
 }  // namespace plait

@@ -64,6 +64,7 @@ struct Plan {
   // failed by then, and so let its caller change a payload that was still to be read.
   std::unique_ptr<Plan> closing_barrier = {};
   Precision precision = Precision::exact;  // Of its quantized operands.
+  bool widens = false;  // Its "quantized" operands are partial sums, twice as long as plain ones.
 };
 
 }  // namespace plait

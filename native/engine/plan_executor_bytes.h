@@ -80,7 +80,8 @@ inline void PlanExecutor::store(const Operand& place, const Span& span, const st
 }
 
 inline std::byte* PlanExecutor::spare_room(unsigned index) {
-  return spares_.at_least((plan_->widest_step + 1) * room_) + index * room_;
+  // A widened result is the last of a step's spares, and takes the room of two.
+  return spares_.at_least((plan_->widest_step + 1 + plan_->widens) * room_) + index * room_;
 }
 
 inline void PlanExecutor::copy(const Step& step, const Span& span, bool borrows) {

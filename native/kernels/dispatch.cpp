@@ -103,7 +103,12 @@ Kernel find_kernel(DataType type, Operator op) {
 
 const Codec* find_codec(DataType type, Precision precision) {
   static const auto select = best_set().select_codec;
-  return select(type, precision);
+  return precision == Precision::exact ? nullptr : select(type, precision);
+}
+
+const Codec* find_widening_codec(DataType type) {
+  static const auto select = best_set().select_codec;
+  return select(type, Precision::exact);
 }
 
 // From Zen 5 on, `rep movsb` does so at any length and alignment. It fills a staging buffer twice

@@ -91,6 +91,32 @@ struct Unscaled {
   }
 };
 
+// The elements of a float8 format, in order.
+template <class Format>
+struct Bytewise {
+  static constexpr std::size_t kCodeBytes = 1, kScaleBytes = 0;
+
+  PLAIT_INLINE static ScaleBlock read(const std::byte* codes, const std::byte*) {
+    ScaleBlock block;
+    PLAIT_UNROLL
+    for (std::size_t i = 0; i < kBlockVectors; ++i)
+      block.parts[i] = Format::Codec::decode(as<Words>(bytes_to_ints(codes + i * kLanes<Ints>)));
+    return block;
+  }
+
+  PLAIT_INLINE static void write(const ScaleBlock& block, std::int32_t, std::byte* codes,
+                                 std::byte*) {
+    PLAIT_UNROLL
+    for (std::size_t first = 0; first < kBlockVectors; first += kSaturated) {
+      Ints values[kSaturated];  // As signed bytes, which saturation leaves as they are.
+      PLAIT_UNROLL
+      for (std::size_t i = 0; i < kSaturated; ++i)
+        values[i] = as<Ints>(Format::Codec::encode(block.parts[first + i]) << 24) >> 24;
+      store(codes + first * kLanes<Floats>, saturate(values));
+    }
+  }
+};
+
 // E4M3FN codes. The scale is a power of two, stored as its float32 exponent field.
 struct Fp8 {
   static constexpr std::size_t kCodeBytes = 1, kScaleBytes = 1;

@@ -177,6 +177,11 @@ struct Float8 {
   }
 };
 
+using E4M3Fn = Float8<3, 7, Specials::fn>;
+using E4M3Fnuz = Float8<3, 8, Specials::fnuz>;
+using E5M2 = Float8<2, 15, Specials::ieee>;
+using E5M2Fnuz = Float8<2, 16, Specials::fnuz>;
+
 // Part 0 holds the first half of the elements, in order: complex32 needs neighbours side by side.
 struct Float16 {
   using Value = Floats;

@@ -35,4 +35,9 @@ struct Codec {
 // bfloat16 or float16.
 const Codec* find_codec(DataType, Precision);
 
+// The same arithmetic, with codes that are twice as long as an element and have float32's range,
+// for partial sums that must not overflow: float32 for float16, and bfloat16 for float8. Null for
+// other types.
+const Codec* find_widening_codec(DataType);
+
 }  // namespace plait

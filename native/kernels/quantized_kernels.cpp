@@ -136,9 +136,30 @@ const Codec* scaled(Precision precision) {
   return nullptr;
 }
 
+template <class Format>
+constexpr const Codec* kWidenedFloat8 = &kCodec<Bytewise<Format>, Unscaled<OrderedBFloat16>>;
+
+const Codec* widening(DataType type) {
+  switch (type) {
+    case DataType::float16:
+      return &kCodec<Unscaled<Float16>, Unscaled<Native<float>>>;
+    case DataType::float8_e4m3fn:
+      return kWidenedFloat8<E4M3Fn>;
+    case DataType::float8_e4m3fnuz:
+      return kWidenedFloat8<E4M3Fnuz>;
+    case DataType::float8_e5m2:
+      return kWidenedFloat8<E5M2>;
+    case DataType::float8_e5m2fnuz:
+      return kWidenedFloat8<E5M2Fnuz>;
+    default:
+      return nullptr;
+  }
+}
+
 }  // namespace
 
 const Codec* PLAIT_SELECT(DataType type, Precision precision) {
+  if (precision == Precision::exact) return widening(type);
   const bool halves = precision == Precision::bf16;
   switch (type) {
     case DataType::float32:

@@ -17,6 +17,7 @@ Kernel select_baseline(DataType type, Operator op);
 Kernel select_avx2(DataType type, Operator op);
 Kernel select_avx512(DataType type, Operator op);
 
+// For `exact`, the codec that widens.
 const Codec* select_baseline(DataType type, Precision precision);
 const Codec* select_avx2(DataType type, Precision precision);
 const Codec* select_avx512(DataType type, Precision precision);

@@ -132,13 +132,13 @@ Kernel PLAIT_SELECT(DataType type, Operator op) {
     case DataType::uint64:
       return for_integer<std::uint64_t>(op);
     case DataType::float8_e4m3fn:
-      return for_float<Float8<3, 7, Specials::fn>>(op);
+      return for_float<E4M3Fn>(op);
     case DataType::float8_e4m3fnuz:
-      return for_float<Float8<3, 8, Specials::fnuz>>(op);
+      return for_float<E4M3Fnuz>(op);
     case DataType::float8_e5m2:
-      return for_float<Float8<2, 15, Specials::ieee>>(op);
+      return for_float<E5M2>(op);
     case DataType::float8_e5m2fnuz:
-      return for_float<Float8<2, 16, Specials::fnuz>>(op);
+      return for_float<E5M2Fnuz>(op);
     case DataType::bfloat16:
       return for_float<BFloat16>(op);
     case DataType::float16:

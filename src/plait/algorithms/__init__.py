@@ -36,6 +36,7 @@ _LIBRARY: tuple[Algorithm | Composer, ...] = (
     direct.direct_all_to_all,
     *hierarchical.COMPOSERS,
     *ordered.FOLDS,
+    *ordered.SEGMENTED_FOLDS,
     *ordered.RELAYS,
 )
 

@@ -12,7 +12,7 @@ from plait.topology import Topology
 
 # A flat schedule is compiled for all ranks, which takes too long beyond these counts.
 MAX_FLAT = 16
-MAX_DIRECT = 32  # For one with few steps between a rank's input and its output.
+MAX_DIRECT = 32  # For one with a step or two for each rank, or with symmetry.
 
 
 class Situation(NamedTuple):
@@ -28,6 +28,12 @@ class Situation(NamedTuple):
     @property
     def ranks(self) -> int:
         return self.topology.ranks
+
+    @property
+    def is_planned_by_symmetry(self) -> bool:
+        """Whether flat algorithms are compiled for one rank, since all have the same links."""
+        is_uniform = self.topology.most_per_host in (1, self.ranks)
+        return is_uniform and MAX_FLAT < self.ranks <= MAX_DIRECT
 
     @property
     def has_levels(self) -> bool:

@@ -1,6 +1,6 @@
 """Direct data access: every chunk goes straight to the rank that needs it."""
 
-from plait.algorithms.applicability import MAX_DIRECT, Situation, applies
+from plait.algorithms.applicability import MAX_DIRECT, MAX_FLAT, Situation, applies
 from plait.language import (
     INPUT,
     OUTPUT,
@@ -16,6 +16,7 @@ from plait.language import (
     Scatter,
     algorithm,
 )
+from plait.language.symmetry import owners, symmetric
 
 
 def _within_reach(situation: Situation) -> bool:
@@ -23,25 +24,32 @@ def _within_reach(situation: Situation) -> bool:
     return situation.ranks <= MAX_DIRECT
 
 
+def _for_all_pairs(situation: Situation) -> bool:
+    """Beyond a few ranks, only symmetry makes a message for every pair quick to compile."""
+    return situation.ranks <= MAX_FLAT or situation.is_planned_by_symmetry
+
+
 def _from_root(p: Program) -> list[int]:
     """The ranks in rotation. The compiler rotates only where several send to one."""
     return [*p.ranks[p.root :], *p.ranks[: p.root]]
 
 
-@applies(_within_reach)
+@applies(_for_all_pairs)
+@symmetric
 @algorithm(AllReduce, chunks=1)
 def one_shot(p: Program) -> None:
     """Each rank sums everyone's whole input."""
-    for rank in p.ranks:
+    for rank in owners(p):
         inputs = [p.chunk(peer, INPUT, 0) for peer in p.ranks]
         p.reduce(inputs, into=p.chunk(rank, OUTPUT, 0))
 
 
-@applies(_within_reach)
+@applies(_for_all_pairs)
+@symmetric
 @algorithm(AllReduce)
 def two_shot(p: Program) -> None:
     """Each rank sums one share of everyone's input, then hands the sum to all."""
-    for owner in p.ranks:
+    for owner in owners(p):
         shares = [p.chunk(peer, INPUT, owner) for peer in p.ranks]
         total = p.reduce(shares, into=p.chunk(owner, OUTPUT, owner))
         for peer in p.ranks:
@@ -55,7 +63,7 @@ def direct_reduce(p: Program) -> None:
     p.reduce([p.chunk(peer, INPUT, 0) for peer in p.ranks], into=p.chunk(p.root, OUTPUT, 0))
 
 
-@applies(_within_reach)
+@applies(lambda situation: situation.ranks <= MAX_FLAT)
 @algorithm(Reduce, name="two_shot")
 def two_shot_reduce(p: Program) -> None:
     """Each rank sums one share of everyone's input, then hands the sum to the root."""
@@ -75,11 +83,12 @@ def direct_broadcast(p: Program) -> None:
         p.chunk(p.root, INPUT, 0).copy(rank, OUTPUT, 0)
 
 
-@applies(_within_reach)
+@applies(_for_all_pairs)
+@symmetric
 @algorithm(AllGather, name="direct")
 def direct_all_gather(p: Program) -> None:
     """Each rank hands its input to every rank."""
-    for owner in p.ranks:
+    for owner in owners(p):
         for rank in p.ranks:
             p.chunk(owner, INPUT, 0).copy(rank, OUTPUT, owner)
 
@@ -92,11 +101,12 @@ def direct_gather(p: Program) -> None:
         p.chunk(owner, INPUT, 0).copy(p.root, OUTPUT, owner)
 
 
-@applies(_within_reach)
+@applies(_for_all_pairs)
+@symmetric
 @algorithm(ReduceScatter, name="direct")
 def direct_reduce_scatter(p: Program) -> None:
     """Each rank sums its own share of everyone's input."""
-    for owner in p.ranks:
+    for owner in owners(p):
         shares = [p.chunk(peer, INPUT, owner) for peer in p.ranks]
         p.reduce(shares, into=p.chunk(owner, OUTPUT, 0))
 
@@ -109,10 +119,11 @@ def direct_scatter(p: Program) -> None:
         p.chunk(p.root, INPUT, owner).copy(owner, OUTPUT, 0)
 
 
-@applies(_within_reach, alltoallv=True)
+@applies(_for_all_pairs, alltoallv=True)
+@symmetric
 @algorithm(AllToAll, name="direct")
 def direct_all_to_all(p: Program) -> None:
     """Each rank hands each rank its share."""
-    for sender in p.ranks:
+    for sender in owners(p):
         for receiver in p.ranks:
             p.chunk(sender, INPUT, receiver).copy(receiver, OUTPUT, sender)

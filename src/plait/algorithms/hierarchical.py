@@ -1,206 +1,191 @@
 """Hierarchies: the other families, applied within hosts, between them, and within them again.
 
-Ranks are dealt into groups, first by host. The ranks at one position in every group form a rail,
-which does the work between groups for its share of the data. A rail that is still long is dealt
-into groups in turn, so no phase has many ranks. There are as many rails as the smallest group has
-ranks, and a rank beyond that works through the one that is that many places before it.
+`levels.py` has the groups and rails. A rank writes only the phases that it takes part in.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, reduce
-from itertools import groupby, pairwise
-from operator import or_
-from typing import NamedTuple
 
 from plait.algorithms import butterfly, direct, ring, tree
-from plait.algorithms.applicability import MAX_DIRECT, Condition, Situation, applies
+from plait.algorithms.applicability import MAX_FLAT, Condition, Situation, applies
+from plait.algorithms.levels import WIDEST, Level, lowest_level
 from plait.language import AllGather, AllReduce, AllToAll, Broadcast, Reduce, ReduceScatter
-from plait.language.composition import EMPTY, Bundle, Composer, Composition, Phase
+from plait.language.bundles import EMPTY, Bundle, span
+from plait.language.collectives import REDUCTIONS
+from plait.language.composition import Composer, Composition, Exchange, Phase
 from plait.language.program import Algorithm
 from plait.topology import Topology
 
-# The most ranks in a phase: most schedules grow with the square of their rank count.
-_WIDEST = 16
-_WIDEST_TREE = 256
+_WIDEST_TREE = 256  # A tree or a chain has only a few steps for each rank.
 
 # A butterfly of this radix does what Bruck's algorithm does: few messages, each with many blocks.
 _RADIX = 4
 
-_LAST_STAGE = 1 << 10  # Stages count up from zero on the way out, and up to this on the way back.
-
-
-class _Member(NamedTuple):
-    """A rank, and as masks the ranks that it stands for as a sender and as a receiver."""
-
-    rank: int
-    senders: int
-    receivers: int
-
-
-_Group = Sequence[_Member]
-
-
-class _Level(NamedTuple):
-    depth: int = 0
-    sharing: int = 1
+LAST_STAGE = 1 << 10  # Stages count up from zero on the way out, and up to this on the way back.
 
 
 @dataclass(frozen=True)
 class _Style:
     top: Algorithm  # Between the last groups.
-    width: int = _WIDEST  # Of a group of hosts.
+    width: int = WIDEST  # Of a group of hosts.
     rings: bool = False  # Within groups of hosts.
     leaders: bool = False  # All-reduce uses one rail only.
 
 
 class _Writer:
-    def __init__(self, style: _Style, topology: Topology) -> None:
-        self.style = style
-        self.hosts = topology.hosts
-        self.phases: list[Phase] = []
+    """Each collective's method writes one level, and returns how many rails go on from it."""
 
-    def all_reduce(self, members: _Group, level: _Level, first: int = 0) -> int:
-        """Uses the parts from `first` on, and returns the next."""
-        if not (groups := self._deal(members)):
-            end = first + self.style.top.parts(len(members))
-            self._add(self.style.top, members, [_span(first, end)], level)
-            return end
-        rails = list(zip(*groups, strict=False))[: 1 if self.style.leaders else None]
-        edges, below = [first], self._below(level, groups, len(rails))
-        for rail in rails:
-            edges.append(self.all_reduce(rail, below, edges[-1]))
-        shares = [_span(*edge) for edge in pairwise(edges)]
-        for group in groups:
-            if len(rails) == 1:
-                self._add(direct.direct_reduce, group, shares, level)
-                self._add(direct.direct_broadcast, group, shares, level, back=True)
-            else:
-                self._add(self._scatters(group), group, _padded(shares, group), level)
-                self._add(self._gathers(group), group, _padded(shares, group), level, back=True)
-        return edges[-1]
+    def __init__(self, style: _Style, level: Level, rank: int) -> None:
+        self._style, self._rank = style, rank
+        self._phases: list[Phase] = []
+        self._sharing = self._copies = 1  # Of the present level: on a host, and in the job.
+        self._first = 0  # The first part of an all-reduce that its rail has.
+        self._enter(level)
 
-    def all_gather(self, members: _Group, level: _Level) -> None:
-        if not (groups := self._deal(members)):
-            return self._add(self.style.top, members, _blocks(members), level)
-        rails = self._fold(direct.direct_gather, groups, level)
-        for rail in rails:
-            self.all_gather(rail, self._below(level, groups, len(rails)))
-        shares = _blocks([_joined(rail) for rail in rails])
-        for group in groups:
-            self._add(self._gathers(group), group, _padded(shares, group), level, back=True)
+    def phases(self, write: Callable[["_Writer"], int]) -> tuple[Phase, ...]:
+        while self._place < (rails := write(self)) and not self._level.is_top:
+            level = self._level
+            self._sharing *= rails if level.is_near(range(level.edges[1])) else 1
+            self._copies *= rails
+            self._enter(level.rail(self._place))
+        return tuple(sorted(self._phases, key=lambda phase: phase.stage))
 
-    def reduce_scatter(self, members: _Group, level: _Level) -> None:
-        if not (groups := self._deal(members)):
-            return self._add(self.style.top, members, _blocks(members), level)
-        rails = self._fold(direct.direct_scatter, groups, level)
-        shares = _blocks([_joined(rail) for rail in rails])
-        for group in groups:
-            self._add(self._scatters(group), group, _padded(shares, group), level)
-        for rail in rails:
-            self.reduce_scatter(rail, self._below(level, groups, len(rails)))
+    def _enter(self, level: Level) -> None:
+        self._level, self._group = level, level.group_of(self._rank)
+        self._place = level.member(self._rank) - self._group.start
 
-    def all_to_all(self, members: _Group, level: _Level) -> None:
-        if not (groups := self._deal(members)):
-            bundles = [Bundle(a.senders, b.receivers) for a in members for b in members]
-            return self._add(self.style.top, members, bundles, level)
-        rails = self._fold(direct.direct_scatter, groups, level, _joined(members).senders)
-        shares = [_joined(rail).receivers for rail in rails]
-        for group in groups:
-            columns = shares + [0] * (len(group) - len(rails))
-            bundles = [Bundle(a.senders, b) for a in group for b in columns]
-            self._add(direct.direct_all_to_all, group, bundles, level)
-        held = [_joined(group).senders for group in groups]
-        for rail in rails:
-            carriers = [m._replace(senders=rows) for m, rows in zip(rail, held, strict=True)]
-            self.all_to_all(carriers, self._below(level, groups, len(rails)))
-
-    def rooted(self, members: _Group, level: _Level) -> None:
-        """The root is the first member, and so the first of its group and of the one rail."""
-        kind = self.style.top.collective
-        groups = self._deal(members)
-        for group in groups or [members]:
-            bundles = [_span(0, 1)] if kind in (Reduce, Broadcast) else _blocks(group)
-            algorithm = _DIRECT[kind.name] if groups and self._near(group) else self.style.top
-            self._add(algorithm, group, bundles, level, back=kind.name in ("broadcast", "scatter"))
-        if groups:
-            self.rooted([_joined(group) for group in groups], self._below(level, groups, 1))
-
-    def _deal(self, members: _Group) -> list[_Group]:
-        """The groups, or none if one phase can take all the members."""
-        hosts = [list(same) for _, same in groupby(members, lambda m: self.hosts[m.rank])]
-        if len(hosts) == len(members):
-            groups = _cut(members, self.style.width)
+    def all_reduce(self) -> int:
+        level, group, first = self._level, self._group, self._first
+        if level.is_top:
+            end = first + _parts(self._style, level)
+            self._add(self._style.top, group, [Bundle(1, span(first, end))])
+            return 0
+        rails, size = _rails(self._style, level), _parts(self._style, level.rail(0))
+        shares = [Bundle(1, span(first, first + size) << k * size) for k in range(rails)]
+        if rails == 1:
+            self._add(direct.direct_reduce, group, shares)
+            self._add(direct.direct_broadcast, group, shares, back=True)
         else:
-            groups = [group for host in hosts for group in _cut(host, _WIDEST)]
-        return groups if len(groups) > 1 else []
+            self._add(self._scatters(), group, self._padded(shares))
+            self._add(self._gathers(), group, self._padded(shares), back=True)
+        self._first += self._place * size
+        return rails
 
-    def _fold(
-        self, algorithm: Algorithm, groups: list[_Group], level: _Level, rows: int = 1
-    ) -> list[_Group]:
-        """The rails, whose members gather from or scatter to the ranks that are on none."""
-        count = min(map(len, groups))
-        teams = [[group[place::count] for group in groups] for place in range(count)]
-        for team in (team for rail in teams for team in rail):
-            bundles = [Bundle(rows, member.receivers) for member in team]
-            self._add(algorithm, team, bundles, level, back=algorithm is direct.direct_scatter)
-        return [[_joined(team) for team in rail] for rail in teams]
+    def all_gather(self) -> int:
+        if self._level.is_top:
+            self._add(self._style.top, self._group, self._blocks(self._group))
+            return 0
+        self._add(direct.direct_gather, self._team(), self._blocks(self._team()))
+        self._add(self._gathers(), self._group, self._shares(), back=True)
+        return self._level.rails
 
-    def _below(self, level: _Level, groups: list[_Group], rails: int) -> _Level:
-        return _Level(level.depth + 1, level.sharing * (rails if self._near(groups[0]) else 1))
+    def reduce_scatter(self) -> int:
+        if self._level.is_top:
+            self._add(self._style.top, self._group, self._blocks(self._group))
+            return 0
+        self._add(self._scatters(), self._group, self._shares())
+        self._add(direct.direct_scatter, self._team(), self._blocks(self._team()), back=True)
+        return self._level.rails
 
-    def _near(self, group: _Group) -> bool:
-        return self.hosts[group[0].rank] == self.hosts[group[-1].rank]
+    def all_to_all(self) -> int:
+        level, group = self._level, self._group
+        shares = self._blocks(group) if level.is_top else self._shares()
+        bundles = [Bundle(rows, share.columns) for rows in self._senders(group) for share in shares]
+        self._add(self._style.top if level.is_top else direct.direct_all_to_all, group, bundles)
+        if not level.is_top:
+            team, everyone = self._team(), level.senders(0, len(level.ranks))
+            self._add(direct.direct_scatter, team, self._blocks(team, everyone), back=True)
+        return level.rails
 
-    def _scatters(self, group: _Group) -> Algorithm:
-        around = self.style.rings and not self._near(group)
+    def rooted(self) -> int:
+        """The root is the first member, and so the first of its group and of the one rail."""
+        level, group, top = self._level, self._group, self._style.top
+        bundles = [Bundle(1, 1)]
+        if top.collective not in (Reduce, Broadcast):
+            bundles = [Bundle(1, senders) for senders in self._senders(group)]
+        name = top.collective.name
+        algorithm = _DIRECT[name] if not level.is_top and level.is_near(group) else top
+        self._add(algorithm, group, bundles, back=name in ("broadcast", "scatter"))
+        return 1
+
+    def reduce_in_shares(self) -> int:
+        """An all-reduce on the way out. On the way back, the shares go to the root alone."""
+        level, group, first = self._level, self._group, self._first
+        size = 1 if level.is_top else _parts(self._style, level.rail(0))
+        rails = len(group) if level.is_top else level.rails
+        shares = [Bundle(1, span(first, first + size) << k * size) for k in range(rails)]
+        self._add(direct.direct_reduce_scatter, group, self._padded(shares))
+        if group.start == 0 and self._place < rails:
+            self._add(direct.direct_gather, group[:rails], shares, back=True)
+        self._first += self._place * size
+        return rails
+
+    def _team(self) -> range:
+        """The members of the group that work through the same rail as this rank."""
+        rails = self._level.rails
+        return self._group[self._place % rails :: rails]
+
+    def _senders(self, members: Iterable[int]) -> list[int]:
+        return [self._level.senders(member, member + 1) for member in members]
+
+    def _blocks(self, members: range, rows: int = 1) -> list[Bundle]:
+        return [Bundle(rows, self._level.receivers(member)) for member in members]
+
+    def _shares(self) -> list[Bundle]:
+        return self._padded([Bundle(1, share) for share in self._level.shares])
+
+    def _padded(self, shares: list[Bundle]) -> list[Bundle]:
+        return shares + [EMPTY] * (len(self._group) - len(shares))
+
+    def _scatters(self) -> Algorithm:
+        around = self._style.rings and not self._level.is_near(self._group)
         return ring.ring_reduce_scatter if around else direct.direct_reduce_scatter
 
-    def _gathers(self, group: _Group) -> Algorithm:
-        around = self.style.rings and not self._near(group)
+    def _gathers(self) -> Algorithm:
+        around = self._style.rings and not self._level.is_near(self._group)
         return ring.ring_all_gather if around else direct.direct_all_gather
 
     def _add(
-        self,
-        algorithm: Algorithm,
-        group: _Group,
-        bundles: Sequence[Bundle],
-        level: _Level,
-        back: bool = False,
+        self, algorithm: Algorithm, members: range, bundles: Sequence[Bundle], back: bool = False
     ) -> None:
-        if len(group) > 1:
-            ranks = tuple(member.rank for member in group)
-            stage = _LAST_STAGE - level.depth if back else level.depth
-            self.phases.append(Phase(algorithm, ranks, tuple(bundles), stage, back, level.sharing))
+        if len(members) < 2:
+            return
+        level, adds = self._level, issubclass(algorithm.collective, REDUCTIONS)
+        active = level.grouped
+        if members.step > 1:  # A team, of which a group has one for each rank to spare.
+            active = min(2 * (len(level.ranks) - level.rails * (len(level.edges) - 1)), active)
+        phase = Phase(
+            algorithm,
+            tuple([level.ranks[member] for member in members]),
+            tuple(bundles),
+            stage=LAST_STAGE - level.depth if back else level.depth,
+            channel=back,
+            contributors=tuple(self._senders(members)) if adds else (),
+            sharing=self._sharing,
+            active=active * self._copies,
+        )
+        self._phases.append(phase)
 
 
-def _cut(members: _Group, width: int) -> list[_Group]:
-    """Into groups of about `width`: equal ones if any number of at least half that divides."""
-    total = len(members)
-    size = next((size for size in range(width, (width - 1) // 2, -1) if total % size == 0), 0)
-    count = total // size if size > 1 else min(-(-total // width), max(total // 2, 1))
-    return [members[total * k // count : total * (k + 1) // count] for k in range(count)]
+def _rails(style: _Style, level: Level) -> int:
+    return 1 if style.leaders else level.rails
 
 
-def _joined(members: _Group) -> _Member:
-    ranks, senders, receivers = zip(*members, strict=True)
-    return _Member(ranks[0], reduce(or_, senders), reduce(or_, receivers))
-
-
-def _span(first: int, end: int) -> Bundle:
-    return Bundle(1, (1 << end) - (1 << first))
-
-
-def _blocks(members: _Group) -> list[Bundle]:
-    return [Bundle(1, member.receivers) for member in members]
-
-
-def _padded(shares: list[Bundle], group: _Group) -> list[Bundle]:
-    return shares + [EMPTY] * (len(group) - len(shares))
+def _parts(style: _Style, level: Level) -> int:
+    """How many chunks the ranks of a level share, where the array is cut up among them."""
+    if level.is_top:
+        return style.top.parts(len(level.ranks))
+    return _rails(style, level) * _parts(style, level.rail(0))
 
 
 def _with_levels(situation: Situation) -> bool:
     return not situation.forbids_partial_sums and situation.has_levels
+
+
+def _shares_the_root(situation: Situation) -> bool:
+    """With two hosts, the root's link has only one partial sum to take in anyway."""
+    has_many = len(situation.topology.members) > 2 or situation.ranks > MAX_FLAT
+    return _with_levels(situation) and has_many
 
 
 def _on_many_hosts(situation: Situation) -> bool:
@@ -209,42 +194,46 @@ def _on_many_hosts(situation: Situation) -> bool:
 
 def _composer(name: str, style: _Style, condition: Condition = _with_levels) -> Composer:
     kind = style.top.collective
-
-    @lru_cache(maxsize=2)
-    def whole(topology: Topology, root: int) -> Composition:
-        collective = kind(topology.ranks, root)
-        hosts = sorted(topology.members, key=lambda host: root not in host)
-        order = [r for host in hosts for r in sorted(host, key=lambda r: r != root)]
-        members, writer = [_Member(r, 1 << r, 1 << r) for r in order], _Writer(style, topology)
-        if kind is AllReduce:
-            collective = replace(collective, parts=writer.all_reduce(members, _Level()))
-        else:
-            others = {
-                AllGather.name: writer.all_gather,
-                ReduceScatter.name: writer.reduce_scatter,
-                AllToAll.name: writer.all_to_all,
-            }
-            others.get(kind.name, writer.rooted)(members, _Level())
-        phases = sorted(writer.phases, key=lambda phase: phase.stage)
-        return Composition(name, collective, root, tuple(phases))
+    in_shares = style.top is direct.two_shot_reduce
+    write = _Writer.reduce_in_shares if in_shares else _WRITERS.get(kind, _Writer.rooted)
 
     def compose(topology: Topology, root: int, rank: int) -> Composition:
-        return replace(whole(topology, root), rank=rank)
+        collective, level = kind(topology.ranks, root), lowest_level(topology, root, style.width)
+        if kind is AllReduce or in_shares:
+            collective = replace(collective, parts=_parts(style, level))
+        return Composition(name, collective, rank, _Writer(style, level, rank).phases(write))
 
     return applies(condition)(Composer(name, kind, compose))
 
 
 def _pairwise(topology: Topology, root: int, rank: int) -> Composition:
-    """Every two ranks swap their blocks, in the order of a round-robin tournament."""
-    phases = []
-    for turn in range(topology.ranks):
-        low, high = sorted((rank, (turn - rank) % topology.ranks))
-        if low != high:
-            bundles = (EMPTY, Bundle(1 << low, 1 << high), Bundle(1 << high, 1 << low), EMPTY)
-            sharing = topology.most_per_host
-            phases.append(Phase(direct.direct_all_to_all, (low, high), bundles, 0, 0, sharing))
-    return Composition("pairwise", AllToAll(topology.ranks), rank, tuple(phases))
+    return Composition("pairwise", AllToAll(topology.ranks), rank, (), exchange=Exchange())
 
+
+def _scatter_gather(topology: Topology, root: int, rank: int) -> Composition:
+    """The two-shot reduce as two phases, since the first is symmetric and the whole is not."""
+    ranks = topology.ranks
+    group, masks = tuple(range(ranks)), tuple(1 << each for each in range(ranks))
+    shares = tuple(Bundle(1, mask) for mask in masks)
+    phases = (
+        Phase(direct.direct_reduce_scatter, group, shares, 0, contributors=masks, active=ranks),
+        Phase(direct.direct_gather, group, shares, 1, channel=1, root=root, active=ranks),
+    )
+    return Composition(
+        "scatter_gather", Reduce(ranks, root, ranks), rank, phases if ranks > 1 else ()
+    )
+
+
+def _lacks_direct(situation: Situation) -> bool:
+    return situation.ranks > MAX_FLAT and not situation.is_planned_by_symmetry
+
+
+_WRITERS = {
+    AllReduce: _Writer.all_reduce,
+    AllGather: _Writer.all_gather,
+    ReduceScatter: _Writer.reduce_scatter,
+    AllToAll: _Writer.all_to_all,
+}
 
 _DIRECT = {
     each.collective.name: each
@@ -265,6 +254,10 @@ COMPOSERS = (
     _composer("hierarchical", _Style(tree.binomial_reduce, _WIDEST_TREE)),
     _composer("hierarchical_chain", _Style(ring.chain_reduce, _WIDEST_TREE)),
     _composer("hierarchical_direct", _Style(direct.direct_reduce)),
+    _composer("hierarchical_two_shot", _Style(direct.two_shot_reduce), _shares_the_root),
+    applies(lambda situation: situation.is_planned_by_symmetry)(
+        Composer("scatter_gather", Reduce, _scatter_gather)
+    ),
     _composer("hierarchical", _Style(tree.binomial_broadcast, _WIDEST_TREE)),
     _composer("hierarchical_chain", _Style(ring.chain_broadcast, _WIDEST_TREE)),
     _composer("hierarchical", _Style(ring.ring_all_gather, rings=True)),
@@ -277,7 +270,5 @@ COMPOSERS = (
     _composer("hierarchical", _Style(direct.direct_scatter)),
     _composer("hierarchical", _Style(direct.direct_all_to_all)),
     _composer("butterfly", _Style(direct.direct_all_to_all, width=_RADIX), _on_many_hosts),
-    applies(lambda situation: situation.ranks > MAX_DIRECT, alltoallv=True)(
-        Composer("pairwise", AllToAll, _pairwise)
-    ),
+    applies(_lacks_direct, alltoallv=True)(Composer("pairwise", AllToAll, _pairwise)),
 )

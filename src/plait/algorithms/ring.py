@@ -16,6 +16,7 @@ from plait.language import (
     ReduceScatter,
     algorithm,
 )
+from plait.language.symmetry import owners, symmetric
 
 # The ranks on a way out from some rank, the nearest first and without that rank itself.
 Path = Sequence[int]
@@ -71,10 +72,11 @@ def _sum_around(p: Program, index: int, into: Chunk) -> Chunk:
 
 
 @applies(on_few_ranks)
+@symmetric
 @algorithm(AllReduce)
 def ring(p: Program) -> None:
     """Each share goes around once to be summed, and once more to be handed out."""
-    for owner in p.ranks:
+    for owner in owners(p):
         total = _sum_around(p, owner, p.chunk(owner, OUTPUT, owner))
         pass_along(one_way(p.ranks, owner), total, owner)
 
@@ -90,18 +92,20 @@ def two_way_ring(p: Program) -> None:
 
 
 @applies(on_few_ranks)
+@symmetric
 @algorithm(ReduceScatter, name="ring")
 def ring_reduce_scatter(p: Program) -> None:
     """Each share goes around once, and ends at its owner as the sum."""
-    for owner in p.ranks:
+    for owner in owners(p):
         _sum_around(p, owner, p.chunk(owner, OUTPUT, 0))
 
 
 @applies(on_few_ranks)
+@symmetric
 @algorithm(AllGather, name="ring")
 def ring_all_gather(p: Program) -> None:
     """Each input goes around once."""
-    for owner in p.ranks:
+    for owner in owners(p):
         share_input(p, owner, one_way(p.ranks, owner))
 
 

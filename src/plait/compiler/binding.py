@@ -2,14 +2,12 @@
 
 from collections import defaultdict, deque
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cache, lru_cache
 from hashlib import blake2b
 from itertools import count, islice, starmap
 from typing import NamedTuple
 
-from plait.compiler.expansion import Task, expand
-from plait.compiler.passes.channels import split_lanes
+from plait.compiler.expansion import expand, prove
 from plait.compiler.plan import (
     CHANNEL_LIMIT,
     BoundStep,
@@ -18,17 +16,29 @@ from plait.compiler.plan import (
     Plan,
     Precision,
     Protocol,
+    SweptLanes,
     Where,
 )
+from plait.compiler.sweep_binding import Layout
 from plait.compiler.verifier import analyze
 from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.stable import find_stable
 from plait.compiler.verifier.values import trace_values
-from plait.language import AllToAll, Collective
+from plait.language import Collective
 from plait.language.collectives import COLLECTIVES, REDUCTIONS
-from plait.language.composition import EMPTY, Bundle, Composition, Phase
-from plait.language.places import SCRATCH, Place
-from plait.language.schedule import Action, Form, Lane, Schedule, Source, Target, Wire
+from plait.language.composition import View
+from plait.language.places import SCRATCH, Buffer, Place
+from plait.language.schedule import Action, Form, Lane, Schedule, Source, Step, Target, Wire
+from plait.language.symmetry import Symmetric, lanes_of
+
+
+class Task(NamedTuple):
+    """What a step moves, and whether it adds the last contribution."""
+
+    block: int
+    part: int
+    completes: bool
+    form: Form | None  # None where nothing is quantized.
 
 
 class _Proved(NamedTuple):
@@ -63,15 +73,16 @@ def bind(
     """
     verdict, order, values, _ = analyze(schedule)
     _check_limits(schedule, is_alltoallv)
-    lanes = schedule.lanes[rank]
-    nodes = count(sum(len(lane) for own in schedule.lanes[:rank] for lane in own))
+    lanes, pieces = lanes_of(schedule, rank), [piece or (0, 0) for piece in values.pieces]
+    if isinstance(schedule, Symmetric):
+        rotation, nodes = schedule.rotation, count()
+        pieces = [rotation.piece(*piece, rank) for piece in pieces]
+    else:
+        nodes = count(sum(len(lane) for own in schedule.lanes[:rank] for lane in own))
     quantizes = verdict.quantisations > 0
     forms = trace_values(Graph(schedule), order).forms() if quantizes else {}
     tasks = [
-        [
-            Task(*(values.pieces[n] or (0, 0)), n in values.completes, forms.get(n))
-            for n in islice(nodes, len(lane))
-        ]
+        [Task(*pieces[n], n in values.completes, forms.get(n)) for n in islice(nodes, len(lane))]
         for lane in lanes
     ]
     facts = values.reduces, verdict.rounds_once, verdict.in_place, quantizes
@@ -94,43 +105,86 @@ def bind(
 
 
 def bind_composition(
-    composition: Composition,
+    view: View,
+    rank: int,
     channels: int,
     protocol: Protocol,
     slice_bytes: int,
     is_alltoallv: bool = False,
     precision: Precision = Precision.exact,
 ) -> Plan:
-    plan = _lay_out_composition(composition, channels, is_alltoallv, precision)
+    plan = _lay_out_composition(view, rank, channels, is_alltoallv, precision)
     return _with_protocol(plan, protocol, slice_bytes)
+
+
+_expanded = lru_cache(maxsize=8)(expand)
 
 
 @lru_cache(maxsize=8)
 def _lay_out_composition(
-    composition: Composition, channels: int, is_alltoallv: bool, precision: Precision
+    view: View, rank: int, channels: int, is_alltoallv: bool, precision: Precision
 ) -> Plan:
-    name, collective = composition.name, composition.collective
-    if is_alltoallv and not all(map(_goes_straight, composition.phases)):
+    whole = view(rank)
+    name, job, conversions = whole.name, whole.collective, whole.conversions
+    if is_alltoallv and any(len(phase.group) < job.ranks for phase in whole.phases):
         raise _cannot_forward(name)
-    lanes, tasks, rounds_once, quantizes = expand(composition)
-    if channels > 1:
-        tasks = [
-            [task._replace(part=task.part * channels + copy) for task in lane]
-            for copy in range(channels)
-            for lane in tasks
-        ]
-    proved = _Proved(
-        name,
-        f"{name}: {collective}",
-        replace(collective, parts=collective.parts * channels),
-        split_lanes(lanes, channels),
-        tasks,
-        reduces=isinstance(collective, REDUCTIONS) and collective.ranks > 1,
-        rounds_once=rounds_once,
-        in_place=True,
-        quantizes=quantizes,
+    precision = _precision_for(name, conversions.quantisations > 0, precision)
+    layout = Layout(whole, _expanded(view, rank), channels, is_alltoallv)
+    parts, widened = job.parts * channels, ", widened" if conversions.widens else ""
+    return Plan(
+        name=f"{name} in {precision.name}" if precision else f"{name}{widened}",
+        rank=rank,
+        digest=_digest(f"{name}: {job} {conversions} {parts} {is_alltoallv} {precision}"),
+        protocol=Protocol.simple,
+        parts=parts,
+        slice_bytes=0,
+        input_blocks=len(job.input_blocks(rank)),
+        output_blocks=len(job.output_blocks(rank)),
+        scratch_chunks=layout.scratch_chunks,
+        loans=0,
+        reduces=isinstance(job, REDUCTIONS) and job.ranks > 1,
+        rounds_once=prove(whole).rounds_once,
+        reads_output=layout.reads_output,
+        is_alltoallv=is_alltoallv,
+        overlay=job.overlay(rank),
+        lanes=SweptLanes(layout.lengths, layout.sweeps),
+        precision=precision,
+        widens=conversions.widens,
     )
-    return _lay_out(proved, composition.rank, is_alltoallv, precision)
+
+
+def whole_schedule(view: View) -> Schedule:
+    """Every rank's steps of a composition as it is bound. No rank needs that to run its own."""
+    first = view(0)
+    job = first.collective
+
+    def operand(of: Operand, part: int) -> Source:
+        if of.where is Where.WIRE:
+            return Wire(of.number, of.channel)
+        position = of.number if of.where is Where.SCRATCH else of.number * job.parts + part
+        return Place(Buffer(of.where), position)
+
+    def unbound(step: BoundStep) -> Step:
+        return Step(
+            Action.MOVE,
+            tuple(operand(source, step.part) for source in step.sources),
+            tuple(operand(target, step.part) for target in step.targets),
+            tuple((lane, index) for lane, index, lag in step.after if not lag),
+            quantizes=step.quantizes and not first.conversions.widens,
+        )
+
+    def lanes(rank: int) -> tuple[Lane, ...]:
+        layout = Layout(view(rank), expand(view, rank), 1, False)
+        bound = SweptLanes(layout.lengths, layout.sweeps)
+        return tuple(tuple(map(unbound, lane)) for lane in bound)
+
+    return Schedule(first.name, job, tuple(map(lanes, range(job.ranks))))
+
+
+def _precision_for(name: str, quantizes: bool, precision: Precision) -> Precision:
+    if quantizes and precision is Precision.exact:
+        raise ValueError(f"{name} quantizes its values, and so needs a precision")
+    return precision if quantizes else Precision.exact
 
 
 def _with_protocol(plan: Plan, protocol: Protocol, slice_bytes: int) -> Plan:
@@ -151,10 +205,7 @@ def _lay_out(proved: _Proved, rank: int, is_alltoallv: bool, precision: Precisio
     collective, lanes = proved.collective, proved.lanes
     inputs, outputs = collective.input_blocks(rank), collective.output_blocks(rank)
     scratch: dict[int, int] = {}
-    if not proved.quantizes:
-        precision = Precision.exact
-    elif precision is Precision.exact:
-        raise ValueError(f"{proved.name} quantizes its values, and so needs a precision")
+    precision = _precision_for(proved.name, proved.quantizes, precision)
 
     @cache
     def operand(of: Source | Target, quantized: bool = False) -> Operand:
@@ -243,13 +294,6 @@ def _check_limits(schedule: Schedule, is_alltoallv: bool) -> None:
     # Empty slices are left out, and with them any order that their messages gave.
     if forwards or not analysis.is_ordered_locally:
         raise _cannot_forward(schedule.name)
-
-
-def _goes_straight(phase: Phase) -> bool:
-    pairs = (Bundle(1 << a, 1 << b) for a in phase.group for b in phase.group)
-    return phase.algorithm.collective is AllToAll and all(
-        bundle in (pair, EMPTY) for bundle, pair in zip(phase.bundles, pairs, strict=True)
-    )
 
 
 def _cannot_forward(name: str) -> ValueError:

@@ -2,12 +2,12 @@
 
 import operator
 
-from plait.compiler.expansion import whole_schedule
+from plait.compiler.binding import whole_schedule
 from plait.compiler.passes.channels import split_channels
 from plait.compiler.passes.pipeline import lower, run_passes
 from plait.compiler.verifier import verify
 from plait.compiler.verifier.links import check_links
-from plait.language.composition import Composer
+from plait.language.composition import Composer, View
 from plait.language.program import Algorithm
 from plait.language.schedule import Schedule
 from plait.topology import Topology
@@ -22,7 +22,7 @@ def compile(
     """
     topology = _checked(algorithm, ranks, root, channels)
     if isinstance(algorithm, Composer):
-        whole = whole_schedule(algorithm, topology, root)
+        whole = whole_schedule(View(algorithm, topology, root))
     else:
         whole = lower(algorithm.trace(topology, root=root))
     verify(whole)  # First, so that an error names chunks as the author does.
@@ -41,7 +41,7 @@ def stages(
     """
     topology = _checked(algorithm, ranks, root, channels)
     if isinstance(algorithm, Composer):
-        stage: object = whole_schedule(algorithm, topology, root)
+        stage: object = whole_schedule(View(algorithm, topology, root))
         texts = {"compose": str(algorithm.compose(topology, root, root)), "expand": str(stage)}
     else:
         program = algorithm.trace(topology, root=root)

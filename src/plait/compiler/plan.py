@@ -1,7 +1,12 @@
 """Plans: one rank's schedule as flat data. native/engine/plan.h says what each field means."""
 
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
 
 # The engine's limits. After a change to these or to an enumeration, run generate_constants.py.
 CHANNEL_LIMIT = 64
@@ -83,6 +88,93 @@ class BoundStep(NamedTuple):
         return text + (f"  (after {', '.join(map(str, self.after))})" if self.after else "")
 
 
+# A number for each step of a sweep, or one for them all.
+Numbers: TypeAlias = "int | array[int]"
+
+WHERE_BITS = 3
+
+
+def code_of(where: Where, number: int) -> int:
+    return number << WHERE_BITS | where
+
+
+def _at(numbers: Numbers, step: int) -> int:
+    return numbers if isinstance(numbers, int) else numbers[step]
+
+
+class SweptOperand(NamedTuple):
+    codes: Numbers
+    channel: int = 0
+    quantized: bool = False
+
+    def at(self, step: int) -> Operand:
+        number, where = divmod(_at(self.codes, step), 1 << WHERE_BITS)
+        channel = self.channel if where == Where.WIRE else 0
+        return Operand(Where(where), number, channel, self.quantized)
+
+
+class SweptDependency(NamedTuple):
+    lane: int
+    steps: Numbers  # A single number is for the sweep's first step alone.
+    lag: int = 0
+
+
+class BoundSweep(NamedTuple):
+    """Moves that differ only in their numbers. Each is step `position` of lane `lane`."""
+
+    steps: int
+    lane: Numbers
+    position: Numbers
+    side: int = 0
+    block: Numbers = 0
+    part: Numbers = 0
+    divisor: int = 1
+    sources: tuple[SweptOperand, ...] = ()
+    targets: tuple[SweptOperand, ...] = ()
+    after: tuple[SweptDependency, ...] = ()
+    quantizes: bool = False
+
+    def at(self, step: int) -> BoundStep:
+        return BoundStep(
+            side=self.side,
+            block=_at(self.block, step),
+            part=_at(self.part, step),
+            divisor=self.divisor,
+            sources=tuple(source.at(step) for source in self.sources),
+            targets=tuple(target.at(step) for target in self.targets),
+            after=tuple(
+                Dependency(lane, _at(steps, step), lag)
+                for lane, steps, lag in self.after
+                if not (step and isinstance(steps, int))
+            ),
+            quantizes=self.quantizes,
+        )
+
+
+class SweptLanes(Sequence[tuple[BoundStep, ...]]):
+    """The lanes of a composition. The engine reads the sweeps, so a job never writes them out."""
+
+    def __init__(self, lengths: Sequence[int], sweeps: Sequence[BoundSweep]) -> None:
+        self.lengths, self.sweeps = lengths, sweeps
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, lane: Any) -> Any:
+        return self._written_out[lane]
+
+    def __iter__(self) -> Iterator[tuple[BoundStep, ...]]:
+        return iter(self._written_out)
+
+    @cached_property
+    def _written_out(self) -> list[tuple[BoundStep, ...]]:
+        lanes = [[BoundStep()] * length for length in self.lengths]
+        for sweep in self.sweeps:
+            for step in range(sweep.steps):
+                lanes[_at(sweep.lane, step)][_at(sweep.position, step)] = sweep.at(step)
+        return list(map(tuple, lanes))
+
+
 class Plan(NamedTuple):
     name: str
     rank: int
@@ -99,9 +191,10 @@ class Plan(NamedTuple):
     reads_output: bool
     is_alltoallv: bool
     overlay: tuple[int, int] | None
-    lanes: tuple[tuple[BoundStep, ...], ...]
-    closing_barrier: "Plan | None" = None
+    lanes: Sequence[tuple[BoundStep, ...]]
+    closing_barrier: Plan | None = None
     precision: Precision = Precision.exact
+    widens: bool = False
 
     def __str__(self) -> str:
         lines = [f"plan {self.name}: rank {self.rank}, slices of {self.slice_bytes} bytes"]

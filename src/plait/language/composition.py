@@ -1,35 +1,20 @@
 """Compositions: a collective on many ranks, as phases that each run a small algorithm."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from plait._util.text import counted
+from plait.language.bundles import EMPTY, Bundle, span
 from plait.language.collectives import REDUCTIONS, AllToAll, Collective
+from plait.language.places import INPUT, OUTPUT, Buffer
 from plait.language.program import Algorithm
 from plait.topology import Topology
 
 
-class Bundle(NamedTuple):
-    """A set of the job's chunks: those with any of some rows and any of some columns, as masks.
-
-    For all-to-all, the row is the sender and the column the receiver. Other collectives have one
-    row, and a column for each part of each block. Before a reduction's `Addition`, it too has a row
-    for each sender.
-    """
-
-    rows: int
-    columns: int
-
-    def chunks(self) -> int:
-        return self.rows.bit_count() * self.columns.bit_count()
-
-
-EMPTY = Bundle(0, 0)
-
-
 class Phase(NamedTuple):
-    """`algorithm` on the ranks of `group`, with the first as its root.
+    """`algorithm` on the ranks of `group`. Its ranks are the phase's *members*, in that order.
 
     Block b of its collective stands for the chunks of `bundles[b]`. It runs once for each of them,
     or for each `parts` of them, and leaves out the steps of a block that has run out.
@@ -38,10 +23,16 @@ class Phase(NamedTuple):
     algorithm: Algorithm
     group: tuple[int, ...]
     bundles: tuple[Bundle, ...]
-    stage: int  # Phases of one stage do not wait for each other.
+    stage: int  # A rank has at most one phase in a stage, and runs them in order of stage.
     channel: int = 0  # Added to the algorithm's, to keep its lanes apart from another phase's.
+    # If it adds: for each member, the mask of the ranks whose inputs are in what it brings.
+    contributors: tuple[int, ...] = ()
+    root: int = 0  # A member.
+
+    # For the cost model, which sees one rank's phases only.
     sharing: int = 1  # How many of a host's ranks use the network in this stage.
-    quantizes: bool = False  # It adds, and quantizes the operands that it sends.
+    active: int = 1  # How many of the job's ranks have a phase in this stage.
+    in_series: float = 1  # How many phases like it a chunk goes through, on other ranks too.
 
     @property
     def reduces(self) -> bool:
@@ -53,63 +44,111 @@ class Phase(NamedTuple):
         return f"{name} of {chunks} on ranks {', '.join(map(str, self.group))}"
 
 
-class Addition(NamedTuple):
-    """Rank r adds all ranks' inputs for the chunks of `columns[r]`, in one step and in rank order.
-
-    The phases of earlier stages bring it those inputs, so there are no partial sums.
-    """
-
-    columns: tuple[int, ...]
-    stage: int
+@dataclass(frozen=True)
+class Exchange:
+    """Each rank sends column r of its input straight to rank r. It comes before any phase."""
 
     def __str__(self) -> str:
-        owners = (str(rank) for rank, columns in enumerate(self.columns) if columns)
-        return f"add all inputs on ranks {', '.join(owners)}"
+        return "exchange a chunk between every two ranks"
 
 
-class Piece(NamedTuple):
-    """One of the job's chunks. With a `sender`, it is that rank's input, bound for the addition."""
+class Addition(NamedTuple):
+    """Rank r adds all ranks' inputs for column r, in one step and in rank order.
 
-    block: int
-    part: int
-    sender: int | None = None
+    With an `owner`, there is one column, which that rank adds. The earlier stages bring the inputs,
+    so there are no partial sums.
+    """
+
+    stage: int
+    owner: int | None = None
+
+    def column(self, rank: int) -> int:
+        """As a mask, which is empty for a rank that adds nothing."""
+        return 1 << rank if self.owner is None else int(rank == self.owner)
+
+    def __str__(self) -> str:
+        return f"add all inputs on {'every rank' if self.owner is None else f'rank {self.owner}'}"
+
+
+class Conversions(NamedTuple):
+    """Which values travel in another type than the caller's. All ranks have the same."""
+
+    results: bool = False  # Finished chunks are quantized, once, and travel so.
+    inputs: bool = False  # Likewise the inputs that go to the addition.
+    stage: int | None = None  # Its phases add, and quantize the operands that they send.
+    widens: bool = False  # Nothing is quantized, and partial sums have a type twice as long.
+
+    @property
+    def quantisations(self) -> int:
+        """The most that a contribution goes through."""
+        return self.results + self.inputs + (self.stage is not None)
 
 
 @dataclass(frozen=True, eq=False)
 class Composition:
-    """The phases that `rank` takes part in or depends on, and perhaps others, in order of stage."""
+    """The phases that `rank` takes part in, in order of stage.
+
+    A rank names the chunks of a job with one row by its own row, on which its input lies too. So
+    chunks of one name on a rank are those that an in-place call may keep in one spot.
+    """
 
     name: str
     collective: Collective
     rank: int
     phases: tuple[Phase, ...]
     addition: Addition | None = None  # For a reduction whose phases only move data.
-    is_quantized: bool = False  # Its finished chunks are quantized, once, and travel so.
-    quantizes_inputs: bool = False  # Likewise the inputs that go to the addition.
+    exchange: Exchange | None = None
+    conversions: Conversions = Conversions()  # noqa: RUF009
+    typical: tuple[Phase, ...] = ()  # For the cost model, if the rank's own phases are not.
 
-    def own_phases(self) -> list[Phase]:
-        return [phase for phase in self.phases if self.rank in phase.group]
+    @cached_property
+    def everyone(self) -> int:
+        return span(0, self.collective.ranks)
+
+    @cached_property
+    def finished(self) -> int:
+        """The contributors of a result, as a mask. Data that is only moved has none."""
+        return self.everyone if isinstance(self.collective, REDUCTIONS) else 0
+
+    @cached_property
+    def unsummed(self) -> int:
+        """Likewise of the rank's input."""
+        return 0 if self.addition else self.finished & 1 << self.rank
+
+    @cached_property
+    def input(self) -> Bundle:
+        return self._buffer(INPUT)
+
+    @cached_property
+    def output(self) -> Bundle:
+        return self._buffer(OUTPUT)
+
+    def _buffer(self, buffer: Buffer) -> Bundle:
+        job, own = self.collective, 1 << self.rank
+        if isinstance(job, AllToAll):
+            return Bundle(own, self.everyone) if buffer is INPUT else Bundle(self.everyone, own)
+        # The blocks of the other built-in collectives are consecutive.
+        if blocks := job.blocks(self.rank, buffer):
+            return Bundle(own, span(blocks[0] * job.parts, (blocks[-1] + 1) * job.parts))
+        return EMPTY
 
     def carries_inputs(self, phase: Phase) -> bool:
         """Whether the phase comes before the addition."""
         return self.addition is not None and phase.stage < self.addition.stage
 
-    def sequence(self) -> list[Phase | Addition]:
-        """The phases and the addition, in the order in which they are proved and run."""
+    def has_rows(self, phase: Phase) -> bool:
+        """Whether the phase's bundles have a row for each sender."""
+        return isinstance(self.collective, AllToAll) or self.carries_inputs(phase)
+
+    def sequence(self) -> list[Exchange | Phase | Addition]:
+        """In the order in which they are proved and run."""
         before = [phase for phase in self.phases if self.carries_inputs(phase)]
         after = [phase for phase in self.phases if not self.carries_inputs(phase)]
-        return [*before, *filter(None, [self.addition]), *after]
-
-    def pieces(self, bundle: Bundle, of_inputs: bool = False) -> list[Piece]:
-        """A bundle's chunks in order. `of_inputs` is for one from before the addition."""
-        columns, job = list(bits(bundle.columns)), self.collective
-        if isinstance(job, AllToAll):
-            return [Piece(row * job.ranks + c, 0) for row in bits(bundle.rows) for c in columns]
-        senders = bits(bundle.rows) if of_inputs else [None]
-        return [Piece(*divmod(c, job.parts), sender) for sender in senders for c in columns]
+        each = (self.exchange, *before, self.addition, *after)
+        return [stage for stage in each if stage is not None]
 
     def __str__(self) -> str:
-        lines = [f"composition {self.name}: {self.collective}"]
+        lines = [f"composition {self.name}: {self.collective}, as rank {self.rank} has it"]
         return "\n".join([*lines, *(f"  {each}" for each in self.sequence())])
 
 
@@ -125,7 +164,20 @@ class Composer:
         return f"<{self.collective.name} algorithm {self.name}>"
 
 
-def bits(mask: int) -> Iterator[int]:
-    while mask:
-        yield (lowest := mask & -mask).bit_length() - 1
-        mask ^= lowest
+@dataclass(frozen=True)
+class View:
+    """A composer for one call. Given a rank, it returns that rank's composition."""
+
+    composer: Composer
+    topology: Topology
+    root: int = 0
+    conversions: Conversions = Conversions()  # noqa: RUF009
+
+    def __call__(self, rank: int) -> Composition:
+        return _composed(self, rank)
+
+
+@lru_cache(maxsize=64)
+def _composed(view: View, rank: int) -> Composition:
+    composition = view.composer.compose(view.topology, view.root, rank)
+    return replace(composition, conversions=view.conversions)

@@ -11,11 +11,13 @@ from plait.compiler.passes.channels import split_channels
 from plait.compiler.passes.recall import recall_loans
 from plait.compiler.plan import CHANNEL_LIMIT, Plan, Precision, Protocol
 from plait.language import Schedule
-from plait.language.composition import Bundle, Composition
+from plait.language.bundles import Bundle
+from plait.language.composition import Composition
+from plait.language.symmetry import written_out
 from plait.planner.buffers import usual_slice_bytes
 from plait.planner.cost.cpu import Cost, composition_cost, schedule_cost
 from plait.planner.quantization import Quantization
-from plait.planner.sources import ComposedSource, Source
+from plait.planner.sources import ComposedSource, FlatSource, Source
 from plait.topology import Topology
 
 # The most scratch that a phase may fill with chunks that it only passes on.
@@ -82,12 +84,13 @@ class Candidate(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Flat(Candidate):
+    source: FlatSource
     closing_barrier: Candidate | None = None  # It lets TCP make zero-copy sends.
 
     @cached_property
     def _cost(self) -> Cost:
         cost = _flat_cost(
-            self.source.schedule,
+            self.source.compact,
             self.choice.protocol,
             self.topology,
             bool(self.closing_barrier),
@@ -101,11 +104,15 @@ class Flat(Candidate):
 
     @cached_property
     def schedule(self) -> Schedule:
-        split = split_channels(self.source.schedule, self.choice.channels)
+        return written_out(self._compact)
+
+    @cached_property
+    def _compact(self) -> Schedule:
+        split = split_channels(self.source.compact, self.choice.channels)
         return _fit(split, self.choice.protocol is Protocol.simple, self.topology)
 
     def verdict(self) -> Verdict:
-        return verify(self.schedule)
+        return verify(self._compact)
 
     def plan(self, rank: int, is_alltoallv: bool = False) -> Plan:
         protocol, closing_barrier = (
@@ -113,7 +120,7 @@ class Flat(Candidate):
             self.closing_barrier.plan(rank) if self.closing_barrier else None,
         )
         return bind(
-            self.schedule,
+            self._compact,
             rank,
             protocol,
             self.slice_bytes,
@@ -124,8 +131,8 @@ class Flat(Candidate):
 
     def within_limit(self) -> bool:
         # Each channel may need another for replies.
-        at_most = 2 * _channels(self.source.schedule) * self.choice.channels
-        return at_most <= CHANNEL_LIMIT or self.schedule.channels() <= CHANNEL_LIMIT
+        at_most = 2 * _channels(self.source.compact) * self.choice.channels
+        return at_most <= CHANNEL_LIMIT or self._compact.channels() <= CHANNEL_LIMIT
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,7 +141,7 @@ class Composed(Candidate):
 
     @cached_property
     def _cost(self) -> Cost:
-        composition = self.source.composition(self.root)
+        composition = self.source.at_root
         return _composed_cost(composition, self.choice.protocol, self.topology, self.quantization)
 
     @cached_property
@@ -147,7 +154,8 @@ class Composed(Candidate):
     def plan(self, rank: int, is_alltoallv: bool = False) -> Plan:
         _, protocol, channels = self.choice
         return bind_composition(
-            self.source.composition(rank),
+            self.source.view,
+            rank,
             channels,
             protocol,
             self.slice_bytes,
@@ -186,16 +194,18 @@ def _composed_cost(
     quantization: Quantization | None,
 ) -> Cost:
     slice_bytes = usual_slice_bytes(protocol, topology, 1, quantization=quantization)
+    if composition.conversions.widens:
+        slice_bytes = max(slice_bytes // 2 // 4096, 1) * 4096
     # These pass chunks on from their output, unless the chunks are quantized or not yet added.
     has_room = composition.collective.name in ("all_reduce", "all_gather", "broadcast")
-    if quantization or composition.addition or not has_room:
+    if quantization or composition.addition or composition.conversions.widens or not has_room:
         slice_bytes = _within_scratch(slice_bytes, _widest(composition))
     return composition_cost(composition, protocol, topology, slice_bytes, quantization)
 
 
 def _widest(composition: Composition) -> int:
     """The most chunks that the rank adds at once, or that a phase has for each of its members."""
-    widths = [sum(map(Bundle.chunks, p.bundles)) // len(p.group) for p in composition.own_phases()]
+    widths = [sum(map(Bundle.chunks, p.bundles)) // len(p.group) for p in composition.phases]
     return max([*widths, composition.collective.ranks if composition.addition else 0])
 
 

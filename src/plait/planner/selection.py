@@ -1,17 +1,18 @@
 """Which algorithms may run a call: those that apply or are forced, if their sums are allowed."""
 
+from dataclasses import replace
 from functools import lru_cache
 
 from plait import algorithms
 from plait._util.text import counted, is_schedule_path
-from plait.algorithms.applicability import Situation
+from plait.algorithms.applicability import MAX_DIRECT, Situation
 from plait.compiler import verify
-from plait.compiler.passes.pipeline import lower
-from plait.compiler.passes.quantization import quantize
-from plait.compiler.plan import CHANNEL_LIMIT
+from plait.compiler.passes.pipeline import lower, lower_compactly
+from plait.compiler.passes.quantization import choose_conversions, quantize
+from plait.compiler.plan import CHANNEL_LIMIT, Protocol
 from plait.language import Algorithm, Schedule
 from plait.language.collectives import COLLECTIVES
-from plait.language.composition import Composer
+from plait.language.composition import Composer, Conversions, View
 from plait.planner.quantization import REDUCING
 from plait.planner.sources import ComposedSource, FlatSource, Source
 from plait.planner.spec import Constraints, Rounding
@@ -29,10 +30,17 @@ def find_sources(
             "depend on its place in the array. Leave out precision="
         )
 
+    by_symmetry = Situation(topology).is_planned_by_symmetry and not quantization
+
     def source_of(algorithm: Algorithm | Composer | Schedule, is_tuned: bool = True) -> Source:
         if isinstance(algorithm, Composer):
-            return ComposedSource(algorithm, topology, root, bool(quantization), is_tuned)
-        if isinstance(algorithm, Algorithm):
+            view = View(algorithm, topology, root)
+            if quantization:
+                view = replace(view, conversions=choose_conversions(view(root), topology))
+            return ComposedSource(view, is_tuned)
+        if isinstance(algorithm, Algorithm) and by_symmetry:
+            algorithm = lower_compactly(algorithm, topology.ranks, root)
+        elif isinstance(algorithm, Algorithm):
             algorithm = _lowered(algorithm, topology.ranks, root)
         return FlatSource(_quantized(algorithm, topology) if quantization else algorithm, is_tuned)
 
@@ -44,7 +52,29 @@ def find_sources(
     usual = algorithms.applicable(collective, Situation(topology))
     applicable = algorithms.applicable(collective, _situation(collective, topology, constraints))
     sources = (source_of(each, is_tuned=each in usual) for each in applicable)
-    return [source for source in sources if _adds_as_asked(source, constraints)]
+    found = [source for source in sources if _adds_as_asked(source, constraints)]
+    return (
+        found + _widened(collective, topology, root) if _may_widen(topology, constraints) else found
+    )
+
+
+def _may_widen(topology: Topology, constraints: Constraints) -> bool:
+    """Only where it can save bytes between hosts, or a job is too large for direct access."""
+    if constraints.rounding != Rounding.WIDE or constraints.in_rank_order:
+        return False
+    if constraints.quantization or constraints.protocol not in (None, Protocol.simple):
+        return False
+    return 1 < topology.most_per_host < topology.ranks or topology.ranks > MAX_DIRECT
+
+
+def _widened(collective: str, topology: Topology, root: int) -> list[Source]:
+    """The hierarchies that have a partial sum for each level, with those sums in a wider type."""
+    sources = (
+        ComposedSource(View(each, topology, root, Conversions(widens=True)), is_tuned=False)
+        for each in algorithms.applicable(collective, Situation(topology))
+        if isinstance(each, Composer)
+    )
+    return [source for source in sources if source.roundings not in (1, None)]
 
 
 def _situation(collective: str, topology: Topology, constraints: Constraints) -> Situation:
@@ -52,7 +82,7 @@ def _situation(collective: str, topology: Topology, constraints: Constraints) ->
         topology,
         in_rank_order=constraints.in_rank_order,
         avoids_partial_sums=constraints.rounding != Rounding.ANY,
-        forbids_partial_sums=constraints.rounding == Rounding.ONCE,
+        forbids_partial_sums=constraints.rounding >= Rounding.ONCE,
         quantizes_sums=bool(constraints.quantization) and collective in REDUCING,
         is_alltoallv=constraints.is_alltoallv,
     )
@@ -61,7 +91,7 @@ def _situation(collective: str, topology: Topology, constraints: Constraints) ->
 def _adds_as_asked(source: Source, constraints: Constraints) -> bool:
     if constraints.in_rank_order:
         return not _why_unordered(source, constraints)
-    if constraints.rounding == Rounding.ONCE:
+    if constraints.rounding >= Rounding.ONCE:
         return source.roundings == 1
     # With a precision, a phase's partial sums would have to travel exact.
     if constraints.rounding == Rounding.SELDOM or constraints.quantization:

@@ -1,22 +1,26 @@
 """An algorithm as it is compiled for one call, before any target has a say."""
 
 from abc import ABC, abstractmethod
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 from plait.compiler import Verdict, verify
-from plait.compiler.expansion import prove, whole_schedule
+from plait.compiler.binding import whole_schedule
+from plait.compiler.expansion import prove
 from plait.compiler.passes.pipeline import phase_schedule
-from plait.compiler.passes.quantization import quantize_composition
-from plait.language import Schedule
-from plait.language.composition import Composer, Composition
-from plait.topology import Topology
+from plait.language import Collective, Schedule
+from plait.language.collectives import max_blocks
+from plait.language.composition import View
+from plait.language.symmetry import written_out
 
 
 class Source(ABC):
     """What a target makes candidates from. None of them changes the arithmetic stated here."""
 
-    def __init__(self, name: str, is_tuned: bool) -> None:
+    widens = False  # Its partial sums have a type twice as long as the caller's.
+
+    def __init__(self, name: str, collective: Collective, is_tuned: bool) -> None:
         self.name = name
+        self.blocks = max_blocks(collective)  # In the call's longest array.
         self.is_tuned = is_tuned  # `plait tune` measures it whatever the settings.
 
     @property
@@ -34,18 +38,18 @@ class Source(ABC):
 
 
 class FlatSource(Source):
-    """One schedule for all ranks."""
+    """One schedule for all ranks. Where it is symmetric, `compact` has rank 0's lanes alone."""
 
     def __init__(self, schedule: Schedule, is_tuned: bool) -> None:
-        super().__init__(schedule.name, is_tuned)
-        self._schedule = schedule
+        super().__init__(schedule.name, schedule.collective, is_tuned)
+        self.compact = schedule
 
-    @property
+    @cached_property
     def schedule(self) -> Schedule:
-        return self._schedule
+        return written_out(self.compact)
 
     def verdict(self) -> Verdict:
-        return verify(self._schedule)
+        return verify(self.compact)
 
     @cached_property
     def roundings(self) -> int | None:
@@ -53,45 +57,24 @@ class FlatSource(Source):
 
 
 class ComposedSource(Source):
-    """A composition for each rank. Planning needs only the root's, and binding the rank's own."""
+    """A composition for each rank. Choosing needs only the root's, which is in every level."""
 
-    def __init__(
-        self, composer: Composer, topology: Topology, root: int, quantizes: bool, is_tuned: bool
-    ) -> None:
-        super().__init__(composer.name, is_tuned)
-        self._composer, self._topology = composer, topology
-        self._root, self._quantizes = root, quantizes
-
-    def composition(self, rank: int) -> Composition:
-        return _composed(self._composer, self._topology, self._root, rank, self._quantizes)
+    def __init__(self, view: View, is_tuned: bool) -> None:
+        self.view, self.at_root, self.widens = view, view(view.root), view.conversions.widens
+        super().__init__(view.composer.name, self.at_root.collective, is_tuned)
 
     @cached_property
     def schedule(self) -> Schedule:
-        return whole_schedule(self._composer, self._topology, self._root, self._quantizes)
+        return whole_schedule(self.view)
 
     def verdict(self) -> Verdict:
-        """The root's proof. It fails unless all get the same bits, in place or not."""
-        proof = prove(self.composition(self._root))
-        return Verdict(
-            same_bits=True,
-            rounds_once=proof.rounds_once,
-            in_place=True,
-            in_rank_order=proof.in_rank_order,
-            quantisations=proof.quantisations,
-        )
+        return prove(self.at_root)
 
     @cached_property
     def roundings(self) -> int | None:
-        sums = [phase for phase in self.composition(self._root).phases if phase.reduces]
-        kinds = {(phase.algorithm, len(phase.group)) for phase in sums}
-        if all(verify(phase_schedule(*kind)).rounds_once for kind in kinds):
-            return max(len({phase.stage for phase in sums}), 1)
-        return None
-
-
-@lru_cache(maxsize=64)
-def _composed(
-    composer: Composer, topology: Topology, root: int, rank: int, quantizes: bool
-) -> Composition:
-    composition = composer.compose(topology, root, rank)
-    return quantize_composition(composition, topology) if quantizes else composition
+        sums = [phase for phase in self.at_root.phases if phase.reduces]
+        schedules = (phase_schedule(each.algorithm, len(each.group), each.root) for each in sums)
+        if not all(verify(schedule).rounds_once for schedule in schedules):
+            return None
+        # A root that is alone on its host has no phase where the other hosts add their own.
+        return 1 if self.verdict().rounds_once else max(len(sums), 2)

@@ -24,6 +24,7 @@ class Rounding(IntEnum):
     ANY = 0
     SELDOM = 1  # bfloat16, which has float32's range: once, or else once for each level.
     ONCE = 2  # No partial sums, because they could overflow where the result does not.
+    WIDE = 3  # As ONCE, or else with partial sums in a type that has float32's range.
 
 
 @dataclass(frozen=True)
@@ -131,9 +132,10 @@ class CallSpec:
             return Rounding.ANY
         if self.dtype == "bfloat16":
             return Rounding.SELDOM
-        is_short = self.dtype in ("float16", "complex32") or self.dtype.startswith("float8")
+        if self.dtype == "float16" or self.dtype.startswith("float8"):
+            return Rounding.ONCE if self.op == "prod" else Rounding.WIDE
         is_average = self._is_integer and self.op == "avg"
-        return Rounding.ONCE if is_short or is_average else Rounding.ANY
+        return Rounding.ONCE if self.dtype == "complex32" or is_average else Rounding.ANY
 
     @property
     def element_bytes(self) -> int:

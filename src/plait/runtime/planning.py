@@ -4,14 +4,10 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from plait._util.garbage import no_collection
-from plait.compiler import verify
 from plait.compiler.plan import Plan, Precision
-from plait.compiler.verifier import analyze
-from plait.planner.candidates import Choice, Flat
-from plait.planner.choice import table
+from plait.planner.candidates import Choice
+from plait.planner.plans import plans_for
 from plait.planner.spec import Constraints, PlanKey
-from plait.planner.targets.cpu import Cpu
 from plait.planner.tuning import Timings
 from plait.settings import Settings
 from plait.topology import Topology
@@ -36,22 +32,17 @@ class Planning:
     def plans(self, key: PlanKey) -> list[tuple[int, Plan]]:
         """Each plan, with the longest block that it is for."""
         collective, constraints = key.collective, self.constraints(key)
-        is_alltoallv, timings = constraints.is_alltoallv, self.tuning.get(collective)
-        with no_collection():
-            rows = table(collective, self.topology, key.root, constraints, Cpu(timings))
-            plans = [(length, best.plan(self.rank, is_alltoallv)) for length, best in rows]
-        for (length, best), (_, plan) in zip(rows, plans, strict=True):
+        timings = self.tuning.get(collective)
+        rows, warning = plans_for(
+            collective, self.topology, key.root, self.rank, constraints, timings
+        )
+        for length, choice, plan in rows if self.settings.debug else ():
             last = "any longer" if rows[1:] else "of any length"
-            reach = last if length == rows[-1][0] else f"up to {length} bytes"
-            channels = best.choice.channels
-            self.log(f"{collective}, blocks {reach}: {plan.name} on {channels} channel(s)")
-        if isinstance(first := rows[0][1], Flat) and not verify(first.schedule).same_bits:
-            warnings.warn(
-                f"{first.source.name} may give ranks different bits: "
-                f"{analyze(first.schedule).values.disagreement}",
-                stacklevel=3,
-            )
-        return plans
+            reach = last if length == rows[-1].length else f"up to {length} bytes"
+            self.log(f"{collective}, blocks {reach}: {plan.name} on {choice.channels} channel(s)")
+        if warning:
+            warnings.warn(warning, stacklevel=3)
+        return [(length, plan) for length, _, plan in rows]
 
     def log(self, message: str) -> None:
         if not self.settings.debug:

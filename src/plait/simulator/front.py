@@ -6,13 +6,13 @@ from functools import lru_cache
 from typing import SupportsIndex
 
 from plait._util.garbage import no_collection
-from plait.compiler.expansion import whole_schedule
+from plait.compiler.binding import whole_schedule
 from plait.compiler.passes.pipeline import lower
 from plait.compiler.passes.recall import recall_loans
 from plait.compiler.plan import Protocol
 from plait.compiler.verifier import verify
 from plait.compiler.verifier.graph import Graph
-from plait.language.composition import Composer
+from plait.language.composition import Composer, View
 from plait.language.places import INPUT, OUTPUT
 from plait.language.program import Algorithm
 from plait.language.schedule import Schedule
@@ -94,7 +94,7 @@ def _prepared(
         program.fuses = topology.links is None
         source = lower(program)
     elif isinstance(source, Composer):
-        source = whole_schedule(source, topology, root)
+        source = whole_schedule(View(source, topology, root))
     if source.collective.ranks != topology.ranks:
         raise ValueError(
             f"{source.name} is a schedule of {source.collective}, but the topology is {topology}"

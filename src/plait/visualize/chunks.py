@@ -8,8 +8,8 @@ from plait.compiler.verifier.expressions import Expression, Piece
 from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.values import find_contents
 from plait.errors import name_ranks
+from plait.language.bundles import bits
 from plait.language.collectives import AllToAll
-from plait.language.composition import bits
 from plait.language.places import INPUT, OUTPUT, Buffer
 from plait.language.tabulated import Tabulated
 from plait.simulator import Simulation

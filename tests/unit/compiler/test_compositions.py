@@ -9,10 +9,10 @@ import pytest
 import plait
 from plait.algorithms.hierarchical import COMPOSERS
 from plait.algorithms.ordered import RELAYS
-from plait.compiler.expansion import expand
-from plait.compiler.verifier.phases import check_phases
-from plait.language.composition import EMPTY, Bundle
-from plait.language.schedule import Schedule, Wire
+from plait.compiler.binding import whole_schedule
+from plait.compiler.expansion import expand, prove
+from plait.language.bundles import EMPTY, Bundle
+from plait.language.schedule import Wire
 from plait.topology import Topology
 
 LAYOUTS = [
@@ -38,7 +38,8 @@ def check(composer, topology, rng):
     channels = rng.choice([1, 2]) if topology.ranks < 8 else 1
     verdict = plait.verify(plait.compile(composer, topology, root=root, channels=channels))
     assert verdict.same_bits and verdict.in_place
-    assert verdict.rounds_once == expand(composer.compose(topology, root, root)).rounds_once
+    for rank in range(topology.ranks):  # All refuse an average of integers, or none does.
+        assert verdict.rounds_once == prove(composer.compose(topology, root, rank)).rounds_once
 
 
 @pytest.mark.parametrize("composer", COMPOSERS, ids=label)
@@ -78,49 +79,60 @@ def test_each_byte_crosses_between_two_hosts_once_each_way(hosts):
 @pytest.mark.parametrize("collective", ["all_gather", "all_to_all"])
 def test_a_butterfly_talks_to_few_peers(collective):
     butterfly = plait.algorithms.get(collective, "butterfly")
-    phases = butterfly.compose(Topology(tuple(range(256))), 0, 5).own_phases()
+    phases = butterfly.compose(Topology(tuple(range(256))), 0, 5).phases
     assert [len(phase.group) for phase in phases] == [4] * 4
 
 
-def damaged(composition, rng):
-    phases = list(composition.phases)
-    at = rng.randrange(len(phases))
-    group, bundles = list(phases[at].group), list(phases[at].bundles)
+def changed(phase, ranks, rng):
+    """What takes the phase's place."""
+    group, bundles, held = list(phase.group), list(phase.bundles), list(phase.contributors)
     fault = rng.randrange(6)
     if fault == 0:
-        del phases[at]
-    elif fault == 1:
-        phases.insert(rng.randrange(len(phases)), phases[at])
-    elif fault == 2:
-        phases.insert(rng.randrange(len(phases)), phases.pop(at))
-    elif fault == 3:
-        group[rng.randrange(len(group))] = rng.randrange(composition.collective.ranks)
-        phases[at] = phases[at]._replace(group=tuple(group))
+        return []
+    if fault == 1:
+        return [phase, phase._replace(stage=phase.stage + rng.choice([-2.5, 0.5, 1.5]))]
+    if fault == 2:
+        return [phase._replace(stage=rng.choice([-1, 0.5, 1.5, 1023.5, 5000]))]
+    if fault == 3:
+        group[rng.randrange(len(group))] = rng.randrange(ranks)
+    elif fault == 4 and held:
+        held[rng.randrange(len(held))] ^= 1 << rng.randrange(ranks)
     else:
         rows, columns = rng.choice(bundles)
-        bundles[rng.randrange(len(bundles))] = rng.choice(
-            [EMPTY, Bundle(rows, columns), Bundle(rows, columns >> 1)]
-        )
-        phases[at] = phases[at]._replace(bundles=tuple(bundles))
-    return replace(composition, phases=tuple(phases))
+        choices = [EMPTY, Bundle(rows, columns), Bundle(rows, columns >> 1)]
+        bundles[rng.randrange(len(bundles))] = rng.choice(choices)
+    return [phase._replace(group=(*group,), bundles=(*bundles,), contributors=(*held,))]
+
+
+def damaged(views, rng):
+    """All ranks see the same damage, so that comparing notes does not find it."""
+    phases = list(dict.fromkeys(phase for view in views for phase in view.phases))
+    phases += changed(phases.pop(rng.randrange(len(phases))), len(views), rng)
+    phases.sort(key=lambda phase: phase.stage)
+    return [replace(v, phases=tuple(p for p in phases if v.rank in p.group)) for v in views]
 
 
 @pytest.mark.parametrize("composers", [COMPOSERS, RELAYS], ids=["hierarchies", "relays"])
-def test_the_proof_from_contracts_passes_no_wrong_composition(composers, soak):
-    # All ranks share one damaged list of phases, where a pairwise exchange has one for each.
+def test_the_ranks_own_proofs_pass_no_wrong_composition(composers, soak):
     composers = [each for each in composers if "pairwise" not in each.name]
     refused = 0
     for seed in range(400 * soak):
         rng = random.Random(seed)
-        topology = Topology(rng.choice(LAYOUTS[3:7]))
-        composition = damaged(rng.choice(composers).compose(topology, 0, 0), rng)
-        views = [replace(composition, rank=rank) for rank in range(topology.ranks)]
+        topology, composer = Topology(rng.choice(LAYOUTS[3:7])), rng.choice(composers)
+        views = damaged([composer.compose(topology, 0, r) for r in range(topology.ranks)], rng)
         try:
-            for view in views:
-                check_phases(view)
+            whole = whole_schedule(views.__getitem__)
         except plait.VerificationError:
             refused += 1
             continue
-        lanes = tuple(expand(view).lanes for view in views)
-        plait.verify(Schedule(f"seed {seed}", composition.collective, lanes))
+        assert plait.verify(whole).same_bits, seed
     assert refused > 200 * soak
+
+
+def test_members_that_state_a_phase_differently_are_refused():
+    composer, topology = plait.algorithms.get("all_gather", "hierarchical"), Topology((0, 0, 1, 1))
+    views = [composer.compose(topology, 0, rank) for rank in range(4)]
+    first, *others = views[2].phases
+    views[2] = replace(views[2], phases=(first._replace(channel=3), *others))
+    with pytest.raises(plait.VerificationError, match="rank 2 does not have the phase"):
+        expand(views.__getitem__, 0)

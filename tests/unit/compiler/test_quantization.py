@@ -7,12 +7,13 @@ import pytest
 
 import plait
 from plait import algorithms
-from plait.compiler.expansion import prove, whole_schedule
-from plait.compiler.passes.quantization import quantize, quantize_composition
+from plait.compiler.binding import whole_schedule
+from plait.compiler.expansion import prove
+from plait.compiler.passes.quantization import choose_conversions, quantize
 from plait.compiler.verifier import analyze
 from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.values import trace_values
-from plait.language.composition import Composer
+from plait.language.composition import Composer, Conversions, View
 from plait.language.places import INPUT, OUTPUT, SCRATCH, Place
 from plait.language.schedule import Action, Schedule, Step, Wire
 from plait.planner.quantization import QUANTIZABLE, REDUCING
@@ -23,9 +24,13 @@ from tests.unit.compiler.test_compositions import LAYOUTS, label
 EVERY = [algorithms.get(each, name) for each in QUANTIZABLE for name in algorithms.names(each)]
 
 
+def quantized_view(composer, topology):
+    return View(composer, topology, 0, choose_conversions(View(composer, topology)(0), topology))
+
+
 def quantized(algorithm, topology):
     if isinstance(algorithm, Composer):
-        return whole_schedule(algorithm, topology, 0, quantizes=True)
+        return whole_schedule(quantized_view(algorithm, topology))
     return quantize(plait.compile(algorithm, topology), topology)
 
 
@@ -35,7 +40,7 @@ def check(algorithm, topology):
     most = 2 if algorithm.collective.name in REDUCING else 1
     assert (topology.ranks > 1) <= verdict.quantisations <= most * (topology.ranks > 1)
     if isinstance(algorithm, Composer):  # What one rank proves, the whole schedule bears out.
-        own = quantize_composition(algorithm.compose(topology, 0, 0), topology)
+        own = quantized_view(algorithm, topology)(0)
         assert prove(own).quantisations == verdict.quantisations
     return schedule
 
@@ -133,17 +138,11 @@ def test_scratch_cannot_change_its_layout_in_place():
         )
 
 
-def test_a_hierarchy_that_quantizes_at_every_level_is_refused():
-    topology = Topology(tuple(range(20)))
-    composer = algorithms.get("all_reduce", "hierarchical_two_shot")
-    right = quantize_composition(composer.compose(topology, 0, 0), topology)
-    for wrong, problem in (
-        (lambda phase: phase.reduces, "for the third time"),
-        (lambda phase: not phase.reduces, "a sum that they only pass on"),
-    ):
-        phases = tuple(phase._replace(quantizes=wrong(phase)) for phase in right.phases)
-        with pytest.raises(plait.VerificationError, match=problem):
-            prove(replace(right, phases=phases))
+def test_a_composition_that_quantizes_three_times_is_refused():
+    relay = algorithms.get("all_reduce", "relay")
+    view = View(relay, Topology((0, 0, 1, 1)), 0, Conversions(results=True, inputs=True, stage=0))
+    with pytest.raises(plait.VerificationError, match="for the third time"):
+        prove(view(0))
 
 
 def test_what_knows_no_precision_refuses_a_quantized_schedule():

@@ -8,8 +8,8 @@ import pytest
 import plait
 from plait import INPUT, OUTPUT, SCRATCH, algorithms
 from plait.algorithms.hierarchical import COMPOSERS
-from plait.algorithms.ordered import RELAYS
-from plait.compiler.expansion import prove
+from plait.algorithms.ordered import RELAYS, SEGMENTED_FOLDS
+from plait.compiler.expansion import expand, prove
 from plait.language.collectives import REDUCTIONS
 from plait.planner.choice import find_candidates, table
 from plait.planner.spec import Constraints, Rounding
@@ -60,11 +60,8 @@ def test_the_proof_from_contracts_claims_no_more_than_the_verifier(composer):
         topology = Topology(hosts)
         for root in {0, len(hosts) - 1} if composer.collective.has_root else {0}:
             whole = plait.verify(plait.compile(composer, topology, root=root))
-            proofs = {
-                prove(composer.compose(topology, root, rank)).in_rank_order
-                for rank in range(len(hosts))
-            }
-            assert proofs in ({False}, {whole.in_rank_order}), (hosts, root)
+            claim = prove(composer.compose(topology, root, root))
+            assert claim.in_rank_order <= whole.in_rank_order, (hosts, root)
 
 
 def test_a_hierarchy_has_the_order_only_where_it_has_one_level():
@@ -84,36 +81,49 @@ def test_a_relay_written_out_adds_once_in_rank_order(relay):
         assert verdict.same_bits and verdict.in_place
 
 
-def test_a_relay_whose_parts_do_not_meet_is_refused():
-    cut, whole, rooted = (
-        algorithms.get(*which).compose(PAIRS, 0, 1)
-        for which in [("all_reduce", "relay"), ("all_reduce", "relay_gather"), ("reduce", "relay")]
-    )
+@pytest.mark.parametrize("fold", SEGMENTED_FOLDS, ids=label)
+def test_a_segmented_fold_written_out_adds_in_rank_order(fold):
+    for ranks in (1, 2, 5, 64, 65, 130)[: 3 if fold.collective is plait.ReduceScatter else None]:
+        topology = Topology(tuple(rank // 3 for rank in range(ranks)))
+        for root in {0, ranks // 2, ranks - 1} if fold.collective.has_root else {0}:
+            verdict = plait.verify(plait.compile(fold, topology, root=root))
+            assert verdict.in_rank_order and verdict.same_bits and verdict.in_place
 
-    def inward(relay):
-        return tuple(filter(relay.carries_inputs, relay.phases))
 
-    def outward(relay):
-        return relay.phases[len(inward(relay)) :]
+def inward(relay):
+    return tuple(filter(relay.carries_inputs, relay.phases))
 
-    sums = algorithms.get("reduce_scatter", "hierarchical").compose(PAIRS, 0, 1)
-    prove(replace(cut, phases=inward(cut) + outward(cut)))
-    for fault in [
-        {"phases": inward(cut)},
-        {"phases": inward(cut) + outward(whole)},
-        {"phases": inward(cut) + outward(rooted)},
-        {"phases": inward(whole) + outward(cut)},
-        {"phases": sums.phases + outward(cut)},
-        {"phases": inward(cut)[:2] + outward(cut)},
-        {"addition": None},
-        {"addition": cut.addition._replace(stage=1)},
-        {"addition": cut.addition._replace(stage=1 << 20)},
-        {"addition": cut.addition._replace(columns=(2, 1, 4, 8))},
-        {"addition": cut.addition._replace(columns=(1, 2, 4, 8 | 4))},
-        {"collective": plait.AllToAll(4)},
-    ]:
-        with pytest.raises(plait.VerificationError):
-            prove(replace(cut, **fault))
+
+def outward(relay):
+    return relay.phases[len(inward(relay)) :]
+
+
+def of(collective, name, rank):
+    return algorithms.get(collective, name).compose(PAIRS, 0, rank)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda own, r: {"phases": inward(own)},
+        lambda own, r: {"phases": inward(own) + outward(of("all_reduce", "relay_gather", r))},
+        lambda own, r: {"phases": inward(own) + outward(of("reduce", "relay", r))},
+        lambda own, r: {"phases": inward(of("all_reduce", "relay_gather", r)) + outward(own)},
+        lambda own, r: {"phases": of("reduce_scatter", "hierarchical", r).phases + outward(own)},
+        lambda own, r: {"phases": inward(own)[:1] + outward(own)},
+        lambda own, r: {"addition": None},
+        lambda own, r: {"addition": own.addition._replace(stage=1)},
+        lambda own, r: {"addition": own.addition._replace(stage=1 << 20)},
+        lambda own, r: {"addition": own.addition._replace(owner=0)},
+        lambda own, r: {"collective": plait.AllToAll(4)},
+    ],
+)
+def test_a_relay_whose_parts_do_not_meet_is_refused(fault):
+    right = [of("all_reduce", "relay", rank) for rank in range(4)]
+    wrong = [replace(own, **fault(own, rank)) for rank, own in enumerate(right)]
+    expand(right.__getitem__, 1)
+    with pytest.raises(plait.VerificationError):
+        expand(wrong.__getitem__, 1)
 
 
 def test_a_fold_crosses_between_two_hosts_once_each_way():

@@ -16,12 +16,12 @@ def split_channels(schedule: Schedule, copies: int) -> Schedule:
     """
     if copies == 1:
         return schedule
-    lanes = tuple(split_lanes(own, copies) for own in schedule.lanes)
+    lanes = tuple(_split_lanes(own, copies) for own in schedule.lanes)
     collective = replace(schedule.collective, parts=schedule.collective.parts * copies)
-    return Schedule(schedule.name, collective, lanes)
+    return replace(schedule, collective=collective, lanes=lanes, terms=None)
 
 
-def split_lanes(own: tuple[Lane, ...], copies: int) -> tuple[Lane, ...]:
+def _split_lanes(own: tuple[Lane, ...], copies: int) -> tuple[Lane, ...]:
     """One rank's. A channel's copies have consecutive numbers, and so take different interfaces."""
 
     def moved(operand: _Operand, copy: int) -> _Operand:

@@ -13,7 +13,8 @@ class _Uses:
 
     def __init__(self, timeline: Timeline) -> None:
         collective = timeline.collective
-        self._aliases = [collective.aliases(rank) for rank in range(collective.ranks)]
+        ranks = {draft.rank for draft in timeline.drafts}
+        self._aliases = {rank: collective.aliases(rank) for rank in ranks}
         self._readers: dict[tuple[int, Place], list[Draft]] = defaultdict(list)
         self._writers: dict[tuple[int, Place], list[Draft]] = defaultdict(list)
         for draft in timeline.drafts:

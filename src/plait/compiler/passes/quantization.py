@@ -6,7 +6,7 @@ Every use of such a value then sees the quantized one, so ranks that had the sam
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count
 
@@ -21,9 +21,10 @@ from plait.compiler.verifier.values import Trace, trace_values
 from plait.errors import VerificationError
 from plait.language import AllReduce
 from plait.language.collectives import REDUCTIONS
-from plait.language.composition import Composition, Phase
+from plait.language.composition import Composition, Conversions, Phase
 from plait.language.places import SCRATCH, Place
 from plait.language.schedule import Form, Schedule, scratch_chunks
+from plait.language.symmetry import written_out
 from plait.topology import Topology
 
 
@@ -47,31 +48,38 @@ def quantize(schedule: Schedule, topology: Topology) -> Schedule:
     return flow.rewritten(chosen)
 
 
-def quantize_composition(whole: Composition, topology: Topology) -> Composition:
-    """The same choice, made for whole phases. Not yet proved."""
+def choose_conversions(whole: Composition, topology: Topology) -> Conversions:
+    """The same choice, made for whole stages, from the view of a rank that is in every level."""
     if not isinstance(whole.collective, REDUCTIONS):
-        return replace(whole, is_quantized=whole.collective.ranks > 1)
-
-    def crosses(phase: Phase) -> bool:
-        return is_slow(topology, phase.group[0], phase.group[-1])
-
-    adding = [p for p in whole.phases if crosses(p) and p.reduces]
-    first = min((phase.stage for phase in adding), default=0)
-    phases = tuple(p._replace(quantizes=p.stage == first and p in adding) for p in whole.phases)
-    later = [phase for phase in phases if not whole.carries_inputs(phase)]
-    return replace(
-        whole,
-        phases=phases,
-        is_quantized=any(crosses(phase) and _sends_results(phase) for phase in later),
-        quantizes_inputs=any(map(whole.carries_inputs, phases)),
+        return Conversions(results=whole.collective.ranks > 1)
+    crossing = [
+        phase
+        for phase in whole.phases
+        if any(is_slow(topology, phase.group[0], other) for other in phase.group)
+    ]
+    return Conversions(
+        results=any(_sends_results(p) for p in crossing if not whole.carries_inputs(p)),
+        inputs=whole.addition is not None and whole.collective.ranks > 1,
+        stage=min((phase.stage for phase in crossing if phase.reduces), default=None),
     )
+
+
+def quantized_values(whole: Composition, phase: Phase) -> tuple[bool, bool]:
+    """Whether the operands that a phase sends are quantized, and whether its results are."""
+    results, inputs, stage, _ = whole.conversions
+    if not phase.reduces:
+        return False, inputs if whole.carries_inputs(phase) else results
+    return phase.stage == stage, results and sum(phase.contributors) == whole.finished
 
 
 def _sends_results(phase: Phase) -> bool:
     if phase.algorithm.collective is not AllReduce:
         return not phase.reduces
-    flow = _flow_of(phase_schedule(phase.algorithm, len(phase.group)))
+    flow = _flow_of(whole_phase(phase_schedule(phase.algorithm, len(phase.group), phase.root)))
     return any(map(flow.is_finished, flow.sent()))
+
+
+whole_phase = lru_cache(maxsize=64)(written_out)  # Quantizing reads every rank's steps.
 
 
 def phase_forms(schedule: Schedule, operands: bool, results: bool) -> dict[int, Form]:
@@ -85,7 +93,7 @@ def quantize_phase(schedule: Schedule, operands: bool, results: bool) -> Schedul
     """The phase with those forms, on its own: for its proof and its cost."""
     if not (operands or results):
         return schedule
-    flow = _flow_of(schedule)
+    flow = _flow_of(whole_phase(schedule))
     return flow.rewritten(flow.of_phase(operands, results))
 
 

@@ -8,9 +8,11 @@ from plait.errors import VerificationError
 from plait.language.collectives import COLLECTIVES, Collective
 from plait.language.places import INPUT, OUTPUT, SCRATCH, Place, name_range
 from plait.language.schedule import Action, Back, Connection, Schedule, Site, Step, Wire
+from plait.language.symmetry import Symmetric
 from plait.language.tabulated import Tabulated
 
 _MAX_SCRATCH = 1 << 47  # Beyond it, a place would have another rank's cell.
+_ROTATING = [kind for kind in COLLECTIVES.values() if not kind.has_root]
 
 
 def _check_contract(collective: Collective) -> None:
@@ -48,7 +50,13 @@ class Graph:
         self._positions: dict[Connection, list[int]] = defaultdict(list)  # Beside `receives`.
         self._has_loans = False
 
-        if len(schedule.lanes) != schedule.collective.ranks:
+        # Rank 0's end of each connection stands for the far end of its mirror image. A circle of
+        # waits among all ranks would so be one among rank 0's steps too.
+        self.is_symmetric = isinstance(schedule, Symmetric)
+
+        if self.is_symmetric and type(schedule.collective) not in _ROTATING:
+            raise VerificationError(f"{schedule.collective} is not the same for all ranks")
+        if len(schedule.lanes) != (1 if self.is_symmetric else schedule.collective.ranks):
             raise VerificationError(
                 f"{schedule.name} has lanes for {len(schedule.lanes)} ranks, "
                 f"but is a schedule of {schedule.collective}"
@@ -80,6 +88,11 @@ class Graph:
 
     def has_reply(self, node: int) -> bool:
         return self.steps[node].action is Action.LEND and len(self.steps[node].targets) == 2
+
+    def pairs(self) -> set[tuple[int, int]]:
+        """Each sender and receiver of a message, of which the schedule has an end."""
+        pairs = {(sender, receiver) for sender, receiver, _ in self.sends}
+        return pairs | {self._mirrored(*pair) for pair in pairs}
 
     def messages(self) -> Iterator[tuple[int, int]]:
         """Each as the step that sends it and the one that receives it."""
@@ -157,7 +170,7 @@ class Graph:
                     raise self.error("input", node, problem, operand)
                 continue
             peer, channel = operand.peer, operand.channel
-            if not 0 <= peer < len(self.schedule.lanes) or peer == rank:
+            if not 0 <= peer < self.schedule.collective.ranks or peer == rank:
                 raise self.error("malformed", node, f"rank {peer} is not a peer")
             if channel < 0:
                 raise self.error("malformed", node, f"there is no channel {channel}")
@@ -168,8 +181,16 @@ class Graph:
             elif position >= sources:
                 self.sends[rank, peer, channel].append(node)
             elif step.action is Action.MOVE:
-                self.receives[peer, rank, channel].append(node)
-                self._positions[peer, rank, channel].append(position)
+                connection = (*self._mirrored(peer, rank), channel)
+                self.receives[connection].append(node)
+                self._positions[connection].append(position)
+
+    def _mirrored(self, sender: int, receiver: int) -> tuple[int, int]:
+        """In a symmetric schedule, the same pair with rank 0 at its other end."""
+        if not self.is_symmetric:
+            return sender, receiver
+        ranks = self.schedule.collective.ranks
+        return -receiver % ranks, -sender % ranks
 
     def _tie_loans(self) -> None:
         open_loans: dict[tuple[int, int, object], deque[int]] = defaultdict(deque)
@@ -191,12 +212,14 @@ class Graph:
     def _tie_messages(self) -> None:
         connections = sorted({*self.sends, *self.receives})
         for connection in connections:
-            source, receiver, channel = connection
+            _, receiver, channel = connection
+            source = self._mirrored(*connection[:2])[0]
             self._check_owner(self.sends[connection], receiver, channel)
             self._check_owner(self.receives[connection], source, channel)
         steps = self.steps
         for connection in connections:
-            source, receiver, channel = connection
+            _, receiver, channel = connection
+            source = self._mirrored(*connection[:2])[0]
             sends, receives = self.sends[connection], self.receives[connection]
             if len(receives) > len(sends):
                 problem = f"it waits for a message that rank {source} never sends"

@@ -34,6 +34,8 @@ class Precedence:
     @cached_property
     def _remote(self) -> dict[int, list[int]]:
         graph = self._graph
+        if graph.is_symmetric:  # A chain of messages may end on another rank than it starts from.
+            return {}
         remote = {receive: list(sends.values()) for receive, sends in graph.senders.items()}
         for lend, reclaim in graph.reclaim.items():
             if graph.has_reply(lend):

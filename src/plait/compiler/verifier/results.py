@@ -4,16 +4,17 @@ from collections.abc import Iterator
 
 from plait.compiler.verifier.expressions import Expression, Piece
 from plait.compiler.verifier.graph import Graph
+from plait.compiler.verifier.symmetry import run_of
 from plait.compiler.verifier.values import Run, Values
 from plait.errors import VerificationError, name_ranks
+from plait.language.bundles import bits
 from plait.language.cells import Cells
-from plait.language.composition import bits
 from plait.language.places import INPUT, OUTPUT, Place
 from plait.language.tabulated import Tabulated
 
 
 def check_results(graph: Graph, order: list[int], cells: Cells) -> Values:
-    run = Run(graph, order, cells)
+    run = run_of(graph)(graph, order, cells)
     if isinstance(run.collective, Tabulated):
         _check_table(run, run.collective)
     else:
@@ -30,7 +31,7 @@ def count_finished(graph: Graph, order: list[int], cells: Cells) -> list[int]:
 def _check_contract(run: Run) -> None:
     first_seen: dict[Piece, tuple[int, int]] = {}
     checked: dict[int, Piece] = {}
-    for rank in range(run.collective.ranks):
+    for rank in range(len(run.graph.schedule.lanes)):
         for position, piece in enumerate(run.pieces[rank][OUTPUT]):
             number = run.memory.get(run.cells[rank][OUTPUT] + position, -1)
             if checked.get(number) == piece:  # Another rank ends with the very same.

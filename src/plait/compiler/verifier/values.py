@@ -43,10 +43,10 @@ class Trace(NamedTuple):
         }
 
 
-def trace_values(graph: Graph, order: list[int]) -> Trace:
+def trace_values(graph: Graph, order: list[int], kind: "type[Run] | None" = None) -> Trace:
     """For a right schedule of the engine's."""
     operands: dict[int, list[int]] = {}
-    run = Run(graph, order, graph.schedule.cells(), operands)
+    run = (kind or Run)(graph, order, graph.schedule.cells(), operands)
     return Trace(run.table, operands, {node: run.results[node][0] for node in operands})
 
 
@@ -108,9 +108,13 @@ class Run:
                     operands.append([self._read(node, rank, source, k) for k in range(step.chunks)])
             elif step.action is Action.RECLAIM:
                 lend = graph.lend[node]
-                operands.append(self.results[graph.borrower[lend] if step.targets else lend])
+                reply = self.results[graph.borrower[lend]]
+                operands.append(
+                    self.received(reply, source.peer) if step.targets else self.results[lend]
+                )
             else:
-                operands.append(self.results[graph.senders[node][position]])
+                sent = self.results[graph.senders[node][position]]
+                operands.append(self.received(sent, source.peer))
         if self._operands is not None:
             self._operands[node] = [numbers[0] for numbers in operands]
         result = operands[0]
@@ -135,15 +139,23 @@ class Run:
                 memory[cell] = number
                 self.last_writer[cell] = node
 
+    def received(self, numbers: list[int], peer: int) -> list[int]:
+        """What arrives from `peer`, given the result of the step that sends it."""
+        return numbers
+
     def _convert(self, node: int, operands: list[int], result: int) -> int:
         graph, table = self.graph, self.table
         step = graph.steps[node]
-        if graph.schedule.terms or graph.borrower:
-            problem = "a schedule that quantizes has no loans or MSCCL attributes"
+        if graph.schedule.terms or graph.borrower or graph.is_symmetric:
+            problem = "a schedule that quantizes has no loans or MSCCL attributes, and all ranks"
             raise graph.error("malformed", node, problem)
-        if step.quantizes or any(table[number].is_quantized for number in operands):
-            reread = (each for each in step.targets if each in step.sources)
-            if any(isinstance(each, Place) and each.buffer is SCRATCH for each in reread):
+        for source, number in zip(step.sources, operands, strict=True):
+            is_scratch = isinstance(source, Place) and source.buffer is SCRATCH
+            if (
+                is_scratch
+                and source in step.targets
+                and (step.quantizes or table[number].is_quantized)
+            ):
                 problem = "it converts a chunk of scratch in place, which may change its layout"
                 raise graph.error("malformed", node, problem)
         if not step.quantizes:

@@ -40,6 +40,19 @@ class Load(NamedTuple):
     incast: float = 0.0  # What `wire` grows by because senders take one inbound link together.
 
 
+def between(empty: Load, full: Load, filled: float) -> tuple[float, ...]:
+    """The load of a slice with this share of the full length. Ranking is mostly calls of this."""
+    span, core, mean, wire, calls, incast = empty
+    return (
+        span + (full[0] - span) * filled,
+        core + (full[1] - core) * filled,
+        mean + (full[2] - mean) * filled,
+        wire + (full[3] - wire) * filled,
+        calls + (full[4] - calls) * filled,
+        incast + (full[5] - incast) * filled,
+    )
+
+
 class _Message(NamedTuple):
     """One between hosts."""
 
@@ -114,7 +127,7 @@ def slice_load(
     """For chunks of `plain` bytes. The steps in `stable` do not copy what they send far."""
     hosts = topology.hosts
     near, far = SHARED_MEMORY[protocol], network_cost(topology.network)
-    pairs = {(sender, receiver) for sender, receiver, _ in graph.sends}
+    pairs = graph.pairs()
     senders, receivers = {sender for sender, _ in pairs}, {receiver for _, receiver in pairs}
     runs_ahead = len(senders) == len(pairs) and senders.isdisjoint(receivers)
     if protocol is Protocol.simple and runs_ahead:
@@ -125,15 +138,18 @@ def slice_load(
     carried: dict[tuple[int, bool], float] = defaultdict(float)  # Bytes, by host and direction.
     partners: set[tuple[int, int]] = set()
     by_wave: dict[int, list[_Message]] = defaultdict(list)
-    # With two hosts a link has one sender.
-    waves = _waves(graph, order, hosts) if plain and len(topology.members) > 2 else None
+    # With two hosts a link has one sender, and in a symmetric schedule one at a time.
+    has_incast = len(topology.members) > 2 and not graph.is_symmetric
+    waves = _waves(graph, order, hosts) if plain and has_incast else None
     end = [0.0] * len(order)
     for node in order:
         step, rank = graph.steps[node], graph.sites[node].rank
-        start = max([free[rank], *(end[other] for other in graph.local[node])])
-        work = STEP
+        start, work, host = free[rank], STEP, hosts[rank]
+        for other in graph.local[node]:
+            start = max(start, end[other])
+        sources, has_reply = len(step.sources), graph.has_reply(node)
         targets = step.targets[:1] if step.action is Action.LEND else step.targets
-        lengths: list[float] = [plain] * (len(step.sources) + len(targets))
+        lengths: list[float] = [plain] * (sources + len(targets))
         if quantization and (form := forms.get(node)):
             work += _converting(step, form, quantization) * plain
             quantized = (*form.sources, *[form.result] * len(targets))
@@ -144,11 +160,11 @@ def slice_load(
             if isinstance(operand, Place):
                 work += LOCAL_BYTE * length
                 continue
-            link = near if hosts[rank] == hosts[operand.peer] else far
-            sends = position >= len(step.sources)
+            link = near if host == hosts[operand.peer] else far
+            sends = position >= sources
             if isinstance(operand, Back):
                 work += _BACK_BYTE * length
-            elif sends and graph.has_reply(node):
+            elif sends and has_reply:
                 work += link.post + _BACK_BYTE * length
             elif sends:
                 work += (
@@ -186,5 +202,5 @@ def slice_load(
     # Cells let a sender run twice as far ahead, so where it can, that is needed half as often.
     if graph.schedule.collective.has_root and protocol is not Protocol.simple:
         switch /= 2
-    mean = sum(busy) / len(busy)
+    mean = sum(busy) / len(graph.schedule.lanes)
     return Load(max(free), max(busy) + switch, mean, wire, max(calls) + switch, incast)

@@ -3,20 +3,23 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import itemgetter
 
 from plait.algorithms.applicability import MAX_FLAT
 from plait.compiler.plan import Protocol
 from plait.language import Schedule
 from plait.planner.candidates import Candidate, Choice, Composed, Flat
 from plait.planner.selection import find_sources
-from plait.planner.sources import ComposedSource, Source
+from plait.planner.sources import ComposedSource, FlatSource, Source
 from plait.planner.spec import Constraints, Rounding
 from plait.planner.targets import Ranked, Target
 from plait.planner.tuning import Timings
 from plait.topology import Topology
 
-# bfloat16 is rounded at each level of a hierarchy only where that is this much faster.
+# A narrow float has a partial sum at each level of a hierarchy only where that is this much faster,
+# or where the array is longer than this and a host can add before it sends.
 _WORTH_ROUNDING = 2.5
+LONG_SUM_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,9 @@ class Cpu(Target[Candidate]):
     ) -> Iterator[Ranked[Candidate]]:
         """One for each choice. The model decides on zero-copy sends even for a measured one."""
         timings = self.timings if self._can_judge(candidates, constraints) else None
-        is_careful = constraints.rounding == Rounding.SELDOM
+        is_careful = constraints.rounding != Rounding.ANY and not _is_long_sum(
+            candidates[0], length
+        )
         scored = []
         for each in candidates:
             measured = timings.time(str(each.choice), length) if timings else None
@@ -53,7 +58,7 @@ class Cpu(Target[Candidate]):
                 time *= _WORTH_ROUNDING
             scored.append(((measured is None, time, predicted), each, predicted, measured))
         seen: set[Choice] = set()
-        for _, each, predicted, measured in sorted(scored, key=lambda row: row[0]):
+        for _, each, predicted, measured in sorted(scored, key=itemgetter(0)):
             if each.choice not in seen:
                 seen.add(each.choice)
                 yield Ranked(each, predicted, measured)
@@ -65,12 +70,21 @@ class Cpu(Target[Candidate]):
         # A name in a table is a built-in algorithm's, which a user's may share.
         if not isinstance(constraints.algorithm, str | None):
             return False
+        # A table has the times of hierarchies whose partial sums are not widened.
+        if any(each.source.widens for each in candidates):
+            return False
         # Some algorithms are measured only under PLAIT_REPRODUCIBLE, and else would always lose.
         return all(
             str(each.choice) in self.timings.times
             for each in candidates
             if constraints.in_rank_order or not each.source.is_tuned
         )
+
+
+def _is_long_sum(candidate: Candidate, length: int) -> bool:
+    topology = candidate.topology
+    is_long = length * candidate.source.blocks > LONG_SUM_BYTES
+    return is_long and 1 < topology.most_per_host < topology.ranks
 
 
 def _candidates(
@@ -85,8 +99,11 @@ def _candidates(
     for source in sources:
         choices = [Choice(source.name, *variant) for variant in variants]
         if isinstance(source, ComposedSource):
+            if source.widens:  # The other protocols have no room for a slice of twice the length.
+                choices = [each for each in choices if each.protocol is Protocol.simple]
             found += [Composed(each, source, topology, root, quantization) for each in choices]
             continue
+        assert isinstance(source, FlatSource)
         found += [Flat(each, source, topology, root, quantization) for each in choices]
         if closing_barrier:
             simple = [each for each in choices if each.protocol is Protocol.simple]

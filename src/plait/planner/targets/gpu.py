@@ -128,6 +128,7 @@ class Gpu(Target[GpuCandidate]):
                 self,
             )
             for source in sources
+            if not source.widens
             for schedule in _joinings(source.schedule)
             if self._fits_a_table(schedule)
             for protocol in self._protocols(constraints)
