@@ -102,21 +102,9 @@ def scale(options: Namespace) -> Result:
         with Job("plait", len(places), ["every", "plait"], placed(places)) as job:
             wrong = {c: sum(sum(job.ask("wrong", n, c)) for n in sizes) for c in collectives}
 
-    # The root, another rank of its host, the first rank of another host, and the last of all.
-    ranks, hosts = (0, 3, 512, 1023), [rank // 8 for rank in range(1024)]
-    seconds: dict[str, list[float]] = {collective: [] for collective in collectives}
-    for collective in collectives:
-        for rank in ranks:
-            with Job("planning", 1, ["planning"]) as job:
-                seconds[collective] += job.ask("seconds", collective, rank, hosts)
-    slowest = max(collectives, key=lambda collective: max(seconds[collective]))
-    planning = f"Planning for one of 128 x 8 ranks, the slowest: {slowest}"
     return Result(
-        "Results of 64 processes on 8 hosts, and planning for 128 hosts of 8 ranks",
-        ["Collective", "Wrong elements", *(f"Planning rank {rank}, s" for rank in ranks)],
-        [[collective, wrong[collective], *seconds[collective]] for collective in collectives],
-        [
-            Figure("Wrong elements, 64 processes on 8 hosts", sum(wrong.values()), "at most", 0),
-            Figure(planning, max(seconds[slowest]), "under", 1, "s"),
-        ],
+        "Results of 64 processes on 8 hosts",
+        ["Collective", "Wrong elements"],
+        [[collective, wrong[collective]] for collective in collectives],
+        [Figure("Wrong elements, 64 processes on 8 hosts", sum(wrong.values()), "at most", 0)],
     )

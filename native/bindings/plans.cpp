@@ -65,7 +65,7 @@ class Numbers {
 };
 
 void add_operand(nb::handle record, const std::vector<Step*>& steps,
-                 std::vector<Operand> Step::*side) {
+                 std::vector<Operand> Step::* side) {
   const Fields field{record};
   const Numbers codes(record, "codes");
   const std::uint32_t channel = field("channel");
@@ -175,7 +175,7 @@ void Plans::load(Communicator& communicator, Range& range) {
 }
 
 std::vector<Plans::Range>& Plans::table(Communicator& communicator, const PlanKey& key,
-                                              std::uint64_t packed) {
+                                        std::uint64_t packed) {
   if (const auto found = tables_.find(packed); found != tables_.end()) return found->second;
   const nb::tuple arguments =
       arguments_of(key, key.algorithm ? key.algorithm : nb::handle(Py_None));

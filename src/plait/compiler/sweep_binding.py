@@ -166,7 +166,7 @@ class Layout:
             part=_scaled(sweep.part, copies, copy),
             sources=tuple(map(moved, sweep.sources)),
             targets=tuple(map(moved, sweep.targets)),
-            after=tuple([SweptDependency(lane + lanes, *rest) for lane, *rest in sweep.after]),
+            after=tuple([SweptDependency(at + lanes, on, lag) for at, on, lag in sweep.after]),
         )
 
 

@@ -56,6 +56,10 @@ class Candidate(ABC):
         return self._cost.wire_time(block_bytes)
 
     @property
+    def crossing(self) -> float:
+        return self._cost.crossing
+
+    @property
     def slice_bytes(self) -> int:
         return max(self._cost.slice_bytes // self._split_slices // 4096, 1) * 4096
 

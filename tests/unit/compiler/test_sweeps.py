@@ -1,7 +1,7 @@
 """The proof of what a composition runs: faults planted after lane assignment must be refused."""
 
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 
@@ -10,7 +10,7 @@ from plait.compiler import expansion
 from plait.compiler.binding import bind_composition, whole_schedule
 from plait.compiler.expansion import expand, verify_sweeps
 from plait.compiler.passes.quantization import choose_conversions
-from plait.compiler.plan import Protocol, Where
+from plait.compiler.plan import Precision, Protocol, Where
 from plait.language.bundles import Bundle, bits, mask_of
 from plait.language.composition import Conversions, View
 from plait.language.schedule import Wire
@@ -168,3 +168,38 @@ def test_bundles_behave_as_sets():
         one, *others = (Bundle(mask_of(sets[k]), mask_of(sets[k + 1])) for k in (0, 2, 4))
         rest = [chunk for each in one.without(others) for chunk in chunks(each)]
         assert sorted(rest) == sorted(chunks(one).difference(*map(chunks, others)))
+
+
+@pytest.mark.parametrize(
+    ("collective", "name", "form"),
+    [
+        ("all_to_all", "hierarchical", "exact"),
+        ("reduce_scatter", "hierarchical", "exact"),
+        ("all_reduce", "hierarchical_two_shot", "widened"),
+        ("all_reduce", "relay_pairwise", "quantized"),
+    ],
+)
+def test_a_bound_plan_takes_no_scratch_that_the_slice_before_still_uses(collective, name, form):
+    precision = Precision.fp8 if form == "quantized" else Precision.exact
+    view = view_of(collective, name, SMALL, form)
+    plan = bind_composition(view, 3, 2, Protocol.simple, 4096, precision=precision)
+    writers, users = {}, defaultdict(dict)
+    for lane, steps in enumerate(plan.lanes):
+        for index, step in enumerate(steps):
+            for each in step.sources + step.targets:
+                if each.where is Where.SCRATCH:
+                    assert each.number + (each.quantized and plan.widens) < plan.scratch_chunks
+                    users[each.number][lane] = index
+                    if each in step.targets:
+                        writers.setdefault(each.number, []).append((lane, index))
+
+    def waits_for_all(chunk, lane, index):
+        waits = [wait for step in plan.lanes[lane][: index + 1] for wait in step.after if wait.lag]
+        return all(
+            other == lane or any(wait.lane == other and wait.step >= last for wait in waits)
+            for other, last in users[chunk].items()
+        )
+
+    assert any(len(lanes) > 1 for lanes in users.values())
+    for chunk, sites in writers.items():
+        assert any(waits_for_all(chunk, *site) for site in sites)

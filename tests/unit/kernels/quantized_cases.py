@@ -8,10 +8,12 @@ import numpy as np
 from tests.unit.kernels import quantized_reference as reference
 from tests.unit.kernels.driver import ABSENT, PRECISIONS, Driver
 from tests.unit.kernels.quantized_reference import TILE
+from tests.unit.kernels.reference import FLOAT8
 
 FLOATS = ["float32", "bfloat16", "float16"]
 CODECS = [(type_, name) for type_ in FLOATS for name in PRECISIONS if name != "exact"]
 SCALED = [(type_, name) for type_, name in CODECS if name != "bf16"]
+WIDENED = {"float16": "float32"} | dict.fromkeys(FLOAT8, "bfloat16")
 TARGETS = ["quantized", "plain", "both"]
 
 

@@ -7,7 +7,15 @@ import pytest
 from tests.unit.kernels import cases
 from tests.unit.kernels.cases import generator
 from tests.unit.kernels.driver import PRECISIONS, TYPES, Driver
-from tests.unit.kernels.quantized_cases import CODECS, FLOATS, SCALED, TARGETS, check, ordinary
+from tests.unit.kernels.quantized_cases import (
+    CODECS,
+    FLOATS,
+    SCALED,
+    TARGETS,
+    WIDENED,
+    check,
+    ordinary,
+)
 from tests.unit.kernels.quantized_reference import (
     BFLOAT16,
     FP8,
@@ -41,6 +49,8 @@ def test_exactly_the_meaningful_codecs_exist(kernels: Driver) -> None:
             if (type_, precision) in CODECS:
                 code = code_type(type_, precision)
                 expected = [np.dtype(type_).itemsize, code.itemsize, SCALE_BYTES[precision]]
+            elif precision == "exact" and type_ in WIDENED:
+                continue  # An instruction set's table has the codec that widens there.
             empty = [np.empty(0, np.uint8)]
             sizes, _ = kernels.convert(type_, precision, 0, empty, [0], [False], plain_target=0)
             assert sizes == expected

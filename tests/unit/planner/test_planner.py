@@ -66,13 +66,16 @@ def test_channels_are_striped_over_interfaces():
     assert chosen("all_reduce", topology, 64 << 20).channels == 4
 
 
-def test_narrow_floats_are_rounded_at_each_level_only_for_a_large_gain():
-    topology = Topology((0,) * 4 + (1,) * 4, network=Network(speed=1e9))
-    long = plait.explain("all_reduce", topology, 64 << 20, rounds_once=True)
-    assert long.candidate.source.roundings == 2
-    assert plait.explain(
-        "all_reduce", Topology((0, 0, 1, 1)), 8, rounds_once=True
-    ).verdict.rounds_once
+@pytest.mark.parametrize("network", [Network(speed=1e9), Network("fabric", 400e9)], ids=str)
+@pytest.mark.parametrize(
+    "hosts", [(0, 0, 1, 1), (0, 0, 1, 1, 2, 2, 3, 3), (0, 0, 0, 1, 1)], ids=str
+)
+def test_only_long_bfloat16_sums_are_rounded_at_each_level(hosts, network):
+    topology = Topology(hosts, network=network)
+    long = plait.explain("all_reduce", topology, 256 << 10, dtype="bfloat16").candidate
+    assert long.source.roundings == 2
+    assert long.crossing == pytest.approx(2 * max(hosts) / (max(hosts) + 1))
+    assert plait.explain("all_reduce", topology, 8, dtype="bfloat16").verdict.rounds_once
 
 
 @pytest.mark.parametrize("collective", ["all_reduce", "reduce", "reduce_scatter"])
@@ -84,14 +87,19 @@ def test_types_of_little_range_get_no_partial_sums(collective, hosts, each):
     assert found and all(candidate.verdict().rounds_once for candidate in found)
 
 
-def test_a_relay_saves_float16_bytes_between_hosts_whatever_a_table_has():
+def test_float16_has_only_widened_partial_sums_whatever_a_table_has():
     topology = Topology((0,) * 4 + (1,) * 4, network=Network(speed=1e9))
     times = {"hierarchical simple 1": [1, 1], "two_shot simple 1": [9, 9e9]}
     for timings in (None, Timings([16, 1 << 30], times)):
-        options = {"ranks": topology, "nbytes": 64 << 20, "_timings": timings}
-        assert chosen("all_reduce", dtype="float16", **options).algorithm.startswith("relay")
-        for call in ({"dtype": "bfloat16"}, {"dtype": "float16", "op": "max"}):
-            assert chosen("all_reduce", **call, **options).algorithm.startswith("hierarchical")
+
+        def source(timings=timings, **call):
+            options = {"ranks": topology, "nbytes": 64 << 20, "_timings": timings}
+            return plait.explain("all_reduce", dtype="float16", **call, **options).candidate.source
+
+        assert source().widens and source(op="avg").widens
+        assert source(op="max").name.startswith("hierarchical") and not source(op="max").widens
+        for call in ({"op": "prod"}, {"reproducible": True}, {"precision": "fp8"}):
+            assert source(**call).name.startswith("relay")
 
 
 @pytest.mark.parametrize("collective", COLLECTIVES)

@@ -32,9 +32,9 @@ def check_order(whole: Composition, sweeps: list[Sweep]) -> None:
             refuse("malformed", "a lane for each chunk goes with a peer for each", number)
         if not all(0 <= other < len(sweeps) for other in sweep.after + sweep.behind):
             refuse("malformed", "it waits for a sweep that does not exist", number)
-        for other in sweep.after:
-            if not can_follow(other, number):
-                refuse("deadlock", "a sweep waits for one that may come later", number, other)
+        for awaited in sweep.after:
+            if not can_follow(awaited, number):
+                refuse("deadlock", "a sweep waits for one that may come later", number, awaited)
         for sends, side in enumerate((sweep.sources, sweep.targets)):
             for end in side:
                 if isinstance(end, Wire | Peers):

@@ -42,6 +42,11 @@ class Cost:
     def wire_time(self, block_bytes: int) -> float:
         return self.full.wire * block_bytes / self.parts / self.slice_bytes / self.interfaces
 
+    @property
+    def crossing(self) -> float:
+        """The most bytes that a host sends or receives, for each byte of a block."""
+        return self.full.crossing / self.parts / self.slice_bytes
+
     def time(self, block_bytes: int, channels: int) -> float:
         chunk = -(-block_bytes // self.parts)
         slices = -(-chunk // self.slice_bytes) or 1
@@ -127,14 +132,16 @@ def composition_cost(
         runs = math.ceil(max(map(Bundle.chunks, phase.bundles)) / cost.parts)
         load = cost.full if is_full else cost.empty
         if is_full and composition.conversions.widens:
-            load = Load(*between(cost.empty, cost.full, _widening(phase)))
-        span, core, mean, wire, calls, incast = load
+            wider = _widening(phase)
+            load = Load(*between(cost.empty, load, wider))._replace(crossing=load.crossing * wider)
+        span, core, mean, wire, calls, incast, crossing = load
         later = core if is_full or cost.round_trips else core - calls
         span += (runs - 1) * (span if cost.round_trips else later)
         work = core + (runs - 1) * later
         mean *= work / core * phase.active / topology.ranks
         sharing = phase.sharing
-        return Load(span * phase.in_series, work, mean, runs * wire * sharing, 0, incast * sharing)
+        wire, crossing = runs * wire * sharing, runs * crossing * sharing
+        return Load(span * phase.in_series, work, mean, wire, 0, incast * sharing, crossing)
 
     def total(is_full: bool) -> Load:
         length = slice_bytes if is_full else 0
@@ -142,9 +149,9 @@ def composition_cost(
         for stage in filter(None, stages):
             loads = [(load_of(phase, cost, is_full), times) for phase, times, cost in stage]
             repeated = ([times * each for each in load] for load, times in loads)
-            _, core, mean, wire, _, incast = map(sum, zip(*repeated, strict=True))
+            _, core, mean, wire, _, incast, crossing = map(sum, zip(*repeated, strict=True))
             span = max(core + max(load.span - load.core for load, _ in loads), wire)
-            sums.append(Load(span, core, mean, wire, 0, incast))
+            sums.append(Load(span, core, mean, wire, 0, incast, crossing))
         return Load(*map(sum, zip(Load(0, 0, 0, 0, 0), *sums, strict=True)))
 
     are_rooted = all(phase.algorithm.collective.has_root for phase in phases)

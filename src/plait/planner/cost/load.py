@@ -38,11 +38,12 @@ class Load(NamedTuple):
     wire: float  # The most that any host's interface has to carry, one way.
     calls: float  # The part of `core` that a batch of short messages pays only once.
     incast: float = 0.0  # What `wire` grows by because senders take one inbound link together.
+    crossing: float = 0.0  # The bytes that `wire` is for.
 
 
 def between(empty: Load, full: Load, filled: float) -> tuple[float, ...]:
-    """The load of a slice with this share of the full length. Ranking is mostly calls of this."""
-    span, core, mean, wire, calls, incast = empty
+    """The times of a slice with this share of the full length. Ranking is mostly calls of this."""
+    span, core, mean, wire, calls, incast, _ = empty
     return (
         span + (full[0] - span) * filled,
         core + (full[1] - core) * filled,
@@ -196,11 +197,12 @@ def slice_load(
         busy[rank] += work
         free[rank] = end[node] = start + work
     flows = max(Counter(host for host, _ in partners).values(), default=1)
-    wire = max(carried.values(), default=0) * far.wire * slowdown(flows)
+    crossing = max(carried.values(), default=0)
+    wire = crossing * far.wire * slowdown(flows)
     incast = sum(map(_incast, by_wave.values())) * far.wire
     # However little a rank has to do in a slice, it must get its core back for it.
     # Cells let a sender run twice as far ahead, so where it can, that is needed half as often.
     if graph.schedule.collective.has_root and protocol is not Protocol.simple:
         switch /= 2
     mean = sum(busy) / len(graph.schedule.lanes)
-    return Load(max(free), max(busy) + switch, mean, wire, max(calls) + switch, incast)
+    return Load(max(free), max(busy) + switch, mean, wire, max(calls) + switch, incast, crossing)

@@ -1,5 +1,6 @@
 """The engine as a target: a protocol and a number of channels, by measured or predicted time."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,10 +17,13 @@ from plait.planner.targets import Ranked, Target
 from plait.planner.tuning import Timings
 from plait.topology import Topology
 
-# A narrow float has a partial sum at each level of a hierarchy only where that is this much faster,
-# or where the array is longer than this and a host can add before it sends.
+# A short sum of narrow floats has partial sums only where that is this much faster.
 _WORTH_ROUNDING = 2.5
-LONG_SUM_BYTES = 64 << 10
+
+# A longer one, where a host can add before it sends, takes the way with the fewest bytes between
+# hosts: the model cannot know who else uses the network. Ways this close count as equal.
+_LONG_SUM_BYTES = 128 << 10
+_AS_FEW_BYTES = 1.02
 
 
 @dataclass(frozen=True)
@@ -42,9 +46,11 @@ class Cpu(Target[Candidate]):
     ) -> Iterator[Ranked[Candidate]]:
         """One for each choice. The model decides on zero-copy sends even for a measured one."""
         timings = self.timings if self._can_judge(candidates, constraints) else None
-        is_careful = constraints.rounding != Rounding.ANY and not _is_long_sum(
-            candidates[0], length
-        )
+        is_narrow = constraints.rounding in (Rounding.SELDOM, Rounding.WIDE)
+        is_long = is_narrow and _is_long_sum(candidates[0], length)
+        enough = math.inf
+        if is_long and not (constraints.in_rank_order or constraints.quantization):
+            enough = _AS_FEW_BYTES * min(each.crossing for each in candidates)
         scored = []
         for each in candidates:
             measured = timings.time(str(each.choice), length) if timings else None
@@ -54,9 +60,10 @@ class Cpu(Target[Candidate]):
             # to have such a one. So the wire counts twice.
             if each.quantization:
                 time += each.wire_time(length)
-            if is_careful and each.source.roundings != 1:
+            if is_narrow and not is_long and each.source.roundings != 1:
                 time *= _WORTH_ROUNDING
-            scored.append(((measured is None, time, predicted), each, predicted, measured))
+            order = is_long and each.crossing > enough, measured is None, time, predicted
+            scored.append((order, each, predicted, measured))
         seen: set[Choice] = set()
         for _, each, predicted, measured in sorted(scored, key=itemgetter(0)):
             if each.choice not in seen:
@@ -83,7 +90,7 @@ class Cpu(Target[Candidate]):
 
 def _is_long_sum(candidate: Candidate, length: int) -> bool:
     topology = candidate.topology
-    is_long = length * candidate.source.blocks > LONG_SUM_BYTES
+    is_long = length * candidate.source.blocks > _LONG_SUM_BYTES
     return is_long and 1 < topology.most_per_host < topology.ranks
 
 
