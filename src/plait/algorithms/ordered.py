@@ -149,7 +149,12 @@ def _relay(
         )
         return Composition(name, job, rank, phases, addition, first.exchange)
 
-    return applies(_wants_relay)(Composer(name, kind, compose))
+    def condition(situation: Situation) -> bool:
+        # Within a host, the two-shot all-reduce sends what these would, and has loans.
+        is_one_host = situation.is_planned_by_symmetry and situation.topology.most_per_host > 1
+        return _wants_relay(situation) and not (is_one_host and outward == (AllGather, _TIERS))
+
+    return applies(condition)(Composer(name, kind, compose))
 
 
 _MOVERS = {(each.collective, each.name): each for each in hierarchical.COMPOSERS}

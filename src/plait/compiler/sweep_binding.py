@@ -3,15 +3,16 @@
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import count, groupby
+from itertools import groupby
 
 from plait.compiler.plan import BoundSweep, Numbers, SweptDependency, SweptOperand, Where, code_of
-from plait.language.bundles import Bundle, bits
+from plait.compiler.sweep_places import UNIT, Places
+from plait.language.bundles import Bundle
 from plait.language.composition import Composition
 from plait.language.schedule import Wire
-from plait.language.sweeps import GIVEN, MADE, Column, Operand, Peers, Store, Sweep
+from plait.language.sweeps import MADE, Column, Operand, Peers, Store, Sweep
 
-_UNIT = code_of(Where.INPUT, 1)  # What an operand's code grows by with its number.
+_FIRST_WIRE = code_of(Where.WIRE, 0)
 
 
 class Layout:
@@ -22,7 +23,7 @@ class Layout:
     ) -> None:
         self._whole, self._sweeps = whole, sweeps
         self._channels, self._is_alltoallv = channels, is_alltoallv
-        self._places = _Places(whole)
+        self._places = Places(whole)
         self._lanes: list[Sequence[int]] = []  # For each sweep: one, or one for each chunk.
         self._positions: list[Sequence[int]] = []  # For each sweep and chunk, in its lane.
         self._joins: dict[int, int] = {}  # By sweep, a lane that only waits for all of its lanes.
@@ -46,7 +47,10 @@ class Layout:
             if key not in first:
                 first[key] = len(lengths)
                 lengths += [int(sweep.lane is None)] * width
-            self._lanes.append(range(first[key], first[key] + width))
+            # A rank's first lane is for the next rank, so that no two ranks start with the same.
+            lanes = range(first[key], first[key] + width)
+            turn = width - self._whole.rank if sweep.lane is None else 0
+            self._lanes.append([*lanes[turn:], *lanes[:turn]])
             self._positions.append([0] if sweep.lane is None else [])
         for _, loop in groupby(range(len(sweeps)), lambda number: sweeps[number].loop):
             by_lane = defaultdict(list)
@@ -73,56 +77,50 @@ class Layout:
 
     def _bind(self, number: int) -> BoundSweep:
         whole, sweep = self._whole, self._sweeps[number]
-        rows, columns = (list(bits(mask)) for mask in sweep.bundle)
-        if sweep.has_peers:  # A rank starts with the next, so that no two start with the same.
-            rows, columns = (
-                [each for each in side if each > whole.rank]
-                + [each for each in side if each <= whole.rank]
-                for side in (rows, columns)
-            )
-        parts, times = whole.collective.parts, len(rows)
-        # In an all-to-all with counts, a block from a peer has a length in the output's table.
-        side = int(self._is_alltoallv and sweep.bundle.rows != 1 << whole.rank)
-        blocks = rows if side else [column // parts for column in columns] * times
-        names = self._places.names(rows, columns)
+        places, bundle = self._places, sweep.bundle
+        rows, columns = map(places.members, bundle)
+        parts = whole.collective.parts
 
-        def operand(of: Operand, peers: list[int], converted: bool, reads: bool) -> SweptOperand:
+        def by_column(values: list[int]) -> Numbers:
+            return values[0] if len(set(values)) == 1 else array("I", values) * len(rows)
+
+        def operand(of: Operand, converted: bool, reads: bool) -> SweptOperand:
             if isinstance(of, Wire):
                 return SweptOperand(code_of(Where.WIRE, of.peer), of.channel, converted)
             if isinstance(of, Peers):
-                codes = [code_of(Where.WIRE, peer) for peer in peers]
+                codes = [peer * UNIT + _FIRST_WIRE for peer in (rows if reads else columns)]
                 return SweptOperand(_numbers(codes), of.channel, converted)
             assert isinstance(of, Store)
-            codes = self._places.codes(of, names, reads)
-            return SweptOperand(_numbers(codes), 0, converted and of > MADE)
+            found = places.read(of, bundle) if reads else places.written(of, bundle)
+            return SweptOperand(_numbers(found), 0, converted and of > MADE)
 
         if isinstance(first := sweep.sources[0], Column):
-            sources = tuple(self._inputs(first, columns, sweep.form.sources[1]))
+            sources = self._inputs(first, bundle, sweep.form.sources[1])
         else:
             forms = zip(sweep.sources, sweep.form.sources, strict=True)
-            sources = tuple([operand(each, rows, converted, True) for each, converted in forms])
+            sources = tuple([operand(each, converted, True) for each, converted in forms])
+        # In an all-to-all with counts, a block from a peer has a length in the output's table.
+        side = int(self._is_alltoallv and rows != [whole.rank])
         return BoundSweep(
-            len(names),
+            bundle.chunks(),
             _numbers(self._lanes[number]),
             _numbers(self._positions[number]),
             side,
-            _numbers(blocks),
-            _numbers([column % parts for column in columns] * times) if parts > 1 else 0,
+            _numbers(rows) if side else by_column([column // parts for column in columns]),
+            by_column([column % parts for column in columns]) if parts > 1 else 0,
             whole.collective.ranks if sweep.completes else 1,
             sources,
-            tuple([operand(each, columns, sweep.form.result, False) for each in sweep.targets]),
+            tuple([operand(each, sweep.form.result, False) for each in sweep.targets]),
             (*self._waits(number, sweep.after, 0), *self._waits(number, sweep.behind, 1)),
             sweep.quantizes,
         )
 
-    def _inputs(self, of: Column, column: list[int], converted: bool) -> Iterator[SweptOperand]:
-        places, rank = self._places, self._whole.rank
-        names = places.names(range(self._whole.collective.ranks), column)
-        [own] = places.codes(of.own, [names.pop(rank)], True)
-        operands = [
-            SweptOperand(code, 0, converted) for code in places.codes(of.others, names, True)
-        ]
-        yield from (*operands[:rank], SweptOperand(own), *operands[rank:])
+    def _inputs(self, of: Column, own: Bundle, converted: bool) -> tuple[SweptOperand, ...]:
+        whole = self._whole
+        others = self._places.read(of.others, Bundle(whole.everyone ^ own.rows, own.columns))
+        operands = [SweptOperand(code, 0, converted) for code in others]
+        operands.insert(whole.rank, SweptOperand(self._places.read(of.own, own)[0]))
+        return tuple(operands)
 
     def _waits(self, number: int, others: tuple[int, ...], lag: int) -> Iterator[SweptDependency]:
         """To wait for a step is to wait for all before it, so a lane need not wait again."""
@@ -150,15 +148,15 @@ class Layout:
     def _copy(self, sweep: BoundSweep, copy: int) -> BoundSweep:
         """A channel's copies have consecutive numbers, and so take different interfaces."""
         copies, lanes = self._channels, copy * len(self._lengths)
-        shifts = [0] * _UNIT
-        shifts[Where.SCRATCH] = copy * self._places.scratch_chunks * _UNIT
+        shifts = [0] * UNIT
+        shifts[Where.SCRATCH] = copy * self._places.scratch_chunks * UNIT
 
         def moved(operand: SweptOperand) -> SweptOperand:
             codes, channel, converted = operand
             if isinstance(codes, int):
-                codes += shifts[codes % _UNIT]
+                codes += shifts[codes % UNIT]
             elif shifts[Where.SCRATCH]:
-                codes = array("I", [code + shifts[code % _UNIT] for code in codes])
+                codes = array("I", [code + shifts[code % UNIT] for code in codes])
             return SweptOperand(codes, channel * copies + copy, converted)
 
         return sweep._replace(
@@ -168,47 +166,6 @@ class Layout:
             targets=tuple(map(moved, sweep.targets)),
             after=tuple([SweptDependency(at + lanes, on, lag) for at, on, lag in sweep.after]),
         )
-
-
-class _Places:
-    """Where each store has each chunk. A chunk gets scratch when it first needs some."""
-
-    def __init__(self, whole: Composition) -> None:
-        job = whole.collective
-        self._width = job.ranks * job.parts
-        self.scratch_chunks = 0
-        self.reads_output = False
-        self._wide = 1 + whole.conversions.widens  # Chunks of scratch for one of a spare store.
-        self._inputs = self._buffer(whole.input, Where.INPUT, job.parts)
-        self._outputs = self._buffer(whole.output, Where.OUTPUT, job.parts)
-        self._stores: dict[Store, dict[int, int]] = defaultdict(dict)
-        self._stores[MADE], self._stores[GIVEN] = dict(self._outputs), self._outputs | self._inputs
-
-    def names(self, rows: Sequence[int], columns: list[int]) -> list[int]:
-        """A number for each chunk, in order."""
-        starts = [row * self._width for row in rows]
-        return [start + column for start in starts for column in columns]
-
-    def codes(self, store: Store, names: list[int], reads: bool) -> list[int]:
-        known = self._stores[store]
-        if not reads and (new := [name for name in names if name not in known]):
-            step = 1 if store == MADE else self._wide
-            first = code_of(Where.SCRATCH, self.scratch_chunks)
-            self.scratch_chunks += step * len(new)
-            added = dict(zip(new, count(first, step * _UNIT)))
-            known.update(added)
-            if store == MADE:
-                for name in added.keys() & self._inputs.keys():
-                    del added[name]
-                self._stores[GIVEN].update(added)
-        codes = list(map(known.__getitem__, names))
-        if reads and not self.reads_output:
-            self.reads_output = any(code % _UNIT == Where.OUTPUT for code in codes)
-        return codes
-
-    def _buffer(self, bundle: Bundle, where: Where, parts: int) -> dict[int, int]:
-        names, first = self.names(*(list(bits(mask)) for mask in bundle)), code_of(where, 0)
-        return {name: first + k // parts * _UNIT for k, name in enumerate(names)}
 
 
 def _numbers(values: Sequence[int]) -> Numbers:

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import ClassVar
 
 from plait._util.text import counted
@@ -76,15 +77,20 @@ class Collective:
     def aliases(self, rank: int) -> dict[Place, Place]:
         """For each input chunk that an in-place call overlays, the output chunk that it is."""
         overlay = self.overlay(rank)
-        if overlay is None:
-            return {}
-        source, target = (block * self.parts for block in overlay)
-        return {Place(INPUT, source + i): Place(OUTPUT, target + i) for i in range(self.parts)}
+        return {} if overlay is None else dict(_aliases(*overlay, self.parts))
 
     def __str__(self) -> str:
         name = self.name if "name" in vars(type(self)) else type(self).__name__
         root = f" with root {self.root}" if self.has_root else ""
         return f"{name} on {counted(self.ranks, 'rank')}{root}"
+
+
+@lru_cache(maxsize=64)
+def _aliases(source: int, target: int, parts: int) -> dict[Place, Place]:
+    """By the positions of the two blocks. In an all-reduce, every rank has the same."""
+    return {
+        Place(INPUT, source * parts + i): Place(OUTPUT, target * parts + i) for i in range(parts)
+    }
 
 
 class AllReduce(Collective):

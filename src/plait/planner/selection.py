@@ -101,7 +101,7 @@ def _adds_as_asked(source: Source, constraints: Constraints) -> bool:
 
 def _why_unordered(source: Source, constraints: Constraints) -> str | None:
     """What keeps its results from having the bits that PLAIT_REPRODUCIBLE promises."""
-    if not source.verdict().in_rank_order:
+    if not source.in_rank_order:
         return "does not add in the order of ranks"
     if constraints.rounding != Rounding.ANY and source.roundings != 1:
         return "would round the partial sums of this narrow type"

@@ -7,6 +7,7 @@ from plait.compiler import Verdict, verify
 from plait.compiler.binding import whole_schedule
 from plait.compiler.expansion import prove
 from plait.compiler.passes.pipeline import phase_schedule
+from plait.compiler.verifier.phases import check_phases
 from plait.language import Collective, Schedule
 from plait.language.collectives import max_blocks
 from plait.language.composition import View
@@ -30,6 +31,10 @@ class Source(ABC):
 
     @abstractmethod
     def verdict(self) -> Verdict: ...
+
+    @property
+    def in_rank_order(self) -> bool:
+        return self.verdict().in_rank_order
 
     @property
     @abstractmethod
@@ -69,6 +74,11 @@ class ComposedSource(Source):
 
     def verdict(self) -> Verdict:
         return prove(self.at_root)
+
+    @property
+    def in_rank_order(self) -> bool:
+        """The contracts rule out most hierarchies, before any phase has to be compiled."""
+        return check_phases(self.at_root).in_rank_order and self.verdict().in_rank_order
 
     @cached_property
     def roundings(self) -> int | None:

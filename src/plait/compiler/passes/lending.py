@@ -1,6 +1,7 @@
 """Turn sends into loans, so that a peer which can map the memory works on it where it is."""
 
 from collections import defaultdict
+from functools import cache
 from itertools import pairwise
 
 from plait.compiler.passes.timeline import Draft, Message, Timeline
@@ -33,7 +34,6 @@ class _Uses:
 def lend_for_replies(timeline: Timeline) -> None:
     """A send whose receiver answers at once becomes a loan that the receiver writes back into."""
     connections = timeline.connections()
-    uses = _Uses(timeline)
     replies = {
         (message.sender, message.receiver.rank): message
         for messages in connections.values()
@@ -41,10 +41,11 @@ def lend_for_replies(timeline: Timeline) -> None:
         if message.receiver.is_plain_receive()
     }
     loans: dict[Message, Message] = {}
+    uses = cache(lambda: _Uses(timeline))  # Most programs have no reply at all.
     for messages in connections.values():
         for request in messages:
             key = (request.receiver, request.sender.rank)
-            if key in replies and _left_alone(request.sender, replies[key].receiver, uses):
+            if key in replies and _left_alone(request.sender, replies[key].receiver, uses()):
                 loans[request] = replies.pop(key)
     # A loan that is given up puts its reply back on a connection, where it may be in another's way.
     while crowded := _crowded(connections, loans):
