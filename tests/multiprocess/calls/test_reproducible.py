@@ -155,9 +155,9 @@ def test_a_forced_algorithm_has_the_order_or_is_refused():
     relays = {"relay", "relay_pairwise"}
     once = relays | {"one_shot", "two_shot", "relay_gather"}
     assert job.run(4, forced, env=on(job.two_hosts))[0] == {
-        ("all_reduce", "float32"): once | {"fold"},
+        ("all_reduce", "float32"): once | {"fold", "segmented_fold"},
         ("all_reduce", "bfloat16"): once,
-        ("reduce_scatter", "float32"): relays | {"direct", "fold"},
+        ("reduce_scatter", "float32"): relays | {"direct", "fold", "segmented_fold"},
         ("reduce_scatter", "bfloat16"): relays | {"direct"},
     }
 

@@ -16,13 +16,13 @@ from tests.multiprocess import cases
 
 def asked_by_a_call(collective, dtype, **options):
     """What a communicator asks of the planner, or None if it refuses the call."""
-    spy = mock.patch.object(planning, "table", wraps=planning.table)
-    with plait.init(rank=0, size=1) as comm, spy as table:
+    spy = mock.patch.object(planning, "plans_for", wraps=planning.plans_for)
+    with plait.init(rank=0, size=1) as comm, spy as plans_for:
         try:
             getattr(comm, collective)(np.ones(4, dtype), **options)
         except (TypeError, ValueError):
             return None
-    return table.call_args.args[3]
+    return plans_for.call_args.args[4]
 
 
 def asked_by_explain(collective, dtype, **options):

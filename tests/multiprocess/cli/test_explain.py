@@ -32,7 +32,7 @@ def explained(collective, *options):
 
 def test_the_operator_decides_whether_partial_results_may_travel():
     call = ("all_reduce", "--ranks", 16, "--hosts", 2, "--bytes", "64M", "--dtype", "float16")
-    assert explained(*call)["verdict"]["rounds_once"]
+    assert explained(*call, "--op", "prod")["verdict"]["rounds_once"]
     assert explained(*call, "--op", "max")["chosen"]["algorithm"] == "hierarchical"
 
 
