@@ -1,7 +1,5 @@
 #include "engine/flight_recorder.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 
 namespace plait {
@@ -38,9 +36,9 @@ std::vector<std::string> FlightRecorder::history(std::size_t max_calls) const {
   std::vector<std::string> calls;
   std::uint64_t sequence = issued_, p2p_count = p2p_count_;
   while (calls.size() < std::min(max_calls, kFinishedKept)) {
-    if (const P2pCall& p2p = p2p_calls_[(p2p_count - 1) % p2p_calls_.size()];
-        p2p_count && p2p.after == sequence) {
-      calls.push_back(describe(p2p));
+    const P2pCall* p2p = p2p_count ? &p2p_calls_[(p2p_count - 1) % kFinishedKept] : nullptr;
+    if (p2p && p2p->after == sequence) {
+      calls.push_back(describe(*p2p));
       --p2p_count;
     } else if (sequence + 1 != oldest()) {
       calls.push_back(name_of(sequence--));
@@ -53,11 +51,7 @@ std::vector<std::string> FlightRecorder::history(std::size_t max_calls) const {
 }
 
 RankStatus FlightRecorder::status() const {
-  RankStatus status;
-  char host[256] = {};
-  gethostname(host, sizeof host - 1);
-  status.host = host;
-  status.pid = getpid();
+  RankStatus status = own_identity();
   status.issued = issued_;
   status.finished = finished.load(std::memory_order_relaxed);
   for (std::string& call : history(1)) status.last = std::move(call);

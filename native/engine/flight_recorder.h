@@ -3,7 +3,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <vector>
 
@@ -36,11 +35,12 @@ std::string describe(const P2pCall&);
 class FlightRecorder {
  public:
   explicit FlightRecorder(std::uint64_t first)
-      : finished(first - 1), issued_(first - 1), oldest_(first), calls_(2 * kFinishedKept) {}
+      : finished(first - 1), issued_(first - 1), oldest_(first), calls_(kFirstRoom) {}
 
   // Returns the call's number.
   std::uint64_t add(const Call& call) {
-    if (issued_ - finished.load(std::memory_order_relaxed) + kFinishedKept >= calls_.size()) grow();
+    const std::uint64_t done = finished.load(std::memory_order_relaxed);
+    if (issued_ - done + std::min(done + 1 - oldest_, kFinishedKept) >= calls_.size()) grow();
     calls_[++issued_ & (calls_.size() - 1)] = call;
     return issued_;
   }
@@ -50,7 +50,8 @@ class FlightRecorder {
   }
 
   void add_p2p(const Request& request) {
-    (p2p_calls_[p2p_count_++ % p2p_calls_.size()] = p2p_call_of(request)).after = issued_;
+    if (p2p_calls_.size() < kFinishedKept) p2p_calls_.emplace_back();
+    (p2p_calls_[p2p_count_++ % kFinishedKept] = p2p_call_of(request)).after = issued_;
   }
 
   std::uint64_t issued() const { return issued_; }
@@ -72,7 +73,7 @@ class FlightRecorder {
   std::atomic<std::uint64_t> finished;  // The progress engine sets this without a lock.
 
  private:
-  static constexpr std::size_t kFinishedKept = 128;  // A power of two.
+  static constexpr std::size_t kFinishedKept = 128, kFirstRoom = 8;  // Powers of two.
 
   struct Wait {
     std::string call;
@@ -93,7 +94,7 @@ class FlightRecorder {
   std::uint64_t issued_, oldest_, p2p_count_ = 0;
   std::vector<Call> calls_;
   const Request* still_ = nullptr;
-  std::array<P2pCall, kFinishedKept> p2p_calls_;
+  std::vector<P2pCall> p2p_calls_;
   Wait wait_{};
 };
 
