@@ -65,6 +65,7 @@ struct Plan {
   std::unique_ptr<Plan> closing_barrier = {};
   bool tracks_ready_lanes = false;         // See ReadyLanes.
   Precision precision = Precision::exact;  // Of its quantized operands.
+  bool widens = false;  // Its "quantized" operands are partial sums, twice as long as plain ones.
 };
 
 }  // namespace plait
