@@ -41,6 +41,7 @@ Step read_step(nb::handle record) {
   }
   if (!record.attr("stable").is_none()) step.stable = read_operand(record.attr("stable"));
   step.quantizes = field("quantizes");
+  step.chunks = field("chunks");
   return step;
 }
 
@@ -144,6 +145,10 @@ Plan read_plan(nb::handle record) {
   }
   if (!record.attr("closing_barrier").is_none()) {
     plan.closing_barrier = std::make_unique<Plan>(read_plan(record.attr("closing_barrier")));
+  }
+  if (!record.attr("opening").is_none()) {
+    plan.opening = std::make_unique<Plan>(read_plan(record.attr("opening")));
+    plan.cell_bytes = field("cell_bytes");
   }
   plan.precision = field("precision");
   plan.widens = field("widens");

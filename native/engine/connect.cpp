@@ -1,6 +1,7 @@
 #include "engine/connect.h"
 
 #include <algorithm>
+#include <ranges>
 #include <unordered_set>
 
 namespace plait {
@@ -41,7 +42,11 @@ void count_stores(Step& step) {
 
 void mark_bursts(std::vector<Step>& lane) {
   std::unordered_set<const Sender*> soon;  // Used before the lane next waits for a peer.
-  for (auto step = lane.rbegin(); step != lane.rend(); ++step) {
+  std::vector<Step*> moves;
+  for (std::size_t index = 0; index < lane.size(); index += lane[index].chunks) {
+    moves.push_back(&lane[index]);
+  }
+  for (Step* step : std::views::reverse(moves)) {
     for (Operand& target : step->targets) {
       if (target.sender) target.more = !soon.insert(target.sender).second;
     }
@@ -67,6 +72,7 @@ void connect(Plan& plan, Connections& connections) {
   }
   plan.tracks_ready_lanes = plan.lanes.size() > kFewLanes || sockets.size() > kFewSockets;
   if (plan.closing_barrier) connect(*plan.closing_barrier, connections);
+  if (plan.opening) connect(*plan.opening, connections);
 }
 
 }  // namespace plait

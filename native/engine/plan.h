@@ -38,6 +38,9 @@ struct Step {
   // A place that holds what the step sends until the peers have received it.
   std::optional<Operand> stable = {};
   bool quantizes = false;  // It quantizes its result.
+  // The next steps, up to this many in all, are the same move for further chunks. They run with
+  // this one, and their chunks travel in its messages.
+  std::uint32_t chunks = 1;
   // A reduction stores to this many of its targets, and the rest are sent from the first.
   std::uint32_t stores = 0;
   bool announces = false;  // Some of its receivers should be told what to expect.
@@ -63,6 +66,9 @@ struct Plan {
   // barrier, twice. After the first, every payload has been received. After the second, no rank had
   // failed by then, and so let its caller change a payload that was still to be read.
   std::unique_ptr<Plan> closing_barrier = {};
+  // For an alltoallv: an all-to-all of cells of this length, which runs first. See Opening.
+  std::unique_ptr<Plan> opening = {};
+  std::uint32_t cell_bytes = 0;
   bool tracks_ready_lanes = false;         // See ReadyLanes.
   Precision precision = Precision::exact;  // Of its quantized operands.
   bool widens = false;  // Its "quantized" operands are partial sums, twice as long as plain ones.

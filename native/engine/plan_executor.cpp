@@ -16,6 +16,7 @@ const Blocks kEmpty;
 void PlanExecutor::start(Request& request) {
   request_ = &request;
   routing_ = request.routing.get();
+  shortest_block_ = 0;
   begin(*request.call.plan, request.blocks);
   barriers_left_ = plan_->closing_barrier ? 2 : 0;
   if (routing_) [[unlikely]] {
@@ -26,6 +27,29 @@ void PlanExecutor::start(Request& request) {
   non_temporal_ =
       request.output.bytes >= non_temporal_from_ && !plan_->reads_output && !plan_->reduces;
   separate_arrays();
+  if (plan_->opening) [[unlikely]] {
+    start_opening();
+  }
+}
+
+void PlanExecutor::start_opening() {
+  if (!opening_) opening_ = std::make_unique<Opening>();
+  request_ = &opening_->pack(*request_);
+  is_opening_ = true;
+  non_temporal_ = false;
+  begin(*plan_->opening, request_->blocks);
+}
+
+void PlanExecutor::end_opening() {
+  is_opening_ = false;
+  request_ = &opening_->call();
+  if (const std::optional<Opening::Mismatch> found = opening_->unpack()) {
+    const Operand wire{Where::wire, 0, 0};
+    throw Disagreement{found->peer, header_of(wire, {0, found->theirs, 0}),
+                       header_of(wire, {0, found->ours, 0})};
+  }
+  shortest_block_ = opening_->longest_block() + 1;
+  begin(*request_->call.plan, request_->blocks);
 }
 
 inline void PlanExecutor::begin(const Plan& plan, const Blocks& blocks) {
@@ -89,7 +113,7 @@ void PlanExecutor::separate_lists() {
   bool moved = false;
   while (attempt(lane[at.step], at.slice)) {
     moved = true;
-    if (++at.step < lane.size()) continue;
+    if ((at.step += lane[at.step].chunks) < lane.size()) continue;
     at.step = 0;
     if (++at.slice == slices_) {
       --unfinished_;
@@ -135,6 +159,10 @@ bool PlanExecutor::advance() {
     Cursor* cursor = cursors_.data();
     for (const std::vector<Step>& lane : plan_->lanes) moved |= take_turn(lane, *cursor++);
   }
+  if (is_opening_ && unfinished_ == 0) [[unlikely]] {
+    end_opening();
+    return true;
+  }
   if (barriers_left_ && unfinished_ == 0) [[unlikely]] {
     --barriers_left_;
     begin(*request_->call.plan->closing_barrier, kEmpty);
@@ -176,38 +204,9 @@ bool PlanExecutor::withdraw_loans() {
   return any;
 }
 
-// Chunks are whole cache lines, which also keeps every element that can be reduced in one piece.
-// With a precision they are whole scale blocks too, so that no cut changes which elements share a
-// scale.
-inline std::uint64_t PlanExecutor::chunk_of(std::uint64_t block_bytes, std::uint64_t parts) const {
-  const std::uint64_t unit =
-      plan_->precision == Precision::exact ? kChunkMultiple : kQuantizedChunkMultiple;
-  const std::uint64_t share = parts == 1 ? block_bytes : (block_bytes + parts - 1) / parts;
-  return (share + unit - 1) & -unit;
-}
-
 std::uint64_t PlanExecutor::slices_of(std::uint64_t block_bytes) const {
   const std::uint64_t chunk = chunk_of(block_bytes, plan_->parts);
   return chunk <= room_ ? 1 : (chunk + room_ - 1) / room_;
-}
-
-inline PlanExecutor::Span PlanExecutor::span_of(const Step& step, std::uint64_t slice) const {
-  const Blocks& blocks = *blocks_;
-  const std::uint64_t block = blocks.length(step.side, step.block);
-  const std::uint64_t chunk = blocks.uneven() ? chunk_of(block, plan_->parts) : chunk_bytes_;
-  const std::uint64_t start = std::min(block, step.part * chunk);
-  const std::uint64_t extent = std::min(chunk, block - start);
-  const std::uint64_t done = std::min(extent, slice * room_);
-  return {start + done, block, static_cast<std::uint32_t>(std::min(room_, extent - done))};
-}
-
-// Null until the next message has come.
-inline const Header* PlanExecutor::arrival(const Operand& source, const Span& span) const {
-  const Header* theirs = source.receiver->peek();
-  if (theirs && !theirs->agrees(header_of(source, span))) [[unlikely]] {
-    throw Disagreement{source.receiver->peer, *theirs, header_of(source, span)};
-  }
-  return theirs;
 }
 
 inline const Dependency* PlanExecutor::find_unmet(const Step& step, std::uint64_t slice) const {
@@ -224,9 +223,14 @@ inline const Dependency* PlanExecutor::find_unmet(const Step& step, std::uint64_
 inline bool PlanExecutor::attempt(const Step& step, std::uint64_t slice) {
   if (!may_start(step, slice)) return false;
   if (step.sources.empty()) return true;
+  if (step.chunks > 1) [[unlikely]] {
+    return move_joined({&step, step.chunks}, slice);
+  }
   if (routing_ && !hear(step)) return false;
   Span span = span_of(step, slice);
-  if (plan_->is_alltoallv && slice > 0 && span.length == 0) return true;
+  if (plan_->is_alltoallv && ((slice > 0 && span.length == 0) || span.extent < shortest_block_)) {
+    return true;
+  }
   if (step.converts) [[unlikely]] {
     const Codec& codec = *request_->codec;
     const std::size_t elements = span.length / codec.plain_bytes;
@@ -271,31 +275,13 @@ bool PlanExecutor::discard(const Step& step, const Span& span) {
   return true;
 }
 
-// The step may start, so its target is free for a payload that needs only to be copied there.
-void PlanExecutor::announce(const Step& step, const Span& span) {
-  const bool lands = step.sources.size() == 1 && is_place(step.targets[0]) && !step.converts;
-  for (const Operand& source : step.sources) {
-    if (!source.receiver) continue;
-    source.receiver->expect(header_of(source, span),
-                            lands ? address(step.targets[0], span) : nullptr);
-  }
-}
-
 inline bool PlanExecutor::move(const Step& step, const Span& span) try {
   if (step.announces) [[unlikely]] {
-    announce(step, span);
+    const bool lands = step.sources.size() == 1 && is_place(step.targets[0]) && !step.converts;
+    announce(step, span, lands ? address(step.targets[0], span) : nullptr);
   }
-  bool ready = true, borrows = false;
-  for (const Operand& source : step.sources) {
-    if (!source.receiver) continue;
-    const Header* theirs = arrival(source, span);
-    ready &= theirs != nullptr;
-    borrows |= theirs && theirs->form >= Form::shared;
-  }
-  if (!ready) return false;
-  for (const Operand& target : step.targets) {
-    if (target.sender && !target.sender->ready(plan_->protocol)) return false;
-  }
+  bool borrows = false;
+  if (!is_ready(step, span, borrows)) return false;
   if (span.length == 0) {
     for (const Operand& target : step.targets) {
       if (target.sender)

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "engine/opening.h"
 #include "engine/ready_lanes.h"
 #include "engine/request.h"
 #include "engine/settings.h"
@@ -40,8 +41,10 @@ class PlanExecutor {
   bool withdraw_loans();
 
   // Between calls: see Footprint.
-  std::size_t footprint() const { return scratch_.size() + spares_.size(); }
-  void trim() { scratch_ = {}, spares_ = {}; }
+  std::size_t footprint() const {
+    return scratch_.size() + spares_.size() + (opening_ ? opening_->footprint() : 0);
+  }
+  void trim() { scratch_ = {}, spares_ = {}, opening_.reset(); }
 
  private:
   struct OpenLoan {
@@ -63,6 +66,8 @@ class PlanExecutor {
   };
 
   void begin(const Plan&, const Blocks&);
+  void start_opening();
+  void end_opening();
   void separate_arrays();
   void separate_lists();
   Span span_of(const Step&, std::uint64_t slice) const;
@@ -77,7 +82,8 @@ class PlanExecutor {
   bool attempt(const Step&, std::uint64_t slice);
   bool hear(const Step&);
   bool discard(const Step&, const Span&);
-  void announce(const Step&, const Span&);
+  void announce(const Step&, const Span&, std::byte* landing);
+  bool is_ready(const Step&, const Span&, bool& borrows);
   bool move(const Step&, const Span&);
   void copy(const Step&, const Span&, bool borrows);
   void reduce(const Step&, const Span&, bool borrows);
@@ -85,6 +91,11 @@ class PlanExecutor {
   void post(const Step&, const Operand& target, const Span&, const std::byte* data);
   bool lend(const Step&, const Span&);
   bool reclaim(const Step&, const Span&);
+
+  // In plan_executor_joined.cpp.
+  bool move_joined(std::span<const Step>, std::uint64_t slice);
+  void move_chunk(const Step&, const Span&, std::size_t offset, std::byte* packed);
+  std::byte* joined_address(std::span<const Step>, std::vector<Operand> Step::* side) const;
 
   const Array& array_of(const Operand& place) const;
   std::uint64_t offset_of(const Operand& place, const Span&) const;
@@ -102,6 +113,9 @@ class PlanExecutor {
   const Blocks* blocks_ = nullptr;
   Routing* routing_ = nullptr;
   unsigned barriers_left_ = 0;
+  std::unique_ptr<Opening> opening_;
+  bool is_opening_ = false;
+  std::uint64_t shortest_block_ = 0;  // Shorter ones have travelled in the opening.
   std::uint64_t slices_ = 0;
   std::uint64_t chunk_bytes_ = 0;  // Of the longest chunk.
   std::uint64_t room_ = 0;         // For the longest slice.
@@ -110,6 +124,7 @@ class PlanExecutor {
   bool non_temporal_ = false;  // Copies to the output use non-temporal stores.
   std::vector<Cursor> cursors_;
   ReadyLanes ready_lanes_;
+  std::vector<Span> spans_;  // For a step of several chunks.
   std::vector<OpenLoan> loans_;
   std::vector<const std::byte*> sources_;
   std::vector<std::byte*> targets_;

@@ -1,5 +1,5 @@
 // The half of PlanExecutor that moves and computes bytes, once a step can run. It is for
-// plan_executor.cpp alone, so that the path of a short call is compiled as one piece.
+// PlanExecutor's own files, so that the path of a short call is compiled as one piece.
 #pragma once
 
 #include <algorithm>
@@ -27,6 +27,56 @@ inline void vouch(const Step& step) {
 inline Header PlanExecutor::header_of(const Operand& wire, const Span& span) const {
   const std::uint32_t length = wire.quantized ? span.quantized_length : span.length;
   return {request_->call.digest, request_->sequence, span.extent, length, epoch_, {}, 0};
+}
+
+// Chunks are whole cache lines, which also keeps every element that can be reduced in one piece.
+// With a precision they are whole scale blocks too, so that no cut changes which elements share a
+// scale.
+inline std::uint64_t PlanExecutor::chunk_of(std::uint64_t block_bytes, std::uint64_t parts) const {
+  const std::uint64_t unit =
+      plan_->precision == Precision::exact ? kChunkMultiple : kQuantizedChunkMultiple;
+  const std::uint64_t share = parts == 1 ? block_bytes : (block_bytes + parts - 1) / parts;
+  return (share + unit - 1) & -unit;
+}
+
+inline PlanExecutor::Span PlanExecutor::span_of(const Step& step, std::uint64_t slice) const {
+  const Blocks& blocks = *blocks_;
+  const std::uint64_t block = blocks.length(step.side, step.block);
+  const std::uint64_t chunk = blocks.uneven() ? chunk_of(block, plan_->parts) : chunk_bytes_;
+  const std::uint64_t start = std::min(block, step.part * chunk);
+  const std::uint64_t extent = std::min(chunk, block - start);
+  const std::uint64_t done = std::min(extent, slice * room_);
+  return {start + done, block, static_cast<std::uint32_t>(std::min(room_, extent - done))};
+}
+
+// Null until the next message has come.
+inline const Header* PlanExecutor::arrival(const Operand& source, const Span& span) const {
+  const Header* theirs = source.receiver->peek();
+  if (theirs && !theirs->agrees(header_of(source, span))) [[unlikely]] {
+    throw Disagreement{source.receiver->peer, *theirs, header_of(source, span)};
+  }
+  return theirs;
+}
+
+// The step may start, so its target is free for a payload that needs only to be copied there.
+inline void PlanExecutor::announce(const Step& step, const Span& span, std::byte* landing) {
+  for (const Operand& source : step.sources) {
+    if (source.receiver) source.receiver->expect(header_of(source, span), landing);
+  }
+}
+
+// Whether its messages have come, and there is room for those that it sends.
+inline bool PlanExecutor::is_ready(const Step& step, const Span& span, bool& borrows) {
+  bool ready = true;
+  for (const Operand& source : step.sources) {
+    if (!source.receiver) continue;
+    const Header* theirs = arrival(source, span);
+    ready &= theirs != nullptr;
+    borrows |= theirs && theirs->form >= Form::shared;
+  }
+  return ready && std::ranges::all_of(step.targets, [&](const Operand& target) {
+    return !target.sender || target.sender->ready(plan_->protocol);
+  });
 }
 
 inline const Array& PlanExecutor::array_of(const Operand& place) const {

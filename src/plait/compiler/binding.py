@@ -2,10 +2,11 @@
 
 from collections import defaultdict, deque
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache, lru_cache
 from hashlib import blake2b
-from itertools import count, islice, starmap
-from typing import NamedTuple
+from itertools import accumulate, count, islice, starmap
+from typing import NamedTuple, TypeVar
 
 from plait.compiler.expansion import expand, prove
 from plait.compiler.plan import (
@@ -26,10 +27,13 @@ from plait.compiler.verifier.stable import find_stable
 from plait.compiler.verifier.values import trace_values
 from plait.language import Collective
 from plait.language.collectives import COLLECTIVES, REDUCTIONS
-from plait.language.composition import View
+from plait.language.composition import Composition, View
 from plait.language.places import SCRATCH, Buffer, Place
 from plait.language.schedule import Action, Form, Lane, Schedule, Source, Step, Target, Wire
 from plait.language.symmetry import Symmetric, lanes_of
+
+
+_Operand = TypeVar("_Operand", Source, Target)
 
 
 class Task(NamedTuple):
@@ -48,7 +52,7 @@ class _Proved(NamedTuple):
     identity: str  # The same on all ranks only if they run the same schedule.
     collective: Collective
     lanes: tuple[Lane, ...]
-    tasks: list[list[Task]]
+    tasks: list[list[Task]]  # One for each chunk of each step.
     reduces: bool
     rounds_once: bool
     in_place: bool
@@ -82,7 +86,11 @@ def bind(
     quantizes = verdict.quantisations > 0
     forms = trace_values(Graph(schedule), order).forms() if quantizes else {}
     tasks = [
-        [Task(*pieces[n], n in values.completes, forms.get(n)) for n in islice(nodes, len(lane))]
+        [
+            Task(*piece, is_whole and node in values.completes, forms.get(node))
+            for node in islice(nodes, len(lane))
+            for piece, is_whole in values.ranges.get(node) or [(pieces[node], True)]
+        ]
         for lane in lanes
     ]
     facts = values.reduces, verdict.rounds_once, verdict.in_place, quantizes
@@ -126,7 +134,7 @@ def _lay_out_composition(
 ) -> Plan:
     whole = view(rank)
     name, job, conversions = whole.name, whole.collective, whole.conversions
-    if is_alltoallv and any(len(phase.group) < job.ranks for phase in whole.phases):
+    if is_alltoallv and not composition_goes_straight(whole):
         raise _cannot_forward(name)
     precision = _precision_for(name, conversions.quantisations > 0, precision)
     layout = Layout(whole, _expanded(view, rank), channels, is_alltoallv)
@@ -150,6 +158,16 @@ def _lay_out_composition(
         lanes=SweptLanes(layout.lengths, layout.sweeps),
         precision=precision,
         widens=conversions.widens,
+    )
+
+
+def with_opening(plan: Plan, opening: Plan, cell_bytes: int) -> Plan:
+    """For an alltoallv. Blocks that fit a cell travel by `opening`, an ordinary all-to-all's plan."""
+    return plan._replace(
+        name=f"{opening.name}, then {plan.name}",
+        digest=_digest(f"{plan.digest} {opening.digest} {cell_bytes}"),
+        opening=opening,
+        cell_bytes=cell_bytes,
     )
 
 
@@ -202,7 +220,7 @@ def _digest(agreed: str) -> int:
 
 def _lay_out(proved: _Proved, rank: int, is_alltoallv: bool, precision: Precision) -> Plan:
     """All of a plan but its protocol and slice length."""
-    collective, lanes = proved.collective, proved.lanes
+    collective, lanes = proved.collective, _chunk_by_chunk(proved.lanes)
     inputs, outputs = collective.input_blocks(rank), collective.output_blocks(rank)
     scratch: dict[int, int] = {}
     precision = _precision_for(proved.name, proved.quantizes, precision)
@@ -244,9 +262,10 @@ def _lay_out(proved: _Proved, rank: int, is_alltoallv: bool, precision: Precisio
                     (*starmap(Dependency, step.after), *reuse.get(at, ())),
                     operand(proved.stable[at]) if at in proved.stable else None,
                     step.quantizes,
+                    step.chunks,
                 )
             )
-        bound.append(tuple(steps) or (BoundStep(),))
+        bound.append(_waiting_together(steps) or (BoundStep(),))
 
     return Plan(
         name=f"{proved.name} in {precision.name}" if precision else proved.name,
@@ -271,6 +290,35 @@ def _lay_out(proved: _Proved, rank: int, is_alltoallv: bool, precision: Precisio
     )
 
 
+def _chunk_by_chunk(lanes: tuple[Lane, ...]) -> tuple[Lane, ...]:
+    """A step for each chunk. The first keeps the count, and the dependencies."""
+    if all(step.chunks == 1 for lane in lanes for step in lane):
+        return lanes
+    starts = [list(accumulate((step.chunks for step in lane), initial=0)) for lane in lanes]
+
+    def for_chunk(step: Step, offset: int) -> Step:
+        def shifted(of: _Operand) -> _Operand:
+            return Place(of.buffer, of.position + offset) if isinstance(of, Place) else of
+
+        one = Step(step.action, (*map(shifted, step.sources),), (*map(shifted, step.targets),))
+        after = tuple((lane, starts[lane][index]) for lane, index in step.after)
+        return one if offset else replace(one, after=after, chunks=step.chunks)
+
+    return tuple(
+        tuple(for_chunk(step, offset) for step in lane for offset in range(step.chunks))
+        for lane in lanes
+    )
+
+
+def _waiting_together(steps: list[BoundStep]) -> tuple[BoundStep, ...]:
+    """The chunks of one message move at once, so the first waits for all that any has to."""
+    for index, step in enumerate(steps):
+        if step.chunks > 1:
+            waits = [each for one in steps[index : index + step.chunks] for each in one.after]
+            steps[index] = step._replace(after=tuple(dict.fromkeys(waits)))
+    return tuple(steps)
+
+
 def _check_limits(schedule: Schedule, is_alltoallv: bool) -> None:
     """These look at every rank's lanes, so that all ranks refuse alike."""
     if schedule.channels() > CHANNEL_LIMIT:
@@ -279,21 +327,29 @@ def _check_limits(schedule: Schedule, is_alltoallv: bool) -> None:
             f"but the limit is {CHANNEL_LIMIT}"
         )
     analysis, collective = analyze(schedule), schedule.collective
-    is_built_in, ranks = type(collective) in COLLECTIVES.values(), collective.ranks
+    is_built_in = type(collective) in COLLECTIVES.values()
     if analysis.values.reduces and is_built_in and not isinstance(collective, REDUCTIONS):
         raise ValueError(
             f"{schedule.name} reduces chunks, but {collective.name} has no operator to do it with. "
             "Remove that step, whose result nothing uses"
         )
-    if not is_alltoallv:
-        return
+    if is_alltoallv and not goes_straight(schedule):
+        raise _cannot_forward(schedule.name)
+
+
+def goes_straight(schedule: Schedule) -> bool:
+    """Whether an all-to-all can run with counts, of which a rank knows only its own."""
+    analysis, ranks = analyze(schedule), schedule.collective.ranks
     forwards = any(
         piece and site.rank not in divmod(piece.block, ranks)
         for (site, _), piece in zip(schedule.steps(), analysis.values.pieces, strict=True)
     )
     # Empty slices are left out, and with them any order that their messages gave.
-    if forwards or not analysis.is_ordered_locally:
-        raise _cannot_forward(schedule.name)
+    return not forwards and analysis.is_ordered_locally and schedule.most_chunks == 1
+
+
+def composition_goes_straight(whole: Composition) -> bool:
+    return all(len(phase.group) == whole.collective.ranks for phase in whole.phases)
 
 
 def _cannot_forward(name: str) -> ValueError:

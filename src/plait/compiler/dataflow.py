@@ -1,14 +1,15 @@
 """Read the program back from a verified schedule, so that it can be lowered for another target.
 
 Messages stay on their connections and in their order, and so do the operands of every reduction.
-The program obeys Plait's own rules whatever its MSCCL attributes: it moves single chunks,
-never writes its input, and keeps in an output chunk only data of that chunk's length.
+The program obeys Plait's own rules whatever its MSCCL attributes: it never writes its input, and
+keeps in an output chunk only data of that chunk's length.
 """
 
 from dataclasses import dataclass
 from functools import cache
 from itertools import count
 
+from plait.compiler.packing import reduce_together
 from plait.compiler.passes.recall import recall_loans
 from plait.compiler.verifier import analyze, verify
 from plait.compiler.verifier.graph import Graph
@@ -32,8 +33,11 @@ class _Value:
     chunk: Chunk | None = None  # Where the program does.
 
 
-def program_of(schedule: Schedule, channels: int | None = None) -> Program:
-    """With `channels`, the schedule's are folded onto so many."""
+def program_of(schedule: Schedule, channels: int | None = None, joins: bool = False) -> Program:
+    """With `channels`, the schedule's are folded onto so many.
+
+    With `joins`, the chunks of one message stay together. Otherwise each operation has one.
+    """
     if verify(schedule).quantisations:
         raise ValueError(f"{schedule.name} quantizes its values, which no program can say")
     reader = _Reader(schedule, channels or schedule.channels())
@@ -51,7 +55,11 @@ def program_of(schedule: Schedule, channels: int | None = None) -> Program:
     spare = [count() for _ in ranks]
     scratch_at: dict[int | None, Chunk] = {}
     tenants: dict[Chunk, _Value] = {}
-    for value in reader.values:
+    if joins:  # Neighbours in the schedule's scratch stay so.
+        for rank, cell in reader.scratch_cells():
+            scratch_at[cell] = program.chunk(rank, SCRATCH, next(spare[rank]))
+
+    def house(value: _Value) -> tuple[list[Chunk], Chunk]:
         for operand in value.operands:
             operand.uses -= 1
         home = None if value.cell is None else output_at.get(value.cell)
@@ -63,9 +71,16 @@ def program_of(schedule: Schedule, channels: int | None = None) -> Program:
             home = program.chunk(value.rank, SCRATCH, next(spare[value.rank]))
             if value.cell is not None:
                 scratch_at[value.cell] = home
-        operands = [operand.chunk for operand in value.operands if operand.chunk]
-        value.chunk = program.reduce(operands, into=home, channel=value.channel)
-        tenants[home] = value
+        value.chunk, tenants[home] = home, value
+        return [operand.chunk for operand in value.operands if operand.chunk], home
+
+    for values in reader.values:
+        moves, channel = list(map(house, values)), values[0].channel
+        if joins and moves[1:]:
+            reduce_together(program, moves, channel, spare)
+        else:
+            for operands, home in moves:
+                program.reduce(operands, into=home, channel=channel)
     for value, output in results:
         if value.chunk and value.chunk != output:
             program.reduce([value.chunk], into=output)
@@ -81,7 +96,7 @@ class _Reader:
         collective, attributes = schedule.collective, schedule.terms
         self.program = Program(collective, schedule.name)
         self.program.is_ordered = True
-        self.values: list[_Value] = []
+        self.values: list[list[_Value]] = []  # The chunks of one step are together.
         self._blocks = cache(collective.blocks)
         self._memory: dict[int, _Value] = {}
         self._cells = schedule.cells()
@@ -95,6 +110,8 @@ class _Reader:
             step, rank = graph.steps[node], graph.sites[node].rank
             wire = next((source for source in step.sources if isinstance(source, Wire)), None)
             places = [target for target in step.targets if isinstance(target, Place)]
+            is_new = bool(wire or step.sources[1:])
+            values = []
             for k in range(step.chunks if step.sources else 0):
                 operands = [
                     self.read(rank, source, k)
@@ -103,24 +120,34 @@ class _Reader:
                     for at, source in enumerate(step.sources)
                 ]
                 value, *others = filter(None, operands)
-                if wire or others:
+                if is_new:
                     channel = wire.channel % channels if wire else 0
                     value = _Value(rank, value.piece, [value, *others], channel)
-                    self.values.append(value)
                 else:
                     value.uses -= 1  # Its receivers and its copies count for themselves.
                 sent[node, k] = value
-                for number, place in enumerate(places):
-                    self._store(value, self.cell(rank, place) + k, bool(wire or others) > number)
+                values.append(value)
+            if is_new:
+                self.values.append(values)
+            for number, place in enumerate(places):
+                self._store(values, self.cell(rank, place), is_new and not number)
 
-    def _store(self, value: _Value, cell: int, is_new: bool) -> None:
-        if self._memory.get(cell) is value:
-            return
-        if not is_new:
-            value = _Value(value.rank, value.piece, [self._use(value)])
-            self.values.append(value)
-        value.cell = cell
-        self._memory[cell] = value
+    def _store(self, values: list[_Value], first: int, are_new: bool) -> None:
+        copies = []
+        for cell, value in enumerate(values, first):
+            if self._memory.get(cell) is value:
+                continue
+            if not are_new:
+                copies.append(value := _Value(value.rank, value.piece, [self._use(value)]))
+            value.cell = cell
+            self._memory[cell] = value
+        if copies:
+            self.values.append(copies)
+
+    def scratch_cells(self) -> list[tuple[int, int]]:
+        """Those that are ever stored to, each after its rank, and in order."""
+        stored = ((each.rank, each.cell) for values in self.values for each in values)
+        return sorted({(r, cell) for r, cell in stored if cell and cell >= self._cells[r][SCRATCH]})
 
     def read(self, rank: int, place: Place, offset: int = 0) -> _Value | None:
         cell = self.cell(rank, place) + offset

@@ -1,14 +1,16 @@
 """The compiler as users call it."""
 
 import operator
+from collections.abc import Callable
 
 from plait.compiler.binding import whole_schedule
 from plait.compiler.passes.channels import split_channels
+from plait.compiler.passes.neighbours import join_neighbours, split_ranges
 from plait.compiler.passes.pipeline import lower, run_passes
 from plait.compiler.verifier import verify
 from plait.compiler.verifier.links import check_links
 from plait.language.composition import Composer, View
-from plait.language.program import Algorithm
+from plait.language.program import Algorithm, Program
 from plait.language.schedule import Schedule
 from plait.topology import Topology
 
@@ -24,7 +26,7 @@ def compile(
     if isinstance(algorithm, Composer):
         whole = whole_schedule(View(algorithm, topology, root))
     else:
-        whole = lower(algorithm.trace(topology, root=root))
+        whole = lower(_grouping(channels)(algorithm.trace(topology, root=root)), keeps_ranges=True)
     verify(whole)  # First, so that an error names chunks as the author does.
     check_links(whole, topology)
     schedule = split_channels(whole, operator.index(channels))
@@ -46,11 +48,18 @@ def stages(
     else:
         program = algorithm.trace(topology, root=root)
         texts = {"trace": str(program)}
+        program = (grouping := _grouping(channels))(program)
+        texts[grouping.__name__] = str(program)
         for name, stage in run_passes(program):
             texts[name] = str(stage)
     assert isinstance(stage, Schedule)
     texts[split_channels.__name__] = str(split_channels(stage, channels))
     return texts
+
+
+def _grouping(channels: int) -> Callable[[Program], Program]:
+    """Several channels are for long arrays, whose chunks gain nothing by travelling together."""
+    return join_neighbours if channels == 1 else split_ranges
 
 
 def _checked(algorithm: object, ranks: int | Topology, root: int, channels: int) -> Topology:

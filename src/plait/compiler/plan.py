@@ -75,6 +75,7 @@ class BoundStep(NamedTuple):
     after: tuple[Dependency, ...] = ()
     stable: Operand | None = None
     quantizes: bool = False
+    chunks: int = 1
 
     def __str__(self) -> str:
         text = "wait"
@@ -84,6 +85,7 @@ class BoundStep(NamedTuple):
         text += " quantized" if self.quantizes else ""
         if self.targets:
             text += f" -> {', '.join(map(str, self.targets))}"
+        text += f"  (with the next {self.chunks - 1})" if self.chunks > 1 else ""
         text += f"  (stable in {self.stable})" if self.stable else ""
         return text + (f"  (after {', '.join(map(str, self.after))})" if self.after else "")
 
@@ -195,11 +197,15 @@ class Plan(NamedTuple):
     closing_barrier: Plan | None = None
     precision: Precision = Precision.exact
     widens: bool = False
+    opening: Plan | None = None
+    cell_bytes: int = 0
 
     def __str__(self) -> str:
         lines = [f"plan {self.name}: rank {self.rank}, slices of {self.slice_bytes} bytes"]
         if self.closing_barrier:
             lines[0] += f", zero-copy, closed by {self.closing_barrier.name}"
+        if self.opening:
+            lines[0] += f", after cells of {self.cell_bytes} bytes by {self.opening.name}"
         for lane, steps in enumerate(self.lanes):
             lines.extend(f"  {lane}.{index}  {step}" for index, step in enumerate(steps))
         return "\n".join(lines)

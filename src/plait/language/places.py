@@ -25,6 +25,10 @@ class Place(NamedTuple):
         return f"{self.buffer.name.lower()}[{self.position}]"
 
 
+def places_from(first: Place, chunks: int) -> list[Place]:
+    return [Place(first.buffer, first.position + offset) for offset in range(chunks)]
+
+
 def name_range(first: object, chunks: int) -> str:
     """An operand of a step that moves several adjacent chunks."""
     if chunks == 1 or not isinstance(first, Place):

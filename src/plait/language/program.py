@@ -17,29 +17,38 @@ ANY = -1  # A channel or a lane that the compiler may choose.
 
 @dataclass(unsafe_hash=True, slots=True)  # Never changed, but a frozen one is slow to make.
 class Chunk:
-    """A place on a rank. Using it reads what the program has last written there."""
+    """A place on a rank, or `count` neighbouring ones, which travel as one message.
+
+    Using it reads what the program has last written there.
+    """
 
     program: Program = field(repr=False, compare=False)
     rank: int
     place: Place
+    count: int = 1
 
     def copy(self, rank: int, buffer: Buffer, index: int, *, channel: int = 0) -> Chunk:
         """Copy this chunk to another place, and return the copy."""
-        into = self.program.chunk(rank, buffer, index)
+        into = self.program.chunk(rank, buffer, index, self.count)
         return self.program.reduce([self], into=into, channel=channel)
 
     def reduce(self, *others: Chunk, channel: int = 0) -> Chunk:
         """Combine other chunks into this one, and return it."""
         return self.program.reduce([self, *others], into=self, channel=channel)
 
+    def overlaps_partly(self, other: Chunk) -> bool:
+        """For two of one count."""
+        is_together = self.rank == other.rank and self.place.buffer is other.place.buffer
+        return is_together and 0 < abs(self.place.position - other.place.position) < self.count
+
     def __str__(self) -> str:
-        return f"{self.rank}:{self.place}"
+        return f"{self.rank}:{name_range(self.place, self.count)}"
 
 
 class Operation(NamedTuple):
     """A copy if it has one source, else a reduction of the sources from left to right.
 
-    The fields with defaults, and a channel of `ANY`, are for MSCCLang's programs.
+    The lanes, the origin and a channel of `ANY` are for MSCCLang's programs.
     """
 
     sources: tuple[Chunk, ...]
@@ -87,38 +96,52 @@ class Program:
     def root(self) -> int:
         return self.collective.root
 
-    def chunk(self, rank: int, buffer: Buffer, index: int) -> Chunk:
-        """Refer to a chunk. Scratch has as many chunks as the program names."""
-        rank, index = operator.index(rank), operator.index(index)
+    def chunk(self, rank: int, buffer: Buffer, index: int, count: int = 1) -> Chunk:
+        """Refer to a chunk, or to `count` of them from `index` on.
+
+        Scratch has as many chunks as the program names.
+        """
+        rank, index, count = operator.index(rank), operator.index(index), operator.index(count)
+        if count < 1:
+            raise ValueError(f"count must be at least 1, but is {count}")
         if not isinstance(buffer, Buffer):
             raise TypeError(f"the buffer must be INPUT, OUTPUT or SCRATCH, not {buffer!r}")
         if not 0 <= rank < self.size:
             raise ValueError(f"rank {rank} is not among ranks 0 to {self.size - 1}")
         if index < 0:
             raise ValueError(f"a chunk's index cannot be negative, but is {index}")
-        if buffer is not SCRATCH and index >= (count := self.collective.chunks(rank, buffer)):
+        if buffer is not SCRATCH and index + count > (size := self.collective.chunks(rank, buffer)):
             raise ValueError(
-                f"rank {rank} has no {Place(buffer, index)}: in {self.collective}, "
-                f"{self.name} gives that buffer {counted(count, 'chunk')}"
+                f"rank {rank} has no {name_range(Place(buffer, index), count)}: in {self.collective}, "
+                f"{self.name} gives that buffer {counted(size, 'chunk')}"
             )
-        return Chunk(self, rank, Place(buffer, index))
+        return Chunk(self, rank, Place(buffer, index), count)
 
     def reduce(self, chunks: Iterable[Chunk], *, into: Chunk, channel: int = 0) -> Chunk:
         """Combine `chunks` from left to right, on the rank of `into`, and round once."""
         sources = tuple(chunks)
         if not sources:
             raise ValueError("reduce needs at least one chunk")
-        for chunk in (*sources, into):
+        for chunk in (into, *sources):
             if not isinstance(chunk, Chunk) or chunk.program is not self:
                 raise TypeError(f"expected a chunk of this program, not {chunk!r}")
+            if chunk.count > 1 or into.count > 1:
+                _check_range(chunk, into)
         if operator.index(channel) < 0:
             raise ValueError(f"a channel cannot be negative, but is {channel}")
-        self.operations.append(Operation(sources, into, channel))
+        self.operations.append(Operation(sources, into, channel, into.count))
         return into
 
     def __str__(self) -> str:
         lines = [f"program {self.name}: {self.collective}"]
         return "\n".join([*lines, *(f"  {operation}" for operation in self.operations)])
+
+
+def _check_range(source: Chunk, target: Chunk) -> None:
+    if source.count != target.count:
+        raise ValueError(f"{source} and {target} have different numbers of chunks")
+    if source.overlaps_partly(target):
+        raise ValueError(f"{source} and {target} partly overlap. Go through other chunks")
 
 
 @dataclass(frozen=True, eq=False)

@@ -159,8 +159,8 @@ class Schedule:
     """What every rank does in one collective. `lanes[r]` are the lanes of rank r.
 
     `terms` holds its MSCCL attributes: the modes, protocol and sizes for which a loader may run it.
-    One that has them is written for MSCCL's loaders, and is proved in those modes. Only such a
-    schedule has steps of several chunks. The engine runs its dataflow, lowered once more.
+    One that has them is written for MSCCL's loaders, and is proved in those modes. The engine
+    runs its dataflow, lowered once more.
     """
 
     name: str
@@ -175,6 +175,12 @@ class Schedule:
     @property
     def quantizes(self) -> bool:
         return any(step.quantizes for own in self.lanes for lane in own for step in lane)
+
+    @property
+    def most_chunks(self) -> int:
+        """In one step."""
+        steps = (step for own in self.lanes for lane in own for step in lane)
+        return max((step.chunks for step in steps), default=1)
 
     def cells(self) -> Cells:
         """Apart, unless it is written for one array alone."""

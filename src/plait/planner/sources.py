@@ -1,10 +1,11 @@
 """An algorithm as it is compiled for one call, before any target has a say."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 
 from plait.compiler import Verdict, verify
-from plait.compiler.binding import whole_schedule
+from plait.compiler.binding import composition_goes_straight, goes_straight, whole_schedule
 from plait.compiler.expansion import prove
 from plait.compiler.passes.pipeline import phase_schedule
 from plait.compiler.verifier.phases import check_phases
@@ -32,6 +33,10 @@ class Source(ABC):
     @abstractmethod
     def verdict(self) -> Verdict: ...
 
+    @abstractmethod
+    def goes_straight(self) -> bool:
+        """Whether an all-to-all forwards no block, and so can take any counts."""
+
     @property
     def in_rank_order(self) -> bool:
         return self.verdict().in_rank_order
@@ -43,11 +48,16 @@ class Source(ABC):
 
 
 class FlatSource(Source):
-    """One schedule for all ranks. Where it is symmetric, `compact` has rank 0's lanes alone."""
+    """One schedule for all ranks. Where it is symmetric, `compact` has rank 0's lanes alone.
 
-    def __init__(self, schedule: Schedule, is_tuned: bool) -> None:
+    Its steps have one chunk each. `join` gives the same with messages of several, if there is one.
+    """
+
+    def __init__(
+        self, schedule: Schedule, is_tuned: bool, join: Callable[[], Schedule | None] = lambda: None
+    ) -> None:
         super().__init__(schedule.name, schedule.collective, is_tuned)
-        self.compact = schedule
+        self.compact, self.join = schedule, join
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -55,6 +65,9 @@ class FlatSource(Source):
 
     def verdict(self) -> Verdict:
         return verify(self.compact)
+
+    def goes_straight(self) -> bool:
+        return goes_straight(self.compact)
 
     @cached_property
     def roundings(self) -> int | None:
@@ -74,6 +87,9 @@ class ComposedSource(Source):
 
     def verdict(self) -> Verdict:
         return prove(self.at_root)
+
+    def goes_straight(self) -> bool:
+        return composition_goes_straight(self.at_root)
 
     @property
     def in_rank_order(self) -> bool:

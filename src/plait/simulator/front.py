@@ -7,6 +7,7 @@ from typing import SupportsIndex
 
 from plait._util.garbage import no_collection
 from plait.compiler.binding import whole_schedule
+from plait.compiler.passes.neighbours import join_neighbours
 from plait.compiler.passes.pipeline import lower
 from plait.compiler.passes.recall import recall_loans
 from plait.compiler.plan import Protocol
@@ -60,6 +61,7 @@ def simulate(
         slices = max(math.ceil(chunk_bytes / slice_bytes), 1) if slice_bytes else 1
         if not slice_bytes and any(link.transport for link in machine.links or ()):
             usual = usual_slice_bytes(Protocol.simple, topology, schedule.channels())
+            usual //= 1 if schedule.terms else min(schedule.most_chunks, usual)
             slices = max(min(math.ceil(chunk_bytes / usual), _USUAL_TASKS // steps), 1)
         if steps * slices > _MAX_TASKS:
             raise ValueError(
@@ -92,7 +94,7 @@ def _prepared(
     if isinstance(source, Algorithm):
         program = source.trace(topology, root=root)
         program.fuses = topology.links is None
-        source = lower(program)
+        source = lower(join_neighbours(program), keeps_ranges=True)
     elif isinstance(source, Composer):
         source = whole_schedule(View(source, topology, root))
     if source.collective.ranks != topology.ranks:

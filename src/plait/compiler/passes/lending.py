@@ -54,9 +54,14 @@ def lend_for_replies(timeline: Timeline) -> None:
         _lend(request, reply)
 
 
+def _can_lend(draft: Draft) -> bool:
+    """A loan is one piece of memory, which the slices of several chunks are not."""
+    return draft.is_plain_send() and draft.chunks == 1
+
+
 def _left_alone(send: Draft, receive: Draft, uses: _Uses) -> bool:
     """Whether nothing else touches the loan's chunks while they are out, on loan or otherwise."""
-    if not send.is_plain_send():
+    if not _can_lend(send):
         return False
     rank, source, target = send.rank, send.reads()[0], receive.writes()[0]
     rivals = (*uses.writers(rank, source), *uses.writers(rank, target), *uses.readers(rank, target))
@@ -98,7 +103,7 @@ def lend_for_reading(timeline: Timeline) -> None:
     end = 1 + max((draft.tick for draft in timeline.drafts), default=0)
     reclaims = []
     for draft in timeline.drafts:
-        if not draft.is_plain_send() or draft.reads()[0].buffer is SCRATCH:
+        if not _can_lend(draft) or draft.reads()[0].buffer is SCRATCH:
             continue
         if any(writer.tick >= draft.tick for writer in uses.writers(draft.rank, draft.reads()[0])):
             continue

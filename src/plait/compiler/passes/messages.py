@@ -27,9 +27,10 @@ def make_messages(program: Program) -> Timeline:
                     sources.append(chunk.place)
                 else:
                     send = Draft(chunk.rank, 2 * turn, [chunk.place], [Wire(rank, channel)])
+                    send.chunks = operation.chunks
                     sends.append((send, rank))
                     sources.append(Wire(chunk.rank, channel))
-            stores.append(Draft(rank, 2 * turn + 1, sources, [operation.target.place]))
+            stores.append(Draft(rank, 2 * turn + 1, sources, [operation.target.place], chunks=operation.chunks))
         if not program.is_ordered:  # Synthesis has chosen its order for the links that it knows.
             _rotate(sends, program.size)
         drafts += [send for send, _ in sends] + stores
@@ -57,8 +58,13 @@ def _rotate(sends: list[tuple[Draft, int]], ranks: int) -> None:
 
 def _one_message_each(program: Program) -> list[Operation]:
     """A step takes one message from each connection, so further ones come through scratch first."""
-    chunks = [c for op in program.operations for c in (*op.sources, op.target)]
-    spare = 1 + max((c.place.position for c in chunks if c.place.buffer is SCRATCH), default=-1)
+    ends = [
+        chunk.place.position + operation.chunks
+        for operation in program.operations
+        for chunk in (*operation.sources, operation.target)
+        if chunk.place.buffer is SCRATCH
+    ]
+    spare = max(ends, default=0)
     operations = []
     for operation in program.operations:
         if operation.sources == (operation.target,):  # A copy onto itself.
@@ -69,8 +75,8 @@ def _one_message_each(program: Program) -> list[Operation]:
         for chunk in operation.sources:
             if chunk.rank != rank and chunk.rank in peers:
                 sources.append(Chunk(program, rank, Place(SCRATCH, spare)))
-                operations.append(Operation((chunk,), sources[-1], operation.channel))
-                spare += 1
+                operations.append(Operation((chunk,), sources[-1], operation.channel, operation.chunks))
+                spare += operation.chunks
             else:
                 sources.append(chunk)
                 peers.add(chunk.rank)

@@ -9,6 +9,7 @@ from plait.compiler.passes.fusion import drop_dead_stores, fuse_sends, merge_sen
 from plait.compiler.passes.lanes import assign_lanes
 from plait.compiler.passes.lending import lend_for_reading, lend_for_replies
 from plait.compiler.passes.messages import make_messages
+from plait.compiler.passes.neighbours import split_ranges
 from plait.compiler.passes.recall import recall_loans
 from plait.compiler.passes.timeline import Timeline
 from plait.language.program import Algorithm, Program
@@ -40,9 +41,9 @@ def run_passes(program: Program) -> Iterator[tuple[str, Timeline | Schedule]]:
     yield assign_lanes.__name__, schedule
 
 
-def lower(program: Program) -> Schedule:
-    """The program's schedule, not yet verified."""
-    *_, (_, schedule) = run_passes(program)
+def lower(program: Program, keeps_ranges: bool = False) -> Schedule:
+    """The program's schedule, not yet verified. By default, each step has one chunk."""
+    *_, (_, schedule) = run_passes(program if keeps_ranges else split_ranges(program))
     assert isinstance(schedule, Schedule)
     return schedule
 

@@ -28,6 +28,11 @@ def find_rounds(
     return _sort([each for depth in by_depth for each in depth], cells, shadows, {})
 
 
+def find_depths(operations: list[Operation], cells: Cells) -> list[list[Operation]]:
+    """The rounds if a connection could carry any number of messages in one."""
+    return _sort(operations, cells, [], None)
+
+
 def _shares_a_connection(operations: list[Operation]) -> bool:
     used = [
         (source.rank, operation.target.rank, operation.channel)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from plait.language.collectives import Collective
-from plait.language.places import Place
+from plait.language.places import Place, places_from
 from plait.language.schedule import Action, Back, Connection, Source, Step, Target, Wire
 
 
@@ -28,20 +28,26 @@ class Draft:
     loan: Draft | None = None  # For a reclaim, the lend that it ends.
     after: list[Draft] = field(default_factory=list)
     quantizes: bool = False
+    chunks: int = 1  # As in a Step.
 
     def reads(self) -> list[Place]:
         sources = self.loan.sources if self.loan else self.sources
-        return [source for source in sources if isinstance(source, Place)]
+        return self._each_chunk([source for source in sources if isinstance(source, Place)])
 
     def writes(self) -> list[Place]:
-        return [target for target in self.targets if isinstance(target, Place)]
+        return self._each_chunk([target for target in self.targets if isinstance(target, Place)])
+
+    def _each_chunk(self, firsts: list[Place]) -> list[Place]:
+        if self.chunks == 1:
+            return firsts
+        return [place for first in firsts for place in places_from(first, self.chunks)]
 
     def real_writes(self, aliases: dict[Place, Place]) -> list[Place]:
         """Its writes, less a copy that an in-place call would make from a chunk to itself."""
-        source = self.sources[0]
-        copies = self.action is Action.MOVE and len(self.sources) == 1
-        itself = aliases.get(source) if copies and isinstance(source, Place) else None
-        return [place for place in self.writes() if place != itself]
+        if self.action is not Action.MOVE or len(self.sources) != 1 or not aliases:
+            return self.writes()
+        itself = [aliases.get(place) for place in self.reads()] or [None] * self.chunks
+        return [place for k, place in enumerate(self.writes()) if place != itself[k % self.chunks]]
 
     def is_plain_send(self) -> bool:
         return self._moves(Place, Wire)
@@ -107,6 +113,6 @@ class Timeline:
     def __str__(self) -> str:
         lines = [f"timeline {self.name}: {self.collective}"]
         for draft in self.drafts:
-            step = Step(draft.action, tuple(draft.sources), tuple(draft.targets))
+            step = Step(draft.action, tuple(draft.sources), tuple(draft.targets), (), draft.chunks)
             lines.append(f"  tick {draft.tick}  rank {draft.rank}  {step}")
         return "\n".join(lines)

@@ -123,7 +123,7 @@ class Graph:
             self.local.append(before)
 
     def _check_form(self, node: int, step: Step) -> None:
-        if step.chunks != 1 and (step.chunks < 1 or not self.schedule.terms):
+        if step.chunks != 1 and not self._may_have_several(step):
             raise self.error("malformed", node, f"a step cannot move {step.chunks} chunks here")
         sources, targets = step.sources, step.targets
         if step.action is Action.MOVE:
@@ -145,6 +145,10 @@ class Graph:
             fits &= len(set(wires)) == len(wires)
         if not fits:
             raise self.error("malformed", node, "the step names a connection or a target twice")
+
+    def _may_have_several(self, step: Step) -> bool:
+        is_plain = step.action is Action.MOVE and not step.quantizes and not self.is_symmetric
+        return step.chunks > 1 and is_plain and not any(isinstance(t, Back) for t in step.targets)
 
     def _add_operands(self, node: int, step: Step, rank: int, sizes: tuple[int, ...]) -> None:
         attributes, sources = self.schedule.terms, len(step.sources)

@@ -13,6 +13,8 @@ from plait.language.schedule import Action
 
 def find_stable(graph: Graph, order: list[int]) -> dict[int, Place]:
     """The place for each such step. It holds whether the call is in place or not."""
+    if graph.schedule.most_chunks > 1:  # Their slices are not one piece of memory.
+        return {}
     collective, precedence = graph.schedule.collective, Precedence(graph, order)
     ranks = range(collective.ranks)
     apart = _find(graph, order, precedence, [{} for _ in ranks])

@@ -18,6 +18,8 @@ from plait.language.schedule import Action, Form
 class Values:
     pieces: list[Piece | None]  # What each step moves, in the order of `Schedule.steps`.
     completes: set[int]  # The steps that add the last contribution, where an average divides.
+    # For the engine's steps of several chunks: each one's piece, and whether the step completes it.
+    ranges: dict[int, list[tuple[Piece, bool]]] = field(default_factory=dict)
     rounds_once: bool = True
     in_rank_order: bool = True
     reduces: bool = False
@@ -125,14 +127,19 @@ class Run:
         if step.quantizes or self.values.quantisations:
             result = [self._convert(node, [numbers[0] for numbers in operands], result[0])]
         self.results[node] = result
-        piece = self.values.pieces[node] = self.table[result[0]].piece
+        self.values.pieces[node] = self.table[result[0]].piece
+        if step.chunks > 1 and self.is_ragged:
+            made = [self.table[number] for number in result]
+            self.values.ranges[node] = [
+                (each.piece, each.ranks == self.wanted(each.piece.block)) for each in made
+            ]
         if step.action is Action.LEND:
             return
         for target in step.targets:
             if not isinstance(target, Place):
                 continue
             if self.is_ragged and target.buffer is not SCRATCH:
-                self._check_piece(node, rank, target, piece)
+                self._check_pieces(node, rank, target, result)
             for cell, number in enumerate(result, bases[target.buffer] + target.position):
                 if target.buffer is not SCRATCH and self.table[number].is_quantized:
                     number = self.table.add_converted(number, quantizes=False)
@@ -146,8 +153,11 @@ class Run:
     def _convert(self, node: int, operands: list[int], result: int) -> int:
         graph, table = self.graph, self.table
         step = graph.steps[node]
-        if graph.schedule.terms or graph.borrower or graph.is_symmetric:
-            problem = "a schedule that quantizes has no loans or MSCCL attributes, and all ranks"
+        if graph.schedule.terms or graph.borrower or graph.is_symmetric or step.chunks > 1:
+            problem = (
+                "a schedule that quantizes has all ranks' lanes and one chunk in a step, "
+                "and no loans or MSCCL attributes"
+            )
             raise graph.error("malformed", node, problem)
         for source, number in zip(step.sources, operands, strict=True):
             is_scratch = isinstance(source, Place) and source.buffer is SCRATCH
@@ -198,8 +208,12 @@ class Run:
             self.values.completes.add(node)
         return number
 
-    def _check_piece(self, node: int, rank: int, target: Place, piece: Piece) -> None:
-        if (own := self.pieces[rank][target.buffer][target.position]) != piece:
+    def _check_pieces(self, node: int, rank: int, first: Place, numbers: list[int]) -> None:
+        for position, number in enumerate(numbers, first.position):
+            piece, own = self.table[number].piece, self.pieces[rank][first.buffer][position]
+            if piece == own:
+                continue
+            target = Place(first.buffer, position)
             problem = (
                 f"{target} is for {self.name(own)}, "
                 f"but gets {self.name(piece)}. Keep other data in SCRATCH"

@@ -108,7 +108,7 @@ def _lowered(
     ):
         schedule = source if attributes == source.terms else replace(source, terms=attributes)
     else:
-        program = program_of(source) if isinstance(source, Schedule) else source
+        program = program_of(source, joins=True) if isinstance(source, Schedule) else source
         attributes = attributes._replace(out_of_place=attributes.out_of_place or runs_apart)
         room = loader.room if limits else None
         options = Options(attributes, room, instances, fuses=program.fuses)

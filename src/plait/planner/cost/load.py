@@ -150,7 +150,9 @@ def slice_load(
             start = max(start, end[other])
         sources, has_reply = len(step.sources), graph.has_reply(node)
         targets = step.targets[:1] if step.action is Action.LEND else step.targets
-        lengths: list[float] = [plain] * (sources + len(targets))
+        lengths: list[float] = [plain * step.chunks] * (sources + len(targets))
+        if step.chunks > 1:  # The engine goes through the chunks, and packs what it sends.
+            work += (step.chunks - 1) * STEP / 2 + 2 * LOCAL_BYTE * lengths[0]
         if quantization and (form := forms.get(node)):
             work += _converting(step, form, quantization) * plain
             quantized = (*form.sources, *[form.result] * len(targets))
