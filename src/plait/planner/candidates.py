@@ -20,6 +20,8 @@ from plait.planner.quantization import Quantization
 from plait.planner.sources import ComposedSource, FlatSource, Source
 from plait.topology import Topology
 
+SLICE_MULTIPLE = 4096
+
 # The most scratch that a phase may fill with chunks that it only passes on.
 _SCRATCH_BYTES = 8 << 20
 
@@ -61,7 +63,7 @@ class Candidate(ABC):
 
     @property
     def slice_bytes(self) -> int:
-        return max(self._cost.slice_bytes // self._split_slices // 4096, 1) * 4096
+        return _whole_pages(self._cost.slice_bytes // self._split_slices)
 
     @property
     def _split_slices(self) -> int:
@@ -199,7 +201,7 @@ def _composed_cost(
 ) -> Cost:
     slice_bytes = usual_slice_bytes(protocol, topology, 1, quantization=quantization)
     if composition.conversions.widens:
-        slice_bytes = max(slice_bytes // 2 // 4096, 1) * 4096
+        slice_bytes = _whole_pages(slice_bytes // 2)
     # These pass chunks on from their output, unless the chunks are quantized or not yet added.
     has_room = composition.collective.name in ("all_reduce", "all_gather", "broadcast")
     if quantization or composition.addition or composition.conversions.widens or not has_room:
@@ -214,4 +216,8 @@ def _widest(composition: Composition) -> int:
 
 
 def _within_scratch(slice_bytes: int, chunks: int) -> int:
-    return min(slice_bytes, max(_SCRATCH_BYTES // max(chunks, 1) // 4096, 1) * 4096)
+    return min(slice_bytes, _whole_pages(_SCRATCH_BYTES // max(chunks, 1)))
+
+
+def _whole_pages(length: int) -> int:
+    return max(length // SLICE_MULTIPLE, 1) * SLICE_MULTIPLE

@@ -13,6 +13,8 @@ from plait.compiler.plan import CHANNEL_LIMIT, Protocol
 from plait.language import Algorithm, Schedule
 from plait.language.collectives import COLLECTIVES
 from plait.language.composition import Composer, Conversions, View
+from plait.planner.buffers import buffer_bytes
+from plait.planner.candidates import SLICE_MULTIPLE
 from plait.planner.quantization import REDUCING
 from plait.planner.sources import ComposedSource, FlatSource, Source
 from plait.planner.spec import Constraints, Rounding
@@ -63,6 +65,8 @@ def _may_widen(topology: Topology, constraints: Constraints) -> bool:
     if constraints.rounding != Rounding.WIDE or constraints.in_rank_order:
         return False
     if constraints.quantization or constraints.protocol not in (None, Protocol.simple):
+        return False
+    if buffer_bytes(topology) < 2 * SLICE_MULTIPLE:  # The shortest slice must fit when widened.
         return False
     return 1 < topology.most_per_host < topology.ranks or topology.ranks > MAX_DIRECT
 

@@ -64,7 +64,7 @@ class Reader {
     (*this)(plan.reduces, plan.rounds_once, plan.reads_output, plan.is_alltoallv);
     (*this)(plan.overlay, plan.lanes);
     if (!skip_none()) read(*(plan.closing_barrier = std::make_unique<Plan>()));
-    read(plan.precision);
+    (*this)(plan.precision, plan.widens);
     for (const std::vector<Step>& lane : plan.lanes) {
       for (const Step& step : lane) {
         const std::uint32_t operands = step.sources.size() + step.targets.size();
