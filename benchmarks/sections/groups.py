@@ -22,13 +22,18 @@ def making(options: Namespace) -> Result:
     names = ["plait", "openmpi"]
     with ExitStack() as stack:
         jobs = [stack.enter_context(start(name, 2, "groups")) for name in names]
-        forms = {form: [Series(job, 0, form) for job in jobs] for form in ("split", "split and close")}
+        forms = {
+            form: [Series(job, 0, form) for job in jobs] for form in ("split", "split and close")
+        }
         take_turns(list(forms.values()), options.rounds or 21)
     return Result(
         "Making a group of 2 ranks",
         ["µs", *names],
         [[form, *(each.median for each in series)] for form, series in forms.items()],
-        [Figure(f"Time of {form}", own.median, "under", 100, "µs") for form, (own, _) in forms.items()],
+        [
+            Figure(f"Time of {form}", own.median, "under", 100, "µs")
+            for form, (own, _) in forms.items()
+        ],
     )
 
 

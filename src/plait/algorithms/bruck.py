@@ -72,7 +72,9 @@ def bruck_all_to_all(p: Program) -> None:
             for place, k in enumerate(moving, packed):
                 held[rank][k].copy(rank, SCRATCH, place)
         for rank in p.ranks:
-            p.chunk((rank - distance) % p.size, SCRATCH, packed, len(moving)).copy(rank, SCRATCH, arrived)
+            p.chunk((rank - distance) % p.size, SCRATCH, packed, len(moving)).copy(
+                rank, SCRATCH, arrived
+            )
             for place, k in enumerate(moving, arrived):
                 held[rank][k] = p.chunk(rank, SCRATCH, place)
         packed = arrived + len(moving)

@@ -18,7 +18,7 @@ def _part(chunks: Chunk, start: int, count: int) -> Chunk:
 
 
 def _combine(p: Program, chunks: list[Chunk], rank: int, index: int, last: bool) -> Chunk:
-    count, spare = chunks[0].count, len(p.operations) * p.size  # Room that nothing else has.
+    count, spare = chunks[0].count, len(p.operations) * p.collective.parts  # Nothing else is there.
     place = (OUTPUT, index) if last else (SCRATCH, spare)
     return p.reduce(chunks, into=p.chunk(rank, *place, count))
 
@@ -62,7 +62,8 @@ def recursive_halving(p: Program) -> None:
     held = _fold(p, core)
     for bit in reversed(bits):
         halves = [
-            [_part(held[each], rank & bit, bit) for each in (rank, rank ^ bit)] for rank in range(core)
+            [_part(held[each], rank & bit, bit) for each in (rank, rank ^ bit)]
+            for rank in range(core)
         ]
         held = [_combine(p, pair, rank, rank, last=bit == 1) for rank, pair in enumerate(halves)]
     for bit in bits:

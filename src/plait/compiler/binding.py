@@ -22,6 +22,7 @@ from plait.compiler.plan import (
 )
 from plait.compiler.sweep_binding import Layout
 from plait.compiler.verifier import analyze
+from plait.compiler.verifier.expressions import Piece
 from plait.compiler.verifier.graph import Graph
 from plait.compiler.verifier.stable import find_stable
 from plait.compiler.verifier.values import trace_values
@@ -31,7 +32,6 @@ from plait.language.composition import Composition, View
 from plait.language.places import SCRATCH, Buffer, Place
 from plait.language.schedule import Action, Form, Lane, Schedule, Source, Step, Target, Wire
 from plait.language.symmetry import Symmetric, lanes_of
-
 
 _Operand = TypeVar("_Operand", Source, Target)
 
@@ -89,7 +89,7 @@ def bind(
         [
             Task(*piece, is_whole and node in values.completes, forms.get(node))
             for node in islice(nodes, len(lane))
-            for piece, is_whole in values.ranges.get(node) or [(pieces[node], True)]
+            for piece, is_whole in values.ranges.get(node) or [(Piece(*pieces[node]), True)]
         ]
         for lane in lanes
     ]
@@ -162,7 +162,7 @@ def _lay_out_composition(
 
 
 def with_opening(plan: Plan, opening: Plan, cell_bytes: int) -> Plan:
-    """For an alltoallv. Blocks that fit a cell travel by `opening`, an ordinary all-to-all's plan."""
+    """For an alltoallv. Blocks that fit a cell travel by `opening`, a plan of even blocks."""
     return plan._replace(
         name=f"{opening.name}, then {plan.name}",
         digest=_digest(f"{plan.digest} {opening.digest} {cell_bytes}"),

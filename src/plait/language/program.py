@@ -112,8 +112,8 @@ class Program:
             raise ValueError(f"a chunk's index cannot be negative, but is {index}")
         if buffer is not SCRATCH and index + count > (size := self.collective.chunks(rank, buffer)):
             raise ValueError(
-                f"rank {rank} has no {name_range(Place(buffer, index), count)}: in {self.collective}, "
-                f"{self.name} gives that buffer {counted(size, 'chunk')}"
+                f"rank {rank} has no {name_range(Place(buffer, index), count)}: in "
+                f"{self.collective}, {self.name} gives that buffer {counted(size, 'chunk')}"
             )
         return Chunk(self, rank, Place(buffer, index), count)
 

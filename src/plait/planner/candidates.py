@@ -6,10 +6,10 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from plait.compiler import Verdict, verify
-from plait.compiler.binding import bind, bind_composition
+from plait.compiler.binding import bind, bind_composition, with_opening
 from plait.compiler.passes.channels import split_channels
 from plait.compiler.passes.recall import recall_loans
-from plait.compiler.plan import CHANNEL_LIMIT, Plan, Precision, Protocol
+from plait.compiler.plan import CHANNEL_LIMIT, Plan, Precision, Protocol, chunk_multiple
 from plait.language import Schedule
 from plait.language.bundles import Bundle
 from plait.language.composition import Composition
@@ -52,18 +52,18 @@ class Candidate(ABC):
         return self.quantization.precision if self.quantization else Precision.exact
 
     def time(self, block_bytes: int) -> float:
-        return self._cost.time(block_bytes, self.choice.channels)
+        return self.cost.time(block_bytes, self.choice.channels)
 
     def wire_time(self, block_bytes: int) -> float:
-        return self._cost.wire_time(block_bytes)
+        return self.cost.wire_time(block_bytes)
 
     @property
     def crossing(self) -> float:
-        return self._cost.crossing
+        return self.cost.crossing
 
     @property
     def slice_bytes(self) -> int:
-        return _whole_pages(self._cost.slice_bytes // self._split_slices)
+        return _whole_pages(self.cost.slice_bytes // self._split_slices)
 
     @property
     def _split_slices(self) -> int:
@@ -71,7 +71,7 @@ class Candidate(ABC):
 
     @property
     @abstractmethod
-    def _cost(self) -> Cost: ...
+    def cost(self) -> Cost: ...
 
     @property
     @abstractmethod
@@ -94,7 +94,7 @@ class Flat(Candidate):
     closing_barrier: Candidate | None = None  # It lets TCP make zero-copy sends.
 
     @cached_property
-    def _cost(self) -> Cost:
+    def cost(self) -> Cost:
         cost = _flat_cost(
             self.source.compact,
             self.choice.protocol,
@@ -142,11 +142,69 @@ class Flat(Candidate):
 
 
 @dataclass(frozen=True, eq=False)
+class Joined(Candidate):
+    """A flat schedule whose messages have several chunks. Their slices share a staging buffer."""
+
+    joined: Schedule
+
+    @cached_property
+    def slice_bytes(self) -> int:
+        """Zero if a message has no room for all its chunks."""
+        usual = usual_slice_bytes(self.choice.protocol, self.topology, _channels(self.joined))
+        return usual // self.joined.most_chunks & -chunk_multiple(Precision.exact)
+
+    @cached_property
+    def cost(self) -> Cost:
+        return schedule_cost(self.schedule, self.choice.protocol, self.topology, self.slice_bytes)
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return _fit(self.joined, self.choice.protocol is Protocol.simple, self.topology)
+
+    def verdict(self) -> Verdict:
+        return verify(self.schedule)
+
+    def plan(self, rank: int, is_alltoallv: bool = False) -> Plan:
+        return bind(self.schedule, rank, self.choice.protocol, self.slice_bytes, is_alltoallv)
+
+    def within_limit(self) -> bool:
+        return self.slice_bytes > 0 and self.schedule.channels() <= CHANNEL_LIMIT
+
+
+@dataclass(frozen=True, eq=False)
+class Opened(Candidate):
+    """An alltoallv whose short blocks travel in cells of one length, by any all-to-all."""
+
+    opening: Candidate
+    cell_bytes: int
+    rest: Candidate
+
+    @property
+    def slice_bytes(self) -> int:
+        return self.rest.slice_bytes
+
+    @cached_property
+    def cost(self) -> Cost:
+        return replace(self.rest.cost, fixed=self.opening.time(self.cell_bytes))
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.opening.schedule
+
+    def verdict(self) -> Verdict:
+        return self.opening.verdict()
+
+    def plan(self, rank: int, is_alltoallv: bool = False) -> Plan:
+        rest = self.rest.plan(rank, is_alltoallv=True)
+        return with_opening(rest, self.opening.plan(rank), self.cell_bytes)
+
+
+@dataclass(frozen=True, eq=False)
 class Composed(Candidate):
     source: ComposedSource
 
     @cached_property
-    def _cost(self) -> Cost:
+    def cost(self) -> Cost:
         composition = self.source.at_root
         return _composed_cost(composition, self.choice.protocol, self.topology, self.quantization)
 

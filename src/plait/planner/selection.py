@@ -1,16 +1,17 @@
 """Which algorithms may run a call: those that apply or are forced, if their sums are allowed."""
 
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from plait import algorithms
 from plait._util.text import counted, is_schedule_path
 from plait.algorithms.applicability import MAX_DIRECT, Situation
 from plait.compiler import verify
+from plait.compiler.passes.neighbours import has_ranges, join_neighbours
 from plait.compiler.passes.pipeline import lower, lower_compactly
 from plait.compiler.passes.quantization import choose_conversions, quantize
 from plait.compiler.plan import CHANNEL_LIMIT, Protocol
-from plait.language import Algorithm, Schedule
+from plait.language import Algorithm, Program, Schedule
 from plait.language.collectives import COLLECTIVES
 from plait.language.composition import Composer, Conversions, View
 from plait.planner.buffers import buffer_bytes
@@ -40,13 +41,18 @@ def find_sources(
             if quantization:
                 view = replace(view, conversions=choose_conversions(view(root), topology))
             return ComposedSource(view, is_tuned)
-        if isinstance(algorithm, Algorithm) and by_symmetry:
-            algorithm = lower_compactly(algorithm, topology.ranks, root)
-        elif isinstance(algorithm, Algorithm):
-            algorithm = _lowered(algorithm, topology.ranks, root)
-        return FlatSource(_quantized(algorithm, topology) if quantization else algorithm, is_tuned)
+        if isinstance(algorithm, Algorithm) and by_symmetry and is_built_in:
+            return FlatSource(lower_compactly(algorithm, topology.ranks, root), is_tuned)
+        # A built-in algorithm joins its own chunks where that pays, and needs no search.
+        ranks = topology.ranks if is_built_in else topology
+        written = _traced(algorithm, ranks, root) if isinstance(algorithm, Algorithm) else algorithm
+        single = _single(written)
+        if quantization:
+            return FlatSource(_quantized(single, topology), is_tuned)
+        return FlatSource(single, is_tuned, partial(_joined, written, searches=not is_built_in))
 
-    if constraints.algorithm is not None:
+    is_built_in = constraints.algorithm is None
+    if not is_built_in:
         forced = source_of(_forced(constraints.algorithm, collective, topology, root))
         if constraints.in_rank_order and (reason := _why_unordered(forced, constraints)):
             raise _unordered(forced.name, reason, collective, topology.ranks)
@@ -122,7 +128,9 @@ def _unordered(name: str, reason: str, collective: str, ranks: int) -> ValueErro
     )
 
 
-def _forced(chosen: object, collective: str, topology: Topology, root: int) -> Schedule | Composer:
+def _forced(
+    chosen: object, collective: str, topology: Topology, root: int
+) -> Algorithm | Schedule | Composer:
     if isinstance(chosen, str) and is_schedule_path(chosen):
         raise ValueError(f"algorithm= takes a name or a schedule: pass plait.load({chosen!r})")
     if isinstance(chosen, str):
@@ -131,13 +139,12 @@ def _forced(chosen: object, collective: str, topology: Topology, root: int) -> S
         if chosen.collective.name != collective:
             raise ValueError(f"{chosen!r} cannot run {collective}")
         return chosen
-    if isinstance(chosen, Algorithm):
-        chosen = _lowered(chosen, topology, root)
-    assert isinstance(chosen, Schedule)
-    check_fit(chosen, collective, topology.ranks, root)
-    if verify(chosen).quantisations:
+    assert isinstance(chosen, Algorithm | Schedule)
+    schedule = _single(_traced(chosen, topology, root)) if isinstance(chosen, Algorithm) else chosen
+    check_fit(schedule, collective, topology.ranks, root)
+    if verify(schedule).quantisations:
         raise ValueError(f"{chosen.name} is already quantized. Give the exact one, and precision=")
-    return _for_engine(chosen) if chosen.terms else chosen
+    return chosen
 
 
 def check_fit(schedule: Schedule, collective: str, ranks: int, root: int) -> None:
@@ -153,15 +160,34 @@ def check_fit(schedule: Schedule, collective: str, ranks: int, root: int) -> Non
 
 
 @lru_cache(maxsize=256)
-def _lowered(algorithm: Algorithm, ranks: int | Topology, root: int) -> Schedule:
-    return lower(algorithm.trace(ranks, root=root))
+def _traced(algorithm: Algorithm, ranks: int | Topology, root: int) -> Program:
+    return algorithm.trace(ranks, root=root)
+
+
+@lru_cache(maxsize=256)
+def _single(written: Program | Schedule) -> Schedule:
+    """With one chunk in each step."""
+    if isinstance(written, Program):
+        return lower(written)
+    return _for_engine(written, False) if written.terms or written.most_chunks > 1 else written
+
+
+@lru_cache(maxsize=256)
+def _joined(written: Program | Schedule, searches: bool) -> Schedule | None:
+    """With several chunks in some steps, if it has such a form."""
+    if isinstance(written, Program):
+        program = join_neighbours(written) if searches else written
+        return lower(program, keeps_ranges=True) if has_ranges(program) else None
+    if written.most_chunks == 1:
+        return None
+    return _for_engine(written, True) if written.terms else written
 
 
 _quantized = lru_cache(maxsize=64)(quantize)
 
 
-@lru_cache(maxsize=16)
-def _for_engine(schedule: Schedule) -> Schedule:
+def _for_engine(schedule: Schedule, joins: bool) -> Schedule:
     from plait.compiler.dataflow import program_of
 
-    return lower(program_of(schedule, CHANNEL_LIMIT // 2))  # Each may need another for replies.
+    program = program_of(schedule, CHANNEL_LIMIT // 2, joins)  # Each may need another for replies.
+    return lower(program, keeps_ranges=True)

@@ -87,8 +87,10 @@ def own_schedules(comm):
         assert comm.all_reduce(np.ones(5), algorithm=own_first).tolist() == [3] * 5
 
     assert comm.all_to_all(np.full(3, comm.rank), algorithm=through_rank_zero).tolist() == [0, 1, 2]
-    with pytest.raises(ValueError, match="cannot run an all_to_all with counts"):
-        comm.all_to_all(np.ones(3), send_counts=[1, 1, 1], algorithm=through_rank_zero)
+    uneven = comm.all_to_all(
+        np.full(3, comm.rank), send_counts=[0, 2, 1], algorithm=through_rank_zero
+    )
+    assert uneven.tolist() == [[], [0, 0, 1, 1, 2, 2], [0, 1, 2]][comm.rank]
 
     with pytest.raises(plait.VerificationError):
         comm.run(replace(schedule, lanes=schedule.lanes[::-1]), x)

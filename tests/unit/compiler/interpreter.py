@@ -20,9 +20,13 @@ def require(holds, problem):
         raise Wrong(problem)
 
 
+def chunks_of(first, step):
+    return [Place(first.buffer, first.position + k) for k in range(step.chunks)]
+
+
 @dataclass
 class Message:
-    value: tuple  # The piece, which stands for a length, and a bag of ranks.
+    value: list  # For each chunk: the piece, which stands for a length, and a bag of ranks.
     past: frozenset
     wants_reply: bool = False
     received: bool = False
@@ -98,6 +102,8 @@ class Machine:
         step = self.step(site)
         before = [(rank, *other) for other in step.after] + [(rank, lane, index - 1)] * (index > 0)
         past = frozenset([site]).union(*(self.past[other] for other in before))
+        is_plain = step.action is Action.MOVE and not any(type(t) is Back for t in step.targets)
+        require(step.chunks == 1 or (step.chunks > 1 and is_plain and step.sources), "chunks")
         if step.action is Action.RECLAIM:
             self.past[site] = self.reclaim(site, past)
             return
@@ -112,16 +118,28 @@ class Machine:
 
         uses = []
         values = [
-            taken[source].value if source in taken else self.read(site, source, uses)
+            taken[source].value
+            if source in taken
+            else [self.read(site, place, uses) for place in chunks_of(source, step)]
             for source in step.sources
         ]
-        require(len({piece for piece, _ in values}) == 1, "lengths differ")
-        value = (values[0][0], sum((bag for _, bag in values), Counter()))
+        require(all(len(each) == step.chunks for each in values), "numbers of chunks differ")
+        value = []
+        for operands in zip(*values, strict=True):
+            require(len({piece for piece, _ in operands}) == 1, "lengths differ")
+            value.append((operands[0][0], sum((bag for _, bag in operands), Counter())))
         for target in step.targets:
             if isinstance(target, Place):
-                self.touch(site, target, True, uses)
-                if step.action is Action.MOVE:
-                    self.write(rank, target, value)
+                for source in step.sources:
+                    is_shifted = isinstance(source, Place) and source != target
+                    shared = is_shifted and set(chunks_of(source, step)) & set(
+                        chunks_of(target, step)
+                    )
+                    require(not shared, "overlap")
+                for place, each in zip(chunks_of(target, step), value, strict=True):
+                    self.touch(site, place, True, uses)
+                    if step.action is Action.MOVE:
+                        self.write(rank, place, each)
             elif isinstance(target, Back):
                 wire = Wire(target.peer, target.channel)
                 require(wire in taken and taken[wire].wants_reply, "no loan to write back to")
@@ -149,7 +167,7 @@ class Machine:
             use[0] = site
         if not message.reply:
             return past
-        self.write(site[0], step.targets[0], message.reply[0])
+        self.write(site[0], step.targets[0], message.reply[0][0])
         return past | message.reply[1]
 
     def claim(self, site, end, wire):

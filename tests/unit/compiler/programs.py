@@ -1,6 +1,7 @@
 """Random algorithms that are right by construction, for the passes and the engine to get wrong."""
 
 import random
+from itertools import pairwise
 
 import plait
 from plait import INPUT, OUTPUT, SCRATCH
@@ -8,12 +9,16 @@ from plait.language.collectives import COLLECTIVES
 
 
 def random_algorithm(seed, ranks):
-    """Partial sums wander through scratch that is reused, and results spread along random trees."""
+    """Partial sums wander through scratch that is reused, and results spread along random trees.
+
+    Neighbouring chunks may take the same way, in ranges that differ from one operation to the next.
+    """
     rng = random.Random(seed)
     kind = rng.choice([plait.AllReduce, plait.AllReduce, *COLLECTIVES.values()])
     contract = kind(ranks)
     blocks = max(len(contract.input_blocks(0)), len(contract.output_blocks(0)))
-    parts = rng.randint(1, 3)
+    width = rng.choice([1, 1, 2, 3])
+    parts = width * rng.randint(1, 3 if width == 1 else 2)
 
     def write(p):
         dice = random.Random(seed + 1)
@@ -23,7 +28,17 @@ def random_algorithm(seed, ranks):
             rank = dice.choice(p.ranks)
             index = min(set(range(len(used[rank]) + 1)) - used[rank])
             used[rank].add(index)
-            return p.chunk(rank, SCRATCH, index)
+            return p.chunk(rank, SCRATCH, index * width)
+
+        def reduce(sources, into, channel=0):
+            edges = [0, *(edge for edge in range(1, width) if dice.random() < 0.3), width]
+            for start, end in pairwise(edges):
+                *operands, target = (
+                    p.chunk(each.rank, each.place.buffer, each.place.position + start, end - start)
+                    for each in (*sources, into)
+                )
+                p.reduce(operands, into=target, channel=channel)
+            return into
 
         def places(buffer, block, part):
             for rank in p.ranks:
@@ -31,18 +46,18 @@ def random_algorithm(seed, ranks):
                     yield p.chunk(rank, buffer, own.index(block) * parts + part)
 
         for block in sorted({b for rank in p.ranks for b in p.collective.output_blocks(rank)}):
-            for part in range(parts):
+            for part in range(0, parts, width):
                 pool = list(places(INPUT, block, part))
                 wanting = list(places(OUTPUT, block, part))
                 dice.shuffle(wanting)
                 while dice.random() < 0.6:
                     dice.shuffle(pool)
                     taken = [pool.pop() for _ in range(dice.randint(1, len(pool)))]
-                    pool.append(p.reduce(taken, into=spare(), channel=dice.randrange(2)))
-                having = [p.reduce(pool, into=wanting.pop())]
+                    pool.append(reduce(taken, into=spare(), channel=dice.randrange(2)))
+                having = [reduce(pool, into=wanting.pop())]
                 for chunk in wanting:
                     source = dice.choice(having)
-                    having.append(p.reduce([source], into=chunk, channel=dice.randrange(2)))
+                    having.append(reduce([source], into=chunk, channel=dice.randrange(2)))
                 for own in used:
                     own.clear()
 

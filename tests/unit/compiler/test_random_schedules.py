@@ -33,6 +33,8 @@ def changed_operand(operand, ranks, rng):
 
 
 def changed_step(step, own, ranks, rng):
+    if rng.random() < 0.1:
+        return replace(step, chunks=step.chunks + rng.choice([-1, 1]))
     choice = rng.randrange(5)
     if choice == 0 and step.after:
         return replace(step, after=step.after[1:])

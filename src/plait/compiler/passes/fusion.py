@@ -10,9 +10,9 @@ def fuse_sends(timeline: Timeline) -> None:
     writers: dict[tuple[int, Place], Draft] = {}
     producers: dict[Draft, Draft] = {}
     for draft in timeline.drafts:
-        if draft.is_plain_send() and (writer := writers.get((draft.rank, draft.reads()[0]))):
-            if writer.chunks == draft.chunks == 1 or _writes_all(writer, draft, writers):
-                producers[draft] = writer
+        writer = writers.get((draft.rank, draft.reads()[0])) if draft.is_plain_send() else None
+        if writer and (writer.chunks == draft.chunks == 1 or _writes_all(writer, draft, writers)):
+            producers[draft] = writer
         for place in draft.writes():
             writers[draft.rank, place] = draft
 
@@ -63,7 +63,9 @@ def merge_sends(timeline: Timeline) -> None:
     kept = []
     for draft in timeline.drafts:
         if draft.is_plain_send():
-            leader = first.setdefault((draft.rank, draft.tick, draft.sources[0], draft.chunks), draft)
+            leader = first.setdefault(
+                (draft.rank, draft.tick, draft.sources[0], draft.chunks), draft
+            )
             if leader is not draft:
                 leader.targets += draft.targets
                 continue

@@ -52,5 +52,7 @@ def freeze(drafts: list[Draft], dealt: list[list[Draft]]) -> tuple[Lane, ...]:
                 after[lane_of[other]] = awaited[lane][lane_of[other]] = index_of[other]
         waits = tuple(sorted(after.items()))
         operands = tuple(draft.sources), tuple(draft.targets)
-        lanes[lane].append(Step(draft.action, *operands, waits, draft.chunks, quantizes=draft.quantizes))
+        lanes[lane].append(
+            Step(draft.action, *operands, waits, draft.chunks, quantizes=draft.quantizes)
+        )
     return tuple(tuple(steps) for steps in lanes)

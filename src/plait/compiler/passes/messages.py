@@ -30,7 +30,11 @@ def make_messages(program: Program) -> Timeline:
                     send.chunks = operation.chunks
                     sends.append((send, rank))
                     sources.append(Wire(chunk.rank, channel))
-            stores.append(Draft(rank, 2 * turn + 1, sources, [operation.target.place], chunks=operation.chunks))
+            stores.append(
+                Draft(
+                    rank, 2 * turn + 1, sources, [operation.target.place], chunks=operation.chunks
+                )
+            )
         if not program.is_ordered:  # Synthesis has chosen its order for the links that it knows.
             _rotate(sends, program.size)
         drafts += [send for send, _ in sends] + stores
@@ -75,7 +79,9 @@ def _one_message_each(program: Program) -> list[Operation]:
         for chunk in operation.sources:
             if chunk.rank != rank and chunk.rank in peers:
                 sources.append(Chunk(program, rank, Place(SCRATCH, spare)))
-                operations.append(Operation((chunk,), sources[-1], operation.channel, operation.chunks))
+                operations.append(
+                    Operation((chunk,), sources[-1], operation.channel, operation.chunks)
+                )
                 spare += operation.chunks
             else:
                 sources.append(chunk)

@@ -50,7 +50,9 @@ def join_neighbours(program: Program) -> Program:
     earliest = find_depths(operations, cells)
     latest = [depth[::-1] for depth in reversed(find_depths(operations[::-1], cells))]
     apart = [[each for depth in rounds for each in depth] for rounds in (earliest, latest)]
-    joined = [[each for depth in rounds for each in _joined(depth)] for rounds in (earliest, latest)]
+    joined = [
+        [each for depth in rounds for each in _joined(depth)] for rounds in (earliest, latest)
+    ]
     limit = min(_duration(each, cells) for each in apart)
     best = min([operations, *(j for j in joined if _duration(j, cells) <= limit)], key=_messages)
     return program if best is operations else _with(program, best)

@@ -147,8 +147,10 @@ class Graph:
             raise self.error("malformed", node, "the step names a connection or a target twice")
 
     def _may_have_several(self, step: Step) -> bool:
-        is_plain = step.action is Action.MOVE and not step.quantizes and not self.is_symmetric
-        return step.chunks > 1 and is_plain and not any(isinstance(t, Back) for t in step.targets)
+        if step.chunks < 1 or self.is_symmetric or step.action is not Action.MOVE:
+            return False
+        is_plain = bool(step.sources) and not any(isinstance(each, Back) for each in step.targets)
+        return is_plain or bool(self.schedule.terms)
 
     def _add_operands(self, node: int, step: Step, rank: int, sizes: tuple[int, ...]) -> None:
         attributes, sources = self.schedule.terms, len(step.sources)

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from operator import itemgetter
 
 from plait.algorithms.applicability import MAX_FLAT
 from plait.compiler.plan import Protocol
 from plait.language import Schedule
-from plait.planner.candidates import Candidate, Choice, Composed, Flat
+from plait.planner.candidates import Candidate, Choice, Composed, Flat, Joined, Opened
 from plait.planner.selection import find_sources
 from plait.planner.sources import ComposedSource, FlatSource, Source
 from plait.planner.spec import Constraints, Rounding
@@ -25,6 +25,13 @@ _WORTH_ROUNDING = 2.5
 _LONG_SUM_BYTES = 128 << 10
 _AS_FEW_BYTES = 1.02
 
+# An alltoallv's opening is lost time if all blocks are long. So it must be this much faster than
+# an empty message to every peer, which takes many hosts.
+_WORTH_OPENING = 5
+_HOSTS_FOR_OPENING = 4
+_CELL_BYTES = (64, 128, 256, 512, 1024, 2048, 4096)
+_LONG_BLOCK_BYTES = 1 << 30
+
 
 @dataclass(frozen=True)
 class Cpu(Target[Candidate]):
@@ -37,8 +44,9 @@ class Cpu(Target[Candidate]):
     def candidates(
         self, sources: list[Source], topology: Topology, root: int, constraints: Constraints
     ) -> list[Candidate]:
-        must_copy = constraints.quantization or constraints.is_alltoallv
-        closing_barrier = None if must_copy else _closing_barrier(topology)
+        if constraints.is_alltoallv and not constraints.quantization:
+            return _with_counts(sources, topology, constraints)
+        closing_barrier = None if constraints.quantization else _closing_barrier(topology)
         return _candidates(sources, topology, root, constraints, closing_barrier)
 
     def rank(
@@ -112,11 +120,38 @@ def _candidates(
             continue
         assert isinstance(source, FlatSource)
         found += [Flat(each, source, topology, root, quantization) for each in choices]
+        if not constraints.is_alltoallv and (joined := source.join()):
+            single = [each for each in choices if each.channels == 1]
+            found += [Joined(each, source, topology, root, None, joined) for each in single]
         if closing_barrier:
             simple = [each for each in choices if each.protocol is Protocol.simple]
             found += [Flat(each, source, topology, root, None, closing_barrier) for each in simple]
     # If none is within the engine's limit, binding will say so.
     return [candidate for candidate in found if candidate.within_limit()] or found
+
+
+def _with_counts(
+    sources: list[Source], topology: Topology, constraints: Constraints
+) -> list[Candidate]:
+    """No rank knows the lengths that the others have, so the choice must suit any."""
+    is_forced = constraints.algorithm is not None
+    if is_forced and not sources[0].goes_straight():
+        free = replace(constraints, algorithm=None)
+        sources = find_sources("all_to_all", topology, 0, free)
+    elif is_forced or len(topology.members) < _HOSTS_FOR_OPENING:
+        return _candidates(sources, topology, 0, constraints)
+    straight = _candidates(sources, topology, 0, constraints)
+    even = replace(constraints, is_alltoallv=False)
+    openings = _candidates(find_sources("all_to_all", topology, 0, even), topology, 0, even)
+    opening = min(openings, key=lambda each: each.time(_CELL_BYTES[0]))
+    # Padding may at most double the opening's time.
+    fitting = [each for each in _CELL_BYTES if opening.time(each) <= 2 * opening.time(0)]
+    cell_bytes = max(fitting, default=_CELL_BYTES[0])
+    least = min(each.time(0) for each in straight)
+    if not is_forced and opening.time(cell_bytes) * _WORTH_OPENING > least:
+        return straight
+    rest = min(straight, key=lambda each: each.time(_LONG_BLOCK_BYTES))
+    return [Opened(opening.choice, opening.source, topology, 0, None, opening, cell_bytes, rest)]
 
 
 def _variants(topology: Topology, constraints: Constraints) -> list[tuple[Protocol, int]]:
