@@ -96,8 +96,9 @@ void read_sweep(nb::handle record, std::vector<std::vector<Step>>& lanes) {
     const Fields dependency{other};
     const std::uint32_t theirs = dependency("lane"), lag = dependency("lag");
     const Numbers awaited(other, "steps");
-    for (std::size_t i = 0; i < (awaited.is_single() ? 1 : steps.size()); ++i) {
-      steps[i]->after.push_back({theirs, awaited[i], lag});
+    const std::size_t first = dependency("waiter");
+    for (std::size_t i = first; i < (awaited.is_single() ? first + 1 : steps.size()); ++i) {
+      steps.at(i)->after.push_back({theirs, awaited[i], lag});
     }
   }
 }

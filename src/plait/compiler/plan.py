@@ -115,8 +115,9 @@ class SweptOperand(NamedTuple):
 
 class SweptDependency(NamedTuple):
     lane: int
-    steps: Numbers  # A single number is for the sweep's first step alone.
+    steps: Numbers
     lag: int = 0
+    waiter: int = 0  # With a single number in `steps`, the one step of the sweep that waits.
 
 
 class BoundSweep(NamedTuple):
@@ -144,8 +145,8 @@ class BoundSweep(NamedTuple):
             targets=tuple(target.at(step) for target in self.targets),
             after=tuple(
                 Dependency(lane, _at(steps, step), lag)
-                for lane, steps, lag in self.after
-                if not (step and isinstance(steps, int))
+                for lane, steps, lag, waiter in self.after
+                if step == waiter or not isinstance(steps, int)
             ),
             quantizes=self.quantizes,
         )

@@ -3,7 +3,7 @@
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, product
 
 from plait.compiler.plan import BoundSweep, Numbers, SweptDependency, SweptOperand, Where, code_of
 from plait.compiler.sweep_places import UNIT, Places
@@ -13,6 +13,9 @@ from plait.language.schedule import Wire
 from plait.language.sweeps import MADE, Column, Operand, Peers, Store, Sweep
 
 _FIRST_WIRE = code_of(Where.WIRE, 0)
+
+# Between longer sweeps on different bundles, a wait for each chunk would outnumber the steps.
+_FEW_CHUNKS = 8
 
 
 class Layout:
@@ -29,7 +32,8 @@ class Layout:
         self._joins: dict[int, int] = {}  # By sweep, a lane that only waits for all of its lanes.
         self._lengths: list[int] = []
         self._number_steps()
-        self._awaited: dict[tuple[int, int, int], int] = {}
+        self._few_chunks = list(map(self._chunks_if_few, sweeps))
+        self._awaited: dict[tuple[int, int, int], tuple[int, int]] = {}
         one = [*map(self._bind, range(len(sweeps))), *map(self._join, self._joins)]
         self.scratch_chunks = self._places.scratch_chunks * channels
         self.lengths = self._lengths * channels
@@ -123,23 +127,40 @@ class Layout:
         return tuple(operands)
 
     def _waits(self, number: int, others: tuple[int, ...], lag: int) -> Iterator[SweptDependency]:
-        """To wait for a step is to wait for all before it, so a lane need not wait again."""
+        """Sweeps conflict only on the chunks that they share, so a step waits for no others."""
         sweep, lane = self._sweeps[number], self._lanes[number][0]
-        steps, latest = sweep.bundle.chunks(), dict[int, int]()
+        steps, own = sweep.bundle.chunks(), self._few_chunks[number]
+        latest: dict[tuple[int, int], int] = defaultdict(int)  # By own step and other lane.
         for other in others:
+            theirs, positions = self._lanes[other][0], self._positions[other]
             if other in self._joins:
-                latest[self._joins[other]] = 0
+                latest[0, self._joins[other]] = 0
+            elif own and (chunks := self._few_chunks[other]):
+                for chunk in own.keys() & chunks.keys():
+                    key = own[chunk], theirs
+                    latest[key] = max(latest[key], positions[chunks[chunk]])
             elif steps > 1 and sweep.keeps_step(self._sweeps[other]):
-                yield SweptDependency(self._lanes[other][0], _numbers(self._positions[other]), lag)
+                yield SweptDependency(theirs, _numbers(positions), lag)
             else:
-                theirs = self._lanes[other][0]
-                latest[theirs] = max(latest.get(theirs, 0), self._positions[other][-1])
-        for theirs, position in latest.items():
+                latest[0, theirs] = max(latest[0, theirs], positions[-1])
+        for (step, theirs), position in sorted(latest.items()):
             if sweep.lane is None:  # Each of its lanes must wait.
                 yield SweptDependency(theirs, array("I", [position]) * steps, lag)
-            elif position > self._awaited.get((lane, theirs, lag), -1):
-                self._awaited[lane, theirs, lag] = position
-                yield SweptDependency(theirs, position, lag)
+                continue
+            # A lane need not wait again for what one of its earlier steps has waited for.
+            here = self._positions[number][step]
+            since, reached = self._awaited.get((lane, theirs, lag), (0, -1))
+            if here < since or position > reached:
+                self._awaited[lane, theirs, lag] = here, position
+                yield SweptDependency(theirs, position, lag, step)
+
+    def _chunks_if_few(self, sweep: Sweep) -> dict[tuple[int, int], int]:
+        """The step for each chunk. Empty for a sweep that others wait for as a whole."""
+        is_plain = sweep.lane is not None and not isinstance(sweep.sources[0], Column)
+        if not is_plain or sweep.bundle.chunks() > _FEW_CHUNKS:
+            return {}
+        rows, columns = map(self._places.members, sweep.bundle)
+        return {chunk: step for step, chunk in enumerate(product(rows, columns))}
 
     def _join(self, number: int) -> BoundSweep:
         waits = tuple([SweptDependency(lane, 0) for lane in self._lanes[number]])
@@ -164,7 +185,7 @@ class Layout:
             part=_scaled(sweep.part, copies, copy),
             sources=tuple(map(moved, sweep.sources)),
             targets=tuple(map(moved, sweep.targets)),
-            after=tuple([SweptDependency(at + lanes, on, lag) for at, on, lag in sweep.after]),
+            after=tuple([each._replace(lane=each.lane + lanes) for each in sweep.after]),
         )
 
 

@@ -74,8 +74,8 @@ class Sweep(NamedTuple):
     """For each chunk of `bundle`, reduce the sources in order and store to all the targets.
 
     `after` and `behind` number other sweeps, which it waits for: the first in the same slice, and
-    the second in the slice before. For one that it `keeps_step` with, it waits chunk by chunk, and
-    for any other until that has ended.
+    the second in the slice before. Each of its steps waits for the other's steps that touch the
+    same chunk. Unless it `keeps_step` with the other, it may also wait for all the rest of them.
     """
 
     loop: int
