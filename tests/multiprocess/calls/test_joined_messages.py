@@ -79,6 +79,7 @@ def counting_packets(comm):
             call()
         return (segments_sent() - before) / 200
 
+    patch(cpu, "_CELL_BYTES", (64,))  # So that a message fits a packet.
     x, counts = np.ones(256, np.float32), [2] * comm.size
     return (
         packets(lambda: comm.all_reduce(x, "max", algorithm="recursive_halving")),

@@ -17,7 +17,7 @@ def messages(schedule):
 
 
 def through_xml(schedule, folder):
-    (folder / "schedule.xml").write_text(plait.to_xml(schedule, limits=False))
+    (folder / "schedule.xml").write_text(plait.to_xml(schedule, "rccl", limits=False))
     return plait.load(folder / "schedule.xml")
 
 

@@ -1,7 +1,7 @@
 """Rewrite operations into those that a loader has."""
 
 from collections.abc import Iterable, Iterator
-from itertools import count
+from itertools import count, islice
 
 from plait.language.cells import cells_in_one_array
 from plait.language.places import INPUT, SCRATCH, Place
@@ -19,8 +19,11 @@ def in_pairs(program: Program) -> list[Operation]:
     def cell(chunk: Chunk) -> int:
         return cells[chunk.rank][chunk.place.buffer] + chunk.place.position
 
+    def meet(one: Chunk, other: Chunk) -> bool:
+        return abs(cell(one) - cell(other)) < operation.chunks
+
     def put(sources: tuple[Chunk, ...], target: Chunk | None = None) -> Chunk:
-        target = target or Chunk(program, rank, Place(SCRATCH, next(spare)))
+        target = target or Chunk(program, rank, Place(SCRATCH, min(islice(spare, operation.chunks))))
         if sources != (target,):
             pairs.append(operation._replace(sources=sources, target=target))
         return target
@@ -40,10 +43,10 @@ def in_pairs(program: Program) -> list[Operation]:
         else:
             # All messages come first, so that none has to wait for an addition.
             first, second, *later = (s if s.rank == rank else put((s,)) for s in sources)
-            if cell(second) == cell(target):
+            if meet(second, target):
                 first, second = second, first
-            is_needed = cell(target) in map(cell, later) or (
-                cell(second) == cell(target) and first != target
+            is_needed = any(meet(each, target) for each in later) or (
+                meet(second, target) and first != target
             )
             total = put((first,), None if is_needed else target)
             for operand in (second, *later):

@@ -29,6 +29,7 @@ _AS_FEW_BYTES = 1.02
 # an empty message to every peer, which takes many hosts.
 _WORTH_OPENING = 5
 _HOSTS_FOR_OPENING = 4
+_WITH_PADDING = 1.5  # The longest cells are taken that make it at most this much slower.
 _CELL_BYTES = (64, 128, 256, 512, 1024, 2048, 4096)
 _LONG_BLOCK_BYTES = 1 << 30
 
@@ -144,8 +145,7 @@ def _with_counts(
     even = replace(constraints, is_alltoallv=False)
     openings = _candidates(find_sources("all_to_all", topology, 0, even), topology, 0, even)
     opening = min(openings, key=lambda each: each.time(_CELL_BYTES[0]))
-    # Padding may at most double the opening's time.
-    fitting = [each for each in _CELL_BYTES if opening.time(each) <= 2 * opening.time(0)]
+    fitting = [each for each in _CELL_BYTES if opening.time(each) <= _WITH_PADDING * opening.time(0)]
     cell_bytes = max(fitting, default=_CELL_BYTES[0])
     least = min(each.time(0) for each in straight)
     if not is_forced and opening.time(cell_bytes) * _WORTH_OPENING > least:
