@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
 
 namespace plait {
 
@@ -120,5 +121,8 @@ inline constexpr std::size_t kTraceWritersByte = 1;
 
 inline constexpr std::chrono::seconds kLatestWarning{60};
 inline constexpr std::chrono::seconds kHeartbeatTimeout{8};
+
+inline constexpr std::string_view kTokenPrefix = "plait 2 ";
+inline constexpr std::string_view kNoReceiver = "plait 2 no such receiver";
 
 }  // namespace plait

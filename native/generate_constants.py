@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from enum import Enum
 from pathlib import Path
 
-from plait.bootstrap import timeouts
+from plait.bootstrap import timeouts, tokens
 from plait.compiler import plan
 from plait.gpu import layout
 from plait.language.collectives import COLLECTIVES, OPERATORS
@@ -44,6 +44,8 @@ SIZES = {
     "kTraceWritersByte": tracing.WRITERS_BYTE,
 }
 
+TEXTS = {"kTokenPrefix": tokens.PREFIX, "kNoReceiver": tokens.NO_RECEIVER}
+
 SECONDS = {
     "kLatestWarning": timeouts.LATEST_WARNING,
     "kHeartbeatTimeout": Settings.heartbeat_timeout,
@@ -64,7 +66,7 @@ def header() -> str:
     parts = [
         "// Written by generate_constants.py, which says where each of these is defined.\n"
         "// clang-format off\n#pragma once\n",
-        "#include <chrono>\n#include <cstddef>\n#include <cstdint>\n",
+        "#include <chrono>\n#include <cstddef>\n#include <cstdint>\n#include <string_view>\n",
         "namespace plait {\n",
         *(
             enumeration(kind.__name__, [(each.value, each.name.lower()) for each in kind])
@@ -77,6 +79,10 @@ def header() -> str:
         "".join(
             f"inline constexpr std::chrono::seconds {name}{{{seconds:g}}};\n"
             for name, seconds in SECONDS.items()
+        ),
+        "".join(
+            f'inline constexpr std::string_view {name} = "{text.decode()}";\n'
+            for name, text in TEXTS.items()
         ),
         "}  // namespace plait\n",
     ]

@@ -71,6 +71,17 @@ class Place:
             missing = any(word in done.stderr.lower() for word in ("unknown", "not supported"))
             raise (Unavailable if missing else RuntimeError)(f"{commands}: {done.stderr.strip()}")
 
+    def firewall(self, ports):
+        """Let other hosts open TCP connections only to `ports`, such as "22, 20000-20007"."""
+        self.filter(f"iifname != lo tcp flags syn / syn,ack tcp dport != {{ {ports} }} reject")
+
+    def filter(self, rule):
+        """Apply a rule of nftables to the packets that arrive."""
+        if not shutil.which("nft", path=_PATH):
+            raise Unavailable("a firewall needs `nft`, of nftables")
+        chain = f"chain input {{ type filter hook input priority 0; {rule}; }}"
+        self.configure(f"nft {shlex.quote(f'table inet firewall {{ {chain}; }}')}")
+
     def sent(self, interface="eth0"):
         """The bytes that have left by an interface, headers included."""
         lines = Path(f"/proc/{self.holder}/net/dev").read_text().splitlines()[2:]

@@ -12,6 +12,7 @@
 #include "bindings/gpu.h"
 #include "bindings/methods.h"
 #include "bindings/pool.h"
+#include "bindings/tcp.h"
 #include "bindings/xla/handler.h"
 #include "system/pages.h"
 #include "transport/shm/cma.h"
@@ -69,6 +70,7 @@ NB_MODULE(_native, module) {
   define_exit(module);
   define_fabric(module);
   define_pool(module);
+  define_tcp(module);
   define_xla(module);
 
   static PyType_Slot work_slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(Work::traverse)}, {}};

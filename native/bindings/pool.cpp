@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "bindings/fabric.h"
+#include "bindings/tcp.h"
 
 namespace plait {
 
@@ -57,7 +58,8 @@ std::vector<PeerEndpoint> read_endpoints(nb::handle records) {
           locals);
     }
     for (nb::handle port : record.attr("ports")) {
-      endpoint.address.push_back({nb::cast<std::string>(port[0]), nb::cast<int>(port[1])});
+      endpoint.address.push_back({nb::cast<std::string>(port[0]), nb::cast<int>(port[1]),
+                                  read_token(record.attr("token"))});
     }
     const auto name = nb::cast<std::string>(record.attr("transport"));
     const auto found = std::ranges::find(kNetworkTransportNames, name);
@@ -70,17 +72,17 @@ std::vector<PeerEndpoint> read_endpoints(nb::handle records) {
 
 // From what plait/bootstrap/transports/handshake.py has made. The first context comes with it.
 ReservationHandle open_pool(int rank, nb::handle made, const std::string& status_socket) {
-  std::vector<Descriptor> listeners, control_sockets;
-  for (nb::handle fd : made.attr("listeners")) listeners.push_back(duplicate(fd));
+  std::vector<Stream> control_sockets;
   for (nb::handle record : made.attr("endpoints")) {
-    control_sockets.push_back(duplicate(record.attr("control_socket")));
+    control_sockets.emplace_back(duplicate(record.attr("control_socket")),
+                                 take_tls(record.attr("control_tls")));
   }
   const auto secret = nb::cast<nb::bytes>(made.attr("key"));
   Key key{};
   std::memcpy(key.data(), secret.c_str(), std::min(secret.size(), sizeof key));
-  auto connections =
-      std::make_unique<ConnectionPool>(rank, read_endpoints(made.attr("endpoints")), key,
-                                       std::move(listeners), share_fabric(made.attr("fabric")));
+  auto connections = std::make_unique<ConnectionPool>(rank, read_endpoints(made.attr("endpoints")),
+                                                      key, read_tcp_setup(made.attr("tcp_setup")),
+                                                      share_fabric(made.attr("fabric")));
   return ReservationHandle(
       std::make_shared<Pool>(std::move(connections), std::move(control_sockets), status_socket));
 }

@@ -1,7 +1,5 @@
 #include "control/sockets.h"
 
-#include <sys/socket.h>
-
 #include <algorithm>
 #include <cerrno>
 
@@ -19,13 +17,13 @@ std::vector<int> first_control_peers(int rank, int size) {
   return peers;
 }
 
-ControlSockets::ControlSockets(ConnectionPool& pool, std::vector<Descriptor> sockets,
+ControlSockets::ControlSockets(ConnectionPool& pool, std::vector<Stream> sockets,
                                const std::string& status_socket)
     : pool_(pool), sockets_(sockets.size()), status_server_(pool.size() > 1 ? status_socket : "") {
   for (int process = 0; process < pool.size(); ++process) {
     Socket& socket = sockets_.at(process);
-    socket.fd = std::move(sockets[process]);
-    socket.has_socket = socket.fd || process == pool.process;
+    socket.stream = std::move(sockets[process]);
+    socket.has_socket = socket.stream || process == pool.process;
     if (!socket.has_socket) socket.pending = &pool.connector.socket_for(process, kControlSocket);
   }
   if (pool.size() == 1) return;
@@ -72,21 +70,22 @@ void ControlSockets::tell_controls(int process, bool has_opened) {
 
 void ControlSockets::send(int process, Addressing addressing, std::span<const std::string> frames) {
   Socket& socket = sockets_[process];
-  if (!socket.fd && !(socket.pending && socket.pending->state() != PeerSocket::State::unused))
+  if (!socket.stream && !(socket.pending && socket.pending->state() != PeerSocket::State::unused))
     return;
-  const bool was_waiting = !socket.unsent.empty();
+  const bool was_waiting = socket.has_unsent();
   for (const std::string& frame : frames) {
     if (!frame.empty()) socket.unsent += address(addressing, frame);
   }
-  if (!socket.fd) return;
+  if (!socket.stream) return;
   write(socket);
-  if (!was_waiting && !socket.unsent.empty()) ControlThread::get().wake();
+  if (!was_waiting && socket.has_unsent()) ControlThread::get().wake();
 }
 
 void ControlSockets::write(Socket& socket) {
-  if (socket.unsent.empty()) return;
-  const ssize_t sent = ::send(socket.fd.get(), socket.unsent.data(), socket.unsent.size(),
-                              MSG_NOSIGNAL | MSG_DONTWAIT);
+  if (!socket.has_unsent()) return;
+  const ssize_t sent = socket.unsent.empty()
+                           ? socket.stream.flush()
+                           : socket.stream.send(socket.unsent.data(), socket.unsent.size());
   // A socket's end is noticed by reading it, after whatever the peer said last. The kernel reports
   // an error only once, though, and the read would then take it for an orderly close.
   socket.has_erred |= sent < 0 && errno != EAGAIN;
@@ -95,8 +94,8 @@ void ControlSockets::write(Socket& socket) {
 
 void ControlSockets::watch(std::vector<pollfd>& fds) const {
   for (const Socket& socket : sockets_) {
-    const short events = socket.unsent.empty() ? POLLIN : POLLIN | POLLOUT;
-    if (socket.fd) fds.push_back({socket.fd.get(), events, 0});
+    const short events = socket.has_unsent() ? POLLIN | POLLOUT : POLLIN;
+    if (socket.stream) fds.push_back({socket.stream.fd().get(), events, 0});
   }
   pool_.connector.watch(fds);
   status_server_.watch(fds);
@@ -106,7 +105,8 @@ void ControlSockets::serve() {
   if (pool_.connector.serve()) pool_.contexts.ring_all();
   for (int process = 0; process < pool_.size(); ++process) {
     if (sockets_[process].pending) take_socket(process);
-    if (sockets_[process].fd) read(process);
+    if (sockets_[process].stream) read(process);
+    while (sockets_[process].stream.has_buffered()) read(process);
   }
   for (const auto& [process, notice] : pool_.sockets.take_notices()) {
     if (notice.kind == FlowNotice::Kind::drain && is_backed_up(process)) continue;
@@ -122,7 +122,7 @@ void ControlSockets::take_socket(int process) {
   if (state == PeerSocket::State::failed) {
     end(process, Ending::unreached, Clock::now() + kHearsayGrace);
   } else if (state == PeerSocket::State::open) {
-    socket.fd = std::move(std::exchange(socket.pending, nullptr)->fd);
+    socket.stream = std::move(std::exchange(socket.pending, nullptr)->stream);
     socket.has_socket = true;
     ++socket.reads;
     introduce(process);
@@ -142,7 +142,7 @@ void ControlSockets::read(int process) {
   Socket& socket = sockets_[process];
   write(socket);
   char bytes[16384];
-  const ssize_t count = recv(socket.fd.get(), bytes, sizeof bytes, MSG_DONTWAIT);
+  const ssize_t count = socket.stream.recv(bytes, sizeof bytes);
   if (count < 0 && errno == EAGAIN) return;
   if (count <= 0) {
     const bool closed = (count == 0 && !socket.has_erred) || pool_.endpoints[process].segment;

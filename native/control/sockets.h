@@ -33,7 +33,7 @@ class ControlSockets {
   };
 
   // `plait status` may ask at the abstract socket of that name, unless it is empty.
-  ControlSockets(ConnectionPool&, std::vector<Descriptor>, const std::string& status_socket);
+  ControlSockets(ConnectionPool&, std::vector<Stream>, const std::string& status_socket);
   ~ControlSockets();
 
   void attach(std::uint64_t context, Control&);
@@ -41,10 +41,10 @@ class ControlSockets {
   const std::map<std::uint64_t, Control*>& controls() const { return controls_; }
 
   const Peer& peer(int process) const { return sockets_[process]; }
-  bool is_open(int process) const { return static_cast<bool>(sockets_[process].fd); }
+  bool is_open(int process) const { return static_cast<bool>(sockets_[process].stream); }
 
   // With bytes unsent on an open socket the peer is frozen, and frames that repeat would pile up.
-  bool is_backed_up(int process) const { return !sockets_[process].unsent.empty(); }
+  bool is_backed_up(int process) const { return sockets_[process].has_unsent(); }
 
   void connect(int process);
 
@@ -60,7 +60,9 @@ class ControlSockets {
 
  private:
   struct Socket : Peer {
-    Descriptor fd;
+    bool has_unsent() const { return !unsent.empty() || stream.has_unsent(); }
+
+    Stream stream;
     std::string received, unsent;
     PeerSocket* pending = nullptr;  // Until the connector has opened it.
     bool has_erred = false;

@@ -9,7 +9,7 @@
 namespace plait {
 
 struct Pool {
-  Pool(std::unique_ptr<ConnectionPool> opened, std::vector<Descriptor> control_sockets,
+  Pool(std::unique_ptr<ConnectionPool> opened, std::vector<Stream> control_sockets,
        const std::string& status_socket)
       : connections(std::move(opened)),
         control(*connections, std::move(control_sockets), status_socket),

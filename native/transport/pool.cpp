@@ -15,14 +15,14 @@ std::vector<Address> addresses(const std::vector<PeerEndpoint>& endpoints) {
 }  // namespace
 
 ConnectionPool::ConnectionPool(int process, std::vector<PeerEndpoint> peers, const Key& key,
-                               std::vector<Descriptor> listeners, std::shared_ptr<Fabric> shared)
+                               TcpSetup tcp, std::shared_ptr<Fabric> shared)
     : process(process),
       endpoints(std::move(peers)),
       fabric(std::move(shared)),
       sleepers(own().eventfd),
       arena(own()),
       heap_space(std::make_shared<HeapSpace>(HeapSpace{own().memory, arena.end})),
-      connector(process, key, addresses(endpoints), std::move(listeners)),
+      connector(process, key, addresses(endpoints), std::move(tcp)),
       sockets(connector, contexts) {
   if (fabric) fabric->serve(&contexts);
 }

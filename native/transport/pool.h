@@ -26,8 +26,8 @@ struct PeerEndpoint {
 // Any thread may use it.
 class ConnectionPool {
  public:
-  ConnectionPool(int process, std::vector<PeerEndpoint>, const Key&,
-                 std::vector<Descriptor> listeners, std::shared_ptr<Fabric>);
+  ConnectionPool(int process, std::vector<PeerEndpoint>, const Key&, TcpSetup,
+                 std::shared_ptr<Fabric>);
   ~ConnectionPool();
 
   int size() const { return endpoints.size(); }

@@ -1,6 +1,7 @@
 """The PLAIT_* environment variables."""
 
 import os
+import re
 import warnings
 import zlib
 from collections.abc import Callable, Mapping
@@ -38,6 +39,18 @@ def _names(text: str) -> tuple[str, ...]:
     if not all(names):
         raise ValueError
     return names
+
+
+def _ports(text: str) -> tuple[int, ...]:
+    ports: set[int] = set()
+    for entry in text.split(","):
+        if not (span := re.fullmatch(r"\s*([0-9]+)\s*(?:-\s*([0-9]+)\s*)?", entry)):
+            raise ValueError
+        first, last = int(span[1]), int(span[2] or span[1])
+        if not 0 < first <= last < 1 << 16:
+            raise ValueError
+        ports.update(range(first, last + 1))
+    return tuple(sorted(ports))
 
 
 def _one_of(meanings: Mapping[str, object]) -> Callable[[str], object]:
@@ -214,6 +227,14 @@ class Settings:
         "The interfaces for traffic between hosts, over which channels are striped. "
         "The default is the one that reaches the rendezvous.",
     )
+    ports: tuple[int, ...] = _setting(
+        (),
+        _ports,
+        "a port from 1 to 65535, a range such as 20000-20007, or several with commas between",
+        "The only TCP ports on which ranks listen, apart from `MASTER_PORT`. "
+        "[One for each rank of a host](../guides/hosts.md#firewalls) is enough. "
+        "By default Linux picks them.",
+    )
     host_id: str = _setting(
         "", str, "any text", "Ranks with different values count as different hosts."
     )
@@ -237,6 +258,14 @@ class Settings:
         "0 or 1",
         "Lets hosts that share no secret form a job, if all ranks have it. Anyone who can reach "
         "them can then join, read the data and run code in the ranks.",
+    )
+    encrypt: bool = _setting(
+        False,
+        _one_of(SWITCH),
+        "0 or 1",
+        "[Encrypts](../guides/security.md#encryption) the traffic between hosts with TLS 1.3. "
+        "It needs OpenSSL and a shared secret, and rules out RDMA.",
+        agreed=True,
     )
     job_id: str = _setting(
         "",
@@ -279,6 +308,13 @@ class Settings:
         "Writes a timeline of all ranks' calls, which Perfetto opens. In a directory, or with 1 in "
         "the current one, the file is `plait-trace.json`.",
     )
+
+    def __post_init__(self) -> None:
+        if self.encrypt and self.transport == "fabric":
+            raise ValueError(
+                "PLAIT_TRANSPORT is fabric and PLAIT_ENCRYPT is 1, but only TCP can be encrypted. "
+                "Unset one of them"
+            )
 
     def algorithm_for(self, collective: str, is_alltoallv: bool) -> Any:
         """A name or a schedule, if PLAIT_ALGORITHM has one for such a call."""

@@ -7,6 +7,7 @@ import time
 from unittest import mock
 
 import plait
+from tests.support.network import note_shared_listeners
 
 bound, sizes = [], []
 
@@ -20,6 +21,7 @@ def note_listeners():
         listen(listener, *arguments)
 
     mock.patch.object(socket.socket, "listen", noting).start()
+    note_shared_listeners(bound)
 
 
 def first_rank():
@@ -48,6 +50,8 @@ for step in sys.argv[1:]:
         assert all(address.startswith("127.") for address, _ in bound), bound
     elif step == "port":
         assert comm.rank or bound[0][1] == int(os.environ["MASTER_PORT"]), bound
+    elif step == "ports":
+        assert {port for _, port in bound} in ({20000}, {20001}), bound
     elif step == "vanish":
         time.sleep(0 if first_rank() else 100)
     elif step.startswith("late"):

@@ -1,58 +1,26 @@
 #include "transport/tcp/connector.h"
 
-#include <netdb.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
-#include <sys/socket.h>
-
 #include <algorithm>
-#include <cerrno>
-#include <memory>
+
+#include "transport/tcp/socket_setup.h"
 
 namespace plait {
 
 namespace {
 
-// A peer sends its hello at once, so beyond this many unfinished handshakes the oldest is most
-// likely a stranger's. A peer that is dropped among them connects again.
-constexpr std::size_t kMaxIncoming = 64;
+// Beyond this many unfinished handshakes, and so many more for each rank, the oldest is most likely
+// that of a stranger who has seen the token. A peer that is dropped among them connects again.
+constexpr std::size_t kMaxIncoming = 64, kMaxIncomingPerRank = 4;
 constexpr unsigned kMaxAttempts = 16;
-
-// For this long, the kernel holds back a new connection on which nothing has arrived.
-constexpr int kSilentSeconds = 10;
 
 // A socket counts as cut only after this many packets in a row have gone unanswered.
 constexpr int kKeepAliveSeconds = 2, kTriesUnanswered = 3;
-
-using Resolved = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
-
-Resolved resolve(const std::string& host, int port) {
-  addrinfo hints{}, *found = nullptr;
-  hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
-  hints.ai_socktype = SOCK_STREAM;
-  getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found);
-  return {found, freeaddrinfo};
-}
-
-void set_option(const Descriptor& socket, int level, int option, int value) {
-  setsockopt(socket.get(), level, option, &value, sizeof value);
-}
-
-// Loopback has no congestion, and a control that paces packets, such as BBR, only delays the end of
-// a message there. Reno is the one that every kernel lets every user have.
-void stop_pacing(const Descriptor& socket, const Port& port) {
-  if (port.host != "::1" && !port.host.starts_with("127.")) return;
-  setsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
-}
-
-bool is_shortage(int error) {
-  return error == EMFILE || error == ENFILE || error == ENOMEM || error == ENOBUFS;
-}
 
 }  // namespace
 
 bool PeerSocket::is_cut(Duration span) const {
   if (state() != State::open) return false;
+  const Descriptor& fd = stream.fd();
   // The kernel is to ask, but the verdict is not the kernel's: it gets the most tries there are.
   int asks = 0;
   socklen_t length = sizeof asks;
@@ -70,15 +38,14 @@ bool PeerSocket::is_cut(Duration span) const {
   return quiet >= span && std::max(info.tcpi_retransmits, info.tcpi_probes) >= kTriesUnanswered;
 }
 
-TcpConnector::TcpConnector(int rank, const Key& key, std::vector<Address> addresses,
-                           std::vector<Descriptor> listeners)
-    : rank_(rank), key_(key), addresses_(std::move(addresses)), listeners_(std::move(listeners)) {
-  if (listeners_.empty()) return;
-  doorbell_ = make_doorbell();
-  for (std::size_t index = 0; index < listeners_.size(); ++index) {
-    set_option(listeners_[index], IPPROTO_TCP, TCP_DEFER_ACCEPT, kSilentSeconds);
-    stop_pacing(listeners_[index], addresses_[rank].at(index));
-  }
+TcpConnector::TcpConnector(int rank, const Key& key, std::vector<Address> addresses, TcpSetup setup)
+    : rank_(rank),
+      key_(key),
+      addresses_(std::move(addresses)),
+      destination_(std::move(setup.destination)),
+      tls_key_(setup.tls_key) {
+  if (tls_key_) Tls::require();  // The control thread could not throw.
+  if (destination_) doorbell_ = make_doorbell();
 }
 
 PeerSocket& TcpConnector::socket_for(int peer, unsigned number) {
@@ -91,64 +58,58 @@ void TcpConnector::connect(int peer, unsigned number) {
   PeerSocket& peer_socket = sockets_[{peer, number}];
   if (peer_socket.state() != PeerSocket::State::unused) return;
   peer_socket.state_ = PeerSocket::State::connecting;
-  outgoing_.push_back({.socket = {}, .peer = peer, .number = number});
+  outgoing_.push_back({.stream = {}, .peer = peer, .number = number});
   ring(doorbell_);
 }
 
 void TcpConnector::check() const {
-  if (!error_) return;
-  errno = error_;
+  const int error = error_ || !destination_ ? error_.load() : destination_->shortage();
+  if (!error) return;
+  errno = error;
   throw_errno("open a connection");
 }
 
 void TcpConnector::watch(std::vector<pollfd>& fds) {
-  if (listeners_.empty()) return;
+  if (!destination_) return;
   std::lock_guard lock(mutex_);
   fds.push_back({doorbell_.get(), POLLIN, 0});
-  for (const Descriptor& listener : listeners_) {
-    if (!error_) fds.push_back({listener.get(), POLLIN, 0});
-  }
-  for (const Handshake& handshake : incoming_) fds.push_back({handshake.socket.get(), POLLIN, 0});
-  for (const Handshake& handshake : outgoing_) {
-    fds.push_back(
-        {handshake.socket.get(), static_cast<short>(handshake.sent_hello ? POLLIN : POLLOUT), 0});
+  fds.push_back({destination_->doorbell().get(), POLLIN, 0});
+  for (const std::list<Handshake>* handshakes : {&incoming_, &outgoing_}) {
+    for (const Handshake& handshake : *handshakes) {
+      const bool connects = handshake.peer >= 0 && !handshake.sent_token;
+      const short events = connects || handshake.stream.has_unsent() ? POLLOUT : POLLIN;
+      fds.push_back({handshake.stream.fd().get(), events, 0});
+    }
   }
 }
 
 bool TcpConnector::serve() {
-  if (listeners_.empty()) return false;
+  if (!destination_) return false;
   std::lock_guard lock(mutex_);
   clear(doorbell_);
-  bool changed = false;
-  for (const Descriptor& listener : listeners_) changed |= accept(listener);
+  accept();
+  bool changed = destination_->shortage();
   for (Handshake& handshake : incoming_) changed |= serve_incoming(handshake);
   for (Handshake& handshake : outgoing_) changed |= serve_outgoing(handshake);
   for (std::list<Handshake>* handshakes : {&incoming_, &outgoing_}) {
-    handshakes->remove_if([](const Handshake& handshake) { return !handshake.socket; });
+    handshakes->remove_if([](const Handshake& handshake) { return !handshake.stream; });
   }
+  // Only now, so that every caller has been heard at least once.
+  const std::size_t room = kMaxIncoming + kMaxIncomingPerRank * addresses_.size();
+  while (incoming_.size() > room) incoming_.pop_front();
   return changed;
 }
 
-bool TcpConnector::accept(const Descriptor& listener) {
-  if (Descriptor socket{accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)}) {
-    if (incoming_.size() == kMaxIncoming) incoming_.pop_front();
-    incoming_.push_back({std::move(socket)});
-    return false;
+void TcpConnector::accept() {
+  for (std::size_t count = 0; count < kMaxIncoming; ++count) {
+    Descriptor socket = destination_->accept();
+    if (!socket) return;
+    incoming_.push_back({make_stream(std::move(socket), Tls::Role::server)});
   }
-  // The kernel reports a shortage whether or not anyone is connecting.
-  const int error = errno;
-  pollfd waiting{listener.get(), POLLIN, 0};
-  if (error_ || !is_shortage(error) || poll(&waiting, 1, 0) <= 0) return false;
-  if (incoming_.empty()) {
-    error_ = error;
-  } else {
-    incoming_.pop_front();
-  }
-  return error_;
 }
 
 bool TcpConnector::serve_incoming(Handshake& handshake) {
-  const Hearing hearing = hear(handshake);
+  const Hearing hearing = handshake.stream.handshake() ? hearing_after_error() : hear(handshake);
   if (hearing == Hearing::incomplete) return false;
   const auto [peer, number, proof] = handshake.heard;
   if (hearing == Hearing::complete && peer < addresses_.size() && number <= kControlSocket &&
@@ -160,67 +121,97 @@ bool TcpConnector::serve_incoming(Handshake& handshake) {
     if (both_connect && rank_ < static_cast<int>(peer)) return false;
     const Hello answer = make_hello(rank_, peer, number, true);
     if ((both_connect || peer_socket.state() == PeerSocket::State::unused) &&
-        send(handshake.socket.get(), &answer, sizeof answer, MSG_NOSIGNAL) == sizeof answer) {
+        handshake.stream.send(&answer, sizeof answer) == sizeof answer &&
+        !handshake.stream.has_unsent()) {
       open(peer_socket, handshake);
       return true;
     }
   }
-  handshake.socket.reset();
+  handshake.stream = {};
   return false;
 }
 
 bool TcpConnector::serve_outgoing(Handshake& handshake) {
   PeerSocket& peer_socket = sockets_[{handshake.peer, handshake.number}];
   if (peer_socket.state() != PeerSocket::State::connecting) {
-    handshake.socket.reset();
+    handshake.stream = {};
     return false;
   }
-  bool alive = handshake.socket || start_attempt(handshake);
-  if (alive && !handshake.sent_hello) {
-    const Hello hello = make_hello(rank_, handshake.peer, handshake.number, false);
-    handshake.sent_hello =
-        send(handshake.socket.get(), &hello, sizeof hello, MSG_NOSIGNAL) == sizeof hello;
-    alive = handshake.sent_hello || errno == EAGAIN;
-  } else if (alive) {
-    const Hearing hearing = hear(handshake);
+  if (handshake.stream || start_attempt(handshake)) {
+    const Hearing hearing = greet(handshake);
+    if (hearing == Hearing::incomplete) return false;
+    // kNoReceiver is no proof and no record of TLS, so it ends the attempts as a refusal does.
     if (hearing == Hearing::complete &&
         handshake.heard.proof == make_hello(handshake.peer, rank_, handshake.number, true).proof) {
       open(peer_socket, handshake);
       return true;
     }
-    alive =
-        hearing == Hearing::incomplete || (hearing == Hearing::ended && start_attempt(handshake));
+    if (hearing == Hearing::ended && handshake.sent_token && start_attempt(handshake)) return false;
   }
-  if (alive) return false;
-  handshake.socket.reset();
+  handshake.stream = {};
   // A shortage here is no fault of the peer's.
   if (!error_) peer_socket.state_ = PeerSocket::State::failed;
   return true;
 }
 
+const Port& TcpConnector::port_for(const Handshake& handshake) const {
+  const Address& theirs = addresses_[handshake.peer];
+  return theirs[handshake.number % theirs.size()];
+}
+
 bool TcpConnector::start_attempt(Handshake& handshake) {
-  const Address &theirs = addresses_[handshake.peer], &own = addresses_[rank_];
-  if (theirs.empty() || ++handshake.attempts > kMaxAttempts) return false;
-  const Port& port = theirs[handshake.number % theirs.size()];
+  if (addresses_[handshake.peer].empty() || ++handshake.attempts > kMaxAttempts) return false;
+  const Port& port = port_for(handshake);
   const Resolved target = resolve(port.host, port.number);
   if (!target) return false;
-  handshake.sent_hello = false;
+  handshake.sent_token = handshake.sent_hello = false;
   handshake.received = 0;
-  handshake.socket =
-      Descriptor(socket(target->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-  if (!handshake.socket) {
+  Descriptor socket = make_socket(target->ai_family);
+  if (!socket) {
     if (is_shortage(errno)) error_ = errno;
     return false;
   }
-  stop_pacing(handshake.socket, port);
+  stop_pacing(socket, port.host);
   // Where two interfaces have routes to the peer, only the source address can pick one.
+  const Address& own = addresses_[rank_];
   const Resolved source = resolve(own[handshake.number % own.size()].host, 0);
   if (own.size() > 1 && source && source->ai_family == target->ai_family) {
-    set_option(handshake.socket, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1);
-    if (bind(handshake.socket.get(), source->ai_addr, source->ai_addrlen)) return false;
+    set_option(socket, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1);
+    if (bind(socket.get(), source->ai_addr, source->ai_addrlen)) return false;
   }
-  return !::connect(handshake.socket.get(), target->ai_addr, target->ai_addrlen) ||
-         errno == EINPROGRESS;
+  if (::connect(socket.get(), target->ai_addr, target->ai_addrlen) && errno != EINPROGRESS) {
+    return false;
+  }
+  handshake.stream = make_stream(std::move(socket), Tls::Role::client);
+  return true;
+}
+
+Stream TcpConnector::make_stream(Descriptor socket, Tls::Role role) const {
+  set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+  return Stream(std::move(socket), tls_key_ ? std::make_unique<Tls>(*tls_key_, role) : nullptr);
+}
+
+TcpConnector::Hearing TcpConnector::hearing_after_error() {
+  if (errno == EAGAIN) return Hearing::incomplete;
+  return errno == EBADMSG ? Hearing::garbled : Hearing::ended;
+}
+
+// The connecting side's steps, as far as they go without waiting. A new socket has room for them.
+TcpConnector::Hearing TcpConnector::greet(Handshake& handshake) const {
+  Stream& stream = handshake.stream;
+  if (!handshake.sent_token) {
+    const Token& token = port_for(handshake).token;
+    if (send(stream.fd().get(), token.data(), token.size(), MSG_NOSIGNAL | MSG_MORE) < 0) {
+      return hearing_after_error();
+    }
+    handshake.sent_token = true;
+  }
+  if (stream.handshake()) return hearing_after_error();
+  if (!std::exchange(handshake.sent_hello, true)) {
+    const Hello hello = make_hello(rank_, handshake.peer, handshake.number, false);
+    if (stream.send(&hello, sizeof hello) != sizeof hello) return Hearing::ended;
+  }
+  return hear(handshake);
 }
 
 // A peer sends nothing after its hello until it has an answer, so any more ends the handshake.
@@ -228,9 +219,9 @@ TcpConnector::Hearing TcpConnector::hear(Handshake& handshake) const {
   char extra;
   const std::size_t missing = sizeof handshake.heard - handshake.received;
   char* rest = missing ? reinterpret_cast<char*>(&handshake.heard) + handshake.received : &extra;
-  const ssize_t count = recv(handshake.socket.get(), rest, missing ? missing : 1, 0);
-  if (count < 0 && errno == EAGAIN) return Hearing::incomplete;
-  if (count <= 0 || !missing) return Hearing::ended;
+  const ssize_t count = handshake.stream.recv(rest, missing ? missing : 1);
+  if (count < 0) return hearing_after_error();
+  if (!count || !missing) return Hearing::ended;
   return (handshake.received += count) < sizeof handshake.heard ? Hearing::incomplete
                                                                 : Hearing::complete;
 }
@@ -243,8 +234,7 @@ TcpConnector::Hello TcpConnector::make_hello(int from, int to, unsigned number,
 }
 
 void TcpConnector::open(PeerSocket& peer_socket, Handshake& handshake) {
-  set_option(handshake.socket, IPPROTO_TCP, TCP_NODELAY, 1);
-  peer_socket.fd = std::move(handshake.socket);
+  peer_socket.stream = std::move(handshake.stream);
   peer_socket.state_.store(PeerSocket::State::open, std::memory_order_release);
 }
 

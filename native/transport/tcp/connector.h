@@ -3,6 +3,10 @@
 // Either of two ranks may connect, and both then use the one socket in both directions, so that
 // acknowledgements travel with data. If both connect at once, the lower rank's socket stays. The
 // control thread does the handshakes, so a rank answers whatever its program is doing.
+//
+// The rank that connects sends the peer's token, and the two then run TLS's handshake if they have
+// a key for it. Last, each sends a hello. TLS shows only that the other end is some rank of the
+// job, and the hello within it shows which.
 #pragma once
 
 #include <poll.h>
@@ -11,12 +15,16 @@
 #include <cstdint>
 #include <list>
 #include <map>
+#include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "system/process.h"
 #include "transport/proof.h"
+#include "transport/tcp/destination.h"
+#include "transport/tcp/stream.h"
 #include "transport/transport.h"
 
 namespace plait {
@@ -24,10 +32,17 @@ namespace plait {
 struct Port {
   std::string host;  // Numeric.
   int number;
+  Token token;
 };
 
 // Where a rank listens: a port on each of its interfaces.
 using Address = std::vector<Port>;
+
+// What start-up has made ready for a rank's connector.
+struct TcpSetup {
+  std::shared_ptr<Destination> destination;  // Null if all ranks share memory.
+  std::optional<TlsKey> tls_key;             // With one, every socket is encrypted.
+};
 
 // The sockets between two ranks are numbered. A channel of collectives has the data socket of its
 // own number. P2p messages have one for each direction: a rank may leave with credit unread, and
@@ -38,13 +53,13 @@ inline constexpr unsigned kP2pSockets = kP2pChannel, kControlSocket = kP2pSocket
 struct PeerSocket {
   enum class State : std::uint8_t { unused, connecting, open, failed };
 
-  // Acquire: `fd` is set before the state becomes `open`.
+  // Acquire: `stream` is set before the state becomes `open`.
   State state() const { return state_.load(std::memory_order_acquire); }
 
   // See Endpoint::is_cut.
   bool is_cut(Duration) const;
 
-  Descriptor fd;
+  Stream stream;
 
  private:
   friend class TcpConnector;
@@ -53,7 +68,7 @@ struct PeerSocket {
 
 class TcpConnector {
  public:
-  TcpConnector(int rank, const Key&, std::vector<Address>, std::vector<Descriptor> listeners);
+  TcpConnector(int rank, const Key&, std::vector<Address>, TcpSetup);
 
   // For any thread. A PeerSocket lasts as long as the connector.
   PeerSocket& socket_for(int peer, unsigned number);
@@ -76,21 +91,25 @@ class TcpConnector {
 
   // A socket on which the two hellos have not yet been exchanged.
   struct Handshake {
-    Descriptor socket;
+    Stream stream;
     int peer = -1;  // Negative for a socket that was accepted.
     unsigned number = 0;
     unsigned attempts = 0;
-    bool sent_hello = false;
+    bool sent_token = false, sent_hello = false;
     Hello heard{};
     std::size_t received = 0;
   };
 
-  enum class Hearing { incomplete, complete, ended };
+  enum class Hearing { incomplete, complete, ended, garbled };
 
   Hello make_hello(int from, int to, unsigned number, bool answers) const;
+  Stream make_stream(Descriptor, Tls::Role) const;
+  const Port& port_for(const Handshake&) const;
+  static Hearing hearing_after_error();
   Hearing hear(Handshake&) const;
+  Hearing greet(Handshake&) const;
   bool start_attempt(Handshake&);
-  bool accept(const Descriptor& listener);
+  void accept();
   bool serve_incoming(Handshake&);
   bool serve_outgoing(Handshake&);
   void open(PeerSocket&, Handshake&);
@@ -98,7 +117,8 @@ class TcpConnector {
   const int rank_;
   const Key key_;
   const std::vector<Address> addresses_;
-  const std::vector<Descriptor> listeners_;
+  const std::shared_ptr<Destination> destination_;
+  const std::optional<TlsKey> tls_key_;
   Descriptor doorbell_;
   std::atomic<int> error_ = 0;
   std::mutex mutex_;

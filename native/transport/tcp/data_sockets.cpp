@@ -13,7 +13,7 @@ constexpr Duration kLongestLinger = 1s;
 
 bool has_unsent(const PeerSocket& socket) {
   int bytes = 0;
-  pollfd ended{socket.fd.get(), POLLRDHUP, 0};
+  pollfd ended{socket.stream.fd().get(), POLLRDHUP, 0};
   return !ioctl(ended.fd, SIOCOUTQNSD, &bytes) && bytes && !poll(&ended, 1, 0);
 }
 

@@ -1,7 +1,5 @@
 #include "transport/tcp/reader.h"
 
-#include <sys/socket.h>
-
 #include <algorithm>
 #include <cstring>
 
@@ -62,7 +60,7 @@ SocketReader::Found SocketReader::peek(Inbox& inbox, const Expected& expected) {
   while (read_message(&inbox, expected)) {
     if (inbox.messages.empty()) continue;
     // What was read ahead may be another's, and `poll` will not show it.
-    if (begin_ != end_) wake_waiters();
+    if (begin_ != end_ || socket_.stream.has_buffered()) wake_waiters();
     return {&inbox.messages.front(), false};
   }
   if (!std::exchange(inbox.is_waiting, true)) waiters_.push_back(&inbox);
@@ -173,7 +171,7 @@ bool SocketReader::fill(std::size_t bytes, std::size_t likely) {
 
 std::size_t SocketReader::read(std::byte* target, std::size_t bytes) {
   if (broken_) return 0;
-  const ssize_t count = recv(socket_.fd.get(), target, bytes, 0);
+  const ssize_t count = socket_.stream.recv(target, bytes);
   if (count > 0) return count;
   broken_ = count == 0 || !would_block();
   return 0;

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <signal.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -59,18 +58,18 @@ std::optional<Pipe> Pipes::take() {
 }
 
 // A pipe with which anything fails is not given back, so the same failure is not met for ever.
-ssize_t Splicer::send(const Descriptor& socket, std::span<const std::byte> bytes) {
-  if (!pipe_ && (pipe_ = pipes_.take())) {
+ssize_t Splicer::send(Stream& stream, std::span<const std::byte> bytes) {
+  if (!pipe_ && !stream.is_encrypted() && (pipe_ = pipes_.take())) {
     const iovec pages{const_cast<std::byte*>(bytes.data()), bytes.size()};
     held_ = std::max<ssize_t>(vmsplice(pipe_->in.get(), &pages, 1, SPLICE_F_NONBLOCK), 0);
   }
   if (pipe_ && held_) {
-    const ssize_t count = splice_quietly(pipe_->out, socket, held_);
+    const ssize_t count = splice_quietly(pipe_->out, stream.fd(), held_);
     if (count > 0 && (held_ -= count) == 0) pipes_.give_back(*std::exchange(pipe_, std::nullopt));
     if (count > 0 || errno == EAGAIN || errno == EINTR) return count;
   }
   pipe_.reset();  // If the fault is the socket's, `send` will meet it too.
-  return ::send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+  return stream.send(bytes.data(), bytes.size());
 }
 
 }  // namespace plait

@@ -12,7 +12,7 @@
 #include <span>
 #include <vector>
 
-#include "system/process.h"
+#include "transport/tcp/stream.h"
 
 namespace plait {
 
@@ -38,7 +38,7 @@ class Splicer {
 
   // As `send` without waiting. Until all of `bytes` have gone, each call must pass on the rest.
   // Where pages cannot be handed over, it copies them.
-  ssize_t send(const Descriptor& socket, std::span<const std::byte> bytes);
+  ssize_t send(Stream&, std::span<const std::byte> bytes);
 
  private:
   Pipes& pipes_;

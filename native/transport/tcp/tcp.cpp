@@ -52,7 +52,7 @@ class TcpSender final : public Sender {
 
   void watch(std::vector<pollfd>& fds) const override {
     if (flushed() || writer_.broken() || !is_open(socket_) || !is_open(back_)) return;
-    fds.push_back({socket_.fd.get(), POLLOUT, 0});
+    fds.push_back({socket_.stream.fd().get(), POLLOUT, 0});
     writer_.ask_for_drain_if_stuck();
   }
 
@@ -140,7 +140,7 @@ class TcpReceiver final : public Receiver {
 
   void watch(std::vector<pollfd>& fds) const override {
     if (is_open(data_.socket) && !found_.is_broken)
-      fds.push_back({data_.socket.fd.get(), POLLIN, 0});
+      fds.push_back({data_.socket.stream.fd().get(), POLLIN, 0});
   }
 
   // These go by what this end has seen, since another thread may have brought a message meanwhile.

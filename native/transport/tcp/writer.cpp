@@ -1,7 +1,5 @@
 #include "transport/tcp/writer.h"
 
-#include <sys/socket.h>
-
 #include <algorithm>
 
 namespace plait {
@@ -46,7 +44,7 @@ void SocketWriter::post(Outbox& outbox, const Header& header, const std::byte* p
   if (is_open && (!more || header.length > kShortBytes || outbox.bytes >= kBatchBytes)) {
     write(&outbox, parts);
   }
-  if (parts[0].empty() && parts[1].empty()) {
+  if (parts[0].empty() && parts[1].empty() && !socket_.stream.has_unsent()) {
     ++outbox.sent;
   } else {
     keep(outbox, parts).has_begun |= parts[0].size() < sizeof wire;
@@ -93,8 +91,9 @@ bool SocketWriter::flush(const Outbox& outbox) {
 // Sends the batches and then `parts`, which it leaves as the rest. Returns whether any bytes left.
 bool SocketWriter::write(const Outbox* own, std::span<Bytes> parts) {
   const auto has_parts = [&] { return !std::ranges::all_of(parts, &Bytes::empty); };
-  bool moved = false;
-  while (!broken_) {
+  Stream& stream = socket_.stream;
+  bool moved = stream.has_unsent() && taken(stream.flush());
+  while (!broken_ && !stream.has_unsent()) {
     if (queue_.empty()) return (has_parts() && write_kept({}, parts, false)) || moved;
     Batch& batch = queue_.front();
     const bool is_last = queue_.size() == 1 && batch.stable.empty();
@@ -105,31 +104,29 @@ bool SocketWriter::write(const Outbox* own, std::span<Bytes> parts) {
       batch.written += std::min(count, rest.size());
     }
     if (batch.written == batch.kept.size() && !batch.stable.empty()) {
-      const std::size_t spliced = taken(splicer_.send(socket_.fd, batch.stable));
+      const std::size_t spliced = taken(splicer_.send(stream, batch.stable));
       batch.stable = batch.stable.subspan(spliced);
       count += spliced;
     }
     moved |= count;
     batch.has_begun |= count;
-    if (batch.written < batch.kept.size() || !batch.stable.empty()) break;
+    if (batch.written < batch.kept.size() || !batch.stable.empty() || stream.has_unsent()) break;
     end_batch(own);
-    if (is_last) break;
+    if (is_last && !rest.empty()) break;
   }
   return moved;
 }
 
 std::size_t SocketWriter::write_kept(Bytes kept, std::span<Bytes> parts, bool has_more) {
   iovec pieces[3];
-  msghdr message{};
-  message.msg_iov = pieces;
+  std::size_t used = 0;
   const auto add = [&](Bytes part) {
     if (part.empty()) return;
-    pieces[message.msg_iovlen++] = {const_cast<std::byte*>(part.data()), part.size()};
+    pieces[used++] = {const_cast<std::byte*>(part.data()), part.size()};
   };
   add(kept);
   std::ranges::for_each(parts, add);
-  const int flags = MSG_NOSIGNAL | (has_more ? MSG_MORE : 0);
-  const std::size_t count = taken(sendmsg(socket_.fd.get(), &message, flags));
+  const std::size_t count = taken(socket_.stream.send({pieces, used}, has_more));
   std::size_t beyond = count - std::min(count, kept.size());
   for (Bytes& part : parts) {
     const std::size_t gone = std::min(beyond, part.size());

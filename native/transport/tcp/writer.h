@@ -57,6 +57,8 @@ class SocketWriter {
   using Bytes = std::span<const std::byte>;
 
   // Whole messages that the kernel has not yet taken all of. The last payload may be the caller's.
+  // A batch stays while the stream holds any of its ciphertext, even with none of its own bytes
+  // left.
   struct Batch {
     Outbox* owner = nullptr;  // Null once that has closed.
     std::vector<std::byte> kept = {};

@@ -11,14 +11,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Generic, Self, TypeVar
 
+from plait.bootstrap.shared_listener import SharedListener
 from plait.errors import PlaitError
 
 Identity = TypeVar("Identity")
 
+Listener = socket.socket | SharedListener
+
 # Yields how many bytes it needs next, and returns who the caller is, or None for a stranger.
+# After yielding 0, it goes on when the socket is readable, and reads for itself.
 Handshake = Generator[int, bytes, Identity | None]
 
-_ROOM_FOR_STRANGERS = 128
+ROOM_FOR_STRANGERS = 128
 # When the room is full, a caller loses its place after this long. Until then others wait in the
 # kernel's queue, so a flood cannot push out a member whose bytes are on their way.
 _GRACE_SECONDS = 0.5
@@ -35,13 +39,13 @@ class _Caller(Generic[Identity]):
 class Acceptor(Generic[Identity]):
     def __init__(
         self,
-        listeners: Sequence[socket.socket],
+        listeners: Sequence[Listener],
         members: int,
         handshake: Callable[[socket.socket], Handshake[Identity]],
     ) -> None:
         self._listeners = listeners
         self._handshake = handshake
-        self._room = members + _ROOM_FOR_STRANGERS
+        self._room = members + ROOM_FOR_STRANGERS
         self._callers: dict[socket.socket, _Caller[Identity]] = {}  # The oldest first.
         self._selector = selectors.PollSelector()
         self._ready: deque[socket.socket] = deque()
@@ -95,12 +99,11 @@ class Acceptor(Generic[Identity]):
         oldest = next(iter(self._callers.values()))
         return max(oldest.since + _GRACE_SECONDS - time.monotonic(), 0)
 
-    def _accept(self, listener: socket.socket) -> bool:
+    def _accept(self, listener: Listener) -> bool:
         if self._is_full():
             self._drop(next(iter(self._callers)))
-        listener.setblocking(False)
         try:
-            connection = listener.accept()[0]
+            connection, heard = _take_caller(listener)
         except OSError as error:  # Most are the caller's own failures, which Linux reports here.
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 if not self._callers:
@@ -111,16 +114,17 @@ class Acceptor(Generic[Identity]):
             return False
         connection.setblocking(False)
         handshake = self._handshake(connection)
-        self._callers[connection] = _Caller(handshake, next(handshake))
+        self._callers[connection] = _Caller(handshake, next(handshake), heard=heard)
         self._selector.register(connection, selectors.EVENT_READ)
         return True
 
     def _hear(self, connection: socket.socket) -> Identity | None:
         caller = self._callers[connection]
         try:
-            if not (more := connection.recv(caller.needs - len(caller.heard))):
-                raise EOFError
-            caller.heard += more
+            if missing := caller.needs - len(caller.heard):
+                if not (more := connection.recv(missing)):
+                    raise EOFError
+                caller.heard += more
             if len(caller.heard) == caller.needs:
                 caller.needs, caller.heard = caller.handshake.send(caller.heard), b""
         except StopIteration as end:
@@ -143,6 +147,14 @@ class Acceptor(Generic[Identity]):
         self._forget(connection)
         connection.close()
         self._dropped += 1
+
+
+def _take_caller(listener: Listener) -> tuple[socket.socket, bytes]:
+    """With what has been read from it already."""
+    if isinstance(listener, SharedListener):
+        return listener.accept()
+    listener.setblocking(False)
+    return listener.accept()[0], b""
 
 
 def allow_descriptors(count: int) -> None:

@@ -84,6 +84,20 @@ def offer(preferred: Collection[str] = ()) -> list[str]:
     return [address for address in outside if not is_loopback(address)][:_MAX_OFFERED]
 
 
+def all_own() -> list[str]:
+    """The addresses on which this host can listen, apart from those of IPv6 that are link-local."""
+    found = dict.fromkeys([LOOPBACK, *(each.address for each in interfaces.find_all())])
+    return [address for address in found if not address.startswith("fe80:") and _binds(address)]
+
+
+def _binds(address: str) -> bool:
+    """An IPv6 address does not while Linux checks whether another host has it."""
+    with socket.socket(family_of(address), socket.SOCK_DGRAM) as probe, suppress(OSError):
+        probe.bind((address, 0))
+        return True
+    return False
+
+
 def choose(offered: list[str]) -> list[str]:
     """Of another host's addresses, those worth trying from here, the likeliest first.
 

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from plait.bootstrap import addresses, sockets
+from plait.bootstrap.acceptor import ROOM_FOR_STRANGERS
 from plait.bootstrap.addresses import LOOPBACK
 from plait.bootstrap.deadline import Deadline
 from plait.bootstrap.macs import mac
+from plait.bootstrap.shared_listener import SharedListener, name_ports
 from plait.bootstrap.sockets import QUIET_PORTS
 from plait.errors import PlaitError
 
@@ -26,6 +28,9 @@ class RootAddress(NamedTuple):
     description: str
     advice: str = ""
     name: str = ""  # Tells this job from others that may have taken one of the ports.
+    is_shared: bool = (
+        False  # The ports are of PLAIT_PORTS, and serve the process's other needs too.
+    )
 
     def listen(self) -> socket.socket:
         for port in self.ports[:-1]:
@@ -72,10 +77,27 @@ def named(
     return RootAddress([EVERYWHERE if own else host], [port], description)
 
 
-def ports_for(job: str) -> list[int]:
-    """Ports that all ranks can work out from the job's name. One is nearly sure to be free."""
+def for_job(job: str, hosts: Sequence[str], place: str, allowed: Sequence[int]) -> RootAddress:
+    """For ranks that all know the job's name, but have no way to tell each other a port.
+
+    Of three ports that follow from the name, one is nearly sure to be free. With PLAIT_PORTS, which
+    is `allowed`, rank 0 may already have any of those.
+    """
     digests = (mac(b"", b"plait port", job.encode(), bytes([n])) for n in range(3))
-    return [QUIET_PORTS[int.from_bytes(digest) % len(QUIET_PORTS)] for digest in digests]
+    ports = allowed or [QUIET_PORTS[int.from_bytes(each) % len(QUIET_PORTS)] for each in digests]
+    numbers = name_ports(ports) if allowed else " or ".join(map(str, ports))
+    return RootAddress(
+        hosts, ports, f"port {numbers} of {place}", name=job, is_shared=bool(allowed)
+    )
+
+
+def listen_shared(host: str, ports: Sequence[int], size: int) -> SharedListener:
+    """For the rendezvous of `size` ranks. `host` is numeric, or EVERYWHERE.
+
+    That is each address by itself. Linux lets no wildcard have the same port as a single address.
+    """
+    hosts = addresses.all_own() if host == EVERYWHERE else [host]
+    return SharedListener(hosts, ports, size + ROOM_FOR_STRANGERS)
 
 
 def reserve() -> socket.socket:

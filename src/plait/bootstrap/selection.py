@@ -6,7 +6,7 @@ from datetime import timedelta
 from importlib import import_module
 from typing import Any
 
-from plait.bootstrap import root_address
+from plait.bootstrap import root_address, tls
 from plait.bootstrap.auth.challenge import Member
 from plait.bootstrap.auth.credentials import Credentials
 from plait.bootstrap.deadline import Deadline
@@ -37,6 +37,7 @@ def meet(
         Credentials(settings, environment.launchers_secret()),
         environment.identity(rank, size, settings, spans_jobs),
         is_confined=not rank and local is not None and ancestors.shares_launchers_network(local),
+        stance=tls.stance(settings),
     )
     if isinstance(store, str):
         store = ray.RayStore(store, size)
@@ -89,7 +90,7 @@ def _from_launcher(
     if SRUN in started and "SLURM_STEP_NODELIST" in os.environ:
         from plait.bootstrap.launchers import slurm
 
-        return slurm.find_root(rank, size, deadline), ""
+        return slurm.find_root(rank, size, settings.ports, deadline), ""
     return None
 
 

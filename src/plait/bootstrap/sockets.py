@@ -11,9 +11,10 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
-from plait.bootstrap.acceptor import Acceptor, Handshake
+from plait.bootstrap.acceptor import Acceptor, Handshake, Listener
 from plait.bootstrap.deadline import TICK, Deadline
 from plait.bootstrap.macs import mac
+from plait.bootstrap.tokens import TOKEN_BYTES, token_of
 from plait.errors import PeerLostError, PlaitError
 
 # Below those that Linux gives to outgoing connections, and those of Kubernetes' services.
@@ -21,7 +22,8 @@ QUIET_PORTS = range(20000, 29000)
 
 Result = TypeVar("Result")
 
-_HELLO = struct.Struct("<II16s")  # The caller's rank, the job's size, and their MAC.
+# The token of the listener's key; the caller's rank and the job's size; a MAC.
+_HELLO = struct.Struct(f"<{TOKEN_BYTES}sII16s")
 
 
 def lost(peer: int) -> PeerLostError:
@@ -120,7 +122,8 @@ def no_delay(connection: socket.socket) -> socket.socket:
 
 
 def _hello(key: bytes, rank: int, size: int) -> bytes:
-    return _HELLO.pack(rank, size, mac(key, b"plait hello", _HELLO.pack(rank, size, b"")))
+    claim = token_of(key), rank, size
+    return _HELLO.pack(*claim, mac(key, b"plait hello", _HELLO.pack(*claim, b"")))
 
 
 def say_hello(connection: socket.socket, key: bytes, rank: int, size: int) -> None:
@@ -129,19 +132,22 @@ def say_hello(connection: socket.socket, key: bytes, rank: int, size: int) -> No
 
 
 def accept_peers(
-    listener: socket.socket,
+    listener: Listener,
     key: bytes,
     size: int,
     expected: Collection[int],
     deadline: Deadline,
     stack: ExitStack,
 ) -> Iterator[tuple[int, socket.socket]]:
-    """Accept one connection from each expected rank. Strangers and repeats are dropped."""
+    """Accept one connection from each expected rank. Strangers and repeats are dropped.
+
+    A shared listener must expect the token of `key`.
+    """
     missing = set(expected)
 
     def handshake(_: socket.socket) -> Handshake[int]:
         hello = yield _HELLO.size
-        rank: int = _HELLO.unpack(hello)[0]
+        rank: int = _HELLO.unpack(hello)[1]
         is_right = hmac.compare_digest(hello, _hello(key, rank, size))
         return rank if is_right and rank in missing else None
 

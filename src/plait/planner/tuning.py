@@ -63,7 +63,7 @@ class Timings:
 
 def layout_of(topology: Topology, processor: str) -> dict[str, object]:
     """All that must be the same for measured times to hold."""
-    kind, speed, interfaces, virtual = topology.network
+    kind, speed, interfaces, virtual, encrypted = topology.network
     layout: dict[str, object] = {
         "ranks": topology.ranks,
         "hosts": list(topology.hosts),
@@ -78,7 +78,7 @@ def layout_of(topology: Topology, processor: str) -> dict[str, object]:
             "speed": rate,
             "interfaces": interfaces,
             "virtual": virtual,
-        }
+        } | ({"encrypted": True} if encrypted else {})
     return layout
 
 

@@ -15,13 +15,15 @@ class Network(NamedTuple):
 
     `kind` is the transport, "tcp" or "fabric". Every host has `interfaces` of them, each with at
     least `speed` bits a second: None if that is unknown, and infinity for loopback. A network is
-    `virtual` if all hosts are one machine, so that no packet meets a wire.
+    `virtual` if all hosts are one machine, so that no packet meets a wire. It is `encrypted`
+    under PLAIT_ENCRYPT, which rules out zero-copy sends.
     """
 
     kind: str = "tcp"
     speed: float | None = None
     interfaces: int = 1
     virtual: bool = False
+    encrypted: bool = False
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,26 @@ Descriptor connect_to(const Site& site) {
   return client;
 }
 
+// Returns once the connector has the connection, so that the listeners' thread decides nothing.
+Descriptor call(const Site& site, TcpConnector& connector) {
+  Descriptor caller = connect_to(site);
+  const Token token = site_token();
+  send(caller.get(), token.data(), token.size(), MSG_NOSIGNAL);
+  std::vector<pollfd> fds;
+  connector.watch(fds);
+  poll(fds.data(), fds.size(), -1);
+  connector.serve();
+  return caller;
+}
+
+Site make_relay(const Script& script) {
+  const Site relay = make_sites(script)[0];
+  check(!listen(relay.reservation, SOMAXCONN), "the relay can listen");
+  return relay;
+}
+
 Descriptor accept_at(const Site& site) {
-  Descriptor server(accept(site.listener, nullptr, nullptr));
+  Descriptor server(accept(site.reservation, nullptr, nullptr));
   if (server) never_linger(server);
   return server;
 }
@@ -48,7 +66,7 @@ void check_proof(const PeerSocket& socket, std::string_view said, std::string_vi
 }  // namespace
 
 void fuzz_hello(Input& input, World& world) {
-  static const Site relay = make_sites(world.script)[0];
+  static const Site relay = make_relay(world.script);
   const int initiator = input.below(2), other = 1 - initiator;
   const unsigned number = input.below(kControlSocket + 1);
   std::vector<Site> diverted = world.sites;
@@ -59,11 +77,15 @@ void fuzz_hello(Input& input, World& world) {
   TcpConnector &client = connections[0]->connector, &server = connections[1]->connector;
   client.connect(other, number);
   client.serve();
-  Side sides[] = {{accept_at(relay)}, {connect_to(world.sites[other])}};
+  Side sides[] = {{accept_at(relay)}, {call(world.sites[other], server)}};
+  Token token;
+  check(recv(sides[0].socket.get(), token.data(), token.size(), MSG_WAITALL) > 0 &&
+            token == site_token(),
+        "a caller begins with its peer's token");
 
   std::vector<Descriptor> strangers;
   for (int turn = 0; input && turn < 32; ++turn) {
-    const unsigned choice = input.below(12);
+    const unsigned choice = input.below(14);
     Side &to = sides[choice % 2], &from = sides[1 - choice % 2];
     from.said += drain(from.socket);
     std::string unheard = from.said.substr(std::min(to.told.size(), from.said.size()));
@@ -84,10 +106,19 @@ void fuzz_hello(Input& input, World& world) {
       case 4:
         to.socket.reset();
         break;
+      case 5: {
+        // For the listeners' thread. It is never the token, so no connector hears of it.
+        const std::string words =
+            std::string(kTokenPrefix.substr(0, input.below(16))).append("?").append(input.piece());
+        send(strangers.emplace_back(connect_to(world.sites[other])).get(), words.data(),
+             words.size(), MSG_NOSIGNAL);
+        break;
+      }
       default:
         // With too little for a hello, they stay until there is no room for them.
-        for (unsigned count = input.below(40); count-- && strangers.size() < 80; server.serve()) {
-          send(strangers.emplace_back(connect_to(world.sites[other])).get(), "?", 1, MSG_NOSIGNAL);
+        for (unsigned count = input.below(40); count-- && strangers.size() < 100; server.serve()) {
+          send(strangers.emplace_back(call(world.sites[other], server)).get(), "?", 1,
+               MSG_NOSIGNAL);
         }
     }
     client.serve();
@@ -97,9 +128,7 @@ void fuzz_hello(Input& input, World& world) {
   for (Side& side : sides) side.said += drain(side.socket);
   check_proof(server.socket_for(initiator, number), sides[0].said, sides[1].told);
   check_proof(client.socket_for(other, number), sides[1].said, sides[0].told);
-  for (const Site* site : {&relay, &std::as_const(world.sites[other])}) {
-    while (accept_at(*site)) {  // The next input must find the listeners empty.
-    }
+  while (accept_at(relay)) {  // The next input must find the relay empty.
   }
 }
 

@@ -224,7 +224,7 @@ def shake_hands(data):
     with ExitStack() as stack:
         for owner, name, stand_in in [
             (sockets, "accept_peers", accept_peers),
-            (sockets, "listen", lambda _: socket.socket()),
+            (tcp, "_listen", lambda *_: SimpleNamespace(port=1, destination=None)),
             (tcp, "_interfaces", lambda *_: [Interface("lo", "127.0.0.1", None)]),
             (handshake, "_peer_info", lambda *_: {}),
             (handshake, "_oversubscription_seen", 1.0),
@@ -324,7 +324,7 @@ def _short_frames(*bodies):
 TARGETS = {
     "authenticator": (authenticator, [_KNOCK + _short_frames(_CLAIM, _CLAIM)]),
     "caller": (caller, [LABEL + _short_frames(_GREETING, bytes(64))]),
-    "hello": (hello, [struct.pack("<II16s", 1, 3, b"")]),
+    "hello": (hello, [struct.pack("<24sII16s", LABEL, 1, 3, b"")]),
     "server's frames": (server, [sent_to(0, (encode(*message) for message in _TO_SERVER))]),
     "client's frames": (client, [sent_to(1, (encode(*message) for message in _TO_CLIENT))]),
     "server": (partial(framed, server), [lines(*_TO_SERVER), lines(_TO_SERVER[0])]),

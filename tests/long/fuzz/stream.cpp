@@ -119,7 +119,7 @@ class Conversation {
       while (parties_[0].data_socket(number).state() != PeerSocket::State::open) {
         for (Party& party : parties_) party.pool->connector.serve();
       }
-      for (Party& party : parties_) never_linger(party.data_socket(number).fd);
+      for (Party& party : parties_) never_linger(party.data_socket(number).stream.fd());
     }
   }
 
@@ -193,9 +193,9 @@ class Conversation {
   // Takes back what rank 0 has not read yet, and sends it again with a change.
   void tamper(Input& input) {
     const unsigned number = kDataSockets[input.below(2)];
-    const Descriptor& from = parties_[1].data_socket(number).fd;
+    const Descriptor& from = parties_[1].data_socket(number).stream.fd();
     parties_[1].advance();
-    std::string bytes = drain(parties_[0].data_socket(number).fd);
+    std::string bytes = drain(parties_[0].data_socket(number).stream.fd());
     alter(bytes, input);
     tampered_ = true;
     send(from.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);

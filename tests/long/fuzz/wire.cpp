@@ -45,6 +45,9 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
     std::vector<Site> sites = make_sites(script);
     return World{std::move(script), std::move(sites)};
   }();
+  // Or every input would start and end the listeners' thread.
+  static const std::shared_ptr<plait::Destination> kept[] = {listen_at(world.sites[0]),
+                                                             listen_at(world.sites[1])};
   Input input({data, size});
   parser(input, world);
   return 0;

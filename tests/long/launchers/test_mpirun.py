@@ -77,6 +77,14 @@ def test_the_example_on_two_hosts(mpi, cluster, programs, tmp_path):
 
 
 @debians
+def test_one_port_for_each_rank_with_encryption(mpi, cluster, programs, tmp_path):
+    places = [cluster.host(), cluster.host()]
+    ranks = ["env", "PLAIT_PORTS=20000-20001", "PLAIT_ENCRYPT=1", *RANK, "init", "init", "ports"]
+    said = programs.run(places[0], *mpi.command(4), *mpi.across(places, tmp_path), *ranks)
+    assert said.count("done 4/2 4/2") == 4
+
+
+@debians
 def test_two_jobs_on_one_host_stay_apart_and_inside(mpi, cluster, programs):
     host, steps = cluster.host(), ["init", "fork", "init", "inside"]
     jobs = [programs.start(host, *mpi.command(2), *RANK, *steps, JOB=name) for name in "ab"]

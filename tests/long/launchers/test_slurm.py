@@ -104,6 +104,14 @@ def test_other_ways_to_start_a_step(site, options):
 
 
 @pytest.mark.slow
+def test_two_jobs_share_the_allowed_ports_with_encryption(site):
+    settings = {"PLAIT_PORTS": "20000-20001", "PLAIT_ENCRYPT": "1"}
+    options, steps = "-n2 -w node01,node02", "init init ports"
+    jobs = [srun(site, options, steps, JOB=name, **settings) for name in "ab"]
+    assert [each.finish().count("done 2/1 2/1") for each in jobs] == [2, 2]
+
+
+@pytest.mark.slow
 @needs_mpi4py
 def test_mpi_can_start_after_plait(site):
     need("mpirun.mpich", "MPICH")

@@ -21,14 +21,27 @@ Site make_site(std::size_t bytes) {
   sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
   auto* generic = reinterpret_cast<sockaddr*>(&address);
   socklen_t length = sizeof address;
-  check(!bind(site.listener, generic, length) && !listen(site.listener, SOMAXCONN) &&
-            !getsockname(site.listener, generic, &length),
-        "a rank can listen on loopback");
+  const int on = 1;
+  check(!setsockopt(site.reservation, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) &&
+            !bind(site.reservation, generic, length) &&
+            !getsockname(site.reservation, generic, &length),
+        "a port can be reserved");
   site.port = ntohs(address.sin_port);
   return site;
 }
 
 }  // namespace
+
+Token site_token() {
+  Token token{};
+  std::ranges::copy(kTokenPrefix, token.begin());
+  return token;
+}
+
+std::shared_ptr<Destination> listen_at(const Site& site) {
+  return std::make_shared<Destination>(std::vector<std::string>{"127.0.0.1"},
+                                       std::vector{site.port}, SOMAXCONN);
+}
 
 std::vector<Site> make_sites(const Script& script) {
   std::vector<Site> sites(script.size());
@@ -42,23 +55,24 @@ std::unique_ptr<ConnectionPool> connect_sites(const Script& script, const std::v
   const std::size_t locals = std::ranges::count(script.hosts, script.hosts[rank]);
   for (int peer = 0, index = 0; peer < script.size(); ++peer) {
     const Site& site = sites[peer];
-    endpoints[peer].address = {{"127.0.0.1", site.port}};
+    endpoints[peer].address = {{"127.0.0.1", site.port, site_token()}};
     if (script.hosts[peer] != script.hosts[rank]) continue;
     endpoints[peer].segment =
         std::make_unique<Segment>(Descriptor(dup(site.memory)), Descriptor(dup(site.doorbell)),
                                   getpid(), site.uses_cma, index++, locals);
   }
-  std::vector<Descriptor> listeners;
-  listeners.emplace_back(dup(sites[rank].listener));
-  return std::make_unique<ConnectionPool>(rank, std::move(endpoints), kKey, std::move(listeners),
+  TcpSetup tcp{listen_at(sites[rank]), {}};
+  tcp.destination->expect(site_token());
+  if (sites[rank].encrypts) tcp.tls_key = TlsKey{3};
+  return std::make_unique<ConnectionPool>(rank, std::move(endpoints), kKey, std::move(tcp),
                                           nullptr);
 }
 
 std::shared_ptr<Pool> make_pool(std::unique_ptr<ConnectionPool> connections,
                                 const std::vector<int>& control_sockets,
                                 const std::string& status_socket) {
-  std::vector<Descriptor> sockets;
-  for (int fd : control_sockets) sockets.emplace_back(fd);
+  std::vector<Stream> sockets;
+  for (int fd : control_sockets) sockets.emplace_back(Descriptor(fd));
   return std::make_shared<Pool>(std::move(connections), std::move(sockets), status_socket);
 }
 

@@ -11,15 +11,22 @@ namespace plait::testing {
 
 inline constexpr Key kKey{1, 2};
 
+// Every rank's, since each has a port of its own.
+Token site_token();
+
 // What a rank brings to start-up. These are plain numbers, which connect_sites duplicates.
 struct Site {
   int memory, doorbell;
-  int listener, port;  // On loopback.
-  bool uses_cma = false;
+  int reservation,
+      port;  // On loopback. The socket keeps the port from others, and does not listen.
+  bool uses_cma = false, encrypts = false;
 };
 
 std::vector<Site> make_sites(const Script&);
 
+std::shared_ptr<Destination> listen_at(const Site&);
+
+// The rank listens from here on.
 std::unique_ptr<ConnectionPool> connect_sites(const Script&, const std::vector<Site>&, int rank);
 
 // It takes over the control sockets. Those that are negative open on first use.

@@ -54,11 +54,11 @@ def run(tmp_path_factory):
     def library(rank):
         return shutil.copy(BUILD / "librank.so", folder / f"rank{rank}.so")
 
-    def run(transport, scenario, weakened="nothing"):
+    def run(transport, scenario, weakened="nothing", **variables):
         libraries = map(library, range(len(HOSTS[transport])))
         return subprocess.run(
             [BUILD / "threads", script(transport), scenario, weakened, *libraries],
-            env=os.environ | {"TSAN_OPTIONS": OPTIONS},
+            env=os.environ | {"TSAN_OPTIONS": OPTIONS} | variables,
             capture_output=True,
             text=True,
             timeout=240,
@@ -71,6 +71,12 @@ def run(tmp_path_factory):
 @pytest.mark.parametrize("transport", HOSTS)
 def test_there_is_no_race(run, transport, scenario):
     result = run(transport, scenario)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("scenario", ["several_threads", "observed_several_groups"])
+def test_there_is_no_race_with_tls(run, scenario):
+    result = run("tcp", scenario, ENCRYPT="1")
     assert result.returncode == 0, result.stderr
 
 

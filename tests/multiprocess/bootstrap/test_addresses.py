@@ -1,8 +1,6 @@
 """Where rank 0 listens, and by which address ranks on other hosts find it."""
 
 import os
-import socket
-import sys
 import time
 
 import pytest
@@ -12,6 +10,7 @@ from plait.bootstrap.root_address import EVERYWHERE
 from testbed import hosts
 from tests.multiprocess.bootstrap.test_startup import FolderStore, failed_start
 from tests.support import job
+from tests.support.network import note_binds
 from tests.support.programs import RANK, add_docker0
 
 ipv6 = pytest.mark.skipif(not hosts.HAS_IPV6, reason="this machine has no IPv6")
@@ -19,18 +18,12 @@ ipv6 = pytest.mark.skipif(not hosts.HAS_IPV6, reason="this machine has no IPv6")
 
 def listening(rank, folder=None):
     """The addresses that start-up listens on."""
-    bound = set()
-
-    def note(event, arguments):
-        if event == "socket.bind" and arguments[0].family != socket.AF_UNIX:
-            bound.add(arguments[1][0])
-
-    sys.addaudithook(note)
+    bound = note_binds()
     if folder:
         del os.environ["MASTER_ADDR"]
     comm = plait.init(store=folder and FolderStore(folder))
     assert comm.all_reduce(1) == comm.size
-    return bound
+    return {host for host, _ in bound}
 
 
 def named_hosts(cluster, folder, *names):

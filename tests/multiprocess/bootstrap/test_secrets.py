@@ -2,9 +2,7 @@
 
 import json
 import os
-import socket
 import stat
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -20,6 +18,7 @@ from plait.bootstrap.rendezvous import direct, through_store
 from plait.runtime import object_macs
 from tests.multiprocess.bootstrap.test_startup import CheckedStore, FolderStore
 from tests.support import job, startup_clock
+from tests.support.network import note_binds
 from tests.support.patching import patch
 from tests.support.shell import wait_until
 
@@ -145,8 +144,7 @@ def test_containers_need_no_secret(cluster, store, homes, tmp_path, shared):
 
 def after_a_stranger(process, store, gone, user):
     """Process 2 claims rank 1 before the real one comes."""
-    ports = []
-    sys.addaudithook(lambda event, args: event == "socket.bind" and ports.append(args[1]))
+    bound = note_binds()
     os.environ.update(WORLD_SIZE="2", RANK=str(min(process, 1)))
     if process == 1:
         wait_until(gone.is_set)
@@ -158,7 +156,7 @@ def after_a_stranger(process, store, gone, user):
         os.seteuid(user)
     found = joined(process, store)
     gone.set()
-    return found, [each[0] for each in ports if isinstance(each, tuple)]
+    return found, [host for host, _ in bound]
 
 
 @pytest.mark.parametrize("local", ["", "2"])
@@ -249,20 +247,19 @@ def test_an_altered_root_info_admits_nobody(cluster, tmp_path):
 
 
 def late_on_one_host(rank, store, overdue):
-    bound = []
-    sys.addaudithook(lambda event, args: event == "socket.bind" and bound.append(args[0].family))
+    bound = note_binds()
     if rank == 0:
         patch(deadline, "warning_delay", lambda _: 0.2)
         patch(deadline, "warn_of_wait", lambda _: overdue.set())
     if rank == 1:
         wait_until(overdue.is_set)
     with plait.init(store=store):
-        return set(bound)
+        return bound
 
 
 def test_an_overdue_start_up_on_one_host_opens_no_port(tmp_path):
     seen = job.run(3, late_on_one_host, FolderStore(tmp_path), job.event(), init=False)
-    assert seen == [{socket.AF_UNIX}] * 3
+    assert seen == [[]] * 3
 
 
 def of_two_jobs(process, store, gone):

@@ -23,6 +23,7 @@ from plait.runtime import startup
 from tests.multiprocess import libfabric
 from tests.multiprocess.bootstrap.test_startup import CheckedStore, FolderStore
 from tests.support import job, startup_clock
+from tests.support.network import note_binds
 from tests.support.patching import patch
 from tests.support.shell import wait_until
 
@@ -286,11 +287,10 @@ def test_a_store_and_a_directory_are_enough_to_meet(cluster, store, tmp_path):
 
 
 def addresses_bound(rank, store):
-    bound = []
-    sys.addaudithook(lambda event, args: event == "socket.bind" and bound.append(args[1]))
+    bound = note_binds()
     with plait.init(store=store):
         pass
-    return [each for each in bound if isinstance(each, tuple)], threading.active_count()
+    return bound, threading.active_count()
 
 
 def test_a_store_on_one_host_opens_no_port_and_leaves_no_thread(tmp_path):

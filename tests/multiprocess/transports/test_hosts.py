@@ -4,7 +4,6 @@ import ipaddress
 import os
 import signal
 import socket
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +17,7 @@ from testbed import hosts
 from tests.multiprocess.calls.test_random_collectives import every_algorithm
 from tests.multiprocess.cases import check_call
 from tests.support import job
+from tests.support.network import note_binds
 
 MIB = 1 << 20
 
@@ -125,11 +125,10 @@ def listening():
 def addresses_bound(rank):
     """The table shows what is still open, and the hook what start-up has closed again."""
     hosts.go_on_in_a_child()  # LOCAL_WORLD_SIZE counts only from a parent on the same network.
-    bound = []
-    sys.addaudithook(lambda event, args: event == "socket.bind" and bound.append(args[1]))
+    bound = note_binds()
     comm = plait.init()
     assert comm.split(0).all_reduce(1) == comm.all_reduce(1) == comm.size
-    found = {*listening(), *(address[0] for address in bound if isinstance(address, tuple))}
+    found = {*listening(), *(host for host, _ in bound)}
     comm.barrier()
     return found
 

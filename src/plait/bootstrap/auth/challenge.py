@@ -8,6 +8,9 @@
 The caller proves itself first, so a stranger gets nothing to test guesses of a token against.
 The keys of the connection follow from the accepted proof's key and from all that was said, so
 whoever relays the connection can alter nothing.
+
+A rank with PLAIT_ENCRYPT adds its stance on TLS to what it says. If both have, they go on to TLS's
+handshake, with the connection's key. None of the above can be encrypted, since it finds that key.
 """
 
 import hmac
@@ -20,15 +23,16 @@ from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from plait.bootstrap import schema
+from plait import _native
+from plait.bootstrap import schema, tls
 from plait.bootstrap.acceptor import Handshake
 from plait.bootstrap.auth.credentials import METHODS, Credentials, is_same_user
 from plait.bootstrap.launchers.environment import Identity
 from plait.bootstrap.macs import MAC_BYTES, mac
 from plait.bootstrap.sockets import no_delay, receive_exactly
+from plait.bootstrap.tokens import NO_RECEIVER, TOKEN_BYTES, token_of
 from plait.errors import PlaitError
 
-_LABEL_BYTES = 24
 _NONCE_BYTES = 16
 _LENGTH = struct.Struct("<H")
 _LONGEST_FRAME = 1024
@@ -44,6 +48,7 @@ class Member(NamedTuple):
     credentials: Credentials
     job: Identity
     is_confined: bool = False  # Its launcher has put all ranks on this network namespace.
+    stance: str = tls.OFF
 
 
 class Hello(NamedTuple):
@@ -52,17 +57,20 @@ class Hello(NamedTuple):
     transcript: bytes
     socket_name: str
     job: Identity
+    stance: str
 
 
 class Admitted(NamedTuple):
     rank: int
     size: int
     key: bytes  # The connection's.
+    stance: str
+    session: _native.Tls | None
 
 
 def label_of(name: str) -> bytes:
-    """It tells apart start-ups that come to one port, and is no secret."""
-    return (b"plait 2 " + mac(b"", b"label", os.fsencode(name)))[:_LABEL_BYTES]
+    """The token that tells apart start-ups that come to one port."""
+    return token_of(os.fsencode(name))
 
 
 class Authenticator:
@@ -79,10 +87,11 @@ class Authenticator:
 
     def handshake(self, connection: socket.socket) -> Handshake[Admitted]:
         member = self.member
-        if (label := (yield _LABEL_BYTES)) not in self._labels:
+        if (label := (yield TOKEN_BYTES)) not in self._labels:
             return None
         theirs = yield _NONCE_BYTES
-        hello = json.dumps([os.urandom(_NONCE_BYTES).hex(), self._socket_name, member.job])
+        nonce = os.urandom(_NONCE_BYTES).hex()
+        hello = json.dumps(_with_stance([nonce, self._socket_name, member.job], member))
         no_delay(connection).sendall(label + _frame(hello.encode()))
         transcript, same_user = label + theirs + hello.encode(), is_same_user(connection)
         for _ in METHODS:
@@ -91,8 +100,10 @@ class Authenticator:
                 self.redirected += not length
                 return None
             match _parse((yield length)):
-                case [rank, size, str(method), str(text)] if _is_number(rank) and _is_number(size):
-                    statement = _statement(transcript, rank, size)
+                case [rank, size, str(method), str(text), *rest] if (
+                    _is_number(rank) and _is_number(size) and _is_stance(rest)
+                ):
+                    statement = _statement(transcript, rank, size, stance := "".join(rest))
                 case _:
                     return None
             if (key := member.credentials.verify(statement, method, text, same_user)) is not None:
@@ -101,7 +112,10 @@ class Authenticator:
                 key = mac(key, b"connection", statement)
                 masked = _mask(key, self.secret)
                 connection.sendall(_frame(masked + mac(key, b"rank 0", masked)))
-                return Admitted(rank, size, key)
+                session = tls.for_rendezvous(connection, key, member.stance, stance, is_server=True)
+                while session and not tls.advance(session, connection):
+                    yield 0
+                return Admitted(rank, size, key, stance, session)
             # A confined job has no member but its own user's, so nobody else can make it fail.
             if size == member.size and (same_user or not member.is_confined):
                 self.note_refusal(rank)
@@ -117,12 +131,14 @@ def request_hello(connection: socket.socket, label: bytes, wait: Callable[[], ob
     """Up to here a caller may give up and try elsewhere. EOFError means that this is no rank 0."""
     nonce = os.urandom(_NONCE_BYTES)
     no_delay(connection).sendall(label + nonce)
-    if receive_exactly(connection, len(label), wait) == label:
+    if (answer := receive_exactly(connection, len(label), wait)) == NO_RECEIVER:
+        raise ConnectionRefusedError("the process that listens there is not in this start-up")
+    if answer == label:
         match _parse(hello := _receive_frame(connection, wait)):
-            case [str(), name, dict(job)] if schema.is_name(name) and all(
-                map(schema.is_text, job.values())
+            case [str(), name, dict(job), *rest] if (
+                schema.is_name(name) and all(map(schema.is_text, job.values())) and _is_stance(rest)
             ):
-                return Hello(label + nonce + hello, name, job)
+                return Hello(label + nonce + hello, name, job, "".join(rest))
     raise EOFError
 
 
@@ -137,9 +153,9 @@ def enter(
 ) -> tuple[bytes, bytes]:
     """The connection's key, and the job's secret."""
     peer = connection.getpeername()
-    statement = _statement(hello.transcript, member.rank, member.size)
+    statement = _statement(hello.transcript, member.rank, member.size, member.stance)
     for proof in member.credentials.prove(statement, is_same_user(connection)):
-        claim = [member.rank, member.size, proof.method, proof.text]
+        claim = _with_stance([member.rank, member.size, proof.method, proof.text], member)
         connection.sendall(_frame(json.dumps(claim).encode()))
         if not (answer := _receive_frame(connection, wait)):
             continue
@@ -155,8 +171,18 @@ def enter(
     raise member.credentials.refusal([member.rank])
 
 
-def _statement(transcript: bytes, rank: int, size: int) -> bytes:
-    return struct.pack("<II", rank, size) + transcript
+def _with_stance(message: list[object], member: Member) -> list[object]:
+    return [*message, member.stance] if member.stance else message
+
+
+def _is_stance(rest: list[object]) -> bool:
+    """For what follows the other fields of a message."""
+    return len(rest) < 2 and all(map(schema.matches("[ -~]+"), rest))
+
+
+def _statement(transcript: bytes, rank: int, size: int, stance: str) -> bytes:
+    """The transcript ends with whole JSON, so no byte can pass between it and the stance."""
+    return struct.pack("<II", rank, size) + transcript + (stance and f" tls {stance}").encode()
 
 
 def _mask(key: bytes, secret: bytes) -> bytes:

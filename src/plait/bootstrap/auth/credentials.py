@@ -7,7 +7,7 @@ Each method ends with a key that both ranks have and no stranger has.
     launcher   A secret that the launcher has given to all ranks.
     munge      A random key, which MUNGE carries between processes of one user.
     file       The key in the user's configuration folder.
-    trust      PLAIT_TRUST_NETWORK, on both ranks. The key is empty.
+    trust      PLAIT_TRUST_NETWORK, on both ranks. The key is empty, so it cannot serve TLS.
     none       Never accepted. It tells rank 0 of a rank that has nothing to show.
 """
 
@@ -28,6 +28,11 @@ from plait.settings import Settings
 
 METHODS = ("token", "user", "launcher", "munge", "file", "trust", "none")
 
+_TRUST = (
+    "On a network with no strangers, PLAIT_TRUST_NETWORK=1 on every rank does without a secret."
+)
+_NO_TRUST = "PLAIT_ENCRYPT=1 takes its keys from the secret, so PLAIT_TRUST_NETWORK does not count."
+
 
 class Proof(NamedTuple):
     method: str
@@ -39,7 +44,8 @@ class Credentials:
     def __init__(self, settings: Settings, launchers_secret: str = "") -> None:
         self._token = os.fsencode(settings.token)
         self._launchers = os.fsencode(launchers_secret)
-        self._trusts = settings.trust_network
+        self._trusts = settings.trust_network and not settings.encrypt
+        self._encrypts = settings.encrypt
         self._file_trouble = ""
 
     def prove(self, statement: bytes, same_user: bool = False) -> Iterator[Proof]:
@@ -79,8 +85,8 @@ class Credentials:
             unusable = f"That file is unusable here: {self._file_trouble}. "
             here = (
                 f"Or give every host the same {keyfile.path()}, with mode 600. "
-                f"{unusable if self._file_trouble else ''}On a network with no strangers, "
-                "PLAIT_TRUST_NETWORK=1 on every rank does without a secret."
+                f"{unusable if self._file_trouble else ''}"
+                f"{_NO_TRUST if self._encrypts else _TRUST}"
             )
         return MismatchError(
             f"rank 0 has no secret in common with {name_ranks(ranks)}. "

@@ -3,7 +3,7 @@
 import atexit
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from plait.bootstrap.launchers import environment, pmi, pmix
 from plait.bootstrap.launchers.environment import OPEN_MPI
 from plait.bootstrap.macs import mac
 from plait.bootstrap.root_address import EVERYWHERE, RootAddress
+from plait.bootstrap.shared_listener import SharedListener
 from plait.errors import PlaitError, StallError
 from plait.settings import Settings
 
@@ -45,8 +46,7 @@ def through_pmix(
     key = environment.launchers_secret()
     if not key or not OPEN_MPI.is_on_one_host(size):
         raise ValueError(f"{size} ranks need a place to meet, and libpmix is missing. {_REMEDY}")
-    where = RootAddress([LOOPBACK], root_address.ports_for(key), "this host's loopback", name=key)
-    return where, key
+    return root_address.for_job(key, [LOOPBACK], "this host's loopback", settings.ports), key
 
 
 def _once(
@@ -75,17 +75,25 @@ def _network() -> str:
 
 
 def _publish(share: _Share, size: int, settings: Settings, deadline: Deadline) -> _RootInfo:
-    holder = root_address.reserve()  # Every later start-up of this process has the same port.
-    atexit.register(holder.close)
-    port, secret, network = holder.getsockname()[1], os.urandom(32).hex(), _network()
+    port, secret, network = _keep_port(settings), os.urandom(32).hex(), _network()
     text = ",".join([network, secret, str(port), *addresses.offer(settings.interface)])
     with share(text, deadline) as read:
         # A late rank may be anywhere, unless the launcher says otherwise.
         same_network = (network, "") if OPEN_MPI.is_on_one_host(size) else (network,)
         inside = all(read(peer) in same_network for peer in range(1, size))
+    hosts = [LOOPBACK if inside else EVERYWHERE]
     return _RootInfo(
-        RootAddress([LOOPBACK if inside else EVERYWHERE], [port], f"port {port}"), secret
+        RootAddress(hosts, [port], f"port {port}", is_shared=bool(settings.ports)), secret
     )
+
+
+def _keep_port(settings: Settings) -> int:
+    """Until exit, since every later start-up of this process has the same port."""
+    kept = ExitStack()
+    atexit.register(kept.close)
+    if settings.ports:
+        return kept.enter_context(SharedListener([LOOPBACK], settings.ports, 0)).port
+    return int(kept.enter_context(root_address.reserve()).getsockname()[1])
 
 
 def _hear(share: _Share, deadline: Deadline) -> _RootInfo:

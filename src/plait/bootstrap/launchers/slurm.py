@@ -4,6 +4,7 @@ import math
 import os
 import re
 import socket
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import product
 
@@ -18,12 +19,11 @@ _MAX_NODES = 1 << 18  # More than any cluster has.
 _STEP = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID")
 
 
-def find_root(rank: int, size: int, deadline: Deadline) -> RootAddress:
+def find_root(rank: int, size: int, allowed: Sequence[int], deadline: Deadline) -> RootAddress:
     step = " ".join(os.environ.get(variable, "") for variable in _STEP)
     nodes = expand(os.environ["SLURM_STEP_NODELIST"])
     if os.environ.get("SLURM_DISTRIBUTION") != "arbitrary":  # Any other puts rank 0 first.
         nodes = nodes[:1]
-    ports = root_address.ports_for(step)
     if SRUN.is_on_one_host(size) and ancestors.shares_launchers_network(SRUN.local_size):
         hosts = [LOOPBACK]
     elif not rank:
@@ -31,8 +31,7 @@ def find_root(rank: int, size: int, deadline: Deadline) -> RootAddress:
     else:
         hosts = [LOOPBACK] * (os.environ.get("SLURMD_NODENAME") in nodes)
         hosts += (_reachable_as(node, deadline) for node in nodes)
-    description = f"port {' or '.join(map(str, ports))} of {' or '.join(nodes)}"
-    return RootAddress(hosts, ports, description, name=step)
+    return root_address.for_job(step, hosts, " or ".join(nodes), allowed)
 
 
 def expand(nodes: str) -> list[str]:

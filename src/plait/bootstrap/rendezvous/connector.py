@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 
-from plait.bootstrap import addresses, sockets
+from plait.bootstrap import addresses, sockets, tls
 from plait.bootstrap.auth import challenge
 from plait.bootstrap.auth.challenge import Hello, Member
 from plait.bootstrap.deadline import Deadline
@@ -134,13 +134,19 @@ class Connector:
                 self._give_up_at = float("inf")  # From here on rank 0 may count this rank as come.
                 more = partial(self._wait, connection, select.POLLIN)
                 key, secret = challenge.enter(connection, self._member, hello, more)
+                stances = self._member.stance, hello.stance
+                session = tls.for_rendezvous(connection, key, *stances, is_server=False)
+                while session and not tls.advance(session, connection):
+                    more()
             except (OSError, EOFError) as error:
                 return _unless_fatal(error)
+            if conflict := tls.conflict({0: hello.stance, self._member.rank: self._member.stance}):
+                raise conflict
             stack.enter_context(attempt.pop_all())
         if not isinstance(address, str):
             self.host = address[0]
         place, silence = (self._member.rank, self._member.size), self._settings.heartbeat_timeout
-        client = RendezvousClient(*place, connection, key, self._deadline, silence)
+        client = RendezvousClient(*place, connection, key, self._deadline, silence, session)
         client.secret = secret
         return client
 

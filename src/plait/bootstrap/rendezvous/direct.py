@@ -2,14 +2,13 @@
 
 import errno
 import os
-import socket
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 from plait._util.text import counted
-from plait.bootstrap import addresses, schema
-from plait.bootstrap.acceptor import Acceptor
+from plait.bootstrap import addresses, root_address, schema, tls
+from plait.bootstrap.acceptor import Acceptor, Listener
 from plait.bootstrap.auth.challenge import Authenticator, Member, label_of
 from plait.bootstrap.deadline import TICK, Deadline
 from plait.bootstrap.exit_stack import ForkSafeExitStack
@@ -44,7 +43,7 @@ def meet_at(
             )
             with ForkSafeExitStack() as listening:
                 listeners = listen_locally(name, settings, listening)
-                listeners.append(listening.enter_context(_listen(root, caller, deadline)))
+                listeners.append(listening.enter_context(_listen(root, member, caller, deadline)))
                 admit_all(server, listeners, Authenticator(member, [label], name), stack)
             ends = (framed.connection.getsockname() for framed in server.framed_connections)
             used = (addresses.plain(end[0]) for end in ends if isinstance(end, tuple))
@@ -58,15 +57,19 @@ def meet_at(
     return rendezvous
 
 
-def listen_locally(name: str, settings: Settings, listening: ExitStack) -> list[socket.socket]:
-    listeners = [local_peers.listen(f"\0plait-{name}", listening)]
+def listen_locally(name: str, settings: Settings, listening: ExitStack) -> list[Listener]:
+    listeners: list[Listener] = [local_peers.listen(f"\0plait-{name}", listening)]
     if settings.socket_dir:
         listeners.append(local_peers.listen_in(settings.socket_dir, f"plait-{name}", 0, listening))
     return listeners
 
 
-def _listen(root: RootAddress, caller: Connector, deadline: Deadline) -> socket.socket:
+def _listen(root: RootAddress, member: Member, caller: Connector, deadline: Deadline) -> Listener:
     """Another job's rank 0 holds a port only until its ranks have come, so it is waited for."""
+    if root.is_shared:
+        listener = root_address.listen_shared(root.hosts[0], root.ports, member.size)
+        listener.expect(label_of(root.name))
+        return listener
     was_other_job = True  # It may also have left between the bind and the question.
     while True:
         try:
@@ -89,7 +92,7 @@ def agree_on_host(rendezvous: StarRendezvous, own: str | None) -> str:
 
 def admit_all(
     server: RendezvousServer,
-    listeners: Sequence[socket.socket],
+    listeners: Sequence[Listener],
     authenticator: Authenticator,
     stack: ExitStack,
     look_out: Callable[[], None] = lambda: None,
@@ -102,8 +105,12 @@ def admit_all(
         end = time.monotonic() + TICK
         while server.missing and time.monotonic() < end:
             if admitted := acceptor.admit(TICK):
-                (rank, size, key), connection = admitted
-                server.add(rank, size, stack.enter_context(connection), key)
+                (rank, size, key, stance, session), connection = admitted
+                stack.enter_context(connection)
+                if conflict := tls.conflict({0: authenticator.member.stance, rank: stance}):
+                    server.refuse(rank, conflict)
+                else:
+                    server.add(rank, size, connection, key, session)
 
     with Acceptor(listeners, len(server.missing), authenticator.handshake) as acceptor:
         try:

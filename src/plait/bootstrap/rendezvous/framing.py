@@ -3,6 +3,7 @@
 A frame is a length, JSON, and a MAC over its direction, its number and the JSON's digest.
 """
 
+import errno
 import hashlib
 import hmac
 import json
@@ -16,6 +17,7 @@ from contextlib import suppress
 from itertools import count
 from typing import Any, NamedTuple
 
+from plait import _native
 from plait.bootstrap import schema, sockets
 from plait.bootstrap.macs import MAC_BYTES, mac
 from plait.errors import MismatchError, PeerLostError
@@ -42,13 +44,23 @@ def encode(kind: str, body: object = None) -> Frame:
 
 class FramedConnection:
     def __init__(
-        self, peer: int, connection: socket.socket, key: bytes, longest: int, silence: float
+        self,
+        peer: int,
+        connection: socket.socket,
+        key: bytes,
+        longest: int,
+        silence: float,
+        session: _native.Tls | None = None,
     ) -> None:
-        """The peer is lost if its host answers nothing for `silence` seconds."""
+        """The peer is lost if its host answers nothing for `silence` seconds.
+
+        With a `session`, whose handshake is over, all frames go through TLS.
+        """
         self.peer = peer
         self.connection = connection
         self.loss: PeerLostError | None = None
         self._key = key
+        self._session = session
         self._sent, self._heard = count(), count()
         self._longest = longest
         self._received = bytearray()
@@ -60,7 +72,12 @@ class FramedConnection:
 
     @property
     def is_flushed(self) -> bool:
-        return not self._unsent
+        return not (self._unsent or (self._session and self._session.has_unsent()))
+
+    @property
+    def has_buffered(self) -> bool:
+        """Whether TLS holds bytes, which no poll of the socket would show."""
+        return bool(self._session and self._session.has_buffered())
 
     def send(self, frame: Frame) -> None:
         code = self._mac(not self.peer, next(self._sent), frame.digest)
@@ -71,9 +88,11 @@ class FramedConnection:
     def flush(self) -> None:
         try:
             while self._unsent:
-                sent = self.connection.send(self._unsent[0], socket.MSG_NOSIGNAL)
+                sent = self._write(self._unsent[0])
                 if rest := self._unsent.popleft()[sent:]:
                     self._unsent.appendleft(rest)
+            if self._session:
+                self._session.flush(self.connection.fileno())
         except BlockingIOError:
             pass
         except OSError as error:  # The end is found by reading, after what the peer said last.
@@ -84,16 +103,28 @@ class FramedConnection:
         """The next whole message, or None if there is none yet or `loss` has been set."""
         while (message := self._take()) is None and not self.loss:
             try:
-                more = self.connection.recv(_READ_BYTES)
+                more = self._read()
             except BlockingIOError:
                 break
             except OSError as error:
+                if error.errno == errno.EBADMSG:
+                    raise _altered(self.peer) from None
                 more = b""
                 self._timed_out |= not isinstance(error, ConnectionError)
             self._received += more
             if not more:
                 self.loss = _silent(self.peer) if self._timed_out else sockets.lost(self.peer)
         return message
+
+    def _write(self, data: memoryview) -> int:
+        if self._session:
+            return self._session.send(self.connection.fileno(), data)
+        return self.connection.send(data, socket.MSG_NOSIGNAL)
+
+    def _read(self) -> bytes:
+        if self._session:
+            return self._session.recv(self.connection.fileno(), _READ_BYTES)
+        return self.connection.recv(_READ_BYTES)
 
     def _take(self) -> Any:
         if len(self._received) < _LENGTH.size:
@@ -106,10 +137,7 @@ class FramedConnection:
         text, code = self._received[_LENGTH.size : end], self._received[end : end + MAC_BYTES]
         right = self._mac(bool(self.peer), next(self._heard), hashlib.sha256(text).digest())
         if not hmac.compare_digest(code, right):
-            raise MismatchError(
-                f"a message from rank {self.peer} was altered on its way during start-up",
-                [self.peer],
-            )
+            raise _altered(self.peer)
         with suppress(ValueError, RecursionError):
             if isinstance(message := json.loads(text), list):
                 del self._received[: end + MAC_BYTES]
@@ -128,7 +156,9 @@ def with_news(
     for framed in framed_connections:
         by_descriptor[descriptor := framed.connection.fileno()] = framed
         poller.register(descriptor, select.POLLIN | select.POLLOUT * (not framed.is_flushed))
-    return [by_descriptor[descriptor] for descriptor, _ in poller.poll(1000 * seconds)]
+    ready = {descriptor for descriptor, framed in by_descriptor.items() if framed.has_buffered}
+    ready.update(descriptor for descriptor, _ in poller.poll(0 if ready else 1000 * seconds))
+    return [framed for descriptor, framed in by_descriptor.items() if descriptor in ready]
 
 
 def _probe_when_idle(connection: socket.socket, silence: float) -> None:
@@ -139,6 +169,12 @@ def _probe_when_idle(connection: socket.socket, silence: float) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit)
+
+
+def _altered(peer: int) -> MismatchError:
+    return MismatchError(
+        f"a message from rank {peer} was altered on its way during start-up", [peer]
+    )
 
 
 def _silent(peer: int) -> PeerLostError:

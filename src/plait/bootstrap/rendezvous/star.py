@@ -16,6 +16,7 @@ from contextlib import contextmanager
 from socket import socket
 from typing import Any
 
+from plait import _native
 from plait.bootstrap import schema
 from plait.bootstrap.deadline import TICK, Deadline
 from plait.bootstrap.rendezvous import verdicts
@@ -75,9 +76,16 @@ class RendezvousServer(StarRendezvous):
         self._called: dict[int, float] = {}  # When, for those that have not answered the roll.
         deadline.check, deadline.find_absent = self._check, self._find_absent
 
-    def add(self, rank: int, size: int, connection: socket, key: bytes) -> None:
+    def add(
+        self,
+        rank: int,
+        size: int,
+        connection: socket,
+        key: bytes,
+        session: _native.Tls | None = None,
+    ) -> None:
         self.framed_connections.append(
-            framed := FramedConnection(rank, connection, key, LONGEST_VALUE, self._silence)
+            framed := FramedConnection(rank, connection, key, LONGEST_VALUE, self._silence, session)
         )
         if self.verdict:
             framed.send(encode("verdict", verdicts.spell(self.verdict)))
@@ -86,6 +94,11 @@ class RendezvousServer(StarRendezvous):
             self.settle(MismatchError(problem, [rank]))
         elif rank not in self.missing:
             self.settle(MismatchError(f"two processes claim to be rank {rank}", [rank]))
+        self.missing.discard(rank)
+
+    def refuse(self, rank: int, error: MismatchError) -> None:
+        """For a member to which no frame may be sent. It knows the reason already."""
+        self.settle(error)
         self.missing.discard(rank)
 
     def exchange(self, value: object) -> list[Any]:
@@ -186,9 +199,10 @@ class RendezvousClient(StarRendezvous):
         key: bytes,
         deadline: Deadline,
         silence: float,
+        session: _native.Tls | None = None,
     ) -> None:
         super().__init__(rank, size, deadline, silence)
-        self._framed = FramedConnection(0, connection, key, LONGEST_VALUE * size, silence)
+        self._framed = FramedConnection(0, connection, key, LONGEST_VALUE * size, silence, session)
         self._answer: list[Any] = []
         self._absent: list[int] = []
         self._asked: float | None = None  # When, until rank 0 has answered.

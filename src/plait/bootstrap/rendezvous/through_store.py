@@ -25,6 +25,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from plait.bootstrap import addresses, root_address, schema, sockets
+from plait.bootstrap.acceptor import Listener
 from plait.bootstrap.addresses import LOOPBACK
 from plait.bootstrap.auth.challenge import Authenticator, Member, label_of
 from plait.bootstrap.auth.credentials import METHODS
@@ -36,6 +37,7 @@ from plait.bootstrap.rendezvous.connector import Connector, OtherJobError, unix_
 from plait.bootstrap.rendezvous.star import RendezvousClient, RendezvousServer, StarRendezvous
 from plait.bootstrap.rendezvous.store import Store, StoreTask
 from plait.bootstrap.rendezvous.verdicts import Verdict
+from plait.bootstrap.root_address import EVERYWHERE
 from plait.errors import MismatchError, PeerLostError, PlaitError, StallError
 from plait.settings import Settings
 from plait.topology import interfaces
@@ -112,7 +114,7 @@ class _StoreServer:
         self._root_info = _RootInfo(os.urandom(16).hex(), _network(), is_confined)
         self._labels = {self._root_info.label()}
         self._authenticator = Authenticator(member, self._labels, self._root_info.name)
-        self._listeners: list[socket.socket] = []
+        self._listeners: list[Listener] = []
         self._listening = ForkSafeExitStack()
         self._answered: set[str] = set()
         self._tasks: list[StoreTask[None]] = []
@@ -216,12 +218,23 @@ class _StoreServer:
         offered = addresses.offer(self._settings.interface or towards)
         with self._lock:
             if not (self._has_closed or self._root_info.port):
-                listener = self._listening.enter_context(root_address.reserve())
-                listener.listen(socket.SOMAXCONN)
-                opened = self._root_info._replace(port=listener.getsockname()[1], offered=offered)
+                listener, opened = self._listen(self._root_info._replace(offered=offered))
                 self._labels.add(opened.label())
                 self._listeners.append(listener)
                 self._root_info = opened
+
+    def _listen(self, root_info: _RootInfo) -> tuple[Listener, _RootInfo]:
+        """Also returns `root_info` with the port."""
+        if not self._settings.ports:
+            own = self._listening.enter_context(root_address.reserve())
+            own.listen(socket.SOMAXCONN)
+            return own, root_info._replace(port=own.getsockname()[1])
+        shared = self._listening.enter_context(
+            root_address.listen_shared(EVERYWHERE, self._settings.ports, self._server.size)
+        )
+        root_info = root_info._replace(port=shared.port)
+        shared.expect(root_info.label())
+        return shared, root_info
 
     def _tidy(self, task: StoreTask[None]) -> None:
         """No rank writes its next join request until rank 0 has let it finish this start-up."""

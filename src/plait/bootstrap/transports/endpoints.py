@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
+from plait import _native
 from plait.bootstrap.deadline import Deadline
 from plait.bootstrap.exchange import Rendezvous
 from plait.bootstrap.macs import mac
@@ -15,11 +16,13 @@ class PeerEndpoint:
     """How the engine reaches one rank. The numbers are descriptors, which it duplicates."""
 
     control_socket: int | None = None
+    control_tls: _native.Tls | None = None  # The control socket's. The engine takes it over.
     memory: int | None = None
     doorbell: int | None = None
     pid: int = 0
     uses_cma: bool = False  # That rank reads long loans from this one's private memory.
     ports: list[tuple[str, int]] = field(default_factory=list)
+    token: bytes = b""  # What a caller must send first at those ports.
     # "pull", or a name in `topology.transports`. `passed_over` says why not each faster one.
     transport: str = "shm"
     passed_over: dict[str, str] = field(default_factory=dict)

@@ -77,6 +77,8 @@ def why_not_try(startup: Startup, topology: Topology) -> str | None:
     """All ranks agree on this, and none has to load libfabric for it."""
     if forced := startup.settings.transport:
         return None if forced == "fabric" else f"PLAIT_TRANSPORT is {forced}"
+    if startup.settings.encrypt:
+        return "PLAIT_ENCRYPT is 1, and only TCP can be encrypted"
     reasons = [peer_info["no_rdma"] for peer_info in startup.peer_infos]
     if len({host for host, why in zip(topology.hosts, reasons, strict=True) if not why}) < 2:
         return next(iter(_with_ranks(reasons).values()))

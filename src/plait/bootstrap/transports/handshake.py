@@ -26,7 +26,7 @@ from plait.topology import Network, Topology, discovery
 from plait.topology.transports import NETWORK_TRANSPORTS
 
 # Raised by any change to what ranks send each other or lay out in shared memory.
-_WIRE_VERSION = 6
+_WIRE_VERSION = 7
 
 _has_agreed = schema.record(
     {"agreed": lambda value: isinstance(value, dict) and all(map(schema.is_text, value.values()))}
@@ -60,7 +60,7 @@ class Connections(NamedTuple):
     host: str = "localhost"  # The rendezvous's.
     secret: bytes = b""  # The job's.
     key: bytes = b""  # This pool's, for data sockets.
-    listeners: tuple[int, ...] = ()
+    tcp_setup: tcp.TcpSetup | None = None
     fabric: _native.Fabric | None = None
     table: Mapping[str, Any] = {}  # See `tuning.offer`.
     processes: tuple[str, ...] = ("",)  # Each is the same in all pools of a process.
@@ -127,9 +127,9 @@ def _shake_hands(startup: Startup, pools: Offers) -> Connections | Shared:
         )
         endpoints[peer].passed_over = {"shm": why}
     if inter_node:
-        listeners, between = tcp.connect_inter_node(startup, inter_node, all(on_first_network))
+        tcp_setup, between = tcp.connect_inter_node(startup, inter_node, all(on_first_network))
     else:
-        listeners, between = [], Network()
+        tcp_setup, between = None, Network()
 
     nodes = tuple(peer_info["node"] for peer_info in peer_infos)
     caches = [peer_info["cache"] for peer_info in peer_infos if peer_info["cache"]]
@@ -160,7 +160,7 @@ def _shake_hands(startup: Startup, pools: Offers) -> Connections | Shared:
         startup.rendezvous.host,
         startup.rendezvous.secret,
         startup.key("lines", 0),
-        tuple(listeners),
+        tcp_setup,
         own_fabric,
         peer_infos[0]["table"],
         tuple(peer_info["process"] for peer_info in peer_infos),

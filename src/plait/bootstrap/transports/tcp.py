@@ -4,17 +4,32 @@ import math
 import socket
 from collections.abc import Collection
 from functools import partial
+from typing import NamedTuple
 
-from plait.bootstrap import acceptor, addresses, schema, sockets
+from plait import _native
+from plait.bootstrap import acceptor, addresses, schema, sockets, tls
+from plait.bootstrap.macs import mac
+from plait.bootstrap.shared_listener import SharedListener
+from plait.bootstrap.tokens import token_of
 from plait.bootstrap.transports.endpoints import Startup
+from plait.compiler.plan import CHANNEL_LIMIT
 from plait.errors import PeerLostError, PlaitError
 from plait.topology import Network, interfaces
 from plait.topology.interfaces import Interface
 
-EXCHANGES = 2  # That a start-up makes here.
-
 # A peer that is listening answers at once. Without a route, the kernel would try for minutes.
 _CONNECT_SECONDS = 20.0
+
+
+# The most sockets that one peer opens: for channels, for p2p messages, and for control.
+_SOCKETS_OF_A_PEER = CHANNEL_LIMIT + 3
+
+
+class TcpSetup(NamedTuple):
+    """What the engine needs to open further sockets. native/bindings/tcp.cpp reads it."""
+
+    destination: _native.Destination
+    tls_key: bytes | None
 
 
 def _is_listener(value: object) -> bool:
@@ -35,27 +50,24 @@ _is_offer = schema.record(
 
 def connect_inter_node(
     startup: Startup, inter_node: Collection[int], one_network: bool
-) -> tuple[list[int], Network]:
+) -> tuple[TcpSetup, Network]:
     """Listen, tell all ranks where, and open the first control sockets.
 
-    Returns the listeners for data sockets, and what joins the hosts.
+    Returns what the engine needs for the other sockets, and what joins the hosts.
     """
     try:
         own = _interfaces(startup, one_network)
         # A quick peer may open a data socket while this rank still waits for control sockets.
-        control_listener, *data_listeners = (
-            startup.stack.enter_context(sockets.listen(each.address)) for each in (own[0], *own)
-        )
-    except (OSError, ValueError) as error:
+        data_listener = _listen(startup, own, "connector")
+        control_listener = _listen(startup, own[:1], "far")
+    except (OSError, ValueError, PlaitError) as error:
         startup.rendezvous.exchange({"error": str(error) or repr(error)})
         raise PlaitError(f"rank {startup.rank} cannot use the network: {error}") from None
-    for listener in data_listeners:
-        listener.setblocking(False)
     acceptor.allow_descriptors(16 * startup.size)  # A few data sockets to every peer.
     offers = startup.rendezvous.exchange(
         {
-            "links": control_listener.getsockname()[1],
-            "ports": [listener.getsockname()[:2] for listener in data_listeners],
+            "links": control_listener.port,
+            "ports": [(each.address, data_listener.port) for each in own],
             "speeds": [each.speed for each in own],
         }
     )
@@ -64,6 +76,7 @@ def connect_inter_node(
         if schema.is_error(offer):
             raise PeerLostError(f"rank {rank} cannot use the network: {offer['error']}", [rank])
         endpoint.ports = [(host, port) for host, port in offer["ports"]]
+        endpoint.token = token_of(startup.key("connector", rank))
 
     first = _first_control_peers(startup.rank, startup.size).intersection(inter_node)
     control_sockets, problem = {}, None
@@ -84,14 +97,37 @@ def connect_inter_node(
     )
     for peer, connection in control_sockets.items():
         startup.endpoints[peer].control_socket = connection.fileno()
+    if startup.settings.encrypt:
+        _encrypt(startup, control_sockets)
 
     speeds = [speed for offer in offers for speed in offer["speeds"] if speed]
     network = Network(
         speed=math.inf if one_network else min(speeds, default=None),
         interfaces=min(len(offer["ports"]) for offer in offers),
         virtual=len({peer_info["machine"] for peer_info in startup.peer_infos}) == 1,
+        encrypted=startup.settings.encrypt,
     )
-    return [listener.fileno() for listener in data_listeners], network
+    tls_key = mac(startup.key("connector tls", 0), b"tls") if network.encrypted else None
+    return TcpSetup(data_listener.destination, tls_key), network
+
+
+def _listen(startup: Startup, own: list[Interface], purpose: str) -> SharedListener:
+    hosts, backlog = [each.address for each in own], _SOCKETS_OF_A_PEER * startup.size
+    listener = SharedListener(hosts, startup.settings.ports, backlog)
+    startup.stack.enter_context(listener)
+    listener.expect(token_of(startup.key(purpose, startup.rank)))
+    return listener
+
+
+def _encrypt(startup: Startup, control_sockets: dict[int, socket.socket]) -> None:
+    """The higher rank of each pair has called the lower."""
+    ends = {}
+    for peer, connection in control_sockets.items():
+        low, high = sorted((startup.rank, peer))
+        session = tls.begin(startup.key(f"control of {high}", low), is_server=startup.rank == low)
+        startup.endpoints[peer].control_tls = session
+        ends[peer] = session, connection
+    tls.finish(ends, startup.deadline)
 
 
 def _interfaces(startup: Startup, one_network: bool) -> list[Interface]:
@@ -137,7 +173,8 @@ def _connect(startup: Startup, peer: int, port: int) -> socket.socket | str:
         ):
             return (
                 f"rank {rank} cannot reach rank {peer} at {address[0]}: {error}. "
-                "If that is the wrong interface, name another in PLAIT_INTERFACE"
+                "If that is the wrong interface, name another in PLAIT_INTERFACE. If a firewall is "
+                "in the way, name the ports that it allows in PLAIT_PORTS"
             )
         if address != (first, port):
             connection.close()

@@ -24,7 +24,8 @@ def to_toml(topology: Topology) -> str:
             lines.append(_pair(field.replace("_", "-"), value))
     if (network := topology.network) != usual.network:
         speed = network.speed and exact_bandwidth(network.speed / 8)
-        lines.append(_pair("network", network._asdict() | {"speed": speed}))
+        facts = network._asdict() | {"speed": speed, "encrypted": network.encrypted or None}
+        lines.append(_pair("network", facts))
     if topology.assumptions:
         lines += _list("assumptions", topology.assumptions)
     if topology.nics:

@@ -112,6 +112,8 @@ def _variants(topology: Topology, constraints: Constraints) -> list[tuple[Protoc
 def _closing_barrier(topology: Topology) -> Candidate | None:
     if len(topology.members) == 1 or topology.network.kind != "tcp" or topology.ranks > MAX_FLAT:
         return None
+    if topology.network.encrypted:  # The socket gets ciphertext, never the caller's pages.
+        return None
     wanted = Constraints(channels=1)
     barriers = _candidates(find_sources("all_reduce", topology, 0, wanted), topology, 0, wanted)
     return min(barriers, key=lambda barrier: barrier.time(0))

@@ -21,7 +21,7 @@ from typing import Any
 from plait import _native
 from plait.bootstrap.timeouts import warn_of_wait, warning_delay
 from plait.errors import PeerLostError, name_ranks
-from plait.runtime.faults.port_probe import PortProbe
+from plait.runtime.faults.port_probe import Port, PortProbe
 from plait.runtime.monitor.rank_status import state_of
 
 View = tuple[int, ...]
@@ -42,7 +42,7 @@ class MembershipAgreement:
     def __init__(
         self,
         comm: _native.Communicator,
-        ports: Mapping[int, tuple[str, int]],
+        ports: Mapping[int, Port],
         host: str,
         secret: bytes,
         timeout: float,

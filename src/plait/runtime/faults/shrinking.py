@@ -8,6 +8,7 @@ from plait.bootstrap.exit_stack import ForkSafeExitStack
 from plait.errors import PeerLostError, PlaitError
 from plait.runtime import pools
 from plait.runtime.faults.membership import MembershipAgreement, View, ViewChanged, turn_away
+from plait.runtime.faults.port_probe import Port
 from plait.runtime.state import Comm, Derive, close_at_once
 
 _SUFFIX = "/shrunk"
@@ -17,7 +18,11 @@ def shrink(parent: Comm, timeout: float, derive: Derive[Comm]) -> Comm:
     ControlPlane(parent).revoke()
     state, found = parent.internal, parent.internal.pool.connections
     made: dict[View, Comm] = {}
-    ports = {peer: each.ports[0] for peer, each in enumerate(state.endpoints) if each.ports}
+    ports = {
+        peer: Port(*each.ports[0], each.token)
+        for peer, each in enumerate(state.endpoints)
+        if each.ports
+    }
     rivals = state.retained_parents.rivals()
     agreement = MembershipAgreement(parent, ports, found.host, found.secret, timeout, rivals)
     with closing(agreement), ExitStack() as unless_kept:

@@ -154,11 +154,12 @@ def _pairs(peers: Peers, hosts: list[int]) -> list[str]:
 
 
 def _network(network: Mapping[str, Any]) -> str:
+    encrypted = ", encrypted" if network["encrypted"] else ""
     if network["loopback"]:
-        return "Network: loopback"
+        return f"Network: loopback{encrypted}"
     count, speed = network["interfaces"], _speed(network["speed"])
     virtual = ", all within one machine" if network["virtual"] else ""
-    return f"Network: {counted(count, 'interface')} a host, {speed}{virtual}"
+    return f"Network: {counted(count, 'interface')} a host, {speed}{virtual}{encrypted}"
 
 
 def _speed(bits: float | None) -> str:

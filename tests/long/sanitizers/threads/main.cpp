@@ -2,11 +2,13 @@
 //
 // Runs a scenario with a thread for each rank. ThreadSanitizer takes any lock that two ranks share
 // for an order between them, which would hide their races. So each rank loads a copy of the engine,
-// with a control thread and mutexes of its own, as a process would.
+// with a control thread and mutexes of its own, as a process would. With ENCRYPT in the
+// environment, TCP has TLS. OpenSSL is then shared, and its locks do order the ranks.
 
 #include <dlfcn.h>
 #include <sys/socket.h>
 
+#include <cstdlib>
 #include <thread>
 
 #include "tests/long/sanitizers/threads/memory.h"
@@ -39,6 +41,7 @@ int main(int count, char** arguments) {
   check(count == 4 + script.size(), "there is a library for each rank");
   std::vector<Site> sites = make_sites(script);
   for (int rank = 0; rank < script.size(); rank += 2) sites[rank].uses_cma = true;
+  for (Site& site : sites) site.encrypts = std::getenv("ENCRYPT");
   map_once(script, sites);
   weaken(arguments[3]);
   const std::vector<std::vector<int>> control_sockets = make_control_sockets(script);
@@ -49,10 +52,10 @@ int main(int count, char** arguments) {
     check(library, library ? "" : dlerror());
     entries.push_back(reinterpret_cast<decltype(&plait_rank)>(dlsym(library, "plait_rank")));
   }
-  std::atomic<int> arrivals = 0;
+  std::atomic<int> arrivals = 0, listening = 0;
   std::vector<std::jthread> ranks;
   for (int rank = 0; rank < script.size(); ++rank) {
     ranks.emplace_back(entries[rank], Launch{arguments[1], arguments[2], rank, sites,
-                                             control_sockets[rank], &arrivals});
+                                             control_sockets[rank], &arrivals, &listening});
   }
 }

@@ -28,6 +28,16 @@ std::string status_socket(int rank) {
   return "plait-sanitizers-" + std::to_string(getpid()) + "-" + std::to_string(rank);
 }
 
+// No rank may call another that does not listen yet. Relaxed, so that this orders nothing else.
+std::unique_ptr<ConnectionPool> listen_together(const Launch& launch) {
+  auto pool = connect_sites(read_script(launch.script), launch.sites, launch.rank);
+  launch.listening->fetch_add(1, std::memory_order_relaxed);
+  while (launch.listening->load(std::memory_order_relaxed) < pool->size()) {
+    std::this_thread::sleep_for(200us);
+  }
+  return pool;
+}
+
 }  // namespace
 
 void plait_rank(const Launch& launch) {
@@ -37,8 +47,9 @@ void plait_rank(const Launch& launch) {
 }
 
 Rank::Rank(const Launch& launch)
-    : Rank(launch, make_pool(connect_sites(read_script(launch.script), launch.sites, launch.rank),
-                             launch.control_sockets, status_socket(launch.rank))) {}
+    : Rank(launch,
+           make_pool(listen_together(launch), launch.control_sockets, status_socket(launch.rank))) {
+}
 
 Rank::Rank(const Launch& launch, std::shared_ptr<Pool> pool)
     : script(read_script(launch.script)),

@@ -16,6 +16,7 @@ struct Launch {
   std::vector<Site> sites;
   std::vector<int> control_sockets;
   std::atomic<int>* arrivals;
+  std::atomic<int>* listening;  // How many ranks are.
 };
 
 extern "C" [[gnu::visibility("default")]] void plait_rank(const Launch&);
