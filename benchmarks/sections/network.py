@@ -1,6 +1,7 @@
 """The sections on several hosts: loopback TCP, slow links, and many ranks."""
 
 from argparse import Namespace
+from itertools import product
 from operator import truediv
 from statistics import median
 
@@ -10,6 +11,7 @@ from harness.jobs import Job, Launcher, direct
 from harness.layouts import new_cluster, placed
 from harness.report import Figure, Result
 
+from plait._util.text import counted
 from plait.cli.sizes import size_name
 from plait.language.collectives import COLLECTIVES
 from sections.speed import KIB, MIB, chosen
@@ -53,13 +55,14 @@ def shaped(options: Namespace) -> Result:
     columns = ["Layout", "Size", "Limit, ms", "Plait, ms", "Plait, % of limit"]
     columns += ["Plain TCP, % of limit", "Must send, MiB", "Counted, MiB"]
     result = Result("Float32 all-reduce in place on links of 1 Gbit/s", columns, [])
-    for hosts, each in ((4, 1), (2, 2)):
-        layout = f"{hosts} hosts x {each} rank{'s' * (each > 1)}"
+    for encrypts, (hosts, each) in product((False, True), ((4, 1), (2, 2))):
+        layout = f"{hosts} hosts x {counted(each, 'rank')}" + (", encrypted" if encrypts else "")
+        settings = {"PLAIT_ENCRYPT": str(int(encrypts))}
         for nbytes in options.sizes or [64 * MIB]:
             # What every host must send, and receive, however many ranks it has.
             least = 2 * (hosts - 1) * nbytes // hosts
             limit = 8 * least / RATE * 1e3
-            samples = on_slow_links(hosts, each, nbytes, least, options.rounds or 5)
+            samples = on_slow_links(hosts, each, nbytes, least, options.rounds or 5, settings)
             plait, plain, sent = map(median, samples.values())
             shares = [100 * limit / plait, 100 * limit / plain]
             row = [layout, size_name(nbytes), limit, plait, *shares, least / MIB, sent / MIB]
@@ -71,7 +74,7 @@ def shaped(options: Namespace) -> Result:
 
 
 def on_slow_links(
-    count: int, each: int, nbytes: int, least: int, rounds: int
+    count: int, each: int, nbytes: int, least: int, rounds: int, settings: dict[str, str]
 ) -> dict[str, list[float]]:
     samples: dict[str, list[float]] = {"plait ms": [], "plain ms": [], "most bytes sent": []}
     with new_cluster() as cluster:
@@ -79,7 +82,7 @@ def on_slow_links(
         places = [host for host in hosts for _ in range(each)]
         addresses = [host.address() for host in hosts]
         with (
-            Job("plait", len(places), ["all_reduce", "plait"], placed(places)) as job,
+            Job("plait", len(places), ["all_reduce", "plait"], placed(places, settings)) as job,
             Job("plain TCP", count, ["stream", *addresses], placed(hosts)) as plain,
         ):
             series = Series(job, nbytes, "")
