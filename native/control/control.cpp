@@ -49,13 +49,19 @@ Control::~Control() {
     goodbye.records.push_back(provider_.record(issued - back));
   }
   const auto lock = hold();
+  std::vector<std::string> last_words;
   for (int peer = 0; peer < size(); ++peer) {
     if (peer == connections_.rank) continue;
     goodbye.sent = connections_.sent_to(peer);
     if (!goodbye.sent.empty()) connect(peer);
-    if (states_.peers[peer].has_socket) send(peer, encode(goodbye));
+    if (states_.peers[peer].has_socket) {
+      send(peer, encode(goodbye));
+    } else if (last_words.empty()) {
+      // It has exchanged no messages with this rank, so the tally is the same for all such peers.
+      last_words = {announced_, cause_, tallies_.empty() ? "" : encode(tallies_[peer])};
+    }
   }
-  sockets_.detach(context_);
+  sockets_.detach(context_, std::move(last_words));
 }
 
 int Control::rank_of(int process) const {
@@ -101,7 +107,7 @@ void Control::send_probes(std::uint64_t subject) {
     if (!sockets_.is_backed_up(process_of(peer))) send(peer, frame);
     if (note_life(peer)) note_change();
     Heartbeat& heartbeat = heartbeats_[peer];
-    if (!heartbeat.asked) {
+    if (!heartbeat.asked || sockets_.has_shortage(process_of(peer))) {
       heartbeat.asked = now;
       continue;
     }
@@ -149,16 +155,25 @@ void Control::report_cause(const FailureCause& cause) {
   send_to_all(cause_ = encode(cause));
 }
 
-void Control::publish(std::vector<Tally> tallies, bool wants_answers) {
+bool Control::publish(std::vector<Tally> tallies, bool has_made_calls) {
   const auto lock = hold();
   tallies_ = std::move(tallies);
-  if (wants_answers) connect_first_peers();
+  connect_first_peers();
+  bool wants_answers = has_made_calls;
+  for (int peer = 0; peer < size(); ++peer) {
+    if (peer == connections_.rank) continue;
+    if (tallies_[peer].sent || tallies_[peer].received) connect(peer);
+    // The pool must not close before the tally has left.
+    const PeerState& peer_state = states_.peers[peer];
+    wants_answers |=
+        peer_state.has_socket && !peer_state.has_left() && !sockets_.is_open(process_of(peer));
+  }
   for (int peer = 0; peer < size(); ++peer) {
     Tally tally = tallies_[peer];
-    if (tally.sent) connect(peer);
     tally.wants_answer = wants_answers;
     if (states_.peers[peer].has_socket) send(peer, encode(tally));
   }
+  return wants_answers;
 }
 
 void Control::post(const ControlMessage& message) {

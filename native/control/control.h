@@ -46,8 +46,9 @@ class Control {
   void announce(const Failure&);
   void report_cause(const FailureCause&);
 
-  // Sends every connected peer its final tally, and answers with that from now on.
-  void publish(std::vector<Tally>, bool wants_answers);
+  // Sends every connected peer its final tally, and answers with that from now on. Returns whether
+  // it has asked for answers.
+  bool publish(std::vector<Tally>, bool has_made_calls);
 
   // Every peer gets all of a rank's control messages in order, even if its socket opens later.
   void post(const ControlMessage&);

@@ -12,7 +12,7 @@ namespace plait {
 // that on.
 inline constexpr Duration kHearsayGrace = 200ms;
 
-// How a peer left, or its control socket ended. Only the first proves that the peer has let go of
+// How a peer left, or its control socket ended. Only `closed` proves that the peer has let go of
 // the communicator.
 enum class Ending : std::uint8_t {
   none,

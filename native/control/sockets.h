@@ -33,18 +33,24 @@ class ControlSockets {
   };
 
   // `plait status` may ask at the abstract socket of that name, unless it is empty.
-  ControlSockets(ConnectionPool&, std::vector<Descriptor>, const std::string& status_socket);
+  ControlSockets(ConnectionPool&, std::vector<Stream>, const std::string& status_socket);
   ~ControlSockets();
 
   void attach(std::uint64_t context, Control&);
-  void detach(std::uint64_t context);
+  // `last_words` answer whoever speaks to the context later, before a belated goodbye.
+  void detach(std::uint64_t context, std::vector<std::string> last_words);
   const std::map<std::uint64_t, Control*>& controls() const { return controls_; }
 
   const Peer& peer(int process) const { return sockets_[process]; }
-  bool is_open(int process) const { return static_cast<bool>(sockets_[process].fd); }
+  bool is_open(int process) const { return static_cast<bool>(sockets_[process].stream); }
 
   // With bytes unsent on an open socket the peer is frozen, and frames that repeat would pile up.
-  bool is_backed_up(int process) const { return !sockets_[process].unsent.empty(); }
+  bool is_backed_up(int process) const { return sockets_[process].has_unsent(); }
+
+  // This process could not open the socket, so the peer's silence says nothing.
+  bool has_shortage(int process) const {
+    return sockets_[process].pending && sockets_[process].pending->has_shortage();
+  }
 
   void connect(int process);
 
@@ -60,7 +66,9 @@ class ControlSockets {
 
  private:
   struct Socket : Peer {
-    Descriptor fd;
+    bool has_unsent() const { return !unsent.empty() || stream.has_unsent(); }
+
+    Stream stream;
     std::string received, unsent;
     PeerSocket* pending = nullptr;  // Until the connector has opened it.
     bool has_erred = false;
@@ -74,6 +82,7 @@ class ControlSockets {
 
   void introduce(int process);
   void write(Socket&);
+  void send_notices();
   void take_socket(int process);
   void read(int process);
   void dispatch(int process, Addressing, std::string frame);
@@ -85,6 +94,7 @@ class ControlSockets {
   std::vector<Socket> sockets_;
   std::map<std::uint64_t, Control*> controls_;  // By context.
   std::multimap<std::uint64_t, Early> early_;
+  std::map<std::uint64_t, std::vector<std::string>> last_words_;
   StatusServer status_server_;
 };
 

@@ -291,6 +291,7 @@ void Engine::settle() {
   unmatched_ = progress_->unmatched();
   refuses_calls_ = true;
   recorder_.note_wait(nullptr);
+  pool_->trimmer.remove(*this);  // A late peer may still be reading its buffers.
   is_waiting_.store(false, std::memory_order_relaxed);
   std::vector<Request*> requests = progress_->abandon();
   while (Request* request = incoming_.pop()) requests.push_back(request);
@@ -395,7 +396,6 @@ void Engine::close() {
   closing.unlock();
   if (!pool) return;
   pool->progress_thread.remove(*this);
-  pool->trimmer.remove(*this);
 }
 
 const Failure* Engine::failure() {

@@ -4,7 +4,7 @@
 // ends with an audit: it sends each connected peer a tally of its calls, waits for the answers, and
 // compares them with its own. A rank publishes its tallies before it reads any, and answers with
 // them from then on. So of two ranks that close, at least one sees the other's final tally. That
-// holds if only one of them waits for answers, so a rank that has made no call does not.
+// holds if only one of them waits for answers, so a rank that has made no call need not.
 
 #include "engine/progress_engine.h"
 
@@ -76,8 +76,8 @@ void ProgressEngine::continue_audit(Time now) {
     if (failure_ || (p2p_.is_filling() && now < audit_deadline_)) return;
     std::vector<Tally> tallies;
     for (int peer = 0; peer < size; ++peer) tallies.push_back(tally_for(peer, audit_->sequence));
-    const bool waits = !host_.status().last.empty();
-    if (size > 1) control_.publish(std::move(tallies), waits);
+    const bool has_made_calls = !host_.status().last.empty();
+    const bool waits = size > 1 && control_.publish(std::move(tallies), has_made_calls);
     has_published_ = true;
     audit_deadline_ = waits ? Clock::now() + kAnswerTimeout : now;
   }
@@ -125,6 +125,10 @@ std::optional<Failure> ProgressEngine::find_unreceived(int peer) const {
   if (!first.empty()) return unreceived(peer, rank, 1, first);
   if (is_final && sent > theirs->received)
     return unreceived(rank, peer, sent - theirs->received, {});
+  // A rank that closes connects to all from which it has received.
+  if (sent && watchdog_.state_of(peer).ending == Ending::unreached) {
+    return unreceived(rank, peer, sent, {});
+  }
   return std::nullopt;
 }
 

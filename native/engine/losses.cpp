@@ -147,6 +147,7 @@ std::optional<Failure> Watchdog::find_silence(const WaitState& state) const {
 // The peer answers on its control socket, and yet its data cannot get through.
 std::optional<Failure> Watchdog::find_break(const WaitState& state, Time now) {
   const auto verdict = [&](const Endpoint* end, const char* what) {
+    connections_.pool.is_suspect = true;
     return Failure{.kind = Failure::Kind::lost,
                    .ranks = {end->peer},
                    .detail = "its connection with " + rank_name(rank_) + what};

@@ -211,6 +211,7 @@ void ProgressEngine::survey() {
       if (sender->channel != kP2pChannel) blockers_.push_back(sender);
     }
     p2p_.find_blockers(blockers_);
+    for (const Endpoint* end : blockers_) end->check();
     if (p2p_receivers_.empty()) p2p_.find_receivers(p2p_receivers_);
   });
 }
@@ -235,10 +236,7 @@ void ProgressEngine::fail(Failure failure) {
   if (failure_) return;
   connections_->stop();
   if (executor_.withdraw_loans()) connections_->heap->quarantine();
-  using enum Failure::Kind;
-  for (const Failure::Kind kind : {lost, silent, stall, broken}) {
-    if (failure.kind == kind) connections_->pool.is_suspect = true;
-  }
+  if (failure.kind == Failure::Kind::silent) connections_->pool.is_suspect = true;
   // This rank may be behind the one that failed first, and will not do its part in the calls
   // between.
   failure.sequence = std::min(failure.sequence, unfinished_from_);

@@ -18,7 +18,9 @@ Connections::Connections(std::unique_ptr<Context> context, int rank, std::vector
       context_(std::move(context)),
       declines_seen_(status.declines.load(std::memory_order_relaxed)) {
   for (int peer = 0; peer < size(); ++peer) {
-    if (pool.endpoints.at(members[peer].process).segment) local_ranks_.push_back(local(peer));
+    if (!pool.endpoints.at(members[peer].process).segment) continue;
+    segment_of(peer)->count_users(1);
+    local_ranks_.push_back(local(peer));
   }
   if (buffer_bytes > (local_ranks_.size() > 1 ? kLongestLoan : kLongestTcpMessage)) {
     throw std::logic_error("a staging buffer is longer than a message may be");

@@ -15,14 +15,14 @@ std::vector<Address> addresses(const std::vector<PeerEndpoint>& endpoints) {
 }  // namespace
 
 ConnectionPool::ConnectionPool(int process, std::vector<PeerEndpoint> peers, const Key& key,
-                               std::vector<Descriptor> listeners, std::shared_ptr<Fabric> shared)
+                               TcpSetup tcp, std::shared_ptr<Fabric> shared)
     : process(process),
       endpoints(std::move(peers)),
       fabric(std::move(shared)),
       sleepers(own().eventfd),
       arena(own()),
       heap_space(std::make_shared<HeapSpace>(HeapSpace{own().memory, arena.end})),
-      connector(process, key, addresses(endpoints), std::move(listeners)),
+      connector(process, key, addresses(endpoints), std::move(tcp)),
       sockets(connector, contexts, !endpoints[process].address.empty()) {
   if (fabric) fabric->serve(&contexts);
 }
@@ -36,7 +36,7 @@ void ConnectionPool::note_departure(int peer) {
   if (endpoint.network == NetworkTransport::fabric) fabric->forget(peer);
   if (!endpoint.segment) return;
   endpoint.segment->has_left = true;
-  arena.collect();
+  arena.collect(*endpoint.segment);
 }
 
 Context::Context(ConnectionPool& pool, std::uint64_t record)

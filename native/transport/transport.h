@@ -68,6 +68,9 @@ class Endpoint {
   // makes this rank's kernel keep asking.
   virtual bool is_cut(Duration) const { return false; }
 
+  // For an end that holds up a call: throws if the fault is this process's.
+  virtual void check() const {}
+
   // The communicator has ended, and the connection may serve others. From now on the transport
   // must not touch the callers' arrays.
   virtual void stop() {}

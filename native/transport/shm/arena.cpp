@@ -51,6 +51,10 @@ Mapping Arena::open_fifo(const LocalRank& sender, DirectoryEntry& entry, std::ui
 void Arena::retire(ContextId context, std::vector<LocalRank> members) {
   {
     std::lock_guard lock(mutex_);
+    for (const LocalRank& member : members) {
+      member.segment.count_users(-1);
+      member.segment.release_if_unused();
+    }
     retired_.push_back({context, std::move(members)});
   }
   collect();
@@ -63,6 +67,12 @@ void Arena::collect() {
     free(retired.context);
     return true;
   });
+}
+
+void Arena::collect(Segment& theirs) {
+  collect();
+  std::lock_guard lock(mutex_);
+  theirs.release_if_unused();
 }
 
 void Arena::free(ContextId context) {

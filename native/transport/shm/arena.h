@@ -20,11 +20,15 @@ class Arena {
   std::uint64_t take_record(int rank);
   Mapping open_fifo(const LocalRank& sender, DirectoryEntry&, std::uint64_t bytes, int rank);
 
-  // For a context that has closed. `members` are its communicator's ranks on this host.
+  // For a context that has closed. `members` are its communicator's ranks on this host, of whose
+  // segments it has been a user.
   void retire(ContextId, std::vector<LocalRank> members);
 
   // Frees what nobody needs any more.
   void collect();
+
+  // The same, and for a peer that has left, this process's hold on its segment.
+  void collect(Segment& theirs);
 
   const std::uint64_t end;  // The heap starts here.
 

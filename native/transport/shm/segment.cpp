@@ -18,6 +18,8 @@ Segment::Segment(Descriptor memory, Descriptor eventfd, pid_t pid, bool uses_cma
 Status& Segment::status(std::uint64_t record) {
   const std::uint64_t start = record & -kPage, bytes = whole_pages(record_bytes(processes));
   std::lock_guard lock(mutex_);
+  // A communicator may be made with a rank that has just died. It then finds nothing sent.
+  if (!*memory && !records_.contains(start)) records_.emplace(start, Mapping(bytes));
   const bool is_mapped = records_.contains(start);
   if (record % alignof(Status) || record - start + record_bytes(processes) > bytes ||
       (!is_mapped && std::max(start, start + bytes) > memory->file_size())) {
@@ -25,6 +27,19 @@ Status& Segment::status(std::uint64_t record) {
   }
   if (!is_mapped) records_.emplace(start, Mapping(*memory, start, bytes));
   return *reinterpret_cast<Status*>(records_[start].data() + (record - start));
+}
+
+void Segment::count_users(int change) {
+  std::lock_guard lock(mutex_);
+  users_ += change;
+}
+
+void Segment::release_if_unused() {
+  std::lock_guard lock(mutex_);
+  if (!has_left || users_) return;
+  records_.clear();
+  windows.clear();
+  memory->reset();
 }
 
 }  // namespace plait

@@ -47,8 +47,15 @@ class Segment {
   Segment(Descriptor memory, Descriptor eventfd, pid_t pid, bool uses_cma, std::size_t index,
           std::size_t processes);
 
-  // For any thread. It lasts as long as the segment.
+  // For any thread. It lasts as long as the segment has a user.
   Status& status(std::uint64_t record);
+
+  // Each communicator of which the owner is a member is a user.
+  void count_users(int change);
+
+  // Once the owner has left and the users are gone, lets go of its memory. Only Arena may call
+  // this, since that reads the records of closed communicators.
+  void release_if_unused();
 
   const std::shared_ptr<Descriptor> memory;  // Shared arrays may outlive their pool.
   const Descriptor eventfd;
@@ -64,6 +71,7 @@ class Segment {
 
  private:
   std::mutex mutex_;
+  int users_ = 0;
   std::map<std::uint64_t, Mapping> records_;  // By the page in which they start.
 };
 
@@ -77,7 +85,7 @@ struct LocalRank {
 
   bool has_aborted() const { return status.aborted.load(std::memory_order_relaxed) >= number; }
   bool has_closed() const {
-    return status.closed.load(std::memory_order_acquire) >= number || segment.has_left;
+    return segment.has_left || status.closed.load(std::memory_order_acquire) >= number;
   }
 
   // The first channels come first, and messages before them, so that few pages are touched.

@@ -21,10 +21,12 @@ std::atomic<std::uint64_t> mapped_bytes = 0;
 
 }  // namespace
 
-Windows::~Windows() {
+void Windows::clear() {
+  std::lock_guard lock(mutex_);
   for (const auto& [first, window] : windows_) {
     mapped_bytes.fetch_sub(window.size(), std::memory_order_relaxed);
   }
+  windows_.clear();
 }
 
 Window Windows::around(std::uint64_t start, std::uint64_t offset) {

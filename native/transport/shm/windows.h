@@ -13,7 +13,7 @@ namespace plait {
 // Windows overlap by this much, so that no loan is cut in two.
 inline constexpr std::size_t kLongestLoan = 256 << 10;
 
-// A part of the heap. Its mapping lasts as long as the Windows.
+// A part of the heap. Its mapping lasts until the Windows are cleared.
 struct Window {
   bool holds(std::uint64_t offset) const { return offset - first < bytes; }
   std::byte* at(std::uint64_t offset) const { return data ? data + (offset - first) : nullptr; }
@@ -27,7 +27,9 @@ class Windows {
  public:
   explicit Windows(const Descriptor& file) : file_(file) {}
   Windows(const Windows&) = delete;
-  ~Windows();
+  ~Windows() { clear(); }
+
+  void clear();
 
   // The heap is the part of the file from `start` on. The window is empty if there is no address
   // space to spare for it.

@@ -12,10 +12,10 @@ namespace {
 
 constexpr Duration kLongestLinger = 1s;
 
-bool has_unsent(const PeerSocket& socket) {
+bool has_undelivered(const PeerSocket& socket) {
   int bytes = 0;
-  pollfd ended{socket.fd.get(), POLLRDHUP, 0};
-  return !ioctl(ended.fd, SIOCOUTQNSD, &bytes) && bytes && !::poll(&ended, 1, 0);
+  pollfd ended{socket.stream.fd().get(), POLLRDHUP, 0};
+  return !ioctl(ended.fd, SIOCOUTQ, &bytes) && bytes && !::poll(&ended, 1, 0);
 }
 
 }  // namespace
@@ -66,19 +66,24 @@ std::vector<std::pair<int, FlowNotice>> DataSockets::take_notices() {
 void DataSockets::obey(int process, const FlowNotice& notice) {
   if (notice.socket >= kControlSocket) throw std::runtime_error("a notice about no data socket");
   DataSocket& socket = get(process, notice.socket);
-  if (notice.kind == FlowNotice::Kind::drain) return socket.reader.drain();
+  if (notice.kind == FlowNotice::Kind::drain) return void(to_drain_.insert(&socket));
   socket.writer.set_paused(notice.context, notice.kind == FlowNotice::Kind::pause);
   if (notice.kind == FlowNotice::Kind::resume) contexts_.ring_all();
 }
 
+void DataSockets::drain() try {
+  for (DataSocket* socket : std::exchange(to_drain_, {})) socket->reader.drain();
+} catch (const std::bad_alloc&) {  // The sender asks again, and the stream is whole.
+}
+
 // If a socket closes with bytes unread, or more come later, the kernel drops what it has yet to
-// send. A communicator that has failed may leave such bytes, and must not cost another its
+// deliver. A communicator that has failed may leave such bytes, and must not cost another its
 // messages.
 void DataSockets::linger() {
   const Time until = Clock::now() + kLongestLinger;
   for (DataSocket* each : all()) {
     if (each->socket.state() != PeerSocket::State::open || !contexts_.has_had_several()) continue;
-    while (has_unsent(each->socket) && Clock::now() < until) {
+    while (has_undelivered(each->socket) && Clock::now() < until) {
       each->reader.drain();
       each->writer.ask_for_drain();
       std::this_thread::sleep_for(1ms);

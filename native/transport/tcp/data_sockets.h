@@ -32,6 +32,7 @@ class DataSockets {
   // For the control thread, which `on_notice` must wake.
   std::vector<std::pair<int, FlowNotice>> take_notices();
   void obey(int process, const FlowNotice&);
+  void drain();  // Each socket for which that was asked, once however often.
   std::function<void()> on_notice;
 
   // Before the sockets close, and while the control thread still serves.
@@ -45,6 +46,7 @@ class DataSockets {
 
   const OpenContexts& contexts_;
   Pipes pipes_;
+  std::set<DataSocket*> to_drain_;  // The control thread's own.
   std::mutex mutex_;
   std::map<std::pair<int, unsigned>, DataSocket> sockets_;
   std::mutex notices_mutex_;

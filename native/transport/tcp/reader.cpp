@@ -1,7 +1,6 @@
 #include "transport/tcp/reader.h"
 
 #include <sys/epoll.h>
-#include <sys/socket.h>
 
 #include <algorithm>
 #include <cstring>
@@ -21,8 +20,22 @@ constexpr std::size_t kMessageOverhead = 128;
 constexpr std::size_t kResumeBelow = kConnectionCapacity * (kLongestTcpMessage + kMessageOverhead);
 constexpr std::size_t kPauseFrom = 2 * kResumeBelow;
 
+// With this much in all of a process's inboxes, each gets only the room that it must have.
+constexpr std::size_t kCrowdedFrom = 64 << 20;
+std::atomic<std::size_t> bytes_in_process = 0;
+
+bool holds_enough(const SocketReader::Inbox& inbox, std::size_t limit) {
+  return inbox.bytes >= limit || (inbox.messages.size() >= kConnectionCapacity &&
+                                  bytes_in_process.load(std::memory_order_relaxed) >= kCrowdedFrom);
+}
+
+void count(SocketReader::Inbox& inbox, std::ptrdiff_t bytes) {
+  inbox.bytes += bytes;
+  bytes_in_process.fetch_add(bytes, std::memory_order_relaxed);
+}
+
 // The control thread has other things to do. A sender that is still held up asks again.
-constexpr std::size_t kMaxDrainedBytes = 8 << 20;
+constexpr std::size_t kMaxDrainedBytes = 4 << 20;
 
 void ring(SocketReader::Inbox& inbox) {
   if (inbox.arrivals) std::exchange(inbox.arrivals, nullptr)->add(inbox.lane);
@@ -57,6 +70,7 @@ void SocketReader::close(std::uint64_t context) {
   if (!inbox.messages.empty() && borrower_ == &inbox.messages.front()) borrower_ = nullptr;
   if (inbox.is_paused) notify_(FlowNotice::Kind::resume, context);
   std::erase(waiters_, &inbox);
+  count(inbox, -inbox.bytes);
   inbox = {context, nullptr};
   inboxes_.erase(found);
 }
@@ -68,7 +82,7 @@ SocketReader::Found SocketReader::peek(Inbox& inbox, const Expected& expected) {
   while (read_message(&inbox, expected)) {
     if (inbox.messages.empty()) continue;
     // What was read ahead may be another's, and `poll` will not show it.
-    if (begin_ != end_) wake_waiters();
+    if (begin_ != end_ || socket_.stream.has_buffered()) wake_waiters();
     return {&inbox.messages.front(), false};
   }
   if (!std::exchange(inbox.is_waiting, true)) waiters_.push_back(&inbox);
@@ -79,9 +93,10 @@ void SocketReader::release(Inbox& inbox) {
   std::lock_guard lock(mutex_);
   const Message& message = inbox.messages.front();
   if (borrower_ == &message) borrower_ = nullptr;
-  inbox.bytes -= message.header.length + kMessageOverhead;
+  count(inbox, -(message.header.length + kMessageOverhead));
   inbox.messages.pop_front();
-  if (inbox.bytes < kResumeBelow && std::exchange(inbox.is_paused, false)) {
+  if (inbox.is_paused && !holds_enough(inbox, kResumeBelow)) {
+    inbox.is_paused = false;
     notify_(FlowNotice::Kind::resume, inbox.context);
   }
 }
@@ -93,7 +108,7 @@ bool SocketReader::report_to(Inbox& inbox, Arrivals& arrivals, std::uint32_t lan
   if (!is_armed_) {
     epoll_event event{EPOLLIN | EPOLLONESHOT, {.ptr = this}};
     const int change = is_in_epoll_ ? EPOLL_CTL_MOD : EPOLL_CTL_ADD;
-    if (epoll_ctl(epoll.get(), change, socket_.fd.get(), &event)) return false;
+    if (epoll_ctl(epoll.get(), change, socket_.stream.fd().get(), &event)) return false;
     is_in_epoll_ = is_armed_ = true;
   }
   inbox.arrivals = &arrivals;
@@ -162,12 +177,14 @@ void SocketReader::deliver(const Inbox* own) {
   const Header& header = wire_.header;
   if (addressee_) {
     Inbox& inbox = *addressee_;
-    Message& message = inbox.messages.emplace_back(
-        Message{header, landing_ ? landing_ : buffer_.data() + begin_, std::move(aside_)});
+    Message& message =
+        inbox.messages.emplace_back(Message{header, landing_ ? landing_ : buffer_.data() + begin_});
+    message.memory = std::move(aside_);
     if (!landing_ && header.length) borrower_ = &message;
     if (&inbox != own) ring(inbox);
-    if ((inbox.bytes += header.length + kMessageOverhead) >= kPauseFrom &&
-        !std::exchange(inbox.is_paused, true)) {
+    count(inbox, header.length + kMessageOverhead);
+    if (!inbox.is_paused && holds_enough(inbox, kPauseFrom)) {
+      inbox.is_paused = true;
       notify_(FlowNotice::Kind::pause, inbox.context);
     }
   }
@@ -200,9 +217,9 @@ bool SocketReader::fill(std::size_t bytes, std::size_t likely) {
 
 std::size_t SocketReader::read(std::byte* target, std::size_t bytes) {
   if (broken_) return 0;
-  const ssize_t count = recv(socket_.fd.get(), target, bytes, 0);
-  if (count > 0) return count;
-  broken_ = count == 0 || !would_block();
+  const ssize_t got = socket_.stream.recv(target, bytes);
+  if (got > 0) return got;
+  broken_ = got == 0 || !would_block();
   return 0;
 }
 

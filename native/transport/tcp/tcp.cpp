@@ -52,7 +52,7 @@ class TcpSender final : public Sender {
 
   void watch(std::vector<pollfd>& fds) const override {
     if (flushed() || writer_.broken() || !is_open(socket_) || !is_open(back_)) return;
-    fds.push_back({socket_.fd.get(), POLLOUT, 0});
+    fds.push_back({socket_.stream.fd().get(), POLLOUT, 0});
     writer_.ask_for_drain_if_stuck();
   }
 
@@ -66,6 +66,11 @@ class TcpSender final : public Sender {
     return writer_.broken() || has_failed(socket_) || has_failed(back_);
   }
 
+  // If both ranks connect at once, this one may have to accept.
+  void check() const override {
+    if (!is_open(socket_) || !is_open(back_)) connector_.check_incoming();
+  }
+
   std::uint64_t sent() const override { return writer_.sent(outbox_); }
   void stop() override { writer_.close(outbox_); }
   void trim() override { local_ = {}; }
@@ -76,9 +81,10 @@ class TcpSender final : public Sender {
     if (is_open(socket_) && is_open(back_)) [[likely]] {
       return true;
     }
+    TcpConnector::check_outgoing(socket_);
+    TcpConnector::check_outgoing(back_);
     connector_.connect(process_, number_);
     connector_.connect(process_, back_number_);
-    connector_.check();
     return false;
   }
 
@@ -89,7 +95,7 @@ class TcpSender final : public Sender {
   TcpConnector& connector_;
   const int process_;
   const unsigned number_, back_number_;
-  const PeerSocket &socket_, &back_;
+  PeerSocket &socket_, &back_;
   SocketWriter& writer_;
   Backlog& backlog_;
   Footprint& footprint_;
@@ -114,12 +120,7 @@ class TcpReceiver final : public Receiver {
 
   const Header* peek() override {
     if (found_.message) return &found_.message->header;
-    if (is_awaited) return nullptr;
-    // The sender writes nothing until the way back is open too.
-    if (!is_open(data_.socket) || !is_open(back_)) [[unlikely]] {
-      connector_.check();
-      if (!is_open(data_.socket)) return nullptr;
-    }
+    if (is_awaited || !is_open(data_.socket)) return nullptr;
     found_ = data_.reader.peek(*inbox_, expected_);
     return found_.message ? &found_.message->header : nullptr;
   }
@@ -148,7 +149,7 @@ class TcpReceiver final : public Receiver {
   void watch(std::vector<pollfd>& fds) const override {
     if (is_awaited) return fds.push_back({epoll_.get(), POLLIN, 0});
     if (is_open(data_.socket) && !found_.is_broken)
-      fds.push_back({data_.socket.fd.get(), POLLIN, 0});
+      fds.push_back({data_.socket.stream.fd().get(), POLLIN, 0});
   }
 
   // These go by what this end has seen, since another thread may have brought a message meanwhile.
@@ -160,6 +161,11 @@ class TcpReceiver final : public Receiver {
 
   bool is_cut(Duration span) const override { return data_.socket.is_cut(span); }
   void stop() override { found_ = {}; }
+
+  // The sender writes nothing until the way back is open too.
+  void check() const override {
+    if (!is_open(data_.socket) || !is_open(back_)) connector_.check_incoming();
+  }
 
  private:
   TcpConnector& connector_;

@@ -1,7 +1,5 @@
 #include "transport/tcp/writer.h"
 
-#include <sys/socket.h>
-
 #include <algorithm>
 
 namespace plait {
@@ -18,6 +16,9 @@ constexpr std::size_t kZeroCopyFrom = 32 * 1024;
 
 // More than the kernels at both ends hold of one socket, unless they are tuned for long lines.
 constexpr std::uint64_t kMaxSocketBytes = 64 << 20;
+
+// All contexts that are stuck on a socket would ask.
+constexpr Duration kBetweenDrains = 1ms;
 
 // In the place of a payload whose call has failed. The kernel may read it at any later time.
 std::byte zeros[kLongestTcpMessage];
@@ -46,7 +47,7 @@ void SocketWriter::post(Outbox& outbox, const Header& header, const std::byte* p
   if (is_open && (!more || header.length > kShortBytes || outbox.bytes >= kBatchBytes)) {
     write(&outbox, parts);
   }
-  if (parts[0].empty() && parts[1].empty()) {
+  if (parts[0].empty() && parts[1].empty() && !socket_.stream.has_unsent()) {
     ++outbox.sent;
   } else {
     keep(outbox, parts).has_begun |= parts[0].size() < sizeof wire;
@@ -67,7 +68,7 @@ void SocketWriter::post_stable(Outbox& outbox, const Header& header, const std::
   if (is_open) write(&outbox, {});
 }
 
-SocketWriter::Batch& SocketWriter::keep(Outbox& outbox, std::span<const Bytes> parts) {
+SocketWriter::Batch& SocketWriter::keep(Outbox& outbox, std::span<const Bytes> parts) try {
   if (queue_.empty() || queue_.back().owner != &outbox || queue_.back().bytes >= kBatchBytes ||
       !queue_.back().stable.empty()) {
     if (spare_.empty()) spare_.emplace_back();
@@ -83,6 +84,9 @@ SocketWriter::Batch& SocketWriter::keep(Outbox& outbox, std::span<const Bytes> p
   }
   ++batch.messages;
   return batch;
+} catch (const std::bad_alloc&) {
+  broken_ = true;  // Or the peer would take later bytes for the rest of this message.
+  throw;
 }
 
 bool SocketWriter::flush(const Outbox& outbox) {
@@ -93,8 +97,9 @@ bool SocketWriter::flush(const Outbox& outbox) {
 // Sends the batches and then `parts`, which it leaves as the rest. Returns whether any bytes left.
 bool SocketWriter::write(const Outbox* own, std::span<Bytes> parts) {
   const auto has_parts = [&] { return !std::ranges::all_of(parts, &Bytes::empty); };
-  bool moved = false;
-  while (!broken_) {
+  Stream& stream = socket_.stream;
+  bool moved = stream.has_unsent() && taken(stream.flush());
+  while (!broken_ && !stream.has_unsent()) {
     if (queue_.empty()) return (has_parts() && write_kept({}, parts, false)) || moved;
     Batch& batch = queue_.front();
     const bool is_last = queue_.size() == 1 && batch.stable.empty();
@@ -105,31 +110,29 @@ bool SocketWriter::write(const Outbox* own, std::span<Bytes> parts) {
       batch.written += std::min(count, rest.size());
     }
     if (batch.written == batch.kept.size() && !batch.stable.empty()) {
-      const std::size_t spliced = taken(splicer_.send(socket_.fd, batch.stable));
+      const std::size_t spliced = taken(splicer_.send(stream, batch.stable));
       batch.stable = batch.stable.subspan(spliced);
       count += spliced;
     }
     moved |= count;
     batch.has_begun |= count;
-    if (batch.written < batch.kept.size() || !batch.stable.empty()) break;
+    if (batch.written < batch.kept.size() || !batch.stable.empty() || stream.has_unsent()) break;
     end_batch(own);
-    if (is_last) break;
+    if (is_last && !rest.empty()) break;
   }
   return moved;
 }
 
 std::size_t SocketWriter::write_kept(Bytes kept, std::span<Bytes> parts, bool has_more) {
   iovec pieces[3];
-  msghdr message{};
-  message.msg_iov = pieces;
+  std::size_t used = 0;
   const auto add = [&](Bytes part) {
     if (part.empty()) return;
-    pieces[message.msg_iovlen++] = {const_cast<std::byte*>(part.data()), part.size()};
+    pieces[used++] = {const_cast<std::byte*>(part.data()), part.size()};
   };
   add(kept);
   std::ranges::for_each(parts, add);
-  const int flags = MSG_NOSIGNAL | (has_more ? MSG_MORE : 0);
-  const std::size_t count = taken(sendmsg(socket_.fd.get(), &message, flags));
+  const std::size_t count = taken(socket_.stream.send({pieces, used}, has_more));
   std::size_t beyond = count - std::min(count, kept.size());
   for (Bytes& part : parts) {
     const std::size_t gone = std::min(beyond, part.size());
@@ -163,7 +166,11 @@ std::size_t SocketWriter::taken(ssize_t result) {
 void SocketWriter::ask_for_drain_if_stuck() {
   std::lock_guard lock(mutex_);
   if (std::exchange(has_moved_, false)) return;
-  if (posted_since_switch_.value_or(kMaxSocketBytes) < kMaxSocketBytes) ask_for_drain();
+  if (posted_since_switch_.value_or(kMaxSocketBytes) >= kMaxSocketBytes) return;
+  const Time now = Clock::now();
+  if (now - asked_at_ < kBetweenDrains) return;
+  asked_at_ = now;
+  ask_for_drain();
 }
 
 // Whoever receives zeros cannot end its call: see Plan::closing_barrier.

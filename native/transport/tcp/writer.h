@@ -57,6 +57,8 @@ class SocketWriter {
   using Bytes = std::span<const std::byte>;
 
   // Whole messages that the kernel has not yet taken all of. The last payload may be the caller's.
+  // A batch stays while the stream holds any of its ciphertext, even with none of its own bytes
+  // left.
   struct Batch {
     Outbox* owner = nullptr;  // Null once that has closed.
     std::vector<std::byte> kept = {};
@@ -84,6 +86,7 @@ class SocketWriter {
   std::set<std::uint64_t> paused_;
   std::uint64_t latest_context_ = 0;
   std::optional<std::uint64_t> posted_since_switch_;  // In bytes, once there has been a switch.
+  Time asked_at_;                                     // For a drain.
   bool has_moved_ = true;                             // Since a sender last went to sleep.
 };
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from plait import _native
 from plait.bootstrap.macs import mac
@@ -20,6 +20,14 @@ from plait.settings import Settings
 
 if TYPE_CHECKING:
     from plait.gpu.executor.calls import Executor
+
+
+class Told(NamedTuple):
+    """The latest failure elsewhere that a communicator's peers have been told of."""
+
+    cause: object
+    when: float
+    names_members: bool
 
 
 class State:
@@ -44,6 +52,7 @@ class State:
         self.object_macs = ObjectMacs(key)
         self.retained_parents = RetainedParents(close_at_once)
         self.is_shrunk = False
+        self.told: Told | None = None
         self.unfinished: set[Any] = set()  # Calls that Python is finishing. Closing waits for them.
         self.gpu: Executor | None = None  # From the first call on a GPU's arrays.
         self.gpu_lock = threading.Lock()  # Two threads may each make such a first call.

@@ -5,7 +5,7 @@ import random
 import resource
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -97,7 +97,7 @@ def after_a_loss(comm):
             group.recv(np.empty(1), 1)
         assert caught.value.ranks == [1]
     assert comm.all_reduce(1) == comm.split(0).all_reduce(1) == 2
-    assert plait.init().internal.pool is not comm.internal.pool
+    assert plait.init().internal.pool is comm.internal.pool
 
 
 def test_a_rank_that_closes_one_group_is_lost_only_there(transport):
@@ -119,6 +119,69 @@ def closed_before_any_contact(comm):
 
 def test_a_group_that_was_closed_before_its_ranks_ever_spoke_is_found_out():
     job.run(6, closed_before_any_contact, env=job.TCP)
+
+
+def spoken_to_after_closing(comm, size, call, closed):
+    """Start-up has given rank 0 no control socket to rank 3."""
+    members = [0, 3] if size == 2 else list(range(size))
+    group = comm.split(0 if comm.rank in members else None)
+    comm.all_to_all(np.ones(comm.size), algorithm="direct")
+    if comm.rank == 3:
+        group.close()
+        closed.set()
+    elif comm.rank == 0:
+        assert closed.wait(20)
+        with pytest.raises(plait.PlaitError, match="never received|left"):
+            group.send(np.ones(4), members.index(3)) if call == "send" else group.broadcast(
+                np.ones(4)
+            )
+            group.close()
+    comm.barrier()
+    if group:
+        group.abort()
+
+
+@pytest.mark.parametrize(("size", "call"), [(2, "send"), (2, "broadcast"), (6, "send")])
+def test_a_message_for_a_group_that_its_receiver_has_closed_is_reported(size, call):
+    job.run(6, spoken_to_after_closing, size, call, job.event(), env=job.TCP)
+
+
+def briefly_out_of_descriptors(comm):
+    unlucky = comm.split(0)
+    comm.all_reduce(1)
+    if comm.rank == 0:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        with ExitStack() as files, pytest.raises(plait.PlaitError, match="Too many open files"):
+            with suppress(OSError):
+                while True:
+                    files.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+            unlucky.send(np.ones(4), 1)
+    else:
+        time.sleep(0.3)
+    assert comm.all_reduce(1) == 2
+    unlucky.abort()
+    assert comm.sendrecv(np.ones(1), 1 - comm.rank, np.zeros(1)) == 1
+
+
+def test_a_shortage_of_descriptors_ends_only_the_group_that_met_it():
+    job.run(2, briefly_out_of_descriptors, env=job.TCP)
+
+
+def outliving_a_peer(comm):
+    alone = comm.split(comm.rank)
+    x = comm.empty(50 * MIB * comm.rank, np.uint8)
+    x.fill(1)
+    comm.barrier()
+    if comm.rank:
+        os._exit(0)
+    job.until_left(comm, 1)
+    assert shared_bytes() > 50 * MIB
+    comm.close()
+    assert shared_bytes() < MIB and alone.all_reduce(1) == 1
+
+
+def test_a_dead_ranks_memory_goes_with_the_last_group_that_it_was_in():
+    job.run(2, outliving_a_peer, may_die=[1])
 
 
 def sent_and_closed(comm):

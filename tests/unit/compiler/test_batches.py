@@ -8,6 +8,7 @@ import plait
 from plait import INPUT, OUTPUT, SCRATCH, VerificationError
 from plait.compiler.passes.batching import batch_steps
 from plait.compiler.passes.joining import join_lanes
+from plait.compiler.passes.pipeline import lower
 from plait.compiler.passes.recall import recall_loans
 from plait.compiler.verifier.batches import verify_batches
 from plait.language.places import Place
@@ -16,7 +17,7 @@ from tests.unit.compiler.programs import random_algorithm
 
 
 def joined(algorithm, ranks, lanes=1):
-    return join_lanes(recall_loans(plait.compile(algorithm, ranks)), lanes)
+    return join_lanes(recall_loans(lower(algorithm.trace(ranks))), lanes)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import plait
 from plait import algorithms
 from plait.compiler.binding import whole_schedule
 from plait.compiler.expansion import prove
+from plait.compiler.passes.pipeline import lower
 from plait.compiler.passes.quantization import choose_conversions, quantize
 from plait.compiler.verifier import analyze
 from plait.compiler.verifier.graph import Graph
@@ -31,7 +32,9 @@ def quantized_view(composer, topology):
 def quantized(algorithm, topology):
     if isinstance(algorithm, Composer):
         return whole_schedule(quantized_view(algorithm, topology))
-    return quantize(plait.compile(algorithm, topology), topology)
+    is_flat = isinstance(algorithm, plait.Algorithm)
+    exact = lower(algorithm.trace(topology)) if is_flat else plait.compile(algorithm, topology)
+    return quantize(exact, topology)
 
 
 def check(algorithm, topology):

@@ -43,7 +43,8 @@ def test_what_is_written_is_right_and_comes_back_the_same(soak, saved):
         report = plait.check(saved(text), dialect=dialect)
         assert report.is_safe and report.refusals[dialect] == [], seed
         assert plait.to_xml(report.schedule, dialect) == text, seed
-        assert interpreter.fault_of(_for_engine(report.schedule), rng) is None, seed
+        for joins in (False, True):
+            assert interpreter.fault_of(_for_engine(report.schedule, joins), rng) is None, seed
         found = report.schedule.collective.root
         assert fault_of(plait.to_xml(report.schedule, "rccl", limits=False), rng, found) is None, (
             seed
@@ -58,7 +59,7 @@ def test_the_order_of_every_sum_survives_the_round_trip(soak, loaded):
         back = loaded(plait.to_xml(schedule, rng.choice(["azure", "rccl"])), root=None)
         facts = {
             (v.same_bits, v.in_rank_order)
-            for v in map(plait.verify, (schedule, back, _for_engine(back)))
+            for v in map(plait.verify, (schedule, back, _for_engine(back, True)))
         }
         assert len(facts) == 1, seed
         verdicts[facts.pop()] += 1

@@ -23,7 +23,9 @@ def in_pairs(program: Program) -> list[Operation]:
         return abs(cell(one) - cell(other)) < operation.chunks
 
     def put(sources: tuple[Chunk, ...], target: Chunk | None = None) -> Chunk:
-        target = target or Chunk(program, rank, Place(SCRATCH, min(islice(spare, operation.chunks))))
+        target = target or Chunk(
+            program, rank, Place(SCRATCH, min(islice(spare, operation.chunks)))
+        )
         if sources != (target,):
             pairs.append(operation._replace(sources=sources, target=target))
         return target

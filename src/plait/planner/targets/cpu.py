@@ -145,7 +145,9 @@ def _with_counts(
     even = replace(constraints, is_alltoallv=False)
     openings = _candidates(find_sources("all_to_all", topology, 0, even), topology, 0, even)
     opening = min(openings, key=lambda each: each.time(_CELL_BYTES[0]))
-    fitting = [each for each in _CELL_BYTES if opening.time(each) <= _WITH_PADDING * opening.time(0)]
+    fitting = [
+        each for each in _CELL_BYTES if opening.time(each) <= _WITH_PADDING * opening.time(0)
+    ]
     cell_bytes = max(fitting, default=_CELL_BYTES[0])
     least = min(each.time(0) for each in straight)
     if not is_forced and opening.time(cell_bytes) * _WORTH_OPENING > least:
@@ -170,6 +172,8 @@ def _variants(topology: Topology, constraints: Constraints) -> list[tuple[Protoc
 @lru_cache(maxsize=16)
 def _closing_barrier(topology: Topology) -> Candidate | None:
     if len(topology.members) == 1 or topology.network.kind != "tcp" or topology.ranks > MAX_FLAT:
+        return None
+    if topology.network.encrypted:  # The socket gets ciphertext, never the caller's pages.
         return None
     wanted = Constraints(channels=1)
     barriers = _candidates(find_sources("all_reduce", topology, 0, wanted), topology, 0, wanted)

@@ -9,7 +9,7 @@ A rank that has seen the last exchange through has *decided*, and says so. Anoth
 to a smaller view follows that decision if the decider is still in its view, since nothing else can
 then be decided without it. If the decider is not, it is dead or on the losing side of a majority.
 
-Giving up is always safe: the rank closes its control sockets, and so counts as dead.
+Giving up is always safe: the rank closes the communicator, and so counts as dead.
 """
 
 import json
@@ -21,7 +21,7 @@ from typing import Any
 from plait import _native
 from plait.bootstrap.timeouts import warn_of_wait, warning_delay
 from plait.errors import PeerLostError, name_ranks
-from plait.runtime.faults.port_probe import PortProbe
+from plait.runtime.faults.port_probe import Port, PortProbe
 from plait.runtime.monitor.rank_status import state_of
 
 View = tuple[int, ...]
@@ -42,7 +42,7 @@ class MembershipAgreement:
     def __init__(
         self,
         comm: _native.Communicator,
-        ports: Mapping[int, tuple[str, int]],
+        ports: Mapping[int, Port],
         host: str,
         secret: bytes,
         timeout: float,
