@@ -7,7 +7,7 @@ from typing import Any
 from plait.runtime import objects
 from plait.runtime.monitor.survey_text import as_text
 from plait.runtime.state import BaseCommunicator
-from plait.topology import discovery, gpus
+from plait.topology import discovery, gpus, rdma
 
 __all__ = ["as_text", "survey"]
 
@@ -26,6 +26,9 @@ def survey(comm: BaseCommunicator) -> dict[str, Any]:
     own = {"rank": comm.rank, "host": topology.hosts[comm.rank], **discovery.describe()}
     if found := gpus.describe():
         own["gpus"] = found
+    if devices := rdma.find_devices():
+        own["rdma_devices"] = [device._asdict() for device in devices]
+        own["rdma_device"] = comm.internal.endpoints[comm.rank].device
     in_use = [host for host, _ in comm.internal.endpoints[comm.rank].ports]
     ranks = objects.exchange(comm, "survey", own | {"in_use": in_use, "routes": routes})
 

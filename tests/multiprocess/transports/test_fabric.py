@@ -14,8 +14,8 @@ import pytest
 
 import plait
 from plait import _native
-from plait.bootstrap.transports import fabric
-from plait.topology import discovery
+from plait.bootstrap.transports import fabric, providers
+from plait.topology import discovery, rdma
 from testbed import hosts
 from tests.multiprocess import libfabric
 from tests.multiprocess.cases import check_call
@@ -47,11 +47,11 @@ def on_hosts(*numbers):
     return lambda rank: PROVIDER | {"PLAIT_HOST_ID": str(numbers[rank])}
 
 
-def pretend(*, device=True, rdma=True, machines=True):
+def pretend(*, device=True, provider=True, machines=True):
     """For a rank before `init`: it has a device, `tcp` is its provider, and hosts are machines."""
     patch(fabric, "has_device", lambda: device)
-    if rdma:
-        patch(fabric, "_RDMA_PROVIDERS", ("tcp", "tcp;ofi_rxm"))
+    if provider:
+        patch(providers, "_RDMA_PROVIDERS", ("tcp", "tcp;ofi_rxm"))
     if machines:
         patch(discovery, "machine_id", lambda: os.environ["PLAIT_HOST_ID"])
 
@@ -82,7 +82,7 @@ def test_the_library_is_not_loaded_where_it_cannot_help(pretences, reason):
 
 
 def test_a_provider_on_sockets_is_taken_only_by_force(installed):
-    for route, _ in job.run(2, unforced, {"rdma": False}, init=False, env=on_hosts(0, 1)):
+    for route, _ in job.run(2, unforced, {"provider": False}, init=False, env=on_hosts(0, 1)):
         assert route[0] == "tcp" and "libfabric has no RDMA provider" in route[1]
 
 
@@ -142,19 +142,19 @@ def test_a_fabric_that_carries_only_short_packets_falls_back(strict):
 
 
 def sysfs(folder, drivers):
-    """A /sys/class with one device for each driver."""
+    """A /sys with one device for each driver."""
     for driver in drivers:
-        device = folder / ("cxi" if driver == "cxi" else "infiniband") / f"{driver}0/device"
+        device = folder / "class" / ("cxi" if driver == "cxi" else "infiniband") / driver / "device"
         device.mkdir(parents=True)
         (device / "driver").symlink_to(folder / "drivers" / driver)
     return folder
 
 
-def with_devices(rank, strict, classes, offers):
+def with_devices(rank, strict, root, offers):
     library = libfabric.load_strict(strict)
     for offer in offers:
         library.play(*offer)
-    patch(fabric, "_DEVICE_CLASSES", classes)
+    patch(rdma, "SYSFS", root)
     patch(discovery, "machine_id", lambda: str(rank))
     comm = plait.init()
     if not (child := os.fork()):
@@ -195,6 +195,7 @@ OTHER_FORKS = {"RDMAV_FORK_SAFE": "1", "CXI_FORK_SAFE": "1", "CXI_FORK_SAFE_HP":
         ("efa", "5.4.0-1103-aws", 2, {"FI_EFA_USE_HUGE_PAGE": "On"}, {}),
         ("cxi", "4.18.0-553.el8_10.x86_64", 2, {}, EFA_FORK | OTHER_FORKS),
         ("cxi", "6.1.0", 1025, {}, EFA_FORK | {"FI_UNIVERSE_SIZE": "1025"}),
+        ("rxe", "6.1.0", 2, EFA_FORK | {"FI_MR_CACHE_MAX_COUNT": "9"}, {"FI_UNIVERSE_SIZE": "127"}),
         ("mlx5_core", "6.1.0", 2, {"FI_EFA_FORK_SAFE": "0", "FI_MR_CACHE_MAX_COUNT": "9"}, {}),
     ],
 )
@@ -202,9 +203,9 @@ def test_providers_get_only_the_settings_that_they_need_and_lack(
     monkeypatch, tmp_path, driver, kernel, ranks, given, added
 ):
     system = SimpleNamespace(environ=dict(given), uname=lambda: SimpleNamespace(release=kernel))
-    monkeypatch.setattr(fabric, "os", system)
-    monkeypatch.setattr(fabric, "_DEVICE_CLASSES", sysfs(tmp_path, [driver]))
-    fabric._configure_providers(ranks)
+    monkeypatch.setattr(providers, "os", system)
+    monkeypatch.setattr(rdma, "SYSFS", sysfs(tmp_path, [driver]))
+    providers._configure(ranks, rdma.find_devices())
     assert system.environ == given | added
 
 

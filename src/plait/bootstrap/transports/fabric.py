@@ -1,38 +1,22 @@
 """Finds the pairs of ranks that libfabric can join, and why it cannot join the others."""
 
-import os
-import re
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from plait import _native
 from plait.bootstrap import schema
+from plait.bootstrap.transports import providers
 from plait.bootstrap.transports.endpoints import Startup
 from plait.errors import PlaitError, name_ranks
-from plait.topology import Network, Topology
+from plait.topology import Network, Topology, rdma
 
 # A start-up makes this many exchanges here, or none.
 EXCHANGES = 2
-
-_DEVICE_CLASSES = Path("/sys/class")
-
-_VERBS = "verbs;ofi_rxm"
-
-# For Slingshot, for EFA, and for InfiniBand, RoCE and iWARP. A machine with one of the first two
-# was built round it, so they come first. Providers that run on sockets are slower than plain TCP.
-_RDMA_PROVIDERS = ("cxi", "efa", _VERBS)
-
-# From this version on, Linux gives a child its own copy of every page that a device has pinned.
-_FORK_SAFE_KERNEL = (5, 12)
-
-# The number of peers for which rxm sizes its completion queue, unless it is told otherwise.
-_USUAL_UNIVERSE = 1024
 
 # A working fabric connects in milliseconds. One without a route may never report an error.
 _HELLO_SECONDS = 10.0
@@ -40,10 +24,13 @@ _HELLO_SECONDS = 10.0
 _is_endpoint = schema.record(
     {
         "provider": schema.is_text,
+        "device": schema.is_text,
         "name": schema.matches("(?:[0-9a-f]{2}){1,1024}"),
         "speed": schema.is_speed,
     }
 )
+
+_Site = tuple[int, str]  # A host, and one of its devices.
 
 # Whether any peer has ever answered this process. None until some peer should have.
 _has_worked: bool | None = None
@@ -54,16 +41,9 @@ def _is_offer(offer: object) -> object:
     return schema.is_error(offer) if failed else _is_endpoint(offer)
 
 
-def _devices(kind: str) -> list[Path]:
-    try:
-        return list((_DEVICE_CLASSES / kind).iterdir())
-    except OSError:
-        return []
-
-
 @cache
 def has_device() -> bool:
-    return bool(_devices("infiniband") or _devices("cxi"))
+    return bool(rdma.find_devices())
 
 
 def why_unavailable() -> str | None:
@@ -108,6 +88,8 @@ def join(
                 trial.endpoint.forget(peer)
         else:
             startup.endpoints[peer].transport, needed = "fabric", True
+    if needed:
+        startup.endpoints[startup.rank].device = trial.offers[startup.rank]["device"]
     # A plan must suit the slowest pair.
     return trial.endpoint if needed else None, topology.network if trouble else trial.network()
 
@@ -121,63 +103,12 @@ def _with_ranks(reasons: list[str | None]) -> dict[str, str]:
     return {why: f"{name_ranks(ranks[why])} cannot use it: {why}" for why in ranks}
 
 
-def _configure_providers(ranks: int) -> None:
-    """Replace the defaults that are unsafe. libfabric reads them once, as its providers start."""
-    defaults = {}
-    # EFA aborts in a fork unless it has this, or does not need it. With huge pages as well, it
-    # aborts as it starts.
-    if os.environ.get("FI_EFA_USE_HUGE_PAGE", "").lower() not in ("1", "on", "true", "yes"):
-        defaults["FI_EFA_FORK_SAFE"] = "1"
-        # Without these, verbs and cxi go on with pages that a fork has left to the child.
-        if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < _FORK_SAFE_KERNEL:
-            defaults |= {"RDMAV_FORK_SAFE": "1", "CXI_FORK_SAFE": "1", "CXI_FORK_SAFE_HP": "1"}
-    # With its registration cache, verbs opens every region to remote reads, writes and atomics,
-    # whatever was asked for. Plait registers a buffer once, and loses nothing. But cxi needs the
-    # cache, and EFA's devices, which are listed with those of verbs, have no such fault.
-    drivers = {(device / "device/driver").resolve().name for device in _devices("infiniband")}
-    if drivers - {"efa"} and not _devices("cxi"):
-        defaults["FI_MR_CACHE_MAX_COUNT"] = "0"
-    if ranks > _USUAL_UNIVERSE:  # Or the queue may overrun, which ends connections.
-        defaults["FI_UNIVERSE_SIZE"] = str(ranks)
-    for name, value in defaults.items():
-        os.environ.setdefault(name, value)
-
-
-def _choose(startup: Startup, one_machine: bool, longest_message: int) -> _native.FabricOffer:
-    forced = startup.settings.transport == "fabric"
-    if not forced and (why := startup.peer_infos[startup.rank]["no_rdma"]):
-        raise RuntimeError(why)
-    own = startup.endpoints[startup.rank].ports[0][0]
-    _configure_providers(startup.size)
-    offers = _native.fabric_offers(longest_message)
-    # A provider that runs on sockets may listen only where TCP does.
-    on_sockets = [offer for offer in offers if forced and offer.host == own]
-    rdma = [offer for offer in offers if offer.provider in _RDMA_PROVIDERS]
-    if not forced and _devices("cxi"):  # The registration cache is on, so verbs is not safe.
-        rdma = [offer for offer in rdma if offer.provider != _VERBS]
-    rdma.sort(
-        key=lambda each: (_RDMA_PROVIDERS.index(each.provider), each.host != own, -each.speed)
-    )
-    others = [offer for offer in offers if forced and not offer.host]
-    for offer in (*on_sockets, *rdma, *others) if one_machine else (*rdma, *on_sockets, *others):
-        if offer.provider == "tcp;ofi_rxm":
-            # In libfabric 1.17 it crashes if a connection ends halfway through a remote read, and
-            # drops sound connections if told to write instead. No packet is this long.
-            os.environ.setdefault("FI_OFI_RXM_EAGER_LIMIT", str(2 << 20))
-        return offer
-    wanted = f"provider for {own}" if forced else "RDMA provider"
-    named = os.environ.get("FI_PROVIDER")
-    raise RuntimeError(
-        f"libfabric has no {wanted}" + (f" with FI_PROVIDER={named}" if named else "")
-    )
-
-
 @dataclass
 class _Trial:
-    """Every rank opens an endpoint, and greets one or a few ranks of each other host.
+    """Every rank opens an endpoint, and greets one or a few ranks on each device of other hosts.
 
-    A connection can pin megabytes, so not every pair is tried. What a rank finds of one rank of a
-    host stands for all of them.
+    A connection can pin megabytes, so not every pair is tried. What a rank finds of one rank on a
+    device stands for all of them.
     """
 
     startup: Startup
@@ -185,11 +116,11 @@ class _Trial:
     endpoint: _native.Fabric | None = None
     offers: list[Any] = field(default_factory=list)
     errors: dict[str, str] = field(default_factory=dict)
-    # For a rank and a host, why they cannot use the fabric.
-    failures: dict[tuple[int, int], str] = field(default_factory=dict)
+    # For a rank and a device, why they cannot use the fabric.
+    failures: dict[tuple[int, _Site], str] = field(default_factory=dict)
 
     def run(self, inter_node: Collection[int], longest_message: int) -> None:
-        exchange, hosts = self.startup.rendezvous.exchange, self.topology.hosts
+        exchange, site = self.startup.rendezvous.exchange, self._site
         self.offers = exchange(self._open(longest_message))
         schema.check(self.offers, _is_offer)
         self.errors = _with_ranks([offer.get("error") for offer in self.offers])
@@ -201,14 +132,14 @@ class _Trial:
             for peer in missed:
                 provider = self.offers[rank]["provider"]
                 why = f"rank {peer} did not get through to rank {rank} over {provider}"
-                self.failures[rank, hosts[peer]] = self.failures[peer, hosts[rank]] = why
+                self.failures[rank, site(peer)] = self.failures[peer, site(rank)] = why
 
     def why_not(self, peer: int) -> str | None:
-        rank, hosts = self.startup.rank, self.topology.hosts
+        rank = self.startup.rank
         return (
             self._misfit(rank, peer)
-            or self.failures.get((rank, hosts[peer]))
-            or self.failures.get((peer, hosts[rank]))
+            or self.failures.get((rank, self._site(peer)))
+            or self.failures.get((peer, self._site(rank)))
         )
 
     def troubles(self) -> Iterator[str]:
@@ -225,7 +156,7 @@ class _Trial:
     def _open(self, longest_message: int) -> dict[str, object]:
         startup, tcp = self.startup, self.topology.network
         try:
-            offer = _choose(startup, tcp.virtual, longest_message)
+            offer = providers.choose(startup, tcp.virtual, longest_message)
             key = startup.key("fabric", 0)
             endpoint = _native.Fabric(offer, startup.rank, startup.size, key, longest_message)
             startup.stack.callback(endpoint.close)
@@ -235,7 +166,11 @@ class _Trial:
         self.endpoint = endpoint
         beside_tcp = offer.host == startup.endpoints[startup.rank].ports[0][0]
         speed = offer.speed or (tcp.speed if beside_tcp else None)
-        return {"provider": offer.provider, "name": name.hex(), "speed": speed}
+        device = providers.device_name(offer)
+        return {"provider": offer.provider, "device": device, "name": name.hex(), "speed": speed}
+
+    def _site(self, rank: int) -> _Site:
+        return self.topology.hosts[rank], self.offers[rank].get("device", "")
 
     def _misfit(self, *pair: int) -> str | None:
         low, high = sorted(pair)
@@ -274,12 +209,13 @@ class _Trial:
         groups = defaultdict(list)
         for peer in range(self.startup.size):
             if not self._misfit(rank, peer):
-                groups[hosts[peer]].append(peer)
-        own = groups.pop(hosts[rank])
+                groups[self._site(peer)].append(peer)
+        own = groups[self._site(rank)]
         place = own.index(rank)
         return {
             peer
-            for group in groups.values()
+            for (host, _), group in groups.items()
+            if host != hosts[rank]
             for index, peer in enumerate(group)
             if index == place % len(group) or place == index % len(own)
         }

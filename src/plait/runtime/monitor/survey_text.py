@@ -80,6 +80,14 @@ def _place(ranks: list[Rank]) -> Iterator[str]:
         facts = [group[0]["name"], _speed(group[0]["speed"]), *["in use"] * used]
         yield _field("interface", f"{', '.join(facts)}: {addresses}")
 
+    for device in first.get("rdma_devices", ()):
+        facts = [device["name"]]
+        if device["node"] is not None:
+            facts.append(f"on NUMA node {device['node']}")
+        if users := {rank["rank"] for rank in ranks if rank.get("rdma_device") == device["name"]}:
+            facts.append(f"used by {numbered('rank', users)}")
+        yield _field("RDMA device", ", ".join(facts))
+
 
 def _hardware(ranks: list[Rank]) -> Iterator[str]:
     yield f"Hardware of {numbered('host', {rank['host'] for rank in ranks})}"
