@@ -81,6 +81,10 @@ $(STACKS)/plait.stamp: $(STACKS)/packages.stamp pyproject.toml CMakeLists.txt $(
 		--config-settings build-dir=$(STACKS)/native --editable .
 	touch $@
 
+.PHONY: test-verbs
+test-verbs: bytecode  ## The RDMA transport on the verbs provider, with Soft-RoCE under QEMU. For Debian.
+	$(BIN)/python -m tests.verbs.guest build/verbs -v tests/verbs $(PYTEST_OPTIONS)
+
 INSTALLS ?= wheel source_distribution git_url
 
 test-install: build $(VENV)/dev.stamp  ## Install in each way into a clean environment, and use it.
