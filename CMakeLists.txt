@@ -25,7 +25,7 @@ if(PLAIT_FABRIC AND FABRIC_INCLUDE_DIR)
   include_directories(SYSTEM ${FABRIC_INCLUDE_DIR})
 else()
   message(STATUS "Building without libfabric: hosts will be joined by TCP")
-  list(FILTER sources EXCLUDE REGEX "/fabric/(library|port)\\.cpp$")
+  list(FILTER sources EXCLUDE REGEX "/fabric/(library|port|bulk_port)\\.cpp$")
 endif()
 
 option(PLAIT_SANITIZERS "Build for `make sanitize` and `make fuzz`, and not the package" OFF)

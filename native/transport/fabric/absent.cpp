@@ -1,8 +1,8 @@
-// Takes the place of library.cpp and port.cpp in a build without libfabric's headers.
+// Takes the place of the files that call libfabric, in a build without libfabric's headers.
 
 #include <stdexcept>
 
-#include "transport/fabric/port.h"
+#include "transport/fabric/bulk_port.h"
 
 namespace plait {
 
@@ -17,5 +17,7 @@ std::vector<Offer> find_offers(std::size_t) { throw std::runtime_error(kReason);
 std::unique_ptr<FabricPort> open_port(const Offer&, int, std::size_t) {
   throw std::runtime_error(kReason);
 }
+
+std::unique_ptr<BulkPort> open_bulk_port(const Offer&) { throw std::runtime_error(kReason); }
 
 }  // namespace plait

@@ -5,8 +5,11 @@
 #include <signal.h>
 
 #include <algorithm>
+#include <cstdlib>
+#include <cstring>
 #include <new>
 #include <stdexcept>
+#include <utility>
 
 #include "transport/fabric/port.h"
 
@@ -66,20 +69,33 @@ std::shared_ptr<fi_info> copy_of(const fi_info* info) {
   return {copy, libfabric().freeinfo};
 }
 
-std::shared_ptr<fi_info> needs(std::size_t packet_bytes) {
+// The library frees what its structures point to.
+void* copy_for_library(const void* data, std::size_t bytes) {
+  void* copy = std::calloc(bytes + 1, 1);  // So that a text is ended.
+  if (!copy) throw std::bad_alloc();
+  return std::memcpy(copy, data, bytes);
+}
+
+char* copy_for_library(std::string_view text) {
+  return static_cast<char*>(copy_for_library(text.data(), text.size()));
+}
+
+std::uint32_t api_version() {
+  return std::min<std::uint32_t>(
+      {kNewestApi, libfabric().version(), FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION)});
+}
+
+std::shared_ptr<fi_info> needs(fi_ep_type type) {
   std::shared_ptr<fi_info> hints = copy_of(nullptr);
   hints->caps = FI_MSG;
-  hints->mode = FI_CONTEXT | FI_CONTEXT2;
-  hints->ep_attr->type = FI_EP_RDM;
-  hints->ep_attr->max_msg_size = packet_bytes;
+  hints->ep_attr->type = type;
   hints->tx_attr->op_flags = FI_TRANSMIT_COMPLETE;
   hints->domain_attr->threading = FI_THREAD_DOMAIN;
   hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
   // EFA claims automatic progress without having it, so Plait relies on it nowhere.
   hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
   // The last two concern remote access only, which Plait never asks for.
-  hints->domain_attr->mr_mode =
-      FI_MR_LOCAL | FI_MR_ENDPOINT | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_VIRT_ADDR;
+  hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_VIRT_ADDR;
   return hints;
 }
 
@@ -111,11 +127,12 @@ void check_fabric(long result, const char* action) {
 
 std::vector<Offer> find_offers(std::size_t packet_bytes) {
   const KeptSignals signals;  // Providers start in the first `fi_getinfo`.
-  const std::uint32_t api = std::min<std::uint32_t>(
-      {kNewestApi, libfabric().version(), FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION)});
+  const std::shared_ptr<fi_info> hints = needs(FI_EP_RDM);
+  hints->mode = FI_CONTEXT | FI_CONTEXT2;
+  hints->ep_attr->max_msg_size = packet_bytes;
+  hints->domain_attr->mr_mode |= FI_MR_ENDPOINT;
   fi_info* first = nullptr;
-  const int result =
-      libfabric().getinfo(api, nullptr, nullptr, 0, needs(packet_bytes).get(), &first);
+  const int result = libfabric().getinfo(api_version(), nullptr, nullptr, 0, hints.get(), &first);
   if (result == -FI_ENODATA) return {};
   check_fabric(result, "list its providers");
   const std::shared_ptr<fi_info> list(first, libfabric().freeinfo);
@@ -130,6 +147,29 @@ std::vector<Offer> find_offers(std::size_t packet_bytes) {
                       link ? static_cast<double>(link->speed) : 0, copy_of(info)});
   }
   return offers;
+}
+
+std::shared_ptr<fi_info> find_connected(const fi_info& offer, std::size_t queue_length) {
+  if (!offer.src_addr) throw std::runtime_error("the provider has no address to listen on");
+  const std::shared_ptr<fi_info> hints = needs(FI_EP_MSG);
+  const std::string_view layers = offer.fabric_attr->prov_name;  // As in "verbs;ofi_rxm".
+  hints->fabric_attr->prov_name = copy_for_library(layers.substr(0, layers.find(';')));
+  hints->domain_attr->name = copy_for_library(offer.domain_attr->name);
+  hints->addr_format = offer.addr_format;
+  hints->src_addr = copy_for_library(offer.src_addr, hints->src_addrlen = offer.src_addrlen);
+  hints->tx_attr->size = hints->rx_attr->size = queue_length;
+  fi_info* first = nullptr;
+  check_fabric(libfabric().getinfo(api_version(), nullptr, nullptr, 0, hints.get(), &first),
+               "find connected endpoints");
+  return {first, libfabric().freeinfo};
+}
+
+std::shared_ptr<fi_info> with_destination(const fi_info& info, const void* address,
+                                          std::size_t bytes) {
+  std::shared_ptr<fi_info> copy = copy_of(&info);
+  std::free(std::exchange(copy->dest_addr, copy_for_library(address, bytes)));
+  copy->dest_addrlen = bytes;
+  return copy;
 }
 
 }  // namespace plait

@@ -4,6 +4,8 @@
 #include <rdma/fabric.h>
 #include <rdma/fi_errno.h>
 
+#include <memory>
+
 namespace plait {
 
 struct Libfabric {
@@ -20,5 +22,10 @@ const Libfabric& libfabric();
 
 // Throws if a function of libfabric has returned an error.
 void check_fabric(long result, const char* action);
+
+// Connected endpoints on the same device and address as an offer. Throws if there are none.
+std::shared_ptr<fi_info> find_connected(const fi_info& offer, std::size_t queue_length);
+
+std::shared_ptr<fi_info> with_destination(const fi_info&, const void* address, std::size_t bytes);
 
 }  // namespace plait

@@ -1,16 +1,13 @@
 #include "transport/fabric/port.h"
 
 #include <rdma/fi_cm.h>
-#include <rdma/fi_domain.h>
-#include <rdma/fi_endpoint.h>
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <deque>
 #include <stdexcept>
 
-#include "system/process.h"
-#include "transport/fabric/library.h"
+#include "transport/fabric/objects.h"
 
 namespace plait {
 
@@ -21,31 +18,10 @@ static_assert(offsetof(Packet, context) == 0 && sizeof(Packet::context) >= sizeo
 // Receives are posted for this many bytes, but there are 16 to 64 of them.
 constexpr std::size_t kPostedBytes = 4 << 20;
 constexpr std::size_t kMaxSends = 1024;
-constexpr std::size_t kBatch = 16;  // Completions read at once.
-
-struct Close {
-  void operator()(auto* object) const { fi_close(&object->fid); }
-};
-
-template <typename Object>
-using Owned = std::unique_ptr<Object, Close>;
-
-// `open` is given the place for the new object.
-template <typename Object>
-Owned<Object> make(const char* action, auto open) {
-  Object* object = nullptr;
-  check_fabric(open(&object), action);
-  return Owned<Object>(object);
-}
-
-struct Unmap {
-  std::size_t bytes;
-  void operator()(std::byte* pages) const { munmap(pages, bytes); }
-};
 
 struct Slot {
   Packet packet;
-  std::unique_ptr<std::byte, Unmap> pages;
+  Pages pages;
   Owned<fid_mr> region;
 };
 
@@ -56,14 +32,8 @@ class LibfabricPort final : public FabricPort {
         packet_bytes_(packet_bytes),
         max_sends_(std::min(kMaxSends, info_->tx_attr->size)),
         max_receives_(std::min(std::clamp<std::size_t>(kPostedBytes / packet_bytes, 16, 64),
-                               info_->rx_attr->size)) {
-    fabric_ = make<fid_fabric>("open the fabric", [&](auto place) {
-      return libfabric().fabric(info_->fabric_attr, place, nullptr);
-    });
-    domain_ = make<fid_domain>("open the device", [&](auto place) {
-      return fi_domain(fabric_.get(), info_.get(), place, nullptr);
-    });
-    open_queue();
+                               info_->rx_attr->size)),
+        domain_(*info_, max_sends_ + max_receives_) {  // So its queue cannot overrun.
     fi_av_attr table{};
     table.type = info_->domain_attr->av_type;
     table.count = ranks;
@@ -74,7 +44,7 @@ class LibfabricPort final : public FabricPort {
       return fi_endpoint(domain_.get(), info_.get(), place, nullptr);
     });
     check_fabric(fi_ep_bind(endpoint_.get(), &addresses_->fid, 0), "bind an address vector");
-    check_fabric(fi_ep_bind(endpoint_.get(), &queue_->fid, FI_TRANSMIT | FI_RECV), "bind a queue");
+    domain_.bind_queue(endpoint_.get());
     check_fabric(fi_enable(endpoint_.get()), "enable an endpoint");
     post_receives();
   }
@@ -123,48 +93,24 @@ class LibfabricPort final : public FabricPort {
 
   std::span<const Completion> progress() override {
     completions_.clear();
-    fi_cq_msg_entry entries[kBatch];
-    const ssize_t count = fi_cq_read(queue_.get(), entries, kBatch);
-    if (count == -FI_EAVAIL) {
-      read_error();
-    } else if (count != -FI_EAGAIN && count != -FI_EINTR) {
-      check_fabric(count, "read completions");
-    }
-    for (ssize_t i = 0; i < count; ++i) {
-      complete(*static_cast<Packet*>(entries[i].op_context), entries[i].len, false);
-    }
+    domain_.read_completions([&](void* context, std::optional<std::size_t> length) {
+      if (length) return complete(*static_cast<Packet*>(context), *length, false);
+      for (Slot& slot : slots_) {
+        if (&slot.packet == context) complete(slot.packet, 0, true);
+      }
+    });
     post_receives();
     return completions_;
   }
 
   Sleep prepare_sleep() override {
-    if (descriptor_ < 0 || receives_ < max_receives_) return Sleep::briefly;
-    fid* queue = &queue_->fid;
-    const int result = fi_trywait(fabric_.get(), &queue, 1);
-    return !result ? Sleep::on_descriptor : result == -FI_EAGAIN ? Sleep::not_yet : Sleep::briefly;
+    return receives_ < max_receives_ ? Sleep::briefly : domain_.prepare_sleep();
   }
 
-  int descriptor() const override { return descriptor_; }
+  int descriptor() const override { return domain_.descriptor(); }
 
  private:
   static constexpr std::size_t kLongestName = 256;
-
-  void open_queue() {
-    fi_cq_attr attributes{};
-    attributes.size = max_sends_ + max_receives_;  // So it cannot overrun.
-    attributes.format = FI_CQ_FORMAT_MSG;
-    attributes.wait_obj = FI_WAIT_FD;
-    const auto open = [&](fid_cq** place) {
-      return fi_cq_open(domain_.get(), &attributes, place, nullptr);
-    };
-    if (fid_cq* queue = nullptr; open(&queue) == 0) {
-      queue_.reset(queue);
-      if (fi_control(&queue->fid, FI_GETWAIT, &descriptor_)) descriptor_ = -1;
-    } else {
-      attributes.wait_obj = FI_WAIT_NONE;
-      queue_ = make<fid_cq>("open a completion queue", open);
-    }
-  }
 
   Packet& take_spare(bool for_sending) {
     std::vector<Packet*>& spare = spare_[for_sending];
@@ -177,11 +123,8 @@ class LibfabricPort final : public FabricPort {
   // Whole pages that no child inherits: after a copy on write, the device would fill the wrong
   // ones.
   Packet& add_slot(bool for_sending) {
-    void* pages =
-        mmap(nullptr, packet_bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (pages == MAP_FAILED) throw_errno("map a buffer for libfabric");
-    Slot slot{{}, {static_cast<std::byte*>(pages), Unmap{packet_bytes_}}, {}};
-    slot.packet.data = slot.pages.get();
+    Slot slot{{}, map_pages(packet_bytes_), {}};
+    std::byte* pages = slot.packet.data = slot.pages.get();
     slot.packet.for_sending = for_sending;
     madvise(pages, packet_bytes_, MADV_DONTFORK);
     if (info_->domain_attr->mr_mode & FI_MR_LOCAL) {
@@ -217,19 +160,6 @@ class LibfabricPort final : public FabricPort {
     }
   }
 
-  // A provider also reports errors of its own operations, whose context is no packet.
-  void read_error() {
-    // A newer library may fill in a longer structure than these headers know.
-    struct {
-      fi_cq_err_entry entry;
-      std::byte room[64];
-    } error{};
-    if (fi_cq_readerr(queue_.get(), &error.entry, 0) != 1) return;
-    for (Slot& slot : slots_) {
-      if (&slot.packet == error.entry.op_context) complete(slot.packet, 0, true);
-    }
-  }
-
   void complete(Packet& packet, std::size_t length, bool failed) {
     if (!std::exchange(packet.posted, false)) return;
     if (packet.for_sending) {
@@ -247,14 +177,11 @@ class LibfabricPort final : public FabricPort {
   const std::shared_ptr<fi_info> info_;
   const std::size_t packet_bytes_, max_sends_, max_receives_;
   // These close from the last to the first.
-  Owned<fid_fabric> fabric_;
-  Owned<fid_domain> domain_;
-  Owned<fid_cq> queue_;
+  Domain domain_;
   Owned<fid_av> addresses_;
   std::deque<Slot> slots_;
   Owned<fid_ep> endpoint_;
 
-  int descriptor_ = -1;  // The provider's, which closes it.
   std::size_t sends_ = 0, receives_ = 0;
   std::vector<Packet*>
       spare_[2];  // By `for_sending`. The last is the likeliest to be in the cache.
