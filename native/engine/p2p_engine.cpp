@@ -145,7 +145,7 @@ bool P2pEngine::take_in(int rank) try {
   Peer& peer = peers_[rank];
   Receiver& in = incoming(rank);
   const Header* header = in.peek();
-  if (!header) return false;
+  if (!header) return place_next(peer);
   if (header->epoch != epoch_) throw std::runtime_error("a message of another communicator came");
   switch (kind_of(*header)) {
     case Kind::credit:
@@ -191,6 +191,17 @@ bool P2pEngine::take_in(int rank) try {
   return true;
 } catch (const LoanDeclined&) {
   return false;  // The slice comes again, staged.
+}
+
+// Lets the next slice of a long message land in its array. Returns whether one was waiting for that.
+bool P2pEngine::place_next(Peer& peer) {
+  const Header* header = peer.in->unplaced();
+  if (!header) return false;
+  const Request& receive = look_up(peer.filling, *header);
+  const Array& output = receive.output;
+  const bool fits = output.flat && header->length <= output.bytes - receive.transferred;
+  peer.in->expect(*header, fits ? output.data + receive.transferred : nullptr);
+  return true;
 }
 
 void P2pEngine::match(Request& receive, int sender, const Header& message,
@@ -363,6 +374,8 @@ void P2pEngine::post(Peer& peer, Header header, Request& send, std::uint32_t len
     // A short last slice is staged, and the loan before it is then the one to wait for.
     const Ticket ticket = peer.out->lend(header, {payload, true, false, shared, 0});
     if (ticket.message) send.loan = ticket;
+  } else if (kind_of(header) == Kind::data && input.flat) {
+    peer.out->post_held(header, payload, staged_slice_bytes(send));
   } else if (kind_of(header) == Kind::data) {
     peer.out->post_sliced(header, payload, staged_slice_bytes(send));
   } else {

@@ -104,6 +104,7 @@ class P2pEngine {
   Header envelope(Kind, const Request&) const;
   Receiver& incoming(int rank);
   bool take_in(int rank);
+  bool place_next(Peer&);
   void match(Request&, int sender, const Header&, const std::byte* payload);
   void refuse(int sender, const Header&);
   bool send_out(int rank);

@@ -130,6 +130,11 @@ class Sender : public Endpoint {
     post(Protocol::simple, header, payload);
   }
 
+  // The same, for a payload that stays as it is until this sender is `flushed`.
+  virtual void post_held(const Header& header, const std::byte* payload, std::size_t slice_bytes) {
+    post_sliced(header, payload, slice_bytes);
+  }
+
   // Only for a sender that has put itself in the backlog. Returns whether any bytes left.
   virtual bool flush() { return false; }
   virtual bool flushed() const { return true; }
@@ -175,6 +180,9 @@ class Receiver : public Endpoint {
 
   // The next message, once all of it is here. The other methods work on that message.
   virtual const Header* peek() = 0;
+
+  // After a `peek` in vain: the header of a message that will not come before `expect` is called.
+  virtual const Header* unplaced() const { return nullptr; }
 
   virtual const std::byte* payload() = 0;
   virtual void copy_to(std::byte* target, std::size_t bytes) {

@@ -22,6 +22,7 @@ class Network(NamedTuple):
     speed: float | None = None
     interfaces: int = 1
     virtual: bool = False
+    zero_copy: bool = False  # The fabric can send from arrays. TCP always can.
 
 
 @dataclass(frozen=True)

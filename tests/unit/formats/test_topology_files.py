@@ -90,7 +90,7 @@ def test_the_manuals_file(load):
         parse("torus:3x2,fail=0to1,slow=1-2:1Mbit/s:3ms,transport=fabric"),
         parse("dgx1,transport=shm,hosts=2,nics=2,hosts=3,between=switch"),
         replace(plait.topology.line(2, latency=1 / 3, bandwidth=1e9 / 7), labels=('"\\', "🙂")),
-        Topology((0, 0, 1), 1.5, Network("fabric", 1e11, 2, True), (0, 1, 0), 1 << 20),
+        Topology((0, 0, 1), 1.5, Network("fabric", 1e11, 2, True, True), (0, 1, 0), 1 << 20),
         with_links(Topology((0, 0, 1), network=Network(speed=float("inf")))),
     ],
     ids=str,

@@ -250,9 +250,10 @@ def _numbered(names: list[str]) -> dict[str, int]:
 
 
 def _network(value: object) -> Network:
-    given = _table(value, ("kind", "speed", "interfaces", "virtual"))
+    given = _table(value, ("kind", "speed", "interfaces", "virtual", "zero-copy"))
     if (kind := given.get("kind", "tcp")) not in NETWORK_TRANSPORTS:
         raise ValueError(f"its kind is {alternatives(NETWORK_TRANSPORTS)}, not {kind!r:.60}")
     speed = _at_least(1, 8 * parse_bandwidth(str(given["speed"]))) if "speed" in given else None
     interfaces, virtual = given.get("interfaces", 1), given.get("virtual", False)
-    return Network(kind, speed, _positive(interfaces), _of(bool, virtual))
+    zero_copy = _of(bool, given.get("zero-copy", False))
+    return Network(kind, speed, _positive(interfaces), _of(bool, virtual), zero_copy)

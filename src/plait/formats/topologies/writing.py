@@ -24,7 +24,9 @@ def to_toml(topology: Topology) -> str:
             lines.append(_pair(field.replace("_", "-"), value))
     if (network := topology.network) != usual.network:
         speed = network.speed and exact_bandwidth(network.speed / 8)
-        lines.append(_pair("network", network._asdict() | {"speed": speed}))
+        fields = network._asdict() | {"speed": speed}
+        zero_copy = fields.pop("zero_copy") or None
+        lines.append(_pair("network", fields | {"zero-copy": zero_copy}))
     if topology.assumptions:
         lines += _list("assumptions", topology.assumptions)
     if topology.nics:

@@ -110,7 +110,8 @@ def _variants(topology: Topology, constraints: Constraints) -> list[tuple[Protoc
 
 @lru_cache(maxsize=16)
 def _closing_barrier(topology: Topology) -> Candidate | None:
-    if len(topology.members) == 1 or topology.network.kind != "tcp" or topology.ranks > MAX_FLAT:
+    zero_copy = topology.network.kind == "tcp" or topology.network.zero_copy
+    if len(topology.members) == 1 or not zero_copy or topology.ranks > MAX_FLAT:
         return None
     wanted = Constraints(channels=1)
     barriers = _candidates(find_sources("all_reduce", topology, 0, wanted), topology, 0, wanted)
