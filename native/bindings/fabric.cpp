@@ -41,6 +41,11 @@ void define_fabric(nb::module_& module) {
 
   nb::class_<Share>(module, "Fabric")
       .def("__init__", open)
+      .def(
+          "open_bulk",
+          [](Share& self, const Offer& offer, std::size_t min_payload, std::size_t max_registered) {
+            self.get().open_bulk(offer, {min_payload, max_registered});
+          })
       .def("name",
            [](Share& self) {
              const std::string name = self.get().name();

@@ -4,18 +4,21 @@
 //
 // It can also offer the real provider under other names, and have those providers' faults.
 //
-// It serves one endpoint, and aborts at the first call that breaks a rule.
+// It serves one endpoint for packets. Of bulk connections, it records the memory that they use. It
+// aborts at the first call that breaks a rule.
 
 #include <dlfcn.h>
 #include <pthread.h>
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <map>
+#include <mutex>
 #include <string>
 #include <utility>
 #include <vector>
@@ -71,14 +74,16 @@ Function* real(const char* name) {
   return reinterpret_cast<Function*>(dlsym(library, name));
 }
 
-template <typename Table>
+struct Bulk;  // For the tables of connected endpoints, which are another provider's.
+
+template <typename Table, typename User = void>
 Table original;
 
 // Points an object at a copy of its table of functions, which the caller may change.
-template <typename Table>
+template <typename User = void, typename Table>
 Table& patch(Table*& table) {
   static Table copy;
-  copy = original<Table> = *table;
+  copy = original<Table, User> = *table;
   return *(table = &copy);
 }
 
@@ -185,6 +190,65 @@ int open_domain(fid_fabric* fabric, fi_info* info, fid_domain** domain, void* co
   return 0;
 }
 
+std::mutex bulk_mutex;                // For these three, which the tests read.
+std::map<fid*, Region> bulk_regions;  // Those that are open.
+std::vector<Region> bulk_transfers;
+long bulk_registration_count;
+std::atomic<bool> refuses_bulk_regions;
+bool next_fabric_is_bulk;
+
+void record_transfer(const void* data, std::size_t bytes, std::uint64_t access) {
+  const auto* start = static_cast<const char*>(data);
+  const auto holds_it = [&](const auto& each) {
+    return start >= each.second.start && start + bytes <= each.second.start + each.second.bytes;
+  };
+  std::lock_guard lock(bulk_mutex);
+  require(std::ranges::any_of(bulk_regions, holds_it), "a payload is in no open region");
+  bulk_transfers.push_back({start, bytes, access});
+}
+
+int open_connection(fid_domain* domain, fi_info* info, fid_ep** place, void* context) {
+  const int result = original<fi_ops_domain, Bulk>.endpoint(domain, info, place, context);
+  if (result) return result;
+  fi_ops_msg& table = patch<Bulk>((*place)->msg);
+  table.send = [](fid_ep* self, const void* data, std::size_t bytes, auto... rest) {
+    record_transfer(data, bytes, FI_SEND);
+    return original<fi_ops_msg, Bulk>.send(self, data, bytes, rest...);
+  };
+  table.recv = [](fid_ep* self, void* data, std::size_t bytes, auto... rest) {
+    record_transfer(data, bytes, FI_RECV);
+    return original<fi_ops_msg, Bulk>.recv(self, data, bytes, rest...);
+  };
+  return 0;
+}
+
+int register_array(fid* domain, const void* data, std::size_t bytes, std::uint64_t access,
+                   std::uint64_t offset, std::uint64_t key, std::uint64_t flags, fid_mr** region,
+                   void* context) {
+  require(access == (FI_SEND | FI_RECV), "an array is open to remote access");
+  if (refuses_bulk_regions) return -FI_ENOMEM;
+  const int result = original<fi_ops_mr, Bulk>.reg(domain, data, bytes, access, offset, key, flags,
+                                                   region, context);
+  if (result) return result;
+  patch<Bulk>((*region)->fid.ops).close = [](fid* self) {
+    std::lock_guard lock(bulk_mutex);
+    bulk_regions.erase(self);
+    return original<fi_ops, Bulk>.close(self);
+  };
+  std::lock_guard lock(bulk_mutex);
+  bulk_regions[&(*region)->fid] = {static_cast<const char*>(data), bytes, access};
+  ++bulk_registration_count;
+  return 0;
+}
+
+int open_bulk_domain(fid_fabric* fabric, fi_info* info, fid_domain** domain, void* context) {
+  const int result = original<fi_ops_fabric, Bulk>.domain(fabric, info, domain, context);
+  if (result) return result;
+  patch<Bulk>((*domain)->ops).endpoint = open_connection;
+  patch<Bulk>((*domain)->mr).reg = register_array;
+  return 0;
+}
+
 void read_settings() {
   const auto is = [](const char* name, const std::string& value) {
     return std::getenv(name) && std::getenv(name) == value;
@@ -228,6 +292,30 @@ void limit_queue(int length) { queue_length = length; }
 
 void limit_regions(int count) { max_regions = count; }
 
+void refuse_bulk_regions() { refuses_bulk_regions = true; }
+
+long bulk_registrations() {
+  std::lock_guard lock(bulk_mutex);
+  return bulk_registration_count;
+}
+
+long bulk_registered_bytes() {
+  std::lock_guard lock(bulk_mutex);
+  long total = 0;
+  for (const auto& [_, region] : bulk_regions) total += region.bytes;
+  return total;
+}
+
+// Since the last call, the bytes that were sent from this memory or received into it.
+long bulk_bytes_within(const char* start, long bytes) {
+  std::lock_guard lock(bulk_mutex);
+  long total = 0;
+  for (const Region& each : std::exchange(bulk_transfers, {})) {
+    if (each.start >= start && each.start + each.bytes <= start + bytes) total += each.bytes;
+  }
+  return total;
+}
+
 void play(const char* provider, const char* fabric, int max_msg_size, int has_ip) {
   roles.push_back({provider, fabric, static_cast<std::size_t>(max_msg_size), has_ip != 0});
 }
@@ -242,6 +330,12 @@ void fi_freeinfo(fi_info* info) { real<decltype(fi_freeinfo)>("fi_freeinfo")(inf
 
 int fi_getinfo(std::uint32_t version, const char* node, const char* service, std::uint64_t flags,
                const fi_info* hints, fi_info** first) {
+  if (hints->ep_attr->type == FI_EP_MSG) {
+    const int result =
+        real<decltype(fi_getinfo)>("fi_getinfo")(version, node, service, flags, hints, first);
+    next_fabric_is_bulk = !result;
+    return result;
+  }
   require((hints->domain_attr->mr_mode & kModes) == kModes && hints->mode & FI_CONTEXT2,
           "the hints lack a mode");
   if (!actor) read_settings();
@@ -256,6 +350,11 @@ int fi_getinfo(std::uint32_t version, const char* node, const char* service, std
 }
 
 int fi_fabric(fi_fabric_attr* attributes, fid_fabric** fabric, void* context) {
+  if (std::exchange(next_fabric_is_bulk, false)) {
+    const int result = real<decltype(fi_fabric)>("fi_fabric")(attributes, fabric, context);
+    if (!result) patch<Bulk>((*fabric)->ops).domain = open_bulk_domain;
+    return result;
+  }
   for (const Role& role : roles) {
     if (role.fabric == attributes->name) opened = role;
   }

@@ -8,7 +8,7 @@ from plait.language.collectives import COLLECTIVES
 from tests.multiprocess.calls import test_concurrency, test_p2p
 from tests.multiprocess.calls.test_random_collectives import every_algorithm
 from tests.multiprocess.cases import Placed, check_call
-from tests.multiprocess.faults import test_shrink
+from tests.multiprocess.faults import test_failures, test_shrink
 from tests.verbs import devices
 
 
@@ -42,13 +42,21 @@ def test_every_collective_short_and_long():
     devices.run(2, short_and_long)
 
 
-def messages(comm):
-    test_p2p.around_the_ring(comm)
-    test_p2p.tags_in_any_order(comm)
+@pytest.fixture
+def transport():
+    return devices.VERBS
 
 
-def test_point_to_point_messages():
-    devices.run(3, messages)
+test_tags = test_p2p.test_a_message_waits_for_its_tag_without_holding_up_others
+test_any_tag = test_p2p.test_a_receive_of_any_tag_takes_a_senders_messages_in_order
+test_a_dropped_send = test_p2p.test_a_dropped_send_is_delivered_after_its_sender_exits
+test_asynchronous_calls = test_concurrency.test_calls_complete_in_issue_order_and_in_the_background
+test_threads = test_concurrency.test_threads_share_a_communicator
+test_a_rank_that_leaves = test_failures.test_every_survivor_names_the_rank_that_left
+
+
+def test_sendrecv():
+    devices.run(3, test_p2p.around_the_ring)
 
 
 def test_several_groups():

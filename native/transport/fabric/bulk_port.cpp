@@ -130,7 +130,7 @@ class Port final : public BulkPort {
 
   FabricPort::Sleep prepare_sleep() override {
     const FabricPort::Sleep sleep = domain_.prepare_sleep();
-    return connecting_ && sleep != FabricPort::Sleep::not_yet ? FabricPort::Sleep::briefly : sleep;
+    return connecting_ ? std::min(sleep, FabricPort::Sleep::briefly) : sleep;
   }
 
   int descriptor() const override { return domain_.descriptor(); }
@@ -145,8 +145,8 @@ class Port final : public BulkPort {
     const Pages two = map_pages(2 * page);
     const Region first = enrol(two.get(), page), again = enrol(two.get(), page);
     if (!first || !again) throw std::runtime_error("libfabric cannot register memory");
-    // With this cache, verbs opens every region to remote reads and writes.
-    if (fi_mr_key(first.get()) == fi_mr_key(again.get())) {
+    // A cache gives one region twice. With it, verbs opens every region to remote reads and writes.
+    if (first == again) {
       throw std::runtime_error("libfabric's own registration cache is on");
     }
     // MADV_DONTFORK splits the mapping. A child would crash on whatever shares an array's pages.

@@ -33,6 +33,7 @@ class BulkConnection {
 
   // It does not stay `connecting` for long, and `failed` is final.
   virtual State state() const = 0;
+  bool has_failed() const { return state() == State::failed; }
 
   // These two need it to be idle. It is idle again once exactly so many bytes have arrived.
   virtual void send(const std::byte* data, std::size_t bytes, Region) = 0;

@@ -16,7 +16,9 @@ class FabricSender final : public Sender {
       : Sender(route.peer, route.channel),
         fabric_(fabric),
         duplex_(fabric.flow_.open(route)),
-        backlog_(backlog) {}
+        backlog_(backlog) {
+    has_own_memory = !fabric.bulk_;
+  }
 
   bool ready(Protocol) override {
     std::lock_guard lock(fabric_.mutex_);
@@ -39,17 +41,30 @@ class FabricSender final : public Sender {
     if (header.length && payload != place) std::memcpy(place, payload, header.length);
     std::lock_guard lock(fabric_.mutex_);
     fabric_.take_over();
-    fabric_.stirred_ = true;
     fabric_.flow_.send(*duplex_, *std::exchange(next_, nullptr), header);
-    if (unflushed_++ == 0) backlog_.push_back(this);
+    note_sent();
+  }
+
+  // The engine needs no barriers for this: a call that fails closes the connection, and a receive
+  // that has not ended by then never does.
+  void post_stable(Protocol protocol, const Header& header, const std::byte* payload) override {
+    if (!request(header, payload)) post(protocol, header, payload, false);
+  }
+
+  void post_held(const Header& header, const std::byte* payload, std::size_t) override {
+    post_stable(Protocol::simple, header, payload);
   }
 
   // A peer may take its last message and leave before the provider has acknowledged it. So, as in
   // shared memory, what was sent to a rank that has left counts as delivered.
   bool flush() override {
     std::lock_guard lock(fabric_.mutex_);
-    if (duplex_->travelling) fabric_.drive();
-    const std::uint32_t left = fabric_.flow_.peer(duplex_->peer).gone ? 0 : duplex_->travelling;
+    Duplex::Outgoing& outgoing = duplex_->outgoing;
+    if (duplex_->travelling || !outgoing.held.empty()) fabric_.drive();
+    const bool is_gone = fabric_.flow_.peer(duplex_->peer).gone;
+    if (is_gone) outgoing = {};
+    if (!outgoing.held.empty()) fabric_.bulk_->advance_sends(fabric_.flow_, *duplex_);
+    const std::uint32_t left = is_gone ? 0 : duplex_->travelling + outgoing.held.size();
     return std::exchange(unflushed_, left) != left;
   }
 
@@ -66,7 +81,7 @@ class FabricSender final : public Sender {
 
   bool broken() const override {
     std::lock_guard lock(fabric_.mutex_);
-    return fabric_.flow_.peer(duplex_->peer).broken;
+    return fabric_.flow_.peer(duplex_->peer).broken || duplex_->outgoing.has_failed();
   }
 
   bool is_cut(Duration span) const override {
@@ -75,6 +90,20 @@ class FabricSender final : public Sender {
   }
 
  private:
+  bool request(const Header& header, const std::byte* payload) {
+    if (!fabric_.bulk_) return false;
+    std::lock_guard lock(fabric_.mutex_);
+    fabric_.take_over();
+    if (!fabric_.bulk_->request(fabric_.flow_, *duplex_, header, payload)) return false;
+    note_sent();
+    return true;
+  }
+
+  void note_sent() {
+    fabric_.stirred_ = true;
+    if (unflushed_++ == 0) backlog_.push_back(this);
+  }
+
   Fabric& fabric_;
   const std::shared_ptr<Duplex> duplex_;
   Backlog& backlog_;
@@ -86,23 +115,37 @@ class FabricSender final : public Sender {
 class FabricReceiver final : public Receiver {
  public:
   FabricReceiver(Fabric& fabric, const Route& route)
-      : Receiver(route.peer, route.channel), fabric_(fabric), duplex_(fabric.flow_.open(route)) {}
+      : Receiver(route.peer, route.channel), fabric_(fabric), duplex_(fabric.flow_.open(route)) {
+    has_own_memory = !fabric.bulk_;
+  }
+
+  void expect(const Header& header, std::byte* target) override {
+    expected_ = header;
+    target_ = target;
+    unplaced_ = nullptr;
+  }
 
   const Header* peek() override {
-    if (!current_) {
-      std::lock_guard lock(fabric_.mutex_);
-      if (!duplex_->next()) fabric_.drive();
-      current_ = duplex_->next();
-    }
+    if (!current_) look();
     return current_ ? &envelope_of(*current_).header : nullptr;
   }
 
-  const std::byte* payload() override { return payload_of(*current_); }
+  const Header* unplaced() const override { return unplaced_; }
+
+  const std::byte* payload() override { return payload_; }
+
+  void copy_to(std::byte* target, std::size_t bytes) override {
+    if (target != payload_) Receiver::copy_to(target, bytes);
+  }
+  void copy_non_temporal_to(std::byte* target, std::size_t bytes) override {
+    if (target != payload_) Receiver::copy_non_temporal_to(target, bytes);
+  }
 
   void release() override {
     std::lock_guard lock(fabric_.mutex_);
     fabric_.take_over();
     current_ = nullptr;
+    expected_.reset();
     fabric_.flow_.release(*duplex_);
   }
 
@@ -111,10 +154,10 @@ class FabricReceiver final : public Receiver {
 
   bool broken() const override {
     std::lock_guard lock(fabric_.mutex_);
-    return fabric_.flow_.peer(duplex_->peer).broken;
+    return fabric_.flow_.peer(duplex_->peer).broken || duplex_->incoming.has_failed();
   }
 
-  void stop() override { current_ = nullptr; }
+  void stop() override { current_ = nullptr, unplaced_ = nullptr; }
 
   // The sender may be waiting for word of this end's releases.
   bool is_cut(Duration span) const override {
@@ -123,8 +166,35 @@ class FabricReceiver final : public Receiver {
   }
 
  private:
+  void look() {
+    std::lock_guard lock(fabric_.mutex_);
+    const auto is_rts = [](const Packet* packet) {
+      return envelope_of(*packet).kind == PacketKind::rts;
+    };
+    if (!duplex_->next() || is_rts(duplex_->next())) fabric_.drive();
+    Bulk* bulk = fabric_.bulk_.get();
+    if (bulk && duplex_->incoming.invitation) {
+      fabric_.take_over();
+      bulk->accept_invitation(*duplex_);
+    }
+    Packet* packet = duplex_->next();
+    if (!packet) return;
+    const Header& header = envelope_of(*packet).header;
+    payload_ = payload_of(*packet);
+    // A header that is not the expected one is shown at once, and its payload is never asked for.
+    if (is_rts(packet) && (!expected_ || header.agrees(*expected_))) {
+      unplaced_ = expected_ ? nullptr : &header;
+      payload_ = expected_ && bulk ? bulk->receive(fabric_.flow_, *duplex_, target_) : nullptr;
+    }
+    if (payload_) current_ = packet;
+  }
+
   Fabric& fabric_;
   const std::shared_ptr<Duplex> duplex_;
+  std::optional<Header> expected_;
+  std::byte* target_ = nullptr;
+  const Header* unplaced_ = nullptr;
+  const std::byte* payload_ = nullptr;
   Packet* current_ = nullptr;  // Nothing else touches it until it is released.
 };
 

@@ -53,6 +53,11 @@ Fabric::~Fabric() {
   attendant_.join();
 }
 
+void Fabric::open_bulk(const Offer& offer, BulkLimits limits) {
+  std::lock_guard lock(mutex_);
+  bulk_ = std::make_unique<Bulk>(offer, limits);
+}
+
 std::string Fabric::name() {
   std::lock_guard lock(mutex_);
   return flow_.port().name();
@@ -106,6 +111,7 @@ void Fabric::drive() {
 
 void Fabric::progress() {
   if (flow_.progress()) publish();
+  if (bulk_ && bulk_->progress()) publish();
   if (!flow_.has_outstanding()) return;
   const Time now = Clock::now();
   if (now - stalls_counted_ < kStallCheck) return;
@@ -127,13 +133,15 @@ void Fabric::watch(std::vector<pollfd>& fds) {
   watched_ = true;
   fds.push_back({alarm_.get(), POLLIN, 0});
   fds.push_back({flow_.port().descriptor(), POLLIN, 0});  // `poll` skips a negative one.
+  fds.push_back({bulk_descriptor(), POLLIN, 0});
 }
 
 Duration Fabric::longest_sleep() {
-  const FabricPort::Sleep sleep = flow_.port().prepare_sleep();
+  FabricPort::Sleep sleep = flow_.port().prepare_sleep();
+  if (bulk_) sleep = std::min(sleep, bulk_->port().prepare_sleep());
   if (sleep == FabricPort::Sleep::not_yet) return {};
   if (sleep == FabricPort::Sleep::on_descriptor && !flow_.retrying()) {
-    return flow_.has_outstanding() ? kStallCheck : kForEver;
+    return flow_.has_outstanding() ? kStallCheck : bulk_ ? bulk_->longest_sleep() : kForEver;
   }
   const Time now = Clock::now();
   if (std::exchange(stirred_, false)) quiet_since_ = now;
@@ -148,7 +156,8 @@ void Fabric::set_alarm(Duration after) {
 }
 
 void Fabric::attend() {
-  pollfd fds[] = {{bell_.get(), POLLIN, 0}, {flow_.port().descriptor(), POLLIN, 0}};
+  pollfd fds[] = {
+      {bell_.get(), POLLIN, 0}, {flow_.port().descriptor(), POLLIN, 0}, {-1, POLLIN, 0}};
   for (bool rung = false;;) {
     Duration sleep = kTick;
     bool on_duty = !driven_.exchange(false, std::memory_order_relaxed);
@@ -160,13 +169,14 @@ void Fabric::attend() {
         if (on_duty) progress();
         if (on_duty) sleep = longest_sleep();
         attended_ = on_duty;
+        fds[2].fd = bulk_descriptor();
       } catch (const std::exception&) {
         trouble_ = std::current_exception();
         return publish();
       }
     }
     const timespec limit = to_timespec(sleep);
-    ppoll(fds, on_duty ? 2 : 1, sleep == kForEver ? nullptr : &limit, nullptr);
+    ppoll(fds, on_duty ? std::size(fds) : 1, sleep == kForEver ? nullptr : &limit, nullptr);
     if ((rung = fds[0].revents)) clear(bell_);
   }
 }

@@ -12,7 +12,7 @@
 
 #include "system/clock.h"
 #include "system/process.h"
-#include "transport/fabric/flow.h"
+#include "transport/fabric/bulk.h"
 
 namespace plait {
 
@@ -23,6 +23,9 @@ class Fabric {
   // In a forked child, the last owner leaves it untouched.
   static std::shared_ptr<Fabric> open(const Offer&, int rank, int ranks, const Key&,
                                       std::size_t longest_message);
+
+  // For start-up, before any end is made. Throws the reason if long payloads must be copied.
+  void open_bulk(const Offer&, BulkLimits);
 
   // For start-up. A hello shows the peer that this rank can reach it with a whole packet.
   std::string name();
@@ -57,6 +60,7 @@ class Fabric {
   void progress();
   void publish();
   Duration longest_sleep();
+  int bulk_descriptor() const { return bulk_ ? bulk_->port().descriptor() : -1; }
   void set_alarm(Duration);
 
   const std::size_t longest_message_;
@@ -65,7 +69,8 @@ class Fabric {
   // Only a hint for the attendant, which orders nothing: the progress engine has been here of late.
   std::atomic<bool> driven_ = false;
 
-  std::mutex mutex_;  // For the rest, and so for every call of the provider.
+  std::mutex mutex_;            // For the rest, and so for every call of the provider.
+  std::unique_ptr<Bulk> bulk_;  // Or null.
   Flow flow_;
   bool changed_ = false;   // An end may have changed since the progress engine last slept.
   bool watched_ = false;   // The progress engine may be asleep.

@@ -1,5 +1,6 @@
 #include "transport/fabric/flow.h"
 
+#include <cstring>
 #include <utility>
 
 namespace plait {
@@ -11,6 +12,19 @@ constexpr std::size_t kBareLength = offsetof(Envelope, header);
 // A peer accepts connections one at a time, and every rank of the job may be ahead in its queue.
 // This is an estimate for making a queue pair and posting its receives, with a wide margin.
 constexpr Duration kAcceptTime = 20ms;
+
+std::size_t length_of(const Envelope& envelope) {
+  switch (envelope.kind) {
+    case PacketKind::message:
+      return sizeof envelope + envelope.header.length;
+    case PacketKind::rts:
+      return sizeof envelope;
+    case PacketKind::invitation:
+      return sizeof envelope + sizeof(Invitation);
+    default:
+      return kBareLength;
+  }
+}
 
 }  // namespace
 
@@ -52,6 +66,8 @@ void Flow::close(std::uint64_t context) {
   for (auto each = first; each != last; ++each) {
     Duplex& duplex = *each->second;
     by_their_context_.erase({duplex.their_context, duplex.peer, duplex.channel});
+    duplex.outgoing = {};
+    duplex.incoming = {};  // First, since a payload may be landing in one of the packets.
     for (Packet*& packet : duplex.arrived) {
       if (packet) port_->give_back(*std::exchange(packet, nullptr));
     }
@@ -82,19 +98,43 @@ void Flow::forget(int rank) {
   peer.end_stall();
 }
 
-void Flow::send(Duplex& duplex, Packet& packet, const Header& header) {
-  envelope_of(packet).number = duplex.sent++;
+void Flow::send(Duplex& duplex, Packet& packet, const Header& header, PacketKind kind) {
   envelope_of(packet).header = header;
-  ++duplex.travelling;
-  dispatch(duplex, packet, sizeof(Envelope) + header.length);
+  dispatch(duplex, packet, kind, duplex.sent++);
 }
 
+// The sender of a bulk payload is told at once, since it may be waiting for just that.
 void Flow::release(Duplex& duplex) {
   port_->give_back(*std::exchange(duplex.arrived[duplex.released++ % kWindow], nullptr));
-  if (duplex.released - duplex.told >= kWindow / 2) dispatch(duplex, port_->take(), kBareLength);
+  if (std::exchange(duplex.incoming.landing, nullptr) ||
+      duplex.released - duplex.told >= kWindow / 2) {
+    dispatch(duplex, port_->take(), PacketKind::releases, 0);
+  }
 }
 
-void Flow::dispatch(Duplex& duplex, Packet& packet, std::size_t length) {
+void Flow::answer(Duplex& duplex, PacketKind kind) {
+  if (kind == PacketKind::decline) {
+    port_->give_back(*std::exchange(duplex.arrived[duplex.released % kWindow], nullptr));
+  }
+  dispatch(duplex, port_->take(), kind, duplex.released);
+}
+
+void Flow::send_again(Duplex& duplex, Packet& packet, const Header& header, std::uint32_t number) {
+  envelope_of(packet).header = header;
+  dispatch(duplex, packet, PacketKind::message, number);
+}
+
+void Flow::invite(Duplex& duplex, const Invitation& invitation) {
+  Packet& packet = port_->take();
+  std::memcpy(payload_of(packet), &invitation, sizeof invitation);
+  dispatch(duplex, packet, PacketKind::invitation, 0);
+}
+
+void Flow::dispatch(Duplex& duplex, Packet& packet, PacketKind kind, std::uint32_t number) {
+  envelope_of(packet).kind = kind;
+  envelope_of(packet).number = number;
+  const std::size_t length = length_of(envelope_of(packet));
+  duplex.travelling += length > kBareLength;
   envelope_of(packet).context = duplex.their_context;
   envelope_of(packet).released = duplex.told = duplex.released;
   enqueue(duplex.peer, duplex.channel, packet, length);
@@ -199,16 +239,26 @@ bool Flow::admit(Packet& packet) {
   if (envelope.released - from.acknowledged <= from.sent - from.acknowledged) {
     from.acknowledged = envelope.released;
   }
-  if (packet.length == kBareLength) return false;
-
-  Packet*& place = from.arrived[envelope.number % kWindow];
-  if (packet.length != sizeof(Envelope) + envelope.header.length ||
-      envelope.number - from.released >= kWindow || place) {
+  if (!is_sound(packet, from)) {
     set_broken(peer);
-    return false;
+  } else if (envelope.kind == PacketKind::message || envelope.kind == PacketKind::rts) {
+    from.arrived[envelope.number % kWindow] = &packet;
+    return true;
+  } else if (envelope.kind == PacketKind::invitation) {
+    std::memcpy(&from.incoming.invitation.emplace(), payload_of(packet), sizeof(Invitation));
+  } else if (envelope.kind != PacketKind::releases) {
+    from.outgoing.answer = {envelope.kind, envelope.number};
   }
-  place = &packet;
-  return true;
+  return false;
+}
+
+bool Flow::is_sound(const Packet& packet, const Duplex& from) const {
+  const Envelope& envelope = envelope_of(packet);
+  if (envelope.kind > PacketKind::invitation || packet.length != length_of(envelope)) return false;
+  if (envelope.kind != PacketKind::message && envelope.kind != PacketKind::rts) return true;
+  // The payload of an RTS must fit its packet too.
+  return sizeof envelope + envelope.header.length <= port_->packet_bytes() &&
+         envelope.number - from.released < kWindow && !from.arrived[envelope.number % kWindow];
 }
 
 }  // namespace plait

@@ -6,10 +6,12 @@
 
 #include <array>
 #include <deque>
+#include <list>
 #include <map>
+#include <optional>
 
 #include "transport/context.h"
-#include "transport/fabric/port.h"
+#include "transport/fabric/bulk_port.h"
 #include "transport/proof.h"
 #include "transport/transport.h"
 
@@ -22,16 +24,22 @@ inline constexpr std::uint32_t kWindow = 8;
 // A packet on this channel is a hello, and belongs to no connection.
 inline constexpr unsigned kHelloChannel = kP2pChannel + 1;
 
-// The start of a packet. One that ends before `header` carries only `released`.
+// bulk.h says how the last four are used.
+enum class PacketKind : std::uint16_t { message, releases, rts, cts, decline, invitation };
+
+// The start of a packet. Releases, a CTS and a decline end before `header`.
 struct Envelope {
   std::uint64_t proof;  // That a member sent it, and to this rank.
-  std::uint32_t rank, channel;
-  std::uint32_t number;    // Of this message on its connection.
+  std::uint32_t rank;
+  std::uint16_t channel;
+  PacketKind kind;
+  std::uint32_t number;    // Of this message on its connection, or of the one answered.
   std::uint32_t released;  // Messages of the opposite connection.
   std::uint64_t context;   // The receiver's.
   alignas(32) Header header;
 };
 static_assert(sizeof(Envelope) == 64, "the payload starts on a cache line");
+static_assert(kHelloChannel <= UINT16_MAX);
 
 inline Envelope& envelope_of(const Packet& packet) {
   return *reinterpret_cast<Envelope*>(packet.data);
@@ -41,6 +49,37 @@ inline std::byte* payload_of(const Packet& packet) { return packet.data + sizeof
 
 // One context's two connections with one peer on one channel.
 struct Duplex {
+  // A message that has been requested, and whose payload may still be read.
+  struct Held {
+    std::uint32_t number;
+    Header header;
+    const std::byte* payload;
+    Region region;
+    bool is_sent = false;
+  };
+
+  struct Answer {
+    PacketKind kind;
+    std::uint32_t number;
+  };
+
+  struct Outgoing {
+    std::unique_ptr<BulkConnection> connection;
+    std::list<Held> held;
+    std::optional<Answer> answer;  // The next cannot come before this one has been acted on.
+    unsigned to_skip = 0;
+
+    bool has_failed() const { return !held.empty() && connection->has_failed(); }
+  };
+
+  struct Incoming {
+    std::optional<Invitation> invitation;
+    std::unique_ptr<BulkConnection> connection;
+    std::byte* landing = nullptr;  // Where the next message's payload goes, after a CTS.
+
+    bool has_failed() const { return landing && connection->has_failed(); }
+  };
+
   int peer;  // Its rank in the pool.
   unsigned channel;
   // These two are set once the context has an end here. Packets may come before that.
@@ -50,8 +89,11 @@ struct Duplex {
   std::uint32_t travelling = 0;  // Messages that still depend on this process.
   std::uint32_t released = 0, told = 0;
   std::array<Packet*, kWindow> arrived{};  // By number.
+  Outgoing outgoing{};
+  Incoming incoming{};
 
   bool has_room() const { return sent - acknowledged < kWindow && travelling < kWindow; }
+  bool was_released(std::uint32_t number) const { return sent - number > sent - acknowledged; }
   Packet* next() const { return arrived[released % kWindow]; }
 };
 
@@ -82,7 +124,8 @@ class Flow {
   // Says which contexts take packets. Until then, and with null, only the first does.
   void serve(const OpenContexts* contexts) { contexts_ = contexts; }
 
-  // After `close`, a duplex gets nothing more, and must not be used to send or release.
+  // After `close`, a duplex gets nothing more, and must not be used to send or release. Its bulk
+  // connections are closed, so the arrays that it has used are their owner's again.
   std::shared_ptr<Duplex> open(const Route&);
   void close(std::uint64_t context);
 
@@ -90,9 +133,15 @@ class Flow {
   void send_hello(int peer);
   void forget(int peer);
 
-  // The packet holds the payload, and the duplex has room.
-  void send(Duplex&, Packet&, const Header&);
+  // The duplex has room. The packet holds the payload, unless it is an RTS.
+  void send(Duplex&, Packet&, const Header&, PacketKind = PacketKind::message);
   void release(Duplex&);
+
+  // For the next packet, an RTS. A decline drops it, and `send_again` then fills its place.
+  void answer(Duplex&, PacketKind);
+  void send_again(Duplex&, Packet&, const Header&, std::uint32_t number);
+
+  void invite(Duplex&, const Invitation&);
 
   // Returns whether anything has changed.
   bool progress();
@@ -115,11 +164,12 @@ class Flow {
   bool has_closed(std::uint64_t context) const;
   const std::shared_ptr<Duplex>& duplex(const Place&);
   void set_broken(Peer&);
-  void dispatch(Duplex&, Packet&, std::size_t length);
+  void dispatch(Duplex&, Packet&, PacketKind, std::uint32_t number);
   void enqueue(int peer, unsigned channel, Packet&, std::size_t length);
   bool drain(Peer&);
   void sent(Packet&, bool failed);
   bool admit(Packet&);
+  bool is_sound(const Packet&, const Duplex&) const;
 
   const std::unique_ptr<FabricPort> port_;
   const int rank_;

@@ -47,7 +47,7 @@ struct Completion {
 class FabricPort {
  public:
   enum class Verdict { accepted, busy, refused };
-  enum class Sleep { on_descriptor, not_yet, briefly };
+  enum class Sleep { not_yet, briefly, on_descriptor };  // From the shortest.
 
   virtual ~FabricPort() = default;
 

@@ -29,6 +29,7 @@ def survey(comm: BaseCommunicator) -> dict[str, Any]:
     if devices := rdma.find_devices():
         own["rdma_devices"] = [device._asdict() for device in devices]
         own["rdma_device"] = comm.internal.endpoints[comm.rank].device
+        own["rdma_why_copied"] = comm.internal.endpoints[comm.rank].why_copied
     in_use = [host for host, _ in comm.internal.endpoints[comm.rank].ports]
     ranks = objects.exchange(comm, "survey", own | {"in_use": in_use, "routes": routes})
 

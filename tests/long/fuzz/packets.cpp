@@ -54,11 +54,21 @@ void deliver(Input& input, Port& port, const Flow& flow) {
   if (input.below(2)) {
     packet.length = input.piece().copy(reinterpret_cast<char*>(packet.data), kPacketBytes);
   } else {
-    envelope = {
-        0, input.below(kRanks), input.below(2), input.below(32), input.below(32), input.below(3),
-        {}};
+    envelope = {};
+    envelope.rank = input.below(kRanks);
+    envelope.channel = input.below(2);
+    if (!input.below(2)) envelope.kind = static_cast<PacketKind>(input.below(7));
+    envelope.number = input.below(32);
+    envelope.released = input.below(32);
+    envelope.context = input.below(3);
     if (!input.below(8)) envelope.channel = kHelloChannel;
     packet.length = sizeof envelope + (envelope.header.length = input.below(256));
+    if (envelope.kind != PacketKind::message) {
+      const std::size_t usual[] = {offsetof(Envelope, header), sizeof envelope,
+                                   sizeof envelope + sizeof(Invitation)};
+      packet.length = usual[input.below(3)];
+      envelope.header.length *= 2;
+    }
   }
   if (input.below(4) && envelope.rank < kRanks)
     envelope.proof = flow.peer(envelope.rank).proof_from;
@@ -85,7 +95,13 @@ void fuzz_packets(Input& input, World&) {
       const Envelope& envelope = envelope_of(*packet);
       check(envelope.proof == flow.peer(duplex.peer).proof_from, "a message is from its peer");
       check(envelope.number == duplex.released, "messages come in order");
-      check(sizeof envelope + envelope.header.length == packet->length, "a payload is all there");
+      const std::size_t length = sizeof envelope + envelope.header.length;
+      if (envelope.kind == PacketKind::rts) {
+        check(length <= kPacketBytes, "a requested payload fits its packet");
+        flow.answer(duplex, PacketKind::decline);
+        continue;
+      }
+      check(length == packet->length, "a payload is all there");
       flow.release(duplex);
     } else if (choice < 13) {
       if (duplex.has_room()) flow.send(duplex, port.take(), {});

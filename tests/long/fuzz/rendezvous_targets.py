@@ -303,7 +303,8 @@ def script(no_rdma=None, reached=()):
         [[{"abstract": []}, True], [{"abstract": reached}, False], [{"abstract": []}, False]],
         [{"links": 5, "ports": [["127.0.0.1", 6]], "speeds": [1e9]}] * 3,
         [None] * 3,
-        [{"provider": "efa", "device": "efa_0", "name": "00ff", "speed": 1e9}] * 3,
+        [{"provider": "efa", "device": "efa_0", "name": "00ff", "speed": 1e9, "why_copied": None}]
+        * 3,
         [[], [2], []],
     )
 

@@ -23,7 +23,9 @@ class PeerEndpoint:
     # "pull", or a name in `topology.transports`. `passed_over` says why not each faster one.
     transport: str = "shm"
     passed_over: dict[str, str] = field(default_factory=dict)
-    device: str | None = None  # In a rank's own entry: the device on which it uses libfabric.
+    # In a rank's own entry: its device for libfabric, and why that gets no zero-copy transfers.
+    device: str | None = None
+    why_copied: str | None = None
 
 
 @dataclass

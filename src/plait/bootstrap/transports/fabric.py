@@ -27,6 +27,7 @@ _is_endpoint = schema.record(
         "device": schema.is_text,
         "name": schema.matches("(?:[0-9a-f]{2}){1,1024}"),
         "speed": schema.is_speed,
+        "why_copied": schema.optional(schema.is_text),
     }
 )
 
@@ -89,7 +90,8 @@ def join(
         else:
             startup.endpoints[peer].transport, needed = "fabric", True
     if needed:
-        startup.endpoints[startup.rank].device = trial.offers[startup.rank]["device"]
+        own, offer = startup.endpoints[startup.rank], trial.offers[startup.rank]
+        own.device, own.why_copied = offer["device"], offer["why_copied"]
     # A plan must suit the slowest pair.
     return trial.endpoint if needed else None, topology.network if trouble else trial.network()
 
@@ -149,8 +151,9 @@ class _Trial:
 
     def network(self) -> Network:
         speeds = [offer["speed"] for offer in self.offers if offer["speed"]]
+        zero_copy = not any(offer["why_copied"] for offer in self.offers)
         return self.topology.network._replace(
-            kind="fabric", speed=min(speeds, default=None), interfaces=1
+            kind="fabric", speed=min(speeds, default=None), interfaces=1, zero_copy=zero_copy
         )
 
     def _open(self, longest_message: int) -> dict[str, object]:
@@ -166,8 +169,13 @@ class _Trial:
         self.endpoint = endpoint
         beside_tcp = offer.host == startup.endpoints[startup.rank].ports[0][0]
         speed = offer.speed or (tcp.speed if beside_tcp else None)
-        device = providers.device_name(offer)
-        return {"provider": offer.provider, "device": device, "name": name.hex(), "speed": speed}
+        return {
+            "provider": offer.provider,
+            "device": providers.device_name(offer),
+            "name": name.hex(),
+            "speed": speed,
+            "why_copied": providers.enable_zero_copy(endpoint, offer),
+        }
 
     def _site(self, rank: int) -> _Site:
         return self.topology.hosts[rank], self.offers[rank].get("device", "")

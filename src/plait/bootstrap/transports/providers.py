@@ -2,11 +2,13 @@
 
 import os
 import re
+import resource
 from collections.abc import Sequence
+from pathlib import Path
 
 from plait import _native
 from plait.bootstrap.transports.endpoints import Startup
-from plait.topology import interfaces, rdma
+from plait.topology import interfaces, rdma, sysfs
 
 _VERBS = "verbs;ofi_rxm"
 
@@ -16,6 +18,18 @@ _RDMA_PROVIDERS = ("cxi", "efa", _VERBS)
 
 # From this version on, Linux gives a child its own copy of every page that a device has pinned.
 _FORK_SAFE_KERNEL = (5, 12)
+
+# Those that move long payloads between arrays. efa and cxi have no connected endpoints, and a
+# socket copies a payload anyway.
+_ZERO_COPY_PROVIDERS = (_VERBS,)
+
+# From this version on, a userfaultfd can tell that no change to memory is still unreported.
+_ZERO_COPY_KERNEL = (5, 15)
+
+# An estimate of the length whose two copies take as long as the round trip that saves them.
+_MIN_ZERO_COPY_BYTES = 64 << 10
+
+_CAP_IPC_LOCK = 14
 
 # The number of peers for which rxm sizes its completion queue, unless it is told otherwise.
 _USUAL_UNIVERSE = 1024
@@ -52,6 +66,34 @@ def choose(startup: Startup, one_machine: bool, longest_message: int) -> _native
     raise RuntimeError(
         f"libfabric has no {wanted}" + (f" with FI_PROVIDER={named}" if named else "")
     )
+
+
+def enable_zero_copy(endpoint: _native.Fabric, offer: _native.FabricOffer) -> str | None:
+    """Returns why long payloads are copied, if they are."""
+    if offer.provider not in _ZERO_COPY_PROVIDERS:
+        return f"the provider is {offer.provider}"
+    if _kernel_version() < _ZERO_COPY_KERNEL:
+        return "Linux is older than {}.{}".format(*_ZERO_COPY_KERNEL)
+    try:
+        endpoint.open_bulk(offer, _MIN_ZERO_COPY_BYTES, _max_registered_bytes())
+    except (RuntimeError, OSError) as error:
+        return str(error)
+    return None
+
+
+def _max_registered_bytes() -> int:
+    """Packets and the provider need locked memory too, and cannot do without it."""
+    share = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 16
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if limit == resource.RLIM_INFINITY or _may_lock_any_amount():
+        return share
+    return min(share, limit // 4)
+
+
+def _may_lock_any_amount() -> bool:
+    """Containers are often given this capability in place of a higher limit."""
+    held = re.search(r"CapEff:\s*([0-9a-f]+)", sysfs.read(Path("/proc/self/status")))
+    return bool(held and int(held[1], 16) >> _CAP_IPC_LOCK & 1)
 
 
 def device_name(offer: _native.FabricOffer) -> str:

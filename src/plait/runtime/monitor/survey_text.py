@@ -87,6 +87,8 @@ def _place(ranks: list[Rank]) -> Iterator[str]:
         if users := {rank["rank"] for rank in ranks if rank.get("rdma_device") == device["name"]}:
             facts.append(f"used by {numbered('rank', users)}")
         yield _field("RDMA device", ", ".join(facts))
+    for why in sorted({rank.get("rdma_why_copied") for rank in ranks} - {None}, key=str):
+        yield _field("RDMA copies", f"long payloads too, since {why}")
 
 
 def _hardware(ranks: list[Rank]) -> Iterator[str]:

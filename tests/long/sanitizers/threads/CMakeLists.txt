@@ -4,7 +4,7 @@ add_compile_options(-fsanitize=thread)
 add_link_options(-fsanitize=thread)
 
 # The kernels use no threads, and the harness brings its own arithmetic.
-list(FILTER sources EXCLUDE REGEX "/fabric/(library|port)\\.cpp$")
+list(FILTER sources EXCLUDE REGEX "/fabric/(library|port|bulk_port)\\.cpp$")
 list(APPEND sources ${PROJECT_SOURCE_DIR}/native/transport/fabric/absent.cpp)
 add_library(thread_engine OBJECT
   ${sources} ${harness} ${PROJECT_SOURCE_DIR}/native/kernels/non_temporal.cpp
