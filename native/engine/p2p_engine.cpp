@@ -193,7 +193,7 @@ bool P2pEngine::take_in(int rank) try {
   return false;  // The slice comes again, staged.
 }
 
-// Lets the next slice of a long message land in its array. Returns whether one was waiting for that.
+// Lets the next slice of a long message land in its array. Returns whether one was waiting.
 bool P2pEngine::place_next(Peer& peer) {
   const Header* header = peer.in->unplaced();
   if (!header) return false;

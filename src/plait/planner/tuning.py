@@ -63,7 +63,7 @@ class Timings:
 
 def layout_of(topology: Topology, processor: str) -> dict[str, object]:
     """All that must be the same for measured times to hold."""
-    kind, speed, interfaces, virtual = topology.network
+    kind, speed, interfaces, virtual, _ = topology.network
     layout: dict[str, object] = {
         "ranks": topology.ranks,
         "hosts": list(topology.hosts),
