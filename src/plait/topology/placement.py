@@ -24,6 +24,7 @@ class Network(NamedTuple):
     interfaces: int = 1
     virtual: bool = False
     encrypted: bool = False
+    zero_copy: bool = False  # The fabric can send from arrays. TCP always can.
 
 
 @dataclass(frozen=True)

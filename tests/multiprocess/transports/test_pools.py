@@ -131,7 +131,7 @@ def spoken_to_after_closing(comm, size, call, closed):
         closed.set()
     elif comm.rank == 0:
         assert closed.wait(20)
-        with pytest.raises(plait.PlaitError, match="never received|left"):
+        with pytest.raises(plait.PlaitError, match=r"never received|left"):
             group.send(np.ones(4), members.index(3)) if call == "send" else group.broadcast(
                 np.ones(4)
             )

@@ -78,7 +78,7 @@ def connect_inter_node(
         endpoint.ports = [(host, port) for host, port in offer["ports"]]
         endpoint.token = token_of(startup.key("connector", rank))
 
-    first = _first_control_peers(startup.rank, startup.size).intersection(inter_node)
+    first = set(_native.first_control_peers(startup.rank, startup.size)).intersection(inter_node)
     control_sockets, problem = {}, None
     for peer in sorted(peer for peer in first if peer < startup.rank):
         if isinstance(connection := _connect(startup, peer, offers[peer]["links"]), str):
@@ -151,12 +151,6 @@ def _interfaces(startup: Startup, one_network: bool) -> list[Interface]:
             "ranks share. Name an interface in PLAIT_INTERFACE"
         )
     return [interfaces.holding(outward[0])]
-
-
-def _first_control_peers(rank: int, size: int) -> set[int]:
-    """Enough for news to reach every rank in few hops, and round any one that is gone."""
-    strides = [4**power for power in range(size.bit_length()) if 4**power < size]
-    return {(rank + sign * stride) % size for stride in strides for sign in (1, -1)}
 
 
 def _connect(startup: Startup, peer: int, port: int) -> socket.socket | str:
