@@ -354,8 +354,8 @@ def composition_goes_straight(whole: Composition) -> bool:
 
 def _cannot_forward(name: str) -> ValueError:
     return ValueError(
-        f"{name} cannot run an all_to_all with counts: a rank knows only its own, so "
-        "every block must go straight to its receiver"
+        f"{name} cannot run an all_to_all with counts in low precision or on a GPU, where "
+        "every block must go straight to its receiver. Use direct or pairwise"
     )
 
 

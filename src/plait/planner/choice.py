@@ -87,6 +87,8 @@ class _Ranking(Generic[CandidateT]):
             return self._rank(self._constraints, length)
         exact = list(self._rank(self._exact, length))
         lossy = list(self._rank(self._constraints, length))
+        if self._constraints.is_alltoallv and not lossy[0].candidate.source.goes_straight():
+            return iter(exact)  # Only exact blocks can be forwarded without their counts.
         # Both by the model, since a tuning table has only exact times.
         if min(each.predicted for each in exact) > WORTH_QUANTIZING * lossy[0].predicted:
             return iter(lossy + exact)

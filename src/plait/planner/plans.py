@@ -7,7 +7,7 @@ from typing import NamedTuple
 from plait._util.garbage import no_collection
 from plait.compiler.plan import Plan
 from plait.compiler.verifier import analyze
-from plait.planner.candidates import Choice, Flat
+from plait.planner.candidates import Choice, Flat, Joined
 from plait.planner.choice import table
 from plait.planner.spec import Constraints
 from plait.planner.targets.cpu import Cpu
@@ -68,7 +68,7 @@ def _shared(
         candidates = dict.fromkeys(best for _, best in chosen)
         plans = {each: each.plan(rank, constraints.is_alltoallv) for each in candidates}
     rows = tuple(Row(length, best.choice, plans[best]) for length, best in chosen)
-    if isinstance(first := chosen[0][1], Flat) and not first.verdict().same_bits:
+    if isinstance(first := chosen[0][1], Flat | Joined) and not first.verdict().same_bits:
         reason = analyze(first.schedule).values.disagreement
         return Plans(rows, f"{first.source.name} may give ranks different bits: {reason}")
     return Plans(rows, None)

@@ -1,5 +1,6 @@
 """Which algorithms may run a call: those that apply or are forced, if their sums are allowed."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache, partial
 
@@ -53,17 +54,16 @@ def find_sources(
 
     is_built_in = constraints.algorithm is None
     if not is_built_in:
-        forced = source_of(_forced(constraints.algorithm, collective, topology, root))
+        chosen = _forced(constraints.algorithm, collective, topology, root)
+        forced = source_of(chosen)
         if constraints.in_rank_order and (reason := _why_unordered(forced, constraints)):
             raise _unordered(forced.name, reason, collective, topology.ranks)
-        return [forced]
+        return _widened([chosen], topology, root, constraints) or [forced]
     usual = algorithms.applicable(collective, Situation(topology))
     applicable = algorithms.applicable(collective, _situation(collective, topology, constraints))
     sources = (source_of(each, is_tuned=each in usual) for each in applicable)
     found = [source for source in sources if _adds_as_asked(source, constraints)]
-    return (
-        found + _widened(collective, topology, root) if _may_widen(topology, constraints) else found
-    )
+    return found + _widened(usual, topology, root, constraints)
 
 
 def _may_widen(topology: Topology, constraints: Constraints) -> bool:
@@ -77,11 +77,15 @@ def _may_widen(topology: Topology, constraints: Constraints) -> bool:
     return 1 < topology.most_per_host < topology.ranks or topology.ranks > MAX_DIRECT
 
 
-def _widened(collective: str, topology: Topology, root: int) -> list[Source]:
+def _widened(
+    offered: Iterable[object], topology: Topology, root: int, constraints: Constraints
+) -> list[Source]:
     """The hierarchies that have a partial sum for each level, with those sums in a wider type."""
+    if not _may_widen(topology, constraints):
+        return []
     sources = (
         ComposedSource(View(each, topology, root, Conversions(widens=True)), is_tuned=False)
-        for each in algorithms.applicable(collective, Situation(topology))
+        for each in offered
         if isinstance(each, Composer)
     )
     return [source for source in sources if source.roundings not in (1, None)]

@@ -131,3 +131,18 @@ def miscounted(comm):
 
 def test_counts_that_disagree_are_found_in_the_opening():
     job.run(4, miscounted, env=job.TCP)
+
+
+def adding_the_own_input_first(comm):
+    @plait.algorithm(plait.AllReduce, chunks=4)
+    def own_first(p):
+        for rank in p.ranks:
+            inputs = [p.chunk((rank + k) % p.size, plait.INPUT, 0, count=4) for k in p.ranks]
+            p.reduce(inputs, into=p.chunk(rank, plait.OUTPUT, 0, count=4))
+
+    with pytest.warns(Warning, match="own_first may give ranks different bits"):
+        comm.all_reduce(np.ones(4, np.float32), algorithm=own_first)
+
+
+def test_joined_messages_keep_the_warning_of_different_bits():
+    job.run(4, adding_the_own_input_first)

@@ -7,7 +7,8 @@ from plait import INPUT, OUTPUT, SCRATCH, algorithms, topology
 from plait.compiler.dataflow import program_of
 from plait.compiler.passes.pipeline import lower
 from plait.compiler.passes.recall import recall_loans
-from plait.language.schedule import Wire
+from plait.language.places import Place
+from plait.language.schedule import Action, Step, Wire
 from tests.unit.compiler.programs import random_algorithm
 
 
@@ -112,3 +113,18 @@ def test_a_program_that_is_read_back_keeps_its_messages(soak, tmp_path):
 def test_a_wrong_range_is_named(write, problem):
     with pytest.raises(ValueError, match=problem):
         plait.compile(plait.algorithm(plait.AllReduce)(write), 4)
+
+
+def test_the_targets_of_a_step_may_not_partly_overlap():
+    def lane(rank):
+        own, peer = Place(INPUT, 0), Wire(1 - rank, 0)
+        moves = [
+            ((own,), (peer,)),
+            ((own, peer), (Place(SCRATCH, 0), Place(SCRATCH, 1))),
+            ((Place(SCRATCH, 1),), (Place(OUTPUT, 0),)),
+        ]
+        return (tuple(Step(Action.MOVE, *move, (), 2) for move in moves),)
+
+    schedule = plait.Schedule("overlapping", plait.AllReduce(2, parts=2), (lane(0), lane(1)))
+    with pytest.raises(plait.VerificationError, match="two of its targets partly overlap"):
+        plait.verify(schedule)

@@ -16,7 +16,7 @@ def split_channels(schedule: Schedule, copies: int) -> Schedule:
     """
     if copies == 1:
         return schedule
-    assert schedule.most_chunks == 1  # The copies of neighbours would be none.
+    assert schedule.most_chunks == 1  # Within one copy, a range's chunks are no longer adjacent.
     lanes = tuple(_split_lanes(own, copies) for own in schedule.lanes)
     collective = replace(schedule.collective, parts=schedule.collective.parts * copies)
     return replace(schedule, collective=collective, lanes=lanes, terms=None)

@@ -113,10 +113,15 @@ def find_race(
                     if error := race([writer[cell]], node, "reads", one):
                         return error
                 readers[cell].append(node)
+        written: list[int] = []
         for target in step.targets:
             if not isinstance(target, Place):
                 continue
             first = bases[target.buffer] + target.position
+            # The engine goes chunk by chunk, through all of a step's operands at once.
+            if chunks > 1 and any(0 < abs(other - first) < chunks for other in written):
+                return graph.error("race", node, "two of its targets partly overlap", target)
+            written.append(first)
             copies = len(step.sources) == 1 and step.action is Action.MOVE and not step.quantizes
             if copies and read == [first]:
                 continue  # Onto itself.
