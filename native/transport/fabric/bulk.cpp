@@ -1,5 +1,6 @@
 #include "transport/fabric/bulk.h"
 
+#include <algorithm>
 #include <cstring>
 
 namespace plait {
@@ -8,9 +9,10 @@ namespace {
 
 using State = BulkConnection::State;
 
-// A decline costs a round trip, and what caused it tends to last. So does what keeps a connection
-// from being made. After each, so many long payloads go as packets.
-constexpr unsigned kAfterDecline = 64, kAfterFailure = 4096;
+// A decline costs a round trip, and what caused it tends to last. So this many long payloads then
+// go as packets. For a connection that is not made, the number doubles with each failure: the
+// first may only mean that the receiver came late to its call.
+constexpr unsigned kAfterDecline = 64, kMostDoublings = 6;
 
 // Freed memory stays pinned for up to about twice this.
 constexpr Duration kSweepInterval = 500ms;
@@ -29,7 +31,7 @@ bool Bulk::request(Flow& flow, Duplex& duplex, const Header& header, const std::
   const State state = out.connection->state();
   if (state == State::failed && out.held.empty()) {
     out.connection.reset();
-    out.to_skip = kAfterFailure;
+    out.to_skip = kAfterDecline << std::min(out.failures++, kMostDoublings);
   }
   if (state == State::connecting || state == State::failed) return false;
   Region region = cache_.find(payload, header.length);

@@ -68,6 +68,7 @@ struct Duplex {
     std::list<Held> held;
     std::optional<Answer> answer;  // The next cannot come before this one has been acted on.
     unsigned to_skip = 0;
+    unsigned failures = 0;  // Connections that were not made.
 
     bool has_failed() const { return !held.empty() && connection->has_failed(); }
   };

@@ -51,6 +51,10 @@ void* find(void* handle, const char* name) {
 
 Library load() {
   void* const handle = open_library();
+  // Before 1.1.1b, a connection ends at its 33rd change of key.
+  if (reinterpret_cast<unsigned long (*)()>(find(handle, "OpenSSL_version_num"))() < 0x1010102f) {
+    throw std::runtime_error("libssl is too old");
+  }
   Library found;
 #define PLAIT_FIND(name, type) found.name = reinterpret_cast<Pointer<type>>(find(handle, #name));
   PLAIT_OPENSSL_FUNCTIONS(PLAIT_FIND)

@@ -180,7 +180,10 @@ Tls::~Tls() {
 template <typename Body>
 ssize_t Tls::locked(Body body) {
   const Use use;
-  if (!use) return refuse(EAGAIN);
+  if (!use) {
+    has_buffered_.store(false, std::memory_order_relaxed);  // Readers loop while it is set.
+    return refuse(EAGAIN);
+  }
   std::lock_guard lock(mutex_);
   const ssize_t result = error_ ? refuse(error_) : body();
   has_unsent_.store(!outgoing_.empty(), std::memory_order_relaxed);

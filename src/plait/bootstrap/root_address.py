@@ -28,9 +28,8 @@ class RootAddress(NamedTuple):
     description: str
     advice: str = ""
     name: str = ""  # Tells this job from others that may have taken one of the ports.
-    is_shared: bool = (
-        False  # The ports are of PLAIT_PORTS, and serve the process's other needs too.
-    )
+    # The ports are of PLAIT_PORTS, and serve the process's other needs too.
+    is_shared: bool = False
 
     def listen(self) -> socket.socket:
         for port in self.ports[:-1]:
@@ -91,12 +90,12 @@ def for_job(job: str, hosts: Sequence[str], place: str, allowed: Sequence[int]) 
     )
 
 
-def listen_shared(host: str, ports: Sequence[int], size: int) -> SharedListener:
-    """For the rendezvous of `size` ranks. `host` is numeric, or EVERYWHERE.
+def listen_shared(hosts: Sequence[str], ports: Sequence[int], size: int) -> SharedListener:
+    """For the rendezvous of `size` ranks. `hosts` are numeric, or EVERYWHERE.
 
     That is each address by itself. Linux lets no wildcard have the same port as a single address.
     """
-    hosts = addresses.all_own() if host == EVERYWHERE else [host]
+    hosts = addresses.all_own() if EVERYWHERE in hosts else hosts
     return SharedListener(hosts, ports, size + ROOM_FOR_STRANGERS)
 
 

@@ -16,6 +16,10 @@ from plait.errors import PlaitError
 # A job that is restarted at once may find its ports held by ranks that are still ending.
 _PATIENCE_SECONDS = 2.0
 
+FIREWALL_ADVICE = (
+    "If a firewall is in the way, name the ports that it allows in PLAIT_PORTS, on every rank"
+)
+
 
 class SharedListener:
     def __init__(self, hosts: Sequence[str], ports: Sequence[int], backlog: int) -> None:

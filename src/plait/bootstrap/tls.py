@@ -46,7 +46,7 @@ def conflict(stances: Mapping[int, str]) -> MismatchError | None:
         if said not in (OFF, ON):
             return MismatchError(
                 f"rank {rank} has PLAIT_ENCRYPT=1, but cannot load OpenSSL: {said}. "
-                "Install libssl, version 1.1.1 or later",
+                "Install libssl, version 1.1.1b or later",
                 [rank],
             )
     if len(set(stances.values())) == 1:

@@ -50,7 +50,7 @@ def dial_a_full_queue(monkeypatch, stack):
         tcp._connect,
     )
     stack.enter_context(socket.create_connection(full.getsockname()))
-    monkeypatch.setattr(tcp, "_connect", lambda *args: dial(*args[:2], full.getsockname()[1]))
+    monkeypatch.setattr(tcp, "_connect", lambda *args: dial(*args[:2], full.getsockname()))
     return 1
 
 

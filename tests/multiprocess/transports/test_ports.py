@@ -92,6 +92,17 @@ def test_the_firewall_stops_a_job_without_the_setting(places):
         assert "cannot reach rank" in error and "PLAIT_PORTS" in error
 
 
+def failing_on_the_second_host(rank):
+    if rank >= 2:
+        del os.environ["PLAIT_PORTS"]
+    return failing(rank)
+
+
+def test_a_host_without_the_setting_is_found_at_start_up(places):
+    for error in job.run(4, failing_on_the_second_host, init=False, places=places, env=TWO_PORTS):
+        assert "cannot reach rank" in error and "PLAIT_PORTS, on every rank" in error
+
+
 def test_all_ranks_learn_that_no_port_is_free(places):
     env = MASTER | {"PLAIT_PORTS": "20000"}
     for error in job.run(4, failing, init=False, places=places, env=env):

@@ -92,7 +92,9 @@ def _keep_port(settings: Settings) -> int:
     kept = ExitStack()
     atexit.register(kept.close)
     if settings.ports:
-        return kept.enter_context(SharedListener([LOOPBACK], settings.ports, 0)).port
+        # It must be free on every address that the rendezvous may need.
+        with root_address.listen_shared([EVERYWHERE], settings.ports, 0) as trial:
+            return kept.enter_context(SharedListener([LOOPBACK], [trial.port], 0)).port
     return int(kept.enter_context(root_address.reserve()).getsockname()[1])
 
 

@@ -67,7 +67,7 @@ def listen_locally(name: str, settings: Settings, listening: ExitStack) -> list[
 def _listen(root: RootAddress, member: Member, caller: Connector, deadline: Deadline) -> Listener:
     """Another job's rank 0 holds a port only until its ranks have come, so it is waited for."""
     if root.is_shared:
-        listener = root_address.listen_shared(root.hosts[0], root.ports, member.size)
+        listener = root_address.listen_shared(root.hosts[:1], root.ports, member.size)
         listener.expect(label_of(root.name))
         return listener
     was_other_job = True  # It may also have left between the bind and the question.

@@ -37,7 +37,7 @@ from plait.bootstrap.rendezvous.connector import Connector, OtherJobError, unix_
 from plait.bootstrap.rendezvous.star import RendezvousClient, RendezvousServer, StarRendezvous
 from plait.bootstrap.rendezvous.store import Store, StoreTask
 from plait.bootstrap.rendezvous.verdicts import Verdict
-from plait.bootstrap.root_address import EVERYWHERE
+from plait.bootstrap.shared_listener import FIREWALL_ADVICE
 from plait.errors import MismatchError, PeerLostError, PlaitError, StallError
 from plait.settings import Settings
 from plait.topology import interfaces
@@ -229,8 +229,12 @@ class _StoreServer:
             own = self._listening.enter_context(root_address.reserve())
             own.listen(socket.SOMAXCONN)
             return own, root_info._replace(port=own.getsockname()[1])
+        # Only those that the others are told of: a host may have hundreds of addresses.
+        hosts = [
+            each for each in addresses.all_own() if each in (addresses.LOOPBACK, *root_info.offered)
+        ]
         shared = self._listening.enter_context(
-            root_address.listen_shared(EVERYWHERE, self._settings.ports, self._server.size)
+            root_address.listen_shared(hosts, self._settings.ports, self._server.size)
         )
         root_info = root_info._replace(port=shared.port)
         shared.expect(root_info.label())
@@ -270,6 +274,7 @@ class _StoreClient:
                 self._settings,
                 self._deadline,
                 "its socket" if is_local else where,
+                "" if is_local else f". {FIREWALL_ADVICE}",
             )
             with ForkSafeExitStack() as folders:
                 socket_addresses = unix_addresses(root_info.name, self._settings, folders)

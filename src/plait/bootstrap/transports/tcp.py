@@ -9,7 +9,7 @@ from typing import NamedTuple
 from plait import _native
 from plait.bootstrap import acceptor, addresses, schema, sockets, tls
 from plait.bootstrap.macs import mac
-from plait.bootstrap.shared_listener import SharedListener
+from plait.bootstrap.shared_listener import FIREWALL_ADVICE, SharedListener
 from plait.bootstrap.tokens import token_of
 from plait.bootstrap.transports.endpoints import Startup
 from plait.compiler.plan import CHANNEL_LIMIT
@@ -30,6 +30,10 @@ class TcpSetup(NamedTuple):
 
     destination: _native.Destination
     tls_key: bytes | None
+
+
+class _UnreachableError(Exception):
+    """All ranks hear of it before any raises."""
 
 
 def _is_listener(value: object) -> bool:
@@ -80,11 +84,16 @@ def connect_inter_node(
 
     first = set(_native.first_control_peers(startup.rank, startup.size)).intersection(inter_node)
     control_sockets, problem = {}, None
-    for peer in sorted(peer for peer in first if peer < startup.rank):
-        if isinstance(connection := _connect(startup, peer, offers[peer]["links"]), str):
-            problem = [connection, [peer]]
+    for peer in sorted(first):
+        try:
+            # Data sockets open later, in both directions. A firewall must be found out now.
+            for address in startup.endpoints[peer].ports:
+                _connect(startup, peer, address).close()
+            if peer < startup.rank:
+                control_sockets[peer] = _open_control(startup, peer, offers[peer]["links"])
+        except _UnreachableError as error:
+            problem = [str(error), [peer]]
             break
-        control_sockets[peer] = connection
     for rank, found in enumerate(startup.rendezvous.exchange(problem)):
         match found:
             case [str(text), ranks] if schema.are_ranks(ranks, startup.size):
@@ -153,27 +162,24 @@ def _interfaces(startup: Startup, one_network: bool) -> list[Interface]:
     return [interfaces.holding(outward[0])]
 
 
-def _connect(startup: Startup, peer: int, port: int) -> socket.socket | str:
-    """The control socket, or why there is none.
+def _connect(startup: Startup, peer: int, address: tuple[str, int]) -> socket.socket:
+    seconds = min(startup.deadline.left() / 2, _CONNECT_SECONDS)
+    connection = startup.stack.enter_context(socket.socket(sockets.family_of(address[0])))
+    if error := sockets.connect(
+        connection, address, seconds, partial(startup.deadline.wait, peer, connection)
+    ):
+        raise _UnreachableError(
+            f"rank {startup.rank} cannot reach rank {peer} at {address[0]}: {error}. "
+            f"If that is the wrong interface, name another in PLAIT_INTERFACE. {FIREWALL_ADVICE}"
+        )
+    return connection
 
-    The peer's other interfaces are tried too, or only a long call would find one out.
-    """
-    (first, _), *others = startup.endpoints[peer].ports
-    rank, seconds = startup.rank, min(startup.deadline.left() / 2, _CONNECT_SECONDS)
-    for address in (*others, (first, port)):
-        connection = startup.stack.enter_context(socket.socket(sockets.family_of(address[0])))
-        if error := sockets.connect(
-            connection, address, seconds, partial(startup.deadline.wait, peer, connection)
-        ):
-            return (
-                f"rank {rank} cannot reach rank {peer} at {address[0]}: {error}. "
-                "If that is the wrong interface, name another in PLAIT_INTERFACE. If a firewall is "
-                "in the way, name the ports that it allows in PLAIT_PORTS"
-            )
-        if address != (first, port):
-            connection.close()
+
+def _open_control(startup: Startup, peer: int, port: int) -> socket.socket:
+    host, _ = startup.endpoints[peer].ports[0]
+    connection = _connect(startup, peer, (host, port))
     try:
-        sockets.say_hello(connection, startup.key("far", peer), rank, startup.size)
+        sockets.say_hello(connection, startup.key("far", peer), startup.rank, startup.size)
     except OSError:
-        return str(sockets.lost(peer))
+        raise _UnreachableError(sockets.lost(peer)) from None
     return connection
