@@ -62,6 +62,7 @@ struct PeerSocket {
   // Whether the latest attempt found this process short of descriptors or memory. The socket is
   // then `unused` again.
   bool has_shortage() const { return shortage_.load(std::memory_order_relaxed); }
+  void forget_shortage() { shortage_.store(0, std::memory_order_relaxed); }
 
   Stream stream;
 

@@ -81,6 +81,8 @@ class TcpSender final : public Sender {
     if (is_open(socket_) && is_open(back_)) [[likely]] {
       return true;
     }
+    // A shortage from before this end first asked was another communicator's, and may have passed.
+    if (!std::exchange(has_asked_, true)) socket_.forget_shortage(), back_.forget_shortage();
     TcpConnector::check_outgoing(socket_);
     TcpConnector::check_outgoing(back_);
     connector_.connect(process_, number_);
@@ -92,6 +94,7 @@ class TcpSender final : public Sender {
     if (!flushed() && std::ranges::find(backlog_, this) == backlog_.end()) backlog_.push_back(this);
   }
 
+  bool has_asked_ = false;
   TcpConnector& connector_;
   const int process_;
   const unsigned number_, back_number_;
