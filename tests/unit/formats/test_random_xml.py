@@ -82,7 +82,7 @@ def test_random_mscclang_programs_compute_what_they_say(soak, loaded):
         assert fault_of(again, rng, wanted=wanted) is None, seed
         assert not blocking_step(program.lower(limits=False)), seed
         # Its contract has the table of results, which the verifier holds the engine's form to.
-        assert analyze(_for_engine(program.lower())).values.is_checked, seed
+        assert analyze(_for_engine(program.lower(), True)).values.is_checked, seed
     assert types == {"s", "r", "rcs", "rrc", "rrs", "rrcs", "cpy", "re", "nop"}
 
 

@@ -53,8 +53,10 @@ def join_neighbours(program: Program) -> Program:
     joined = [
         [each for depth in rounds for each in _joined(depth)] for rounds in (earliest, latest)
     ]
-    limit = min(_duration(each, cells) for each in apart)
-    best = min([operations, *(j for j in joined if _duration(j, cells) <= limit)], key=_messages)
+    link_per_peer = bool(program.topology.sides)  # A mesh or a torus.
+    limit = min(_duration(each, cells, link_per_peer) for each in apart)
+    joined = [each for each in joined if _duration(each, cells, link_per_peer) <= limit]
+    best = min([operations, *joined], key=_messages)
     return program if best is operations else _with(program, best)
 
 
@@ -86,10 +88,10 @@ def _messages(operations: list[Operation]) -> int:
     return sum(source.rank != each.target.rank for each in operations for source in each.sources)
 
 
-def _duration(operations: list[Operation], cells: Cells) -> int:
-    """In chunks, if a rank sends one at a time and in this order, and nothing else takes time."""
+def _duration(operations: list[Operation], cells: Cells, link_per_peer: bool) -> int:
+    """In chunks, if a link sends one at a time and in this order, and nothing else takes time."""
     ready: dict[int, int] = defaultdict(int)
-    free: dict[int, int] = defaultdict(int)
+    free: dict[tuple[int, int], int] = defaultdict(int)
 
     def cells_of(chunk: Chunk, count: int) -> range:
         first = cells[chunk.rank][chunk.place.buffer] + chunk.place.position
@@ -100,7 +102,8 @@ def _duration(operations: list[Operation], cells: Cells) -> int:
         for source in sources:
             there = max(ready[cell] for cell in cells_of(source, count))
             if source.rank != target.rank:
-                there = free[source.rank] = max(there, free[source.rank]) + count
+                link = source.rank, target.rank if link_per_peer else 0
+                there = free[link] = max(there, free[link]) + count
             end = max(end, there)
         ready.update(dict.fromkeys(cells_of(target, count), end))
     return max(free.values(), default=0)
