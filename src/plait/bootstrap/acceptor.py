@@ -9,14 +9,16 @@ from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Generic, Self, TypeAlias, TypeVar
 
-from plait.bootstrap.shared_listener import SharedListener
 from plait.errors import PlaitError
+
+if TYPE_CHECKING:  # It loads the engine and NumPy, which the launcher does without.
+    from plait.bootstrap.shared_listener import SharedListener
 
 Identity = TypeVar("Identity")
 
-Listener = socket.socket | SharedListener
+Listener: TypeAlias = "socket.socket | SharedListener"
 
 # Yields how many bytes it needs next, and returns who the caller is, or None for a stranger.
 # After yielding 0, it goes on when the socket is readable, and reads for itself.
@@ -151,7 +153,7 @@ class Acceptor(Generic[Identity]):
 
 def _take_caller(listener: Listener) -> tuple[socket.socket, bytes]:
     """With what has been read from it already."""
-    if isinstance(listener, SharedListener):
+    if not isinstance(listener, socket.socket):
         return listener.accept()
     listener.setblocking(False)
     return listener.accept()[0], b""

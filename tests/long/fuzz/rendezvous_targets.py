@@ -26,7 +26,7 @@ from plait.bootstrap.rendezvous import direct, through_store
 from plait.bootstrap.rendezvous.framing import Frame, FramedConnection, encode
 from plait.bootstrap.rendezvous.star import RendezvousClient, RendezvousServer
 from plait.bootstrap.rendezvous.store import StoreTask
-from plait.bootstrap.transports import fabric, handshake, tcp, tuning
+from plait.bootstrap.transports import fabric, handshake, providers, tcp, tuning
 from plait.planner.buffers import buffer_bytes
 from plait.settings import read_settings
 from plait.topology.interfaces import Interface
@@ -215,7 +215,7 @@ class Endpoint:
 
 
 def shake_hands(data):
-    """A whole handshake, as rank 0, which dials nobody."""
+    """A whole handshake, as rank 0. Its peers' addresses are never dialled."""
 
     def accept_peers(listener, key, size, expected, deadline, stack):
         return {peer: stack.enter_context(holding(b"")) for peer in expected}
@@ -225,11 +225,14 @@ def shake_hands(data):
         for owner, name, stand_in in [
             (sockets, "accept_peers", accept_peers),
             (tcp, "_listen", lambda *_: SimpleNamespace(port=1, destination=None)),
+            (tcp, "_connect", lambda *_: SimpleNamespace(close=list)),
             (tcp, "_interfaces", lambda *_: [Interface("lo", "127.0.0.1", None)]),
             (handshake, "_peer_info", lambda *_: {}),
             (handshake, "_oversubscription_seen", 1.0),
             (fabric, "_has_worked", None),
-            (fabric, "_choose", lambda *_: offer),
+            (providers, "choose", lambda *_: offer),
+            (providers, "device_name", lambda _: ""),
+            (providers, "enable_zero_copy", lambda *_: None),
             (fabric._native, "Fabric", Endpoint),
         ]:
             stack.enter_context(mock.patch.object(owner, name, stand_in))
