@@ -54,7 +54,7 @@ class Reader {
 
   void read(Step& step) {
     (*this)(step.action, step.side, step.block, step.part, step.divisor, step.loan);
-    (*this)(step.sources, step.targets, step.after, step.stable, step.quantizes);
+    (*this)(step.sources, step.targets, step.after, step.stable, step.quantizes, step.chunks);
   }
 
   void read(Plan& plan) {
@@ -65,6 +65,8 @@ class Reader {
     (*this)(plan.overlay, plan.lanes);
     if (!skip_none()) read(*(plan.closing_barrier = std::make_unique<Plan>()));
     (*this)(plan.precision, plan.widens);
+    if (!skip_none()) read(*(plan.opening = std::make_unique<Plan>()));
+    (*this)(plan.cell_bytes);
     for (const std::vector<Step>& lane : plan.lanes) {
       for (const Step& step : lane) {
         const std::uint32_t operands = step.sources.size() + step.targets.size();
