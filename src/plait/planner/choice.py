@@ -85,14 +85,18 @@ class _Ranking(Generic[CandidateT]):
             return self._rank(self._exact, length)
         if not self._constraints.may_be_exact:
             return self._rank(self._constraints, length)
+        if self._constraints.is_alltoallv and self._forwards():  # Only exact blocks can be.
+            return self._rank(self._exact, length)
         exact = list(self._rank(self._exact, length))
         lossy = list(self._rank(self._constraints, length))
-        if self._constraints.is_alltoallv and not lossy[0].candidate.source.goes_straight():
-            return iter(exact)  # Only exact blocks can be forwarded without their counts.
         # Both by the model, since a tuning table has only exact times.
         if min(each.predicted for each in exact) > WORTH_QUANTIZING * lossy[0].predicted:
             return iter(lossy + exact)
         return iter(exact + lossy)
+
+    def _forwards(self) -> bool:
+        sources = find_sources(self._collective, self._topology, self._root, self._exact)
+        return not any(source.goes_straight() for source in sources)
 
     def _may_quantize(self, length: int) -> bool:
         constraints, ranks = self._constraints, self._topology.ranks
