@@ -7,7 +7,6 @@ import time
 import numpy as np
 
 from ranks import libraries
-from ranks.memory import expect, status_bytes
 
 
 class Rank:
@@ -43,6 +42,8 @@ class Rank:
 
     def use(self, nbytes: int) -> None:
         """An all-reduce on the world, and on every group."""
+        from ranks.memory import expect  # It imports Plait, which an MPI's ranks lack.
+
         x = np.empty(nbytes // 4, np.float32)
         for group in [self.library.comm, *self.groups]:
             for _ in range(3):
@@ -51,6 +52,8 @@ class Rank:
 
     def held(self) -> tuple[int, int]:
         """Resident bytes, with each shared page in full, and descriptors."""
+        from ranks.memory import status_bytes
+
         return status_bytes("VmRSS"), len(os.listdir("/proc/self/fd"))
 
     def close(self) -> None:
