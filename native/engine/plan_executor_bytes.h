@@ -75,8 +75,8 @@ inline bool PlanExecutor::is_ready(const Step& step, const Span& span, bool& bor
     borrows |= theirs && theirs->form >= Form::shared;
   }
   return ready && std::ranges::all_of(step.targets, [&](const Operand& target) {
-    return !target.sender || target.sender->ready(plan_->protocol);
-  });
+           return !target.sender || target.sender->ready(plan_->protocol);
+         });
 }
 
 inline const Array& PlanExecutor::array_of(const Operand& place) const {

@@ -41,7 +41,8 @@ bool PlanExecutor::move_joined(std::span<const Step> steps, std::uint64_t slice)
   if (packer != first.targets.end() && whole.length) {
     const Operand& source = first.sources[0];
     if (copies) {
-      payload = source.receiver ? source.receiver->payload() : joined_address(steps, &Step::sources);
+      payload =
+          source.receiver ? source.receiver->payload() : joined_address(steps, &Step::sources);
     }
     if (!payload) payload = packed = packer->sender->reserve(plan_->protocol, whole.length);
   }
