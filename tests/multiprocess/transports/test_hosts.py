@@ -225,7 +225,9 @@ def test_all_ranks_learn_at_start_up_of_an_interface_that_leads_nowhere(cluster)
     places[2].configure(f"ip route add unreachable {lost}")
     env = {"PLAIT_INTERFACE": "eth0,eth1"}
     for error in job.run(3, failed_start, init=False, places=places, env=env):
-        assert f"rank 2 cannot reach rank 0 at {lost}" in error and "PLAIT_INTERFACE" in error
+        # Rank 0 reports first. Its call gets no answer, since rank 2 has no way back.
+        assert f"rank 0 cannot reach rank 2 at {places[2].address(1)}" in error
+        assert "PLAIT_INTERFACE" in error
 
 
 def test_loopback_is_refused_between_hosts(cluster):
