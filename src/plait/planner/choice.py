@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Generic
 
 from plait.planner.quantization import ALWAYS_EXACT_BYTES, WORTH_QUANTIZING
@@ -85,7 +85,7 @@ class _Ranking(Generic[CandidateT]):
             return self._rank(self._exact, length)
         if not self._constraints.may_be_exact:
             return self._rank(self._constraints, length)
-        if self._constraints.is_alltoallv and self._forwards():  # Only exact blocks can be.
+        if self._constraints.is_alltoallv and self._forwards:
             return self._rank(self._exact, length)
         exact = list(self._rank(self._exact, length))
         lossy = list(self._rank(self._constraints, length))
@@ -94,7 +94,9 @@ class _Ranking(Generic[CandidateT]):
             return iter(lossy + exact)
         return iter(exact + lossy)
 
+    @cached_property
     def _forwards(self) -> bool:
+        """Whether every algorithm forwards blocks. With counts, that works only for exact ones."""
         sources = find_sources(self._collective, self._topology, self._root, self._exact)
         return not any(source.goes_straight() for source in sources)
 
