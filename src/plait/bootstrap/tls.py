@@ -56,9 +56,13 @@ def conflict(stances: Mapping[int, str]) -> MismatchError | None:
     return disagreement("ranks disagree on PLAIT_ENCRYPT", values, remedy)
 
 
+def pre_shared_key(key: bytes) -> bytes:
+    return mac(key, b"tls")
+
+
 def begin(key: bytes, *, is_server: bool) -> _native.Tls:
     """One end of a connection. `key` must be for that connection alone."""
-    return _native.Tls(mac(key, b"tls"), is_server)
+    return _native.Tls(pre_shared_key(key), is_server)
 
 
 def for_rendezvous(

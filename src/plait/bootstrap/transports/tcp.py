@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from plait import _native
 from plait.bootstrap import acceptor, addresses, schema, sockets, tls
-from plait.bootstrap.macs import mac
 from plait.bootstrap.shared_listener import FIREWALL_ADVICE, SharedListener
 from plait.bootstrap.tokens import token_of
 from plait.bootstrap.transports.endpoints import Startup
@@ -116,7 +115,7 @@ def connect_inter_node(
         virtual=len({peer_info["machine"] for peer_info in startup.peer_infos}) == 1,
         encrypted=startup.settings.encrypt,
     )
-    tls_key = mac(startup.key("connector tls", 0), b"tls") if network.encrypted else None
+    tls_key = tls.pre_shared_key(startup.key("connector tls", 0)) if network.encrypted else None
     return TcpSetup(data_listener.destination, tls_key), network
 
 
