@@ -25,9 +25,9 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Self
 
-from harness import command
+from harness import command, peers
 from harness.interleave import Series, paired
-from harness.jobs import Job, JobError, direct, separate_cores
+from harness.jobs import Job, JobError, Launcher, direct, separate_cores
 from harness.peers import SystemMpi
 from harness.report import cell, show_table
 from rich.console import Console
@@ -48,6 +48,7 @@ BURST = 25.0  # For one burst. A collective's first includes planning it.
 
 # Gloo is measured without the plug-ins that PyTorch would load, and without waking a GPU.
 PLAIN_TORCH = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "CUDA_VISIBLE_DEVICES": ""}
+TCP = {"PLAIT_TRANSPORT": "tcp", **peers.over_tcp("lo")}  # Gloo has no other way.
 
 Case = dict[str, Series]  # By contender.
 
@@ -130,8 +131,8 @@ def gain(case: Case) -> float | None:
     """How many times as fast as the best peer Plait is."""
     if "plait" not in case:
         return None
-    peers = (series for name, series in case.items() if name != "plait")
-    return min((paired(truediv, peer, case["plait"]) for peer in peers), default=None)
+    rivals = (series for name, series in case.items() if name != "plait")
+    return min((paired(truediv, rival, case["plait"]) for rival in rivals), default=None)
 
 
 def table(title: str, columns: list[str], rows: list[list[object]]) -> str:
@@ -148,12 +149,14 @@ class Contest:
         self.jobs: list[Job] = []
         self.order = random.Random(0)  # So that nobody always inherits the same one's caches.
 
-    def start(self, name: str, mpi: SystemMpi | None) -> None:
+    def start(self, name: str, mpi: SystemMpi | None, over_tcp: bool) -> None:
         cores, title = processors(), name
         if name == "mpi" and mpi:
             launchers, title = [mpi.launcher(self.ranks, self.ranks > len(cores))], mpi.name
         else:
             launchers = direct(self.ranks, PLAIN_TORCH if name == "gloo" else None)
+        if over_tcp:
+            launchers = [Launcher(each.command, each.environment | TCP) for each in launchers]
         program, timeout = ["every", name], self._within_deadline(START[name])
         if not timeout:
             return self.report.fail(self.ranks, f"no time was left to start {title}")
@@ -235,7 +238,9 @@ def machine() -> dict[str, object]:
     return facts
 
 
-def find_peers(wanted: list[str], report: Report) -> tuple[list[str], SystemMpi | None]:
+def find_peers(
+    wanted: list[str], over_tcp: bool, report: Report
+) -> tuple[list[str], SystemMpi | None]:
     """A peer that is not installed is no failure."""
     names, mpi = list(wanted), None
     if "gloo" in names and not find_spec("torch"):
@@ -244,6 +249,8 @@ def find_peers(wanted: list[str], report: Report) -> tuple[list[str], SystemMpi 
     if "mpi" in names:
         try:
             mpi = SystemMpi.find(BURST)
+            if over_tcp and mpi.name != "openmpi":
+                raise JobError(f"--tcp needs Open MPI, and this is {mpi.version}")
             report.machine["mpi"] = mpi.version
         except JobError as reason:
             names.remove("mpi")
@@ -266,6 +273,7 @@ def parse() -> argparse.Namespace:
     add("--out", type=Path, required=True, metavar="FOLDER", help="for the two files of results")
     add("--ranks", type=rank_counts, help="such as 2,6; by default 2, 4, 8 and 16, up to the cores")
     add("--oversubscribe", action="store_true", help="allow more ranks than cores, to rehearse")
+    add("--tcp", action="store_true", help="join the ranks by loopback TCP, as if each were a host")
     add(
         "--contenders",
         type=lambda text: text.split(","),
@@ -299,7 +307,9 @@ def main() -> int:
     deadline = time.monotonic() + options.seconds
     options.out.mkdir(parents=True, exist_ok=True)
     report = Report(options.out, options.sizes, machine())
-    names, mpi = find_peers(options.contenders, report)
+    names, mpi = find_peers(options.contenders, options.tcp, report)
+    if options.tcp:
+        report.notes.append("The ranks are joined by loopback TCP.")
     for position, ranks in enumerate(options.ranks):
         if ranks > len(separate_cores()):
             shared = "are oversubscribed" if ranks > len(processors()) else "are threads of cores"
@@ -309,7 +319,7 @@ def main() -> int:
         began = time.monotonic()
         with Contest(ranks, report, deadline, options.timeout) as contest:
             for name in names:
-                contest.start(name, mpi)
+                contest.start(name, mpi, options.tcp)
             measure(contest, options, weights[0] / sum(weights))
         print(f"{ranks} ranks took {time.monotonic() - began:.0f} s", flush=True)
     print(report.summary(), end="")
