@@ -1,5 +1,6 @@
 #include "engine/trimmer.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace plait {
@@ -8,20 +9,24 @@ namespace {
 
 constexpr std::size_t kBudget = 32 << 20;
 
-// However much they hold. A training step uses about so many groups in turn.
-constexpr std::size_t kAlwaysKept = 8;
-
 }  // namespace
 
 void Trimmer::note(Client& client, std::size_t bytes) {
   std::lock_guard lock(mutex_);
   forget(client);
+  if (const auto before = std::exchange(client.trims_before_, std::nullopt)) {
+    // Sparing so many would have saved it from faulting its pages in again.
+    const std::size_t cycle = clients_.size() + (trims_ - *before);
+    if (cycle <= kMostSpared) spared_ = std::max(spared_, cycle);
+  }
   client.place_ = clients_.insert(clients_.end(), &client);
   bytes_ += client.bytes_ = bytes;
   auto next = clients_.begin();
-  for (std::size_t left = clients_.size(); left > kAlwaysKept && bytes_ > kBudget; --left) {
+  for (std::size_t left = clients_.size(); left > spared_ && bytes_ > kBudget; --left) {
     Client& oldest = **next++;
-    if (oldest.try_trim()) forget(oldest);
+    if (!oldest.try_trim()) continue;
+    forget(oldest);
+    oldest.trims_before_ = trims_++;
   }
 }
 

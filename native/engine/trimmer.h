@@ -2,6 +2,7 @@
 //
 // A communicator keeps the buffers that its calls have touched, since new pages cost more than most
 // calls. Beyond a budget, those whose needs grew longest ago give theirs back, if they are idle.
+// The latest few are spared, and more if the program turns out to use more in a cycle.
 #pragma once
 
 #include <cstddef>
@@ -25,6 +26,7 @@ class Trimmer {
     friend class Trimmer;
     std::optional<std::list<Client*>::iterator> place_;
     std::size_t bytes_ = 0;
+    std::optional<std::size_t> trims_before_;  // Its own, until it needs memory again.
   };
 
   // The client now holds so much. Others may be trimmed, on this thread.
@@ -32,11 +34,15 @@ class Trimmer {
   void remove(Client&);
 
  private:
+  static constexpr std::size_t kFewestSpared = 8, kMostSpared = 64;
+
   void forget(Client&);
 
   std::mutex mutex_;
   std::list<Client*> clients_;  // The one that grew last is at the end.
   std::size_t bytes_ = 0;
+  std::size_t spared_ = kFewestSpared;  // However much they hold.
+  std::size_t trims_ = 0;
 };
 
 }  // namespace plait

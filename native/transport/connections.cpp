@@ -73,7 +73,7 @@ std::unique_ptr<Sender> Connections::make_sender(int peer, unsigned channel) {
 
 std::unique_ptr<Receiver> Connections::make_receiver(int peer, unsigned channel) {
   const PeerEndpoint& endpoint = pool.endpoints[members.at(peer).process];
-  if (endpoint.segment) return shm_receiver(staging(peer, channel));
+  if (endpoint.segment) return shm_receiver(staging(peer, channel), footprint);
   switch (endpoint.network) {
     case NetworkTransport::fabric:
       return pool.fabric->receiver(route(peer, channel));
@@ -115,6 +115,7 @@ bool Connections::flush() {
 void Connections::trim() {
   std::lock_guard lock(mutex_);
   for (const auto& [place, sender] : senders_) sender->trim();
+  for (const auto& [place, receiver] : receivers_) receiver->trim();
   footprint = {};
 }
 

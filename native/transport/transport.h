@@ -11,6 +11,7 @@
 
 #include "constants.h"
 #include "kernels/copy.h"
+#include "system/buffer.h"
 #include "system/clock.h"
 #include "transport/arrivals.h"
 
@@ -75,6 +76,9 @@ class Endpoint {
   // must not touch the callers' arrays.
   virtual void stop() {}
 
+  // Gives back the memory that it has added to its Footprint. Only between calls.
+  virtual void trim() {}
+
   const int peer;
   const unsigned channel;
   // Payloads pass through memory of the transport's. If not, any memory serves as well.
@@ -83,6 +87,14 @@ class Endpoint {
 
 // About how much memory a communicator's calls have touched, and could do without between calls.
 struct Footprint {
+  // As Buffer::at_least, for a buffer that a trim frees.
+  std::byte* grow(Buffer& buffer, std::size_t length) {
+    if (length > buffer.size()) [[unlikely]] {
+      bytes += length - buffer.size();
+    }
+    return buffer.at_least(length);
+  }
+
   std::size_t bytes = 0;
 };
 
@@ -145,9 +157,6 @@ class Sender : public Endpoint {
 
   // The messages that have left whole, where the receiver cannot tell that without being told.
   virtual std::uint64_t sent() const { return 0; }
-
-  // Gives back the memory that it has added to its Footprint. Only between calls.
-  virtual void trim() {}
 
   // Whether the peer would read a long loan where it lies, in a shared array or in any other.
   virtual bool lends_in_place(bool /*shared*/) const { return false; }

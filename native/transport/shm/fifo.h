@@ -80,11 +80,20 @@ constexpr std::size_t stagger(unsigned number) {
   return offset;
 }
 
-// From the start of a FIFO. Large ordinary arrays start at the beginning of a page, or nearly.
-inline constexpr std::size_t kFirstBuffer = sizeof(Fifo) + stagger(1);
+// A staging buffer starts so far into its first page. Large ordinary arrays start at the beginning
+// of a page, or nearly.
+inline constexpr std::size_t kBufferLead = stagger(1);
+
+// From the start of a FIFO.
+inline constexpr std::size_t kFirstBuffer = sizeof(Fifo) + kBufferLead;
+
+// No two buffers share a page, or a trim could not give back the one that short messages use.
+constexpr std::size_t buffer_stride(std::size_t buffer_bytes) {
+  return (kBufferLead + buffer_bytes + 4095) & -4096;
+}
 
 constexpr std::uint64_t fifo_bytes(std::size_t buffer_bytes) {
-  return whole_pages(kFirstBuffer + (kBuffers + 1) * buffer_bytes);
+  return whole_pages(sizeof(Fifo) + (kBuffers + 1) * buffer_stride(buffer_bytes));
 }
 
 }  // namespace plait

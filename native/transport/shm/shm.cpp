@@ -59,7 +59,7 @@ class ShmSender final : public Sender {
   }
 
   std::byte* reserve(Protocol protocol, std::size_t bytes) override {
-    return protocol == Protocol::simple ? buffer() : local_.at_least(bytes);
+    return protocol == Protocol::simple ? buffer() : footprint_.grow(local_, bytes);
   }
 
   void post(Protocol protocol, const Header& header, const std::byte* payload, bool) override {
@@ -144,13 +144,13 @@ class ShmSender final : public Sender {
   }
 
   void trim() override {
+    local_ = {};
     if (!longest_staged_ && !longest_packed_) return;
     staging_.trim();
     if (free_slots() == kSlots) {
       discard_shared(reinterpret_cast<std::byte*>(fifo_.ll), sizeof(Fifo) - offsetof(Fifo, ll));
     }
     longest_staged_ = longest_packed_ = 0;
-    local_ = {};
   }
 
  private:
@@ -266,8 +266,11 @@ class ShmSender final : public Sender {
 
 class ShmReceiver final : public Receiver {
  public:
-  explicit ShmReceiver(Staging& staging)
-      : Receiver(staging.peer, staging.channel), staging_(staging), theirs_(staging.theirs) {}
+  ShmReceiver(Staging& staging, Footprint& footprint)
+      : Receiver(staging.peer, staging.channel),
+        staging_(staging),
+        theirs_(staging.theirs),
+        footprint_(footprint) {}
 
   const Header* peek() override {
     if (!fifo_ && !(fifo_ = staging_.find_inward())) [[unlikely]] {
@@ -298,7 +301,7 @@ class ShmReceiver final : public Receiver {
         return source_;
       case Form::cma:
         if (source_) return source_;
-        copy_to(local_.at_least(slot.header.length), slot.header.length);
+        copy_to(footprint_.grow(local_, slot.header.length), slot.header.length);
         [[fallthrough]];
       default:
         return local_.data();
@@ -342,6 +345,11 @@ class ShmReceiver final : public Receiver {
     arrived_ = replied_ = false;
     fifo_->consumed.store(next_++, std::memory_order_release);
     theirs_.wake();
+  }
+
+  // A message that has arrived ahead of its call may have been unpacked already.
+  void trim() override {
+    if (!arrived_) local_ = {};
   }
 
  private:
@@ -394,7 +402,7 @@ class ShmReceiver final : public Receiver {
 
   template <typename Cell>
   bool unpack(const Cell* cell, std::size_t length) {
-    std::byte* target = local_.at_least(Cell::kPerMessage * Cell::kPayload);
+    std::byte* target = footprint_.grow(local_, Cell::kPerMessage * Cell::kPayload);
     const std::uint64_t message = next_;
     for (std::size_t done = 0; done < length; done += Cell::kPayload, ++cell) {
       if (cell->flag.load(std::memory_order_acquire) != message) return false;
@@ -406,6 +414,7 @@ class ShmReceiver final : public Receiver {
   Staging& staging_;
   Fifo* fifo_ = nullptr;
   const LocalRank theirs_;
+  Footprint& footprint_;
   Window window_;  // The latest.
   std::uint64_t next_ = 1;
   Buffer local_;
@@ -420,8 +429,8 @@ std::unique_ptr<Sender> shm_sender(Staging& staging, Arena& arena, Footprint& fo
   return std::make_unique<ShmSender>(staging, arena, footprint);
 }
 
-std::unique_ptr<Receiver> shm_receiver(Staging& staging) {
-  return std::make_unique<ShmReceiver>(staging);
+std::unique_ptr<Receiver> shm_receiver(Staging& staging, Footprint& footprint) {
+  return std::make_unique<ShmReceiver>(staging, footprint);
 }
 
 }  // namespace plait

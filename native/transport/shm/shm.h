@@ -9,6 +9,6 @@ namespace plait {
 
 // The two ends for one peer and channel share their Staging.
 std::unique_ptr<Sender> shm_sender(Staging&, Arena&, Footprint&);
-std::unique_ptr<Receiver> shm_receiver(Staging&);
+std::unique_ptr<Receiver> shm_receiver(Staging&, Footprint&);
 
 }  // namespace plait

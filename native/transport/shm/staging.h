@@ -23,7 +23,8 @@ class Staging {
         rank(rank),
         peer(peer),
         channel(channel),
-        buffer_bytes_(buffer_bytes),
+        fifo_bytes_(fifo_bytes(buffer_bytes)),
+        stride_(buffer_stride(buffer_bytes)),
         own_half_(rank >= peer) {
     for (unsigned place = 0; place < kBuffers; ++place) {
       owned_[place].number = own_half_ * kBuffers + place;
@@ -33,7 +34,7 @@ class Staging {
   // Any thread may open it while the receiver is at work, which has no use for it before a send.
   Fifo& open_outward(Arena& arena) {
     DirectoryEntry& entry = own.entry(theirs.segment, channel);
-    outward_ = arena.open_fifo(own, entry, fifo_bytes(buffer_bytes_), rank);
+    outward_ = arena.open_fifo(own, entry, fifo_bytes_, rank);
     halves_[own_half_] = outward_.data() + kFirstBuffer;
     return outward();
   }
@@ -43,19 +44,19 @@ class Staging {
     if (!inward_.data()) {
       const std::uint64_t page = theirs.entry(own.segment, channel).load(std::memory_order_relaxed);
       if (!page) return nullptr;
-      inward_ = Mapping(*theirs.segment.memory, page * kPage, fifo_bytes(buffer_bytes_));
+      inward_ = Mapping(*theirs.segment.memory, page * kPage, fifo_bytes_);
       halves_[!own_half_] = inward_.data() + kFirstBuffer;
     }
     return reinterpret_cast<Fifo*>(inward_.data());
   }
 
   std::byte* buffer(unsigned number) const {
-    return halves_[number / kBuffers % 2] + number % kBuffers * buffer_bytes_;
+    return halves_[number / kBuffers % 2] + number % kBuffers * stride_;
   }
 
   // For a declined loan, since all the others may hold messages that wait behind it.
   std::byte* spare_buffer(Fifo& fifo) const {
-    return reinterpret_cast<std::byte*>(&fifo) + kFirstBuffer + kBuffers * buffer_bytes_;
+    return reinterpret_cast<std::byte*>(&fifo) + kFirstBuffer + kBuffers * stride_;
   }
 
   // The last message that the peer is known to have finished with.
@@ -117,7 +118,7 @@ class Staging {
     refresh();
     for (Owned& each : owned_) {
       if (each.message) continue;
-      discard_shared(buffer(each.number), buffer_bytes_);
+      discard_shared(buffer(each.number) - kBufferLead, stride_);
       each.is_kept = false;
     }
   }
@@ -146,7 +147,7 @@ class Staging {
   }
 
   Mapping outward_, inward_;
-  const std::size_t buffer_bytes_;
+  const std::size_t fifo_bytes_, stride_;
   const bool own_half_;  // The buffers in the lower rank's FIFO are numbered from zero.
   std::byte* halves_[2] = {};
   Owned owned_[kBuffers];

@@ -33,8 +33,7 @@ class TcpSender final : public Sender {
   bool ready(Protocol) override { return writer_.has_room(outbox_); }
 
   std::byte* reserve(Protocol, std::size_t bytes) override {
-    if (bytes > local_.size()) footprint_.bytes += bytes - local_.size();
-    return local_.at_least(bytes);
+    return footprint_.grow(local_, bytes);
   }
 
   void post(Protocol, const Header& header, const std::byte* payload, bool more) override {

@@ -317,6 +317,41 @@ def test_idle_and_closed_groups_give_their_memory_back():
     job.run(2, using_groups_in_turn)
 
 
+def after_short_calls(comm):
+    groups, x = [comm.split(0) for _ in range(200)], np.zeros(MIB, np.float32)
+    for group in groups:
+        for _ in range(5):
+            group.all_reduce(x[:200])
+    for _ in range(100):  # These exceed the budget, and close again.
+        groups.append(comm.split(0))
+        groups[-1].all_reduce(x)
+    for group in groups[200:]:
+        group.close()
+    wait_until(lambda: shared_bytes() < 200 * 2 * 6000)  # A page for each rank's slots.
+    comm.barrier()
+
+
+@pytest.mark.skipif(resource.getpagesize() != 4096, reason="counts pages of 4 KiB")
+def test_the_pages_of_short_messages_are_given_back_too():
+    job.run(2, after_short_calls, env={"PLAIT_PROTOCOL": "simple"})
+
+
+def faults_in_a_cycle(comm):
+    groups, x = [comm.split(0) for _ in range(50)], np.zeros(MIB, np.float32)
+    faults = []
+    for _ in range(5):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        for group in groups:
+            group.all_reduce(x)
+        faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    return faults
+
+
+def test_groups_that_are_used_in_a_cycle_keep_their_memory():
+    for faults in job.run(4, faults_in_a_cycle):
+        assert faults[-1] < faults[0] / 10 < faults[1]  # The first round was trimmed.
+
+
 def late_borrower(comm):
     doomed = comm.split(0)
     x = doomed.empty(100_000, np.float64)
