@@ -1,6 +1,6 @@
 """The built-in algorithms. Each gives every rank the same bits."""
 
-from plait.algorithms import bruck, butterfly, direct, hierarchical, mesh, ordered, ring, tree
+from plait.algorithms import bruck, butterfly, direct, hierarchical, mesh, ordered, ring, star, tree
 from plait.algorithms.applicability import Situation, is_applicable
 from plait.language import Algorithm
 from plait.language.collectives import COLLECTIVES
@@ -29,14 +29,20 @@ _LIBRARY: tuple[Algorithm | Composer, ...] = (
     direct.direct_all_gather,
     ring.ring_all_gather,
     ring.two_way_ring_all_gather,
+    butterfly.doubling_all_gather,
     bruck.bruck_all_gather,
     direct.direct_gather,
     direct.direct_reduce_scatter,
     ring.ring_reduce_scatter,
+    butterfly.halving_reduce_scatter,
     bruck.bruck_reduce_scatter,
     direct.direct_scatter,
     direct.direct_all_to_all,
     bruck.bruck_all_to_all,
+    star.star_all_reduce,
+    star.star_all_gather,
+    star.star_reduce_scatter,
+    star.star_all_to_all,
     *hierarchical.COMPOSERS,
     *ordered.FOLDS,
     *ordered.SEGMENTED_FOLDS,

@@ -34,7 +34,7 @@ _UNTRADED_BYTE = 0.03
 class Load(NamedTuple):
     span: float  # From the first step to the last, if every rank has a core.
     core: float  # The most that any rank has to do.
-    mean: float  # The same on average.
+    mean: float  # What each of the other ranks has to do, on average.
     wire: float  # The most that any host's interface has to carry, one way.
     calls: float  # The part of `core` that a batch of short messages pays only once.
     incast: float = 0.0  # What `wire` grows by because senders take one inbound link together.
@@ -206,5 +206,6 @@ def slice_load(
     # Cells let a sender run twice as far ahead, so where it can, that is needed half as often.
     if graph.schedule.collective.has_root and protocol is not Protocol.simple:
         switch /= 2
-    mean = sum(busy) / len(graph.schedule.lanes)
+    others = len(graph.schedule.lanes) - 1  # A symmetric schedule has one rank's.
+    mean = (sum(busy) - max(busy)) / others if others else max(busy)
     return Load(max(free), max(busy) + switch, mean, wire, max(calls) + switch, incast, crossing)
