@@ -65,15 +65,15 @@ class Numbers {
   std::vector<std::uint32_t> each_;
 };
 
-void add_operand(nb::handle record, const std::vector<Step*>& steps,
-                 std::vector<Operand> Step::* side) {
+// Calls `add` with each step of a sweep, and the operand that it has.
+void read_swept_operand(nb::handle record, const std::vector<Step*>& steps, auto add) {
   const Fields field{record};
   const Numbers codes(record, "codes");
   const std::uint32_t channel = field("channel");
   const bool quantized = field("quantized");
   for (std::size_t i = 0; i < steps.size(); ++i) {
     const auto where = static_cast<Where>(codes[i] & ((1 << kWhereBits) - 1));
-    (steps[i]->*side).push_back({where, codes[i] >> kWhereBits, channel, quantized});
+    add(*steps[i], Operand{where, codes[i] >> kWhereBits, channel, quantized});
   }
 }
 
@@ -91,8 +91,15 @@ void read_sweep(nb::handle record, std::vector<std::vector<Step>>& lanes) {
     step.part = part[i];
     steps[i] = &step;
   }
-  for (nb::handle source : record.attr("sources")) add_operand(source, steps, &Step::sources);
-  for (nb::handle target : record.attr("targets")) add_operand(target, steps, &Step::targets);
+  for (nb::handle source : record.attr("sources")) {
+    read_swept_operand(source, steps, [](Step& step, Operand own) { step.sources.push_back(own); });
+  }
+  for (nb::handle target : record.attr("targets")) {
+    read_swept_operand(target, steps, [](Step& step, Operand own) { step.targets.push_back(own); });
+  }
+  if (const nb::object stable = record.attr("stable"); !stable.is_none()) {
+    read_swept_operand(stable, steps, [](Step& step, Operand own) { step.stable = own; });
+  }
   for (nb::handle other : record.attr("after")) {
     const Fields dependency{other};
     const std::uint32_t theirs = dependency("lane"), lag = dependency("lag");

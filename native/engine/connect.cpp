@@ -40,6 +40,15 @@ void count_stores(Step& step) {
   step.stores = std::max<std::size_t>(step.targets.size() - others.size(), 1);
 }
 
+// A plan is made for one kind of network, but a pair of ranks may have another.
+void check_stable(Step& step, const Plan& plan) {
+  const auto is_safe = [&](const Operand& target) {
+    const Sender* sender = target.sender;
+    return !sender || sender->has_own_memory || sender->tracks_stable() || plan.closing_barrier;
+  };
+  if (!std::ranges::all_of(step.targets, is_safe)) step.stable.reset();
+}
+
 void mark_bursts(std::vector<Step>& lane) {
   std::unordered_set<const Sender*> soon;  // Used before the lane next waits for a peer.
   std::vector<Step*> moves;
@@ -63,6 +72,7 @@ void connect(Plan& plan, Connections& connections) {
     for (Step& step : lane) {
       find_ends(step, connections);
       count_stores(step);
+      check_stable(step, plan);
       for (const Operand& source : step.sources) {
         if (source.receiver && !source.receiver->has_own_memory) sockets.insert(source.receiver);
       }

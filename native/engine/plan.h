@@ -62,7 +62,7 @@ struct Plan {
   // The positions of the input and the output block that may be the same memory.
   std::optional<std::pair<std::uint32_t, std::uint32_t>> overlay;
   std::vector<std::vector<Step>> lanes;
-  // With this, stable payloads go as zero-copy sends, and the call ends with that plan, a
+  // With this, TCP makes zero-copy sends of stable payloads, and the call ends with that plan, a
   // barrier, twice. After the first, every payload has been received. After the second, no rank had
   // failed by then, and so let its caller change a payload that was still to be read.
   std::unique_ptr<Plan> closing_barrier = {};

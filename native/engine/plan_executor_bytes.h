@@ -258,9 +258,10 @@ inline void PlanExecutor::reduce(const Step& step, const Span& span, bool borrow
 }
 
 // Senders without memory of their own are a step's last targets, so its places are written by now.
+// With dynamic counts, a receiver must see a whole message to learn where the next belongs.
 inline void PlanExecutor::post(const Step& step, const Operand& target, const Span& span,
                                const std::byte* data) {
-  if (step.stable && !target.sender->has_own_memory) [[unlikely]] {
+  if (step.stable && !target.sender->has_own_memory && !routing_) [[unlikely]] {
     if (const std::byte* place = address(*step.stable, span)) {
       return target.sender->post_stable(plan_->protocol, header_of(target, span), place);
     }

@@ -161,6 +161,10 @@ class Sender : public Endpoint {
   // Whether the peer would read a long loan where it lies, in a shared array or in any other.
   virtual bool lends_in_place(bool /*shared*/) const { return false; }
 
+  // Whether it stays in the backlog until a stable payload has arrived, and lets go of one if the
+  // call fails. If not, such payloads need a Plan::closing_barrier.
+  virtual bool tracks_stable() const { return false; }
+
   // Plans have loans only between peers that share memory.
   virtual Ticket lend(const Header&, const Loan&) { throw std::logic_error("a loan over a wire"); }
   virtual bool returned(const Ticket&) { return true; }

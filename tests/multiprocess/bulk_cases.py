@@ -10,14 +10,13 @@ import signal
 import tempfile
 import threading
 import time
+from functools import partial
 
 import numpy as np
 import pytest
 
 import plait
-from plait.planner import candidates
 from tests.support import job
-from tests.support.patching import patch
 from tests.support.shell import wait_until
 
 LENGTH = 3 << 20
@@ -45,8 +44,7 @@ def view(address, length=LENGTH):
 
 
 def start():
-    """A communicator whose calls all make zero-copy sends, where their algorithm allows any."""
-    patch(candidates, "_CLOSING_OVERHEAD", -1e9)
+    """A communicator whose fabric makes zero-copy transfers."""
     comm = plait.init()
     assert not (why := comm.internal.endpoints[comm.rank].why_copied), why
     return comm
@@ -237,6 +235,28 @@ def losing_a_rank(comm, registered):
             x[:] = 1
             assert (comm.all_reduce(x) == 3).all()
     assert caught.value.ranks == [2]
+
+
+def composed_calls(comm):
+    """Calls of LENGTH for each rank, with what each one's arrays must hold afterwards."""
+    size, count = comm.size, LENGTH // 4
+    x, out = (view(map_pages(length=size * LENGTH), size * LENGTH).view(np.int32) for _ in "xo")
+    ranks, counts = np.repeat(np.arange(size), count), [count] * size
+    gather = partial(comm.all_gather, x[:count], out=out, algorithm="hierarchical")
+    add = partial(comm.all_reduce, x, algorithm="hierarchical_two_shot")
+    swap = partial(comm.all_to_all, x, out=out, send_counts=counts, recv_counts=counts)
+    for call, result, wanted in (
+        (gather, out, ranks),
+        (add, x, sum(range(size))),
+        (swap, out, ranks),
+    ):
+
+        def checked(call=call, result=result, wanted=wanted):
+            x[:], out[:] = comm.rank, -1
+            call()
+            assert (result == wanted).all()
+
+        yield checked, x, out
 
 
 def over_the_bound(comm, registered):

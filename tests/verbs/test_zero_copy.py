@@ -53,6 +53,18 @@ def test_a_payload_moves_though_neither_process_may_touch_its_array():
     devices.run(2, in_case, untouched, init=False)
 
 
+def composing(comm, registered):
+    before = registered()
+    for call, *_ in cases.composed_calls(comm):
+        for _ in range(3):
+            call()
+    assert registered() - before > comm.size * cases.LENGTH
+
+
+def test_compositions_and_an_all_to_all_with_counts():
+    devices.run(3, in_case, composing, init=False)
+
+
 def conforming(_):
     patch(providers, "_MIN_ZERO_COPY_BYTES", 64)
     every_algorithm(cases.start(), "bulk", 1)

@@ -45,8 +45,9 @@ class FabricSender final : public Sender {
     note_sent();
   }
 
-  // The engine needs no barriers for this: a call that fails closes the connection, and a receive
-  // that has not ended by then never does.
+  // A call that fails closes the connection, and a receive that has not ended by then never does.
+  bool tracks_stable() const override { return true; }
+
   void post_stable(Protocol protocol, const Header& header, const std::byte* payload) override {
     if (!request(header, payload)) post(protocol, header, payload, false);
   }

@@ -3,12 +3,11 @@
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache
 from hashlib import blake2b
 from itertools import accumulate, count, islice, starmap
 from typing import NamedTuple, TypeVar
 
-from plait.compiler.expansion import expand, prove
 from plait.compiler.plan import (
     CHANNEL_LIMIT,
     BoundStep,
@@ -17,10 +16,8 @@ from plait.compiler.plan import (
     Plan,
     Precision,
     Protocol,
-    SweptLanes,
     Where,
 )
-from plait.compiler.sweep_binding import Layout
 from plait.compiler.verifier import analyze
 from plait.compiler.verifier.expressions import Piece
 from plait.compiler.verifier.graph import Graph
@@ -28,8 +25,7 @@ from plait.compiler.verifier.stable import find_stable
 from plait.compiler.verifier.values import trace_values
 from plait.language import Collective
 from plait.language.collectives import COLLECTIVES, REDUCTIONS
-from plait.language.composition import Composition, View
-from plait.language.places import SCRATCH, Buffer, Place
+from plait.language.places import SCRATCH, Place
 from plait.language.schedule import Action, Form, Lane, Schedule, Source, Step, Target, Wire
 from plait.language.symmetry import Symmetric, lanes_of
 
@@ -68,12 +64,13 @@ def bind(
     is_alltoallv: bool = False,
     closing_barrier: Plan | None = None,
     precision: Precision = Precision.exact,
+    zero_copy: bool = False,
 ) -> Plan:
     """With `bind_composition`, the only way to a plan, so that nothing unproved runs.
 
     `is_alltoallv` is for an uneven all-to-all, where a rank knows its own blocks' lengths only.
-    With a `closing_barrier`, the rank's plan of a barrier, stable payloads are zero-copy sends.
-    `precision` is that of the schedule's quantized values, if it has any.
+    `precision` is that of the schedule's quantized values, if it has any. With `zero_copy`, the
+    plan marks its stable payloads. TCP also needs the rank's plan of a `closing_barrier`.
     """
     verdict, order, values, _ = analyze(schedule)
     _check_limits(schedule, is_alltoallv)
@@ -95,126 +92,49 @@ def bind(
     ]
     facts = values.reduces, verdict.rounds_once, verdict.in_place, quantizes
     proved = _Proved(schedule.name, str(schedule), schedule.collective, lanes, tasks, *facts)
-    if closing_barrier is None or quantizes:
-        plan = _lay_out(proved, rank, is_alltoallv, precision)
-        return _with_protocol(plan, protocol, slice_bytes)
-    graph = Graph(schedule)
-    stable = find_stable(graph, order)
-    proved = proved._replace(
-        identity=f"{proved.identity} {closing_barrier.digest}",
-        stable={
-            graph.sites[node][1:]: place
-            for node, place in stable.items()
-            if graph.sites[node].rank == rank
-        },
-    )
+    if zero_copy and not quantizes:
+        proved = proved._replace(stable=_stable_places(schedule, order, rank))
+    if closing_barrier:
+        proved = proved._replace(identity=f"{proved.identity} {closing_barrier.digest}")
     plan = _lay_out(proved, rank, is_alltoallv, precision)._replace(closing_barrier=closing_barrier)
-    return _with_protocol(plan, protocol, slice_bytes)
+    return with_protocol(plan, protocol, slice_bytes)
 
 
-def bind_composition(
-    view: View,
-    rank: int,
-    channels: int,
-    protocol: Protocol,
-    slice_bytes: int,
-    is_alltoallv: bool = False,
-    precision: Precision = Precision.exact,
-) -> Plan:
-    plan = _lay_out_composition(view, rank, channels, is_alltoallv, precision)
-    return _with_protocol(plan, protocol, slice_bytes)
-
-
-_expanded = lru_cache(maxsize=8)(expand)
-
-
-@lru_cache(maxsize=8)
-def _lay_out_composition(
-    view: View, rank: int, channels: int, is_alltoallv: bool, precision: Precision
-) -> Plan:
-    whole = view(rank)
-    name, job, conversions = whole.name, whole.collective, whole.conversions
-    if is_alltoallv and not composition_goes_straight(whole):
-        raise _cannot_forward(name)
-    precision = _precision_for(name, conversions.quantisations > 0, precision)
-    layout = Layout(whole, _expanded(view, rank), channels, is_alltoallv)
-    parts, widened = job.parts * channels, ", widened" if conversions.widens else ""
-    return Plan(
-        name=f"{name} in {precision.name}" if precision else f"{name}{widened}",
-        rank=rank,
-        digest=_digest(f"{name}: {job} {conversions} {parts} {is_alltoallv} {precision}"),
-        protocol=Protocol.simple,
-        parts=parts,
-        slice_bytes=0,
-        input_blocks=len(job.input_blocks(rank)),
-        output_blocks=len(job.output_blocks(rank)),
-        scratch_chunks=layout.scratch_chunks,
-        loans=0,
-        reduces=isinstance(job, REDUCTIONS) and job.ranks > 1,
-        rounds_once=prove(whole).rounds_once,
-        reads_output=layout.reads_output,
-        is_alltoallv=is_alltoallv,
-        overlay=job.overlay(rank),
-        lanes=SweptLanes(layout.lengths, layout.sweeps),
-        precision=precision,
-        widens=conversions.widens,
-    )
+def _stable_places(schedule: Schedule, order: list[int], rank: int) -> dict[tuple[int, int], Place]:
+    graph = Graph(schedule)
+    found = {graph.sites[node]: place for node, place in find_stable(graph, order).items()}
+    if isinstance(schedule, Symmetric):
+        rotation = schedule.rotation
+        return {site[1:]: rotation.operand(place, rank) for site, place in found.items()}
+    return {site[1:]: place for site, place in found.items() if site.rank == rank}
 
 
 def with_opening(plan: Plan, opening: Plan, cell_bytes: int) -> Plan:
     """For an alltoallv. Blocks that fit a cell travel by `opening`, a plan of even blocks."""
     return plan._replace(
         name=f"{opening.name}, then {plan.name}",
-        digest=_digest(f"{plan.digest} {opening.digest} {cell_bytes}"),
+        digest=digest_of(f"{plan.digest} {opening.digest} {cell_bytes}"),
         opening=opening,
         cell_bytes=cell_bytes,
     )
 
 
-def whole_schedule(view: View) -> Schedule:
-    """Every rank's steps of a composition as it is bound. No rank needs that to run its own."""
-    first = view(0)
-    job = first.collective
-
-    def operand(of: Operand, part: int) -> Source:
-        if of.where is Where.WIRE:
-            return Wire(of.number, of.channel)
-        position = of.number if of.where is Where.SCRATCH else of.number * job.parts + part
-        return Place(Buffer(of.where), position)
-
-    def unbound(step: BoundStep) -> Step:
-        return Step(
-            Action.MOVE,
-            tuple(operand(source, step.part) for source in step.sources),
-            tuple(operand(target, step.part) for target in step.targets),
-            tuple((lane, index) for lane, index, lag in step.after if not lag),
-            quantizes=step.quantizes and not first.conversions.widens,
-        )
-
-    def lanes(rank: int) -> tuple[Lane, ...]:
-        layout = Layout(view(rank), expand(view, rank), 1, False)
-        bound = SweptLanes(layout.lengths, layout.sweeps)
-        return tuple(tuple(map(unbound, lane)) for lane in bound)
-
-    return Schedule(first.name, job, tuple(map(lanes, range(job.ranks))))
-
-
-def _precision_for(name: str, quantizes: bool, precision: Precision) -> Precision:
+def precision_for(name: str, quantizes: bool, precision: Precision) -> Precision:
     if quantizes and precision is Precision.exact:
         raise ValueError(f"{name} quantizes its values, and so needs a precision")
     return precision if quantizes else Precision.exact
 
 
-def _with_protocol(plan: Plan, protocol: Protocol, slice_bytes: int) -> Plan:
+def with_protocol(plan: Plan, protocol: Protocol, slice_bytes: int) -> Plan:
     return plan._replace(
         name=f"{plan.name} ({protocol.name})",
-        digest=_digest(f"{plan.digest} {protocol} {slice_bytes}"),
+        digest=digest_of(f"{plan.digest} {protocol} {slice_bytes}"),
         protocol=protocol,
         slice_bytes=slice_bytes,
     )
 
 
-def _digest(agreed: str) -> int:
+def digest_of(agreed: str) -> int:
     return int.from_bytes(blake2b(agreed.encode(), digest_size=8).digest())
 
 
@@ -223,7 +143,7 @@ def _lay_out(proved: _Proved, rank: int, is_alltoallv: bool, precision: Precisio
     collective, lanes = proved.collective, _chunk_by_chunk(proved.lanes)
     inputs, outputs = collective.input_blocks(rank), collective.output_blocks(rank)
     scratch: dict[int, int] = {}
-    precision = _precision_for(proved.name, proved.quantizes, precision)
+    precision = precision_for(proved.name, proved.quantizes, precision)
 
     @cache
     def operand(of: Source | Target, quantized: bool = False) -> Operand:
@@ -270,7 +190,7 @@ def _lay_out(proved: _Proved, rank: int, is_alltoallv: bool, precision: Precisio
     return Plan(
         name=f"{proved.name} in {precision.name}" if precision else proved.name,
         rank=rank,
-        digest=_digest(f"{proved.identity} {collective.parts} {is_alltoallv} {precision}"),
+        digest=digest_of(f"{proved.identity} {collective.parts} {is_alltoallv} {precision}"),
         protocol=Protocol.simple,
         parts=collective.parts,
         slice_bytes=0,
@@ -334,7 +254,7 @@ def _check_limits(schedule: Schedule, is_alltoallv: bool) -> None:
             "Remove that step, whose result nothing uses"
         )
     if is_alltoallv and not goes_straight(schedule):
-        raise _cannot_forward(schedule.name)
+        raise cannot_forward(schedule.name)
 
 
 def goes_straight(schedule: Schedule) -> bool:
@@ -348,11 +268,7 @@ def goes_straight(schedule: Schedule) -> bool:
     return not forwards and analysis.is_ordered_locally and schedule.most_chunks == 1
 
 
-def composition_goes_straight(whole: Composition) -> bool:
-    return all(len(phase.group) == whole.collective.ranks for phase in whole.phases)
-
-
-def _cannot_forward(name: str) -> ValueError:
+def cannot_forward(name: str) -> ValueError:
     return ValueError(
         f"{name} cannot run an all_to_all with counts in low precision or on a GPU, where "
         "every block must go straight to its receiver. Use direct or pairwise"

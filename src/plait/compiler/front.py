@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 
-from plait.compiler.binding import whole_schedule
+from plait.compiler.composition_binding import whole_schedule
 from plait.compiler.passes.channels import split_channels
 from plait.compiler.passes.neighbours import join_neighbours, split_ranges
 from plait.compiler.passes.pipeline import lower, run_passes

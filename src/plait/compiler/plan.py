@@ -136,6 +136,7 @@ class BoundSweep(NamedTuple):
     targets: tuple[SweptOperand, ...] = ()
     after: tuple[SweptDependency, ...] = ()
     quantizes: bool = False
+    stable: SweptOperand | None = None  # Never scratch, so all channels have the same.
 
     def at(self, step: int) -> BoundStep:
         return BoundStep(
@@ -150,6 +151,7 @@ class BoundSweep(NamedTuple):
                 for lane, steps, lag, waiter in self.after
                 if step == waiter or not isinstance(steps, int)
             ),
+            stable=self.stable.at(step) if self.stable else None,
             quantizes=self.quantizes,
         )
 

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, product
 
 from plait.compiler.plan import BoundSweep, Numbers, SweptDependency, SweptOperand, Where, code_of
@@ -22,9 +22,14 @@ class Layout:
     """Sweeps on some channels. Each has a copy of the lanes, for its own part of every chunk."""
 
     def __init__(
-        self, whole: Composition, sweeps: list[Sweep], channels: int, is_alltoallv: bool
+        self,
+        whole: Composition,
+        sweeps: list[Sweep],
+        channels: int,
+        is_alltoallv: bool,
+        stable: Mapping[int, Store] = {},
     ) -> None:
-        self._whole, self._sweeps = whole, sweeps
+        self._whole, self._sweeps, self._stable = whole, sweeps, stable
         self._channels, self._is_alltoallv = channels, is_alltoallv
         self._places = Places(whole)
         self._lanes: list[Sequence[int]] = []  # For each sweep: one, or one for each chunk.
@@ -103,6 +108,12 @@ class Layout:
         else:
             forms = zip(sweep.sources, sweep.form.sources, strict=True)
             sources = tuple([operand(each, converted, True) for each, converted in forms])
+        targets = tuple([operand(each, sweep.form.result, False) for each in sweep.targets])
+        stable = None
+        if (store := self._stable.get(number)) is not None:
+            stable = (
+                sources[0] if sweep.sources == (store,) else targets[sweep.targets.index(store)]
+            )
         # In an all-to-all with counts, a block from a peer has a length in the output's table.
         side = int(self._is_alltoallv and rows != [whole.rank])
         return BoundSweep(
@@ -114,9 +125,10 @@ class Layout:
             by_column([column % parts for column in columns]) if parts > 1 else 0,
             whole.collective.ranks if sweep.completes else 1,
             sources,
-            tuple([operand(each, sweep.form.result, False) for each in sweep.targets]),
+            targets,
             (*self._waits(number, sweep.after, 0), *self._waits(number, sweep.behind, 1)),
             sweep.quantizes,
+            stable,
         )
 
     def _inputs(self, of: Column, own: Bundle, converted: bool) -> tuple[SweptOperand, ...]:

@@ -6,7 +6,8 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from plait.compiler import Verdict, verify
-from plait.compiler.binding import bind, bind_composition, with_opening
+from plait.compiler.binding import bind, with_opening
+from plait.compiler.composition_binding import bind_composition
 from plait.compiler.passes.channels import split_channels
 from plait.compiler.passes.recall import recall_loans
 from plait.compiler.plan import CHANNEL_LIMIT, Plan, Precision, Protocol, chunk_multiple
@@ -68,6 +69,13 @@ class Candidate(ABC):
     @property
     def _split_slices(self) -> int:
         return self.choice.channels if self.choice.protocol is Protocol.simple else 1
+
+    @property
+    def _has_zero_copy_fabric(self) -> bool:
+        """A fabric knows when a payload has arrived, so such sends cost a plan nothing."""
+        network = self.topology.network
+        is_used = network.kind == "fabric" and len(self.topology.members) > 1
+        return is_used and network.zero_copy and self.choice.protocol is Protocol.simple
 
     @property
     @abstractmethod
@@ -133,6 +141,7 @@ class Flat(Candidate):
             is_alltoallv,
             closing_barrier,
             self.precision,
+            zero_copy=bool(closing_barrier) or self._has_zero_copy_fabric,
         )
 
     def within_limit(self) -> bool:
@@ -225,6 +234,7 @@ class Composed(Candidate):
             self.slice_bytes,
             is_alltoallv,
             self.precision,
+            self._has_zero_copy_fabric,
         )
 
 

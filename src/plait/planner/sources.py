@@ -5,7 +5,8 @@ from collections.abc import Callable
 from functools import cached_property
 
 from plait.compiler import Verdict, verify
-from plait.compiler.binding import composition_goes_straight, goes_straight, whole_schedule
+from plait.compiler.binding import goes_straight
+from plait.compiler.composition_binding import composition_goes_straight, whole_schedule
 from plait.compiler.expansion import prove
 from plait.compiler.passes.pipeline import phase_schedule
 from plait.compiler.verifier.phases import check_phases

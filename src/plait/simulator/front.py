@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import SupportsIndex
 
 from plait._util.garbage import no_collection
-from plait.compiler.binding import whole_schedule
+from plait.compiler.composition_binding import whole_schedule
 from plait.compiler.passes.neighbours import join_neighbours
 from plait.compiler.passes.pipeline import lower
 from plait.compiler.passes.recall import recall_loans

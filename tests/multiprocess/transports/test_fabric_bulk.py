@@ -12,14 +12,15 @@ import pytest
 
 import plait
 from plait.bootstrap.transports import providers
+from plait.planner.spec import PlanKey
 from tests.multiprocess import bulk_cases as cases
 from tests.multiprocess import libfabric
 from tests.multiprocess.calls import test_p2p
 from tests.multiprocess.calls.test_random_collectives import every_algorithm
 from tests.multiprocess.transports.test_fabric import listening
-from tests.multiprocess.transports.test_zero_copy import is_zero_copy
 from tests.support import job
 from tests.support.patching import patch
+from tests.support.shell import wait_until
 
 
 def load(strict, max_registered=1 << 30):
@@ -91,6 +92,42 @@ def test_payloads_move_between_the_arrays_which_are_registered_again_only_if_rep
     run(2, counting, strict)
 
 
+def counting_composed(_, strict):
+    library = load(strict)
+    comm = cases.start()
+    far = (comm.size - 1) * cases.LENGTH
+
+    def moved(call, *arrays):
+        moved_in_place(library, arrays[0])
+        call()
+        first, end = min(x.ctypes.data for x in arrays), max(x.ctypes.data for x in arrays)
+        both = cases.view(first, end - first + arrays[0].nbytes)
+        return moved_in_place(library, both)
+
+    # Sent and received. What a rank receives for a sum lands in a packet.
+    for each, least in zip(cases.composed_calls(comm), (2 * far, 3 * far, 2 * far), strict=True):
+        wait_until(lambda each=each, least=least: comm.all_reduce(moved(*each) >= least, "min"), 20)
+
+
+def test_so_do_those_of_compositions_and_of_an_all_to_all_with_counts(strict):
+    run(3, counting_composed, strict)
+
+
+def routed(_, strict):
+    load(strict)
+    comm = cases.start()
+    rows = np.full((2, 1 << 20), comm.rank, np.float32)
+    for _ in range(20):  # Time enough for bulk connections.
+        comm.all_to_all(rows, send_counts=[1, 1], recv_counts=[1, 1])
+        out, counts = np.empty_like(rows)[:, None], np.empty(2, np.int64)
+        comm.all_to_all_dynamic(rows, np.array([1, 1]), out=out, recv_counts=counts)
+        assert (out[0] == 0).all() and (out[1] == 1).all()
+
+
+def test_dynamic_counts_share_that_plan_but_travel_in_packets(strict):
+    run(2, routed, strict)
+
+
 def refused(rank, strict, who):
     library = load(strict)
     comm = cases.start()
@@ -124,7 +161,9 @@ def test_every_algorithm_is_right(strict):
 def planned(_, strict, has_bulk):
     if has_bulk:
         load(strict)
-    return is_zero_copy(plait.init(), "all_gather")
+    _, plan = plait.init().internal.planning.plans(PlanKey("all_gather"))[-1]
+    assert not plan.closing_barrier
+    return any(step.stable for lane in plan.lanes for step in lane)
 
 
 @pytest.mark.parametrize("has_bulk", [False, True])

@@ -9,7 +9,7 @@ import pytest
 import plait
 from plait.algorithms.hierarchical import COMPOSERS
 from plait.algorithms.ordered import RELAYS
-from plait.compiler.binding import whole_schedule
+from plait.compiler.composition_binding import whole_schedule
 from plait.compiler.expansion import expand, prove
 from plait.language.bundles import EMPTY, Bundle
 from plait.language.schedule import Wire

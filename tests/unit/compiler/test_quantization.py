@@ -7,7 +7,7 @@ import pytest
 
 import plait
 from plait import algorithms
-from plait.compiler.binding import whole_schedule
+from plait.compiler.composition_binding import whole_schedule
 from plait.compiler.expansion import prove
 from plait.compiler.passes.pipeline import lower
 from plait.compiler.passes.quantization import choose_conversions, quantize

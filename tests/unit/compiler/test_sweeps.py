@@ -7,7 +7,7 @@ import pytest
 
 import plait
 from plait.compiler import expansion
-from plait.compiler.binding import bind_composition, whole_schedule
+from plait.compiler.composition_binding import bind_composition, whole_schedule
 from plait.compiler.expansion import expand, verify_sweeps
 from plait.compiler.passes.quantization import choose_conversions
 from plait.compiler.plan import Precision, Protocol, Where

@@ -171,8 +171,7 @@ def _variants(topology: Topology, constraints: Constraints) -> list[tuple[Protoc
 
 @lru_cache(maxsize=16)
 def _closing_barrier(topology: Topology) -> Candidate | None:
-    zero_copy = topology.network.kind == "tcp" or topology.network.zero_copy
-    if len(topology.members) == 1 or not zero_copy or topology.ranks > MAX_FLAT:
+    if len(topology.members) == 1 or topology.network.kind != "tcp" or topology.ranks > MAX_FLAT:
         return None
     if topology.network.encrypted:  # The socket gets ciphertext, never the caller's pages.
         return None
