@@ -105,7 +105,7 @@ def _stable_places(schedule: Schedule, order: list[int], rank: int) -> dict[tupl
     found = {graph.sites[node]: place for node, place in find_stable(graph, order).items()}
     if isinstance(schedule, Symmetric):
         rotation = schedule.rotation
-        return {site[1:]: rotation.operand(place, rank) for site, place in found.items()}
+        return {site[1:]: rotation.place(place, rank) for site, place in found.items()}
     return {site[1:]: place for site, place in found.items() if site.rank == rank}
 
 

@@ -81,9 +81,12 @@ class Rotation:
     def operand(self, operand: _Operand, shift: int) -> _Operand:
         if isinstance(operand, Wire | Back):
             return type(operand)((operand.peer + shift) % self._ranks, operand.channel)
-        if not (stride := self.strides[operand.buffer]):
-            return operand
-        return Place(operand.buffer, (operand.position + shift * stride) % (stride * self._ranks))
+        return self.place(operand, shift)
+
+    def place(self, place: Place, shift: int) -> Place:
+        if not (stride := self.strides[place.buffer]):
+            return place
+        return Place(place.buffer, (place.position + shift * stride) % (stride * self._ranks))
 
     def sources(self, sources: tuple[Source, ...], shift: int, rank: int) -> tuple[Source, ...]:
         """Of a step that lands on `rank`. They keep the order of ranks, and so a sum its bits."""
