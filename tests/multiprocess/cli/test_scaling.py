@@ -17,6 +17,12 @@ if (size := os.environ.get("WORLD_SIZE")) in ("2", "3"):
     mock.patch.object(every.Plait, "call", call).start()
 """
 
+NOTE_TRANSPORT = """
+import os, pathlib
+if rank := os.environ.get("RANK"):
+    pathlib.Path(__file__).with_name(f"transport-{rank}").write_text(os.environ["PLAIT_TRANSPORT"])
+"""
+
 
 def scaling(shell, *options, **variables):
     shell.deadline, folder = 240, shell.folder / "out"
@@ -36,6 +42,15 @@ def test_every_collective_is_timed_beside_the_peers(shell):
         assert [len(rounds) for rounds in case["microseconds"].values()] == [2] * (2 + has_mpi)
         assert case["best peer / plait"] > 0
     assert found["machine"]["processor"] in done.stdout.splitlines()[-1]
+
+
+def test_ranks_can_be_joined_by_tcp(shell):
+    options = "--tcp --ranks 2 --sizes 1K --collectives gather --rounds 1 --contenders plait"
+    (shell.folder / "sitecustomize.py").write_text(NOTE_TRANSPORT)
+    path = os.pathsep.join([str(shell.folder), shell.env["PYTHONPATH"]])
+    done, _ = scaling(shell, *options.split(), PYTHONPATH=path)
+    assert done.returncode == 0, done.stderr
+    assert [file.read_text() for file in shell.folder.glob("transport-*")] == ["tcp", "tcp"]
 
 
 def test_a_wrong_value_or_a_hang_fails_the_run_but_not_the_next_job(shell, tmp_path):
