@@ -6,6 +6,8 @@ import resource
 import time
 import traceback
 
+import numpy  # noqa: F401 - A job has imported it by the time that it plans.
+
 from plait.planner.spec import CallSpec
 from plait.runtime.planning import Planning
 from plait.settings import Settings

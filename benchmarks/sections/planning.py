@@ -10,8 +10,10 @@ from plait.language.collectives import COLLECTIVES
 
 # The ranks of each host.
 LAYOUTS = {
+    "4 x 4": [4] * 4,
     "1 x 32": [32],
     "4 x 8": [8] * 4,
+    "16 x 2": [2] * 16,
     "32 x 1": [1] * 32,
     "2,048 x 8": [8] * 2048,
     "16,384 x 1": [1] * 16384,
@@ -53,9 +55,8 @@ def planning(options: Namespace) -> Result:
                 max(cost[key] for cost in found.values()) for key in ("first", "MiB", "again")
             )
             rows.append([layout, slowest, first * 1e3, memory, again * 1e6])
-            figures.append(
-                Figure(f"{layout}: time", first * 1e3, "under", MILLISECONDS[ranks], "ms")
-            )
+            if limit := MILLISECONDS.get(ranks):
+                figures.append(Figure(f"{layout}: time", first * 1e3, "under", limit, "ms"))
             figures.append(Figure(f"{layout}: memory", memory, "under", 64, "MiB"))
             figures.append(Figure(f"{layout}: another group", again * 1e6, "under", 1000, "µs"))
             samples[layout] = found

@@ -34,6 +34,8 @@ _expanded = lru_cache(maxsize=8)(expand)
 def _lay_out(
     view: View, rank: int, channels: int, is_alltoallv: bool, precision: Precision, zero_copy: bool
 ) -> Plan:
+    from plait.compiler.verifier.bound_steps import check_bound_steps  # It imports NumPy.
+
     whole = view(rank)
     name, job, conversions = whole.name, whole.collective, whole.conversions
     if is_alltoallv and not composition_goes_straight(whole):
@@ -42,6 +44,8 @@ def _lay_out(
     sweeps = _expanded(view, rank)
     stable = find_stable_sweeps(whole, sweeps) if zero_copy else {}
     layout = Layout(whole, sweeps, channels, is_alltoallv, stable)
+    lanes = SweptLanes(layout.lengths, layout.sweeps)
+    check_bound_steps(whole, lanes, layout.loops)
     parts, widened = job.parts * channels, ", widened" if conversions.widens else ""
     return Plan(
         name=f"{name} in {precision.name}" if precision else f"{name}{widened}",
@@ -59,7 +63,7 @@ def _lay_out(
         reads_output=layout.reads_output,
         is_alltoallv=is_alltoallv,
         overlay=job.overlay(rank),
-        lanes=SweptLanes(layout.lengths, layout.sweeps),
+        lanes=lanes,
         precision=precision,
         widens=conversions.widens,
     )

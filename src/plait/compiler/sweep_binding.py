@@ -43,6 +43,9 @@ class Layout:
         self.scratch_chunks = self._places.scratch_chunks * channels
         self.lengths = self._lengths * channels
         self.reads_output = self._places.reads_output
+        # A join comes after its sweep's loop, and before the next.
+        loops = [2 * sweep.loop for sweep in sweeps] + [2 * sweeps[n].loop + 1 for n in self._joins]
+        self.loops = loops * channels
         self.sweeps = one
         if channels > 1:
             self.sweeps = [self._copy(each, copy) for copy in range(channels) for each in one]
