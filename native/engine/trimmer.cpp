@@ -17,8 +17,9 @@ void Trimmer::note(Client& client, std::size_t bytes) {
   if (const auto before = std::exchange(client.trims_before_, std::nullopt)) {
     // Sparing so many would have saved it from faulting its pages in again.
     const std::size_t cycle = clients_.size() + (trims_ - *before);
-    if (cycle <= kMostSpared) spared_ = std::max(spared_, cycle);
+    if (cycle <= kMostSpared) spared_ = std::max(spared_, cycle), cycle_seen_at_ = trims_;
   }
+  if (trims_ - cycle_seen_at_ > kMostSpared) spared_ = kFewestSpared;
   client.place_ = clients_.insert(clients_.end(), &client);
   bytes_ += client.bytes_ = bytes;
   auto next = clients_.begin();

@@ -2,7 +2,7 @@
 //
 // A communicator keeps the buffers that its calls have touched, since new pages cost more than most
 // calls. Beyond a budget, those whose needs grew longest ago give theirs back, if they are idle.
-// The latest few are spared, and more if the program turns out to use more in a cycle.
+// The latest few are spared, and more while the program turns out to use more in a cycle.
 #pragma once
 
 #include <cstddef>
@@ -42,7 +42,7 @@ class Trimmer {
   std::list<Client*> clients_;  // The one that grew last is at the end.
   std::size_t bytes_ = 0;
   std::size_t spared_ = kFewestSpared;  // However much they hold.
-  std::size_t trims_ = 0;
+  std::size_t trims_ = 0, cycle_seen_at_ = 0;
 };
 
 }  // namespace plait

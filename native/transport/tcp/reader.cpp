@@ -219,6 +219,12 @@ std::size_t SocketReader::read(std::byte* target, std::size_t bytes) {
   if (broken_) return 0;
   const ssize_t got = socket_.stream.recv(target, bytes);
   if (got > 0) return got;
+  if (got < 0 && errno == EFAULT && landing_ && landing_ != aside_.data()) {
+    // The caller's array, which is no fault of the socket's. See SocketWriter::taken.
+    std::byte* room = aside_.at_least(wire_.header.length);
+    std::copy_n(std::exchange(landing_, room), landed_, room);
+    return read(room + landed_, bytes);
+  }
   broken_ = got == 0 || !would_block();
   return 0;
 }

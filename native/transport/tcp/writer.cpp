@@ -110,7 +110,12 @@ bool SocketWriter::write(const Outbox* own, std::span<Bytes> parts) {
       batch.written += std::min(count, rest.size());
     }
     if (batch.written == batch.kept.size() && !batch.stable.empty()) {
-      const std::size_t spliced = taken(splicer_.send(stream, batch.stable));
+      const ssize_t result = splicer_.send(stream, batch.stable);
+      if (result < 0 && errno == EFAULT) {
+        batch.kept.insert(batch.kept.end(), batch.stable.begin(), batch.stable.end());
+        batch.stable = {};
+      }
+      const std::size_t spliced = taken(result);
       batch.stable = batch.stable.subspan(spliced);
       count += spliced;
     }
@@ -157,8 +162,10 @@ void SocketWriter::end_batch(const Outbox* own) {
   queue_.pop_front();
 }
 
+// Memory that the kernel cannot read is no fault of the socket's. It is copied, as on any other
+// transport, which works or else ends the process with the signal that any reader would get.
 std::size_t SocketWriter::taken(ssize_t result) {
-  if (result < 0 && !would_block()) broken_ = true;
+  if (result < 0 && !would_block() && errno != EFAULT) broken_ = true;
   has_moved_ |= result > 0;
   return std::max<ssize_t>(result, 0);
 }

@@ -1,5 +1,6 @@
 """Communicators share their process's connections, and yet do not get in each other's way."""
 
+import faulthandler
 import os
 import random
 import resource
@@ -350,6 +351,42 @@ def faults_in_a_cycle(comm):
 def test_groups_that_are_used_in_a_cycle_keep_their_memory():
     for faults in job.run(4, faults_in_a_cycle):
         assert faults[-1] < faults[0] / 10 < faults[1]  # The first round was trimmed.
+
+
+def after_a_cycle(comm):
+    faults_in_a_cycle(comm)
+    groups, x = [comm.split(0) for _ in range(150)], np.zeros(MIB, np.float32)
+    held = []
+    for group in groups:
+        group.all_reduce(x)
+        held.append(shared_bytes())
+    return held[40], held[-1]
+
+
+def test_a_cycle_that_has_ended_keeps_no_memory():
+    for during, afterwards in job.run(4, after_a_cycle):
+        assert afterwards < 0.7 * during
+
+
+def with_a_truncated_file(comm, folder, victim):
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    faulthandler.disable()
+    one, other, x = comm.split(0), comm.split(0), np.ones(MIB, np.float32)
+    one.broadcast(x, 0)
+    other.barrier()
+    if comm.rank == victim:
+        x = np.memmap(folder / "array", np.float32, "w+", shape=x.shape)
+        os.truncate(folder / "array", 0)
+    with pytest.raises(plait.PeerLostError, match="was killed") as loss:
+        one.broadcast(x, 0)
+        other.barrier()
+    return loss.value.ranks
+
+
+@pytest.mark.parametrize("victim", [0, 1], ids=["sender", "receiver"])
+def test_an_unreadable_array_is_its_own_ranks_fault_and_not_the_sockets(tmp_path, victim):
+    results = job.run(2, with_a_truncated_file, tmp_path, victim, env=job.TCP, may_die=[victim])
+    assert results[victim] is job.DIED and list(results[1 - victim]) == [victim]
 
 
 def late_borrower(comm):
