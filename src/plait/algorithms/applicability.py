@@ -36,6 +36,11 @@ class Situation(NamedTuple):
         return is_uniform and MAX_FLAT < self.ranks <= MAX_DIRECT
 
     @property
+    def has_many_hosts(self) -> bool:
+        """Whether there are enough for a rank to save messages by passing on others' blocks."""
+        return len(self.topology.members) > 3
+
+    @property
     def has_levels(self) -> bool:
         """Whether there are many ranks, or several hosts of which one has several."""
         return self.ranks > MAX_FLAT or 1 < self.topology.most_per_host < self.ranks

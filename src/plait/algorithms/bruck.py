@@ -19,7 +19,7 @@ from plait.language import (
 
 def _between_hosts(situation: Situation) -> bool:
     """They save messages at the price of copies, which pays only where messages are dear."""
-    return on_few_ranks(situation) and len(situation.topology.members) > 3
+    return on_few_ranks(situation) and situation.has_many_hosts
 
 
 def _distances(ranks: int) -> list[int]:

@@ -88,10 +88,10 @@ def recursive_halving(p: Program) -> None:
     _unfold(p, core)
 
 
-def _between_hosts(situation: Situation) -> bool:
+def _without_folds(situation: Situation) -> bool:
     """Only where nothing is folded. For other counts, Bruck's algorithms take fewer rounds."""
     has_no_folds = situation.ranks == _core(situation.ranks)
-    return on_few_ranks(situation) and has_no_folds and len(situation.topology.members) > 3
+    return on_few_ranks(situation) and has_no_folds and situation.has_many_hosts
 
 
 def _leaders(ranks: int) -> list[int]:
@@ -103,7 +103,7 @@ def _leaders(ranks: int) -> list[int]:
     return [place + min(place, ranks - core) for place in range(core + 1)]
 
 
-@applies(_between_hosts)
+@applies(_without_folds)
 @algorithm(AllGather, name="recursive_doubling")
 def doubling_all_gather(p: Program) -> None:
     """Partners swap all the blocks that they have."""
@@ -121,7 +121,7 @@ def doubling_all_gather(p: Program) -> None:
             p.chunk(leader, OUTPUT, 0, p.size).copy(rank, OUTPUT, 0)
 
 
-@applies(_between_hosts)
+@applies(_without_folds)
 @algorithm(ReduceScatter, name="recursive_halving")
 def halving_reduce_scatter(p: Program) -> None:
     """Partners split the partial sums that they hold, and each adds up a half."""

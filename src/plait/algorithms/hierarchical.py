@@ -248,7 +248,7 @@ _DIRECT = {
 COMPOSERS = (
     _composer("hierarchical", _Style(ring.ring, rings=True)),
     _composer("hierarchical_two_shot", _Style(direct.two_shot)),
-    _composer("hierarchical_halving", _Style(butterfly.recursive_halving)),
+    _composer("hierarchical_halving", _Style(butterfly.recursive_halving, width=8)),
     _composer("hierarchical_one_shot", _Style(direct.one_shot, width=8, leaders=True)),
     _composer("hierarchical_doubling", _Style(butterfly.recursive_doubling, leaders=True)),
     _composer("hierarchical", _Style(tree.binomial_reduce, _WIDEST_TREE)),

@@ -21,8 +21,8 @@ _HUB = 0
 
 
 def _on_crowded_hosts(situation: Situation) -> bool:
-    topology = situation.topology
-    return topology.crowding > 1 and len(topology.members) > 3 and situation.ranks <= MAX_FLAT
+    is_crowded = situation.topology.crowding > 1
+    return is_crowded and situation.has_many_hosts and situation.ranks <= MAX_FLAT
 
 
 @applies(_on_crowded_hosts)

@@ -220,6 +220,7 @@ def _document(
         "precision_reason": reason,
         "chosen": chosen | {"slice_bytes": explanation.slice_bytes},
         "runners_up": others,
+        "remarks": explanation.remarks,
         "verdict": {
             "same_bits": verdict.same_bits,
             "rounds_once": verdict.rounds_once,

@@ -72,7 +72,7 @@ class Candidate(ABC):
 
     @property
     def _has_zero_copy_fabric(self) -> bool:
-        """A fabric knows when a payload has arrived, so such sends cost a plan nothing."""
+        """A fabric needs no closing barrier, so all candidates gain, and no cost counts that."""
         network = self.topology.network
         is_used = network.kind == "fabric" and len(self.topology.members) > 1
         return is_used and network.zero_copy and self.choice.protocol is Protocol.simple
@@ -88,6 +88,10 @@ class Candidate(ABC):
 
     @abstractmethod
     def verdict(self) -> Verdict: ...
+
+    @property
+    def remarks(self) -> list[str]:
+        return ["Partial sums travel in a wider type."] if self.source.widens else []
 
     @abstractmethod
     def plan(self, rank: int, is_alltoallv: bool = False) -> Plan: ...
@@ -203,6 +207,13 @@ class Opened(Candidate):
     def verdict(self) -> Verdict:
         return self.opening.verdict()
 
+    @property
+    def remarks(self) -> list[str]:
+        return [
+            f"Blocks that fit cells of {self.cell_bytes} bytes go by {self.choice.algorithm}, "
+            f"and longer ones by {self.rest.choice.algorithm}."
+        ]
+
     def plan(self, rank: int, is_alltoallv: bool = False) -> Plan:
         rest = self.rest.plan(rank, is_alltoallv=True)
         return with_opening(rest, self.opening.plan(rank), self.cell_bytes)
@@ -222,6 +233,7 @@ class Composed(Candidate):
         return split_channels(self.source.schedule, self.choice.channels)
 
     def verdict(self) -> Verdict:
+        self.plan(self.root)  # Most of a composition's proof is of one rank's bound steps.
         return self.source.verdict()
 
     def plan(self, rank: int, is_alltoallv: bool = False) -> Plan:

@@ -54,6 +54,11 @@ class Explanation(Generic[_CandidateT]):
     def slice_bytes(self) -> int:
         return self.candidate.slice_bytes
 
+    @property
+    def remarks(self) -> list[str]:
+        """What the call does that the chosen algorithm's name does not say."""
+        return []
+
     def __str__(self) -> str:
         shown = self.options[:6]
         lines = [f"{self.collective} of {self.nbytes} bytes, {self.topology}"]
@@ -73,12 +78,16 @@ class Explanation(Generic[_CandidateT]):
                 lines[-1] += f"  {precision}"
             if measured:
                 lines[-1] += "  measured"
-        return "\n".join(lines)
+        return "\n".join(lines + self.remarks)
 
 
 @dataclass(frozen=True)
 class CpuExplanation(Explanation[Candidate]):
     _own: Algorithm | Composer | Schedule | None = field(repr=False)
+
+    @property
+    def remarks(self) -> list[str]:
+        return self.candidate.remarks
 
     def stages(self) -> dict[str, str]:
         """The chosen algorithm's text after each pass, down to every rank's plan."""

@@ -63,24 +63,27 @@ def find_sources(
     applicable = algorithms.applicable(collective, _situation(collective, topology, constraints))
     sources = (source_of(each, is_tuned=each in usual) for each in applicable)
     found = [source for source in sources if _adds_as_asked(source, constraints)]
-    return found + _widened(usual, topology, root, constraints)
+    # Widening saves bytes where a host can add first, and serves a job too large for direct access.
+    if topology.most_per_host > 1 or topology.ranks > MAX_DIRECT:
+        widened = _widened(usual, topology, root, constraints)
+        found += [source for source in widened if source.roundings is not None]
+    return found
 
 
 def _may_widen(topology: Topology, constraints: Constraints) -> bool:
-    """Only where it can save bytes between hosts, or a job is too large for direct access."""
     if constraints.rounding != Rounding.WIDE or constraints.in_rank_order:
         return False
     if constraints.quantization or constraints.protocol not in (None, Protocol.simple):
         return False
     if buffer_bytes(topology) < 2 * SLICE_MULTIPLE:  # The shortest slice must fit when widened.
         return False
-    return 1 < topology.most_per_host < topology.ranks or topology.ranks > MAX_DIRECT
+    return len(topology.members) > 1 or topology.ranks > MAX_DIRECT
 
 
 def _widened(
     offered: Iterable[object], topology: Topology, root: int, constraints: Constraints
 ) -> list[Source]:
-    """The hierarchies that have a partial sum for each level, with those sums in a wider type."""
+    """The compositions that have partial sums, with those sums in a wider type."""
     if not _may_widen(topology, constraints):
         return []
     sources = (
@@ -88,7 +91,7 @@ def _widened(
         for each in offered
         if isinstance(each, Composer)
     )
-    return [source for source in sources if source.roundings not in (1, None)]
+    return [source for source in sources if source.roundings != 1]
 
 
 def _situation(collective: str, topology: Topology, constraints: Constraints) -> Situation:

@@ -6,6 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from plait import algorithms
+from plait.language.composition import Composer
 from tests.support import job
 
 # Elements. Over loopback a hierarchy would be the fastest way for the first two.
@@ -56,3 +58,26 @@ def under_a_setting(comm):
 @pytest.mark.parametrize("setting", [{"PLAIT_PRECISION": "fp8"}, {"PLAIT_REPRODUCIBLE": "1"}])
 def test_settings_bring_in_no_partial_sums(setting):
     job.run(8, under_a_setting, env=lambda rank: four_to_a_host(rank) | setting, deadline=120)
+
+
+def forced_compositions(comm, hosts):
+    signs = [(1, -1, 0)[min(host, 2)] for host in hosts]
+    own = 40000 * signs[comm.rank] or 1
+    calls = {
+        "all_reduce": comm.all_reduce,
+        "reduce_scatter": comm.reduce_scatter,
+        "reduce": lambda x, op, **named: comm.reduce(x, 1, op, **named),
+    }
+    for (collective, call), count in product(calls.items(), (1, 30_011)):
+        for name in algorithms.names(collective):
+            if isinstance(algorithms.get(collective, name), Composer):
+                result = call(np.full(comm.size * count, own, np.float16), "sum", algorithm=name)
+                assert result is None or (result == signs.count(0)).all(), (collective, name)
+
+
+@pytest.mark.parametrize("hosts", [(0, 0, 1, 1, 2, 2), (0, 1, 2, 0, 1, 3, 4)], ids=str)
+def test_a_forced_composition_is_widened_within_its_phases_too(hosts):
+    def placed(rank):
+        return {"PLAIT_HOST_ID": str(hosts[rank])}
+
+    job.run(len(hosts), forced_compositions, hosts, env=placed, deadline=180)

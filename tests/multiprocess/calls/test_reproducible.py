@@ -153,12 +153,12 @@ def forced(comm):
 
 def test_a_forced_algorithm_has_the_order_or_is_refused():
     relays = {"relay", "relay_pairwise"}
-    once = relays | {"one_shot", "two_shot", "relay_gather"}
+    once = relays | {"one_shot", "two_shot", "star", "relay_gather"}
     assert job.run(4, forced, env=on(job.two_hosts))[0] == {
         ("all_reduce", "float32"): once | {"fold", "segmented_fold"},
         ("all_reduce", "bfloat16"): once,
-        ("reduce_scatter", "float32"): relays | {"direct", "fold", "segmented_fold"},
-        ("reduce_scatter", "bfloat16"): relays | {"direct"},
+        ("reduce_scatter", "float32"): relays | {"direct", "star", "fold", "segmented_fold"},
+        ("reduce_scatter", "bfloat16"): relays | {"direct", "star"},
     }
 
 

@@ -41,7 +41,8 @@ def test_all_algorithms_of_a_collective_in_a_table_and_a_plot(shell):
     (shell.folder / "a$b$.txt").write_text(SMI)
     table, said = plait(shell, "simulate all_gather --topology a$b$.txt --plot times.svg")
     rows = [line.split("  ")[0] for line in table.splitlines()[2:-1]]
-    assert rows == ["direct", "ring", "two_way_ring", "bruck", "synthesized", "lower bound"]
+    built_in = ["direct", "ring", "two_way_ring", "recursive_doubling", "bruck", "star"]
+    assert rows == [*built_in, "synthesized", "lower bound"]
     assert "1 GiB" in table and said.startswith("assumed: ")
     assert "a$b$.txt" in (shell.folder / "times.svg").read_text()
 

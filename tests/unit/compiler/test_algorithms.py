@@ -44,11 +44,11 @@ def test_rank_zero_of_eight_talks_to_the_textbooks_peers(collective, name, expec
     assert peers(plait.compile(algorithms.get(collective, name), 8), 0) == expected
 
 
-def test_only_direct_algorithms_round_once():
+def test_only_single_step_algorithms_round_once():
     def rounds_once(name):
         return plait.verify(plait.compile(algorithms.get("all_reduce", name), 4)).rounds_once
 
-    assert list(filter(rounds_once, programs("all_reduce"))) == ["one_shot", "two_shot"]
+    assert list(filter(rounds_once, programs("all_reduce"))) == ["one_shot", "two_shot", "star"]
 
 
 def test_an_unknown_name_lists_the_known():

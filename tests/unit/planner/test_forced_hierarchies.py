@@ -30,3 +30,11 @@ def test_a_default_precision_leaves_forwarded_counts_exact():
     )
     assert {option.precision for option in explained.options} == {"exact"}
     explained.candidate.plan(0, is_alltoallv=True)
+
+
+def test_explain_remarks_on_what_a_name_does_not_say():
+    hosts = Topology((0, 0, 0, 0, 1, 1, 1, 1))
+    assert "wider type" in str(plait.explain("all_reduce", hosts, 1 << 20, dtype="float16"))
+    assert not plait.explain("all_reduce", hosts, 1 << 20, dtype="bfloat16").remarks
+    opened = plait.explain("all_to_all", hosts, 1 << 20, counts=[1] * 8, algorithm="bruck")
+    assert "bytes go by bruck, and longer ones by direct" in str(opened)
