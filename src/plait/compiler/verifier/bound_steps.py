@@ -189,8 +189,9 @@ def _joined(pieces: list[tuple[Numbers, int]]) -> _Array:
 
 
 def _ranges(firsts: _Array, counts: _Array) -> _Array:
-    offsets: _Array = (firsts - _starts(counts)).repeat(counts)
-    return offsets + _count(len(offsets))
+    rows = _count(counts.sum())
+    rows += (firsts - _starts(counts)).repeat(counts)
+    return rows
 
 
 def _starts(lengths: _Array) -> _Array:
