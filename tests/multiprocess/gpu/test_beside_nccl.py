@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import plait.torch
 from tests.multiprocess.gpu import ranks
 
 SIZE = 2
@@ -64,6 +65,7 @@ def test_both_libraries_give_the_same_bits(tmp_path):
 
 
 def use_both_devices(rank, path, backend, cpu_backend):
+    plait.torch.replace_gloo()  # The ranks have imported PyTorch before they get their variables.
     device = start(rank, path, backend)
     cpu_group = dist.new_group(backend=cpu_backend) if cpu_backend else dist.group.WORLD
     dist.all_reduce(on_gpu := torch.full((3,), rank + 1.0, device=device))
@@ -87,6 +89,6 @@ def test_replacing_gloo_leaves_the_gpu_to_nccl(tmp_path, backend, cpu_backend):
         use_both_devices,
         *(str(tmp_path / "store"), backend, cpu_backend),
         init=False,
-        env=lambda rank: over_sockets(rank) | {"PLAIT_REPLACE_GLOO": "1"},
+        env=over_sockets,
     )
     assert modules == [["torch", "plait" if cpu_backend or shares_groups else "torch"]] * SIZE
