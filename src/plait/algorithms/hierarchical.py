@@ -182,6 +182,11 @@ def _with_levels(situation: Situation) -> bool:
     return not situation.forbids_partial_sums and situation.has_levels
 
 
+def _may_add_in_hops(situation: Situation) -> bool:
+    """For a style whose last phase has partial sums, or on two ranks is a direct style's."""
+    return _with_levels(situation) and not situation.avoids_partial_sums
+
+
 def _shares_the_root(situation: Situation) -> bool:
     """With two hosts, the root's link has only one partial sum to take in anyway."""
     has_many = len(situation.topology.members) > 2 or situation.ranks > MAX_FLAT
@@ -246,13 +251,13 @@ _DIRECT = {
 }
 
 COMPOSERS = (
-    _composer("hierarchical", _Style(ring.ring, rings=True)),
+    _composer("hierarchical", _Style(ring.ring, rings=True), _may_add_in_hops),
     _composer("hierarchical_two_shot", _Style(direct.two_shot)),
     _composer("hierarchical_halving", _Style(butterfly.recursive_halving, width=8)),
     _composer("hierarchical_one_shot", _Style(direct.one_shot, width=8, leaders=True)),
-    _composer("hierarchical_doubling", _Style(butterfly.recursive_doubling, leaders=True)),
-    _composer("hierarchical", _Style(tree.binomial_reduce, _WIDEST_TREE)),
-    _composer("hierarchical_chain", _Style(ring.chain_reduce, _WIDEST_TREE)),
+    _composer("hierarchical_doubling", _Style(butterfly.recursive_doubling, leaders=True), _may_add_in_hops),
+    _composer("hierarchical", _Style(tree.binomial_reduce, _WIDEST_TREE), _may_add_in_hops),
+    _composer("hierarchical_chain", _Style(ring.chain_reduce, _WIDEST_TREE), _may_add_in_hops),
     _composer("hierarchical_direct", _Style(direct.direct_reduce)),
     _composer("hierarchical_two_shot", _Style(direct.two_shot_reduce), _shares_the_root),
     applies(lambda situation: situation.is_planned_by_symmetry)(
@@ -264,7 +269,7 @@ COMPOSERS = (
     _composer("hierarchical_direct", _Style(direct.direct_all_gather)),
     _composer("butterfly", _Style(direct.direct_all_gather, width=_RADIX), _on_many_hosts),
     _composer("hierarchical", _Style(direct.direct_gather)),
-    _composer("hierarchical", _Style(ring.ring_reduce_scatter, rings=True)),
+    _composer("hierarchical", _Style(ring.ring_reduce_scatter, rings=True), _may_add_in_hops),
     _composer("hierarchical_direct", _Style(direct.direct_reduce_scatter)),
     _composer("butterfly", _Style(direct.direct_reduce_scatter, width=_RADIX), _on_many_hosts),
     _composer("hierarchical", _Style(direct.direct_scatter)),

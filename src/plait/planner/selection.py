@@ -65,8 +65,21 @@ def find_sources(
     found = [source for source in sources if _adds_as_asked(source, constraints)]
     # Widening saves bytes where a host can add first, and serves a job too large for direct access.
     if topology.most_per_host > 1 or topology.ranks > MAX_DIRECT:
-        widened = _widened(usual, topology, root, constraints)
+        offered = algorithms.applicable(collective, Situation(topology, avoids_partial_sums=True))
+        widened = _widened(offered, topology, root, constraints)
         found += [source for source in widened if source.roundings is not None]
+    return found
+
+
+def barrier_sources(topology: Topology) -> list[Source]:
+    """The all-reduces that do not cut the array up. With no data, the others only send more."""
+    found: list[Source] = []
+    for each in algorithms.applicable("all_reduce", Situation(topology)):
+        if isinstance(each, Composer):
+            if (view := View(each, topology))(0).collective.parts == 1:
+                found.append(ComposedSource(view, is_tuned=True))
+        elif each.parts(topology.ranks) == 1:
+            found.append(FlatSource(_single(_traced(each, topology.ranks, 0)), is_tuned=True))
     return found
 
 

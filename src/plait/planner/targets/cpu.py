@@ -10,7 +10,7 @@ from plait.algorithms.applicability import MAX_FLAT
 from plait.compiler.plan import Protocol
 from plait.language import Schedule
 from plait.planner.candidates import Candidate, Choice, Composed, Flat, Joined, Opened
-from plait.planner.selection import find_sources
+from plait.planner.selection import barrier_sources, find_sources
 from plait.planner.sources import ComposedSource, FlatSource, Source
 from plait.planner.spec import Constraints, Rounding
 from plait.planner.targets import Ranked, Target
@@ -175,6 +175,5 @@ def _closing_barrier(topology: Topology) -> Candidate | None:
         return None
     if topology.network.encrypted:  # The socket gets ciphertext, never the caller's pages.
         return None
-    wanted = Constraints(channels=1)
-    barriers = _candidates(find_sources("all_reduce", topology, 0, wanted), topology, 0, wanted)
+    barriers = _candidates(barrier_sources(topology), topology, 0, Constraints(channels=1))
     return min(barriers, key=lambda barrier: barrier.time(0))
