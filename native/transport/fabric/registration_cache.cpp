@@ -75,6 +75,7 @@ RegistrationCache::Index::iterator RegistrationCache::erase(Index::iterator whic
 }
 
 bool RegistrationCache::make_room(std::size_t bytes, Time now) {
+  if (bytes > max_bytes_) return false;
   while (bytes_ + bytes > max_bytes_ || entries_.size() == kMaxEntries) {
     if (entries_.empty() || now - entries_.front().used < kIdle) return false;
     auto oldest = by_start_.lower_bound(entries_.front().pages.start);

@@ -45,8 +45,8 @@ def find_devices() -> list[Device]:
 def assign(devices: Sequence[Device], cores: Sequence[Collection[int]]) -> list[Device]:
     """A device for each of a machine's ranks, given the cores that each may run on.
 
-    NUMA distance counts first, and then PCIe's. Of equally near devices, a rank takes the one that
-    the fewest ranks have. Ranks with the least choice go first.
+    Of the devices at the least NUMA distance, a rank takes one that the fewest ranks have: sharing
+    a link costs more than a PCIe bridge does. Ranks with the least choice go first.
     """
     system = SYSFS / "devices/system"
     nodes = discovery.numa_nodes(system)
@@ -58,14 +58,14 @@ def assign(devices: Sequence[Device], cores: Sequence[Collection[int]]) -> list[
     choices = []
     for allowed in map(frozenset, cores):
         own = [node for node in nodes if allowed.intersection(nodes[node])]
-        scores = [(_distance(own, each.node, distances), each.bridges) for each in devices]
+        scores = [_distance(own, each.node, distances) for each in devices]
         choices.append(
             [d for d, score in zip(devices, scores, strict=True) if score == min(scores)]
         )
     users: Counter[Device] = Counter()
     chosen = {}
     for rank in sorted(range(len(cores)), key=lambda rank: len(choices[rank])):
-        chosen[rank] = min(choices[rank], key=users.__getitem__)
+        chosen[rank] = min(choices[rank], key=lambda each: (users[each], each.bridges))
         users[chosen[rank]] += 1
     return [chosen[rank] for rank in range(len(cores))]
 

@@ -50,7 +50,12 @@ def test_a_rank_takes_a_device_of_its_node_even_if_that_is_shared_or_behind_a_sw
 
 def test_on_one_node_the_device_behind_the_fewest_bridges_is_nearest(machine):
     machine(TWO_SOCKETS, a=(0, 3), b=(0, 1))
-    assert chosen([0], [1]) == "bb"
+    assert chosen([0]) == "b"
+
+
+def test_a_device_on_the_processor_does_not_leave_those_behind_switches_idle(machine):
+    machine(TWO_SOCKETS, a=(0, 3), b=(0, 3), c=(0, 1))
+    assert chosen([0], [1], [2], [3]) == "cabc"
 
 
 def test_a_node_without_a_device_uses_the_nearest_node(machine):
