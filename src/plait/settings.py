@@ -338,6 +338,12 @@ class Settings:
         return shown
 
 
+def _of_service(name: str, environment: Mapping[str, str]) -> bool:
+    """Kubernetes sets such variables in every pod, for a Service named "plait" or "plait-job"."""
+    link = re.fullmatch(r"(.+?)_(SERVICE_HOST|SERVICE_PORT(_.+)?|PORT(_[0-9].*)?)", name)
+    return link is not None and f"{link[1]}_SERVICE_HOST" in environment
+
+
 def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
     """An empty value counts as none."""
     known = {_PREFIX + setting.name.upper(): setting for setting in fields(Settings)}
@@ -351,7 +357,7 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
                 raise ValueError(f"{name} names a file that cannot be used. {error}") from None
             except (ValueError, KeyError):
                 raise ValueError(f"{name} is {text!r}, but must be {facts['values']}") from None
-        elif name not in known and name.startswith(_PREFIX):
+        elif name not in known and name.startswith(_PREFIX) and not _of_service(name, environment):
             from difflib import get_close_matches
 
             bare = [other.removeprefix(_PREFIX) for other in known]

@@ -255,7 +255,11 @@ COMPOSERS = (
     _composer("hierarchical_two_shot", _Style(direct.two_shot)),
     _composer("hierarchical_halving", _Style(butterfly.recursive_halving, width=8)),
     _composer("hierarchical_one_shot", _Style(direct.one_shot, width=8, leaders=True)),
-    _composer("hierarchical_doubling", _Style(butterfly.recursive_doubling, leaders=True), _may_add_in_hops),
+    _composer(
+        "hierarchical_doubling",
+        _Style(butterfly.recursive_doubling, leaders=True),
+        _may_add_in_hops,
+    ),
     _composer("hierarchical", _Style(tree.binomial_reduce, _WIDEST_TREE), _may_add_in_hops),
     _composer("hierarchical_chain", _Style(ring.chain_reduce, _WIDEST_TREE), _may_add_in_hops),
     _composer("hierarchical_direct", _Style(direct.direct_reduce)),

@@ -66,6 +66,11 @@ def _open(hosts: Sequence[str], ports: Sequence[int], backlog: int) -> _native.D
         try:
             return _native.Destination(list(hosts), choices, backlog)
         except OSError as error:
+            if ports and error.errno == errno.EACCES:
+                raise PlaitError(
+                    f"this process may not listen on a port of PLAIT_PORTS={name_ports(ports)}. "
+                    "Those below 1024 usually need CAP_NET_BIND_SERVICE"
+                ) from error
             if error.errno != errno.EADDRINUSE or not ports:
                 raise
         if time.monotonic() > end:

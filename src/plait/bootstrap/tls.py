@@ -51,7 +51,7 @@ def conflict(stances: Mapping[int, str]) -> MismatchError | None:
             )
     if len(set(stances.values())) == 1:
         return None
-    values = {rank: "1" if said else "not set" for rank, said in stances.items()}
+    values = {rank: "1" if said else "0 or not set" for rank, said in stances.items()}
     remedy = "Every rank must have the same value. mpirun passes it with -x."
     return disagreement("ranks disagree on PLAIT_ENCRYPT", values, remedy)
 

@@ -1,6 +1,7 @@
 """Open MPI's and MPICH's mpirun: Debian's, and the newer ones that .ci/run takes from PyPI."""
 
 import shlex
+import sys
 import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
@@ -82,6 +83,22 @@ def test_one_port_for_each_rank_with_encryption(mpi, cluster, programs, tmp_path
     ranks = ["env", "PLAIT_PORTS=20000-20001", "PLAIT_ENCRYPT=1", *RANK, "init", "init", "ports"]
     said = programs.run(places[0], *mpi.command(4), *mpi.across(places, tmp_path), *ranks)
     assert said.count("done 4/2 4/2") == 4
+
+
+AFTER_A_BUSY_PORT = """
+import os, socket, plait, pytest
+if os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK")) == "0":
+    with socket.create_server(("", 20000)), pytest.raises(plait.PlaitError) as caught:
+        plait.init()
+    assert "no port of PLAIT_PORTS" in str(caught.value) and "MASTER" not in str(caught.value)
+print("joined", plait.init().size)
+"""
+
+
+@debians
+def test_init_works_again_once_a_port_is_free(mpi, cluster, programs):
+    ranks = ["env", "PLAIT_PORTS=20000", sys.executable, "-c", AFTER_A_BUSY_PORT]
+    assert programs.run(cluster.host(), *mpi.command(2), *ranks).count("joined 2") == 2
 
 
 @debians

@@ -296,6 +296,15 @@ def test_an_unknown_setting_suggests_the_nearest():
         assert settings.read_settings({"PLAIT_TIMOUT": "5"}).timeout == 600
 
 
+@pytest.mark.parametrize("service", ["PLAIT", "PLAIT_JOB"])
+def test_the_variables_of_a_kubernetes_service_are_not_taken_for_settings(service, recwarn):
+    names = ["SERVICE_HOST", "SERVICE_PORT", "SERVICE_PORT_STORE", "PORT", "PORT_29500_TCP_ADDR"]
+    settings.read_settings({f"{service}_{name}": "1" for name in names})
+    assert not recwarn
+    with pytest.warns(UserWarning, match=f"{service}_PORT is not a setting"):
+        settings.read_settings({f"{service}_PORT": "1"})
+
+
 def test_forced_choices_reach_the_plans(no_launcher, monkeypatch, caplog):
     monkeypatch.setenv("PLAIT_ALGORITHM", " Ring, broadcast=binomial")
     monkeypatch.setenv("PLAIT_CHANNELS", "3")

@@ -12,6 +12,7 @@ import pytest
 import plait
 from plait.bootstrap import shared_listener
 from plait.bootstrap.tokens import token_of
+from plait.runtime.launcher.environment import job_environment
 from plait.settings import read_settings
 from tests.multiprocess.bootstrap.test_startup import CheckedStore
 from tests.support import job
@@ -119,6 +120,25 @@ def test_all_ranks_learn_that_rank_0_has_no_port_for_a_store(cluster, tmp_path):
     places, env = [cluster.host(), cluster.host()], {"PLAIT_PORTS": "20000"}
     for error in job.run(2, *arguments, init=False, places=places, env=env):
         assert "no port of PLAIT_PORTS=20000 is free" in error
+
+
+def failing_without_privilege(rank):
+    os.setuid(65534)
+    return failing(rank)
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can become another user")
+def test_all_ranks_learn_that_a_port_needs_privilege(cluster):
+    places = [cluster.host(), cluster.host()]
+    env = MASTER | {"PLAIT_PORTS": "443", "PLAIT_TOKEN": "token"}
+    for error in job.run(2, failing_without_privilege, init=False, places=places, env=env):
+        assert "may not listen on a port of PLAIT_PORTS=443" in error
+
+
+@pytest.mark.parametrize("ports", ["20000-28998", "20000-28999"])
+def test_plait_run_keeps_its_master_port_out_of_the_ranks_ports(ports):
+    chosen = int(job_environment({"PLAIT_PORTS": ports}, 2, 1)["MASTER_PORT"])
+    assert chosen not in read_settings({"PLAIT_PORTS": ports}).ports
 
 
 def beside_another_program(rank):

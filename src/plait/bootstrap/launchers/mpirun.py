@@ -54,12 +54,13 @@ def _once(
 ) -> tuple[RootAddress, str]:
     global _outcome
     if _outcome is None:
+        port = None if rank else _keep_port(settings)  # If this fails, a later init may try again.
         _outcome = PlaitError(
             f"an earlier init was cut short while it asked the launcher. {_REMEDY}"
         )
         try:
             _outcome = (
-                _publish(share, size, settings, deadline) if not rank else _hear(share, deadline)
+                _publish(share, port, size, settings, deadline) if port else _hear(share, deadline)
             )
         except StallError:
             raise
@@ -74,8 +75,10 @@ def _network() -> str:
     return mac(b"", b"plait network", addresses.network().encode())[:8].hex()
 
 
-def _publish(share: _Share, size: int, settings: Settings, deadline: Deadline) -> _RootInfo:
-    port, secret, network = _keep_port(settings), os.urandom(32).hex(), _network()
+def _publish(
+    share: _Share, port: int, size: int, settings: Settings, deadline: Deadline
+) -> _RootInfo:
+    secret, network = os.urandom(32).hex(), _network()
     text = ",".join([network, secret, str(port), *addresses.offer(settings.interface)])
     with share(text, deadline) as read:
         # A late rank may be anywhere, unless the launcher says otherwise.

@@ -2,10 +2,11 @@
 
 import os
 import socket
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 
 from plait.bootstrap.sockets import QUIET_PORTS
+from plait.settings import read_settings
 
 _ADDRESS = "127.0.0.1"
 _PORTS_TRIED = 16
@@ -19,6 +20,7 @@ def job_environment(base: Mapping[str, str], ranks: int, threads: int) -> dict[s
         environment["OMP_NUM_THREADS"] = str(threads)
     if not environment.get("PLAIT_TOKEN", "").strip():
         environment["PLAIT_TOKEN"] = os.urandom(32).hex()
+    ranks_ports = read_settings({"PLAIT_PORTS": environment.get("PLAIT_PORTS", "")}).ports
     return environment | {
         "WORLD_SIZE": str(ranks),
         "LOCAL_WORLD_SIZE": str(ranks),
@@ -26,7 +28,7 @@ def job_environment(base: Mapping[str, str], ranks: int, threads: int) -> dict[s
         "GROUP_RANK": "0",
         "GROUP_WORLD_SIZE": "1",
         "MASTER_ADDR": _ADDRESS,
-        "MASTER_PORT": str(free_port()),
+        "MASTER_PORT": str(free_port(set(ranks_ports))),
         # Python would otherwise hold back what it writes to a pipe, and lose it when killed.
         "PYTHONUNBUFFERED": "1",
     }
@@ -36,15 +38,16 @@ def rank_environment(rank: int) -> dict[str, str]:
     return dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
 
 
-def free_port() -> int:
+def free_port(excluded: Container[int] = ()) -> int:
     """One that the kernel will not hand to another socket before rank 0 has started and bound it.
 
     Holding it meanwhile would fail a program that binds it without SO_REUSEADDR.
     """
+    ports = [port for port in QUIET_PORTS if port not in excluded]
     with socket.socket() as probe:
-        for _ in range(_PORTS_TRIED):
+        for _ in range(_PORTS_TRIED if ports else 0):
             with suppress(OSError):
-                port = QUIET_PORTS[int.from_bytes(os.urandom(4)) % len(QUIET_PORTS)]
+                port = ports[int.from_bytes(os.urandom(4)) % len(ports)]
                 probe.bind((_ADDRESS, port))
                 return port
         probe.bind((_ADDRESS, 0))
