@@ -195,7 +195,7 @@ def _ranges(firsts: _Array, counts: _Array) -> _Array:
 
 
 def _starts(lengths: _Array) -> _Array:
-    return (lengths.cumsum() - lengths).astype(np.int32)
+    return np.asarray(lengths.cumsum() - lengths, np.int32)
 
 
 def _count(total: int) -> _Array:
