@@ -8,17 +8,29 @@ from plait.topology import Topology
 # up. Long arrays took a fifth longer in slices of twice this length, or of half.
 _COPIED_BYTES = 60 << 10
 
+# With no staging, system calls count for more than the cache. These fill 15 and 8 packets of that
+# length, and the first still fits a splicer's pipe. A rank may hold one from each peer at once.
+_UNSTAGED_BYTES = {8: 956 << 10, 16: 508 << 10}  # By the most ranks.
+
 
 def buffer_bytes(topology: Topology) -> int:
     """The length of a staging buffer. Those that a rank fills at once stay in its cache."""
-    wanted = _best_buffer_bytes(topology)
+    wanted = _unstaged_bytes(topology) or _staged_bytes(topology)
     return min(wanted, topology.max_message or wanted)
 
 
-def _best_buffer_bytes(topology: Topology) -> int:
-    # With no staging and few peers, system calls count for more. This still fits a splicer's pipe.
-    if topology.most_per_host == 1 and 1 < topology.ranks <= 4:
-        return 956 << 10
+def packet_bytes(topology: Topology) -> int:
+    """A fabric's longest message. It locks the memory of several packets for each peer."""
+    return buffer_bytes(topology) if topology.ranks <= 4 else _staged_bytes(topology)
+
+
+def _unstaged_bytes(topology: Topology) -> int | None:
+    if topology.most_per_host > 1 or topology.ranks == 1:
+        return None
+    return next((each for most, each in _UNSTAGED_BYTES.items() if topology.ranks <= most), None)
+
+
+def _staged_bytes(topology: Topology) -> int:
     # A rank touches about twenty times this much, so a larger cache must not raise it further.
     at_once = min(topology.cache_bytes, 512 << 10)
     share = at_once // max(topology.most_per_host - 1, 1)

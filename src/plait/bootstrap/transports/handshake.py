@@ -20,7 +20,7 @@ from plait.bootstrap.transports.endpoints import PeerEndpoint, Startup
 from plait.bootstrap.transports.segment import size_segment
 from plait.bootstrap.transports.sharing import Offers, Shared
 from plait.errors import PlaitError, disagreement, name_ranks
-from plait.planner.buffers import buffer_bytes
+from plait.planner.buffers import packet_bytes
 from plait.settings import Settings
 from plait.topology import Network, Topology, discovery
 from plait.topology.transports import NETWORK_TRANSPORTS
@@ -146,7 +146,7 @@ def _shake_hands(startup: Startup, pools: Offers) -> Connections | Shared:
             if why_not not in endpoints[peer].passed_over.values():  # A setting is named once.
                 endpoints[peer].passed_over["fabric"] = why_not
     elif inter_node:
-        longest = buffer_bytes(topology)
+        longest = packet_bytes(topology)
         own_fabric, between = fabric.join(startup, topology, longest)
         topology = replace(topology, network=between, max_message=longest)
     _size_segment(endpoints[rank], rank, topology)
