@@ -1,3 +1,4 @@
+import math
 import subprocess
 import sys
 
@@ -177,3 +178,13 @@ def test_a_phase_is_costed_without_the_links_of_the_whole_job(shape):
 def test_outputs_are_streamed_from_a_quarter_of_the_shared_cache():
     caches = [None, 1 << 20, 32 << 20, 384 << 20]
     assert [non_temporal_from(cache) >> 20 for cache in caches] == [16, 4, 8, 16]
+
+
+def test_a_zero_copy_send_is_not_charged_for_reading_its_source():
+    """Every rank receives the same bytes either way, and the ring also waits for seven hops."""
+    topology = Topology(tuple(range(8)), network=Network(speed=math.inf, virtual=True))
+    direct, ring = (
+        plait.explain("all_gather", topology, 16 << 20, algorithm=name).options[0].seconds
+        for name in ("direct", "ring")
+    )
+    assert direct < ring

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from plait.compiler.plan import Protocol
 from plait.compiler.verifier.graph import Graph
 from plait.language.places import OUTPUT, Place
-from plait.language.schedule import Action, Back, Form, Step
+from plait.language.schedule import Action, Back, Form, Step, Wire
 from plait.planner.cost.links import LOCAL_BYTE, SHARED_MEMORY, STEP, network_cost, slowdown
 from plait.planner.quantization import Quantization
 from plait.topology import Topology
@@ -157,11 +157,17 @@ def slice_load(
             work += _converting(step, form, quantization) * plain
             quantized = (*form.sources, *[form.result] * len(targets))
             lengths = [plain * quantization.wire if each else plain for each in quantized]
+        # Such a step hands its source to the network, and never reads it.
+        only_hands = (
+            node in stable
+            and sources == 1
+            and all(isinstance(each, Wire) and hosts[each.peer] != host for each in targets)
+        )
         met: set[int] = set()
         for position, operand in enumerate((*step.sources, *targets)):
             length = lengths[position]
             if isinstance(operand, Place):
-                work += LOCAL_BYTE * length
+                work += 0 if only_hands else LOCAL_BYTE * length
                 continue
             link = near if host == hosts[operand.peer] else far
             sends = position >= sources
