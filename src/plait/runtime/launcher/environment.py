@@ -6,7 +6,6 @@ from collections.abc import Container, Mapping
 from contextlib import suppress
 
 from plait.bootstrap.sockets import QUIET_PORTS
-from plait.settings import read_settings
 
 _ADDRESS = "127.0.0.1"
 _PORTS_TRIED = 16
@@ -20,7 +19,6 @@ def job_environment(base: Mapping[str, str], ranks: int, threads: int) -> dict[s
         environment["OMP_NUM_THREADS"] = str(threads)
     if not environment.get("PLAIT_TOKEN", "").strip():
         environment["PLAIT_TOKEN"] = os.urandom(32).hex()
-    ranks_ports = read_settings({"PLAIT_PORTS": environment.get("PLAIT_PORTS", "")}).ports
     return environment | {
         "WORLD_SIZE": str(ranks),
         "LOCAL_WORLD_SIZE": str(ranks),
@@ -28,10 +26,18 @@ def job_environment(base: Mapping[str, str], ranks: int, threads: int) -> dict[s
         "GROUP_RANK": "0",
         "GROUP_WORLD_SIZE": "1",
         "MASTER_ADDR": _ADDRESS,
-        "MASTER_PORT": str(free_port(set(ranks_ports))),
+        "MASTER_PORT": str(free_port(_ranks_ports(environment))),
         # Python would otherwise hold back what it writes to a pipe, and lose it when killed.
         "PYTHONUNBUFFERED": "1",
     }
+
+
+def _ranks_ports(environment: Mapping[str, str]) -> set[int]:
+    if not (text := environment.get("PLAIT_PORTS")):
+        return set()
+    from plait.settings import read_settings  # It loads the compiler, which is slow.
+
+    return set(read_settings({"PLAIT_PORTS": text}).ports)
 
 
 def rank_environment(rank: int) -> dict[str, str]:
