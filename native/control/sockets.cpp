@@ -142,6 +142,7 @@ void ControlSockets::take_socket(int process) {
   } else if (state == PeerSocket::State::open) {
     socket.stream = std::move(std::exchange(socket.pending, nullptr)->stream);
     socket.has_socket = true;
+    socket.trusted_from = Clock::now() + kHearsayGrace;
     ++socket.reads;
     introduce(process);
     tell_controls(process, true);
@@ -150,6 +151,7 @@ void ControlSockets::take_socket(int process) {
 
 void ControlSockets::end(int process, Ending ending, Time from) {
   Socket& socket = sockets_[process];
+  from = std::max(from, socket.trusted_from);
   socket = {Peer{true, ending, from, socket.reads, std::move(socket.identity)}, {}, {}, {}};
   if (ending != Ending::closed) pool_.is_suspect = true;
   pool_.note_departure(process);

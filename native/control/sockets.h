@@ -72,6 +72,9 @@ class ControlSockets {
     std::string received, unsent;
     PeerSocket* pending = nullptr;  // Until the connector has opened it.
     bool has_erred = false;
+    // A socket can open at this end while the peer is already leaving, too late for it to say why.
+    // So an end before this moment counts only from then, and others have time to pass that on.
+    Time trusted_from{};
   };
 
   // A frame for a context that has been reserved, and whose communicator is yet to be made.

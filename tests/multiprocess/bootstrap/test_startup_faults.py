@@ -167,6 +167,41 @@ def test_a_rank_that_has_an_answer_hears_why_it_is_too_late(tmp_path):
     assert seen[0] == seen[2] == ("PeerLostError", [1])
 
 
+def answered_too_late(rank, folder, second_goes_on):
+    """Rank 3 calls rank 1, finds that rank 2 has died, and leaves before rank 1 can answer."""
+    (folder / str(rank)).write_text(str(os.getpid()))
+    assert outcome() == 4  # The next call need not be planned.
+
+    def pid(peer):
+        return int((folder / str(peer)).read_text())
+
+    def pause():
+        if rank == 0:  # The only rank that can pass on why rank 3 has left.
+            second_goes_on.wait()
+            time.sleep(0.04)
+        elif rank == 1:
+            stop()
+            second_goes_on.set()
+        else:
+            job.until_stopped(pid(1))
+            if rank == 2:
+                threading.Timer(0.2, die).start()
+                threading.Event().wait()
+
+    original = plait.Communicator.__init__
+    patch(plait.Communicator, "__init__", lambda *a, **k: (pause(), original(*a, **k))[1])
+    found = outcome()
+    if rank == 3:
+        os.kill(pid(1), signal.SIGCONT)
+    return found
+
+
+def test_a_rank_that_leaves_while_its_socket_opens_is_not_blamed(tmp_path):
+    arguments = (tmp_path, job.event())
+    seen = job.run(4, answered_too_late, *arguments, init=False, env=job.two_hosts, may_die=[2])
+    assert seen[0] == seen[1] == seen[3] == ("PeerLostError", [2])
+
+
 def short_of_descriptors(rank, victim, together):
     outcomes, (soft, hard) = [], resource.getrlimit(resource.RLIMIT_NOFILE)
     held, spare = [], 0
