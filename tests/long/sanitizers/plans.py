@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import cycle
 
 from plait import algorithms
-from plait.compiler.plan import Protocol
+from plait.compiler.plan import Precision, Protocol, chunk_multiple
 from plait.language.collectives import COLLECTIVES
 from plait.planner.candidates import Candidate
 from plait.planner.choice import find_candidates
@@ -28,13 +28,16 @@ def candidates(topology: Topology, channels=(1, 2)) -> Iterator[tuple[str, Candi
 
 
 def text(topology: Topology, chosen: Iterable[tuple[str, Candidate]], slice_bytes: int) -> str:
-    """The layout of the job, and then each rank's exercises. No slice is longer than given."""
+    """The layout of the job, and then each rank's exercises. No message is longer than given."""
     ranks: list[list[_Record]] = [[] for _ in topology.hosts]
     for collective, candidate in chosen:
         contract = COLLECTIVES[collective](topology.ranks, ROOT)
+        # A message has a slice of each of its chunks.
+        unit = chunk_multiple(Precision.exact)
+        longest = max(slice_bytes // candidate.schedule.most_chunks // unit, 1) * unit
         for rank, exercises in enumerate(ranks):
             plan, outputs = candidate.plan(rank), contract.output_blocks(rank)
-            plan = plan._replace(slice_bytes=min(plan.slice_bytes, slice_bytes))
+            plan = plan._replace(slice_bytes=min(plan.slice_bytes, longest))
             contributors = [contract.contributors(block) for block in outputs]
             exercises.append(_Record([plan, contract.input_blocks(rank), outputs, contributors]))
     return " ".join(_words(_Record([max(slice_bytes, _MIN_BUFFER), topology.hosts, ranks])))
