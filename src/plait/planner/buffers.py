@@ -15,13 +15,17 @@ _UNSTAGED_BYTES = {8: 956 << 10, 16: 508 << 10}  # By the most ranks.
 
 def buffer_bytes(topology: Topology) -> int:
     """The length of a staging buffer. Those that a rank fills at once stay in its cache."""
-    wanted = _unstaged_bytes(topology) or _staged_bytes(topology)
+    wanted = (packet_bytes if topology.network.kind == "fabric" else _best_bytes)(topology)
     return min(wanted, topology.max_message or wanted)
 
 
 def packet_bytes(topology: Topology) -> int:
     """A fabric's longest message. It locks the memory of several packets for each peer."""
-    return buffer_bytes(topology) if topology.ranks <= 4 else _staged_bytes(topology)
+    return _best_bytes(topology) if topology.ranks <= 4 else _staged_bytes(topology)
+
+
+def _best_bytes(topology: Topology) -> int:
+    return _unstaged_bytes(topology) or _staged_bytes(topology)
 
 
 def _unstaged_bytes(topology: Topology) -> int | None:

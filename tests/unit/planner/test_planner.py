@@ -7,7 +7,7 @@ import pytest
 import plait
 from plait.compiler.plan import Protocol
 from plait.language.collectives import COLLECTIVES
-from plait.planner.buffers import non_temporal_from
+from plait.planner.buffers import buffer_bytes, non_temporal_from, packet_bytes
 from plait.planner.choice import find_candidates, table
 from plait.planner.spec import Constraints, Rounding
 from plait.planner.targets.cpu import Cpu
@@ -188,3 +188,10 @@ def test_a_zero_copy_send_is_not_charged_for_reading_its_source():
         for name in ("direct", "ring")
     )
     assert direct < ring
+
+
+@pytest.mark.parametrize(("hosts", "tcp", "fabric"), [(4, 956, 956), (8, 956, 256), (16, 508, 256)])
+def test_a_fabric_is_planned_with_its_packets_even_before_it_is_joined(hosts, tcp, fabric):
+    sockets, rdma = (Topology(tuple(range(hosts)), network=Network(k)) for k in ("tcp", "fabric"))
+    assert buffer_bytes(sockets) == tcp << 10
+    assert buffer_bytes(rdma) == packet_bytes(sockets) == fabric << 10
