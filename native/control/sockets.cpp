@@ -180,6 +180,7 @@ void ControlSockets::read(int process) {
 }
 
 void ControlSockets::dispatch(int process, Addressing addressing, std::string frame) {
+  if (addressing.to) sockets_[process].trusted_from = {};
   if (!addressing.to) {
     std::optional<Frame> news = decode(frame, pool_.size());
     if (auto* report = std::get_if<Report>(&*news)) {

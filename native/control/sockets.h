@@ -74,6 +74,7 @@ class ControlSockets {
     bool has_erred = false;
     // A socket can open at this end while the peer is already leaving, too late for it to say why.
     // So an end before this moment counts only from then, and others have time to pass that on.
+    // A frame from one of its communicators shows that the socket opened in time.
     Time trusted_from{};
   };
 
