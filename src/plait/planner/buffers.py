@@ -8,33 +8,29 @@ from plait.topology import Topology
 # up. Long arrays took a fifth longer in slices of twice this length, or of half.
 _COPIED_BYTES = 60 << 10
 
-# With no staging, system calls count for more than the cache. These fill 15 and 8 packets of that
-# length, and the first still fits a splicer's pipe. A rank may hold one from each peer at once.
-_UNSTAGED_BYTES = {8: 956 << 10, 16: 508 << 10}  # By the most ranks.
+# With one rank on each host nothing is staged, and system calls count for more than the cache. The
+# lengths are by transport and by the most ranks, since a rank may hold one from each peer at once,
+# and a fabric locks the memory of several. They fill 15 and 8 of TCP's packets, and the longer
+# still fits a splicer's pipe.
+_UNSTAGED_BYTES = {"tcp": {8: 956 << 10, 16: 508 << 10}, "fabric": {4: 956 << 10}}
 
 
 def buffer_bytes(topology: Topology) -> int:
     """The length of a staging buffer. Those that a rank fills at once stay in its cache."""
-    wanted = (packet_bytes if topology.network.kind == "fabric" else _best_bytes)(topology)
+    wanted = _best_bytes(topology, topology.network.kind)
     return min(wanted, topology.max_message or wanted)
 
 
 def packet_bytes(topology: Topology) -> int:
-    """A fabric's longest message. It locks the memory of several packets for each peer."""
-    return _best_bytes(topology) if topology.ranks <= 4 else _staged_bytes(topology)
+    """The longest message of a fabric that would join these ranks."""
+    return _best_bytes(topology, "fabric")
 
 
-def _best_bytes(topology: Topology) -> int:
-    return _unstaged_bytes(topology) or _staged_bytes(topology)
-
-
-def _unstaged_bytes(topology: Topology) -> int | None:
-    if topology.most_per_host > 1 or topology.ranks == 1:
-        return None
-    return next((each for most, each in _UNSTAGED_BYTES.items() if topology.ranks <= most), None)
-
-
-def _staged_bytes(topology: Topology) -> int:
+def _best_bytes(topology: Topology, transport: str) -> int:
+    if topology.most_per_host == 1:
+        for most_ranks, length in _UNSTAGED_BYTES[transport].items():
+            if 1 < topology.ranks <= most_ranks:
+                return length
     # A rank touches about twenty times this much, so a larger cache must not raise it further.
     at_once = min(topology.cache_bytes, 512 << 10)
     share = at_once // max(topology.most_per_host - 1, 1)
