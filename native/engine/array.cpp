@@ -161,4 +161,26 @@ bool Array::overlaps_itself() const {
   return false;
 }
 
+// Positive strides that span just `bytes` leave a gap only if they also overlap.
+bool Array::is_permutation() const {
+  if (axis_count_ == 0 || sign_period_ || rows_) return false;
+  const auto [low, high] = bounds();
+  return low == data && high == data + bytes && !overlaps_itself();
+}
+
+// `assign` merges all axes that can be merged, so a layout has only one description.
+std::uint64_t Array::layout_digest() const {
+  std::uint64_t digest = 0;
+  const auto add = [&](std::uint64_t value) {
+    digest = (digest ^ value) * 0x9e3779b97f4a7c15;  // 2^64 over the golden ratio.
+    digest ^= digest >> 32;
+  };
+  add(run_);
+  for (const Axis& axis : std::span(axes_, axis_count_)) {
+    add(axis.count);
+    add(axis.stride);
+  }
+  return digest;
+}
+
 }  // namespace plait

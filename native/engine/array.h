@@ -42,6 +42,12 @@ class Array {
   bool overlaps(const Array& other) const;
   bool overlaps_itself() const;
 
+  // Whether the elements fill the `bytes` from `data` on, as they are but not in logical order: a
+  // transpose, or a channels-last image.
+  bool is_permutation() const;
+  // A hash of where each logical byte lies relative to `data`.
+  std::uint64_t layout_digest() const;
+
   std::byte* data = nullptr;
   std::uint64_t bytes = 0;
   std::uint64_t shared = 0;  // The offset of a flat array in the heap, or zero.
