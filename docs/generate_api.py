@@ -25,7 +25,7 @@ INTRODUCTION = """\
 
 # The names of `plait` that lead the page. Its other names follow them.
 FIRST = {
-    "Communicators": "init Communicator Work status",
+    "Communicators": "init Communicator Work wait_all wait_any Envelope status",
     "Errors": "PlaitError MismatchError PeerLostError StallError RoutingError VerificationError",
     "Writing algorithms": "algorithm Algorithm Program Chunk INPUT OUTPUT SCRATCH Collective "
     "AllReduce Reduce Broadcast AllGather Gather ReduceScatter Scatter AllToAll",

@@ -26,18 +26,6 @@ struct Closing : Facet {
 
 }  // namespace
 
-bool Work::outlast(double seconds) {
-  const Time deadline = Clock::now() + from_seconds(seconds);
-  for (const auto& operation : operations_) {
-    // As a poll, so that the timeout runs on from one such wait to the next.
-    const bool ended =
-        Communicator::of(communicator_).outlast(communicator_, operation->request, deadline);
-    operation->request.polled_at.store(Clock::now(), std::memory_order_relaxed);
-    if (!ended) return false;
-  }
-  return true;
-}
-
 // Work that has failed is among it.
 std::vector<const nb::object*> Communicator::owed(bool at_exit) const {
   std::vector<const nb::object*> found;
@@ -216,7 +204,6 @@ void define_closing(nb::module_& module) {
       .def("linger", [](Of of) { return of->linger(); })
       .def("audit", [](Of of) { of->audit(of.communicator); })
       .def("close", [](Of of) { of->close(); });
-  module.def("outlast", &Work::outlast);
 }
 
 }  // namespace plait

@@ -19,6 +19,10 @@ namespace plait {
 // A signal that comes while the waiter is not asleep is noticed this late at most.
 inline constexpr Duration kSignalCheck = 50ms;
 
+inline bool is_done(const Request& request) {
+  return request.state.load(std::memory_order_acquire) == Request::State::done;
+}
+
 // For a request that has ended. Such a call has run to its end, and leaves the communicator in
 // order.
 inline bool has_routing_error(const Request& request) {
@@ -54,6 +58,12 @@ class Work {
   bool outlast(double seconds);
   void then(nb::object convert) { operations_.back()->convert = std::move(convert); }
 
+  // For a wait on several calls. The second works on all of the communicator's, until the count
+  // that the first has returned changes, or for about so many seconds.
+  std::uint64_t ends() const;
+  void await_end(std::uint64_t ends, double seconds) const;
+  nb::object communicator() const { return communicator_; }
+
   static int traverse(PyObject*, visitproc, void*);
 
  private:
@@ -80,6 +90,8 @@ class Work {
   bool has_shown_end_ = false;  // `done` has been true, so the caller may be using the result.
   std::uint64_t calls_at_poll_ = 0;
 };
+
+void define_work(nb::module_&);
 
 // The settings that decide how a call's arguments are read.
 struct CallSettings {

@@ -14,6 +14,7 @@ std::span<PyMethodDef> p2p_methods();
 
 // For Plait's own use, so these are the module's. Their first argument is the communicator.
 std::span<PyMethodDef> collective_functions();
+std::span<PyMethodDef> p2p_functions();
 
 inline void set_os_error(const std::system_error& error) {
   PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());

@@ -41,7 +41,6 @@ void define_call_support(nb::module_& module) {
              [](Of of, double seconds) { of.engine().set_timeout(from_seconds(seconds)); });
   module.def("ignore_shapes", [](Of of) { of.ignores_shapes = true; });
   module.def("allocate_shared", &Communicator::empty);
-  module.def("convert_result", &Work::then);
 }
 
 void translate(const std::exception_ptr& exception, void*) {
@@ -73,19 +72,12 @@ NB_MODULE(_native, module) {
   define_tcp(module);
   define_xla(module);
 
-  static PyType_Slot work_slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(Work::traverse)}, {}};
   static PyType_Slot communicator_slots[] = {
       {Py_tp_traverse, reinterpret_cast<void*>(Communicator::traverse)},
       {Py_tp_clear, reinterpret_cast<void*>(Communicator::clear)},
       {}};
 
-  nb::class_<Work>(module, "Work", "An asynchronous call. Its arrays are in use until it is done.",
-                   nb::type_slots(work_slots))
-      .def("done", &Work::done, "Whether `wait` would return or raise at once.")
-      .def("wait", &Work::wait, nb::arg("timeout").none() = nb::none(),
-           "Return the call's result. After `timeout` seconds, raise StallError and leave the call "
-           "running.");
-
+  define_work(module);
   auto type = nb::class_<Communicator>(module, "Communicator", nb::type_slots(communicator_slots))
                   .def("__init__", construct)
                   .def_ro("rank", &Communicator::rank)
@@ -102,6 +94,7 @@ NB_MODULE(_native, module) {
   define_on(type, collective_methods());
   define_on(type, p2p_methods());
   define_on(module, collective_functions());
+  define_on(module, p2p_functions());
   define_call_support(module);
   define_closing(module);
   define_control(module);

@@ -1,4 +1,4 @@
-// send, recv and sendrecv.
+// send, recv, sendrecv and probe.
 
 #include "bindings/methods.h"
 
@@ -11,6 +11,7 @@ using enum Parameter;
 const Signature kSend{"send", {x, dst, tag}, {async_op}, {x, dst}};
 const Signature kRecv{"recv", {x, src, tag}, {async_op, at_most}, {x}};
 const Signature kSendRecv{"sendrecv", {x, dst, out, src, tag}, {async_op}, {x, dst, out}};
+const Signature kProbe{"probe", {src, tag}, {}, {}};
 
 void address(Operation& operation, Request::Kind kind, int peer, const Arguments& arguments) {
   Request& request = operation.request;
@@ -107,7 +108,33 @@ nb::object sendrecv(nb::handle self, PyObject* const* values, std::size_t count,
   return communicator.run(self, send, receive);
 }
 
+// Returns the source, the tag, the type's name if that is known, and the bytes. Or None.
+template <Request::Probe kind>
+nb::object probe(nb::handle self, PyObject* const* values, std::size_t count, PyObject* keywords) {
+  Communicator& communicator = Communicator::of(self);
+  communicator.engine();
+  const Arguments arguments(kProbe, values, count, keywords);
+  Operation operation;
+  operation.out.type = &object_type();
+  address(operation, Request::Kind::receive, arguments.rank(src, communicator.size, -1), arguments);
+  const Request& request = operation.request;
+  operation.request.probe = kind;
+  communicator.run(self, operation);
+  if (!request.found) return nb::none();
+  const auto [type, bytes] = *request.found;
+  return nb::make_tuple(request.peer, request.tag, type ? nb::cast(type->name.text) : nb::none(),
+                        bytes);
+}
+
 }  // namespace
+
+std::span<PyMethodDef> p2p_functions() {
+  static PyMethodDef functions[] = {
+      define<probe<Request::Probe::blocking>>("probe", nullptr),
+      define<probe<Request::Probe::immediate>>("probe_now", nullptr),
+  };
+  return functions;
+}
 
 std::span<PyMethodDef> p2p_methods() {
   static PyMethodDef methods[] = {

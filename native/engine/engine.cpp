@@ -69,7 +69,7 @@ inline bool Engine::issue(Request& request) {
   if (request.kind == Request::Kind::collective) [[likely]] {
     shown_issued_.store(request.sequence = recorder_.add(request.call), std::memory_order_relaxed);
   } else if (request.kind <= Request::Kind::receive) {
-    recorder_.add_p2p(request);
+    if (request.probe != Request::Probe::immediate) recorder_.add_p2p(request);
   } else if (request.kind == Request::Kind::audit) {
     request.sequence = recorder_.issued();
   }
@@ -176,31 +176,40 @@ bool Engine::run_briefly(Request& request) {
 }
 
 bool Engine::wait(Request& request, Time until) {
+  return wait_until(&request, until, [&] { return request.ended(); });
+}
+
+void Engine::wait_for_end(std::uint64_t before, Time until) {
+  wait_until(nullptr, until, [&] { return ends() != before || failure_; });
+}
+
+template <typename Done>
+bool Engine::wait_until(const Request* goal, Time until, Done done) {
   std::unique_lock lock(mutex_);
-  if (driving_ && !request.ended()) {
+  if (driving_ && !done()) {
     followers_.fetch_add(1, std::memory_order_relaxed);
     progress_->connections().doorbell.ring();  // The progress thread gives way.
-    followers_wake_.wait_until(lock, until, [&] { return !driving_ || request.ended(); });
+    followers_wake_.wait_until(lock, until, [&] { return !driving_ || done(); });
     followers_.fetch_sub(1, std::memory_order_relaxed);
-    if (driving_) return request.ended();
+    if (driving_) return done();
   }
-  if (request.ended()) {
+  if (done()) {
     if (!driving_) hand_to_progress_thread();
     return true;
   }
   driving_ = true;
   lock.unlock();
 
-  goal_ = &request;
+  goal_ = goal;
   progress_->connections().doorbell.disarm();  // The progress thread may have gone to sleep on it.
-  drive(spin_policy_, until, [&] { return request.ended(); });
+  drive(spin_policy_, until, done);
   std::vector<int> stragglers;
-  if (!request.ended()) stragglers = progress_->stragglers();
+  if (!done()) stragglers = progress_->stragglers();
 
   lock.lock();
   stragglers_ = std::move(stragglers);
   step_down();
-  return request.ended();
+  return done();
 }
 
 template <typename Done>
@@ -297,8 +306,13 @@ void Engine::settle() {
   while (Request* request = incoming_.pop()) requests.push_back(request);
   for (Request* request : requests) {
     if (trace_) trace_->add_end(*request, false);
-    request->state.store(Request::State::failed, std::memory_order_release);
+    end(*request, Request::State::failed);
   }
+}
+
+inline void Engine::end(Request& request, Request::State state) {
+  request.state.store(state, std::memory_order_release);
+  ends_.store(ends_.load(std::memory_order_relaxed) + 1, std::memory_order_release);
 }
 
 void Engine::finish(Request& request) {
@@ -312,10 +326,9 @@ void Engine::finish(Request& request) {
   if (request.kind == Request::Kind::collective && !request.stuck) {
     recorder_.finished.store(request.sequence, std::memory_order_relaxed);
   }
-  if (&request == goal_)
-    return request.state.store(Request::State::done, std::memory_order_release);
+  if (&request == goal_) return end(request, Request::State::done);
   std::lock_guard lock(mutex_);
-  request.state.store(Request::State::done, std::memory_order_release);
+  end(request, Request::State::done);
   if (followers_.load(std::memory_order_relaxed)) followers_wake_.notify_all();
 }
 
@@ -324,7 +337,7 @@ void Engine::cancel(Request& request) {
   if (trace_) trace_->add_end(request, false);
   if (request.in_background) --in_background_;
   std::lock_guard lock(mutex_);
-  request.state.store(Request::State::failed, std::memory_order_release);
+  end(request, Request::State::failed);
   followers_wake_.notify_all();
 }
 

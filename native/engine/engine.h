@@ -36,6 +36,10 @@ class Engine final : ProgressEngine::Host, ProgressThread::Client, Trimmer::Clie
   // Returns whether the request has ended. A signal may make it return early.
   bool wait(Request&, Time until);
 
+  // Changes when a request ends. The second waits for that, and may return early too.
+  std::uint64_t ends() const { return ends_.load(std::memory_order_acquire); }
+  void wait_for_end(std::uint64_t ends, Time until);
+
   // Uses up the number of a collective that will not run.
   void refuse(const Name&);
 
@@ -86,6 +90,10 @@ class Engine final : ProgressEngine::Host, ProgressThread::Client, Trimmer::Clie
   ProgressThread::Turn take_turn(bool is_alone, std::vector<pollfd>&) override;
   bool try_trim() override;
 
+  // `goal` is the request whose end makes it `done`, if there is just one.
+  template <typename Done>
+  bool wait_until(const Request* goal, Time until, Done);
+
   // These need the mutex.
   bool issue(Request&);
   void enqueue(Request&);
@@ -96,6 +104,7 @@ class Engine final : ProgressEngine::Host, ProgressThread::Client, Trimmer::Clie
 
   // These are for the driving thread only.
   void take_requests();
+  void end(Request&, Request::State);
   template <typename Done>
   void drive(const SpinPolicy&, Time until, Done);
 
@@ -119,6 +128,7 @@ class Engine final : ProgressEngine::Host, ProgressThread::Client, Trimmer::Clie
   // Written under the mutex, and read by the driving thread without it as a hint to take it.
   std::atomic<unsigned> followers_ = 0;
   std::atomic<bool> has_incoming_ = false;
+  std::atomic<std::uint64_t> ends_ = 0;  // Only the driving thread writes it.
   Queue incoming_;
   std::optional<Failure> failure_, unmatched_;
   std::vector<int> stragglers_;

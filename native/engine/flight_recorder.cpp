@@ -28,6 +28,7 @@ std::string describe(const P2pCall& p2p) {
       std::to_string(p2p.bytes / std::max<std::size_t>(p2p.type->bytes, 1));
   const std::string peer = p2p.peer < 0 ? "any rank" : "rank " + std::to_string(p2p.peer);
   const std::string tag = p2p.any_tag ? "any tag" : "tag " + std::to_string(p2p.tag);
+  if (p2p.probes) return "probe(from " + peer + ", " + tag + ")";
   return (p2p.sends ? "send(" : "recv(") + (p2p.type->name.text + ("[" + elements)) +
          (p2p.sends ? "], to " : "], from ") + peer + ", " + tag + ")";
 }

@@ -16,8 +16,8 @@ struct P2pCall {
   std::uint64_t bytes;
   const ElementType* type;
   int peer;
-  std::uint32_t tag;
-  bool any_tag, sends;
+  std::uint64_t tag;
+  bool any_tag, sends, probes;
   std::uint64_t after = 0;  // The latest collective then.
 };
 
@@ -27,7 +27,8 @@ inline P2pCall p2p_call_of(const Request& request) {
           request.peer,
           request.tag,
           request.any_tag,
-          request.kind == Request::Kind::send};
+          request.kind == Request::Kind::send,
+          request.probe != Request::Probe::none};
 }
 
 std::string describe(const P2pCall&);

@@ -28,7 +28,7 @@ Failure unreceived(int sender, int receiver, std::uint64_t count, const std::str
 }  // namespace
 
 void ProgressEngine::linger(Request& request) {
-  std::optional<std::deque<Request*>> receives;
+  std::optional<std::vector<Request*>> receives;
   if (!running_ && !stuck_) guarded([&] { receives = p2p_.linger(); });
   if (failure_) return waiting_.push(request);
   if (!receives) return host_.cancel(request);

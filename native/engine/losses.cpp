@@ -129,6 +129,25 @@ std::optional<Failure> Watchdog::known_loss() const {
   return blame(std::move(departed), 0);
 }
 
+std::optional<Failure> Watchdog::find_death(std::span<Endpoint* const> receivers, Time now) {
+  if (states_.failure) return states_.failure;
+  std::vector<int> dead;
+  for (const Endpoint* end : receivers) {
+    if (end->peer == rank_) continue;
+    if (!is_lost(end, now) && !is_silent(end->peer)) {
+      reach(end->peer);
+      if (!connections_.shares_memory(end->peer)) control_.beat(0);
+      return std::nullopt;
+    }
+    // Only a rank that closes in good order sends a final tally.
+    const PeerState& peer_state = states_.peers[end->peer];
+    const bool is_orderly = peer_state.tally && peer_state.tally->is_final;
+    if (!is_orderly && peer_state.ending != Ending::unreached) dead.push_back(end->peer);
+  }
+  if (dead.empty()) return std::nullopt;
+  return blame(std::move(dead), 0);
+}
+
 // A collective concerns all ranks, and a p2p message only its two.
 std::optional<Failure> Watchdog::find_silence(const WaitState& state) const {
   const bool collective = state.collective && wait_.request == state.collective;

@@ -12,6 +12,8 @@ constexpr std::uint64_t kEagerBytes = 64 * 1024;  // Unless a buffer is shorter.
 constexpr std::uint64_t kCredit = 256 * 1024;     // For each peer.
 constexpr std::uint64_t kMessageOverhead = 128;   // Charged to the credit, beside the payload.
 
+constexpr unsigned kProbedMessages = 1 << 16;  // From each peer, in one immediate probe.
+
 // A staged message is cut into about so many slices, so that both ranks copy at the same time.
 constexpr std::uint64_t kStagedSlices = 8, kShortestSlice = 32 * 1024;
 
@@ -19,25 +21,37 @@ std::uint64_t staged_slice_bytes(const Request& send) {
   return std::max(send.input.bytes / kStagedSlices & -4096, kShortestSlice);
 }
 
-// In place of a call's digest, a header has 3 bits of kind, 32 of tag and 29 of element type.
-constexpr std::uint64_t kTypeMask = (1 << 29) - 1;
+// In place of a call's digest, a header has 3 bits of kind, 33 of tag and 28 of element type.
+constexpr unsigned kTypeBits = 28;
+constexpr std::uint64_t kTypeMask = (1 << kTypeBits) - 1;
 
-std::uint32_t tag_of(const Header& header) { return header.digest >> 29 & 0xffffffff; }
+std::uint64_t tag_of(const Header& header) {
+  return header.digest >> kTypeBits & (2 * kFirstOwnTag - 1);
+}
 
 std::uint64_t type_code(const ElementType& type) {
   return (type.name.digest << 5 | static_cast<unsigned>(type.arithmetic)) & kTypeMask;
 }
 
-std::string describe_message(const Header& header) {
+// Null for a type without arithmetic, unless that is the `expected` one.
+const ElementType* type_of(const Header& header, const ElementType* expected = nullptr) {
+  if (expected && (header.digest & kTypeMask) == type_code(*expected)) return expected;
   const auto arithmetic = static_cast<DataType>(header.digest & 31);
-  if (arithmetic >= DataType::opaque) return std::to_string(header.extent) + " bytes";
-  const ElementType& type = element_type(arithmetic);
-  return type.name.text + ("[" + std::to_string(header.extent / type.bytes) + "]");
+  return arithmetic < DataType::opaque ? &element_type(arithmetic) : nullptr;
 }
 
-bool wants(const Request& request, int sender, const Header& header) {
-  return (request.peer < 0 || request.peer == sender) &&
-         (request.tag == tag_of(header) || request.any_tag);
+std::string describe_message(const Header& header) {
+  const ElementType* type = type_of(header);
+  if (!type) return std::to_string(header.extent) + " bytes";
+  return type->name.text + ("[" + std::to_string(header.extent / type->bytes) + "]");
+}
+
+bool is_unmatched(const Request& request) {
+  return request.kind == Request::Kind::receive && !request.is_matched;
+}
+
+void note_finding(Request& probe, const Header& message) {
+  probe.found = {type_of(message, probe.call.type), message.extent};
 }
 
 void fill_whole(Request& request, const std::byte* payload) {
@@ -71,12 +85,6 @@ void fill_slice(Request& request, Receiver& in, std::size_t length, std::size_t 
   ++request.moves;
 }
 
-// Requests mostly end in order, and `erase` takes many times as long as `pop_front`.
-void remove(std::deque<Request*>& requests, std::deque<Request*>::iterator which) {
-  if (which == requests.begin()) return requests.pop_front();
-  requests.erase(which);
-}
-
 Request& look_up(std::map<std::uint64_t, Request*>& requests, const Header& header) {
   const auto found = requests.find(header.sequence);
   if (found == requests.end()) throw std::runtime_error("a peer spoke of an unknown message");
@@ -105,32 +113,48 @@ Header P2pEngine::header(Kind kind, std::uint64_t number, std::uint64_t extent) 
 
 Header P2pEngine::envelope(Kind kind, const Request& send) const {
   Header result = header(kind, send.sequence, send.input.bytes);
-  result.digest |= std::uint64_t{send.tag} << 29 | type_code(*send.call.type);
+  result.digest |= send.tag << kTypeBits | type_code(*send.call.type);
   return result;
 }
 
 void P2pEngine::start(Request& request) {
-  requests_.push_back(&request);
+  requests_.add(request);
   ++(request.peer < 0 ? from_anyone_ : peers_[request.peer].requests);
   if (request.kind == Request::Kind::send) {
     request.sequence = ++sends_;
     peers_[request.peer].unsent.push(request);
     return;
   }
-  const auto message = std::ranges::find_if(unexpected_, [&](const UnexpectedMessage& each) {
-    return wants(request, each.sender, each.header);
-  });
-  if (message == unexpected_.end()) return unmatched_.push_back(&request);
-  match(request, message->sender, message->header, message->payload.data());
-  unexpected_.erase(message);
+  const bool probes = request.probe != Request::Probe::none;
+  const std::optional<UnexpectedMessages::Place> found = unexpected_.find(request);
+  if (!found) return (probes ? probes_ : posted_).add(request);
+  const UnexpectedMessages::Message& message = **found;
+  match(request, message.pattern.sender, message.header, message.payload.data());
+  if (!probes) unexpected_.remove(*found);
+}
+
+bool P2pEngine::probe(Request& request) {
+  std::optional<UnexpectedMessages::Place> found;
+  // The bound keeps a peer that never stops sending other messages from holding this rank here.
+  for (unsigned left = kProbedMessages; !(found = unexpected_.find(request)); --left) {
+    const bool moved = request.peer < 0 ? advance(true) : serve(request.peer);
+    if (!moved || !left) return false;
+  }
+  request.peer = (*found)->pattern.sender;
+  request.tag = (*found)->pattern.tag;
+  note_finding(request, (*found)->header);
+  return true;
+}
+
+bool P2pEngine::serve(int rank) {
+  const bool took = take_in(rank);
+  return send_out(rank) || took;
 }
 
 bool P2pEngine::advance(bool all_peers) {
   bool moved = false;
   for (int rank = 0; rank < connections_.size(); ++rank) {
-    if (!all_peers && !from_anyone_ && !peers_[rank].requests) continue;
-    moved |= take_in(rank);
-    moved |= send_out(rank);
+    if (all_peers || from_anyone_ || peers_[rank].requests) moved |= serve(rank);
   }
   return moved;
 }
@@ -175,16 +199,7 @@ bool P2pEngine::take_in(int rank) try {
           (kind_of(*header) != Kind::eager || header->length != header->extent)) {
         throw std::runtime_error("rank " + std::to_string(rank) + " sent a malformed message");
       }
-      const std::byte* payload = in.payload();
-      const auto receive = std::ranges::find_if(
-          unmatched_, [&](const Request* each) { return wants(*each, rank, *header); });
-      if (receive == unmatched_.end()) {
-        unexpected_.push_back({rank, *header, {payload, payload + header->length}});
-        if (last_collective_) refuse(rank, *header);
-      } else {
-        match(**receive, rank, *header, payload);
-        remove(unmatched_, receive);
-      }
+      arrive(rank, *header, in.payload());
     }
   }
   in.release();
@@ -204,26 +219,47 @@ bool P2pEngine::place_next(Peer& peer) {
   return true;
 }
 
+void P2pEngine::arrive(int sender, const Header& message, const std::byte* payload) {
+  const Pattern pattern{sender, tag_of(message)};
+  if (Request* receive = posted_.take(pattern)) return match(*receive, sender, message, payload);
+  unexpected_.add({pattern, message, {payload, payload + message.length}});
+  if (last_collective_) refuse(sender, message);
+  while (Request* probe = probes_.take(pattern)) match(*probe, sender, message, payload);
+}
+
+void P2pEngine::fit(Request& receive, int sender, const Header& message) const {
+  const ElementType& type = *receive.call.type;
+  const std::uint64_t bytes = receive.output.bytes;
+  const bool fits =
+      receive.grows || (receive.takes_less ? message.extent <= bytes : message.extent == bytes);
+  if (!fits || (message.digest & kTypeMask) != type_code(type)) {
+    const std::string length = std::to_string(bytes / std::max<std::size_t>(type.bytes, 1));
+    throw MessageMismatch{sender, "rank " + std::to_string(sender) + " sent " +
+                                      describe_message(message) + " with tag " +
+                                      std::to_string(tag_of(message)) + ", but rank " +
+                                      std::to_string(connections_.rank) + " expects " +
+                                      type.name.text + (receive.grows ? "" : "[" + length + "]")};
+  }
+  if (receive.grows) {
+    receive.output.assign_flat(receive.grown.at_least(message.extent), message.extent);
+  } else if (receive.takes_less) {
+    receive.output.bytes = message.extent;
+  }
+}
+
 void P2pEngine::match(Request& receive, int sender, const Header& message,
                       const std::byte* payload) {
-  const ElementType& type = *receive.call.type;
-  const bool fits = receive.takes_less ? message.extent <= receive.output.bytes
-                                       : message.extent == receive.output.bytes;
-  if (!fits || (message.digest & kTypeMask) != type_code(type)) {
-    throw MessageMismatch{
-        sender, "rank " + std::to_string(sender) + " sent " + describe_message(message) +
-                    " with tag " + std::to_string(tag_of(message)) + ", but rank " +
-                    std::to_string(connections_.rank) + " expects " + type.name.text + "[" +
-                    std::to_string(receive.output.bytes / std::max<std::size_t>(type.bytes, 1)) +
-                    "]"};
-  }
-  if (receive.takes_less) receive.output.bytes = message.extent;
+  const bool probes = receive.probe != Request::Probe::none;
+  probes ? note_finding(receive, message) : fit(receive, sender, message);
   Peer& peer = peers_[sender];
   if (receive.peer < 0) {
     receive.peer = sender;
     --from_anyone_;
     ++peer.requests;
   }
+  if (receive.any_tag) receive.tag = tag_of(message);
+  if (probes) return finish(receive);
+  receive.is_matched = true;
   if (kind_of(message) == Kind::rts) {
     peer.filling.emplace(message.sequence, &receive);
     peer.replies.push_back(header(Kind::cts, message.sequence, 0));
@@ -244,14 +280,14 @@ void P2pEngine::leave(std::uint64_t issued) {
   for (int rank = 0; rank < connections_.size(); ++rank) {
     peers_[rank].owes_farewell = rank != connections_.rank;
   }
-  for (const UnexpectedMessage& message : unexpected_) refuse(message.sender, message.header);
+  for (const auto& message : unexpected_) refuse(message.pattern.sender, message.header);
 }
 
 bool P2pEngine::is_filling() const {
   return std::ranges::any_of(peers_, [](const Peer& peer) { return !peer.filling.empty(); });
 }
 
-std::optional<std::deque<Request*>> P2pEngine::linger() {
+std::optional<std::vector<Request*>> P2pEngine::linger() {
   const auto is_send = [](const Request* request) { return request->kind == Request::Kind::send; };
   const auto is_busy = [&](const Request* request) {
     return is_send(request) && (request->transferred || !request->in_background);
@@ -263,17 +299,19 @@ std::optional<std::deque<Request*>> P2pEngine::linger() {
   for (Request* request : requests_) {
     if (is_send(request) && !request->input_copy.data()) request->copy_input();
   }
-  for (const Request* receive : unmatched_) {
+  std::vector<Request*> receives = posted_.take_all();
+  std::ranges::copy(probes_.take_all(), std::back_inserter(receives));
+  for (Request* receive : receives) {
     --(receive->peer < 0 ? from_anyone_ : peers_[receive->peer].requests);
+    requests_.remove(*receive);
   }
-  std::erase_if(requests_, std::not_fn(is_send));
-  return std::exchange(unmatched_, {});
+  return receives;
 }
 
 std::string P2pEngine::first_unreceived(int peer) const {
-  for (const auto& [sender, header, _] : unexpected_) {
-    if (sender != peer || kind_of(header) != Kind::eager) continue;
-    return describe_message(header) + " with tag " + std::to_string(tag_of(header));
+  for (const auto& message : unexpected_) {
+    if (message.pattern.sender != peer || kind_of(message.header) != Kind::eager) continue;
+    return describe_message(message.header) + " with tag " + std::to_string(message.pattern.tag);
   }
   return {};
 }
@@ -287,12 +325,12 @@ std::vector<int> P2pEngine::departed_peers(const Request* collective) const {
   std::vector<int> ranks;
   for (int rank = 0; rank < connections_.size(); ++rank) {
     const Peer& peer = peers_[rank];
-    const auto waits_for_it = [&](const Request* receive) {
-      return receive->peer == rank && receive->wanted;
+    const auto waits_for_it = [&](const Request* request) {
+      return is_unmatched(*request) && request->peer == rank && request->wanted;
     };
     if (peer.has_refused ||
         (peer.last_collective && ((collective && collective->sequence > *peer.last_collective) ||
-                                  std::ranges::any_of(unmatched_, waits_for_it)))) {
+                                  std::ranges::any_of(requests_, waits_for_it)))) {
       ranks.push_back(rank);
     }
   }
@@ -389,20 +427,22 @@ void P2pEngine::post(Peer& peer, Header header, Request& send, std::uint32_t len
 void P2pEngine::finish(Request& request) {
   --peers_[request.peer].requests;
   ++finished_;
-  remove(requests_, std::ranges::find(requests_, &request));
+  requests_.remove(request);
   finish_(request);
 }
 
 std::vector<Request*> P2pEngine::abandon() {
-  const std::deque<Request*> requests = std::exchange(requests_, {});
-  return {requests.begin(), requests.end()};
+  const RequestList requests = std::exchange(requests_, {});
+  std::vector<Request*> all;
+  std::ranges::copy(requests, std::back_inserter(all));
+  return all;
 }
 
 void P2pEngine::find_blockers(std::vector<Endpoint*>& blockers) const {
   if (requests_.empty()) return;
   std::vector<std::size_t> unwanted(peers_.size());
-  for (const Request* receive : unmatched_) {
-    if (receive->peer >= 0 && !receive->wanted) ++unwanted[receive->peer];
+  for (const Request* request : requests_) {
+    if (is_unmatched(*request) && request->peer >= 0 && !request->wanted) ++unwanted[request->peer];
   }
   for (std::size_t rank = 0; rank < peers_.size(); ++rank) {
     const Peer& peer = peers_[rank];

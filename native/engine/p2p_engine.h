@@ -7,13 +7,13 @@
 // receiver copies it straight from the sender's array where it can.
 #pragma once
 
-#include <deque>
 #include <functional>
 #include <list>
 #include <map>
 #include <optional>
 #include <vector>
 
+#include "engine/matcher.h"
 #include "engine/request.h"
 #include "engine/settings.h"
 #include "transport/connections.h"
@@ -34,10 +34,13 @@ class P2pEngine {
 
   void start(Request&);
 
+  // For an immediate probe, which is never started: looks among the messages that have come.
+  bool probe(Request&);
+
   // Serves the peers that requests name, or all of them. Returns whether anything moved.
   bool advance(bool all_peers);
 
-  const std::deque<Request*>& requests() const { return requests_; }
+  const RequestList& requests() const { return requests_; }
   std::uint64_t finished() const { return finished_; }
 
   // This rank will only finish what it has begun, up to collective `issued`. Peers that wait for
@@ -49,7 +52,7 @@ class P2pEngine {
 
   // If the only other requests are asynchronous sends whose data has not begun to flow, makes those
   // work on copies, and gives up and returns the unmatched receives.
-  std::optional<std::deque<Request*>> linger();
+  std::optional<std::vector<Request*>> linger();
 
   // An eager send ends before its receive begins, so only these counts show that it had none.
   std::uint64_t eager_sent(int peer) const { return peers_[peer].eager_sent; }
@@ -74,13 +77,6 @@ class P2pEngine {
  private:
   enum class Kind : std::uint8_t { eager, rts, cts, data, credit, refusal, farewell };
 
-  // A message that has arrived before its receive.
-  struct UnexpectedMessage {
-    int sender;
-    Header header;
-    std::vector<std::byte> payload;
-  };
-
   struct Peer {
     Sender* out = nullptr;
     Receiver* in = nullptr;
@@ -103,8 +99,11 @@ class P2pEngine {
   Header header(Kind, std::uint64_t number, std::uint64_t extent) const;
   Header envelope(Kind, const Request&) const;
   Receiver& incoming(int rank);
+  bool serve(int rank);
   bool take_in(int rank);
   bool place_next(Peer&);
+  void arrive(int sender, const Header&, const std::byte* payload);
+  void fit(Request& receive, int sender, const Header& message) const;
   void match(Request&, int sender, const Header&, const std::byte* payload);
   void refuse(int sender, const Header&);
   bool send_out(int rank);
@@ -118,8 +117,9 @@ class P2pEngine {
   const Finish finish_;
   const std::uint64_t buffer_bytes_;
   std::vector<Peer> peers_;
-  std::deque<Request*> requests_, unmatched_;
-  std::list<UnexpectedMessage> unexpected_;
+  RequestList requests_;
+  PostedReceives posted_, probes_;
+  UnexpectedMessages unexpected_;
   std::size_t from_anyone_ = 0;
   std::uint64_t sends_ = 0, finished_ = 0;
   std::optional<std::uint64_t> last_collective_;  // Set once this rank is leaving.

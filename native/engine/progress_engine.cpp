@@ -45,9 +45,26 @@ void ProgressEngine::start(Request& request) {
   if (failure_) return waiting_.push(request);
   if (request.kind == Request::Kind::audit) return start_audit(request);
   if (request.kind == Request::Kind::linger) return linger(request);
+  if (request.probe == Request::Probe::immediate) return probe(request);
   if (request.kind != Request::Kind::leave) return guarded([&] { p2p_.start(request); });
   p2p_.leave(host_.status().issued);
   host_.finish(request);
+}
+
+// A loop of these is a wait too, and must end if the message can never come.
+void ProgressEngine::probe(Request& request) {
+  const Time now = Clock::now();
+  const bool reviews = !running_ && now >= next_probe_review_;
+  if (reviews) watchdog_.refresh();
+  guarded([&] {
+    if (p2p_.probe(request) || !reviews) return;
+    next_probe_review_ = now + kReview;
+    if (p2p_receivers_.empty()) p2p_.find_receivers(p2p_receivers_);
+    const std::span<Endpoint* const> all = p2p_receivers_;
+    auto death = watchdog_.find_death(request.peer < 0 ? all : all.subspan(request.peer, 1), now);
+    if (death) fail(std::move(*death));
+  });
+  failure_ ? waiting_.push(request) : host_.finish(request);
 }
 
 void ProgressEngine::start_next() {

@@ -73,6 +73,7 @@ class ProgressEngine {
  private:
   template <typename Body>
   void guarded(Body);
+  void probe(Request&);
   void start_next();
   bool advance_collective();
   bool follow_kernel();
@@ -111,7 +112,7 @@ class ProgressEngine {
   std::uint64_t unfinished_from_;
   std::optional<Failure> failure_, unmatched_;
   bool moved_ = true;  // Since `still_since_` was set.
-  Time still_since_, next_review_, armed_at_;
+  Time still_since_, next_review_, next_probe_review_, armed_at_;
   std::vector<Endpoint*> blockers_, p2p_receivers_;
   std::vector<pollfd> fds_;
 };

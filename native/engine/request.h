@@ -3,6 +3,8 @@
 
 #include <atomic>
 #include <cstdint>
+#include <iterator>
+#include <optional>
 #include <vector>
 
 #include "control/failure.h"
@@ -15,6 +17,10 @@
 namespace plait {
 
 class StuckKernel;
+
+// Programs have the tags below this. Plait's own messages have as many again, which neither a
+// receive of any tag nor a probe matches.
+inline constexpr std::uint64_t kFirstOwnTag = std::uint64_t{1} << 32;
 
 // Where the blocks of a call's input (side 0) and output (side 1) lie.
 struct Blocks {
@@ -77,6 +83,7 @@ struct Request {
   std::atomic<Time> polled_at = Time{};
   std::atomic<bool> poller_is_busy = false;  // It has made other calls between two polls.
   Request* next = nullptr;                   // In the one Queue that it is in.
+  Request *earlier, *later;                  // In a RequestList.
   std::uint64_t sequence = 0;
 
   Call call;
@@ -92,9 +99,19 @@ struct Request {
   const StuckKernel* stuck = nullptr;
 
   int peer = -1;  // For a receive from any rank, negative until a message matches.
-  std::uint32_t tag = 0;
-  bool any_tag = false;     // For a receive, which then ignores `tag`.
+  std::uint64_t tag = 0;
+  bool any_tag = false;     // For a receive, whose `tag` is then set when a message matches.
   bool takes_less = false;  // For a receive: a shorter message fills the start of `output`.
+  bool grows = false;       // For a receive: `output` becomes `grown`, as long as the message.
+  bool is_matched = false;  // For a receive.
+  Buffer grown;
+  // A probe is a receive that leaves its message where it is, and sets `found`.
+  enum class Probe : std::uint8_t { none, blocking, immediate } probe = Probe::none;
+  struct Found {
+    const ElementType* type;  // Null unless it has arithmetic, or is `call.type`.
+    std::uint64_t bytes;
+  };
+  std::optional<Found> found;
   std::uint64_t transferred = 0;
   Ticket loan;  // The latest slice of a send that was lent.
 
@@ -127,6 +144,40 @@ class Queue {
 
  private:
   Request *head_ = nullptr, *tail_ = nullptr;
+};
+
+// In the order of addition. Any request can leave it at once.
+class RequestList {
+ public:
+  struct Iterator {
+    using value_type = Request*;
+    using difference_type = std::ptrdiff_t;
+
+    Request* operator*() const { return request; }
+    Iterator& operator++() { return request = request->later, *this; }
+    Iterator operator++(int) { return {std::exchange(request, request->later)}; }
+    bool operator==(const Iterator&) const = default;
+
+    Request* request = nullptr;
+  };
+
+  Iterator begin() const { return {first_}; }
+  Iterator end() const { return {}; }
+  bool empty() const { return !first_; }
+
+  void add(Request& request) {
+    request.earlier = last_;
+    request.later = nullptr;
+    last_ = (last_ ? last_->later : first_) = &request;
+  }
+
+  void remove(Request& request) {
+    (request.earlier ? request.earlier->later : first_) = request.later;
+    (request.later ? request.later->earlier : last_) = request.earlier;
+  }
+
+ private:
+  Request *first_ = nullptr, *last_ = nullptr;
 };
 
 }  // namespace plait

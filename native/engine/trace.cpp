@@ -58,7 +58,7 @@ void Trace::add_wait(const Request& request, const std::vector<int>& blockers) {
 }
 
 void Trace::add(Event::Kind kind, const Request& request, std::vector<int> blockers) {
-  if (request.kind > Request::Kind::receive) return;
+  if (request.kind > Request::Kind::receive || request.probe == Request::Probe::immediate) return;
   const bool collective = request.kind == Request::Kind::collective;
   const Time now = Clock::now();
   std::lock_guard lock(mutex_);

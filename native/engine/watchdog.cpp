@@ -150,7 +150,10 @@ std::optional<Failure> Watchdog::find_stalled_p2p(const WaitState& state, Time n
       if (request->peer < 0 ? peer != rank_ : peer == request->peer) stall.ranks.push_back(peer);
     }
     const bool sends = request->kind == Request::Kind::send;
-    stall.detail = rank_name(rank_) + (sends ? "'s send" : "'s receive") + " with " +
+    const char* call = sends                                    ? "send"
+                       : request->probe != Request::Probe::none ? "probe"
+                                                                : "receive";
+    stall.detail = rank_name(rank_) + "'s " + call + " with " +
                    (request->any_tag ? "any tag" : "tag " + std::to_string(request->tag)) +
                    " waited " + in_seconds(request->timeout) + " for " +
                    (request->peer < 0 ? "any rank" : rank_name(request->peer)) +

@@ -1,7 +1,6 @@
 // Decides when a wait will never end, and whose fault that is.
 #pragma once
 
-#include <deque>
 #include <optional>
 #include <span>
 
@@ -13,7 +12,7 @@ namespace plait {
 // What the engine is waiting on, found after the latest `refresh`.
 struct WaitState {
   Request* collective;  // Or null.
-  const std::deque<Request*>& p2p;
+  const RequestList& p2p;
   std::span<Endpoint* const> blockers;
   std::span<Endpoint* const> p2p_receivers;  // Left out unless all have just been found empty.
   std::vector<int> departed_peers;
@@ -54,6 +53,10 @@ class Watchdog {
 
   // The verdict on the peers that have left or are silent, needed or not, if there are any.
   std::optional<Failure> known_loss() const;
+
+  // For a rank that polls for a message from these peers, and has just found none. It is no fault
+  // that they have all left, if they have done so in good order.
+  std::optional<Failure> find_death(std::span<Endpoint* const> receivers, Time now);
 
   const std::optional<Failure>& peer_failure() const { return states_.failure; }
   const PeerState& state_of(int peer) const { return states_.peers[peer]; }

@@ -41,8 +41,10 @@ if TYPE_CHECKING:
     from plait.msccl.xml import Report, check, load, to_xml
     from plait.planner import explain
     from plait.runtime.communicator import Communicator, Work
+    from plait.runtime.envelopes import Envelope
     from plait.runtime.monitor.status import status
     from plait.runtime.startup import init
+    from plait.runtime.waiting import wait_all, wait_any
     from plait.simulator import Simulation, simulate
     from plait.synthesis import Infeasible, OutOfTime, frontier, synthesize
     from plait.visualize import show
@@ -59,6 +61,7 @@ __all__ = [
     "Chunk",
     "Collective",
     "Communicator",
+    "Envelope",
     "Gather",
     "Infeasible",
     "MismatchError",
@@ -98,6 +101,8 @@ __all__ = [
     "to_xml",
     "topology",
     "verify",
+    "wait_all",
+    "wait_any",
 ]
 
 # Names load on first use: every `import torch` imports this package for its backend, and the
@@ -125,6 +130,9 @@ _HOMES = {
     "synthesize": "synthesis",
     "Communicator": "runtime.communicator",
     "Work": "runtime.communicator",
+    "Envelope": "runtime.envelopes",
+    "wait_all": "runtime.waiting",
+    "wait_any": "runtime.waiting",
     "init": "runtime.startup",
     "status": "runtime.monitor.status",
 }

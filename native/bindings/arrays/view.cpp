@@ -435,6 +435,11 @@ View::Change View::change() {
   return change_;
 }
 
+const ElementType& object_type() {
+  static constexpr ElementType type{"object", opaque, 1};
+  return type;
+}
+
 bool is_scalar(nb::handle object) {
   PyObject* raw = object.ptr();
   if (PyArray_CheckExact(raw)) return false;

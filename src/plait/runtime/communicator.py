@@ -26,6 +26,7 @@ from plait.runtime import finalizing, lifetime, objects, splitting
 from plait.runtime.callbacks import Callbacks, start_gpu
 from plait.runtime.calls import checking
 from plait.runtime.config import configure
+from plait.runtime.envelopes import Envelope, envelope
 from plait.runtime.faults import causes, diagnostics
 from plait.runtime.monitor import tracing
 from plait.runtime.pools import Group
@@ -90,6 +91,17 @@ class Communicator(BaseCommunicator):
     ) -> Any:
         """Return a list of every rank's `obj`."""
         return objects.gather(self, "all_gather_object", obj, None, async_op, algorithm)
+
+    def probe(
+        self, src: int | None = None, tag: int | None = None, *, block: bool = True
+    ) -> Envelope | None:
+        """Describe the message that `recv(x, src, tag)` would get next, and leave it waiting.
+
+        None matches any rank, or any tag. With `block=False`, return None if no such message has
+        arrived.
+        """
+        found = (_native.probe if block else _native.probe_now)(self, src, tag)
+        return found and envelope(*found)
 
     def run(
         self,

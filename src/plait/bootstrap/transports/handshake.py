@@ -26,7 +26,7 @@ from plait.topology import Network, Topology, discovery
 from plait.topology.transports import NETWORK_TRANSPORTS
 
 # Raised by any change to what ranks send each other or lay out in shared memory.
-_WIRE_VERSION = 8
+_WIRE_VERSION = 9
 
 _has_agreed = schema.record(
     {"agreed": lambda value: isinstance(value, dict) and all(map(schema.is_text, value.values()))}
