@@ -4,6 +4,7 @@
     python benchmarks/compare.py small gpt2 --rounds 5
     python benchmarks/compare.py small --check         # each figure beside its target
     python benchmarks/compare.py all-reduce --sizes 16K,4M --contenders plait,openmpi,bare
+    python benchmarks/compare.py strided --cases transposed --unpinned
 
 Run nothing else meanwhile. The exit status is 2 if a contender fails, and with --check 1 if a
 target is missed. benchmarks/README.md describes the method.
@@ -16,14 +17,16 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from harness.command import add_common_options, hardware, machine, open_console, run
+from harness.command import add_common_options, hardware, machine, open_console, pattern, run
 from harness.interleave import CONTENDERS
-from harness.jobs import JobError
+from harness.jobs import Job, JobError
 from harness.report import show_figures, show_table, show_targets
 from sections import (
+    calls,
     choice,
     churn,
     compiling,
+    costs,
     decoding,
     faults,
     footprint,
@@ -54,6 +57,11 @@ SECTIONS = {
     "bfloat16": variety.bfloat16,
     "deepspeed": variety.deepspeed,
     "small": speed.small,
+    "async": calls.asynchronous_calls,
+    "objects": calls.scalars_and_objects,
+    "strided": calls.strided_arrays,
+    "types": costs.types,
+    "many": costs.many_at_once,
     "oversubscribed": partial(speed.oversubscribed, ranks=4),
     "oversubscribed-8": partial(speed.oversubscribed, ranks=8),
     "torch": pytorch.collectives,
@@ -112,6 +120,8 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}; all by default")
     add("--contenders", type=lambda text: text.split(","), help=f"of {','.join(CONTENDERS)}")
+    add("--cases", type=pattern, metavar="REGEX", help="in a sweep, only the cases that it matches")
+    add("--unpinned", action="store_true", help="let every rank run on both cores")
     add("--model", help="in place of a section's own: a name on the Hub, or a local folder")
     add("--text", type=Path, metavar="FILE", help=f"for perplexity. {perplexity.ADVICE}")
     add(
@@ -131,6 +141,7 @@ def parse() -> argparse.Namespace:
 
 def main() -> int:
     options = parse()
+    Job.pins = not options.unpinned
     console = open_console(options)
     results, failures = {}, {}
     for name in options.sections or SECTIONS:

@@ -12,7 +12,7 @@ from pathlib import Path
 from rich.console import Console
 
 from harness import peers
-from harness.jobs import two_cores
+from harness.jobs import Job, two_cores
 from plait.language.collectives import COLLECTIVES
 from plait.topology.discovery import processor
 
@@ -39,6 +39,13 @@ def collectives(text: str) -> list[str]:
     if unknown := [name for name in names if name not in (*COLLECTIVES, "send")]:
         raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(COLLECTIVES)}")
     return names
+
+
+def pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is no regular expression: {error}") from None
 
 
 def add_common_options(parser: argparse.ArgumentParser) -> None:
@@ -69,6 +76,7 @@ def machine() -> dict[str, object]:
     return {
         "processor": hardware(),
         "cores": two_cores(),
+        "pinned": Job.pins,
         "python": platform.python_version(),
         **{package.name: package.version for package in packages},
         **peers.versions(),

@@ -40,6 +40,7 @@ class Series:
     calls: int = 1
     batches: int = 1
     rounds: list[float] = field(default_factory=list)
+    fewest_calls: int = FEWEST_CALLS
 
     @property
     def median(self) -> float:
@@ -54,12 +55,18 @@ class Series:
         )
         return nanoseconds / 1e3 / (self.calls * self.batches)
 
-    def calibrate(self, tries: int = 3) -> None:
-        """Size the bursts. These also pay for first use: plans, connections and page faults."""
+    def calibrate(self, tries: int = 3) -> float:
+        """Size the bursts, and return the least time seen.
+
+        These bursts also pay for first use: plans, connections and page faults.
+        """
+        times = []
         for _ in range(tries):
-            wanted = int(BURST / self.burst())
-            self.calls = max(FEWEST_CALLS, min(wanted, most_calls(len(self.job.links))))
+            times.append(self.burst())
+            wanted = int(BURST / times[-1])
+            self.calls = max(self.fewest_calls, min(wanted, most_calls(len(self.job.links))))
             self.batches = max(1, min(wanted // self.calls, MAX_BATCHES))
+        return min(times)
 
 
 def paired(combine: Callable[[float, float], float], a: Series, b: Series) -> float:
@@ -86,9 +93,9 @@ def forms(name: str, nbytes: int) -> list[str]:
     return {"bare": bare.forms(nbytes), "bare-shared": ["shared"]}.get(name, [""])
 
 
-def take_turns(groups: list[list[Series]], rounds: int) -> None:
+def take_turns(groups: list[list[Series]], rounds: int, calibrate: bool = True) -> None:
     """The series of a group are compared with each other, so their bursts are adjacent."""
-    for group in groups:
+    for group in groups if calibrate else []:
         for series in group:
             series.calibrate()
     order = random.Random(0)  # So that nobody always inherits the same neighbour's caches.

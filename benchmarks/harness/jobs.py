@@ -63,6 +63,8 @@ class Job:
     It has `timeout` seconds to start, and as long for each answer.
     """
 
+    pins = True  # Otherwise every rank of every job may run on all of the job's cores.
+
     def __init__(
         self,
         name: str,
@@ -93,7 +95,8 @@ class Job:
         inherit: Sequence[int],
     ) -> None:
         address = f"{self.folder.name}/socket"
-        arguments = ["-m", "ranks", address, ",".join(map(str, self.cores)), *program]
+        cores = ("," if self.pins else "+").join(map(str, self.cores))
+        arguments = ["-m", "ranks", address, cores, *program]
         folders = [BENCHMARKS, BENCHMARKS.parent, BENCHMARKS.parent / "examples"]
         path = [*map(str, folders), os.environ.get("PYTHONPATH", "")]
         environment = os.environ | {

@@ -1,4 +1,7 @@
-"""One rank: `python -m ranks SOCKET CORES PROGRAM [ARGUMENT ...]`, started by harness/jobs.py."""
+"""One rank: `python -m ranks SOCKET CORES PROGRAM [ARGUMENT ...]`, started by harness/jobs.py.
+
+CORES has sets of cores, which are dealt to the ranks: `0,1` pins two ranks, and `0+1` does not.
+"""
 
 import importlib
 import os
@@ -27,8 +30,8 @@ def main(address: str, cores: str, name: str, *arguments: str) -> None:
     rank = from_launcher("OMPI_COMM_WORLD_RANK", "PMI_RANK", "RANK")
     size = from_launcher("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "WORLD_SIZE")
     # Before any library loads: threads inherit the mask, and Plait reads it to decide on spinning.
-    allowed = [int(core) for core in cores.split(",")]
-    os.sched_setaffinity(0, {allowed[rank % len(allowed)]})
+    sets = cores.split(",")
+    os.sched_setaffinity(0, map(int, sets[rank % len(sets)].split("+")))
     program = importlib.import_module(f"ranks.{name}").Rank(rank, size, *arguments)
     serve(program, rank, address)
     program.close()

@@ -1,6 +1,7 @@
 """Timed and checked `lax.psum` between processes, under `jax.jit` or `plait.jax.jit`."""
 
 import os
+import re
 import sys
 
 import jax
@@ -19,7 +20,7 @@ class Rank:
 
     def __init__(self, rank: int, size: int, library: str, cores: str) -> None:
         if cores == "both":
-            allowed = {int(core) for core in sys.argv[2].split(",")}
+            allowed = {int(core) for core in re.split("[,+]", sys.argv[2])}
             for thread in os.listdir("/proc/self/task"):
                 os.sched_setaffinity(int(thread), allowed)
         jax.config.update("jax_platforms", "cpu")
