@@ -12,9 +12,10 @@
 
 #include <cerrno>
 #include <cstdio>
-#include <list>
+#include <map>
 #include <mutex>
 #include <system_error>
+#include <vector>
 
 #include "system/clock.h"
 #include "system/process.h"
@@ -28,13 +29,10 @@ constexpr Duration kBetweenLooks = 200ms;
 
 struct Forks {
   std::uint64_t first, end;
-  bool operator==(const Forks&) const = default;
+  auto operator<=>(const Forks&) const = default;
 };
 
-struct Release {
-  Forks forks;
-  std::function<void()> run;
-};
+using Releases = std::vector<std::function<void()>>;
 
 flock lock_on(Forks forks, short type) {
   flock lock{};
@@ -52,16 +50,21 @@ class Children {
     return forks_;
   }
 
+  std::uint64_t count() {
+    std::lock_guard lock(mutex_);
+    return forks_;
+  }
+
   void release(std::uint64_t first_fork, std::function<void()> run) {
     std::lock_guard lock(mutex_);
     --tracked_;
-    Release release{{first_fork, forks_}, std::move(run)};
+    const Forks forks{first_fork, forks_};
     if (first_fork < unmarked_end_) {
-      never_due_.push_back(std::move(release));
-    } else if (are_gone(release.forks)) {
-      release.run();
+      never_due_.push_back(std::move(run));
+    } else if (are_gone(forks)) {
+      run();
     } else {
-      pending_.push_back(std::move(release));
+      pending_[forks].push_back(std::move(run));
       start_looking();
     }
     close_if_unused();
@@ -108,13 +111,9 @@ class Children {
   }
 
   void look() {
-    Forks alive{};  // Neighbours mostly wait for the same children.
-    pending_.remove_if([&](const Release& each) {
-      if (each.forks == alive || !are_gone(each.forks)) {
-        alive = each.forks;
-        return false;
-      }
-      each.run();
+    std::erase_if(pending_, [&](const auto& each) {
+      if (!are_gone(each.first)) return false;
+      for (const auto& run : each.second) run();
       return true;
     });
     close_if_unused();
@@ -134,7 +133,7 @@ class Children {
       }).detach();
       is_looking_ = true;
     } catch (const std::system_error&) {
-      // Without a thread, the next allocation looks.
+      // Without a thread, `release_due` looks.
     }
   }
 
@@ -147,7 +146,8 @@ class Children {
   std::uint64_t unmarked_end_ = 0;  // The fork before this one got no lock, so its end is unknown.
   Descriptor file_;
   void* mark_ = nullptr;
-  std::list<Release> pending_, never_due_;
+  std::map<Forks, Releases> pending_;
+  Releases never_due_;
   bool is_looking_ = false;
 };
 
@@ -167,6 +167,8 @@ Children& children() {
 }  // namespace
 
 std::uint64_t track_forks() { return children().track(); }
+
+std::uint64_t count_forks() { return children().count(); }
 
 void release_after_children(std::uint64_t first_fork, std::function<void()> release) {
   children().release(first_fork, std::move(release));

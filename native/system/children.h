@@ -12,7 +12,10 @@ namespace plait {
 // mapped, and one call of `release_after_children` follows.
 std::uint64_t track_forks();
 
-// For memory that no further child will inherit. Calls `release` once the children of the forks
+// The number of the next fork. Forks count only while some memory is tracked.
+std::uint64_t count_forks();
+
+// For memory that no further child will use. Calls `release` once the children of the forks
 // from `first_fork` until now are gone: at once, or later on any thread. It must not call these.
 void release_after_children(std::uint64_t first_fork, std::function<void()> release);
 

@@ -33,8 +33,8 @@ void enter_child() {
 [[maybe_unused]] const int fork_handlers =
     pthread_atfork([] { open_mutex.lock(); }, [] { open_mutex.unlock(); }, enter_child);
 
-std::byte* map(std::size_t bytes, int flags, int fd, std::uint64_t offset) {
-  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, fd, offset);
+std::byte* map(std::size_t bytes, int flags, int fd, std::uint64_t offset, void* hint = nullptr) {
+  void* address = mmap(hint, bytes, PROT_READ | PROT_WRITE, flags, fd, offset);
   if (address != MAP_FAILED) return static_cast<std::byte*>(address);
   if (errno != ENOMEM || address_space_limit() == kUnlimited) throw_errno("map shared memory");
   throw LimitError(ENOMEM, "cannot map " + std::to_string(bytes >> 10) +
@@ -77,13 +77,19 @@ std::uint64_t Descriptor::file_size() const {
   return status.st_size;
 }
 
-Mapping::Mapping(const Descriptor& file, std::uint64_t offset, std::size_t bytes, bool inherited)
-    : data_(map(bytes, MAP_SHARED, file.get(), offset)), size_(bytes) {
-  if (!inherited) stop_inheriting();
+Mapping::Mapping(const Descriptor& file, std::uint64_t offset, std::size_t bytes, void* hint)
+    : data_(map(bytes, MAP_SHARED, file.get(), offset, hint)), size_(bytes) {
+  stop_inheriting();
 }
 
 Mapping::Mapping(std::size_t bytes)
     : data_(map(bytes, MAP_SHARED | MAP_ANONYMOUS, -1, 0)), size_(bytes) {}
+
+void Mapping::start_inheriting() {
+  if (!only_at_depth_) return;
+  if (madvise(data_, size_, MADV_DOFORK) != 0) throw_errno("share memory with children");
+  only_at_depth_.reset();
+}
 
 void Mapping::stop_inheriting() {
   if (madvise(data_, size_, MADV_DONTFORK) == 0) only_at_depth_ = fork_depth;

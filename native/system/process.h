@@ -37,12 +37,13 @@ class Descriptor {
   unsigned depth_ = 0;
 };
 
-// A shared, writable mapping of part of a file. A forked child has it only if it is `inherited`,
+// A shared, writable mapping of part of a file. A forked child has it only on request,
 // or a child that lives long would keep the whole file's memory in use.
 class Mapping {
  public:
   Mapping() = default;
-  Mapping(const Descriptor& file, std::uint64_t offset, std::size_t bytes, bool inherited = false);
+  // It lies at `hint` if that address is free.
+  Mapping(const Descriptor& file, std::uint64_t offset, std::size_t bytes, void* hint = nullptr);
   // Of a new file that has no descriptor, and no limit on its size. It is inherited.
   explicit Mapping(std::size_t bytes);
   Mapping(Mapping&& other) noexcept { *this = std::move(other); }
@@ -52,6 +53,7 @@ class Mapping {
   std::byte* data() const { return data_; }
   std::size_t size() const { return size_; }
 
+  void start_inheriting();
   void stop_inheriting();
 
  private:

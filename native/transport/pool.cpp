@@ -21,7 +21,7 @@ ConnectionPool::ConnectionPool(int process, std::vector<PeerEndpoint> peers, con
       fabric(std::move(shared)),
       sleepers(own().eventfd),
       arena(own()),
-      heap_space(std::make_shared<HeapSpace>(HeapSpace{own().memory, arena.end})),
+      heap_space(std::make_shared<HeapSpace>(own().memory, arena.end)),
       connector(process, key, addresses(endpoints), std::move(tcp)),
       sockets(connector, contexts, !endpoints[process].address.empty()) {
   if (fabric) fabric->serve(&contexts);
@@ -62,6 +62,7 @@ void Context::close() {
   // A later context may have the record by now.
   if (status.closed.load(std::memory_order_relaxed) >= id.number) return;
   status.closed.store(id.number, std::memory_order_release);
+  pool.heap_space->note_closing();
 }
 
 }  // namespace plait

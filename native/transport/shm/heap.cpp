@@ -1,25 +1,37 @@
 #include "transport/shm/heap.h"
 
-#include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/sysinfo.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
 #include <new>
-#include <stdexcept>
 #include <system_error>
 
 #include "system/children.h"
-#include "system/limits.h"
+#include "system/pages.h"
 
 namespace plait {
+
+namespace {
+
+// Shorter arrays share pages, and are never lent. Copying one costs less than a loan would.
+constexpr std::size_t kOwnPagesFrom = 1024;
+constexpr std::size_t kCacheLine = 64;
+
+// An array that comes so soon after a used one of its length was freed is taken for its successor.
+constexpr Duration kSuccession = 1s;
+
+std::size_t round_up(std::size_t bytes, std::size_t unit) {
+  return (bytes + unit - 1) / unit * unit;
+}
+
+}  // namespace
 
 void make_private(std::byte* data, std::size_t bytes) {
   const std::size_t page = getpagesize();
   const std::size_t before = reinterpret_cast<std::uintptr_t>(data) % page;
-  const std::size_t size = (before + bytes + page - 1) / page * page;
+  const std::size_t size = round_up(before + bytes, page);
   void* copy = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (copy == MAP_FAILED) return;
   std::memcpy(copy, data - before, size);
@@ -31,81 +43,91 @@ void make_private(std::byte* data, std::size_t bytes) {
 Heap::Heap(std::shared_ptr<HeapSpace> space, int rank)
     : space_(std::move(space)), stagger_(stagger(rank)) {}
 
-std::byte* Heap::allocate(std::size_t bytes) {
-  // The kernel would grant any size, and kill the process once it came to use the pages.
-  struct sysinfo machine;
-  if (sysinfo(&machine) == 0 && bytes / machine.mem_unit > machine.totalram + machine.totalswap) {
-    throw std::bad_alloc();
-  }
-  const std::shared_ptr<Descriptor> memory = space_->memory.lock();
-  if (!memory) throw std::runtime_error("the communicator is closed");
-  release_due();
-  try {
-    SharedArray array = map(*memory, whole_pages(stagger_ + std::max<std::size_t>(bytes, 1)));
-    std::byte* data = array.mapping->data();
-    arrays_.emplace(data, std::move(array));
-    return data + stagger_;
-  } catch (const std::system_error& error) {
-    if (error.code() == std::errc::not_enough_memory) throw std::bad_alloc();
-    throw;
-  }
+Heap::~Heap() {
+  // A child must not destroy the space, which another thread may have been changing at the fork.
+  if (depth_ != fork_depth) new std::shared_ptr(space_);
 }
 
-Heap::SharedArray Heap::map(const Descriptor& memory, std::uint64_t size) {
-  const std::uint64_t offset = make_room(memory, size);
-  if (!offset) return {0, std::make_shared<Mapping>(size)};
+std::byte* Heap::allocate(std::size_t bytes) try {
+  seal_if_exposed();
+  if (bytes < kOwnPagesFrom) return pack(round_up(std::max<std::size_t>(bytes, 1), kCacheLine));
+  LiveBlock& block = take(round_up(stagger_ + bytes, getpagesize()));
+  ++block.arrays;
+  std::byte* data = block.pages.data() + stagger_;
+  // Huge pages pay only if they come before the first touch, and only a successor is sure enough to
+  // be written. It commits no more than it would have by reusing all of the other's pages.
+  if (bytes == last_used_.call_bytes) {
+    last_used_.call_bytes = 0;
+    if (!block.is_recycled && Clock::now() - last_used_.freed < kSuccession) fault_in(data, bytes);
+  }
+  return data;
+} catch (const std::system_error& error) {
+  if (error.code() == std::errc::not_enough_memory) throw std::bad_alloc();
+  throw;
+}
+
+std::byte* Heap::pack(std::size_t bytes) {
+  if (!packing_ || packing_->packed_bytes + bytes > packing_->pages.size()) {
+    packing_ = &take(getpagesize());
+  }
+  ++packing_->arrays;
+  return &packing_->pages[std::exchange(packing_->packed_bytes, packing_->packed_bytes + bytes)];
+}
+
+// A child or a late borrower can reach the regions that are in use.
+void Heap::seal_if_exposed() {
+  const std::uint64_t forks = count_forks();
+  if (forks == std::exchange(forks_, forks) && !tenant_->is_quarantined) return;
+  space_->seal(*tenant_);
+  packing_ = nullptr;
+}
+
+Heap::LiveBlock& Heap::take(std::size_t bytes) {
   const std::uint64_t first_fork = track_forks();
+  std::optional<HeapBlock> block;
   try {
-    auto mapping =
-        std::make_shared<Mapping>(memory, space_->start + offset, size, /*inherited=*/true);
-    space_->taken.emplace(offset, HeapSpace::Extent{offset + size, mapping});
-    return {offset, std::move(mapping), first_fork};
+    if (!(block = space_->take(*tenant_, bytes))) {
+      release_due();
+      block = space_->grow(tenant_, bytes);
+    }
+    if (!block->region->live_blocks) block->region->mapping.start_inheriting();
   } catch (...) {
+    if (block) space_->give_back(*block);
     release_after_children(first_fork, [] {});
     throw;
   }
-}
-
-// Returns the first offset with so much room, or zero if the file cannot grow to hold it.
-std::uint64_t Heap::make_room(const Descriptor& memory, std::uint64_t size) {
-  std::uint64_t offset = kPage;  // Zero means no offset.
-  auto& taken = space_->taken;
-  for (auto next = taken.begin(); next != taken.end() && next->first - offset < size;) {
-    if (next->second.mapping.expired() && !next->second.is_quarantined) {
-      next = taken.erase(next);
-    } else {
-      offset = next++->second.end;
-    }
-  }
-  const std::uint64_t end = space_->start + offset + size;
-  if (end <= memory.file_size()) return offset;
-  return end <= file_size_limit() && ftruncate(memory.get(), end) == 0 ? offset : 0;
+  ++block->region->live_blocks;
+  return blocks_.emplace(block->pages.data(), LiveBlock{*block, first_fork}).first->second;
 }
 
 void Heap::free(std::byte* data) {
-  SharedArray array = std::move(arrays_.extract(data - stagger_).mapped());
-  // The kernel counts the users of an array outside the heap. The others are not a child's to free.
-  if (!array.offset || depth_ != fork_depth) return;
-  space_->taken.at(array.offset).is_quarantined = is_quarantined_;
-  array.mapping->stop_inheriting();
-  // Peers keep their windows, so only a hole gives the pages back.
-  auto punch_hole = [file = space_->memory, at = space_->start + array.offset,
-                     mapping = std::move(array.mapping)] {
-    if (const std::shared_ptr<Descriptor> memory = file.lock()) {
-      fallocate(memory->get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, at, mapping->size());
-    } else {
-      madvise(mapping->data(), mapping->size(), MADV_REMOVE);  // Stops at pages made private.
-    }
-  };
-  release_after_children(array.first_fork, std::move(punch_hole));
+  const auto found = std::prev(blocks_.upper_bound(data));
+  if (--found->second.arrays) return;
+  if (packing_ == &found->second) packing_ = nullptr;
+  const LiveBlock block = blocks_.extract(found).mapped();
+  HeapRegion& region = *block.region;
+  --region.live_blocks;
+  if (depth_ != fork_depth) {  // The pages are not a child's to free.
+    if (!region.live_blocks) region.mapping = {};
+    return;
+  }
+  seal_if_exposed();
+  if (!region.live_blocks) region.mapping.stop_inheriting();
+  if (block.longest_call >= kHugePage && !block.is_recycled &&
+      seems_resident(data, block.longest_call)) {
+    last_used_ = {block.longest_call, Clock::now()};
+  }
+  release_after_children(block.first_fork, [space = space_, block] { space->give_back(block); });
 }
 
 std::uint64_t Heap::find(const std::byte* data, std::size_t bytes) const {
-  auto next = arrays_.upper_bound(data);
-  if (next == arrays_.begin()) return 0;
-  const auto& [base, array] = *--next;
-  const std::size_t skipped = data - base;
-  return array.offset && skipped + bytes <= array.mapping->size() ? array.offset + skipped : 0;
+  auto next = blocks_.upper_bound(data);
+  if (next == blocks_.begin()) return 0;
+  const auto& [base, block] = *--next;
+  if (data - base + bytes > block.pages.size() || block.packed_bytes) return 0;
+  block.longest_call = std::max(block.longest_call, bytes);
+  const HeapRegion& region = *block.region;
+  return region.offset ? region.offset + (data - region.mapping.data()) : 0;
 }
 
 }  // namespace plait

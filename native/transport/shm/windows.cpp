@@ -6,6 +6,7 @@
 #include <system_error>
 
 #include "system/limits.h"
+#include "system/pages.h"
 
 namespace plait {
 
@@ -44,7 +45,7 @@ bool Windows::map(Mapping& window, std::uint64_t position, std::uint64_t bytes) 
   const std::uint64_t mapped = mapped_bytes.load(std::memory_order_relaxed);
   if ((mapped + bytes) * kParts - mapped > address_space_left()) return false;
   try {
-    window = Mapping(file_, position, bytes);
+    window = Mapping(file_, position, bytes, address_for_huge_pages(position, bytes));
   } catch (const std::system_error&) {
     return false;
   }

@@ -110,7 +110,7 @@ def shared_arrays(comm):
     del y
     gc.collect()
     comm.barrier()
-    assert shared_bytes() < 1 << 20
+    assert shared_bytes() < 32 << 20  # Of 90 MB, some are kept for reuse.
     with pytest.raises(MemoryError, match="no room"):
         comm.empty((1 << 40, 1 << 40), np.float64)
     with pytest.raises(TypeError, match="pointers"):

@@ -42,6 +42,32 @@ def test_no_peer_writes_to_a_shared_array_after_its_call_has_failed():
     job.run(2, late_borrower)
 
 
+def neighbours(comm):
+    """Ends lie in the middle of pages. A child shows whether an array is still shared."""
+    comm.empty(1 << 20, np.uint8)  # Its room takes all of the next ones.
+    arrays = [comm.empty(n, np.uint8) for n in (10, 1000, 3001, 10_001, 3001, 1000, 10)]
+    for x in arrays:
+        x.fill(0)
+    x = arrays.pop(3)
+    comm.all_reduce(x, algorithm="two_shot")
+    if comm.rank == 1:
+        with pytest.raises(plait.PlaitError):
+            comm.recv(NOTHING, 0)
+        return
+    comm.all_reduce(x, algorithm="two_shot", async_op=True)
+    comm.abort()
+    if not (child := os.fork()):
+        for each in (x, *arrays):
+            each.fill(5)
+        os._exit(0)
+    os.waitpid(child, 0)
+    assert (x != 5).any() and all((each == 5).all() for each in arrays)
+
+
+def test_a_failed_call_makes_no_page_of_another_array_private():
+    job.run(2, neighbours)
+
+
 def relayed(comm, ready):
     comm.barrier()
     ready.wait()

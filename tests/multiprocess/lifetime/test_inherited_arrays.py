@@ -5,6 +5,7 @@ import signal
 import subprocess
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,14 +14,15 @@ import plait
 from tests.multiprocess.calls.test_concurrency import holdings, until_holdings_are
 from tests.multiprocess.calls.test_layouts import shared_bytes
 from tests.multiprocess.restrictions import limit_file_size
+from tests.multiprocess.transports.test_pools import heap_offset
 from tests.support import job
 from tests.support.shell import wait_until
 
 BYTES = 4 << 20
 
 
-def filled(comm, value):
-    x = comm.empty(BYTES, np.uint8)
+def filled(comm, value, nbytes=BYTES):
+    x = comm.empty(nbytes, np.uint8)
     x.fill(value)
     return x
 
@@ -59,14 +61,56 @@ def child_with(arrays, orphaned=False):
 
 
 def replaced(comm, orphaned):
-    with child_with([filled(comm, 1)], orphaned):
-        y = comm.all_reduce(filled(comm, 2))
-    assert (y == 4).all()
+    for nbytes in (BYTES, 5000, 10):
+        with child_with([filled(comm, 1, nbytes)], orphaned):
+            y = comm.all_reduce(filled(comm, 2, nbytes))
+        assert (y == 4).all()
 
 
 @pytest.mark.parametrize("orphaned", [False, True], ids=["child", "grandchild"])
 def test_a_child_keeps_its_array_and_touches_no_other(orphaned):
     job.run(2, replaced, orphaned)
+
+
+def shared_mappings(pid):
+    """The ranges of the segment that the process has mapped."""
+    for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
+        if "memfd:plait " in line:
+            span, _, offset, *_ = line.split()
+            start, end = (int(each, 16) for each in span.split("-"))
+            yield range(int(offset, 16), int(offset, 16) + end - start)
+
+
+@contextmanager
+def sleeping_child():
+    if not (child := os.fork()):
+        time.sleep(60)
+        os._exit(0)
+    try:
+        yield child
+    finally:
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+
+
+def later_arrays(comm):
+    sizes = (10, 5000, BYTES)
+    for nbytes in sizes:
+        filled(comm, 1, nbytes)
+    with sleeping_child() as child:
+        assert not list(shared_mappings(child))  # Kept pages are not inherited.
+    early = [filled(comm, 1, nbytes) for nbytes in 3 * sizes]
+    del early[:3]
+    with sleeping_child() as child:
+        del early[:3]
+        places = [heap_offset(x) for x in [filled(comm, 2, nbytes) for nbytes in 3 * sizes]]
+        inherited = list(shared_mappings(child))
+        assert all(any(heap_offset(x) in each for each in inherited) for x in early)
+        assert not any(place in each for place in places for each in inherited)
+
+
+def test_a_child_has_no_mapping_of_a_later_array():
+    job.run(1, later_arrays)
 
 
 def outside_the_segment(rank):
@@ -102,12 +146,14 @@ def epochs(comm):
     for _ in range(5):
         with child_with([filled(comm, 1)]):
             assert 2 * BYTES <= shared_bytes() < 2.5 * BYTES
-            filled(comm, 2)  # No child has this one, so it goes at once.
-            assert shared_bytes() < 2.5 * BYTES
-    wait_until(lambda: shared_bytes() < 1.5 * BYTES)  # No call of Plait's is needed for that.
+            for _ in range(3):
+                filled(comm, 2)  # No child has this one, so the next takes its pages.
+            assert shared_bytes() < 3.5 * BYTES
+        # No call of Plait's is needed for that. One array's pages are kept for reuse.
+        wait_until(lambda: shared_bytes() < 2.5 * BYTES)
     assert (kept == 5).all()
     del kept
-    until_holdings_are((before[0], before[1], before[2] - 1))
+    until_holdings_are(before)
 
 
 def test_memory_comes_back_once_the_children_are_gone():
@@ -116,19 +162,15 @@ def test_memory_comes_back_once_the_children_are_gone():
 
 def killed_or_replaced(comm):
     x = filled(comm, 1)
-    if not (child := os.fork()):
-        time.sleep(60)
-        os._exit(0)
-    try:
-        # With a function to call first, this is a real fork.
-        with subprocess.Popen(["cat"], stdin=subprocess.PIPE, preexec_fn=os.getpid):
-            del x
-            assert shared_bytes() >= BYTES
-            os.kill(child, signal.SIGKILL)
-            wait_until(lambda: shared_bytes() < BYTES / 2)
-    finally:
+    # With a function to call first, Popen makes a real fork.
+    with (
+        sleeping_child() as child,
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE, preexec_fn=os.getpid),
+    ):
+        del x
+        assert shared_bytes() >= BYTES
         os.kill(child, signal.SIGKILL)
-        os.waitpid(child, 0)
+        wait_until(lambda: shared_bytes() < BYTES / 2)
 
 
 def test_a_child_that_is_killed_or_runs_another_program_holds_nothing():

@@ -400,7 +400,8 @@ def late_borrower(comm):
         doomed.abort()
         doomed.close()
         del x, doomed
-        assert heap_offset(comm.empty(100_000, np.float64)) != place
+        later = comm.empty(100_000, np.float64)
+        assert abs(heap_offset(later) - place) >= later.nbytes
     comm.barrier()
     if comm.rank:
         doomed.abort()
@@ -411,7 +412,7 @@ def heap_offset(array):
         span, _, offset, *_ = line.split()
         start, end = (int(each, 16) for each in span.split("-"))
         if start <= array.ctypes.data < end:
-            return int(offset, 16)
+            return int(offset, 16) + array.ctypes.data - start
     raise AssertionError("the array is mapped")
 
 
