@@ -60,6 +60,7 @@ SECTIONS = {
     "async": calls.asynchronous_calls,
     "objects": calls.scalars_and_objects,
     "strided": calls.strided_arrays,
+    "calls": calls.other_forms,
     "types": costs.types,
     "many": costs.many_at_once,
     "oversubscribed": partial(speed.oversubscribed, ranks=4),

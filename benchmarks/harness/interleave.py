@@ -28,6 +28,7 @@ CONTENDERS = ["gloo", *MPI, *PLAIT, *BARE]
 BURST = 5000.0  # Microseconds of timed calls in a burst, unless FEWEST_CALLS take longer.
 FEWEST_CALLS = 3
 MAX_BATCHES = 20
+HOPELESS = 2.0  # Times the fastest alternative's time. Drift alone explains less.
 
 
 @dataclass
@@ -73,6 +74,12 @@ def paired(combine: Callable[[float, float], float], a: Series, b: Series) -> fl
     return statistics.median(map(combine, a.rounds, b.rounds))
 
 
+def promising(entrants: list[Series]) -> list[Series]:
+    """Calibrate alternatives of which only the fastest counts, and drop the hopeless ones."""
+    times = [each.calibrate() for each in entrants]
+    return [s for s, time in zip(entrants, times, strict=True) if time <= HOPELESS * min(times)]
+
+
 def with_bare_loop(name: str, ranks: int, program: list[str]) -> Job:
     """The program's last two arguments are the loop's library and its memory."""
     with tempfile.TemporaryDirectory() as folder, open(memfd.create(name), "rb") as memory:
@@ -105,6 +112,14 @@ def take_turns(groups: list[list[Series]], rounds: int, calibrate: bool = True) 
                 series.rounds.append(series.burst())
 
 
+def fastest(group: list[Series]) -> dict[str, Series]:
+    """Each contender's fastest series."""
+    return {
+        name: min((s for s in group if s.job.name == name), key=lambda s: s.median)
+        for name in dict.fromkeys(s.job.name for s in group)
+    }
+
+
 def measure(
     names: list[str],
     ranks: int,
@@ -120,10 +135,4 @@ def measure(
             for nbytes in sizes
         }
         take_turns(list(entrants.values()), rounds)
-    return {
-        nbytes: {
-            name: min((s for s in group if s.job.name == name), key=lambda s: s.median)
-            for name in names
-        }
-        for nbytes, group in entrants.items()
-    }
+    return {nbytes: fastest(group) for nbytes, group in entrants.items()}

@@ -10,12 +10,10 @@ from statistics import geometric_mean
 
 from ranks.sweep.trials import UNSIZED, Case
 
-from harness.interleave import Series, paired, start, take_turns
+from harness.interleave import Series, paired, promising, start, take_turns
 from harness.jobs import Job, JobError
 from harness.report import Figure, Result
 from plait.cli.sizes import size_name
-
-HOPELESS = 2.0  # A peer's way that is this much slower than another in calibration is dropped.
 
 
 @dataclass
@@ -61,11 +59,6 @@ def series(job: Job, nbytes: int, form: str) -> Series:
 
 def ways(job: Job, nbytes: int, name: str) -> list[Series]:
     return [series(job, nbytes, f"{name}/{way}") for way in job.ask("ways", nbytes, name)[0]]
-
-
-def promising(entrants: list[Series]) -> list[Series]:
-    times = [each.calibrate() for each in entrants]
-    return [s for s, time in zip(entrants, times, strict=True) if time <= HOPELESS * min(times)]
 
 
 def sweep(

@@ -1,4 +1,4 @@
-"""bare_loop.c as a library: the one contender whose loop is not Python's."""
+"""bare_loop.c as a library. Its loop is not Python's."""
 
 import ctypes
 import mmap
@@ -12,7 +12,7 @@ import numpy as np
 
 from ranks.libraries import PAGE, Library
 
-SOURCE = Path(__file__).resolve().parents[1] / "bare_loop.c"
+SOURCES = [Path(__file__).resolve().parents[1] / name for name in ("bare_loop.c", "bare_copy.c")]
 KIB = 1024
 # In the order of `enum Form`.
 FORMS = ["one-line", "cells", "cells-swapped", "one-shot", "one-shot-swapped", "staged", "shared"]
@@ -32,7 +32,7 @@ def forms(nbytes: int) -> list[str]:
 def build(folder: Path) -> Path:
     library = folder / "bare_loop.so"
     flags = ["-std=c11", "-O3", "-march=native", "-funroll-loops", "-shared", "-fPIC"]
-    subprocess.run([os.environ.get("CC", "cc"), *flags, SOURCE, "-o", library], check=True)
+    subprocess.run([os.environ.get("CC", "cc"), *flags, *SOURCES, "-o", library], check=True)
     return library
 
 

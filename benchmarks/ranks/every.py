@@ -1,4 +1,4 @@
-"""Timed and checked batches of any collective, with Plait, an MPI or Gloo."""
+"""Timed and checked batches of any collective, with Plait, an MPI, Gloo or the bare copy."""
 
 import time
 from collections.abc import Callable
@@ -8,8 +8,8 @@ import numpy as np
 
 from ranks import libraries
 from ranks.all_reduce import PERIOD, SMALLEST
+from ranks.bare_copy import ROOT, BareCopy
 
-ROOT = 0
 IN_PLACE = ("all_reduce", "reduce", "broadcast")  # The only form that `torch.distributed` has.
 
 Call = Callable[[], object]
@@ -25,6 +25,14 @@ def there_and_back(rank: int, send: Callable, receive: Callable, x: object, out:
 def after_writing(x: np.ndarray, source: np.ndarray, call: Call) -> Call:
     """By arithmetic, as a program would: a long `memcpy` goes round the cache."""
     return lambda: (np.positive(source, x), call())
+
+
+def looped(call: Call) -> Callable[[int], None]:
+    def run(calls: int) -> None:
+        for _ in repeat(None, calls):
+            call()
+
+    return run
 
 
 class Plait(libraries.Plait):
@@ -82,14 +90,19 @@ class Gloo(libraries.TorchDistributed):
 
 
 class Rank:
-    """A form is a collective's name, and for Plait perhaps a space and an algorithm's.
+    """A form is a collective's name, perhaps with a space and an algorithm's or a bare copy's.
 
-    With `fresh`, a call first writes its input.
+    With the argument "fresh", a call first writes its input.
     """
 
-    def __init__(self, rank: int, size: int, library: str, fresh: str = "") -> None:
-        self.rank, self.size, self.fresh = rank, size, fresh
-        self.library = {"plait": Plait, "mpi": Mpi, "gloo": lambda: Gloo("gloo")}[library]()
+    def __init__(self, rank: int, size: int, library: str, *arguments: str) -> None:
+        self.rank, self.size, self.fresh = rank, size, arguments == ("fresh",)
+        self.library = {
+            "plait": Plait,
+            "mpi": Mpi,
+            "gloo": lambda: Gloo("gloo"),
+            "bare": lambda: BareCopy(rank, *arguments),
+        }[library]()
         self.arrays: dict[int, list[np.ndarray]] = {}
         # One period of each rank's input. Sums are exact, and stay finite through a batch.
         periods = np.arange(1, PERIOD + 1) * np.arange(1, size + 1)[:, None] % 509 + 1.0
@@ -98,15 +111,14 @@ class Rank:
     def burst(self, nbytes: int, form: str, calls: int, batches: int) -> list[tuple[int, int]]:
         """As for all-reduce. `nbytes` is the length of the longer of a call's arrays."""
         call, reset, check = self._prepare(nbytes, form)
+        run = call if isinstance(self.library, BareCopy) else looped(call)
         barrier, spans = self.library.barrier, []
         for _ in range(batches):
             reset()
-            for _ in range(max(1, calls // 10)):
-                call()
+            run(max(1, calls // 10))
             barrier()
             start = time.monotonic_ns()
-            for _ in repeat(None, calls):
-                call()
+            run(calls)
             spans.append((start, time.monotonic_ns()))
             barrier()
         # Gloo's reduce changes the other ranks' inputs, so only a first call has a known result.

@@ -6,7 +6,7 @@ from harness.interleave import paired
 from harness.peers import MPI
 from harness.report import Figure, Result
 from harness.sweep import Cell, gains, of_group, sweep, tabulate
-from ranks.sweep import asynchronous, objects, strided
+from ranks.sweep import asynchronous, calls, objects, strided
 
 WORST, MEAN = 1.2, 2.0  # Times as fast as the best MPI.
 EXCESS_MICROSECONDS, EXCESS_SHARE = 0.3, 0.1  # Waiting at once may add the greater of these.
@@ -44,4 +44,11 @@ def strided_arrays(options: Namespace) -> Result:
     cells = sweep(options, "sweep.strided", strided.CASES, MPI)
     result = tabulate("Float32 arrays that are not contiguous, 2 ranks", cells, plain="dense")
     result.figures += gains(options, cells, WORST, MEAN)
+    return result
+
+
+def other_forms(options: Namespace) -> Result:
+    cells = sweep(options, "sweep.calls", calls.CASES, MPI)
+    result = tabulate("The communicator's other forms, float32, 2 ranks", cells)
+    result.figures += gains(options, cells, 1.0, 1.5)
     return result

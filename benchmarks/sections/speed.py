@@ -3,13 +3,26 @@
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import product
 from operator import sub, truediv
 from statistics import geometric_mean
 
-from harness.interleave import BARE, CONTENDERS, PLAIT, Series, measure, paired, start, take_turns
-from harness.jobs import JobError
+from harness.interleave import (
+    BARE,
+    CONTENDERS,
+    PLAIT,
+    Series,
+    fastest,
+    measure,
+    paired,
+    promising,
+    start,
+    take_turns,
+)
+from harness.jobs import Job, JobError
 from harness.peers import MPI, YIELDING_MPI
 from harness.report import Figure, Result
+from ranks import bare_copy
 
 from plait.cli.sizes import size_name
 
@@ -27,6 +40,8 @@ OTHERS = [
     "send",
 ]
 
+COPY_MARGIN = 0.1  # Plait may lose to an MPI where both are this near the bare copy.
+
 Timings = dict[int, dict[str, Series]]
 
 
@@ -41,7 +56,9 @@ def tabulate(title: str, timings: Timings) -> Result:
     names = list(next(iter(timings.values())))
     rows = [[name, *(at[name].median for at in timings.values())] for name in names]
     if "bare" in names:
-        rows.append(["bare: fastest form", *(at["bare"].form for at in timings.values())])
+        rows.append(
+            ["bare: fastest form", *(at["bare"].form.split()[-1] for at in timings.values())]
+        )
     samples = {name: {n: at[name].rounds for n, at in timings.items()} for name in names}
     return Result(title, ["µs a call", *map(size_name, timings)], rows, samples=samples)
 
@@ -88,7 +105,7 @@ def all_reduce(options: Namespace) -> Result:
     timings = measure(names, 2, options.sizes or SIZES, options.rounds or 21)
     result = tabulate("Float32 all-reduce in place, 2 ranks", timings)
     # The ordinary loop works on shared arrays too, and is the faster one for short ones.
-    for name, loops, mean, worst in [("plait", ["bare"], 2.5, 1.2), ("plait-shared", BARE, 4, 2)]:
+    for name, loops, mean, worst in [("plait", ["bare"], 3, 1.2), ("plait-shared", BARE, 4, 2)]:
         ratios = against_mpi(result, timings, name)
         at_limit = []
         if {name, *loops} <= set(names):
@@ -121,20 +138,43 @@ def small(options: Namespace) -> Result:
     return result
 
 
+def bare_copies(job: Job, form: str, nbytes: int) -> list[Series]:
+    """Less those that fail, as they do where the kernel lets no process read another's memory."""
+    forms = [f"{form} {how}" for how in bare_copy.forms(nbytes)]
+    right = [each for each in forms if not any(job.ask("wrong", nbytes, each))]
+    return promising([Series(job, nbytes, each) for each in right])
+
+
 def time_forms(
     options: Namespace, forms: list[str], sizes: list[int], *more: str
 ) -> dict[str, Timings]:
-    """Of Plait and the MPIs. `more` is for the ranks' program."""
-    names = chosen(options, [*MPI, "plait"], [*MPI, "plait"])
+    """Of Plait, the MPIs and the fastest bare copy. `more` is for the ranks' program."""
+    possible = [*MPI, "plait"] if more else [*MPI, "plait", "bare"]
+    names, forms = chosen(options, possible, possible), options.collectives or forms
     with ExitStack() as stack:
-        jobs = [stack.enter_context(start(name, 2, "every", *more)) for name in names]
-        timings = {
-            form: {n: {job.name: Series(job, n, form) for job in jobs} for n in sizes}
-            for form in options.collectives or forms
-        }
-        groups = [list(at.values()) for by_size in timings.values() for at in by_size.values()]
-        take_turns(groups, options.rounds or 9)
-    return timings
+        jobs = {name: stack.enter_context(start(name, 2, "every", *more)) for name in names}
+        bare = jobs.pop("bare", None)
+        groups = {}
+        for form, nbytes in product(forms, sizes):
+            groups[form, nbytes] = [Series(job, nbytes, form) for job in jobs.values()]
+            if bare and form in bare_copy.CALLS:
+                groups[form, nbytes] += bare_copies(bare, form, nbytes)
+        take_turns(list(groups.values()), options.rounds or 9)
+    return {form: {n: fastest(groups[form, n]) for n in sizes} for form in forms}
+
+
+def at_copy_limit(timings: Timings) -> list[int]:
+    """The sizes at which Plait and the best MPI both take about the bare copy's time."""
+
+    def is_near(at: dict[str, Series], names: list[str]) -> bool:
+        ratios = [paired(truediv, at[name], at["bare"]) for name in names if name in at]
+        return bool(ratios) and abs(min(ratios) - 1) <= COPY_MARGIN
+
+    return [
+        nbytes
+        for nbytes, at in timings.items()
+        if "bare" in at and is_near(at, ["plait"]) and is_near(at, MPI)
+    ]
 
 
 def others(options: Namespace) -> Result:
@@ -146,8 +186,9 @@ def others(options: Namespace) -> Result:
         ratios = against_mpi(part, by_size, "plait")
         result.rows += [[f"{form}: {name}", *cells] for name, *cells in part.rows]
         result.samples[form] = part.samples
+        name = f"{form} against the best MPI{caveat(by_size)}"
         targets = (2.5, 1.2) if "reduce" in form else (1.5, 1.0)
-        result.figures += judged(f"{form} against the best MPI{caveat(by_size)}", ratios, *targets)
+        result.figures += judged(name, ratios, *targets, at_copy_limit(by_size))
     return result
 
 

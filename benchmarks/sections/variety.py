@@ -7,10 +7,10 @@ from statistics import geometric_mean
 
 from harness.interleave import Series, paired, start, take_turns
 from harness.peers import MPI
-from harness.report import Result
+from harness.report import Figure, Result
 
 from plait.cli.sizes import size_name
-from sections.speed import OTHERS, SIZES, Timings, against_mpi, tabulate, time_forms
+from sections.speed import OTHERS, SIZES, Timings, against_mpi, at_copy_limit, tabulate, time_forms
 
 FORMS = ["all_reduce", *OTHERS]
 
@@ -29,9 +29,23 @@ def gains(title: str, timings: dict[str, Timings]) -> Result:
     return result
 
 
-def between(options: Namespace) -> Result:
-    timings = time_forms(options, FORMS, options.sizes or BETWEEN)
-    return gains("Float32 of odd lengths between the usual sizes, 2 ranks", timings)
+def between(options: Namespace) -> list[Result]:
+    timings = time_forms(options, FORMS, sizes := options.sizes or BETWEEN)
+    result = gains("Float32 of odd lengths between the usual sizes, 2 ranks", timings)
+    for form, *ratios, _ in result.rows:
+        excused = at_copy_limit(timings[form])
+        if rest := [(x, n) for n, x in zip(sizes, ratios, strict=True) if n not in excused]:
+            ratio, nbytes = min(rest)
+            name = f"{form} against the best MPI, worst odd size ({size_name(nbytes)})"
+            result.figures.append(Figure(name, ratio, "at least", 1.0, "x"))
+    rows = [
+        [f"{form} / bare", *(paired(truediv, at["plait"], at["bare"]) for at in by_size.values())]
+        for form, by_size in timings.items()
+        if {"plait", "bare"} <= set(by_size[sizes[0]])
+    ]
+    title = "Plait's time over the bare copy's, at those lengths"
+    copies = Result(title, ["Call", *map(size_name, sizes)], rows)
+    return [result, copies] if rows else [result]
 
 
 def fresh(options: Namespace) -> Result:

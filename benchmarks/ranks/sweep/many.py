@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+import plait
 from ranks.sweep import trials
 from ranks.sweep.trials import (
     LONG,
@@ -80,6 +81,27 @@ def pending_sums(rank: trials.Rank, count: int) -> Trial:
     return Trial(call, check)
 
 
+def drained(rank: trials.Rank, count: int) -> Trial:
+    """Each receive is dealt with as it ends, and None takes its place in the list."""
+    comm, (tagged, check) = rank.comm, messages(rank, count)
+    shuffled = random.Random(0).sample(tagged, count)
+
+    def send() -> None:
+        comm.barrier()
+        for tag, x in shuffled:
+            comm.send(x, rank.other, tag)
+
+    def receive() -> None:
+        works = [comm.recv(x, ROOT, tag, async_op=True) for tag, x in tagged]
+        comm.barrier()
+        for _ in range(count):
+            index = plait.wait_any(works)
+            works[index].wait()
+            works[index] = None
+
+    return Trial(send if rank.is_root else receive, check)
+
+
 def live_arrays(rank: trials.Rank, count: int) -> Trial:
     comm, order = rank.comm, random.Random(0).sample(range(count), count)
 
@@ -110,6 +132,7 @@ CASES = {
     "receives matched in reverse": Case(partial(posted_first, ROOT), COUNTS, GROWTH),
     "receives from any rank matched in reverse": Case(partial(posted_first, None), COUNTS, GROWTH),
     "pending all_reduces": Case(pending_sums, COUNTS, GROWTH),
+    "receives drained by wait_any": Case(drained, COUNTS, GROWTH),
     "live comm.empty arrays": Case(live_arrays, COUNTS, GROWTH),
     "np.empty": Case(partial(new_array, False)),
     "comm.empty, fill, all_reduce": Case(

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
 from itertools import repeat
 from typing import Any
 
@@ -74,11 +75,6 @@ def total(count: int) -> np.ndarray:
     return values(0, count) + values(1, count)
 
 
-def wait_all(works: list) -> None:
-    for work in works:
-        work.wait()
-
-
 class Rank:
     """One of two ranks. A form is a case's name, and for a peer a slash and one of its ways.
 
@@ -93,7 +89,7 @@ class Rank:
         self.mpi = getattr(self.library, "mpi", None)
         self.world = self.mpi and self.mpi.COMM_WORLD
         self.in_place = self.mpi and self.mpi.IN_PLACE
-        self.wait_all = self.mpi.Request.Waitall if self.mpi else wait_all
+        self.wait_all = self.mpi.Request.Waitall if self.mpi else import_module("plait").wait_all
         self.trials: dict[tuple[str, int], Trial] = {}
 
     def connect(self, library: str) -> libraries.Library:
@@ -115,6 +111,10 @@ class Rank:
     def typed(self, x: np.ndarray, *layout: object) -> list | None:
         """mpi4py's description of a buffer, which saves it from finding the type at each call."""
         return self.mpi and [x, *layout, self.mpi.FLOAT]
+
+    def round_trip(self, send: Call, receive: Call) -> Call:
+        """The root sends first. The call returns what this rank received."""
+        return (lambda: (send(), receive())[1]) if self.is_root else lambda: (receive(), send())[0]
 
     def trial(self, name: str, nbytes: int) -> Trial:
         if (name, nbytes) not in self.trials:
