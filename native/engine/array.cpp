@@ -2,38 +2,13 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <type_traits>
 
+#include "engine/call.h"
 #include "kernels/copy.h"
+#include "kernels/strided.h"
 
 namespace plait {
-
-namespace {
-
-// With the size known, each copy is one load and one store.
-template <std::size_t Size>
-void copy_runs(std::byte* to, std::int64_t to_stride, const std::byte* from,
-               std::int64_t from_stride, std::size_t run, std::size_t count) {
-  for (; count; --count, to += to_stride, from += from_stride) {
-    copy_bytes(to, from, Size ? Size : run);
-  }
-}
-
-auto copier(std::size_t run) {
-  switch (run) {
-    case 1:
-      return copy_runs<1>;
-    case 2:
-      return copy_runs<2>;
-    case 4:
-      return copy_runs<4>;
-    case 8:
-      return copy_runs<8>;
-    default:
-      return copy_runs<0>;
-  }
-}
-
-}  // namespace
 
 void Array::assign(std::byte* start, std::size_t element_bytes, std::span<const std::int64_t> shape,
                    const std::int64_t* strides) {
@@ -60,25 +35,67 @@ void Array::flip_signs(unsigned first, unsigned period) {
   flat = false;
 }
 
-// Calls copy(memory, stride, bytes done so far, bytes in a run, runs) until `length` is covered.
-template <typename Copy>
-void Array::walk(std::uint64_t offset, std::size_t length, Copy copy) const {
-  for (std::size_t done = 0; done < length;) {
-    const std::uint64_t within = (offset + done) % run_;
-    std::uint64_t index = (offset + done) / run_;
-    const Axis inner = axis_count_ ? axes_[0] : Axis{1, 0};
-    const std::uint64_t left_in_row = inner.count - index % inner.count;
-    std::byte* memory = data + within;
-    for (const Axis& axis : std::span(axes_, axis_count_)) {
-      memory += static_cast<std::int64_t>(index % axis.count) * axis.stride;
-      index /= axis.count;
-    }
-    const std::size_t run = std::min<std::uint64_t>(run_ - within, length - done);
-    const std::size_t runs = run == run_ ? std::min(left_in_row, (length - done) / run) : 1;
-    copy(memory, inner.stride, done, run, runs);
-    done += run * runs;
+// Cuts a range of the array's logical bytes into boxes, each of which is one strided copy. The
+// bytes of `Packed` are constant for a scatter.
+template <typename Packed>
+class Array::Walk {
+ public:
+  Walk(const Array& array, std::int64_t offset, std::int64_t length, Packed* packed)
+      : array_(array), packed_(packed) {
+    cover(array.axis_count_, array.data, -offset, offset, offset + length, 0);
   }
-}
+
+ private:
+  static constexpr bool kScatters = std::is_const_v<Packed>;
+
+  // Copies bytes `begin` to `end` of a block of the innermost `level` axes, for each index of the
+  // first `depth` axes of the box. The block starts at `memory`, and at `at` in the packed bytes.
+  void cover(unsigned level, std::byte* memory, std::int64_t at, std::int64_t begin,
+             std::int64_t end, std::size_t depth) {
+    if (level == 0) {
+      Packed* packed = packed_ + (at + begin);
+      if constexpr (kScatters) {
+        return copy_strided(memory + begin, packed, end - begin, {box_, depth});
+      } else {
+        return copy_strided(packed, memory + begin, end - begin, {box_, depth});
+      }
+    }
+    const std::int64_t stride = array_.axes_[level - 1].stride;
+    std::int64_t row = array_.run_;  // The bytes for one index of this axis.
+    bool is_finest = level > 1;
+    for (const Axis& inner : std::span(array_.axes_, level - 1)) {
+      row *= inner.count;
+      is_finest &= std::abs(stride) < std::abs(inner.stride);
+    }
+    // Bytes `from` to `to` of each of the rows from `first` up to `last`.
+    const auto part = [&](std::int64_t first, std::int64_t last, std::int64_t from,
+                          std::int64_t to) {
+      const std::int64_t count = last - first;
+      if (count <= 0 || from == to) return;
+      box_[depth] = kScatters ? CopyAxis{count, stride, row} : CopyAxis{count, row, stride};
+      cover(level - 1, memory + first * stride, at + first * row, from, to, depth + (count > 1));
+    };
+    const std::int64_t first = begin / row, head = begin % row, last = end / row, tail = end % row;
+    if (first == last) {
+      part(first, first + 1, head, tail);
+    } else if (is_finest && std::abs(stride) < kCacheLine && row >= kLongRow) {
+      // The partial rows share their lines with the whole ones, so one pass should take them all.
+      const std::int64_t cuts[] = {0, std::min(head, tail), std::max(head, tail), row};
+      for (int i = 0; i < 3; ++i)
+        part(first + (cuts[i] < head), last + (cuts[i] < tail), cuts[i], cuts[i + 1]);
+    } else {
+      if (head) part(first, first + 1, head, row);
+      part(first + (head > 0), last, 0, row);
+      part(last, last + 1, 0, tail);
+    }
+  }
+
+  static constexpr std::int64_t kCacheLine = 64, kLongRow = 1024;
+
+  const Array& array_;
+  Packed* packed_;
+  CopyAxis box_[kMaxCopyAxes];
+};
 
 void Array::flip(std::byte* piece, std::uint64_t offset, std::size_t length) const {
   if (!sign_period_) return;
@@ -96,6 +113,7 @@ void Array::pick_rows(const std::int64_t* rows, std::uint64_t row_bytes) {
 // Calls visit(offset in the whole array, bytes done so far, bytes) until `length` is covered.
 template <typename Visit>
 void Array::each_piece(std::uint64_t offset, std::size_t length, Visit visit) const {
+  if (length == 0) return;
   if (!rows_) return visit(offset, 0, length);
   const std::int64_t* row = rows_ + offset / row_bytes_;
   for (std::size_t done = 0, within = offset % row_bytes_; done < length; ++row, within = 0) {
@@ -107,22 +125,21 @@ void Array::each_piece(std::uint64_t offset, std::size_t length, Visit visit) co
 
 void Array::gather(std::uint64_t offset, std::size_t length, std::byte* target) const {
   each_piece(offset, length, [&](std::uint64_t start, std::size_t before, std::size_t bytes) {
-    std::byte* piece = target + before;
-    walk(start, bytes, [&](std::byte* memory, auto stride, auto done, auto run, auto runs) {
-      copier(run)(piece + done, run, memory, stride, run, runs);
-    });
-    flip(piece, start, bytes);
+    Walk<std::byte>(*this, start, bytes, target + before);
+    flip(target + before, start, bytes);
   });
 }
 
 void Array::scatter(std::uint64_t offset, std::size_t length, const std::byte* source) const {
   each_piece(offset, length, [&](std::uint64_t start, std::size_t before, std::size_t bytes) {
-    walk(start, bytes, [&](std::byte* memory, auto stride, auto done, auto run, auto runs) {
-      copier(run)(memory, stride, source + before + done, run, run, runs);
-      for (std::size_t i = 0; sign_period_ && i < runs; ++i, memory += stride) {
-        flip(memory, start + done + i * run, run);
-      }
-    });
+    if (!sign_period_) return void(Walk<const std::byte>(*this, start, bytes, source + before));
+    std::byte flipped[8192];
+    for (std::size_t done = 0; done < bytes; done += sizeof flipped) {
+      const std::size_t part = std::min(sizeof flipped, bytes - done);
+      copy_bytes(flipped, source + before + done, part);
+      flip(flipped, start + done, part);
+      Walk<const std::byte>(*this, start + done, part, flipped);
+    }
   });
 }
 
@@ -170,15 +187,9 @@ bool Array::is_permutation() const {
 
 // `assign` merges all axes that can be merged, so a layout has only one description.
 std::uint64_t Array::layout_digest() const {
-  std::uint64_t digest = 0;
-  const auto add = [&](std::uint64_t value) {
-    digest = (digest ^ value) * 0x9e3779b97f4a7c15;  // 2^64 over the golden ratio.
-    digest ^= digest >> 32;
-  };
-  add(run_);
+  std::uint64_t digest = mix(0, run_);
   for (const Axis& axis : std::span(axes_, axis_count_)) {
-    add(axis.count);
-    add(axis.stride);
+    digest = mix(mix(digest, axis.count), axis.stride);
   }
   return digest;
 }

@@ -59,8 +59,9 @@ class Array {
     bool operator==(const Axis&) const = default;
   };
 
-  template <typename Copy>
-  void walk(std::uint64_t offset, std::size_t length, Copy copy) const;
+  template <typename Packed>
+  class Walk;
+
   template <typename Visit>
   void each_piece(std::uint64_t offset, std::size_t length, Visit visit) const;
   void flip(std::byte* piece, std::uint64_t offset, std::size_t length) const;

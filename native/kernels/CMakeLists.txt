@@ -25,7 +25,7 @@ function(plait_instruction_set name)
   target_sources(plait_kernels PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
 
-add_library(plait_kernels STATIC dispatch.cpp non_temporal.cpp scalar_kernels.cpp)
+add_library(plait_kernels STATIC dispatch.cpp non_temporal.cpp scalar_kernels.cpp strided.cpp)
 plait_kernel_options(plait_kernels)
 
 # On AArch64 the baseline is NEON.

@@ -15,7 +15,7 @@
 #endif
 
 // A loop over an array of registers must unroll, or the array lives in memory.
-#define PLAIT_UNROLL _Pragma("GCC unroll 8")
+#define PLAIT_UNROLL _Pragma("GCC unroll 16")
 #define PLAIT_INLINE [[gnu::always_inline]] inline
 
 namespace plait::kernels {

@@ -1,6 +1,9 @@
 """Arrays that are strided, overlapping, read-only or shared."""
 
+import ctypes
 import gc
+import math
+import mmap
 import os
 from pathlib import Path
 
@@ -30,6 +33,73 @@ def strided(comm):
 @job.every_layout
 def test_columns_and_transposes_reduce_by_logical_position(transport):
     job.run(2, strided, env=transport)
+
+
+def guarded_memory(nbytes):
+    """Bytes between two pages that kill the rank if it touches them."""
+    memory = np.frombuffer(mmap.mmap(-1, nbytes + 2 * mmap.PAGESIZE), np.uint8)
+    for page in (memory[: mmap.PAGESIZE], memory[-mmap.PAGESIZE :]):
+        address = ctypes.c_void_p(page.ctypes.data)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    return memory[mmap.PAGESIZE : -mmap.PAGESIZE]
+
+
+def random_shape(rng, limit):
+    counts = [2, 3, 4, 5, 6, 8, 9, 16, 17, 33, 64, 67, 130, 256, 512, 1031, 4096, 30_011]
+    while True:
+        shape = rng.choice(counts, rng.choice([1, 2, 2, 2, 3, 3, 4, 5])).tolist()
+        if math.prod(shape) <= limit:
+            return shape
+
+
+def random_view(rng, memory, shape, dtype):
+    """A view that touches one end of `memory`, and the bytes from its first to its last."""
+    while True:
+        strides, reach = [0] * len(shape), dtype.itemsize
+        for axis in rng.permutation(len(shape)):
+            strides[axis] = reach * int(rng.choice([1] * 12 + [-1, -1, 2, 3, 4, 5, -2]))
+            gap = int(rng.choice([0] * 8 + [1, dtype.itemsize, 3 * dtype.itemsize]))
+            reach = abs(strides[axis]) * shape[axis] + gap
+        extents = [stride * (count - 1) for stride, count in zip(strides, shape, strict=True)]
+        nbytes = sum(map(abs, extents)) + dtype.itemsize
+        if nbytes <= len(memory):
+            span = memory[:nbytes] if rng.integers(2) else memory[-nbytes:]
+            start = -sum(extent for extent in extents if extent < 0)
+            return np.ndarray(shape, dtype, span, start, strides), span
+
+
+def random_layouts(comm, dtype):
+    dtype = np.dtype(dtype)
+    alike, own = (
+        np.random.default_rng(dtype.itemsize),
+        np.random.default_rng([dtype.itemsize, comm.rank + 1]),
+    )
+    memory = guarded_memory(2 << 20)
+    noise = alike.integers(1, 127, len(memory), np.uint8)  # As floats, these are finite.
+    for turn in range(200):
+        shape = random_shape(alike, (600_000 if turn % 4 == 0 else 40_000) // dtype.itemsize)
+        x, span = random_view(own, memory, shape, dtype)
+        layout = f"{shape} with strides {x.strides}"
+        values = noise[16 * turn :][: x.nbytes].view(dtype).reshape(shape)
+        span[:] = noise[-len(span) :]
+        x[...] = values
+        expected = span.copy()
+
+        peer = 1 - comm.rank
+        packed = np.empty_like(values)
+        comm.sendrecv(x, peer, packed, peer)
+        assert np.array_equal(packed, values), layout
+
+        # Its chunks and slices start and end anywhere in the array.
+        if comm.rank == turn % 2:
+            x[...] = 0
+        comm.all_reduce(x, algorithm="two_shot")
+        assert np.array_equal(span, expected), layout
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8", "c16"])
+def test_any_layout_is_packed_and_unpacked_within_its_own_bytes(dtype):
+    job.run(2, random_layouts, dtype)
 
 
 def overlapping(comm):

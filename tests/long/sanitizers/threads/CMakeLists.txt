@@ -8,7 +8,7 @@ list(FILTER sources EXCLUDE REGEX "/fabric/(library|port|bulk_port)\\.cpp$")
 list(APPEND sources ${PROJECT_SOURCE_DIR}/native/transport/fabric/absent.cpp)
 add_library(thread_engine OBJECT
   ${sources} ${harness} ${PROJECT_SOURCE_DIR}/native/kernels/non_temporal.cpp
-  rank.cpp scenarios.cpp)
+  ${PROJECT_SOURCE_DIR}/native/kernels/strided.cpp rank.cpp scenarios.cpp)
 target_precompile_headers(thread_engine PRIVATE ${standard_headers})
 
 add_library(rank MODULE)
