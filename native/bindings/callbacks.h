@@ -24,7 +24,7 @@ class Callbacks {
 
   const nb::handle plans = bind("plans");
   const nb::handle allocate = bind("allocate");
-  const nb::handle scalar_call = bind("scalar_call");
+  const nb::handle common_type = bind("common_type");
   const nb::handle exchange_counts = bind("exchange_counts");
   const nb::handle gpu_collective = bind("gpu_collective");
   const nb::handle gpu_p2p = bind("gpu_p2p");

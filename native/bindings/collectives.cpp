@@ -1,15 +1,11 @@
 // The collectives' signatures, and the path that all their calls take.
 
-#include <algorithm>
-#include <list>
-#include <optional>
+#include <functional>
 
-#include "bindings/control.h"
-#include "bindings/exit.h"
-#include "bindings/gpu.h"
 #include "bindings/invocation.h"
 #include "bindings/methods.h"
 #include "bindings/prepared.h"
+#include "bindings/turn.h"
 
 namespace plait {
 
@@ -44,106 +40,25 @@ const Signature kDynamic = with_dynamic_counts("all_to_all_dynamic"),
 const Signature kBarrier{"barrier", {}, {async_op, algorithm}, {}};
 const Signature kCustom{"run", {algorithm, x}, {out, op, async_op, label}, {algorithm}};
 
-// A collective that never reaches the engine still uses up its number.
-class Turn {
- public:
-  Turn(Engine& engine, const Name& name) : engine_(engine), name_(name) {}
-  ~Turn() {
-    if (!taken_) engine_.refuse(name_);
+template <Collective kind, void (Invocation::*on_array)()>
+void or_scalar(Invocation& invocation) {
+  if (invocation.has_scalar()) [[unlikely]] {
+    return invocation.scalar(kind, on_array);
   }
-  void take() { taken_ = true; }
+  (invocation.*on_array)();
+}
 
-  [[gnu::noinline]] nb::object take_on_gpu(nb::handle self, Operation& operation,
-                                           const PlanKey& key, bool async) {
-    return call_on_gpu(self, operation, key, async, taken_);
-  }
-
- private:
-  Engine& engine_;
-  const Name& name_;
-  bool taken_ = false;
-};
-
-// Marks a blocking collective. Two threads that are in one at once cannot know which was issued
-// first, so ranks could pair them differently, and if they look alike no check would notice.
-class Occupancy {
- public:
-  Occupancy(nb::handle self, const Name& name) {
-    if (count) [[unlikely]] {
-      join_others(self, name);
-    } else {
-      first.communicator = self.ptr();
-      first.thread = __builtin_thread_pointer();
-    }
-    ++count;
-  }
-  ~Occupancy() {
-    --count;
-    if (place_) [[unlikely]] {
-      others.erase(*place_);
-    } else {
-      first.communicator = nullptr;
-    }
-  }
-
- private:
-  struct Entry {
-    PyObject* communicator;
-    void* thread;
-  };
-
-  [[gnu::cold]] void join_others(nb::handle self, const Name& name) {
-    const Entry own{self.ptr(), __builtin_thread_pointer()};
-    const auto rival = [&](const Entry& other) {
-      return other.communicator == own.communicator && other.thread != own.thread;
-    };
-    if (rival(first) || std::ranges::any_of(others, rival)) {
-      raise(plait_error.ptr(),
-            name.text +
-                (" was called on communicator " + shown(lenient(Communicator::of(self).name))) +
-                " while another thread is in a collective on it, so ranks could pair the two calls "
-                "differently. Take turns in one order, or give each thread a communicator or "
-                "process group of its own");
-    }
-    place_ = others.insert(others.end(), own);
-  }
-
-  // Guarded by the GIL. A call that is alone in its process, as most are, touches no container.
-  static inline unsigned count = 0;
-  static inline Entry first{};
-  static inline std::list<Entry>& others = *new std::list<Entry>;  // Daemon threads outlast exit.
-
-  std::optional<std::list<Entry>::iterator> place_;
-};
-
-enum Scalars : bool { kArraysOnly, kScalarsToo };
-
-template <const Signature& signature, void (Invocation::*prepare)(), Scalars scalars>
+template <const Signature& signature, auto prepare>
 nb::object collective(nb::handle self, PyObject* const* values, std::size_t count,
                       PyObject* keywords) {
   Communicator& communicator = Communicator::of(self);
   Turn turn(communicator.engine(), signature.name);
   const Arguments arguments(signature, values, count, keywords);
-  const bool async = arguments.async();
-  if (scalars && is_scalar(arguments.or_none(x))) [[unlikely]] {
-    if (arguments[precision] && arguments.precision() != Precision::exact) {
-      raise(PyExc_TypeError,
-            "precision= is for arrays of float32, bfloat16 and float16, not scalars");
-    }
-    // Python checks the value and returns the array's call, which takes a turn of its own.
-    const nb::object call =
-        call_python(communicator.callbacks.scalar_call, self, signature.name.text, arguments[x],
-                    kOperatorNames[static_cast<int>(arguments.op())],
-                    arguments.rank(root, communicator.size, 0), arguments.or_none(out),
-                    arguments.or_none(counts), arguments.or_none(algorithm));
-    turn.take();
-    return call_python(call, async);
-  }
-  if (async) {
+  if (arguments.async()) {
     std::vector<std::unique_ptr<Operation>> operations;
     Operation& operation = *operations.emplace_back(new Operation);
     Invocation invocation(self, communicator, arguments, operation);
-    (invocation.*prepare)();
+    std::invoke(prepare, invocation);
     if (operation.on_gpu) return turn.take_on_gpu(self, operation, invocation.key(), true);
     nb::object work = communicator.start(self, std::move(operations));
     turn.take();
@@ -152,7 +67,7 @@ nb::object collective(nb::handle self, PyObject* const* values, std::size_t coun
   const Occupancy occupancy(self, signature.name);
   Operation operation;
   Invocation invocation(self, communicator, arguments, operation);
-  (invocation.*prepare)();
+  std::invoke(prepare, invocation);
   if (operation.on_gpu) [[unlikely]] {
     return turn.take_on_gpu(self, operation, invocation.key(), false);
   }
@@ -176,54 +91,54 @@ nb::object prepared(nb::handle self, PyObject* const* values, std::size_t count,
 
 std::span<PyMethodDef> collective_methods() {
   static PyMethodDef methods[] = {
-      define<collective<kAllReduce, &Invocation::all_reduce, kScalarsToo>>(
+      define<collective<kAllReduce, or_scalar<Collective::all_reduce, &Invocation::all_reduce>>>(
           "all_reduce",
           "all_reduce($self, x, op='sum', *, out=None, async_op=False, algorithm=None, "
           "precision=None)\n--\n\n"
           "Combine every rank's `x`, in place unless `out` is given, and return the result.\n\n"
           "`op` is sum, prod, min, max, avg, band, bor or bxor. A scalar gives a scalar.\n"
           "`precision` is that of the wire: fp8, int8, bf16 or exact."),
-      define<collective<kReduce, &Invocation::reduce, kScalarsToo>>(
+      define<collective<kReduce, or_scalar<Collective::reduce, &Invocation::reduce>>>(
           "reduce",
           "reduce($self, x, root=0, op='sum', *, out=None, async_op=False, algorithm=None)\n--\n\n"
           "As `all_reduce`, on the root only. Other ranks keep their arrays and get None."),
-      define<collective<kBroadcast, &Invocation::broadcast, kScalarsToo>>(
+      define<collective<kBroadcast, or_scalar<Collective::broadcast, &Invocation::broadcast>>>(
           "broadcast",
           "broadcast($self, x=None, root=0, *, out=None, async_op=False, algorithm=None)\n--\n\n"
           "Give every rank the root's `x`, in place unless `out` is given, and return it."),
-      define<collective<kAllGather, &Invocation::all_gather, kScalarsToo>>(
+      define<collective<kAllGather, or_scalar<Collective::all_gather, &Invocation::all_gather>>>(
           "all_gather",
           "all_gather($self, x, *, out=None, counts=None, async_op=False, algorithm=None, "
           "precision=None)\n--\n\n"
           "Return every rank's `x`, joined along axis 0.\n\n"
           "`counts` gives each rank's rows if they differ; 'auto' exchanges them first."),
-      define<collective<kGather, &Invocation::gather, kScalarsToo>>(
+      define<collective<kGather, or_scalar<Collective::gather, &Invocation::gather>>>(
           "gather",
           "gather($self, x, root=0, *, out=None, counts=None, async_op=False, algorithm=None)\n"
           "--\n\nAs `all_gather`, on the root only. Other ranks get None."),
-      define<collective<kReduceScatter, &Invocation::reduce_scatter, kArraysOnly>>(
+      define<collective<kReduceScatter, &Invocation::reduce_scatter>>(
           "reduce_scatter",
           "reduce_scatter($self, x, op='sum', *, out=None, counts=None, async_op=False, "
           "algorithm=None, precision=None)\n--\n\n"
           "Combine every rank's `x`, split that along axis 0, and return this rank's share."),
-      define<collective<kScatter, &Invocation::scatter, kArraysOnly>>(
+      define<collective<kScatter, &Invocation::scatter>>(
           "scatter",
           "scatter($self, x=None, root=0, *, out, counts=None, async_op=False, algorithm=None)\n"
           "--\n\nSplit the root's `x` along axis 0, and return this rank's share in `out`."),
-      define<collective<kAllToAll, &Invocation::all_to_all, kArraysOnly>>(
+      define<collective<kAllToAll, &Invocation::all_to_all>>(
           "all_to_all",
           "all_to_all($self, x, *, out=None, send_counts=None, recv_counts=None, async_op=False, "
           "algorithm=None, precision=None)\n--\n\n"
           "Split `x` along axis 0, hand each rank its share, and return the shares received.\n\n"
           "Given `send_counts` alone, it exchanges the counts first."),
-      define<collective<kDynamic, &Invocation::all_to_all_dynamic, kArraysOnly>>(
+      define<collective<kDynamic, &Invocation::all_to_all_dynamic>>(
           "all_to_all_dynamic",
           "all_to_all_dynamic($self, x, send_counts, *, out, recv_counts, indices=None, "
           "async_op=False, algorithm=None, precision=None)\n--\n\n"
           "Hand each rank in turn the next `send_counts[rank]` rows of `x`, or of `x[indices]`.\n\n"
           "Rank r's rows land at the start of `out[r]`, and their number in `recv_counts[r]`.\n"
           "The counts and indices are read only when earlier collectives have finished."),
-      define<collective<kCombine, &Invocation::all_to_all_combine, kArraysOnly>>(
+      define<collective<kCombine, &Invocation::all_to_all_combine>>(
           "all_to_all_combine",
           "all_to_all_combine($self, x, send_counts, *, out, recv_counts, indices=None, "
           "async_op=False, algorithm=None, precision=None)\n--\n\n"
@@ -231,7 +146,7 @@ std::span<PyMethodDef> collective_methods() {
           "Give the two counts of `all_to_all_dynamic`, swapped, and its `indices`. Both counts\n"
           "are read. A row of `out` that `indices` names more than once gets the sum, and one that "
           "nothing names is left as it is."),
-      define<collective<kBarrier, &Invocation::barrier, kArraysOnly>>(
+      define<collective<kBarrier, &Invocation::barrier>>(
           "barrier",
           "barrier($self, *, async_op=False, algorithm=None)\n--\n\n"
           "Return once every rank has made this call."),
@@ -241,7 +156,7 @@ std::span<PyMethodDef> collective_methods() {
 
 std::span<PyMethodDef> collective_functions() {
   static PyMethodDef functions[] = {
-      define<collective<kCustom, &Invocation::custom, kArraysOnly>>("run_custom", nullptr),
+      define<collective<kCustom, &Invocation::custom>>("run_custom", nullptr),
       define<prepared<kAllReduce, &Invocation::all_reduce>>("prepare_all_reduce", nullptr),
       define<prepared<kAllGather, &Invocation::all_gather>>("prepare_all_gather", nullptr),
       define<prepared<kReduceScatter, &Invocation::reduce_scatter>>("prepare_reduce_scatter",

@@ -23,7 +23,29 @@ bool is_auto(nb::handle value) {
   return PyUnicode_Check(value.ptr()) && PyUnicode_CompareWithASCIIString(value.ptr(), "auto") == 0;
 }
 
+void lay_out(Blocks& blocks, unsigned side, const std::vector<std::int64_t>& rows,
+             std::uint64_t row_bytes) {
+  std::int64_t bytes;
+  if (__builtin_mul_overflow(total(rows), row_bytes, &bytes)) {
+    raise(PyExc_ValueError, "the counts add up to more than any array holds");
+  }
+  blocks.extents[side].reserve(rows.size());
+  for (std::uint64_t start = 0; std::int64_t count : rows) {
+    blocks.extents[side].push_back({start, count * row_bytes});
+    start += count * row_bytes;
+    blocks.longest = std::max(blocks.longest, count * row_bytes);
+  }
+}
+
 }  // namespace
+
+void lay_out_shared(Request& request, const std::vector<std::int64_t>& rows,
+                    std::uint64_t row_bytes) {
+  if (std::ranges::adjacent_find(rows, std::not_equal_to()) == rows.end()) return;
+  lay_out(request.blocks, 0, rows, row_bytes);
+  lay_out(request.blocks, 1, rows, row_bytes);
+  for (std::int64_t count : rows) request.call.counts = mix(request.call.counts, count + 1);
+}
 
 Invocation::Invocation(nb::handle self, Communicator& communicator, const Arguments& arguments,
                        Operation& operation)
@@ -32,6 +54,7 @@ Invocation::Invocation(nb::handle self, Communicator& communicator, const Argume
       arguments_(arguments),
       operation_(operation),
       request_(operation.request),
+      source_(arguments.or_none(x)),
       x_(operation.x),
       out_(operation.out),
       rank_(communicator.rank),
@@ -60,7 +83,7 @@ void Invocation::broadcast() {
           "broadcast needs x, or off the root out=. For a value that only the root has, use "
           "broadcast_object");
   }
-  communicator_.open_source(operation_, arguments_[arguments_[x] ? x : out]);
+  communicator_.open_source(operation_, arguments_[x] ? source_ : arguments_[out]);
   request_.blocks.longest = request_.input.bytes;
   // A built-in algorithm leaves the root's array alone, so that one may be read-only.
   const nb::handle chosen = arguments_[algorithm];
@@ -100,7 +123,7 @@ void Invocation::reduce_scatter() {
   if (arguments_[out]) communicator_.open_destination(operation_, arguments_[out], "out");
   const Counts rows = split_rows(counts, take_counts(arguments_[out] ? &out_ : nullptr));
   request_.blocks.longest = request_.input.bytes / size_;
-  lay_out_shared(rows, row_bytes(x_));
+  lay_out_shared(request_, rows, row_bytes(x_));
   take_result(x_.shape.with_rows(rows.empty() ? even_rows(x_.shape, size_) : rows[rank_]));
   plan(Collective::reduce_scatter, x_.type, x_.shape);
 }
@@ -145,8 +168,8 @@ void Invocation::all_to_all() {
     raise(PyExc_ValueError, "rank " + to_string(rank_) + " sends itself " + to_string(sent[rank_]) +
                                 " rows, but recv_counts expects " + to_string(received[rank_]));
   }
-  lay_out(0, sent, row_bytes(x_));
-  lay_out(1, received, row_bytes(x_));
+  lay_out(request_.blocks, 0, sent, row_bytes(x_));
+  lay_out(request_.blocks, 1, received, row_bytes(x_));
   take_result(x_.shape.with_rows(total(received)));
   key_.is_alltoallv = true;
   plan(Collective::all_to_all, x_.type, x_.shape, true);
@@ -159,7 +182,7 @@ void Invocation::reduce_scatter_list() {
   if (arguments_[counts]) rows = take_counts(&x_);
   require_blocks(0, x_, rows);
   request_.blocks.longest = rows[rank_] * row_bytes(x_);
-  lay_out_shared(rows, row_bytes(x_));
+  lay_out_shared(request_, rows, row_bytes(x_));
   take_result(x_.shape);
   plan(Collective::reduce_scatter, x_.type, x_.shape.with_rows(total(rows)));
 }
@@ -175,8 +198,8 @@ void Invocation::all_to_all_lists() {
   const View& own = operation_.lists[0][rank_];
   require_blocks(0, own, sent);
   require_blocks(1, own, received);
-  lay_out(0, sent, row_bytes(own));
-  lay_out(1, received, row_bytes(own));
+  lay_out(request_.blocks, 0, sent, row_bytes(own));
+  lay_out(request_.blocks, 1, received, row_bytes(own));
   key_.is_alltoallv = true;
   plan(Collective::all_to_all, own.type, own.shape, true);
 }
@@ -268,9 +291,7 @@ void Invocation::take_precision(const ElementType* type) {
   if (is_float && adds) key_.element_bytes = type->bytes;
 }
 
-inline void Invocation::take_source() {
-  communicator_.open_source(operation_, arguments_.or_none(x));
-}
+inline void Invocation::take_source() { communicator_.open_source(operation_, source_); }
 
 inline void Invocation::take_result_of_same_shape() {
   if (arguments_[out]) return take_result(x_.shape);
@@ -347,20 +368,6 @@ std::int64_t Invocation::even_rows(const Shape& shape, int blocks) const {
   return shape.rows() / blocks;
 }
 
-void Invocation::lay_out(unsigned side, const Counts& rows, std::uint64_t row_bytes) {
-  Blocks& blocks = request_.blocks;
-  std::int64_t bytes;
-  if (__builtin_mul_overflow(total(rows), row_bytes, &bytes)) {
-    raise(PyExc_ValueError, "the counts add up to more than any array holds");
-  }
-  blocks.extents[side].reserve(rows.size());
-  for (std::uint64_t start = 0; std::int64_t count : rows) {
-    blocks.extents[side].push_back({start, count * row_bytes});
-    start += count * row_bytes;
-    blocks.longest = std::max(blocks.longest, count * row_bytes);
-  }
-}
-
 // For a collective in which `own` is this rank's one block. Returns the counts: the caller's, or
 // else the rows of a list.
 Invocation::Counts Invocation::lay_out_around(const View& own, const char* role, const Array& array,
@@ -372,16 +379,8 @@ Invocation::Counts Invocation::lay_out_around(const View& own, const char* role,
                                 " rows, but its " + role + " has shape " + own.shape.text());
   }
   request_.blocks.longest = array.bytes;
-  lay_out_shared(rows, row_bytes(own));
+  lay_out_shared(request_, rows, row_bytes(own));
   return rows;
-}
-
-// Equal counts are the same call as none.
-void Invocation::lay_out_shared(const Counts& rows, std::uint64_t row_bytes) {
-  if (std::ranges::adjacent_find(rows, std::not_equal_to()) == rows.end()) return;
-  lay_out(0, rows, row_bytes);
-  lay_out(1, rows, row_bytes);
-  for (std::int64_t count : rows) request_.call.counts = mix(request_.call.counts, count + 1);
 }
 
 void Invocation::plan(Collective collective, const ElementType* type, const Shape& shape,

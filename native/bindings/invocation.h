@@ -6,6 +6,9 @@
 
 namespace plait {
 
+// For blocks of so many rows, which all ranks know. Equal counts are the same call as none.
+void lay_out_shared(Request&, const std::vector<std::int64_t>& rows, std::uint64_t row_bytes);
+
 class Invocation {
  public:
   Invocation(nb::handle self, Communicator&, const Arguments&, Operation&);
@@ -22,6 +25,10 @@ class Invocation {
   void all_to_all_combine();
   void barrier();
   void custom();
+
+  // For a number in the place of `x`. `on_array` is the same collective's method above.
+  bool has_scalar() const { return is_scalar(source_); }
+  void scalar(Collective, void (Invocation::*on_array)());
 
   const PlanKey& key() const { return key_; }
 
@@ -40,9 +47,7 @@ class Invocation {
   Counts split_rows(Parameter, const Counts&) const;
   std::int64_t even_rows(const Shape&, int blocks) const;
   void join(Collective, bool receives);
-  void lay_out(unsigned side, const Counts&, std::uint64_t row_bytes);
   Counts lay_out_around(const View& own, const char* role, const Array&, Counts listed = {});
-  void lay_out_shared(const Counts&, std::uint64_t row_bytes);
   void plan(Collective, const ElementType*, const Shape&, bool rows_differ = false);
 
   // For a list of one array for each rank, in the place of x (side 0) or out (side 1).
@@ -63,6 +68,7 @@ class Invocation {
   const Arguments& arguments_;
   Operation& operation_;
   Request& request_;
+  nb::handle source_;  // The argument `x`, or None.
   View &x_, &out_;
   const int rank_, size_;
   PlanKey key_{};

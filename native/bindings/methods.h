@@ -23,11 +23,11 @@ inline void set_os_error(const std::system_error& error) {
 using Method = nb::object (*)(nb::handle self, PyObject* const* values, std::size_t count,
                               PyObject* keywords);
 
-template <Method method>
-PyObject* entry(PyObject* self, PyObject* const* values, Py_ssize_t count, PyObject* keywords) {
+// The result of `body` or its exception, as a function that Python calls gives them.
+template <typename Body>
+PyObject* returned_to_python(Body body) {
   try {
-    if (!nb::inst_ready(self)) raise(PyExc_TypeError, "a communicator comes from plait.init()");
-    return method(self, values, count, keywords).release().ptr();
+    return body().release().ptr();
   } catch (nb::python_error& error) {
     error.restore();
   } catch (const std::bad_alloc&) {
@@ -38,6 +38,14 @@ PyObject* entry(PyObject* self, PyObject* const* values, Py_ssize_t count, PyObj
     PyErr_SetString(PyExc_RuntimeError, error.what());
   }
   return nullptr;
+}
+
+template <Method method>
+PyObject* entry(PyObject* self, PyObject* const* values, Py_ssize_t count, PyObject* keywords) {
+  return returned_to_python([&] {
+    if (!nb::inst_ready(self)) raise(PyExc_TypeError, "a communicator comes from plait.init()");
+    return method(self, values, count, keywords);
+  });
 }
 
 template <Method method>

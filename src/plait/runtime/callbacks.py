@@ -10,7 +10,7 @@ from plait._native import GpuCall
 from plait.compiler.plan import Plan
 from plait.errors import PlaitError, StallError, name_ranks
 from plait.planner.spec import PlanKey
-from plait.runtime import arrays, finalizing, lifetime, objects, scalars
+from plait.runtime import arrays, finalizing, lifetime, objects
 from plait.runtime.faults import causes, diagnostics, stalls
 from plait.runtime.state import BaseCommunicator, State
 from plait.runtime.watching import Watched
@@ -31,7 +31,7 @@ class Callbacks:
         return self._state.planning.plans(PlanKey(*key))
 
     allocate = staticmethod(finalizing.with_imports(arrays.allocate_like))
-    scalar_call = staticmethod(scalars.scalar_call)
+    common_type = staticmethod(np.result_type)
 
     def exchange_counts(self, comm: BaseCommunicator, counts: list[int]) -> Any:
         return comm.all_to_all(np.array(counts, np.int64), _label="an exchange of counts")
