@@ -3,10 +3,11 @@
 from datetime import timedelta
 
 from torch.distributed import ProcessGroup, Store  # type: ignore[attr-defined]
+from torch.nn import Module
 
 from plait.integrations.torch import groups, register
 
-__all__ = ["ProcessGroupPlait", "replace_gloo"]
+__all__ = ["ProcessGroupPlait", "replace_gloo", "share_fsdp_buffers"]
 
 
 def ProcessGroupPlait(
@@ -37,3 +38,15 @@ def replace_gloo() -> None:
     """
     register()
     groups.replace_gloo(announce=False)
+
+
+def share_fsdp_buffers(model: Module) -> None:
+    """Put the communication buffers of FSDP2 in shared memory, where they are reused.
+
+    Call it after `fully_shard`. It covers the model and all of its parts, and takes the place of
+    their custom collectives. It helps CPU tensors on a Plait group, with PyTorch 2.9 to 2.14, and
+    changes nothing otherwise.
+    """
+    from plait.integrations.torch import fsdp
+
+    fsdp.share_buffers(model)

@@ -60,6 +60,11 @@ def has_backend_class() -> bool:
     return version() >= (2, 14)
 
 
+def has_known_fsdp_hooks() -> bool:
+    """Whether FSDP2 takes custom collectives, and it is known which buffers it gives to users."""
+    return (2, 9) <= version() <= _MAX_TESTED
+
+
 def require(minimum: Version, what: str) -> None:
     if version() < minimum:
         wanted = ".".join(map(str, minimum))

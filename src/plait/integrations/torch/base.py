@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch.distributed.constants import default_pg_timeout
 
+from plait import Communicator
 from plait.integrations.torch import _compat, threads
 from plait.integrations.torch.names import NAME
 from plait.integrations.torch.untraced import untraced
@@ -60,6 +61,10 @@ class Base:
 
     def getBackendName(self) -> str:
         return NAME
+
+    @property
+    def communicator(self) -> Communicator:
+        return self._comm
 
     @property
     def timeout(self) -> timedelta:
