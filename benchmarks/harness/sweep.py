@@ -40,17 +40,20 @@ class Cell:
         return min(paired(truediv, peer, self.plait) for peer in self.peers)
 
 
+def matching(options: Namespace, names: Sequence[str]) -> list[str]:
+    if found := [name for name in names if re.search(options.cases or "", name)]:
+        return found
+    raise JobError(f"--cases matches none of these: {'; '.join(names)}")
+
+
 def selected(options: Namespace, cases: Mapping[str, Case]) -> dict[str, Case]:
     """Those that `--cases` names, with the sizes of `--sizes`."""
-    found = {
+    names = matching(options, [name for name, case in cases.items() if case.sizes])
+    return {
         name: case if case.sizes == UNSIZED else replace(case, sizes=options.sizes or case.sizes)
         for name, case in cases.items()
-        if case.sizes and re.search(options.cases or "", name)
+        if name in names
     }
-    if not found:
-        names = "; ".join(name for name, case in cases.items() if case.sizes)
-        raise JobError(f"--cases matches none of these: {names}")
-    return found
 
 
 def series(job: Job, nbytes: int, form: str) -> Series:

@@ -2,17 +2,23 @@
 
 from argparse import Namespace
 from contextlib import ExitStack
+from itertools import product
 from operator import truediv
 
 from harness.interleave import Series, paired, take_turns
 from harness.jobs import Job
 from harness.report import Figure, Result
+from harness.sweep import matching
 
 from plait.cli.sizes import size_name
 from sections.speed import MIB
 
 PSUM_GAINS = {4096: 5, MIB: 5, 16 * MIB: 3}
 CORES = {"own": "a core each", "both": "both cores"}
+COLUMNS = [f"{name}, {cores}" for name, cores in product(("gloo", "plait"), CORES.values())]
+COLUMNS += ["best gloo / worst plait"]
+OTHERS = ["all_gather", "psum_scatter", "all_to_all", "ppermute"]
+OTHER_SIZES = [4_088, 1_000_008, 15_000_008]  # Each share has an odd number of elements.
 
 
 def one_device(options: Namespace) -> Result:
@@ -34,26 +40,48 @@ def one_device(options: Namespace) -> Result:
     return result
 
 
-def psum(options: Namespace) -> Result:
+def against_gloo(options: Namespace, cases: list[tuple[str, int]], rounds: int) -> list[list]:
+    """For each collective and size: the times of `COLUMNS`, and their ratio."""
     with ExitStack() as stack:
         jobs = {
-            (name, cores): stack.enter_context(Job(name, 2, ["frameworks.psum", name, cores]))
-            for name in ("gloo", "plait")
-            for cores in CORES
+            (name, cores): stack.enter_context(
+                Job(name, 2, ["frameworks.jax_collectives", name, cores])
+            )
+            for name, cores in product(("gloo", "plait"), CORES)
         }
-        cases = {
-            nbytes: {key: Series(job, nbytes, "") for key, job in jobs.items()}
-            for nbytes in options.sizes or PSUM_GAINS
-        }
-        take_turns([list(case.values()) for case in cases.values()], options.rounds or 31)
-    columns = ["µs a call", *(f"{name}, {CORES[cores]}" for name, cores in jobs)]
-    result = Result("lax.psum of float32, 2 processes", [*columns, "best gloo / worst plait"], [])
-    for nbytes, case in cases.items():
-        ratio = min(
-            paired(truediv, case["gloo", a], case["plait", b]) for a in CORES for b in CORES
-        )
-        result.rows.append([size_name(nbytes), *(s.median for s in case.values()), ratio])
+        groups = [{key: Series(job, n, form) for key, job in jobs.items()} for form, n in cases]
+        take_turns([list(group.values()) for group in groups], options.rounds or rounds)
+    return [
+        [
+            *(series.median for series in group.values()),
+            min(paired(truediv, group["gloo", a], group["plait", b]) for a in CORES for b in CORES),
+        ]
+        for group in groups
+    ]
+
+
+def psum(options: Namespace) -> Result:
+    sizes = options.sizes or PSUM_GAINS
+    rows = against_gloo(options, [("psum", nbytes) for nbytes in sizes], 31)
+    result = Result("lax.psum of float32, 2 processes", ["µs a call", *COLUMNS], [])
+    for nbytes, row in zip(sizes, rows, strict=True):
+        result.rows.append([size_name(nbytes), *row])
         if target := PSUM_GAINS.get(nbytes):
             title = f"lax.psum of {size_name(nbytes)} against Gloo"
-            result.figures.append(Figure(title, ratio, "at least", target, "x"))
+            result.figures.append(Figure(title, row[-1], "at least", target, "x"))
     return result
+
+
+def other_collectives(options: Namespace) -> Result:
+    names = matching(options, OTHERS)
+    cases = list(product(names, options.sizes or OTHER_SIZES))
+    rows = against_gloo(options, cases, 9)
+    rows = [[name, size_name(n), *row] for (name, n), row in zip(cases, rows, strict=True)]
+    name, size, *_, ratio = min(rows, key=lambda row: row[-1])
+    title = f"JAX's other collectives against Gloo, worst case ({name}, {size})"
+    return Result(
+        "JAX's other collectives on float32, 2 processes",
+        ["µs a call", "Input", *COLUMNS],
+        rows,
+        [Figure(title, ratio, "at least", 1.2, "x")],
+    )

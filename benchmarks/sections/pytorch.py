@@ -9,6 +9,8 @@ from statistics import geometric_mean, median
 from harness.interleave import Series, measure, paired, take_turns
 from harness.jobs import Job
 from harness.report import Figure, Result
+from harness.sweep import gains, sweep, tabulate
+from ranks.sweep.pytorch import CASES
 
 from plait.cli.sizes import size_name
 from sections.speed import KIB, SIZES
@@ -72,4 +74,12 @@ def fixed_costs(options: Namespace) -> Result:
         target = 130 if form == DDP else 12 if "async" in form else 7
         result.figures.append(Figure(form, median(ours), "at most", target, "µs"))
         result.samples[form] = {"plait": ours, "idle": idle}
+    return result
+
+
+def other_forms(options: Namespace) -> Result:
+    cells = sweep(options, "sweep.pytorch", CASES, ["gloo"])
+    title = "Other calls through torch.distributed, beside the communicator's own, 2 ranks"
+    result = tabulate(title, cells, "Gloo", "own")
+    result.figures += gains(options, cells, 1.2, 12, "Gloo")
     return result

@@ -21,7 +21,7 @@ from ranks.sweep.trials import (
 
 IN_A_ROW = 100
 SUMS, MESSAGES, OVERLAP = "Asynchronous all-reduce", "Asynchronous messages", "Overlap"
-AT_ONCE = "all_reduce, wait"
+AT_ONCE, MANY, EXCHANGE = "all_reduce, wait", f"{IN_A_ROW} all_reduces, wait", "recv, send, wait"
 
 
 def blocking(rank: trials.Rank, nbytes: int) -> Trial:
@@ -114,8 +114,8 @@ CASES = {
     "blocking row": Case(blocking_row),
     "sendrecv": Case(partial(exchange, is_blocking=True)),
     AT_ONCE: Case(at_once, (12, SHORT, MEDIUM, LONG, LONGEST), SUMS, "blocking"),
-    f"{IN_A_ROW} all_reduces, wait": Case(in_a_row, (12, SHORT, MEDIUM), SUMS, "blocking row"),
-    "recv, send, wait": Case(exchange, (12, SHORT, MEDIUM, LONG), MESSAGES, "sendrecv"),
+    MANY: Case(in_a_row, (12, SHORT, MEDIUM), SUMS, "blocking row"),
+    EXCHANGE: Case(exchange, (12, SHORT, MEDIUM, LONG), MESSAGES, "sendrecv"),
 }
 for name, count, steps in (("releases the GIL", 10_000, 2), ("holds the GIL", 200, 64)):
     make = partial(computation, count=count, steps=steps)
