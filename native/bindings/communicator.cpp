@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <array>
 #include <functional>
 
 #include "bindings/control.h"
@@ -12,10 +13,20 @@ namespace plait {
 
 namespace {
 
-// Up to here a call is likely to end within a spin, and keeps the GIL that long.
-constexpr std::uint64_t kBriefBytes = 64 * 1024;
+// An operation is too large for the allocator's quick path. The GIL guards these.
+std::array<void*, 128> spare_operations;
+std::size_t spare_count = 0;
 
 }  // namespace
+
+void* Operation::operator new(std::size_t bytes) {
+  return spare_count ? spare_operations[--spare_count] : ::operator new(bytes);
+}
+
+void Operation::operator delete(void* memory) {
+  if (spare_count == spare_operations.size()) return ::operator delete(memory);
+  spare_operations[spare_count++] = memory;
+}
 
 nb::object Operation::outcome() {
   if (has_routing_error(request)) [[unlikely]] {
@@ -113,7 +124,7 @@ void Communicator::require_writable(View& view, const Array& array, const char* 
 nb::object Communicator::run(nb::handle self, Operation& operation) {
   Request& request = operation.request;
   if (!pending_.empty()) forget_finished();
-  if (std::max(request.input.bytes, request.output.bytes) > kBriefBytes) {
+  if (!request.is_brief()) {
     engine_->submit(request);
   } else if (engine_->run_briefly(request) && is_done(request)) [[likely]] {
     return operation.outcome();
@@ -133,16 +144,32 @@ nb::object Communicator::run(nb::handle self, Operation& first, Operation& last)
 
 nb::object Communicator::start(nb::handle self,
                                std::vector<std::unique_ptr<Operation>> operations) {
-  raise_if_failed();
-  forget_finished();
-  nb::object handle =
-      nb::cast(new Work(self, std::move(operations)), nb::rv_policy::take_ownership);
-  Work& work = nb::cast<Work&>(handle);
-  work.each_view(&View::hold_memory);
-  engine_->start_background();
-  work.pending_at_ = pending_.insert(pending_.end(), handle);
+  if (watcher_ || engine_->refuses_calls()) [[unlikely]] {
+    raise_if_failed();
+  }
+  if (!pending_.empty()) forget_finished();
+  if (!has_started_background_) [[unlikely]] {
+    engine_->start_background();
+    has_started_background_ = true;
+  }
+  static const nb::handle type = nb::type<Work>();
+  nb::object handle = nb::inst_alloc(type);
+  Work& work = *new (nb::inst_ptr<Work>(handle)) Work(self, std::move(operations));
+  nb::inst_mark_ready(handle);
   for (const auto& operation : work.operations_) engine_->submit_to_background(operation->request);
+  if (!work.succeeded()) keep_pending(handle);
   return handle;
+}
+
+// The call is under way, so a failure here leaves the peers in mid-call, as Ctrl-C would.
+void Communicator::keep_pending(nb::handle handle) try {
+  Work& work = *nb::inst_ptr<Work>(handle);
+  // First, since another thread may run meanwhile, and find it finished on the list.
+  work.each_view(&View::hold_memory);
+  work.pending_at_ = pending_.insert(pending_.end(), nb::borrow(handle));
+} catch (...) {
+  abort("it could not keep the arrays of an asynchronous call");
+  throw;
 }
 
 bool Communicator::await(nb::handle self, Request& request, Time deadline) {
@@ -153,6 +180,7 @@ bool Communicator::await(nb::handle self, Request& request, Time deadline) {
 
 bool Communicator::outlast(nb::handle self, Request& request, Time deadline) {
   Engine& engine = this->engine();
+  if (request.ended()) return true;
   struct Waiter {
     ~Waiter() { --request.waiters; }
     Request& request;

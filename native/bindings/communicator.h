@@ -33,6 +33,9 @@ inline bool has_routing_error(const Request& request) {
 struct Operation {
   Operation() {}  // Leaves the large arrays within uninitialised.
 
+  static void* operator new(std::size_t);
+  static void operator delete(void*);
+
   // What the caller gets once the request is done.
   nb::object outcome();
 
@@ -70,6 +73,7 @@ class Work {
   friend class Communicator;
 
   Request& first() const { return operations_[0]->request; }
+  bool has_ended() const;
   bool succeeded() const;
   void require_delivery();
 
@@ -191,6 +195,7 @@ class Communicator {
 
  private:
   void await_or_abort(nb::handle self, Request&);
+  void keep_pending(nb::handle work);
   void forget_finished();
   bool is_finished() const { return depth_ != fork_depth || failure_known; }
   std::vector<const nb::object*> owed(bool at_exit) const;
@@ -206,6 +211,7 @@ class Communicator {
   // Work that may be running. It keeps its arrays alive, whatever becomes of the user's handle.
   std::list<nb::object> pending_;
   std::size_t sweep_at_ = 16;
+  bool has_started_background_ = false;
   bool has_raised_ = false;  // The failure, if only to Plait's own code.
   bool lingers_ = false;     // It is closed to the program, and its last sends go on.
   std::optional<std::uint64_t> pardoned_calls_;

@@ -10,7 +10,8 @@ Work::Work(nb::handle communicator, std::vector<std::unique_ptr<Operation>> oper
 
 bool Work::done() {
   Communicator& communicator = Communicator::of(communicator_);
-  communicator.engine();  // It raises in a forked child.
+  Engine& engine = communicator.engine();  // It raises in a forked child.
+  if (!has_ended()) engine.poll();
   bool ended = true;
   for (const auto& operation : operations_) {
     Request& request = operation->request;
@@ -65,6 +66,10 @@ int Work::traverse(PyObject* self, visitproc visit, void* arg) {
   return stopped;
 }
 
+bool Work::has_ended() const {
+  return std::ranges::all_of(operations_, [](const auto& each) { return each->request.ended(); });
+}
+
 bool Work::succeeded() const {
   return std::ranges::all_of(operations_, [](const auto& each) {
     return is_done(each->request) && !has_routing_error(each->request);
@@ -92,8 +97,7 @@ nb::object Work::wait(nb::handle timeout) {
       if (is_left_behind()) throw;  // The work stays, for the end of the process to finish.
       given_up_ = true;
       // A signal handler may have outlasted the send of a `sendrecv`, but not its receive.
-      const auto ended = [](const auto& each) { return each->request.ended(); };
-      if (std::ranges::all_of(operations_, ended)) communicator.forget(*this);
+      if (has_ended()) communicator.forget(*this);
       throw;
     }
     given_up_ = true;

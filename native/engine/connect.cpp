@@ -64,6 +64,27 @@ void mark_bursts(std::vector<Step>& lane) {
   }
 }
 
+bool pipelines(const Plan& plan) {
+  if (plan.loans || plan.closing_barrier || plan.opening || plan.lanes.size() > kFewLanes) {
+    return false;
+  }
+  std::unordered_set<const Endpoint*> used;
+  const auto is_first_use = [&](const Operand& operand) {
+    const Endpoint* end = operand.sender;
+    if (!end) end = operand.receiver;
+    return !end || used.insert(end).second;
+  };
+  for (const std::vector<Step>& lane : plan.lanes) {
+    for (std::size_t index = 0; index < lane.size(); index += lane[index].chunks) {
+      if (!std::ranges::all_of(lane[index].sources, is_first_use) ||
+          !std::ranges::all_of(lane[index].targets, is_first_use)) {
+        return false;
+      }
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 void connect(Plan& plan, Connections& connections) {
@@ -81,6 +102,7 @@ void connect(Plan& plan, Connections& connections) {
     mark_bursts(lane);
   }
   plan.tracks_ready_lanes = plan.lanes.size() > kFewLanes || sockets.size() > kFewSockets;
+  plan.pipelines = pipelines(plan);
   if (plan.closing_barrier) connect(*plan.closing_barrier, connections);
   if (plan.opening) connect(*plan.opening, connections);
 }

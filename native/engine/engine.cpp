@@ -30,6 +30,7 @@ Engine::Engine(std::shared_ptr<Pool> pool, std::unique_ptr<Connections> connecti
                const Settings& settings, std::unique_ptr<Trace> trace)
     : ProgressThread::Client(connections->doorbell),
       spin_policy_(settings.oversubscribed ? kOversubscribed : kWithOwnCore),
+      issue_spin_(connections->is_on_one_host() ? spin_policy_.spin : Duration::zero()),
       rank_(connections->rank),
       shown_issued_(connections->status.issued),
       pool_(std::move(pool)),
@@ -133,21 +134,23 @@ void Engine::start_background() {
 void Engine::submit_to_background(Request& request) {
   std::unique_lock lock(mutex_);
   if (!issue(request)) return;
+  handover_.note_return();
   request.in_background = true;
-  ++in_background_;
-  enqueue(request);
-  if (driving_) return;
-  // The first messages leave now, and a call that need not wait is over before any thread wakes.
-  const bool is_alone = in_background_ == 1 && request.kind == Request::Kind::collective;
+  const bool is_alone = in_background_.fetch_add(1, std::memory_order_relaxed) == 0;
+  const bool is_collective = request.kind == Request::Kind::collective;
+  // Behind another collective it stays in the queue, where it can join a Pipeline.
+  if (driving_ || (is_collective && (progress_->has_collective() || !incoming_.empty()))) {
+    enqueue(request);
+    if (!driving_) hand_to_progress_thread();
+    return;
+  }
+  const bool has_incoming = !incoming_.empty();
   driving_ = true;
   lock.unlock();
-  take_requests();
-  progress_->pass();
-  // A short collective of ranks in step ends sooner than a thread could take it over and back.
-  if (is_alone && !request.ended()) {
-    const Time until = Clock::now() + spin_policy_.spin;
-    while (!request.ended() && Clock::now() < until) progress_->pass();
-  }
+  if (has_incoming) take_requests();
+  // The first messages leave now, and a short collective of ranks in step is over at once.
+  const bool spins = is_alone && is_collective && request.is_brief();
+  work_briefly(request, spins ? issue_spin_ : Duration::zero());
   lock.lock();
   step_down();
 }
@@ -161,18 +164,32 @@ bool Engine::run_briefly(Request& request) {
   }
   driving_ = true;
   lock.unlock();
-
-  goal_ = &request;
-  ProgressEngine& progress = *progress_;
-  progress.start(request);
-  const unsigned passes = spin_policy_.spin == Duration::zero() ? 1 : kPassesPerLook;
-  do {
-    for (unsigned pass = 0; pass < passes && !request.ended(); ++pass) progress.pass();
-  } while (!request.ended() && progress.spinning(spin_policy_, Clock::now()));
-
+  work_briefly(request, spin_policy_.spin);
   lock.lock();
   step_down();
   return request.ended();
+}
+
+inline void Engine::work_briefly(Request& request, Duration spin) {
+  goal_ = &request;
+  ProgressEngine& progress = *progress_;
+  progress.start(request);
+  const unsigned passes = spin == Duration::zero() ? 1 : kPassesPerLook;
+  do {
+    for (unsigned pass = 0; pass < passes && !request.ended(); ++pass) progress.pass();
+  } while (!request.ended() && passes > 1 && progress.spinning({spin, {}}, Clock::now()));
+}
+
+void Engine::poll() {
+  std::unique_lock lock(mutex_);
+  if (driving_ || failure_) return;
+  handover_.note_return();
+  driving_ = true;
+  lock.unlock();
+  if (has_incoming_.load(std::memory_order_relaxed)) take_requests();
+  progress_->pass();
+  lock.lock();
+  if (stop_driving() && in_background_ && !failure_) pool_->progress_thread.add(*this, true);
 }
 
 bool Engine::wait(Request& request, Time until) {
@@ -186,6 +203,7 @@ void Engine::wait_for_end(std::uint64_t before, Time until) {
 template <typename Done>
 bool Engine::wait_until(const Request* goal, Time until, Done done) {
   std::unique_lock lock(mutex_);
+  handover_.note_return();
   if (driving_ && !done()) {
     followers_.fetch_add(1, std::memory_order_relaxed);
     progress_->connections().doorbell.ring();  // The progress thread gives way.
@@ -263,12 +281,17 @@ ProgressThread::Turn Engine::take_turn(bool is_alone, std::vector<pollfd>& fds) 
   }
 
   lock.lock();
-  step_down(true);
+  stop_driving();
   if (failure_ || is_needless()) return {done};
   return turn;
 }
 
-inline void Engine::step_down(bool is_progress_thread) {
+inline void Engine::step_down() {
+  if (stop_driving()) hand_to_progress_thread();
+}
+
+// Returns false if a follower is there to take over.
+inline bool Engine::stop_driving() {
   if (progress_->failure()) [[unlikely]] {
     settle();
   } else if (progress_->footprint() != footprint_) [[unlikely]] {
@@ -276,15 +299,14 @@ inline void Engine::step_down(bool is_progress_thread) {
   }
   goal_ = nullptr;
   driving_ = false;
-  if (followers_.load(std::memory_order_relaxed)) {
-    followers_wake_.notify_all();
-  } else if (!is_progress_thread) {
-    hand_to_progress_thread();
-  }
+  if (!followers_.load(std::memory_order_relaxed)) return true;
+  followers_wake_.notify_all();
+  return false;
 }
 
 inline void Engine::hand_to_progress_thread() {
-  if (in_background_ && !failure_) pool_->progress_thread.add(*this);
+  if (!in_background_ || failure_) return;
+  if (pool_->progress_thread.add(*this, handover_.is_deferred())) handover_.note_deferral();
 }
 
 bool Engine::try_trim() {

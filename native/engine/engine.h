@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "engine/flight_recorder.h"
+#include "engine/handover.h"
 #include "engine/pool.h"
 #include "engine/progress_engine.h"
 #include "engine/trace.h"
@@ -32,6 +33,9 @@ class Engine final : ProgressEngine::Host, ProgressThread::Client, Trimmer::Clie
 
   // Must come before `submit_to_background`, which then cannot fail.
   void start_background();
+
+  // For a caller that polls: does what can be done at once, unless another thread is at work.
+  void poll();
 
   // Returns whether the request has ended. A signal may make it return early.
   bool wait(Request&, Time until);
@@ -58,6 +62,7 @@ class Engine final : ProgressEngine::Host, ProgressThread::Client, Trimmer::Clie
 
   // From now on calls fail as they are issued, while those that are pending go on.
   void refuse_calls();
+  bool refuses_calls() const { return refuses_calls_.load(std::memory_order_relaxed); }
 
   // Ends every request. Closing also lets go of mappings, and of the pool.
   void abort(Failure, Request::Kind = Request::Kind::stop);
@@ -98,17 +103,20 @@ class Engine final : ProgressEngine::Host, ProgressThread::Client, Trimmer::Clie
   bool issue(Request&);
   void enqueue(Request&);
   std::uint64_t pass_over(const Call&);
-  void step_down(bool is_progress_thread = false);
+  void step_down();
+  bool stop_driving();
   void hand_to_progress_thread();
   void settle();
 
   // These are for the driving thread only.
+  void work_briefly(Request&, Duration spin);
   void take_requests();
   void end(Request&, Request::State);
   template <typename Done>
   void drive(const SpinPolicy&, Time until, Done);
 
   const SpinPolicy spin_policy_;
+  const Duration issue_spin_;
   const int rank_;
   Flag& shown_issued_;  // For peers on this host. It ends with `progress_`.
   // Keeps `progress_` alive. It is not `mutex_`, under which the control thread's cannot be taken.
@@ -124,12 +132,14 @@ class Engine final : ProgressEngine::Host, ProgressThread::Client, Trimmer::Clie
   std::condition_variable followers_wake_;
   Duration timeout_;
   bool driving_ = false;
-  bool refuses_calls_ = false;  // Also after a failure, so that a call tests one flag.
+  // Also after a failure, so that a call tests one flag. Without the mutex it is only a hint.
+  std::atomic<bool> refuses_calls_ = false;
   // Written under the mutex, and read by the driving thread without it as a hint to take it.
   std::atomic<unsigned> followers_ = 0;
   std::atomic<bool> has_incoming_ = false;
   std::atomic<std::uint64_t> ends_ = 0;  // Only the driving thread writes it.
   Queue incoming_;
+  Handover handover_;
   std::optional<Failure> failure_, unmatched_;
   std::vector<int> stragglers_;
   FlightRecorder recorder_;

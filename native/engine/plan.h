@@ -70,6 +70,7 @@ struct Plan {
   std::unique_ptr<Plan> opening = {};
   std::uint32_t cell_bytes = 0;
   bool tracks_ready_lanes = false;         // See ReadyLanes.
+  bool pipelines = false;                  // See Pipeline.
   Precision precision = Precision::exact;  // Of its quantized operands.
   bool widens = false;  // Its "quantized" operands are partial sums, twice as long as plain ones.
 };

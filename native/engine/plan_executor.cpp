@@ -174,6 +174,38 @@ bool PlanExecutor::advance() {
   return moved;
 }
 
+// Both calls have one slice.
+bool PlanExecutor::advance_behind(const PlanExecutor& ahead) {
+  is_follower_ = true;
+  bool moved = false;
+  try {
+    for (std::size_t index = 0; unfinished_ && index < plan_->lanes.size(); ++index) {
+      const std::vector<Step>& lane = plan_->lanes[index];
+      const Cursor limit = ahead.cursors_[index];
+      Cursor& at = cursors_[index];
+      while (!at.slice && (limit.slice || at.step < limit.step) && attempt(lane[at.step], 0)) {
+        moved = true;
+        if ((at.step += lane[at.step].chunks) < lane.size()) continue;
+        at = {1, 0};
+        --unfinished_;
+      }
+    }
+  } catch (const Disagreement&) {
+    // The earlier calls may be in order. This one finds it again when its turn comes.
+  }
+  return moved;
+}
+
+void PlanExecutor::take_over(PlanExecutor& follower) {
+  request_ = follower.request_;
+  begin(*follower.plan_, request_->blocks);
+  same_view_ = follower.same_view_;
+  non_temporal_ = follower.non_temporal_;
+  unfinished_ = follower.unfinished_;
+  std::swap(cursors_, follower.cursors_);
+  std::swap(scratch_, follower.scratch_);
+}
+
 void PlanExecutor::find_blockers(std::vector<Endpoint*>& blockers) {
   for (std::size_t lane = 0; lane < plan_->lanes.size(); ++lane) {
     const auto [slice, index] = cursors_[lane];

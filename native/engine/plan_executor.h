@@ -28,6 +28,12 @@ class PlanExecutor {
   // step ran.
   bool advance();
 
+  // For Pipeline. The first takes the steps that `ahead` has taken, and lets their messages wait
+  // for a flush. The second goes on with a follower's call.
+  bool advance_behind(const PlanExecutor& ahead);
+  void take_over(PlanExecutor& follower);
+  const Request& request() const { return *request_; }
+
   // Whether the transports must be polled for it to learn of messages.
   bool needs_poll() const { return ready_lanes_.awaits_messages(); }
 
@@ -121,6 +127,7 @@ class PlanExecutor {
   std::uint64_t room_ = 0;         // For the longest slice.
   std::size_t unfinished_ = 0;     // Lanes.
   bool same_view_ = false;
+  bool is_follower_ = false;
   bool non_temporal_ = false;  // Copies to the output use non-temporal stores.
   std::vector<Cursor> cursors_;
   ReadyLanes ready_lanes_;

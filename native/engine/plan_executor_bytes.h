@@ -266,7 +266,7 @@ inline void PlanExecutor::post(const Step& step, const Operand& target, const Sp
       return target.sender->post_stable(plan_->protocol, header_of(target, span), place);
     }
   }
-  target.sender->post(plan_->protocol, header_of(target, span), data, target.more);
+  target.sender->post(plan_->protocol, header_of(target, span), data, target.more || is_follower_);
 }
 
 }  // namespace plait

@@ -52,7 +52,8 @@ bool PlanExecutor::move_joined(std::span<const Step> steps, std::uint64_t slice)
   // The packer comes last, since its memory is gone once it has posted.
   for (auto target = first.targets.rbegin(); target != first.targets.rend(); ++target) {
     if (!target->sender) continue;
-    target->sender->post(plan_->protocol, header_of(*target, whole), payload, target->more);
+    target->sender->post(plan_->protocol, header_of(*target, whole), payload,
+                         target->more || is_follower_);
   }
   for (const Operand& source : first.sources) {
     if (source.receiver) source.receiver->release();

@@ -24,6 +24,7 @@ ProgressEngine::ProgressEngine(Host& host, std::unique_ptr<Connections> connecti
       control_(*connections_, sockets, host, settings.control),
       watchdog_(control_, host, *connections_),
       executor_(settings),
+      pipeline_(settings),
       p2p_(*connections_, settings, [&host](Request& request) { host.finish(request); }),
       unfinished_from_(settings.first_sequence) {}
 
@@ -72,7 +73,7 @@ void ProgressEngine::start_next() {
   if (running_->sequence >= control_.failed_from()) [[unlikely]] {
     return adopt_peer_failure();
   }
-  executor_.start(*running_);
+  if (!pipeline_.promote(executor_)) executor_.start(*running_);
 }
 
 void ProgressEngine::adopt_peer_failure() {
@@ -116,14 +117,29 @@ inline bool ProgressEngine::advance_collective() {
   if (executor_.needs_poll()) [[unlikely]] {
     connections_->poll();
   }
-  const bool moved = executor_.advance();
+  bool moved = executor_.advance();
   running_->moves += moved;
+  if (!waiting_.empty()) [[unlikely]] {
+    moved |= advance_followers();
+  }
   // Once the call returns, nobody may be left to pass on what its senders still hold.
   const auto is_p2p = [](const Sender* sender) { return sender->channel == kP2pChannel; };
   if (!executor_.finished() || !std::ranges::all_of(connections_->backlog, is_p2p)) return moved;
-  unfinished_from_ = running_->sequence + 1;
-  host_.finish(*std::exchange(running_, nullptr));
-  start_next();
+  // Followers may have finished too.
+  for (bool has_finished = true; has_finished;) {
+    const bool has_follower = !pipeline_.empty();
+    unfinished_from_ = running_->sequence + 1;
+    host_.finish(*std::exchange(running_, nullptr));
+    start_next();
+    has_finished = has_follower && !failure_ && executor_.finished();
+  }
+  return true;
+}
+
+// Their messages to one peer leave together.
+[[gnu::noinline]] bool ProgressEngine::advance_followers() {
+  if (!pipeline_.advance(executor_, waiting_.front())) return false;
+  connections_->flush();
   return true;
 }
 

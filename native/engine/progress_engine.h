@@ -7,6 +7,7 @@
 
 #include "engine/kernel_status.h"
 #include "engine/p2p_engine.h"
+#include "engine/pipeline.h"
 #include "engine/plan_executor.h"
 #include "engine/watchdog.h"
 
@@ -58,14 +59,17 @@ class ProgressEngine {
   std::vector<Request*> abandon();
 
   bool idle() const { return !running_ && !stuck_ && !audit_ && p2p_.requests().empty(); }
+  bool has_collective() const { return running_; }
   const std::optional<Failure>& failure() const { return failure_; }
   const std::optional<Failure>& unmatched() const { return unmatched_; }
   Connections& connections() const { return *connections_; }
   Control& control() { return control_; }  // For any thread.
 
   // Only while it is idle: see Footprint.
-  std::size_t footprint() const { return connections_->footprint.bytes + executor_.footprint(); }
-  void trim() { connections_->trim(), executor_.trim(); }
+  std::size_t footprint() const {
+    return connections_->footprint.bytes + executor_.footprint() + pipeline_.footprint();
+  }
+  void trim() { connections_->trim(), executor_.trim(), pipeline_.trim(); }
 
   // The ranks that the running collective is waiting for.
   std::vector<int> stragglers();
@@ -76,6 +80,7 @@ class ProgressEngine {
   void probe(Request&);
   void start_next();
   bool advance_collective();
+  bool advance_followers();
   bool follow_kernel();
   Request* awaited() const;
   void survey();
@@ -102,8 +107,9 @@ class ProgressEngine {
   Control control_;
   Watchdog watchdog_;
   PlanExecutor executor_;
+  Pipeline pipeline_;
   P2pEngine p2p_;
-  Queue waiting_;  // Collectives, which run one at a time in the order of issue.
+  Queue waiting_;  // Collectives, which end one at a time in the order of issue.
   Request* running_ = nullptr;
   Request* stuck_ = nullptr;  // A GPU's collective, which runs beside those.
   Request* audit_ = nullptr;

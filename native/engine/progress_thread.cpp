@@ -6,6 +6,14 @@
 
 namespace plait {
 
+namespace {
+
+// While clients keep being added, the thread wakes so often by itself, so that nobody need wake it.
+// That takes about a hundredth of a core.
+constexpr Duration kTick = 1ms, kTicksFor = 4 * kTick;
+
+}  // namespace
+
 ProgressThread::~ProgressThread() {
   if (!thread_.joinable()) return;
   {
@@ -22,13 +30,25 @@ void ProgressThread::start() {
   if (!thread_.joinable()) thread_ = start_thread("plait-progress", [this] { run(); });
 }
 
-void ProgressThread::add(Client& client) {
+bool ProgressThread::add(Client& client, bool may_defer) {
   std::unique_lock lock(mutex_);
-  if (std::exchange(client.is_due_, true)) return;
+  client.is_due_ = has_had_add_ = true;
   if (!client.place_) client.place_ = clients_.insert(clients_.end(), &client);
-  const bool is_asleep = std::exchange(is_asleep_, false);
+  if (may_defer && is_ticking_ && !is_awake_) return true;
+  if (std::exchange(is_awake_, true)) return false;
+  const bool is_asleep = is_asleep_;
   lock.unlock();
   is_asleep ? sleepers_.stir() : wake_.notify_one();
+  return false;
+}
+
+// Comes just before a sleep.
+Time ProgressThread::next_tick() {
+  const Time now = Clock::now();
+  if (std::exchange(has_had_add_, false)) ticks_until_ = now + kTicksFor;
+  is_awake_ = false;
+  is_ticking_ = now < ticks_until_;
+  return is_ticking_ ? now + kTick : now + 24h;
 }
 
 void ProgressThread::remove(Client& client) {
@@ -40,7 +60,9 @@ void ProgressThread::remove(Client& client) {
 void ProgressThread::run() {
   std::unique_lock lock(mutex_);
   while (true) {
-    wake_.wait(lock, [&] { return stopping_ || !clients_.empty(); });
+    if (clients_.empty())
+      wake_.wait_until(lock, next_tick(), [&] { return stopping_ || is_awake_; });
+    is_awake_ = true;
     if (stopping_) return;
     const bool yields = give_turns(lock);
     if (yields) {
@@ -94,6 +116,7 @@ void ProgressThread::await_news(std::unique_lock<std::mutex>& lock) {
   const std::span<pollfd> fds = polled_.merge();
   const bool sleeps = is_asleep_ = alarm > Clock::now();
   if (!sleeps && fds.empty()) return;
+  if (sleeps) alarm = std::min(alarm, next_tick());
   lock.unlock();
   if (sleeps) {
     sleepers_.sleep(fds, alarm, [&] {
@@ -105,6 +128,7 @@ void ProgressThread::await_news(std::unique_lock<std::mutex>& lock) {
   }
   lock.lock();
   is_asleep_ = false;
+  is_awake_ = true;
   // One client is enough for a socket: it reads or writes for all, and rings those that it serves.
   for (Client* client : clients_) {
     for (const pollfd& fd : client->fds_) client->is_due_ |= polled_.take(fd) != 0;

@@ -55,14 +55,16 @@ class ProgressThread {
   // Must come before the first `add`.
   void start();
 
-  // The client gets a turn soon. This may be called under an engine's mutex.
-  void add(Client&);
+  // The client gets a turn soon: at once, or if that may be deferred, within a millisecond. Returns
+  // whether it was. This may be called under an engine's mutex.
+  bool add(Client&, bool may_defer);
 
   // Waits for its turn to end, if it has one.
   void remove(Client&);
 
  private:
   void run();
+  Time next_tick();
   bool give_turns(std::unique_lock<std::mutex>&);
   void await_news(std::unique_lock<std::mutex>&);
 
@@ -72,6 +74,10 @@ class ProgressThread {
   std::list<Client*> clients_;
   const Client* serving_ = nullptr;
   bool is_asleep_ = false, stopping_ = false;
+  bool is_awake_ = true;      // Or has been woken.
+  bool is_ticking_ = false;   // Its present sleep, or else its latest, ends by a tick.
+  bool has_had_add_ = false;  // Since that sleep began.
+  Time ticks_until_;
   PollSet polled_;
   std::thread thread_;
 };

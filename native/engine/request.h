@@ -57,6 +57,9 @@ struct Request {
   // Acquire, to see the results. The engine never touches a request after it has ended it.
   bool ended() const { return state.load(std::memory_order_acquire) != State::pending; }
 
+  // Such a call is likely to end within a spin.
+  bool is_brief() const { return std::max(input.bytes, output.bytes) <= 64 * 1024; }
+
   // What the input (side 0) or the output (side 1) is made of.
   std::span<const Array> arrays(unsigned side) const {
     if (!lists[side].empty()) return lists[side];

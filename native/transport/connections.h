@@ -42,6 +42,7 @@ class Connections {
   std::vector<SentCount> sent_to(int peer);
 
   int size() const { return members.size(); }
+  bool is_on_one_host() const { return local_ranks_.size() == members.size(); }
   bool shares_memory(int peer) const { return segment_of(peer); }
 
   // The number of the latest collective of a peer on this host, whatever has become of it.

@@ -56,7 +56,7 @@ def nothing_comes(comm):
     if comm.rank:
         return time.sleep(1.5)
     works = [comm.recv(np.empty(1), 1, tag, async_op=True) for tag in range(2)]
-    with pytest.raises(plait.StallError, match="receive with tag 0 waited 0.3 s for rank 1"):
+    with pytest.raises(plait.StallError, match=r"receive with tag 0 waited 0\.3 s for rank 1"):
         works[plait.wait_any(works)].wait()
 
 

@@ -126,10 +126,14 @@ def resized(comm, received):
         for root in (0, 1):  # Rank 0's tensor is read, and then written.
             x = torch.full([1], comm.rank + 1, dtype=torch.uint8)
             if comm.rank:
+                received.wait()
+                comm.barrier()
                 comm.broadcast(x, root)
                 received.wait()
                 continue
+            comm.barrier(async_op=True)  # So that the call outlasts its statement.
             work = comm.broadcast(x, root, async_op=True)
+            received.wait()
             received.wait()
             wait_until(lambda x=x, root=root: x.item() == root + 1, 20)
             resize(x)
@@ -150,6 +154,7 @@ def new_storage(comm):
         x, out, counts = torch.ones(2, 2), torch.zeros(2, 2, 2), torch.zeros(2, dtype=torch.int64)
         if comm.rank:
             comm.recv(NOTHING, 0)
+        comm.barrier(async_op=True)  # Or a root's call would be over at once.
         work = start(x, out, counts)
         if comm.rank == 0:
             change(x, out, counts)

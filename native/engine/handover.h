@@ -1,0 +1,41 @@
+// Decides whether to wake the progress thread for the calls that a caller leaves unfinished.
+//
+// A wake-up costs both threads tens of microseconds, and is wasted if the caller comes straight
+// back to wait. Without one, the thread finds the calls at its next tick, which is late if the
+// caller has gone to compute. So this tries without, and backs off whenever the caller stays away.
+#pragma once
+
+#include <algorithm>
+#include <utility>
+
+#include "system/clock.h"
+
+namespace plait {
+
+class Handover {
+ public:
+  // Whether this one is to go without a wake-up.
+  bool is_deferred() { return wakeups_left_ == 0 || (--wakeups_left_, false); }
+
+  void note_deferral() { deferred_at_ = Clock::now(); }
+
+  // The caller is back, to issue a call or to wait.
+  void note_return() {
+    if (deferred_at_ == Time{}) return;
+    if (Clock::now() - std::exchange(deferred_at_, {}) < kPrompt) {
+      backoff_ = backoff_ * 7 / 8;
+    } else {
+      wakeups_left_ = backoff_;  // None at first, since any thread may be held up once.
+      backoff_ = std::min(2 * backoff_ + 2, kLongestBackoff);
+    }
+  }
+
+ private:
+  static constexpr Duration kPrompt = 50us;
+  static constexpr unsigned kLongestBackoff = 256;
+
+  Time deferred_at_;
+  unsigned backoff_ = 0, wakeups_left_ = 0;
+};
+
+}  // namespace plait
