@@ -11,7 +11,6 @@ namespace plait {
 
 enum class Protocol : std::uint8_t {
   ll = 0,
-  ll128 = 1,
   simple = 2,
 };
 
@@ -107,7 +106,7 @@ inline constexpr const char* kPrecisionNames[] = {
 };
 
 inline constexpr std::size_t kChannelLimit = 64;
-inline constexpr std::size_t kCellMessageBytes = 4096;
+inline constexpr std::size_t kLlMessageBytes = 4096;
 inline constexpr std::size_t kWhereBits = 3;
 inline constexpr std::size_t kScaleBlock = 32;
 inline constexpr std::size_t kChunkMultiple = 64;

@@ -30,7 +30,7 @@ NAMED = {
 
 SIZES = {
     "kChannelLimit": plan.CHANNEL_LIMIT,
-    "kCellMessageBytes": plan.CELL_MESSAGE_BYTES,
+    "kLlMessageBytes": plan.LL_MESSAGE_BYTES,
     "kWhereBits": plan.WHERE_BITS,
     "kScaleBlock": plan.SCALE_BLOCK,
     "kChunkMultiple": plan.chunk_multiple(plan.Precision.exact),

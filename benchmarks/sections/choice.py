@@ -53,7 +53,7 @@ class Layout:
     @property
     def protocols(self) -> list[str]:
         """They differ in shared memory only."""
-        return ["simple"] if len(set(self.hosts)) == len(self.hosts) else ["simple", "ll", "ll128"]
+        return ["simple"] if len(set(self.hosts)) == len(self.hosts) else ["simple", "ll"]
 
 
 LAYOUTS = [

@@ -12,6 +12,7 @@ constexpr std::uint64_t kEagerBytes = 64 * 1024;  // Unless a buffer is shorter.
 constexpr std::uint64_t kCredit = 256 * 1024;     // For each peer.
 constexpr std::uint64_t kMessageOverhead = 128;   // Charged to the credit, beside the payload.
 
+constexpr std::uint64_t kLlBytes = 256;        // Up to here, a payload lies beside its header.
 constexpr unsigned kProbedMessages = 1 << 16;  // From each peer, in one immediate probe.
 
 // A staged message is cut into about so many slices, so that both ranks copy at the same time.
@@ -417,7 +418,7 @@ void P2pEngine::post(Peer& peer, Header header, Request& send, std::uint32_t len
   } else if (kind_of(header) == Kind::data) {
     peer.out->post_sliced(header, payload, staged_slice_bytes(send));
   } else {
-    peer.out->post(Protocol::simple, header, payload);
+    peer.out->post(length <= kLlBytes ? Protocol::ll : Protocol::simple, header, payload);
   }
   ++send.moves;
   if ((send.transferred += length) < input.bytes) return;

@@ -22,9 +22,7 @@ inline constexpr unsigned kP2pChannel = kChannelLimit;
 
 // Where the payload of a message is. The sender alone decides.
 enum class Form : std::uint8_t {
-  in_header,
-  ll,
-  ll128,
+  in_slot,
   staged,
   shared,  // In the sender's heap.
   cma,     // In the sender's private memory, to be read by CMA.

@@ -172,7 +172,7 @@ class Settings:
         None,
         _one_of(Protocol.__members__),
         "ll, ll128 or simple",
-        "Forces the protocol of collectives in shared memory. On a GPU, `ll128` means `ll`.",
+        "Forces the protocol of collectives in shared memory. `ll128` means `ll`.",
         agreed=True,
     )
     transport: str | None = _setting(

@@ -43,21 +43,7 @@ struct alignas(128) Slot {
   alignas(128) std::byte longer_payload[256];
 };
 
-template <std::size_t Size>
-struct alignas(Size) Cell {
-  static constexpr std::size_t kPayload = Size - sizeof(Flag);
-  static constexpr std::size_t kPerMessage = (kCellMessageBytes + kPayload - 1) / kPayload;
-
-  static constexpr std::size_t bytes_for(std::size_t length) {
-    return (length + kPayload - 1) / kPayload * Size;
-  }
-
-  std::byte payload[kPayload];
-  Flag flag;
-};
-
-// The staging buffers follow, and then a spare one for a declined loan. Each protocol has memory of
-// its own, so that no payload is ever taken for a flag.
+// The staging buffers follow, and then a spare one for a declined loan.
 struct Fifo {
   alignas(128) Flag consumed;  // The receiver has finished with these messages.
   // Under that flag, for the last message in each buffer: the one that its sender has instead.
@@ -66,10 +52,20 @@ struct Fifo {
   alignas(128) Flag declined;
   alignas(128) Flag restaged;  // The sender has copied this loan to the spare buffer.
   Slot slots[kSlots];
-  alignas(4096) Cell<64> ll[kSlots][Cell<64>::kPerMessage];
-  alignas(4096) Cell<128> ll128[kSlots][Cell<128>::kPerMessage];
+  // For each slot, the payload of `ll` that is too long for it. Short ones share pages.
+  alignas(4096) std::byte long_payloads[kSlots][1024];
+  std::byte longest_payloads[kSlots][kLlMessageBytes];
+
+  // Where the payload of a message of `ll` lies. The slot's flag covers it.
+  std::byte* payload_of(std::uint64_t message, std::size_t length) {
+    Slot& slot = slots[message % kSlots];
+    if (length <= sizeof slot.payload) return slot.payload;
+    if (length <= sizeof slot.longer_payload) return slot.longer_payload;
+    return length <= sizeof long_payloads[0] ? long_payloads[message % kSlots]
+                                             : longest_payloads[message % kSlots];
+  }
 };
-static_assert(offsetof(Fifo, ll) == 4096);
+static_assert(offsetof(Fifo, long_payloads) == 4096);
 
 // Where in 4 KiB the arrays of one loop should start: 0, 2048, 1024, 3072 and so on. AMD's L1 cache
 // tags a line by a hash of its address, and two at the same offset with equal hashes keep evicting

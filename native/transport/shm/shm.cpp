@@ -59,23 +59,19 @@ class ShmSender final : public Sender {
   }
 
   std::byte* reserve(Protocol protocol, std::size_t bytes) override {
-    return protocol == Protocol::simple ? buffer() : footprint_.grow(local_, bytes);
+    return protocol == Protocol::simple ? buffer() : fifo_.payload_of(next_, bytes);
   }
 
   void post(Protocol protocol, const Header& header, const std::byte* payload, bool) override {
     const std::size_t length = header.length;
     if (length <= sizeof(Slot::payload)) {
-      copy_short(slot().payload, payload, length);
-      publish(header, Form::in_header);
-    } else if (is_short(protocol, length)) {
-      std::memcpy(slot().longer_payload, payload, length);
-      publish(header, Form::in_header);
+      if (payload != slot().payload) copy_short(slot().payload, payload, length);
+      publish(header, Form::in_slot);
     } else if (protocol == Protocol::ll) {
-      pack(fifo_.ll[next_ % kSlots], payload, length);
-      publish(header, Form::ll);
-    } else if (protocol == Protocol::ll128) {
-      pack(fifo_.ll128[next_ % kSlots], payload, length);
-      publish(header, Form::ll128);
+      if (length > sizeof(Slot::longer_payload)) note_length(length, longest_in_slot_, kSlots);
+      std::byte* place = fifo_.payload_of(next_, length);
+      if (place != payload) copy_bytes(place, payload, length);
+      publish(header, Form::in_slot);
     } else {
       stage(header, payload, false);
     }
@@ -144,13 +140,12 @@ class ShmSender final : public Sender {
   }
 
   void trim() override {
-    local_ = {};
-    if (!longest_staged_ && !longest_packed_) return;
+    if (!longest_staged_ && !longest_in_slot_) return;
     staging_.trim();
     if (free_slots() == kSlots) {
-      discard_shared(reinterpret_cast<std::byte*>(fifo_.ll), sizeof(Fifo) - offsetof(Fifo, ll));
+      discard_shared(fifo_.long_payloads[0], sizeof(Fifo) - offsetof(Fifo, long_payloads));
     }
-    longest_staged_ = longest_packed_ = 0;
+    longest_staged_ = longest_in_slot_ = 0;
   }
 
  private:
@@ -158,10 +153,6 @@ class ShmSender final : public Sender {
     const std::byte* source;
     std::byte* reply;
   };
-
-  static bool is_short(Protocol protocol, std::size_t length) {
-    return protocol != Protocol::simple && length <= sizeof(Slot::longer_payload);
-  }
 
   // Messages of this length will in time touch so many places of that length.
   void note_length(std::size_t length, std::size_t& longest, unsigned places) {
@@ -196,27 +187,7 @@ class ShmSender final : public Sender {
     if (length > kClaimUpTo || !ready(protocol)) return;
     claim(&slot(), 1);
     if (length <= sizeof(Slot::payload)) return;
-    if (is_short(protocol, length)) {
-      claim(slot().longer_payload, length);
-    } else if (protocol == Protocol::ll) {
-      claim(fifo_.ll[next_ % kSlots], Cell<64>::bytes_for(length));
-    } else if (protocol == Protocol::ll128) {
-      claim(fifo_.ll128[next_ % kSlots], Cell<128>::bytes_for(length));
-    } else {
-      claim(buffer(), length);
-    }
-  }
-
-  template <typename Cell>
-  void pack(Cell* cell, const std::byte* payload, std::size_t length) {
-    note_length(length, longest_packed_, kSlots);
-    const std::uint64_t message = next_;
-    for (; length > Cell::kPayload; length -= Cell::kPayload, payload += Cell::kPayload, ++cell) {
-      std::memcpy(cell->payload, payload, Cell::kPayload);
-      cell->flag.store(message, std::memory_order_release);
-    }
-    copy_short(cell->payload, payload, length);
-    cell->flag.store(message, std::memory_order_release);
+    claim(protocol == Protocol::ll ? fifo_.payload_of(next_, length) : buffer(), length);
   }
 
   void stage(const Header& header, const std::byte* payload, bool wants_reply,
@@ -255,9 +226,8 @@ class ShmSender final : public Sender {
   Fifo& fifo_;
   const LocalRank theirs_;
   Footprint& footprint_;
-  std::size_t longest_staged_ = 0, longest_packed_ = 0;  // Since the last trim.
-  std::uint64_t next_ = 1;                               // The number of the next message.
-  Buffer local_;
+  std::size_t longest_staged_ = 0, longest_in_slot_ = 0;  // Since the last trim.
+  std::uint64_t next_ = 1;                                // The number of the next message.
   Stager stager_;
   std::uint64_t restaged_ = 0;  // The latest loan that was.
   std::span<std::byte> awaited_reply_;
@@ -280,11 +250,6 @@ class ShmReceiver final : public Receiver {
     if (arrived_) return &slot.header;
     if (slot.flag.load(std::memory_order_acquire) != next_) return nullptr;
     const Header& header = slot.header;
-    if (header.form == Form::ll && !unpack(fifo_->ll[next_ % kSlots], header.length))
-      return nullptr;
-    if (header.form == Form::ll128 && !unpack(fifo_->ll128[next_ % kSlots], header.length)) {
-      return nullptr;
-    }
     if (header.form >= Form::shared && !borrow(slot)) return nullptr;
     arrived_ = true;
     return &header;
@@ -293,17 +258,15 @@ class ShmReceiver final : public Receiver {
   const std::byte* payload() override {
     const Slot& slot = this->slot();
     switch (slot.header.form) {
-      case Form::in_header:
-        return slot.header.length <= sizeof slot.payload ? slot.payload : slot.longer_payload;
+      case Form::in_slot:
+        return fifo_->payload_of(next_, slot.header.length);
       case Form::staged:
         return staging_.buffer(slot.header.buffer) + slot.staged.offset;
       case Form::shared:
         return source_;
-      case Form::cma:
+      default:
         if (source_) return source_;
         copy_to(footprint_.grow(local_, slot.header.length), slot.header.length);
-        [[fallthrough]];
-      default:
         return local_.data();
     }
   }
@@ -347,10 +310,7 @@ class ShmReceiver final : public Receiver {
     theirs_.wake();
   }
 
-  // A message that has arrived ahead of its call may have been unpacked already.
-  void trim() override {
-    if (!arrived_) local_ = {};
-  }
+  void trim() override { local_ = {}; }
 
  private:
   const Slot& slot() const { return fifo_->slots[next_ % kSlots]; }
@@ -398,17 +358,6 @@ class ShmReceiver final : public Receiver {
   bool lender_aborted() const {
     std::atomic_thread_fence(std::memory_order_acquire);
     return theirs_.has_aborted();
-  }
-
-  template <typename Cell>
-  bool unpack(const Cell* cell, std::size_t length) {
-    std::byte* target = footprint_.grow(local_, Cell::kPerMessage * Cell::kPayload);
-    const std::uint64_t message = next_;
-    for (std::size_t done = 0; done < length; done += Cell::kPayload, ++cell) {
-      if (cell->flag.load(std::memory_order_acquire) != message) return false;
-      std::memcpy(target + done, cell->payload, Cell::kPayload);
-    }
-    return true;
   }
 
   Staging& staging_;

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 # The engine's limits. After a change to these or to an enumeration, run generate_constants.py.
 CHANNEL_LIMIT = 64
-CELL_MESSAGE_BYTES = 4096  # The longest message of `ll` and `ll128`.
+LL_MESSAGE_BYTES = 4096  # The longest message of `ll`.
 
 
 class Protocol(IntEnum):
     ll = 0
-    ll128 = 1
+    ll128 = 0  # NCCL's name for a variant that needs NVLink. Plait has one protocol for both.
     simple = 2
 
 

@@ -1,6 +1,6 @@
 """How long the engine's staging buffers and slices are. All ranks must find the same."""
 
-from plait.compiler.plan import CELL_MESSAGE_BYTES, Protocol
+from plait.compiler.plan import LL_MESSAGE_BYTES, Protocol
 from plait.planner.quantization import Quantization
 from plait.topology import Topology
 
@@ -53,7 +53,7 @@ def usual_slice_bytes(
     quantization: Quantization | None = None,
 ) -> int:
     if protocol is not Protocol.simple:
-        return CELL_MESSAGE_BYTES
+        return LL_MESSAGE_BYTES
     longest = buffer_bytes(topology)
     if len(topology.members) > 1 and topology.network.kind == "tcp" and not zero_copy:
         longest = min(longest, int(_COPIED_BYTES / (quantization.wire if quantization else 1)))

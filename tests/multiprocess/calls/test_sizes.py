@@ -43,7 +43,7 @@ def few_elements(comm):
         assert call(nothing).shape == (0, 4)
 
 
-@pytest.mark.parametrize("protocol", ["ll", "ll128", "simple"])
+@pytest.mark.parametrize("protocol", ["ll", "simple"])
 def test_fewer_elements_than_ranks(protocol):
     job.run(5, few_elements, env={"PLAIT_PROTOCOL": protocol})
 
@@ -59,7 +59,7 @@ def back_to_back(rank):
         assert (comm.broadcast(x[: turn % 50] + rank, root) == 2 * turn + 1 + root).all()
 
 
-@pytest.mark.parametrize("protocol", ["", "ll", "ll128", "simple"])
+@pytest.mark.parametrize("protocol", ["", "ll", "simple"])
 def test_calls_back_to_back_past_32_bits(protocol):
     job.run(2, back_to_back, init=False, env={"PLAIT_PROTOCOL": protocol})
 

@@ -45,12 +45,12 @@ def test_later_jobs_use_the_first_ranks_table(shell, tmp_path):
     document = json.loads(path.read_text())
     times = document["entries"][0]["collectives"]["all_reduce"]["microseconds"]
     assert all(times["one_shot ll 1"])
-    times["double_tree ll128 2"] = [0.001] * 5  # What no model and no measurement would choose.
+    times["double_tree ll 2"] = [0.001] * 5  # What no model and no measurement would choose.
     path.write_text(json.dumps(document))
     on_first = job.run(
         2, first_choice, init=False, env=lambda r: {"PLAIT_TUNING": [str(path), "off"][r]}
     )
-    assert on_first == [("double_tree (ll128)", [])] * 2
+    assert on_first == [("double_tree (ll)", [])] * 2
     on_second = job.run(
         2, first_choice, init=False, env=lambda r: {"PLAIT_TUNING": ["off", str(path)][r]}
     )

@@ -23,7 +23,7 @@ _ONE_WAY_BYTE = 0.035
 # several peers also pays these, which were fitted to `plait tune` on 8 and 16 cores of an Intel
 # Xeon. Ranks that share cores do not, since _SWITCH was fitted without them.
 _PEER = 90.0  # For each peer of a step after the first, whose flags lie in lines of their own.
-_CELL_BYTE = 0.1  # To write or read cells, whose lines change cores with every message.
+_LL_BYTE = 0.13  # To write or read a payload of `ll`, whose lines change cores with every message.
 
 # Where data flows one way between two ranks, they trade no staging buffers. A rank that passes data
 # on pays this as it sends, and one that only receives pays as it reads. The root of a direct reduce
@@ -191,7 +191,7 @@ def slice_load(
                 met.add(operand.peer)
                 is_untraded = (operand.peer, rank) not in pairs if sends else rank not in senders
                 if protocol is not Protocol.simple:
-                    work += _CELL_BYTE * length
+                    work += _LL_BYTE * length
                 elif is_untraded and rank in receivers:
                     work += _UNTRADED_BYTE * length
             if link is far:
@@ -209,7 +209,7 @@ def slice_load(
     wire = crossing * far.wire * slowdown(flows)
     incast = sum(map(_incast, by_wave.values())) * far.wire
     # However little a rank has to do in a slice, it must get its core back for it.
-    # Cells let a sender run twice as far ahead, so where it can, that is needed half as often.
+    # `ll` lets a sender run twice as far ahead, so where it can, that is needed half as often.
     if graph.schedule.collective.has_root and protocol is not Protocol.simple:
         switch /= 2
     others = len(graph.schedule.lanes) - 1  # A symmetric schedule has one rank's.
