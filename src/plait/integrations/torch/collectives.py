@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from itertools import count, zip_longest
@@ -80,12 +81,13 @@ class Collectives(Base):
         if x.is_sparse:
             summed = (x, operator, self._sparse_numbers, self._sparse_watcher)
             return self._issue("sparse_all_reduce", sparse.all_reduce, summed, opts, [x])
-        # The way of a blocking sum, where every Python call would show.
-        if operator == "sum" and not (
-            opts.asyncOp or hook_callbacks or profiling() or allows_inflight_inputs()
-        ):
-            self._all_reduce(x)
-            return FINISHED
+        # The way of a plain sum, where every Python call would show.
+        if operator == "sum" and not (hook_callbacks or profiling() or allows_inflight_inputs()):
+            if not opts.asyncOp:
+                self._all_reduce(x)
+                return FINISHED
+            if base_of(x) is None and not seconds(opts.timeout):
+                return self._work(self._all_reduce(x, async_op=True), [x], next(self._numbers))
         arguments, scales = (x, operator), _scales(operator)
         return self._issue("all_reduce", operations.all_reduce, arguments, opts, [x], scales)
 
@@ -284,6 +286,9 @@ def _scales(operator: Operator) -> bool:
 
 def _distinct(tensors: Tensors) -> list[Tensor]:
     """Gloo reduces a tensor that is listed twice, as a tied weight may be, only once."""
+    with suppress(RuntimeError):  # A sparse tensor has no address.
+        if len({x.data_ptr() for x in tensors if type(x) in (Tensor, Parameter)}) == len(tensors):
+            return list(tensors)
 
     def place(position: int, x: Tensor) -> object:
         has_memory = type(x) in (Tensor, Parameter) and x.layout == strided and x.data_ptr()

@@ -9,6 +9,8 @@ last; what is refused here is counted in the same way.
 import operator
 import time
 from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import repeat
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -179,11 +181,14 @@ def coalesced(
         if len(lengths := {len(column) for column in columns}) > 1:
             raise ValueError(f"a coalesced {name} needs as many outputs as inputs")
     (count,) = lengths
-    handles = [
-        operation(comm, *row, *common, async_op, f"coalesced {name} {number} of {count}")
-        for number, row in enumerate(zip(*columns, strict=True), 1)
-    ]
+    same = map(repeat, (*common, async_op))
+    handles = list(map(operation, repeat(comm), *columns, *same, _aliases(name, count)))
     return Several(handles if async_op else [])
+
+
+@lru_cache(maxsize=32)
+def _aliases(name: str, count: int) -> list[str]:
+    return [f"coalesced {name} {number} of {count}" for number in range(1, count + 1)]
 
 
 def _fault_in(out: Tensor) -> None:

@@ -13,6 +13,7 @@ from plait.integrations.torch._compat import (
     allows_inflight_inputs,
     functional_operators,
     has_backend_class,
+    profiling,
     register_work,
 )
 from plait.integrations.torch.futures import Future, Watcher, future_on_stream, make_future
@@ -49,14 +50,16 @@ class Work(PrivateWorkMethods, dist.Work):
                 register_work(tensor, self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if observers.profiling():
+        limit = None if timeout is None else seconds(timeout)
+        if profiling():
             with observers.event("wait"):
-                self.handle.wait(seconds(timeout))
+                self.handle.wait(limit)
         else:
-            self.handle.wait(seconds(timeout))
-        registered, self._registered = self._registered, ()
-        for tensor in registered:  # Only this takes a work out of the registry.
-            functional_operators.wait_tensor(tensor)
+            self.handle.wait(limit)
+        if registered := self._registered:
+            self._registered = ()
+            for tensor in registered:  # Only this takes a work out of the registry.
+                functional_operators.wait_tensor(tensor)
         return True
 
     def is_completed(self) -> bool:
