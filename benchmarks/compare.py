@@ -20,6 +20,7 @@ from pathlib import Path
 from harness.command import add_common_options, hardware, machine, open_console, pattern, run
 from harness.interleave import CONTENDERS
 from harness.jobs import Job, JobError
+from harness.peers import WHEELS
 from harness.report import show_figures, show_table, show_targets
 from sections import (
     calls,
@@ -56,6 +57,7 @@ SECTIONS = {
     "fresh": variety.fresh,
     "bfloat16": variety.bfloat16,
     "deepspeed": variety.deepspeed,
+    "oneccl": variety.oneccl,
     "small": speed.small,
     "async": calls.asynchronous_calls,
     "objects": calls.scalars_and_objects,
@@ -111,6 +113,8 @@ def lacking(section: str, text: Path | None) -> str | None:
         return "DeepSpeed is not installed"
     if section == "deepspeed" and hardware().endswith("AVX2"):
         return "DeepSpeed's operator crashes without AVX-512"
+    if section == "oneccl" and section not in WHEELS:
+        return "oneCCL has wheels only for x86-64"
     if section.startswith("vllm") and not serving.PYTHON.exists():
         return "it needs `make vllm-venv`"
     return None

@@ -88,9 +88,9 @@ def with_bare_loop(name: str, ranks: int, program: list[str]) -> Job:
 
 
 def start(name: str, ranks: int, program: str = "all_reduce", *more: str) -> Job:
-    if name in MPI:
+    if name in (*MPI, "oneccl"):
         launcher = peers.launcher(name, ranks, oversubscribed=ranks > 2)
-        return Job(name, ranks, [program, "mpi", *more], [launcher])
+        return Job(name, ranks, [program, "mpi" if name in MPI else name, *more], [launcher])
     if name in BARE:
         return with_bare_loop(name, ranks, [program, name])
     return Job(name, ranks, [program, name, *more])

@@ -24,6 +24,7 @@ def most_calls(ranks: int) -> int:
 def connect(rank: int, name: str, *arguments: str) -> libraries.Library:
     return {
         "mpi": libraries.Mpi,
+        "oneccl": libraries.OneCcl,
         "gloo": lambda: libraries.TorchDistributed("gloo"),
         "plait": libraries.Plait,
         "plait-shared": libraries.PlaitShared,

@@ -1,6 +1,8 @@
 """Each library behind the few methods that the timing loop needs."""
 
+import ctypes
 import os
+import sys
 from collections.abc import Callable
 from itertools import repeat
 from pathlib import Path
@@ -52,10 +54,12 @@ class Library:
 
 
 class Mpi(Library):
+    thread_level = "single"  # mpi4py's default makes MPI take locks that it need not.
+
     def __init__(self) -> None:
         import mpi4py
 
-        mpi4py.rc.thread_level = "single"  # The default makes MPI take locks that it need not.
+        mpi4py.rc.thread_level = self.thread_level
         from mpi4py import MPI
 
         self.mpi = MPI
@@ -65,6 +69,26 @@ class Mpi(Library):
 
     def barrier(self) -> None:
         self.mpi.COMM_WORLD.Barrier()
+
+
+class OneCcl(Mpi):
+    """oneccl.cpp, which harness/peers.py builds in this environment. MPI serves for barriers."""
+
+    thread_level = "multiple"
+
+    def __init__(self) -> None:
+        super().__init__()
+        world, self.code = self.mpi.COMM_WORLD, ctypes.CDLL(f"{sys.prefix}/lib/oneccl_binding.so")
+        address = ctypes.create_string_buffer(self.code.oneccl_address_bytes())
+        if world.rank == 0:
+            self.code.oneccl_make_store(address)
+        self.code.oneccl_connect(world.rank, world.size, world.bcast(address.raw))
+
+    def bind(self, x: np.ndarray) -> tuple:
+        return self.code.oneccl_all_reduce, ctypes.c_void_p(x.ctypes.data), ctypes.c_size_t(x.size)
+
+    def close(self) -> None:
+        self.code.oneccl_close()
 
 
 class TorchDistributed(Library):

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from operator import truediv
 from statistics import geometric_mean
 
-from harness.interleave import Series, paired, start, take_turns
+from harness.interleave import Series, measure, paired, start, take_turns
 from harness.peers import MPI
 from harness.report import Figure, Result
 
@@ -84,4 +84,12 @@ def deepspeed(options: Namespace) -> Result:
     for of in types:
         pairs = [(at[f"deepspeed, {of}"], at[f"plait-tensor, {of}"]) for at in timings.values()]
         result.rows.append([f"DeepSpeed / Plait, {of}", *(paired(truediv, *p) for p in pairs)])
+    return result
+
+
+def oneccl(options: Namespace) -> Result:
+    timings = measure(["oneccl", "plait"], 2, options.sizes or SIZES, options.rounds or 11)
+    result = tabulate("Float32 all-reduce in place against oneCCL's, 2 ranks", timings)
+    ratios = (paired(truediv, at["oneccl"], at["plait"]) for at in timings.values())
+    result.rows.append(["oneCCL / Plait", *ratios])
     return result
