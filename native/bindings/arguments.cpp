@@ -10,8 +10,8 @@ namespace {
 
 constexpr const char* kNames[] = {"x",           "out",         "op",        "root",    "counts",
                                   "send_counts", "recv_counts", "dst",       "src",     "tag",
-                                  "async_op",    "algorithm",   "precision", "indices", "_label",
-                                  "_alias",      "_at_most"};
+                                  "async_op",    "algorithm",   "precision", "indices", "obj",
+                                  "objs",        "_label",      "_alias",    "_at_most"};
 static_assert(std::size(kNames) == static_cast<unsigned>(Parameter::kCount));
 
 // The position of `text` among `names`, or their number. Literals in a program are interned, so
@@ -64,9 +64,6 @@ const char* name_of(Parameter parameter) { return kNames[static_cast<unsigned>(p
 Arguments::Arguments(const Signature& signature, PyObject* const* values, std::size_t count,
                      PyObject* keywords)
     : name(signature.name) {
-  const auto refuse = [&](const std::string& problem) {
-    raise(PyExc_TypeError, name.text + ("() " + problem));
-  };
   if (count > signature.positional.size()) {
     refuse("takes at most " + std::to_string(signature.positional.size()) +
            " positional arguments, but got " + std::to_string(count));
@@ -86,8 +83,20 @@ Arguments::Arguments(const Signature& signature, PyObject* const* values, std::s
     values_[position] = values[count + i];
   }
   for (Parameter parameter : signature.required) {
-    if (!(*this)[parameter]) refuse(std::string("needs the argument '") + name_of(parameter) + "'");
+    if (!(*this)[parameter]) refuse_absent(parameter);
   }
+}
+
+void Arguments::require(Parameter parameter) const {
+  if (!values_[static_cast<unsigned>(parameter)]) refuse_absent(parameter);
+}
+
+void Arguments::refuse(const std::string& problem) const {
+  raise(PyExc_TypeError, name.text + ("() " + problem));
+}
+
+void Arguments::refuse_absent(Parameter parameter) const {
+  refuse(std::string("needs the argument '") + name_of(parameter) + "'");
 }
 
 bool Arguments::truth(Parameter parameter) const {

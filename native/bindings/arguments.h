@@ -23,6 +23,8 @@ enum class Parameter : unsigned {
   algorithm,
   precision,
   indices,
+  obj,
+  objs,
   // Private, for a call that Python makes for the user. Ranks must agree on them.
   label,    // All that errors say of it.
   alias,    // Its name in errors, which go on to show its arguments.
@@ -48,6 +50,8 @@ class Arguments {
     return (*this)[parameter] ? (*this)[parameter] : nb::handle(Py_None);
   }
 
+  void require(Parameter) const;  // For an argument that may be None.
+
   bool async() const { return (*this)[Parameter::async_op] && truth(Parameter::async_op); }
   Operator op() const { return (*this)[Parameter::op] ? read_op() : Operator::sum; }
   Precision precision() const;  // Only if it is given.
@@ -58,6 +62,8 @@ class Arguments {
   const Name& name;
 
  private:
+  [[noreturn]] void refuse(const std::string& problem) const;
+  [[noreturn]] void refuse_absent(Parameter) const;
   bool truth(Parameter) const;
   Operator read_op() const;
 

@@ -26,6 +26,15 @@ class Callbacks {
   const nb::handle allocate = bind("allocate");
   const nb::handle common_type = bind("common_type");
   const nb::handle exchange_counts = bind("exchange_counts");
+  const nb::handle call_with_imports = bind("call_with_imports");
+  const nb::handle reduce_tensor = bind("reduce_tensor");
+  const nb::handle allocate_storage = bind("allocate_storage");
+  const nb::handle cell_history = bind("cell_history");
+  const nb::handle signs_objects = bind("signs_objects");
+  const nb::handle sign_object = bind("sign_object");
+  const nb::handle check_object = bind("check_object");
+  const nb::handle next_serial = bind("next_serial");
+  const nb::handle accept_serial = bind("accept_serial");
   const nb::handle gpu_collective = bind("gpu_collective");
   const nb::handle gpu_p2p = bind("gpu_p2p");
   const nb::handle await_gpu = bind("await_gpu");

@@ -11,10 +11,13 @@ namespace plait {
 
 std::span<PyMethodDef> collective_methods();
 std::span<PyMethodDef> p2p_methods();
+std::span<PyMethodDef> object_collective_methods();
+std::span<PyMethodDef> object_message_methods();
 
 // For Plait's own use, so these are the module's. Their first argument is the communicator.
 std::span<PyMethodDef> collective_functions();
 std::span<PyMethodDef> p2p_functions();
+std::span<PyMethodDef> object_functions();
 
 inline void set_os_error(const std::system_error& error) {
   PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());

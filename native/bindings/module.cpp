@@ -11,6 +11,7 @@
 #include "bindings/fabric.h"
 #include "bindings/gpu.h"
 #include "bindings/methods.h"
+#include "bindings/objects/pickling.h"
 #include "bindings/pool.h"
 #include "bindings/tcp.h"
 #include "bindings/xla/handler.h"
@@ -60,6 +61,7 @@ NB_MODULE(_native, module) {
   if (_import_array() < 0) throw nb::python_error();
   nb::set_leak_warnings(false);  // A program may end without closing its communicators.
   nb::register_exception_translator(translate);
+  set_up_pickling();
 
   module.def("fault_in", [](std::uintptr_t address, std::size_t bytes) {
     without_gil([&] { fault_in(reinterpret_cast<std::byte*>(address), bytes); });
@@ -93,6 +95,9 @@ NB_MODULE(_native, module) {
   };
   define_on(type, collective_methods());
   define_on(type, p2p_methods());
+  define_on(type, object_collective_methods());
+  define_on(type, object_message_methods());
+  define_on(module, object_functions());
   define_on(module, collective_functions());
   define_on(module, p2p_functions());
   define_call_support(module);

@@ -17,9 +17,12 @@ PyArray_Descr* descriptor(nb::handle dtype) {
   return reinterpret_cast<PyArray_Descr*>(dtype.ptr());
 }
 
+// As the scalar type's constructor would, in less time.
 nb::object convert(nb::handle dtype, nb::handle value) {
-  auto* type = reinterpret_cast<PyObject*>(descriptor(dtype)->typeobj);
-  return checked(PyObject_CallOneArg(type, value.ptr()));
+  const nb::object holder = checked(PyArray_SimpleNew(0, nullptr, descriptor(dtype)->type_num));
+  auto* array = reinterpret_cast<PyArrayObject*>(holder.ptr());
+  if (PyArray_SETITEM(array, PyArray_BYTES(array), value.ptr())) throw nb::python_error();
+  return checked(PyArray_ToScalar(PyArray_DATA(array), array));
 }
 
 bool is_nan(PyObject* x) { return PyFloat_Check(x) && std::isnan(PyFloat_AS_DOUBLE(x)); }

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from plait import _native
 from plait._native import GpuCall
 from plait.compiler.plan import Plan
-from plait.errors import PlaitError, StallError, name_ranks
+from plait.errors import MismatchError, PlaitError, StallError, name_ranks
 from plait.planner.spec import PlanKey
-from plait.runtime import arrays, finalizing, lifetime, objects
+from plait.runtime import arrays, finalizing, lifetime, objects, tensor_pickling
 from plait.runtime.faults import causes, diagnostics, stalls
+from plait.runtime.object_macs import ObjectMacs, Parts, Subject
 from plait.runtime.state import BaseCommunicator, State
 from plait.runtime.watching import Watched
 
@@ -24,6 +27,8 @@ class Callbacks:
 
     def __init__(self, state: State) -> None:
         self._state = state
+        self.signs_objects = state.object_macs is not None
+        self.cell_history = bytearray(8)  # Two bytes for each object collective, which writes them.
 
     # For calls.
 
@@ -35,6 +40,33 @@ class Callbacks:
 
     def exchange_counts(self, comm: BaseCommunicator, counts: list[int]) -> Any:
         return comm.all_to_all(np.array(counts, np.int64), _label="an exchange of counts")
+
+    # For objects. Those that concern MACs are only called if `signs_objects`.
+
+    reduce_tensor = staticmethod(tensor_pickling.reduce)
+    allocate_storage = staticmethod(finalizing.with_imports(tensor_pickling.allocate_storage))
+
+    @staticmethod
+    @finalizing.with_imports
+    def call_with_imports(function: Callable[..., Any], argument: object, **options: Any) -> Any:
+        return function(argument, **options)
+
+    def sign_object(self, subject: Subject, parts: Parts) -> bytes:
+        return self._macs.sign(subject, parts)
+
+    def check_object(self, comm: BaseCommunicator, *signed: Any) -> None:
+        _insist(comm, self._macs.check, *signed)
+
+    def next_serial(self, receiver: int) -> int:
+        return self._macs.next_serial(receiver)
+
+    def accept_serial(self, comm: BaseCommunicator, sender: int, serial: int) -> None:
+        _insist(comm, self._macs.accept_serial, sender, serial)
+
+    @property
+    def _macs(self) -> ObjectMacs:
+        assert self._state.object_macs
+        return self._state.object_macs
 
     # For arrays on a GPU.
 
@@ -70,6 +102,14 @@ class Callbacks:
         )
 
     warn_of_stall = staticmethod(stalls.warn)
+
+
+def _insist(comm: BaseCommunicator, check: Callable[..., None], *arguments: object) -> None:
+    try:
+        check(*arguments)
+    except MismatchError as error:
+        _native.abort(comm, str(error))  # Its connections can no longer be trusted.
+        raise
 
 
 def start_gpu(state: State) -> Executor:

@@ -1,4 +1,4 @@
-"""The communicator. Its collectives on arrays are native; here is what needs Python."""
+"""The communicator. Its collectives and messages are native; here is what needs Python."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from plait.errors import PeerLostError, PlaitError
 from plait.language import AllReduce, Reduce, ReduceScatter, Schedule
 from plait.language.collectives import COLLECTIVES
 from plait.language.tabulated import Tabulated
-from plait.runtime import finalizing, lifetime, objects, splitting
+from plait.runtime import lifetime, splitting
 from plait.runtime.callbacks import Callbacks, start_gpu
 from plait.runtime.calls import checking
 from plait.runtime.config import configure
@@ -68,29 +68,6 @@ class Communicator(BaseCommunicator):
                 f"{state.topology}, tuned for {tuned}" if tuned else str(state.topology)
             )
         lifetime.close_at_exit(self)
-
-    @finalizing.with_imports
-    def broadcast_object(
-        self, obj: object = None, root: int = 0, *, async_op: bool = False, algorithm: object = None
-    ) -> Any:
-        """Return the root's `obj` on every rank."""
-        root = self._check_root("broadcast_object", root)
-        return objects.broadcast(self, obj, root, async_op, algorithm)
-
-    @finalizing.with_imports
-    def gather_object(
-        self, obj: object, root: int = 0, *, async_op: bool = False, algorithm: object = None
-    ) -> Any:
-        """Return a list of every rank's `obj` on the root, and None elsewhere."""
-        root = self._check_root("gather_object", root)
-        return objects.gather(self, "gather_object", obj, root, async_op, algorithm)
-
-    @finalizing.with_imports
-    def all_gather_object(
-        self, obj: object, *, async_op: bool = False, algorithm: object = None
-    ) -> Any:
-        """Return a list of every rank's `obj`."""
-        return objects.gather(self, "all_gather_object", obj, None, async_op, algorithm)
 
     def probe(
         self, src: int | None = None, tag: int | None = None, *, block: bool = True
@@ -235,12 +212,6 @@ class Communicator(BaseCommunicator):
         rank, epoch = members.index(self.rank), (self.internal.epoch + 1) % (1 << 16)
         job_ranks = [self.internal.job_ranks[member] for member in members]
         return Communicator(rank, group, self.internal.settings, name, epoch, members, job_ranks)
-
-    def _check_root(self, name: str, root: int) -> int:
-        with checking(self, name):
-            if not 0 <= _integer("root", root) < self.size:
-                raise ValueError(f"root {root} is not among ranks 0 to {self.size - 1}")
-        return operator.index(root)
 
 
 def _integer(role: str, value: Any) -> int:

@@ -1,46 +1,54 @@
 """MACs on what a communicator decodes, so that only what a member has sent is ever unpickled.
 
-Each holds for one sender and call. Shared memory needs none, as no stranger can write there.
+Each holds for one subject: the numbers that name a call or a message, and its sender. Shared memory
+needs none, as no stranger can write there.
 """
 
-from __future__ import annotations
-
 import hmac
-from itertools import count
-from typing import Any, NamedTuple
+import threading
+from collections import Counter, defaultdict
 
-from plait.bootstrap.macs import MAC_BYTES, mac
+from plait.bootstrap.macs import mac
 from plait.errors import MismatchError
+
+Subject = tuple[int, ...]
+Parts = list[bytes | memoryview]
 
 
 class ObjectMacs:
-    def __init__(self, key: bytes | None) -> None:
+    def __init__(self, key: bytes) -> None:
         self._key = key
-        self._calls = count()
+        self._lock = threading.RLock()  # A signal handler may make a call.
+        self._sent: Counter[int] = Counter()
+        # Tags let messages be received out of order. For each sender: the serial number below which
+        # all have been accepted, and those that have been accepted above it.
+        self._awaited: Counter[int] = Counter()
+        self._early: defaultdict[int, set[int]] = defaultdict(set)
 
-    def for_call(self) -> CallMac:
-        """Every rank calls this for each collective, before anything that may fail on one alone."""
-        return CallMac(self._key, next(self._calls))
+    def sign(self, subject: Subject, parts: Parts) -> bytes:
+        return mac(self._key, b"object", repr(subject).encode(), *parts)
+
+    def check(self, sender: int, subject: Subject, parts: Parts, code: bytes) -> None:
+        if not hmac.compare_digest(code, self.sign(subject, parts)):
+            raise _refusal(sender, "was altered on its way")
+
+    def next_serial(self, receiver: int) -> int:
+        with self._lock:
+            serial = self._sent[receiver]
+            self._sent[receiver] = serial + 1
+        return serial
+
+    def accept_serial(self, sender: int, serial: int) -> None:
+        """Raises for a message that has been received before."""
+        with self._lock:
+            early = self._early[sender]
+            if serial < self._awaited[sender] or serial in early:
+                raise _refusal(sender, "has come twice")
+            early.add(serial)
+            while (awaited := self._awaited[sender]) in early:
+                self._awaited[sender] = awaited + 1
+                early.remove(awaited)
 
 
-class CallMac(NamedTuple):
-    key: bytes | None
-    call: int
-
-    def add(self, rank: int, data: bytes) -> bytes:
-        return data + self._mac(self.key, rank, data) if self.key else data
-
-    def remove(self, rank: int, signed: Any) -> memoryview:
-        view = memoryview(signed)
-        if not self.key:
-            return view
-        data, code = view[:-MAC_BYTES], view[-MAC_BYTES:]
-        if not hmac.compare_digest(code, self._mac(self.key, rank, data)):
-            raise MismatchError(
-                f"an object from rank {rank} was altered on its way, and has not been loaded",
-                [rank],
-            )
-        return data
-
-    def _mac(self, key: bytes, rank: int, data: bytes | memoryview) -> bytes:
-        return mac(key, b"object", b"%d %d" % (self.call, rank), data)
+def _refusal(sender: int, why: str) -> MismatchError:
+    return MismatchError(f"an object from rank {sender} {why}, and has not been loaded", [sender])

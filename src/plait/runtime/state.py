@@ -46,10 +46,10 @@ class State:
         self.topology, self.local_ranks, timings = self.pool.placement(self.pool_ranks)
         self.planning = Planning(name, rank, self.topology, settings, timings)
 
-        key = None
+        self.object_macs: ObjectMacs | None = None
         if len(self.topology.members) > 1:
             key = mac(self.pool.connections.key, b"communicator", b"%d %d %d" % group.members[0])
-        self.object_macs = ObjectMacs(key)
+            self.object_macs = ObjectMacs(key)
         self.retained_parents = RetainedParents(close_at_once)
         self.is_shrunk = False
         self.told: Told | None = None

@@ -304,35 +304,58 @@ class Trap:
         return os.mkdir, (self.file,)
 
 
-def altering_pickles(comm, call, file):
-    """Rank 0's bytes change after they are signed, as they would on the wire."""
-    add = object_macs.CallMac.add
+def altering_pickles(comm, call, file, is_apart):
+    """Rank 0's bytes differ from those that it has signed, as they would after the wire."""
+    sign = object_macs.ObjectMacs.sign
 
-    def altered(call_mac, rank, data):
-        return add(call_mac, rank, data).replace(b"harmless", b"executed")
+    def altered(macs, subject, parts):
+        return sign(macs, subject, [bytes(part).replace(b"altered", b"genuine") for part in parts])
 
     if not comm.rank:
-        patch(object_macs.CallMac, "add", altered)
-    arguments = {"broadcast": {}, "gather": {"root": 1}, "all_gather": {}}[call]
+        patch(object_macs.ObjectMacs, "sign", altered)
+    value = None if comm.rank else [Trap(file), b"altered" * (10_000 if is_apart else 1)]
+    calls = {
+        "broadcast": lambda: comm.broadcast_object(value),
+        "gather": lambda: comm.gather_object(value, 1),
+        "all_gather": lambda: comm.all_gather_object(value, async_op=True),
+        "scatter": lambda: comm.scatter_object([None, value]),
+        "send": lambda: comm.recv_object() if comm.rank else comm.send_object(value, 1),
+    }
     with pytest.raises(plait.PlaitError, match="an object from rank 0 was altered"):
-        getattr(comm, f"{call}_object")(None if comm.rank else Trap(file), **arguments)
+        result = calls[call]()
+        if comm.rank and call == "all_gather":
+            result.wait()
         comm.all_reduce(np.ones(1))
 
 
-@pytest.mark.parametrize("call", ["broadcast", "gather", "all_gather"])
-def test_an_altered_pickle_is_not_loaded(tmp_path, call):
-    job.run(2, altering_pickles, call, str(tmp_path / "harmless"), env=job.TCP)
+@pytest.mark.parametrize("is_apart", [False, True])
+@pytest.mark.parametrize("call", ["broadcast", "gather", "all_gather", "scatter", "send"])
+def test_an_altered_pickle_is_not_loaded(tmp_path, call, is_apart):
+    job.run(2, altering_pickles, call, str(tmp_path / "trap"), is_apart, env=job.TCP)
     assert not os.listdir(tmp_path)
 
 
-def test_a_mac_holds_for_one_sender_and_one_call():
-    macs = object_macs.ObjectMacs(b"key")
-    first, second = macs.for_call(), macs.for_call()
-    signed = first.add(1, b"data")
-    assert first.remove(1, signed) == b"data"
-    for call_mac, rank in (first, 0), (second, 1), (object_macs.ObjectMacs(b"other").for_call(), 1):
+def test_a_mac_holds_for_one_subject_and_one_key():
+    macs, other = object_macs.ObjectMacs(b"key"), object_macs.ObjectMacs(b"other")
+    code = macs.sign((0, 1), [b"data"])
+    macs.check(1, (0, 1), [b"data"], code)
+    for checker, subject in (macs, (0, 0)), (macs, (1, 1)), (other, (0, 1)):
         with pytest.raises(plait.MismatchError):
-            call_mac.remove(rank, signed)
+            checker.check(1, subject, [b"data"], code)
+
+
+def repeating(comm):
+    patch(object_macs.ObjectMacs, "next_serial", lambda *_: next(serials))
+    serials, got = iter([1, 0, 3, 3]), []
+    with pytest.raises(plait.PlaitError, match="an object from rank 0 has come twice"):
+        for index in range(4):
+            comm.send_object(index, 1) if comm.rank == 0 else got.append(comm.recv_object())
+        comm.barrier()
+    assert got == [0, 1, 2] * comm.rank
+
+
+def test_a_message_is_loaded_only_once():
+    job.run(2, repeating, env=job.TCP)
 
 
 @pytest.fixture

@@ -1,0 +1,259 @@
+#include "bindings/objects/pickling.h"
+
+#include <cstring>
+#include <optional>
+
+#include "bindings/methods.h"
+
+namespace plait {
+
+namespace {
+
+using Kind = Part::Kind;
+
+// A shorter buffer is copied into the stream and out again sooner than it could travel apart.
+constexpr std::size_t kMinApartBytes = 16 * 1024;
+
+// A pickler's tables never shrink, and clearing long ones would slow shorter pickles. So it is
+// replaced after a long stream, or after one that is several times shorter than its longest.
+constexpr std::size_t kMaxReusedBytes = 16 * 1024, kShortBytes = 256, kShorterBy = 4;
+
+// Of pickle's format, which the module `pickletools` describes.
+constexpr int kProtocol = 5;
+constexpr std::uint8_t kFrame = 0x95, kBytes = 'B', kBytes8 = 0x8e, kText = 'X', kText8 = 0x8d,
+                       kBytearray8 = 0x96, kNextBuffer = 0x97;
+constexpr char kOnlyBuffer[] = "\x80\x05\x97.";
+
+// These references are never given up.
+nb::handle pickler_type, file_type, pickling_error, loads, buffers_keyword, registered_reducers;
+
+nb::object call_pickle(const Callbacks& callbacks, nb::handle function, PyObject* first,
+                       PyObject* buffers = nullptr) {
+  PyObject *values[] = {function.ptr(), first, buffers}, *result;
+  PyObject* keywords = buffers ? buffers_keyword.ptr() : nullptr;
+  parked_at_shutdown([&] {
+    result = Py_IsInitialized()
+                 ? PyObject_Vectorcall(function.ptr(), values + 1, 1, keywords)
+                 : PyObject_Vectorcall(callbacks.call_with_imports.ptr(), values, 2, keywords);
+  });
+  return checked(result);
+}
+
+bool is_ascii(const Part& text) {
+  std::byte all{};
+  for (std::size_t i = 0; i < text.bytes; ++i) all |= text.data[i];
+  return all < std::byte{0x80};
+}
+
+// NumPy's own way names a function and a dtype object, which takes several times as long.
+nb::object reduce_array(nb::handle object) {
+  auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
+  PyArray_Descr* dtype = PyArray_DESCR(array);
+  if (!PyTypeNum_ISNUMBER(dtype->type_num) || !PyArray_ISNBO(dtype->byteorder) ||
+      PyDataType_METADATA(dtype) || PyDataType_HASFIELDS(dtype) ||
+      !PyArray_IS_C_CONTIGUOUS(array) || !PyArray_SIZE(array)) {
+    return nb::not_implemented();
+  }
+  const nb::object shape =
+      checked(PyArray_IntTupleFromIntp(PyArray_NDIM(array), PyArray_DIMS(array)));
+  return nb::make_tuple(object.type(),
+                        nb::make_tuple(shape, nb::str(&dtype->type, 1),
+                                       checked(PyPickleBuffer_FromObject(object.ptr()))));
+}
+
+// A `pickle.Pickler` with its file and its hooks. Making one takes longer than a short pickle.
+class Pickler {
+ public:
+  void dump(const Callbacks& callbacks, nb::handle object, Parcel& parcel) {
+    if (!dump_) renew();
+    callbacks_ = &callbacks;
+    parcel_ = &parcel;
+    call_pickle(callbacks, dump_, object.ptr());
+    if (joined_) parcel.stream = Part::of(Kind::bytes, std::exchange(joined_, {}));
+    longest_ = std::max(longest_, parcel.stream.bytes);
+    if (longest_ <= std::min(kMaxReusedBytes, kShorterBy * (parcel.stream.bytes + kShortBytes))) {
+      checked(PyObject_CallNoArgs(clear_memo_.ptr()));
+    } else {
+      dump_.reset();
+      clear_memo_.reset();
+    }
+  }
+
+ private:
+  // The start of a `bytes`, `bytearray` or `str`, whose contents the next write brings.
+  struct Announcement {
+    Kind kind;
+    std::size_t own_bytes;
+    std::uint64_t payload_bytes;
+  };
+
+  template <nb::object (Pickler::*method)(nb::handle)>
+  nb::object hook() {
+    static PyMethodDef definition{
+        "hook",
+        [](PyObject* capsule, PyObject* argument) {
+          auto* pickler = static_cast<Pickler*>(PyCapsule_GetPointer(capsule, nullptr));
+          return returned_to_python([&] { return (pickler->*method)(argument); });
+        },
+        METH_O, nullptr};
+    const nb::object capsule = checked(PyCapsule_New(this, nullptr, nullptr));
+    return checked(PyCFunction_New(&definition, capsule.ptr()));
+  }
+
+  void renew() {
+    static const nb::handle dump = method_name("dump"), clear_memo = method_name("clear_memo"),
+                            reducer_override = method_name("reducer_override");
+    const nb::object pickler = pickler_type(file_, kProtocol, true, buffer_callback_);
+    pickler.attr(reducer_override) = reducer_;
+    longest_ = 0;
+    dump_ = pickler.attr(dump);
+    clear_memo_ = pickler.attr(clear_memo);
+  }
+
+  nb::object reduce(nb::handle object) {
+    const bool is_array = PyArray_CheckExact(object.ptr());
+    if (!is_array &&
+        (std::strcmp(Py_TYPE(object.ptr())->tp_name, "Tensor") || !Py_IsInitialized())) {
+      return nb::not_implemented();
+    }
+    if (PyDict_GetItem(registered_reducers.ptr(), object.type().ptr()))
+      return nb::not_implemented();
+    if (is_array) return reduce_array(object);
+    nb::object reduced = call_python(callbacks_->reduce_tensor, object);
+    if (PyTuple_Check(reduced.ptr())) storage_ = reduced[1][0];
+    return reduced;
+  }
+
+  // Returns whether the buffer goes into the stream.
+  nb::object take_buffer(nb::handle buffer) {
+    const bool is_storage = std::exchange(storage_, {}).is(buffer);
+    const Py_buffer* view = PyPickleBuffer_GetBuffer(buffer.ptr());
+    if (!view) throw nb::python_error();
+    if (static_cast<std::size_t>(view->len) < kMinApartBytes) return nb::bool_(true);
+    const Kind kind = is_storage ? Kind::storage : view->readonly ? Kind::bytes : Kind::bytearray;
+    parcel_->buffers.push_back(Part::of(kind, buffer));
+    return nb::bool_(false);
+  }
+
+  // A pickler hands a long `bytes`, `bytearray` or `str` to its file alone, outside of any frame.
+  // That becomes a buffer too: the unpickler takes whatever object it is given for one.
+  nb::object write(nb::handle data) {
+    Part part = Part::of(Kind::bytes, data);
+    const std::optional<Announcement> announced = std::exchange(announced_, {});
+    if (announced && announced->payload_bytes == part.bytes &&
+        (announced->kind != Kind::ascii || is_ascii(part))) {
+      append(&kNextBuffer, 1, announced->own_bytes);
+      part.kind = announced->kind;
+      parcel_->buffers.push_back(std::move(part));
+      return nb::none();
+    }
+    const bool is_first = !parcel_->stream.owner && !joined_;
+    if (!announced) announced_ = find_announcement(part, is_first ? 2 : 0);
+    if (is_first) {
+      parcel_->stream = std::move(part);
+    } else {
+      append(part.data, part.bytes);
+    }
+    return nb::none();
+  }
+
+  // It follows the frame that starts at `from`. Less than 4 bytes of other opcodes get no frame.
+  static std::optional<Announcement> find_announcement(const Part& written, std::size_t from) {
+    const auto opcode = [&](std::size_t at) { return static_cast<std::uint8_t>(written.data[at]); };
+    const auto number = [&](std::size_t at, std::size_t bytes) {
+      std::uint64_t value = 0;
+      while (bytes--) value = value << 8 | opcode(at + bytes);
+      return value;
+    };
+    if (written.bytes >= from + 9 && opcode(from) == kFrame) from += 9 + number(from + 1, 8);
+    if (written.bytes < from + 5 || written.bytes > from + 12) return {};
+    const std::size_t bytes = written.bytes >= from + 9 ? 9 : 5, at = written.bytes - bytes;
+    const auto as = [&](Kind kind) { return Announcement{kind, bytes, number(at + 1, bytes - 1)}; };
+    if (opcode(at) == (bytes == 5 ? kBytes : kBytes8)) return as(Kind::bytes);
+    if (opcode(at) == (bytes == 5 ? kText : kText8)) return as(Kind::ascii);
+    if (opcode(at) == kBytearray8 && bytes == 9) return as(Kind::bytearray);
+    return {};
+  }
+
+  // In the place of the stream's last `replaced` bytes.
+  void append(const void* data, std::size_t bytes, std::size_t replaced = 0) {
+    if (!joined_) joined_ = checked(PyByteArray_FromObject(parcel_->stream.owner.ptr()));
+    const std::size_t kept = PyByteArray_GET_SIZE(joined_.ptr()) - replaced;
+    if (PyByteArray_Resize(joined_.ptr(), kept + bytes)) throw nb::python_error();
+    std::memcpy(PyByteArray_AS_STRING(joined_.ptr()) + kept, data, bytes);
+  }
+
+  const nb::object file_ = file_type(nb::arg("write") = hook<&Pickler::write>());
+  const nb::object buffer_callback_ = hook<&Pickler::take_buffer>();
+  const nb::object reducer_ = hook<&Pickler::reduce>();
+  nb::object dump_, clear_memo_;
+  std::size_t longest_ = 0;
+
+  // During a dump.
+  const Callbacks* callbacks_;
+  Parcel* parcel_;
+  nb::object joined_;   // The stream so far, once it has had a second write.
+  nb::object storage_;  // The buffer of the tensor that has just been reduced.
+  std::optional<Announcement> announced_;
+};
+
+// For an object that is nothing but a long run of bytes.
+std::optional<Kind> kind_alone(PyObject* object) {
+  const auto is_long = [](std::size_t bytes) { return bytes >= kMinApartBytes; };
+  if (PyBytes_CheckExact(object) && is_long(Py_SIZE(object))) return Kind::bytes;
+  if (PyByteArray_CheckExact(object) && is_long(Py_SIZE(object))) return Kind::bytearray;
+  if (PyUnicode_CheckExact(object) && PyUnicode_IS_COMPACT_ASCII(object) &&
+      is_long(PyUnicode_GET_LENGTH(object))) {
+    return Kind::ascii;
+  }
+  return {};
+}
+
+}  // namespace
+
+void pickle(const Callbacks& callbacks, const Name& method, nb::handle object, Parcel& parcel) {
+  if (const std::optional<Kind> kind = kind_alone(object.ptr())) {
+    parcel.stream = Part::of(Kind::bytes, nb::bytes(kOnlyBuffer));
+    parcel.buffers.push_back(Part::of(*kind, object));
+    return;
+  }
+  // Guarded by the GIL. A call that begins during a dump makes another, and one that fails is lost.
+  static auto& idle = *new std::unique_ptr<Pickler>;
+  std::unique_ptr<Pickler> pickler = idle ? std::move(idle) : std::make_unique<Pickler>();
+  try {
+    pickler->dump(callbacks, object, parcel);
+  } catch (nb::python_error& error) {
+    if (!error.matches(pickling_error) && !error.matches(PyExc_AttributeError) &&
+        !error.matches(PyExc_TypeError)) {
+      throw;
+    }
+    nb::raise_from(error, PyExc_TypeError, "%s cannot pickle its argument: %S", method.text,
+                   error.value().ptr());
+  }
+  idle = std::move(pickler);
+}
+
+nb::object unpickle(const Callbacks& callbacks, const Parcel& parcel) {
+  PyObject* stream = parcel.stream.owner.ptr();
+  if (parcel.buffers.empty()) return call_pickle(callbacks, loads, stream);
+  nb::list buffers;
+  for (const Part& part : parcel.buffers) buffers.append(part.owner);
+  return call_pickle(callbacks, loads, stream, buffers.ptr());
+}
+
+void set_up_pickling() {
+  const auto find = [](const char* module, const char* name) {
+    return nb::object(nb::module_::import_(module).attr(name)).release();
+  };
+  // Only a subclass's instance can be given a `reducer_override`.
+  pickler_type =
+      nb::handle(&PyType_Type)("Pickler", nb::make_tuple(find("pickle", "Pickler")), nb::dict())
+          .release();
+  pickling_error = find("pickle", "PicklingError");
+  loads = find("pickle", "loads");
+  file_type = find("types", "SimpleNamespace");
+  registered_reducers = find("copyreg", "dispatch_table");
+  buffers_keyword = nb::make_tuple(method_name("buffers")).release();
+}
+
+}  // namespace plait
