@@ -67,6 +67,8 @@ class Series:
             wanted = int(BURST / times[-1])
             self.calls = max(self.fewest_calls, min(wanted, most_calls(len(self.job.links))))
             self.batches = max(1, min(wanted // self.calls, MAX_BATCHES))
+            if len(times) > 1 and times[-1] > BURST:  # The burst can get no shorter.
+                break
         return min(times)
 
 

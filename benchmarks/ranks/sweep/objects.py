@@ -1,12 +1,13 @@
 """Scalars and pickled objects, against mpi4py's lowercase methods and `mpi4py.util.pkl5`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from ranks.sweep import trials
-from ranks.sweep.trials import ROOT, UNSIZED, Call, Case, Trial, returns, values
+from ranks.sweep.trials import LONG, ROOT, UNSIZED, Call, Case, Trial, returns, values
 
 SCALARS, SMALL, LARGE = "Scalars", "Small objects", "Large objects"
 
@@ -56,6 +57,23 @@ def gather(make: Make, rank: trials.Rank, nbytes: int) -> Trial:
     return Trial(lambda: comm.gather_object(x), returns(everyone if rank.is_root else None), ways)
 
 
+def scatter(make: Make, rank: trials.Rank, nbytes: int) -> Trial:
+    comm, everyone = rank.comm, [make(each, nbytes) for each in range(2)]
+    xs = everyone if rank.is_root else None
+    ways = both_ways(rank, lambda world: lambda: world.scatter(xs))
+    return Trial(lambda: comm.scatter_object(xs), returns(everyone[rank.rank]), ways)
+
+
+def there_and_back(make: Make, rank: trials.Rank, nbytes: int) -> Trial:
+    comm, other, x = rank.comm, rank.other, make(rank.rank, nbytes)
+
+    def bind(world: object) -> Call:
+        return rank.round_trip(lambda: world.send(x, other), lambda: world.recv(source=other))
+
+    plait = rank.round_trip(lambda: comm.send_object(x, other), lambda: comm.recv_object(other))
+    return Trial(plait, returns(make(other, nbytes)), both_ways(rank, bind))
+
+
 def small_dict(rank: int, _: int) -> dict:
     return {"rank": rank, "step": 1200, "loss": 0.25, "phase": "train"}
 
@@ -72,7 +90,13 @@ def small_arrays(rank: int, _: int) -> list:
     return [row.copy() for row in values(rank, 25_000).reshape(1000, -1)]
 
 
-CALLS = {"broadcast_object": broadcast, "all_gather_object": all_gather, "gather_object": gather}
+CALLS = {
+    "broadcast_object": broadcast,
+    "all_gather_object": all_gather,
+    "gather_object": gather,
+    "scatter_object": scatter,
+    "send_object and back": there_and_back,
+}
 OBJECTS = {
     "a small dict": (small_dict, UNSIZED, SMALL),
     "bytes in a dict": (with_bytes, (1_000, 100_000), SMALL),
@@ -88,5 +112,8 @@ CASES = {
     for name, (make, sizes, group) in OBJECTS.items()
     for call, prepare in CALLS.items()
 }
+# mpi4py takes long over the largest object, so two of the calls cover a middle size instead.
+for name in ("gather_object, an array in a dict", "scatter_object, an array in a dict"):
+    CASES[name] = replace(CASES[name], sizes=(LONG,))
 
 Rank = partial(trials.Rank, CASES)
