@@ -190,8 +190,23 @@ struct Float16 {
   PLAIT_INLINE static Value widen(Register raw, int part) { return decode(half(raw, part)); }
 
   PLAIT_INLINE static Register narrow(const Value* values) {
-    return join(encode(with_one_nan(values[0])), encode(with_one_nan(values[1])));
+    const Value canonical[] = {with_one_nan(values[0]), with_one_nan(values[1])};
+    return pack(canonical);
   }
+
+  // One part, from half a register's worth of memory.
+  PLAIT_INLINE static Value read(const std::byte* from) { return decode(load<Half>(from)); }
+
+  // `narrow`, but a NaN may come out as any NaN.
+  PLAIT_INLINE static Register pack(const Value* values) {
+    return join(encode(values[0]), encode(values[1]));
+  }
+
+#if defined(__AVX2__) || defined(__aarch64__)
+  static constexpr bool kInHardware = true;
+#else
+  static constexpr bool kInHardware = false;
+#endif
 
  private:
   using Half = Vector<std::uint64_t, kWidth / 2>;

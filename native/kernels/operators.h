@@ -28,6 +28,11 @@ struct Average : Sum {
   }
 };
 
+// An average whose divisor is two.
+struct Mean : Sum {
+  PLAIT_INLINE static Floats finish(Floats total, std::uint32_t) { return total * 0.5f; }
+};
+
 struct And : Fold {
   PLAIT_INLINE static auto combine(auto a, auto b) { return a & b; }
 };

@@ -1,7 +1,9 @@
-// The kernels that no instruction set has vectors for: exact integer averages, and long double.
+// The kernels that no instruction set has vectors for: long double, and integer averages of more
+// sources than floats can sum exactly.
 //
-// Each is described by a struct with an `Element`, a `Total` that an element converts to, `combine`
-// to fold in one more element, and `finish` to make the bytes of the result.
+// Each is described by a struct with the `kBytes` of an element, and the functions that `start` a
+// total with an element, `add` one to it, and `finish` by storing the result.
+#include <algorithm>
 #include <cfloat>
 #include <cmath>
 #include <cstring>
@@ -14,22 +16,32 @@ namespace plait::kernels {
 namespace {
 
 template <class Op>
+[[gnu::always_inline]] inline void reduce_range(const std::byte* const* sources, std::size_t count,
+                                                std::byte* target, std::size_t at, std::size_t end,
+                                                std::uint32_t divisor) {
+  for (; at < end; at += Op::kBytes) {
+    auto total = Op::start(sources[0] + at);
+    for (std::size_t s = 1; s < count; ++s) total = Op::add(total, sources[s] + at);
+    Op::finish(total, divisor, target + at);
+  }
+}
+
+// Storing a long double is slow, so other targets copy from the first while that is in the cache.
+template <class Op>
 void reduce(const Operands& operands) {
-  using Element = typename Op::Element;
-  const std::uint32_t divisor = operands.divisor > 1 ? operands.divisor : 1;
-  for (std::size_t at = 0; at < operands.bytes; at += sizeof(Element)) {
-    const auto element = [&](std::size_t source) {
-      Element value;
-      std::memcpy(&value, operands.sources[source] + at, sizeof value);
-      return value;
-    };
-    typename Op::Total total = element(0);
-    for (std::size_t s = 1; s < operands.source_count; ++s) total = Op::combine(total, element(s));
-    const auto result = Op::finish(total, divisor);
-    static_assert(sizeof result == sizeof(Element));
-    for (std::size_t t = 0; t < operands.target_count; ++t) {
-      std::memcpy(operands.targets[t] + at, &result, sizeof result);
+  constexpr std::size_t kBlock = 2048;
+  const std::uint32_t divisor = std::max(operands.divisor, 1u);
+  const std::byte* const pair[] = {operands.sources[0], operands.sources[1]};
+  std::byte* const first = operands.targets[0];
+  for (std::size_t at = 0; at < operands.bytes; at += kBlock) {
+    const std::size_t end = std::min(at + kBlock, operands.bytes);
+    if (operands.source_count == 2) {
+      reduce_range<Op>(pair, 2, first, at, end, divisor);
+    } else {
+      reduce_range<Op>(operands.sources, operands.source_count, first, at, end, divisor);
     }
+    for (std::size_t t = 1; t < operands.target_count; ++t)
+      std::memmove(operands.targets[t] + at, first + at, end - at);
   }
 }
 
@@ -38,61 +50,103 @@ __extension__ using Int128 = __int128;
 // The total has room for 2^31 sources. Division truncates toward zero.
 template <class T>
 struct IntegerAverage {
-  using Element = T;
   using Total = std::conditional_t<sizeof(T) < 8, std::int64_t, Int128>;
+  static constexpr std::size_t kBytes = sizeof(T);
 
-  static Total combine(Total total, T value) { return total + value; }
-  static T finish(Total total, std::uint32_t divisor) { return static_cast<T>(total / divisor); }
+  static Total start(const std::byte* from) {
+    T value;
+    std::memcpy(&value, from, kBytes);
+    return value;
+  }
+
+  static Total add(Total total, const std::byte* from) { return total + start(from); }
+
+  static void finish(Total total, std::uint32_t divisor, std::byte* to) {
+    const T result = static_cast<T>(total / divisor);
+    std::memcpy(to, &result, kBytes);
+  }
 };
 
-// A long double as bytes, because copying it as a number would leave its padding undefined.
-struct LongBytes {
-  std::byte bytes[sizeof(long double)];
-};
+// With memcpy, the x87 would go through the stack.
+typedef long double UnalignedLong __attribute__((aligned(1), may_alias));
+constexpr std::size_t kLongBytes = sizeof(long double);
+constexpr std::size_t kSignificantBytes = LDBL_MANT_DIG == 64 ? 10 : kLongBytes;  // The x87's.
+
+inline long double load_long(const std::byte* from) {
+  return *reinterpret_cast<const UnalignedLong*>(from);
+}
+
+inline void clear_padding(std::byte* to) {
+  std::memset(to + kSignificantBytes, 0, kLongBytes - kSignificantBytes);
+}
 
 // With zero padding and, as in the vector formats, one NaN.
-LongBytes to_bytes(long double value) {
-  constexpr std::size_t kSignificant = LDBL_MANT_DIG == 64 ? 10 : sizeof(long double);  // x87.
-  if (std::isnan(value)) value = __builtin_nanl("");
-  LongBytes result{};
-  std::memcpy(result.bytes, &value, kSignificant);
-  return result;
+inline void store_long(std::byte* to, long double value) {
+  if (std::isnan(value)) [[unlikely]]
+    value = __builtin_nanl("");
+  *reinterpret_cast<UnalignedLong*>(to) = value;
+  clear_padding(to);
 }
 
 template <Operator Op>
 struct LongReal {
-  using Element = long double;
-  using Total = long double;
+  static constexpr std::size_t kBytes = kLongBytes;
 
-  static Total combine(Total a, Element b) {
-    if constexpr (Op == Operator::sum || Op == Operator::avg) return a + b;
-    if constexpr (Op == Operator::prod) return a * b;
-    if (std::isunordered(a, b)) return __builtin_nanl("");
-    const bool a_is_lower = a == b ? std::signbit(a) : a < b;
-    return a_is_lower == (Op == Operator::min) ? a : b;
+  static long double start(const std::byte* from) { return load_long(from); }
+
+  static long double add(long double total, const std::byte* from) {
+    return Op == Operator::prod ? total * load_long(from) : total + load_long(from);
   }
 
-  static LongBytes finish(Total total, std::uint32_t divisor) {
-    return to_bytes(Op == Operator::avg ? total / divisor : total);
+  static void finish(long double total, std::uint32_t divisor, std::byte* to) {
+    if (Op == Operator::avg) total = divisor == 2 ? total * 0.5f : total / divisor;
+    store_long(to, total);
+  }
+};
+
+// The total is the address of the winner so far, which is quicker to copy than to store.
+template <Operator Op>
+struct LongExtreme {
+  static constexpr std::size_t kBytes = kLongBytes;
+
+  static const std::byte* start(const std::byte* from) { return from; }
+
+  static const std::byte* add(const std::byte* best, const std::byte* from) {
+    static constexpr long double kNan = __builtin_nanl("");
+    const long double a = load_long(best), b = load_long(from);
+    if (!std::islessgreater(a, b)) [[unlikely]] {
+      if (a != b) return reinterpret_cast<const std::byte*>(&kNan);
+      return std::signbit(a) == (Op == Operator::min) ? best : from;
+    }
+    const std::byte* const both[] = {from, best};  // A branch would be a guess.
+    return both[std::isless(a, b) == (Op == Operator::min)];
+  }
+
+  static void finish(const std::byte* best, std::uint32_t, std::byte* to) {
+    std::memmove(to, best, kBytes);
+    clear_padding(to);
   }
 };
 
 struct LongComplexProduct {
-  struct Element {
+  struct Total {
     long double real, imaginary;
   };
-  struct Bytes {
-    LongBytes real, imaginary;
-  };
-  using Total = Element;
+  static constexpr std::size_t kBytes = 2 * kLongBytes;
 
-  static Total combine(Total a, Element b) {
+  static Total start(const std::byte* from) {
+    return {load_long(from), load_long(from + kLongBytes)};
+  }
+
+  static Total add(Total a, const std::byte* from) {
+    const Total b = start(from);
     return {a.real * b.real - a.imaginary * b.imaginary,
             a.real * b.imaginary + a.imaginary * b.real};
   }
 
-  static Bytes finish(Total total, std::uint32_t) {
-    return {to_bytes(total.real), to_bytes(total.imaginary)};
+  static void finish(Total total, std::uint32_t, std::byte* to) {
+    store_long(to, total.real);
+    store_long(to + kLongBytes, total.imaginary);
   }
 };
 
@@ -108,9 +162,9 @@ Kernel for_long_real(Operator op) {
     case Operator::prod:
       return in_default_long_mode<reduce<LongReal<Operator::prod>>>;
     case Operator::min:
-      return in_default_long_mode<reduce<LongReal<Operator::min>>>;
+      return in_default_long_mode<reduce<LongExtreme<Operator::min>>>;
     case Operator::max:
-      return in_default_long_mode<reduce<LongReal<Operator::max>>>;
+      return in_default_long_mode<reduce<LongExtreme<Operator::max>>>;
     case Operator::avg:
       return in_default_long_mode<reduce<LongReal<Operator::avg>>>;
     default:

@@ -2,8 +2,11 @@
 // each instruction set, with PLAIT_SELECT and PLAIT_COPY naming the two functions that it exports.
 #include <type_traits>
 
+#include "kernels/extremes.h"
+#include "kernels/float8.h"
 #include "kernels/float_mode.h"
 #include "kernels/formats.h"
+#include "kernels/integer_averages.h"
 #include "kernels/loops.h"
 #include "kernels/operators.h"
 #include "kernels/pairs.h"
@@ -29,8 +32,18 @@ Kernel for_boolean(Operator op) {
   }
 }
 
+template <class T, DataType Type>
+void average_integers(const Operands& operands) {
+  using Format = std::conditional_t<sizeof(T) < 8, Widened<T>, TwoDigits<T>>;
+  if (operands.source_count == 2 && operands.divisor == 2)
+    return reduce<Native<T>, Midpoint<T>>(operands);
+  if (operands.source_count > Format::kMaxSources || operands.divisor > Format::kMaxSources)
+    return select_scalar(Type, Operator::avg)(operands);
+  in_default_mode<reduce<Format, typename Format::Op>>(operands);
+}
+
 // Only order depends on the sign, and bitwise operators do not even depend on the width.
-template <class T>
+template <class T, DataType Type>
 Kernel for_integer(Operator op) {
   using Wrapping = Native<std::make_unsigned_t<T>>;
   using Bits = Native<std::uint64_t>;
@@ -49,39 +62,51 @@ Kernel for_integer(Operator op) {
       return reduce<Bits, Or>;
     case Operator::bxor:
       return reduce<Bits, Xor>;
+    case Operator::avg:
+      return average_integers<T, Type>;
     default:
-      return nullptr;  // The average is a scalar kernel.
+      return nullptr;
   }
+}
+
+// The operators of a float that round.
+template <class Format>
+Kernel for_arithmetic(Operator op) {
+  using Lane = std::conditional_t<std::is_same_v<Format, Native<double>>, double, float>;
+  if constexpr (Format::kParts == 4) {
+    if (op == Operator::sum) return in_default_mode<reduce_float8<Format, Sum>>;
+    if (op == Operator::prod) return in_default_mode<reduce_float8<Format, Product>>;
+    if (op == Operator::avg) return in_default_mode<reduce_float8<Format, Average<Lane>, Mean>>;
+  } else {
+    if (op == Operator::sum) return in_default_mode<reduce_favouring_pairs<Format, Sum>>;
+    if (op == Operator::prod) return in_default_mode<reduce<Format, Product>>;
+    if (op == Operator::avg) return in_default_mode<reduce<Format, Average<Lane>>>;
+  }
+  return nullptr;
 }
 
 template <class Format>
 Kernel for_float(Operator op) {
-  using Lane = std::conditional_t<std::is_same_v<Format, Native<double>>, double, float>;
-  switch (op) {
-    case Operator::sum:
-      if constexpr (Format::kParts < 4) {
-        return in_default_mode<reduce_favouring_pairs<Format, Sum>>;
-      } else {
-        return in_default_mode<reduce<Format, Sum>>;  // Conversions, not loops, bound float8.
-      }
-    case Operator::prod:
-      return in_default_mode<reduce<Format, Product>>;
-    case Operator::min:
-      return in_default_mode<reduce<Format, FloatMin>>;
-    case Operator::max:
-      return in_default_mode<reduce<Format, FloatMax>>;
-    case Operator::avg:
-      return in_default_mode<reduce<Format, Average<Lane>>>;
-    default:
-      return nullptr;
-  }
+  if (op == Operator::min) return in_default_mode<reduce<Format, FloatMin>>;
+  if (op == Operator::max) return in_default_mode<reduce<Format, FloatMax>>;
+  return for_arithmetic<Format>(op);
+}
+
+// See `Extreme` for the last three parameters.
+template <class Format, class Code, Code Largest, Code Nan>
+Kernel for_narrow_float(Operator op) {
+  using Least = Extreme<Code, Largest, Nan, false>;
+  using Greatest = Extreme<Code, Largest, Nan, true>;
+  if (op == Operator::min) return reduce<Least, Least>;
+  if (op == Operator::max) return reduce<Greatest, Greatest>;
+  return for_arithmetic<Format>(op);
 }
 
 // `Format` is that of a component.
 template <class Format>
 Kernel for_complex(Operator op) {
   if (op == Operator::prod) return in_default_mode<reduce<Format, ComplexProduct>>;
-  return op == Operator::sum || op == Operator::avg ? for_float<Format>(op) : nullptr;
+  return op == Operator::sum || op == Operator::avg ? for_arithmetic<Format>(op) : nullptr;
 }
 
 }  // namespace
@@ -116,33 +141,33 @@ Kernel PLAIT_SELECT(DataType type, Operator op) {
     case DataType::boolean:
       return for_boolean(op);
     case DataType::int8:
-      return for_integer<std::int8_t>(op);
+      return for_integer<std::int8_t, DataType::int8>(op);
     case DataType::int16:
-      return for_integer<std::int16_t>(op);
+      return for_integer<std::int16_t, DataType::int16>(op);
     case DataType::int32:
-      return for_integer<std::int32_t>(op);
+      return for_integer<std::int32_t, DataType::int32>(op);
     case DataType::int64:
-      return for_integer<std::int64_t>(op);
+      return for_integer<std::int64_t, DataType::int64>(op);
     case DataType::uint8:
-      return for_integer<std::uint8_t>(op);
+      return for_integer<std::uint8_t, DataType::uint8>(op);
     case DataType::uint16:
-      return for_integer<std::uint16_t>(op);
+      return for_integer<std::uint16_t, DataType::uint16>(op);
     case DataType::uint32:
-      return for_integer<std::uint32_t>(op);
+      return for_integer<std::uint32_t, DataType::uint32>(op);
     case DataType::uint64:
-      return for_integer<std::uint64_t>(op);
+      return for_integer<std::uint64_t, DataType::uint64>(op);
     case DataType::float8_e4m3fn:
-      return for_float<E4M3Fn>(op);
+      return for_narrow_float<E4M3Fn, std::uint8_t, 0x7e, 0x7f>(op);
     case DataType::float8_e4m3fnuz:
-      return for_float<E4M3Fnuz>(op);
+      return for_narrow_float<E4M3Fnuz, std::uint8_t, 0x7f, 0x80>(op);
     case DataType::float8_e5m2:
-      return for_float<E5M2>(op);
+      return for_narrow_float<E5M2, std::uint8_t, 0x7c, 0x7e>(op);
     case DataType::float8_e5m2fnuz:
-      return for_float<E5M2Fnuz>(op);
+      return for_narrow_float<E5M2Fnuz, std::uint8_t, 0x7f, 0x80>(op);
     case DataType::bfloat16:
-      return for_float<BFloat16>(op);
+      return for_narrow_float<BFloat16, std::uint16_t, 0x7f80, 0x7fc0>(op);
     case DataType::float16:
-      return for_float<Float16>(op);
+      return for_narrow_float<Float16, std::uint16_t, 0x7c00, 0x7e00>(op);
     case DataType::float32:
       return for_float<Native<float>>(op);
     case DataType::float64:

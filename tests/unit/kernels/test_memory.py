@@ -63,6 +63,14 @@ def test_long_pairs_in_place(kernels: Driver, type_: str) -> None:
         check(kernels, type_, "sum", buffers, [0, 1], [0], gaps=[0, AT_END])
 
 
+@pytest.mark.parametrize("type_", ["float8_e4m3fn", "float8_e5m2fnuz", "int16", "longdouble"])
+def test_averages_of_several_blocks_in_place(kernels: Driver, type_: str) -> None:
+    rng = generator(type_)
+    buffers = cases.ordinary(kernels, rng, type_, 8, 5011 // element_size(type_))
+    for sources, targets in ALIASING:
+        check(kernels, type_, "avg", buffers, sources, targets, divisor=len(sources))
+
+
 @pytest.mark.parametrize(("type_", "op"), KERNELS)
 def test_aliasing_at_any_alignment(kernels: Driver, type_: str, op: str) -> None:
     rng = generator(type_, op)

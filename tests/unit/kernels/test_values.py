@@ -41,6 +41,39 @@ def test_every_pair_of_bytes(kernels: Driver, type_: str) -> None:
     pairs = combinations(np.arange(256, dtype=np.uint8).view(dtype_of(type_)), 2)
     for op in operators_of(type_):
         check(kernels, type_, op, pairs)
+    if type_ != "boolean":
+        check(kernels, type_, "avg", pairs, divisor=2)
+
+
+@pytest.mark.parametrize("type_", FLOAT8)
+def test_float8_is_rounded_once(kernels: Driver, type_: str) -> None:
+    """A small third source moves a result off a tie by less than a float16 can hold."""
+    pairs = combinations(np.arange(256, dtype=np.uint8), 2)
+    for third in (0x01, 0x83, 0x3B):
+        sources = np.vstack([pairs, np.full_like(pairs[0], third)]).view(dtype_of(type_))
+        for op in ("sum", "prod", "avg"):
+            check(kernels, type_, op, sources)
+
+
+@pytest.mark.parametrize("type_", FLOAT8)
+def test_long_float8_products_overflow_as_float32_does(kernels: Driver, type_: str) -> None:
+    ends = np.array([0x7B, 0xFB, 0x01, 0x81, 0x00], np.uint8).view(dtype_of(type_))
+    for repeats in range(5, 20):
+        check(kernels, type_, "prod", np.repeat(combinations(ends, 2), repeats, axis=0))
+
+
+@pytest.mark.parametrize("type_", INTEGERS)
+def test_integer_averages_are_exact(kernels: Driver, type_: str) -> None:
+    specials = cases.special_values(kernels, type_)
+    rng = generator(type_)
+    for count in (2, 3, 49, 256, 257):
+        # Sums on and next to a multiple of the count, and the largest ones.
+        near = np.repeat(np.tile(specials, 8)[None], count, axis=0)
+        near[0] ^= rng.integers(0, 4, near.shape[1]).astype(near.dtype)
+        sources = np.hstack([near, cases.random_bits(rng, type_, count, 200)])
+        for divisor in (1, count, 2**18 - 1):
+            check(kernels, type_, "avg", sources, divisor=divisor)
+    check(kernels, type_, "avg", combinations(specials, 2), divisor=2)
 
 
 @pytest.mark.parametrize("type_", SIXTEEN_BITS)
@@ -58,7 +91,7 @@ def test_every_sixteen_bit_code(kernels: Driver, type_: str) -> None:
 @pytest.mark.parametrize("type_", [*FLOAT8, *SIXTEEN_BITS, "float32", "float64", *INTEGERS])
 def test_divisors(kernels: Driver, type_: str) -> None:
     sources = cases.random_bits(generator(type_), type_, 3, 1001)
-    for divisor in (1, 2, 7, 1000, 2**24 + 1, 2**31, 2**32 - 1):
+    for divisor in (1, 2, 7, 255, 1000, 2**24 + 1, 2**31, 2**32 - 1):
         check(kernels, type_, "avg", sources, divisor=divisor)
 
 
