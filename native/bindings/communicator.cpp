@@ -135,8 +135,12 @@ nb::object Communicator::run(nb::handle self, Operation& operation) {
 
 nb::object Communicator::run(nb::handle self, Operation& first, Operation& last) {
   last.request.wanted = true;
-  engine_->submit(first.request);
-  engine_->submit(last.request);
+  if (first.request.is_brief() && last.request.is_brief()) {
+    engine_->run_briefly(last.request, &first.request);
+  } else {
+    engine_->submit(first.request);
+    engine_->submit(last.request);
+  }
   await_or_abort(self, first.request);
   await_or_abort(self, last.request);
   return last.outcome();

@@ -155,15 +155,18 @@ void Engine::submit_to_background(Request& request) {
   step_down();
 }
 
-bool Engine::run_briefly(Request& request) {
+bool Engine::run_briefly(Request& request, Request* beside) {
   std::unique_lock lock(mutex_);
+  if (beside) issue(*beside);  // Both fail, or neither.
   if (!issue(request)) return true;
-  if (driving_ || !progress_->idle() || incoming_.front()) [[unlikely]] {
+  if (driving_ || progress_->has_collective() || incoming_.front()) [[unlikely]] {
+    if (beside) enqueue(*beside);
     enqueue(request);
     return false;
   }
   driving_ = true;
   lock.unlock();
+  if (beside) progress_->start(*beside);
   work_briefly(request, spin_policy_.spin);
   lock.lock();
   step_down();

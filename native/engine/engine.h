@@ -25,7 +25,8 @@ class Engine final : ProgressEngine::Host, ProgressThread::Client, Trimmer::Clie
   void connect(Plan&);
 
   // Issues a request, and works on it for no longer than a spin. Returns whether it has ended.
-  bool run_briefly(Request&);
+  // `beside`, unless it is null, is issued just before it, and may or may not end.
+  bool run_briefly(Request&, Request* beside = nullptr);
 
   // Issues a request for the caller to wait on next, or for the progress thread.
   void submit(Request&);

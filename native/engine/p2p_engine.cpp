@@ -12,15 +12,14 @@ constexpr std::uint64_t kEagerBytes = 64 * 1024;  // Unless a buffer is shorter.
 constexpr std::uint64_t kCredit = 256 * 1024;     // For each peer.
 constexpr std::uint64_t kMessageOverhead = 128;   // Charged to the credit, beside the payload.
 
-constexpr std::uint64_t kLlBytes = 256;        // Up to here, a payload lies beside its header.
+constexpr std::uint64_t kLlBytes = 1024;       // Up to here, `ll` is the faster protocol.
 constexpr unsigned kProbedMessages = 1 << 16;  // From each peer, in one immediate probe.
 
 // A staged message is cut into about so many slices, so that both ranks copy at the same time.
-constexpr std::uint64_t kStagedSlices = 8, kShortestSlice = 32 * 1024;
+constexpr std::uint64_t kStagedSlices = 8, kShortestSlice = 16 * 1024;
 
-std::uint64_t staged_slice_bytes(const Request& send) {
-  return std::max(send.input.bytes / kStagedSlices & -4096, kShortestSlice);
-}
+// Ranks that exchange messages both copy anyway, and gain from slices only for their caches' sake.
+constexpr std::uint64_t kShortestExchangedSlice = 128 * 1024;
 
 // In place of a call's digest, a header has 3 bits of kind, 33 of tag and 28 of element type.
 constexpr unsigned kTypeBits = 28;
@@ -86,6 +85,10 @@ void fill_slice(Request& request, Receiver& in, std::size_t length, std::size_t 
   ++request.moves;
 }
 
+std::runtime_error malformed(int sender) {
+  return std::runtime_error("rank " + std::to_string(sender) + " sent a malformed message");
+}
+
 Request& look_up(std::map<std::uint64_t, Request*>& requests, const Header& header) {
   const auto found = requests.find(header.sequence);
   if (found == requests.end()) throw std::runtime_error("a peer spoke of an unknown message");
@@ -97,7 +100,9 @@ Request& look_up(std::map<std::uint64_t, Request*>& requests, const Header& head
 P2pEngine::P2pEngine(Connections& connections, const Settings& settings, Finish finish)
     : connections_(connections),
       epoch_(settings.epoch),
-      non_temporal_from_(settings.non_temporal_from),
+      // A rank that receives long messages mostly sends as many, which take their share of the
+      // cache.
+      non_temporal_from_(settings.non_temporal_from / 2),
       finish_(std::move(finish)),
       buffer_bytes_(connections.buffer_bytes),
       peers_(connections.size()) {
@@ -123,6 +128,7 @@ void P2pEngine::start(Request& request) {
   ++(request.peer < 0 ? from_anyone_ : peers_[request.peer].requests);
   if (request.kind == Request::Kind::send) {
     request.sequence = ++sends_;
+    ++peers_[request.peer].sends;
     peers_[request.peer].unsent.push(request);
     return;
   }
@@ -195,13 +201,19 @@ bool P2pEngine::take_in(int rank) try {
       finish(receive);
       return true;
     }
-    default: {
-      if (kind_of(*header) != Kind::rts &&
-          (kind_of(*header) != Kind::eager || header->length != header->extent)) {
-        throw std::runtime_error("rank " + std::to_string(rank) + " sent a malformed message");
+    case Kind::eager:
+      if (header->extent > kEagerBytes) throw malformed(rank);
+      if (header->length == header->extent) [[likely]] {
+        arrive(rank, *header, in.payload());
+      } else {
+        take_eager_slice(rank, in, *header);
       }
+      break;
+    case Kind::rts:
       arrive(rank, *header, in.payload());
-    }
+      break;
+    default:
+      throw malformed(rank);
   }
   in.release();
   return true;
@@ -218,6 +230,26 @@ bool P2pEngine::place_next(Peer& peer) {
   const bool fits = output.flat && header->length <= output.bytes - receive.transferred;
   peer.in->expect(*header, fits ? output.data + receive.transferred : nullptr);
   return true;
+}
+
+void P2pEngine::take_eager_slice(int sender, Receiver& in, const Header& slice) {
+  Peer& peer = peers_[sender];
+  if (!peer.filling_eagerly && peer.unexpected_part.empty()) {
+    peer.filling_eagerly = posted_.take({sender, tag_of(slice)});
+    if (peer.filling_eagerly) match(*peer.filling_eagerly, sender, slice, nullptr);
+  }
+  if (Request* receive = peer.filling_eagerly) {
+    fill_slice(*receive, in, slice.length, non_temporal_from_);
+    if (receive->transferred < receive->output.bytes) return;
+    return finish_eager(*std::exchange(peer.filling_eagerly, nullptr));
+  }
+  std::vector<std::byte>& part = peer.unexpected_part;
+  part.insert(part.end(), in.payload(), in.payload() + slice.length);
+  if (part.size() > slice.extent) throw malformed(sender);
+  if (part.size() < slice.extent) return;
+  Header whole = slice;
+  whole.length = slice.extent;
+  arrive(sender, whole, std::exchange(part, {}).data());
 }
 
 void P2pEngine::arrive(int sender, const Header& message, const std::byte* payload) {
@@ -267,11 +299,17 @@ void P2pEngine::match(Request& receive, int sender, const Header& message,
     ++receive.moves;
     return;
   }
+  if (message.length < message.extent) return;
   fill_whole(receive, payload);
+  finish_eager(receive);
+}
+
+void P2pEngine::finish_eager(Request& receive) {
+  Peer& peer = peers_[receive.peer];
   ++peer.eager_received;
-  if ((peer.owed += message.length + kMessageOverhead) >= kCredit / 4) {
+  if ((peer.owed += receive.output.bytes + kMessageOverhead) >= kCredit / 4) {
     peer.replies.push_back(header(Kind::credit, 0, std::exchange(peer.owed, 0)));
-    send_out(sender);  // After this receive, nothing may bring the engine back to this peer.
+    send_out(receive.peer);  // After this receive, nothing may bring the engine back to this peer.
   }
   finish(receive);
 }
@@ -285,7 +323,8 @@ void P2pEngine::leave(std::uint64_t issued) {
 }
 
 bool P2pEngine::is_filling() const {
-  return std::ranges::any_of(peers_, [](const Peer& peer) { return !peer.filling.empty(); });
+  return std::ranges::any_of(
+      peers_, [](const Peer& peer) { return peer.filling_eagerly || !peer.filling.empty(); });
 }
 
 std::optional<std::vector<Request*>> P2pEngine::linger() {
@@ -348,10 +387,6 @@ bool P2pEngine::send_out(int rank) {
   }
   if (!peer.replies.empty() || !peer.unsent.empty() || !peer.sending_data.empty()) {
     if (!peer.out) peer.out = &connections_.sender(rank, kP2pChannel);
-    for (; !peer.replies.empty() && peer.out->ready(Protocol::ll); moved = true) {
-      peer.out->post(Protocol::ll, peer.replies.front(), nullptr);
-      peer.replies.pop_front();
-    }
     for (; !peer.unsent.empty() && peer.out->ready(Protocol::simple); moved = true) {
       Request& send = *peer.unsent.pop();
       if (send.input.bytes <= std::min(kEagerBytes, buffer_bytes_) &&
@@ -363,6 +398,12 @@ bool P2pEngine::send_out(int rank) {
         peer.out->post(Protocol::simple, envelope(Kind::rts, send), nullptr);
         peer.awaiting_cts.emplace(send.sequence, &send);
       }
+    }
+    // After the RTS, which a peer must see before a CTS sets it copying. Or else two ranks that
+    // exchange messages would take turns.
+    for (; !peer.replies.empty() && peer.out->ready(Protocol::ll); moved = true) {
+      peer.out->post(Protocol::ll, peer.replies.front(), nullptr);
+      peer.replies.pop_front();
     }
     if (!peer.sending_data.empty() && peer.out->ready(Protocol::simple)) {
       Request& send = *peer.sending_data.pop();
@@ -386,6 +427,11 @@ bool P2pEngine::send_out(int rank) {
   return moved;
 }
 
+std::uint64_t P2pEngine::staged_slice_bytes(const Peer& peer, const Request& send) {
+  return std::max(send.input.bytes / kStagedSlices & -4096,
+                  peer.is_expected() ? kShortestExchangedSlice : kShortestSlice);
+}
+
 void P2pEngine::post_data(int rank, Request& send) {
   Peer& peer = peers_[rank];
   const Array& input = send.input;
@@ -394,8 +440,8 @@ void P2pEngine::post_data(int rank, Request& send) {
   std::uint64_t length = std::min(buffer_bytes_, input.bytes - send.transferred);
   // Several slices share a buffer, unless this rank has work to do between them: packing the next,
   // or reading one of the peer's, whose lines it can then write while they are in its cache.
-  if (!lends && connections_.shares_memory(rank) && !(input.flat && peer.filling.empty())) {
-    length = std::min(length, staged_slice_bytes(send));
+  if (!lends && connections_.shares_memory(rank) && (!input.flat || peer.is_expected())) {
+    length = std::min(length, staged_slice_bytes(peer, send));
   }
   post(peer, envelope(Kind::data, send), send, length, lends);
 }
@@ -414,11 +460,11 @@ void P2pEngine::post(Peer& peer, Header header, Request& send, std::uint32_t len
     const Ticket ticket = peer.out->lend(header, {payload, true, false, shared, 0});
     if (ticket.message) send.loan = ticket;
   } else if (kind_of(header) == Kind::data && input.flat) {
-    peer.out->post_held(header, payload, staged_slice_bytes(send));
-  } else if (kind_of(header) == Kind::data) {
-    peer.out->post_sliced(header, payload, staged_slice_bytes(send));
+    peer.out->post_held(header, payload, staged_slice_bytes(peer, send));
+  } else if (length <= kLlBytes) {
+    peer.out->post(Protocol::ll, header, payload);
   } else {
-    peer.out->post(length <= kLlBytes ? Protocol::ll : Protocol::simple, header, payload);
+    peer.out->post_sliced(header, payload, staged_slice_bytes(peer, send));
   }
   ++send.moves;
   if ((send.transferred += length) < input.bytes) return;
@@ -427,6 +473,7 @@ void P2pEngine::post(Peer& peer, Header header, Request& send, std::uint32_t len
 
 void P2pEngine::finish(Request& request) {
   --peers_[request.peer].requests;
+  peers_[request.peer].sends -= request.kind == Request::Kind::send;
   ++finished_;
   requests_.remove(request);
   finish_(request);

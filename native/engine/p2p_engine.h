@@ -80,7 +80,9 @@ class P2pEngine {
   struct Peer {
     Sender* out = nullptr;
     Receiver* in = nullptr;
-    std::size_t requests = 0;
+    bool is_expected() const { return requests > sends; }  // A receive names it.
+
+    std::size_t requests = 0, sends = 0;
     std::uint64_t credit = 0, owed = 0;
     std::uint64_t eager_sent = 0, eager_received = 0;
     std::list<Header> replies;
@@ -93,6 +95,9 @@ class P2pEngine {
     std::vector<Request*> flushing;
     Queue lent;
     std::map<std::uint64_t, Request*> filling;  // Receives that have answered with a CTS.
+    // An eager message may come in slices, with nothing between them. They go to one of these.
+    Request* filling_eagerly = nullptr;
+    std::vector<std::byte> unexpected_part;
   };
 
   static Kind kind_of(const Header&);
@@ -102,11 +107,14 @@ class P2pEngine {
   bool serve(int rank);
   bool take_in(int rank);
   bool place_next(Peer&);
+  void take_eager_slice(int sender, Receiver&, const Header&);
   void arrive(int sender, const Header&, const std::byte* payload);
   void fit(Request& receive, int sender, const Header& message) const;
   void match(Request&, int sender, const Header&, const std::byte* payload);
+  void finish_eager(Request& receive);
   void refuse(int sender, const Header&);
   bool send_out(int rank);
+  static std::uint64_t staged_slice_bytes(const Peer&, const Request& send);
   void post_data(int rank, Request&);
   void post(Peer&, Header, Request&, std::uint32_t length, bool lends = false);
   void finish(Request&);

@@ -17,7 +17,7 @@ namespace plait {
 
 class Stager {
  public:
-  static constexpr std::size_t kWorthFrom = 64 * 1024;
+  static constexpr std::size_t kWorthFrom = 8 * 1024;
 
   // `fill` writes `bytes` to one buffer with the copier that it is given.
   template <typename Fill>

@@ -39,10 +39,10 @@ def _best_bytes(topology: Topology, transport: str) -> int:
 
 def non_temporal_from(shared_cache_bytes: int | None) -> int:
     """The length at which an output has left the cache by the time that its caller reads it."""
-    # Two ranks' inputs and outputs then fill it. The bounds keep this near what was measured,
+    # Two ranks' outputs then fill it. The bounds keep this near what was measured,
     # with a cache of 32 MiB.
     least, most = 4 << 20, 16 << 20
-    return min(max(shared_cache_bytes // 4, least), most) if shared_cache_bytes else most
+    return min(max(shared_cache_bytes // 2, least), most) if shared_cache_bytes else most
 
 
 def usual_slice_bytes(
