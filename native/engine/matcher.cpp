@@ -38,19 +38,25 @@ std::vector<Request*> PostedReceives::take_all() {
 
 void UnexpectedMessages::add(Message message) {
   message.number = ++added_;
-  const Place place = messages_.insert(messages_.end(), std::move(message));
-  for (const Pattern pattern : place->pattern.fitting()) {
-    index_.emplace(std::pair(pattern, place->number), place);
+  const auto before = std::exchange(latest_, messages_.insert(messages_.end(), std::move(message)));
+  if (!before) return;
+  for (const Pattern pattern : (*before)->pattern.fitting()) {
+    index_.emplace(std::pair(pattern, (*before)->number), *before);
   }
 }
 
 std::optional<UnexpectedMessages::Place> UnexpectedMessages::find(const Request& receive) const {
   const auto found = earliest(index_, Pattern::of(receive));
-  return found == index_.end() ? std::nullopt : std::optional(found->second);
+  if (found != index_.end()) return found->second;
+  return latest_ && (*latest_)->pattern.fits(receive) ? latest_ : std::nullopt;
 }
 
 void UnexpectedMessages::remove(Place place) {
-  for (const Pattern pattern : place->pattern.fitting()) index_.erase({pattern, place->number});
+  if (place == latest_) {
+    latest_.reset();
+  } else {
+    for (const Pattern pattern : place->pattern.fitting()) index_.erase({pattern, place->number});
+  }
   messages_.erase(place);
 }
 

@@ -75,7 +75,10 @@ class UnexpectedMessages {
 
  private:
   std::list<Message> messages_;
-  PatternIndex<Place> index_;  // Has each message under all the patterns that it fits.
+  // Has each message under all the patterns that it fits, but for the latest, which a receive is
+  // likely to take at once.
+  PatternIndex<Place> index_;
+  std::optional<Place> latest_;
   std::uint64_t added_ = 0;
 };
 

@@ -19,6 +19,9 @@ constexpr std::size_t kCmaFrom = 64 * 1024;
 // Beyond this, claiming a payload's lines ahead takes longer than the wait that hides it.
 constexpr std::size_t kClaimUpTo = 2048;
 
+// Beyond this, the processor has noticed by itself that a payload is being read.
+constexpr std::size_t kPrefetchUpTo = 1024;
+
 // Fetches cache lines for writing, without waiting for them.
 void claim(const void* start, std::size_t bytes) {
   for (std::size_t at = 0; at < bytes; at += 64) {
@@ -251,6 +254,12 @@ class ShmReceiver final : public Receiver {
     if (slot.flag.load(std::memory_order_acquire) != next_) return nullptr;
     const Header& header = slot.header;
     if (header.form >= Form::shared && !borrow(slot)) return nullptr;
+    if (header.form <= Form::staged && header.length > sizeof slot.payload) {
+      // The misses overlap each other, and the checks that come before the payload's use.
+      const std::byte* start = payload();
+      const std::size_t bytes = std::min<std::size_t>(header.length, kPrefetchUpTo);
+      for (std::size_t at = 0; at < bytes; at += 64) __builtin_prefetch(start + at);
+    }
     arrived_ = true;
     return &header;
   }

@@ -21,10 +21,12 @@ class Envelope(NamedTuple):
     length: int
 
 
-_dtype_named = cache(numpy_dtype)
+@cache
+def _type_and_unit(name: str | None) -> tuple[np.dtype[Any] | None, int]:
+    dtype = numpy_dtype(name) if name else None
+    return dtype, 1 if dtype is None or dtype.hasobject else dtype.itemsize
 
 
 def envelope(source: int, tag: int, type_name: str | None, nbytes: int) -> Envelope:
-    dtype = _dtype_named(type_name) if type_name else None
-    unit = 1 if dtype is None or dtype.hasobject else dtype.itemsize
-    return Envelope(source, tag, dtype, nbytes // unit)
+    dtype, unit = _type_and_unit(type_name)
+    return tuple.__new__(Envelope, (source, tag, dtype, nbytes // unit))  # Twice as fast.

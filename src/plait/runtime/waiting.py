@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
+from itertools import chain
 from typing import Any
 
 from plait import _native
@@ -15,6 +16,9 @@ _TURN_SHARE, _SHORTEST_TURN, _LONGEST_TURN = 1 / 16, 20e-6, 2e-3
 
 # A call's timeout runs only while it is polled at least four times in that time.
 _LONGEST_WAIT = 10e-3
+
+_FEW = 64  # Among so many calls, the first that has ended is found.
+_last_find = (0, 0)  # A list's id, and an index. It is only a hint, so threads may share it.
 
 
 def wait_all(
@@ -64,7 +68,13 @@ def wait_any(works: Sequence[Work | None], *, timeout: float | timedelta | None 
 
 
 def _find_ended(works: Sequence[Work | None]) -> int | None:
-    for index, work in enumerate(works):
-        if work is not None and work.done():
+    """It goes on from its last find in the same list, or a loop over that would be quadratic."""
+    global _last_find
+    identity, start = _last_find
+    count = len(works)
+    start = min(start, count) if identity == id(works) and count > _FEW else 0
+    for index in chain(range(start, count), range(start)):
+        if (work := works[index]) is not None and work.done():
+            _last_find = id(works), index
             return index
     return None

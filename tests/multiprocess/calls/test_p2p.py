@@ -57,6 +57,26 @@ def test_slices_that_share_a_buffer_arrive_whole(transport):
     job.run(2, there_and_back, env=transport, init=False)
 
 
+def sliced_short_messages(comm):
+    """Each meets a receive that came before it, one that comes later, and a strided one."""
+    for length in (32_767, 32_768, 50_001, 65_536):
+        x = np.random.default_rng(length).integers(256, size=length, dtype=np.uint8)
+        early, late, wide = np.zeros_like(x), np.zeros_like(x), np.zeros((length, 2), np.uint8)
+        if comm.rank:
+            works = [comm.recv(early, 0, 0, async_op=True), comm.recv(wide[:, 1], async_op=True)]
+        comm.barrier()
+        if comm.rank == 0:
+            plait.wait_all([comm.send(x ^ i, 1, int(i == 0), async_op=True) for i in range(3)])
+            continue
+        plait.wait_all(works)
+        comm.recv(late, 0, 1)
+        assert (late == x).all() and (early == x ^ 1).all() and (wide[:, 1] == x ^ 2).all()
+
+
+def test_a_short_message_in_slices_arrives_whole():
+    job.run(2, sliced_short_messages)
+
+
 def tags_in_any_order(comm):
     if comm.rank == 0:
         sends = [comm.send(np.full(n, tag), 2, tag, async_op=True) for tag, n in enumerate(LENGTHS)]

@@ -52,6 +52,18 @@ def test_wait_any_returns_the_call_that_has_ended(groups, transport):
     job.run(2, in_the_order_of_ending, groups, env=transport)
 
 
+def draining(comm):
+    works = [comm.recv(np.empty(1), 0, tag, async_op=True) for tag in range(300)]
+    for tag in np.random.default_rng(0).permutation(300):
+        comm.send(np.ones(1), 0, tag)
+        assert plait.wait_any(works) == tag
+        works[tag] = None
+
+
+def test_wait_any_finds_a_call_anywhere_in_a_long_list():
+    job.run(1, draining)
+
+
 def nothing_comes(comm):
     if comm.rank:
         return time.sleep(1.5)

@@ -175,9 +175,9 @@ def test_a_phase_is_costed_without_the_links_of_the_whole_job(shape):
     assert "chosen" in str(plait.explain("all_reduce", plait.load_topology(shape), 1 << 20))
 
 
-def test_outputs_are_streamed_from_a_quarter_of_the_shared_cache():
-    caches = [None, 1 << 20, 32 << 20, 384 << 20]
-    assert [non_temporal_from(cache) >> 20 for cache in caches] == [16, 4, 16, 16]
+def test_outputs_are_streamed_from_half_of_the_shared_cache():
+    caches = [None, 1 << 20, 16 << 20, 384 << 20]
+    assert [non_temporal_from(cache) >> 20 for cache in caches] == [16, 4, 8, 16]
 
 
 def test_a_zero_copy_send_is_not_charged_for_reading_its_source():
