@@ -181,8 +181,18 @@ def coalesced(
         if len(lengths := {len(column) for column in columns}) > 1:
             raise ValueError(f"a coalesced {name} needs as many outputs as inputs")
     (count,) = lengths
-    same = map(repeat, (*common, async_op))
-    handles = list(map(operation, repeat(comm), *columns, *same, _aliases(name, count)))
+    # Between hosts, short asynchronous calls in a row travel together.
+    overlaps = (
+        comm.local_size < comm.size and count > 1 and getattr(columns[-1][0], "is_cpu", False)
+    )
+    same = map(repeat, (*common, async_op or overlaps))
+    calls = map(operation, repeat(comm), *columns, *same, _aliases(name, count))
+    handles: list[Handle] = []
+    try:
+        handles.extend(calls)
+    finally:
+        if overlaps and not async_op:  # Even if one is refused, those before it are writing.
+            Several(handles).wait()
     return Several(handles if async_op else [])
 
 
