@@ -239,6 +239,10 @@ Exchange::Operations Exchange::begin() {
   std::optional<Turn> turn;
   if (!std::ranges::all_of(blocks_, &Parcel::is_whole))
     turn.emplace(communicator_.engine(), label_);
+  // A rank's own stream is received in place. Its buffers cannot be, as the result will keep them.
+  if (const int rank = communicator_.rank; collective_ != broadcast && !sent.empty()) {
+    blocks_[rank].stream = sent[gathers() ? 0 : rank].stream;
+  }
   for (Parcel& block : own_blocks()) block.allocate(communicator_.callbacks);
   Operations operations;
   if (!turn) return operations;

@@ -116,6 +116,7 @@ class Arrival {
     Preface preface;
     if (head.size() < sizeof preface) Parcel::refuse();
     std::memcpy(&preface, head.data(), sizeof preface);
+    parcel_ = {};
     parcel_.read(head.subspan(sizeof preface), signs);
     try {
       parcel_.allocate(communicator.callbacks);

@@ -132,7 +132,7 @@ bool Parcel::read(std::span<const std::byte> rest, bool is_signed) {
 
 void Parcel::allocate(const Callbacks& callbacks) {
   if (unread_buffers_) refuse();
-  is_inline ? stream.copy() : stream.allocate(callbacks);
+  if (!stream.owner) is_inline ? stream.copy() : stream.allocate(callbacks);
   for (Part& part : buffers) part.allocate(callbacks);
 }
 

@@ -49,7 +49,8 @@ class Parcel {
   // The opposite. False if only the start was there. No part has memory until `allocate`.
   bool read(std::span<const std::byte>, bool is_signed);
 
-  // An inline stream is copied from what `read` was given, which must still be there.
+  // For the parts without memory. An inline stream is copied from what `read` was given, which must
+  // still be there.
   void allocate(const Callbacks&);
 
   // `subject` is the numbers that tie the MAC to one call or message. A wrong MAC raises.
