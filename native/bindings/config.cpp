@@ -45,11 +45,12 @@ std::unique_ptr<Trace> read_trace(nb::handle config, const std::string& name, Po
 
 void construct(Communicator* self, nb::handle config, nb::handle callbacks) {
   const Fields field{config};
-  const Settings settings = read_settings(config);
+  Settings settings = read_settings(config);
   const CallSettings calls{.reproducible = field("reproducible"),
                            .has_precision = field("has_precision"),
                            .interprets = field("interprets")};
   Reservation reserved = take_reservation(config.attr("reservation"));
+  settings.workers = &reserved.pool->workers;
   std::unique_ptr<Trace> trace = read_trace(config, settings.control.name, *reserved.pool);
   auto connections = std::make_unique<Connections>(std::move(reserved.context), field("rank"),
                                                    read_members(config), field("buffer_bytes"));

@@ -160,6 +160,8 @@ Plan read_plan(nb::handle record) {
   }
   plan.precision = field("precision");
   plan.widens = field("widens");
+  plan.is_elementwise = field("is_elementwise");
+  plan.threads = field("threads");
   return plan;
 }
 

@@ -4,6 +4,8 @@
 #include <ranges>
 #include <unordered_set>
 
+#include "engine/lane_groups.h"
+
 namespace plait {
 
 namespace {
@@ -103,6 +105,7 @@ void connect(Plan& plan, Connections& connections) {
   }
   plan.tracks_ready_lanes = plan.lanes.size() > kFewLanes || sockets.size() > kFewSockets;
   plan.pipelines = pipelines(plan);
+  plan.groups = group_lanes(plan, connections);
   if (plan.closing_barrier) connect(*plan.closing_barrier, connections);
   if (plan.opening) connect(*plan.opening, connections);
 }

@@ -73,6 +73,12 @@ struct Plan {
   bool pipelines = false;                  // See Pipeline.
   Precision precision = Precision::exact;  // Of its quantized operands.
   bool widens = false;  // Its "quantized" operands are partial sums, twice as long as plain ones.
+  // It treats all elements of an array alike, whatever their places. See LayoutVote.
+  bool is_elementwise = false;
+  std::uint32_t threads = 1;  // The most that may work on it.
+  // The lanes for each thread, in order. Groups share no channel, dependency, scratch chunk or part
+  // of a block. Empty if there would be only one.
+  std::vector<std::vector<std::uint32_t>> groups = {};
 };
 
 }  // namespace plait

@@ -32,6 +32,12 @@ void PlanExecutor::start(Request& request) {
   }
 }
 
+void PlanExecutor::keep_only(std::span<const std::uint32_t> lanes) {
+  std::fill_n(cursors_.begin(), plan_->lanes.size(), Cursor{slices_, 0});
+  for (const std::uint32_t lane : lanes) cursors_[lane] = {0, 0};
+  unfinished_ = lanes.size();
+}
+
 void PlanExecutor::start_opening() {
   if (!opening_) opening_ = std::make_unique<Opening>();
   request_ = &opening_->pack(*request_);

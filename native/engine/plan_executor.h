@@ -24,6 +24,9 @@ class PlanExecutor {
 
   void start(Request&);
 
+  // After `start`: leaves all lanes but these to other executors.
+  void keep_only(std::span<const std::uint32_t> lanes);
+
   // Gives each lane one turn, of at most one slice and the next one's loan. Returns whether any
   // step ran.
   bool advance();

@@ -92,8 +92,9 @@ inline std::uint64_t PlanExecutor::offset_of(const Operand& place, const Span& s
 }
 
 inline std::uint64_t PlanExecutor::shared_offset(const Operand& place, const Span& span) const {
-  if (place.where == Where::scratch || !array_of(place).shared) return 0;
-  return array_of(place).shared + offset_of(place, span);
+  if (place.where == Where::scratch) return 0;
+  const Array& array = array_of(place);
+  return array.shared && array.flat ? array.shared + offset_of(place, span) : 0;
 }
 
 // Null for a place in an array that is not flat.

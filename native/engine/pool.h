@@ -5,6 +5,7 @@
 #include "engine/progress_thread.h"
 #include "engine/trace_file.h"
 #include "engine/trimmer.h"
+#include "engine/workers.h"
 
 namespace plait {
 
@@ -18,6 +19,7 @@ struct Pool {
   const std::unique_ptr<ConnectionPool> connections;
   ControlSockets control;
   ProgressThread progress_thread;
+  Workers workers;
   Trimmer trimmer;
   std::weak_ptr<TraceFile> trace_file;  // The bindings set it, under the GIL.
 };

@@ -25,6 +25,8 @@ ProgressEngine::ProgressEngine(Host& host, std::unique_ptr<Connections> connecti
       watchdog_(control_, host, *connections_),
       executor_(settings),
       pipeline_(settings),
+      vote_(*connections_),
+      threaded_(settings),
       p2p_(*connections_, settings, [&host](Request& request) { host.finish(request); }),
       unfinished_from_(settings.first_sequence) {}
 
@@ -73,6 +75,20 @@ void ProgressEngine::start_next() {
   if (running_->sequence >= control_.failed_from()) [[unlikely]] {
     return adopt_peer_failure();
   }
+  if (vote_.open(*running_)) [[unlikely]] {
+    runner_ = Runner::vote;
+  } else {
+    start_executor();
+  }
+}
+
+// A follower is flat and brief, so it neither votes nor has threads.
+inline void ProgressEngine::start_executor() {
+  if (threaded_.suits(*running_)) [[unlikely]] {
+    runner_ = Runner::threads;
+    return threaded_.start(*running_);
+  }
+  runner_ = Runner::executor;
   if (!pipeline_.promote(executor_)) executor_.start(*running_);
 }
 
@@ -114,6 +130,9 @@ bool ProgressEngine::pass(bool all_p2p) {
 }
 
 inline bool ProgressEngine::advance_collective() {
+  if (runner_ != Runner::executor) [[unlikely]] {
+    return runner_ == Runner::vote ? advance_vote() : advance_threads();
+  }
   if (executor_.needs_poll()) [[unlikely]] {
     connections_->poll();
   }
@@ -128,11 +147,30 @@ inline bool ProgressEngine::advance_collective() {
   // Followers may have finished too.
   for (bool has_finished = true; has_finished;) {
     const bool has_follower = !pipeline_.empty();
-    unfinished_from_ = running_->sequence + 1;
-    host_.finish(*std::exchange(running_, nullptr));
-    start_next();
+    finish_collective();
     has_finished = has_follower && !failure_ && executor_.finished();
   }
+  return true;
+}
+
+inline void ProgressEngine::finish_collective() {
+  unfinished_from_ = running_->sequence + 1;
+  host_.finish(*std::exchange(running_, nullptr));
+  start_next();
+}
+
+[[gnu::noinline]] bool ProgressEngine::advance_vote() {
+  if (!vote_.has_ended(*running_)) return false;
+  ++running_->moves;
+  start_executor();
+  return true;
+}
+
+// All its peers share memory, so no sender holds anything back.
+[[gnu::noinline]] bool ProgressEngine::advance_threads() {
+  if (!threaded_.advance()) return false;
+  ++running_->moves;
+  if (threaded_.finished()) finish_collective();
   return true;
 }
 
@@ -237,6 +275,10 @@ void ProgressEngine::survey() {
     blockers_.clear();
     if (stuck_ && awaited() == stuck_) {
       blockers_ = stuck_->stuck->blockers;
+    } else if (running_ && runner_ == Runner::vote) {
+      vote_.find_blockers(*running_, blockers_);
+    } else if (running_ && runner_ == Runner::threads) {
+      threaded_.find_blockers(blockers_);
     } else if (running_) {
       executor_.find_blockers(blockers_);
     }
@@ -269,6 +311,7 @@ void ProgressEngine::fail(Failure failure) {
   if (failure_) return;
   connections_->stop();
   if (executor_.withdraw_loans()) connections_->heap->quarantine();
+  if (threaded_.withdraw_loans()) connections_->heap->quarantine();
   if (failure.kind == Failure::Kind::silent) connections_->pool.is_suspect = true;
   // This rank may be behind the one that failed first, and will not do its part in the calls
   // between.

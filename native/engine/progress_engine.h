@@ -6,9 +6,11 @@
 #include <optional>
 
 #include "engine/kernel_status.h"
+#include "engine/layout_vote.h"
 #include "engine/p2p_engine.h"
 #include "engine/pipeline.h"
 #include "engine/plan_executor.h"
+#include "engine/threaded_executor.h"
 #include "engine/watchdog.h"
 
 namespace plait {
@@ -67,19 +69,27 @@ class ProgressEngine {
 
   // Only while it is idle: see Footprint.
   std::size_t footprint() const {
-    return connections_->footprint.bytes + executor_.footprint() + pipeline_.footprint();
+    return connections_->footprint() + executor_.footprint() + pipeline_.footprint() +
+           threaded_.footprint();
   }
-  void trim() { connections_->trim(), executor_.trim(), pipeline_.trim(); }
+  void trim() { connections_->trim(), executor_.trim(), pipeline_.trim(), threaded_.trim(); }
 
   // The ranks that the running collective is waiting for.
   std::vector<int> stragglers();
 
  private:
+  // What has the running collective.
+  enum class Runner : std::uint8_t { executor, vote, threads };
+
   template <typename Body>
   void guarded(Body);
   void probe(Request&);
   void start_next();
+  void start_executor();
   bool advance_collective();
+  bool advance_vote();
+  bool advance_threads();
+  void finish_collective();
   bool advance_followers();
   bool follow_kernel();
   Request* awaited() const;
@@ -108,9 +118,12 @@ class ProgressEngine {
   Watchdog watchdog_;
   PlanExecutor executor_;
   Pipeline pipeline_;
+  LayoutVote vote_;
+  ThreadedExecutor threaded_;
   P2pEngine p2p_;
   Queue waiting_;  // Collectives, which end one at a time in the order of issue.
   Request* running_ = nullptr;
+  Runner runner_ = Runner::executor;
   Request* stuck_ = nullptr;  // A GPU's collective, which runs beside those.
   Request* audit_ = nullptr;
   bool has_published_ = false;  // The audit has sent its tallies.

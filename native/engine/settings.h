@@ -9,6 +9,8 @@
 
 namespace plait {
 
+class Workers;
+
 struct Settings {
   Duration timeout;
   bool oversubscribed;  // Ranks outnumber cores.
@@ -16,6 +18,7 @@ struct Settings {
   std::uint64_t first_sequence;
   ControlSettings control = {};
   std::size_t non_temporal_from = SIZE_MAX;  // An output this long gets non-temporal stores.
+  Workers* workers = nullptr;                // Its pool's.
 };
 
 }  // namespace plait

@@ -53,6 +53,11 @@ Route Connections::route(int peer, unsigned channel) const {
   return {peer, channel, members[rank], members[peer], doorbell};
 }
 
+Footprint& Connections::footprint_of(unsigned channel) {
+  if (channel != kP2pChannel && channel >= channels_) channels_ = channel + 1;
+  return footprints_[channel];
+}
+
 Staging& Connections::staging(int peer, unsigned channel) {
   return stagings_
       .try_emplace({peer, channel}, local(rank), local(peer), rank, peer, channel, buffer_bytes)
@@ -61,6 +66,7 @@ Staging& Connections::staging(int peer, unsigned channel) {
 
 std::unique_ptr<Sender> Connections::make_sender(int peer, unsigned channel) {
   const PeerEndpoint& endpoint = pool.endpoints[members.at(peer).process];
+  Footprint& footprint = footprint_of(channel);
   if (endpoint.segment) return shm_sender(staging(peer, channel), pool.arena, footprint);
   switch (endpoint.network) {
     case NetworkTransport::fabric:
@@ -73,7 +79,7 @@ std::unique_ptr<Sender> Connections::make_sender(int peer, unsigned channel) {
 
 std::unique_ptr<Receiver> Connections::make_receiver(int peer, unsigned channel) {
   const PeerEndpoint& endpoint = pool.endpoints[members.at(peer).process];
-  if (endpoint.segment) return shm_receiver(staging(peer, channel), footprint);
+  if (endpoint.segment) return shm_receiver(staging(peer, channel), footprint_of(channel));
   switch (endpoint.network) {
     case NetworkTransport::fabric:
       return pool.fabric->receiver(route(peer, channel));
@@ -116,7 +122,7 @@ void Connections::trim() {
   std::lock_guard lock(mutex_);
   for (const auto& [place, sender] : senders_) sender->trim();
   for (const auto& [place, receiver] : receivers_) receiver->trim();
-  footprint = {};
+  for (Footprint& footprint : footprints_) footprint = {};
 }
 
 void Connections::stop() {

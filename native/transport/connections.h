@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "transport/pool.h"
@@ -33,6 +34,13 @@ class Connections {
   }
 
   // Between calls: see Footprint.
+  std::size_t footprint() const {
+    std::size_t bytes = footprints_[kP2pChannel].bytes;
+    for (unsigned channel = channels_.load(std::memory_order_relaxed); channel--;) {
+      bytes += footprints_[channel].bytes;
+    }
+    return bytes;
+  }
   void trim();
 
   // See Context. No end may be used after the first.
@@ -44,6 +52,7 @@ class Connections {
   int size() const { return members.size(); }
   bool is_on_one_host() const { return local_ranks_.size() == members.size(); }
   bool shares_memory(int peer) const { return segment_of(peer); }
+  std::span<const LocalRank> local_ranks() const { return local_ranks_; }  // In order.
 
   // The number of the latest collective of a peer on this host, whatever has become of it.
   std::optional<std::uint64_t> issued_by(int peer) const;
@@ -56,7 +65,6 @@ class Connections {
   Doorbell& doorbell;
   const std::shared_ptr<Heap> heap;
   Backlog backlog;
-  Footprint footprint;
 
  private:
   using Place = std::pair<int, unsigned>;  // A peer and a channel.
@@ -67,7 +75,8 @@ class Connections {
   LocalRank local(int peer) const { return {*segment_of(peer), members[peer].context}; }
   Route route(int peer, unsigned channel) const;
 
-  // These three need the mutex.
+  // These need the mutex.
+  Footprint& footprint_of(unsigned channel);
   Staging& staging(int peer, unsigned channel);
   std::unique_ptr<Sender> make_sender(int peer, unsigned channel);
   std::unique_ptr<Receiver> make_receiver(int peer, unsigned channel);
@@ -77,6 +86,8 @@ class Connections {
   const std::unique_ptr<Context> context_;
   std::vector<LocalRank> local_ranks_;
   std::uint64_t declines_seen_;
+  Footprint footprints_[kP2pChannel + 1];  // By channel, since each may have a thread of its own.
+  std::atomic<unsigned> channels_ = 0;     // That plans use.
   std::mutex mutex_;
   std::map<Place, Staging> stagings_;
   std::map<Place, std::unique_ptr<Sender>> senders_;

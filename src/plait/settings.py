@@ -189,6 +189,14 @@ class Settings:
         "Forces the number of channels that each message is split across.",
         agreed=True,
     )
+    threads: int = _setting(
+        1,
+        _channels,
+        f"a whole number from 1 to {_MAX_CHANNELS}",
+        "The most [threads](../guides/algorithms.md#threads) of a rank that may work on one long "
+        "collective within a host. The default is 1.",
+        agreed=True,
+    )
     precision: Mapping[str, Precision] | None = _setting(
         None,
         _precisions,

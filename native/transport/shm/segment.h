@@ -19,8 +19,20 @@
 
 namespace plait {
 
-// Written by its context alone, but for `armed` and `declines`. A record serves later contexts too,
-// whose numbers are higher, but only once no peer has the communicator open.
+// See LayoutVote. Peers read it only while they vote, so it stays in its owner's cache otherwise.
+struct alignas(128) Ballot {
+  struct Vote {
+    std::atomic<std::uint64_t> sequence, digest;
+  };
+
+  std::atomic<std::uint64_t> context;  // Its number, with release, once the rest is that context's.
+  std::atomic<std::uint64_t> started;  // Its latest collective to run, with release for the votes.
+  std::atomic<std::uint64_t> is_awaited;  // A voter sets it, to be woken by the next start.
+  Vote votes[2];
+};
+
+// Written by its context alone, but for `armed`, `declines` and `is_awaited`. A record serves later
+// contexts too, whose numbers are higher, but only once no peer has the communicator open.
 struct Status {
   Flag armed;    // See Doorbell.
   Flag aborted;  // Its number, once it has given up. Its loans may then change under borrowers.
@@ -30,6 +42,7 @@ struct Status {
   // in one place, whatever it is waiting for.
   std::atomic<std::uint64_t> declines;
   alignas(128) Flag issued;  // The number of its latest collective. It covers no bytes.
+  Ballot ballot;
 };
 
 // Where a FIFO starts, in pages, or zero. It covers no bytes: a new FIFO holds only zeros.

@@ -9,7 +9,7 @@ import random
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import repeat
 from pathlib import Path
@@ -165,13 +165,14 @@ class _Contest:
         self._comm = comm
         self._collective = collective
         self._memory = memory
-        constraints = Constraints()  # A table outlasts the settings of the job that made it.
+        # A table outlasts the settings of the job that made it, so none narrows the field.
+        constraints = Constraints(threads=comm.internal.planning.threads)
         call = collective, comm.internal.topology, 0
         found = find_candidates(*call, constraints, Cpu())
         self._model = partial(ranked_candidates, *call, constraints, target=Cpu())
         contract = COLLECTIVES[collective](comm.size)
         if comm.internal.settings.reproducible and isinstance(contract, REDUCTIONS):
-            ordered = Constraints(in_rank_order=True)
+            ordered = replace(constraints, in_rank_order=True)
             found = [*found, *find_candidates(*call, ordered, Cpu())]
         # Among few ranks several algorithms come to one schedule, and the first stands for all.
         firsts: dict[object, Choice] = {}

@@ -116,10 +116,13 @@ def explain(
         if machine and machine.ranks != ranks:
             raise ValueError(f"--ranks is {ranks}, but the topology is {machine}")
         timings = tuning.accept(tuning.offer(settings, ranks), topology).get(collective)
+        threads = settings.threads
+        if cores is not None:
+            threads = min(threads, max(cores // topology.most_per_host, 1))
         planner: Callable[..., Any] = (
             partial(plait.gpu.explain, collective, machine or ranks)
             if gpu
-            else partial(plait.explain, collective, topology, _timings=timings)
+            else partial(plait.explain, collective, topology, threads=threads, _timings=timings)
         )
         plan = partial(
             planner,

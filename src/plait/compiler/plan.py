@@ -202,9 +202,13 @@ class Plan(NamedTuple):
     widens: bool = False
     opening: Plan | None = None
     cell_bytes: int = 0
+    is_elementwise: bool = False
+    threads: int = 1
 
     def __str__(self) -> str:
         lines = [f"plan {self.name}: rank {self.rank}, slices of {self.slice_bytes} bytes"]
+        if self.threads > 1:
+            lines[0] += f", on {self.threads} threads"
         if self.closing_barrier:
             lines[0] += f", zero-copy, closed by {self.closing_barrier.name}"
         if self.opening:

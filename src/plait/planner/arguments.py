@@ -26,6 +26,7 @@ def read_call(
     algorithm: str | Algorithm | Composer | Schedule | None = None,
     protocol: str | None = None,
     channels: int | None = None,
+    threads: int = 1,
     precision: str | None = None,
     element_bytes: int | None = None,
     may_be_exact: bool = False,
@@ -42,6 +43,8 @@ def read_call(
         raise ValueError(f"unknown protocol {protocol!r}: choose from ll, ll128, simple")
     if channels is not None and operator.index(channels) < 1:
         raise ValueError(f"a schedule needs at least one channel, not {channels}")
+    if operator.index(threads) < 1:
+        raise ValueError(f"a call needs at least one thread, not {threads}")
     wanted = find_precision(precision)
     if wanted and element_bytes not in (None, 2, 4):
         raise ValueError(f"a precision is for floats of 2 or 4 bytes, not {element_bytes}")
@@ -60,7 +63,7 @@ def read_call(
         precision=Precision.exact if may_be_exact else wanted,
     )
     constraints = key.constraints(
-        algorithm, Protocol[protocol] if protocol else None, channels, wanted
+        algorithm, Protocol[protocol] if protocol else None, channels, wanted, threads
     )
     return ranks, root if contract.has_root else 0, block, constraints
 

@@ -1,5 +1,6 @@
-"""One way for the engine to run a call: an algorithm, a protocol and a number of channels."""
+"""One way for the engine to run a call: an algorithm, a protocol, channels and threads."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -17,6 +18,7 @@ from plait.language.composition import Composition
 from plait.language.symmetry import written_out
 from plait.planner.buffers import usual_slice_bytes
 from plait.planner.cost.cpu import Cost, composition_cost, schedule_cost
+from plait.planner.cost.threads import least_share, waking_time
 from plait.planner.quantization import Quantization
 from plait.planner.sources import ComposedSource, FlatSource, Source
 from plait.topology import Topology
@@ -35,9 +37,16 @@ class Choice(NamedTuple):
     algorithm: str
     protocol: Protocol
     channels: int
+    threads: int = 1
 
     def __str__(self) -> str:
-        return f"{self.algorithm} {self.protocol.name} {self.channels}"
+        """Its name in a tuning table."""
+        name = f"{self.algorithm} {self.protocol.name} {self.channels}"
+        return f"{name} on {self.threads} threads" if self.threads > 1 else name
+
+    @property
+    def channels_per_thread(self) -> int:
+        return -(-self.channels // self.threads)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +62,12 @@ class Candidate(ABC):
         return self.quantization.precision if self.quantization else Precision.exact
 
     def time(self, block_bytes: int) -> float:
-        return self.cost.time(block_bytes, self.choice.channels)
+        choice = self.choice
+        if choice.threads == 1:
+            return self.cost.time(block_bytes, choice.channels)
+        share = max(choice.channels_per_thread / choice.channels, least_share(self.topology))
+        busiest = self.cost.time(math.ceil(block_bytes * share), choice.channels_per_thread)
+        return waking_time(choice.threads) + busiest
 
     def wire_time(self, block_bytes: int) -> float:
         return self.cost.wire_time(block_bytes)
@@ -68,7 +82,8 @@ class Candidate(ABC):
 
     @property
     def _split_slices(self) -> int:
-        return self.choice.channels if self.choice.protocol is Protocol.simple else 1
+        """The slices that one core works on share its cache."""
+        return self.choice.channels_per_thread if self.choice.protocol is Protocol.simple else 1
 
     @property
     def _has_zero_copy_fabric(self) -> bool:
@@ -146,7 +161,7 @@ class Flat(Candidate):
             closing_barrier,
             self.precision,
             zero_copy=bool(closing_barrier) or self._has_zero_copy_fabric,
-        )
+        )._replace(threads=self.choice.threads)
 
     def within_limit(self) -> bool:
         # Each channel may need another for replies.
@@ -237,7 +252,7 @@ class Composed(Candidate):
         return self.source.verdict()
 
     def plan(self, rank: int, is_alltoallv: bool = False) -> Plan:
-        _, protocol, channels = self.choice
+        _, protocol, channels, _ = self.choice
         return bind_composition(
             self.source.view,
             rank,

@@ -26,6 +26,7 @@ class Option(NamedTuple):
     seconds: float
     measured: bool = False  # By `plait tune`. If not, the time is the cost model's.
     precision: str = "exact"
+    threads: int = 1
 
 
 _CandidateT = TypeVar("_CandidateT", Candidate, "GpuCandidate")
@@ -68,12 +69,14 @@ class Explanation(Generic[_CandidateT]):
         names = max(21, *(len(option.algorithm) for option in shown))
         width = max(len(str(option.channels)) for option in shown)
         for place, option in enumerate(shown):
-            algorithm, protocol, channels, seconds, measured, precision = option
+            algorithm, protocol, channels, seconds, measured, precision, threads = option
             lines.append(
                 f"  {'runner-up' if place else 'chosen':9}  {algorithm:{names}}  {protocol:6}  "
                 f"{channels:{width}} channel{'s' if channels > 1 else ' '}  "
                 f"{seconds * 1e6:10.2f} us"
             )
+            if threads > 1:
+                lines[-1] += f"  on {threads} threads"
             if shows_precision:
                 lines[-1] += f"  {precision}"
             if measured:
@@ -92,7 +95,7 @@ class CpuExplanation(Explanation[Candidate]):
     def stages(self) -> dict[str, str]:
         """The chosen algorithm's text after each pass, down to every rank's plan."""
         chosen, ranks = self.candidate, self.topology.ranks
-        name, _, channels = chosen.choice
+        name, _, channels, _ = chosen.choice
         algorithm = self._own or algorithms.get(self.collective, name)
         if isinstance(algorithm, Schedule):
             texts = {"given": str(algorithm)}
@@ -117,6 +120,7 @@ def explain(
     algorithm: str | Algorithm | Composer | Schedule | None = None,
     protocol: str | None = None,
     channels: int | None = None,
+    threads: int = 1,
     precision: str | None = None,
     element_bytes: int | None = None,
     may_be_exact: bool = False,
@@ -129,6 +133,7 @@ def explain(
     may have partial sums. `rounds_once` avoids them for any type, as for bfloat16. `algorithm`,
     `protocol`, `channels` and `reproducible` fix part of the choice, as the settings of the same
     names do for a job. `counts` are the rows of that array for each rank, as in the call.
+    `threads` is the most that a rank may use, as PLAIT_THREADS.
 
     `precision` is forced, as by a call's argument. With `may_be_exact` it is used only for a gain,
     as PLAIT_PRECISION's is. `element_bytes` overrules the length of a `dtype` for it.
@@ -146,6 +151,7 @@ def explain(
         algorithm=algorithm,
         protocol=protocol,
         channels=channels,
+        threads=threads,
         precision=precision,
         element_bytes=element_bytes,
         may_be_exact=may_be_exact,
@@ -166,6 +172,7 @@ def explain(
             (measured or predicted) * scale,
             bool(measured),
             each.precision.name,
+            each.choice.threads,
         )
         for each, predicted, measured in shown
     ]

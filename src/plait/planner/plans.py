@@ -17,6 +17,8 @@ from plait.topology import Topology
 # Kinds of call, in all shapes together. A communicator keeps what it uses, whatever is dropped.
 MAX_SHARED = 256
 
+_ELEMENTWISE = ("all_reduce", "reduce", "broadcast")
+
 
 class Row(NamedTuple):
     length: int  # Of the longest block that the plan is for. The last is for all longer ones too.
@@ -67,6 +69,11 @@ def _shared(
         chosen = table(collective, topology, root, constraints, target)
         candidates = dict.fromkeys(best for _, best in chosen)
         plans = {each: each.plan(rank, constraints.is_alltoallv) for each in candidates}
+    for each, plan in plans.items():
+        # With a precision, neighbouring elements share a scale.
+        plans[each] = plan._replace(
+            is_elementwise=collective in _ELEMENTWISE and not plan.precision
+        )
     rows = tuple(Row(length, best.choice, plans[best]) for length, best in chosen)
     if isinstance(first := chosen[0][1], Flat | Joined) and not first.verdict().same_bits:
         reason = analyze(first.schedule).values.disagreement

@@ -39,6 +39,8 @@ class Constraints:
     in_rank_order: bool = False  # Yields to nothing, and with it any `rounding` means once.
     quantization: Quantization | None = None
     may_be_exact: bool = False  # `quantization` is the setting's, and so only for a gain.
+    threads: int = 1  # The most that a rank may use.
+    forces_threads: bool = False  # It uses them all, whatever the length.
 
     def __post_init__(self) -> None:
         if not isinstance(self.algorithm, str | Algorithm | Composer | Schedule | None):
@@ -65,6 +67,7 @@ class PlanKey(NamedTuple):
         protocol: Protocol | None = None,
         channels: int | None = None,
         allowed: Precision = Precision.exact,
+        threads: int = 1,
     ) -> Constraints:
         """The arguments are the settings'. The call's own algorithm and precision overrule them."""
         wanted = Precision(self.precision or allowed) if self.element_bytes else Precision.exact
@@ -77,6 +80,7 @@ class PlanKey(NamedTuple):
             self.in_rank_order,
             quantization=Quantization(wanted, self.element_bytes) if wanted else None,
             may_be_exact=bool(wanted) and not self.precision,
+            threads=threads,
         )
 
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from plait.compiler.plan import Plan, Precision
 from plait.planner.candidates import Choice
@@ -21,13 +21,19 @@ class Planning:
     settings: Settings
     tuning: Mapping[str, Timings] = field(default_factory=dict)
 
+    @property
+    def threads(self) -> int:
+        """The most that a rank may use."""
+        return self.settings.threads
+
     def constraints(self, key: PlanKey) -> Constraints:
         if isinstance(key.algorithm, Choice):  # The tuner's, which wants the time and no result.
-            return Constraints(*key.algorithm, key.rounding, key.is_alltoallv)
+            fixed = Constraints(*key.algorithm[:3], key.rounding, key.is_alltoallv)
+            return replace(fixed, threads=key.algorithm.threads, forces_threads=True)
         settings = self.settings
         name = settings.algorithm_for(key.collective, key.is_alltoallv)
         allowed = (settings.precision or {}).get(key.collective, Precision.exact)
-        return key.constraints(name, settings.protocol, settings.channels, allowed)
+        return key.constraints(name, settings.protocol, settings.channels, allowed, self.threads)
 
     def plans(self, key: PlanKey) -> list[tuple[int, Plan]]:
         """Each plan, with the longest block that it is for."""
@@ -39,7 +45,10 @@ class Planning:
         for length, choice, plan in rows if self.settings.debug else ():
             last = "any longer" if rows[1:] else "of any length"
             reach = last if length == rows[-1].length else f"up to {length} bytes"
-            self.log(f"{collective}, blocks {reach}: {plan.name} on {choice.channels} channel(s)")
+            means = f"{choice.channels} channel(s)"
+            if choice.threads > 1:
+                means += f" and {choice.threads} threads"
+            self.log(f"{collective}, blocks {reach}: {plan.name} on {means}")
         if warning:
             warnings.warn(warning, stacklevel=3)
         return [(length, plan) for length, _, plan in rows]

@@ -66,7 +66,7 @@ class Reader {
     if (!skip_none()) read(*(plan.closing_barrier = std::make_unique<Plan>()));
     (*this)(plan.precision, plan.widens);
     if (!skip_none()) read(*(plan.opening = std::make_unique<Plan>()));
-    (*this)(plan.cell_bytes);
+    (*this)(plan.cell_bytes, plan.is_elementwise, plan.threads);
     for (const std::vector<Step>& lane : plan.lanes) {
       for (const Step& step : lane) {
         const std::uint32_t operands = step.sources.size() + step.targets.size();

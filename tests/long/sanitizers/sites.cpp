@@ -91,6 +91,7 @@ std::unique_ptr<Engine> make_engine(std::shared_ptr<Pool> pool,
   settings.timeout = timeout;
   settings.oversubscribed = oversubscribed;
   settings.first_sequence = 1;
+  settings.workers = &pool->workers;
   return std::make_unique<Engine>(std::move(pool), std::move(connections), settings);
 }
 

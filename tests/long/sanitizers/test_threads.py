@@ -16,6 +16,10 @@ SLICE = 64 << 10  # The least with which a loan is pulled.
 SCENARIOS = [
     "collectives",
     "background",
+    "rows_of_calls",
+    "workers",
+    "abort_with_workers",
+    "transposes",
     "p2p",
     "several_threads",
     "several_groups",

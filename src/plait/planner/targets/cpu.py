@@ -1,4 +1,4 @@
-"""The engine as a target: a protocol and a number of channels, by measured or predicted time."""
+"""The engine as a target: a protocol, channels and threads, by measured or predicted time."""
 
 import math
 from collections.abc import Iterator
@@ -93,7 +93,7 @@ class Cpu(Target[Candidate]):
         return all(
             str(each.choice) in self.timings.times
             for each in candidates
-            if constraints.in_rank_order or not each.source.is_tuned
+            if each.choice.threads == 1 and (constraints.in_rank_order or not each.source.is_tuned)
         )
 
 
@@ -111,6 +111,7 @@ def _candidates(
     closing_barrier: Candidate | None = None,
 ) -> list[Candidate]:
     variants, quantization = _variants(topology, constraints), constraints.quantization
+    threaded = _threaded_variants(topology, constraints)
     found: list[Candidate] = []
     for source in sources:
         choices = [Choice(source.name, *variant) for variant in variants]
@@ -121,12 +122,17 @@ def _candidates(
             continue
         assert isinstance(source, FlatSource)
         found += [Flat(each, source, topology, root, quantization) for each in choices]
+        for channels, threads in threaded:
+            choice = Choice(source.name, Protocol.simple, channels, threads)
+            found.append(Flat(choice, source, topology, root, quantization))
         if not constraints.is_alltoallv and (joined := source.join()):
             single = [each for each in choices if each.channels == 1]
             found += [Joined(each, source, topology, root, None, joined) for each in single]
         if closing_barrier:
             simple = [each for each in choices if each.protocol is Protocol.simple]
             found += [Flat(each, source, topology, root, None, closing_barrier) for each in simple]
+    if constraints.forces_threads:
+        found = [each for each in found if each.choice.threads == constraints.threads]
     # If none is within the engine's limit, binding will say so.
     return [candidate for candidate in found if candidate.within_limit()] or found
 
@@ -167,6 +173,20 @@ def _variants(topology: Topology, constraints: Constraints) -> list[tuple[Protoc
     if isinstance(constraints.algorithm, Schedule):  # Its channels are part of it.
         counts = [1]
     return [(protocol, count) for protocol in protocols for count in counts]
+
+
+def _threaded_variants(topology: Topology, constraints: Constraints) -> list[tuple[int, int]]:
+    """Each number of channels with a number of threads, which take whole channels."""
+    if len(topology.members) > 1 or topology.crowding > 1:
+        return []
+    if constraints.protocol not in (None, Protocol.simple):
+        return []
+    # An alltoallv has one plan for all lengths, and a schedule's channels are part of it.
+    if constraints.is_alltoallv or isinstance(constraints.algorithm, Schedule):
+        return []
+    most = min(constraints.threads, constraints.channels or constraints.threads)
+    counts = sorted({most, *(1 << power for power in range(most.bit_length()))} - {1})
+    return [(constraints.channels or threads, threads) for threads in counts]
 
 
 @lru_cache(maxsize=16)

@@ -1,6 +1,7 @@
 // What the ranks do. Each overwrites an array as soon as its call has ended, so that a peer or a
 // thread of the engine that still uses it is in a race.
 
+#include <algorithm>
 #include <deque>
 #include <map>
 
@@ -70,6 +71,59 @@ void background(Rank& rank) {
     for (; !calls.empty(); calls.pop_back()) conclude(rank, calls.back());
   }
   for (Collective& call : calls) conclude(rank, call);
+}
+
+// A late rank makes its peers' calls queue up, so that they overlap in a Pipeline.
+void rows_of_calls(Rank& rank) {
+  for (int late = 0; late < rank.size; ++late) {
+    if (rank.number == late) sleep_for(5ms);
+    std::deque<Collective> calls;
+    for (unsigned turn = 0; turn < 80; ++turn) {
+      const std::size_t words = kShortLengths[1 + turn % 3];
+      rank.start(calls.emplace_back(rank.exercise(kUsual), rank.number, words, turn).request);
+    }
+    for (Collective& call : calls) conclude(rank, call);
+  }
+}
+
+// Returns whether the ranks share a host, and so have workers.
+bool give_threads(Rank& rank) {
+  for (Exercise& exercise : rank.exercises) {
+    exercise.plan.threads = 2;
+    rank.engine->connect(exercise.plan);
+  }
+  if (std::ranges::count(rank.script.hosts, 0) < rank.size) return false;
+  check(rank.exercise("two_shot (simple)").plan.groups.size() == 2, "each channel is a group");
+  return true;
+}
+
+void workers(Rank& rank) {
+  if (!give_threads(rank)) return;
+  unsigned turn = 0;
+  for (const Exercise& exercise : rank.exercises) {
+    if (!exercise.plan.name.ends_with("(simple)")) continue;
+    ++turn;
+    const std::size_t words = 2 * long_length(exercise.plan);
+    Collective call(exercise, rank.number, words, turn, storage_for(rank, turn));
+    turn % 2 ? rank.start(call.request) : rank.engine->submit(call.request);
+    conclude(rank, call);
+  }
+}
+
+// A sum's elements may be in any order, if all ranks have the same.
+void transposes(Rank& rank) {
+  for (Exercise& exercise : rank.exercises) exercise.plan.is_elementwise = true;
+  for (unsigned turn = 0; turn < 200; ++turn) {
+    const std::int64_t shape[] = {32, 64}, strides[] = {4, 128};
+    Collective call(rank.exercise(kUsual), rank.number, 32 * 64, turn);
+    if (turn % 3 && turn % 7) {
+      for (Array* array : {&call.request.input, &call.request.output}) {
+        array->assign(array->data, 4, shape, strides);
+      }
+    }
+    if (turn % 50 == static_cast<unsigned>(rank.number)) sleep_for(10ms);
+    perform(rank, call);
+  }
 }
 
 // Each rank receives from the one before it.
@@ -153,6 +207,11 @@ void abort_midway(Rank& rank, Heap* heap) {
   rank.expect_failure(Failure::Kind::aborted);
 }
 
+void abort_with_workers(Rank& rank) {
+  give_threads(rank);
+  abort_midway(rank, rank.heap.get());
+}
+
 void mismatch(Rank& rank, std::string_view plan, std::size_t words) {
   perform(rank, Collective(rank.exercise(kUsual), rank.number, 29, 0));
   const bool odd = rank.number == 2;
@@ -221,6 +280,10 @@ void run_scenario(std::string_view name, Rank& rank) {
   const std::map<std::string_view, void (*)(Rank&)> scenarios = {
       {"collectives", collectives},
       {"background", background},
+      {"rows_of_calls", rows_of_calls},
+      {"workers", workers},
+      {"abort_with_workers", abort_with_workers},
+      {"transposes", transposes},
       {"p2p", p2p},
       {"several_threads", several_threads},
       {"several_groups", several_groups},
