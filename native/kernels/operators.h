@@ -2,6 +2,8 @@
 // the total before it is rounded.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/vectors.h"
 
 namespace plait::kernels {
@@ -20,11 +22,14 @@ struct Product : Fold {
   PLAIT_INLINE static auto combine(auto a, auto b) { return a * b; }
 };
 
-// Divides, because multiplying by a reciprocal would round twice.
+// Divides, because multiplying by a reciprocal would round twice, unless that is a power of two.
 template <class Lane>
 struct Average : Sum {
   PLAIT_INLINE static auto finish(auto total, std::uint32_t divisor) {
-    return divisor > 1 ? total / static_cast<Lane>(divisor) : total;
+    using Bits = std::conditional_t<sizeof(Lane) == 4, std::uint32_t, std::uint64_t>;
+    const auto lane = static_cast<Lane>(divisor > 1 ? divisor : 1);
+    if (divisor & (divisor - 1)) return total / lane;
+    return total * as<Lane>(2 * as<Bits>(Lane{1}) - as<Bits>(lane));  // Negates the exponent.
   }
 };
 
