@@ -128,13 +128,18 @@ void interleave(std::byte* target, const std::byte* source, const Plane& plane) 
 // The last tiles overlap their neighbours.
 template <class T, std::size_t Width>
 [[gnu::noinline]] void transpose_tiles(std::byte* target, const std::byte* source,
-                                       const Plane& plane) {
+                                       const Plane& plane, bool prefetches) {
   constexpr std::int64_t kSide = Width / sizeof(T), kSize = sizeof(T);
   const auto [inner, outer, run] = plane;
   for (std::int64_t next = 0; next < outer.count; next += kSide) {
     const std::int64_t row = std::min(next, outer.count - kSide);
     std::byte* to = target + row * outer.target_stride;
     const std::byte* from = source + row * kSize;
+    // The source has more rows than the processor's own prefetching follows.
+    if (prefetches && next * kSize % kLine == 0) {
+      for (std::int64_t i = 0; i < inner.count; ++i)
+        __builtin_prefetch(from + i * inner.source_stride + 2 * kLine);
+    }
     for (std::int64_t left = inner.count;;) {
       Tile<T, kSide, kSide, Width> tile;
       tile.template read<kSide>(from, inner.source_stride);
@@ -152,30 +157,38 @@ template <class T, std::size_t Width>
   }
 }
 
-// Whether the lines along an axis of the source evict one another from the first-level cache, whose
-// sets repeat every 4 KiB and have at least eight ways.
-inline bool crowds_cache(const CopyAxis& axis) {
-  const std::int64_t stride = std::abs(axis.source_stride);
-  return axis.count * stride > 8 * 4096 && stride > kLine && (stride + 8) % 512 <= 16;
+// How many lines that lie `stride` apart a first-level cache holds, up to `most`. Its sets repeat
+// every 4 KiB and have at least eight ways, so a stride near a large power of two uses few of them.
+inline std::int64_t lines_held(std::int64_t stride, std::int64_t most) {
+  constexpr std::int64_t kWays = 8, kNear = 8;
+  const std::int64_t length = std::abs(stride);
+  if (length < 2 * kLine) return most;
+  while (most > kWays && ((length + kNear) & (2 * kWays * 4096 / most - 1)) <= 2 * kNear) most /= 2;
+  return most;
 }
 
-// Works in blocks that fit the first-level cache. A block that tiles cannot read where it is, or
-// only slowly, is first copied row by row.
+// Works in blocks, so that a line of the source is still in the cache when the next tile needs it.
+// A block is first copied row by row if it has gaps, or would be too low to fill a target's line.
 template <class T, std::size_t Width>
 void transpose(std::byte* target, const std::byte* source, const Plane& plane) {
   constexpr std::int64_t kSide = Width / sizeof(T), kSize = sizeof(T);
-  constexpr std::int64_t kBlock = 64, kAcross = std::min(kBlock, 256 / kSize);
-  constexpr std::int64_t kPitch = kAcross * kSize + 16;
-  alignas(kLine) std::byte staged[kBlock * kPitch];
+  constexpr std::int64_t kHeight = 64, kStagedWidth = std::min<std::int64_t>(64, 256 / kSize);
+  constexpr std::int64_t kPitch = kStagedWidth * kSize + 16;
+  alignas(kLine) std::byte staged[kHeight * kPitch];
   const auto [inner, outer, run] = plane;
-  const bool stages = outer.source_stride != kSize || (crowds_cache(inner) && outer.count > kSide);
-  for (std::int64_t next_i = 0; next_i < inner.count; next_i += kBlock) {
+  const std::int64_t held = lines_held(inner.source_stride, kHeight);
+  const bool is_crowded = held < std::min(inner.count, std::max<std::int64_t>(16, kLine / kSize));
+  const bool stages = outer.source_stride != kSize || (is_crowded && outer.count > kSide);
+  const std::int64_t height = stages || is_crowded ? kHeight : std::max(held, kSide);
+  const std::int64_t width = stages ? kStagedWidth : 256;
+  const bool prefetches = !stages && held == kHeight && outer.count * kSize > 2 * kLine;
+  for (std::int64_t next_i = 0; next_i < inner.count; next_i += height) {
     const std::int64_t i = std::min(next_i, inner.count - kSide);
-    for (std::int64_t next_o = 0; next_o < outer.count; next_o += kAcross) {
+    for (std::int64_t next_o = 0; next_o < outer.count; next_o += width) {
       const std::int64_t o = std::min(next_o, outer.count - kSide);
       Plane block = plane;
-      block.inner.count = std::min(kBlock, inner.count - i);
-      block.outer.count = std::min(kAcross, outer.count - o);
+      block.inner.count = std::min(height, inner.count - i);
+      block.outer.count = std::min(width, outer.count - o);
       const std::byte* from = source + i * inner.source_stride + o * outer.source_stride;
       if (stages) {
         const CopyAxis axes[] = {{block.inner.count, kPitch, inner.source_stride},
@@ -184,7 +197,8 @@ void transpose(std::byte* target, const std::byte* source, const Plane& plane) {
         from = staged;
         block.inner.source_stride = kPitch;
       }
-      transpose_tiles<T, Width>(target + i * kSize + o * outer.target_stride, from, block);
+      transpose_tiles<T, Width>(target + i * kSize + o * outer.target_stride, from, block,
+                                prefetches);
     }
   }
 }
