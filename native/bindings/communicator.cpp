@@ -184,6 +184,7 @@ bool Communicator::await(nb::handle self, Request& request, Time deadline) {
 
 bool Communicator::outlast(nb::handle self, Request& request, Time deadline) {
   Engine& engine = this->engine();
+  if (request.in_background && !request.ended() && request.is_brief()) engine.poll(&request);
   if (request.ended()) return true;
   struct Waiter {
     ~Waiter() { --request.waiters; }

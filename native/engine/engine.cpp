@@ -139,7 +139,11 @@ void Engine::submit_to_background(Request& request) {
   const bool is_alone = in_background_.fetch_add(1, std::memory_order_relaxed) == 0;
   const bool is_collective = request.kind == Request::Kind::collective;
   // Behind another collective it stays in the queue, where it can join a Pipeline.
-  if (driving_ || (is_collective && (progress_->has_collective() || !incoming_.empty()))) {
+  // So does a long receive, since a send is likely to follow, whose RTS should precede the CTS.
+  const bool stays = is_collective
+                         ? !driving_ && (progress_->has_collective() || !incoming_.empty())
+                         : request.kind == Request::Kind::receive && !request.is_brief();
+  if (driving_ || stays) {
     enqueue(request);
     if (!driving_) hand_to_progress_thread();
     return;
@@ -183,15 +187,21 @@ inline void Engine::work_briefly(Request& request, Duration spin) {
   } while (!request.ended() && passes > 1 && progress.spinning({spin, {}}, Clock::now()));
 }
 
-void Engine::poll() {
+void Engine::poll(const Request* goal) {
   std::unique_lock lock(mutex_);
   if (driving_ || failure_) return;
   handover_.note_return();
   driving_ = true;
   lock.unlock();
   if (has_incoming_.load(std::memory_order_relaxed)) take_requests();
-  progress_->pass();
+  goal_ = goal;
+  unsigned passes = goal && spin_policy_.spin > Duration::zero() ? kPassesPerLook : 1;
+  do {
+    progress_->pass();
+  } while (--passes && !goal->ended());
   lock.lock();
+  // The caller of a wait that has ended may not come back.
+  if (goal && goal->ended()) return step_down();
   if (stop_driving() && in_background_ && !failure_) pool_->progress_thread.add(*this, true);
 }
 

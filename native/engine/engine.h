@@ -36,7 +36,8 @@ class Engine final : ProgressEngine::Host, ProgressThread::Client, Trimmer::Clie
   void start_background();
 
   // For a caller that polls: does what can be done at once, unless another thread is at work.
-  void poll();
+  // Given a request, it tries some more times while that has not ended.
+  void poll(const Request* goal = nullptr);
 
   // Returns whether the request has ended. A signal may make it return early.
   bool wait(Request&, Time until);

@@ -17,7 +17,10 @@ class Handover {
   // Whether this one is to go without a wake-up.
   bool is_deferred() { return wakeups_left_ == 0 || (--wakeups_left_, false); }
 
-  void note_deferral() { deferred_at_ = Clock::now(); }
+  // The clock is not free, so while all is well only some are timed.
+  void note_deferral() {
+    if (backoff_ || ++deferrals_ % kTimedOneIn == 0) deferred_at_ = Clock::now();
+  }
 
   // The caller is back, to issue a call or to wait.
   void note_return() {
@@ -33,9 +36,10 @@ class Handover {
  private:
   static constexpr Duration kPrompt = 50us;
   static constexpr unsigned kLongestBackoff = 256;
+  static constexpr unsigned kTimedOneIn = 7;  // A prime, so as not to keep step with a loop.
 
   Time deferred_at_;
-  unsigned backoff_ = 0, wakeups_left_ = 0;
+  unsigned deferrals_ = 0, backoff_ = 0, wakeups_left_ = 0;
 };
 
 }  // namespace plait
