@@ -115,7 +115,7 @@ nb::object probe(nb::handle self, PyObject* const* values, std::size_t count, Py
   communicator.engine();
   const Arguments arguments(kProbe, values, count, keywords);
   Operation operation;
-  operation.out.type = &object_type();
+  operation.out.type = &kObjectType;
   address(operation, Request::Kind::receive, arguments.rank(src, communicator.size, -1), arguments);
   const Request& request = operation.request;
   operation.request.probe = kind;

@@ -35,6 +35,9 @@ struct ElementType {
   std::size_t bytes;
 };
 
+// That of a message which holds a pickled object. No array has it.
+inline constexpr ElementType kObjectType{"object", DataType::opaque, 1};
+
 // For every type but the opaque ones.
 const ElementType& element_type(DataType);
 

@@ -41,7 +41,8 @@ const ElementType* type_of(const Header& header, const ElementType* expected = n
 }
 
 std::string describe_message(const Header& header) {
-  const ElementType* type = type_of(header);
+  const ElementType* type = type_of(header, &kObjectType);
+  if (type == &kObjectType) return "an object";
   if (!type) return std::to_string(header.extent) + " bytes";
   return type->name.text + ("[" + std::to_string(header.extent / type->bytes) + "]");
 }
@@ -476,6 +477,12 @@ void P2pEngine::finish(Request& request) {
   peers_[request.peer].sends -= request.kind == Request::Kind::send;
   ++finished_;
   requests_.remove(request);
+  if (request.sequel && request.sequel->prepare(request)) [[unlikely]] {
+    request.is_matched = request.any_tag = false;
+    request.transferred = 0;
+    ++request.moves;
+    return start(request);
+  }
   finish_(request);
 }
 

@@ -40,6 +40,18 @@ struct Blocks {
   std::vector<Extent> extents[2];  // Empty if all blocks are equal.
 };
 
+struct Request;
+
+// Lets a receive go on to a further message from the same rank, in the place of ending.
+class Sequel {
+ public:
+  // Sets the receive's `tag`, `output` and `grows`, or returns false. It must not need the GIL.
+  virtual bool prepare(Request& filled) = 0;
+
+ protected:
+  ~Sequel() = default;
+};
+
 // The caller keeps it and its arrays alive until it has ended.
 struct Request {
   enum class Kind : std::uint8_t {
@@ -108,6 +120,7 @@ struct Request {
   bool grows = false;       // For a receive: `output` becomes `grown`, as long as the message.
   bool is_matched = false;  // For a receive.
   Buffer grown;
+  Sequel* sequel = nullptr;
   // A probe is a receive that leaves its message where it is, and sets `found`.
   enum class Probe : std::uint8_t { none, blocking, immediate } probe = Probe::none;
   struct Found {

@@ -435,11 +435,6 @@ View::Change View::change() {
   return change_;
 }
 
-const ElementType& object_type() {
-  static constexpr ElementType type{"object", opaque, 1};
-  return type;
-}
-
 bool is_scalar(nb::handle object) {
   PyObject* raw = object.ptr();
   if (PyArray_CheckExact(raw)) return false;

@@ -51,9 +51,6 @@ struct View {
 
 bool is_scalar(nb::handle);
 
-// That of a message which holds a pickled object. No array has it.
-const ElementType& object_type();
-
 // The one Name with this text.
 const Name& intern(const std::string& text);
 

@@ -1,13 +1,14 @@
 // send_object and recv_object.
 //
 // The message that the program's tag matches has the manifest, and a stream that is short. Each
-// other part follows as a message with a tag of Plait's own, which no other object shares.
+// other part follows as a message with a tag of Plait's own, which no other part shares.
 
 #include <cstring>
 #include <mutex>
 
 #include "bindings/objects/pending.h"
 #include "bindings/objects/pickling.h"
+#include "system/pages.h"
 
 namespace plait {
 
@@ -23,9 +24,13 @@ constexpr std::size_t kMaxInlineBytes = 8 * 1024;
 
 // What comes before the manifest.
 struct Preface {
-  std::uint64_t parts_tag;  // Counted from the first of Plait's own.
+  std::uint64_t parts_tag;  // Of part 0, counted from the first of Plait's own.
   std::uint64_t serial;     // Between hosts: how many objects went this way before.
 };
+
+std::uint64_t tag_of(const Preface& preface, std::size_t part) {
+  return kFirstOwnTag + (preface.parts_tag + part) % kFirstOwnTag;
+}
 
 bool is_signed(const Communicator& communicator) {
   return communicator.callbacks.signs_objects.is(Py_True);
@@ -41,7 +46,7 @@ void address(Operation& operation, Request::Kind kind, int peer, std::uint64_t t
   request.peer = operation.named_peer = peer;
   request.tag = tag;
   request.call.name = kind == Request::Kind::send ? &kSend.name : &kRecv.name;
-  request.call.type = &object_type();
+  request.call.type = &kObjectType;
   operation.result = nb::none();
 }
 
@@ -69,7 +74,8 @@ nb::object send_object(nb::handle self, PyObject* const* values, std::size_t cou
   parcel.is_inline = parcel.stream.bytes <= kMaxInlineBytes;
   if (async) parcel.copy_mutable_parts();
   static std::uint32_t next_tag = 0;  // Guarded by the GIL.
-  Preface preface{parcel.is_whole() ? 0 : next_tag++, 0};
+  Preface preface{next_tag, 0};
+  if (!parcel.is_whole()) next_tag += parcel.parts();
   if (signs) {
     preface.serial = nb::cast<std::uint64_t>(call_python(communicator.callbacks.next_serial, peer));
     parcel.sign(communicator.callbacks, subject(communicator.rank, peer, given_tag, preface));
@@ -90,60 +96,93 @@ nb::object send_object(nb::handle self, PyObject* const* values, std::size_t cou
   };
   send(given_tag, head);
   for (std::size_t index = 0; index < parcel.parts(); ++index) {
-    if (const Part* part = parcel.apart(index)) send(kFirstOwnTag + preface.parts_tag, *part);
+    if (const Part* part = parcel.apart(index)) send(tag_of(preface, index), *part);
   }
   return async ? communicator.start(self, std::move(operations)) : nb::none();
 }
 
 // What is left of a receive once its first message has come.
-class Arrival {
+//
+// A thread that waits for it receives the parts into the objects that will keep them. If none does,
+// the engine receives them into plain memory, or the sender would wait for the program's `wait`.
+class Arrival final : public Sequel {
  public:
-  Arrival(nb::handle self, const Request& head) : self_(self), head_(head) {}
+  Arrival(nb::handle self, const Request& receive)
+      : self_(self), receive_(receive), is_signed_(is_signed(Communicator::of(self))) {}
+
+  bool prepare(Request& filled) override {
+    if (filled_.empty()) {
+      if (filled.waiters) return false;
+      read_head();
+    }
+    const std::size_t index = parcel_.is_inline + filled_.size();
+    const Part* part = parcel_.apart(index);
+    if (!part) return false;
+    filled.output.assign_flat(filled_.emplace_back().at_least(part->bytes), part->bytes);
+    fault_in(filled.output.data, part->bytes);
+    filled.tag = tag_of(preface_, index);
+    filled.grows = false;
+    return true;
+  }
 
   nb::object conclude(nb::handle) {
+    Communicator& communicator = Communicator::of(self_);
     // Several threads may wait for one receive.
     std::unique_lock lock(mutex_, std::try_to_lock);
     if (!lock) without_gil([&] { lock.lock(); });
-    if (!has_parts_) take_parts();
-    return unpickle(Communicator::of(self_).callbacks, parcel_);
+    if (stage_ == Stage::broken) communicator.raise_if_failed();
+    if (stage_ == Stage::begun) {
+      stage_ = Stage::broken;
+      try {
+        take_parts(communicator);
+      } catch (const std::exception&) {
+        // The message is lost, and its sender may be waiting.
+        if (communicator.is_open()) communicator.abort("it could not take in an object");
+        throw;
+      }
+      stage_ = Stage::whole;
+    }
+    if (stage_ != Stage::whole)
+      raise(PyExc_RuntimeError, "a receive was waited for within its wait");
+    return unpickle(communicator.callbacks, parcel_);
   }
 
  private:
-  void take_parts() {
-    Communicator& communicator = Communicator::of(self_);
-    const std::span<const std::byte> head(head_.output.data, head_.output.bytes);
-    const bool signs = is_signed(communicator);
-    Preface preface;
-    if (head.size() < sizeof preface) Parcel::refuse();
-    std::memcpy(&preface, head.data(), sizeof preface);
-    parcel_ = {};
-    parcel_.read(head.subspan(sizeof preface), signs);
-    try {
-      parcel_.allocate(communicator.callbacks);
-    } catch (nb::python_error& error) {
-      communicator.interrupt(error);  // The message is lost, and its sender may be waiting.
-      throw;
-    }
-    for (std::size_t index = 0; index < parcel_.parts(); ++index) {
-      const Part* part = parcel_.apart(index);
-      if (!part) continue;
+  enum class Stage { begun, broken, whole };
+
+  void read_head() {
+    const std::span<const std::byte> head(receive_.output.data, receive_.output.bytes);
+    if (head.size() < sizeof preface_) Parcel::refuse();
+    std::memcpy(&preface_, head.data(), sizeof preface_);
+    parcel_.read(head.subspan(sizeof preface_), is_signed_);
+    tag_ = receive_.tag;
+  }
+
+  void take_parts(Communicator& communicator) {
+    const int sender = receive_.peer;
+    if (filled_.empty()) read_head();
+    parcel_.allocate(communicator.callbacks, filled_);
+    for (std::size_t index = parcel_.is_inline; filled_.empty() && index < parcel_.parts();
+         ++index) {
+      const Part& part = *parcel_.apart(index);
       Operation operation;
-      address(operation, Request::Kind::receive, head_.peer,
-              kFirstOwnTag + preface.parts_tag % kFirstOwnTag);
-      operation.request.output.assign_flat(part->data, part->bytes);
+      address(operation, Request::Kind::receive, sender, tag_of(preface_, index));
+      operation.request.output.assign_flat(part.data, part.bytes);
       communicator.run(self_, operation);
     }
-    if (signs) {
-      parcel_.check(self_, head_.peer, subject(head_.peer, communicator.rank, head_.tag, preface));
-      call_python(communicator.callbacks.accept_serial, self_, head_.peer, preface.serial);
-    }
-    has_parts_ = true;
+    if (!is_signed_) return;
+    parcel_.check(self_, sender, subject(sender, communicator.rank, tag_, preface_));
+    call_python(communicator.callbacks.accept_serial, self_, sender, preface_.serial);
   }
 
   const nb::handle self_;
-  const Request& head_;
+  const Request& receive_;
+  const bool is_signed_;
+  Preface preface_;
+  std::uint64_t tag_;
   Parcel parcel_;
-  bool has_parts_ = false;
+  std::vector<Buffer> filled_;  // The parts that the engine has received by itself.
+  Stage stage_ = Stage::begun;
   std::recursive_mutex mutex_;
 };
 
@@ -162,7 +201,9 @@ nb::object recv_object(nb::handle self, PyObject* const* values, std::size_t cou
     std::vector<std::unique_ptr<Operation>> operations;
     Operation& operation = *operations.emplace_back(new Operation);
     prepare(operation);
-    conclude_later(operation, std::make_unique<Arrival>(self, operation.request), Py_None);
+    auto arrival = std::make_unique<Arrival>(self, operation.request);
+    operation.request.sequel = arrival.get();
+    conclude_later(operation, std::move(arrival), Py_None);
     return communicator.start(self, std::move(operations));
   }
   Operation operation;

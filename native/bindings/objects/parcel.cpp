@@ -14,7 +14,7 @@ struct Start {
   std::uint32_t buffers, is_inline;
 };
 
-constexpr unsigned kKindBits = 2;
+constexpr unsigned kKindBits = 3;
 
 // The bound keeps sums of lengths far from overflow.
 std::uint64_t length_of(std::uint64_t claimed) {
@@ -49,6 +49,7 @@ void Part::allocate(const Callbacks& callbacks) {
     case Kind::ascii:
       *this = of(kind, checked(PyUnicode_New(bytes, 127)));
       break;
+    case Kind::array:
     case Kind::bytearray:
       owner = checked(PyByteArray_FromStringAndSize(nullptr, bytes));
       data = as_bytes(PyByteArray_AS_STRING(owner.ptr()));
@@ -61,6 +62,20 @@ void Part::allocate(const Callbacks& callbacks) {
     }
   }
   fault_in(data, bytes);
+}
+
+void Part::adopt(Buffer filled, const Callbacks& callbacks) {
+  if (kind != Kind::array) {
+    allocate(callbacks);
+    std::memcpy(data, filled.data(), bytes);
+    return;
+  }
+  data = filled.data();
+  nb::capsule keeper(new Buffer(std::move(filled)),
+                     [](void* raw) noexcept { delete static_cast<Buffer*>(raw); });
+  const npy_intp length = bytes;
+  owner = checked(PyArray_SimpleNewFromData(1, &length, NPY_UINT8, data));
+  PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(owner.ptr()), keeper.release().ptr());
 }
 
 void Part::copy() {
@@ -123,6 +138,7 @@ bool Parcel::read(std::span<const std::byte> rest, bool is_signed) {
     std::uint64_t word;
     std::memcpy(&word, take(sizeof word), sizeof word);
     part.kind = static_cast<Part::Kind>(word & ((1 << kKindBits) - 1));
+    if (part.kind > Part::Kind::array) refuse();
     part.bytes = length_of(word >> kKindBits);
   }
   if (is_signed) std::memcpy(mac_.data(), take(mac_.size()), mac_.size());
@@ -130,10 +146,15 @@ bool Parcel::read(std::span<const std::byte> rest, bool is_signed) {
   return true;
 }
 
-void Parcel::allocate(const Callbacks& callbacks) {
+void Parcel::allocate(const Callbacks& callbacks, std::span<Buffer> filled) {
   if (unread_buffers_) refuse();
-  if (!stream.owner) is_inline ? stream.copy() : stream.allocate(callbacks);
-  for (Part& part : buffers) part.allocate(callbacks);
+  if (is_inline && !stream.owner) stream.copy();
+  for (std::size_t index = is_inline; index < parts(); ++index) {
+    Part& part = *apart(index);
+    if (part.owner) continue;
+    filled.empty() ? part.allocate(callbacks)
+                   : part.adopt(std::move(filled[index - is_inline]), callbacks);
+  }
 }
 
 nb::list Parcel::signed_bytes() const {

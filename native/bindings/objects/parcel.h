@@ -13,13 +13,14 @@ namespace plait {
 
 struct Part {
   // What the receiver makes to hold it, which is what the unpickler is then given.
-  enum class Kind : std::uint8_t { bytes, bytearray, ascii, storage };
+  enum class Kind : std::uint8_t { bytes, bytearray, ascii, storage, array };
 
   // For contiguous memory with the buffer protocol, or for a `str` of ASCII.
   static Part of(Kind, nb::handle source);
 
   void allocate(const Callbacks&);
-  void copy();  // From now on it has memory of its own.
+  void adopt(Buffer filled, const Callbacks&);  // Only an array's memory needs no copy.
+  void copy();                                  // From now on it has memory of its own.
 
   Kind kind = Kind::bytes;
   std::uint64_t bytes = 0;
@@ -50,8 +51,9 @@ class Parcel {
   bool read(std::span<const std::byte>, bool is_signed);
 
   // For the parts without memory. An inline stream is copied from what `read` was given, which must
-  // still be there.
-  void allocate(const Callbacks&);
+  // still be there. `filled` has the contents of the parts that travel apart, if they have come
+  // already.
+  void allocate(const Callbacks&, std::span<Buffer> filled = {});
 
   // `subject` is the numbers that tie the MAC to one call or message. A wrong MAC raises.
   void sign(const Callbacks&, nb::handle subject);

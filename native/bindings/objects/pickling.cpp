@@ -118,20 +118,23 @@ class Pickler {
     }
     if (PyDict_GetItem(registered_reducers.ptr(), object.type().ptr()))
       return nb::not_implemented();
-    if (is_array) return reduce_array(object);
-    nb::object reduced = call_python(callbacks_->reduce_tensor, object);
-    if (PyTuple_Check(reduced.ptr())) storage_ = reduced[1][0];
+    nb::object reduced =
+        is_array ? reduce_array(object) : call_python(callbacks_->reduce_tensor, object);
+    if (PyTuple_Check(reduced.ptr())) {
+      reduced_buffer_ = reduced[1][is_array ? 2 : 0];
+      reduced_kind_ = is_array ? Kind::array : Kind::storage;
+    }
     return reduced;
   }
 
   // Returns whether the buffer goes into the stream.
   nb::object take_buffer(nb::handle buffer) {
-    const bool is_storage = std::exchange(storage_, {}).is(buffer);
+    const Kind writable =
+        std::exchange(reduced_buffer_, {}).is(buffer) ? reduced_kind_ : Kind::bytearray;
     const Py_buffer* view = PyPickleBuffer_GetBuffer(buffer.ptr());
     if (!view) throw nb::python_error();
     if (static_cast<std::size_t>(view->len) < kMinApartBytes) return nb::bool_(true);
-    const Kind kind = is_storage ? Kind::storage : view->readonly ? Kind::bytes : Kind::bytearray;
-    parcel_->buffers.push_back(Part::of(kind, buffer));
+    parcel_->buffers.push_back(Part::of(view->readonly ? Kind::bytes : writable, buffer));
     return nb::bool_(false);
   }
 
@@ -192,8 +195,9 @@ class Pickler {
   // During a dump.
   const Callbacks* callbacks_;
   Parcel* parcel_;
-  nb::object joined_;   // The stream so far, once it has had a second write.
-  nb::object storage_;  // The buffer of the tensor that has just been reduced.
+  nb::object joined_;          // The stream so far, once it has had a second write.
+  nb::object reduced_buffer_;  // Of the array or tensor that has just been reduced.
+  Kind reduced_kind_;
   std::optional<Announcement> announced_;
 };
 

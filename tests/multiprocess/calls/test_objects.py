@@ -280,6 +280,19 @@ def test_messages_keep_their_order(env):
     job.run(2, in_order, env=env)
 
 
+def receiving_ahead(comm):
+    for value in samples(1):
+        work = comm.recv_object(tag=None, async_op=True)
+        comm.send_object(value, 1 - comm.rank, 3)
+        comm.barrier()
+        assert described(work.wait()) == described(pickle.loads(pickle.dumps(value, 5)))
+
+
+@pytest.mark.parametrize("env", [job.SHM, job.TCP], ids=["shm", "tcp"])
+def test_a_send_does_not_wait_for_its_receivers_wait(env):
+    job.run(2, receiving_ahead, env=env)
+
+
 def among_threads(comm):
     def send_or_receive(thread):
         for index in range(10):
@@ -303,7 +316,11 @@ def test_threads_do_not_get_each_others_parts():
 
 
 def confusing(comm, sends_object):
-    expected = "expects uint8" if sends_object else r"sent uint8\[\d+\] .* expects object"
+    expected = (
+        "sent an object .* expects uint8"
+        if sends_object
+        else r"sent uint8\[\d+\] .* expects object"
+    )
     data = np.frombuffer(pickle.dumps(1), "u1")
     with pytest.raises(plait.MismatchError, match=expected):
         if comm.rank:
