@@ -59,7 +59,6 @@ class Work {
   nb::object wait(nb::handle timeout);
   // Whether it has ended within so many seconds. It raises only for a signal.
   bool outlast(double seconds);
-  void then(nb::object convert) { operations_.back()->convert = std::move(convert); }
 
   // For a wait on several calls. The second works on all of the communicator's, until the count
   // that the first has returned changes, or for about so many seconds.

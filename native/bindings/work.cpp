@@ -162,7 +162,6 @@ void define_work(nb::module_& module) {
            "Return the call's result. After `timeout` seconds, raise StallError and leave the call "
            "running.");
   module.def("outlast", &Work::outlast);
-  module.def("convert_result", &Work::then);
   module.def("communicator_of", &Work::communicator);
   module.def("count_ends", &Work::ends);
   module.def("await_end", &Work::await_end);

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -327,7 +327,6 @@ def watch_kernels(comm: Communicator, status: object, address: int, /) -> None: 
 def run_custom(comm: Communicator, schedule: object, x: Any, /, **options: Any) -> Any: ...
 def exchange_bytes(comm: Communicator, name: str, data: bytes, /) -> list[bytes]: ...
 def outlast(work: Work, seconds: float, /) -> bool: ...  # Whether it has ended by then.
-def convert_result(work: Work, convert: Callable[[Any], object], /) -> None: ...
 def communicator_of(work: Work, /) -> Communicator: ...
 def count_ends(work: Work, /) -> int: ...  # Changes when any call of its communicator ends.
 def await_end(work: Work, ends: int, seconds: float, /) -> None: ...  # It may return early.

@@ -12,7 +12,8 @@ class Envelope(NamedTuple):
     """A waiting message. `np.empty(length, dtype)` makes an array that can receive it.
 
     For a message from `send_object`, `dtype` is `object`. For a type that Plait only moves, such as
-    records, it is None. In both cases `length` counts bytes, and otherwise elements.
+    records, it is None. In both cases `length` counts bytes, and otherwise elements. An
+    object's length leaves out its long parts, which travel apart.
     """
 
     source: int
