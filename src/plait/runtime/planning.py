@@ -24,7 +24,7 @@ class Planning:
     @property
     def threads(self) -> int:
         """The most that a rank may use."""
-        return self.settings.threads
+        return min(self.settings.threads, self.topology.cores_per_rank)
 
     def constraints(self, key: PlanKey) -> Constraints:
         if isinstance(key.algorithm, Choice):  # The tuner's, which wants the time and no result.

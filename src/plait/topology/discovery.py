@@ -57,14 +57,14 @@ def core_quota(root: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup
     return quota
 
 
-def crowding(cores: list[list[int]], quota: float) -> float:
+def ranks_per_core(cores: list[list[int]], quota: float) -> float:
     """Ranks for each usable core, given the allowed cores of every rank on one machine."""
     masks = [frozenset(allowed) for allowed in cores]
     worst = len(masks) / max(quota, 1.0)
     # Two ranks bound to one core are crowded however many cores the other ranks have.
     for pool in {*masks, frozenset[int]().union(*masks)}:
         worst = max(worst, sum(mask <= pool for mask in masks) / len(pool))
-    return max(worst, 1.0)
+    return worst
 
 
 def numa_nodes(system: Path = _SYSTEM) -> dict[int, list[int]]:

@@ -35,7 +35,7 @@ class Topology:
     `crowding` is the most ranks for each usable core on any machine, and at least 1.
     `nodes[r]`, if given, is rank r's NUMA node within its host. `cache_bytes` is the least cache
     that any rank's core has to itself. `max_message`, if given, is the longest payload that the
-    network's packets can hold.
+    network's packets can hold. `cores_per_rank` is the fewest that any rank can count on.
 
     A machine that is described link by link also has a `name` and `links`. Their vertices are the
     ranks and then the `switches`, given by name. `labels` names the ranks, if their source does.
@@ -56,6 +56,8 @@ class Topology:
     assumptions: tuple[str, ...] = field(default=(), repr=False)
     nics: tuple[tuple[int, float], ...] = field(default=(), repr=False)
     max_message: int | None = field(default=None, repr=False)
+    # Plans depend on it only through their constraints.
+    cores_per_rank: int = field(default=1, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.links:
@@ -95,6 +97,7 @@ class Topology:
             nodes if len(set(nodes)) > 1 else (),
             self.cache_bytes,
             max_message=self.max_message if spans_hosts else None,
+            cores_per_rank=self.cores_per_rank,
         )
 
     def shares_memory(self, a: int, b: int) -> bool:

@@ -228,7 +228,7 @@ def shake_hands(data):
             (tcp, "_connect", lambda *_: SimpleNamespace(close=list)),
             (tcp, "_interfaces", lambda *_: [Interface("lo", "127.0.0.1", None)]),
             (handshake, "_peer_info", lambda *_: {}),
-            (handshake, "_oversubscription_seen", 1.0),
+            (handshake, "_ranks_per_core_seen", 0.0),
             (fabric, "_has_worked", None),
             (providers, "choose", lambda *_: offer),
             (providers, "device_name", lambda _: ""),

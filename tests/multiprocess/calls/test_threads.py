@@ -22,16 +22,16 @@ from tests.support.shell import wait_until
 LONG = 1 << 22
 
 
-def on_many_cores(rank, function, *arguments):
-    patch(discovery, "allowed_cores", lambda: list(range(64)))
+def on_cores(rank, cores, function, *arguments):
+    patch(discovery, "allowed_cores", lambda: list(cores[rank] if cores else range(64)))
     patch(discovery, "core_quota", lambda: 64.0)
     with plait.init() as comm:
         return function(comm, *arguments)
 
 
-def run(size, function, *arguments, threads=4, **options):
+def run(size, function, *arguments, threads=4, cores=None, **options):
     env = {"PLAIT_THREADS": str(threads)}
-    return job.run(size, on_many_cores, function, *arguments, init=False, env=env, **options)
+    return job.run(size, on_cores, cores, function, *arguments, init=False, env=env, **options)
 
 
 def workers():
@@ -100,6 +100,19 @@ def life_of_workers(comm):
 
 def test_workers_start_for_a_long_call_and_end_with_their_communicator():
     run(1, life_of_workers)
+
+
+def count_workers(comm):
+    comm.all_gather(np.ones(LONG))
+    return len(workers())
+
+
+@pytest.mark.parametrize(
+    ("cores", "threads"),
+    [([range(3)], 3), ([range(7)] * 2, 3), ([range(2), range(2, 9)], 2), ([[0], range(1, 9)], 1)],
+)
+def test_threads_are_limited_by_the_rank_with_the_fewest_cores(cores, threads):
+    assert set(run(len(cores), count_workers, cores=cores)) == {threads - 1}
 
 
 def two_communicators(comm):

@@ -148,7 +148,7 @@ def test_planning_needs_no_engine():
     ],
 )
 def test_crowding_counts_affinity_and_quota(cores, quota, expected):
-    assert discovery.crowding(cores, quota) == expected
+    assert max(discovery.ranks_per_core(cores, quota), 1) == expected
 
 
 @pytest.mark.parametrize(

@@ -44,13 +44,13 @@ _is_peer_info = schema.record(
         "node": schema.whole(-1, 1 << 31),
         "cache": schema.optional(schema.whole(0, 1 << 40)),
         "no_rdma": schema.optional(schema.is_text),
-        "crowding": schema.number(1, 1 << 32),
+        "crowding": schema.number(0, 1 << 32),
         "pools": sharing.is_offer,
     }
 )
 
 # A communicator over some of a job's ranks still competes with the others for cores.
-_oversubscription_seen = 1.0
+_ranks_per_core_seen = 0.0
 
 
 class Connections(NamedTuple):
@@ -87,7 +87,8 @@ def connect(
     if rendezvous is not None:
         startup = Startup(rendezvous, rank, endpoints, settings, deadline, stack)
         return _shake_hands(startup, pools or {})
-    topology = Topology((0,), _oversubscription_seen)
+    own = discovery.ranks_per_core([discovery.allowed_cores()], discovery.core_quota())
+    topology = _with_cores(Topology((0,)), max(own, _ranks_per_core_seen))
     _size_segment(endpoints[rank], rank, topology)
     return Connections(endpoints, topology, [0], key=os.urandom(16))
 
@@ -135,11 +136,11 @@ def _shake_hands(startup: Startup, pools: Offers) -> Connections | Shared:
     caches = [peer_info["cache"] for peer_info in peer_infos if peer_info["cache"]]
     topology = Topology(
         hosts,
-        _oversubscription(peer_infos),
-        between,
-        nodes if len(set(nodes)) > 1 else (),
-        min(caches, default=Topology.cache_bytes),
+        network=between,
+        nodes=nodes if len(set(nodes)) > 1 else (),
+        cache_bytes=min(caches, default=Topology.cache_bytes),
     )
+    topology = _with_cores(topology, _ranks_per_core(peer_infos))
     own_fabric = None
     if inter_node and (why_not := fabric.why_not_try(startup, topology)):
         for peer in inter_node:
@@ -185,7 +186,7 @@ def _peer_info(name: str, settings: Settings, pools: Offers) -> dict[str, object
         "node": discovery.numa_node(),
         "cache": discovery.cache_bytes(level=2),
         "no_rdma": fabric.why_unavailable(),
-        "crowding": _oversubscription_seen,
+        "crowding": _ranks_per_core_seen,
         "pools": pools,
         "agreed": {"wire version": str(_WIRE_VERSION)} | settings.agreed(),
     }
@@ -214,9 +215,14 @@ def _check_agreement(peer_infos: list[Any]) -> None:
             raise disagreement(f"ranks disagree on {name}", values, remedy)
 
 
-def _oversubscription(peer_infos: list[Any]) -> float:
+def _with_cores(topology: Topology, ranks_per_core: float) -> Topology:
+    whole_cores = max(int(round(1 / ranks_per_core, 6)), 1)
+    return replace(topology, crowding=max(ranks_per_core, 1.0), cores_per_rank=whole_cores)
+
+
+def _ranks_per_core(peer_infos: list[Any]) -> float:
     """Ranks compete for the cores of their machine, and for the quota of their container."""
-    global _oversubscription_seen
+    global _ranks_per_core_seen
     machines, containers = defaultdict(list), defaultdict(list)
     for peer_info in peer_infos:
         mask = int(peer_info["cores"], 16)
@@ -224,9 +230,9 @@ def _oversubscription(peer_infos: list[Any]) -> float:
             [c for c in range(mask.bit_length()) if mask >> c & 1]
         )
         containers[peer_info["machine"], peer_info["container"]].append(peer_info["quota"])
-    _oversubscription_seen = max(
+    _ranks_per_core_seen = max(
         *(peer_info["crowding"] for peer_info in peer_infos),
-        *(discovery.crowding(cores, float("inf")) for cores in machines.values()),
+        *(discovery.ranks_per_core(cores, float("inf")) for cores in machines.values()),
         *(len(quotas) / max(min(quotas), 1.0) for quotas in containers.values()),
     )
-    return float(_oversubscription_seen)
+    return float(_ranks_per_core_seen)
