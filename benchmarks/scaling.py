@@ -38,6 +38,7 @@ from plait.cli.sizes import size_name
 
 RANKS = [2, 4, 8, 16]
 CONTENDERS = ["plait", "gloo", "mpi"]
+ONE_THREAD = "plait, 1 thread"  # It joins them under --threads.
 COLLECTIVES = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"]
 SIZES = [64, KIB, 16 * KIB, 256 * KIB, 4 * MIB, 32 * MIB]  # The least has an element for each rank.
 
@@ -131,7 +132,7 @@ def gain(case: Case) -> float | None:
     """How many times as fast as the best peer Plait is."""
     if "plait" not in case:
         return None
-    rivals = (series for name, series in case.items() if name != "plait")
+    rivals = (series for name, series in case.items() if not name.startswith("plait"))
     return min((paired(truediv, rival, case["plait"]) for rival in rivals), default=None)
 
 
@@ -149,19 +150,23 @@ class Contest:
         self.jobs: list[Job] = []
         self.order = random.Random(0)  # So that nobody always inherits the same one's caches.
 
-    def start(self, name: str, mpi: SystemMpi | None, over_tcp: bool) -> None:
+    def start(self, name: str, mpi: SystemMpi | None, over_tcp: bool, threads: int) -> None:
         cores, title = processors(), name
+        settings = PLAIN_TORCH if name == "gloo" else {"PLAIT_THREADS": str(threads)}
+        if name == ONE_THREAD:
+            name, settings = "plait", {"PLAIT_THREADS": "1"}
         if name == "mpi" and mpi:
             launchers, title = [mpi.launcher(self.ranks, self.ranks > len(cores))], mpi.name
         else:
-            launchers = direct(self.ranks, PLAIN_TORCH if name == "gloo" else None)
+            launchers = direct(self.ranks, settings)
         if over_tcp:
             launchers = [Launcher(each.command, each.environment | TCP) for each in launchers]
         program, timeout = ["every", name], self._within_deadline(START[name])
         if not timeout:
             return self.report.fail(self.ranks, f"no time was left to start {title}")
         try:
-            self.jobs.append(Job(title, self.ranks, program, launchers, (), cores, timeout))
+            job = Job(title, self.ranks, program, launchers, (), cores, timeout, threads)
+            self.jobs.append(job)
         except (JobError, OSError) as error:
             self.report.fail(self.ranks, error)
 
@@ -273,6 +278,7 @@ def parse() -> argparse.Namespace:
     add("--out", type=Path, required=True, metavar="FOLDER", help="for the two files of results")
     add("--ranks", type=rank_counts, help="such as 2,6; by default 2, 4, 8 and 16, up to the cores")
     add("--oversubscribe", action="store_true", help="allow more ranks than cores, to rehearse")
+    add("--threads", type=command.rounds, default=1, help="cores and PLAIT_THREADS for each rank")
     add("--tcp", action="store_true", help="join the ranks by loopback TCP, as if each were a host")
     add(
         "--contenders",
@@ -290,15 +296,18 @@ def parse() -> argparse.Namespace:
     add("--seconds", type=float, default=WHOLE_RUN, help="the limit for the whole run")
     add("--timeout", type=float, default=BURST, help="the seconds that one burst may take")
     options, cores = parser.parse_args(), len(processors())
+    if options.threads > cores:
+        parser.error(f"--threads is {options.threads}, but there are {cores} cores")
     if unknown := [name for name in options.contenders if name not in CONTENDERS]:
         parser.error(f"unknown name {unknown[0]!r}; choose from {', '.join(CONTENDERS)}")
     if "send" in options.collectives:
         parser.error("send is measured on two ranks only, by compare.py")
     if not options.ranks:
-        most = RANKS[-1] if options.oversubscribe else max(cores, 2)
+        most = RANKS[-1] if options.oversubscribe else max(cores // options.threads, 2)
         options.ranks = sorted({min(ranks, most) for ranks in RANKS})
-    if options.ranks[-1] > cores and not options.oversubscribe:
-        parser.error(f"{options.ranks[-1]} ranks on {cores} cores need --oversubscribe")
+    if options.ranks[-1] * options.threads > cores and not options.oversubscribe:
+        each = f" of {options.threads} threads" if options.threads > 1 else ""
+        parser.error(f"{options.ranks[-1]} ranks{each} on {cores} cores need --oversubscribe")
     return options
 
 
@@ -310,6 +319,9 @@ def main() -> int:
     names, mpi = find_peers(options.contenders, options.tcp, report)
     if options.tcp:
         report.notes.append("The ranks are joined by loopback TCP.")
+    if options.threads > 1:
+        report.notes.append(f"Each rank has {options.threads} cores, and PLAIT_THREADS as many.")
+        names += [ONE_THREAD] if "plait" in names else []
     for position, ranks in enumerate(options.ranks):
         if ranks > len(separate_cores()):
             shared = "are oversubscribed" if ranks > len(processors()) else "are threads of cores"
@@ -319,7 +331,7 @@ def main() -> int:
         began = time.monotonic()
         with Contest(ranks, report, deadline, options.timeout) as contest:
             for name in names:
-                contest.start(name, mpi, options.tcp)
+                contest.start(name, mpi, options.tcp, options.threads)
             measure(contest, options, weights[0] / sum(weights))
         print(f"{ranks} ranks took {time.monotonic() - began:.0f} s", flush=True)
     print(report.summary(), end="")

@@ -74,8 +74,10 @@ class Job:
         inherit: Sequence[int] = (),
         cores: Sequence[int] = (),
         timeout: float = TIMEOUT,
+        cores_each: int = 1,
     ) -> None:
         self.name, self.cores, self.timeout = name, cores or two_cores(), timeout
+        self.cores_each = cores_each
         self._asked = time.monotonic()
         self.processes: list[subprocess.Popen[bytes]] = []
         self.links: dict[int, socket.socket] = {}
@@ -95,7 +97,8 @@ class Job:
         inherit: Sequence[int],
     ) -> None:
         address = f"{self.folder.name}/socket"
-        cores = ("," if self.pins else "+").join(map(str, self.cores))
+        names, each = list(map(str, self.cores)), self.cores_each if self.pins else len(self.cores)
+        cores = ",".join("+".join(names[at : at + each]) for at in range(0, len(names), each))
         arguments = ["-m", "ranks", address, cores, *program]
         folders = [BENCHMARKS, BENCHMARKS.parent, BENCHMARKS.parent / "examples"]
         path = [*map(str, folders), os.environ.get("PYTHONPATH", "")]
@@ -109,10 +112,10 @@ class Job:
             socket.create_server(address, family=socket.AF_UNIX) as door,
             self.log.open("w") as log,
         ):
-            for each in launchers:
+            for launcher in launchers:
                 process = subprocess.Popen(
-                    each.command + arguments,
-                    env=environment | each.environment,
+                    launcher.command + arguments,
+                    env=environment | launcher.environment,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,

@@ -44,6 +44,13 @@ def test_every_collective_is_timed_beside_the_peers(shell):
     assert found["machine"]["processor"] in done.stdout.splitlines()[-1]
 
 
+def test_threads_are_timed_beside_one_thread(shell):
+    options = "--threads 2 --ranks 2 --sizes 1K --collectives gather --rounds 1 --contenders plait"
+    done, found = scaling(shell, *options.split())
+    assert done.returncode == 0, done.stderr
+    assert set(found["cases"][0]["microseconds"]) == {"plait", "plait, 1 thread"}
+
+
 def test_ranks_can_be_joined_by_tcp(shell):
     options = "--tcp --ranks 2 --sizes 1K --collectives gather --rounds 1 --contenders plait"
     (shell.folder / "sitecustomize.py").write_text(NOTE_TRANSPORT)
