@@ -82,7 +82,10 @@ void Communicator::open(View& view, Array& array, nb::handle object, const char*
 void Communicator::open_with_shape(View& view, Array& array, nb::handle object, const char* role) {
   view.open(object, role, array);
   place(view);
-  if (array.flat && heap_) array.shared = heap_->offset_of(array.data, array.bytes);
+  // A permuted array may yet become flat: see LayoutVote.
+  if (heap_ && (array.flat || array.is_permutation())) {
+    array.shared = heap_->offset_of(array.data, array.bytes);
+  }
 }
 
 void Communicator::place(View& view) {

@@ -50,7 +50,7 @@ class Array {
 
   std::byte* data = nullptr;
   std::uint64_t bytes = 0;
-  std::uint64_t shared = 0;  // The offset of a flat array in the heap, or zero.
+  std::uint64_t shared = 0;  // Its offset in the heap, or zero. It counts only if it is flat.
   bool flat = true;          // Logical order is memory's, and steps can work on it where it is.
 
  private:
