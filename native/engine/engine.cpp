@@ -139,10 +139,10 @@ void Engine::submit_to_background(Request& request) {
   const bool is_alone = in_background_.fetch_add(1, std::memory_order_relaxed) == 0;
   const bool is_collective = request.kind == Request::Kind::collective;
   // Behind another collective it stays in the queue, where it can join a Pipeline.
-  // So does a long receive, since a send is likely to follow, whose RTS should precede the CTS.
+  // So does a receive, since a send is likely to follow, whose RTS should precede the CTS.
   const bool stays = is_collective
                          ? !driving_ && (progress_->has_collective() || !incoming_.empty())
-                         : request.kind == Request::Kind::receive && !request.is_brief();
+                         : request.kind == Request::Kind::receive;
   if (driving_ || stays) {
     enqueue(request);
     if (!driving_) hand_to_progress_thread();

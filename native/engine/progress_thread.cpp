@@ -31,6 +31,8 @@ void ProgressThread::start() {
 }
 
 bool ProgressThread::add(Client& client, bool may_defer) {
+  // The turn that is due comes by the next tick. It takes the engine's mutex, and so sees all.
+  if (may_defer && client.is_due_.load(std::memory_order_relaxed)) return true;
   std::unique_lock lock(mutex_);
   client.is_due_ = has_had_add_ = true;
   if (!client.place_) client.place_ = clients_.insert(clients_.end(), &client);
@@ -131,7 +133,9 @@ void ProgressThread::await_news(std::unique_lock<std::mutex>& lock) {
   is_awake_ = true;
   // One client is enough for a socket: it reads or writes for all, and rings those that it serves.
   for (Client* client : clients_) {
-    for (const pollfd& fd : client->fds_) client->is_due_ |= polled_.take(fd) != 0;
+    for (const pollfd& fd : client->fds_) {
+      if (polled_.take(fd)) client->is_due_ = true;
+    }
   }
 }
 

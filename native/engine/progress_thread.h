@@ -44,7 +44,7 @@ class ProgressThread {
     // Under the thread's mutex, but for `fds_` during a turn.
     const Doorbell& doorbell_;
     std::optional<std::list<Client*>::iterator> place_;
-    bool is_due_ = false;
+    std::atomic<bool> is_due_ = false;  // `add` also reads it without.
     Time alarm_;
     std::vector<pollfd> fds_;
   };
