@@ -40,8 +40,7 @@ Exchange::Exchange(nb::handle self, const Name& method, Collective collective, i
       collective_(collective),
       root_(root),
       algorithm_(algorithm),
-      is_signed_(communicator_.callbacks.signs_objects.is(Py_True)),
-      number_(is_signed_ ? communicator_.engine().issued() : 0) {}
+      is_signed_(communicator_.callbacks.signs_objects.is(Py_True)) {}
 
 // The blocks that this rank receives.
 std::span<Parcel> Exchange::own_blocks() {
@@ -55,6 +54,7 @@ nb::object Exchange::subject(int block) const { return nb::make_tuple(number_, b
 
 void Exchange::sign() {
   if (!is_signed_) return;
+  number_ = communicator_.engine().issued();
   int block = gathers() ? communicator_.rank : 0;
   for (Parcel& parcel : sent) parcel.sign(communicator_.callbacks, subject(block++));
 }
@@ -152,7 +152,9 @@ void Exchange::gather_manifests() {
   if (!mine.empty()) sent[0].write(mine, is_signed_);
   run(all_gather, mine, all, {}, lengths);
   for (std::size_t rank = 0, start = 0; rank < size; start += lengths[rank++]) {
-    if (lengths[rank]) blocks_[rank].read(Bytes(all).subspan(start, lengths[rank]), is_signed_);
+    if (!lengths[rank]) continue;
+    blocks_[rank].read(Bytes(all).subspan(start, lengths[rank]), is_signed_);
+    if (blocks_[rank].is_inline) Parcel::refuse();  // Its stream would point into `all`.
   }
 }
 

@@ -21,6 +21,7 @@ class Exchange {
   // What this rank sends: nothing, one parcel, or from the root of a scatter one for each rank.
   std::vector<Parcel> sent;
 
+  // Every rank calls this, and only after pickling, which may make collectives of its own.
   void sign();
 
   // Makes the calls that tell the parts' lengths, and returns those that will move the parts.
@@ -63,7 +64,7 @@ class Exchange {
   const int root_;
   const nb::handle algorithm_;  // Only until `begin` returns.
   const bool is_signed_;
-  const std::uint64_t number_;  // Of the collectives before this one. Only MACs need it.
+  std::uint64_t number_ = 0;  // Of the collectives before this one. Only MACs need it.
 
   std::vector<std::byte> cells_;
   std::vector<Parcel> blocks_;  // One for a broadcast, and otherwise one for each rank.

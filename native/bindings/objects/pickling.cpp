@@ -140,6 +140,7 @@ class Pickler {
 
   // A pickler hands a long `bytes`, `bytearray` or `str` to its file alone, outside of any frame.
   // That becomes a buffer too: the unpickler takes whatever object it is given for one.
+  // Both are CPython's ways, and not promises of the format.
   nb::object write(nb::handle data) {
     Part part = Part::of(Kind::bytes, data);
     const std::optional<Announcement> announced = std::exchange(announced_, {});

@@ -194,6 +194,45 @@ def test_pickles_own_rules_hold():
     job.run(2, with_hooks)
 
 
+class Summing:
+    def __init__(self, comm):
+        self.comm = comm
+
+    def __reduce__(self):
+        return int, (self.comm.all_reduce(1),)
+
+
+def helping_the_root_to_pickle(comm):
+    if comm.rank:
+        assert comm.all_reduce(1) == comm.broadcast_object() == 2
+    else:
+        comm.broadcast_object(Summing(comm))
+
+
+def test_a_collective_during_the_roots_pickling_does_not_spoil_the_mac():
+    job.run(2, helping_the_root_to_pickle, env=job.TCP)
+
+
+def waiting_while_the_parts_are_freed(comm):
+    """PyTorch lets other threads run while it frees a tensor. A finaliser stands in for one."""
+    import torch
+
+    def watched(*arguments, empty=torch.empty, **options):
+        if (tensor := empty(*arguments, **options)).numel():
+            weakref.finalize(tensor, lambda: seen.append(work.wait()))
+        return tensor
+
+    seen, torch.empty = [], watched
+    work = comm.all_gather_object(torch.ones(LONG), async_op=True)
+    result = work.wait()
+    assert len(seen) == 1 and seen[0] is result
+
+
+def test_a_second_wait_may_come_at_the_end_of_the_first():
+    pytest.importorskip("torch")
+    job.run(1, waiting_while_the_parts_are_freed, preload=("torch",))
+
+
 def tensors(comm):
     import torch
 
