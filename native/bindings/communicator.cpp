@@ -164,7 +164,7 @@ nb::object Communicator::start(nb::handle self,
   Work& work = *new (nb::inst_ptr<Work>(handle)) Work(self, std::move(operations));
   nb::inst_mark_ready(handle);
   for (const auto& operation : work.operations_) engine_->submit_to_background(operation->request);
-  if (!work.succeeded()) keep_pending(handle);
+  work.succeeded() ? work.each_view(&View::release_memory) : keep_pending(handle);
   return handle;
 }
 

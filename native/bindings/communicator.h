@@ -64,6 +64,7 @@ class Work {
   // that the first has returned changes, or for about so many seconds.
   std::uint64_t ends() const;
   void await_end(std::uint64_t ends, double seconds) const;
+  void give_up() { given_up_ = true; }
   nb::object communicator() const { return communicator_; }
 
   static int traverse(PyObject*, visitproc, void*);

@@ -164,6 +164,7 @@ void define_work(nb::module_& module) {
   module.def("outlast", &Work::outlast);
   module.def("communicator_of", &Work::communicator);
   module.def("count_ends", &Work::ends);
+  module.def("give_up", &Work::give_up);
   module.def("await_end", &Work::await_end);
 }
 

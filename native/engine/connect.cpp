@@ -71,15 +71,17 @@ bool pipelines(const Plan& plan) {
     return false;
   }
   std::unordered_set<const Endpoint*> used;
-  const auto is_first_use = [&](const Operand& operand) {
+  const auto allows_it = [&](const Operand& operand) {
+    // Such a sender holds a payload until the peer makes its call, and could not `insist`.
+    if (operand.sender && operand.sender->tracks_stable()) return false;
     const Endpoint* end = operand.sender;
     if (!end) end = operand.receiver;
     return !end || used.insert(end).second;
   };
   for (const std::vector<Step>& lane : plan.lanes) {
     for (std::size_t index = 0; index < lane.size(); index += lane[index].chunks) {
-      if (!std::ranges::all_of(lane[index].sources, is_first_use) ||
-          !std::ranges::all_of(lane[index].targets, is_first_use)) {
+      if (!std::ranges::all_of(lane[index].sources, allows_it) ||
+          !std::ranges::all_of(lane[index].targets, allows_it)) {
         return false;
       }
     }

@@ -163,7 +163,7 @@ bool Engine::run_briefly(Request& request, Request* beside) {
   std::unique_lock lock(mutex_);
   if (beside) issue(*beside);  // Both fail, or neither.
   if (!issue(request)) return true;
-  if (driving_ || progress_->has_collective() || incoming_.front()) [[unlikely]] {
+  if (driving_ || !progress_->idle() || incoming_.front()) [[unlikely]] {
     if (beside) enqueue(*beside);
     enqueue(request);
     return false;
@@ -196,9 +196,10 @@ void Engine::poll(const Request* goal) {
   if (has_incoming_.load(std::memory_order_relaxed)) take_requests();
   goal_ = goal;
   unsigned passes = goal && spin_policy_.spin > Duration::zero() ? kPassesPerLook : 1;
-  do {
-    progress_->pass();
-  } while (--passes && !goal->ended());
+  // The caller has the GIL, and a pass that moves may have taken long over another request.
+  for (unsigned moves = progress_->pass(); --passes && moves < 3 && !goal->ended();) {
+    moves += progress_->pass();
+  }
   lock.lock();
   // The caller of a wait that has ended may not come back.
   if (goal && goal->ended()) return step_down();

@@ -3,7 +3,8 @@
 // The calls behind the running one are its followers. They all have the same plan, in which each
 // connection serves one step, and a follower takes a step only after the call before it has. So
 // every connection carries the same messages in the same order as without this, and ranks need not
-// agree on which calls overlap. No call waits for a later one, so this adds no deadlock.
+// agree on which calls overlap. A call waits for a later one only
+// to leave a sender, which it does whatever the peer is doing: see Sender::insist.
 #pragma once
 
 #include <memory>

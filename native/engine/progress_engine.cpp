@@ -54,7 +54,7 @@ void ProgressEngine::start(Request& request) {
   host_.finish(request);
 }
 
-// A loop of these is a wait too, and must end if the message can never come.
+// A loop of these is a wait too, and must end if the peers have died.
 void ProgressEngine::probe(Request& request) {
   const Time now = Clock::now();
   const bool reviews = !running_ && now >= next_probe_review_;
@@ -178,6 +178,7 @@ inline void ProgressEngine::finish_collective() {
 [[gnu::noinline]] bool ProgressEngine::advance_followers() {
   if (!pipeline_.advance(executor_, waiting_.front())) return false;
   connections_->flush();
+  for (Sender* sender : connections_->backlog) sender->insist();
   return true;
 }
 

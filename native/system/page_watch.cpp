@@ -28,8 +28,8 @@ struct WriteProtect {
 constexpr unsigned long kWriteProtect = _IOWR(UFFDIO, 0x06, WriteProtect);
 constexpr int kUserModeOnly = 1;  // With this, a userfaultfd needs no privilege.
 
-// Private memory of no file, or an array of `comm.empty`, whose file loses pages only once the
-// array is gone.
+// Private memory of no file, or an array of `comm.empty`, whose pages leave its file only by way
+// of its mapping, or as that goes: see HeapSpace::discard.
 Mappings parse(const std::string& line) {
   PageRange range{};
   char access[5] = "";

@@ -153,6 +153,10 @@ class Sender : public Endpoint {
   virtual bool flush() { return false; }
   virtual bool flushed() const { return true; }
 
+  // What it holds may be of later calls than the running one. So it must be passed on even if the
+  // peer makes none of those.
+  virtual void insist() {}
+
   // The messages that have left whole, where the receiver cannot tell that without being told.
   virtual std::uint64_t sent() const { return 0; }
 

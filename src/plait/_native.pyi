@@ -329,6 +329,7 @@ def exchange_bytes(comm: Communicator, name: str, data: bytes, /) -> list[bytes]
 def outlast(work: Work, seconds: float, /) -> bool: ...  # Whether it has ended by then.
 def communicator_of(work: Work, /) -> Communicator: ...
 def count_ends(work: Work, /) -> int: ...  # Changes when any call of its communicator ends.
+def give_up(work: Work, /) -> None: ...  # As a `wait` does that times out.
 def await_end(work: Work, ends: int, seconds: float, /) -> None: ...  # It may return early.
 
 # These give a message's source, its tag, the name of its type if that is known, and its bytes.

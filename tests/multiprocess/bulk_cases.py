@@ -119,6 +119,7 @@ def freeing_and_allocating(comm, registered):
             addresses.append(x.ctypes.data)
             assert registered() - before >= x.nbytes
             del x
+            comm.split(0).close()  # That gives back the pages that are kept for `comm.empty`.
             wait_until(lambda: registered() - before < 16 << 20)
         assert len(set(addresses)) < len(addresses), "no address was used again"
 

@@ -170,6 +170,11 @@ std::size_t SocketWriter::taken(ssize_t result) {
   return std::max<ssize_t>(result, 0);
 }
 
+void SocketWriter::allow_drains() {
+  std::lock_guard lock(mutex_);
+  posted_since_switch_ = 0;
+}
+
 void SocketWriter::ask_for_drain_if_stuck() {
   std::lock_guard lock(mutex_);
   if (std::exchange(has_moved_, false)) return;

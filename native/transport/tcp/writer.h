@@ -43,6 +43,7 @@ class SocketWriter {
 
   // For one that is about to sleep with bytes unsent. They may be stuck behind another context's.
   void ask_for_drain_if_stuck();
+  void allow_drains();  // As if another context had just posted.
   void ask_for_drain() const { notify_(FlowNotice::Kind::drain, 0); }
 
   // Drops what has not begun to leave. The rest of the stream must stay whole for the others.

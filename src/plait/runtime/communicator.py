@@ -147,7 +147,7 @@ class Communicator(BaseCommunicator):
 
     def empty(self, shape: SupportsIndex | Iterable[SupportsIndex], dtype: Any) -> NDArray[Any]:
         """An array in shared memory, which peers on this host work on in place."""
-        lengths: Any = shape if np.iterable(shape) else [shape]
+        lengths: Any = [shape] if type(shape) is int or not np.iterable(shape) else shape
         axes = [_integer("a length in shape", length) for length in lengths]
         if min(axes, default=0) < 0:
             raise ValueError(f"an array cannot have shape {tuple(axes)}")
@@ -215,6 +215,6 @@ class Communicator(BaseCommunicator):
 
 
 def _integer(role: str, value: Any) -> int:
-    if not isinstance(value, SupportsIndex):
+    if not hasattr(value, "__index__"):
         raise TypeError(f"{role} must be an integer, not {value!r}")
     return operator.index(value)

@@ -29,10 +29,15 @@ def wait_all(
     The first error is raised at once, and leaves the later calls running. So does the StallError
     after `timeout` seconds.
     """
-    if timeout is None:
-        return [work and work.wait() for work in works]
-    deadline = time.monotonic() + wait_limit(timeout)
-    return [work and work.wait(max(deadline - time.monotonic(), 0)) for work in works]
+    works = list(works)
+    try:
+        if timeout is None:
+            return [work and work.wait() for work in works]
+        deadline = time.monotonic() + wait_limit(timeout)
+        return [work and work.wait(max(deadline - time.monotonic(), 0)) for work in works]
+    except (StallError, KeyboardInterrupt):
+        _give_up(works)
+        raise
 
 
 def wait_any(works: Sequence[Work | None], *, timeout: float | timedelta | None = None) -> int:
@@ -44,6 +49,21 @@ def wait_any(works: Sequence[Work | None], *, timeout: float | timedelta | None 
     limit = wait_limit(timeout)
     if (index := _find_ended(works)) is not None:
         return index
+    try:
+        return _await_any(works, limit)
+    except (StallError, KeyboardInterrupt):
+        _give_up(works)
+        raise
+
+
+def _give_up(works: Iterable[Work | None]) -> None:
+    """So that the end of the program does not wait for them again."""
+    for work in works:
+        if type(work) is Work:
+            _native.give_up(work)
+
+
+def _await_any(works: Sequence[Work | None], limit: float) -> int:
     pending = [work for work in works if work is not None]
     if not pending:
         raise ValueError("wait_any needs at least one call to wait for")

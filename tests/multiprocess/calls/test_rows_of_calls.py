@@ -74,6 +74,26 @@ def test_a_mismatch_lets_the_calls_before_it_end(transport):
     job.run(2, a_later_mismatch, env=transport)
 
 
+def a_peer_that_stops_early(comm):
+    """Rank 1 makes the later calls only once rank 0 has finished the first."""
+    xs = [np.ones(16_000, np.float32) for _ in range(32)]
+    comm.all_to_all(xs[0], algorithm="direct")
+    comm.sendrecv(np.empty(0), 1 - comm.rank, np.empty(0))
+    if comm.rank:
+        time.sleep(0.1)
+        comm.all_to_all(xs[0], algorithm="direct")
+        comm.recv(np.empty(0))
+    works = [comm.all_to_all(x, async_op=True, algorithm="direct") for x in xs[comm.rank :]]
+    if comm.rank == 0:
+        works[0].wait()
+        comm.send(np.empty(0), 1)
+    assert all((out == 1).all() for out in plait.wait_all(works))
+
+
+def test_a_call_ends_though_later_ones_have_filled_the_socket(cluster):
+    job.run(2, a_peer_that_stops_early, places=[cluster.host(), cluster.host()], deadline=20)
+
+
 def left_alone(comm):
     """After prompt waits nothing wakes the progress thread, which must find the call by itself."""
     x = np.ones(1 << 18)

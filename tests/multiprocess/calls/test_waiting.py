@@ -25,6 +25,7 @@ def all_results(comm):
             wait([None, never], timeout=0.02)
     with pytest.raises(ValueError, match="at least one call"):
         plait.wait_any([None])
+    comm.barrier()  # A peer that left would end the receive.
 
 
 def test_wait_all_returns_the_results_in_order():

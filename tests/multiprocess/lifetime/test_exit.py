@@ -44,6 +44,10 @@ GIVE_UP = """
     try: comm.barrier(async_op=True).wait(0.1)
     except plait.StallError: sys.exit(3)
 """
+GIVE_UP_ANY = """
+    try: plait.wait_any([comm.barrier(async_op=True)], timeout=0.1)
+    except plait.StallError: sys.exit(3)
+"""
 POLL_FOR_EVER = """
     def poll(work):
         while True:
@@ -79,6 +83,7 @@ PROGRAMS = {
     ),
     "a crash": ("    comm.barrier(async_op=True); 1/0", "time.sleep(600)", 1, "ZeroDivisionError"),
     "a wait given up": (GIVE_UP, "time.sleep(600)", 3, ""),
+    "a wait for any that timed out": (GIVE_UP_ANY, "time.sleep(600)", 3, ""),
     "two sends that nobody receives": (f"    {SEND}", SEND, 1, "never received rank"),
     "two roots": (f"    {BROADCAST}", BROADCAST, 1, "disagree on call 1 "),
     "a status of its own": (f"    {SEND}; sys.exit(5)", "pass", 5, "found a failure at exit"),
