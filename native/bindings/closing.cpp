@@ -84,8 +84,9 @@ std::vector<std::string> Communicator::linger() {
   for (const nb::object* handle : owed(false)) {
     const Work& work = work_of(*handle);
     // The receive of a `sendrecv` is owed too, and writes the caller's array.
-    if (work.operations_.size() > 1 && !work.operations_.back()->request.ended()) return {};
-    if (work.first().kind != Request::Kind::send || work.first().ended()) continue;
+    const Request& last = work.operations_.back()->request;
+    if (work.operations_.size() > 1 && last.kind != Request::Kind::send && !last.ended()) return {};
+    if (work.first().kind != Request::Kind::send || work.has_ended()) continue;
     sends.push_back(describe(p2p_call_of(work.first())));
   }
   if (sends.empty() || !engine_->carry_out(Request::Kind::linger)) return {};

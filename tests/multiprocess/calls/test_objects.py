@@ -372,3 +372,19 @@ def confusing(comm, sends_object):
 @pytest.mark.parametrize("sends_object", [False, True])
 def test_an_array_is_not_an_object(sends_object):
     job.run(2, confusing, sends_object)
+
+
+def closing_before_the_receive(comm):
+    group = comm.split(0, comm.rank)
+    if comm.rank:
+        comm.barrier()
+        assert group.recv_object() == [noise(1 << 21), noise(1 << 21, 1)]
+    else:
+        group.send_object([noise(1 << 21), noise(1 << 21, 1)], 1, async_op=True)
+        group.close()
+        comm.barrier()
+    comm.close()
+
+
+def test_an_objects_send_goes_on_after_one_of_several_communicators_closes():
+    job.run(2, closing_before_the_receive, deadline=20)
