@@ -23,11 +23,16 @@ std::string FlightRecorder::name_of(std::uint64_t sequence) const {
   return numbered(sequence, record(sequence).call);
 }
 
+std::string describe_tag(const P2pCall& p2p) {
+  if (p2p.any_tag) return "any tag";
+  return p2p.tag < kFirstOwnTag ? "tag " + std::to_string(p2p.tag) : "a part of an object";
+}
+
 std::string describe(const P2pCall& p2p) {
   const std::string elements =
       std::to_string(p2p.bytes / std::max<std::size_t>(p2p.type->bytes, 1));
   const std::string peer = p2p.peer < 0 ? "any rank" : "rank " + std::to_string(p2p.peer);
-  const std::string tag = p2p.any_tag ? "any tag" : "tag " + std::to_string(p2p.tag);
+  const std::string tag = describe_tag(p2p);
   if (p2p.probes) return "probe(from " + peer + ", " + tag + ")";
   return (p2p.sends ? "send(" : "recv(") + (p2p.type->name.text + ("[" + elements)) +
          (p2p.sends ? "], to " : "], from ") + peer + ", " + tag + ")";

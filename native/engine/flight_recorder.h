@@ -32,6 +32,7 @@ inline P2pCall p2p_call_of(const Request& request) {
 }
 
 std::string describe(const P2pCall&);
+std::string describe_tag(const P2pCall&);
 
 class FlightRecorder {
  public:

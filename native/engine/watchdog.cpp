@@ -4,6 +4,8 @@
 #include <cstdio>
 #include <map>
 
+#include "engine/flight_recorder.h"
+
 namespace plait {
 
 namespace {
@@ -154,9 +156,8 @@ std::optional<Failure> Watchdog::find_stalled_p2p(const WaitState& state, Time n
                        : request->probe != Request::Probe::none ? "probe"
                                                                 : "receive";
     stall.detail = rank_name(rank_) + "'s " + call + " with " +
-                   (request->any_tag ? "any tag" : "tag " + std::to_string(request->tag)) +
-                   " waited " + in_seconds(request->timeout) + " for " +
-                   (request->peer < 0 ? "any rank" : rank_name(request->peer)) +
+                   describe_tag(p2p_call_of(*request)) + " waited " + in_seconds(request->timeout) +
+                   " for " + (request->peer < 0 ? "any rank" : rank_name(request->peer)) +
                    (sends ? " to receive it" : " to send it");
     return stall;
   }

@@ -18,11 +18,7 @@ constexpr std::size_t kMinApartBytes = 16 * 1024;
 // replaced after a long stream, or after one that is several times shorter than its longest.
 constexpr std::size_t kMaxReusedBytes = 16 * 1024, kShortBytes = 256, kShorterBy = 4;
 
-// Of pickle's format, which the module `pickletools` describes.
 constexpr int kProtocol = 5;
-constexpr std::uint8_t kFrame = 0x95, kBytes = 'B', kBytes8 = 0x8e, kText = 'X', kText8 = 0x8d,
-                       kBytearray8 = 0x96, kNextBuffer = 0x97;
-constexpr char kOnlyBuffer[] = "\x80\x05\x97.";
 
 // These references are never given up.
 nb::handle pickler_type, file_type, pickling_error, loads, buffers_keyword, registered_reducers;
@@ -37,12 +33,6 @@ nb::object call_pickle(const Callbacks& callbacks, nb::handle function, PyObject
                  : PyObject_Vectorcall(callbacks.call_with_imports.ptr(), values, 2, keywords);
   });
   return checked(result);
-}
-
-bool is_ascii(const Part& text) {
-  std::byte all{};
-  for (std::size_t i = 0; i < text.bytes; ++i) all |= text.data[i];
-  return all < std::byte{0x80};
 }
 
 // NumPy's own way names a function and a dtype object, which takes several times as long.
@@ -80,13 +70,6 @@ class Pickler {
   }
 
  private:
-  // The start of a `bytes`, `bytearray` or `str`, whose contents the next write brings.
-  struct Announcement {
-    Kind kind;
-    std::size_t own_bytes;
-    std::uint64_t payload_bytes;
-  };
-
   template <nb::object (Pickler::*method)(nb::handle)>
   nb::object hook() {
     static PyMethodDef definition{
@@ -138,53 +121,17 @@ class Pickler {
     return nb::bool_(false);
   }
 
-  // A pickler hands a long `bytes`, `bytearray` or `str` to its file alone, outside of any frame.
-  // That becomes a buffer too: the unpickler takes whatever object it is given for one.
-  // Both are CPython's ways, and not promises of the format.
   nb::object write(nb::handle data) {
     Part part = Part::of(Kind::bytes, data);
-    const std::optional<Announcement> announced = std::exchange(announced_, {});
-    if (announced && announced->payload_bytes == part.bytes &&
-        (announced->kind != Kind::ascii || is_ascii(part))) {
-      append(&kNextBuffer, 1, announced->own_bytes);
-      part.kind = announced->kind;
-      parcel_->buffers.push_back(std::move(part));
+    if (!parcel_->stream.owner) {
+      parcel_->stream = std::move(part);
       return nb::none();
     }
-    const bool is_first = !parcel_->stream.owner && !joined_;
-    if (!announced) announced_ = find_announcement(part, is_first ? 2 : 0);
-    if (is_first) {
-      parcel_->stream = std::move(part);
-    } else {
-      append(part.data, part.bytes);
-    }
-    return nb::none();
-  }
-
-  // It follows the frame that starts at `from`. Less than 4 bytes of other opcodes get no frame.
-  static std::optional<Announcement> find_announcement(const Part& written, std::size_t from) {
-    const auto opcode = [&](std::size_t at) { return static_cast<std::uint8_t>(written.data[at]); };
-    const auto number = [&](std::size_t at, std::size_t bytes) {
-      std::uint64_t value = 0;
-      while (bytes--) value = value << 8 | opcode(at + bytes);
-      return value;
-    };
-    if (written.bytes >= from + 9 && opcode(from) == kFrame) from += 9 + number(from + 1, 8);
-    if (written.bytes < from + 5 || written.bytes > from + 12) return {};
-    const std::size_t bytes = written.bytes >= from + 9 ? 9 : 5, at = written.bytes - bytes;
-    const auto as = [&](Kind kind) { return Announcement{kind, bytes, number(at + 1, bytes - 1)}; };
-    if (opcode(at) == (bytes == 5 ? kBytes : kBytes8)) return as(Kind::bytes);
-    if (opcode(at) == (bytes == 5 ? kText : kText8)) return as(Kind::ascii);
-    if (opcode(at) == kBytearray8 && bytes == 9) return as(Kind::bytearray);
-    return {};
-  }
-
-  // In the place of the stream's last `replaced` bytes.
-  void append(const void* data, std::size_t bytes, std::size_t replaced = 0) {
     if (!joined_) joined_ = checked(PyByteArray_FromObject(parcel_->stream.owner.ptr()));
-    const std::size_t kept = PyByteArray_GET_SIZE(joined_.ptr()) - replaced;
-    if (PyByteArray_Resize(joined_.ptr(), kept + bytes)) throw nb::python_error();
-    std::memcpy(PyByteArray_AS_STRING(joined_.ptr()) + kept, data, bytes);
+    const std::size_t kept = PyByteArray_GET_SIZE(joined_.ptr());
+    if (PyByteArray_Resize(joined_.ptr(), kept + part.bytes)) throw nb::python_error();
+    std::memcpy(PyByteArray_AS_STRING(joined_.ptr()) + kept, part.data, part.bytes);
+    return nb::none();
   }
 
   const nb::object file_ = file_type(nb::arg("write") = hook<&Pickler::write>());
@@ -199,10 +146,9 @@ class Pickler {
   nb::object joined_;          // The stream so far, once it has had a second write.
   nb::object reduced_buffer_;  // Of the array or tensor that has just been reduced.
   Kind reduced_kind_;
-  std::optional<Announcement> announced_;
 };
 
-// For an object that is nothing but a long run of bytes.
+// For an object that is nothing but a long run of bytes. It travels with an empty stream.
 std::optional<Kind> kind_alone(PyObject* object) {
   const auto is_long = [](std::size_t bytes) { return bytes >= kMinApartBytes; };
   if (PyBytes_CheckExact(object) && is_long(Py_SIZE(object))) return Kind::bytes;
@@ -218,7 +164,7 @@ std::optional<Kind> kind_alone(PyObject* object) {
 
 void pickle(const Callbacks& callbacks, const Name& method, nb::handle object, Parcel& parcel) {
   if (const std::optional<Kind> kind = kind_alone(object.ptr())) {
-    parcel.stream = Part::of(Kind::bytes, nb::bytes(kOnlyBuffer));
+    parcel.stream = Part::of(Kind::bytes, nb::bytes(""));
     parcel.buffers.push_back(Part::of(*kind, object));
     return;
   }
@@ -241,6 +187,7 @@ void pickle(const Callbacks& callbacks, const Name& method, nb::handle object, P
 nb::object unpickle(const Callbacks& callbacks, const Parcel& parcel) {
   PyObject* stream = parcel.stream.owner.ptr();
   if (parcel.buffers.empty()) return call_pickle(callbacks, loads, stream);
+  if (!parcel.stream.bytes) return parcel.buffers[0].owner;
   nb::list buffers;
   for (const Part& part : parcel.buffers) buffers.append(part.owner);
   return call_pickle(callbacks, loads, stream, buffers.ptr());
