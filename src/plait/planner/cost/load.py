@@ -19,6 +19,10 @@ _SWITCH = 1500.0  # For a core to change from one rank to another.
 # long been done with.
 _ONE_WAY_BYTE = 0.035
 
+# Two ranks that all-reduce trade their buffers. That makes one_shot the faster up to 16 KiB, but
+# this ends it sooner, since two_shot lends the arrays of `comm.empty`.
+_TRADED_BYTE = 0.03
+
 # SHARED_MEMORY is for a pair of ranks, whose cache misses overlap with their waits. A rank with
 # several peers also pays these, which were fitted to `plait tune` on 8 and 16 cores of an Intel
 # Xeon. Ranks that share cores do not, since _SWITCH was fitted without them.
@@ -131,8 +135,11 @@ def slice_load(
     pairs = graph.pairs()
     senders, receivers = {sender for sender, _ in pairs}, {receiver for _, receiver in pairs}
     runs_ahead = len(senders) == len(pairs) and senders.isdisjoint(receivers)
+    is_all_reduce = graph.schedule.collective.name == "all_reduce"
     if protocol is Protocol.simple and runs_ahead:
         near = near._replace(write=_ONE_WAY_BYTE)
+    elif topology.ranks == 2 and topology.crowding == 1 and is_all_reduce:
+        near = near._replace(write=_TRADED_BYTE)
     peers = Counter(rank for pair in set(map(frozenset, pairs)) for rank in pair)
     switch = (topology.crowding > 1) * _SWITCH * topology.crowding
     free, busy, calls = ([0.0] * topology.ranks for _ in range(3))
