@@ -115,16 +115,15 @@ def test_a_wrong_element_on_one_rank_fails_the_run(shell, fault, wrong):
         import plait, plait.cli
         from unittest import mock
 
-        class Faulty:
-            comm = plait.init()
-            def __enter__(self): return self
-            def __exit__(self, *_): self.comm.close()
-            def __getattr__(self, name): return getattr(self.comm, name)
-            def all_reduce(self, x, op, out=None, algorithm=None):
-                self.comm.all_reduce(x, op, out=out)
-                {fault}
+        comm = plait.init()
+        rank, right = comm.rank, comm.all_reduce
 
-        mock.patch.object(plait, "init", Faulty).start()
+        def faulty(x, op, out=None, algorithm=None):
+            right(x, op, out=out)
+            {fault}
+
+        comm.all_reduce = faulty
+        mock.patch.object(plait, "init", lambda: comm).start()
         plait.cli.main()
     """)
     result = shell.run("run", "-n", 2, "--no-label", script, "bench", "all_reduce", "-e", 8)
