@@ -11,7 +11,7 @@ namespace {
 
 using namespace p2p;
 
-constexpr std::uint64_t kLlBytes = 1024;  // Up to here, `ll` is the faster protocol.
+constexpr std::uint64_t kLlBytes = 256;  // Up to here, a payload lies beside its header.
 
 // A staged message is cut into about so many slices, so that both ranks copy at the same time.
 constexpr std::uint64_t kStagedSlices = 8, kShortestSlice = 16 * 1024;

@@ -345,7 +345,7 @@ bool PlanExecutor::lend(const Step& step, const Span& span) {
   if (!sender.ready(plan_->protocol)) return false;
   const Operand& source = step.sources[0];
   const bool wants_reply = step.targets.size() == 2;
-  const Loan loan{load_for(sender, source, span),
+  const Loan loan{load_for(sender, source, span, wants_reply),
                   address(source, span) != nullptr,
                   wants_reply,
                   shared_offset(source, span),

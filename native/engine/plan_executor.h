@@ -111,7 +111,7 @@ class PlanExecutor {
   std::uint64_t shared_offset(const Operand& place, const Span&) const;
   std::byte* address(const Operand& place, const Span&) const;
   const std::byte* load(const Operand& place, const Span&, unsigned spare);
-  const std::byte* load_for(Sender&, const Operand& place, const Span&);
+  const std::byte* load_for(Sender&, const Operand& place, const Span&, bool wants_reply = false);
   void store(const Operand& place, const Span&, const std::byte* data);
   std::byte* spare_room(unsigned index);
 

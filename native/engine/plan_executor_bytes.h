@@ -111,10 +111,12 @@ inline const std::byte* PlanExecutor::load(const Operand& place, const Span& spa
   return packed;
 }
 
-// A place that must be packed is packed where the sender would copy it to.
+// A place that must be packed is mostly packed where the sender would copy it to.
 inline const std::byte* PlanExecutor::load_for(Sender& sender, const Operand& place,
-                                               const Span& span) {
+                                               const Span& span, bool wants_reply) {
   if (const std::byte* data = address(place, span)) return data;
+  if (!wants_reply && sender.prefers_copy(plan_->protocol, span.length))
+    return load(place, span, 0);
   std::byte* packed = sender.reserve(plan_->protocol, span.length);
   if (span.length) array_of(place).gather(offset_of(place, span), span.length, packed);
   return packed;

@@ -127,6 +127,9 @@ class Sender : public Endpoint {
   // even be read: the peer may keep it, and write its own next message there.
   virtual std::byte* reserve(Protocol, std::size_t bytes) = 0;
 
+  // Whether a payload that gets no reply is better built elsewhere, for `post` to copy.
+  virtual bool prefers_copy(Protocol, std::size_t /*bytes*/) const { return false; }
+
   // The payload is the caller's again on return. `more` says that another message is likely to
   // follow at once, so that this one may wait in the backlog for it.
   virtual void post(Protocol, const Header&, const std::byte* payload, bool more = false) = 0;

@@ -129,7 +129,10 @@ class Pickler {
     }
     if (!joined_) joined_ = checked(PyByteArray_FromObject(parcel_->stream.owner.ptr()));
     const std::size_t kept = PyByteArray_GET_SIZE(joined_.ptr());
-    if (PyByteArray_Resize(joined_.ptr(), kept + part.bytes)) throw nb::python_error();
+    // The slack stays allocated, so that the pickle's last opcodes move no long payload.
+    for (const std::size_t slack : {part.bytes / 64, std::size_t{0}}) {
+      if (PyByteArray_Resize(joined_.ptr(), kept + part.bytes + slack)) throw nb::python_error();
+    }
     std::memcpy(PyByteArray_AS_STRING(joined_.ptr()) + kept, part.data, part.bytes);
     return nb::none();
   }

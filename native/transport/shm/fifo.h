@@ -52,20 +52,19 @@ struct Fifo {
   alignas(128) Flag declined;
   alignas(128) Flag restaged;  // The sender has copied this loan to the spare buffer.
   Slot slots[kSlots];
-  // For each slot, the payload of `ll` that is too long for it. Short ones share pages.
-  alignas(4096) std::byte long_payloads[kSlots][1024];
-  std::byte longest_payloads[kSlots][kLlMessageBytes];
+  // For each slot, the payload of `ll` that is too long for it. Each has a page, or the reader's
+  // prefetcher would take the lines that the next message has claimed.
+  alignas(4096) std::byte longest_payloads[kSlots][kLlMessageBytes];
 
   // Where the payload of a message of `ll` lies. The slot's flag covers it.
   std::byte* payload_of(std::uint64_t message, std::size_t length) {
     Slot& slot = slots[message % kSlots];
     if (length <= sizeof slot.payload) return slot.payload;
-    if (length <= sizeof slot.longer_payload) return slot.longer_payload;
-    return length <= sizeof long_payloads[0] ? long_payloads[message % kSlots]
-                                             : longest_payloads[message % kSlots];
+    return length <= sizeof slot.longer_payload ? slot.longer_payload
+                                                : longest_payloads[message % kSlots];
   }
 };
-static_assert(offsetof(Fifo, long_payloads) == 4096);
+static_assert(offsetof(Fifo, longest_payloads) == 4096);
 
 // Where in 4 KiB the arrays of one loop should start: 0, 2048, 1024, 3072 and so on. AMD's L1 cache
 // tags a line by a hash of its address, and two at the same offset with equal hashes keep evicting

@@ -65,6 +65,12 @@ class ShmSender final : public Sender {
     return protocol == Protocol::simple ? buffer() : fifo_.payload_of(next_, bytes);
   }
 
+  // Only a copy can use non-temporal stores.
+  bool prefers_copy(Protocol protocol, std::size_t bytes) const override {
+    return protocol == Protocol::simple && bytes >= Stager::kWorthFrom &&
+           !staging_.chosen_was_kept() && !copies_without_fetching();
+  }
+
   void post(Protocol protocol, const Header& header, const std::byte* payload, bool) override {
     const std::size_t length = header.length;
     if (length <= sizeof(Slot::payload)) {
@@ -146,7 +152,7 @@ class ShmSender final : public Sender {
     if (!longest_staged_ && !longest_in_slot_) return;
     staging_.trim();
     if (free_slots() == kSlots) {
-      discard_shared(fifo_.long_payloads[0], sizeof(Fifo) - offsetof(Fifo, long_payloads));
+      discard_shared(fifo_.longest_payloads[0], sizeof fifo_.longest_payloads);
     }
     longest_staged_ = longest_in_slot_ = 0;
   }
@@ -198,9 +204,8 @@ class ShmSender final : public Sender {
     note_length(header.length, longest_staged_, kBuffers);
     std::byte* const buffer = this->buffer();
     // A reply is written into the lines that were just read, so those must be in a cache.
-    const bool may_bypass_cache = header.length >= Stager::kWorthFrom && payload != buffer &&
-                                  !wants_reply && !staging_.chosen_was_kept() &&
-                                  !copies_without_fetching();
+    const bool may_bypass_cache =
+        payload != buffer && !wants_reply && prefers_copy(Protocol::simple, header.length);
     staging_.fill(wants_reply ? Staging::kHeld : next_ + slices - 1);
     const auto fill = [&](Copier copy) {
       Header slice = header;

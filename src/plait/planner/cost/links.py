@@ -22,7 +22,7 @@ class LinkCost(NamedTuple):
 
 # Set from all-reduces with each algorithm and protocol forced, on two cores of an AMD EPYC.
 SHARED_MEMORY = {
-    Protocol.ll: LinkCost(latency=170, post=20, take=20, write=0.1, read=0.06),
+    Protocol.ll: LinkCost(latency=170, post=20, take=20, write=0.11, read=0.11),
     Protocol.simple: LinkCost(latency=200, post=20, take=20, write=0.1, read=0.035),
 }
 _TCP = LinkCost(latency=1000, post=7000, take=1200, write=0.3, read=0.15, hand=0.1, batches=True)

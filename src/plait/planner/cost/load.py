@@ -27,7 +27,7 @@ _TRADED_BYTE = 0.03
 # several peers also pays these, which were fitted to `plait tune` on 8 and 16 cores of an Intel
 # Xeon. Ranks that share cores do not, since _SWITCH was fitted without them.
 _PEER = 90.0  # For each peer of a step after the first, whose flags lie in lines of their own.
-_LL_BYTE = 0.13  # To write or read a payload of `ll`, whose lines change cores with every message.
+_LL_BYTE = 0.1  # To write or read a payload of `ll`, whose lines change cores with every message.
 
 # Where data flows one way between two ranks, they trade no staging buffers. A rank that passes data
 # on pays this as it sends, and one that only receives pays as it reads. The root of a direct reduce
