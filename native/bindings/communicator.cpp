@@ -307,10 +307,7 @@ nb::object Communicator::empty(std::size_t bytes) {
   };
   auto* allocation = new Allocation{heap_, heap_->allocate(bytes)};
   nb::capsule owner(allocation, [](void* raw) noexcept { delete static_cast<Allocation*>(raw); });
-  npy_intp length = bytes;
-  nb::object array = checked(PyArray_SimpleNewFromData(1, &length, NPY_UINT8, allocation->data));
-  PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(array.ptr()), owner.release().ptr());
-  return array;
+  return byte_array(allocation->data, bytes, std::move(owner));
 }
 
 void Communicator::watch(nb::object memory, KernelStatus& status) {

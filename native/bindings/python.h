@@ -28,6 +28,13 @@ inline nb::object checked(PyObject* result) {
   return nb::steal(result);
 }
 
+// A NumPy array of these bytes, which keeps their owner alive.
+inline nb::object byte_array(void* data, npy_intp length, nb::capsule owner) {
+  nb::object array = checked(PyArray_SimpleNewFromData(1, &length, NPY_UINT8, data));
+  PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(array.ptr()), owner.release().ptr());
+  return array;
+}
+
 inline std::string shown(nb::handle object) { return nb::repr(object).c_str(); }
 inline std::string kind_of(nb::handle object) { return Py_TYPE(object.ptr())->tp_name; }
 

@@ -72,10 +72,9 @@ bool pipelines(const Plan& plan) {
   }
   std::unordered_set<const Endpoint*> used;
   const auto allows_it = [&](const Operand& operand) {
-    // Such a sender holds a payload until the peer makes its call, and could not `insist`.
+    // Such a sender holds a payload until the peer makes its call, and has no drains.
     if (operand.sender && operand.sender->tracks_stable()) return false;
-    const Endpoint* end = operand.sender;
-    if (!end) end = operand.receiver;
+    const Endpoint* end = operand.endpoint();
     return !end || used.insert(end).second;
   };
   for (const std::vector<Step>& lane : plan.lanes) {

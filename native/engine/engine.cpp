@@ -137,18 +137,16 @@ void Engine::submit_to_background(Request& request) {
   handover_.note_return();
   request.in_background = true;
   const bool is_alone = in_background_.fetch_add(1, std::memory_order_relaxed) == 0;
+  if (driving_) return enqueue(request);
   const bool is_collective = request.kind == Request::Kind::collective;
+  const bool has_incoming = !incoming_.empty();
   // Behind another collective it stays in the queue, where it can join a Pipeline.
   // So does a receive, since a send is likely to follow, whose RTS should precede the CTS.
-  const bool stays = is_collective
-                         ? !driving_ && (progress_->has_collective() || !incoming_.empty())
-                         : request.kind == Request::Kind::receive;
-  if (driving_ || stays) {
+  if (is_collective ? progress_->has_collective() || has_incoming
+                    : request.kind == Request::Kind::receive) {
     enqueue(request);
-    if (!driving_) hand_to_progress_thread();
-    return;
+    return hand_to_progress_thread();
   }
-  const bool has_incoming = !incoming_.empty();
   driving_ = true;
   lock.unlock();
   if (has_incoming) take_requests();

@@ -15,7 +15,11 @@ namespace plait {
 class Handover {
  public:
   // Whether this one is to go without a wake-up.
-  bool is_deferred() { return wakeups_left_ == 0 || (--wakeups_left_, false); }
+  bool is_deferred() {
+    if (wakeups_left_ == 0) return true;
+    --wakeups_left_;
+    return false;
+  }
 
   // The clock is not free, so while all is well only some are timed.
   void note_deferral() {

@@ -49,8 +49,7 @@ std::vector<std::vector<std::uint32_t>> group_lanes(const Plan& plan,
       for (const std::vector<Operand>* operands : {&step.sources, &step.targets}) {
         for (const Operand& operand : *operands) {
           if (operand.where == Where::scratch) use(scratch, operand.index);
-          const Endpoint* end = operand.sender;
-          if (!end) end = operand.receiver;
+          const Endpoint* end = operand.endpoint();
           if (!end) continue;
           if (!connections.shares_memory(end->peer)) return {};
           use(channels, end->channel);

@@ -9,8 +9,8 @@ namespace plait::p2p {
 
 inline constexpr std::uint64_t kEagerBytes = 64 * 1024;  // Unless a buffer is shorter.
 inline constexpr std::uint64_t kCredit = 256 * 1024;     // For each peer.
-inline constexpr std::uint64_t kMessageOverhead =
-    128;  // Charged to the credit, beside the payload.
+// Charged to the credit, beside the payload.
+inline constexpr std::uint64_t kMessageOverhead = 128;
 
 // In place of a call's digest, a header has 3 bits of kind, 33 of tag and 28 of element type.
 inline constexpr unsigned kTypeBits = 28;

@@ -15,13 +15,9 @@ bool may_overlap(const Request& call) {
          call.output.flat && call.lists[0].empty() && call.lists[1].empty();
 }
 
-bool overlap(const Array& one, const Array& other) {
-  return one.data < other.data + other.bytes && other.data < one.data + one.bytes;
-}
-
 bool conflict(const Request& earlier, const Request& later) {
-  return overlap(earlier.output, later.input) || overlap(earlier.output, later.output) ||
-         overlap(earlier.input, later.output);
+  return earlier.output.overlaps(later.input) || earlier.output.overlaps(later.output) ||
+         earlier.input.overlaps(later.output);
 }
 
 }  // namespace

@@ -3,8 +3,8 @@
 // The calls behind the running one are its followers. They all have the same plan, in which each
 // connection serves one step, and a follower takes a step only after the call before it has. So
 // every connection carries the same messages in the same order as without this, and ranks need not
-// agree on which calls overlap. A call waits for a later one only
-// to leave a sender, which it does whatever the peer is doing: see Sender::insist.
+// agree on which calls overlap. A call may have to wait until a later call's bytes have left a
+// socket, and Sender::allow_drains makes sure that they can, whatever the peer is doing.
 #pragma once
 
 #include <memory>

@@ -20,6 +20,9 @@ struct Operand {
   Sender* sender = nullptr;
   Receiver* receiver = nullptr;
   bool more = false;  // See Sender::post.
+
+  // Null for a place.
+  const Endpoint* endpoint() const { return sender ? static_cast<Endpoint*>(sender) : receiver; }
 };
 
 // The step waits until `lane` has finished `step`, in its own slice or `lag` slices before.

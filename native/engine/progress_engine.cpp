@@ -178,7 +178,7 @@ inline void ProgressEngine::finish_collective() {
 [[gnu::noinline]] bool ProgressEngine::advance_followers() {
   if (!pipeline_.advance(executor_, waiting_.front())) return false;
   connections_->flush();
-  for (Sender* sender : connections_->backlog) sender->insist();
+  for (Sender* sender : connections_->backlog) sender->allow_drains();
   return true;
 }
 

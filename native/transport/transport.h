@@ -156,9 +156,9 @@ class Sender : public Endpoint {
   virtual bool flush() { return false; }
   virtual bool flushed() const { return true; }
 
-  // What it holds may be of later calls than the running one. So it must be passed on even if the
-  // peer makes none of those.
-  virtual void insist() {}
+  // What it holds may be of later calls than the running one. If that gets stuck, the peer is to
+  // read it and set it aside, even if it makes none of those calls.
+  virtual void allow_drains() {}
 
   // The messages that have left whole, where the receiver cannot tell that without being told.
   virtual std::uint64_t sent() const { return 0; }

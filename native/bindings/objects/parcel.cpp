@@ -73,9 +73,7 @@ void Part::adopt(Buffer filled, const Callbacks& callbacks) {
   data = filled.data();
   nb::capsule keeper(new Buffer(std::move(filled)),
                      [](void* raw) noexcept { delete static_cast<Buffer*>(raw); });
-  const npy_intp length = bytes;
-  owner = checked(PyArray_SimpleNewFromData(1, &length, NPY_UINT8, data));
-  PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(owner.ptr()), keeper.release().ptr());
+  owner = byte_array(data, bytes, std::move(keeper));
 }
 
 void Part::copy() {

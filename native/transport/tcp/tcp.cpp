@@ -49,7 +49,7 @@ class TcpSender final : public Sender {
   bool flush() override { return !flushed() && open() && writer_.flush(outbox_); }
   bool flushed() const override { return !outbox_.batches.load(std::memory_order_acquire); }
 
-  void insist() override { writer_.allow_drains(); }
+  void allow_drains() override { writer_.allow_drains(); }
 
   void watch(std::vector<pollfd>& fds) const override {
     if (flushed() || writer_.broken() || !is_open(socket_) || !is_open(back_)) return;
